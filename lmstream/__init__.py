@@ -1,0 +1,29 @@
+"""Fine-tune language models for weeks on corpora far larger than memory."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lmstream.commands.status import status
+    from lmstream.commands.train import resume, train
+    from lmstream.config.load import load_config
+    from lmstream.errors import InputError, LmstreamError, RunBusyError
+
+__all__ = ["InputError", "LmstreamError", "RunBusyError", "load_config", "resume", "status", "train"]
+
+# Imported on first use, so that `--help` and `status` pay only for what they need.
+_HOMES = {
+    "InputError": "lmstream.errors",
+    "LmstreamError": "lmstream.errors",
+    "RunBusyError": "lmstream.errors",
+    "load_config": "lmstream.config.load",
+    "resume": "lmstream.commands.train",
+    "status": "lmstream.commands.status",
+    "train": "lmstream.commands.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lmstream' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

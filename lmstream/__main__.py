@@ -1,0 +1,3 @@
+from lmstream.cli.app import main
+
+main()

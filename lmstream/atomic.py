@@ -1,0 +1,62 @@
+"""Files and folders that appear whole or not at all: write aside, fsync, rename."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def write_file(path: Path, content: bytes | str) -> None:
+    aside = _aside(path)
+    try:
+        aside.write_bytes(content.encode() if isinstance(content, str) else content)
+        sync(aside)
+        aside.replace(path)
+    finally:
+        aside.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a folder to fill, which then takes the place of `path`."""
+    aside = _aside(path)
+    aside.mkdir(parents=True)
+    try:
+        yield aside
+        for written in [*aside.rglob("*"), aside]:
+            sync(written)
+        old = path.rename(_aside(path)) if path.exists() else None
+        aside.rename(path)
+        sync(path.parent)
+        if old:
+            shutil.rmtree(old, ignore_errors=True)
+    finally:
+        shutil.rmtree(aside, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    # Rename first: a kill must not leave half a folder under its real name.
+    shutil.rmtree(path.rename(_aside(path)), ignore_errors=True)
+
+
+def clear_leftovers(folder: Path) -> None:
+    """Removes what killed writers left aside. Only for a folder that nobody else is writing."""
+    for leftover in folder.glob(".*.partial"):
+        if leftover.is_dir():
+            shutil.rmtree(leftover)
+        else:
+            leftover.unlink()
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _aside(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")

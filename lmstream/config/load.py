@@ -1,0 +1,101 @@
+"""Settings from a YAML file and from `dotted.key=value` overrides."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from lmstream.config.dotted import Settings, build, flatten
+from lmstream.config.schema import Config
+from lmstream.errors import InputError
+
+Overrides = Iterable[str] | Mapping[str, Any] | None
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema to read: YAML's guesses spoil `5e-5`, `007` and `no`."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} appears twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+_TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("^(~|null|Null|NULL|)$"), None)
+_TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"), None)
+
+
+def load_config(path: str | os.PathLike[str] | None = None, overrides: Overrides = None) -> Config:
+    """Checked settings. `overrides` is a list of `dotted.key=value`, or a mapping of keys to values."""
+    settings = read_settings(path, overrides)
+    if settings.get("run") is None:
+        name = Path(path).stem if path else Path(os.path.abspath(str(settings.get("model.name")))).name
+        settings["run"] = f"runs/{name}"
+    return build(settings)
+
+
+def read_settings(path: str | os.PathLike[str] | None, overrides: Overrides) -> Settings:
+    """Only what the file and the overrides say, with no defaults."""
+    return (_read_file(Path(path)) if path else {}) | parse_overrides(overrides)
+
+
+def split_arguments(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
+    """The optional leading path of a command line, and the overrides after it."""
+    if arguments and ("=" not in arguments[0] or os.path.exists(arguments[0])):
+        return arguments[0], list(arguments[1:])
+    return None, list(arguments)
+
+
+def parse_overrides(overrides: Overrides) -> Settings:
+    if isinstance(overrides, Mapping):
+        return flatten(overrides)
+    settings: Settings = {}
+    for override in [overrides] if isinstance(overrides, str) else overrides or []:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise InputError(
+                f"{override} is not of the form dotted.key=value",
+                "write a value as train.lr=1e-4, and a list as 'data.train=[a.txt,b.txt]'",
+            )
+        settings |= flatten({key: _parse_value(text)})
+    return settings
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
+
+
+def _parse_value(text: str) -> Any:
+    if text in ("null", "~") or text.startswith(("[", "{", '"', "'")):
+        try:
+            return yaml.load(text, _TextLoader)
+        except yaml.YAMLError:
+            pass  # such as a file named [old].txt
+    return text
+
+
+def _read_file(path: Path) -> Settings:
+    try:
+        document = yaml.load(path.read_bytes(), _TextLoader)
+    except OSError as error:
+        raise InputError(
+            f"cannot read the settings file {path}: {error.strerror}",
+            "give a YAML file, or only overrides such as model.name=… data.train=…",
+        ) from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line} is not valid YAML: {error.problem}", "correct that line") from None
+    except (yaml.YAMLError, RecursionError, ValueError):
+        raise InputError(f"{path} is not YAML in UTF-8", "save it as UTF-8") from None
+    if not isinstance(document, dict | None):
+        raise InputError(
+            f"{path} holds no settings", "write `key: value` lines, or pass a corpus as data.train=…"
+        )
+    return flatten(document or {}, str(path))

@@ -1,0 +1,101 @@
+"""Every setting, with its default. docs/settings.md says what each one means."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict
+from pydantic import BeforeValidator as Parsed
+
+from lmstream.config import values
+
+Auto = Literal["auto"]
+Cadence = int | str
+Precision = Literal["fp32", "bf16", "fp16"]
+
+_POSITIVE = Parsed(values.number(lambda number: number > 0, "a number above 0"))
+_NOT_NEGATIVE = Parsed(values.number(lambda number: number >= 0, "a number from 0 up"))
+_RATE = Parsed(values.number(lambda number: 0 <= number < 1, "a rate from 0 to below 1", None))
+_CADENCE = Parsed(values.cadence("off"))
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class ModelSettings(Section):
+    name: Annotated[str, Parsed(values.model_name)]
+    tokenizer: Annotated[None, Parsed(values.matching("None", "null: only the model's own is supported"))] = (
+        None
+    )
+    dropout: Annotated[float | None, _RATE] = None
+
+
+class DataSettings(Section):
+    train: Annotated[str | list[str], Parsed(values.paths)]
+    eval: Annotated[str | list[str] | None, Parsed(values.optional(values.paths))] = None
+    text_field: Annotated[str, Parsed(values.name)] = "text"
+    block_size: Annotated[int | None, Parsed(values.whole(2, None))] = None
+    short_texts: Literal["reject", "pack"] = "reject"
+    cache: Annotated[str | None, Parsed(values.optional(values.path))] = None
+
+
+class TrainSettings(Section):
+    epochs: Annotated[float, _POSITIVE] = 1.0
+    steps: Annotated[int | None, Parsed(values.whole(1, None))] = None
+    tokens: Annotated[int | None, Parsed(values.whole(1, None))] = None
+    batch_size: Annotated[int, Parsed(values.whole(1))] = 8
+    micro_batch: Annotated[int | Auto, Parsed(values.whole(1, "auto"))] = "auto"
+    lr: Annotated[float, _NOT_NEGATIVE] = 5.0e-5
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup_steps: Annotated[int | Auto, Parsed(values.whole(0, "auto"))] = "auto"
+    weight_decay: Annotated[float, _NOT_NEGATIVE] = 0.01
+    clip_norm: Annotated[
+        float | None, Parsed(values.number(lambda number: number >= 0, "a number from 0 up", None))
+    ] = 1.0
+    device: Annotated[
+        str, Parsed(values.matching(r"auto|cpu|mps|cuda(:\d{1,2})?", "auto, cpu, mps, cuda or cuda:N"))
+    ] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    deterministic: bool = False
+    processes: Annotated[
+        int | Auto, Parsed(values.matching("auto|1", "auto or 1: a run trains in one process"))
+    ] = "auto"
+    parallel: Auto = "auto"
+
+
+class CheckpointSettings(Section):
+    every: Annotated[Cadence, _CADENCE] = "15m"
+    keep: Annotated[int, Parsed(values.whole(1))] = 3
+
+
+class EvalSettings(Section):
+    every: Annotated[Cadence, Parsed(values.cadence("auto", "off"))] = "auto"
+    blocks: Annotated[int | Auto, Parsed(values.whole(0, "auto"))] = "auto"
+
+
+class SampleSettings(Section):
+    every: Annotated[Cadence, _CADENCE] = "15m"
+    prompts: Annotated[list[str], Parsed(values.texts)] = []
+    tokens: Annotated[int, Parsed(values.whole(1))] = 64
+
+
+class LogSettings(Section):
+    every: Annotated[Cadence, Parsed(values.cadence())] = 10
+
+
+class Config(Section):
+    run: Annotated[str, Parsed(values.path)]
+    task: Literal["causal"] = "causal"
+    seed: Annotated[int, Parsed(values.whole(0))] = 0
+    model: ModelSettings
+    data: DataSettings
+    train: TrainSettings = TrainSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    eval: EvalSettings = EvalSettings()
+    sample: SampleSettings = SampleSettings()
+    log: LogSettings = LogSettings()
+
+
+def settled(value: int | Auto | None) -> int:
+    """The number that an `auto` or null setting has become."""
+    assert isinstance(value, int), "used before it was settled"
+    return value

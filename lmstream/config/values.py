@@ -1,0 +1,119 @@
+"""The kinds of value that a setting takes. Each arrives as text or as a Python value."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION_PART = re.compile(r"(\d+(?:\.\d+)?) ?([smhd]) ?")
+
+Parser = Callable[[Any], Any]
+
+
+def whole(least: int, *words: str | None) -> Parser:
+    """A whole number (`1000`, `1_000` or `1e3`), or one of `words`."""
+
+    def parse(value: Any) -> Any:
+        if value in words:
+            return value
+        number = _as_whole(value)
+        if number is None or number < least:
+            raise ValueError(_either(f"a whole number from {least} up", words))
+        return number
+
+    return parse
+
+
+def number(accepts: Callable[[float], bool], wanted: str, *words: str | None) -> Parser:
+    def parse(value: Any) -> Any:
+        if value in words:
+            return value
+        try:
+            parsed = float(str(value))
+        except ValueError:
+            parsed = math.nan
+        if not (math.isfinite(parsed) and accepts(parsed)):
+            raise ValueError(_either(wanted, words))
+        return parsed
+
+    return parse
+
+
+def cadence(*words: str) -> Parser:
+    def parse(value: Any) -> Any:
+        value = "off" if value is False else value  # what a YAML 1.1 parser makes of `off`
+        if value in words or (isinstance(value, str) and duration_seconds(value) > 0):
+            return value
+        steps = _as_whole(value)
+        if steps is None or steps < 1:
+            raise ValueError(_either("a number of steps (1000) or a duration (30s, 15m, 2h, 1d)", words))
+        return steps
+
+    return parse
+
+
+def duration_seconds(text: str) -> float:
+    """The seconds in `15m` or `1h30m`; 0 for anything that is not a duration."""
+    if _DURATION_PART.sub("", text):
+        return 0
+    return sum(float(amount) * _UNIT_SECONDS[unit] for amount, unit in _DURATION_PART.findall(text))
+
+
+def name(value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError("a name")
+    return value
+
+
+def path(value: Any) -> str:
+    """Absolute, so that the run resumes from any working directory."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise ValueError("a path")
+    if re.match(r"[a-z0-9]+://", text):
+        raise ValueError("a path on this machine; URLs are not read")
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def paths(value: Any) -> str | list[str]:
+    return [path(item) for item in value] if value and isinstance(value, list | tuple) else path(value)
+
+
+def model_name(value: Any) -> str:
+    text = name(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    return path(text) if text.startswith((".", "~", "/")) or os.path.isdir(text) else text
+
+
+def texts(value: Any) -> list[str]:
+    items = [] if value is None else [value] if isinstance(value, str) else value
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
+        raise ValueError("a list of texts, each in quotes")
+    return list(items)
+
+
+def optional(parse: Parser) -> Parser:
+    return lambda value: None if value is None else parse(value)
+
+
+def matching(pattern: str, wanted: str) -> Parser:
+    def parse(value: Any) -> Any:
+        if not re.fullmatch(pattern, str(value)):
+            raise ValueError(wanted)
+        return _as_whole(value) or value
+
+    return parse
+
+
+def _as_whole(value: Any) -> int | None:
+    try:
+        exact = Decimal(str(value))
+        return int(exact) if abs(exact) < 2**63 and exact == exact.to_integral_value() else None
+    except (InvalidOperation, ArithmeticError):
+        return None
+
+
+def _either(wanted: str, words: tuple[str | None, ...]) -> str:
+    return ", or ".join([wanted, *(word or "null" for word in words)])

@@ -1,0 +1,26 @@
+"""Errors that are told to the user in words, each with its exit code."""
+
+
+class LmstreamError(Exception):
+    """A cause on the first line, then details and the remedy."""
+
+    exit_code = 1
+
+    def __init__(self, cause: str, *details: str) -> None:
+        super().__init__("\n  ".join([cause, *details]))
+
+
+class InputError(LmstreamError):
+    """Wrong settings or input: a restart cannot help."""
+
+    exit_code = 2
+
+
+class RunBusyError(LmstreamError):
+    """Another process holds the run."""
+
+    exit_code = 4
+
+
+class StopRequested(BaseException):
+    """Unwinds the work in hand. Not an Exception, so that no library's `except` swallows it."""

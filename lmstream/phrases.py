@@ -1,0 +1,55 @@
+"""Numbers and users' text, made fit for a person to read."""
+
+import re
+from collections.abc import Sequence
+from typing import TextIO
+
+# All but tab and line feed; the surrogates stand for undecodable bytes in file names.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that text cannot steer a terminal."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def write(stream: TextIO, text: str) -> None:
+    """Never fails for a character that the stream's encoding lacks."""
+    encoding = stream.encoding or "utf-8"
+    stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    stream.flush()
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def size(amount: float) -> str:
+    for unit, worth in [("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)]:
+        if amount >= worth:
+            return f"{amount / worth:.1f} {unit}"
+    return count(round(amount), "byte")
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d {hours}h"
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
+
+
+def decimal(value: float | None, places: int = 4) -> str:
+    return "-" if value is None else f"{value:,.{places}f}"
+
+
+def first_few(items: Sequence[str], shown: int = 5) -> list[str]:
+    hidden = len(items) - shown
+    return [*items[:shown], f"and {hidden:,} more"] if hidden > 0 else list(items)
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
