@@ -1,0 +1,1 @@
+"""The run directory: lock, journal, status, metrics, TensorBoard and the console."""

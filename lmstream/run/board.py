@@ -1,0 +1,54 @@
+"""Writes records as TensorBoard events."""
+
+import time
+from pathlib import Path
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.text.metadata import create_summary_metadata
+from tensorboard.summary.writer.record_writer import RecordWriter
+from tensorboard.util.tensor_util import make_tensor_proto
+
+from lmstream import phrases
+from lmstream.run.records import Record
+
+_SCALARS = {
+    "train": ("loss", "lr", "epoch", "tokens_per_second", "grad_norm", "loss_scale"),
+    "eval": ("loss", "loss_low", "loss_high", "perplexity", "bits_per_byte"),
+}
+
+
+class Board:
+    def __init__(self, folder: Path, from_step: int) -> None:
+        """Opens a new event file, and tells TensorBoard to forget what it has from `from_step` on."""
+        folder.mkdir(exist_ok=True)
+        # Files are read in the order of their names, and a number, unlike a clock, never goes back.
+        numbers = [
+            int(path.suffix[1:]) for path in folder.glob("events.out.tfevents.*") if path.suffix[1:].isdigit()
+        ]
+        self.path = folder / f"events.out.tfevents.{max(numbers, default=0) + 1:010d}"
+        self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        self._write(
+            Event(wall_time=time.time(), step=from_step, session_log=SessionLog(status=SessionLog.START))
+        )
+
+    def add(self, record: Record) -> None:
+        kind = record["kind"]
+        if kind == "sample":
+            values = [_text(f"samples/{number}", text) for number, text in enumerate(record["texts"], 1)]
+        else:
+            present = [name for name in _SCALARS[kind] if record[name] is not None]
+            values = [Summary.Value(tag=f"{kind}/{name}", simple_value=record[name]) for name in present]
+        self._write(Event(wall_time=record["time"], step=record["step"], summary=Summary(value=values)))
+
+    def _write(self, event: Event) -> None:
+        with self.path.open("ab") as stream:
+            RecordWriter(stream).write(event.SerializeToString())
+
+
+def _text(tag: str, text: str) -> Summary.Value:
+    # TensorBoard renders Markdown, images and links included; indented text stays literal.
+    literal = "\n".join(f"    {line}" for line in phrases.printable(text).split("\n"))
+    return Summary.Value(
+        tag=tag, metadata=create_summary_metadata("", ""), tensor=make_tensor_proto([literal])
+    )

@@ -1,0 +1,109 @@
+"""What a person sees: live bars in a terminal, plain timestamped lines anywhere else."""
+
+import sys
+import time
+from contextlib import suppress
+from typing import Self, TextIO
+
+import rich.console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from lmstream import phrases
+from lmstream.run.report import describe_checkpoint, describe_left, describe_pace
+from lmstream.run.status import Status
+
+_LONGEST_SILENCE = 20.0
+_BAR_WIDTH = 30
+
+
+def open_console(stream: TextIO | None = None) -> "Console":
+    stream = stream or sys.stdout
+    terminal = rich.console.Console(file=stream)
+    return TerminalConsole(terminal) if stream.isatty() and not terminal.is_dumb_terminal else Console(stream)
+
+
+def stamped(text: str) -> str:
+    stamp = time.strftime("%Y-%m-%d %H:%M:%S")
+    return "".join(f"{stamp} {line}\n" for line in phrases.printable(text).split("\n"))
+
+
+class Console:
+    is_terminal = False
+
+    def __init__(self, stream: TextIO) -> None:
+        self.status: Status | None = None  # of the run on show
+        self._stream = stream
+        self._spoke = time.monotonic()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def say(self, text: str) -> None:
+        self._write(self._stream, text)
+
+    def note(self, text: str) -> None:
+        """Routine progress, which a terminal shows in its bars instead."""
+        self.say(text)
+
+    def warn(self, text: str) -> None:
+        self._write(sys.stderr, f"warning: {text}")
+
+    def watch(self, activity: str, fraction: float | None) -> None:
+        if fraction is not None and time.monotonic() - self._spoke > _LONGEST_SILENCE:
+            self.say(f"{activity}: {fraction:.0%}")
+
+    def _write(self, stream: TextIO, text: str) -> None:
+        self._spoke = time.monotonic()
+        with suppress(
+            OSError
+        ):  # a reader that has gone, such as `tee` at a Ctrl-C, must not cost the checkpoint
+            phrases.write(stream, stamped(text))
+
+
+class TerminalConsole(Console):
+    is_terminal = True
+
+    def __init__(self, terminal: rich.console.Console) -> None:
+        self.status = None
+        self._activity: tuple[str, float | None] | None = None
+        self._live = Live(console=terminal, get_renderable=self._bars, transient=True, redirect_stdout=False)
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def say(self, text: str) -> None:
+        self._live.console.print(Text(phrases.printable(text)), soft_wrap=True)
+
+    def note(self, text: str) -> None:
+        pass
+
+    def warn(self, text: str) -> None:
+        self._live.console.print(Text(phrases.printable(f"warning: {text}"), "yellow"), soft_wrap=True)
+
+    def watch(self, activity: str, fraction: float | None) -> None:
+        self._activity = (activity, fraction)
+        # The bars wait for the first measurable work, and so leave the screen to a download's own.
+        if fraction is not None:
+            self._live.start()
+
+    def _bars(self) -> rich.console.RenderableType:
+        bars = Table.grid(padding=(0, 1))
+        bars.add_column(min_width=14, no_wrap=True)
+        status = self.status if self.status and self.status.state != "starting" else None
+        if status:
+            left = f"{status.progress:.1%}  {describe_left(status)}"
+            bars.add_row("run", ProgressBar(1, status.progress, _BAR_WIDTH), left)
+        if self._activity:
+            activity, fraction = self._activity
+            bar = ProgressBar(None if fraction is None else 1, fraction or 0, _BAR_WIDTH)
+            bars.add_row(
+                Text(phrases.printable(activity)), bar, "" if fraction is None else f"{fraction:.0%}"
+            )
+        figures = [Text(f"{describe_pace(status)}  {describe_checkpoint(status)}")] if status else []
+        return rich.console.Group(bars, *figures)

@@ -1,0 +1,71 @@
+"""Keeps metrics.jsonl, sample.txt and TensorBoard saying the same, with each step once."""
+
+from itertools import takewhile
+
+from lmstream import atomic, phrases
+from lmstream.run.board import Board
+from lmstream.run.directory import RunDirectory
+from lmstream.run.records import Record, RecordFile, evaluation_losses
+
+
+class History:
+    def __init__(self, run: RunDirectory, step: int) -> None:
+        """Opens the run's history at `step`, dropping what a killed process recorded after it."""
+        self._run = run
+        self._metrics, self._samples = RecordFile(run.metrics), RecordFile(run.samples)
+        # The board first: once the files are cut, nothing tells what it must forget.
+        self._board = self._rewind_board(step)
+        self._metrics.cut_after(step)
+        self._samples.cut_after(step)
+        evaluations, samples = self._metrics.of_kind("eval"), self._samples.of_kind("sample")
+        atomic.write_file(run.sample_text, "".join(map(_as_text, samples)))
+        self.losses = evaluation_losses(evaluations)
+        self.last = {record["kind"]: record for record in evaluations + samples}
+
+    def add(self, record: Record) -> None:
+        if record["kind"] == "sample":
+            self._samples.append(record)
+            with self._run.sample_text.open("a", encoding="utf-8") as stream:
+                stream.write(_as_text(record))
+        else:
+            self._metrics.append(record)
+        if record["kind"] == "eval":
+            self.losses |= evaluation_losses([record])
+        self._board.add(record)
+
+    def sync(self) -> None:
+        for path in (self._metrics.path, self._samples.path, self._board.path):
+            atomic.sync(path)
+
+    def _rewind_board(self, step: int) -> Board:
+        """TensorBoard's default loader forgets a tag's later points only when an earlier one comes again.
+
+        So the last kept record of each abandoned kind is sent again, and all that followed it.
+        """
+        files = (self._metrics, self._samples)
+        from_step = step
+        for file in files:
+            abandoned = set()
+            for record, _ in file.backwards():
+                if record["step"] > step:
+                    abandoned.add(record["kind"])
+                elif not abandoned:
+                    break
+                elif record["kind"] in abandoned:
+                    abandoned.remove(record["kind"])
+                    from_step = min(from_step, record["step"])
+        board = Board(self._run.tensorboard, from_step)
+        recent = [
+            record
+            for file in files
+            for record, _ in takewhile(lambda each: each[0]["step"] >= from_step, file.backwards())
+        ]
+        for record in sorted(recent, key=lambda record: record["step"]):
+            if record["step"] <= step:
+                board.add(record)
+        return board
+
+
+def _as_text(samples: Record) -> str:
+    body = "\n\n-----\n\n".join(map(phrases.printable, samples["texts"]))
+    return f"===== step {samples['step']} =====\n\n{body}\n\n"

@@ -1,0 +1,106 @@
+"""What a run records, and the files of one JSON object a line that hold it."""
+
+import json
+import mmap
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from lmstream.formats import to_json
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Step:
+    kind: ClassVar = "train"
+    step: int
+    loss: float | None
+    lr: float
+    epoch: float
+    tokens: int
+    tokens_per_second: float
+    time: float
+    batch: str
+    grad_norm: float | None
+    loss_scale: float | None
+    skipped_steps: int
+    position: list[int]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    kind: ClassVar = "eval"
+    step: int
+    loss: float
+    loss_low: float
+    loss_high: float
+    perplexity: float
+    bits_per_byte: float
+    blocks: int
+    seconds: float
+    time: float
+
+
+@dataclass(frozen=True)
+class Samples:
+    kind: ClassVar = "sample"
+    step: int
+    prompts: list[str]
+    texts: list[str]
+    time: float
+
+
+def as_record(what: Step | Evaluation | Samples) -> Record:
+    """As it reads back from its file."""
+    record: Record = json.loads(to_json({"kind": what.kind, **asdict(what)}))
+    return record
+
+
+@dataclass(frozen=True)
+class RecordFile:
+    """Steps never fall from one line to the next. A line that a kill left torn is passed over."""
+
+    path: Path
+
+    def append(self, record: Record) -> None:
+        with self.path.open("a") as stream:
+            stream.write(to_json(record) + "\n")
+
+    def of_kind(self, kind: str) -> list[Record]:
+        if not self.path.exists():
+            return []
+        mark = f'"{kind}"'.encode()  # spares parsing weeks of other records
+        with self.path.open("rb") as stream:
+            records = (_parse(line) for line in stream if mark in line)
+            return [record for record in records if record and record["kind"] == kind]
+
+    def backwards(self) -> Iterator[tuple[Record, int]]:
+        """Each record from the last, with the offset at which its line ends."""
+        if not self.path.exists() or not self.path.stat().st_size:
+            return
+        with self.path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            end = len(data)
+            while end:
+                start = data.rfind(b"\n", 0, end - 1) + 1
+                if record := _parse(data[start:end]):
+                    yield record, end
+                end = start
+
+    def cut_after(self, step: int) -> None:
+        end = next((end for record, end in self.backwards() if record["step"] <= step), 0)
+        self.path.touch()
+        os.truncate(self.path, end)
+
+
+def evaluation_losses(evaluations: list[Record]) -> dict[int, float]:
+    return {record["step"]: record["loss"] for record in evaluations if record["loss"] is not None}
+
+
+def _parse(line: bytes) -> Record | None:
+    try:
+        return dict(json.loads(line)) if line.endswith(b"\n") else None
+    except (ValueError, TypeError):
+        return None
