@@ -1,0 +1,92 @@
+"""The plan: a corpus cut into pieces by file sizes alone."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from lmstream.corpus.files import CorpusFile
+from lmstream.corpus.texts import is_gzipped
+
+PIECE_BYTES = 1 << 20
+WINDOW_PIECES = 32
+
+
+@dataclass(frozen=True)
+class Span:
+    """A range of one file's stored bytes."""
+
+    file: CorpusFile
+    start: int
+    stop: int
+
+
+Piece = tuple[Span, ...]
+
+
+class Plan:
+    """Pieces are numbered in corpus order. Each is several small files, or a span of a large one."""
+
+    def __init__(
+        self, files: Sequence[CorpusFile], piece_bytes: int = PIECE_BYTES, window_pieces: int = WINDOW_PIECES
+    ) -> None:
+        self.files = files
+        self.piece_bytes = piece_bytes
+        self.window_pieces = window_pieces
+        self.size = sum(file.size for file in files)
+        self._groups = _group(files, piece_bytes)
+        group_sizes = np.array([sum(file.size for file in group) for group in self._groups])
+        group_pieces = np.maximum(1, -(-group_sizes // piece_bytes))
+        self._first_pieces: list[int] = [0, *np.cumsum(group_pieces).tolist()]
+        self._piece_sizes = np.full(len(self), piece_bytes)
+        self._piece_sizes[np.cumsum(group_pieces) - 1] = group_sizes - (group_pieces - 1) * piece_bytes
+
+    def __len__(self) -> int:
+        return self._first_pieces[-1]
+
+    def piece(self, index: int) -> Piece:
+        place = bisect_right(self._first_pieces, index) - 1
+        start = (index - self._first_pieces[place]) * self.piece_bytes
+        return tuple(
+            Span(file, start, min(start + self.piece_bytes, file.size)) for file in self._groups[place]
+        )
+
+    def size_of(self, pieces: Sequence[int]) -> int:
+        return int(self._piece_sizes[list(pieces)].sum())
+
+    def sequential_files(self) -> list[range]:
+        """The pieces of each file that can only be read from its start."""
+        return [
+            range(first, after)
+            for group, first, after in zip(
+                self._groups, self._first_pieces, self._first_pieces[1:], strict=False
+            )
+            if after - first > 1 and is_gzipped(group[0].name)
+        ]
+
+
+def describe_differences(planned: Sequence[CorpusFile], found: Sequence[CorpusFile]) -> list[str]:
+    before = {file.name: file.size for file in planned}
+    now = {file.name: file.size for file in found}
+    return [
+        *(f"{name} is missing" for name in before if name not in now),
+        *(f"{name} is new" for name in now if name not in before),
+        *(
+            f"{name} had {size:,} bytes and now has {now[name]:,}"
+            for name, size in before.items()
+            if now.get(name, size) != size
+        ),
+    ]
+
+
+def _group(files: Sequence[CorpusFile], piece_bytes: int) -> list[list[CorpusFile]]:
+    groups: list[list[CorpusFile]] = []
+    room = -1
+    for file in files:
+        if file.size > room:
+            groups.append([])
+            room = piece_bytes
+        groups[-1].append(file)
+        room -= file.size
+    return groups

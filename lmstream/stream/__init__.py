@@ -1,0 +1,1 @@
+"""Shards, their cache, the order of blocks, and batches."""

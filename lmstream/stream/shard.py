@@ -1,0 +1,84 @@
+"""The shard format: a WebDataset tar with one sample of named arrays and a JSON member."""
+
+import io
+import json
+import mmap
+import tarfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lmstream.formats import SHARD_FORMAT
+from lmstream.stream.counts import Counts
+
+Arrays = Mapping[str, NDArray[Any]]  # each has one row per block; "tokens" is always among them
+Source = tuple[str, int, int]  # a file, and the range of blocks that hold its text
+
+# What reading a missing or cut-off shard raises.
+UNREADABLE = (OSError, ValueError, KeyError, tarfile.TarError)
+
+
+@dataclass(frozen=True)
+class Shard:
+    arrays: Arrays
+    sources: Sequence[Source]
+    counts: Counts
+
+    def __len__(self) -> int:
+        return len(self.arrays["tokens"])
+
+    def sources_of(self, row: int) -> list[str]:
+        return [file for file, first, after in self.sources if first <= row < after]
+
+
+def shard_bytes(key: str, shard: Shard) -> bytes:
+    return pack(key, shard.arrays, {"sources": shard.sources, "counts": shard.counts.as_dict()})
+
+
+def read_shard(path: Path) -> Shard:
+    arrays, notes = unpack(path)
+    return Shard(arrays, [tuple(source) for source in notes["sources"]], Counts(**notes["counts"]))
+
+
+def pack(key: str, arrays: Arrays, notes: Mapping[str, Any]) -> bytes:
+    from webdataset.writer import TarWriter  # imports torch, which reading does not need
+
+    sample = {f"{name}.npy": array for name, array in arrays.items()}
+    stream = io.BytesIO()
+    with TarWriter(stream, user="", group="", mtime=0) as writer:
+        writer.write({"__key__": key, "json": {"format": SHARD_FORMAT, **notes}, **sample})
+    return stream.getvalue()
+
+
+def unpack(path: Path) -> tuple[Arrays, dict[str, Any]]:
+    """The arrays are views of the memory-mapped file, and outlive its deletion."""
+    with path.open("rb") as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
+        mapped = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        members = {member.name.partition(".")[2]: member for member in tar}
+        described = members.pop("json")
+        notes = json.loads(mapped[described.offset_data : described.offset_data + described.size])
+        if "tokens.npy" not in members or notes["format"] > SHARD_FORMAT:
+            raise ValueError(f"not a shard of format {SHARD_FORMAT}")
+        arrays = {}
+        for name, member in members.items():
+            stream.seek(member.offset_data)
+            np.lib.format.read_magic(stream)
+            shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+            flat = np.frombuffer(mapped, dtype, int(np.prod(shape)), stream.tell())
+            arrays[name.removesuffix(".npy")] = flat.reshape(shape)
+    return arrays, notes
+
+
+def gather(blocks: Sequence[tuple[Shard, int]]) -> Arrays:
+    """Copies the given rows of the given shards into new arrays."""
+    return {
+        name: np.stack([shard.arrays[name][row] for shard, row in blocks]) for name in blocks[0][0].arrays
+    }
+
+
+def rows(arrays: Arrays, start: int, stop: int) -> Arrays:
+    return {name: array[start:stop] for name, array in arrays.items()}

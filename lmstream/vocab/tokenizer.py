@@ -1,0 +1,116 @@
+"""A model's tokenizer, as the pipeline needs it."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tokenizers
+from numpy.typing import NDArray
+
+from lmstream.corpus.texts import WORD_GAP, Text
+
+Ids = NDArray[np.uint32]
+
+# Runs store the digest of these texts' ids: changing them would refuse every resume.
+_PROBES = (
+    "It is one of the things that we can do in the end as well",
+    "Don't panic:  1234.5 items,\n\n\tindented\n    twice <b>über</b> café.\n",
+    "Привет, мир! 你好，世界 🙂",
+)
+_CHUNK_CHARACTERS = 16_384
+_ANCHOR = "a"
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
+
+
+class Tokenizer:
+    def __init__(self, pretrained: Any, end_id: int) -> None:
+        self._pretrained = pretrained
+        self._definition = ""
+        self._backend = None
+        if hasattr(pretrained, "backend_tokenizer"):
+            # A copy for the background thread, without the truncation or padding a file may ask for.
+            self._definition = pretrained.backend_tokenizer.to_str()
+            self._backend = tokenizers.Tokenizer.from_str(self._definition)
+            self._backend.no_truncation()
+            self._backend.no_padding()
+        self._vocabulary: dict[str, int] = pretrained.get_vocab()
+        self._token_bytes = dict.fromkeys([end_id, *pretrained.all_special_ids], 0)
+        self._anchor_ids = self._ids([_ANCHOR])[0]
+        self.size = max(self._vocabulary.values()) + 1
+        self.end_id = end_id
+        begin_id = pretrained.bos_token_id
+        self.opening: list[int] = [begin_id] if pretrained(_ANCHOR)["input_ids"][:1] == [begin_id] else []
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes when the same text would get other ids."""
+        return _digest(self._ids(_PROBES), self.opening, self.end_id, self.size)
+
+    @cached_property
+    def identity(self) -> str:
+        """Changes with anything in the tokenizer's definition."""
+        return _digest(self.fingerprint, self._definition or sorted(self._vocabulary.items()))
+
+    def encode(self, texts: Sequence[Text]) -> list[Ids]:
+        """The ids of each text, without special tokens, as if its whole file were encoded at once."""
+        owners, chunks, skips = [], [], []
+        for owner, text in enumerate(texts):
+            for index, chunk in enumerate(self._chunks(text.content)):
+                # After a word, a leading space is encoded as it is in the middle of a text.
+                anchored = (index or not text.begins) and chunk.startswith(" ") and self._splits_at_gaps
+                owners.append(owner)
+                chunks.append(_ANCHOR + chunk if anchored else chunk)
+                skips.append(len(self._anchor_ids) if anchored else 0)
+        ids: list[list[int]] = [[] for _ in texts]
+        for owner, skip, chunk_ids in zip(owners, skips, self._ids(chunks), strict=True):
+            ids[owner] += chunk_ids[skip:]
+        return [np.array(text_ids, dtype=np.uint32) for text_ids in ids]
+
+    def encode_prompt(self, prompt: str) -> list[int]:
+        return [*self.opening, *self._ids([prompt])[0]] or [self.end_id]
+
+    def decode(self, ids: Sequence[int], special: bool = True) -> str:
+        text: str = self._pretrained.decode(
+            list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False
+        )
+        return text
+
+    def count_bytes(self, ids: Sequence[int]) -> int:
+        """The UTF-8 bytes of text that these tokens stand for; special tokens stand for none."""
+        for token in set(ids) - self._token_bytes.keys():
+            self._token_bytes[token] = self._measure(token)
+        return sum(self._token_bytes[token] for token in ids)
+
+    def _measure(self, token: int) -> int:
+        text = self.decode([*self._anchor_ids, token]).removeprefix(self.decode(self._anchor_ids))
+        spelling: str = self._pretrained.convert_ids_to_tokens(token)
+        if "\ufffd" not in text or "\ufffd" in spelling:
+            return len(text.encode())
+        # Part of a character: byte-level vocabularies spell each byte with one letter.
+        return 1 if _BYTE_TOKEN.fullmatch(spelling) else len(spelling)
+
+    def _chunks(self, content: str) -> Iterator[str]:
+        """Short chunks are encoded on all cores, and in a fraction of the memory."""
+        start = 0
+        while self._splits_at_gaps and (gap := WORD_GAP.search(content, start + _CHUNK_CHARACTERS)):
+            yield content[start : gap.start()]
+            start = gap.start()
+        yield content[start:]
+
+    @cached_property
+    def _splits_at_gaps(self) -> bool:
+        first, *others = _PROBES[0].split()
+        whole, joined, *anchored = self._ids([_PROBES[0], first, *(f"{_ANCHOR} {word}" for word in others)])
+        return whole == joined + [token for ids in anchored for token in ids[len(self._anchor_ids) :]]
+
+    def _ids(self, texts: Sequence[str]) -> list[list[int]]:
+        if self._backend is None:
+            return [self._pretrained.encode(text, add_special_tokens=False) for text in texts]
+        return [each.ids for each in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
