@@ -1,0 +1,1 @@
+"""Writing, verifying, rotating and restoring checkpoints."""

@@ -1,0 +1,1 @@
+"""The device that a run trains on, and its precision."""

@@ -1,0 +1,115 @@
+"""Choosing a device and a precision, and the few things that differ between devices."""
+
+import os
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import psutil
+import torch
+
+from lmstream.errors import InputError
+from lmstream.stream.shard import Arrays
+
+Tensors = dict[str, torch.Tensor]
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Device:
+    where: torch.device
+    precision: str
+
+    @classmethod
+    def choose(cls, device: str, precision: str) -> Self:
+        where = _find(device)
+        return cls(where, _best_precision(where) if precision == "auto" else precision)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.where.type == "cpu"
+
+    @property
+    def hardware(self) -> str:
+        """Differs between machines on which an `auto` may come out differently."""
+        if self.where.type == "cuda":
+            properties = torch.cuda.get_device_properties(self.where)
+            name, memory = properties.name, properties.total_memory
+        else:
+            name, memory = torch.cpu.get_capabilities().get("cpu_name") or "CPU", self.memory()
+        return f"{name} with {memory / 2**30:.0f} GiB"
+
+    @property
+    def native_precision(self) -> str:
+        return _best_precision(self.where)
+
+    def memory(self) -> int:
+        """The bytes that this process may use, counting those that it holds already."""
+        if self.where.type == "cuda":
+            return torch.cuda.mem_get_info(self.where)[0] + torch.cuda.memory_reserved(self.where)
+        if self.where.type == "mps":
+            return torch.mps.recommended_max_memory()
+        # Not the free memory: that changes by the minute, and two equal runs must settle alike.
+        return psutil.virtual_memory().total
+
+    def autocast(self) -> AbstractContextManager[None]:
+        lower = None if self.precision == "fp32" else DTYPES[self.precision]
+        return torch.autocast(self.where.type, lower, enabled=lower is not None)
+
+    def loss_scaler(self) -> torch.amp.GradScaler:
+        return torch.amp.GradScaler(self.where.type, enabled=self.precision == "fp16")
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        if self.where.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        elif self.where.type == "mps":
+            torch.mps.manual_seed(seed)
+
+    def put(self, arrays: Arrays) -> Tensors:
+        return {
+            name: torch.from_numpy(array.astype(np.int64 if array.dtype.kind in "iu" else array.dtype)).to(
+                self.where
+            )
+            for name, array in arrays.items()
+        }
+
+    def set_up(self, deterministic: bool) -> None:
+        if deterministic:
+            # cuBLAS reads this when it starts, and repeats itself only with a fixed workspace.
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        if deterministic != torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(deterministic)
+        if self.where.type == "cuda":
+            torch.cuda.set_device(self.where.index or 0)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    # The CPU and MPS allocators raise a plain RuntimeError.
+    signs = ("can't allocate memory", "out of memory")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
+def _find(device: str) -> torch.device:
+    present = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    where = torch.device(next(kind for kind in present if present[kind]) if device == "auto" else device)
+    if (where.index or 0) >= present[where.type]:
+        raise InputError(
+            f"train.device is {device}, but torch {torch.__version__} finds no such device",
+            "set train.device=auto, or check the driver and that this build of torch supports the device",
+        )
+    return where
+
+
+def _best_precision(where: torch.device) -> str:
+    if where.type == "cpu":
+        abilities = torch.cpu.get_capabilities()
+        return "bf16" if any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")) else "fp32"
+    if where.type == "cuda":
+        with torch.cuda.device(where):
+            return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return "fp16"

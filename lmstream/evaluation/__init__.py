@@ -1,0 +1,1 @@
+"""The evaluation set, its scores, and text samples."""

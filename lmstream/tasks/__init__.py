@@ -1,0 +1,1 @@
+"""One file a task: how texts become blocks, and what their loss is."""

@@ -1,0 +1,40 @@
+"""A model on its device, with the task that it does."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from lmstream.cluster.device import Device
+from lmstream.model.blueprint import Blueprint
+from lmstream.model.layers import LayerClock
+from lmstream.model.weights import load_model
+from lmstream.stream.shard import Arrays
+from lmstream.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Engine:
+    model: Any
+    task: Task
+    device: Device
+    layers: LayerClock
+
+    @classmethod
+    def load(cls, blueprint: Blueprint, task: Task, device: Device, dropout: float | None = None) -> Self:
+        model = load_model(blueprint, task.auto_class, dropout).to(device.where).eval()
+        task.check(model)
+        return cls(model, task, device, LayerClock(model))
+
+    @property
+    def parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters())
+
+    def losses(self, blocks: Arrays) -> torch.Tensor:
+        """The summed loss of each block, in the run's precision."""
+        with self.device.autocast():
+            return self.task.losses(self.model, self.device.put(blocks))
+
+    def set_training(self, training: bool) -> None:
+        if self.model.training != training:
+            self.model.train(training)

@@ -1,0 +1,1 @@
+"""The loop, one step, the schedule and the cadences."""

@@ -1,0 +1,95 @@
+"""One optimizer step, and the counters that steps move."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from lmstream.config.schema import TrainSettings, settled
+from lmstream.run.journal import Journal
+from lmstream.stream.batches import Batch, Position
+from lmstream.stream.order import seed_for
+from lmstream.stream.shard import rows
+from lmstream.tasks.engine import Engine
+from lmstream.training import schedule
+from lmstream.training.optimizer import Optimizer
+from lmstream.training.schedule import Mileage
+from lmstream.watch import Watch
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float | None  # None if it was not finite
+    lr: float
+    grad_norm: float | None
+    loss_scale: float | None
+    batch: str
+
+
+class Learner:
+    """Its state changes only at the very end of a step, so a step may be abandoned at any point."""
+
+    def __init__(self, engine: Engine, optimizer: Optimizer, journal: Journal, watch: Watch) -> None:
+        self.done = Mileage()
+        self.position = Position()
+        self.last: StepResult | None = None
+        self.skipped_steps = 0
+        self._warmed_up = Mileage()
+        self._engine = engine
+        self._optimizer = optimizer
+        self._journal = journal
+        self._watch = watch
+
+    @property
+    def settings(self) -> TrainSettings:
+        """Those of the next step."""
+        return self._journal.config_after(self.done.step).train
+
+    @property
+    def progress(self) -> float:
+        return schedule.progress(self.done, self.settings)
+
+    def step(self, batch: Batch) -> None:
+        settings, loss_scale = self.settings, self._optimizer.loss_scale
+        lr = schedule.learning_rate(self.done, self._warmed_up, settings)
+        loss = self._accumulate(batch, settled(settings.micro_batch))
+        norm = self._optimizer.update(lr, settings.weight_decay, settings.clip_norm)
+        self.last = StepResult(_if_finite(loss), lr, _if_finite(norm), loss_scale, batch.digest)
+        self.skipped_steps += self.last.grad_norm is None
+        self.done, self.position = self.done.after(batch), batch.end
+        if self.done.step <= settled(settings.warmup_steps):
+            self._warmed_up = self.done
+
+    def _accumulate(self, batch: Batch, micro_batch: int) -> float:
+        engine, starts = self._engine, range(0, len(batch.blocks), micro_batch)
+        # Dividing by the whole batch's targets makes the gradient the same however the batch is split.
+        targets = max(1, int(engine.task.targets(batch.arrays).sum()))
+        activity, shares = f"step {self.done.step + 1:,}", []
+        engine.set_training(True)
+        self._optimizer.clear()
+        with engine.layers.telling(lambda passes: self._watch(activity, min(1, passes / (2 * len(starts))))):
+            for start in starts:
+                engine.device.seed(seed_for("dropout", self._journal.config.seed, *batch.start, start))
+                share = engine.losses(rows(batch.arrays, start, start + micro_batch)).sum() / targets
+                self._optimizer.backward(share)
+                shares.append(share.detach())
+        return float(sum(shares))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "done": self.done._asdict(),
+            "warmed_up": self._warmed_up._asdict(),
+            "position": self.position._asdict(),
+            "last": self.last and asdict(self.last),
+            "skipped_steps": self.skipped_steps,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.done = Mileage(**state["done"])
+        self._warmed_up = Mileage(**state["warmed_up"])
+        self.position = Position(**state["position"])
+        self.last = StepResult(**state["last"])
+        self.skipped_steps = state["skipped_steps"]
+
+
+def _if_finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

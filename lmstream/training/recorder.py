@@ -1,0 +1,89 @@
+"""Turns steps into status, metrics and warnings."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+
+from lmstream.run.history import History
+from lmstream.run.monitor import Monitor
+from lmstream.run.records import Step, as_record
+from lmstream.run.report import describe_step
+from lmstream.stream.advice import describe_counts, warnings_for
+from lmstream.stream.batches import BatchStream
+from lmstream.training.learner import Learner
+
+
+class Recorder:
+    def __init__(self, learner: Learner, batches: BatchStream, history: History, monitor: Monitor) -> None:
+        self._learner = learner
+        self._batches = batches
+        self._history = history
+        self._monitor = monitor
+        self._logged_step = learner.done.step
+        self._tokens, self._seconds = 0, 0.0  # since the last record
+        self._began: tuple[float, float] | None = None  # the time and progress of this process's first step
+        self._texts = ""
+        self._publish()
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        learner, started = self._learner, time.monotonic()
+        tokens, skipped_steps, first = learner.done.tokens, learner.skipped_steps, self._began is None
+        began, progress_then = self._began = self._began or (started, learner.progress)
+        yield
+        now = time.monotonic()
+        self._tokens += learner.done.tokens - tokens
+        self._seconds += now - started
+        # By the wall clock, so that evaluations and saves are in the estimate.
+        gained = learner.progress - progress_then
+        eta = (now - began) * (1 - learner.progress) / gained if gained > 0 else None
+        self._publish(tokens_per_second=self._tokens / self._seconds, eta_seconds=eta)
+        if learner.skipped_steps > skipped_steps:
+            self._note_skip()
+        elif first:
+            self._monitor.note(describe_step(self._monitor.status))
+
+    def log(self) -> None:
+        learner = self._learner
+        if learner.last is None or learner.done.step == self._logged_step:
+            return
+        step = Step(
+            **learner.done._asdict(),
+            **asdict(learner.last),
+            tokens_per_second=self._tokens / self._seconds,
+            skipped_steps=learner.skipped_steps,
+            position=list(learner.position),
+            time=time.time(),
+        )
+        self._history.add(as_record(step))
+        self._monitor.note(describe_step(self._monitor.status))
+        self._logged_step, self._tokens, self._seconds = step.step, 0, 0.0
+
+    def _publish(self, **pace: float | None) -> None:
+        learner, counts = self._learner, self._batches.counts
+        last = {"loss": learner.last.loss, "lr": learner.last.lr} if learner.last else {}
+        self._monitor.update(
+            **learner.done._asdict(),
+            **last,
+            **pace,
+            progress=learner.progress,
+            skipped_steps=learner.skipped_steps,
+        )
+        if self._texts != (texts := describe_counts(counts)):
+            self._texts = texts
+            self._monitor.update(texts=texts, rejected_texts=counts.rejected_texts)
+            warnings = warnings_for(counts)
+            for topic in ("rejected", "unreadable"):
+                self._monitor.stand_by(topic, warnings.get(topic))
+
+    def _note_skip(self) -> None:
+        last, step = self._learner.last, self._learner.done.step
+        if last and last.loss is not None and last.loss_scale:
+            # Routine: this is how dynamic loss scaling finds its scale.
+            self._monitor.note(
+                f"step {step:,}: skipped, as the gradient overflowed at loss scale {last.loss_scale:g}"
+            )
+        else:
+            message = f"step {step:,} was skipped: its gradient is not finite; if this lasts, lower train.lr"
+            self._monitor.warn(message, topic="not finite")
