@@ -1,0 +1,80 @@
+"""Which settings a run that has begun is asked to change, and which it cannot."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from lmstream import atomic
+from lmstream.config import dotted
+from lmstream.config.load import read_settings
+from lmstream.config.schema import Config
+from lmstream.errors import InputError
+from lmstream.formats import RUN_FORMAT, read_document, to_json
+from lmstream.run.directory import RunDirectory
+from lmstream.run.journal import Journal
+
+# These decide what the blocks are, or what the model is.
+FIXED = (
+    "task",
+    "seed",
+    "model.name",
+    "model.tokenizer",
+    "model.dropout",
+    "data.text_field",
+    "data.block_size",
+    "data.short_texts",
+    "eval.blocks",
+)
+
+
+def read_request(run: RunDirectory) -> Config:
+    """The settings that `train` was last given."""
+    return dotted.build(read_document(run.request, RUN_FORMAT)["settings"] | {"run": str(run.path)})
+
+
+def write_request(run: RunDirectory, config: Config) -> None:
+    document = {"format": RUN_FORMAT, "settings": dotted.settings_of(config)}
+    atomic.write_file(run.request, to_json(document, indent=2) + "\n")
+
+
+def requested_changes(run: RunDirectory, journal: Journal, overrides: Mapping[str, Any]) -> dotted.Settings:
+    """What the overrides and any edits to config.yaml ask for. Raises if that cannot be done."""
+    current = journal.config
+    edited = dotted.changed(current, read_settings(run.config, None)) if run.config.exists() else current
+    wanted = dotted.changed(edited, overrides)
+    if "run" in overrides and wanted.run != str(run.path):
+        raise InputError(
+            "`run` cannot be overridden on resume", f"move {run.path} yourself, and resume it there"
+        )
+    changes = dotted.differences(current, wanted)
+    for key in FIXED:
+        if key in changes and _is_as_before(key, changes[key], journal):
+            del changes[key]
+    before = dotted.settings_of(current)
+    if refused := [key for key in FIXED if key in changes]:
+        raise InputError(
+            f"the run in {run.path} cannot change {', '.join(refused)}",
+            *(
+                f"{key} was {dotted.shown(before[key])} and would be {dotted.shown(changes[key])}"
+                for key in refused
+            ),
+            "leave it as it was, or start a new run with run=runs/another-name",
+        )
+    if "train.epochs" in changes and (wanted.train.steps or wanted.train.tokens):
+        limit = "train.steps" if wanted.train.steps else "train.tokens"
+        raise InputError(
+            f"train.epochs has no effect while {limit} is set", f"change {limit}, or add {limit}=null"
+        )
+    # A value given for an `auto` is a change even where it equals what the `auto` became.
+    given = {
+        key: value
+        for key, value in dotted.settings_of(wanted).items()
+        if key in overrides and key not in FIXED
+    }
+    return changes | {key: value for key, value in given.items() if key in journal.automatic}
+
+
+def _is_as_before(key: str, value: Any, journal: Journal) -> bool:
+    if key == "model.name":  # a relative folder that is gone now looks like a hub name
+        return bool(os.path.abspath(value) == journal.config.model.name)
+    return key in journal.automatic and value in ("auto", None)

@@ -1,0 +1,82 @@
+"""`demo`: a real fine-tune on the reference text that ships with Python."""
+
+import re
+import shlex
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from lmstream import atomic, phrases
+from lmstream.commands.train import train
+from lmstream.config import dotted
+from lmstream.config.load import parse_overrides
+from lmstream.errors import InputError
+from lmstream.run.console import open_console
+from lmstream.run.directory import RunDirectory
+from lmstream.run.records import RecordFile
+from lmstream.run.report import resume_command, table
+
+_SETTINGS = {
+    "run": "runs/demo",
+    "model.name": "distilbert/distilgpt2",
+    "data.block_size": 64,
+    "train.steps": 60,
+    "train.batch_size": 4,
+    "train.lr": 2e-4,
+    "checkpoint.every": "1m",
+    "checkpoint.keep": 1,
+    "eval.every": 30,
+    "sample.prompts": ['The "for" statement is used to'],
+    "sample.tokens": 48,
+    "log.every": 5,
+}
+
+
+def demo(overrides: Sequence[str]) -> None:
+    given = parse_overrides(overrides)
+    own_length = {"train.steps": None} if given.keys() & {"train.epochs", "train.tokens"} else {}
+    config = dotted.build({"data.train": "."} | _SETTINGS | own_length | given)
+    run = RunDirectory.at(config.run)
+    if "data.train" not in given:
+        config = dotted.changed(config, {"data.train": _write_corpus(run.path / "python-topics.txt")})
+    status = train(config)
+    if status["state"] == "finished":
+        open_console().say(_outcome(run, status["step"]))
+
+
+def python_topics() -> str:
+    """Topics quote each other at length. Each paragraph is kept once, or held-out text would leak."""
+    from pydoc_data.topics import topics
+
+    paragraphs: dict[str, str] = {}
+    for name in sorted(topics):
+        for paragraph in re.split(r"\n\s*\n", topics[name]):
+            paragraphs.setdefault(" ".join(paragraph.split()), paragraph.strip("\n"))
+    return "\n\n".join(filter(None, paragraphs.values())) + "\n"
+
+
+def _write_corpus(path: Path) -> Path:
+    try:
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            atomic.write_file(path, python_topics())
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}", "set `run` to a writable folder") from None
+    return path
+
+
+def _outcome(run: RunDirectory, step: int) -> str:
+    losses = [phrases.decimal(record["loss"], 3) for record in RecordFile(run.metrics).of_kind("eval")]
+    samples = [
+        textwrap.indent(record["texts"][0], "    ") for record in RecordFile(run.samples).of_kind("sample")
+    ]
+    folder = shlex.quote(str(run.path))
+    lines = [f"\nheld-out loss: {losses[0]} before, {losses[-1]} after"] if losses else []
+    lines += [f"\nsample before:\n{samples[0]}", f"\nsample after:\n{samples[-1]}"] if samples else []
+    commands = table(
+        ("train on", f"{resume_command(run.path)} train.steps={2 * step}"),
+        ("look", f"lmstream status {folder}"),
+        ("watch", f"tensorboard --logdir {shlex.quote(str(run.tensorboard))}"),
+        ("generate", f"lmstream sample {folder} --prompt 'A class definition'"),
+    )
+    return "\n".join([*lines, "\ntry next:", textwrap.indent(commands, "    ")])

@@ -1,0 +1,95 @@
+"""`eval`: scores a model on the evaluation set, or on every block."""
+
+from lmstream.cluster.device import Device
+from lmstream.commands import settle
+from lmstream.commands.corpora import Corpus
+from lmstream.commands.pipeline import draw_evaluation_set, make_task, open_builder
+from lmstream.commands.source import ModelSource, begun_journal
+from lmstream.config import dotted
+from lmstream.config.schema import Config
+from lmstream.errors import InputError
+from lmstream.evaluation.heldout import EvaluationSet
+from lmstream.evaluation.score import score
+from lmstream.model.blueprint import load_blueprint, quieten_libraries
+from lmstream.run.console import Console
+from lmstream.run.records import Record, as_record
+from lmstream.stream.advice import warnings_for
+from lmstream.stream.counts import Counts
+from lmstream.stream.survey import every_shard
+from lmstream.tasks.engine import Engine
+from lmstream.tasks.task import Task
+
+_DECIDE_THE_SET = {
+    "seed",
+    "eval.blocks",
+    "data.eval",
+    "data.text_field",
+    "data.block_size",
+    "data.short_texts",
+}
+_TOKENS_AT_ONCE = 1024
+
+
+def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: Console) -> Record:
+    source = ModelSource.find(model, console.warn)
+    config = _config_for(source, settings)
+    device = Device.choose(config.train.device, config.train.precision)
+    config = settle.settle_for_device(config, device)
+    quieten_libraries(download_bars=console.is_terminal)
+    blueprint = load_blueprint(source.name)
+    task = make_task(config, blueprint)
+    config = dotted.changed(config, {"data.block_size": task.block_size})
+    micro_batch = config.train.micro_batch
+    if micro_batch == "auto":
+        micro_batch = max(1, _TOKENS_AT_ONCE // task.block_size)
+    if every_block and config.data.eval:
+        corpus, counts = Corpus.find("data.eval", config.data.eval), Counts()
+        engine = Engine.load(blueprint, task, device)
+        with open_builder(corpus, task, config.data, console.watch) as builder:
+            parts = (shard.arrays for shard in every_shard(builder, corpus.name, counts))
+            result = score(engine, parts, len(corpus.plan), micro_batch, source.step, console.watch)
+        for warning in [*corpus.warnings(), *warnings_for(counts).values()]:
+            console.warn(warning)
+        return as_record(result)
+    if every_block:
+        console.say("data.eval is not set, so --all scores all the blocks that are held out of data.train")
+    blocks = _evaluation_set(source, config, task, console).arrays
+    return as_record(
+        score(Engine.load(blueprint, task, device), [blocks], 1, micro_batch, source.step, console.watch)
+    )
+
+
+def _config_for(source: ModelSource, settings: dotted.Settings) -> Config:
+    if source.run:
+        journal = begun_journal(source.run)
+        # In a settings file, `auto` means for this run what it became.
+        given = {
+            key: value
+            for key, value in settings.items()
+            if not (key in journal.automatic and value in ("auto", None))
+        }
+        return settle.reopen_for_hardware(dotted.changed(journal.config, given), journal, given)
+    corpus = settings.get("data.train") or settings.get("data.eval")
+    if not corpus:
+        raise InputError("data.eval is not set", "name the text to score, as in data.eval=valid.txt")
+    return dotted.build(settings | {"run": ".", "model.name": source.name, "data.train": corpus})
+
+
+def _evaluation_set(source: ModelSource, config: Config, task: Task, console: Console) -> EvaluationSet:
+    deciding = _DECIDE_THE_SET if config.data.eval else {*_DECIDE_THE_SET, "data.train"}
+    changed = source.run and deciding & dotted.differences(begun_journal(source.run).config, config).keys()
+    if source.run and not changed:
+        blocks = EvaluationSet.read(source.run.evaluation_set)
+    else:
+        setting = "data.eval" if config.data.eval else "data.train"
+        corpus = Corpus.find(setting, config.data.eval or config.data.train)
+        blocks, warnings = draw_evaluation_set(corpus, task, config, console.watch)
+        if changed and not config.data.eval:
+            warnings.append(
+                f"with another {', '.join(sorted(changed))}, these blocks may have been trained on"
+            )
+        for warning in warnings:
+            console.warn(warning)
+    if not blocks:
+        raise InputError("there is no block to score", "set data.eval to some text, and eval.blocks above 0")
+    return blocks

@@ -1,0 +1,60 @@
+"""`export`: a run's model as a folder for `from_pretrained`."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from lmstream import atomic, phrases
+from lmstream.checkpoint.store import STATE, CheckpointStore, best_step, read_state
+from lmstream.cluster.device import DTYPES
+from lmstream.commands.pipeline import make_task
+from lmstream.commands.source import ModelSource, begun_journal
+from lmstream.errors import InputError, LmstreamError
+from lmstream.model.blueprint import Blueprint, load_blueprint, quieten_libraries
+from lmstream.model.weights import load_model, stored_dtype, write_model
+from lmstream.run.console import Console
+from lmstream.run.directory import RunDirectory
+from lmstream.run.records import RecordFile, evaluation_losses
+
+_DTYPE_NAMES = DTYPES | {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
+
+
+def export(run: RunDirectory, to: Path, best: bool, dtype: str | None, console: Console) -> None:
+    if dtype and dtype not in _DTYPE_NAMES:
+        raise InputError(f"--dtype cannot be {dtype}", f"choose one of {', '.join(_DTYPE_NAMES)}")
+    to = to.expanduser().resolve()
+    if to.exists() and (not to.is_dir() or any(to.iterdir())):
+        raise InputError(
+            f"{to} exists and is not an empty folder", "export to a new folder, or remove it first"
+        )
+    source = _best_of(run, console) if best else ModelSource.newest_of(run, console.warn)
+    quieten_libraries(download_bars=False)
+    blueprint, folder = load_blueprint(source.name), Path(source.name)
+    model = load_model(blueprint, make_task(begun_journal(run).config, blueprint).auto_class)
+    base_dtype = read_state(folder)["base_dtype"] if (folder / STATE).exists() else stored_dtype(blueprint)
+    write_export(model, blueprint, dtype or base_dtype, to)
+    console.say(f"exported step {source.step:,} of {run.path} to {to}, in {dtype or base_dtype}")
+
+
+def write_export(model: Any, blueprint: Blueprint, dtype: str, to: Path) -> None:
+    """Rounds the model's own weights, so it is the last thing to do with them."""
+    try:
+        with atomic.new_folder(to) as folder:
+            write_model(model.to(_DTYPE_NAMES.get(dtype, torch.float32)), blueprint, folder)
+    except (OSError, SafetensorError) as error:
+        raise LmstreamError(
+            f"cannot write {to}: {phrases.first_line(error)}",
+            "check the space and permissions there, and run again",
+        ) from error
+
+
+def _best_of(run: RunDirectory, console: Console) -> ModelSource:
+    store = CheckpointStore(run.checkpoints)
+    step = best_step(store.steps(), evaluation_losses(RecordFile(run.metrics).of_kind("eval")))
+    if step is None:
+        raise InputError(
+            f"no checkpoint of {run.path} has been evaluated yet", "leave out --best to take the newest"
+        )
+    return ModelSource.find(str(store.path(step)), console.warn)

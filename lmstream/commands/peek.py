@@ -1,0 +1,63 @@
+"""`peek`: the blocks of one step, as text."""
+
+from typing import Any
+
+from lmstream.checkpoint.store import CheckpointStore
+from lmstream.commands.corpora import Corpora, check_tokenizer
+from lmstream.commands.pipeline import make_task, open_builder
+from lmstream.commands.source import begun_journal
+from lmstream.errors import InputError
+from lmstream.evaluation.heldout import EvaluationSet
+from lmstream.model.blueprint import load_blueprint, quieten_libraries
+from lmstream.run.console import Console
+from lmstream.run.directory import RunDirectory
+from lmstream.run.journal import Journal
+from lmstream.run.records import RecordFile
+from lmstream.stream.batches import Batch, BatchStream, Position
+from lmstream.training import schedule
+from lmstream.training.schedule import Mileage
+from lmstream.watch import Watch
+
+
+def peek(run: RunDirectory, step: int, console: Console) -> dict[str, Any]:
+    journal, store = begun_journal(run), CheckpointStore(run.checkpoints)
+    config, steps = journal.config, store.steps()
+    corpus = Corpora.reopen(run, config.data, config.data).train
+    quieten_libraries(download_bars=console.is_terminal)
+    blueprint = load_blueprint(str(store.path(steps[-1])) if steps else config.model.name)
+    check_tokenizer(run, blueprint.tokenizer.fingerprint)
+    with open_builder(corpus, make_task(config, blueprint), config.data, console.watch) as builder:
+        batches = BatchStream(builder, config.seed, EvaluationSet.read(run.evaluation_set).held_out)
+        batch = _batch_of(step, run, journal, batches, console.watch)
+    blocks = [
+        {"tokens": tokens, "text": blueprint.tokenizer.decode(tokens), "sources": shard.sources_of(row)}
+        for tokens, (shard, row) in zip(batch.arrays["tokens"].tolist(), batch.blocks, strict=True)
+    ]
+    return {"step": step, "epoch": batch.epoch, "batch": batch.digest, "blocks": blocks}
+
+
+def describe_blocks(batch: dict[str, Any]) -> str:
+    return "\n\n".join(
+        f"===== step {batch['step']}, block {number}: {', '.join(block['sources'])} =====\n{block['text']}"
+        for number, block in enumerate(batch["blocks"], 1)
+    )
+
+
+def _batch_of(step: int, run: RunDirectory, journal: Journal, batches: BatchStream, watch: Watch) -> Batch:
+    """Walks from the last logged step before it, so that little of the corpus is read."""
+    done, position = Mileage(), Position()
+    for record, _ in RecordFile(run.metrics).backwards():
+        if record["kind"] == "train" and record["step"] < step:
+            done, position = (
+                Mileage(record["step"], record["tokens"], record["epoch"]),
+                Position(*record["position"]),
+            )
+            break
+    first = done.step
+    while schedule.progress(done, settings := journal.config_after(done.step).train) < 1:
+        batch = batches.batch_at(position, settings.batch_size)
+        done, position = done.after(batch), batch.end
+        if done.step == step:
+            return batch
+        watch(f"finding step {step:,}", (done.step - first) / (step - first))
+    raise InputError(f"{run.path} has no step {step:,}", f"its steps go from 1 to {done.step:,}")
