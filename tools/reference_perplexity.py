@@ -1,8 +1,8 @@
 """Checks `lmstream eval --all` against GPT-2's published perplexity on WikiText-2.
 
-Usage: python tools/reference_perplexity.py WIKITEXT2_TEST.txt
+Usage: python -m tools.reference_perplexity WIKITEXT2_TEST.txt
 
-The file is WikiText-2's raw test set, its rows joined by blank lines. Takes 10 to 15 minutes on two cores.
+The file is WikiText-2's raw test set, its rows joined by blank lines. Takes 10 to 25 minutes on two cores.
 """
 
 import json
@@ -22,9 +22,7 @@ def main() -> int:
     result = json.loads(done.stdout)
     passed = abs(result["perplexity"] - EXPECTED) <= TOLERANCE
     print(json.dumps(result, indent=2))
-    print(
-        f"{'ok' if passed else 'MISSED'}: perplexity {result['perplexity']:.3f}, wanted {EXPECTED} ± {TOLERANCE}"
-    )
+    print(f"{'ok' if passed else 'MISSED'}: {result['perplexity']:.3f}, wanted {EXPECTED} ± {TOLERANCE}")
     return 0 if passed else 1
 
 

@@ -69,7 +69,10 @@ def parse_overrides(overrides: Overrides) -> Settings:
 
 
 def to_yaml(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(), sort_keys=False, allow_unicode=True)
+    settings = config.model_dump()
+    readable = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    # Unescaped, a few rare line breaks read back as spaces.
+    return readable if yaml.safe_load(readable) == settings else yaml.safe_dump(settings, sort_keys=False)
 
 
 def _parse_value(text: str) -> Any:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 _Z = 1.959964
-_T_FOR_FEW = {1: 12.7062, 2: 4.3027, 3: 3.1824, 4: 2.7764}
+_T_FOR_FEW = {1: 12.7062, 2: 4.3027, 3: 3.1824, 4: 2.7764, 5: 2.5706, 6: 2.4469}
 
 
 def t_quantile(freedom: int) -> float:

@@ -1,0 +1,138 @@
+"""What the tests share: a folder with a corpus and a tiny model, and ways to run lmstream in it."""
+
+import json
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+import lmstream
+from lmstream.cli.app import main
+from lmstream.corpus.files import list_corpus
+from lmstream.corpus.plan import Plan
+from lmstream.stream.builder import ShardBuilder
+from lmstream.stream.cache import ShardCache
+from tools import tiny
+
+LMSTREAM = [sys.executable, "-m", "lmstream"]
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.code == 0, self.err
+        return json.loads(self.out)
+
+    def refused(self, *words):
+        assert self.code == 2, self.out + self.err
+        assert "Traceback" not in self.err
+        message = self.err[self.err.index("error: ") :]
+        assert len(message.splitlines()) >= 2, "a cause and a remedy"
+        for word in words:
+            assert word in message
+
+
+class Bench:
+    def __init__(self, folder, model, monkeypatch, capsys):
+        self.folder, self.model, self.processes = folder, model, []
+        self._monkeypatch, self._capsys = monkeypatch, capsys
+        self.corpus = self.write("corpus/a.txt", tiny.prose(3000)).parent
+        self.run = folder / "runs" / "one"
+
+    def write(self, name, content):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    def settings(self, *overrides):
+        return [
+            f"run={self.run}",
+            f"model.name={self.model}",
+            f"data.train={self.corpus}",
+            "data.block_size=32",
+            "train.precision=fp32",
+            "train.device=cpu",
+            "train.lr=1e-3",
+            "sample.tokens=4",
+            "log.every=1",
+            *overrides,
+        ]
+
+    def train(self, *overrides):
+        """In this process; returns the run directory."""
+        return Path(lmstream.train(lmstream.load_config(None, self.settings(*overrides)))["run"])
+
+    def cli(self, *arguments):
+        """The command line, in this process: an uncaught error fails the test with its traceback."""
+        self._capsys.readouterr()
+        self._monkeypatch.setattr(sys, "argv", ["lmstream", *map(str, arguments)])
+        try:
+            main()
+        except SystemExit as leaving:
+            return Outcome(leaving.code, *self._capsys.readouterr())
+        raise AssertionError("main() always exits")
+
+    def spawn(self, *arguments, **options):
+        with (self.folder / "output.txt").open("ab") as output:
+            options = {"stdout": output, "stderr": output} | options
+            self.processes.append(subprocess.Popen([*LMSTREAM, *map(str, arguments)], **options))
+        return self.processes[-1]
+
+    def output(self):
+        return (self.folder / "output.txt").read_bytes().decode()
+
+    def wait_for(self, condition, process):
+        deadline = time.monotonic() + 300
+        while not condition():
+            assert process.poll() is None or condition(), self.output()
+            assert time.monotonic() < deadline, self.output()
+            time.sleep(0.005)
+
+
+def records(run, kind="train"):
+    path = run / "metrics.jsonl"
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [record for record in map(json.loads, lines) if record["kind"] == kind]
+
+
+def column(run, name, kind="train"):
+    return [record[name] for record in records(run, kind)]
+
+
+def last_step(run):
+    return max(column(run, "step"), default=0)
+
+
+def checkpoint_steps(run):
+    return sorted(int(path.name[5:]) for path in (run / "checkpoints").glob("step-*"))
+
+
+def stored_status(run):
+    path = run / "status.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def same_weights(one, other):
+    first, second = (load_file(folder / "model.safetensors") for folder in (one, other))
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def unwatched(activity, fraction):
+    pass
+
+
+def builder_for(corpus, task, cache, **plan):
+    listing = list_corpus("data.train", str(corpus))
+    return ShardBuilder(
+        Plan(listing.files, **plan), listing.root, "text", task, ShardCache(str(cache)), unwatched
+    )

@@ -1,0 +1,22 @@
+from dataclasses import dataclass
+
+import numpy as np
+
+from lmstream.cluster.device import Device
+from lmstream.tasks.causal import Causal
+from lmstream.tasks.engine import Engine
+from lmstream.training.sizing import fit_micro_batch
+from tests.kit import unwatched
+
+
+def test_less_memory_gives_a_smaller_micro_batch(blueprint):
+    def fitted(memory):
+        @dataclass(frozen=True)
+        class Small(Device):
+            def memory(self):
+                return memory
+
+        engine = Engine.load(blueprint, Causal(blueprint, 128, "reject"), Small.choose("cpu", "fp32"))
+        return fit_micro_batch(engine, {"tokens": np.ones((1, 128), "uint16")}, 16, unwatched)
+
+    assert 1 == fitted(10**6) < fitted(3 * 10**7) < fitted(10**9) == 16

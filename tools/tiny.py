@@ -1,0 +1,60 @@
+"""Tiny real models and generated text, for the tests and the benchmarks. Downloads nothing."""
+
+import random
+from functools import cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+LATIN = "abcdefghijklmnop"
+CYRILLIC = "абвгдежзиклмнопр"
+END = "<|endoftext|>"
+VOCABULARY = 400
+POSITIONS = 128
+
+_SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+@cache
+def _lexicon(letters: str) -> list[str]:
+    chance = random.Random(letters)
+    return ["".join(chance.choices(letters, k=chance.randint(2, 7))) for _ in range(300)]
+
+
+def prose(words: int, seed: int = 0, letters: str = LATIN) -> str:
+    """Lines of made-up words with Zipf's frequencies, so that there is something to learn."""
+    lexicon = _lexicon(letters)
+    weights = list(accumulate(1 / rank for rank in range(1, len(lexicon) + 1)))
+    drawn = random.Random(seed).choices(lexicon, cum_weights=weights, k=words)
+    return ".\n".join(" ".join(drawn[start : start + 12]) for start in range(0, words, 12)) + ".\n"
+
+
+def byte_level_tokenizer() -> Any:
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY, special_tokens=[END], initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator([prose(3000), prose(3000, letters=CYRILLIC)], trainer)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END, bos_token=END)
+
+
+def write_model(folder: Path, family: str = "gpt2", dtype: torch.dtype = torch.float32, **shape: Any) -> Path:
+    """A model of a real architecture with random weights, and its tokenizer."""
+    sizes = {"vocab_size": VOCABULARY, "max_position_embeddings": POSITIONS, **_SHAPE}
+    if family != "gpt2":
+        sizes["intermediate_size"] = 64
+    config = transformers.AutoConfig.for_model(
+        family, **sizes | {"bos_token_id": 0, "eos_token_id": 0} | shape
+    )
+    torch.manual_seed(0)
+    transformers.logging.disable_progress_bar()
+    transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
+    byte_level_tokenizer().save_pretrained(folder)
+    return folder
