@@ -7,15 +7,25 @@ if TYPE_CHECKING:
     from lmstream.commands.status import status
     from lmstream.commands.train import resume, train
     from lmstream.config.load import load_config
-    from lmstream.errors import InputError, LmstreamError, RunBusyError
+    from lmstream.errors import InputError, LmstreamError, RunBusyError, UnrecoverableError
 
-__all__ = ["InputError", "LmstreamError", "RunBusyError", "load_config", "resume", "status", "train"]
+__all__ = [
+    "InputError",
+    "LmstreamError",
+    "RunBusyError",
+    "UnrecoverableError",
+    "load_config",
+    "resume",
+    "status",
+    "train",
+]
 
 # Imported on first use, so that `--help` and `status` pay only for what they need.
 _HOMES = {
     "InputError": "lmstream.errors",
     "LmstreamError": "lmstream.errors",
     "RunBusyError": "lmstream.errors",
+    "UnrecoverableError": "lmstream.errors",
     "load_config": "lmstream.config.load",
     "resume": "lmstream.commands.train",
     "status": "lmstream.commands.status",

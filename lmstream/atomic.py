@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -18,6 +18,12 @@ def write_file(path: Path, content: bytes | str) -> None:
     sync(path.parent)
 
 
+def update_file(path: Path, content: str) -> None:
+    """Writes only what differs, so that a full disk does not stop a start that changes nothing."""
+    if not path.exists() or path.read_bytes() != content.encode():
+        write_file(path, content)
+
+
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yields a folder to fill, which then takes the place of `path`."""
@@ -26,6 +32,9 @@ def new_folder(path: Path) -> Iterator[Path]:
     try:
         yield aside
         for written in [*aside.rglob("*"), aside]:
+            if written.is_file():  # safetensors makes its files private, whatever the umask
+                with suppress(OSError):
+                    written.chmod(aside.stat().st_mode & 0o666)
             sync(written)
         old = path.rename(_aside(path)) if path.exists() else None
         aside.rename(path)

@@ -16,6 +16,12 @@ class InputError(LmstreamError):
     exit_code = 2
 
 
+class UnrecoverableError(LmstreamError):
+    """Training diverged, and rolling back did not help."""
+
+    exit_code = 3
+
+
 class RunBusyError(LmstreamError):
     """Another process holds the run."""
 

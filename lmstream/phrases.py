@@ -43,7 +43,9 @@ def duration(seconds: float) -> str:
 
 
 def decimal(value: float | None, places: int = 4) -> str:
-    return "-" if value is None else f"{value:,.{places}f}"
+    if value is None:
+        return "-"
+    return f"{value:,.{places}f}" if abs(value) < 1e9 else f"{value:.2e}"
 
 
 def first_few(items: Sequence[str], shown: int = 5) -> list[str]:

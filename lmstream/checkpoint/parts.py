@@ -17,7 +17,8 @@ class Stateful(Protocol):
     def state_dict(self) -> dict[str, Any]:
         """Each value is a tensor, or something that JSON holds."""
 
-    def load_state_dict(self, state: dict[str, Any], /) -> None: ...
+    def load_state_dict(self, state: dict[str, Any], /) -> None:
+        """The tensors are views of files that rotation deletes: copy them."""
 
 
 def save_parts(folder: Path, parts: Mapping[str, Stateful], facts: Mapping[str, Any]) -> None:
@@ -37,8 +38,7 @@ def restore_parts(folder: Path, parts: Mapping[str, Stateful]) -> None:
     for name, part in parts.items():
         state = dict(document[name])
         for path in folder.glob(f"{name}-*.safetensors"):
-            # Cloned off the mapped file, which rotation deletes.
-            state |= {key: tensor.clone() for key, tensor in load_file(path).items()}
+            state |= load_file(path)
         part.load_state_dict(state)
 
 

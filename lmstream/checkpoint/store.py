@@ -5,6 +5,8 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +24,29 @@ def best_step(steps: Sequence[int], losses: Mapping[int, float]) -> int | None:
     return min((step for step in sorted(steps) if step in losses), key=losses.__getitem__, default=None)
 
 
-def checkpoints_to_keep(steps: Sequence[int], best: int | None, keep: int) -> set[int]:
-    return {*sorted(steps)[-keep:], *([] if best is None else [best])}
+@dataclass(frozen=True)
+class Retention:
+    keep: int
+    milestones: int | Sequence[int] | None = None  # every so many steps, or these steps
+
+    def is_milestone(self, step: int) -> bool:
+        if isinstance(self.milestones, int):
+            return step % self.milestones == 0
+        return step in (self.milestones or ())
+
+    def milestones_within(self, steps: int) -> int:
+        if isinstance(self.milestones, int):
+            return steps // self.milestones
+        return sum(step <= steps for step in self.milestones or ())
+
+
+def checkpoints_to_keep(
+    steps: Sequence[int], best: int | None, well_through: int, policy: Retention
+) -> set[int]:
+    """The newest, the milestones, the best, and the newest that is known to be healthy."""
+    healthy = max((step for step in steps if step <= well_through), default=None)
+    special = [step for step in steps if step in (best, healthy) or policy.is_milestone(step)]
+    return {*sorted(steps)[-policy.keep :], *special}
 
 
 def step_of(folder: Path) -> int | None:
@@ -41,6 +64,8 @@ def find_damage(folder: Path) -> str | None:
         files = dict(json.loads((folder / MANIFEST).read_bytes())["files"])
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return f"{MANIFEST} is missing or damaged"
+    if STATE not in files:
+        return f"{MANIFEST} is missing or damaged"
     for name, checksum in files.items():
         if not (folder / name).is_file():
             return f"{name} is missing"
@@ -51,13 +76,13 @@ def find_damage(folder: Path) -> str | None:
 
 class CheckpointStore:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
 
     def path(self, step: int) -> Path:
-        return self._folder / f"step-{step:08d}"
+        return self.folder / f"step-{step:08d}"
 
     def steps(self) -> list[int]:
-        return sorted(step for folder in self._folder.glob("step-*") if (step := step_of(folder)) is not None)
+        return sorted(step for folder in self.folder.glob("step-*") if (step := step_of(folder)) is not None)
 
     @contextmanager
     def writing(self, step: int) -> Iterator[Path]:
@@ -67,15 +92,15 @@ class CheckpointStore:
             files = {str(path.relative_to(folder)): _checksum(path) for path in written}
             (folder / MANIFEST).write_text(to_json({"format": CHECKPOINT_FORMAT, "files": files}, indent=2))
 
-    def rotate(self, keep: int, losses: Mapping[int, float]) -> None:
+    def rotate(self, policy: Retention, losses: Mapping[int, float], well_through: int) -> None:
         steps = self.steps()
-        for step in set(steps) - checkpoints_to_keep(steps, best_step(steps, losses), keep):
+        for step in set(steps) - checkpoints_to_keep(steps, best_step(steps, losses), well_through, policy):
             atomic.remove_folder(self.path(step))
 
-    def newest_good(self, warn: Callable[[str], None]) -> int | None:
+    def newest_good(self, warn: Callable[[str], None], among: Sequence[int] | None = None) -> int | None:
         """None only if there is no checkpoint at all."""
         damaged: list[str] = []
-        for step in reversed(self.steps()):
+        for step in reversed(self.steps() if among is None else among):
             if not (damage := find_damage(self.path(step))):
                 for each in damaged:
                     warn(f"passing over the damaged checkpoint {each}")
@@ -89,12 +114,15 @@ class CheckpointStore:
             )
         return None
 
-    def set_aside_after(self, step: int) -> None:
-        """Rotation goes by step number, and must not count later checkpoints that were passed over."""
-        for later in self.steps():
-            if later > step:
-                copies = len(list(self._folder.glob(f"damaged-*-{self.path(later).name}")))
-                self.path(later).rename(self._folder / f"damaged-{copies + 1}-{self.path(later).name}")
+    def set_aside(self, steps: Sequence[int], why: str) -> None:
+        """Out of the way of rotation and of later saves, but there for a person to look at."""
+        for step in steps:
+            places = (self.folder / f"{why}-{number}-{self.path(step).name}" for number in count(1))
+            self.path(step).rename(next(place for place in places if not place.exists()))
+
+    def forget_set_aside(self, why: str) -> None:
+        for folder in self.folder.glob(f"{why}-*-step-*"):
+            atomic.remove_folder(folder)
 
 
 def _checksum(path: Path) -> str:

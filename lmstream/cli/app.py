@@ -2,15 +2,17 @@
 
 import os
 import sys
-import time
+from contextlib import AbstractContextManager, suppress
+from importlib import import_module
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from lmstream.errors import LmstreamError
 from lmstream.formats import to_json
 from lmstream.phrases import printable, write
+from lmstream.run.signals import Signals
 
 app = typer.Typer(
     help="Fine-tune language models for weeks on corpora far larger than memory.",
@@ -34,8 +36,6 @@ Json = Annotated[
     bool, typer.Option("--json", help="Print one JSON document; all else goes to standard error.")
 ]
 
-_WATCH_SECONDS = 2.0
-
 
 @app.command()
 def train(settings: Settings = None) -> None:
@@ -43,10 +43,11 @@ def train(settings: Settings = None) -> None:
 
     Example: lmstream train model.name=openai-community/gpt2 data.train=corpus/
     """
-    from lmstream.commands.train import train
-    from lmstream.config.load import load_config, split_arguments
+    with _caught_signals() as signals:
+        from lmstream.commands.train import train
+        from lmstream.config.load import load_config, split_arguments
 
-    train(load_config(*split_arguments(settings or [])))
+        _leave(train(load_config(*split_arguments(settings or [])), signals=signals))
 
 
 @app.command()
@@ -56,33 +57,32 @@ def resume(
     ] = None,
 ) -> None:
     """Resume a run with its stored settings."""
-    from lmstream.commands.train import resume
-    from lmstream.config.load import split_arguments
+    with _caught_signals() as signals:
+        from lmstream.commands.train import resume
+        from lmstream.config.load import split_arguments
 
-    resume(*split_arguments(arguments or []))
+        _leave(resume(*split_arguments(arguments or []), signals=signals))
 
 
 @app.command()
 def demo(overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None) -> None:
     """Fine-tune distilgpt2 on Python's reference, in runs/demo."""
-    from lmstream.commands.demo import demo
+    with _caught_signals() as signals:
+        from lmstream.commands.demo import demo
 
-    demo(overrides or [])
+        _leave(demo(overrides or [], signals))
+
+
+@app.command()
+def check(settings: Settings = None, as_json: Json = False) -> None:
+    """Find what would fail, and estimate time, memory and disk."""
+    _report_on("check", settings, as_json)
 
 
 @app.command()
 def prepare(settings: Settings = None, as_json: Json = False) -> None:
     """Tokenize the whole corpus now, and report on it. Optional."""
-    from lmstream.config.load import load_config, split_arguments
-    from lmstream.run.console import open_console
-
-    config = load_config(*split_arguments(settings or []))
-    from lmstream.commands.prepare import prepare
-
-    with open_console(sys.stderr if as_json else sys.stdout) as console:
-        report = prepare(config, console)
-    if as_json:
-        _print(to_json(report, indent=2))
+    _report_on("prepare", settings, as_json)
 
 
 @app.command()
@@ -92,20 +92,56 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Follow the run until it ends.")] = False,
 ) -> None:
     """Say where a run is."""
-    from dataclasses import asdict
-
+    from lmstream.commands.status import follow
     from lmstream.run.directory import RunDirectory
-    from lmstream.run.report import describe_status
-    from lmstream.run.status import LIVE_STATES, read_status
 
-    found = RunDirectory.find(run)
-    while (current := read_status(found)).state in LIVE_STATES and watch:
-        _print(describe_status(current) + "\n", to_error=as_json, clear=True)
-        time.sleep(_WATCH_SECONDS)
-    _print(
-        to_json(asdict(current), indent=2) if as_json else describe_status(current),
-        clear=watch and not as_json,
-    )
+    for status, text, last in follow(RunDirectory.find(run), watch):
+        if last and as_json:
+            _print(to_json(status, indent=2))
+        else:
+            _print(text if last else f"{text}\n", to_error=as_json, clear=watch)
+
+
+@app.command()
+def stop(run: Run = None) -> None:
+    """Ask a live run to save and stop, and wait until it has."""
+    from lmstream.commands.requests import stop
+    from lmstream.run.console import open_console
+    from lmstream.run.directory import RunDirectory
+
+    stop(RunDirectory.find(run), open_console())
+
+
+@app.command()
+def save(run: Run = None) -> None:
+    """Ask a live run to save and go on, and wait until it has."""
+    from lmstream.commands.requests import save
+    from lmstream.run.console import open_console
+    from lmstream.run.directory import RunDirectory
+
+    save(RunDirectory.find(run), open_console())
+
+
+@app.command()
+def service(
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN | SETTINGS...]", help=_RUN_HELP)
+    ] = None,
+    install: Annotated[
+        bool, typer.Option("--install", help="Write the unit where systemd finds it.")
+    ] = False,
+    system: Annotated[
+        bool | None, typer.Option("--system/--user", help="Left out: --system for root.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="Left out: lmstream- and the run's name.")] = None,
+) -> None:
+    """Print or install a systemd unit."""
+    from lmstream.commands.service import plan_service
+
+    planned = plan_service(arguments or [], system, name)
+    _print(planned.install() if install else planned.unit.text().rstrip())
+    for warning in planned.warnings:
+        _print(f"warning: {warning}", to_error=True)
 
 
 @app.command("eval")
@@ -187,10 +223,32 @@ def main() -> None:
     try:
         app(prog_name="lmstream")
     except LmstreamError as error:
-        _print(f"error: {error}", to_error=True)
+        with suppress(OSError):  # the exit code matters more than a closed terminal
+            _print(f"error: {error}", to_error=True)
         sys.exit(error.exit_code)
     finally:
         _release_closed_output()
+
+
+def _caught_signals() -> AbstractContextManager[Signals]:
+    """Before the imports, which take long enough for a signal to fall among them."""
+    return Signals().caught(to_the_end=True)
+
+
+def _leave(status: dict[str, Any]) -> None:
+    raise typer.Exit(status["exit_code"] or 0)
+
+
+def _report_on(command: str, settings: list[str] | None, as_json: bool) -> None:
+    from lmstream.config.load import load_config, split_arguments
+    from lmstream.run.console import open_console
+
+    config = load_config(*split_arguments(settings or []))  # a mistake is told before torch is imported
+    report_on = getattr(import_module(f"lmstream.commands.{command}"), command)
+    with open_console(sys.stderr if as_json else sys.stdout) as console:
+        report = report_on(config, console)
+    if as_json:
+        _print(to_json(report, indent=2))
 
 
 def _print(text: str, to_error: bool = False, clear: bool = False) -> None:
@@ -201,7 +259,7 @@ def _print(text: str, to_error: bool = False, clear: bool = False) -> None:
 
 def _release_closed_output() -> None:
     """Python exits 120 if its last flush fails, which would turn a clean stop into a failure."""
-    for stream in (sys.stdout, sys.stderr):
+    for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
         except OSError:

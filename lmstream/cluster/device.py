@@ -1,14 +1,15 @@
 """Choosing a device and a precision, and the few things that differ between devices."""
 
 import os
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import psutil
 import torch
 
+from lmstream.cluster.memory import failing_before_the_kernel_kills, main_memory
 from lmstream.errors import InputError
 from lmstream.stream.shard import Arrays
 
@@ -35,24 +36,46 @@ class Device:
     def hardware(self) -> str:
         """Differs between machines on which an `auto` may come out differently."""
         if self.where.type == "cuda":
-            properties = torch.cuda.get_device_properties(self.where)
-            name, memory = properties.name, properties.total_memory
+            name = torch.cuda.get_device_name(self.where)
         else:
-            name, memory = torch.cpu.get_capabilities().get("cpu_name") or "CPU", self.memory()
-        return f"{name} with {memory / 2**30:.0f} GiB"
+            name = torch.cpu.get_capabilities().get("cpu_name") or "CPU"
+        return f"{name} with {self.memory() / 2**30:.1f} GiB"
 
     @property
     def native_precision(self) -> str:
         return _best_precision(self.where)
 
     def memory(self) -> int:
-        """The bytes that this process may use, counting those that it holds already."""
+        """All of it, not what is free: that changes by the minute, and two equal runs must settle alike."""
         if self.where.type == "cuda":
-            return torch.cuda.mem_get_info(self.where)[0] + torch.cuda.memory_reserved(self.where)
+            return int(torch.cuda.get_device_properties(self.where).total_memory)
         if self.where.type == "mps":
             return torch.mps.recommended_max_memory()
-        # Not the free memory: that changes by the minute, and two equal runs must settle alike.
-        return psutil.virtual_memory().total
+        return main_memory()
+
+    def guarding_memory(self) -> AbstractContextManager[None]:
+        """Within this, running out of memory raises an error on every device."""
+        return failing_before_the_kernel_kills() if self.is_cpu else nullcontext()
+
+    @contextmanager
+    def fitting(self, model: str) -> Iterator[None]:
+        """For loading a model, which cannot be done in smaller parts."""
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error.__cause__ or error):
+                raise
+            raise InputError(
+                f"out of memory on {self.where} while loading {model}",
+                f"use a smaller model: at 16 bytes each, under {self.memory() / 16e6:,.0f}M parameters fit",
+            ) from error
+
+    def release(self) -> None:
+        if not self.is_cpu:
+            torch.get_device_module(self.where).empty_cache()
+
+    def synchronize(self) -> None:
+        torch.get_device_module(self.where).synchronize()
 
     def autocast(self) -> AbstractContextManager[None]:
         lower = None if self.precision == "fp32" else DTYPES[self.precision]
@@ -89,13 +112,20 @@ class Device:
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
-    # The CPU and MPS allocators raise a plain RuntimeError.
-    signs = ("can't allocate memory", "out of memory")
+    # The CPU and MPS allocators, C++ and the GPU's libraries raise a plain RuntimeError.
+    signs = ("allocate memory", "out of memory", "bad_alloc", "ALLOC_FAILED")
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
 
 
 def _find(device: str) -> torch.device:
-    present = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    # The count comes from the driver, and includes GPUs that this torch cannot use.
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if device == "auto" and torch.cuda.device_count() > gpus:
+        raise InputError(
+            f"there is a GPU, but torch {torch.__version__} cannot use it",
+            "update the driver, install a build of torch that suits it, or set train.device=cpu",
+        )
+    present = {"cuda": gpus, "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     where = torch.device(next(kind for kind in present if present[kind]) if device == "auto" else device)
     if (where.index or 0) >= present[where.type]:
         raise InputError(

@@ -1,7 +1,8 @@
 """Which settings a run that has begun is asked to change, and which it cannot."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from lmstream import atomic
@@ -27,6 +28,16 @@ FIXED = (
 )
 
 
+@dataclass(frozen=True)
+class Orders:
+    """What one command asks of a run."""
+
+    config: Config  # with the changes applied
+    changed: Collection[str] = ()
+    named: Collection[str] = ()  # all that the command names, even at the value that it has
+    given: Config | None = None  # to `train`
+
+
 def read_request(run: RunDirectory) -> Config:
     """The settings that `train` was last given."""
     return dotted.build(read_document(run.request, RUN_FORMAT)["settings"] | {"run": str(run.path)})
@@ -34,7 +45,7 @@ def read_request(run: RunDirectory) -> Config:
 
 def write_request(run: RunDirectory, config: Config) -> None:
     document = {"format": RUN_FORMAT, "settings": dotted.settings_of(config)}
-    atomic.write_file(run.request, to_json(document, indent=2) + "\n")
+    atomic.update_file(run.request, to_json(document, indent=2) + "\n")
 
 
 def requested_changes(run: RunDirectory, journal: Journal, overrides: Mapping[str, Any]) -> dotted.Settings:

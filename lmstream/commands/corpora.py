@@ -63,14 +63,18 @@ class Corpora:
         atomic.write_file(run.plan, to_json({"format": RUN_FORMAT, "tokenizer": tokenizer, **plans}) + "\n")
 
     @classmethod
-    def reopen(cls, run: RunDirectory, before: DataSettings, now: DataSettings) -> Self:
+    def reopen(
+        cls, run: RunDirectory, before: DataSettings, now: DataSettings, sampling: bool = False
+    ) -> Self:
         """The run's own plan, over the files as they lie now. Raises if they are another corpus."""
         stored = read_document(run.plan, RUN_FORMAT)
         if now.eval != before.eval:
             if not (now.eval and before.eval):
                 raise InputError("data.eval cannot be added to a run or taken from it", _NEW_RUN)
-            _reopen("data.eval", stored, now.eval, moved=True)
-        return cls(_reopen("data.train", stored, now.train, moved=now.train != before.train), None)
+            _reopen("data.eval", stored, now.eval, sampling=True)
+        return cls(
+            _reopen("data.train", stored, now.train, sampling=sampling or now.train != before.train), None
+        )
 
 
 def check_tokenizer(run: RunDirectory, fingerprint: str) -> None:
@@ -90,11 +94,11 @@ def _stored(corpus: Corpus) -> dict[str, Any]:
     }
 
 
-def _reopen(setting: str, document: dict[str, Any], entries: str | Sequence[str], moved: bool) -> Corpus:
+def _reopen(setting: str, document: dict[str, Any], entries: str | Sequence[str], sampling: bool) -> Corpus:
     stored, found = document[setting], Corpus.find(setting, entries)
     files = [CorpusFile(*file) for file in stored["files"]]
     differences = describe_differences(files, found.plan.files)
-    if moved and not differences and _sample(found) != stored["sample"]:
+    if sampling and not differences and _sample(found) != stored["sample"]:
         differences = ["the files have the same names and sizes, but other content"]
     if differences:
         raise InputError(

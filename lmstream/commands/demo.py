@@ -5,6 +5,7 @@ import shlex
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from lmstream import atomic, phrases
 from lmstream.commands.train import train
@@ -15,6 +16,7 @@ from lmstream.run.console import open_console
 from lmstream.run.directory import RunDirectory
 from lmstream.run.records import RecordFile
 from lmstream.run.report import resume_command, table
+from lmstream.run.signals import Signals
 
 _SETTINGS = {
     "run": "runs/demo",
@@ -32,16 +34,17 @@ _SETTINGS = {
 }
 
 
-def demo(overrides: Sequence[str]) -> None:
+def demo(overrides: Sequence[str], signals: Signals) -> dict[str, Any]:
     given = parse_overrides(overrides)
     own_length = {"train.steps": None} if given.keys() & {"train.epochs", "train.tokens"} else {}
     config = dotted.build({"data.train": "."} | _SETTINGS | own_length | given)
     run = RunDirectory.at(config.run)
     if "data.train" not in given:
         config = dotted.changed(config, {"data.train": _write_corpus(run.path / "python-topics.txt")})
-    status = train(config)
+    status = train(config, signals=signals)
     if status["state"] == "finished":
         open_console().say(_outcome(run, status["step"]))
+    return status
 
 
 def python_topics() -> str:

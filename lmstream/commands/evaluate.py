@@ -1,15 +1,17 @@
 """`eval`: scores a model on the evaluation set, or on every block."""
 
+from functools import partial
+
 from lmstream.cluster.device import Device
 from lmstream.commands import settle
 from lmstream.commands.corpora import Corpus
 from lmstream.commands.pipeline import draw_evaluation_set, make_task, open_builder
 from lmstream.commands.source import ModelSource, begun_journal
 from lmstream.config import dotted
-from lmstream.config.schema import Config
+from lmstream.config.schema import Config, settled
 from lmstream.errors import InputError
 from lmstream.evaluation.heldout import EvaluationSet
-from lmstream.evaluation.score import score
+from lmstream.evaluation.score import Scorer
 from lmstream.model.blueprint import load_blueprint, quieten_libraries
 from lmstream.run.console import Console
 from lmstream.run.records import Record, as_record
@@ -39,24 +41,31 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
     blueprint = load_blueprint(source.name)
     task = make_task(config, blueprint)
     config = dotted.changed(config, {"data.block_size": task.block_size})
-    micro_batch = config.train.micro_batch
+    micro_batch = config.eval.micro_batch or config.train.micro_batch
     if micro_batch == "auto":
         micro_batch = max(1, _TOKENS_AT_ONCE // task.block_size)
+
+    def scorer() -> Scorer:
+        with device.fitting(source.name):
+            engine = Engine.load(blueprint, task, device)
+        return Scorer(engine, settled(micro_batch), console.watch, partial(_say_shrunk, console))
+
     if every_block and config.data.eval:
         corpus, counts = Corpus.find("data.eval", config.data.eval), Counts()
-        engine = Engine.load(blueprint, task, device)
         with open_builder(corpus, task, config.data, console.watch) as builder:
             parts = (shard.arrays for shard in every_shard(builder, corpus.name, counts))
-            result = score(engine, parts, len(corpus.plan), micro_batch, source.step, console.watch)
+            result = scorer().score(parts, len(corpus.plan), source.step)
         for warning in [*corpus.warnings(), *warnings_for(counts).values()]:
             console.warn(warning)
         return as_record(result)
     if every_block:
         console.say("data.eval is not set, so --all scores all the blocks that are held out of data.train")
     blocks = _evaluation_set(source, config, task, console).arrays
-    return as_record(
-        score(Engine.load(blueprint, task, device), [blocks], 1, micro_batch, source.step, console.watch)
-    )
+    return as_record(scorer().score([blocks], 1, source.step))
+
+
+def _say_shrunk(console: Console, micro_batch: int) -> None:
+    console.warn(f"out of memory: going on with eval.micro_batch={micro_batch}")
 
 
 def _config_for(source: ModelSource, settings: dotted.Settings) -> Config:
@@ -83,7 +92,8 @@ def _evaluation_set(source: ModelSource, config: Config, task: Task, console: Co
     else:
         setting = "data.eval" if config.data.eval else "data.train"
         corpus = Corpus.find(setting, config.data.eval or config.data.train)
-        blocks, warnings = draw_evaluation_set(corpus, task, config, console.watch)
+        blocks = draw_evaluation_set(corpus, task, config, console.watch)
+        warnings = list(blocks.warnings)
         if changed and not config.data.eval:
             warnings.append(
                 f"with another {', '.join(sorted(changed))}, these blocks may have been trained on"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from lmstream import atomic, phrases
+from lmstream import atomic, disk, phrases
 from lmstream.checkpoint.store import STATE, CheckpointStore, best_step, read_state
 from lmstream.cluster.device import DTYPES
 from lmstream.commands.pipeline import make_task
@@ -29,32 +29,41 @@ def export(run: RunDirectory, to: Path, best: bool, dtype: str | None, console: 
         raise InputError(
             f"{to} exists and is not an empty folder", "export to a new folder, or remove it first"
         )
+    if not disk.can_write(to):
+        raise InputError(f"cannot write to {to}", "export to a place where you may make a folder")
     source = _best_of(run, console) if best else ModelSource.newest_of(run, console.warn)
     quieten_libraries(download_bars=False)
     blueprint, folder = load_blueprint(source.name), Path(source.name)
     model = load_model(blueprint, make_task(begun_journal(run).config, blueprint).auto_class)
     base_dtype = read_state(folder)["base_dtype"] if (folder / STATE).exists() else stored_dtype(blueprint)
-    write_export(model, blueprint, dtype or base_dtype, to)
-    console.say(f"exported step {source.step:,} of {run.path} to {to}, in {dtype or base_dtype}")
+    dtype = write_export(model, blueprint, dtype or base_dtype, to)
+    console.say(f"exported step {source.step:,} of {run.path} to {to}, in {dtype}")
 
 
-def write_export(model: Any, blueprint: Blueprint, dtype: str, to: Path) -> None:
-    """Rounds the model's own weights, so it is the last thing to do with them."""
+def write_export(model: Any, blueprint: Blueprint, dtype: str, to: Path) -> str:
+    """Rounds the model's own weights, so it is the last thing to do with them. Returns the dtype used."""
+    largest = max(each.detach().abs().max().item() for each in model.parameters() if each.numel())
+    if dtype not in _DTYPE_NAMES or largest > torch.finfo(_DTYPE_NAMES[dtype]).max:
+        dtype = "float32"  # rather than weights that are infinite
     try:
         with atomic.new_folder(to) as folder:
-            write_model(model.to(_DTYPE_NAMES.get(dtype, torch.float32)), blueprint, folder)
+            write_model(model.to(_DTYPE_NAMES[dtype]), blueprint, folder)
     except (OSError, SafetensorError) as error:
         raise LmstreamError(
             f"cannot write {to}: {phrases.first_line(error)}",
             "check the space and permissions there, and run again",
         ) from error
+    return dtype
 
 
 def _best_of(run: RunDirectory, console: Console) -> ModelSource:
     store = CheckpointStore(run.checkpoints)
-    step = best_step(store.steps(), evaluation_losses(RecordFile(run.metrics).of_kind("eval")))
+    losses = evaluation_losses(RecordFile(run.metrics).of_kind("eval"))
+    step = best_step(store.steps(), losses)
     if step is None:
         raise InputError(
             f"no checkpoint of {run.path} has been evaluated yet", "leave out --best to take the newest"
         )
+    if losses[step] > losses.get(0, losses[step]):
+        console.warn(f"the best loss, {losses[step]:.4f}, is worse than the base model's {losses[0]:.4f}")
     return ModelSource.find(str(store.path(step)), console.warn)

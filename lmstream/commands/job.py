@@ -1,23 +1,29 @@
 """Builds the parts of a run, from a checkpoint or from the base model, and hands them to the loop."""
 
+import gc
 import time
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from lmstream import phrases
+from lmstream import disk
 from lmstream.checkpoint.parts import Stateful, restore_parts
-from lmstream.checkpoint.store import CheckpointStore, read_state
-from lmstream.cluster.device import Device, is_out_of_memory
+from lmstream.checkpoint.store import CheckpointStore, Retention, read_state
+from lmstream.cluster.device import Device
 from lmstream.commands import settle
+from lmstream.commands.changes import Orders, write_request
 from lmstream.commands.corpora import Corpora, check_tokenizer
 from lmstream.commands.export import write_export
-from lmstream.commands.pipeline import draw_evaluation_set, make_task, open_builder
-from lmstream.commands.summary import cautions, summarize
+from lmstream.commands.forecast import obstacles, size_up
+from lmstream.commands.pipeline import first_evaluation_set, make_task, open_builder
+from lmstream.commands.summary import (
+    cautions,
+    describe_length,
+    describe_plan,
+    describe_watching,
+    seconds_left,
+)
 from lmstream.config import dotted
-from lmstream.config.schema import Config, settled
-from lmstream.errors import InputError
+from lmstream.config.schema import Config
 from lmstream.evaluation.heldout import EvaluationSet
 from lmstream.model.blueprint import Blueprint, load_blueprint, quieten_libraries
 from lmstream.model.weights import stored_dtype
@@ -25,96 +31,111 @@ from lmstream.run.directory import RunDirectory
 from lmstream.run.history import History
 from lmstream.run.journal import Journal
 from lmstream.run.monitor import Monitor
+from lmstream.run.report import table
 from lmstream.stream.batches import BatchStream
 from lmstream.stream.builder import ShardBuilder
+from lmstream.stream.cache import ShardCache
 from lmstream.stream.order import windows_of
-from lmstream.stream.survey import read_opening
 from lmstream.tasks.engine import Engine
 from lmstream.tasks.task import Task
-from lmstream.training import loop, schedule, sizing
-from lmstream.training.cadence import Cadence, Cadences
+from lmstream.training import loop, recovery
+from lmstream.training.cadence import Cadences
+from lmstream.training.doctor import DivergedError, Doctor
 from lmstream.training.examiner import Examiner
 from lmstream.training.learner import Learner
 from lmstream.training.optimizer import Optimizer
 from lmstream.training.recorder import Recorder
 from lmstream.training.saver import Saver
+from lmstream.training.shrinker import Shrinker
+from lmstream.training.snapshot import Snapshot
+
+_LENGTHS = {"train.epochs", "train.steps", "train.tokens"}
+# A process cannot change these as it goes, so from an older checkpoint they take effect early.
+_SET_AT_THE_START = ("train.device", "train.precision", "train.deterministic")
 
 
 @dataclass
 class Job:
     run: RunDirectory
     journal: Journal
-    config: Config  # with the changes applied; its `auto`s are settled as the parts are built
-    changes: Collection[str]
+    orders: Orders
     corpora: Corpora
     monitor: Monitor
+    config: Config = field(init=False)  # its `auto`s are settled as the parts are built
 
-    def train(self, on_recorded: Callable[[], None]) -> None:
-        """`on_recorded` is called once the journal holds the settings."""
-        run, monitor = self.run, self.monitor
-        automatic = settle.left_to_lmstream(self.config, self.journal, self.changes)
+    def train(self) -> None:
+        """After a rollback, the parts are built again just as they are after a restart."""
+        self.monitor.on_write_error = lambda error: self._make_room() if disk.is_full(error) else None
+        store = CheckpointStore(self.run.checkpoints)
+        while True:
+            try:
+                return self._train_from_checkpoint(store)
+            except DivergedError as error:
+                diagnosis = error.diagnosis
+            gc.collect()  # frees the diverged model
+            recovery.roll_back(diagnosis, store, self.journal, self.monitor)
+            self.orders = Orders(self.journal.config)
+
+    def _train_from_checkpoint(self, store: CheckpointStore) -> None:
+        monitor, journal = self.monitor, self.journal
+        self.config = self.orders.config
+        automatic = settle.left_to_lmstream(self.config, journal, self.orders.changed)
         device = self._choose_device()
-        store = CheckpointStore(run.checkpoints)
-        checkpoint = self._find_checkpoint(store)
+        monitor.signals.check()
+        monitor.enter("starting", "verifying checkpoints")
+        checkpoint = recovery.choose_checkpoint(store, journal, monitor)
         blueprint, task = self._load_blueprint(checkpoint)
-        base_dtype = read_state(checkpoint)["base_dtype"] if checkpoint else stored_dtype(blueprint)
-        with (
-            open_builder(self.corpora.train, task, self.config.data, monitor.watch) as builder,
-            self._explaining_memory(),
-        ):
+        with open_builder(
+            self.corpora.train, task, self.config.data, monitor.watch, monitor.stand_by
+        ) as builder:
             if not checkpoint:  # tokenizing goes on while the weights load
                 builder.request(windows_of(builder.plan, self.config.seed, 0)[0])
-            with monitor.signals.at_once():
+            with device.fitting(self.config.model.name), monitor.signals.at_once():
                 engine = Engine.load(blueprint, task, device, self.config.model.dropout)
+                optimizer = Optimizer(engine.model, device)
             evaluation_set = self._evaluation_set(builder, blueprint, task)
             batches = BatchStream(builder, self.config.seed, evaluation_set.held_out)
-            optimizer = Optimizer(engine.model, device)
-            learner = Learner(engine, optimizer, self.journal, monitor.watch)
+            learner = Learner(engine, optimizer, journal, monitor.watch)
             parts: dict[str, Stateful] = {"learner": learner, "optimizer": optimizer, "stream": batches}
             if checkpoint:
                 restore_parts(checkpoint, parts)
-            step = learner.done.step
-            steps = self._settle_sizes(engine, batches, learner)
-            self._record(step, automatic, device)
-            on_recorded()
-            history = History(run, step)
-            self._announce(engine, batches, learner, evaluation_set, steps)
-            monitor.update(evaluation=history.last.get("eval"))
-            recorder = Recorder(learner, batches, history, monitor)
-            examiner = Examiner(engine, evaluation_set, self.config, history, monitor)
-            saver = Saver(
-                store, self.config.checkpoint.keep, engine, blueprint, base_dtype, parts, history, monitor
-            )
-            monitor.enter("training")
-            loop.train(
-                learner, batches, recorder, examiner, saver, self._cadences(step, history, evaluation_set)
-            )
-            monitor.enter("saving", "writing the finished model")
-            write_export(engine.model, blueprint, base_dtype, run.model)
+            base_dtype = read_state(checkpoint)["base_dtype"] if checkpoint else stored_dtype(blueprint)
+            snapshot = Snapshot(engine, blueprint, base_dtype, parts, journal)
+            with device.guarding_memory():
+                self._settle_and_announce(snapshot, batches, learner, evaluation_set, automatic, store)
+                self._loop(snapshot, batches, learner, evaluation_set, store)
+        monitor.enter("saving", "writing the finished model")
+        if disk.free_bytes(self.run.path) < snapshot.size:
+            self._make_room()
+        write_export(engine.model, blueprint, base_dtype, self.run.model)
+        monitor.update(model_step=learner.done.step)
+
+    def _loop(
+        self,
+        snapshot: Snapshot,
+        batches: BatchStream,
+        learner: Learner,
+        evaluation_set: EvaluationSet,
+        store: CheckpointStore,
+    ) -> None:
+        engine, config, monitor, step = snapshot.engine, self.config, self.monitor, learner.done.step
+        history = History(self.run, step, monitor.scribe)
+        shrinker = Shrinker(learner, engine, self.journal, monitor)
+        doctor = Doctor(learner, engine, batches, monitor.watch)
+        recorder = Recorder(learner, batches, history, monitor)
+        examiner = Examiner(engine, evaluation_set, self.journal, shrinker, history, monitor)
+        retention = Retention(config.checkpoint.keep, config.checkpoint.milestones)
+        saver = Saver(store, retention, snapshot, learner, doctor, history, monitor, self._make_room)
+        when = Cadences.resumed(config, step, history.last, bool(evaluation_set), time.monotonic)
+        monitor.enter("training")
+        loop.train(learner, batches, shrinker, doctor, recorder, examiner, saver, when)
 
     def _choose_device(self) -> Device:
-        config = settle.reopen_for_hardware(self.config, self.journal, self.changes)
+        config = settle.reopen_for_hardware(self.config, self.journal, self.orders.changed)
         device = Device.choose(config.train.device, config.train.precision)
         device.set_up(config.train.deterministic)
         self.config = settle.settle_for_device(config, device)
         return device
-
-    def _find_checkpoint(self, store: CheckpointStore) -> Path | None:
-        monitor = self.monitor
-        monitor.signals.check()
-        monitor.enter("starting", "verifying checkpoints")
-        step = store.newest_good(monitor.warn)
-        if step is None:
-            if monitor.status.checkpoint:
-                raise InputError(
-                    f"the checkpoints of {self.run.path} are gone; it was at step {monitor.status.step:,}",
-                    "restore one from a copy, or start again from the base model in a new `run`",
-                )
-            monitor.update(loss=None, lr=None)
-            return None
-        store.set_aside_after(step)
-        monitor.update(checkpoint=str(store.path(step)))
-        return store.path(step)
 
     def _load_blueprint(self, checkpoint: Path | None) -> tuple[Blueprint, Task]:
         name = str(checkpoint or self.config.model.name)
@@ -132,96 +153,59 @@ class Job:
     def _evaluation_set(self, builder: ShardBuilder, blueprint: Blueprint, task: Task) -> EvaluationSet:
         if self.journal.begun:
             return EvaluationSet.read(self.run.evaluation_set)
-        train, own = self.corpora.train, self.corpora.eval
-        read_opening(builder, self.config.seed, train.name)  # refuses a corpus that gives no block
-        drawn, warnings = draw_evaluation_set(own or train, task, self.config, self.monitor.watch)
-        if own and own.shares_files_with(train):
-            warnings.append(
-                "data.eval shares files with data.train, so evaluation is on text that is trained on"
-            )
-        for warning in warnings:
-            self.monitor.warn(warning)
+        drawn = first_evaluation_set(self.corpora, builder, task, self.config, self.monitor.watch)
         drawn.write(self.run.evaluation_set)
         self.corpora.store(self.run, blueprint.tokenizer.fingerprint)
         return drawn
 
-    def _settle_sizes(self, engine: Engine, batches: BatchStream, learner: Learner) -> int:
-        """Returns the expected number of steps."""
-        settings = self.config.train
-        steps = schedule.expected_steps(
-            settings, batches.blocks_an_epoch(learner.position), engine.task.block_size
-        )
-        if settings.warmup_steps == "auto":
-            self.config = dotted.changed(
-                self.config, {"train.warmup_steps": schedule.automatic_warmup(steps)}
-            )
-        if settings.micro_batch == "auto":
-            block = batches.batch_at(learner.position, 1).arrays
-            fitting = sizing.fit_micro_batch(engine, block, settings.batch_size, self.monitor.watch)
-            self.config = dotted.changed(self.config, {"train.micro_batch": fitting})
-        return steps
-
-    def _record(self, step: int, automatic: list[str], device: Device) -> None:
-        before = self.journal.config if self.journal.begun else self.config
-        self.journal.record(step, self.config, automatic, device.hardware)
-        old = dotted.settings_of(before)
-        for key, value in dotted.differences(before, self.config).items():
-            self.monitor.say(
-                f"after step {step:,}, {key} changes from {dotted.shown(old[key])} to {dotted.shown(value)}"
-            )
-
-    def _announce(
+    def _settle_and_announce(
         self,
-        engine: Engine,
+        snapshot: Snapshot,
         batches: BatchStream,
         learner: Learner,
         evaluation_set: EvaluationSet,
-        steps: int,
+        automatic: list[str],
+        store: CheckpointStore,
     ) -> None:
-        monitor, settings, block_size = self.monitor, self.config.train, engine.task.block_size
-        speed = monitor.status.tokens_per_second
-        if not speed:
-            block = batches.batch_at(learner.position, 1).arrays
-            micro_batch = min(settled(settings.micro_batch), settings.batch_size)
-            speed = block_size / sizing.seconds_a_block(engine, block, micro_batch, monitor.watch)
-        seconds = steps * (1 - learner.progress) * settings.batch_size * block_size / speed
-        monitor.update(eta_seconds=seconds)
-        monitor.say(
-            summarize(self.run, self.config, engine, self.corpora.train, evaluation_set, steps, seconds)
+        engine, monitor, corpus = snapshot.engine, self.monitor, self.corpora.train
+        speed = monitor.status.tokens_per_second if engine.device.hardware == self.journal.hardware else None
+        engine.checkpoint_activations(self.config.train.activation_checkpointing)
+        config, forecast = size_up(
+            self.config,
+            engine,
+            snapshot.blueprint,
+            batches,
+            learner.upcoming,
+            len(evaluation_set),
+            speed,
+            monitor.watch,
         )
-        for warning in [
-            *self.corpora.train.warnings(),
-            *cautions(self.config, engine.device, evaluation_set),
-        ]:
-            monitor.warn(warning)
+        self._record(config, learner.done.step, automatic, engine.device)
+        monitor.update(eta_seconds=seconds_left(forecast, learner.progress))
+        monitor.update(save_seconds=monitor.status.save_seconds or forecast.save_seconds)
+        plan = describe_plan(config, engine, corpus, len(evaluation_set), forecast, learner.progress)
+        monitor.say(table(*plan, *describe_watching(self.run)))
+        found = cautions(config, engine.device, corpus, evaluation_set, forecast, len(store.steps()))
+        if learner.progress == 1 and _LENGTHS & set(self.orders.changed):
+            found.append(f"the run has reached its length already: {describe_length(config.train)}")
+        for number, warning in enumerate([*obstacles(config, forecast), *found]):
+            monitor.stand_by(f"caution {number}", warning)
 
-    def _cadences(self, step: int, history: History, evaluation_set: EvaluationSet) -> Cadences:
-        config, clock = self.config, time.monotonic
-        evaluated, sampled = history.last.get("eval", {}), history.last.get("sample", {})
-        return Cadences(
-            log=Cadence(config.log.every, clock, step),
-            evaluation=Cadence(
-                config.eval.every if evaluation_set else "off",
-                clock,
-                evaluated.get("step"),
-                evaluated.get("seconds", 0),
-            ),
-            sample=Cadence(config.sample.every, clock, sampled.get("step")),
-            checkpoint=Cadence(config.checkpoint.every, clock, step),
+    def _record(self, config: Config, step: int, automatic: list[str], device: Device) -> None:
+        before = self.journal.config_after(step) if self.journal.begun else config
+        self.journal.record(
+            step, config, [*self.orders.named, *_SET_AT_THE_START], automatic, device.hardware
         )
+        if self.orders.given:  # only now: until the journal has them, its differences must count again
+            write_request(self.run, self.orders.given)
+        self.config, old = config, dotted.settings_of(before)
+        for key, value in dotted.differences(before, self.journal.config_after(step)).items():
+            change = f"from {dotted.shown(old[key])} to {dotted.shown(value)}"
+            self.monitor.say(f"after step {step:,}, {key} changes {change}")
 
-    @contextmanager
-    def _explaining_memory(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if not is_out_of_memory(error):
-                raise
-            micro_batch = self.config.train.micro_batch
-            smaller = isinstance(micro_batch, int) and micro_batch > 1
-            raise InputError(
-                f"out of memory on {self.config.train.device}: {phrases.first_line(error)}",
-                f"resume with train.micro_batch={settled(micro_batch) // 2}"
-                if smaller
-                else "start a new run with a lower data.block_size or a smaller model",
-            ) from error
+    def _make_room(self) -> None:
+        cache = ShardCache(self.config.data.cache)
+        if disk.same_volume(cache.folder, self.run.path) and cache.clear():
+            self.monitor.warn(
+                f"the disk is full, so the shard cache {cache.folder} was emptied", topic="room"
+            )

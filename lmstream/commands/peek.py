@@ -15,6 +15,7 @@ from lmstream.run.journal import Journal
 from lmstream.run.records import RecordFile
 from lmstream.stream.batches import Batch, BatchStream, Position
 from lmstream.training import schedule
+from lmstream.training.rollbacks import pass_over
 from lmstream.training.schedule import Mileage
 from lmstream.watch import Watch
 
@@ -55,7 +56,7 @@ def _batch_of(step: int, run: RunDirectory, journal: Journal, batches: BatchStre
             break
     first = done.step
     while schedule.progress(done, settings := journal.config_after(done.step).train) < 1:
-        batch = batches.batch_at(position, settings.batch_size)
+        batch = batches.batch_at(pass_over(position, journal.rollbacks), settings.batch_size)
         done, position = done.after(batch), batch.end
         if done.step == step:
             return batch

@@ -1,12 +1,14 @@
 """Joins a tokenizer, a task and a corpus into a source of shards."""
 
-from lmstream.commands.corpora import Corpus
+from dataclasses import replace
+
+from lmstream.commands.corpora import Corpora, Corpus
 from lmstream.config.schema import Config, DataSettings, settled
 from lmstream.evaluation.heldout import EvaluationSet
 from lmstream.model.blueprint import Blueprint
 from lmstream.stream.advice import warnings_for
 from lmstream.stream.builder import ShardBuilder
-from lmstream.stream.cache import ShardCache
+from lmstream.stream.cache import ShardCache, Warn
 from lmstream.stream.survey import read_opening
 from lmstream.tasks.causal import Causal
 from lmstream.tasks.task import Task
@@ -21,18 +23,30 @@ def make_task(config: Config, blueprint: Blueprint) -> Task:
     )
 
 
-def open_builder(corpus: Corpus, task: Task, data: DataSettings, watch: Watch) -> ShardBuilder:
-    return ShardBuilder(corpus.plan, corpus.root, data.text_field, task, ShardCache(data.cache), watch)
+def open_builder(
+    corpus: Corpus, task: Task, data: DataSettings, watch: Watch, warn: Warn | None = None
+) -> ShardBuilder:
+    return ShardBuilder(corpus.plan, corpus.root, data.text_field, task, ShardCache(data.cache, warn), watch)
 
 
-def draw_evaluation_set(
-    corpus: Corpus, task: Task, config: Config, watch: Watch
-) -> tuple[EvaluationSet, list[str]]:
-    """From `data.eval` if that is set, else held out of `data.train`; with warnings about its text."""
-    with open_builder(corpus, task, config.data, watch) as builder:
+def draw_evaluation_set(corpus: Corpus, task: Task, config: Config, watch: Watch) -> EvaluationSet:
+    """From `data.eval` if that is set, else held out of `data.train`."""
+    with open_builder(corpus, task, config.data, watch, warn=lambda *_: None) as builder:
         opening = read_opening(builder, config.seed, corpus.name)
     drawn = EvaluationSet.draw(
         opening, settled(config.eval.blocks), config.seed, hold_out=not config.data.eval
     )
     warnings = [*corpus.warnings(), *warnings_for(opening.counts).values()] if config.data.eval else []
-    return drawn, [f"data.eval: {warning}" for warning in warnings]
+    return replace(drawn, warnings=[f"data.eval: {warning}" for warning in warnings])
+
+
+def first_evaluation_set(
+    corpora: Corpora, builder: ShardBuilder, task: Task, config: Config, watch: Watch
+) -> EvaluationSet:
+    """For a new run, whose corpus is refused here if it gives no block."""
+    read_opening(builder, config.seed, corpora.train.name)
+    drawn = draw_evaluation_set(corpora.eval or corpora.train, task, config, watch)
+    if corpora.eval and corpora.eval.shares_files_with(corpora.train):
+        leak = "data.eval shares files with data.train, so evaluation is on text that is trained on"
+        return replace(drawn, warnings=[*drawn.warnings, leak])
+    return drawn

@@ -27,6 +27,8 @@ class ModelSource:
         name = values.model_name(model)
         path = Path(name)
         if not path.is_absolute():
+            if path.parent.name == "runs" and path.parent.is_dir():
+                raise InputError(f"{name} does not exist", f"name one of the runs in {path.parent}/")
             return cls(name)
         if is_run(path):
             return cls.newest_of(RunDirectory.at(path), warn)
@@ -40,7 +42,7 @@ class ModelSource:
             and (run := RunDirectory.at(path.parent)).model == path
             and os.path.isdir(path)
         ):
-            return cls(name, read_stored_status(run).step, run)
+            return cls(name, read_stored_status(run).model_step, run)
         return cls(name)
 
     @classmethod
@@ -49,7 +51,7 @@ class ModelSource:
         if (step := store.newest_good(warn)) is not None:
             return cls(str(store.path(step)), step, run)
         if run.model.exists():
-            return cls(str(run.model), read_stored_status(run).step, run)
+            return cls(str(run.model), read_stored_status(run).model_step, run)
         raise InputError(
             f"{run.path} has no checkpoint yet", "wait for one, or stop the run, which saves one"
         )

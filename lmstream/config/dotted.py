@@ -25,6 +25,20 @@ _REQUIRED = {
     "model.name": "a hub name or a model folder, as in model.name=openai-community/gpt2",
     "data.train": "a file, folder or glob, as in data.train=corpus/",
 }
+# Their names in other trainers, which no likeness of spelling would find.
+_ALSO_CALLED = {
+    "learning_rate": "train.lr",
+    "output_dir": "run",
+    "max_steps": "train.steps",
+    "num_train_epochs": "train.epochs",
+    "max_grad_norm": "train.clip_norm",
+    "gradient_accumulation_steps": "train.micro_batch",
+    "gradient_checkpointing": "train.activation_checkpointing",
+    "save_steps": "checkpoint.every",
+    "save_total_limit": "checkpoint.keep",
+    "fp16": "train.precision",
+    "bf16": "train.precision",
+}
 
 
 def flatten(nested: Mapping[str, Any], origin: str = "") -> Settings:
@@ -81,6 +95,12 @@ def _unknown(key: str, origin: str) -> InputError:
         members = ", ".join(known for known in KEYS if known.startswith(f"{key}."))
         return InputError(f"{key}{where} is a group of settings, not a setting", f"set one of {members}")
     last_word = key.rpartition(".")[2]
-    nearest = [known for known in KEYS if known.rpartition(".")[2] == last_word]
+    nearest = [
+        known
+        for known in KEYS
+        if known.rpartition(".")[2] == last_word or known == _ALSO_CALLED.get(last_word)
+    ]
     nearest = difflib.get_close_matches(key, nearest or KEYS, n=1, cutoff=0)
-    return InputError(f"unknown setting {key}{where}", f"the nearest is {nearest[0]}")
+    return InputError(
+        f"unknown setting {key}{where}", f"the nearest is {nearest[0]}; docs/settings.md lists them all"
+    )

@@ -64,7 +64,9 @@ def parse_overrides(overrides: Overrides) -> Settings:
                 f"{override} is not of the form dotted.key=value",
                 "write a value as train.lr=1e-4, and a list as 'data.train=[a.txt,b.txt]'",
             )
-        settings |= flatten({key: _parse_value(text)})
+        # A shell command has brackets and quotes of its own.
+        literal = key == "notify.command" and text != "null"
+        settings |= flatten({key: text if literal else _parse_value(text)})
     return settings
 
 
@@ -99,6 +101,7 @@ def _read_file(path: Path) -> Settings:
         raise InputError(f"{path} is not YAML in UTF-8", "save it as UTF-8") from None
     if not isinstance(document, dict | None):
         raise InputError(
-            f"{path} holds no settings", "write `key: value` lines, or pass a corpus as data.train=…"
+            f"{path} holds no settings",
+            "write `key: value` lines, or pass text as data.train=… or data.eval=…",
         )
     return flatten(document or {}, str(path))

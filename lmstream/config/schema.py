@@ -55,7 +55,11 @@ class TrainSettings(Section):
         str, Parsed(values.matching(r"auto|cpu|mps|cuda(:\d{1,2})?", "auto, cpu, mps, cuda or cuda:N"))
     ] = "auto"
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    activation_checkpointing: bool = False
     deterministic: bool = False
+    max_time: Annotated[str | None, Parsed(values.optional(values.duration))] = None
+    stop_exit_code: Annotated[int, Parsed(values.exit_code)] = 0
+    stall_after: Annotated[str, Parsed(values.duration)] = "5m"
     processes: Annotated[
         int | Auto, Parsed(values.matching("auto|1", "auto or 1: a run trains in one process"))
     ] = "auto"
@@ -65,11 +69,13 @@ class TrainSettings(Section):
 class CheckpointSettings(Section):
     every: Annotated[Cadence, _CADENCE] = "15m"
     keep: Annotated[int, Parsed(values.whole(1))] = 3
+    milestones: Annotated[int | list[int] | None, Parsed(values.milestones)] = None
 
 
 class EvalSettings(Section):
     every: Annotated[Cadence, Parsed(values.cadence("auto", "off"))] = "auto"
     blocks: Annotated[int | Auto, Parsed(values.whole(0, "auto"))] = "auto"
+    micro_batch: Annotated[int | None, Parsed(values.whole(1, None))] = None
 
 
 class SampleSettings(Section):
@@ -80,6 +86,10 @@ class SampleSettings(Section):
 
 class LogSettings(Section):
     every: Annotated[Cadence, Parsed(values.cadence())] = 10
+
+
+class NotifySettings(Section):
+    command: Annotated[str | None, Parsed(values.optional(values.name))] = None
 
 
 class Config(Section):
@@ -93,6 +103,7 @@ class Config(Section):
     eval: EvalSettings = EvalSettings()
     sample: SampleSettings = SampleSettings()
     log: LogSettings = LogSettings()
+    notify: NotifySettings = NotifySettings()
 
 
 def settled(value: int | Auto | None) -> int:

@@ -55,6 +55,29 @@ def cadence(*words: str) -> Parser:
     return parse
 
 
+def duration(value: Any) -> str:
+    if not isinstance(value, str) or not duration_seconds(value):
+        raise ValueError("a duration with its unit, such as 90s, 15m, 23h30m or 2d")
+    return value
+
+
+def milestones(value: Any) -> int | list[int] | None:
+    try:
+        steps: int | list[int] | None = (
+            [whole(1)(step) for step in value] if isinstance(value, list | tuple) else whole(1, None)(value)
+        )
+    except ValueError:
+        raise ValueError("a number of steps between milestones, a list of steps, or null") from None
+    return steps
+
+
+def exit_code(value: Any) -> int:
+    code = _as_whole(value)
+    if code is None or not (code == 0 or 5 <= code <= 125):
+        raise ValueError("0, or a code from 5 to 125; lmstream uses 1 to 4 itself")
+    return code
+
+
 def duration_seconds(text: str) -> float:
     """The seconds in `15m` or `1h30m`; 0 for anything that is not a duration."""
     if _DURATION_PART.sub("", text):
@@ -64,7 +87,7 @@ def duration_seconds(text: str) -> float:
 
 def name(value: Any) -> str:
     if not isinstance(value, str) or not value:
-        raise ValueError("a name")
+        raise ValueError("some text")
     return value
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from lmstream import phrases
 from lmstream.corpus.texts import KNOWN_ENDINGS, format_of
 from lmstream.errors import InputError
-from lmstream.run.directory import is_run
+from lmstream.run.directory import RunDirectory, is_run
 
 
 class NoCorpusError(InputError):
@@ -55,7 +55,7 @@ def list_corpus(setting: str, entries: str | Sequence[str]) -> Listing:
 def _expand(setting: str, entry: str) -> tuple[str, list[str]]:
     """The folder that an entry starts from, and its files. A name that exists is never a pattern."""
     if os.path.isdir(entry):
-        return entry, list(_walk(entry))
+        return entry, list(_walk(entry, Path(entry)))
     if os.path.isfile(entry):
         if not format_of(entry):
             raise InputError(
@@ -73,23 +73,34 @@ def _expand(setting: str, entry: str) -> tuple[str, list[str]]:
     if not matches:
         cause = "matches no file" if glob.escape(pattern) != pattern else "does not exist"
         raise NoCorpusError(f"{setting}: {entry} {cause}", f"point {setting} at a file, a folder or a glob")
-    runs = {parent for parent in {up for match in matches for up in Path(match).parents} if is_run(parent)}
-    matches = [match for match in matches if runs.isdisjoint(Path(match).parents)]
+    outputs = {
+        output
+        for up in {up for match in matches for up in Path(match).parents}
+        for output in _outputs(up, folder)
+    }
+    matches = [match for match in matches if outputs.isdisjoint([Path(match), *Path(match).parents])]
     return str(folder), [
-        path for match in matches for path in (_walk(match) if os.path.isdir(match) else [match])
+        path for match in matches for path in (_walk(match, folder) if os.path.isdir(match) else [match])
     ]
 
 
-def _walk(folder: str, ancestors: frozenset[str] = frozenset()) -> Iterator[str]:
-    real = os.path.realpath(folder)
-    # A run's samples and metrics are not corpus, and they grow as it trains.
-    if real in ancestors or is_run(Path(folder)):
+def _outputs(folder: Path, top: Path) -> list[Path]:
+    """A run's files are not corpus, and they grow. A run that the search starts in may hold corpus too."""
+    if not is_run(folder):
+        return []
+    run = RunDirectory.at(folder)
+    return [folder] if top in folder.parents else [run.lock, *run.contents()]
+
+
+def _walk(folder: str, top: Path, ancestors: frozenset[str] = frozenset()) -> Iterator[str]:
+    real, outputs = os.path.realpath(folder), set(map(str, _outputs(Path(folder), top)))
+    if real in ancestors or folder in outputs:
         return
     for entry in list(os.scandir(folder)):
-        if entry.name.startswith("."):
+        if entry.name.startswith(".") or entry.path in outputs:
             continue
         if entry.is_dir():
-            yield from _walk(entry.path, ancestors | {real})
+            yield from _walk(entry.path, top, ancestors | {real})
         elif entry.is_file() or entry.is_symlink():
             yield entry.path
 

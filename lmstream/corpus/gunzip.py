@@ -14,10 +14,21 @@ class GzipCursor:
         self.stored = 0
         self.decompressed = 0
         self._size = size
+        self._damage: str | None = None
         self._zlib = zlib.decompressobj(_GZIP_FRAMING)
 
     def advance(self, stream: BinaryIO, stop: int) -> bytes:
         """All that the stored bytes up to `stop` add. Raises zlib.error if they are damaged."""
+        if self._damage:
+            raise zlib.error(self._damage)
+        try:
+            return self._inflate(stream, stop)
+        except zlib.error as error:
+            self._damage = str(error)  # spares each later piece a pass up to the same place
+            self.stored = stop
+            raise
+
+    def _inflate(self, stream: BinaryIO, stop: int) -> bytes:
         stream.seek(self.stored)
         data = stream.read(stop - self.stored)
         parts = []

@@ -11,7 +11,7 @@ from typing import BinaryIO
 from lmstream.corpus.files import CorpusFile
 from lmstream.corpus.gunzip import GzipCursor
 from lmstream.corpus.plan import Piece, Span
-from lmstream.corpus.texts import BadText, Excerpt, Format, Text, format_of, is_gzipped
+from lmstream.corpus.texts import DAMAGED, BadText, Excerpt, Format, Text, format_of, is_gzipped
 from lmstream.errors import InputError, LmstreamError
 from lmstream.watch import Watch
 
@@ -29,7 +29,12 @@ class PieceReader:
 
     def texts(self, piece: Piece) -> Iterator[Text | BadText]:
         for span in piece:
-            yield from _format(span).texts(self._excerpt(span), self._text_field)
+            try:
+                yield from _format(span).texts(self._excerpt(span), self._text_field)
+            except zlib.error as error:
+                # Not the end of the run: a whole copy of the file would make it another corpus.
+                problem = f"{span.file.name} is not a whole gzip file ({error}); check it with `gzip -t`"
+                yield BadText(DAMAGED, span.stop - span.start, problem)
 
     def stamp(self, piece: Piece) -> str:
         """A digest of all that the piece's texts depend on, found without parsing or decompressing."""
@@ -52,7 +57,6 @@ class PieceReader:
             if is_gzipped(span.file.name):
                 cursor = self._cursor_at(span, stream)
                 offset, body = cursor.decompressed, cursor.advance(stream, span.stop)
-                self._remember(span, cursor)
                 ahead = _Ahead(body, _decompressed_rest(cursor.fork(), stream, span.file.size))
             else:
                 stream.seek(span.start)
@@ -72,6 +76,7 @@ class PieceReader:
         cursor = self._cursors.pop(span.file.name, None)
         if cursor is None or cursor.stored > span.start:
             cursor = GzipCursor(span.file.size)
+        self._remember(span, cursor)
         while cursor.stored < span.start:
             self._watch(f"finding the place in {span.file.name}", cursor.stored / span.start)
             cursor.advance(stream, min(cursor.stored + _SKIP_BYTES, span.start))
@@ -95,10 +100,6 @@ class PieceReader:
                         "put it back as it was and resume, or start a new `run`",
                     )
                 yield stream
-        except zlib.error as error:
-            raise InputError(
-                f"{path} is not a whole gzip file: {error}", "check it with `gzip -t`, and fetch it again"
-            ) from None
         except OSError as error:
             kind = InputError if isinstance(error, PermissionError) else LmstreamError
             raise kind(f"cannot read {path}: {error.strerror}", "make it readable, and run again") from None

@@ -16,6 +16,7 @@ WORD_GAP = re.compile(r"(?<=\w) (?=\w)")
 _LINE_START = re.compile(rb"(?<=\n)\S")
 _CHARACTER_START = re.compile(rb"(?<!\r)[^\x80-\xbf\n]")
 
+DAMAGED = "in a damaged file"
 NOT_UTF8 = "not UTF-8"
 NOT_JSON = "not JSON"
 NO_TEXT = "no text field"
@@ -126,6 +127,8 @@ def _field(line: bytes, text_field: str) -> str:
         raise _BadRecordError(NOT_JSON, "not JSON; write one whole object a line") from None
     if not isinstance(record, dict):
         raise _BadRecordError(NO_TEXT, f'not an object; write each line as {{"{text_field}": "…"}}')
+    if text_field in record:
+        raise _BadRecordError(NO_TEXT, f'"{text_field}" holds {json.dumps(text)[:20]}, which is not a string')
     fields = ", ".join(phrases.first_few(list(record), 12)) or "none"
     raise _BadRecordError(
         NO_TEXT, f'no text in "{text_field}"; data.text_field can be one of its fields: {fields}'

@@ -1,5 +1,6 @@
 """The evaluation set: short stretches of blocks, chosen once and stored in the run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -37,6 +38,7 @@ def choose_stretches(available: int, wanted: int, seed: int) -> list[range]:
 class EvaluationSet:
     arrays: Arrays  # stretch after stretch, each of `stretch_length` blocks but the last
     held_out: HeldOut  # empty when the blocks come from a corpus of their own
+    warnings: Sequence[str] = ()  # about that corpus, which a resume does not read again
 
     @classmethod
     def draw(cls, opening: Opening, wanted: int, seed: int, hold_out: bool) -> Self:
@@ -58,12 +60,15 @@ class EvaluationSet:
     def read(cls, path: Path) -> Self:
         try:
             arrays, notes = unpack(path)
-            return cls(arrays, {int(piece): held for piece, held in notes["held_out"].items()})
+            held_out = {int(piece): held for piece, held in notes["held_out"].items()}
+            return cls(arrays, held_out, notes["warnings"])
         except UNREADABLE as error:
             raise unreadable(path, error) from error
 
     def write(self, path: Path) -> None:
-        atomic.write_file(path, pack("evaluation", self.arrays, {"held_out": self.held_out}))
+        atomic.write_file(
+            path, pack("evaluation", self.arrays, {"held_out": self.held_out, "warnings": self.warnings})
+        )
 
     def __len__(self) -> int:
         return len(self.arrays["tokens"])

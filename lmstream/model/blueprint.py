@@ -11,7 +11,8 @@ import huggingface_hub
 import transformers
 
 from lmstream import phrases
-from lmstream.errors import InputError
+from lmstream.errors import InputError, LmstreamError
+from lmstream.run.directory import is_run
 from lmstream.vocab.tokenizer import Tokenizer
 
 _COMPANION_FILES = (
@@ -25,6 +26,8 @@ _COMPANION_FILES = (
     "generation_config.json",
 )
 _POSITION_LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+# Their first position is one past the pad id, so 514 in the config means 512.
+_COUNTING_FROM_THE_PAD_ID = ("roberta", "xlm-roberta", "camembert", "data2vec-text", "xmod")
 _USUAL_BLOCK_SIZE = 1024
 
 
@@ -39,7 +42,10 @@ class Blueprint:
     def positions(self) -> int | None:
         """The longest input that the model takes, if it has a limit."""
         limits = (getattr(self.config.get_text_config(), name, None) for name in _POSITION_LIMITS)
-        return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+        limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+        if limit and self.config.model_type.startswith(_COUNTING_FROM_THE_PAD_ID):
+            return int(limit - self.config.pad_token_id - 1)
+        return limit
 
     def block_size(self, wanted: int | None) -> int:
         if wanted is None:
@@ -56,6 +62,8 @@ def load_blueprint(name: str) -> Blueprint:
     remedy = "set model.name to a folder with a config.json, or to a hub name such as openai-community/gpt2"
     if os.path.isabs(name) and not os.path.isfile(os.path.join(name, "config.json")):
         cause = "has no config.json" if os.path.isdir(name) else "is not a folder"
+        if is_run(Path(name)):
+            cause, remedy = "is a run", f"set model.name to {name}/model, or to one of its checkpoints"
         raise InputError(f"cannot load the model: {name} {cause}", remedy)
     with loading(
         f"the model {name}", remedy, "a hub name needs the network, and a gated model `hf auth login`"
@@ -93,14 +101,27 @@ def quieten_libraries(download_bars: bool) -> None:
 
 
 @contextmanager
-def loading(what: str, *remedies: str) -> Iterator[None]:
+def loading(what: str, *remedies: str, name_is_good: bool = False) -> Iterator[None]:
     """The loaders raise errors of every type for a wrong name or a damaged file."""
     try:
         yield
     except (InputError, MemoryError):
         raise
     except Exception as error:
+        if name_is_good and _is_network_trouble(error):
+            raise LmstreamError(
+                f"cannot download {what}: {phrases.first_line(error)}", "check the network"
+            ) from error
         raise InputError(f"cannot load {what}: {phrases.first_line(error)}", *remedies) from error
+
+
+def _is_network_trouble(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    transport = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)  # of whichever httpx
+    return (
+        transport or isinstance(error, ConnectionError | TimeoutError) or _is_network_trouble(error.__cause__)
+    )
 
 
 def _end_id(pretrained: Any, config: Any) -> int:

@@ -22,7 +22,9 @@ def load_model(blueprint: Blueprint, auto_class: Any, dropout: float | None = No
     if dropout is not None:
         _set_dropout(config.get_text_config(), dropout)
     with loading(
-        f"the weights of {blueprint.name}", "set model.name to a whole model of a kind that the task trains"
+        f"the weights of {blueprint.name}",
+        "set model.name to a whole model of a kind that the task trains",
+        name_is_good=True,
     ):
         model, report = auto_class.from_pretrained(
             blueprint.name,

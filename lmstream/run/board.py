@@ -1,5 +1,6 @@
 """Writes records as TensorBoard events."""
 
+import io
 import time
 from pathlib import Path
 
@@ -11,17 +12,18 @@ from tensorboard.util.tensor_util import make_tensor_proto
 
 from lmstream import phrases
 from lmstream.run.records import Record
+from lmstream.run.scribe import Scribe
 
 _SCALARS = {
-    "train": ("loss", "lr", "epoch", "tokens_per_second", "grad_norm", "loss_scale"),
+    "train": ("loss", "lr", "epoch", "tokens_per_second", "grad_norm", "loss_scale", "skipped_steps"),
     "eval": ("loss", "loss_low", "loss_high", "perplexity", "bits_per_byte"),
 }
 
 
 class Board:
-    def __init__(self, folder: Path, from_step: int) -> None:
+    def __init__(self, folder: Path, from_step: int, scribe: Scribe) -> None:
         """Opens a new event file, and tells TensorBoard to forget what it has from `from_step` on."""
-        folder.mkdir(exist_ok=True)
+        self._scribe = scribe
         # Files are read in the order of their names, and a number, unlike a clock, never goes back.
         numbers = [
             int(path.suffix[1:]) for path in folder.glob("events.out.tfevents.*") if path.suffix[1:].isdigit()
@@ -42,8 +44,9 @@ class Board:
         self._write(Event(wall_time=record["time"], step=record["step"], summary=Summary(value=values)))
 
     def _write(self, event: Event) -> None:
-        with self.path.open("ab") as stream:
-            RecordWriter(stream).write(event.SerializeToString())
+        framed = io.BytesIO()
+        RecordWriter(framed).write(event.SerializeToString())
+        self._scribe.append(self.path, framed.getvalue())
 
 
 def _text(tag: str, text: str) -> Summary.Value:

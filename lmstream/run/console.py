@@ -3,7 +3,7 @@
 import sys
 import time
 from contextlib import suppress
-from typing import Self, TextIO
+from typing import Any, Self, TextIO, cast
 
 import rich.console
 from rich.live import Live
@@ -21,13 +21,35 @@ _BAR_WIDTH = 30
 
 def open_console(stream: TextIO | None = None) -> "Console":
     stream = stream or sys.stdout
-    terminal = rich.console.Console(file=stream)
-    return TerminalConsole(terminal) if stream.isatty() and not terminal.is_dumb_terminal else Console(stream)
+    terminal = rich.console.Console(file=cast(TextIO, _Forgiving(stream)))
+    return (
+        TerminalConsole(terminal)
+        if stream and stream.isatty() and not terminal.is_dumb_terminal
+        else Console(stream)
+    )
 
 
 def stamped(text: str) -> str:
     stamp = time.strftime("%Y-%m-%d %H:%M:%S")
     return "".join(f"{stamp} {line}\n" for line in phrases.printable(text).split("\n"))
+
+
+class _Forgiving:
+    """A closed terminal or pipe, such as `tee` after a Ctrl-C, must not cost the run anything."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        if self._stream:
+            with suppress(OSError, ValueError):
+                phrases.write(self._stream, text)
+
+    def flush(self) -> None:
+        pass
 
 
 class Console:
@@ -60,10 +82,7 @@ class Console:
 
     def _write(self, stream: TextIO, text: str) -> None:
         self._spoke = time.monotonic()
-        with suppress(
-            OSError
-        ):  # a reader that has gone, such as `tee` at a Ctrl-C, must not cost the checkpoint
-            phrases.write(stream, stamped(text))
+        _Forgiving(stream).write(stamped(text))
 
 
 class TerminalConsole(Console):
@@ -89,8 +108,9 @@ class TerminalConsole(Console):
     def watch(self, activity: str, fraction: float | None) -> None:
         self._activity = (activity, fraction)
         # The bars wait for the first measurable work, and so leave the screen to a download's own.
-        if fraction is not None:
+        if fraction is not None and not self._live.is_started:
             self._live.start()
+            self._live.console.show_cursor()  # a kill would leave it hidden
 
     def _bars(self) -> rich.console.RenderableType:
         bars = Table.grid(padding=(0, 1))

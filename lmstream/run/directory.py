@@ -22,6 +22,8 @@ class RunDirectory:
     path: Path
     request: Path  # the settings that `train` was last given
     lock: Path
+    stop_request: Path
+    save_request: Path
     journal: Path
     config: Path
     plan: Path
@@ -42,6 +44,8 @@ class RunDirectory:
             path,
             request=path / _MARK,
             lock=path / _LOCK,
+            stop_request=path / "stop.request",
+            save_request=path / "save.request",
             journal=path / "journal.jsonl",
             config=path / "config.yaml",
             plan=path / "plan.json",
@@ -75,6 +79,13 @@ class RunDirectory:
                 "name the run directory, or start one with `lmstream train`",
             )
         return max(runs, key=lambda run: (run.status if run.status.exists() else run.request).stat().st_mtime)
+
+    def check_is_ours(self) -> None:
+        if not self.request.exists() and (theirs := self.contents()):
+            raise InputError(
+                f"{self.path} is not a run, and holds {theirs[0].name}, which a run would overwrite",
+                "set `run` to a new folder",
+            )
 
     def contents(self) -> list[Path]:
         """What is there now of all that lmstream writes, apart from the lock."""

@@ -2,40 +2,44 @@
 
 from itertools import takewhile
 
-from lmstream import atomic, phrases
+from lmstream import phrases
+from lmstream.formats import to_json
 from lmstream.run.board import Board
 from lmstream.run.directory import RunDirectory
 from lmstream.run.records import Record, RecordFile, evaluation_losses
+from lmstream.run.scribe import Scribe
 
 
 class History:
-    def __init__(self, run: RunDirectory, step: int) -> None:
+    def __init__(self, run: RunDirectory, step: int, scribe: Scribe) -> None:
         """Opens the run's history at `step`, dropping what a killed process recorded after it."""
         self._run = run
+        self._scribe = scribe
+        scribe.retry()
+        scribe.forget(run.metrics, run.samples, run.sample_text)
         self._metrics, self._samples = RecordFile(run.metrics), RecordFile(run.samples)
         # The board first: once the files are cut, nothing tells what it must forget.
         self._board = self._rewind_board(step)
         self._metrics.cut_after(step)
         self._samples.cut_after(step)
         evaluations, samples = self._metrics.of_kind("eval"), self._samples.of_kind("sample")
-        atomic.write_file(run.sample_text, "".join(map(_as_text, samples)))
+        scribe.replace(run.sample_text, "".join(map(_as_text, samples)))
         self.losses = evaluation_losses(evaluations)
         self.last = {record["kind"]: record for record in evaluations + samples}
 
     def add(self, record: Record) -> None:
-        if record["kind"] == "sample":
-            self._samples.append(record)
-            with self._run.sample_text.open("a", encoding="utf-8") as stream:
-                stream.write(_as_text(record))
-        else:
-            self._metrics.append(record)
+        is_sample = record["kind"] == "sample"
+        self._scribe.append(
+            self._run.samples if is_sample else self._run.metrics, f"{to_json(record)}\n".encode()
+        )
+        if is_sample:
+            self._scribe.append(self._run.sample_text, _as_text(record).encode())
         if record["kind"] == "eval":
             self.losses |= evaluation_losses([record])
         self._board.add(record)
 
     def sync(self) -> None:
-        for path in (self._metrics.path, self._samples.path, self._board.path):
-            atomic.sync(path)
+        self._scribe.sync(self._metrics.path, self._samples.path, self._board.path)
 
     def _rewind_board(self, step: int) -> Board:
         """TensorBoard's default loader forgets a tag's later points only when an earlier one comes again.
@@ -54,7 +58,7 @@ class History:
                 elif record["kind"] in abandoned:
                     abandoned.remove(record["kind"])
                     from_step = min(from_step, record["step"])
-        board = Board(self._run.tensorboard, from_step)
+        board = Board(self._run.tensorboard, from_step, self._scribe)
         recent = [
             record
             for file in files

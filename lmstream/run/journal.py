@@ -1,7 +1,8 @@
-"""The journal: the settings that a run began with, and each change with the step it follows."""
+"""The journal: the settings that a run began with, and each intervention with the step it follows."""
 
 import json
 import time
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from lmstream import atomic
@@ -11,6 +12,8 @@ from lmstream.config.schema import Config
 from lmstream.formats import to_json, unreadable
 from lmstream.run.directory import RunDirectory
 
+Entry = dict[str, Any]
+
 
 class Journal:
     def __init__(self, run: RunDirectory) -> None:
@@ -18,7 +21,7 @@ class Journal:
         self._configs: dict[tuple[int, ...], Config] = {}
         try:
             lines = run.journal.read_bytes().splitlines() if run.journal.exists() else []
-            self._entries: list[dict[str, Any]] = [json.loads(line) for line in lines]
+            self._entries: list[Entry] = [json.loads(line) for line in lines]
         except (OSError, ValueError) as error:
             raise unreadable(run.journal, error) from error
 
@@ -34,29 +37,52 @@ class Journal:
     @property
     def automatic(self) -> list[str]:
         """The settings that the user left to lmstream."""
-        return list(self._entries[-1]["automatic"]) if self._entries else []
+        return list(self._latest("automatic") or [])
 
     @property
-    def hardware(self) -> str | None:
-        return str(self._entries[-1]["hardware"]) if self._entries else None
+    def hardware(self) -> str:
+        return str(self._latest("hardware"))
+
+    @property
+    def rollbacks(self) -> list[Entry]:
+        return [entry for entry in self._entries if entry["kind"] == "rollback"]
 
     def config_after(self, step: int) -> Config:
         """What holds for the step after `step`. From an older checkpoint, changes recur where they were."""
         in_force = tuple(index for index, entry in enumerate(self._entries) if entry["step"] <= step)
         if in_force not in self._configs:
-            settings = {
-                key: value for index in in_force for key, value in self._entries[index]["settings"].items()
-            }
-            self._configs[in_force] = dotted.build(settings | {"run": str(self._run.path)})
+            self._configs[in_force] = self._fold([self._entries[index] for index in in_force])
         return self._configs[in_force]
 
-    def record(self, step: int, config: Config, automatic: list[str], hardware: str) -> None:
-        """Makes `config` the run's settings after `step`."""
-        # config.yaml first: if a kill comes between the two, it reads as an edit that is still to be applied.
-        atomic.write_file(self._run.config, to_yaml(config))
-        settings = dotted.differences(self.config, config) if self.begun else dotted.settings_of(config)
+    def record(
+        self, step: int, config: Config, now: Collection[str], automatic: list[str], hardware: str
+    ) -> None:
+        """Makes `config` the run's settings. Those in `now` do not wait for a change at a later step."""
+        settings = dotted.settings_of(config)
+        if self.begun:
+            early = {
+                key: value
+                for key, value in dotted.differences(self.config_after(step), config).items()
+                if key in now
+            }
+            settings = dotted.differences(self.config, config) | early
         if settings or automatic != self.automatic or hardware != self.hardware:
             kind = "change" if self.begun else "start"
-            entry = {"kind": kind, "step": step, "time": time.time(), "settings": settings}
-            self._entries.append(entry | {"automatic": automatic, "hardware": hardware})
-            atomic.write_file(self._run.journal, "".join(to_json(entry) + "\n" for entry in self._entries))
+            self.add(kind, step, settings=settings, automatic=automatic, hardware=hardware)
+        else:
+            atomic.update_file(self._run.config, to_yaml(config))
+
+    def add(self, kind: str, step: int, **details: Any) -> None:
+        entries = [*self._entries, {"kind": kind, "step": step, "time": time.time(), **details}]
+        if "settings" in details:
+            # First: if a kill comes between the two writes, this reads as an edit still to be applied.
+            atomic.update_file(self._run.config, to_yaml(self._fold(entries)))
+        atomic.write_file(self._run.journal, "".join(to_json(entry) + "\n" for entry in entries))
+        self._entries = entries
+
+    def _fold(self, entries: Sequence[Entry]) -> Config:
+        settings = {key: value for entry in entries for key, value in entry.get("settings", {}).items()}
+        return dotted.build(settings | {"run": str(self._run.path)})
+
+    def _latest(self, field: str) -> Any:
+        return next((entry[field] for entry in reversed(self._entries) if field in entry), None)

@@ -5,7 +5,7 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TextIO
 
 from lmstream.errors import InputError, RunBusyError
@@ -35,8 +35,9 @@ def hold(run: RunDirectory) -> Iterator[None]:
                 f"{run.path} is held by {run.lock.read_text().strip() or 'another process'}",
                 "watch it with `lmstream status`, or stop that process first",
             )
-        stream.truncate(0)
-        print(f"process {os.getpid()} on {socket.gethostname()}", file=stream, flush=True)
+        with suppress(OSError):  # a full disk costs only the name in the message
+            os.truncate(stream.fileno(), 0)
+            os.write(stream.fileno(), f"process {os.getpid()} on {socket.gethostname()}\n".encode())
         yield
 
 

@@ -1,53 +1,75 @@
-"""Says where a live run is: on the console, in train.log and in status.json."""
+"""Says where a live run is: on the console, in train.log, in status.json and to `notify.command`."""
 
+import copy
 import os
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+from lmstream.run.alerts import Alerts
 from lmstream.run.console import Console, stamped
 from lmstream.run.directory import RunDirectory
-from lmstream.run.signals import StopSignals
-from lmstream.run.status import Status, write_status
+from lmstream.run.scribe import Scribe
+from lmstream.run.signals import Signals
+from lmstream.run.status import Status, status_text
 
-_STATUS_SECONDS = 1.0
+_RECENT_WARNINGS = 5
 
 
 class Monitor:
-    def __init__(self, run: RunDirectory, status: Status, console: Console, signals: StopSignals) -> None:
+    def __init__(
+        self, run: RunDirectory, status: Status, console: Console, signals: Signals, notify: str | None
+    ) -> None:
         self.status = console.status = status
         self.console = console
         self.signals = signals
+        self.scribe = Scribe()
+        self.advances = 0  # rises whenever work has really moved
+        self.on_write_error: Callable[[OSError], None] = lambda error: None
         self._run = run
+        self._alerts = Alerts(notify, partial(self.warn, topic="notify"))
         self._warnings: dict[str, str] = {}
-        self._written = 0.0
-        self.update(pid=os.getpid(), error=None)
+        self._writing = threading.Lock()
+        self._warning = threading.RLock()
+        self.update(pid=os.getpid(), error=None, exit_code=None, save_error=None, warnings=[])
 
     def update(self, **fields: Any) -> None:
-        """Reaches status.json within a second."""
-        for name, value in fields.items():
-            setattr(self.status, name, value)
+        """Reaches status.json at the next heartbeat, all fields together."""
+        vars(self.status).update(fields)
 
     def enter(self, state: str, activity: str | None = None) -> None:
+        self.advances += 1
         self.update(state=state, activity=activity, activity_progress=None)
         self.console.watch(activity or state, None)
-        self._write_status()
+        self.write_status()
 
     @contextmanager
-    def during(self, state: str) -> Iterator[None]:
+    def during(self, state: str, spent_on: str) -> Iterator[None]:
         before = self.status.state
         self.enter(state)
-        yield
-        self.enter(before)
+        try:
+            with self.spending(spent_on):
+                yield
+        finally:
+            self.enter(before)
+
+    @contextmanager
+    def spending(self, kind: str) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self.status.seconds[kind] += time.monotonic() - started
 
     def watch(self, activity: str, fraction: float) -> None:
         """Shows the work in hand, and leaves it if a stop was requested."""
         self.signals.check()
+        self.advances += (activity, fraction) != (self.status.activity, self.status.activity_progress)
         self.update(activity=activity, activity_progress=fraction)
         self.console.watch(activity, fraction)
-        if time.monotonic() - self._written > _STATUS_SECONDS:
-            self._write_status()
 
     def say(self, text: str) -> None:
         self.log(text)
@@ -58,10 +80,13 @@ class Monitor:
         self.console.note(text)
 
     def warn(self, text: str, topic: str | None = None) -> None:
-        """The status keeps the latest warning on each topic."""
+        """The status keeps this process's latest warning on each topic, and the run's last few."""
+        with self._warning:
+            earlier = [each for each in self.status.recent_warnings if each["text"] != text]
+            self.update(recent_warnings=[*earlier, {"time": time.time(), "text": text}][-_RECENT_WARNINGS:])
+            self._keep(topic or text, text)
         self.log(f"warning: {text}")
         self.console.warn(text)
-        self._keep(topic or text, text)
 
     def stand_by(self, topic: str, text: str | None) -> None:
         """A warning about a lasting condition: said when it begins, and in the status until it ends."""
@@ -69,14 +94,31 @@ class Monitor:
             self.warn(text, topic)
         self._keep(topic, text)
 
+    def alert(self, event: str) -> None:
+        self._alerts.send(event, copy.copy(self.status))
+
     def log(self, text: str) -> None:
-        with self._run.log.open("a", encoding="utf-8") as stream:
-            stream.write(stamped(text))
+        self.scribe.append(self._run.log, stamped(text).encode())
+
+    def write_status(self) -> None:
+        with self._writing:
+            self.update(time=time.time())
+            self.scribe.replace(self._run.status, status_text(copy.copy(self.status)))
+
+    def tend_files(self) -> None:
+        self.scribe.retry()
+        self.write_status()
+        trouble = self.scribe.trouble
+        if trouble and "log" not in self._warnings:
+            self.on_write_error(trouble.error)
+        cause = f"cannot write {trouble.path}: {trouble.error.strerror}; trying again" if trouble else None
+        self.stand_by("log", cause)
+
+    def close(self) -> None:
+        self._alerts.wait()
+        self.tend_files()
 
     def _keep(self, topic: str, text: str | None) -> None:
-        self._warnings = {about: said for about, said in (self._warnings | {topic: text}).items() if said}
-        self.update(warnings=list(self._warnings.values()))
-
-    def _write_status(self) -> None:
-        write_status(self._run, self.status)
-        self._written = time.monotonic()
+        with self._warning:
+            self._warnings = {about: said for about, said in (self._warnings | {topic: text}).items() if said}
+            self.update(warnings=list(self._warnings.values()))

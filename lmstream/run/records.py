@@ -12,6 +12,8 @@ from lmstream.formats import to_json
 
 Record = dict[str, Any]
 
+_GLANCE_BYTES = 1 << 13
+
 
 @dataclass(frozen=True)
 class Step:
@@ -26,6 +28,7 @@ class Step:
     batch: str
     grad_norm: float | None
     loss_scale: float | None
+    skipped: bool
     skipped_steps: int
     position: list[int]
 
@@ -65,10 +68,6 @@ class RecordFile:
 
     path: Path
 
-    def append(self, record: Record) -> None:
-        with self.path.open("a") as stream:
-            stream.write(to_json(record) + "\n")
-
     def of_kind(self, kind: str) -> list[Record]:
         if not self.path.exists():
             return []
@@ -89,10 +88,28 @@ class RecordFile:
                     yield record, end
                 end = start
 
+    def loss_curve(self, points: int) -> list[float]:
+        """Mean training losses at evenly spread places, without reading the whole file."""
+        size, curve = self.path.stat().st_size if self.path.exists() else 0, []
+        if not size:
+            return []
+        with self.path.open("rb") as stream:
+            for point in range(1, points + 1):
+                end = size * point // points
+                if stream.tell() < end - _GLANCE_BYTES:
+                    stream.seek(end - _GLANCE_BYTES)
+                lines = stream.readlines(end - stream.tell()) if stream.tell() < end else []
+                records = [
+                    record for record in map(_parse, lines) if record and record.get("kind") == "train"
+                ]
+                if losses := [record["loss"] for record in records if record["loss"] is not None]:
+                    curve.append(sum(losses) / len(losses))
+        return curve
+
     def cut_after(self, step: int) -> None:
         end = next((end for record, end in self.backwards() if record["step"] <= step), 0)
-        self.path.touch()
-        os.truncate(self.path, end)
+        if self.path.is_file():
+            os.truncate(self.path, end)
 
 
 def evaluation_losses(evaluations: list[Record]) -> dict[int, float]:

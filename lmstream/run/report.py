@@ -2,11 +2,14 @@
 
 import shlex
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lmstream import phrases
 from lmstream.run.records import Record
 from lmstream.run.status import LIVE_STATES, Status
+
+_SPARKS = "▁▂▃▄▅▆▇█"
 
 
 def describe_pace(status: Status) -> str:
@@ -40,32 +43,44 @@ def describe_evaluation(record: Record) -> str:
     )
 
 
-def describe_status(status: Status) -> str:
-    state = status.state
-    if status.activity:
-        along = "" if status.activity_progress is None else f", {status.activity_progress:.0%}"
-        state += f" ({status.activity}{along})"
-    if status.state == "dead":
-        state += ": the process vanished without a word"
-    updated = status.time and f"{phrases.duration(max(0, time.time() - status.time))} ago"
-    evaluation = (
-        status.evaluation and f"step {status.evaluation['step']:,}: {describe_evaluation(status.evaluation)}"
+def describe_briefly(status: Status) -> str:
+    if status.state == "starting":
+        return f"starting: {phrases.printable(status.activity or '')}"
+    return (
+        f"{'stalled' if status.stalled else status.state}: {describe_pace(status)}  {describe_left(status)}"
     )
-    resumable = status.state not in (*LIVE_STATES, "finished")
+
+
+def describe_status(status: Status, losses: Sequence[float]) -> str:
+    evaluation = status.evaluation
+    counted = {"restart": status.restarts, "rollback": status.rollbacks, "skipped step": status.skipped_steps}
+    earlier = [each for each in status.recent_warnings if each["text"] not in status.warnings]
     return table(
         ("run", status.run),
-        ("state", state),
-        ("updated", updated or None),
+        ("state", _describe_state(status)),
+        ("updated", _ago(status.time) if status.time else None),
         ("progress", f"{status.progress:.1%}, {describe_left(status)}"),
         ("at", describe_pace(status)),
-        ("skipped", phrases.count(status.skipped_steps, "step") if status.skipped_steps else None),
-        ("evaluation", evaluation or None),
+        ("loss", f"{losses[0]:.3f} {sparkline(losses)} {losses[-1]:.3f}" if losses else None),
+        (
+            "evaluation",
+            f"step {evaluation['step']:,}: {describe_evaluation(evaluation)}" if evaluation else None,
+        ),
         ("checkpoint", status.checkpoint or "none yet"),
-        ("read so far", status.texts),
+        ("best", status.best_checkpoint),
+        ("time spent", _describe_shares(status.seconds)),
+        ("so far", ", ".join(phrases.count(number, noun) for noun, number in counted.items())),
+        ("text read", status.texts),
         *(("warning", warning) for warning in status.warnings),
+        *(("earlier", f"{_ago(each['time'])}: {each['text']}") for each in earlier),
         ("error", status.error),
-        ("to go on", resume_command(status.run) if resumable else None),
+        ("to go on", None if status.state in (*LIVE_STATES, "finished") else resume_command(status.run)),
     )
+
+
+def sparkline(values: Sequence[float]) -> str:
+    low, spread = min(values), max(values) - min(values) or 1.0
+    return "".join(_SPARKS[round((value - low) / spread * (len(_SPARKS) - 1))] for value in values)
 
 
 def resume_command(run: str | Path) -> str:
@@ -76,3 +91,25 @@ def table(*rows: tuple[str, str | None]) -> str:
     width = max(len(label) for label, _ in rows) + 2
     indent = "\n" + " " * width
     return "\n".join(label.ljust(width) + text.replace("\n", indent) for label, text in rows if text)
+
+
+def _describe_state(status: Status) -> str:
+    if status.state == "dead":
+        return "dead: the process vanished without a word"
+    along = "" if status.activity_progress is None else f", {status.activity_progress:.0%}"
+    doing = f"{status.state} ({status.activity}{along})" if status.activity else status.state
+    if status.stalled and status.progress_time:
+        return f"stalled while {doing}: process {status.pid} last made progress {_ago(status.progress_time)}"
+    return doing
+
+
+def _describe_shares(seconds: Mapping[str, float]) -> str | None:
+    if not (total := sum(seconds.values())):
+        return None
+    return f"{phrases.duration(total)}: " + ", ".join(
+        f"{part / total:.0%} {kind}" for kind, part in seconds.items()
+    )
+
+
+def _ago(moment: float) -> str:
+    return f"{phrases.duration(max(0, time.time() - moment))} ago"

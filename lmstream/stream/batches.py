@@ -53,7 +53,7 @@ class _Window:
 class BatchStream:
     def __init__(self, builder: ShardBuilder, seed: int, held_out: HeldOut) -> None:
         self.counts = Counts()  # of the windows entered so far in the first epoch
-        self._counted_windows = 0
+        self._counted_windows = self._counted_bytes = 0
         self._builder = builder
         self._seed = seed
         self._held_out = held_out
@@ -87,15 +87,19 @@ class BatchStream:
     def blocks_an_epoch(self, position: Position) -> int:
         """Estimated from the windows counted so far, and exact once the first epoch has seen them all."""
         self.batch_at(position, 1)
-        blocks = self.counts.blocks * self._builder.plan.size / self._bytes_before(0, self._counted_windows)
+        blocks = self.counts.blocks * self._builder.plan.size / self._counted_bytes
         return max(1, round(blocks) - sum(map(len, self._held_out.values())))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"counts": self.counts.as_dict(), "counted_windows": self._counted_windows}
+        return {
+            "counts": self.counts.as_dict(),
+            "counted_windows": self._counted_windows,
+            "counted_bytes": self._counted_bytes,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.counts = Counts(**state["counts"])
-        self._counted_windows = state["counted_windows"]
+        self._counted_windows, self._counted_bytes = state["counted_windows"], state["counted_bytes"]
 
     def _windows(self, epoch: int) -> list[list[int]]:
         if epoch not in self._dealt:
@@ -118,8 +122,9 @@ class BatchStream:
             self._window = _Window(
                 (epoch, index), shards, blocks[order], self._bytes_before(epoch, index), size
             )
-            if (epoch, index) == (0, self._counted_windows):
-                self._counted_windows += 1
+            # A rollback may pass over windows, and in a tiny corpus over the whole first epoch.
+            if (epoch == 0 and index >= self._counted_windows) or not self._counted_bytes:
+                self._counted_windows, self._counted_bytes = index + 1, self._counted_bytes + size
                 for shard in shards:
                     self.counts.add(shard.counts)
         return self._window

@@ -11,7 +11,7 @@ from lmstream.corpus.reader import PieceReader
 from lmstream.corpus.texts import BadText, Text
 from lmstream.errors import StopRequested
 from lmstream.formats import SHARD_FORMAT
-from lmstream.stream.cache import ShardCache
+from lmstream.stream.cache import KEY_LENGTH, ShardCache
 from lmstream.stream.shard import Shard
 from lmstream.watch import Watch
 
@@ -77,7 +77,7 @@ class ShardBuilder:
 
     def _key(self, piece: Piece) -> str:
         covered = f"{SHARD_FORMAT} {self.encoder.identity} {self._reader.stamp(piece)}"
-        return hashlib.sha256(covered.encode()).hexdigest()[:40]
+        return hashlib.sha256(covered.encode()).hexdigest()[:KEY_LENGTH]
 
     def _build(self, piece: Piece) -> Shard:
         read = list(self._reader.texts(piece))

@@ -34,7 +34,7 @@ class Counts:
     def reject(self, reason: str, size: int, problem: str | None = None) -> None:
         self.rejected[reason] = self.rejected.get(reason, 0) + 1
         self.rejected_bytes[reason] = self.rejected_bytes.get(reason, 0) + size
-        if problem and len(self.problems) < _PROBLEMS_KEPT:
+        if problem and problem not in self.problems and len(self.problems) < _PROBLEMS_KEPT:
             self.problems.append(problem)
 
     def reject_short(self, size: int, tokens: int) -> None:
@@ -47,7 +47,7 @@ class Counts:
             setattr(
                 self, name, dict(Counter(mine) + Counter(theirs)) if isinstance(mine, dict) else mine + theirs
             )
-        del self.problems[_PROBLEMS_KEPT:]
+        self.problems = list(dict.fromkeys(self.problems))[:_PROBLEMS_KEPT]
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)

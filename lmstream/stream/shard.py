@@ -4,6 +4,8 @@ import io
 import json
 import mmap
 import tarfile
+import tokenize
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,8 +20,8 @@ from lmstream.stream.counts import Counts
 Arrays = Mapping[str, NDArray[Any]]  # each has one row per block; "tokens" is always among them
 Source = tuple[str, int, int]  # a file, and the range of blocks that hold its text
 
-# What reading a missing or cut-off shard raises.
-UNREADABLE = (OSError, ValueError, KeyError, tarfile.TarError)
+# What reading a missing or damaged shard raises.
+UNREADABLE = (OSError, ValueError, KeyError, TypeError, SyntaxError, tokenize.TokenError, tarfile.TarError)
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,13 @@ def pack(key: str, arrays: Arrays, notes: Mapping[str, Any]) -> bytes:
     sample = {f"{name}.npy": array for name, array in arrays.items()}
     stream = io.BytesIO()
     with TarWriter(stream, user="", group="", mtime=0) as writer:
-        writer.write({"__key__": key, "json": {"format": SHARD_FORMAT, **notes}, **sample})
+        writer.write(
+            {
+                "__key__": key,
+                "json": {"format": SHARD_FORMAT, "crc32": _checksum(arrays, notes), **notes},
+                **sample,
+            }
+        )
     return stream.getvalue()
 
 
@@ -61,7 +69,7 @@ def unpack(path: Path) -> tuple[Arrays, dict[str, Any]]:
         members = {member.name.partition(".")[2]: member for member in tar}
         described = members.pop("json")
         notes = json.loads(mapped[described.offset_data : described.offset_data + described.size])
-        if "tokens.npy" not in members or notes["format"] > SHARD_FORMAT:
+        if "tokens.npy" not in members or notes.pop("format") > SHARD_FORMAT:
             raise ValueError(f"not a shard of format {SHARD_FORMAT}")
         arrays = {}
         for name, member in members.items():
@@ -70,7 +78,16 @@ def unpack(path: Path) -> tuple[Arrays, dict[str, Any]]:
             shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
             flat = np.frombuffer(mapped, dtype, int(np.prod(shape)), stream.tell())
             arrays[name.removesuffix(".npy")] = flat.reshape(shape)
+    if notes.pop("crc32") != _checksum(arrays, notes):
+        raise ValueError("it does not match its checksum")
     return arrays, notes
+
+
+def _checksum(arrays: Arrays, notes: Mapping[str, Any]) -> int:
+    checksum = zlib.crc32(json.dumps(notes).encode())
+    for name, array in sorted(arrays.items()):
+        checksum = zlib.crc32(f"{name} {array.dtype.str} {array.shape}".encode() + array.tobytes(), checksum)
+    return checksum
 
 
 def gather(blocks: Sequence[tuple[Shard, int]]) -> Arrays:

@@ -1,10 +1,13 @@
 """When logging, evaluating, sampling and saving are due."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Self
 
+from lmstream.config.schema import Config
 from lmstream.config.values import duration_seconds
+from lmstream.run.records import Record
 
 # An automatic cadence waits this many times as long as the work took: under 4% of the time.
 _PATIENCE = 25
@@ -47,3 +50,22 @@ class Cadences:
     evaluation: Cadence
     sample: Cadence
     checkpoint: Cadence
+
+    @classmethod
+    def resumed(
+        cls,
+        config: Config,
+        step: int,
+        last: Mapping[str, Record],
+        evaluates: bool,
+        clock: Callable[[], float],
+    ) -> Self:
+        """`last` holds the run's latest record of each kind."""
+        evaluated, sampled = last.get("eval", {}), last.get("sample", {})
+        every = config.eval.every if evaluates else "off"
+        return cls(
+            log=Cadence(config.log.every, clock, step),
+            evaluation=Cadence(every, clock, evaluated.get("step"), evaluated.get("seconds", 0)),
+            sample=Cadence(config.sample.every, clock, sampled.get("step")),
+            checkpoint=Cadence(config.checkpoint.every, clock, step),
+        )

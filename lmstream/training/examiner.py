@@ -1,17 +1,20 @@
 """Looks at the model during a run: evaluations and text samples."""
 
 import time
+from functools import partial
 
 from lmstream import phrases
-from lmstream.config.schema import Config, settled
+from lmstream.config.schema import settled
 from lmstream.evaluation.heldout import EvaluationSet
 from lmstream.evaluation.samples import write_samples
-from lmstream.evaluation.score import score
+from lmstream.evaluation.score import Scorer
 from lmstream.run.history import History
+from lmstream.run.journal import Journal
 from lmstream.run.monitor import Monitor
 from lmstream.run.records import Samples, as_record
 from lmstream.run.report import describe_evaluation
 from lmstream.tasks.engine import Engine
+from lmstream.training.shrinker import Shrinker
 
 
 class Examiner:
@@ -19,29 +22,40 @@ class Examiner:
         self,
         engine: Engine,
         evaluation_set: EvaluationSet,
-        config: Config,
+        journal: Journal,
+        shrinker: Shrinker,
         history: History,
         monitor: Monitor,
     ) -> None:
         self._engine = engine
         self._blocks = evaluation_set.arrays
-        self._config = config
+        self._journal = journal
+        self._shrinker = shrinker
         self._history = history
         self._monitor = monitor
-        self._prompts = config.sample.prompts or engine.task.prompts(self._blocks if evaluation_set else None)
+        self._prompts = journal.config.sample.prompts or engine.task.prompts(
+            self._blocks if evaluation_set else None
+        )
+        monitor.update(evaluation=history.last.get("eval"))
 
     def evaluate(self, step: int) -> None:
-        micro_batch = settled(self._config.train.micro_batch)
-        with self._monitor.during("evaluating"):
-            record = as_record(score(self._engine, [self._blocks], 1, micro_batch, step, self._monitor.watch))
+        config = self._journal.config
+        micro_batch = config.eval.micro_batch or min(
+            settled(config.train.micro_batch), config.train.batch_size
+        )
+        remember = partial(self._shrinker.remember, "eval.micro_batch")
+        with self._monitor.during("evaluating", "evaluation"):
+            scorer = Scorer(self._engine, micro_batch, self._monitor.watch, remember)
+            record = as_record(scorer.score([self._blocks], 1, step))
             self._history.add(record)
             self._monitor.update(evaluation=record)
         self._monitor.say(f"step {step:,}: evaluation {describe_evaluation(record)}")
 
     def sample(self, step: int) -> None:
-        tokens, seed = self._config.sample.tokens, self._config.seed
+        config, watch = self._journal.config, self._monitor.watch
         try:
-            texts = write_samples(self._engine, self._prompts, tokens, seed, self._monitor.watch)
+            with self._monitor.spending("samples"):
+                texts = write_samples(self._engine, self._prompts, config.sample.tokens, config.seed, watch)
         except Exception as error:  # `generate` has many ways to fail, and none is worth a run
             self._monitor.warn(
                 f"no text sample at step {step:,}: {phrases.first_line(error)}", topic="sample"

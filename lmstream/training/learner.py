@@ -11,7 +11,9 @@ from lmstream.stream.order import seed_for
 from lmstream.stream.shard import rows
 from lmstream.tasks.engine import Engine
 from lmstream.training import schedule
+from lmstream.training.health import Health, Witness
 from lmstream.training.optimizer import Optimizer
+from lmstream.training.rollbacks import pass_over
 from lmstream.training.schedule import Mileage
 from lmstream.watch import Watch
 
@@ -22,17 +24,17 @@ class StepResult:
     lr: float
     grad_norm: float | None
     loss_scale: float | None
+    skipped: bool
     batch: str
 
 
 class Learner:
-    """Its state changes only at the very end of a step, so a step may be abandoned at any point."""
-
     def __init__(self, engine: Engine, optimizer: Optimizer, journal: Journal, watch: Watch) -> None:
         self.done = Mileage()
         self.position = Position()
         self.last: StepResult | None = None
         self.skipped_steps = 0
+        self.health = Health()
         self._warmed_up = Mileage()
         self._engine = engine
         self._optimizer = optimizer
@@ -48,19 +50,16 @@ class Learner:
     def progress(self) -> float:
         return schedule.progress(self.done, self.settings)
 
-    def step(self, batch: Batch) -> None:
-        settings, loss_scale = self.settings, self._optimizer.loss_scale
-        lr = schedule.learning_rate(self.done, self._warmed_up, settings)
-        loss = self._accumulate(batch, settled(settings.micro_batch))
-        norm = self._optimizer.update(lr, settings.weight_decay, settings.clip_norm)
-        self.last = StepResult(_if_finite(loss), lr, _if_finite(norm), loss_scale, batch.digest)
-        self.skipped_steps += self.last.grad_norm is None
-        self.done, self.position = self.done.after(batch), batch.end
-        if self.done.step <= settled(settings.warmup_steps):
-            self._warmed_up = self.done
+    @property
+    def upcoming(self) -> Position:
+        """Where the next batch starts."""
+        return pass_over(self.position, self._journal.rollbacks)
 
-    def _accumulate(self, batch: Batch, micro_batch: int) -> float:
-        engine, starts = self._engine, range(0, len(batch.blocks), micro_batch)
+    def accumulate(self, batch: Batch) -> float:
+        """The first half of a step: its loss and gradient. It may be abandoned, or done again."""
+        engine, micro_batch = self._engine, settled(self.settings.micro_batch)
+        starts = range(0, len(batch.blocks), micro_batch)
+        engine.checkpoint_activations(self.settings.activation_checkpointing)
         # Dividing by the whole batch's targets makes the gradient the same however the batch is split.
         targets = max(1, int(engine.task.targets(batch.arrays).sum()))
         activity, shares = f"step {self.done.step + 1:,}", []
@@ -74,6 +73,23 @@ class Learner:
                 shares.append(share.detach())
         return float(sum(shares))
 
+    def update(self, batch: Batch, loss: float) -> None:
+        """The second half, which alone changes the weights and the counters."""
+        settings, loss_scale = self.settings, self._optimizer.loss_scale
+        lr = schedule.learning_rate(self.done, self._warmed_up, settings)
+        norm = self._optimizer.update(
+            lr, settings.weight_decay, settings.clip_norm, wanted=math.isfinite(loss)
+        )
+        skipped = not math.isfinite(loss + norm)
+        self.last = StepResult(_if_finite(loss), lr, _if_finite(norm), loss_scale, skipped, batch.digest)
+        self.skipped_steps += skipped
+        self.done, self.position = self.done.after(batch), batch.end
+        self.health = self.health.after(
+            self.done.step, batch.start, len(batch.blocks), self.last.loss, skipped, loss_scale
+        )
+        if self.done.step <= settled(settings.warmup_steps):
+            self._warmed_up = self.done
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "done": self.done._asdict(),
@@ -81,6 +97,7 @@ class Learner:
             "position": self.position._asdict(),
             "last": self.last and asdict(self.last),
             "skipped_steps": self.skipped_steps,
+            "health": asdict(self.health),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -89,6 +106,10 @@ class Learner:
         self.position = Position(**state["position"])
         self.last = StepResult(**state["last"])
         self.skipped_steps = state["skipped_steps"]
+        witness = state["health"].pop("witness")
+        self.health = Health(
+            **state["health"], witness=witness and Witness(Position(*witness[0]), *witness[1:])
+        )
 
 
 def _if_finite(value: float) -> float | None:

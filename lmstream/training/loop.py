@@ -3,27 +3,33 @@
 from lmstream.errors import LmstreamError, StopRequested
 from lmstream.stream.batches import BatchStream
 from lmstream.training.cadence import Cadences
+from lmstream.training.doctor import Doctor
 from lmstream.training.examiner import Examiner
 from lmstream.training.learner import Learner
 from lmstream.training.recorder import Recorder
 from lmstream.training.saver import Saver
+from lmstream.training.shrinker import Shrinker
 
 
 def train(
     learner: Learner,
     batches: BatchStream,
+    shrinker: Shrinker,
+    doctor: Doctor,
     recorder: Recorder,
     examiner: Examiner,
     saver: Saver,
     when: Cadences,
 ) -> None:
-    """Trains to the end. However it leaves, short of a crash, the last whole step is saved."""
+    """Trains to the end. Short of a crash or a divergence, the last whole step is always saved."""
     try:
         while True:
             step, final = learner.done.step, learner.progress == 1
             if when.log.due(step, final):
                 with when.log.doing(step):
                     recorder.log()
+            doctor.examine(final)
+            saver.rotate_once_proven()
             if when.evaluation.due(step, final):
                 with when.evaluation.doing(step):
                     examiner.evaluate(step)
@@ -32,13 +38,15 @@ def train(
                 with when.sample.doing(step):
                     examiner.sample(step)
             if final:
-                return saver.save(step)
-            if when.checkpoint.due(step):
+                return saver.save_at_the_end(step)
+            if when.checkpoint.due(step) or saver.is_wanted(step):
                 with when.checkpoint.doing(step):
                     saver.save(step)
             with recorder.step():
-                learner.step(batches.batch_at(learner.position, learner.settings.batch_size))
+                with recorder.waiting_for_data():
+                    batch = batches.batch_at(learner.upcoming, learner.settings.batch_size)
+                shrinker.step(batch)
     except (StopRequested, LmstreamError):
         recorder.log()
-        saver.save(learner.done.step)
+        saver.save_before_leaving(learner.done.step)
         raise

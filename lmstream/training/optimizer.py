@@ -22,6 +22,10 @@ class Optimizer:
         ]
         self._adamw = torch.optim.AdamW([group for group in groups if group["params"]], fused=True)
         self._scaler = device.loss_scaler()
+        # Made now, not in the first update: memory then runs out only where a step can be done again.
+        for each in self._parameters.values():
+            moments = {kind: torch.zeros_like(each) for kind in ("exp_avg", "exp_avg_sq")}
+            self._adamw.state[each] = {"step": torch.zeros((), device=each.device), **moments}
 
     @property
     def loss_scale(self) -> float | None:
@@ -33,13 +37,13 @@ class Optimizer:
     def backward(self, loss: torch.Tensor) -> None:
         self._scaler.scale(loss).backward()
 
-    def update(self, lr: float, weight_decay: float, clip_norm: float | None) -> float:
-        """Returns the gradient's norm before clipping. If that is not finite, no weight changes."""
+    def update(self, lr: float, weight_decay: float, clip_norm: float | None, wanted: bool) -> float:
+        """Returns the gradient's norm before clipping. Weights change only if it is finite and `wanted`."""
         for group in self._adamw.param_groups:
             group["lr"], group["weight_decay"] = lr, weight_decay if group["decays"] else 0.0
         self._scaler.unscale_(self._adamw)
         norm = nn.utils.clip_grad_norm_(self._parameters.values(), clip_norm or math.inf).item()
-        if math.isfinite(norm):
+        if wanted and math.isfinite(norm):
             self._scaler.step(self._adamw)
         self._scaler.update()
         self.clear()
@@ -49,7 +53,7 @@ class Optimizer:
         moments = {
             f"{name}.{kind}": tensor
             for name, parameter in self._parameters.items()
-            for kind, tensor in self._adamw.state.get(parameter, {}).items()
+            for kind, tensor in self._adamw.state[parameter].items()
         }
         return {"loss_scale": self._scaler.state_dict(), **moments}
 
@@ -59,8 +63,7 @@ class Optimizer:
             self._scaler.load_state_dict(loss_scale)
         for key, tensor in state.items():
             name, _, kind = key.rpartition(".")
-            parameter = self._parameters[name]
-            self._adamw.state[parameter][kind] = tensor.to(parameter.device)
+            self._adamw.state[self._parameters[name]][kind].copy_(tensor)
 
 
 def _is_bias_or_norm(model: nn.Module, name: str) -> bool:

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 
+from lmstream.errors import LmstreamError
 from lmstream.run.history import History
 from lmstream.run.monitor import Monitor
 from lmstream.run.records import Step, as_record
@@ -12,6 +13,8 @@ from lmstream.run.report import describe_step
 from lmstream.stream.advice import describe_counts, warnings_for
 from lmstream.stream.batches import BatchStream
 from lmstream.training.learner import Learner
+
+_LONGEST_LOG_FAILURE = 3600.0  # the records wait in memory meanwhile
 
 
 class Recorder:
@@ -31,8 +34,11 @@ class Recorder:
         learner, started = self._learner, time.monotonic()
         tokens, skipped_steps, first = learner.done.tokens, learner.skipped_steps, self._began is None
         began, progress_then = self._began = self._began or (started, learner.progress)
+        seconds = self._monitor.status.seconds
+        waited = seconds["data"]
         yield
         now = time.monotonic()
+        seconds["training"] += now - started - (seconds["data"] - waited)
         self._tokens += learner.done.tokens - tokens
         self._seconds += now - started
         # By the wall clock, so that evaluations and saves are in the estimate.
@@ -41,8 +47,18 @@ class Recorder:
         self._publish(tokens_per_second=self._tokens / self._seconds, eta_seconds=eta)
         if learner.skipped_steps > skipped_steps:
             self._note_skip()
+            self.log()
         elif first:
             self._monitor.note(describe_step(self._monitor.status))
+        trouble = self._monitor.scribe.trouble
+        if trouble and now - trouble.since > _LONGEST_LOG_FAILURE:
+            raise LmstreamError(
+                f"cannot write {trouble.path}, for an hour now: {trouble.error.strerror}",
+                "check the space and the permissions there, and resume",
+            )
+
+    def waiting_for_data(self) -> AbstractContextManager[None]:
+        return self._monitor.spending("data")
 
     def log(self) -> None:
         learner = self._learner
@@ -62,7 +78,9 @@ class Recorder:
 
     def _publish(self, **pace: float | None) -> None:
         learner, counts = self._learner, self._batches.counts
-        last = {"loss": learner.last.loss, "lr": learner.last.lr} if learner.last else {}
+        last = (
+            {"loss": learner.last.loss, "lr": learner.last.lr} if learner.last else {"loss": None, "lr": None}
+        )
         self._monitor.update(
             **learner.done._asdict(),
             **last,
@@ -85,5 +103,6 @@ class Recorder:
                 f"step {step:,}: skipped, as the gradient overflowed at loss scale {last.loss_scale:g}"
             )
         else:
-            message = f"step {step:,} was skipped: its gradient is not finite; if this lasts, lower train.lr"
-            self._monitor.warn(message, topic="not finite")
+            self._monitor.warn(
+                f"step {step:,} was skipped: its loss or gradient is not finite", topic="not finite"
+            )

@@ -1,0 +1,81 @@
+"""Stays with a run from its first word to its last, and says how it ended."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lmstream import disk, phrases
+from lmstream.config.schema import Config
+from lmstream.errors import LmstreamError, StopRequested
+from lmstream.run.console import open_console
+from lmstream.run.directory import RunDirectory
+from lmstream.run.heartbeat import BY_COMMAND, Heartbeat
+from lmstream.run.monitor import Monitor
+from lmstream.run.report import describe_briefly, resume_command
+from lmstream.run.signals import CTRL_C, Signals
+from lmstream.run.status import Status
+from lmstream.run.systemd import tell_systemd
+
+
+@contextmanager
+def attended(run: RunDirectory, config: Config, status: Status, signals: Signals) -> Iterator[Monitor]:
+    status.restarts += status.pid is not None
+    with open_console() as console:
+        monitor = Monitor(run, status, console, signals, config.notify.command)
+        try:
+            with _explained(), Heartbeat(run, config.train, monitor).beating():
+                monitor.enter("starting", "listing the corpus")
+                tell_systemd("READY=1", f"STATUS={describe_briefly(status)}")
+                yield monitor
+        except StopRequested:
+            # A person who stops a run does not want the scheduler to start it again.
+            code = 0 if signals.stop_reason in (CTRL_C, BY_COMMAND) else config.train.stop_exit_code
+            _end(monitor, "stopped", code, f"go on with: {resume_command(run.path)}")
+        except Exception as error:
+            _fail(monitor, error)
+            raise
+        else:
+            monitor.update(eta_seconds=0.0)
+            _end(monitor, "finished", 0, f"the model is in {run.model}")
+            monitor.alert("finish")
+        finally:
+            tell_systemd(f"STATUS={describe_briefly(status)}")
+            monitor.close()
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if not (error.filename or disk.is_full(error)):
+            raise
+        raise LmstreamError(
+            f"cannot use {error.filename or 'the disk'}: {error.strerror or phrases.first_line(error)}",
+            "check the space and the permissions there, and resume",
+        ) from error
+
+
+def _end(monitor: Monitor, state: str, exit_code: int, what_next: str) -> None:
+    status = monitor.status
+    monitor.stand_by("stall", None)
+    monitor.update(exit_code=exit_code, stalled=False)
+    monitor.enter(state)
+    if status.texts:
+        monitor.say(f"read so far: {status.texts}")
+    for warning in status.warnings:
+        monitor.log(f"warning: {warning}")
+        monitor.console.warn(warning)
+    monitor.say(f"{state} at step {status.step:,}, epoch {status.epoch:.4f}; {what_next}")
+
+
+def _fail(monitor: Monitor, error: Exception) -> None:
+    if isinstance(error, LmstreamError):
+        monitor.log(f"error: {error}")
+        monitor.update(error=str(error), exit_code=error.exit_code)
+    else:
+        monitor.log(traceback.format_exc())
+        monitor.update(error=repr(error), exit_code=LmstreamError.exit_code)
+    monitor.update(stalled=False)
+    monitor.enter("failed")
+    monitor.alert("failure")

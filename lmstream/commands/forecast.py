@@ -1,0 +1,140 @@
+"""What a run will need in memory, disk and time, and what is worrying about that."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from lmstream import disk, phrases
+from lmstream.checkpoint.store import Retention
+from lmstream.config import dotted
+from lmstream.config.schema import Cadence, Config, settled
+from lmstream.config.values import duration_seconds
+from lmstream.model.blueprint import Blueprint
+from lmstream.stream.batches import BatchStream, Position
+from lmstream.stream.cache import ShardCache
+from lmstream.tasks.engine import Engine
+from lmstream.training import schedule, sizing
+from lmstream.training.snapshot import checkpoint_bytes
+from lmstream.watch import Watch
+
+_FORWARD_SHARE = 1 / 3  # of a training pass
+_SAVE_BYTES_A_SECOND = 300e6  # written, checksummed and synced, on an ordinary disk
+_SAVE_OVERHEAD_SECONDS = 0.05
+_TOO_MUCH_TIME = 0.2
+_BESIDE_THE_NEWEST = 3  # the best, the one being written, and the finished model
+
+
+@dataclass(frozen=True)
+class Forecast:
+    steps: int
+    step_seconds: float | None  # None if not one block fits
+    epoch_seconds: float | None
+    evaluation_seconds: float | None
+    save_seconds: float
+    state_bytes: int
+    memory_bytes: int | None  # None where it was not measured
+    device_bytes: int
+    checkpoint_bytes: int
+    run_bytes: int
+    cache_bytes: int
+
+
+def size_up(
+    config: Config,
+    engine: Engine,
+    blueprint: Blueprint,
+    batches: BatchStream,
+    position: Position,
+    evaluation_blocks: int,
+    known_speed: float | None,
+    watch: Watch,
+) -> tuple[Config, Forecast]:
+    """Settles the warm-up and the micro-batch. With a `known_speed`, in tokens a second, nothing is timed."""
+    settings, block_size = config.train, engine.task.block_size
+    blocks, block = batches.blocks_an_epoch(position), batches.batch_at(position, 1).arrays
+    steps = schedule.expected_steps(settings, blocks, block_size)
+    a_block = (
+        sizing.bytes_a_block(engine, block, watch)
+        if settings.micro_batch == "auto" or not known_speed
+        else None
+    )
+    if settings.warmup_steps == "auto":
+        config = dotted.changed(config, {"train.warmup_steps": schedule.automatic_warmup(steps)})
+    if settings.micro_batch == "auto":
+        config = dotted.changed(
+            config, {"train.micro_batch": sizing.fit_micro_batch(engine, a_block, settings.batch_size)}
+        )
+    micro_batch = min(settled(config.train.micro_batch), settings.batch_size)
+    seconds = (
+        block_size / known_speed if known_speed else sizing.seconds_a_block(engine, block, micro_batch, watch)
+    )
+    checkpoint, state = checkpoint_bytes(engine, blueprint), sizing.state_bytes(engine)
+    milestones = Retention(config.checkpoint.keep, config.checkpoint.milestones).milestones_within(steps)
+    blocks_read = min(blocks, (steps + 1) * settings.batch_size)
+    return config, Forecast(
+        steps=steps,
+        step_seconds=seconds and seconds * settings.batch_size,
+        epoch_seconds=seconds and seconds * blocks,
+        evaluation_seconds=seconds and seconds * _FORWARD_SHARE * evaluation_blocks,
+        save_seconds=_SAVE_OVERHEAD_SECONDS + checkpoint / _SAVE_BYTES_A_SECOND,
+        state_bytes=state,
+        memory_bytes=a_block and state + a_block * micro_batch,
+        device_bytes=engine.device.memory(),
+        checkpoint_bytes=checkpoint,
+        run_bytes=checkpoint * (config.checkpoint.keep + milestones + _BESIDE_THE_NEWEST),
+        cache_bytes=blocks_read * sum(array.nbytes for array in block.values()),
+    )
+
+
+def time_share(every: Cadence, work_seconds: float, step_seconds: float) -> float:
+    """The share of the time that a cadence gives to its work; 0 for those that space themselves."""
+    if every in ("auto", "off"):
+        return 0.0
+    steps = every if isinstance(every, int) else math.ceil(duration_seconds(every) / step_seconds)
+    return work_seconds / (work_seconds + steps * step_seconds)
+
+
+def obstacles(config: Config, forecast: Forecast) -> list[str]:
+    """What will end the run, unless it changes."""
+    found = []
+    if forecast.state_bytes > forecast.device_bytes:
+        found.append(
+            f"weights, gradients and optimizer state need {phrases.size(forecast.state_bytes)}, and"
+            f" {config.train.device} has {phrases.size(forecast.device_bytes)}: choose a smaller model.name"
+        )
+    if (free := disk.free_bytes(Path(config.run))) < forecast.checkpoint_bytes:
+        found.append(
+            f"a checkpoint needs {phrases.size(forecast.checkpoint_bytes)}, and {config.run} has"
+            f" {phrases.size(free)} free: make room, or set `run` to another disk"
+        )
+    return found
+
+
+def worries(config: Config, forecast: Forecast, stored_checkpoints: int) -> list[str]:
+    found = []
+    if forecast.memory_bytes and forecast.state_bytes <= forecast.device_bytes < forecast.memory_bytes:
+        found.append(
+            f"a step needs about {phrases.size(forecast.memory_bytes)}, and will be split further to fit"
+        )
+    run, cache = Path(config.run), ShardCache(config.data.cache).folder
+    to_come = forecast.run_bytes - stored_checkpoints * forecast.checkpoint_bytes
+    for path, needed, remedy in [
+        (run, to_come, "lower checkpoint.keep or checkpoint.milestones"),
+        (cache, forecast.cache_bytes, "it is emptied when the disk fills; or set data.cache"),
+    ]:
+        if needed > (free := disk.free_bytes(path)):
+            found.append(
+                f"{path} may grow by {phrases.size(needed)}, and has {phrases.size(free)} free: {remedy}"
+            )
+    for key, every, seconds, doing in [
+        ("eval.every", config.eval.every, forecast.evaluation_seconds, "evaluating"),
+        ("checkpoint.every", config.checkpoint.every, forecast.save_seconds, "saving"),
+    ]:
+        if seconds and forecast.step_seconds:
+            share = time_share(every, seconds, forecast.step_seconds)
+            if share > _TOO_MUCH_TIME:
+                better = math.ceil(20 * seconds / forecast.step_seconds)
+                found.append(
+                    f"{key}={every} spends about {share:.0%} of the time {doing}: {key}={better} spends 5%"
+                )
+    return found

@@ -1,0 +1,71 @@
+"""`stop` and `save`: ask a live run, and wait for its answer."""
+
+import time
+from pathlib import Path
+
+from lmstream.errors import InputError, LmstreamError
+from lmstream.run.console import Console
+from lmstream.run.directory import RunDirectory
+from lmstream.run.lock import is_held
+from lmstream.run.report import describe_checkpoint, resume_command
+from lmstream.run.status import LIVE_STATES, Status, read_status
+
+_POLL_SECONDS = 0.1
+
+
+def stop(run: RunDirectory, console: Console) -> None:
+    status = asked = read_status(run)
+    if status.state not in LIVE_STATES:
+        return console.say(f"{run.path} is not running: it is {status.state}")
+    console.say(f"asking {run.path} to save and stop")
+    _ask(run.stop_request)
+    while (status := _await(run)).pid == asked.pid and (status.state in LIVE_STATES or is_held(run)):
+        pass
+    if status.state in ("failed", "dead"):
+        raise LmstreamError(f"{run.path} did not stop cleanly", status.error or "its process vanished")
+    return console.say(f"stopped at step {status.step:,}; {describe_checkpoint(status)}")
+
+
+def save(run: RunDirectory, console: Console) -> None:
+    status = asked = read_status(run)
+    if status.state not in LIVE_STATES:
+        raise InputError(
+            f"{run.path} is not running: it is {status.state}", f"start it with {resume_command(run.path)}"
+        )
+    console.say(f"asking {run.path} to save when its step ends")
+    _ask(run.save_request)
+    while (
+        status.saves_requested == asked.saves_requested
+        and status.state in LIVE_STATES
+        and status.pid == asked.pid
+    ):
+        status = _await(run)
+    if status.save_error or status.state in ("failed", "dead") or status.pid != asked.pid:
+        raise LmstreamError(
+            f"{run.path} did not save", status.save_error or status.error or "its process vanished"
+        )
+    console.say(
+        f"saved {status.checkpoint}"
+        if status.checkpoint
+        else "there is nothing to save before the first step"
+    )
+
+
+def _ask(request: Path) -> None:
+    try:
+        request.touch()
+    except OSError as error:
+        raise InputError(
+            f"cannot write {request}: {error.strerror}",
+            "send the process SIGTERM to stop, or SIGUSR1 to save",
+        ) from None
+
+
+def _await(run: RunDirectory) -> Status:
+    time.sleep(_POLL_SECONDS)
+    status = read_status(run)
+    if status.stalled:
+        raise LmstreamError(
+            f"{run.path} is stalled, and does not answer", f"end it with: kill -KILL {status.pid}"
+        )
+    return status

@@ -1,0 +1,100 @@
+"""The thread that keeps watch over a live run, whatever the training thread is stuck in."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from lmstream import phrases
+from lmstream.config.schema import TrainSettings
+from lmstream.config.values import duration_seconds
+from lmstream.run.directory import RunDirectory
+from lmstream.run.monitor import Monitor
+from lmstream.run.report import describe_briefly
+from lmstream.run.systemd import tell_systemd
+
+BY_COMMAND = "lmstream stop"
+_BEAT_SECONDS = 0.5
+_REAL_TRANSFER = 1 << 15  # bytes a beat; well above what the status and the bars come to
+_STOP_EXTENSION = "EXTEND_TIMEOUT_USEC=300000000"
+
+
+class Heartbeat:
+    def __init__(self, run: RunDirectory, settings: TrainSettings, monitor: Monitor) -> None:
+        self._run = run
+        self._monitor = monitor
+        self._process = psutil.Process()
+        self._deadline = time.monotonic() + duration_seconds(settings.max_time) if settings.max_time else None
+        self._stall_seconds = duration_seconds(settings.stall_after)
+        self._advanced = time.monotonic()
+        self._signs = (0, self._transferred())
+        self._stopping = False
+        self._ended = threading.Event()
+
+    @contextmanager
+    def beating(self) -> Iterator[None]:
+        for request in (self._run.stop_request, self._run.save_request):
+            request.unlink(missing_ok=True)  # meant for an earlier process
+        self._monitor.update(stall_seconds=self._stall_seconds, progress_time=time.time(), stalled=False)
+        thread = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._ended.set()
+            thread.join()
+            self._run.stop_request.unlink(missing_ok=True)
+
+    def _beat(self) -> None:
+        while not self._ended.wait(_BEAT_SECONDS):
+            with suppress(OSError, MemoryError):  # both pass, and the watch must outlast them
+                self._take_requests()
+                self._look_for_progress()
+                self._monitor.tend_files()
+                tell_systemd(f"STATUS={describe_briefly(self._monitor.status)}")
+
+    def _take_requests(self) -> None:
+        monitor, signals = self._monitor, self._monitor.signals
+        # Files, not signals: they also reach a run on another machine, or in a container.
+        if self._run.stop_request.exists():
+            signals.request_stop(BY_COMMAND)
+        if self._run.save_request.exists():
+            signals.save_wanted = True
+            self._run.save_request.unlink()
+        if self._deadline and time.monotonic() + 2 * monitor.status.save_seconds >= self._deadline:
+            signals.request_stop("train.max_time")
+        if signals.stop_reason and not self._stopping:
+            self._stopping = True
+            tell_systemd("STOPPING=1")
+            monitor.say(f"stopping for {signals.stop_reason}; a second Ctrl-C leaves at once, without saving")
+
+    def _look_for_progress(self) -> None:
+        monitor, now = self._monitor, time.monotonic()
+        (advances, transferred), self._signs = self._signs, (monitor.advances, self._transferred())
+        # Saves and downloads are single library calls; moving bytes is how they show that they are alive.
+        transferring = (
+            monitor.status.state in ("starting", "saving") and self._signs[1] - transferred > _REAL_TRANSFER
+        )
+        if self._signs[0] != advances or transferring:
+            self._advanced = now
+            monitor.update(progress_time=time.time(), stalled=False)
+            monitor.stand_by("stall", None)
+            tell_systemd("WATCHDOG=1", *([_STOP_EXTENSION] if self._stopping else []))
+        elif now - self._advanced > self._stall_seconds and not monitor.status.stalled:
+            monitor.update(stalled=True)
+            monitor.alert("stall")
+            doing = monitor.status.activity or monitor.status.state
+            monitor.stand_by(
+                "stall", f"no progress for {phrases.duration(now - self._advanced)}, in: {doing}"
+            )
+
+    def _transferred(self) -> int:
+        if not psutil.LINUX:
+            return 0
+        try:
+            counters = self._process.io_counters()
+        except (psutil.Error, AttributeError, OSError):  # a kernel may be built without them
+            return 0
+        return counters.read_chars + counters.write_chars + counters.read_bytes

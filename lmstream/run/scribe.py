@@ -1,0 +1,83 @@
+"""Log writes that may fail without costing any training: what fails is kept, and tried again."""
+
+import os
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from lmstream import atomic
+
+
+@dataclass(frozen=True)
+class Trouble:
+    path: Path
+    error: OSError
+    since: float
+
+
+class Scribe:
+    def __init__(self) -> None:
+        self._unwritten: dict[Path, bytearray] = {}
+        self._troubles: dict[Path, Trouble] = {}
+        self._lock = threading.RLock()
+
+    @property
+    def trouble(self) -> Trouble | None:
+        """The oldest failure that still lasts."""
+        return next(iter(self._troubles.copy().values()), None)
+
+    def append(self, path: Path, content: bytes) -> None:
+        with self._lock:
+            self._unwritten.setdefault(path, bytearray()).extend(content)
+            if path not in self._troubles:
+                self._flush(path)
+
+    def replace(self, path: Path, content: str) -> None:
+        """Not kept if it fails: this is for files that are written anew anyway."""
+        try:
+            atomic.write_file(path, content)
+        except OSError as error:
+            self._troubles.setdefault(path, Trouble(path, error, time.monotonic()))
+        else:
+            self._troubles.pop(path, None)
+
+    def forget(self, *paths: Path) -> None:
+        """Drops what is still unwritten, which a rollback has made untrue."""
+        with self._lock:
+            for path in paths:
+                self._unwritten.pop(path, None)
+                self._troubles.pop(path, None)
+
+    def retry(self) -> None:
+        with self._lock:
+            for path in list(self._unwritten):
+                self._flush(path)
+
+    def sync(self, *paths: Path) -> None:
+        self.retry()
+        for path in paths:
+            with suppress(OSError):
+                atomic.sync(path)
+
+    def _flush(self, path: Path) -> None:
+        try:
+            path.parent.mkdir(exist_ok=True)
+            _append_whole(path, self._unwritten[path])
+        except OSError as error:
+            self._troubles.setdefault(path, Trouble(path, error, time.monotonic()))
+        else:
+            del self._unwritten[path]
+            self._troubles.pop(path, None)
+
+
+def _append_whole(path: Path, content: bytearray) -> None:
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("ab") as stream:
+            stream.write(content)
+    except OSError:
+        with suppress(OSError):
+            os.truncate(path, size)  # half a record would spoil the next one too
+        raise

@@ -1,0 +1,72 @@
+"""Tells a diverging run from a healthy one, by its steps' losses alone."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from lmstream.stream.batches import Position
+
+NOT_FINITE = "the loss or gradient keeps being non-finite"
+COLLAPSE = "the fp16 loss scale has collapsed"
+SPIKE = "the loss has jumped and stays high"
+
+# Strain builds with each bad step and eases by 1 with each good one.
+_STRAIN = {NOT_FINITE: 2, SPIKE: 1, COLLAPSE: 20}
+_MOST_STRAIN = 20
+_LOWEST_LOSS_SCALE = 1.0
+# The usual loss follows a fall quickly, and a rise so slowly that a climb still stands out.
+_FALL, _RISE = 0.1, 0.01
+
+
+class Witness(NamedTuple):
+    """The last batch that went well. Scoring it again tells a broken model from harder text."""
+
+    start: Position
+    size: int
+    loss: float
+
+
+def spike_margin(loss: float) -> float:
+    return max(1.0, loss / 4)
+
+
+@dataclass(frozen=True)
+class Health:
+    well_through: int = 0  # the last step whose weights went on to give a normal loss
+    usual_loss: float | None = None
+    witness: Witness | None = None
+    strain: int = 0
+    symptom: str | None = None
+
+    @property
+    def alarm(self) -> str | None:
+        return self.symptom if self.strain >= _MOST_STRAIN else None
+
+    def after(
+        self,
+        step: int,
+        start: Position,
+        size: int,
+        loss: float | None,
+        skipped: bool,
+        loss_scale: float | None,
+    ) -> Self:
+        if loss is None or (skipped and loss_scale is None):
+            return self._strained(NOT_FINITE)
+        if skipped and loss_scale is not None and loss_scale <= _LOWEST_LOSS_SCALE:
+            return self._strained(COLLAPSE)
+        usual = loss if self.usual_loss is None else self.usual_loss
+        if loss > usual + spike_margin(usual):
+            return self._strained(SPIKE)
+        if skipped and self.witness:
+            return self  # an overflow, by which loss scaling finds its scale: neither good nor bad
+        if self.strain and self.witness:
+            return replace(self, strain=self.strain - 1)
+        usual += (loss - usual) * (_FALL if loss < usual else _RISE)
+        return type(self)(step - 1, usual, Witness(start, size, loss))
+
+    def cleared(self, step: int, loss: float | None) -> Self:
+        """The model has proved sound after `step`, so `loss` is what its text is like now."""
+        return type(self)(step, loss or self.usual_loss, self.witness)
+
+    def _strained(self, symptom: str) -> Self:
+        return replace(self, strain=self.strain + _STRAIN[symptom], symptom=symptom)

@@ -1,0 +1,73 @@
+"""Finds the checkpoint to go on from, at a start and after a divergence."""
+
+from pathlib import Path
+
+from lmstream.checkpoint.store import CheckpointStore, read_state
+from lmstream.errors import InputError, UnrecoverableError
+from lmstream.run.journal import Journal
+from lmstream.run.monitor import Monitor
+from lmstream.training import rollbacks
+from lmstream.training.doctor import Diagnosis
+
+
+def choose_checkpoint(store: CheckpointStore, journal: Journal, monitor: Monitor) -> Path | None:
+    """The newest that verifies and that no rollback has made void; later ones are set aside."""
+    steps, status = store.steps(), monitor.status
+    if status.checkpoint and not steps:
+        raise InputError(
+            f"the checkpoints of {status.run} are gone; it was at step {status.step:,}",
+            "restore one from a copy, or start again from the base model in a new `run`",
+        )
+    void = [step for step in steps if _is_void(store, step, journal)]
+    step = store.newest_good(monitor.warn, among=[step for step in steps if step not in void])
+    chosen = None if step is None else store.path(step)
+    # The status first: it is how a later start tells lost checkpoints from none yet.
+    monitor.update(checkpoint=chosen and str(chosen), step=step or 0)
+    monitor.write_status()
+    store.set_aside(void, "rolled-back")
+    store.set_aside([later for later in store.steps() if later > (step or 0)], "damaged")
+    return chosen
+
+
+def roll_back(diagnosis: Diagnosis, store: CheckpointStore, journal: Journal, monitor: Monitor) -> None:
+    """Leaves the run at its last healthy checkpoint. Raises if rolling back has not been helping."""
+    healthy = [step for step in store.steps() if step <= diagnosis.well_through]
+    step = store.newest_good(monitor.warn, among=healthy) or 0
+    gave_up = rollbacks.without_progress(journal.rollbacks, diagnosis.well_through) >= rollbacks.MOST_IN_A_ROW
+    store.forget_set_aside("rolled-back")  # those of the rollback before, or they would fill the disk
+    journal.add(
+        "rollback",
+        step,
+        from_step=diagnosis.step,
+        well_through=diagnosis.well_through,
+        reason=diagnosis.symptom,
+        passed_over=[list(position) for position in diagnosis.offending],
+        gave_up=gave_up,
+    )
+    choose_checkpoint(store, journal, monitor)
+    monitor.update(rollbacks=sum(not entry["gave_up"] for entry in journal.rollbacks))
+    place = f"step {step:,}" if step else "the base model"
+    if gave_up:
+        settings = journal.config.train
+        other = "train.precision=bf16 or fp32" if settings.precision == "fp16" else "train.clip_norm=0.5"
+        raise UnrecoverableError(
+            f"training diverged at step {diagnosis.step:,}: {diagnosis.symptom}",
+            f"{rollbacks.MOST_IN_A_ROW} rollbacks in a row did not help; the run is back at {place}",
+            f"resume with a lower learning rate, such as train.lr={settings.lr / 10:.2g}, or with {other}",
+        )
+    monitor.warn(
+        f"at step {diagnosis.step:,} {diagnosis.symptom}: rolling back to {place}, and passing over"
+        f" the batches of steps {diagnosis.well_through + 1:,} to {diagnosis.step:,}",
+        topic="rollback",
+    )
+    monitor.alert("rollback")
+
+
+def _is_void(store: CheckpointStore, step: int, journal: Journal) -> bool:
+    if not journal.rollbacks:
+        return False
+    try:
+        rollbacks_then = read_state(store.path(step))["rollbacks"]
+    except (InputError, KeyError):  # damaged, so it must not stand in the way of a rollback to the base model
+        rollbacks_then = 0
+    return rollbacks.is_void(step, rollbacks_then, journal.rollbacks)

@@ -1,0 +1,65 @@
+"""When memory runs out: the same work in smaller parts, remembered in the journal."""
+
+import gc
+from typing import Any
+
+from lmstream import phrases
+from lmstream.cluster.device import is_out_of_memory
+from lmstream.config import dotted
+from lmstream.config.schema import settled
+from lmstream.errors import InputError
+from lmstream.run.journal import Journal
+from lmstream.run.monitor import Monitor
+from lmstream.stream.batches import Batch
+from lmstream.tasks.engine import Engine
+from lmstream.training import sizing
+from lmstream.training.learner import Learner
+
+
+class Shrinker:
+    def __init__(self, learner: Learner, engine: Engine, journal: Journal, monitor: Monitor) -> None:
+        self._learner = learner
+        self._engine = engine
+        self._journal = journal
+        self._monitor = monitor
+
+    def step(self, batch: Batch) -> None:
+        """Takes the step, in as many parts as it needs."""
+        while True:
+            try:
+                loss = self._learner.accumulate(batch)
+                break
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+            # Only out here is the error gone, and with it the tensors of the failed pass.
+            self._engine.model.zero_grad()
+            gc.collect()
+            self._engine.device.release()
+            self._shrink(batch)
+        self._learner.update(batch, loss)
+
+    def remember(self, key: str, value: Any) -> None:
+        step = self._learner.done.step
+        self._journal.add("out of memory", step, settings={key: value})
+        self._monitor.warn(
+            f"out of memory after step {step:,}: going on with {key}={dotted.shown(value)}", topic=key
+        )
+
+    def _shrink(self, batch: Batch) -> None:
+        settings, engine = self._learner.settings, self._engine
+        micro_batch = min(settled(settings.micro_batch), len(batch.blocks))
+        if micro_batch > 1:
+            return self.remember("train.micro_batch", micro_batch // 2)
+        if not settings.activation_checkpointing and engine.can_checkpoint_activations:
+            return self.remember("train.activation_checkpointing", True)
+        length = sizing.longest_fitting(engine, batch.arrays, self._monitor.watch)
+        state = phrases.size(sizing.state_bytes(engine))
+        raise InputError(
+            f"out of memory on {engine.device.where}, even for a block of {engine.task.block_size:,} tokens",
+            f"the weights, gradients and optimizer state alone take {state}",
+            f"a new run with data.block_size={length} would fit"
+            if length
+            else "only a smaller model would fit",
+            "or resume with more memory",
+        )
