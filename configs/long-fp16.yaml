@@ -15,6 +15,7 @@ train:
 checkpoint:
   every: 30m
   keep: 3
+  milestones: 50_000
 sample:
   every: 1h
 log:

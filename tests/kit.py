@@ -1,6 +1,8 @@
 """What the tests share: a folder with a corpus and a tiny model, and ways to run lmstream in it."""
 
 import json
+import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -8,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import lmstream
 from lmstream.cli.app import main
@@ -19,6 +21,10 @@ from lmstream.stream.cache import ShardCache
 from tools import tiny
 
 LMSTREAM = [sys.executable, "-m", "lmstream"]
+STEADY = ["train.schedule=constant", "train.warmup_steps=0"]  # the length then changes no step
+NOTIFY = "notify.command=cat >> alerts.jsonl"
+OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
+ENDLESS = "train.steps=1000000"
 
 
 @dataclass
@@ -76,16 +82,21 @@ class Bench:
         """The command line, in this process: an uncaught error fails the test with its traceback."""
         self._capsys.readouterr()
         self._monkeypatch.setattr(sys, "argv", ["lmstream", *map(str, arguments)])
+        numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+        handlers = {number: signal.getsignal(number) for number in numbers}
         try:
             main()
         except SystemExit as leaving:
             return Outcome(leaving.code, *self._capsys.readouterr())
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
         raise AssertionError("main() always exits")
 
-    def spawn(self, *arguments, **options):
+    def spawn(self, *arguments, prefix=(), **options):
         with (self.folder / "output.txt").open("ab") as output:
             options = {"stdout": output, "stderr": output} | options
-            self.processes.append(subprocess.Popen([*LMSTREAM, *map(str, arguments)], **options))
+            self.processes.append(subprocess.Popen([*prefix, *LMSTREAM, *map(str, arguments)], **options))
         return self.processes[-1]
 
     def output(self):
@@ -122,9 +133,30 @@ def stored_status(run):
     return json.loads(path.read_text()) if path.exists() else {}
 
 
+def journal(run):
+    return [json.loads(line) for line in (run / "journal.jsonl").read_text().splitlines()]
+
+
 def same_weights(one, other):
     first, second = (load_file(folder / "model.safetensors") for folder in (one, other))
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def alerts(folder):
+    """What NOTIFY has been told."""
+    path = folder / "alerts.jsonl"
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def edit_weights(folder, edit):
+    weights = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    edit(weights)
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+def can_run(*command):
+    return bool(shutil.which(command[0])) and subprocess.run(command, capture_output=True).returncode == 0
 
 
 def unwatched(activity, fraction):

@@ -3,27 +3,35 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmstream import InputError
-from lmstream.checkpoint.store import CheckpointStore, best_step, checkpoints_to_keep
+from lmstream.checkpoint.store import CheckpointStore, Retention, best_step, checkpoints_to_keep
 
 
 def save(store, *steps):
     for step in steps:
         with store.writing(step) as folder:
             (folder / "weights").write_bytes(b"0123456789")
+            (folder / "state.json").write_text("{}")
 
 
 @given(st.sets(st.integers(1, 10**9), min_size=1), st.integers(1, 5), st.data())
-def test_the_newest_and_the_best_are_kept(steps, keep, data):
-    losses = data.draw(st.dictionaries(st.sampled_from(sorted(steps)), st.floats(0, 9)))
-    kept = checkpoints_to_keep(list(steps), best_step(list(steps), losses), keep)
-    assert set(sorted(steps)[-keep:]) <= kept <= steps
-    assert len(kept) <= keep + bool(losses)
+def test_the_newest_the_best_the_milestones_and_the_last_healthy_are_kept(steps, keep, data):
+    some = st.sampled_from(sorted(steps))
+    losses, milestones = (
+        data.draw(st.dictionaries(some, st.floats(0, 9))),
+        data.draw(st.lists(some, max_size=3)),
+    )
+    healthy = data.draw(some)
+    kept = checkpoints_to_keep(
+        list(steps), best_step(list(steps), losses), healthy, Retention(keep, milestones)
+    )
+    assert {*sorted(steps)[-keep:], *milestones, healthy} <= kept <= steps
+    assert len(kept - {*milestones, healthy}) <= keep + bool(losses)
     assert not losses or min(losses.values()) in [losses.get(step) for step in kept]
 
 
 def test_rotation_goes_by_step_number(tmp_path):
     save(store := CheckpointStore(tmp_path), 100_000_000, 99_999_999, 5, 7)
-    store.rotate(1, {5: 1.0, 7: 2.0})
+    store.rotate(Retention(1), {5: 1.0, 7: 2.0}, well_through=10**9)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["step-00000005", "step-100000000"]
 
 

@@ -33,3 +33,9 @@ def test_a_deterministic_cuda_run_learns_and_resumes_exactly(bench, precision):
     bench.train(*recipe, "train.steps=9")
     assert same_weights(bench.train(*recipe, "train.steps=20") / "model", whole / "model")
     assert column(whole, "loss", "eval")[-1] < column(whole, "loss", "eval")[0]
+
+
+def test_a_gpu_that_torch_cannot_use_is_not_passed_over_in_silence(bench, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    bench.cli("train", *bench.settings("train.device=auto")).refused("driver", "train.device=cpu")

@@ -9,7 +9,16 @@ import subprocess
 import pytest
 
 import lmstream
-from tests.kit import checkpoint_steps, column, last_step, records, same_weights, stored_status
+from tests.kit import (
+    ENDLESS,
+    STEADY,
+    checkpoint_steps,
+    column,
+    last_step,
+    records,
+    same_weights,
+    stored_status,
+)
 from tools import tiny
 
 
@@ -30,6 +39,7 @@ def test_six_kills_over_three_epochs_change_nothing(bench, precision):
         process.kill()
         assert process.wait() == -signal.SIGKILL
         assert lmstream.status(run)["state"] == "dead"
+        assert lmstream.status(run)["restarts"] == kill - 1
     assert bench.spawn("resume", run, cwd="/").wait() == 0, bench.output()
 
     assert same_weights(run / "model", whole / "model")
@@ -45,10 +55,10 @@ def test_six_kills_over_three_epochs_change_nothing(bench, precision):
     assert not list(run.rglob("*.partial"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_saves_the_last_whole_step_and_exits_zero(bench, number):
-    recipe = ["train.schedule=constant", "train.warmup_steps=0"]
-    process = bench.spawn("train", *bench.settings(*recipe, "train.steps=1000000", "log.every=7"))
+    recipe = STEADY
+    process = bench.spawn("train", *bench.settings(*recipe, ENDLESS, "log.every=7"))
     bench.wait_for(lambda: last_step(bench.run) >= 7, process)
     process.send_signal(number)
     assert process.wait() == 0, bench.output()
@@ -92,7 +102,7 @@ def test_a_run_that_is_stopped_or_killed_while_starting_resumes(bench):
 
 
 def test_a_second_copy_exits_four_and_the_lock_dies_with_its_holder(bench):
-    process = bench.spawn("train", *bench.settings("train.steps=1000000"))
+    process = bench.spawn("train", *bench.settings(ENDLESS))
     bench.wait_for(lambda: last_step(bench.run) >= 1, process)
     config = (bench.run / "config.yaml").read_text()
     for arguments in (["resume", "train.lr=1"], ["train", *bench.settings("train.lr=1")]):
@@ -106,7 +116,7 @@ def test_a_second_copy_exits_four_and_the_lock_dies_with_its_holder(bench):
 
 
 def test_ctrl_c_on_a_pipeline_still_saves_though_the_reader_is_gone(bench):
-    process = bench.spawn("train", *bench.settings("train.steps=1000000"), stdout=subprocess.PIPE)
+    process = bench.spawn("train", *bench.settings(ENDLESS), stdout=subprocess.PIPE)
     bench.wait_for(lambda: last_step(bench.run) >= 2, process)
     process.stdout.close()
     os.kill(process.pid, signal.SIGINT)

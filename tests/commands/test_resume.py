@@ -8,14 +8,8 @@ import pytest
 import yaml
 
 import lmstream
-from tests.kit import checkpoint_steps, column, same_weights, stored_status
+from tests.kit import STEADY, checkpoint_steps, column, journal, same_weights, stored_status
 from tools import tiny
-
-STEADY = ["train.schedule=constant", "train.warmup_steps=0"]
-
-
-def journal(run):
-    return [json.loads(line) for line in (run / "journal.jsonl").read_text().splitlines()]
 
 
 def test_a_finished_run_says_so_and_changes_nothing(bench):
@@ -67,6 +61,7 @@ def test_an_edit_to_config_yaml_is_applied(bench):
         "train.epochs=2",
         "data.eval=corpus",
         "run=x",
+        "train.device=cuda:63",
     ],
 )
 def test_a_change_that_cannot_be_made_is_refused_by_name(bench, change):
@@ -74,6 +69,7 @@ def test_a_change_that_cannot_be_made_is_refused_by_name(bench, change):
     bench.cli("resume", change).refused(change.partition("=")[0])
     assert stored_status(run)["state"] == "finished"
     assert len(journal(run)) == 1
+    assert "already finished" in bench.cli("resume").out
 
 
 def test_the_same_command_with_another_corpus_is_not_already_finished(bench):
@@ -158,6 +154,49 @@ def test_a_later_format_is_refused_and_left_whole(bench):
     assert checkpoint_steps(bench.run) == [1]
 
 
-def test_a_cut_off_gzip_is_named(bench):
+def test_a_cut_off_gzip_is_named_and_never_ends_a_run_that_has_other_text(bench):
     bench.write("corpus/b.txt.gz", gzip.compress(tiny.prose(3000).encode())[:-100])
-    bench.cli("train", *bench.settings()).refused("b.txt.gz", "gzip -t")
+    bench.cli("train", *bench.settings("data.train=corpus/b.txt.gz")).refused("b.txt.gz", "gzip -t")
+    assert "b.txt.gz is not a whole gzip file" in str(stored_status(bench.train("train.steps=1"))["warnings"])
+
+
+@pytest.mark.parametrize("corpus", ["exp", "exp/*.txt", "exp/**/*"])
+def test_a_corpus_inside_its_run_resumes(bench, corpus):
+    bench.corpus.rename("exp")
+    bench.train("run=exp", f"data.train={corpus}", "train.steps=1")
+    assert lmstream.resume("exp", ["train.steps=2"])["texts"].startswith("1 text kept, 0 rejected")
+
+
+def test_other_text_of_the_same_size_in_the_same_place_is_not_already_finished(bench):
+    bench.train("train.steps=1")
+    bench.write("corpus/a.txt", tiny.prose(3000)[::-1])
+    bench.cli("resume").refused("other content")
+
+
+def test_overrides_outlive_a_kill_during_the_start(bench):
+    run = bench.train(*STEADY, "train.steps=1")
+    process = bench.spawn("resume", "train.steps=2", "train.lr=5e-4")
+    bench.wait_for(lambda: stored_status(run)["pid"] == process.pid, process)
+    process.kill()
+    process.wait()
+    lmstream.resume(run)
+    assert column(run, "lr") == [1e-3, 5e-4]
+
+
+def test_from_an_older_checkpoint_a_setting_that_is_named_again_takes_effect_at_once(bench):
+    run = bench.train(*STEADY, "train.steps=2", "checkpoint.every=1")
+    lmstream.resume(run, ["train.steps=3", "train.lr=5e-4", "train.precision=bf16"])
+    for step in (2, 3):
+        shutil.rmtree(run / f"checkpoints/step-{step:08d}")
+    assert "after step 1, train.precision changes" in bench.cli("resume", "train.lr=5e-4").out
+    assert column(run, "lr") == [1e-3, 5e-4, 5e-4]
+
+
+def test_a_length_that_adds_no_step_is_pointed_out(bench):
+    bench.train("train.steps=2")
+    assert "length already: train.steps=2 or" in bench.cli("resume", "train.tokens=1e6").err
+
+
+def test_warnings_about_the_evaluation_text_outlive_a_resume(bench):
+    run = bench.train("train.steps=1", "data.eval=corpus")
+    assert "data.eval shares files" in str(lmstream.resume(run, ["train.steps=2"])["warnings"])

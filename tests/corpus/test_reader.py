@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmstream import InputError
 from lmstream.corpus.files import CorpusFile, list_corpus
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import PieceReader
@@ -116,8 +115,11 @@ def test_gzip_members_and_padding_are_one_file():
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda data: data[:-9], lambda data: data[:-8] + bytes(8), lambda _: b"plain"]
+    "damage", [lambda data: data[:-9], lambda data: data[:-8] + bytes(8), lambda data: b"plain" + data]
 )
 def test_a_damaged_gzip_is_never_taken_for_a_clean_end(damage):
-    with pytest.raises(InputError, match=r"a\.txt\.gz is not a whole gzip file"):
-        read("a.txt.gz", damage(gzip.compress(tiny.prose(500).encode())), 300)
+    content = damage(gzip.compress(tiny.prose(60_000).encode()))
+    texts = read("a.txt.gz", content, 3000)
+    assert "a.txt.gz is not a whole gzip file" in texts[-1].problem
+    assert not any(text.ends for text in texts if isinstance(text, Text))
+    assert read("a.txt.gz", content, 3000, shuffle=True) == texts

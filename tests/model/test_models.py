@@ -3,9 +3,9 @@ import json
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
-from tests.kit import column, same_weights
+from tests.kit import column, edit_weights, same_weights
 from tools import tiny
 
 FAMILIES = {
@@ -78,20 +78,15 @@ def test_a_larger_embedding_table_is_left_alone(bench):
     assert "===== step 1 =====" in (run / "sample.txt").read_text()
 
 
-def drop_a_weight(folder):
-    weights = load_file(folder / "model.safetensors")
-    save_file(
-        {name: each.clone() for name, each in weights.items() if "ln_f.weight" not in name},
-        folder / "model.safetensors",
-    )
-
-
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
         (lambda folder: tiny.write_model(folder, vocab_size=399), ["400 ids", "399 embeddings"]),
         (lambda folder: tiny.write_model(folder, "bert"), ["not a causal model"]),
-        (drop_a_weight, ["ln_f.weight"]),
+        (
+            lambda folder: edit_weights(folder, lambda weights: weights.pop("transformer.ln_f.weight")),
+            ["ln_f.weight"],
+        ),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), ["cannot load the weights"]),
         (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], ["cannot load the tokenizer"]),
         (lambda folder: (folder / "config.json").unlink(), ["no config.json"]),
@@ -100,3 +95,15 @@ def drop_a_weight(folder):
 def test_a_model_that_cannot_learn_is_refused_before_the_first_step(bench, spoil, words):
     spoil(base := tiny.write_model(bench.folder / "base"))
     bench.cli("train", *bench.settings(f"model.name={base}")).refused(str(base), *words)
+
+
+def test_robertas_514_positions_mean_512(bench):
+    base = tiny.write_model(bench.folder / "base", "roberta", max_position_embeddings=514, is_decoder=True)
+    bench.cli("train", *bench.settings(f"model.name={base}", "data.block_size=513")).refused("at most 512")
+    run = bench.train(f"model.name={base}", "data.block_size=null", "train.steps=1", "train.batch_size=1")
+    assert column(run, "tokens") == [512]
+
+
+def test_weights_are_as_readable_as_the_files_beside_them(bench):
+    folder = bench.train("train.steps=1") / "model"
+    assert (folder / "model.safetensors").stat().st_mode == (bench.corpus / "a.txt").stat().st_mode

@@ -14,6 +14,7 @@ import pytest
 from lmstream.run.directory import RunDirectory
 from lmstream.run.history import History
 from lmstream.run.records import Evaluation, Samples, Step, as_record
+from lmstream.run.scribe import Scribe
 from tests.kit import column
 
 HOSTILE = "# ![x](http://127.0.0.1/x.png) <script>\n\n[link](y)\x1b[2J"
@@ -22,7 +23,7 @@ HOSTILE = "# ![x](http://127.0.0.1/x.png) <script>\n\n[link](y)\x1b[2J"
 def record(history, steps, evaluations, samples, loss):
     for step in steps:
         history.add(
-            as_record(Step(step, loss, 1e-3, step / 100, step, 5.0, time.time(), "", 1.0, None, 0, []))
+            as_record(Step(step, loss, 1e-3, step / 100, step, 5.0, time.time(), "", 1.0, None, False, 0, []))
         )
         if step in evaluations:
             history.add(as_record(Evaluation(step, loss, loss, loss, 2.0, 1.0, 4, 0.1, time.time())))
@@ -63,12 +64,14 @@ def tensorboard(folder, fast):
 @pytest.mark.parametrize("fast", ["true", "false"])
 def test_killed_at_150_and_resumed_from_100_everything_shows_each_step_once(tmp_path, fast):
     run = RunDirectory.at(tmp_path)
-    record(History(run, 0), range(10, 151, 10), evaluations=[20, 70, 130], samples=[50, 140], loss=1.0)
+    record(
+        History(run, 0, Scribe()), range(10, 151, 10), evaluations=[20, 70, 130], samples=[50, 140], loss=1.0
+    )
     with run.metrics.open("a") as stream:
         stream.write('{"kind": "train", "st')
     with tensorboard(run.tensorboard, fast) as eventually:
         eventually("scalars/scalars?tag=train/loss", lambda points: len(points) == 15)
-        record(History(run, 100), range(110, 171, 10), evaluations=[160], samples=[170], loss=2.0)
+        record(History(run, 100, Scribe()), range(110, 171, 10), evaluations=[160], samples=[170], loss=2.0)
         assert column(tmp_path, "step") == list(range(10, 171, 10))
         assert column(tmp_path, "step", "eval") == [20, 70, 160]
         for kind in ("train", "eval"):

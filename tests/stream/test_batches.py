@@ -99,7 +99,9 @@ def test_deleting_or_damaging_the_cache_changes_nothing(builder, warm_cache, tmp
             shutil.rmtree(tmp_path / "cache", ignore_errors=True)
     shutil.copytree(warm_cache, tmp_path / "cut")
     for number, path in enumerate((tmp_path / "cut").rglob("*.tar")):
-        path.write_bytes(path.read_bytes()[: number * 97 % 3000])
+        data, place = bytearray(path.read_bytes()), number * 97 % 3000
+        data[place] ^= 0x10
+        path.write_bytes(data if number % 2 else data[:place])
     with builder(tmp_path / "cut") as shards:
         assert blocks_of(epoch_of(BatchStream(shards, 0, {}), 64)) == blocks_of(expected)
 

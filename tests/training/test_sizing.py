@@ -5,7 +5,7 @@ import numpy as np
 from lmstream.cluster.device import Device
 from lmstream.tasks.causal import Causal
 from lmstream.tasks.engine import Engine
-from lmstream.training.sizing import fit_micro_batch
+from lmstream.training.sizing import bytes_a_block, fit_micro_batch
 from tests.kit import unwatched
 
 
@@ -17,6 +17,8 @@ def test_less_memory_gives_a_smaller_micro_batch(blueprint):
                 return memory
 
         engine = Engine.load(blueprint, Causal(blueprint, 128, "reject"), Small.choose("cpu", "fp32"))
-        return fit_micro_batch(engine, {"tokens": np.ones((1, 128), "uint16")}, 16, unwatched)
+        return fit_micro_batch(
+            engine, bytes_a_block(engine, {"tokens": np.ones((1, 128), "uint16")}, unwatched), 16
+        )
 
     assert 1 == fitted(10**6) < fitted(3 * 10**7) < fitted(10**9) == 16

@@ -1,0 +1,188 @@
+import gzip
+import random
+import shutil
+import string
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+import lmstream
+from lmstream.corpus.plan import Plan
+from lmstream.stream.batches import Position
+from lmstream.training import rollbacks
+from lmstream.training.health import NOT_FINITE, SPIKE, Health
+from tests.kit import (
+    NOTIFY,
+    STEADY,
+    alerts,
+    checkpoint_steps,
+    column,
+    edit_weights,
+    journal,
+    records,
+    same_weights,
+    stored_status,
+)
+from tools import tiny
+
+
+def rollbacks_of(run):
+    return [entry for entry in journal(run) if entry["kind"] == "rollback"]
+
+
+@pytest.fixture
+def poisoned(bench, blueprint):
+    """A model with finite weights, whose loss is NaN for any block with a tilde."""
+    [tilde] = blueprint.tokenizer.encode_prompt("~")
+    base = tiny.write_model(bench.folder / "base", tie_word_embeddings=False)
+    edit_weights(base, lambda weights: weights["transformer.wte.weight"][tilde, ::2].fill_(3e38))
+    bench.write("valid.txt", tiny.prose(300, 9))
+    return [f"model.name={base}", "data.eval=valid.txt", "sample.every=off", *STEADY]
+
+
+@pytest.fixture
+def in_order(bench, monkeypatch):
+    """Writes a corpus that trains in the order written, as a large gzip file does."""
+    monkeypatch.setattr(Plan.__init__, "__defaults__", (1500, 1))
+    (bench.corpus / "a.txt").unlink()
+    return lambda *texts: bench.write("corpus/a.txt.gz", gzip.compress("".join(texts).encode()))
+
+
+@pytest.mark.parametrize(("lr", "symptom"), [("1e30", "non-finite"), ("30", "jumped")])
+def test_a_rate_that_diverges_exits_three_with_the_good_checkpoints_whole(bench, lr, symptom):
+    run = bench.train(*STEADY, "train.steps=10", "checkpoint.every=2", "checkpoint.keep=1", NOTIFY)
+    shutil.copytree(run / "checkpoints/step-00000010", "healthy")
+    failed = bench.cli("resume", "train.steps=60", f"train.lr={lr}")
+    assert (failed.code, symptom in failed.err, "train.lr=" in failed.err) == (3, True, True)
+    assert [entry["gave_up"] for entry in rollbacks_of(run)] == [False, False, False, True]
+    assert [alert["event"] for alert in alerts(bench.folder)] == ["finish", *["rollback"] * 3, "failure"]
+    assert (stored_status(run)["state"], stored_status(run)["rollbacks"]) == ("failed", 3)
+    assert checkpoint_steps(run) == [10]
+    assert same_weights(run / "checkpoints/step-00000010", bench.folder / "healthy")
+    for path in run.rglob("model.safetensors"):
+        assert all(each.isfinite().all() for each in load_file(path).values())
+
+    lmstream.resume(run, ["train.steps=30", "train.lr=1e-3"])
+    whole = bench.train(*STEADY, "train.steps=30", "run=runs/whole")
+    assert column(run, "batch") == column(whole, "batch")
+    assert same_weights(run / "model", whole / "model")
+
+
+@pytest.mark.parametrize("length", ["train.steps=1", "train.steps=5", "train.epochs=1"])
+def test_a_run_too_short_for_the_alarm_still_does_not_finish_broken(bench, length):
+    assert bench.cli("train", *bench.settings(*STEADY, length, "train.lr=1e30")).code == 3
+    assert not (bench.run / "model").exists()
+
+
+def test_weights_that_are_not_finite_are_never_saved(bench):
+    failed = bench.cli("train", *bench.settings(*STEADY, "train.lr=1e39", "checkpoint.every=1"))
+    assert (failed.code, "weights are not finite" in failed.err) == (3, True)
+    assert not list(bench.run.rglob("*.safetensors"))
+
+
+def test_a_nan_step_is_shown_and_counted_and_changes_no_weight_or_moment(bench, poisoned):
+    bench.write("corpus/a.txt", tiny.prose(1500) + "~" + tiny.prose(1500, 1))
+    run = bench.train(
+        *poisoned, "train.epochs=2", "log.every=1000", "checkpoint.every=1", "checkpoint.keep=99"
+    )
+    skipped = [record for record in records(run) if record["skipped"]]
+    assert [record["loss"] for record in skipped] == [None, None]
+    assert (stored_status(run)["skipped_steps"], rollbacks_of(run)) == (2, [])
+    step = skipped[1]["step"]
+    assert f"step {step} was skipped" in bench.cli("status").out
+    for name in ("model.safetensors", "optimizer-00001.safetensors"):
+        before, after = (run / f"checkpoints/step-{each:08d}" / name for each in (step - 1, step))
+        assert before.read_bytes() == after.read_bytes()
+
+
+def test_a_stretch_of_bad_batches_is_passed_over_and_a_restart_obeys_the_journal(bench, poisoned, in_order):
+    in_order(
+        tiny.prose(6000), tiny.prose(1500, 1).replace("\n", "~\n").replace(" a", " ~"), tiny.prose(6000, 2)
+    )
+    run = bench.train(*poisoned, "checkpoint.every=4", "checkpoint.keep=99")
+    [first, *_] = rollbacks_of(run)
+    assert stored_status(run)["state"] == "finished"
+    assert first["step"] == first["well_through"] // 4 * 4
+    assert column(run, "step") == list(range(1, len(records(run)) + 1))
+    assert list((run / "checkpoints").glob("rolled-back-*"))
+    digests, after = column(run, "batch"), first["well_through"] + 1
+    assert bench.cli("peek", "--step", after, "--json").json["batch"] == digests[after - 1]
+
+    # As if killed just after the journal was written: void checkpoints are still in their places.
+    (run / "model").rename("first")
+    last = rollbacks_of(run)[-1]
+    for step in checkpoint_steps(run):
+        if step > last["step"]:
+            shutil.rmtree(run / f"checkpoints/step-{step:08d}")
+    for folder in (run / "checkpoints").glob("rolled-back-*"):
+        folder.rename(folder.with_name(folder.name[-13:]))
+    lmstream.resume(run)
+    assert column(run, "batch") == digests
+    assert same_weights(run / "model", bench.folder / "first")
+
+
+def test_harder_text_is_not_taken_for_a_spike(bench, in_order):
+    chance = random.Random(0)
+    easy = " ".join(chance.choices(["ab", "cd", "ef"], k=20_000))
+    in_order(easy, "".join(chance.choices(string.ascii_uppercase + string.digits + " ", k=14_000)))
+    run = bench.train(*STEADY, "eval.blocks=0", "train.lr=3e-4", "train.epochs=1")
+    losses = column(run, "loss")
+    assert health_after(losses).alarm == SPIKE, "by the losses alone, this is a spike"
+    assert (stored_status(run)["state"], rollbacks_of(run)) == ("finished", [])
+
+
+def test_a_loss_scale_that_sinks_under_a_normal_loss_is_a_divergence(bench):
+    def shrink(weights):
+        for name, each in weights.items():
+            each.mul_(0 if "c_proj" in name else 1e-9 if ".wte." in name or ".wpe." in name else 1)
+
+    base = tiny.write_model(bench.folder / "base", tie_word_embeddings=False, layer_norm_epsilon=1e-30)
+    edit_weights(base, shrink)
+    recipe = [f"model.name={base}", "train.precision=fp16", "train.steps=50", "train.batch_size=2"]
+    failed = bench.cli("train", *bench.settings(*recipe))
+    assert (failed.code, "loss scale has collapsed" in failed.err, "train.precision=bf16" in failed.err) == (
+        3,
+        True,
+        True,
+    )
+    assert all(5 < loss < 7 for loss in column(bench.run, "loss"))
+
+
+def health_after(losses):
+    health = Health()
+    for step, loss in enumerate(losses, 1):
+        health = health.after(step, Position(0, 0, step), 1, loss, loss is None, None)
+        if health.alarm:
+            break
+    return health
+
+
+@given(st.lists(st.floats(2.5, 3.5), min_size=1, max_size=200), st.integers(0, 9))
+def test_noise_and_a_short_upset_raise_no_alarm(losses, upset):
+    health = health_after([*losses, *[None] * upset, *[3.0] * 30])
+    assert (health.alarm, health.well_through) == (None, len(losses) + upset + 29)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "symptom"),
+    [([None] * 10, NOT_FINITE), ([None, 3.0] * 30, NOT_FINITE), ([9.0] * 20, SPIKE)],
+)
+def test_lasting_trouble_is_traced_to_the_update_before_it(trouble, symptom):
+    health = health_after([3.0] * 50 + trouble)
+    assert (health.alarm, health.well_through, health.witness.start.offset) == (symptom, 49, 50)
+
+
+def test_a_slow_climb_is_a_spike_too():
+    assert health_after([3.0] * 50 + torch.linspace(3, 8, 200).tolist()).alarm == SPIKE
+
+
+def test_rollbacks_count_as_futile_only_without_progress_between_them():
+    def entry(from_step):
+        return {"gave_up": False, "from_step": from_step, "well_through": from_step - 20}
+
+    assert rollbacks.without_progress([entry(100), entry(110), entry(150)], 160) == 3
+    assert rollbacks.without_progress([entry(100), entry(5000), entry(5010)], 5000) == 2
+    assert rollbacks.without_progress([entry(100), entry(110), entry(150)], 9000) == 0
