@@ -2,20 +2,23 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
-def write_file(path: Path, content: bytes | str) -> None:
+def write_file(path: Path, content: bytes | str, durable: bool = True) -> None:
+    """Without `durable`, a power cut may leave it damaged: that is for files that can be made again."""
     aside = _aside(path)
     try:
         aside.write_bytes(content.encode() if isinstance(content, str) else content)
-        sync(aside)
+        if durable:
+            sync(aside)
         aside.replace(path)
     finally:
         aside.unlink(missing_ok=True)
-    sync(path.parent)
+    if durable:
+        sync(path.parent)
 
 
 def update_file(path: Path, content: str) -> None:
@@ -25,7 +28,7 @@ def update_file(path: Path, content: str) -> None:
 
 
 @contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
+def new_folder(path: Path, on_synced: Callable[[], None] = lambda: None) -> Iterator[Path]:
     """Yields a folder to fill, which then takes the place of `path`."""
     aside = _aside(path)
     aside.mkdir(parents=True)
@@ -36,6 +39,7 @@ def new_folder(path: Path) -> Iterator[Path]:
                 with suppress(OSError):
                     written.chmod(aside.stat().st_mode & 0o666)
             sync(written)
+            on_synced()
         old = path.rename(_aside(path)) if path.exists() else None
         aside.rename(path)
         sync(path.parent)

@@ -1,5 +1,6 @@
 """A run's checkpoints as folders: list, seal, verify, rotate. Needs no torch."""
 
+import errno
 import hashlib
 import json
 import re
@@ -60,17 +61,20 @@ def read_state(folder: Path) -> dict[str, Any]:
 
 def find_damage(folder: Path) -> str | None:
     """What is wrong with a checkpoint, or None if every file matches the manifest."""
+    name = MANIFEST
     try:
-        files = dict(json.loads((folder / MANIFEST).read_bytes())["files"])
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return f"{MANIFEST} is missing or damaged"
-    if STATE not in files:
-        return f"{MANIFEST} is missing or damaged"
-    for name, checksum in files.items():
-        if not (folder / name).is_file():
-            return f"{name} is missing"
-        if _checksum(folder / name) != checksum:
-            return f"{name} does not match its checksum"
+        files = dict(json.loads((folder / name).read_bytes())["files"])
+        for name in {STATE, *files}:
+            if _checksum(folder / name) != files.get(name):
+                return f"{name} does not match its checksum"
+    except FileNotFoundError:
+        return f"{name} is missing"
+    except (ValueError, KeyError, TypeError):
+        return f"{MANIFEST} is damaged"
+    except OSError as error:
+        if error.errno != errno.EIO:  # a bad sector is damage; a lack of permission is not
+            raise
+        return f"{name} cannot be read: {error.strerror}"
     return None
 
 
@@ -85,8 +89,8 @@ class CheckpointStore:
         return sorted(step for folder in self.folder.glob("step-*") if (step := step_of(folder)) is not None)
 
     @contextmanager
-    def writing(self, step: int) -> Iterator[Path]:
-        with atomic.new_folder(self.path(step)) as folder:
+    def writing(self, step: int, on_synced: Callable[[], None] = lambda: None) -> Iterator[Path]:
+        with atomic.new_folder(self.path(step), on_synced) as folder:
             yield folder
             written = sorted(path for path in folder.rglob("*") if path.is_file())
             files = {str(path.relative_to(folder)): _checksum(path) for path in written}

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from lmstream.cluster.memory import failing_before_the_kernel_kills, main_memory
-from lmstream.errors import InputError
+from lmstream.errors import InputError, LmstreamError
 from lmstream.stream.shard import Arrays
 
 Tensors = dict[str, torch.Tensor]
@@ -121,7 +121,7 @@ def _find(device: str) -> torch.device:
     # The count comes from the driver, and includes GPUs that this torch cannot use.
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if device == "auto" and torch.cuda.device_count() > gpus:
-        raise InputError(
+        raise LmstreamError(  # at boot, the driver may only be late
             f"there is a GPU, but torch {torch.__version__} cannot use it",
             "update the driver, install a build of torch that suits it, or set train.device=cpu",
         )

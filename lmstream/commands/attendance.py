@@ -13,15 +13,18 @@ from lmstream.run.heartbeat import BY_COMMAND, Heartbeat
 from lmstream.run.monitor import Monitor
 from lmstream.run.report import describe_briefly, resume_command
 from lmstream.run.signals import CTRL_C, Signals
-from lmstream.run.status import Status
+from lmstream.run.status import LIVE_STATES, Status
 from lmstream.run.systemd import tell_systemd
 
 
 @contextmanager
 def attended(run: RunDirectory, config: Config, status: Status, signals: Signals) -> Iterator[Monitor]:
     status.restarts += status.pid is not None
+    vanished = status.pid is not None and status.state in LIVE_STATES
     with open_console() as console:
         monitor = Monitor(run, status, console, signals, config.notify.command)
+        if vanished:
+            _report_death(monitor)
         try:
             with _explained(), Heartbeat(run, config.train, monitor).beating():
                 monitor.enter("starting", "listing the corpus")
@@ -54,6 +57,15 @@ def _explained() -> Iterator[None]:
             f"cannot use {error.filename or 'the disk'}: {error.strerror or phrases.first_line(error)}",
             "check the space and the permissions there, and resume",
         ) from error
+
+
+def _report_death(monitor: Monitor) -> None:
+    message = f"the last process vanished without a word at step {monitor.status.step:,}"
+    monitor.update(state="dead", error=message)
+    monitor.alert("failure")
+    monitor.update(error=None)
+    monitor.warn(message)
+    monitor.stand_by(message, None)
 
 
 def _end(monitor: Monitor, state: str, exit_code: int, what_next: str) -> None:

@@ -133,6 +133,9 @@ class Job:
     def _choose_device(self) -> Device:
         config = settle.reopen_for_hardware(self.config, self.journal, self.orders.changed)
         device = Device.choose(config.train.device, config.train.precision)
+        if device.is_cpu and self.config.train.device not in ("cpu", "auto"):
+            lost = f"the run trained on {self.config.train.device}, which is not here: it goes on on the CPU"
+            self.monitor.stand_by("device", lost, alert="lost GPU")
         device.set_up(config.train.deterministic)
         self.config = settle.settle_for_device(config, device)
         return device

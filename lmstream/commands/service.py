@@ -19,7 +19,6 @@ from lmstream.errors import InputError
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.unit import Unit
-from lmstream.stream.cache import ShardCache
 
 # A service inherits nothing from the shell. No secrets here: anyone may read a unit.
 _CARRIED = (
@@ -44,6 +43,10 @@ class Service:
     @property
     def warnings(self) -> list[str]:
         user = getpass.getuser()
+        if self.unit.user and "SUDO_USER" in os.environ:
+            return [
+                "sudo drops variables such as HF_HOME and CUDA_VISIBLE_DEVICES: check the unit's Environment"
+            ]
         if self.unit.user or (_LINGERING / user).exists():
             return []
         return [
@@ -120,8 +123,7 @@ def _signs_of_mounts(config: Config) -> list[str]:
         if each
         for end in (0, -1)
     ]
-    # Not the cache itself, which may be deleted at any time.
-    places = [
-        disk.nearest_existing(path) for path in (run.request, ShardCache(config.data.cache).folder.parent)
-    ]
+    # Not the cache itself, which may be deleted at any time; nor the default one, which is root's under sudo.
+    cache = [Path(config.data.cache).parent] if config.data.cache else []
+    places = [disk.nearest_existing(path) for path in (run.request, *cache)]
     return list(dict.fromkeys(map(str, [*places, *files])))

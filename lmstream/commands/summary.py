@@ -35,7 +35,7 @@ def describe_plan(
     )
     memory = forecast.memory_bytes and f"about {phrases.size(forecast.memory_bytes)} a step"
     return [
-        ("model", f"{config.model.name}, {engine.parameters / 1e6:,.1f}M parameters"),
+        ("model", f"{config.model.name}, {engine.parameters:,} parameters"),
         ("corpus", corpus.describe()),
         ("precision", f"{device.precision} on {device.where} ({device.hardware})"),
         ("batch", f"{batch}, {min(settled(settings.micro_batch), settings.batch_size)} at a time"),

@@ -23,7 +23,7 @@ class History:
         self._metrics.cut_after(step)
         self._samples.cut_after(step)
         evaluations, samples = self._metrics.of_kind("eval"), self._samples.of_kind("sample")
-        scribe.replace(run.sample_text, "".join(map(_as_text, samples)))
+        scribe.rewrite(run.sample_text, "".join(map(_as_text, samples)))
         self.losses = evaluation_losses(evaluations)
         self.last = {record["kind"]: record for record in evaluations + samples}
 

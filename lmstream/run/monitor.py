@@ -88,10 +88,12 @@ class Monitor:
         self.log(f"warning: {text}")
         self.console.warn(text)
 
-    def stand_by(self, topic: str, text: str | None) -> None:
+    def stand_by(self, topic: str, text: str | None, alert: str | None = None) -> None:
         """A warning about a lasting condition: said when it begins, and in the status until it ends."""
         if text and topic not in self._warnings:
             self.warn(text, topic)
+            if alert:
+                self.alert(alert)
         self._keep(topic, text)
 
     def alert(self, event: str) -> None:
@@ -100,14 +102,18 @@ class Monitor:
     def log(self, text: str) -> None:
         self.scribe.append(self._run.log, stamped(text).encode())
 
-    def write_status(self) -> None:
+    def advance(self) -> None:
+        """For work that has moved, and that must not be left."""
+        self.advances += 1
+
+    def write_status(self, durable: bool = True) -> None:
         with self._writing:
             self.update(time=time.time())
-            self.scribe.replace(self._run.status, status_text(copy.copy(self.status)))
+            self.scribe.replace(self._run.status, status_text(copy.copy(self.status)), durable)
 
     def tend_files(self) -> None:
         self.scribe.retry()
-        self.write_status()
+        self.write_status(durable=False)  # an fsync would queue behind a checkpoint's
         trouble = self.scribe.trouble
         if trouble and "log" not in self._warnings:
             self.on_write_error(trouble.error)
@@ -117,6 +123,7 @@ class Monitor:
     def close(self) -> None:
         self._alerts.wait()
         self.tend_files()
+        self.write_status()
 
     def _keep(self, topic: str, text: str | None) -> None:
         with self._warning:

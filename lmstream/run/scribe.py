@@ -34,14 +34,23 @@ class Scribe:
             if path not in self._troubles:
                 self._flush(path)
 
-    def replace(self, path: Path, content: str) -> None:
-        """Not kept if it fails: this is for files that are written anew anyway."""
+    def replace(self, path: Path, content: str, durable: bool = True) -> None:
+        """Not kept if it fails: the caller comes again with newer content."""
         try:
-            atomic.write_file(path, content)
+            atomic.write_file(path, content, durable)
         except OSError as error:
             self._troubles.setdefault(path, Trouble(path, error, time.monotonic()))
         else:
             self._troubles.pop(path, None)
+
+    def rewrite(self, path: Path, content: str) -> None:
+        """Gives new content to a file that is appended to."""
+        try:
+            atomic.update_file(path, content)
+        except OSError:
+            with suppress(OSError):
+                path.unlink()
+            self.append(path, content.encode())
 
     def forget(self, *paths: Path) -> None:
         """Drops what is still unwritten, which a rollback has made untrue."""

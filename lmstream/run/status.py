@@ -1,10 +1,11 @@
 """status.json: where a run is."""
 
+import json
 import time
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
-from lmstream.formats import RUN_FORMAT, read_document, to_json
+from lmstream.formats import RUN_FORMAT, to_json
 from lmstream.run.directory import RunDirectory
 from lmstream.run.lock import is_held
 from lmstream.run.records import Record
@@ -57,7 +58,10 @@ def status_text(status: Status) -> str:
 
 
 def read_stored_status(run: RunDirectory) -> Status:
-    stored = read_document(run.status, RUN_FORMAT) if run.status.exists() else {}
+    try:
+        stored = dict(json.loads(run.status.read_bytes()))
+    except (FileNotFoundError, ValueError, TypeError):
+        stored = {}  # the next start rebuilds it; checkpoints and journal are what count
     stored["run"] = str(run.path)
     status = Status(**{each.name: stored[each.name] for each in fields(Status) if each.name in stored})
     # The run may have been moved.

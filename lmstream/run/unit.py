@@ -28,8 +28,7 @@ class Unit:
                 else []
             ),
             f"RequiresMountsFor={' '.join(_quoted(_one_line(path)) for path in self.mounts)}",
-            "StartLimitIntervalSec=1h",
-            "StartLimitBurst=30",
+            "StartLimitIntervalSec=0",
             "",
             "[Service]",
             "Type=notify",
@@ -40,7 +39,7 @@ class Unit:
             *(f"ExecStartPre={_command(['test', '-e', path])}" for path in self.mounts),
             f"ExecStart={_command(self.command)}",
             "Restart=on-failure",
-            "RestartSec=30",
+            "RestartSec=60",
             "RestartPreventExitStatus=2 3 4",
             f"WatchdogSec={self.watchdog_seconds}",
             "WatchdogSignal=SIGKILL",

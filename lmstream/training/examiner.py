@@ -14,6 +14,7 @@ from lmstream.run.monitor import Monitor
 from lmstream.run.records import Samples, as_record
 from lmstream.run.report import describe_evaluation
 from lmstream.tasks.engine import Engine
+from lmstream.training.health import spike_margin
 from lmstream.training.shrinker import Shrinker
 
 
@@ -50,6 +51,7 @@ class Examiner:
             self._history.add(record)
             self._monitor.update(evaluation=record)
         self._monitor.say(f"step {step:,}: evaluation {describe_evaluation(record)}")
+        self._compare(step)
 
     def sample(self, step: int) -> None:
         config, watch = self._journal.config, self._monitor.watch
@@ -63,3 +65,14 @@ class Examiner:
         else:
             self._history.add(as_record(Samples(step, self._prompts, texts, time.time())))
             self._monitor.say(f"step {step:,}: wrote {phrases.count(len(texts), 'sample')} to sample.txt")
+
+    def _compare(self, step: int) -> None:
+        """Catches a slow climb, which the losses of steps do not show. It only warns: the clock led here."""
+        losses = self._history.losses
+        loss, best = losses.get(step, 0.0), min(losses.values(), default=0.0)
+        worse = (
+            f"the evaluation loss has risen from {best:.3f} to {loss:.3f}: lower train.lr, or export --best"
+        )
+        self._monitor.stand_by(
+            "worse", worse if loss > best + spike_margin(best) else None, "worse evaluation"
+        )

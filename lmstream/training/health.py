@@ -69,4 +69,6 @@ class Health:
         return type(self)(step, loss or self.usual_loss, self.witness)
 
     def _strained(self, symptom: str) -> Self:
-        return replace(self, strain=self.strain + _STRAIN[symptom], symptom=symptom)
+        # A stray NaN amid high losses must not spare the alarm its test on the witness.
+        named = SPIKE if symptom == NOT_FINITE and self.symptom == SPIKE else symptom
+        return replace(self, strain=self.strain + _STRAIN[symptom], symptom=named)

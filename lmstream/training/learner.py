@@ -106,6 +106,9 @@ class Learner:
         self.position = Position(**state["position"])
         self.last = StepResult(**state["last"])
         self.skipped_steps = state["skipped_steps"]
+        if any(entry["step"] == self.done.step for entry in self._journal.rollbacks[-1:]):
+            # A checkpoint cannot hold the proof of its own health, which came later; the journal does.
+            state["health"]["well_through"] = self.done.step
         witness = state["health"].pop("witness")
         self.health = Health(
             **state["health"], witness=witness and Witness(Position(*witness[0]), *witness[1:])

@@ -46,7 +46,7 @@ def train(
                 with recorder.waiting_for_data():
                     batch = batches.batch_at(learner.upcoming, learner.settings.batch_size)
                 shrinker.step(batch)
-    except (StopRequested, LmstreamError):
+    except (StopRequested, LmstreamError, OSError):
         recorder.log()
         saver.save_before_leaving(learner.done.step)
         raise

@@ -18,33 +18,31 @@ def choose_checkpoint(store: CheckpointStore, journal: Journal, monitor: Monitor
             f"the checkpoints of {status.run} are gone; it was at step {status.step:,}",
             "restore one from a copy, or start again from the base model in a new `run`",
         )
-    void = [step for step in steps if _is_void(store, step, journal)]
+    void = [step for step in steps if journal.rollbacks and _is_void(store, step, journal)]
     step = store.newest_good(monitor.warn, among=[step for step in steps if step not in void])
-    chosen = None if step is None else store.path(step)
-    # The status first: it is how a later start tells lost checkpoints from none yet.
-    monitor.update(checkpoint=chosen and str(chosen), step=step or 0)
-    monitor.write_status()
-    store.set_aside(void, "rolled-back")
-    store.set_aside([later for later in store.steps() if later > (step or 0)], "damaged")
-    return chosen
+    return _settle_on(step, void, store, monitor)
 
 
 def roll_back(diagnosis: Diagnosis, store: CheckpointStore, journal: Journal, monitor: Monitor) -> None:
     """Leaves the run at its last healthy checkpoint. Raises if rolling back has not been helping."""
-    healthy = [step for step in store.steps() if step <= diagnosis.well_through]
-    step = store.newest_good(monitor.warn, among=healthy) or 0
-    gave_up = rollbacks.without_progress(journal.rollbacks, diagnosis.well_through) >= rollbacks.MOST_IN_A_ROW
-    store.forget_set_aside("rolled-back")  # those of the rollback before, or they would fill the disk
+    well_through = diagnosis.well_through
+    step = (
+        store.newest_good(monitor.warn, among=[each for each in store.steps() if each <= well_through]) or 0
+    )
+    futile = rollbacks.without_progress(journal.rollbacks, well_through)
+    gave_up = futile >= rollbacks.MOST_IN_A_ROW
+    if not futile and not any(entry["gave_up"] for entry in journal.rollbacks[-1:]):
+        store.forget_set_aside("rolled-back")  # the run got over that one, and they would fill the disk
     journal.add(
         "rollback",
         step,
         from_step=diagnosis.step,
-        well_through=diagnosis.well_through,
+        well_through=well_through,
         reason=diagnosis.symptom,
         passed_over=[list(position) for position in diagnosis.offending],
         gave_up=gave_up,
     )
-    choose_checkpoint(store, journal, monitor)
+    _settle_on(step or None, [later for later in store.steps() if later > well_through], store, monitor)
     monitor.update(rollbacks=sum(not entry["gave_up"] for entry in journal.rollbacks))
     place = f"step {step:,}" if step else "the base model"
     if gave_up:
@@ -57,17 +55,24 @@ def roll_back(diagnosis: Diagnosis, store: CheckpointStore, journal: Journal, mo
         )
     monitor.warn(
         f"at step {diagnosis.step:,} {diagnosis.symptom}: rolling back to {place}, and passing over"
-        f" the batches of steps {diagnosis.well_through + 1:,} to {diagnosis.step:,}",
+        f" the batches of steps {well_through + 1:,} to {diagnosis.step:,}",
         topic="rollback",
     )
     monitor.alert("rollback")
 
 
+def _settle_on(step: int | None, void: list[int], store: CheckpointStore, monitor: Monitor) -> Path | None:
+    chosen = None if step is None else store.path(step)
+    # The status first: it is how a later start tells lost checkpoints from none yet.
+    monitor.update(checkpoint=chosen and str(chosen), step=step or 0)
+    monitor.write_status()
+    store.set_aside(void, "rolled-back")
+    store.set_aside([later for later in store.steps() if later > (step or 0)], "damaged")
+    return chosen
+
+
 def _is_void(store: CheckpointStore, step: int, journal: Journal) -> bool:
-    if not journal.rollbacks:
-        return False
     try:
-        rollbacks_then = read_state(store.path(step))["rollbacks"]
-    except (InputError, KeyError):  # damaged, so it must not stand in the way of a rollback to the base model
-        rollbacks_then = 0
-    return rollbacks.is_void(step, rollbacks_then, journal.rollbacks)
+        return rollbacks.is_void(step, read_state(store.path(step))["rollbacks"], journal.rollbacks)
+    except (InputError, KeyError, TypeError):
+        return False  # damaged, which verifying will find and name

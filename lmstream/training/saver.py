@@ -83,7 +83,7 @@ class Saver:
         return not self._failure
 
     def _write(self, step: int) -> None:
-        size, failed_before = self.snapshot.size, bool(self._failure)
+        size = self.snapshot.size
         try:
             if disk.free_bytes(self.store.folder) < size:
                 self.make_room()
@@ -91,7 +91,7 @@ class Saver:
                 raise OSError(errno.ENOSPC, f"only {phrases.size(free)} are free")
             # A resume keeps the records up to its checkpoint, so they must be on disk first.
             self.history.sync()
-            with self.store.writing(step) as folder:
+            with self.store.writing(step, self.monitor.advance) as folder:
                 self.snapshot.write(folder, step)
         except (OSError, SafetensorError, MemoryError) as error:
             self._patience.failed()
@@ -105,9 +105,7 @@ class Saver:
             self._patience.succeeded()
             self._failure = ()
         self.monitor.update(save_error="\n  ".join(self._failure) or None)
-        self.monitor.stand_by("save", self.monitor.status.save_error)
-        if self._failure and not failed_before:
-            self.monitor.alert("failed save")
+        self.monitor.stand_by("save", self.monitor.status.save_error, alert="failed save")
 
     def _rotate(self) -> None:
         well_through = self.learner.health.well_through

@@ -38,4 +38,5 @@ def test_a_deterministic_cuda_run_learns_and_resumes_exactly(bench, precision):
 def test_a_gpu_that_torch_cannot_use_is_not_passed_over_in_silence(bench, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    bench.cli("train", *bench.settings("train.device=auto")).refused("driver", "train.device=cpu")
+    failed = bench.cli("train", *bench.settings("train.device=auto"))
+    assert (failed.code, "driver" in failed.err, "train.device=cpu" in failed.err) == (1, True, True)

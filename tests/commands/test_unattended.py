@@ -1,5 +1,6 @@
 """Signals in every phase, requests, alerts, tmux and a real notify socket."""
 
+import json
 import os
 import shlex
 import signal
@@ -231,3 +232,12 @@ def test_status_shows_the_curve_the_best_and_where_the_time_went(bench):
     assert all(kind in rows["time spent"] for kind in ("training", "data", "evaluation", "saving"))
     assert rows["so far"].startswith("1 restart,")
     assert all(seconds > 0 for seconds in stored_status(run)["seconds"].values())
+
+
+def test_the_next_start_reports_a_process_that_vanished_and_needs_no_status_file(bench):
+    run = bench.train("train.steps=1", NOTIFY)
+    (run / "status.json").write_text(json.dumps(stored_status(run) | {"state": "training"}))
+    assert "vanished" in bench.cli("resume", "train.steps=2").err
+    assert [(alert["event"], alert["state"]) for alert in alerts(bench.folder)][1] == ("failure", "dead")
+    (run / "status.json").write_text("")
+    assert lmstream.resume(run, ["train.steps=3"])["step"] == 3

@@ -1,4 +1,5 @@
 import gzip
+import json
 import random
 import shutil
 import string
@@ -117,8 +118,8 @@ def test_a_stretch_of_bad_batches_is_passed_over_and_a_restart_obeys_the_journal
     for step in checkpoint_steps(run):
         if step > last["step"]:
             shutil.rmtree(run / f"checkpoints/step-{step:08d}")
-    for folder in (run / "checkpoints").glob("rolled-back-*"):
-        folder.rename(folder.with_name(folder.name[-13:]))
+    void = max((run / "checkpoints").glob("rolled-back-*"), key=lambda folder: folder.name[-8:])
+    void.rename(void.with_name(void.name[-13:]))
     lmstream.resume(run)
     assert column(run, "batch") == digests
     assert same_weights(run / "model", bench.folder / "first")
@@ -168,7 +169,12 @@ def test_noise_and_a_short_upset_raise_no_alarm(losses, upset):
 
 @pytest.mark.parametrize(
     ("trouble", "symptom"),
-    [([None] * 10, NOT_FINITE), ([None, 3.0] * 30, NOT_FINITE), ([9.0] * 20, SPIKE)],
+    [
+        ([None] * 10, NOT_FINITE),
+        ([None, 3.0] * 30, NOT_FINITE),
+        ([9.0] * 20, SPIKE),
+        ([9.0] * 18 + [None], SPIKE),
+    ],
 )
 def test_lasting_trouble_is_traced_to_the_update_before_it(trouble, symptom):
     health = health_after([3.0] * 50 + trouble)
@@ -186,3 +192,32 @@ def test_rollbacks_count_as_futile_only_without_progress_between_them():
     assert rollbacks.without_progress([entry(100), entry(110), entry(150)], 160) == 3
     assert rollbacks.without_progress([entry(100), entry(5000), entry(5010)], 5000) == 2
     assert rollbacks.without_progress([entry(100), entry(110), entry(150)], 9000) == 0
+
+
+def test_futile_rollbacks_never_eat_into_the_good_checkpoints(bench):
+    base = tiny.write_model(bench.folder / "base")
+    edit_weights(
+        base, lambda weights: weights["transformer.h.0.mlp.c_fc.bias"][:1].fill_(-1e5)
+    )  # only fp16 minds
+    run = bench.train(
+        f"model.name={base}", *STEADY, "train.steps=8", "checkpoint.every=2", "checkpoint.keep=3"
+    )
+    stopped = json.loads((run / "checkpoints/step-00000006/state.json").read_text())
+    assert stopped["learner"]["health"]["well_through"] == 5, "no later step has proved it"
+    shutil.rmtree(run / "checkpoints/step-00000008")
+    assert bench.cli("resume", "train.precision=fp16", "train.steps=99").code == 3
+    assert (checkpoint_steps(run), [entry["step"] for entry in rollbacks_of(run)]) == ([4], [4] * 4)
+
+
+def test_damage_after_a_rollback_is_still_damage(bench):
+    assert bench.cli("train", *bench.settings(*STEADY, "train.lr=1e30", "train.steps=4")).code == 3
+    lmstream.resume(bench.run, ["train.lr=1e-3"])
+    (bench.run / "checkpoints/step-00000004/state.json").write_text("{")
+    bench.cli("resume", "train.steps=5").refused("every checkpoint is damaged", "state.json")
+
+
+def test_an_evaluation_far_worse_than_the_best_is_warned_of(bench):
+    bench.write("valid.txt", tiny.prose(500, letters=tiny.CYRILLIC))
+    run = bench.train(*STEADY, "data.eval=valid.txt", "train.lr=1e-2", "train.steps=60", NOTIFY)
+    assert "evaluation loss has risen" in str(stored_status(run)["warnings"])
+    assert [alert["event"] for alert in alerts(bench.folder)] == ["worse evaluation", "finish"]
