@@ -9,9 +9,16 @@ from pathlib import Path
 
 def write_file(path: Path, content: bytes | str, durable: bool = True) -> None:
     """Without `durable`, a power cut may leave it damaged: that is for files that can be made again."""
+    with new_file(path, durable) as aside:
+        aside.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+@contextmanager
+def new_file(path: Path, durable: bool = True) -> Iterator[Path]:
+    """Yields a file to write, which then takes the place of `path`."""
     aside = _aside(path)
     try:
-        aside.write_bytes(content.encode() if isinstance(content, str) else content)
+        yield aside
         if durable:
             sync(aside)
         aside.replace(path)
@@ -54,9 +61,9 @@ def remove_folder(path: Path) -> None:
     shutil.rmtree(path.rename(_aside(path)), ignore_errors=True)
 
 
-def clear_leftovers(folder: Path) -> None:
-    """Removes what killed writers left aside. Only for a folder that nobody else is writing."""
-    for leftover in folder.glob(".*.partial"):
+def clear_leftovers(folder: Path, stem: str = "") -> None:
+    """Removes what killed writers left aside. Only for names that nobody else is writing."""
+    for leftover in folder.glob(f".{stem}*.partial"):
         if leftover.is_dir():
             shutil.rmtree(leftover)
         else:

@@ -1,6 +1,7 @@
 """What the tests share: a folder with a corpus and a tiny model, and ways to run lmstream in it."""
 
 import json
+import random
 import shutil
 import signal
 import subprocess
@@ -16,8 +17,13 @@ import lmstream
 from lmstream.cli.app import main
 from lmstream.corpus.files import list_corpus
 from lmstream.corpus.plan import Plan
+from lmstream.corpus.reader import PieceReader
+from lmstream.corpus.texts import Reading
+from lmstream.stream.batches import BatchStream
 from lmstream.stream.builder import ShardBuilder
 from lmstream.stream.cache import ShardCache
+from lmstream.stream.source import SourceStream
+from lmstream.watch import unwatched
 from tools import tiny
 
 LMSTREAM = [sys.executable, "-m", "lmstream"]
@@ -159,12 +165,28 @@ def can_run(*command):
     return bool(shutil.which(command[0])) and subprocess.run(command, capture_output=True).returncode == 0
 
 
-def unwatched(activity, fraction):
-    pass
-
-
-def builder_for(corpus, task, cache, **plan):
+def builder_for(corpus, task, cache, limit=10**9, **plan):
     listing = list_corpus("data.train", str(corpus))
+    shards = ShardCache(str(cache), limit)
     return ShardBuilder(
-        Plan(listing.files, **plan), listing.root, "text", task, ShardCache(str(cache)), unwatched
+        "corpus", Plan(listing.files, **plan), listing.root, Reading(), task, shards, unwatched
     )
+
+
+def stream_of(builder, seed=0, held_out=None):
+    source = SourceStream(builder, seed, lambda piece, _: (held_out or {}).get(piece, ()), max_bad_fraction=0)
+    return BatchStream({"corpus": source}, [1])
+
+
+def read_all(folder, piece_bytes=1 << 20, shuffle=False, **reading):
+    """The records of a corpus in its order, whichever order its pieces are read in."""
+    listing = list_corpus("data.train", str(folder))
+    plan = Plan(listing.files, piece_bytes)
+    reader, order = (
+        PieceReader(listing.root, Reading(**reading), piece_bytes, unwatched),
+        list(range(len(plan))),
+    )
+    if shuffle:
+        random.Random(0).shuffle(order)
+    pieces = {index: reader.records(plan.piece(index)) for index in order}
+    return [record for index in sorted(pieces) for record in pieces[index]]

@@ -30,20 +30,20 @@ MICRO_BATCH = 8
 def main() -> int:
     config, console = load_config(None, sys.argv[1:]), open_console(sys.stderr)
     quieten_libraries(download_bars=False)
-    blueprint, corpus = load_blueprint(config.model.name), Corpus.find("data.train", config.data.train)
+    blueprint, corpus = load_blueprint(config.model.name), Corpus.find_all("data.train", config.data.train)[0]
     task = make_task(config, blueprint)
     engine = Engine.load(blueprint, task, Device.choose(config.train.device, "fp32"))
     nats_of: dict[bytes, float] = {}
     whole, covered = MeanLoss(), dict.fromkeys(SAMPLE_SIZES, 0)
     with open_builder(corpus, task, config.data, console.watch) as builder:
-        for shard in every_shard(builder, corpus.name, counts := Counts()):
+        for shard in every_shard(builder, counts := Counts()):
             nats = block_losses(
                 engine, shard.arrays, MICRO_BATCH, lambda along: console.watch("a piece", along)
             )
             nats_of |= zip((block.tobytes() for block in shard.arrays["tokens"]), nats, strict=True)
             add_stretches(whole, nats, task.targets(shard.arrays))
         for seed in range(SEEDS):
-            opening = read_opening(builder, seed, corpus.name)
+            opening = read_opening(builder, seed)
             for size in SAMPLE_SIZES:
                 blocks, sample = EvaluationSet.draw(opening, size, seed, hold_out=False).arrays, MeanLoss()
                 nats = np.array([nats_of[block.tobytes()] for block in blocks["tokens"]])

@@ -19,7 +19,9 @@ from pathlib import Path
 from lmstream.checkpoint.store import MANIFEST, STATE, CheckpointStore
 from lmstream.commands.corpora import Corpus
 from lmstream.run.records import RecordFile
+from lmstream.stream.batches import Position
 from lmstream.stream.order import windows_of
+from lmstream.stream.source import Place
 from tools import tiny
 
 SIZES = {"40 MB": 40 * 10**6, "4 GB": 4 * 10**9}
@@ -47,12 +49,12 @@ def run_cold(folder: Path, *arguments: str) -> tuple[float, float]:
 
 def move_checkpoint(run: Path, corpus: Path) -> None:
     """Puts the checkpoint at 90% of the epoch; training up to there would take a day."""
-    windows = len(windows_of(Corpus.find("data.train", str(corpus)).plan, 0, 0))
+    windows = len(windows_of(Corpus.find_all("data.train", str(corpus))[0].plan, 0, 0))
     store = CheckpointStore(run / "checkpoints")
     state = json.loads((store.path(1) / STATE).read_text())
     window, share = divmod(RESUME_AT * windows, 1)
-    offset = int(share * state["stream"]["counts"]["blocks"])
-    state["learner"]["position"] = {"epoch": 0, "window": int(window), "offset": offset}
+    offset = int(share * state["stream"]["sources"][0]["counts"]["blocks"])
+    state["learner"]["position"] = Position(places=(Place(0, int(window), offset),))
     with store.writing(1) as folder:
         shutil.copytree(store.path(1), folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(MANIFEST))
         (folder / STATE).write_text(json.dumps(state))

@@ -55,13 +55,16 @@ def resume(
     arguments: Annotated[
         list[str] | None, typer.Argument(metavar="[RUN] [KEY=VALUE]...", help=_RUN_HELP)
     ] = None,
+    replan: Annotated[
+        bool, typer.Option("--replan", help="Begin a fresh pass over the corpus as it is now.")
+    ] = False,
 ) -> None:
     """Resume a run with its stored settings."""
     with _caught_signals() as signals:
         from lmstream.commands.train import resume
         from lmstream.config.load import split_arguments
 
-        _leave(resume(*split_arguments(arguments or []), signals=signals))
+        _leave(resume(*split_arguments(arguments or []), replan=replan, signals=signals))
 
 
 @app.command()
@@ -80,9 +83,28 @@ def check(settings: Settings = None, as_json: Json = False) -> None:
 
 
 @app.command()
-def prepare(settings: Settings = None, as_json: Json = False) -> None:
+def prepare(
+    settings: Settings = None,
+    part: Annotated[str | None, typer.Option(metavar="I/N", help="Only the Ith of N parts, from 1.")] = None,
+    to: Annotated[Path | None, typer.Option(metavar="DIR", help="Write portable shards there.")] = None,
+    as_json: Json = False,
+) -> None:
     """Tokenize the whole corpus now, and report on it. Optional."""
-    _report_on("prepare", settings, as_json)
+    _report_on("prepare", settings, as_json, part=part, to=to)
+
+
+@app.command()
+def cache(
+    settings: Settings = None,
+    clear: Annotated[bool, typer.Option("--clear", help="Delete every shard. That costs only time.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show the shard cache, or clear it."""
+    from lmstream.commands.cache import cache
+    from lmstream.config.load import read_settings, split_arguments
+
+    report, text = cache(read_settings(*split_arguments(settings or [])), clear)
+    _print(to_json(report, indent=2) if as_json else text)
 
 
 @app.command()
@@ -239,14 +261,14 @@ def _leave(status: dict[str, Any]) -> None:
     raise typer.Exit(status["exit_code"] or 0)
 
 
-def _report_on(command: str, settings: list[str] | None, as_json: bool) -> None:
+def _report_on(command: str, settings: list[str] | None, as_json: bool, **options: Any) -> None:
     from lmstream.config.load import load_config, split_arguments
     from lmstream.run.console import open_console
 
     config = load_config(*split_arguments(settings or []))  # a mistake is told before torch is imported
     report_on = getattr(import_module(f"lmstream.commands.{command}"), command)
     with open_console(sys.stderr if as_json else sys.stdout) as console:
-        report = report_on(config, console)
+        report = report_on(config, console, **options)
     if as_json:
         _print(to_json(report, indent=2))
 

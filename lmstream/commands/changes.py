@@ -9,6 +9,7 @@ from lmstream import atomic
 from lmstream.config import dotted
 from lmstream.config.load import read_settings
 from lmstream.config.schema import Config
+from lmstream.config.sources import sources_of
 from lmstream.errors import InputError
 from lmstream.formats import RUN_FORMAT, read_document, to_json
 from lmstream.run.directory import RunDirectory
@@ -22,6 +23,8 @@ FIXED = (
     "model.tokenizer",
     "model.dropout",
     "data.text_field",
+    "data.split",
+    "data.encoding",
     "data.block_size",
     "data.short_texts",
     "eval.blocks",
@@ -36,6 +39,12 @@ class Orders:
     changed: Collection[str] = ()
     named: Collection[str] = ()  # all that the command names, even at the value that it has
     given: Config | None = None  # to `train`
+    replan: bool = False
+
+
+def check_length(config: Config) -> None:
+    if len(sources_of(config.data.train)) > 1 and not (config.train.steps or config.train.tokens):
+        raise InputError("a mix of sources has no one epoch to end at", "set train.steps or train.tokens")
 
 
 def read_request(run: RunDirectory) -> Config:

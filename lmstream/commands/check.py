@@ -7,10 +7,10 @@ from lmstream import disk
 from lmstream.checkpoint.store import CheckpointStore
 from lmstream.cluster.device import Device
 from lmstream.commands import settle
-from lmstream.commands.changes import read_request, requested_changes
+from lmstream.commands.changes import check_length, read_request, requested_changes
 from lmstream.commands.corpora import Corpora
 from lmstream.commands.forecast import obstacles, size_up
-from lmstream.commands.pipeline import first_evaluation_set, make_task, open_builder
+from lmstream.commands.pipeline import Pipeline, make_task
 from lmstream.commands.summary import cautions, describe_plan
 from lmstream.config import dotted
 from lmstream.config.schema import Config
@@ -21,22 +21,23 @@ from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.report import table
 from lmstream.stream.advice import describe_counts, warnings_for
-from lmstream.stream.batches import BatchStream, Position
+from lmstream.stream.batches import Position
 from lmstream.tasks.engine import Engine
 
 
 def check(config: Config, console: Console) -> dict[str, Any]:
     run = RunDirectory.at(config.run)
+    check_length(config)
     _check_run(run, config)
     corpora, device = Corpora.find(config.data), Device.choose(config.train.device, config.train.precision)
     config = settle.settle_for_device(config, device)
     quieten_libraries(download_bars=console.is_terminal)
     blueprint = load_blueprint(config.model.name)
     task = make_task(config, blueprint)
-    with open_builder(corpora.train, task, config.data, console.watch) as builder:
-        evaluation_set = first_evaluation_set(corpora, builder, task, config, console.watch)
+    with Pipeline.open(corpora, task, config, console.watch) as pipeline:
+        evaluation_set = pipeline.first_evaluation_set()
         engine = Engine.load(blueprint, task, device, config.model.dropout)
-        batches = BatchStream(builder, config.seed, evaluation_set.held_out)
+        batches = pipeline.batches(evaluation_set)
         config, forecast = size_up(
             config, engine, blueprint, batches, Position(), len(evaluation_set), None, console.watch
         )

@@ -1,19 +1,23 @@
-"""The corpus that a run began with, and whether the files on disk are still that corpus."""
+"""The corpora that a run began with, and whether the files as they lie now are still those."""
 
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 from lmstream import atomic, phrases
 from lmstream.config.schema import DataSettings
-from lmstream.corpus.files import CorpusFile, list_corpus
+from lmstream.config.sources import Source, Sources, sources_of
+from lmstream.corpus.files import UNKNOWN, describe_left_out, list_corpus
 from lmstream.corpus.plan import Plan, describe_differences
+from lmstream.corpus.storage import CorpusFile, StoredFile, is_remote, locate
 from lmstream.errors import InputError
 from lmstream.formats import RUN_FORMAT, read_document, to_json
 from lmstream.run.directory import RunDirectory
+from lmstream.stream.portable import missing_parts
+from lmstream.watch import Watch, unwatched
 
 _NEW_RUN = "start a new run with run=runs/another-name"
 _FILES_SAMPLED = 8
@@ -22,59 +26,93 @@ _BYTES_SAMPLED = 4096
 
 @dataclass(frozen=True)
 class Corpus:
-    name: str  # for messages
-    root: Path
+    source: Source
+    root: str
     plan: Plan
-    left_out: Sequence[str] = ()
+    left_out: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
-    def find(cls, setting: str, entries: str | Sequence[str]) -> Self:
-        listing = list_corpus(setting, entries)
-        name = entries if isinstance(entries, str) else ", ".join(phrases.first_few(entries, 3))
-        return cls(name, listing.root, Plan(listing.files), listing.left_out)
+    def find_all(cls, setting: str, sources: Sources | None, watch: Watch = unwatched) -> list[Self]:
+        listed = [(source, list_corpus(setting, source.entries, watch)) for source in sources_of(sources)]
+        return [cls(source, each.root, Plan(each.files), each.left_out) for source, each in listed]
+
+    @property
+    def entries(self) -> list[str]:
+        return [self.source.entries] if isinstance(self.source.entries, str) else self.source.entries
+
+    @property
+    def place(self) -> str:
+        """For messages."""
+        return ", ".join(phrases.first_few(self.entries, 3))
 
     def describe(self) -> str:
-        return f"{self.name}: {phrases.count(len(self.plan.files), 'file')}, {phrases.size(self.plan.size)}"
+        return f"{self.place}: {phrases.count(len(self.plan.files), 'file')}, {phrases.size(self.plan.size)}"
 
     def warnings(self) -> list[str]:
-        if not self.left_out:
-            return []
-        names = ", ".join(phrases.first_few(self.left_out))
-        return [f"{phrases.count(len(self.left_out), 'file')} of no known format left out: {names}"]
+        found = describe_left_out(
+            {reason: names for reason, names in self.left_out.items() if reason == UNKNOWN}
+        )
+        if missing := missing_parts([file.name for file in self.plan.files]):
+            found.append(
+                f"{self.place} lacks these parts of its shards: {', '.join(phrases.first_few(missing))}"
+            )
+        return found
 
-    def shares_files_with(self, other: Self) -> bool:
-        paths = {os.path.join(other.root, file.name) for file in other.plan.files}
-        return any(os.path.join(self.root, file.name) in paths for file in self.plan.files)
+    @cached_property
+    def resolved(self) -> set[str]:
+        locations = (locate(self.root, file.name) for file in self.plan.files)
+        return {each if is_remote(each) else os.path.realpath(each) for each in locations}
+
+
+def describe_corpora(corpora: Sequence[Corpus]) -> str:
+    if len(corpora) == 1:
+        return corpora[0].describe()
+    total = sum(corpus.source.weight for corpus in corpora)
+    return "\n".join(
+        f"{each.source.name}, {each.source.weight / total:.0%}: {each.describe()}" for each in corpora
+    )
 
 
 @dataclass(frozen=True)
 class Corpora:
-    train: Corpus
-    eval: Corpus | None  # a run needs it only to draw its evaluation set
+    train: list[Corpus]
+    eval: list[Corpus]  # a run needs them only to draw its evaluation set
+    number: int = 0  # of the plan: how many times the run has planned anew
+    is_stored: bool = False
 
     @classmethod
-    def find(cls, data: DataSettings) -> Self:
+    def find(cls, data: DataSettings, watch: Watch = unwatched) -> Self:
         return cls(
-            Corpus.find("data.train", data.train), Corpus.find("data.eval", data.eval) if data.eval else None
+            Corpus.find_all("data.train", data.train, watch), Corpus.find_all("data.eval", data.eval, watch)
         )
 
-    def store(self, run: RunDirectory, tokenizer: str) -> None:
-        plans = {"data.train": _stored(self.train), "data.eval": self.eval and _stored(self.eval)}
-        atomic.write_file(run.plan, to_json({"format": RUN_FORMAT, "tokenizer": tokenizer, **plans}) + "\n")
+    @classmethod
+    def replan(cls, run: RunDirectory, before: DataSettings, now: DataSettings, watch: Watch) -> Self:
+        stored = _read(run, before, now, watch)
+        return cls(Corpus.find_all("data.train", now.train, watch), [], stored["number"] + 1)
 
     @classmethod
     def reopen(
-        cls, run: RunDirectory, before: DataSettings, now: DataSettings, sampling: bool = False
+        cls,
+        run: RunDirectory,
+        before: DataSettings,
+        now: DataSettings,
+        watch: Watch = unwatched,
+        sampling: bool = False,
     ) -> Self:
         """The run's own plan, over the files as they lie now. Raises if they are another corpus."""
-        stored = read_document(run.plan, RUN_FORMAT)
-        if now.eval != before.eval:
-            if not (now.eval and before.eval):
-                raise InputError("data.eval cannot be added to a run or taken from it", _NEW_RUN)
-            _reopen("data.eval", stored, now.eval, sampling=True)
-        return cls(
-            _reopen("data.train", stored, now.train, sampling=sampling or now.train != before.train), None
-        )
+        stored = _read(run, before, now, watch)
+        train = _reopen("data.train", stored, now.train, watch, sampling or now.train != before.train)
+        return cls(train, [], stored["number"], is_stored=True)
+
+    def store(self, run: RunDirectory, tokenizer: str) -> None:
+        earlier = read_document(run.plan, RUN_FORMAT)["data.eval"] if self.number else []
+        plans = {
+            "data.train": list(map(_stored, self.train)),
+            "data.eval": earlier or list(map(_stored, self.eval)),
+        }
+        document = {"format": RUN_FORMAT, "number": self.number, "tokenizer": tokenizer, **plans}
+        atomic.write_file(run.plan, to_json(document) + "\n")
 
 
 def check_tokenizer(run: RunDirectory, fingerprint: str) -> None:
@@ -85,37 +123,62 @@ def check_tokenizer(run: RunDirectory, fingerprint: str) -> None:
         )
 
 
+def _read(run: RunDirectory, before: DataSettings, now: DataSettings, watch: Watch) -> dict[str, Any]:
+    stored = read_document(run.plan, RUN_FORMAT)
+    if now.eval != before.eval:
+        if not (now.eval and before.eval):
+            raise InputError("data.eval cannot be added to a run or taken from it", _NEW_RUN)
+        _reopen("data.eval", stored, now.eval, watch, sampling=True)
+    return stored
+
+
 def _stored(corpus: Corpus) -> dict[str, Any]:
     return {
+        "name": corpus.source.name,
+        "weight": corpus.source.weight,
         "piece_bytes": corpus.plan.piece_bytes,
         "window_pieces": corpus.plan.window_pieces,
         "sample": _sample(corpus),
-        "files": [[file.name, file.size] for file in corpus.plan.files],
+        "files": [(file.name, file.size) for file in corpus.plan.files],
     }
 
 
-def _reopen(setting: str, document: dict[str, Any], entries: str | Sequence[str], sampling: bool) -> Corpus:
-    stored, found = document[setting], Corpus.find(setting, entries)
-    files = [CorpusFile(*file) for file in stored["files"]]
-    differences = describe_differences(files, found.plan.files)
-    if sampling and not differences and _sample(found) != stored["sample"]:
-        differences = ["the files have the same names and sizes, but other content"]
-    if differences:
-        raise InputError(
-            f"{setting}: {found.name} is not the corpus that this run began with",
-            *phrases.first_few(differences),
-            f"put the files back as they were, or {_NEW_RUN}",
-        )
-    return Corpus(
-        found.name, found.root, Plan(files, stored["piece_bytes"], stored["window_pieces"]), found.left_out
+def _reopen(
+    setting: str, document: dict[str, Any], sources: Sources, watch: Watch, sampling: bool
+) -> list[Corpus]:
+    stored, found = document[setting], Corpus.find_all(setting, sources, watch)
+    other_way = (
+        "go on over the corpus as it is now with `lmstream resume --replan`, or "
+        if setting == "data.train"
+        else ""
     )
+    if [each["weight"] for each in stored] != [corpus.source.weight for corpus in found]:
+        raise InputError(
+            f"{setting} has other sources or weights than this run began with", other_way + _NEW_RUN
+        )
+    reopened = []
+    for planned, corpus in zip(stored, found, strict=True):
+        differences = describe_differences(
+            [CorpusFile(*file) for file in planned["files"]], corpus.plan.files
+        )
+        if sampling and not differences and _sample(corpus) != planned["sample"]:
+            differences = ["the files have the same names and sizes, but other content"]
+        if differences:
+            raise InputError(
+                f"{setting}: {corpus.place} is not the corpus that this run began with",
+                *phrases.first_few(differences),
+                f"put the files back, or {other_way}{_NEW_RUN}",
+            )
+        plan = Plan(corpus.plan.files, planned["piece_bytes"], planned["window_pieces"])
+        reopened.append(replace(corpus, source=corpus.source._replace(name=planned["name"]), plan=plan))
+    return reopened
 
 
 def _sample(corpus: Corpus) -> str:
     """A digest of a few bytes, to tell a moved corpus from another of the same shape."""
     digest, files = hashlib.sha256(), corpus.plan.files
     for file in files[:: -(-len(files) // _FILES_SAMPLED)]:
-        with (corpus.root / file.name).open("rb") as stream:
-            for offset in (0, file.size // 2):
-                digest.update(os.pread(stream.fileno(), _BYTES_SAMPLED, offset))
+        stored = StoredFile(corpus.root, file, unwatched)
+        for offset in (0, file.size // 2):
+            digest.update(stored.at(offset, _BYTES_SAMPLED))
     return digest.hexdigest()

@@ -37,7 +37,7 @@ _SETTINGS = {
 def demo(overrides: Sequence[str], signals: Signals) -> dict[str, Any]:
     given = parse_overrides(overrides)
     own_length = {"train.steps": None} if given.keys() & {"train.epochs", "train.tokens"} else {}
-    config = dotted.build({"data.train": "."} | _SETTINGS | own_length | given)
+    config = dotted.build(dotted.PLACEHOLDERS | _SETTINGS | own_length | given)
     run = RunDirectory.at(config.run)
     if "data.train" not in given:
         config = dotted.changed(config, {"data.train": _write_corpus(run.path / "python-topics.txt")})

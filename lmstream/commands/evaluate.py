@@ -1,6 +1,8 @@
 """`eval`: scores a model on the evaluation set, or on every block."""
 
+from contextlib import ExitStack
 from functools import partial
+from operator import attrgetter
 
 from lmstream.cluster.device import Device
 from lmstream.commands import settle
@@ -26,6 +28,8 @@ _DECIDE_THE_SET = {
     "eval.blocks",
     "data.eval",
     "data.text_field",
+    "data.split",
+    "data.encoding",
     "data.block_size",
     "data.short_texts",
 }
@@ -51,17 +55,25 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
         return Scorer(engine, settled(micro_batch), console.watch, partial(_say_shrunk, console))
 
     if every_block and config.data.eval:
-        corpus, counts = Corpus.find("data.eval", config.data.eval), Counts()
-        with open_builder(corpus, task, config.data, console.watch) as builder:
-            parts = (shard.arrays for shard in every_shard(builder, corpus.name, counts))
-            result = scorer().score(parts, len(corpus.plan), source.step)
-        for warning in [*corpus.warnings(), *warnings_for(counts).values()]:
-            console.warn(warning)
+        corpora, counts = Corpus.find_all("data.eval", config.data.eval, console.watch), []
+        with ExitStack() as stack:
+            sets = {}
+            for corpus in corpora:
+                builder = stack.enter_context(open_builder(corpus, task, config.data, console.watch))
+                counts.append(Counts())
+                sets[corpus.source.name] = (
+                    map(attrgetter("arrays"), every_shard(builder, counts[-1])),
+                    len(corpus.plan),
+                )
+            result = scorer().score(sets, source.step)
+        for corpus, counted in zip(corpora, counts, strict=True):
+            for warning in [*corpus.warnings(), *warnings_for(counted).values()]:
+                console.warn(warning)
         return as_record(result)
     if every_block:
         console.say("data.eval is not set, so --all scores all the blocks that are held out of data.train")
-    blocks = _evaluation_set(source, config, task, console).arrays
-    return as_record(scorer().score([blocks], 1, source.step))
+    sets_drawn = _evaluation_set(source, config, task, console).named()
+    return as_record(scorer().score(sets_drawn, source.step))
 
 
 def _say_shrunk(console: Console, micro_batch: int) -> None:
@@ -91,8 +103,8 @@ def _evaluation_set(source: ModelSource, config: Config, task: Task, console: Co
         blocks = EvaluationSet.read(source.run.evaluation_set)
     else:
         setting = "data.eval" if config.data.eval else "data.train"
-        corpus = Corpus.find(setting, config.data.eval or config.data.train)
-        blocks = draw_evaluation_set(corpus, task, config, console.watch)
+        corpora = Corpus.find_all(setting, config.data.eval or config.data.train, console.watch)
+        blocks = draw_evaluation_set(corpora, task, config, console.watch)
         warnings = list(blocks.warnings)
         if changed and not config.data.eval:
             warnings.append(

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from lmstream import disk, phrases
 from lmstream.checkpoint.store import Retention
+from lmstream.commands.cache import open_cache
 from lmstream.config import dotted
 from lmstream.config.schema import Cadence, Config, settled
 from lmstream.config.values import duration_seconds
 from lmstream.model.blueprint import Blueprint
 from lmstream.stream.batches import BatchStream, Position
-from lmstream.stream.cache import ShardCache
 from lmstream.tasks.engine import Engine
 from lmstream.training import schedule, sizing
 from lmstream.training.snapshot import checkpoint_bytes
@@ -82,7 +82,9 @@ def size_up(
         device_bytes=engine.device.memory(),
         checkpoint_bytes=checkpoint,
         run_bytes=checkpoint * (config.checkpoint.keep + milestones + _BESIDE_THE_NEWEST),
-        cache_bytes=blocks_read * sum(array.nbytes for array in block.values()),
+        cache_bytes=min(
+            open_cache(config.data).limit, blocks_read * sum(array.nbytes for array in block.values())
+        ),
     )
 
 
@@ -116,11 +118,11 @@ def worries(config: Config, forecast: Forecast, stored_checkpoints: int) -> list
         found.append(
             f"a step needs about {phrases.size(forecast.memory_bytes)}, and will be split further to fit"
         )
-    run, cache = Path(config.run), ShardCache(config.data.cache).folder
+    run, cache = Path(config.run), open_cache(config.data).folder
     to_come = forecast.run_bytes - stored_checkpoints * forecast.checkpoint_bytes
     for path, needed, remedy in [
         (run, to_come, "lower checkpoint.keep or checkpoint.milestones"),
-        (cache, forecast.cache_bytes, "it is emptied when the disk fills; or set data.cache"),
+        (cache, forecast.cache_bytes, "lower data.cache_size, or move data.cache"),
     ]:
         if needed > (free := disk.free_bytes(path)):
             found.append(

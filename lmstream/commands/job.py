@@ -2,7 +2,7 @@
 
 import gc
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from lmstream import disk
@@ -10,11 +10,12 @@ from lmstream.checkpoint.parts import Stateful, restore_parts
 from lmstream.checkpoint.store import CheckpointStore, Retention, read_state
 from lmstream.cluster.device import Device
 from lmstream.commands import settle
+from lmstream.commands.cache import open_cache
 from lmstream.commands.changes import Orders, write_request
 from lmstream.commands.corpora import Corpora, check_tokenizer
 from lmstream.commands.export import write_export
 from lmstream.commands.forecast import obstacles, size_up
-from lmstream.commands.pipeline import first_evaluation_set, make_task, open_builder
+from lmstream.commands.pipeline import Pipeline, make_task
 from lmstream.commands.summary import (
     cautions,
     describe_length,
@@ -33,9 +34,6 @@ from lmstream.run.journal import Journal
 from lmstream.run.monitor import Monitor
 from lmstream.run.report import table
 from lmstream.stream.batches import BatchStream
-from lmstream.stream.builder import ShardBuilder
-from lmstream.stream.cache import ShardCache
-from lmstream.stream.order import windows_of
 from lmstream.tasks.engine import Engine
 from lmstream.tasks.task import Task
 from lmstream.training import loop, recovery
@@ -85,17 +83,15 @@ class Job:
         monitor.enter("starting", "verifying checkpoints")
         checkpoint = recovery.choose_checkpoint(store, journal, monitor)
         blueprint, task = self._load_blueprint(checkpoint)
-        with open_builder(
-            self.corpora.train, task, self.config.data, monitor.watch, monitor.stand_by
-        ) as builder:
+        with Pipeline.open(self.corpora, task, self.config, monitor.watch, monitor.stand_by) as pipeline:
             if not checkpoint:  # tokenizing goes on while the weights load
-                builder.request(windows_of(builder.plan, self.config.seed, 0)[0])
+                pipeline.start_on_the_opening()
             with device.fitting(self.config.model.name), monitor.signals.at_once():
                 engine = Engine.load(blueprint, task, device, self.config.model.dropout)
                 optimizer = Optimizer(engine.model, device)
-            evaluation_set = self._evaluation_set(builder, blueprint, task)
-            batches = BatchStream(builder, self.config.seed, evaluation_set.held_out)
-            learner = Learner(engine, optimizer, journal, monitor.watch)
+            evaluation_set = self._evaluation_set(pipeline, blueprint)
+            batches = pipeline.batches(evaluation_set)
+            learner = Learner(engine, optimizer, journal, self.corpora.number, monitor.watch)
             parts: dict[str, Stateful] = {"learner": learner, "optimizer": optimizer, "stream": batches}
             if checkpoint:
                 restore_parts(checkpoint, parts)
@@ -153,13 +149,19 @@ class Job:
         self.config = dotted.changed(self.config, {"data.block_size": task.block_size})
         return blueprint, task
 
-    def _evaluation_set(self, builder: ShardBuilder, blueprint: Blueprint, task: Task) -> EvaluationSet:
+    def _evaluation_set(self, pipeline: Pipeline, blueprint: Blueprint) -> EvaluationSet:
         if self.journal.begun:
+            if not self.corpora.is_stored:
+                pipeline.read_openings()
             return EvaluationSet.read(self.run.evaluation_set)
-        drawn = first_evaluation_set(self.corpora, builder, task, self.config, self.monitor.watch)
+        drawn = pipeline.first_evaluation_set()
         drawn.write(self.run.evaluation_set)
-        self.corpora.store(self.run, blueprint.tokenizer.fingerprint)
+        self._store_plan(blueprint)
         return drawn
+
+    def _store_plan(self, blueprint: Blueprint) -> None:
+        self.corpora.store(self.run, blueprint.tokenizer.fingerprint)
+        self.corpora = replace(self.corpora, is_stored=True)
 
     def _settle_and_announce(
         self,
@@ -184,12 +186,17 @@ class Job:
             monitor.watch,
         )
         self._record(config, learner.done.step, automatic, engine.device)
+        if not self.corpora.is_stored:
+            # The journal first: a start that finds it ahead of plan.json plans anew by itself.
+            self.journal.add("plan", learner.done.step, number=self.corpora.number)
+            self._store_plan(snapshot.blueprint)
+            monitor.say(f"after step {learner.done.step:,}, a fresh pass begins over the corpus as it is now")
         monitor.update(eta_seconds=seconds_left(forecast, learner.progress))
         monitor.update(save_seconds=monitor.status.save_seconds or forecast.save_seconds)
         plan = describe_plan(config, engine, corpus, len(evaluation_set), forecast, learner.progress)
         monitor.say(table(*plan, *describe_watching(self.run)))
         found = cautions(config, engine.device, corpus, evaluation_set, forecast, len(store.steps()))
-        if learner.progress == 1 and _LENGTHS & set(self.orders.changed):
+        if learner.progress == 1 and (self.orders.replan or _LENGTHS & set(self.orders.changed)):
             found.append(f"the run has reached its length already: {describe_length(config.train)}")
         for number, warning in enumerate([*obstacles(config, forecast), *found]):
             monitor.stand_by(f"caution {number}", warning)
@@ -207,7 +214,7 @@ class Job:
             self.monitor.say(f"after step {step:,}, {key} changes {change}")
 
     def _make_room(self) -> None:
-        cache = ShardCache(self.config.data.cache)
+        cache = open_cache(self.config.data)
         if disk.same_volume(cache.folder, self.run.path) and cache.clear():
             self.monitor.warn(
                 f"the disk is full, so the shard cache {cache.folder} was emptied", topic="room"

@@ -4,7 +4,7 @@ from typing import Any
 
 from lmstream.checkpoint.store import CheckpointStore
 from lmstream.commands.corpora import Corpora, check_tokenizer
-from lmstream.commands.pipeline import make_task, open_builder
+from lmstream.commands.pipeline import Pipeline, make_task
 from lmstream.commands.source import begun_journal
 from lmstream.errors import InputError
 from lmstream.evaluation.heldout import EvaluationSet
@@ -15,7 +15,7 @@ from lmstream.run.journal import Journal
 from lmstream.run.records import RecordFile
 from lmstream.stream.batches import Batch, BatchStream, Position
 from lmstream.training import schedule
-from lmstream.training.rollbacks import pass_over
+from lmstream.training.rollbacks import next_position
 from lmstream.training.schedule import Mileage
 from lmstream.watch import Watch
 
@@ -23,12 +23,12 @@ from lmstream.watch import Watch
 def peek(run: RunDirectory, step: int, console: Console) -> dict[str, Any]:
     journal, store = begun_journal(run), CheckpointStore(run.checkpoints)
     config, steps = journal.config, store.steps()
-    corpus = Corpora.reopen(run, config.data, config.data).train
+    corpora = Corpora.reopen(run, config.data, config.data, console.watch)
     quieten_libraries(download_bars=console.is_terminal)
     blueprint = load_blueprint(str(store.path(steps[-1])) if steps else config.model.name)
     check_tokenizer(run, blueprint.tokenizer.fingerprint)
-    with open_builder(corpus, make_task(config, blueprint), config.data, console.watch) as builder:
-        batches = BatchStream(builder, config.seed, EvaluationSet.read(run.evaluation_set).held_out)
+    with Pipeline.open(corpora, make_task(config, blueprint), config, console.watch) as pipeline:
+        batches = pipeline.batches(EvaluationSet.read(run.evaluation_set))
         batch = _batch_of(step, run, journal, batches, console.watch)
     blocks = [
         {"tokens": tokens, "text": blueprint.tokenizer.decode(tokens), "sources": shard.sources_of(row)}
@@ -51,12 +51,19 @@ def _batch_of(step: int, run: RunDirectory, journal: Journal, batches: BatchStre
         if record["kind"] == "train" and record["step"] < step:
             done, position = (
                 Mileage(record["step"], record["tokens"], record["epoch"]),
-                Position(*record["position"]),
+                Position.parse(record["position"]),
             )
             break
+    if step <= journal.planned_after:
+        raise InputError(
+            f"step {step:,} was over the corpus as it was before `resume --replan`",
+            f"peek at step {journal.planned_after + 1:,} or later",
+        )
     first = done.step
     while schedule.progress(done, settings := journal.config_after(done.step).train) < 1:
-        batch = batches.batch_at(pass_over(position, journal.rollbacks), settings.batch_size)
+        batch = batches.batch_at(
+            next_position(position, batches.plan, done.epoch, journal.rollbacks), settings.batch_size
+        )
         done, position = done.after(batch), batch.end
         if done.step == step:
             return batch

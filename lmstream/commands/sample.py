@@ -14,7 +14,7 @@ from lmstream.tasks.engine import Engine
 
 def sample(model: str, prompt: str, tokens: int, seed: int | None, device: str, console: Console) -> str:
     source = ModelSource.find(model, console.warn)
-    bare = {"run": ".", "model.name": source.name, "data.train": "."}
+    bare = dotted.PLACEHOLDERS | {"model.name": source.name}
     config = begun_journal(source.run).config if source.run else dotted.build(bare)
     config = dotted.changed(config, {"train.device": device, "sample.prompts": [prompt]})
     quieten_libraries(download_bars=console.is_terminal)

@@ -15,6 +15,7 @@ from lmstream.commands.corpora import Corpora
 from lmstream.config.load import load_config, split_arguments
 from lmstream.config.schema import Config
 from lmstream.config.values import duration_seconds
+from lmstream.corpus.storage import is_remote, locate
 from lmstream.errors import InputError
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
@@ -117,12 +118,12 @@ def _signs_of_mounts(config: Config) -> list[str]:
     corpora = Corpora.find(
         config.data.model_copy(update={"eval": None}) if run.plan.exists() else config.data
     )
-    files = [
-        each.root / each.plan.files[end].name
-        for each in (corpora.train, corpora.eval)
-        if each
+    ends = [
+        locate(each.root, each.plan.files[end].name)
+        for each in corpora.train + corpora.eval
         for end in (0, -1)
     ]
+    files = [location for location in ends if not is_remote(location)]
     # Not the cache itself, which may be deleted at any time; nor the default one, which is root's under sudo.
     cache = [Path(config.data.cache).parent] if config.data.cache else []
     places = [disk.nearest_existing(path) for path in (run.request, *cache)]

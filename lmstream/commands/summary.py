@@ -3,10 +3,11 @@
 import getpass
 import shlex
 import socket
+from collections.abc import Sequence
 
 from lmstream import phrases
 from lmstream.cluster.device import Device
-from lmstream.commands.corpora import Corpus
+from lmstream.commands.corpora import Corpus, describe_corpora
 from lmstream.commands.forecast import Forecast, worries
 from lmstream.config.schema import Config, TrainSettings, settled
 from lmstream.evaluation.heldout import EvaluationSet
@@ -23,7 +24,7 @@ def seconds_left(forecast: Forecast, progress: float) -> float | None:
 def describe_plan(
     config: Config,
     engine: Engine,
-    corpus: Corpus,
+    corpora: Sequence[Corpus],
     evaluation_blocks: int,
     forecast: Forecast,
     progress: float,
@@ -36,7 +37,7 @@ def describe_plan(
     memory = forecast.memory_bytes and f"about {phrases.size(forecast.memory_bytes)} a step"
     return [
         ("model", f"{config.model.name}, {engine.parameters:,} parameters"),
-        ("corpus", corpus.describe()),
+        ("corpus", describe_corpora(corpora)),
         ("precision", f"{device.precision} on {device.where} ({device.hardware})"),
         ("batch", f"{batch}, {min(settled(settings.micro_batch), settings.batch_size)} at a time"),
         ("memory", memory or None),
@@ -71,12 +72,16 @@ def describe_length(settings: TrainSettings) -> str:
 def cautions(
     config: Config,
     device: Device,
-    corpus: Corpus,
+    corpora: Sequence[Corpus],
     evaluation_set: EvaluationSet,
     forecast: Forecast,
     stored_checkpoints: int,
 ) -> list[str]:
-    found = [*corpus.warnings(), *evaluation_set.warnings, *worries(config, forecast, stored_checkpoints)]
+    found = [
+        *(each for corpus in corpora for each in corpus.warnings()),
+        *evaluation_set.warnings,
+        *worries(config, forecast, stored_checkpoints),
+    ]
     if not evaluation_set and config.eval.blocks:
         found.append("the corpus is too small to hold a block out, so nothing is evaluated: set data.eval")
     if settled(config.train.warmup_steps) > forecast.steps:

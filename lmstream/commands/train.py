@@ -9,13 +9,14 @@ from typing import Any
 from lmstream import atomic
 from lmstream.checkpoint.store import CheckpointStore
 from lmstream.commands.attendance import attended
-from lmstream.commands.changes import Orders, read_request, requested_changes, write_request
+from lmstream.commands.changes import Orders, check_length, read_request, requested_changes, write_request
 from lmstream.commands.corpora import Corpora
 from lmstream.config import dotted
 from lmstream.config.load import Overrides, parse_overrides, to_yaml
 from lmstream.config.schema import Config
 from lmstream.corpus.files import NoCorpusError
 from lmstream.errors import InputError
+from lmstream.formats import RUN_FORMAT, read_document
 from lmstream.run.console import open_console
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
@@ -23,29 +24,34 @@ from lmstream.run.lock import hold
 from lmstream.run.signals import Signals
 from lmstream.run.status import Status, read_stored_status
 from lmstream.run.systemd import tell_systemd
+from lmstream.watch import Watch
 
 
 def train(config: Config, *, signals: Signals | None = None) -> dict[str, Any]:
     """Starts the run, or resumes it if it exists. Returns its status once it has finished or stopped."""
-    return _take(RunDirectory.at(config.run), config, {}, signals or Signals())
+    return _take(RunDirectory.at(config.run), config, {}, False, signals or Signals())
 
 
 def resume(
-    run: str | os.PathLike[str] | None = None, overrides: Overrides = None, *, signals: Signals | None = None
+    run: str | os.PathLike[str] | None = None,
+    overrides: Overrides = None,
+    *,
+    replan: bool = False,
+    signals: Signals | None = None,
 ) -> dict[str, Any]:
     """Resumes a run with its stored settings. Returns its status once it has finished or stopped."""
-    return _take(RunDirectory.find(run), None, parse_overrides(overrides), signals or Signals())
+    return _take(RunDirectory.find(run), None, parse_overrides(overrides), replan, signals or Signals())
 
 
 def _take(
-    run: RunDirectory, given: Config | None, overrides: Mapping[str, Any], signals: Signals
+    run: RunDirectory, given: Config | None, overrides: Mapping[str, Any], replan: bool, signals: Signals
 ) -> dict[str, Any]:
     existed, was_run = run.path.exists(), run.request.exists()
     run.check_is_ours()
     with signals.caught(), hold(run):
         journal = Journal(run)
         try:
-            return asdict(_obey(run, journal, given, overrides, signals))
+            return asdict(_obey(run, journal, given, overrides, replan, signals))
         except InputError:
             # A mistake in the first command leaves nothing behind to get in the way of the corrected one.
             if not was_run and not journal.begun:
@@ -54,7 +60,12 @@ def _take(
 
 
 def _obey(
-    run: RunDirectory, journal: Journal, given: Config | None, overrides: Mapping[str, Any], signals: Signals
+    run: RunDirectory,
+    journal: Journal,
+    given: Config | None,
+    overrides: Mapping[str, Any],
+    replan: bool,
+    signals: Signals,
 ) -> Status:
     status = read_stored_status(run)
     atomic.clear_leftovers(run.path)
@@ -65,8 +76,8 @@ def _obey(
     request = read_request(run)  # refuses a run of a later format
     asked = dotted.differences(request, given) if given else overrides
     changes = requested_changes(run, journal, asked)
-    orders = Orders(dotted.changed(journal.config, changes), changes, asked, given)
-    if changes:
+    orders = Orders(dotted.changed(journal.config, changes), changes, asked, given, replan)
+    if changes or replan:
         with _pending(run, journal, orders.config):
             return _carry_out(run, journal, orders, status, signals)
     if not _is_finished(run, status):
@@ -84,15 +95,24 @@ def _obey(
 def _carry_out(
     run: RunDirectory, journal: Journal, orders: Orders, status: Status, signals: Signals
 ) -> Status:
-    data = orders.config.data
+    check_length(orders.config)
     with attended(run, orders.config, status, signals) as monitor:
         monitor.say(f"{'resuming' if journal.begun else 'starting'} {run.path}")
-        corpora = Corpora.reopen(run, journal.config.data, data) if journal.begun else Corpora.find(data)
+        corpora = _corpora_for(run, journal, orders, monitor.watch)
         monitor.enter("starting", "loading torch")
         from lmstream.commands.job import Job  # takes seconds, so the run has spoken first
 
         Job(run, journal, orders, corpora, monitor).train()
     return status
+
+
+def _corpora_for(run: RunDirectory, journal: Journal, orders: Orders, watch: Watch) -> Corpora:
+    data = orders.config.data
+    if not journal.begun:
+        return Corpora.find(data, watch)
+    if orders.replan or (journal.plan and journal.plan > read_document(run.plan, RUN_FORMAT)["number"]):
+        return Corpora.replan(run, journal.config.data, data, watch)
+    return Corpora.reopen(run, journal.config.data, data, watch)
 
 
 @contextmanager

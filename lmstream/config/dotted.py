@@ -21,6 +21,8 @@ KEYS = [
     *(name for name in Config.model_fields if name not in SECTIONS),
     *(f"{name}.{key}" for name, section in SECTIONS.items() for key in section.model_fields),
 ]
+# For commands that need only some of the settings.
+PLACEHOLDERS = {"run": ".", "model.name": ".", "data.train": "."}
 _REQUIRED = {
     "model.name": "a hub name or a model folder, as in model.name=openai-community/gpt2",
     "data.train": "a file, folder or glob, as in data.train=corpus/",

@@ -5,7 +5,8 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict
 from pydantic import BeforeValidator as Parsed
 
-from lmstream.config import values
+from lmstream.config import sources, values
+from lmstream.config.sources import Sources
 
 Auto = Literal["auto"]
 Cadence = int | str
@@ -30,12 +31,18 @@ class ModelSettings(Section):
 
 
 class DataSettings(Section):
-    train: Annotated[str | list[str], Parsed(values.paths)]
-    eval: Annotated[str | list[str] | None, Parsed(values.optional(values.paths))] = None
+    train: Annotated[Sources, Parsed(sources.parse)]
+    eval: Annotated[Sources | None, Parsed(values.optional(sources.parse))] = None
     text_field: Annotated[str, Parsed(values.name)] = "text"
+    split: Literal["file", "paragraph", "line"] = "file"
+    encoding: Annotated[str | None, Parsed(values.optional(values.encoding))] = None
+    max_bad_fraction: Annotated[
+        float, Parsed(values.number(lambda number: 0 <= number <= 1, "from 0 to 1"))
+    ] = 0.05
     block_size: Annotated[int | None, Parsed(values.whole(2, None))] = None
     short_texts: Literal["reject", "pack"] = "reject"
     cache: Annotated[str | None, Parsed(values.optional(values.path))] = None
+    cache_size: Annotated[str, Parsed(values.size)] = "50GB"
 
 
 class TrainSettings(Section):

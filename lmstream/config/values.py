@@ -1,5 +1,6 @@
 """The kinds of value that a setting takes. Each arrives as text or as a Python value."""
 
+import codecs
 import math
 import os
 import re
@@ -9,6 +10,10 @@ from typing import Any
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?) ?([smhd]) ?")
+
+_SCHEMES = ("https", "http", "s3", "gs", "gcs", "hf")
+_ASCII = 'az 09,;"\t\r\n'
+_NOT_CODE_PAGES = ("iso2022", "hz", "idna", "utf-7", "raw")
 
 Parser = Callable[[Any], Any]
 
@@ -97,12 +102,49 @@ def path(value: Any) -> str:
     if not isinstance(text, str) or not text or "\0" in text:
         raise ValueError("a path")
     if re.match(r"[a-z0-9]+://", text):
-        raise ValueError("a path on this machine; URLs are not read")
+        raise ValueError("a path on this machine")
     return os.path.abspath(os.path.expanduser(text))
 
 
-def paths(value: Any) -> str | list[str]:
-    return [path(item) for item in value] if value and isinstance(value, list | tuple) else path(value)
+def location(value: Any) -> str:
+    scheme, is_url, rest = value.partition("://") if isinstance(value, str) else ("", "", "")
+    if not (is_url and re.fullmatch("[a-z0-9]+", scheme)):
+        return path(value)
+    if scheme not in ("file", *_SCHEMES) or not rest:
+        raise ValueError(f"a path, or a URL that begins with one of {', '.join(_SCHEMES)}")
+    return path(rest) if scheme == "file" else str(value)
+
+
+def locations(value: Any) -> str | list[str]:
+    return (
+        [location(item) for item in value] if value and isinstance(value, list | tuple) else location(value)
+    )
+
+
+def size(value: Any) -> str:
+    if not size_bytes(str(value)):
+        raise ValueError("a size with its unit, such as 500MB or 50GB")
+    return str(value)
+
+
+def size_bytes(text: str) -> int:
+    """0 for anything that is not a size."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.lower())
+    return (
+        int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")) if match else 0
+    )
+
+
+def encoding(value: Any) -> str:
+    """Readers look for ASCII's line ends and spaces, or know the width of UTF-16 and UTF-32."""
+    try:
+        name = codecs.lookup(value).name
+        is_wide = name.startswith(("utf-16", "utf-32", "utf-8"))
+        if is_wide or (_ASCII.encode(name) == _ASCII.encode() and not name.startswith(_NOT_CODE_PAGES)):
+            return str(value)
+    except (LookupError, TypeError, ValueError):
+        pass
+    raise ValueError("a code page such as cp1252, cp1251, koi8-r, shift_jis or gb18030; or utf-16-le")
 
 
 def model_name(value: Any) -> str:

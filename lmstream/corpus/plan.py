@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lmstream.corpus.files import CorpusFile
-from lmstream.corpus.texts import is_gzipped
+from lmstream.corpus.names import format_of
+from lmstream.corpus.storage import CorpusFile
 
 PIECE_BYTES = 1 << 20
 WINDOW_PIECES = 32
+_MOST_FILES = 1024  # in one piece: opening a tiny file costs more than reading it
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Plan:
             for group, first, after in zip(
                 self._groups, self._first_pieces, self._first_pieces[1:], strict=False
             )
-            if after - first > 1 and is_gzipped(group[0].name)
+            if after - first > 1 and format_of(group[0].name).is_sequential
         ]
 
 
@@ -84,7 +85,7 @@ def _group(files: Sequence[CorpusFile], piece_bytes: int) -> list[list[CorpusFil
     groups: list[list[CorpusFile]] = []
     room = -1
     for file in files:
-        if file.size > room:
+        if file.size > room or len(groups[-1]) == _MOST_FILES:
             groups.append([])
             room = piece_bytes
         groups[-1].append(file)

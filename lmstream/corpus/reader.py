@@ -1,139 +1,199 @@
-"""Reads the texts of a piece, and little else."""
+"""Reads the records of a piece, and little else."""
 
 import hashlib
-import os
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import BinaryIO
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from typing import Any
 
-from lmstream.corpus.files import CorpusFile
-from lmstream.corpus.gunzip import GzipCursor
+from lmstream.corpus import excerpts
+from lmstream.corpus.archives import tar_records, zip_records
+from lmstream.corpus.columns import ColumnFile
+from lmstream.corpus.decoding import HEAD_BYTES, Codec
+from lmstream.corpus.decompress import CHUNK_BYTES, Meter, decompressed
+from lmstream.corpus.jsons import is_json_lines, line_records
+from lmstream.corpus.names import format_of
+from lmstream.corpus.plain import Stretch, plain_records
 from lmstream.corpus.plan import Piece, Span
-from lmstream.corpus.texts import DAMAGED, BadText, Excerpt, Format, Text, format_of, is_gzipped
-from lmstream.errors import InputError, LmstreamError
+from lmstream.corpus.storage import CorpusFile, StoredFile, is_remote
+from lmstream.corpus.streams import binary, stream_records
+from lmstream.corpus.texts import BINARY, BadFileError, Reading, Record, Text
 from lmstream.watch import Watch
 
 OPEN_SEQUENTIAL_FILES = 16
-_REACH = 1 << 16  # how far past a span's edge a cut is sought, at first
-_SKIP_BYTES = 1 << 20
+_COUNTED_AT_ONCE = 1 << 20
+_FARTHEST_LINE_COUNT = 1 << 25  # bytes; further in, a message gives the byte, not the line
+
+
+@dataclass
+class _Cursor:
+    """A place in a sequential file. It only moves forward."""
+
+    meter: Meter
+    records: Iterator[Record] = field(default_factory=lambda: iter(()))
+    waiting: Record | None = None  # read already, and belongs to the piece that the meter stands in
+    failure: BadFileError | None = None
+    given_up_to: int = 0
 
 
 class PieceReader:
-    def __init__(self, root: Path, text_field: str, watch: Watch) -> None:
+    def __init__(self, root: str, reading: Reading, piece_bytes: int, watch: Watch) -> None:
         self._root = root
-        self._text_field = text_field
+        self._reading = reading
+        self._piece_bytes = piece_bytes
         self._watch = watch
-        self._cursors: dict[str, GzipCursor] = {}
+        self._cursors: dict[CorpusFile, _Cursor] = {}
+        self._small: dict[CorpusFile, StoredFile] = {}  # of the last stamp, with their bytes still in hand
+        self._opened = lru_cache(2)(self._open)
+        self._head = lru_cache(4 * OPEN_SEQUENTIAL_FILES)(self._read_head)
+        self._column_file = lru_cache(2)(self._open_columns)
+        self._lines_in = lru_cache(1 << 12)(self._count_lines)
 
-    def texts(self, piece: Piece) -> Iterator[Text | BadText]:
+    def records(self, piece: Piece) -> list[Record]:
+        found: list[Record] = []
         for span in piece:
+            own: list[Record] = []
             try:
-                yield from _format(span).texts(self._excerpt(span), self._text_field)
-            except zlib.error as error:
-                # Not the end of the run: a whole copy of the file would make it another corpus.
-                problem = f"{span.file.name} is not a whole gzip file ({error}); check it with `gzip -t`"
-                yield BadText(DAMAGED, span.stop - span.start, problem)
+                own.extend(self._records(span))
+            except BadFileError as error:
+                # Not the end of the run: every piece that the damage reaches counts one bad text.
+                own = [] if error.taints else own
+                size = 0 if error.reason == BINARY else span.stop - span.start
+                own += [error.at(span.file.name, size)] if size or not span.start else []
+            found += _joined(own)
+        self._small.clear()
+        return found
 
     def stamp(self, piece: Piece) -> str:
-        """A digest of all that the piece's texts depend on, found without parsing or decompressing."""
-        digest = hashlib.sha256(ascii(self._text_field).encode())
+        """A digest of all that the piece's records depend on, found without parsing or decompressing."""
+        digest, self._small = hashlib.sha256(ascii((self._reading, self._piece_bytes)).encode()), {}
         for span in piece:
-            if is_gzipped(span.file.name):
-                with self._open(span.file) as stream:
-                    data = os.pread(stream.fileno(), span.stop - span.start, span.start)
-                    # Bytes elsewhere in the file bear on a part of it, so its version stands for them.
-                    version = os.fstat(stream.fileno()).st_mtime_ns if len(data) < span.file.size else 0
-            else:
-                excerpt = self._excerpt(span)
-                data, version = excerpt.data, excerpt.offset
-            digest.update(ascii((span.file.name, span.file.size, span.start, version, len(data))).encode())
-            digest.update(data)
+            file, stored, version = span.file, self._opened(span.file), span.file.version
+            part = range(span.start, span.stop)
+            if is_remote(stored.location) and version:
+                part, version = range(0), f"{stored.location.partition('?')[0]} {version}"
+            elif len(part) == file.size:
+                self._small[file], version = stored, ""
+            elif excerpt := self._excerpt(span):
+                part, version = excerpt[0], ascii(excerpt[1])
+            # Otherwise bytes elsewhere in the file bear on this span, and the version stands for them.
+            digest.update(ascii((file.name, file.size, span.start, part, version)).encode())
+            for chunk in excerpts.chunks_of(stored, part):
+                digest.update(chunk)
         return digest.hexdigest()
 
-    def _excerpt(self, span: Span) -> Excerpt:
-        with self._open(span.file) as stream:
-            if is_gzipped(span.file.name):
-                cursor = self._cursor_at(span, stream)
-                offset, body = cursor.decompressed, cursor.advance(stream, span.stop)
-                ahead = _Ahead(body, _decompressed_rest(cursor.fork(), stream, span.file.size))
-            else:
-                stream.seek(span.start)
-                offset, body = span.start, stream.read(span.stop - span.start)
-                ahead = _Ahead(body, iter(lambda: stream.read(_REACH), b""))
-            # Neighbours look at the same bytes for the edge that they share, so they agree on it.
-            first = ahead.cut(_format(span), 0, give_up=len(body)) if span.start else 0
-            last = None if first is None else ahead.cut(_format(span), len(body))
-            if first is None or last is None:
-                return Excerpt(span.file.name, b"", offset, begins=False, ends=False)
-            ends = not ahead.read(last, 1)
-            return Excerpt(
-                span.file.name, ahead.read(first, last - first), offset + first, not span.start, ends
+    def _records(self, span: Span) -> Iterator[Record]:
+        file, kind = span.file, format_of(span.file.name).kind
+        if kind == "portable":
+            yield from excerpts.portable_samples(self._opened(file), span.start, span.stop)
+        elif kind in ("parquet", "arrow"):
+            yield from self._column_file(file).records(span.start, span.stop) if file.size else ()
+        elif span.stop - span.start < file.size and (excerpt := self._excerpt(span)):
+            part, codec = excerpt
+            if kind == "plain" and codec.binary:
+                raise binary()
+            chunks = codec.decode(excerpts.chunks_of(self._opened(file), part), begins=not span.start)
+            place = partial(self._place, file, codec, part.start)
+            stretch = Stretch(
+                file.name, chunks, codec, self._reading, place, not span.start, part.stop == file.size
             )
+            yield from plain_records(stretch) if kind == "plain" else line_records(stretch)
+        else:
+            yield from self._in_sequence(span)
 
-    def _cursor_at(self, span: Span, stream: BinaryIO) -> GzipCursor:
-        cursor = self._cursors.pop(span.file.name, None)
-        if cursor is None or cursor.stored > span.start:
-            cursor = GzipCursor(span.file.size)
-        self._remember(span, cursor)
-        while cursor.stored < span.start:
-            self._watch(f"finding the place in {span.file.name}", cursor.stored / span.start)
-            cursor.advance(stream, min(cursor.stored + _SKIP_BYTES, span.start))
-        return cursor
+    def _excerpt(self, span: Span) -> tuple[range, Codec] | None:
+        """None unless the file can be read from anywhere."""
+        form = format_of(span.file.name)
+        if form.compression or form.kind not in ("plain", "jsonl"):
+            return None
+        codec, in_lines = self._head(span.file)
+        if form.kind == "jsonl" and not in_lines:
+            return None
+        split = self._reading.split if form.kind == "plain" else "line"
+        return excerpts.extent(self._opened(span.file), span.start, span.stop, codec, split), codec
 
-    def _remember(self, span: Span, cursor: GzipCursor) -> None:
+    def _in_sequence(self, span: Span) -> Iterator[Record]:
+        cursor = self._cursors.pop(span.file, None)
+        if cursor is None or cursor.given_up_to > span.start:
+            cursor = _Cursor(Meter(self._piece_bytes))
+            cursor.records = self._from_the_start(span, cursor.meter)
+        found = []
+        while not cursor.failure:
+            if cursor.meter.offset < span.start:
+                self._watch(f"finding the place in {span.file.name}", cursor.meter.offset / span.start)
+            try:
+                cursor.waiting = cursor.waiting or next(cursor.records, None)
+            except BadFileError as error:
+                cursor.failure = error
+            if cursor.waiting is None or cursor.meter.offset >= span.stop:
+                break
+            found += [cursor.waiting] if cursor.meter.offset >= span.start else []
+            cursor.waiting = None
         if span.stop < span.file.size:
-            self._cursors[span.file.name] = cursor
-        if len(self._cursors) > 2 * OPEN_SEQUENTIAL_FILES:
+            cursor.given_up_to, self._cursors[span.file] = span.stop, cursor
+        if len(self._cursors) > OPEN_SEQUENTIAL_FILES + 1:
             del self._cursors[next(iter(self._cursors))]
+        yield from found
+        if cursor.failure and cursor.meter.offset < span.stop:
+            raise cursor.failure.with_traceback(None)
 
-    @contextmanager
-    def _open(self, file: CorpusFile) -> Iterator[BinaryIO]:
-        path = self._root / file.name
-        try:
-            with path.open("rb") as stream:
-                size = os.fstat(stream.fileno()).st_size
-                if size != file.size:
-                    raise InputError(
-                        f"{path} changed during the run: it had {file.size:,} bytes and now has {size:,}",
-                        "put it back as it was and resume, or start a new `run`",
-                    )
-                yield stream
-        except OSError as error:
-            kind = InputError if isinstance(error, PermissionError) else LmstreamError
-            raise kind(f"cannot read {path}: {error.strerror}", "make it readable, and run again") from None
+    def _from_the_start(self, span: Span, meter: Meter) -> Iterator[Record]:
+        file, form = span.file, format_of(span.file.name)
+        stored, step = self._small.get(file) or self._open(file), min(CHUNK_BYTES, self._piece_bytes)
+
+        def chunks() -> Iterator[bytes]:
+            for offset in range(0, file.size, step):
+                meter.move_to(offset)
+                yield stored.at(offset, step)
+
+        if not file.size:
+            yield from [Text(file.name, "")] if form.kind == "plain" else []
+        elif form.kind == "zip":
+            yield from zip_records(stored, span.start, self._reading, meter)
+        elif form.kind == "tar":
+            yield from tar_records(
+                file.name, decompressed(chunks(), form.compression, meter), self._reading, meter
+            )
+        else:
+            yield from stream_records(file.name, form, chunks(), self._reading, meter)
+
+    def _open(self, file: CorpusFile) -> StoredFile:
+        return StoredFile(self._root, file, self._watch)
+
+    def _open_columns(self, file: CorpusFile) -> ColumnFile:
+        stored = self._small.get(file) or self._open(file)
+        return ColumnFile(stored, format_of(file.name).kind, self._reading.text_field)
+
+    def _read_head(self, file: CorpusFile) -> tuple[Codec, bool]:
+        head = self._open(file).at(0, HEAD_BYTES)
+        codec = Codec.detect(head, self._reading.encoding)
+        return codec, is_json_lines(next(codec.decode([head])))
+
+    def _place(self, file: CorpusFile, codec: Codec, offset: int, line: int) -> str:
+        if offset > _FARTHEST_LINE_COUNT or (offset and is_remote(self._opened(file).location)):
+            return f"{file.name}, line {line} counting from byte {offset}"
+        strides = (
+            range(start, min(start + _COUNTED_AT_ONCE, offset))
+            for start in range(0, offset, _COUNTED_AT_ONCE)
+        )
+        return f"{file.name}, line {line + sum(self._lines_in(file, codec, part) for part in strides)}"
+
+    def _count_lines(self, file: CorpusFile, codec: Codec, part: range) -> int:
+        return codec.view(self._open(file).at(part.start, len(part))).count("\n")
 
 
-class _Ahead:
-    """A span's bytes, and as many of those after it as are asked for."""
-
-    def __init__(self, body: bytes, rest: Iterator[bytes]) -> None:
-        self._data = bytearray(body)
-        self._rest = rest
-
-    def read(self, start: int, amount: int) -> bytes:
-        while len(self._data) < start + amount and (more := next(self._rest, None)) is not None:
-            self._data += more
-        return bytes(self._data[start : start + amount])
-
-    def cut(self, file_format: Format, start: int, give_up: int | None = None) -> int | None:
-        reach = _REACH
-        while True:
-            seen = self.read(start, reach)
-            if (place := file_format.cut(seen, at_end=len(seen) < reach)) is not None:
-                return start + place
-            if give_up is not None and reach >= give_up:
-                return None
-            reach *= 2
-
-
-def _decompressed_rest(cursor: GzipCursor, stream: BinaryIO, size: int) -> Iterator[bytes]:
-    while cursor.stored < size:
-        yield cursor.advance(stream, min(cursor.stored + _REACH, size))
-
-
-def _format(span: Span) -> Format:
-    file_format = format_of(span.file.name)
-    assert file_format, "only files of a known format are planned"
-    return file_format
+def _joined(records: list[Record]) -> list[Record]:
+    """Makes one of the parts of a text that fall in the same piece."""
+    runs: list[list[Any]] = []
+    for record in records:
+        last = runs[-1][-1] if runs else None
+        if isinstance(record, Text) and not record.begins and isinstance(last, Text) and not last.ends:
+            runs[-1].append(record)
+        else:
+            runs.append([record])
+    return [
+        replace(run[0], content="".join(part.content for part in run), ends=run[-1].ends)
+        if run[1:]
+        else run[0]
+        for run in runs
+    ]

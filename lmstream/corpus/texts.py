@@ -1,25 +1,32 @@
-"""File formats: where a file may be cut, and which texts its bytes hold."""
+"""What readers give, and the limits that they keep."""
 
-import codecs
-import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Protocol
-
-from lmstream import phrases
-
-KNOWN_ENDINGS = ".txt, .jsonl, .txt.gz or .jsonl.gz"
 
 # Tokenizers begin a new token here, so text cut at this place keeps its ids.
-WORD_GAP = re.compile(r"(?<=\w) (?=\w)")
-_LINE_START = re.compile(rb"(?<=\n)\S")
-_CHARACTER_START = re.compile(rb"(?<!\r)[^\x80-\xbf\n]")
+# The surrogates stand for the letters of a legacy code page.
+WORD_GAP = re.compile(r" (?<=[\w\udc80-\udcff] )(?=[\w\udc80-\udcff])")
+
+LONGEST_RECORD = 32_000_000  # characters
+DEEPEST_NESTING = 200
+MOST_EXPANSION = 128 << 20  # bytes of text from one piece
 
 DAMAGED = "in a damaged file"
-NOT_UTF8 = "not UTF-8"
-NOT_JSON = "not JSON"
-NO_TEXT = "no text field"
+UNDECODABLE = "in an unknown encoding"
+MALFORMED = "malformed"
+NO_TEXT = "without text"
+OVER_LIMIT = "over a limit"
+BAD_REASONS = (DAMAGED, UNDECODABLE, MALFORMED, NO_TEXT, OVER_LIMIT)
+BINARY = "left out as binary"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The settings that decide which texts a file holds."""
+
+    text_field: str = "text"
+    split: str = "file"
+    encoding: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,104 +46,43 @@ class BadText:
     problem: str  # names the file, the place and the cause
 
 
-@dataclass(frozen=True)
-class Excerpt:
-    """The bytes of a file that belong to one piece, decompressed."""
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """One sample of a portable shard: blocks that need no tokenizer."""
 
     file: str
-    data: bytes
-    offset: int
-    begins: bool
-    ends: bool
+    tar: bytes
 
 
-class Format(Protocol):
-    def cut(self, ahead: bytes, at_end: bool) -> int | None:
-        """The first place in `ahead` where a piece may begin, or None to see further."""
-
-    def texts(self, excerpt: Excerpt, text_field: str) -> Iterator[Text | BadText]: ...
+Record = Text | BadText | Prepared
 
 
-class PlainText:
-    def cut(self, ahead: bytes, at_end: bool) -> int:
-        text = ahead.decode(errors="surrogateescape")
-        if gap := WORD_GAP.search(text):
-            return len(text[: gap.start()].encode(errors="surrogateescape"))
-        if at_end:
-            return len(ahead)
-        fallback = _LINE_START.search(ahead) or _CHARACTER_START.search(ahead)
-        return fallback.start() if fallback else 0
+class _UnreadableError(Exception):
+    def __init__(self, reason: str, advice: str) -> None:
+        self.reason, self.advice = reason, advice
 
-    def texts(self, excerpt: Excerpt, text_field: str) -> Iterator[Text | BadText]:
-        if not (excerpt.data or excerpt.begins):
-            return
-        try:
-            content = _decode(excerpt.data)
-        except UnicodeDecodeError as error:
-            place = f"{excerpt.file}, byte {excerpt.offset + error.start:,}"
-            yield BadText(NOT_UTF8, len(excerpt.data), f"{place}: not UTF-8; convert the file, as with iconv")
-        else:
-            content = content.removeprefix("\ufeff") if excerpt.begins else content
-            yield Text(excerpt.file, content.replace("\r\n", "\n"), excerpt.begins, excerpt.ends)
+    def at(self, place: str, size: int) -> BadText:
+        return BadText(self.reason, size, f"{place}: {self.advice}")
 
 
-class JsonLines:
-    def cut(self, ahead: bytes, at_end: bool) -> int | None:
-        return ahead.find(b"\n") + 1 or (len(ahead) if at_end else None)
-
-    def texts(self, excerpt: Excerpt, text_field: str) -> Iterator[Text | BadText]:
-        offset = excerpt.offset
-        for number, line in enumerate(excerpt.data.split(b"\n"), 1):
-            if record := line.removeprefix(codecs.BOM_UTF8).strip():
-                try:
-                    yield Text(excerpt.file, _field(record, text_field))
-                except _BadRecordError as error:
-                    reason, advice = error.args
-                    # Line numbers further in would cost reading all that comes before.
-                    place = f"line {number:,}" if excerpt.begins else f"the line at byte {offset:,}"
-                    yield BadText(reason, len(line), f"{excerpt.file}, {place}: {advice}")
-            offset += len(line) + 1
+class BadRecordError(_UnreadableError):
+    """One record cannot be read; the next can."""
 
 
-_FORMATS: dict[str, Format] = {"txt": PlainText(), "jsonl": JsonLines()}
+class BadFileError(_UnreadableError):
+    """Nothing further in the file can be read. With `taints`, what came just before is suspect too."""
+
+    def __init__(self, reason: str, advice: str, taints: bool = False) -> None:
+        super().__init__(reason, advice)
+        self.taints = taints
 
 
-def format_of(name: str) -> Format | None:
-    stem, _, ending = name.lower().removesuffix(".gz").rpartition(".")
-    return _FORMATS.get(ending) if stem else None
-
-
-def is_gzipped(name: str) -> bool:
-    return name.lower().endswith(".gz")
-
-
-class _BadRecordError(Exception):
-    """Carries the reason that is counted, and the advice that is shown."""
-
-
-def _field(line: bytes, text_field: str) -> str:
-    try:
-        record = json.loads(_decode(line), strict=False)
-        text = record.get(text_field) if isinstance(record, dict) else None
-        if isinstance(text, str):
-            text.encode()  # JSON can spell half a surrogate pair, which is no text
-            return text
-    except UnicodeError:
-        raise _BadRecordError(NOT_UTF8, "not UTF-8; convert the file, as with iconv") from None
-    except (ValueError, RecursionError):
-        raise _BadRecordError(NOT_JSON, "not JSON; write one whole object a line") from None
-    if not isinstance(record, dict):
-        raise _BadRecordError(NO_TEXT, f'not an object; write each line as {{"{text_field}": "…"}}')
-    if text_field in record:
-        raise _BadRecordError(NO_TEXT, f'"{text_field}" holds {json.dumps(text)[:20]}, which is not a string')
-    fields = ", ".join(phrases.first_few(list(record), 12)) or "none"
-    raise _BadRecordError(
-        NO_TEXT, f'no text in "{text_field}"; data.text_field can be one of its fields: {fields}'
+def too_long() -> BadRecordError:
+    return BadRecordError(
+        OVER_LIMIT, f"a record has over {LONGEST_RECORD:,} characters; split it, or see data.split"
     )
 
 
-def _decode(data: bytes) -> str:
-    # UTF-16 without a byte-order mark can pass for UTF-8, but for its zero bytes.
-    if data.count(0) > max(1, len(data) // 100):
-        raise UnicodeDecodeError("utf-8", data, data.index(0), data.index(0) + 1, "zero bytes")
-    return data.decode()
+def too_expansive() -> BadFileError:
+    advice = f"1 MiB of it expands to over {MOST_EXPANSION >> 20} MiB; store it uncompressed"
+    return BadFileError(OVER_LIMIT, advice, taints=True)

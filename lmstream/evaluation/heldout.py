@@ -1,15 +1,17 @@
 """The evaluation set: short stretches of blocks, chosen once and stored in the run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Self
 
 from lmstream import atomic
 from lmstream.formats import unreadable
-from lmstream.stream.batches import HeldOut, trainable_blocks
 from lmstream.stream.order import random_keys
-from lmstream.stream.shard import UNREADABLE, Arrays, gather, pack, rows, unpack
+from lmstream.stream.overlap import Overlap
+from lmstream.stream.shard import UNREADABLE, Arrays, concatenate, gather, pack, rows, unpack
+from lmstream.stream.source import HeldOut, nothing_held_out, trainable_blocks
 from lmstream.stream.survey import Opening
 
 _LONGEST_STRETCH = 8
@@ -36,39 +38,58 @@ def choose_stretches(available: int, wanted: int, seed: int) -> list[range]:
 
 @dataclass(frozen=True)
 class EvaluationSet:
-    arrays: Arrays  # stretch after stretch, each of `stretch_length` blocks but the last
-    held_out: HeldOut  # empty when the blocks come from a corpus of their own
+    arrays: Arrays  # part after part; in each, stretches of `stretch_length` blocks but the last
+    sizes: dict[str, int]  # the blocks of each named part
+    held_out: dict[
+        str, dict[str, list[int]]
+    ]  # by part and piece; empty for blocks from a corpus of their own
     warnings: Sequence[str] = ()  # about that corpus, which a resume does not read again
 
     @classmethod
     def draw(cls, opening: Opening, wanted: int, seed: int, hold_out: bool) -> Self:
-        blocks = trainable_blocks(opening.pieces, opening.shards, {})
+        blocks = trainable_blocks(opening.pieces, opening.shards, nothing_held_out)
         most = (
             min(int(opening.corpus_blocks * _HELD_OUT_SHARE), len(blocks) // 2) if hold_out else len(blocks)
         )
         stretches = choose_stretches(len(blocks), min(wanted, most), seed)
         chosen = [blocks[index].tolist() for stretch in stretches for index in stretch]
-        held_out: dict[int, list[int]] = {}
+        held_out: dict[str, list[int]] = {}
         for place, row in chosen if hold_out else []:
-            held_out.setdefault(opening.pieces[place], []).append(row)
-        if not chosen:
-            return cls(rows(opening.shards[0].arrays, 0, 0), {})
-        arrays = gather([(opening.shards[place], row) for place, row in chosen])
-        return cls(arrays, held_out)
+            held_out.setdefault(str(opening.pieces[place]), []).append(row)
+        picked = [(opening.shards[place], row) for place, row in chosen]
+        arrays = gather(picked) if chosen else rows(opening.shards[0].arrays, 0, 0)
+        return cls(arrays, {"": len(chosen)}, {"": held_out} if held_out else {})
+
+    @classmethod
+    def join(cls, parts: Mapping[str, Self], warnings: Sequence[str]) -> Self:
+        held_out = {name: part.held_out[""] for name, part in parts.items() if part.held_out}
+        sizes = {name: len(part) for name, part in parts.items()}
+        return cls(concatenate([part.arrays for part in parts.values()]), sizes, held_out, warnings)
 
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
             arrays, notes = unpack(path)
-            held_out = {int(piece): held for piece, held in notes["held_out"].items()}
-            return cls(arrays, held_out, notes["warnings"])
+            return cls(arrays, **notes)
         except UNREADABLE as error:
             raise unreadable(path, error) from error
 
     def write(self, path: Path) -> None:
-        atomic.write_file(
-            path, pack("evaluation", self.arrays, {"held_out": self.held_out, "warnings": self.warnings})
-        )
+        notes = {"sizes": self.sizes, "held_out": self.held_out, "warnings": self.warnings}
+        atomic.write_file(path, pack("evaluation", self.arrays, notes))
 
     def __len__(self) -> int:
         return len(self.arrays["tokens"])
+
+    def named(self) -> dict[str, tuple[list[Arrays], int]]:
+        """As a Scorer takes them."""
+        edges = [0, *accumulate(self.sizes.values())]
+        parts = zip(self.sizes, edges, edges[1:], strict=False)
+        return {name: ([rows(self.arrays, first, after)], 1) for name, first, after in parts if after > first}
+
+    def by_place(self, source: str) -> HeldOut:
+        return lambda piece, _: self.held_out.get(source, {}).get(str(piece), ())
+
+    def by_content(self) -> HeldOut:
+        """For a plan other than the one that the set was drawn under."""
+        return Overlap(self.arrays["tokens"]) if self.held_out else nothing_held_out

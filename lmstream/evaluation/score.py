@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,31 +48,49 @@ def add_stretches(mean: MeanLoss, nats: NDArray[np.float64], targets: NDArray[np
 
 
 @dataclass
+class _Tally:
+    loss: MeanLoss = field(default_factory=MeanLoss)
+    blocks: int = 0
+    text_bytes: int = 0
+
+    def add(self, nats: NDArray[np.float64], targets: NDArray[np.int64], text_bytes: int) -> None:
+        add_stretches(self.loss, nats, targets)
+        self.blocks += len(nats)
+        self.text_bytes += text_bytes
+
+    def figures(self) -> dict[str, Any]:
+        mean, margin = self.loss.mean, self.loss.margin
+        return {
+            "loss": mean,
+            "loss_low": mean - margin,
+            "loss_high": mean + margin,
+            "perplexity": math.inf if mean > _LARGEST_EXPONENT else math.exp(mean),
+            "bits_per_byte": self.loss.nats / math.log(2) / self.text_bytes if self.text_bytes else math.nan,
+            "blocks": self.blocks,
+        }
+
+
+@dataclass
 class Scorer:
     engine: Engine
     micro_batch: int
     watch: Watch
     on_shrink: Callable[[int], None]  # hears the smaller micro-batch after memory has run out
 
-    def score(self, parts: Iterable[Arrays], number: int, step: int) -> Evaluation:
-        """Scores the `number` parts one after another."""
-        started = time.monotonic()
-        mean, blocks, text_bytes = MeanLoss(), 0, 0
-        for done, part in enumerate(parts):
-            nats = self._losses(part, partial(self._show, done, number))
-            add_stretches(mean, nats, self.engine.task.targets(part))
-            text_bytes += self.engine.task.target_bytes(part)
-            blocks += len(nats)
+    def score(self, sets: Mapping[str, tuple[Iterable[Arrays], int]], step: int) -> Evaluation:
+        """Scores each set, given as its parts and their number, and all of them together."""
+        started, whole, tallies = time.monotonic(), _Tally(), {name: _Tally() for name in sets}
+        done, number = 0, sum(number for _, number in sets.values())
+        for name, (parts, _) in sets.items():
+            for part in parts:
+                nats, task = self._losses(part, partial(self._show, done, number)), self.engine.task
+                targets, text_bytes = task.targets(part), task.target_bytes(part)
+                for tally in (whole, tallies[name]):
+                    tally.add(nats, targets, text_bytes)
+                done += 1
+        each = {name: tally.figures() for name, tally in tallies.items()} if len(sets) > 1 else {}
         return Evaluation(
-            step=step,
-            loss=mean.mean,
-            loss_low=mean.mean - mean.margin,
-            loss_high=mean.mean + mean.margin,
-            perplexity=math.inf if mean.mean > _LARGEST_EXPONENT else math.exp(mean.mean),
-            bits_per_byte=mean.nats / math.log(2) / text_bytes if text_bytes else math.nan,
-            blocks=blocks,
-            seconds=time.monotonic() - started,
-            time=time.time(),
+            step, **whole.figures(), seconds=time.monotonic() - started, time=time.time(), sets=each
         )
 
     def _losses(self, part: Arrays, show: Callable[[float], None]) -> NDArray[np.float64]:

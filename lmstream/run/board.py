@@ -16,7 +16,7 @@ from lmstream.run.scribe import Scribe
 
 _SCALARS = {
     "train": ("loss", "lr", "epoch", "tokens_per_second", "grad_norm", "loss_scale", "skipped_steps"),
-    "eval": ("loss", "loss_low", "loss_high", "perplexity", "bits_per_byte"),
+    "eval": ("loss", "loss_low", "loss_high", "perplexity", "bits_per_byte", "change"),
 }
 
 
@@ -39,14 +39,30 @@ class Board:
         if kind == "sample":
             values = [_text(f"samples/{number}", text) for number, text in enumerate(record["texts"], 1)]
         else:
-            present = [name for name in _SCALARS[kind] if record[name] is not None]
-            values = [Summary.Value(tag=f"{kind}/{name}", simple_value=record[name]) for name in present]
+            values = [
+                Summary.Value(tag=tag, simple_value=value)
+                for tag, value in _scalars(record)
+                if value is not None
+            ]
         self._write(Event(wall_time=record["time"], step=record["step"], summary=Summary(value=values)))
 
     def _write(self, event: Event) -> None:
         framed = io.BytesIO()
         RecordWriter(framed).write(event.SerializeToString())
         self._scribe.append(self.path, framed.getvalue())
+
+
+def _scalars(record: Record) -> list[tuple[str, float | None]]:
+    kind = record["kind"]
+    return [
+        *((f"{kind}/{name}", record.get(name)) for name in _SCALARS[kind]),
+        *((f"epochs/{source}", epoch) for source, epoch in record.get("epochs", {}).items()),
+        *(
+            (f"eval-{label}/{name}", each.get(name))
+            for label, each in record.get("sets", {}).items()
+            for name in _SCALARS[kind]
+        ),
+    ]
 
 
 def _text(tag: str, text: str) -> Summary.Value:

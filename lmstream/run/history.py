@@ -25,6 +25,7 @@ class History:
         evaluations, samples = self._metrics.of_kind("eval"), self._samples.of_kind("sample")
         scribe.rewrite(run.sample_text, "".join(map(_as_text, samples)))
         self.losses = evaluation_losses(evaluations)
+        self.first_evaluation = evaluations[0] if evaluations else None
         self.last = {record["kind"]: record for record in evaluations + samples}
 
     def add(self, record: Record) -> None:
@@ -35,6 +36,7 @@ class History:
         if is_sample:
             self._scribe.append(self._run.sample_text, _as_text(record).encode())
         if record["kind"] == "eval":
+            self.first_evaluation = self.first_evaluation or record
             self.losses |= evaluation_losses([record])
         self._board.add(record)
 

@@ -47,6 +47,16 @@ class Journal:
     def rollbacks(self) -> list[Entry]:
         return [entry for entry in self._entries if entry["kind"] == "rollback"]
 
+    @property
+    def plan(self) -> int:
+        """How many times the corpus has been planned anew."""
+        return int(self._latest("number") or 0)
+
+    @property
+    def planned_after(self) -> int:
+        """The step after which the present plan began."""
+        return next((entry["step"] for entry in reversed(self._entries) if entry["kind"] == "plan"), 0)
+
     def config_after(self, step: int) -> Config:
         """What holds for the step after `step`. From an older checkpoint, changes recur where they were."""
         in_force = tuple(index for index, entry in enumerate(self._entries) if entry["step"] <= step)

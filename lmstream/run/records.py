@@ -3,8 +3,8 @@
 import json
 import mmap
 import os
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -30,7 +30,8 @@ class Step:
     loss_scale: float | None
     skipped: bool
     skipped_steps: int
-    position: list[int]
+    position: Sequence[Any]
+    epochs: Mapping[str, float] = field(default_factory=dict)  # each source's, in a mix
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Evaluation:
     blocks: int
     seconds: float
     time: float
+    sets: Mapping[str, Record] = field(default_factory=dict)  # where there are several
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,15 @@ class RecordFile:
         end = next((end for record, end in self.backwards() if record["step"] <= step), 0)
         if self.path.is_file():
             os.truncate(self.path, end)
+
+
+def add_changes(evaluation: Record, first: Record) -> None:
+    """How far each loss has moved since the run's first evaluation, so that forgetting shows."""
+    for now, then in [
+        (evaluation, first),
+        *((each, first["sets"][name]) for name, each in evaluation["sets"].items()),
+    ]:
+        now["change"] = None if None in (now["loss"], then["loss"]) else now["loss"] - then["loss"]
 
 
 def evaluation_losses(evaluations: list[Record]) -> dict[int, float]:

@@ -29,17 +29,24 @@ def describe_checkpoint(status: Status) -> str:
 
 
 def describe_step(status: Status) -> str:
-    return f"{describe_pace(status)}  lr {status.lr:.2e}  {status.progress:.1%}  {describe_left(status)}"
+    mix = f"  epochs: {_describe_epochs(status)}" if status.epochs else ""
+    return f"{describe_pace(status)}  lr {status.lr:.2e}  {status.progress:.1%}  {describe_left(status)}{mix}"
 
 
 def describe_evaluation(record: Record) -> str:
+    sets = "".join(f"\n  {name}: {_describe_figures(each)}" for name, each in record["sets"].items())
+    return f"{_describe_figures(record)} in {record['seconds']:.1f}s{sets}"
+
+
+def _describe_figures(record: Record) -> str:
     low, high = phrases.decimal(record["loss_low"]), phrases.decimal(record["loss_high"])
     interval = "" if record["loss_low"] is None else f" (95%: {low} to {high})"
+    interval += f", {record['change']:+.4f} since the start" if record.get("change") else ""
     return (
         f"loss {phrases.decimal(record['loss'])}{interval}"
         f"  perplexity {phrases.decimal(record['perplexity'], 2)}"
         f"  {phrases.decimal(record['bits_per_byte'])} bits/byte"
-        f"  {phrases.count(record['blocks'], 'block')} in {record['seconds']:.1f}s"
+        f"  {phrases.count(record['blocks'], 'block')}"
     )
 
 
@@ -61,6 +68,7 @@ def describe_status(status: Status, losses: Sequence[float]) -> str:
         ("updated", _ago(status.time) if status.time else None),
         ("progress", f"{status.progress:.1%}, {describe_left(status)}"),
         ("at", describe_pace(status)),
+        ("epochs", _describe_epochs(status)),
         ("loss", f"{losses[0]:.3f} {sparkline(losses)} {losses[-1]:.3f}" if losses else None),
         (
             "evaluation",
@@ -113,3 +121,7 @@ def _describe_shares(seconds: Mapping[str, float]) -> str | None:
 
 def _ago(moment: float) -> str:
     return f"{phrases.duration(max(0, time.time() - moment))} ago"
+
+
+def _describe_epochs(status: Status) -> str:
+    return ", ".join(f"{source} {epoch:.4f}" for source, epoch in status.epochs.items())

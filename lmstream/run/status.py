@@ -23,6 +23,7 @@ class Status:
     activity_progress: float | None = None
     step: int = 0
     epoch: float = 0.0
+    epochs: dict[str, float] = field(default_factory=dict)
     progress: float = 0.0
     eta_seconds: float | None = None
     loss: float | None = None

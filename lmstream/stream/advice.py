@@ -1,5 +1,7 @@
 """What the counts mean, and which setting would keep more of the text."""
 
+from typing import Any
+
 import numpy as np
 
 from lmstream import phrases
@@ -7,6 +9,7 @@ from lmstream.errors import InputError
 from lmstream.stream.counts import SHORT, Counts
 
 _TOO_MUCH = 0.2
+_BAR = 20
 
 
 def describe_counts(counts: Counts) -> str:
@@ -31,9 +34,47 @@ def warnings_for(counts: Counts) -> dict[str, str]:
         )
     if counts.problems:
         warnings["unreadable"] = "\n  ".join(
-            ["some texts cannot be read and are rejected:", *counts.problems]
+            [f"{phrases.count(counts.bad_texts, 'bad text')} skipped:", *counts.problems]
         )
+    if counts.binaries:
+        left_out = f"{phrases.count(counts.binary_files, 'file')} left out as binary:"
+        warnings["binary"] = "\n  ".join([left_out, *counts.binaries])
     return warnings
+
+
+def check_bad_share(corpus: str, counts: Counts, most: float) -> None:
+    if counts.bad_share > most:
+        raise InputError(
+            f"{counts.bad_share:.1%} of the text read from {corpus} is bad, over the {most:.1%} allowed",
+            *counts.problems,
+            "correct those, or raise data.max_bad_fraction to skip them",
+        )
+
+
+def lengths_of(counts: Counts) -> list[dict[str, Any]]:
+    """By powers of two: the texts of that length, and the share of tokens that such a block size keeps."""
+    tokens = {int(length): number for length, number in counts.tokens_by_length.items()}
+    return [
+        {
+            "from_tokens": length,
+            "texts": counts.texts_by_length[str(length)],
+            "block_size_keeps": sum(number for other, number in tokens.items() if other >= length)
+            / sum(tokens.values()),
+        }
+        for length in sorted(tokens)
+        if any(tokens.values())
+    ]
+
+
+def describe_lengths(counts: Counts) -> str:
+    rows = lengths_of(counts)
+    most = max([1, *(row["texts"] for row in rows)])
+    lines = [
+        f"{row['from_tokens']:>9,} {row['texts']:>11,} {'#' * -(-_BAR * row['texts'] // most):{_BAR}}"
+        f" {row['block_size_keeps']:.0%}"
+        for row in rows
+    ]
+    return "\n".join([f"{'from':>9} {'texts':>11} {'':{_BAR}} tokens kept at that block size", *lines])
 
 
 def no_blocks(corpus: str, counts: Counts, block_size: int, read: int, size: int) -> InputError:
@@ -49,7 +90,7 @@ def no_blocks(corpus: str, counts: Counts, block_size: int, read: int, size: int
             "add text, or lower data.block_size",
         )
     if not counts.short_lengths:
-        cause = counts.problems or ["all of them are empty: add text"]
+        cause = counts.problems or counts.binaries or ["all of them are empty: add text"]
         return InputError(f"{corpus} has no readable text", texts, *cause)
     lengths = np.repeat([int(length) for length in counts.short_lengths], list(counts.short_lengths.values()))
     median = int(np.median(lengths))

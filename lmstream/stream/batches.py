@@ -1,4 +1,4 @@
-"""Batches, each a function of its position."""
+"""Batches, each a function of its position, from a mix of sources. An unmixed corpus is a mix of one."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -6,23 +6,25 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from lmstream.stream.builder import ShardBuilder
 from lmstream.stream.counts import Counts
-from lmstream.stream.order import Indices, block_order, windows_of
 from lmstream.stream.shard import Arrays, Shard, gather
-
-HeldOut = Mapping[int, Sequence[int]]  # the rows of each piece that are not for training
-
-# Early enough to be ready in time, late enough to leave a start or a resume the whole machine.
-_LOOK_AHEAD_FROM = 0.125
+from lmstream.stream.source import Place, SourceStream, Taken
 
 
 class Position(NamedTuple):
-    epoch: int = 0
-    window: int = 0
-    offset: int = 0
+    """Later in the run compares as greater."""
+
+    plan: int = 0  # how many times the corpus has been planned anew
+    places: tuple[Place, ...] = ()  # one a source; empty at a plan's start
+    epochs_before: float = 0.0  # under earlier plans
+
+    @classmethod
+    def parse(cls, stored: Sequence[Any]) -> "Position":
+        return cls(stored[0], tuple(Place(*place) for place in stored[1]), stored[2])
+
+    @property
+    def blocks(self) -> int:
+        return sum(place.taken for place in self.places)
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ class Batch:
     blocks: Sequence[tuple[Shard, int]]
     start: Position
     end: Position
-    epoch: float  # the epoch fraction once this batch is learned
+    epoch: float  # the first source's epoch fraction, once this batch is learned
+    epochs: Mapping[str, float]  # each source's, in a mix of several
 
     @cached_property
     def arrays(self) -> Arrays:
@@ -41,99 +44,86 @@ class Batch:
         return hashlib.sha256(self.arrays["tokens"].astype("<u4").tobytes()).hexdigest()[:16]
 
 
-@dataclass(frozen=True)
-class _Window:
-    place: tuple[int, int]
-    shards: Sequence[Shard]
-    blocks: Indices  # (shard, row), in training order
-    bytes_before: int  # of the epoch's earlier windows
-    size: int
+def turns(taken: Sequence[int], weights: Sequence[float], number: int) -> list[int]:
+    """The source of each next block: the one that is furthest below its weight."""
+    counts, total, order = list(taken), sum(weights), []
+    for _ in range(number):
+        due = sum(counts) + 1
+        order.append(max(range(len(counts)), key=lambda each: weights[each] / total * due - counts[each]))
+        counts[order[-1]] += 1
+    return order
 
 
 class BatchStream:
-    def __init__(self, builder: ShardBuilder, seed: int, held_out: HeldOut) -> None:
-        self.counts = Counts()  # of the windows entered so far in the first epoch
-        self._counted_windows = self._counted_bytes = 0
-        self._builder = builder
-        self._seed = seed
-        self._held_out = held_out
-        self._dealt: dict[int, list[list[int]]] = {}
-        self._window: _Window | None = None
+    def __init__(self, sources: Mapping[str, SourceStream], weights: Sequence[float], plan: int = 0) -> None:
+        self.plan = plan
+        self._sources = sources
+        self._weights = weights
+
+    @property
+    def counts(self) -> Counts:
+        total = Counts()
+        for source in self._sources.values():
+            total.add(source.counts)
+        return total
+
+    @property
+    def texts_read(self) -> int:
+        """Cheap to ask, and moves whenever `counts` does."""
+        return sum(each.counts.tokens + each.counts.rejected_texts for each in self._sources.values())
+
+    def take_problems(self) -> list[str]:
+        problems = [problem for source in self._sources.values() for problem in source.new_problems]
+        for source in self._sources.values():
+            source.new_problems.clear()
+        return problems
 
     def batch_at(self, start: Position, size: int) -> Batch:
-        blocks: list[tuple[Shard, int]] = []
-        epoch, index, offset = start
-        while index < len(self._windows(epoch)):
-            window = self._enter(epoch, index)
-            taken = window.blocks[offset : offset + size - len(blocks)]
-            blocks += [(window.shards[shard], row) for shard, row in taken.tolist()]
-            offset += len(taken)
-            # Go on until a block is left over: only that shows that this batch is not the epoch's last.
-            if offset < len(window.blocks):
-                share = offset / len(window.blocks)
-                if share >= _LOOK_AHEAD_FROM:
-                    self.prefetch(Position(epoch, index + 1))
-                fraction = (window.bytes_before + share * window.size) / self._builder.plan.size
-                return Batch(blocks, start, Position(epoch, index, offset), epoch + fraction)
-            index, offset = index + 1, 0
-        assert blocks, "a position always has a block after it in its epoch"
-        return Batch(blocks, start, Position(epoch + 1), epoch + 1.0)
+        places, sources = self._places(start), list(self._sources.values())
+        if len(sources) == 1:
+            parts = [sources[0].take(places[0], size)]
+            blocks = parts[0].blocks
+        else:
+            order = turns([place.taken for place in places], self._weights, size)
+            parts = [
+                _repeating(source, places[each], order.count(each)) for each, source in enumerate(sources)
+            ]
+            queues = [iter(part.blocks) for part in parts]
+            blocks = [next(queues[each]) for each in order]
+        end = start._replace(places=tuple(part.end for part in parts))
+        epochs = (
+            {name: part.epoch for name, part in zip(self._sources, parts, strict=True)} if sources[1:] else {}
+        )
+        return Batch(blocks, start, end, start.epochs_before + parts[0].epoch, epochs)
 
     def prefetch(self, position: Position) -> None:
-        epoch, index, _ = position
-        windows = self._windows(epoch)
-        self._builder.request(windows[index] if index < len(windows) else self._windows(epoch + 1)[0])
+        for source, place in zip(self._sources.values(), self._places(position), strict=True):
+            source.prefetch(place)
 
     def blocks_an_epoch(self, position: Position) -> int:
-        """Estimated from the windows counted so far, and exact once the first epoch has seen them all."""
-        self.batch_at(position, 1)
-        blocks = self.counts.blocks * self._builder.plan.size / self._counted_bytes
-        return max(1, round(blocks) - sum(map(len, self._held_out.values())))
+        """From all sources, while the first goes round once."""
+        blocks = [
+            each.blocks_an_epoch(place)
+            for each, place in zip(self._sources.values(), self._places(position), strict=True)
+        ]
+        return round(blocks[0] * sum(self._weights) / self._weights[0])
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "counts": self.counts.as_dict(),
-            "counted_windows": self._counted_windows,
-            "counted_bytes": self._counted_bytes,
-        }
+        return {"plan": self.plan, "sources": [source.state_dict() for source in self._sources.values()]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.counts = Counts(**state["counts"])
-        self._counted_windows, self._counted_bytes = state["counted_windows"], state["counted_bytes"]
+        if state["plan"] == self.plan:
+            for source, stored in zip(self._sources.values(), state["sources"], strict=True):
+                source.load_state_dict(stored)
 
-    def _windows(self, epoch: int) -> list[list[int]]:
-        if epoch not in self._dealt:
-            self._dealt = {near: dealt for near, dealt in self._dealt.items() if abs(near - epoch) == 1}
-            self._dealt[epoch] = windows_of(self._builder.plan, self._seed, epoch)
-        return self._dealt[epoch]
-
-    def _bytes_before(self, epoch: int, index: int) -> int:
-        return self._builder.plan.size_of(
-            [piece for window in self._windows(epoch)[:index] for piece in window]
-        )
-
-    def _enter(self, epoch: int, index: int) -> _Window:
-        if self._window is None or self._window.place != (epoch, index):
-            pieces = self._windows(epoch)[index]
-            shards = self._builder.get(pieces)
-            blocks = trainable_blocks(pieces, shards, self._held_out)
-            order = block_order(len(blocks), self._seed, epoch, index)
-            size = self._builder.plan.size_of(pieces)
-            self._window = _Window(
-                (epoch, index), shards, blocks[order], self._bytes_before(epoch, index), size
-            )
-            # A rollback may pass over windows, and in a tiny corpus over the whole first epoch.
-            if (epoch == 0 and index >= self._counted_windows) or not self._counted_bytes:
-                self._counted_windows, self._counted_bytes = index + 1, self._counted_bytes + size
-                for shard in shards:
-                    self.counts.add(shard.counts)
-        return self._window
+    def _places(self, position: Position) -> tuple[Place, ...]:
+        return position.places or (Place(),) * len(self._sources)
 
 
-def trainable_blocks(pieces: Sequence[int], shards: Sequence[Shard], held_out: HeldOut) -> Indices:
-    """(shard, row) for each block that is not held out, in corpus order."""
-    parts = []
-    for place, (piece, shard) in enumerate(zip(pieces, shards, strict=True)):
-        kept = np.delete(np.arange(len(shard)), list(held_out.get(piece, [])))
-        parts.append(np.column_stack([np.full(len(kept), place), kept]))
-    return np.concatenate(parts)
+def _repeating(source: SourceStream, start: Place, number: int) -> Taken:
+    """In a mix, a source runs on into its next epoch."""
+    taken = source.take(start, number)
+    while len(taken.blocks) < number:
+        more = source.take(taken.end, number - len(taken.blocks))
+        taken = more._replace(blocks=taken.blocks + more.blocks)
+    return taken

@@ -1,41 +1,83 @@
-"""Shards on disk, found by key and shared between runs."""
+"""Shards on disk, found by key, shared between runs, and held under a size limit."""
 
+import fcntl
 import os
-from collections.abc import Callable
-from contextlib import suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from lmstream import atomic, disk
+from lmstream.corpus.files import CACHE_TAG
 from lmstream.errors import InputError, LmstreamError
 from lmstream.stream.shard import UNREADABLE, Shard, read_shard, shard_bytes
 
 KEY_LENGTH = 40
 Warn = Callable[[str, str | None], None]  # a topic, and its warning or None once it is over
 
+_AFTER_EVICTION = 0.9  # of the limit, so that the cache is listed seldom
+_ABANDONED_SECONDS = 3600
+
+
+class Entry(NamedTuple):
+    used: float
+    size: int
+    path: Path
+
 
 class ShardCache:
-    def __init__(self, folder: str | None, warn: Warn | None = None) -> None:
+    def __init__(self, folder: str | None, limit: int, warn: Warn | None = None) -> None:
         """With `warn`, a shard that cannot be written is used from memory; without, that is an error."""
         home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         self.folder = Path(folder or Path(home, "lmstream"))
+        self.limit = limit
         self._shards = self.folder / "shards"
         self._warn = warn
 
     def path(self, key: str) -> Path:
         return self._shards / key[:2] / f"{key}.tar"
 
-    def get(self, key: str, build: Callable[[], Shard]) -> Shard:
+    def find(self, key: str) -> Shard | None:
+        """None if it is missing or damaged."""
         path = self.path(key)
         try:
-            return read_shard(path)
+            shard = read_shard(path)
         except UNREADABLE:
-            shard = build()
+            return None
+        with suppress(OSError):  # it may be another user's
+            os.utime(path)
+        return shard
+
+    def entries(self) -> list[Entry]:
+        """Only shards count: the folder may be one of the user's own."""
+        found = []
+        for path in self._shards.glob(f"??/{'[0-9a-f]' * KEY_LENGTH}.tar"):
+            with suppress(FileNotFoundError):
+                facts = path.stat()
+                found.append(Entry(facts.st_mtime, facts.st_size, path))
+        return found
+
+    def clear(self) -> int:
+        """Returns the bytes freed. A run keeps the shards that it has open."""
+        before = sum(entry.size for entry in self.entries())
+        after = self._evict_to(0)
+        with suppress(OSError):
+            (self._shards / "size").unlink()
+        return before - after
+
+    def store(self, key: str, shard: Shard) -> Shard:
+        path, content = self.path(key), shard_bytes(key, shard)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            atomic.write_file(path, shard_bytes(key, shard))
-            return read_shard(path)
+            if not (tag := self._shards / CACHE_TAG).exists():  # keeps it out of corpora, and of backups
+                atomic.write_file(tag, "Signature: 8a477f597d28d172789f06886806bc55\n", durable=False)
+            # No fsync: a shard that a power cut has damaged fails its checksum, and is built again.
+            atomic.write_file(path, content, durable=False)
+            shard = read_shard(path, verify=False)
+            self._account_for(len(content))
         except FileNotFoundError:
-            return shard  # the cache is being deleted, which must cost only time
+            pass  # the cache is being deleted, which must cost only time
         except OSError as error:
             cause = f"cannot write to the shard cache {self.folder}: {error.strerror}"
             remedy = "set data.cache to a writable folder with free space"
@@ -46,12 +88,38 @@ class ShardCache:
             if disk.is_full(error):
                 self.clear()
             self._warn("cache", f"{cause}; training goes on without it")
-            return shard
+        return shard
 
-    def clear(self) -> bool:
-        """Whether there was anything to delete. Only shards go: the folder may be one of the user's own."""
-        shards = list(self._shards.glob(f"??/{'[0-9a-f]' * KEY_LENGTH}.tar"))
-        for path in shards:
+    def _account_for(self, added: int) -> None:
+        """A running total spares listing the cache, until that total passes the limit."""
+        with self._total() as descriptor:
+            stored = os.pread(descriptor, 32, 0).strip()
+            total = int(stored) + added if stored.isdigit() else sum(entry.size for entry in self.entries())
+            if total > self.limit:
+                total = self._evict_to(int(self.limit * _AFTER_EVICTION))
+            os.pwrite(descriptor, b"%-20d" % total, 0)
+
+    @contextmanager
+    def _total(self) -> Iterator[int]:
+        descriptor = os.open(self._shards / "size", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def _evict_to(self, target: int) -> int:
+        """The least recently used go first. Returns the bytes that stay."""
+        entries = sorted(self.entries())
+        total = sum(entry.size for entry in entries)
+        for entry in entries:
+            if total <= target:
+                break
             with suppress(OSError):
-                path.unlink()
-        return bool(shards)
+                entry.path.unlink(missing_ok=True)
+                total -= entry.size
+        for leftover in self._shards.glob("??/.*.tar.*.partial"):
+            with suppress(OSError):
+                if time.time() - leftover.stat().st_mtime > _ABANDONED_SECONDS:
+                    leftover.unlink()
+        return total

@@ -4,26 +4,48 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
+from lmstream.corpus.texts import BAD_REASONS, BINARY, BadText
+
 SHORT = "shorter than a block"
 EMPTY = "empty"
-_PROBLEMS_KEPT = 5
+_PROBLEMS_A_PIECE = 100
+_PROBLEMS_IN_ALL = 5
 
 
 @dataclass
 class Counts:
     texts: int = 0
+    later_parts: int = 0  # of texts that span pieces
     text_bytes: int = 0
     tokens: int = 0  # of the kept texts, with their special tokens
     blocks: int = 0
     leftover_tokens: int = 0  # the tails of pieces, each under one block
+    binary_files: int = 0
     rejected: dict[str, int] = field(default_factory=dict)  # texts, by reason
     rejected_bytes: dict[str, int] = field(default_factory=dict)
     short_lengths: dict[str, int] = field(default_factory=dict)  # short texts, by their number of tokens
-    problems: list[str] = field(default_factory=list)  # where the first unreadable texts are
+    texts_by_length: dict[str, int] = field(default_factory=dict)  # kept or not, by the power of two reached
+    tokens_by_length: dict[str, int] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)  # where the first bad texts are
+    binaries: list[str] = field(default_factory=list)
 
     @property
     def rejected_texts(self) -> int:
         return sum(self.rejected.values())
+
+    @property
+    def bad_texts(self) -> int:
+        return sum(self.rejected.get(reason, 0) for reason in BAD_REASONS)
+
+    @property
+    def bad_share(self) -> float:
+        """By texts or by bytes, whichever is more: one damaged file may hold most of a corpus."""
+        bad_bytes = sum(self.rejected_bytes.get(reason, 0) for reason in BAD_REASONS)
+        by_bytes = bad_bytes / max(1, self.text_bytes + sum(self.rejected_bytes.values()))
+        return max(by_bytes, self.bad_texts / max(1, self.texts + self.later_parts + self.rejected_texts))
 
     @property
     def rejected_share(self) -> float:
@@ -31,23 +53,45 @@ class Counts:
         rejected = sum(self.rejected_bytes.values())
         return rejected / (rejected + self.text_bytes) if rejected else 0.0
 
-    def reject(self, reason: str, size: int, problem: str | None = None) -> None:
-        self.rejected[reason] = self.rejected.get(reason, 0) + 1
-        self.rejected_bytes[reason] = self.rejected_bytes.get(reason, 0) + size
-        if problem and problem not in self.problems and len(self.problems) < _PROBLEMS_KEPT:
-            self.problems.append(problem)
+    def reject(self, reason: str, number: int, size: int) -> None:
+        if number:
+            self.rejected[reason] = self.rejected.get(reason, 0) + number
+            self.rejected_bytes[reason] = self.rejected_bytes.get(reason, 0) + size
 
-    def reject_short(self, size: int, tokens: int) -> None:
-        self.reject(SHORT, size)
-        self.short_lengths[str(tokens)] = self.short_lengths.get(str(tokens), 0) + 1
+    def reject_bad(self, bad: BadText) -> None:
+        if bad.reason == BINARY:
+            self.binary_files += 1
+        else:
+            self.reject(bad.reason, 1, bad.size)
+        named = self.binaries if bad.reason == BINARY else self.problems
+        if len(named) < _PROBLEMS_A_PIECE:
+            named.append(bad.problem)
 
-    def add(self, other: Self) -> None:
+    def measure(
+        self, lengths: NDArray[np.int64], begins: NDArray[np.bool_], short: NDArray[np.bool_]
+    ) -> None:
+        powers = 2 ** np.log2(np.maximum(lengths, 1)).astype(np.int64)
+        for power in np.unique(powers).tolist():
+            self.texts_by_length[str(power)] = int(begins[powers == power].sum())
+            self.tokens_by_length[str(power)] = int(lengths[powers == power].sum())
+        self.short_lengths = {
+            str(length): number for length, number in Counter(lengths[short].tolist()).items()
+        }
+
+    def add(self, other: Self, problems: int = _PROBLEMS_IN_ALL) -> None:
         for name in (each.name for each in fields(self)):
             mine, theirs = getattr(self, name), getattr(other, name)
-            setattr(
-                self, name, dict(Counter(mine) + Counter(theirs)) if isinstance(mine, dict) else mine + theirs
-            )
-        self.problems = list(dict.fromkeys(self.problems))[:_PROBLEMS_KEPT]
+            if isinstance(mine, dict):
+                for key, number in theirs.items():
+                    mine[key] = mine.get(key, 0) + number
+            else:
+                setattr(
+                    self,
+                    name,
+                    list(dict.fromkeys(mine + theirs))[:problems]
+                    if isinstance(mine, list)
+                    else mine + theirs,
+                )
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,48 +37,73 @@ class Shard:
         return [file for file, first, after in self.sources if first <= row < after]
 
 
-def shard_bytes(key: str, shard: Shard) -> bytes:
-    return pack(key, shard.arrays, {"sources": shard.sources, "counts": shard.counts.as_dict()})
+def shard_bytes(key: str, shard: Shard, **notes: Any) -> bytes:
+    return pack(key, shard.arrays, {"sources": shard.sources, "counts": vars(shard.counts), **notes})
 
 
-def read_shard(path: Path) -> Shard:
-    arrays, notes = unpack(path)
+def sample_bytes(key: str, shard: Shard, **notes: Any) -> bytes:
+    """Without the tar's end, so that samples can be joined."""
+    whole = shard_bytes(key, shard, **notes)
+    with tarfile.open(fileobj=io.BytesIO(whole), mode="r:") as tar:
+        last = tar.getmembers()[-1]
+    return whole[: last.offset_data + last.size + -last.size % tarfile.BLOCKSIZE]
+
+
+def read_shard(path: Path, verify: bool = True) -> Shard:
+    return as_shard(*unpack(path, verify))
+
+
+def as_shard(arrays: Arrays, notes: Mapping[str, Any]) -> Shard:
     return Shard(arrays, [tuple(source) for source in notes["sources"]], Counts(**notes["counts"]))
+
+
+def merge(shards: Sequence[Shard]) -> Shard:
+    counts, sources = Counts(), []
+    for shard in shards:
+        sources += [
+            (file, first + counts.blocks, after + counts.blocks) for file, first, after in shard.sources
+        ]
+        counts.add(shard.counts)
+    return Shard(concatenate([shard.arrays for shard in shards]), sources, counts)
 
 
 def pack(key: str, arrays: Arrays, notes: Mapping[str, Any]) -> bytes:
     from webdataset.writer import TarWriter  # imports torch, which reading does not need
 
     sample = {f"{name}.npy": array for name, array in arrays.items()}
+    described = {"format": SHARD_FORMAT, "crc32": _checksum(arrays, notes), **notes}
     stream = io.BytesIO()
     with TarWriter(stream, user="", group="", mtime=0) as writer:
-        writer.write(
-            {
-                "__key__": key,
-                "json": {"format": SHARD_FORMAT, "crc32": _checksum(arrays, notes), **notes},
-                **sample,
-            }
-        )
+        writer.write({"__key__": key, "json": described, **sample})
     return stream.getvalue()
 
 
-def unpack(path: Path) -> tuple[Arrays, dict[str, Any]]:
+def unpack(path: Path, verify: bool = True) -> tuple[Arrays, dict[str, Any]]:
     """The arrays are views of the memory-mapped file, and outlive its deletion."""
-    with path.open("rb") as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
-        mapped = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    with path.open("rb") as stream:
+        return _unpack(stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), verify)
+
+
+def unpack_bytes(content: bytes) -> tuple[Arrays, dict[str, Any]]:
+    return _unpack(io.BytesIO(content), content, verify=True)
+
+
+def _unpack(stream: BinaryIO, content: mmap.mmap | bytes, verify: bool) -> tuple[Arrays, dict[str, Any]]:
+    with tarfile.open(fileobj=stream, mode="r:") as tar:
         members = {member.name.partition(".")[2]: member for member in tar}
-        described = members.pop("json")
-        notes = json.loads(mapped[described.offset_data : described.offset_data + described.size])
-        if "tokens.npy" not in members or notes.pop("format") > SHARD_FORMAT:
-            raise ValueError(f"not a shard of format {SHARD_FORMAT}")
-        arrays = {}
-        for name, member in members.items():
-            stream.seek(member.offset_data)
-            np.lib.format.read_magic(stream)
-            shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
-            flat = np.frombuffer(mapped, dtype, int(np.prod(shape)), stream.tell())
-            arrays[name.removesuffix(".npy")] = flat.reshape(shape)
-    if notes.pop("crc32") != _checksum(arrays, notes):
+    described = members.pop("json")
+    notes = json.loads(content[described.offset_data : described.offset_data + described.size])
+    if "tokens.npy" not in members or notes.pop("format") > SHARD_FORMAT:
+        raise ValueError(f"not a shard of format {SHARD_FORMAT}")
+    arrays = {}
+    for name, member in members.items():
+        stream.seek(member.offset_data)
+        np.lib.format.read_magic(stream)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+        flat = np.frombuffer(content, dtype, int(np.prod(shape)), stream.tell())
+        arrays[name.removesuffix(".npy")] = flat.reshape(shape)
+    checksum = notes.pop("crc32")
+    if verify and checksum != _checksum(arrays, notes):
         raise ValueError("it does not match its checksum")
     return arrays, notes
 
@@ -95,6 +120,10 @@ def gather(blocks: Sequence[tuple[Shard, int]]) -> Arrays:
     return {
         name: np.stack([shard.arrays[name][row] for shard, row in blocks]) for name in blocks[0][0].arrays
     }
+
+
+def concatenate(parts: Sequence[Arrays]) -> Arrays:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def rows(arrays: Arrays, start: int, stop: int) -> Arrays:

@@ -10,6 +10,7 @@ from lmstream.stream.order import windows_of
 from lmstream.stream.shard import Shard
 
 _WINDOWS_TRIED = 4
+_AHEAD = 4
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Opening:
     corpus_blocks: float  # an estimate
 
 
-def read_opening(builder: ShardBuilder, seed: int, corpus: str) -> Opening:
+def read_opening(builder: ShardBuilder, seed: int) -> Opening:
     counts, read = Counts(), 0
     for pieces in windows_of(builder.plan, seed, 0)[:_WINDOWS_TRIED]:
         shards = builder.get(pieces)
@@ -31,16 +32,18 @@ def read_opening(builder: ShardBuilder, seed: int, corpus: str) -> Opening:
             counts.add(shard.counts)
         if counts.blocks:
             return Opening(pieces, shards, counts, counts.blocks * builder.plan.size / read)
-    raise no_blocks(corpus, counts, builder.encoder.block_size, read, builder.plan.size)
+    raise no_blocks(builder.corpus, counts, builder.encoder.block_size, read, builder.plan.size)
 
 
-def every_shard(builder: ShardBuilder, corpus: str, counts: Counts) -> Iterator[Shard]:
-    """In corpus order, one piece ahead of the caller, adding to `counts`."""
-    pieces = range(len(builder.plan))
-    for index in pieces:
-        builder.request(pieces[index : index + 2])
+def every_shard(builder: ShardBuilder, counts: Counts, pieces: range | None = None) -> Iterator[Shard]:
+    """In corpus order, a few pieces ahead of the caller, adding to `counts`."""
+    pieces = range(len(builder.plan)) if pieces is None else pieces
+    for done, index in enumerate(pieces):
+        builder.request(pieces[done : done + _AHEAD])
         [shard] = builder.get([index], part_of=pieces)
         counts.add(shard.counts)
         yield shard
-    if not counts.blocks:
-        raise no_blocks(corpus, counts, builder.encoder.block_size, builder.plan.size, builder.plan.size)
+    if not counts.blocks and len(pieces) == len(builder.plan):
+        raise no_blocks(
+            builder.corpus, counts, builder.encoder.block_size, builder.plan.size, builder.plan.size
+        )

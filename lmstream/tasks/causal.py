@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from lmstream.cluster.device import Tensors
 from lmstream.corpus.texts import Text
 from lmstream.errors import InputError
 from lmstream.model.blueprint import Blueprint
-from lmstream.stream.counts import EMPTY, Counts
+from lmstream.stream.counts import EMPTY, SHORT, Counts
+from lmstream.stream.portable import MadeWith
 from lmstream.stream.shard import Arrays, Shard, Source
 
 _NO_TARGET = -100
@@ -36,36 +38,57 @@ class Causal:
     def identity(self) -> str:
         return f"causal {self.blueprint.tokenizer.identity} {self.block_size} {self.short_texts}"
 
+    @property
+    def made_with(self) -> MadeWith:
+        return {
+            "task": "causal",
+            "tokenizer": self.blueprint.tokenizer.fingerprint,
+            "data.block_size": self.block_size,
+        }
+
     def encode(self, texts: Sequence[Text]) -> Shard:
         tokenizer, counts = self.blueprint.tokenizer, Counts()
-        parts: list[Any] = [[]]
-        extents: dict[str, tuple[int, int]] = {}
-        for text, ids in zip(texts, tokenizer.encode(texts), strict=True):
-            size, whole = len(text.content.encode()), text.begins and text.ends
-            if whole and not len(ids):
-                counts.reject(EMPTY, size)
-            elif whole and len(ids) < self.block_size and self.short_texts == "reject":
-                counts.reject_short(size, len(ids))
-            else:
-                framed: list[Any] = [
-                    tokenizer.opening if text.begins else [],
-                    ids,
-                    [tokenizer.end_id] if text.ends else [],
-                ]
-                first = extents.get(text.file, (counts.tokens,))[0]
-                parts += framed
-                counts.texts += text.begins
-                counts.text_bytes += size
-                counts.tokens += sum(map(len, framed))
-                extents[text.file] = (first, counts.tokens)
+        ids, lengths = tokenizer.encode(texts)
+        begins, ends = (
+            np.array([text.begins for text in texts], bool),
+            np.array([text.ends for text in texts], bool),
+        )
+        sizes = np.array(
+            [len(text.content if text.content.isascii() else text.content.encode()) for text in texts], int
+        )
+        empty = begins & ends & (lengths == 0)
+        short = begins & ends & ~empty & (lengths < self.block_size) & (self.short_texts == "reject")
+        kept = ~(empty | short)
+        for reason, which in ((SHORT, short), (EMPTY, empty)):
+            counts.reject(reason, int(which.sum()), int(sizes[which].sum()))
+        counts.measure(lengths[~empty], begins[~empty], short[~empty])
+        ids = ids.astype("<u2" if tokenizer.size <= 2**16 else "<u4")
+        ids = ids if kept.all() else ids[np.repeat(kept, lengths)]
+        joined, framed = self._framed(ids, lengths[kept], begins[kept], ends[kept])
+        counts.texts, counts.later_parts = int((kept & begins).sum()), int((kept & ~begins).sum())
+        counts.text_bytes, counts.tokens = int(sizes[kept].sum()), len(joined)
         counts.blocks, counts.leftover_tokens = divmod(counts.tokens, self.block_size)
-        joined = np.concatenate(parts, dtype="<u2" if tokenizer.size <= 2**16 else "<u4", casting="unsafe")
         tokens = joined[: counts.blocks * self.block_size].reshape(-1, self.block_size)
-        sources: list[Source] = [
-            (file, first // self.block_size, min(counts.blocks, -(-after // self.block_size)))
-            for file, (first, after) in extents.items()
-        ]
-        return Shard({"tokens": tokens}, sources, counts)
+        files = [text.file for text in compress(texts, kept)]
+        return Shard({"tokens": tokens}, self._sources(files, framed, counts.blocks), counts)
+
+    def _framed(
+        self, ids: NDArray[Any], lengths: NDArray[Any], begins: NDArray[Any], ends: NDArray[Any]
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
+        """With each text's special tokens; and the texts' lengths then."""
+        tokenizer, afters = self.blueprint.tokenizer, np.cumsum(lengths)
+        opened = begins & bool(tokenizer.opening)
+        # At one place, the end of a text goes in before the beginning of the next.
+        places = np.concatenate([afters[ends], (afters - lengths)[opened]])
+        marks = [tokenizer.end_id] * int(ends.sum()) + tokenizer.opening * int(opened.sum())
+        return np.insert(ids, places, marks) if marks else ids, lengths + ends + opened
+
+    def _sources(self, files: list[str], lengths: NDArray[Any], blocks: int) -> list[Source]:
+        sources, first = [], 0
+        for file, after in dict(zip(files, np.cumsum(lengths).tolist(), strict=True)).items():
+            sources.append((file, first // self.block_size, min(blocks, -(-after // self.block_size))))
+            first = after
+        return sources
 
     def check(self, model: Any) -> None:
         # transformers loads BERT as a causal model without complaint, and it then reads its own answers.

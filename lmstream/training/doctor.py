@@ -57,5 +57,8 @@ class Doctor:
 
     def _diverged(self, symptom: str) -> DivergedError:
         learner, health = self._learner, self._learner.health
-        offending = (health.witness.start if health.witness else Position(), learner.position)
+        offending = (
+            health.witness.start if health.witness else Position(learner.position.plan),
+            learner.position,
+        )
         return DivergedError(Diagnosis(symptom, learner.done.step, health.well_through, offending))

@@ -11,7 +11,7 @@ from lmstream.evaluation.score import Scorer
 from lmstream.run.history import History
 from lmstream.run.journal import Journal
 from lmstream.run.monitor import Monitor
-from lmstream.run.records import Samples, as_record
+from lmstream.run.records import Samples, add_changes, as_record
 from lmstream.run.report import describe_evaluation
 from lmstream.tasks.engine import Engine
 from lmstream.training.health import spike_margin
@@ -29,13 +29,13 @@ class Examiner:
         monitor: Monitor,
     ) -> None:
         self._engine = engine
-        self._blocks = evaluation_set.arrays
+        self._sets = evaluation_set.named()
         self._journal = journal
         self._shrinker = shrinker
         self._history = history
         self._monitor = monitor
         self._prompts = journal.config.sample.prompts or engine.task.prompts(
-            self._blocks if evaluation_set else None
+            evaluation_set.arrays if evaluation_set else None
         )
         monitor.update(evaluation=history.last.get("eval"))
 
@@ -47,7 +47,8 @@ class Examiner:
         remember = partial(self._shrinker.remember, "eval.micro_batch")
         with self._monitor.during("evaluating", "evaluation"):
             scorer = Scorer(self._engine, micro_batch, self._monitor.watch, remember)
-            record = as_record(scorer.score([self._blocks], 1, step))
+            record = as_record(scorer.score(self._sets, step))
+            add_changes(record, self._history.first_evaluation or record)
             self._history.add(record)
             self._monitor.update(evaluation=record)
         self._monitor.say(f"step {step:,}: evaluation {describe_evaluation(record)}")

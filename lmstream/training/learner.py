@@ -13,7 +13,7 @@ from lmstream.tasks.engine import Engine
 from lmstream.training import schedule
 from lmstream.training.health import Health, Witness
 from lmstream.training.optimizer import Optimizer
-from lmstream.training.rollbacks import pass_over
+from lmstream.training.rollbacks import next_position
 from lmstream.training.schedule import Mileage
 from lmstream.watch import Watch
 
@@ -26,10 +26,13 @@ class StepResult:
     loss_scale: float | None
     skipped: bool
     batch: str
+    epochs: dict[str, float]
 
 
 class Learner:
-    def __init__(self, engine: Engine, optimizer: Optimizer, journal: Journal, watch: Watch) -> None:
+    def __init__(
+        self, engine: Engine, optimizer: Optimizer, journal: Journal, plan: int, watch: Watch
+    ) -> None:
         self.done = Mileage()
         self.position = Position()
         self.last: StepResult | None = None
@@ -39,6 +42,7 @@ class Learner:
         self._engine = engine
         self._optimizer = optimizer
         self._journal = journal
+        self._plan = plan
         self._watch = watch
 
     @property
@@ -53,7 +57,7 @@ class Learner:
     @property
     def upcoming(self) -> Position:
         """Where the next batch starts."""
-        return pass_over(self.position, self._journal.rollbacks)
+        return next_position(self.position, self._plan, self.done.epoch, self._journal.rollbacks)
 
     def accumulate(self, batch: Batch) -> float:
         """The first half of a step: its loss and gradient. It may be abandoned, or done again."""
@@ -67,7 +71,11 @@ class Learner:
         self._optimizer.clear()
         with engine.layers.telling(lambda passes: self._watch(activity, min(1, passes / (2 * len(starts))))):
             for start in starts:
-                engine.device.seed(seed_for("dropout", self._journal.config.seed, *batch.start, start))
+                engine.device.seed(
+                    seed_for(
+                        "dropout", self._journal.config.seed, batch.start.plan, batch.start.blocks + start
+                    )
+                )
                 share = engine.losses(rows(batch.arrays, start, start + micro_batch)).sum() / targets
                 self._optimizer.backward(share)
                 shares.append(share.detach())
@@ -81,7 +89,9 @@ class Learner:
             lr, settings.weight_decay, settings.clip_norm, wanted=math.isfinite(loss)
         )
         skipped = not math.isfinite(loss + norm)
-        self.last = StepResult(_if_finite(loss), lr, _if_finite(norm), loss_scale, skipped, batch.digest)
+        self.last = StepResult(
+            _if_finite(loss), lr, _if_finite(norm), loss_scale, skipped, batch.digest, dict(batch.epochs)
+        )
         self.skipped_steps += skipped
         self.done, self.position = self.done.after(batch), batch.end
         self.health = self.health.after(
@@ -94,7 +104,7 @@ class Learner:
         return {
             "done": self.done._asdict(),
             "warmed_up": self._warmed_up._asdict(),
-            "position": self.position._asdict(),
+            "position": self.position,
             "last": self.last and asdict(self.last),
             "skipped_steps": self.skipped_steps,
             "health": asdict(self.health),
@@ -103,15 +113,17 @@ class Learner:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.done = Mileage(**state["done"])
         self._warmed_up = Mileage(**state["warmed_up"])
-        self.position = Position(**state["position"])
+        self.position = Position.parse(state["position"])
         self.last = StepResult(**state["last"])
         self.skipped_steps = state["skipped_steps"]
         if any(entry["step"] == self.done.step for entry in self._journal.rollbacks[-1:]):
             # A checkpoint cannot hold the proof of its own health, which came later; the journal does.
             state["health"]["well_through"] = self.done.step
         witness = state["health"].pop("witness")
+        if self.position.plan < self._plan:  # neither its batch nor its usual loss is of this corpus
+            witness, state["health"] = None, {"well_through": self.done.step}
         self.health = Health(
-            **state["health"], witness=witness and Witness(Position(*witness[0]), *witness[1:])
+            **state["health"], witness=witness and Witness(Position.parse(witness[0]), *witness[1:])
         )
 
 

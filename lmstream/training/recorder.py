@@ -26,7 +26,7 @@ class Recorder:
         self._logged_step = learner.done.step
         self._tokens, self._seconds = 0, 0.0  # since the last record
         self._began: tuple[float, float] | None = None  # the time and progress of this process's first step
-        self._texts = ""
+        self._texts_read = -1
         self._publish()
 
     @contextmanager
@@ -69,7 +69,7 @@ class Recorder:
             **asdict(learner.last),
             tokens_per_second=self._tokens / self._seconds,
             skipped_steps=learner.skipped_steps,
-            position=list(learner.position),
+            position=learner.position,
             time=time.time(),
         )
         self._history.add(as_record(step))
@@ -77,10 +77,12 @@ class Recorder:
         self._logged_step, self._tokens, self._seconds = step.step, 0, 0.0
 
     def _publish(self, **pace: float | None) -> None:
-        learner, counts = self._learner, self._batches.counts
-        last = (
-            {"loss": learner.last.loss, "lr": learner.last.lr} if learner.last else {"loss": None, "lr": None}
-        )
+        learner, result = self._learner, self._learner.last
+        last = {
+            "loss": result and result.loss,
+            "lr": result and result.lr,
+            "epochs": result.epochs if result else {},
+        }
         self._monitor.update(
             **learner.done._asdict(),
             **last,
@@ -88,11 +90,13 @@ class Recorder:
             progress=learner.progress,
             skipped_steps=learner.skipped_steps,
         )
-        if self._texts != (texts := describe_counts(counts)):
-            self._texts = texts
-            self._monitor.update(texts=texts, rejected_texts=counts.rejected_texts)
+        if self._texts_read != self._batches.texts_read:
+            self._texts_read, counts = self._batches.texts_read, self._batches.counts
+            self._monitor.update(texts=describe_counts(counts), rejected_texts=counts.rejected_texts)
+            for problem in self._batches.take_problems():
+                self._monitor.log(f"skipped {problem}")
             warnings = warnings_for(counts)
-            for topic in ("rejected", "unreadable"):
+            for topic in ("rejected", "unreadable", "binary"):
                 self._monitor.stand_by(topic, warnings.get(topic))
 
     def _note_skip(self) -> None:

@@ -39,7 +39,7 @@ def roll_back(diagnosis: Diagnosis, store: CheckpointStore, journal: Journal, mo
         from_step=diagnosis.step,
         well_through=well_through,
         reason=diagnosis.symptom,
-        passed_over=[list(position) for position in diagnosis.offending],
+        passed_over=diagnosis.offending,
         gave_up=gave_up,
     )
     _settle_on(step or None, [later for later in store.steps() if later > well_through], store, monitor)

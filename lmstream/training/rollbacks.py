@@ -9,8 +9,10 @@ MOST_IN_A_ROW = 3
 _PROGRESS_STEPS = 100  # healthy steps past the last divergence that count as getting over it
 
 
-def pass_over(position: Position, rollbacks: Sequence[Entry]) -> Position:
-    """Where the next batch starts."""
+def next_position(position: Position, plan: int, epoch: float, rollbacks: Sequence[Entry]) -> Position:
+    """Where the batch after `position` starts: under the run's plan, and past any offending batches."""
+    if position.plan < plan:
+        position = Position(plan, (), epoch)
     in_force: list[Entry] = []
     for entry in rollbacks:
         if entry["gave_up"]:
@@ -18,9 +20,9 @@ def pass_over(position: Position, rollbacks: Sequence[Entry]) -> Position:
             in_force = [each for each in in_force if each["well_through"] < entry["step"]]
         else:
             in_force.append(entry)
-    for first, after in sorted(entry["passed_over"] for entry in in_force):
-        if Position(*first) <= position < Position(*after):
-            position = Position(*after)
+    for first, after in sorted(tuple(map(Position.parse, entry["passed_over"])) for entry in in_force):
+        if first <= position < after:
+            position = after
     return position
 
 

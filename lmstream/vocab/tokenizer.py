@@ -2,17 +2,16 @@
 
 import hashlib
 import re
+import threading
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import tokenizers
-from numpy.typing import NDArray
 
 from lmstream.corpus.texts import WORD_GAP, Text
-
-Ids = NDArray[np.uint32]
+from lmstream.vocab.fast import Encoded, FastEncoder
 
 # Runs store the digest of these texts' ids: changing them would refuse every resume.
 _PROBES = (
@@ -32,10 +31,12 @@ class Tokenizer:
         self._backend = None
         if hasattr(pretrained, "backend_tokenizer"):
             # A copy for the background thread, without the truncation or padding a file may ask for.
-            self._definition = pretrained.backend_tokenizer.to_str()
-            self._backend = tokenizers.Tokenizer.from_str(self._definition)
+            self._backend = tokenizers.Tokenizer.from_str(pretrained.backend_tokenizer.to_str())
             self._backend.no_truncation()
             self._backend.no_padding()
+            self._definition = self._backend.to_str()
+        self._fast = FastEncoder(self._definition, self._ids)
+        self._encoding = threading.Lock()
         self._vocabulary: dict[str, int] = pretrained.get_vocab()
         self._token_bytes = dict.fromkeys([end_id, *pretrained.all_special_ids], 0)
         self._anchor_ids = self._ids([_ANCHOR])[0]
@@ -54,20 +55,30 @@ class Tokenizer:
         """Changes with anything in the tokenizer's definition."""
         return _digest(self.fingerprint, self._definition or sorted(self._vocabulary.items()))
 
-    def encode(self, texts: Sequence[Text]) -> list[Ids]:
-        """The ids of each text, without special tokens, as if its whole file were encoded at once."""
-        owners, chunks, skips = [], [], []
-        for owner, text in enumerate(texts):
+    def encode(self, texts: Sequence[Text]) -> Encoded:
+        """The ids of the texts, without special tokens, as if each one's whole file were encoded at once."""
+        firsts: list[int] = []
+        anchored: list[int] = []
+        chunks: list[str] = []
+        for text in texts:
+            firsts.append(len(chunks))
+            if text.begins and len(text.content) <= _CHUNK_CHARACTERS:
+                chunks.append(text.content)
+                continue
             for index, chunk in enumerate(self._chunks(text.content)):
                 # After a word, a leading space is encoded as it is in the middle of a text.
-                anchored = (index or not text.begins) and chunk.startswith(" ") and self._splits_at_gaps
-                owners.append(owner)
-                chunks.append(_ANCHOR + chunk if anchored else chunk)
-                skips.append(len(self._anchor_ids) if anchored else 0)
-        ids: list[list[int]] = [[] for _ in texts]
-        for owner, skip, chunk_ids in zip(owners, skips, self._ids(chunks), strict=True):
-            ids[owner] += chunk_ids[skip:]
-        return [np.array(text_ids, dtype=np.uint32) for text_ids in ids]
+                if (index or not text.begins) and chunk.startswith(" ") and self._needs_anchor:
+                    anchored.append(len(chunks))
+                    chunk = _ANCHOR + chunk
+                chunks.append(chunk)
+        with self._encoding:  # each source of a mix has its own thread
+            fast = self._fast.encode(chunks, _PROBES) if self._definition and self._splits_at_gaps else None
+            ids, lengths = fast or Encoded.of(self._ids(chunks))
+        if anchored:
+            starts = (np.cumsum(lengths) - lengths)[anchored]
+            ids = np.delete(ids, np.add.outer(starts, np.arange(len(self._anchor_ids))).ravel())
+            lengths[anchored] -= len(self._anchor_ids)
+        return Encoded(ids, np.add.reduceat(lengths, firsts) if texts else lengths)
 
     def encode_prompt(self, prompt: str) -> list[int]:
         return [*self.opening, *self._ids([prompt])[0]] or [self.end_id]
@@ -99,6 +110,12 @@ class Tokenizer:
             yield content[start : gap.start()]
             start = gap.start()
         yield content[start:]
+
+    @cached_property
+    def _needs_anchor(self) -> bool:
+        """Some tokenizers add a space of their own at a text's start."""
+        alone, anchored = self._ids([" word", f"{_ANCHOR} word"])
+        return self._splits_at_gaps and alone != anchored[len(self._anchor_ids) :]
 
     @cached_property
     def _splits_at_gaps(self) -> bool:

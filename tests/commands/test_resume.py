@@ -156,8 +156,10 @@ def test_a_later_format_is_refused_and_left_whole(bench):
 
 def test_a_cut_off_gzip_is_named_and_never_ends_a_run_that_has_other_text(bench):
     bench.write("corpus/b.txt.gz", gzip.compress(tiny.prose(3000).encode())[:-100])
-    bench.cli("train", *bench.settings("data.train=corpus/b.txt.gz")).refused("b.txt.gz", "gzip -t")
-    assert "b.txt.gz is not a whole gzip file" in str(stored_status(bench.train("train.steps=1"))["warnings"])
+    bench.cli("train", *bench.settings("data.train=corpus/b.txt.gz")).refused("b.txt.gz", "cut short")
+    assert "b.txt.gz: this gzip file is cut short" in str(
+        stored_status(bench.train("train.steps=1", "data.max_bad_fraction=0.6"))["warnings"]
+    )
 
 
 @pytest.mark.parametrize("corpus", ["exp", "exp/*.txt", "exp/**/*"])

@@ -28,7 +28,10 @@ def test_other_files_are_left_out_and_reported(bench):
     bench.write("corpus/picture.png", b"\x89PNG")
     bench.write("corpus/.git/notes.txt", "hidden")
     listing = list_corpus("data.train", str(bench.corpus))
-    assert ([file.name for file in listing.files], listing.left_out) == (["a.txt"], ["picture.png"])
+    assert ([file.name for file in listing.files], listing.left_out) == (
+        ["a.txt"],
+        {"of no known format": ["picture.png"], "hidden": [".git"]},
+    )
 
 
 @pytest.mark.parametrize("name", ["pipe:x.txt", "a{1..3}.txt", "[old].txt", "what?.txt"])

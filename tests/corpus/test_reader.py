@@ -1,37 +1,35 @@
 import gzip
 import json
-import random
 import tempfile
 from pathlib import Path
 
+import pyarrow
+import pyarrow.parquet
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lmstream.corpus.files import CorpusFile, list_corpus
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.texts import BadText, Text
-from tests.kit import unwatched
-from tools import tiny
+from lmstream.corpus.storage import CorpusFile, StoredFile
+from lmstream.corpus.texts import LONGEST_RECORD, BadText, Reading, Text
+from lmstream.watch import unwatched
+from tests.kit import read_all
+from tools import fuzz_readers, samples, tiny
 
-ANY_TEXT = st.text(st.sampled_from('ab я語🙂\n\t"\\\u2028.'), max_size=300)
+ANY_TEXT = st.text(st.sampled_from('ab я語🙂\n\t",;\\\u2028.'), max_size=200)
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+VERSE = "Роза, «и» всё;\n    вторая строка\n\n\tтретья. " * 3
 
 
-def read(name, content, piece_bytes=1 << 20, shuffle=False):
-    """The texts of each piece."""
+def read(name, content, *how, **reading):
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, name).write_bytes(content)
-        plan = Plan(list_corpus("data.train", folder).files, piece_bytes)
-        reader, order = PieceReader(Path(folder), "text", unwatched), list(range(len(plan)))
-        if shuffle:
-            random.Random(0).shuffle(order)
-        pieces = {index: list(reader.texts(plan.piece(index))) for index in order}
-        return [text for index in sorted(pieces) for text in pieces[index]]
+        Path(folder, name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_all(Path(folder, name), *how, **reading)
 
 
-def stored(name, content, zipped):
-    return (f"{name}.gz", gzip.compress(content)) if zipped else (name, content)
+def contents(*arguments, **reading):
+    return [record.content if isinstance(record, Text) else record for record in read(*arguments, **reading)]
 
 
 @given(st.lists(st.integers(0, 50), min_size=1), st.integers(1, 20))
@@ -47,79 +45,267 @@ def test_pieces_cover_every_byte_once(sizes, piece_bytes):
         assert plan.size_of([index]) == sum(span.stop - span.start for span in piece) <= piece_bytes
 
 
-@given(ANY_TEXT.filter(bool), st.integers(1, 80), st.booleans(), st.booleans())
-def test_any_cut_of_a_plain_file_gives_one_text_cut_only_between_words(text, piece_bytes, zipped, shuffle):
-    parts = read(*stored("a.txt", text.encode(), zipped), piece_bytes, shuffle)
+@pytest.mark.parametrize("name", samples.NAMES)
+@settings(max_examples=12)
+@given(
+    texts=st.lists(ANY_TEXT, min_size=1, max_size=8), piece_bytes=st.integers(40, 3000), shuffle=st.booleans()
+)
+def test_any_cut_of_any_format_gives_the_same_texts(name, texts, piece_bytes, shuffle):
+    assert contents(name, samples.write(name, texts), piece_bytes, shuffle) == texts
+
+
+@pytest.mark.parametrize(
+    "name", ["a.jsonl", "a.jsonl.zst", "a.json", "a.csv.gz", "a.tar", "lines.zip", "a.parquet"]
+)
+def test_a_file_larger_than_any_buffer_is_spread_over_its_pieces(name):
+    texts = [tiny.prose(30_000 if seed == 200 else 300, seed) for seed in range(400)]
+    content = samples.write(name, texts)
+    assert contents(name, content, 30_000) == contents(name, content, 70_000, True) == texts
+
+
+@given(ANY_TEXT.filter(bool), ENCODINGS, st.integers(1, 80), st.booleans(), st.booleans())
+def test_any_cut_of_a_plain_file_gives_one_text_cut_only_between_words(
+    text, encoding, piece_bytes, crlf, shuffle
+):
+    parts = read(
+        "a.txt", (text.replace("\n", "\r\n") if crlf else text).encode(encoding), piece_bytes, shuffle
+    )
     assert "".join(part.content for part in parts) == text
     assert [part.begins for part in parts] == [True] + [False] * (len(parts) - 1)
     assert [part.ends for part in parts] == [False] * (len(parts) - 1) + [True]
     assert all(part.content[0] == " " and part.content[1].isalpha() for part in parts[1:])
 
 
-@given(st.lists(ANY_TEXT, min_size=1, max_size=8), st.integers(1, 200), st.booleans(), st.booleans())
-def test_any_cut_of_json_lines_gives_the_same_texts(texts, piece_bytes, zipped, shuffle):
-    content = "\n".join(json.dumps({"text": text}, ensure_ascii=False) for text in texts).encode()
-    assert [text.content for text in read(*stored("a.jsonl", content, zipped), piece_bytes, shuffle)] == texts
+@given(st.text("aя \n", min_size=1), ENCODINGS, st.integers(1, 30), st.sampled_from(["\n", "\r\n"]))
+def test_any_cut_gives_the_same_lines_and_paragraphs(text, encoding, piece_bytes, newline):
+    lines = [line if line.strip() else "" for line in text.split("\n")]
+    paragraphs = [each.strip("\n") for each in "\n".join(lines).split("\n\n") if each.strip()]
+    stored = text.replace("\n", newline).encode(encoding)
+    for name, content in [("a.txt", stored), ("a.txt.gz", gzip.compress(stored))]:
+        assert contents(name, content, piece_bytes, split="line") == list(filter(None, lines))
+        assert contents(name, content, piece_bytes, split="paragraph") == paragraphs
 
 
-@given(st.binary(min_size=1), st.sampled_from(["a.txt", "a.jsonl"]), st.integers(1, 50))
-def test_any_bytes_give_texts_or_a_reason(content, name, piece_bytes):
-    for text in read(name, content, piece_bytes):
-        assert text.content.encode() is not None if isinstance(text, Text) else name in text.problem
-
-
-@pytest.mark.parametrize("text", ["語🙂я" * 60_000, "語句。\n" * 60_000], ids=["no breaks", "lines"])
-def test_text_with_no_spaces_is_still_cut_into_bounded_parts(text):
-    parts = read("a.txt", text.encode(), 100_001)
+@pytest.mark.parametrize("ending", ["", ".gz"])
+@pytest.mark.parametrize("alphabet", ["語🙂я", "語句。\n", "ab cd"])
+def test_text_with_no_line_break_or_no_space_is_cut_into_bounded_parts(alphabet, ending):
+    text = "".join(alphabet[ord(letter) % len(alphabet)] for letter in tiny.prose(200_000))
+    parts = read(f"a.txt{ending}", gzip.compress(text.encode(), 1) if ending else text.encode(), 100_001)
     assert "".join(part.content for part in parts) == text
-    assert max(len(part.content.encode()) for part in parts) < 170_000
+    assert max(len(part.content) for part in parts) < len(text) / 1.4
 
 
-@pytest.mark.parametrize("zipped", [False, True])
-def test_a_record_longer_than_many_pieces_is_read_once(zipped):
-    texts = ["first", tiny.prose(150_000), "last"]
-    content = "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
-    assert [text.content for text in read(*stored("a.jsonl", content, zipped), 20_000)] == texts
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json", "a.csv"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1251", "koi8-r"]
+)
+def test_every_encoding_gives_the_same_text_or_names_the_setting(name, encoding):
+    verse = VERSE.replace("«", "").replace("»", "")
+    content = (verse if name == "a.txt" else samples.TEXT_FORMATS[name]([verse])).encode(encoding)
+    if encoding.startswith("utf"):
+        assert contents(name, content) == contents(name, content, encoding="cp1252") == [verse]
+    else:
+        [bad] = read(name, content)
+        assert name in bad.problem and "data.encoding" in bad.problem
+        assert contents(name, content, encoding=encoding) == [verse]
 
 
-def test_a_byte_order_mark_and_crlf_change_nothing():
-    assert read("a.txt", b"\xef\xbb\xbfone\r\n  two\r\n") == [Text("a.txt", "one\n  two\n")]
-    assert read("a.jsonl", b'\xef\xbb\xbf{"text": "one"}\r\n\r\n') == [Text("a.jsonl", "one")]
+def test_a_code_page_never_spoils_utf8_nor_damaged_utf8():
+    assert contents("a.txt", VERSE, encoding="cp1251") == [VERSE]
+    [bad] = read("a.txt", VERSE.encode() + b"\xff", encoding="cp1251")
+    assert "a.txt, line 10" in bad.problem
 
 
-@pytest.mark.parametrize("encoding", ["cp1251", "utf-16", "utf-16-le"])
-def test_other_encodings_are_rejected_and_never_misread(encoding):
-    [bad] = read("a.txt", "привет, добрый мир".encode(encoding))
-    assert (bad.reason, bad.problem[:5]) == ("not UTF-8", "a.txt")
-
-
-def test_bad_records_are_rejected_with_file_and_line():
-    lines = [
-        '{"text": "ok"}',
-        '{"text": null}',
-        '{"body": "x"}',
-        "{broken",
-        '{"text": "\\ud800"}',
-        "[" * 10**5,
-    ]
-    good, *bad = read("a.jsonl", "\n".join(lines).encode())
-    assert good.content == "ok"
-    assert all(isinstance(text, BadText) for text in bad)
-    assert [text.problem.partition(":")[0] for text in bad] == [f"a.jsonl, line {n}" for n in range(2, 7)]
-    assert "body" in bad[1].problem
-
-
-def test_gzip_members_and_padding_are_one_file():
-    content = gzip.compress(b"one two ") + gzip.compress(b"three four") + bytes(30)
-    assert "".join(part.content for part in read("a.txt.gz", content, 7)) == "one two three four"
+def test_a_large_legacy_file_is_cut_between_words():
+    text = "plain English first. " * 5000 + VERSE * 2000
+    parts = read("a.txt", text.encode("cp1251"), 50_000, encoding="cp1251")
+    assert "".join(part.content for part in parts) == text
+    assert all(part.content[0] == " " for part in parts[1:])
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda data: data[:-9], lambda data: data[:-8] + bytes(8), lambda data: b"plain" + data]
+    ("name", "content"),
+    [
+        ("a.csv", 'Export of May\r\n\r\nId; Text \r\n1;"one; ""1"""\r\n;\r\n\r\n2;two\r\n'),
+        ("a.csv", 'sep=,\nid, text\n1, "one; ""1"""\nid, text\n2, two'),
+        ("a.csv", 'text,,\r"one; ""1""",,\rtwo,,\r'),
+        ("a.csv", 'text\none; "1"\ntwo\n'),
+        ("a.tsv", 'text\tlabel\none; "1"\t0\ntwo\t1\n'),
+        ("a.jsonl", '\ufeff{"text": "one; \\"1\\""},\r\n\r\n\ufeff"two"'),
+        ("a.json", '{\n "text": "one; \\"1\\""\n}\n{\n "text": "two"\n}'),
+    ],
 )
-def test_a_damaged_gzip_is_never_taken_for_a_clean_end(damage):
-    content = damage(gzip.compress(tiny.prose(60_000).encode()))
-    texts = read("a.txt.gz", content, 3000)
-    assert "a.txt.gz is not a whole gzip file" in texts[-1].problem
-    assert not any(text.ends for text in texts if isinstance(text, Text))
-    assert read("a.txt.gz", content, 3000, shuffle=True) == texts
+def test_files_as_they_are_really_saved(name, content):
+    assert contents(name, content) == ['one; "1"', "two"]
+
+
+def test_a_stray_quote_costs_no_other_row():
+    assert contents("a.tsv", 'id\ttext\n1\t"unpaired\n2\ttwo\n3\t"so" he said\n') == [
+        '"unpaired',
+        "two",
+        '"so" he said',
+    ]
+    first, two, extra, three = contents("a.csv", 'id,text\n1,"unpaired\n2,two\n3,un,quoted\n4,"three"\n')
+    assert (first.problem[:13], two, extra.problem[:13], three) == (
+        "a.csv, line 2",
+        "two",
+        "a.csv, line 4",
+        "three",
+    )
+
+
+@pytest.mark.parametrize(("name", "piece_bytes"), [("a.jsonl", 1 << 20), ("a.jsonl", 20), ("a.jsonl.gz", 20)])
+def test_bad_records_are_skipped_with_file_and_line(name, piece_bytes):
+    lines = [
+        '{"text": "ok"}',
+        '{"text": null}',
+        '{"text": 7}',
+        '{"body": "x"}',
+        "{broken",
+        '{"text": "\\ud800"}',
+    ]
+    content = "\n".join([*lines, '{"a":' * 300 + "1" + "}" * 300, "[" * 2000, '{"text": "last"}']).encode()
+    first, *bad, last = contents(
+        name, gzip.compress(content) if name.endswith("gz") else content, piece_bytes
+    )
+    assert (first, last) == ("ok", "last")
+    assert [text.problem.partition(":")[0] for text in bad] == [f"{name}, line {n}" for n in range(2, 9)]
+    assert [text.reason for text in bad[-2:]] == ["over a limit"] * 2
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.tsv", "a.parquet", "a.arrow"])
+def test_a_wrong_field_lists_those_that_exist(name):
+    [bad] = read(name, samples.write(name, ["one"]), text_field="body")
+    assert "data.text_field can be one of: id, text" in bad.problem
+
+
+def test_a_field_may_be_nested():
+    assert contents("a.jsonl", '{"doc": {"body": "one"}}', text_field="doc.body") == ["one"]
+
+
+@pytest.mark.parametrize("ending", samples.COMPRESSIONS)
+def test_joined_streams_and_padding_are_one_file(ending):
+    compress = samples.COMPRESSIONS[ending]
+    assert contents(f"a.txt{ending}", compress(b"one ") + compress(b"two") + bytes(8), 7) == ["one two"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name in samples.NAMES
+        if name not in ("a.jsonl", "lines.json", "a.csv", "semicolons.CSV", "a.tsv")
+    ],
+)
+def test_a_file_cut_short_is_never_taken_for_a_clean_end(name):
+    content = samples.write(name, [tiny.prose(300, seed) for seed in range(60)])
+    for length in (len(content) // 2, len(content) // 2 // 512 * 512):
+        records = read(name, content[:length], 4096)
+        assert any(name in record.problem for record in records if isinstance(record, BadText))
+        assert read(name, content[:length], 4096, True) == records
+
+
+def test_a_wrong_checksum_taints_the_text_before_it():
+    [bad] = read("a.txt.gz", gzip.compress(b"some text")[:-8] + bytes(8))
+    assert "not a whole gzip file" in bad.problem
+
+
+@pytest.mark.parametrize("ending", [".gz", ".zst"])
+def test_a_decompression_bomb_is_refused(ending):
+    [bad] = read(f"a.txt{ending}", samples.COMPRESSIONS[ending](b"a" * 10**7) * 30)
+    assert (bad.reason, "128 MiB" in bad.problem) == ("over a limit", True)
+
+
+def test_a_record_over_the_limit_is_skipped_alone():
+    content = samples.json_lines(["first", "a" * LONGEST_RECORD, "last"])
+    first, bad, last = contents("a.jsonl", content, 1 << 23)
+    assert (first, bad.reason, "line 2" in bad.problem, last) == ("first", "over a limit", True, "last")
+
+
+def test_binaries_and_hidden_members_are_no_text():
+    image = b"\x89PNG\r\n\x1a\n" + bytes(range(256)) * 9
+    members = {
+        "a.md": b"one",
+        "b.png": image,
+        "LICENSE": image,
+        "__MACOSX/._a.md": b"junk",
+        "c.jsonl.gz": gzip.compress(b'"two"'),
+    }
+    for name, content in [("a.zip", samples.zip_of(members)), ("a.tar", samples.tar_of(members))]:
+        records = read(name, content)
+        assert [record.content for record in records if isinstance(record, Text)] == ["one", "two"]
+        assert [record.reason for record in records if isinstance(record, BadText)] == [
+            "left out as binary"
+        ] * 2
+
+
+def test_a_webdataset_sample_without_plain_text_gives_its_json():
+    assert contents("a.tar", samples.tar_of({"1.json": json.dumps({"text": "one"}).encode()})) == ["one"]
+
+
+def test_of_a_parquet_file_only_a_part_of_the_text_column_is_read(tmp_path, monkeypatch):
+    texts = [tiny.prose(100, seed) for seed in range(2000)]
+    columns = pyarrow.table({"html": [text * 9 for text in texts], "text": texts})
+    pyarrow.parquet.write_table(columns, tmp_path / "a.parquet", row_group_size=50, compression="none")
+    plan, fetched, fetch = (
+        Plan([CorpusFile("a.parquet", (tmp_path / "a.parquet").stat().st_size)]),
+        [],
+        StoredFile._fetch,
+    )
+    monkeypatch.setattr(
+        StoredFile,
+        "_fetch",
+        lambda self, start, stop: fetched.append(stop - start) or fetch(self, start, stop),
+    )
+    found = PieceReader(str(tmp_path), Reading(), plan.piece_bytes, unwatched).records(plan.piece(5))
+    first = texts.index(found[0].content)
+    assert [text.content for text in found] == texts[first : first + len(found)]
+    assert sum(fetched) < plan.piece_bytes / 3
+
+
+def test_a_short_fuzz_finds_nothing():
+    outcomes, failures = fuzz_readers.fuzz(1000, seed=1)
+    assert (failures, len(outcomes) > 4) == ([], True)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"),
+    [
+        ("gbk", ["今天天气很好", "谢谢", "学校", "什么时候"]),
+        ("cp1251", ["Добрий день", "Ні", "Він"]),
+        ("cp932", ["日本語です", "表"]),
+    ],
+)
+def test_short_records_in_a_code_page_never_pass_for_utf8(encoding, words):
+    assert contents("a.txt", "\n".join(words).encode(encoding), 7, split="line", encoding=encoding) == words
+    assert contents("a.json", samples.json_array(words).encode(encoding), encoding=encoding) == words
+    text = words[0] * 30_000
+    assert "".join(contents("a.txt", text.encode(encoding), 100_001, encoding=encoding)) == text
+
+
+def test_neither_a_title_nor_a_row_of_data_is_taken_for_the_header():
+    [bad] = read("a.csv", "id,type,body\n1,text,Hello\n2,image,World\n")
+    assert "id, type, body" in bad.problem
+    for content in (
+        "Text,,\nid,label,text\n1,0,one\n",
+        "Text\nid,text\n1,one\n",
+        "\n" * 60 + "id,text\n1,one",
+    ):
+        assert contents("a.csv", content) == ["one"]
+
+
+def test_rows_are_neither_merged_nor_cut():
+    assert contents("a.tsv", 'id\ttext\n1\t"It began\n2\tmiddle\n3\tit ended"\n') == [
+        '"It began',
+        "middle",
+        'it ended"',
+    ]
+    assert contents("a.csv", 'id,text,note\n1,"one\nfoo, bar\nend"\n') == ["one\nfoo, bar\nend"]
+    assert contents("a.csv", 'id,text\r1,"a\nb"\r2,c\r') == ["a\nb", "c"]
+    assert read("a.csv", "text,note\nHello, world,\n")[0].reason == "malformed"
+
+
+def test_a_gzip_that_runs_into_zeros_gives_no_invented_text():
+    content = samples.write("a.jsonl.gz", [tiny.prose(300, seed) for seed in range(50)])
+    [bad] = read("a.jsonl.gz", content[: len(content) // 2] + bytes(200_000))
+    assert bad.reason == "in a damaged file"

@@ -9,9 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lmstream.stream.batches import BatchStream, Position
+from lmstream.stream.batches import Position
+from lmstream.stream.source import Place
 from lmstream.tasks.causal import Causal
-from tests.kit import builder_for
+from tests.kit import builder_for, stream_of
 from tools import tiny
 
 HELD_OUT = {0: [1, 2], 5: [0]}
@@ -45,9 +46,14 @@ def warm_cache(tmp_path_factory):
     return tmp_path_factory.mktemp("cache")
 
 
-def epoch_of(stream, size, position=Position()):  # noqa: B008
+def at(*place):
+    return Position(places=(Place(*place),))
+
+
+def epoch_of(stream, size, epoch=0):
+    position = at(epoch)
     batches = [stream.batch_at(position, size)]
-    while batches[-1].end.epoch == position.epoch:
+    while batches[-1].end.places[0].epoch == epoch:
         batches.append(stream.batch_at(batches[-1].end, size))
     return batches
 
@@ -63,7 +69,7 @@ def test_an_epoch_shows_each_training_block_once_and_ends_on_a_whole_number(
 ):
     with builder(warm_cache) as shards:
         everything = shards.get(range(len(shards.plan)))
-        batches = epoch_of(BatchStream(shards, seed, HELD_OUT), size, Position(epoch))
+        batches = epoch_of(stream_of(shards, seed, HELD_OUT), size, epoch)
     expected = [
         block.tobytes()
         for piece, shard in enumerate(everything)
@@ -82,18 +88,18 @@ def test_a_batch_depends_on_its_position_and_not_on_the_cache(
     builder, warm_cache, tmp_path_factory, size, stops
 ):
     with builder(warm_cache) as shards:
-        batches = epoch_of(BatchStream(shards, 0, HELD_OUT), size, Position(2))
+        batches = epoch_of(stream_of(shards, 0, HELD_OUT), size, 2)
     for expected in (batches[int(stop * len(batches))] for stop in stops):
         with builder(tmp_path_factory.mktemp("cold")) as shards:
-            batch = BatchStream(shards, 0, HELD_OUT).batch_at(expected.start, size)
+            batch = stream_of(shards, 0, HELD_OUT).batch_at(expected.start, size)
         assert (batch.digest, batch.end, batch.epoch) == (expected.digest, expected.end, expected.epoch)
 
 
 def test_deleting_or_damaging_the_cache_changes_nothing(builder, warm_cache, tmp_path):
     with builder(warm_cache) as shards:
-        expected = epoch_of(BatchStream(shards, 0, {}), 64)
+        expected = epoch_of(stream_of(shards, 0, {}), 64)
     with builder(tmp_path / "cache") as shards:
-        stream = BatchStream(shards, 0, {})
+        stream = stream_of(shards, 0, {})
         for batch in expected:
             assert stream.batch_at(batch.start, 64).digest == batch.digest
             shutil.rmtree(tmp_path / "cache", ignore_errors=True)
@@ -103,7 +109,7 @@ def test_deleting_or_damaging_the_cache_changes_nothing(builder, warm_cache, tmp
         data[place] ^= 0x10
         path.write_bytes(data if number % 2 else data[:place])
     with builder(tmp_path / "cut") as shards:
-        assert blocks_of(epoch_of(BatchStream(shards, 0, {}), 64)) == blocks_of(expected)
+        assert blocks_of(epoch_of(stream_of(shards, 0, {}), 64)) == blocks_of(expected)
 
 
 def test_a_late_resume_reads_no_more_than_an_early_one(blueprint, tmp_path):
@@ -112,7 +118,7 @@ def test_a_late_resume_reads_no_more_than_an_early_one(blueprint, tmp_path):
     for window in (0, 49):
         cache, task = tmp_path / f"cache{window}", Causal(blueprint, 32, "reject")
         with builder_for(tmp_path / "a.txt", task, cache, piece_bytes=2000, window_pieces=4) as shards:
-            BatchStream(shards, 0, {}).batch_at(Position(0, window, 1), 2)
+            stream_of(shards, 0, {}).batch_at(at(0, window, 1), 2)
         built.append(len(list(cache.rglob("*.tar"))))
     assert built == [4, 4]
 

@@ -2,9 +2,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmstream.corpus.files import CorpusFile
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import OPEN_SEQUENTIAL_FILES
+from lmstream.corpus.storage import CorpusFile
 from lmstream.stream.order import block_order, windows_of
 
 SEEDS = st.integers(0, 2**32)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 import lmstream
 from lmstream.corpus.plan import Plan
 from lmstream.stream.batches import Position
+from lmstream.stream.source import Place
 from lmstream.training import rollbacks
 from lmstream.training.health import NOT_FINITE, SPIKE, Health
 from tests.kit import (
@@ -155,7 +156,7 @@ def test_a_loss_scale_that_sinks_under_a_normal_loss_is_a_divergence(bench):
 def health_after(losses):
     health = Health()
     for step, loss in enumerate(losses, 1):
-        health = health.after(step, Position(0, 0, step), 1, loss, loss is None, None)
+        health = health.after(step, Position(places=(Place(taken=step),)), 1, loss, loss is None, None)
         if health.alarm:
             break
     return health
@@ -178,7 +179,7 @@ def test_noise_and_a_short_upset_raise_no_alarm(losses, upset):
 )
 def test_lasting_trouble_is_traced_to_the_update_before_it(trouble, symptom):
     health = health_after([3.0] * 50 + trouble)
-    assert (health.alarm, health.well_through, health.witness.start.offset) == (symptom, 49, 50)
+    assert (health.alarm, health.well_through, health.witness.start.blocks) == (symptom, 49, 50)
 
 
 def test_a_slow_climb_is_a_spike_too():

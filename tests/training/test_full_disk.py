@@ -102,7 +102,7 @@ def test_a_disk_that_fills_frees_the_cache_only_if_that_helps(bench, cache):
 
 def test_a_cache_that_cannot_be_written_costs_only_time(bench):
     expected = column(bench.train("train.steps=2", "run=runs/whole"), "batch")
-    for bucket in (bench.folder / "cache/lmstream/shards").iterdir():
+    for bucket in (bench.folder / "cache/lmstream/shards").glob("??"):
         shutil.rmtree(bucket)
         bucket.touch()
     run = bench.train("train.steps=2")

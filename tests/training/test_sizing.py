@@ -6,7 +6,7 @@ from lmstream.cluster.device import Device
 from lmstream.tasks.causal import Causal
 from lmstream.tasks.engine import Engine
 from lmstream.training.sizing import bytes_a_block, fit_micro_batch
-from tests.kit import unwatched
+from lmstream.watch import unwatched
 
 
 def test_less_memory_gives_a_smaller_micro_batch(blueprint):

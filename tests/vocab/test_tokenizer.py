@@ -35,14 +35,15 @@ def pretrained(request):
 def test_a_text_in_parts_has_the_ids_of_one_shot_encoding(pretrained):
     cut = WORD_GAP.search(TEXT, 20_000).start()
     parts = [Text("a", TEXT[:cut], ends=False), Text("a", TEXT[cut:], begins=False)]
-    first, second = Tokenizer(pretrained, pretrained.eos_token_id).encode(parts)
-    assert [*first, *second] == pretrained.encode(TEXT, add_special_tokens=False)
+    ids, lengths = Tokenizer(pretrained, pretrained.eos_token_id).encode(parts)
+    assert lengths[0] == len(pretrained.encode(TEXT[:cut], add_special_tokens=False))
+    assert ids.tolist() == pretrained.encode(TEXT, add_special_tokens=False)
 
 
 @pytest.mark.parametrize("make", [tiny.byte_level_tokenizer, like_llama])
 def test_tokens_stand_for_exactly_the_bytes_of_their_text(make):
     tokenizer = Tokenizer(pretrained := make(), pretrained.eos_token_id)
-    [ids] = tokenizer.encode([Text("a", " a" + TEXT, begins=False)])
+    ids, _ = tokenizer.encode([Text("a", " a" + TEXT, begins=False)])
     assert tokenizer.count_bytes([*ids.tolist(), tokenizer.end_id]) == len((" a" + TEXT).encode())
 
 

@@ -1,0 +1,36 @@
+"""`cache`: shows the shard cache, and clears it."""
+
+from typing import Any
+
+from lmstream import phrases
+from lmstream.config import dotted
+from lmstream.config.schema import DataSettings
+from lmstream.config.values import size_bytes
+from lmstream.run.report import table
+from lmstream.stream.cache import ShardCache, Warn
+
+
+def open_cache(data: DataSettings, warn: Warn | None = None) -> ShardCache:
+    return ShardCache(data.cache, size_bytes(data.cache_size), warn)
+
+
+def cache(settings: dotted.Settings, clear: bool) -> tuple[dict[str, Any], str]:
+    """The cache's figures, and the same in words."""
+    shards = open_cache(dotted.build(dotted.PLACEHOLDERS | settings).data)
+    freed = shards.clear() if clear else 0
+    sizes = [entry.size for entry in shards.entries()]
+    report = {
+        "folder": str(shards.folder),
+        "shards": len(sizes),
+        "bytes": sum(sizes),
+        "limit": shards.limit,
+        "freed": freed,
+    }
+    return report, table(
+        ("folder", str(shards.folder)),
+        ("freed", phrases.size(freed) if clear else None),
+        (
+            "holds",
+            f"{len(sizes):,} shards, {phrases.size(sum(sizes))} of {phrases.size(shards.limit)}",
+        ),
+    )

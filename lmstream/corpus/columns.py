@@ -1,0 +1,155 @@
+"""Parquet and Arrow files: only the text column, a part at a time."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any
+
+from lmstream.corpus.jsons import no_such_field, text_of
+from lmstream.corpus.storage import StoredFile, is_remote, retrying
+from lmstream.corpus.texts import (
+    DAMAGED,
+    LONGEST_RECORD,
+    MOST_EXPANSION,
+    NO_TEXT,
+    OVER_LIMIT,
+    UNDECODABLE,
+    BadFileError,
+    BadRecordError,
+    Record,
+    Text,
+    too_expansive,
+    too_long,
+)
+
+_ROWS_AT_ONCE = 64
+_READ_BYTES = 1 << 20
+_LARGEST_REMOTE_STREAM = 1 << 30
+
+
+class ColumnFile:
+    """A span of the file's bytes stands for the same share of its rows."""
+
+    def __init__(self, stored: StoredFile, kind: str, field: str) -> None:
+        self._name, self._size, self._field = stored.file.name, stored.file.size, field
+        with _damage_named(kind):
+            self._source = _Parquet(stored) if kind == "parquet" else _Arrow(stored)
+            names = self._source.names
+        self._kind = kind
+        self._column = field if field in names else field.partition(".")[0]
+        if self._column not in names:
+            raise BadFileError(NO_TEXT, no_such_field(field, names))
+
+    def records(self, start: int, stop: int) -> Iterator[Record]:
+        expanded = 0
+        with _damage_named(self._kind):
+            for place, values in self._source.parts(self._column, start, stop, self._size):
+                for value in values:
+                    record = self._record(value, place)
+                    expanded += len(record.content) if isinstance(record, Text) else 0
+                    if expanded > MOST_EXPANSION:
+                        raise too_expansive()
+                    yield record
+                    place = (place[0], place[1] + 1)
+
+    def _record(self, value: Any, place: tuple[str, int]) -> Record:
+        try:
+            try:
+                found = value.as_py()
+                found = found.decode() if isinstance(found, bytes) else found
+            except UnicodeDecodeError:
+                raise BadRecordError(UNDECODABLE, "its text is not UTF-8") from None
+            content = text_of({self._column: found}, self._field)
+            if len(content) > LONGEST_RECORD:
+                raise too_long()
+        except BadRecordError as error:
+            return error.at(f"{self._name}, {place[0]} {place[1]}", 0)
+        return Text(self._name, content)
+
+
+Parts = Iterator[
+    tuple[tuple[str, int], Any]
+]  # where some values begin, in words and as a number; and those values
+
+
+class _Parquet:
+    def __init__(self, stored: StoredFile) -> None:
+        import pyarrow.parquet
+
+        self._file = pyarrow.parquet.ParquetFile(stored, buffer_size=_READ_BYTES, pre_buffer=False)
+        self.names = self._file.schema_arrow.names
+        groups = (self._file.metadata.row_group(index).num_rows for index in range(self._file.num_row_groups))
+        self._edges = [0, *accumulate(groups)]
+        self._cursor: tuple[int, int, Any, Iterator[Any]] | None = (
+            None  # a group, a row, its batch, the later ones
+        )
+
+    def parts(self, column: str, start: int, stop: int, size: int) -> Parts:
+        row, after = (self._edges[-1] * edge // size for edge in (start, stop))
+        while row < after:
+            first, values = self._batch_with(column, row)
+            taken = values.slice(row - first, after - row)
+            yield ("row", row + 1), taken
+            row += len(taken)
+
+    def _batch_with(self, column: str, row: int) -> tuple[int, Any]:
+        """A row group can only be read from its start, so the place in it is kept."""
+        group, cursor, self._cursor = bisect_right(self._edges, row) - 1, self._cursor, None
+        if cursor is None or cursor[0] != group or cursor[1] > row:
+            batches = self._file.iter_batches(_ROWS_AT_ONCE, [group], [column], use_threads=False)
+            cursor = (group, self._edges[group], (), batches)
+        _, first, values, batches = cursor
+        while first + len(values) <= row:
+            if (batch := next(batches, None)) is None:
+                raise ValueError("a row group has fewer rows than it says")
+            first, values = first + len(values), batch.column(0)
+        self._cursor = (group, first, values, batches)
+        return first, values
+
+
+class _Arrow:
+    def __init__(self, stored: StoredFile) -> None:
+        import pyarrow.ipc
+
+        is_stream, remote = stored.at(0, 6) != b"ARROW1", is_remote(stored.location)
+        if is_stream and remote and stored.file.size > _LARGEST_REMOTE_STREAM:
+            raise BadFileError(
+                OVER_LIMIT, "a remote Arrow stream has no index, and this one is over 1 GiB; use Parquet"
+            )
+        source = (
+            stored
+            if remote
+            else retrying(stored.location, lambda: pyarrow.memory_map(stored.location), stored.watch)
+        )
+        reader = pyarrow.ipc.open_stream(source) if is_stream else pyarrow.ipc.open_file(source)
+        self.names = reader.schema.names
+        batches = list(reader) if is_stream else []  # views of the mapped file
+        self._count = len(batches) if is_stream else reader.num_record_batches
+        self._batch = batches.__getitem__ if is_stream else reader.get_batch
+
+    def parts(self, column: str, start: int, stop: int, size: int) -> Parts:
+        for index in range(self._count * start // size, math.ceil(self._count * stop / size)):
+            values = self._batch(index).column(column)
+            first, after = (
+                len(values) * min(size, max(0, self._count * edge - index * size)) // size
+                for edge in (start, stop)
+            )
+            taken = values.slice(first, after - first)
+            values.validate()
+            taken.validate(full=True)  # damaged offsets would be read as they are
+            yield (f"batch {index + 1}, row", first + 1), taken
+
+
+@contextmanager
+def _damage_named(kind: str) -> Iterator[None]:
+    import pyarrow
+
+    try:
+        yield
+    except MemoryError:
+        raise
+    except (pyarrow.ArrowException, OSError, ValueError, KeyError, IndexError, OverflowError) as error:
+        cause = str(error).strip().partition("\n")[0][:120]
+        raise BadFileError(DAMAGED, f"not a whole {kind.title()} file ({cause}); fetch it again") from None

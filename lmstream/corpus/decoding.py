@@ -1,0 +1,152 @@
+"""From bytes to characters. Unicode is recognised; anything else is named by data.encoding, or refused."""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from lmstream.corpus.texts import UNDECODABLE, BadRecordError
+
+HEAD_BYTES = 1 << 16
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+_NOT_CONTROLS = bytes([*range(7, 14), 26, 27, *range(32, 256)])
+_CONTROL = re.compile("[\x00-\x06\x0e-\x19]")
+_ESCAPED = re.compile("[\ud800-\udfff]")
+_BEYOND_ASCII = re.compile("[^\x00-\x7f\ud800-\udfff]")
+_SOME_LETTERS = 2000
+
+codecs.register_error("lmstream.mark", lambda error: ("\udcff", error.end))
+
+
+@dataclass(frozen=True)
+class Codec:
+    """Bytes that do not decode become lone surrogates, which `finish` deals with text by text."""
+
+    name: str
+    legacy: str | None
+    bare_returns: bool  # lines end in a carriage return alone
+    binary: bool
+
+    @classmethod
+    def detect(cls, head: bytes, encoding: str | None) -> Self:
+        head, given = head[:HEAD_BYTES], codecs.lookup(encoding).name if encoding else ""
+        marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
+        is_wide = given.startswith(("utf-16", "utf-32"))
+        name = marked or _unmarked_utf16(head) or "utf-8"
+        controls = len(head.translate(None, _NOT_CONTROLS))
+        if not marked and name == "utf-8" and is_wide and (controls or not _is_utf8(head)):
+            name = given if given.endswith("e") else f"{given}-le"
+        text = head.decode(name, "ignore")
+        legacy = None if is_wide or given.startswith("utf-8") or marked or name != "utf-8" else encoding
+        binary = name == "utf-8" and not marked and controls > max(1, len(head) // 50)
+        # Settled for the whole file where its head shows it: a short record can pass for UTF-8 by chance.
+        if legacy and _is_mostly_not_utf8(head):
+            name = legacy
+        return cls(name, legacy, "\r" in text[:-1] and "\n" not in text, binary)
+
+    @property
+    def unit(self) -> int:
+        return len("a".encode(self.name))
+
+    @property
+    def is_multibyte(self) -> bool:
+        """In such a code page, only a space or a line end shows where a character begins."""
+        return self.legacy is not None and len(b"\xb0\xa1\x88\x9f".decode(self.legacy, "replace")) < 4
+
+    def view(self, data: bytes) -> str:
+        """Characters for finding a cut; `size` turns any beginning of them back into a number of bytes."""
+        text = data[: len(data) - len(data) % self.unit].decode(self._viewed_as, self._errors)
+        return text.replace("\r", "\n") if self.bare_returns else text
+
+    def size(self, viewed: str) -> int:
+        return len(viewed.encode(self._viewed_as, "surrogateescape" if self.unit == 1 else "surrogatepass"))
+
+    def decode(self, chunks: Iterable[bytes], begins: bool = True) -> Iterator[str]:
+        """With every kind of line ending as a line feed, and without the byte-order mark."""
+        decoder, held = codecs.getincrementaldecoder(self.name)(self._errors), ""
+        for chunk in chunks:
+            text = held + decoder.decode(chunk)
+            if begins and text:
+                text, begins = text.removeprefix("\ufeff"), False
+            text, held = (text[:-1], "\r") if text.endswith("\r") else (text, "")
+            yield self._with_line_feeds(text)
+        yield self._with_line_feeds(held + decoder.decode(b"", final=True))
+
+    def finish(self, text: str) -> str:
+        """The text as it was meant. Raises BadRecordError rather than guess."""
+        try:
+            text.isascii() or text.encode()
+        except UnicodeEncodeError:
+            return self._recode(text)
+        return text
+
+    @property
+    def _viewed_as(self) -> str:
+        return "utf-8" if self.unit == 1 else self.name
+
+    @property
+    def _errors(self) -> str:
+        return "surrogateescape" if self.unit == 1 else "lmstream.mark"
+
+    def _with_line_feeds(self, text: str) -> str:
+        if "\r" not in text:
+            return text
+        return (
+            text.replace("\r\n", "\n").replace("\r", "\n")
+            if self.bare_returns
+            else text.replace("\r\n", "\n")
+        )
+
+    def _recode(self, text: str) -> str:
+        # Mostly good UTF-8 is damaged UTF-8: a code page would turn all of it into nonsense.
+        if self.name != "utf-8" or len(_ESCAPED.findall(text)) <= len(_BEYOND_ASCII.findall(text)):
+            raise BadRecordError(
+                UNDECODABLE, f"some bytes are not {self.name}; repair the file, or check data.encoding"
+            )
+        data = text.encode(errors="surrogateescape")
+        if not self.legacy:
+            raise BadRecordError(
+                UNDECODABLE, f"not UTF-8; set data.encoding to its code page{_guess(text, data)}"
+            )
+        try:
+            return data.decode(self.legacy)
+        except UnicodeDecodeError:
+            raise BadRecordError(
+                UNDECODABLE, f"neither UTF-8 nor {self.legacy}; correct data.encoding"
+            ) from None
+
+
+def _unmarked_utf16(head: bytes) -> str | None:
+    """Spaces and line ends leave their zero bytes all on one side."""
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) <= max(1, len(head) // 100) or min(even, odd) * 10 > max(even, odd):
+        return None
+    name = "utf-16-le" if odd > even else "utf-16-be"
+    text = head[: len(head) // 2 * 2].decode(name, "replace")[:-1]
+    return None if _CONTROL.search(text) or "\ufffd" in text else name
+
+
+def _is_mostly_not_utf8(head: bytes) -> bool:
+    text = head.decode(errors="surrogateescape")
+    return len(_ESCAPED.findall(text)) > max(3, len(_BEYOND_ASCII.findall(text)) // 4)
+
+
+def _is_utf8(head: bytes) -> bool:
+    return "\ufffd" not in head.decode(errors="replace")[:-1]
+
+
+def _guess(text: str, data: bytes) -> str:
+    """Only a hint, and only where there is enough to go on; it costs milliseconds."""
+    if len(data) < _SOME_LETTERS or len(_ESCAPED.findall(text, 0, 4 * _SOME_LETTERS)) < _SOME_LETTERS // 4:
+        return ", such as cp1252 or cp1251"
+    from charset_normalizer import from_bytes
+
+    best = from_bytes(data[: 4 * _SOME_LETTERS]).best()
+    return f", perhaps {best.encoding}" if best else ""

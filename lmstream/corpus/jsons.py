@@ -1,0 +1,154 @@
+"""JSON Lines, and JSON arrays read an element at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+from lmstream import phrases
+from lmstream.corpus.plain import Stretch, lines_of
+from lmstream.corpus.texts import (
+    DEEPEST_NESTING,
+    LONGEST_RECORD,
+    MALFORMED,
+    NO_TEXT,
+    OVER_LIMIT,
+    UNDECODABLE,
+    BadFileError,
+    BadRecordError,
+    Record,
+    Text,
+    too_long,
+)
+
+_DECODER = json.JSONDecoder(strict=False)
+_BETWEEN = re.compile(r"[\s,\ufeff]*")
+_TOO_DEEP = f"it nests deeper than {DEEPEST_NESTING} levels"
+
+
+def is_json_lines(head: str) -> bool:
+    """Names mislead both ways: `.json` files often hold lines, and `.jsonl` files an array."""
+    first, _, rest = (part.strip() for part in head.lstrip().partition("\n"))
+    if first.endswith("]") and rest.startswith("{"):
+        return True  # only its first line is an array
+    return first != "{" and not re.match(r'\[\s*($|[{"\]])', first)
+
+
+def line_records(stretch: Stretch) -> Iterator[Record]:
+    for number, line in enumerate(lines_of(stretch.chunks), 1):
+        try:
+            if line is None:
+                raise too_long()
+            if line := line.strip().lstrip("\ufeff"):  # files joined with `cat` keep their marks
+                yield _text(stretch, _parse(line := stretch.codec.finish(line)), line)
+        except BadRecordError as error:
+            yield error.at(stretch.place(number), len(line) if line else LONGEST_RECORD)
+
+
+def json_records(stretch: Stretch, head: str) -> Iterator[Record]:
+    yield from (
+        line_records(stretch)
+        if is_json_lines(head)
+        else _values(replace(stretch, chunks=iter(stretch.chunks)))
+    )
+
+
+def text_of(record: Any, field: str) -> str:
+    """A field may be a dotted path into nested objects."""
+    if isinstance(record, str):
+        return record
+    if not isinstance(record, dict):
+        raise BadRecordError(NO_TEXT, f'not an object; write each record as {{"{field}": "…"}}')
+    if field not in record:
+        outer, _, inner = field.partition(".")
+        if isinstance(record.get(outer), dict):
+            return text_of(record[outer], inner)
+        raise BadRecordError(NO_TEXT, no_such_field(field, list(record)))
+    if not isinstance(record[field], str):
+        raise BadRecordError(
+            NO_TEXT, f'"{field}" holds {type(record[field]).__name__.replace("NoneType", "null")}, not text'
+        )
+    return str(record[field])
+
+
+def no_such_field(field: str, fields: list[str]) -> str:
+    listed = ", ".join(name[:40] for name in phrases.first_few(fields, 12)) or "none"
+    return f'no field "{field}"; data.text_field can be one of: {listed}'
+
+
+def _values(stretch: Stretch) -> Iterator[Record]:
+    """The elements of an array, or objects that follow one another over many lines."""
+    chunks, held, place, line = chain(stretch.chunks, [None]), "", 0, 1
+    ended = in_array = False
+    while True:
+        after = _BETWEEN.match(held, place).end()  # type: ignore[union-attr]
+        line, place = line + held.count("\n", place, after), after
+        if held[place : place + 1] == ("]" if in_array else "["):
+            in_array, place = not in_array, place + 1
+            continue
+        try:
+            value, after = _DECODER.raw_decode(held, place)
+        except RecursionError:
+            raise BadFileError(OVER_LIMIT, f"at line {line} {_TOO_DEEP}") from None
+        except ValueError:
+            value, after = None, -1
+        if after < 0 or (after == len(held) and not ended):
+            if ended and place == len(held) and not in_array:
+                return
+            if ended or len(held) - place > LONGEST_RECORD:
+                cause = (
+                    "it is cut short, or"
+                    if ended
+                    else f"a record has over {LONGEST_RECORD:,} characters, or it is"
+                )
+                raise BadFileError(MALFORMED, f"from line {line} on, {cause} not JSON")
+            # Doubling keeps a long record from being parsed over and over.
+            held, place, wanted = held[place:], 0, 2 * (len(held) - place)
+            while len(held) <= wanted and not ended:
+                ended = (chunk := next(chunks)) is None
+                held += chunk or ""
+            continue
+        source = held[place:after]
+        try:
+            finished = stretch.codec.finish(source)
+            yield _text(stretch, value if finished is source else _parse(finished), source)
+        except BadRecordError as error:
+            yield error.at(stretch.place(line), len(source))
+        line, place = line + source.count("\n"), after
+
+
+def _parse(source: str) -> Any:
+    try:
+        return _DECODER.decode(source.removesuffix(","))
+    except RecursionError:
+        raise BadRecordError(OVER_LIMIT, _TOO_DEEP) from None
+    except ValueError:
+        raise BadRecordError(MALFORMED, "not JSON; write one whole object a line") from None
+
+
+def _text(stretch: Stretch, record: Any, source: str) -> Text:
+    # Python's own limit differs between versions, and skipping must not.
+    if len(source) > 2 * DEEPEST_NESTING and _is_too_deep(record):
+        raise BadRecordError(OVER_LIMIT, _TOO_DEEP)
+    content = text_of(record, stretch.reading.text_field)
+    try:
+        content.isascii() or content.encode()
+    except UnicodeEncodeError:
+        raise BadRecordError(UNDECODABLE, "its text holds half of a surrogate pair") from None
+    return Text(stretch.file, content)
+
+
+def _is_too_deep(record: Any) -> bool:
+    level = [record]
+    for _ in range(DEEPEST_NESTING + 1):
+        containers = [
+            each.values() if isinstance(each, dict) else each
+            for each in level
+            if isinstance(each, dict | list)
+        ]
+        if not containers:
+            return False
+        level = list(chain.from_iterable(containers))
+    return True

@@ -1,0 +1,156 @@
+"""Reads ranges of local and remote files. A read that fails is tried again, never skipped."""
+
+import io
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, TypeVar
+
+from lmstream import phrases
+from lmstream.errors import InputError, LmstreamError
+from lmstream.watch import Watch
+
+_PATIENCE_SECONDS = 480.0
+_LONGEST_PAUSE = 15.0
+_REMOTE_READ = 1 << 18  # a request costs more than these bytes do
+_WHOLE_AT_MOST = 64 << 20  # from a server that cannot give ranges
+_EXTRAS = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, slots=True)
+class CorpusFile:
+    name: str  # relative to the corpus's root, so that a moved corpus is the same corpus
+    size: int
+    version: str = field(default="", compare=False)  # a modification time or an ETag, where one is known
+
+
+def is_remote(location: str) -> bool:
+    return not location.startswith("/")
+
+
+def locate(root: str, name: str) -> str:
+    return f"{root.rstrip('/')}/{name}" if root else name
+
+
+@cache
+def file_system(protocol: str) -> Any:
+    import fsspec
+
+    try:
+        system = fsspec.filesystem(protocol)
+    except ImportError:
+        package = _EXTRAS.get(protocol, "fsspec[full]")
+        raise InputError(f"reading {protocol}:// needs another package", f"pip install {package}") from None
+    return (
+        fsspec.filesystem(protocol, anon=True) if protocol == "s3" and not _has_aws_credentials() else system
+    )
+
+
+def retrying(
+    location: str, attempt: Callable[[], Result], watch: Watch, patience: float = _PATIENCE_SECONDS
+) -> Result:
+    began, pause = time.monotonic(), 0.1
+    while True:
+        try:
+            return attempt()
+        except (LmstreamError, MemoryError):
+            raise
+        except Exception as error:  # each remote library has its own
+            cause = f"cannot read {location}: {getattr(error, 'strerror', None) or phrases.first_line(error)}"
+            if isinstance(error, PermissionError):
+                raise InputError(cause, "make it readable, and run again") from None
+            if time.monotonic() - began > patience:
+                raise LmstreamError(cause, "check the mount or the network, and run again") from None
+        until, pause = time.monotonic() + pause, min(2 * pause, _LONGEST_PAUSE)
+        while time.monotonic() < until:
+            watch(f"trying again: {cause}", 0)
+            time.sleep(0.05)
+
+
+class StoredFile(io.RawIOBase):
+    """A seekable stream. Its errors are LmstreamErrors, which no parser takes for damage in the data."""
+
+    def __init__(self, root: str, file: CorpusFile, watch: Watch) -> None:
+        self.file = file
+        self.location = locate(root, file.name)
+        self.watch = watch
+        self._position = 0
+        self._held = (0, b"")  # the last range fetched
+
+    def at(self, start: int, amount: int) -> bytes:
+        stop, (held_start, held) = min(start + amount, self.file.size), self._held
+        if start >= stop:
+            return b""
+        if not held_start <= start < stop <= held_start + len(held):
+            further = (
+                min(max(stop, start + _REMOTE_READ), self.file.size) if is_remote(self.location) else stop
+            )
+            held_start, held = self._held = retrying(
+                self.location, lambda: self._fetch(start, further), self.watch
+            )
+        return held[start - held_start : stop - held_start]
+
+    def read(self, size: int = -1) -> bytes:
+        data = self.at(self._position, self.file.size if size < 0 else size)
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self.file.size)[whence]
+        if position < 0:
+            raise OSError("it points before its own start")
+        self._position = position
+        return position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def _fetch(self, start: int, stop: int) -> tuple[int, bytes]:
+        if is_remote(self.location):
+            start, stop, data = self._fetch_remote(start, stop)
+        else:
+            # Opened each time: a descriptor does not survive the loss of its mount.
+            with open(self.location, "rb", buffering=0) as stream:
+                self._check_size(os.fstat(stream.fileno()).st_size)
+                data = os.pread(stream.fileno(), stop - start, start)
+        if len(data) != stop - start:
+            raise OSError(f"{len(data):,} bytes came of {stop - start:,}")
+        return start, data
+
+    def _fetch_remote(self, start: int, stop: int) -> tuple[int, int, bytes]:
+        protocol = self.location.partition("://")[0]
+        system, size = file_system(protocol), self.file.size
+        try:
+            with system.open(self.location, "rb", cache_type="none") as stream:
+                self._check_size(stream.size)
+                stream.seek(start)
+                return start, stop, stream.read(stop - start)
+        except ValueError as error:
+            if "range requests" not in str(error):
+                raise
+        if size > _WHOLE_AT_MOST:
+            raise InputError(
+                f"the server of {self.location} cannot give ranges of a file",
+                "download it, and train on the copy",
+            )
+        return 0, size, system.cat_file(self.location)
+
+    def _check_size(self, size: int) -> None:
+        if size != self.file.size:
+            raise InputError(
+                f"{self.location} changed during the run, from {self.file.size:,} bytes to {size:,}",
+                "put it back, or go on with `lmstream resume --replan`",
+            )
+
+
+def _has_aws_credentials() -> bool:
+    import botocore.session
+
+    return botocore.session.get_session().get_credentials() is not None

@@ -1,0 +1,50 @@
+"""The records of a stream of bytes, read from its start."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
+
+from lmstream.corpus.decoding import HEAD_BYTES, Codec
+from lmstream.corpus.decompress import Meter, decompressed
+from lmstream.corpus.jsons import json_records
+from lmstream.corpus.names import Format
+from lmstream.corpus.plain import Stretch, plain_records
+from lmstream.corpus.tables import table_records
+from lmstream.corpus.texts import BINARY, BadFileError, Reading, Record
+
+
+def binary() -> BadFileError:
+    return BadFileError(BINARY, "it is not text; if it is UTF-16, set data.encoding")
+
+
+def stream_records(
+    name: str, form: Format, stored: Iterable[bytes], reading: Reading, meter: Meter
+) -> Iterator[Record]:
+    chunks, head = decompressed(stored, form.compression, meter), b""
+    try:
+        while len(head) < HEAD_BYTES and (chunk := next(chunks, None)) is not None:
+            head += chunk
+    except BadFileError as error:
+        if error.taints:
+            raise
+        chunks = _failing(error)  # what came before the break is still good
+    codec = Codec.detect(head, reading.encoding)
+    if form.kind in ("csv", "tsv") and re.match("[^\n]*?\r[^\n]", codec.view(head[:HEAD_BYTES])):
+        codec = replace(codec, bare_returns=True)  # its cells may still hold line feeds
+    stretch = Stretch(
+        name, codec.decode(chain([head], chunks)), codec, reading, lambda line: f"{name}, line {line}"
+    )
+    if form.kind == "plain":
+        if codec.binary:
+            raise binary()
+        yield from plain_records(stretch)
+    elif form.kind in ("csv", "tsv"):
+        yield from table_records(stretch, tabs=form.kind == "tsv")
+    else:
+        yield from json_records(stretch, next(codec.decode([head[:HEAD_BYTES]])))
+
+
+def _failing(error: BadFileError) -> Iterator[bytes]:
+    yield b""
+    raise error

@@ -1,0 +1,104 @@
+"""Feeds the readers damaged files of every format. Each must give texts or a reason, and soon.
+
+Usage: python -m tools.fuzz_readers [--inputs 20000] [--seed 0]
+"""
+
+import argparse
+import random
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from pathlib import Path
+
+from lmstream.corpus.plan import Plan
+from lmstream.corpus.reader import PieceReader
+from lmstream.corpus.storage import CorpusFile
+from lmstream.corpus.texts import BadText, Reading, Text
+from lmstream.watch import unwatched
+from tools import samples
+
+SLOWEST_SECONDS = 10
+TEXTS = ['one, "two"\n\nthree', "привет мир", "", "tab\there 🙂", "x" * 300, "a b c " * 40]
+TOKENS = [
+    b'"',
+    b"\n",
+    b"\r",
+    b"\0",
+    b"[",
+    b"{",
+    b"\\",
+    b",",
+    b"\xff\xfe",
+    b"\xef\xbb\xbf",
+    b"\xff" * 8,
+    b"\\ud800",
+]
+
+
+def seeds() -> dict[str, bytes]:
+    plain = "\n\n".join(TEXTS)
+    encoded = {
+        f"{name}.txt": plain.encode(name, "replace") for name in ("utf-8", "utf-16", "utf-32", "cp1251")
+    }
+    wide = {"wide.csv": samples.table(TEXTS).encode("utf-16"), "a.tokens.tar": samples.webdataset(TEXTS)}
+    return {name: samples.write(name, TEXTS) for name in samples.NAMES} | encoded | wide
+
+
+def mutated(content: bytes, chance: random.Random) -> bytes:
+    data = bytearray(content)
+    for _ in range(chance.choice([1, 1, 2, 5, 20])):
+        place, length = chance.randrange(len(data) + 1), chance.choice([1, 1, 2, 8, 100])
+        data[place : place + chance.choice([0, length, length, length, len(data)])] = chance.choice(
+            [chance.randbytes(length), chance.choice(TOKENS) * length, b"", bytes(data[:length])]
+        )
+    return bytes(data) or b"\0"
+
+
+def fuzz(inputs: int, seed: int) -> tuple[Counter[str], list[str]]:
+    """How many records came out for each reason, and a description of each failure."""
+    originals, outcomes, failures = seeds(), Counter[str](), []
+    with tempfile.TemporaryDirectory() as folder:
+        for number in range(inputs):
+            chance = random.Random(f"{seed} {number}")
+            name = chance.choice(list(originals))
+            stem, dot, ending = name.rpartition(".")
+            if (compress := samples.COMPRESSIONS.get(dot + ending)) and chance.random() < 0.5:
+                content = compress(mutated(originals[stem], chance))
+            else:
+                content = mutated(originals[name], chance)
+            Path(folder, name).write_bytes(content)
+            reading = Reading(
+                "text", chance.choice(["file", "paragraph", "line"]), chance.choice([None, "cp1251", "gbk"])
+            )
+            plan = Plan([CorpusFile(name, len(content))], chance.choice([256, 1024, 1 << 20]))
+            reader, started = PieceReader(folder, reading, plan.piece_bytes, unwatched), time.monotonic()
+            try:
+                for piece in map(plan.piece, range(len(plan))):
+                    reader.stamp(piece)
+                    for record in reader.records(piece):
+                        if isinstance(record, Text):
+                            record.content.encode()  # a tokenizer takes only whole characters
+                        elif isinstance(record, BadText) and name not in record.problem:
+                            raise ValueError(f"names no file: {record.problem}")
+                        outcomes[record.reason if isinstance(record, BadText) else "good"] += 1
+                if time.monotonic() - started > SLOWEST_SECONDS:
+                    raise TimeoutError
+            except Exception:
+                failures.append(f"input {number}, {name}:\n{traceback.format_exc(limit=-3)}")
+    return outcomes, failures
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--inputs", type=int, default=20_000)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    outcomes, failures = fuzz(options.inputs, options.seed)
+    print(*failures[:10], dict(outcomes), f"{options.inputs:,} inputs, {len(failures):,} failures", sep="\n")
+    return int(bool(failures))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
