@@ -34,7 +34,7 @@ def describe_step(status: Status) -> str:
 
 
 def describe_evaluation(record: Record) -> str:
-    sets = "".join(f"\n  {name}: {_describe_figures(each)}" for name, each in record["sets"].items())
+    sets = "".join(f"\n  {name}: {_describe_figures(each)}" for name, each in record.get("sets", {}).items())
     return f"{_describe_figures(record)} in {record['seconds']:.1f}s{sets}"
 
 

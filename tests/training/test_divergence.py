@@ -1,4 +1,3 @@
-import gzip
 import json
 import random
 import shutil
@@ -28,7 +27,7 @@ from tests.kit import (
     same_weights,
     stored_status,
 )
-from tools import tiny
+from tools import samples, tiny
 
 
 def rollbacks_of(run):
@@ -47,10 +46,16 @@ def poisoned(bench, blueprint):
 
 @pytest.fixture
 def in_order(bench, monkeypatch):
-    """Writes a corpus that trains in the order written, as a large gzip file does."""
+    """Writes a corpus that trains in the order written, as one large archive does."""
     monkeypatch.setattr(Plan.__init__, "__defaults__", (1500, 1))
     (bench.corpus / "a.txt").unlink()
-    return lambda *texts: bench.write("corpus/a.txt.gz", gzip.compress("".join(texts).encode()))
+
+    def write(*texts):
+        text = "".join(texts).encode()
+        members = {f"{start:06d}.txt": text[start : start + 2000] for start in range(0, len(text), 2000)}
+        bench.write("corpus/a.zip", samples.zip_of(members))
+
+    return write
 
 
 @pytest.mark.parametrize(("lr", "symptom"), [("1e30", "non-finite"), ("30", "jumped")])
