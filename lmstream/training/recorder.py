@@ -23,7 +23,7 @@ class Recorder:
         self._batches = batches
         self._history = history
         self._monitor = monitor
-        self._logged_step = learner.done.step
+        self._logged_step = self._noted_step = learner.done.step
         self._tokens, self._seconds = 0, 0.0  # since the last record
         self._began: tuple[float, float] | None = None  # the time and progress of this process's first step
         self._texts_read = -1
@@ -49,7 +49,7 @@ class Recorder:
             self._note_skip()
             self.log()
         elif first:
-            self._monitor.note(describe_step(self._monitor.status))
+            self._note_step()
         trouble = self._monitor.scribe.trouble
         if trouble and now - trouble.since > _LONGEST_LOG_FAILURE:
             raise LmstreamError(
@@ -73,7 +73,7 @@ class Recorder:
             time=time.time(),
         )
         self._history.add(as_record(step))
-        self._monitor.note(describe_step(self._monitor.status))
+        self._note_step()
         self._logged_step, self._tokens, self._seconds = step.step, 0, 0.0
 
     def _publish(self, **pace: float | None) -> None:
@@ -98,6 +98,11 @@ class Recorder:
             warnings = warnings_for(counts)
             for topic in ("rejected", "unreadable", "binary"):
                 self._monitor.stand_by(topic, warnings.get(topic))
+
+    def _note_step(self) -> None:
+        if self._noted_step != self._learner.done.step:
+            self._noted_step = self._learner.done.step
+            self._monitor.note(describe_step(self._monitor.status))
 
     def _note_skip(self) -> None:
         last, step = self._learner.last, self._learner.done.step

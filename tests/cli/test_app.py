@@ -93,6 +93,7 @@ def test_piped_output_is_plain_timestamped_lines_with_the_summary_first(bench):
     assert all(
         re.match(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d [^\r\x1b]*$", line) for line in output[:-1].split("\n")
     )
+    assert output.count(" step 1  epoch") == 1
     summary = output.partition("step 0:")[0]
     for words in (
         str(bench.model),
