@@ -96,10 +96,6 @@ class BatchStream:
         )
         return Batch(blocks, start, end, start.epochs_before + parts[0].epoch, epochs)
 
-    def prefetch(self, position: Position) -> None:
-        for source, place in zip(self._sources.values(), self._places(position), strict=True):
-            source.prefetch(place)
-
     def blocks_an_epoch(self, position: Position) -> int:
         """From all sources, while the first goes round once."""
         blocks = [
