@@ -111,8 +111,8 @@ class Bench:
     def wait_for(self, condition, process):
         deadline = time.monotonic() + 300
         while not condition():
-            assert process.poll() is None or condition(), self.output()
-            assert time.monotonic() < deadline, self.output()
+            assert process.poll() is None or condition(), self.output()[-3000:]
+            assert time.monotonic() < deadline, self.output()[-3000:]
             time.sleep(0.005)
 
 

@@ -1,5 +1,6 @@
 """Signals in every phase, requests, alerts, tmux and a real notify socket."""
 
+import fcntl
 import json
 import os
 import shlex
@@ -24,7 +25,7 @@ from tests.kit import (
     last_step,
     stored_status,
 )
-from tools import kill_storm, tiny
+from tools import kill_storm
 
 
 def gone(pid):
@@ -53,8 +54,9 @@ def test_a_signal_to_the_whole_group_stops_cleanly_in_any_phase(bench, phase):
         "evaluating": ["eval.every=1", "data.eval=corpus", "eval.blocks=200", "eval.micro_batch=1"],
         "saving": ["checkpoint.every=1"],
     }[phase]
-    if phase == "tokenizing":
-        bench.write("corpus/b.txt", tiny.prose(200_000) * 30)
+    total = bench.write("cache/lmstream/shards/size", "").open()
+    if phase == "tokenizing":  # no shard is done while the cache's total is locked, however fast the machine
+        fcntl.flock(total, fcntl.LOCK_EX)
     process = bench.spawn("train", *bench.settings(ENDLESS, *recipe), start_new_session=True)
 
     def in_phase():
@@ -65,7 +67,9 @@ def test_a_signal_to_the_whole_group_stops_cleanly_in_any_phase(bench, phase):
             else status.get("state") == phase and status["step"]
         )
 
-    bench.wait_for(in_phase, process)
+    with total:
+        bench.wait_for(in_phase, process)
+        os.killpg(process.pid, signal.SIGTERM)
     while process.poll() is None:  # a scheduler may send more than one
         os.killpg(process.pid, signal.SIGTERM)
         time.sleep(0.05)
