@@ -2,17 +2,17 @@
 
 import os
 import sys
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from lmstream.cli import language, models
+from lmstream.cli.terminal import RUN_HELP, Json, Run, Settings, caught_signals, leave, show
 from lmstream.errors import LmstreamError
 from lmstream.formats import to_json
-from lmstream.phrases import printable, write
-from lmstream.run.signals import Signals
 
 app = typer.Typer(
     help="Fine-tune language models for weeks on corpora far larger than memory.",
@@ -22,19 +22,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-_RUN_HELP = "A run directory. Left out: the current directory, or the latest under runs/."
-Settings = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[FILE.yaml] [KEY=VALUE]...", help="A YAML file, then overrides."),
-]
-Run = Annotated[str | None, typer.Argument(metavar="[RUN]", help=_RUN_HELP)]
-Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A run, a checkpoint, a model folder or a hub name.")
-]
-Json = Annotated[
-    bool, typer.Option("--json", help="Print one JSON document; all else goes to standard error.")
-]
+app.add_typer(models.app)
+app.add_typer(language.app)
 
 
 @app.command()
@@ -43,37 +32,37 @@ def train(settings: Settings = None) -> None:
 
     Example: lmstream train model.name=openai-community/gpt2 data.train=corpus/
     """
-    with _caught_signals() as signals:
+    with caught_signals() as signals:
         from lmstream.commands.train import train
         from lmstream.config.load import load_config, split_arguments
 
-        _leave(train(load_config(*split_arguments(settings or [])), signals=signals))
+        leave(train(load_config(*split_arguments(settings or [])), signals=signals))
 
 
 @app.command()
 def resume(
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[RUN] [KEY=VALUE]...", help=_RUN_HELP)
+        list[str] | None, typer.Argument(metavar="[RUN] [KEY=VALUE]...", help=RUN_HELP)
     ] = None,
     replan: Annotated[
         bool, typer.Option("--replan", help="Begin a fresh pass over the corpus as it is now.")
     ] = False,
 ) -> None:
     """Resume a run with its stored settings."""
-    with _caught_signals() as signals:
+    with caught_signals() as signals:
         from lmstream.commands.train import resume
         from lmstream.config.load import split_arguments
 
-        _leave(resume(*split_arguments(arguments or []), replan=replan, signals=signals))
+        leave(resume(*split_arguments(arguments or []), replan=replan, signals=signals))
 
 
 @app.command()
 def demo(overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None) -> None:
     """Fine-tune distilgpt2 on Python's reference, in runs/demo."""
-    with _caught_signals() as signals:
+    with caught_signals() as signals:
         from lmstream.commands.demo import demo
 
-        _leave(demo(overrides or [], signals))
+        leave(demo(overrides or [], signals))
 
 
 @app.command()
@@ -104,7 +93,7 @@ def cache(
     from lmstream.config.load import read_settings, split_arguments
 
     report, text = cache(read_settings(*split_arguments(settings or [])), clear)
-    _print(to_json(report, indent=2) if as_json else text)
+    show(to_json(report, indent=2) if as_json else text)
 
 
 @app.command()
@@ -119,9 +108,9 @@ def status(
 
     for status, text, last in follow(RunDirectory.find(run), watch):
         if last and as_json:
-            _print(to_json(status, indent=2))
+            show(to_json(status, indent=2))
         else:
-            _print(text if last else f"{text}\n", to_error=as_json, clear=watch)
+            show(text if last else f"{text}\n", to_error=as_json, clear=watch)
 
 
 @app.command()
@@ -147,7 +136,7 @@ def save(run: Run = None) -> None:
 @app.command()
 def service(
     arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[RUN | SETTINGS...]", help=_RUN_HELP)
+        list[str] | None, typer.Argument(metavar="[RUN | SETTINGS...]", help=RUN_HELP)
     ] = None,
     install: Annotated[
         bool, typer.Option("--install", help="Write the unit where systemd finds it.")
@@ -161,84 +150,9 @@ def service(
     from lmstream.commands.service import plan_service
 
     planned = plan_service(arguments or [], system, name)
-    _print(planned.install() if install else planned.unit.text().rstrip())
+    show(planned.install() if install else planned.unit.text().rstrip())
     for warning in planned.warnings:
-        _print(f"warning: {warning}", to_error=True)
-
-
-@app.command("eval")
-def evaluate(
-    model: Model,
-    settings: Settings = None,
-    every_block: Annotated[bool, typer.Option("--all", help="Score every block of data.eval.")] = False,
-    as_json: Json = False,
-) -> None:
-    """Score a model on the evaluation sample."""
-    from lmstream.config.load import read_settings, split_arguments
-    from lmstream.run.console import open_console
-    from lmstream.run.report import describe_evaluation
-
-    given = read_settings(*split_arguments(settings or []))
-    from lmstream.commands.evaluate import evaluate
-
-    with open_console(sys.stderr) as console:
-        record = evaluate(model, given, every_block, console)
-    _print(to_json(record, indent=2) if as_json else describe_evaluation(record))
-
-
-@app.command()
-def sample(
-    model: Model,
-    prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
-    tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 100,
-    seed: Annotated[int | None, typer.Option(help="Gives the same text each time.")] = None,
-    device: Annotated[str, typer.Option(help="As train.device; cpu leaves a busy GPU alone.")] = "auto",
-) -> None:
-    """Generate text."""
-    from lmstream.commands.sample import sample
-    from lmstream.run.console import open_console
-
-    with open_console(sys.stderr) as console:
-        text = sample(model, prompt, tokens, seed, device, console)
-    _print(text)
-
-
-@app.command()
-def peek(
-    step: Annotated[int, typer.Option(min=1, help="The step to show, from 1.")],
-    run: Run = None,
-    as_json: Json = False,
-) -> None:
-    """Show the blocks of a step as text, with their files."""
-    from lmstream.run.console import open_console
-    from lmstream.run.directory import RunDirectory
-
-    found = RunDirectory.find(run)
-    from lmstream.commands.peek import describe_blocks, peek
-
-    with open_console(sys.stderr) as console:
-        batch = peek(found, step, console)
-    _print(to_json(batch) if as_json else describe_blocks(batch))
-
-
-@app.command()
-def export(
-    to: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
-    run: Run = None,
-    best: Annotated[
-        bool, typer.Option("--best", help="The best checkpoint by evaluation, not the newest.")
-    ] = False,
-    dtype: Annotated[str | None, typer.Option(help="fp32, bf16 or fp16. Left out: the base model's.")] = None,
-) -> None:
-    """Write a model folder for from_pretrained."""
-    from lmstream.run.console import open_console
-    from lmstream.run.directory import RunDirectory
-
-    found = RunDirectory.find(run)
-    from lmstream.commands.export import export
-
-    with open_console() as console:
-        export(found, to, best, dtype, console)
+        show(f"warning: {warning}", to_error=True)
 
 
 def main() -> None:
@@ -246,19 +160,10 @@ def main() -> None:
         app(prog_name="lmstream")
     except LmstreamError as error:
         with suppress(OSError):  # the exit code matters more than a closed terminal
-            _print(f"error: {error}", to_error=True)
+            show(f"error: {error}", to_error=True)
         sys.exit(error.exit_code)
     finally:
         _release_closed_output()
-
-
-def _caught_signals() -> AbstractContextManager[Signals]:
-    """Before the imports, which take long enough for a signal to fall among them."""
-    return Signals().caught(to_the_end=True)
-
-
-def _leave(status: dict[str, Any]) -> None:
-    raise typer.Exit(status["exit_code"] or 0)
 
 
 def _report_on(command: str, settings: list[str] | None, as_json: bool, **options: Any) -> None:
@@ -270,13 +175,7 @@ def _report_on(command: str, settings: list[str] | None, as_json: bool, **option
     with open_console(sys.stderr if as_json else sys.stdout) as console:
         report = report_on(config, console, **options)
     if as_json:
-        _print(to_json(report, indent=2))
-
-
-def _print(text: str, to_error: bool = False, clear: bool = False) -> None:
-    stream = sys.stderr if to_error else sys.stdout
-    home = "\x1b[H\x1b[J" if clear and stream.isatty() else ""
-    write(stream, f"{home}{printable(text)}\n")
+        show(to_json(report, indent=2))
 
 
 def _release_closed_output() -> None:

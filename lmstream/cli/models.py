@@ -1,0 +1,87 @@
+"""The commands that look at a model, or put it to use."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lmstream.cli.terminal import Json, Model, Run, Settings, show
+from lmstream.formats import to_json
+
+app = typer.Typer()
+
+
+@app.command("eval")
+def evaluate(
+    model: Model,
+    settings: Settings = None,
+    every_block: Annotated[bool, typer.Option("--all", help="Score every block of data.eval.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Score a model on the evaluation sample."""
+    from lmstream.config.load import read_settings, split_arguments
+    from lmstream.run.console import open_console
+    from lmstream.run.report import describe_evaluation
+
+    given = read_settings(*split_arguments(settings or []))
+    from lmstream.commands.evaluate import evaluate
+
+    with open_console(sys.stderr) as console:
+        record = evaluate(model, given, every_block, console)
+    show(to_json(record, indent=2) if as_json else describe_evaluation(record))
+
+
+@app.command()
+def sample(
+    model: Model,
+    prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
+    tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 100,
+    seed: Annotated[int | None, typer.Option(help="Gives the same text each time.")] = None,
+    device: Annotated[str, typer.Option(help="As train.device; cpu leaves a busy GPU alone.")] = "auto",
+) -> None:
+    """Generate text."""
+    from lmstream.commands.sample import sample
+    from lmstream.run.console import open_console
+
+    with open_console(sys.stderr) as console:
+        text = sample(model, prompt, tokens, seed, device, console)
+    show(text)
+
+
+@app.command()
+def peek(
+    step: Annotated[int, typer.Option(min=1, help="The step to show, from 1.")],
+    run: Run = None,
+    as_json: Json = False,
+) -> None:
+    """Show the blocks of a step as text, with their files."""
+    from lmstream.run.console import open_console
+    from lmstream.run.directory import RunDirectory
+
+    found = RunDirectory.find(run)
+    from lmstream.commands.peek import describe_blocks, peek
+
+    with open_console(sys.stderr) as console:
+        batch = peek(found, step, console)
+    show(to_json(batch) if as_json else describe_blocks(batch))
+
+
+@app.command()
+def export(
+    to: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    run: Run = None,
+    best: Annotated[
+        bool, typer.Option("--best", help="The best checkpoint by evaluation, not the newest.")
+    ] = False,
+    dtype: Annotated[str | None, typer.Option(help="fp32, bf16 or fp16. Left out: the base model's.")] = None,
+) -> None:
+    """Write a model folder for from_pretrained."""
+    from lmstream.run.console import open_console
+    from lmstream.run.directory import RunDirectory
+
+    found = RunDirectory.find(run)
+    from lmstream.commands.export import export
+
+    with open_console() as console:
+        export(found, to, best, dtype, console)
