@@ -1,7 +1,7 @@
 """A model's tokenizer, as the pipeline needs it."""
 
 import hashlib
-import re
+import json
 import threading
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -12,6 +12,8 @@ import tokenizers
 
 from lmstream.corpus.texts import WORD_GAP, Text
 from lmstream.vocab.fast import Encoded, FastEncoder
+from lmstream.vocab.ru_transformers import LINE_BREAK
+from lmstream.vocab.spelling import BYTE_TOKEN, spell_vocabulary
 
 # Runs store the digest of these texts' ids: changing them would refuse every resume.
 _PROBES = (
@@ -21,12 +23,17 @@ _PROBES = (
 )
 _CHUNK_CHARACTERS = 16_384
 _ANCHOR = "a"
-_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
+_LAYOUT_PROBES = {
+    "spaces": "a b a",
+    "line breaks": "a\nb\n\na",
+    "indentation": "a\n    b\n\ta",
+    "runs of spaces": "a   b",
+}
 
 
 class Tokenizer:
     def __init__(self, pretrained: Any, end_id: int) -> None:
-        self._pretrained = pretrained
+        self.pretrained = pretrained
         self._definition = ""
         self._backend = None
         if hasattr(pretrained, "backend_tokenizer"):
@@ -35,7 +42,11 @@ class Tokenizer:
             self._backend.no_truncation()
             self._backend.no_padding()
             self._definition = self._backend.to_str()
-        self._fast = FastEncoder(self._definition, self._ids)
+            self._backend.encode_special_tokens = pretrained.split_special_tokens
+        self._names_are_text = bool(self._definition and pretrained.split_special_tokens)
+        self._fast = FastEncoder(
+            _without_special_tokens(self._definition) if self._names_are_text else self._definition, self._ids
+        )
         self._encoding = threading.Lock()
         self._vocabulary: dict[str, int] = pretrained.get_vocab()
         self._token_bytes = dict.fromkeys([end_id, *pretrained.all_special_ids], 0)
@@ -84,24 +95,53 @@ class Tokenizer:
         return [*self.opening, *self._ids([prompt])[0]] or [self.end_id]
 
     def decode(self, ids: Sequence[int], special: bool = True) -> str:
-        text: str = self._pretrained.decode(
+        text: str = self.pretrained.decode(
             list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False
         )
         return text
 
     def count_bytes(self, ids: Sequence[int]) -> int:
         """The UTF-8 bytes of text that these tokens stand for; special tokens stand for none."""
+        if self._adds_spaces:
+            text = self.decode([*self._anchor_ids, *ids], special=False)
+            return len(text.removeprefix(self.decode(self._anchor_ids, special=False)).encode())
         for token in set(ids) - self._token_bytes.keys():
             self._token_bytes[token] = self._measure(token)
         return sum(self._token_bytes[token] for token in ids)
 
+    def spellings(self) -> list[bytes | None]:
+        """By id, the bytes that it stands for in the middle of a text; None if special, unknown or unused."""
+        return spell_vocabulary(self.pretrained, self._anchor_ids)
+
+    def round_trip_loss(self) -> str | None:
+        """What encoding and decoding loses of a text's layout, as a phrase."""
+        lost = [name for name, probe in _LAYOUT_PROBES.items() if not self._keeps_layout(probe)]
+        if "spaces" in lost or "indentation" in lost:  # which says it already
+            lost = [name for name in lost if name != "runs of spaces"]
+        return " and ".join(filter(None, [", ".join(lost[:-1]), *lost[-1:]])) or None
+
+    def _keeps_layout(self, probe: str) -> bool:
+        probe = probe.replace("a", self._known_letter).replace("b", self._known_letter)
+        return self.decode(self._ids([probe])[0]).strip() == probe
+
+    @cached_property
+    def _known_letter(self) -> str:
+        """A tokenizer for another script may have no Latin letters."""
+        letters = [_ANCHOR, *sorted(name for name in self._vocabulary if len(name) == 1 and name.isalpha())]
+        return next((each for each in letters if self.decode(self._ids([each])[0]).strip() == each), _ANCHOR)
+
+    @cached_property
+    def _adds_spaces(self) -> bool:
+        """ru_transformers' tokens hold spaces that the text did not have, and only decoding tells which."""
+        return LINE_BREAK in "".join(self.pretrained.convert_ids_to_tokens(self._ids(["a\na"])[0]))
+
     def _measure(self, token: int) -> int:
         text = self.decode([*self._anchor_ids, token]).removeprefix(self.decode(self._anchor_ids))
-        spelling: str = self._pretrained.convert_ids_to_tokens(token)
+        spelling: str = self.pretrained.convert_ids_to_tokens(token)
         if "\ufffd" not in text or "\ufffd" in spelling:
             return len(text.encode())
         # Part of a character: byte-level vocabularies spell each byte with one letter.
-        return 1 if _BYTE_TOKEN.fullmatch(spelling) else len(spelling)
+        return 1 if BYTE_TOKEN.fullmatch(spelling) else len(spelling)
 
     def _chunks(self, content: str) -> Iterator[str]:
         """Short chunks are encoded on all cores, and in a fraction of the memory."""
@@ -125,8 +165,15 @@ class Tokenizer:
 
     def _ids(self, texts: Sequence[str]) -> list[list[int]]:
         if self._backend is None:
-            return [self._pretrained.encode(text, add_special_tokens=False) for text in texts]
+            return [self.pretrained.encode(text, add_special_tokens=False) for text in texts]
         return [each.ids for each in self._backend.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+
+def _without_special_tokens(definition: str) -> str:
+    """gigatoken would otherwise find their names in a text."""
+    document = json.loads(definition)
+    document["added_tokens"] = [token for token in document["added_tokens"] if not token["special"]]
+    return json.dumps(document)
 
 
 def _digest(*parts: object) -> str:

@@ -1,0 +1,147 @@
+"""Reads a SentencePiece .model file, and builds the tokenizer that encodes as that library does."""
+
+from typing import Any
+
+import sentencepiece
+import tokenizers
+from sentencepiece import sentencepiece_model_pb2
+from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
+
+from lmstream.vocab import ru_transformers
+from lmstream.vocab.bare_mark import words_after_a_bare_mark
+from lmstream.vocab.charsmap import charsmap_steps
+from lmstream.vocab.patterns import SPACE_MARK, any_of, replacing
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+_UNIGRAM, _BPE, _WORD, _CHARACTER = range(1, 5)
+_PROBES = ("It is one  of the things, isn't it? ", " Привет,\tмир!\n你好 🙂 café")
+
+
+class SentencePiece:
+    def __init__(self, content: bytes) -> None:
+        """Raises ValueError with the cause."""
+        self._proto: Any = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
+        try:
+            self._proto.ParseFromString(content)
+            self._library = sentencepiece.SentencePieceProcessor()
+            self._library.LoadFromSerializedProto(content)
+        except Exception:
+            raise ValueError("it is damaged, or is not a tokenizer") from None
+        if not self._proto.HasField("normalizer_spec"):  # the file's last part
+            raise ValueError("it is cut short")
+        self._kind = self._proto.trainer_spec.model_type
+        self._spaces = self._proto.normalizer_spec
+        self._mark_ends_words = self._proto.trainer_spec.treat_whitespace_as_suffix
+        self._symbols = self._of_type(_USER_DEFINED)
+        self._learned = self._of_type(_NORMAL)
+        self._special = self._of_type(_UNKNOWN, _CONTROL, _UNUSED)
+
+    @property
+    def roles(self) -> dict[str, str]:
+        ids = {
+            f"{role}_token": getattr(self._library, f"{role}_id")() for role in ("unk", "bos", "eos", "pad")
+        }
+        return {role: self._proto.pieces[token].piece for role, token in ids.items() if token >= 0}
+
+    @property
+    def has_line_break_token(self) -> bool:
+        return ru_transformers.LINE_BREAK in self._symbols
+
+    def build(self, as_ru_transformers: bool) -> tokenizers.Tokenizer:
+        backend = tokenizers.Tokenizer(self._model())
+        composes = self._library.Normalize("и\u0306").strip(SPACE_MARK) == "й"
+        replacements = charsmap_steps(self._spaces.precompiled_charsmap, list(self._symbols), composes)
+        if as_ru_transformers:
+            steps = [*ru_transformers.preparation(), *replacements, *self._marks_unless_bare()]
+            splits = [pre_tokenizers.Split(" ", "removed")]
+        else:
+            steps, splits = [*replacements, *self._marks()], self._word_splits()
+        backend.normalizer = normalizers.Sequence(steps)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, *self._symbol_splits()])
+        backend.decoder = ru_transformers.decoder() if as_ru_transformers else self._decoder()
+        backend.add_special_tokens(list(self._special))
+        if not as_ru_transformers:
+            self._check(backend)
+        return backend
+
+    def _of_type(self, *types: int) -> dict[str, float]:
+        return {each.piece: each.score for each in self._proto.pieces if each.type in types}
+
+    def _model(self) -> models.Model:
+        pieces, falls_back = self._proto.pieces, self._proto.trainer_spec.byte_fallback
+        if self._kind == _UNIGRAM:
+            scored = [(each.piece, each.score) for each in pieces]
+            return models.Unigram(scored, self._library.unk_id(), falls_back)
+        if self._kind == _WORD:
+            raise ValueError("it is a SentencePiece model of whole words, not unigram, bpe or char")
+        merges = [
+            (piece[:cut], piece[cut:])
+            for piece in sorted(self._learned, key=lambda piece: -self._learned[piece])
+            for cut in range(len(piece) - 1, 0, -1)
+            if piece[:cut] in self._learned and piece[cut:] in self._learned
+        ]
+        return models.BPE(
+            {each.piece: token for token, each in enumerate(pieces)},
+            merges,
+            unk_token=self.roles["unk_token"],
+            fuse_unk=True,
+            byte_fallback=falls_back,
+            ignore_merges=bool(self._symbols),  # no merge leads to a user's symbol
+        )
+
+    def _marks(self) -> list[normalizers.Normalizer]:
+        steps = []
+        if self._spaces.remove_extra_whitespaces:
+            steps += [replacing(" {2,}", " "), replacing(rf"\A |[ {SPACE_MARK}]+\z", "")]
+        if self._spaces.add_dummy_prefix:
+            steps += [
+                replacing(r"(?<=[\s\S])\z", SPACE_MARK)
+                if self._mark_ends_words
+                else normalizers.Prepend(SPACE_MARK)
+            ]
+        return [*steps, normalizers.Replace(" ", SPACE_MARK)]
+
+    def _marks_unless_bare(self) -> list[normalizers.Normalizer]:
+        if (
+            self._kind != _UNIGRAM
+            or SPACE_MARK not in self._learned
+            or any(SPACE_MARK in piece[1:] for piece in self._learned)
+        ):
+            raise ValueError(
+                "ru_transformers' conventions need a unigram model whose pieces lie within words"
+            )
+        bare = words_after_a_bare_mark(self._learned | self._symbols)
+        return [
+            normalizers.Prepend(" "),
+            replacing(f"[ {SPACE_MARK}]+", " "),
+            replacing(f" (?=[^ ])(?!{bare})", f" {SPACE_MARK}"),
+        ]
+
+    def _word_splits(self) -> list[pre_tokenizers.PreTokenizer]:
+        """Only for speed, so only where no piece crosses from one word to the next."""
+        pieces = self._learned | self._symbols
+        if SPACE_MARK not in pieces or any(SPACE_MARK in piece.lstrip(SPACE_MARK) for piece in pieces):
+            return []
+        return [pre_tokenizers.Split(Regex(f"(?<=[^{SPACE_MARK}]){SPACE_MARK}"), "merged_with_next")]
+
+    def _symbol_splits(self) -> list[pre_tokenizers.PreTokenizer]:
+        """A user's symbol is always one token; the text `<s>` or `<0x41>` never is."""
+        splits = [pre_tokenizers.Split(Regex(any_of(self._symbols)), "isolated")] if self._symbols else []
+        names = [name for name in self._special if name[1:]]
+        if self._kind == _UNIGRAM or self._symbols:
+            endings = [f"(?<={any_of([name[:-1]])}){any_of([name[-1]])}" for name in names]
+            pattern = "|".join([*endings, r"(?<=<0x\h\h)>"])
+            splits.append(pre_tokenizers.Split(Regex(pattern), "merged_with_next"))
+        return splits
+
+    def _decoder(self) -> decoders.Decoder:
+        steps = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
+        if self._spaces.add_dummy_prefix:
+            steps.append(decoders.Replace(Regex(r" \z" if self._mark_ends_words else r"\A "), ""))
+        return decoders.Sequence(steps)
+
+    def _check(self, backend: tokenizers.Tokenizer) -> None:
+        for probe in _PROBES:
+            # Sorted: pieces in another order can have the same score, and rounding then decides.
+            if sorted(backend.encode(probe).ids) != sorted(self._library.EncodeAsIds(probe)):
+                raise ValueError("it uses a feature of SentencePiece that tokenizer.json cannot express")
