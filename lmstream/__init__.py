@@ -1,5 +1,6 @@
 """Fine-tune language models for weeks on corpora far larger than memory."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +9,9 @@ if TYPE_CHECKING:
     from lmstream.commands.train import resume, train
     from lmstream.config.load import load_config
     from lmstream.errors import InputError, LmstreamError, RunBusyError, UnrecoverableError
+
+# Read by torch at its first allocation. Without huge pages, a CPU spends a sixth of a step in page faults.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 __all__ = [
     "InputError",

@@ -28,5 +28,9 @@ class RunBusyError(LmstreamError):
     exit_code = 4
 
 
+class PassDoesNotFitError(LmstreamError):
+    """Memory ran out in work that can be done again in smaller parts."""
+
+
 class StopRequested(BaseException):
     """Unwinds the work in hand. Not an Exception, so that no library's `except` swallows it."""

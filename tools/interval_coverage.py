@@ -6,16 +6,18 @@ Every block is scored once. Each seed's sample is drawn as a run draws it, and i
 """
 
 import sys
+from functools import partial
 
 import numpy as np
 
 from lmstream import load_config
 from lmstream.cluster.device import Device
 from lmstream.commands.corpora import Corpus
-from lmstream.commands.pipeline import make_task, open_builder
+from lmstream.commands.pipeline import open_builder
+from lmstream.commands.tasks import make_task
 from lmstream.evaluation.heldout import EvaluationSet
 from lmstream.evaluation.interval import MeanLoss
-from lmstream.evaluation.score import add_stretches, block_losses
+from lmstream.evaluation.score import add_stretches
 from lmstream.model.blueprint import load_blueprint, quieten_libraries
 from lmstream.run.console import open_console
 from lmstream.stream.counts import Counts
@@ -32,14 +34,12 @@ def main() -> int:
     quieten_libraries(download_bars=False)
     blueprint, corpus = load_blueprint(config.model.name), Corpus.find_all("data.train", config.data.train)[0]
     task = make_task(config, blueprint)
-    engine = Engine.load(blueprint, task, Device.choose(config.train.device, "fp32"))
+    engine = Engine.of(task.load(), task, Device.choose(config.train.device, "fp32"))
     nats_of: dict[bytes, float] = {}
     whole, covered = MeanLoss(), dict.fromkeys(SAMPLE_SIZES, 0)
     with open_builder(corpus, task, config.data, console.watch) as builder:
         for shard in every_shard(builder, counts := Counts()):
-            nats = block_losses(
-                engine, shard.arrays, MICRO_BATCH, lambda along: console.watch("a piece", along)
-            )
+            nats = engine.outputs(shard.arrays, MICRO_BATCH, partial(console.watch, "a piece"))["loss"]
             nats_of |= zip((block.tobytes() for block in shard.arrays["tokens"]), nats, strict=True)
             add_stretches(whole, nats, task.targets(shard.arrays))
         for seed in range(SEEDS):

@@ -92,14 +92,18 @@ class Device:
             torch.mps.manual_seed(seed)
 
     def put(self, arrays: Arrays) -> Tensors:
-        return {
-            name: torch.from_numpy(array.astype(np.int64 if array.dtype.kind in "iu" else array.dtype)).to(
-                self.where
-            )
+        """To a GPU from pinned memory, so that the copy queues behind the work instead of waiting for it."""
+        tensors = {
+            name: torch.from_numpy(array.astype(np.int64 if array.dtype.kind in "iu" else array.dtype))
             for name, array in arrays.items()
         }
+        if self.where.type == "cuda":
+            return {
+                name: each.pin_memory().to(self.where, non_blocking=True) for name, each in tensors.items()
+            }
+        return {name: each.to(self.where) for name, each in tensors.items()}
 
-    def set_up(self, deterministic: bool) -> None:
+    def set_up(self, deterministic: bool, tf32: bool) -> None:
         if deterministic:
             # cuBLAS reads this when it starts, and repeats itself only with a fixed workspace.
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -107,6 +111,7 @@ class Device:
             torch.use_deterministic_algorithms(deterministic)
         if self.where.type == "cuda":
             torch.cuda.set_device(self.where.index or 0)
+            torch.backends.cuda.matmul.allow_tf32 = tf32
 
 
 def is_out_of_memory(error: BaseException) -> bool:

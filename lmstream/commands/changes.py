@@ -21,12 +21,19 @@ FIXED = (
     "seed",
     "model.name",
     "model.tokenizer",
+    "model.embeddings",
+    "model.from_scratch",
     "model.dropout",
+    "lora.rank",
+    "lora.alpha",
+    "lora.dropout",
+    "lora.targets",
     "data.text_field",
     "data.split",
     "data.encoding",
     "data.block_size",
     "data.short_texts",
+    "data.mask_rate",
     "eval.blocks",
 )
 
@@ -95,6 +102,6 @@ def requested_changes(run: RunDirectory, journal: Journal, overrides: Mapping[st
 
 
 def _is_as_before(key: str, value: Any, journal: Journal) -> bool:
-    if key == "model.name":  # a relative folder that is gone now looks like a hub name
-        return bool(os.path.abspath(value) == journal.config.model.name)
+    if key in ("model.name", "model.tokenizer"):  # a relative folder that is gone now looks like a hub name
+        return bool(value and os.path.abspath(value) == dotted.settings_of(journal.config)[key])
     return key in journal.automatic and value in ("auto", None)

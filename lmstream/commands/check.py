@@ -10,8 +10,9 @@ from lmstream.commands import settle
 from lmstream.commands.changes import check_length, read_request, requested_changes
 from lmstream.commands.corpora import Corpora
 from lmstream.commands.forecast import obstacles, size_up
-from lmstream.commands.pipeline import Pipeline, make_task
+from lmstream.commands.pipeline import Pipeline
 from lmstream.commands.summary import cautions, describe_plan
+from lmstream.commands.tasks import settle_task
 from lmstream.config import dotted
 from lmstream.config.schema import Config
 from lmstream.errors import InputError
@@ -33,10 +34,10 @@ def check(config: Config, console: Console) -> dict[str, Any]:
     config = settle.settle_for_device(config, device)
     quieten_libraries(download_bars=console.is_terminal)
     blueprint = load_blueprint(config.model.name)
-    task = make_task(config, blueprint)
+    config, task = settle_task(config, blueprint, corpora.train, console.watch)
     with Pipeline.open(corpora, task, config, console.watch) as pipeline:
         evaluation_set = pipeline.first_evaluation_set()
-        engine = Engine.load(blueprint, task, device, config.model.dropout)
+        engine = Engine.of(task.load(config.model.dropout, new_head=True), task, device)
         batches = pipeline.batches(evaluation_set)
         config, forecast = size_up(
             config, engine, blueprint, batches, Position(), len(evaluation_set), None, console.watch

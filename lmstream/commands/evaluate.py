@@ -7,8 +7,9 @@ from operator import attrgetter
 from lmstream.cluster.device import Device
 from lmstream.commands import settle
 from lmstream.commands.corpora import Corpus
-from lmstream.commands.pipeline import draw_evaluation_set, make_task, open_builder
+from lmstream.commands.pipeline import draw_evaluation_set, open_builder
 from lmstream.commands.source import ModelSource, begun_journal
+from lmstream.commands.tasks import make_task
 from lmstream.config import dotted
 from lmstream.config.schema import Config, settled
 from lmstream.errors import InputError
@@ -51,7 +52,7 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
 
     def scorer() -> Scorer:
         with device.fitting(source.name):
-            engine = Engine.load(blueprint, task, device)
+            engine = Engine.of(task.load(), task, device)
         return Scorer(engine, settled(micro_batch), console.watch, partial(_say_shrunk, console))
 
     if every_block and config.data.eval:

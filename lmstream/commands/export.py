@@ -9,11 +9,11 @@ from safetensors import SafetensorError
 from lmstream import atomic, disk, phrases
 from lmstream.checkpoint.store import STATE, CheckpointStore, best_step, read_state
 from lmstream.cluster.device import DTYPES
-from lmstream.commands.pipeline import make_task
 from lmstream.commands.source import ModelSource, begun_journal
+from lmstream.commands.tasks import make_task
 from lmstream.errors import InputError, LmstreamError
 from lmstream.model.blueprint import Blueprint, load_blueprint, quieten_libraries
-from lmstream.model.weights import load_model, stored_dtype, write_model
+from lmstream.model.weights import stored_dtype, write_model
 from lmstream.run.console import Console
 from lmstream.run.directory import RunDirectory
 from lmstream.run.records import RecordFile, evaluation_losses
@@ -34,7 +34,7 @@ def export(run: RunDirectory, to: Path, best: bool, dtype: str | None, console: 
     source = _best_of(run, console) if best else ModelSource.newest_of(run, console.warn)
     quieten_libraries(download_bars=False)
     blueprint, folder = load_blueprint(source.name), Path(source.name)
-    model = load_model(blueprint, make_task(begun_journal(run).config, blueprint).auto_class)
+    model = make_task(begun_journal(run).config, blueprint).load()
     base_dtype = read_state(folder)["base_dtype"] if (folder / STATE).exists() else stored_dtype(blueprint)
     dtype = write_export(model, blueprint, dtype or base_dtype, to)
     console.say(f"exported step {source.step:,} of {run.path} to {to}, in {dtype}")

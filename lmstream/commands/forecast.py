@@ -51,7 +51,10 @@ def size_up(
 ) -> tuple[Config, Forecast]:
     """Settles the warm-up and the micro-batch. With a `known_speed`, in tokens a second, nothing is timed."""
     settings, block_size = config.train, engine.task.block_size
-    blocks, block = batches.blocks_an_epoch(position), batches.batch_at(position, 1).arrays
+    blocks, block = (
+        batches.blocks_an_epoch(position),
+        engine.task.longest(engine.task.draw(batches.batch_at(position, 1).arrays)),
+    )
     steps = schedule.expected_steps(settings, blocks, block_size)
     a_block = (
         sizing.bytes_a_block(engine, block, watch)

@@ -15,7 +15,7 @@ from lmstream.commands.changes import Orders, write_request
 from lmstream.commands.corpora import Corpora, check_tokenizer
 from lmstream.commands.export import write_export
 from lmstream.commands.forecast import obstacles, size_up
-from lmstream.commands.pipeline import Pipeline, make_task
+from lmstream.commands.pipeline import Pipeline
 from lmstream.commands.summary import (
     cautions,
     describe_length,
@@ -23,6 +23,7 @@ from lmstream.commands.summary import (
     describe_watching,
     seconds_left,
 )
+from lmstream.commands.tasks import settle_task
 from lmstream.config import dotted
 from lmstream.config.schema import Config
 from lmstream.evaluation.heldout import EvaluationSet
@@ -87,7 +88,9 @@ class Job:
             if not checkpoint:  # tokenizing goes on while the weights load
                 pipeline.start_on_the_opening()
             with device.fitting(self.config.model.name), monitor.signals.at_once():
-                engine = Engine.load(blueprint, task, device, self.config.model.dropout)
+                engine = Engine.of(
+                    task.load(self.config.model.dropout, new_head=not checkpoint), task, device
+                )
                 optimizer = Optimizer(engine.model, device)
             evaluation_set = self._evaluation_set(pipeline, blueprint)
             batches = pipeline.batches(evaluation_set)
@@ -132,7 +135,7 @@ class Job:
         if device.is_cpu and self.config.train.device not in ("cpu", "auto"):
             lost = f"the run trained on {self.config.train.device}, which is not here: it goes on on the CPU"
             self.monitor.stand_by("device", lost, alert="lost GPU")
-        device.set_up(config.train.deterministic)
+        device.set_up(config.train.deterministic, config.train.tf32)
         self.config = settle.settle_for_device(config, device)
         return device
 
@@ -145,8 +148,7 @@ class Job:
             blueprint = load_blueprint(name)
         if self.journal.begun:
             check_tokenizer(self.run, blueprint.tokenizer.fingerprint)
-        task = make_task(self.config, blueprint)
-        self.config = dotted.changed(self.config, {"data.block_size": task.block_size})
+        self.config, task = settle_task(self.config, blueprint, self.corpora.train, self.monitor.watch)
         return blueprint, task
 
     def _evaluation_set(self, pipeline: Pipeline, blueprint: Blueprint) -> EvaluationSet:

@@ -4,8 +4,9 @@ from typing import Any
 
 from lmstream.checkpoint.store import CheckpointStore
 from lmstream.commands.corpora import Corpora, check_tokenizer
-from lmstream.commands.pipeline import Pipeline, make_task
+from lmstream.commands.pipeline import Pipeline
 from lmstream.commands.source import begun_journal
+from lmstream.commands.tasks import make_task
 from lmstream.errors import InputError
 from lmstream.evaluation.heldout import EvaluationSet
 from lmstream.model.blueprint import load_blueprint, quieten_libraries

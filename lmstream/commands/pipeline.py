@@ -9,9 +9,7 @@ from itertools import combinations, product
 from lmstream.commands.cache import open_cache
 from lmstream.commands.corpora import Corpora, Corpus
 from lmstream.config.schema import Config, DataSettings, settled
-from lmstream.corpus.texts import Reading
 from lmstream.evaluation.heldout import EvaluationSet
-from lmstream.model.blueprint import Blueprint
 from lmstream.stream.advice import warnings_for
 from lmstream.stream.batches import BatchStream
 from lmstream.stream.builder import ShardBuilder
@@ -19,24 +17,16 @@ from lmstream.stream.cache import Warn
 from lmstream.stream.order import seed_for, windows_of
 from lmstream.stream.source import SourceStream
 from lmstream.stream.survey import Opening, read_opening
-from lmstream.tasks.causal import Causal
 from lmstream.tasks.task import Task
 from lmstream.watch import Watch
 
-_TASKS = {"causal": Causal}
 _FILES_A_SOURCE = 128  # each mapped shard holds one, and a few windows may be mapped at once
-
-
-def make_task(config: Config, blueprint: Blueprint) -> Task:
-    return _TASKS[config.task](
-        blueprint, blueprint.block_size(config.data.block_size), config.data.short_texts
-    )
 
 
 def open_builder(
     corpus: Corpus, task: Task, data: DataSettings, watch: Watch, warn: Warn | None = None
 ) -> ShardBuilder:
-    reading = Reading(data.text_field, data.split, data.encoding)
+    reading = task.reading(data)
     return ShardBuilder(corpus.place, corpus.plan, corpus.root, reading, task, open_cache(data, warn), watch)
 
 

@@ -9,7 +9,8 @@ from typing import Any
 from lmstream import disk, phrases
 from lmstream.commands.cache import open_cache
 from lmstream.commands.corpora import Corpus, describe_corpora
-from lmstream.commands.pipeline import make_task, open_builder
+from lmstream.commands.pipeline import open_builder
+from lmstream.commands.tasks import make_task
 from lmstream.config.schema import Config
 from lmstream.corpus.files import describe_left_out
 from lmstream.errors import InputError, LmstreamError

@@ -3,8 +3,8 @@
 import secrets
 
 from lmstream.cluster.device import Device
-from lmstream.commands.pipeline import make_task
 from lmstream.commands.source import ModelSource, begun_journal
+from lmstream.commands.tasks import make_task
 from lmstream.config import dotted
 from lmstream.evaluation.samples import write_samples
 from lmstream.model.blueprint import load_blueprint, quieten_libraries
@@ -19,6 +19,7 @@ def sample(model: str, prompt: str, tokens: int, seed: int | None, device: str, 
     config = dotted.changed(config, {"train.device": device, "sample.prompts": [prompt]})
     quieten_libraries(download_bars=console.is_terminal)
     blueprint = load_blueprint(source.name)
-    engine = Engine.load(blueprint, make_task(config, blueprint), Device.choose(config.train.device, "fp32"))
+    task = make_task(config, blueprint)
+    engine = Engine.of(task.load(), task, Device.choose(config.train.device, "fp32"))
     seed = secrets.randbits(63) if seed is None else seed
     return write_samples(engine, config.sample.prompts, tokens, seed, console.watch)[0]

@@ -24,10 +24,28 @@ class Section(BaseModel):
 
 class ModelSettings(Section):
     name: Annotated[str, Parsed(values.model_name)]
-    tokenizer: Annotated[None, Parsed(values.matching("None", "null: only the model's own is supported"))] = (
-        None
-    )
+    tokenizer: Annotated[str | None, Parsed(values.optional(values.tokenizer_name))] = None
+    embeddings: Literal["transfer", "reuse", "random"] = "transfer"
+    from_scratch: bool = False
     dropout: Annotated[float | None, _RATE] = None
+
+
+class LoraSettings(Section):
+    rank: Annotated[int | None, Parsed(values.whole(1, None))] = None
+    alpha: Annotated[float, _POSITIVE] = 16.0
+    dropout: Annotated[float, Parsed(values.number(lambda number: 0 <= number < 1, "from 0 to below 1"))] = (
+        0.0
+    )
+    targets: Annotated[list[str], Parsed(values.texts)] = []
+
+
+class UnfreezeSettings(Section):
+    at: Annotated[int | list[int] | Literal["plateau"] | None, Parsed(values.unfreezing)] = None
+    layers: Annotated[list[int], Parsed(values.rising)] = []
+    min_gain: Annotated[float, Parsed(values.number(lambda number: 0 <= number < 1, "from 0 to below 1"))] = (
+        0.01
+    )
+    level: Annotated[int | None, Parsed(values.whole(0, None))] = None
 
 
 class DataSettings(Section):
@@ -41,6 +59,9 @@ class DataSettings(Section):
     ] = 0.05
     block_size: Annotated[int | None, Parsed(values.whole(2, None))] = None
     short_texts: Literal["reject", "pack"] = "reject"
+    mask_rate: Annotated[float, Parsed(values.number(lambda number: 0 < number <= 1, "above 0, up to 1"))] = (
+        0.15
+    )
     cache: Annotated[str | None, Parsed(values.optional(values.path))] = None
     cache_size: Annotated[str, Parsed(values.size)] = "50GB"
 
@@ -52,6 +73,8 @@ class TrainSettings(Section):
     batch_size: Annotated[int, Parsed(values.whole(1))] = 8
     micro_batch: Annotated[int | Auto, Parsed(values.whole(1, "auto"))] = "auto"
     lr: Annotated[float, _NOT_NEGATIVE] = 5.0e-5
+    optimizer: Literal["adamw", "adafactor", "apex"] = "adamw"
+    epsilon: Annotated[float, _POSITIVE] = 1e-8
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     warmup_steps: Annotated[int | Auto, Parsed(values.whole(0, "auto"))] = "auto"
     weight_decay: Annotated[float, _NOT_NEGATIVE] = 0.01
@@ -64,19 +87,23 @@ class TrainSettings(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     activation_checkpointing: bool = False
     deterministic: bool = False
+    fast_path: bool = True
+    compile: bool = False
+    tf32: bool = True
     max_time: Annotated[str | None, Parsed(values.optional(values.duration))] = None
     stop_exit_code: Annotated[int, Parsed(values.exit_code)] = 0
     stall_after: Annotated[str, Parsed(values.duration)] = "5m"
-    processes: Annotated[
-        int | Auto, Parsed(values.matching("auto|1", "auto or 1: a run trains in one process"))
-    ] = "auto"
-    parallel: Auto = "auto"
+    processes: Annotated[int | Auto, Parsed(values.whole(1, "auto"))] = "auto"
+    parallel: Literal["auto", "ddp", "fsdp"] = "auto"
+    process_timeout: Annotated[str, Parsed(values.duration)] = "10m"
 
 
 class CheckpointSettings(Section):
     every: Annotated[Cadence, _CADENCE] = "15m"
     keep: Annotated[int, Parsed(values.whole(1))] = 3
     milestones: Annotated[int | list[int] | None, Parsed(values.milestones)] = None
+    background: bool = True
+    remote: Annotated[str | None, Parsed(values.optional(values.url))] = None
 
 
 class EvalSettings(Section):
@@ -101,10 +128,12 @@ class NotifySettings(Section):
 
 class Config(Section):
     run: Annotated[str, Parsed(values.path)]
-    task: Literal["causal"] = "causal"
+    task: Literal["causal", "masked"] = "causal"
     seed: Annotated[int, Parsed(values.whole(0))] = 0
     model: ModelSettings
     data: DataSettings
+    lora: LoraSettings = LoraSettings()
+    unfreeze: UnfreezeSettings = UnfreezeSettings()
     train: TrainSettings = TrainSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     eval: EvalSettings = EvalSettings()

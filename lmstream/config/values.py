@@ -76,6 +76,25 @@ def milestones(value: Any) -> int | list[int] | None:
     return steps
 
 
+def rising(value: Any) -> list[int]:
+    numbers = [_as_whole(item) for item in value] if isinstance(value, list | tuple) else [None]
+    found = sorted({number for number in numbers if number is not None and number >= 0})
+    if found != numbers:
+        raise ValueError("a list of whole numbers that rise, such as [0,1,2,4]")
+    return found
+
+
+def unfreezing(value: Any) -> Any:
+    try:
+        if value and isinstance(value, list | tuple):
+            return rising(value)
+        return whole(1, None, "plateau")(value)
+    except ValueError:
+        raise ValueError(
+            "a number of steps for each stage, a rising list of steps, plateau, or null"
+        ) from None
+
+
 def exit_code(value: Any) -> int:
     code = _as_whole(value)
     if code is None or not (code == 0 or 5 <= code <= 125):
@@ -115,6 +134,13 @@ def location(value: Any) -> str:
     return path(rest) if scheme == "file" else str(value)
 
 
+def url(value: Any) -> str:
+    """Of any file system that fsspec knows; a plain path is on this machine."""
+    if isinstance(value, str) and re.match(r"(?!file:)[a-z0-9]+://.", value):
+        return value.rstrip("/")
+    return path(value.removeprefix("file://") if isinstance(value, str) else value)
+
+
 def locations(value: Any) -> str | list[str]:
     return (
         [location(item) for item in value] if value and isinstance(value, list | tuple) else location(value)
@@ -150,6 +176,11 @@ def encoding(value: Any) -> str:
 def model_name(value: Any) -> str:
     text = name(os.fspath(value) if isinstance(value, os.PathLike) else value)
     return path(text) if text.startswith((".", "~", "/")) or os.path.isdir(text) else text
+
+
+def tokenizer_name(value: Any) -> str:
+    text = model_name(value)
+    return path(text) if os.path.isfile(text) or text.endswith((".json", ".model")) else text
 
 
 def texts(value: Any) -> list[str]:

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from lmstream.stream.order import seed_for
 from lmstream.tasks.engine import Engine
 from lmstream.watch import Watch
@@ -11,7 +9,6 @@ from lmstream.watch import Watch
 
 def write_samples(engine: Engine, prompts: Sequence[str], tokens: int, seed: int, watch: Watch) -> list[str]:
     """The same seed at every step, so that what changes between samples is the model."""
-    engine.set_training(False)
     texts: list[str] = []
 
     def show(passes: float) -> None:
@@ -20,6 +17,6 @@ def write_samples(engine: Engine, prompts: Sequence[str], tokens: int, seed: int
     for prompt in prompts:
         # Training seeds itself before every micro-batch, so this disturbs nothing.
         engine.device.seed(seed_for("sample", seed, len(texts)))
-        with torch.no_grad(), engine.layers.telling(show):
-            texts.append(engine.task.sample(engine.model, prompt, tokens))
+        with engine.layers.telling(show):
+            texts.append(engine.sample(prompt, tokens))
     return texts

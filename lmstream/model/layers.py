@@ -1,21 +1,23 @@
-"""Follows a pass through the model's layers, so that a long step shows progress and can be left."""
+"""A model's layers. Following a pass through them lets a long step show progress, and be left."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+
+
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    """The members of its largest list of modules, whatever the architecture calls that."""
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return [layer for layer in max(stacks, key=_weights, default=[]) if _weights(layer)]
 
 
 class LayerClock:
     def __init__(self, model: nn.Module) -> None:
-        stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-        stack = max(stacks, key=_weights, default=[model])
-        layers = [layer for layer in stack if _weights(layer)] or [model]
+        layers = layers_of(model) or [model]
         for layer in layers:
-            layer.register_forward_hook(self._tick)
-            trained = next((each for each in layer.parameters() if each.requires_grad), None)
-            if trained is not None:
-                trained.register_post_accumulate_grad_hook(self._tick)
+            layer.register_forward_hook(self._passed)
         self._ticks_a_pass = len(layers)
         self._ticks = 0
         self._listener: Callable[[float], None] | None = None
@@ -29,6 +31,12 @@ class LayerClock:
             yield
         finally:
             self._listener = None
+
+    def _passed(self, _layer: nn.Module, _inputs: object, output: Any) -> None:
+        hidden = output[0] if isinstance(output, tuple) else output
+        if self._listener and isinstance(hidden, Tensor) and hidden.requires_grad:
+            hidden.register_hook(self._tick)
+        self._tick()
 
     def _tick(self, *_: object) -> None:
         if self._listener:

@@ -1,6 +1,5 @@
 """Loading a model's weights, and writing a folder that `transformers` loads."""
 
-import copy
 import re
 from pathlib import Path
 from typing import Any
@@ -14,30 +13,35 @@ from lmstream.model.blueprint import Blueprint, loading
 
 _DROPOUT_SETTING = re.compile(r"dropout|pdrop|layerdrop")
 _PART_SIZE = "2GB"
+_WHOLE_MODEL = "set model.name to a whole model of a kind that the task trains"
 
 
-def load_model(blueprint: Blueprint, auto_class: Any, dropout: float | None = None) -> Any:
-    """In fp32 whatever the stored dtype: half-precision weights do not survive AdamW."""
-    config = copy.deepcopy(blueprint.config)
-    if dropout is not None:
-        _set_dropout(config.get_text_config(), dropout)
-    with loading(
-        f"the weights of {blueprint.name}",
-        "set model.name to a whole model of a kind that the task trains",
-        name_is_good=True,
-    ):
+def load_model(blueprint: Blueprint, auto_class: Any, config: Any, new_head: bool) -> Any:
+    """In fp32 whatever the stored dtype: half-precision weights do not survive AdamW.
+
+    With `new_head`, weights outside the body may be missing; `model.new_weights` names those made afresh.
+    """
+    with loading(f"the weights of {blueprint.name}", _WHOLE_MODEL, name_is_good=True):
         model, report = auto_class.from_pretrained(
             blueprint.name,
             config=config,
             dtype=torch.float32,
             output_loading_info=True,
+            ignore_mismatched_sizes=True,
             trust_remote_code=False,
         )
-    if missing := sorted(report["missing_keys"]):
+    model.new_weights = sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
+    body = f"{model.base_model_prefix}."
+    missing = [
+        name
+        for name in model.new_weights
+        if not new_head or (name.startswith(body) and ".pooler." not in name)
+    ]
+    if missing:
         raise InputError(
             f"{blueprint.name} lacks weights that a {type(model).__name__} needs",
             ", ".join(phrases.first_few(missing)),
-            "set model.name to a whole model of a kind that the task trains",
+            _WHOLE_MODEL,
         )
     embeddings = model.get_input_embeddings().weight.shape[0]
     if blueprint.tokenizer.size > embeddings:
@@ -66,7 +70,7 @@ def write_model(model: Any, blueprint: Blueprint, folder: Path) -> None:
         (folder / name).write_bytes(content)
 
 
-def _set_dropout(config: Any, rate: float) -> None:
+def set_dropout(config: Any, rate: float) -> None:
     for name, value in config.to_dict().items():
         is_rate = isinstance(value, int | float) and not isinstance(value, bool)
         if is_rate and _DROPOUT_SETTING.search(name) and (rate == 0 or "layerdrop" not in name):

@@ -38,12 +38,7 @@ class Step:
 class Evaluation:
     kind: ClassVar = "eval"
     step: int
-    loss: float
-    loss_low: float
-    loss_high: float
-    perplexity: float
-    bits_per_byte: float
-    blocks: int
+    figures: Record  # the loss and what follows from it, and the task's own; each is a field of the record
     seconds: float
     time: float
     sets: Mapping[str, Record] = field(default_factory=dict)  # where there are several
@@ -60,7 +55,9 @@ class Samples:
 
 def as_record(what: Step | Evaluation | Samples) -> Record:
     """As it reads back from its file."""
-    record: Record = json.loads(to_json({"kind": what.kind, **asdict(what)}))
+    fields = asdict(what)
+    figures = fields.pop("figures", {})
+    record: Record = json.loads(to_json({"kind": what.kind, "step": what.step, **figures, **fields}))
     return record
 
 

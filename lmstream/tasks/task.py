@@ -1,34 +1,113 @@
-"""What the loop and the evaluation need from a task."""
+"""What the stream, the loop and the evaluation need from a task."""
 
-from typing import Any, Protocol
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from lmstream.cluster.device import Tensors
-from lmstream.stream.builder import Encoder
-from lmstream.stream.shard import Arrays
+from lmstream.config.schema import DataSettings
+from lmstream.corpus.texts import Reading, Text
+from lmstream.model.blueprint import Blueprint
+from lmstream.model.head import Head
+from lmstream.model.weights import load_model, set_dropout
+from lmstream.stream.portable import MadeWith
+from lmstream.stream.shard import Arrays, Shard
 
 
-class Task(Encoder, Protocol):
+class Judge:
+    """Gathers a task's own figures over an evaluation. This one has none."""
+
+    def add(self, blocks: Arrays, outputs: Arrays) -> None:
+        """`outputs` are the task's, with one row for each block."""
+
+    def figures(self) -> dict[str, Any]:
+        return {}
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    blueprint: Blueprint
+    block_size: int
+
+    auto_class: ClassVar[Any]  # the `transformers` class that loads a model for this task
+    may_train_new_head: ClassVar[bool] = True
+
+    # From texts to blocks.
+
     @property
-    def auto_class(self) -> Any:
-        """The `transformers` class that loads a model for this task."""
+    @abstractmethod
+    def identity(self) -> str:
+        """Covers the tokenizer, and every setting that changes the blocks."""
 
-    def check(self, model: Any) -> None:
+    @property
+    @abstractmethod
+    def made_with(self) -> MadeWith:
+        """What portable shards must have been made with."""
+
+    def reading(self, data: DataSettings) -> Reading:
+        return Reading(data.text_field, data.split, data.encoding)
+
+    @abstractmethod
+    def encode(self, texts: Sequence[Text]) -> Shard: ...
+
+    # The model.
+
+    def model_config(self, dropout: float | None = None) -> Any:
+        config = copy.deepcopy(self.blueprint.config)
+        if dropout is not None:
+            set_dropout(config.get_text_config(), dropout)
+        return config
+
+    def load(self, dropout: float | None = None, new_head: bool = False) -> Any:
+        config = self.model_config(dropout)
+        return load_model(self.blueprint, self.auto_class, config, new_head and self.may_train_new_head)
+
+    def check(self, model: Any) -> None:  # noqa: B027
         """Raises InputError if the model cannot learn this task."""
 
-    def losses(self, model: Any, blocks: Tensors) -> torch.Tensor:
-        """The summed loss of each block's targets, in nats."""
+    def head(self, model: Any, fast: bool) -> Head:
+        """The way from hidden states to the loss, for a task that predicts tokens."""
+        return Head(model)
 
+    # From blocks to a loss.
+
+    def draw(self, blocks: Arrays, seed_of: Callable[[int], int] | None = None) -> Arrays:
+        """Adds what is left to chance: by each row's seed in training, and always the same without one."""
+        return blocks
+
+    def longest(self, blocks: Arrays) -> Arrays:
+        """Blocks like these that cost as much as any can, for sizing a step."""
+        return blocks
+
+    def inputs(self, blocks: Arrays) -> Arrays:
+        """What one pass needs of these drawn blocks. It runs on the host, so a GPU is never waited for."""
+        return blocks
+
+    @abstractmethod
+    def outputs(self, model: Any, head: Head, inputs: Tensors) -> Tensors:
+        """A few numbers for each block. "loss" is the sum over its targets; training uses only its total."""
+
+    @abstractmethod
     def targets(self, blocks: Arrays) -> NDArray[np.int64]:
-        """The number of targets in each block."""
+        """The number of targets in each drawn block."""
+
+    # Looking at the model.
 
     def target_bytes(self, blocks: Arrays) -> int:
-        """The bytes of text that the blocks' targets stand for."""
+        """The bytes of text that the drawn blocks' targets stand for."""
+        return 0
 
+    def judge(self) -> Judge:
+        return Judge()
+
+    @abstractmethod
     def prompts(self, blocks: Arrays | None) -> list[str]:
         """What to show samples of, when the user names nothing. `blocks` is the evaluation set."""
 
+    @abstractmethod
     def sample(self, model: Any, prompt: str, tokens: int) -> str: ...

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from lmstream.evaluation.score import block_losses
 from lmstream.stream.batches import BatchStream, Position
 from lmstream.tasks.engine import Engine
 from lmstream.training.health import NOT_FINITE, SPIKE, Witness, spike_margin
@@ -47,13 +46,16 @@ class Doctor:
         learner.health = health.cleared(learner.done.step, now)
 
     def check_weights(self) -> None:
-        if not all(each.isfinite().all() for each in self._engine.model.parameters()):
+        if not self._engine.weights_are_finite():
             raise self._diverged("some weights are not finite")
 
     def _score(self, witness: Witness) -> float:
-        blocks = self._batches.batch_at(witness.start, witness.size).arrays
-        losses = block_losses(self._engine, blocks, 1, lambda along: self._watch("testing the model", along))
-        return float(losses.sum() / self._engine.task.targets(blocks).sum())
+        batch = self._batches.batch_at(witness.start, witness.size)
+        blocks = self._learner.drawn(batch)
+        losses = self._engine.outputs(blocks, 1, lambda along: self._watch("testing the model", along))[
+            "loss"
+        ]
+        return float(losses.sum() / max(1, self._engine.task.targets(blocks).sum()))
 
     def _diverged(self, symptom: str) -> DivergedError:
         learner, health = self._learner, self._learner.health

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from lmstream.config.schema import TrainSettings, settled
 from lmstream.run.journal import Journal
 from lmstream.stream.batches import Batch, Position
 from lmstream.stream.order import seed_for
-from lmstream.stream.shard import rows
+from lmstream.stream.shard import Arrays
 from lmstream.tasks.engine import Engine
 from lmstream.training import schedule
 from lmstream.training.health import Health, Witness
@@ -59,27 +60,24 @@ class Learner:
         """Where the next batch starts."""
         return next_position(self.position, self._plan, self.done.epoch, self._journal.rollbacks)
 
+    def drawn(self, batch: Batch) -> Arrays:
+        """Its blocks, with whatever the task leaves to chance."""
+        return self._engine.task.draw(batch.arrays, partial(self._seed, "draw", batch))
+
     def accumulate(self, batch: Batch) -> float:
         """The first half of a step: its loss and gradient. It may be abandoned, or done again."""
-        engine, micro_batch = self._engine, settled(self.settings.micro_batch)
-        starts = range(0, len(batch.blocks), micro_batch)
+        engine, blocks, activity = self._engine, self.drawn(batch), f"step {self.done.step + 1:,}"
         engine.checkpoint_activations(self.settings.activation_checkpointing)
         # Dividing by the whole batch's targets makes the gradient the same however the batch is split.
-        targets = max(1, int(engine.task.targets(batch.arrays).sum()))
-        activity, shares = f"step {self.done.step + 1:,}", []
-        engine.set_training(True)
-        self._optimizer.clear()
-        with engine.layers.telling(lambda passes: self._watch(activity, min(1, passes / (2 * len(starts))))):
-            for start in starts:
-                engine.device.seed(
-                    seed_for(
-                        "dropout", self._journal.config.seed, batch.start.plan, batch.start.blocks + start
-                    )
-                )
-                share = engine.losses(rows(batch.arrays, start, start + micro_batch)).sum() / targets
-                self._optimizer.backward(share)
-                shares.append(share.detach())
-        return float(sum(shares))
+        targets = max(1, int(engine.task.targets(blocks).sum()))
+        nats = engine.accumulate(
+            blocks,
+            settled(self.settings.micro_batch),
+            (self._optimizer.loss_scale or 1) / targets,
+            partial(self._seed, "dropout", batch),
+            lambda along: self._watch(activity, along),
+        )
+        return nats / targets
 
     def update(self, batch: Batch, loss: float) -> None:
         """The second half, which alone changes the weights and the counters."""
@@ -99,6 +97,9 @@ class Learner:
         )
         if self.done.step <= settled(settings.warmup_steps):
             self._warmed_up = self.done
+
+    def _seed(self, purpose: str, batch: Batch, row: int) -> int:
+        return seed_for(purpose, self._journal.config.seed, batch.start.plan, batch.start.blocks + row)
 
     def state_dict(self) -> dict[str, Any]:
         return {

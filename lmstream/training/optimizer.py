@@ -22,6 +22,7 @@ class Optimizer:
         ]
         self._adamw = torch.optim.AdamW([group for group in groups if group["params"]], fused=True)
         self._scaler = device.loss_scaler()
+        self._scaler.scale(torch.zeros((), device=device.where))  # it makes its state at its first use
         # Made now, not in the first update: memory then runs out only where a step can be done again.
         for each in self._parameters.values():
             moments = {kind: torch.zeros_like(each) for kind in ("exp_avg", "exp_avg_sq")}
@@ -30,12 +31,6 @@ class Optimizer:
     @property
     def loss_scale(self) -> float | None:
         return self._scaler.get_scale() if self._scaler.is_enabled() else None
-
-    def clear(self) -> None:
-        self._adamw.zero_grad()
-
-    def backward(self, loss: torch.Tensor) -> None:
-        self._scaler.scale(loss).backward()
 
     def update(self, lr: float, weight_decay: float, clip_norm: float | None, wanted: bool) -> float:
         """Returns the gradient's norm before clipping. Weights change only if it is finite and `wanted`."""
@@ -46,7 +41,6 @@ class Optimizer:
         if wanted and math.isfinite(norm):
             self._scaler.step(self._adamw)
         self._scaler.update()
-        self.clear()
         return norm
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,10 +1,8 @@
 """When memory runs out: the same work in smaller parts, remembered in the journal."""
 
-import gc
 from typing import Any
 
 from lmstream import phrases
-from lmstream.cluster.device import is_out_of_memory
 from lmstream.config import dotted
 from lmstream.config.schema import settled
 from lmstream.errors import InputError
@@ -25,17 +23,7 @@ class Shrinker:
 
     def step(self, batch: Batch) -> None:
         """Takes the step, in as many parts as it needs."""
-        while True:
-            try:
-                loss = self._learner.accumulate(batch)
-                break
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-            # Only out here is the error gone, and with it the tensors of the failed pass.
-            self._engine.model.zero_grad()
-            gc.collect()
-            self._engine.device.release()
+        while (loss := self._engine.if_it_fits(lambda: self._learner.accumulate(batch))) is None:
             self._shrink(batch)
         self._learner.update(batch, loss)
 
@@ -53,7 +41,7 @@ class Shrinker:
             return self.remember("train.micro_batch", micro_batch // 2)
         if not settings.activation_checkpointing and engine.can_checkpoint_activations:
             return self.remember("train.activation_checkpointing", True)
-        length = sizing.longest_fitting(engine, batch.arrays, self._monitor.watch)
+        length = sizing.longest_fitting(engine, self._learner.drawn(batch), self._monitor.watch)
         state = phrases.size(sizing.state_bytes(engine))
         raise InputError(
             f"out of memory on {engine.device.where}, even for a block of {engine.task.block_size:,} tokens",

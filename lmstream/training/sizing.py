@@ -1,13 +1,7 @@
 """What a step needs in memory, how many blocks fit at once, and about how long they take."""
 
-import gc
 import time
-from collections.abc import Callable
-from typing import TypeVar
 
-import torch
-
-from lmstream.cluster.device import is_out_of_memory
 from lmstream.stream.shard import Arrays, rows
 from lmstream.tasks.engine import Engine
 from lmstream.watch import Watch
@@ -17,11 +11,8 @@ _STATE_BYTES_A_PARAMETER = 16  # the weight, its gradient and AdamW's two moment
 _GPU_SHARE = 0.85
 _CPU_SHARE = 0.5
 _CPU_TOKENS = 2048  # more at once is no faster on a CPU
-_LOGIT_COPIES = 2  # beside the one kept, made and dropped around the loss
 _REHEARSED_TOKENS = 256  # keeps a CPU about as busy as a whole micro-batch does
 _WARM_UP_SECONDS = 3.0  # a first pass that takes longer is hardly slowed by being first
-
-Result = TypeVar("Result")
 
 
 def even_micro_batch(batch_size: int, fitting: int) -> int:
@@ -38,15 +29,14 @@ def state_bytes(engine: Engine) -> int:
 def bytes_a_block(engine: Engine, block: Arrays, watch: Watch) -> int | None:
     """What one block adds to a step's memory. None if not even the measuring fits."""
 
+    def kept(blocks: Arrays) -> int:
+        return engine.kept_for_backward(blocks, lambda along: watch("measuring a block", along))
+
     def measure() -> int:
         # Two lengths tell what grows with the tokens from what does not, such as the weights.
-        activations = _kept_for_backward(engine, block, watch) - _kept_for_backward(
-            engine, _cut(block, 2), watch
-        )
-        logits = 4 * engine.task.block_size * engine.model.get_input_embeddings().weight.shape[0]
-        return int(activations + _LOGIT_COPIES * logits)
+        return kept(block) - kept(_cut(block, 2)) + engine.head.passing_bytes(engine.task.block_size)
 
-    return _if_it_fits(engine, measure)
+    return engine.if_it_fits(measure)
 
 
 def fit_micro_batch(engine: Engine, a_block: int | None, batch_size: int) -> int:
@@ -88,43 +78,11 @@ def longest_fitting(engine: Engine, blocks: Arrays, watch: Watch) -> int | None:
 def _rehearse(engine: Engine, blocks: Arrays, activity: str, watch: Watch) -> float | None:
     def timed() -> float:
         started = time.monotonic()
-        with engine.layers.telling(lambda passes: watch(activity, min(1, passes / 2))):
-            loss = engine.losses(blocks).mean() / engine.task.block_size
-            loss.backward()
-        engine.device.synchronize()
-        return time.monotonic() - started
+        engine.rehearse(blocks, lambda along: watch(activity, along))
+        return max(engine.cluster.gather(time.monotonic() - started))
 
-    return _if_it_fits(engine, timed)
-
-
-def _if_it_fits(engine: Engine, work: Callable[[], Result]) -> Result | None:
-    engine.set_training(True)
-    try:
-        return work()
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-    finally:
-        engine.model.zero_grad()
-    gc.collect()
-    engine.device.release()
-    return None
+    return engine.if_it_fits(timed)
 
 
 def _cut(blocks: Arrays, length: int) -> Arrays:
     return {name: array[:, :length] if array.ndim == 2 else array for name, array in blocks.items()}
-
-
-def _kept_for_backward(engine: Engine, block: Arrays, watch: Watch) -> int:
-    """The bytes that a forward pass would keep. Nothing is really kept."""
-    sizes: list[int] = []
-    with (
-        torch.autograd.graph.saved_tensors_hooks(lambda kept: sizes.append(kept.nbytes), _never),
-        engine.layers.telling(lambda passes: watch("measuring a block", min(1, passes))),
-    ):
-        engine.losses(block)
-    return sum(sizes)
-
-
-def _never(_: object) -> torch.Tensor:
-    raise AssertionError("the measured pass has no backward pass")

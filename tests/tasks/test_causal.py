@@ -54,5 +54,7 @@ def test_end_of_text_is_learned_when_it_is_also_the_pad_token(tmp_path):
     blocks = task.encode([text_of(3)] * 4).arrays
     tokens = torch.tensor(blocks["tokens"].tolist())
     expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(tokens, labels=tokens).loss
-    losses = Engine.load(blueprint, task, Device.choose("cpu", "fp32")).losses(blocks)
+    losses = Engine.of(task.load(), task, Device.choose("cpu", "fp32")).outputs(blocks, 1, lambda _: None)[
+        "loss"
+    ]
     assert losses.sum().item() / task.targets(blocks).sum() == pytest.approx(expected.item(), abs=1e-5)

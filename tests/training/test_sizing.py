@@ -16,7 +16,8 @@ def test_less_memory_gives_a_smaller_micro_batch(blueprint):
             def memory(self):
                 return memory
 
-        engine = Engine.load(blueprint, Causal(blueprint, 128, "reject"), Small.choose("cpu", "fp32"))
+        task = Causal(blueprint, 128, "reject")
+        engine = Engine.of(task.load(), task, Small.choose("cpu", "fp32"))
         return fit_micro_batch(
             engine, bytes_a_block(engine, {"tokens": np.ones((1, 128), "uint16")}, unwatched), 16
         )

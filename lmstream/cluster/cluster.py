@@ -1,0 +1,48 @@
+"""The processes of a run, as one of them sees them. This class is a cluster of one; `Team` is of several."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+Value = TypeVar("Value")
+
+
+class Cluster:
+    rank = 0
+    size = 1
+    local_rank = 0
+    local_size = 1  # the processes on this machine
+
+    @property
+    def leads(self) -> bool:
+        """The leader alone writes to the run."""
+        return self.rank == 0
+
+    def gather(self, value: Value, about: str = "") -> list[Value]:
+        """Meets the others, and returns everyone's value, by rank. Values travel as JSON."""
+        return [value]
+
+    def from_leader(self, value: Value) -> Value:
+        return self.gather(value, "the leader's word")[0]
+
+    def any(self, flag: bool) -> bool:
+        return any(self.gather(flag, "a vote"))
+
+    def clock(self) -> float:
+        """Reads the same in every process, so that all find the same things due."""
+        return time.monotonic()
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """What one process raises within this, all raise."""
+        yield
+
+    def share(self, count: int) -> range:
+        """This process's part of so many things."""
+        return share_of(count, self.rank, self.size)
+
+
+def share_of(count: int, rank: int, size: int) -> range:
+    """Shares differ by one at most, and the first is never the smaller."""
+    return range(-(-count * rank // size), -(-count * (rank + 1) // size))

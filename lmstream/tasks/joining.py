@@ -1,0 +1,74 @@
+"""Running text: texts joined end to end, and cut into rows."""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lmstream.corpus.texts import Text
+from lmstream.stream.counts import EMPTY, SHORT, Counts
+from lmstream.stream.shard import Shard, Source
+from lmstream.vocab.tokenizer import Tokenizer
+
+
+def join_and_cut(
+    texts: Sequence[Text],
+    tokenizer: Tokenizer,
+    width: int,
+    short_texts: str,
+    opening: Sequence[int],
+    end_id: int,
+) -> Shard:
+    """Each text begins with `opening` and ends with `end_id`. One under `width` tokens is short."""
+    counts = Counts()
+    ids, lengths = tokenizer.encode(texts)
+    begins = np.array([text.begins for text in texts], bool)
+    ends = np.array([text.ends for text in texts], bool)
+    sizes = np.array(
+        [len(text.content if text.content.isascii() else text.content.encode()) for text in texts], int
+    )
+    empty = begins & ends & (lengths == 0)
+    short = begins & ends & ~empty & (lengths < width) & (short_texts == "reject")
+    kept = ~(empty | short)
+    for reason, which in ((SHORT, short), (EMPTY, empty)):
+        counts.reject(reason, int(which.sum()), int(sizes[which].sum()))
+    counts.measure(lengths[~empty], begins[~empty], short[~empty])
+    ids = ids.astype(tokenizer_dtype(tokenizer))
+    ids = ids if kept.all() else ids[np.repeat(kept, lengths)]
+    joined, framed = _framed(ids, lengths[kept], begins[kept] & bool(opening), ends[kept], opening, end_id)
+    counts.texts, counts.later_parts = int((kept & begins).sum()), int((kept & ~begins).sum())
+    counts.text_bytes, counts.tokens = int(sizes[kept].sum()), len(joined)
+    counts.blocks, counts.leftover_tokens = divmod(counts.tokens, width)
+    tokens = joined[: counts.blocks * width].reshape(-1, width)
+    files = [text.file for text in compress(texts, kept)]
+    return Shard({"tokens": tokens}, _sources(files, framed, width, counts.blocks), counts)
+
+
+def tokenizer_dtype(tokenizer: Tokenizer) -> str:
+    return "<u2" if tokenizer.size <= 2**16 else "<u4"
+
+
+def _framed(
+    ids: NDArray[Any],
+    lengths: NDArray[Any],
+    opened: NDArray[Any],
+    ends: NDArray[Any],
+    opening: Sequence[int],
+    end_id: int,
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """With each text's special tokens; and the texts' lengths then."""
+    afters = np.cumsum(lengths)
+    # At one place, the end of a text goes in before the beginning of the next.
+    places = np.concatenate([afters[ends], (afters - lengths)[opened]])
+    marks = [end_id] * int(ends.sum()) + list(opening) * int(opened.sum())
+    return np.insert(ids, places, marks) if marks else ids, lengths + ends + opened
+
+
+def _sources(files: list[str], lengths: NDArray[Any], width: int, blocks: int) -> list[Source]:
+    sources, first = [], 0
+    for file, after in dict(zip(files, np.cumsum(lengths).tolist(), strict=True)).items():
+        sources.append((file, first // width, min(blocks, -(-after // width))))
+        first = after
+    return sources

@@ -1,0 +1,145 @@
+"""Masked language modelling, for BERT and its kin: some tokens of each block are hidden, and predicted."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+
+from lmstream.cluster.device import Tensors
+from lmstream.corpus.texts import Text
+from lmstream.errors import InputError
+from lmstream.model.head import Head, choose_head
+from lmstream.stream.order import random_keys
+from lmstream.stream.portable import MadeWith
+from lmstream.stream.shard import Arrays, Shard
+from lmstream.tasks.joining import join_and_cut
+from lmstream.tasks.task import Task
+
+# Of the chosen tokens, as in BERT (Devlin et al. 2019); the rest stay as they are.
+_HIDDEN_SHARE, _SWAPPED_SHARE = 0.8, 0.1
+_PROMPTS = 2
+_PROMPT_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Masked(Task):
+    short_texts: str
+    rate: float
+
+    auto_class = transformers.AutoModelForMaskedLM
+
+    def __post_init__(self) -> None:
+        if self._pretrained.mask_token_id is None:
+            raise InputError(
+                f"the tokenizer of {self.blueprint.name} has no mask token",
+                "use task=causal, or set model.name to a masked model such as FacebookAI/roberta-base",
+            )
+        if self._width < 1:
+            raise InputError(
+                f"data.block_size={self.block_size} leaves no room beside the special tokens", "raise it"
+            )
+
+    @property
+    def identity(self) -> str:
+        return f"masked {self.blueprint.tokenizer.identity} {self.block_size} {self.short_texts}"
+
+    @property
+    def made_with(self) -> MadeWith:
+        tokenizer = self.blueprint.tokenizer.fingerprint
+        return {"task": "masked", "tokenizer": tokenizer, "data.block_size": self.block_size}
+
+    def encode(self, texts: Sequence[Text]) -> Shard:
+        tokenizer, (before, after) = self.blueprint.tokenizer, self._frame
+        separator = after[-1] if after else tokenizer.end_id
+        shard = join_and_cut(texts, tokenizer, self._width, self.short_texts, [], separator)
+        rows = shard.arrays["tokens"]
+        first, last = (np.tile(np.array(ids, rows.dtype), (len(rows), 1)) for ids in (before, after))
+        return replace(shard, arrays={"tokens": np.hstack([first, rows, last])})
+
+    def head(self, model: Any, fast: bool) -> Head:
+        return choose_head(model, fast, shifted=False)
+
+    def draw(self, blocks: Arrays, seed_of: Callable[[int], int] | None = None) -> Arrays:
+        tokens = blocks["tokens"]
+        seeds = [seed_of(row) if seed_of else zlib.crc32(ids.tobytes()) for row, ids in enumerate(tokens)]
+        keys = np.array([random_keys(3 * tokens.shape[1], "masks", seed) for seed in seeds], np.uint64)
+        rank, fate, swap = keys.reshape(len(tokens), 3, tokens.shape[1]).transpose(1, 0, 2) / 2.0**64
+        ordinary = ~np.isin(tokens, self._pretrained.all_special_ids)
+        # An exact share, and one at least: chance would leave a short block with nothing to learn.
+        number = np.maximum(1, np.round(self.rate * ordinary.sum(axis=1, keepdims=True)))
+        chosen = ordinary & (np.where(ordinary, rank, 2).argsort(axis=1).argsort(axis=1) < number)
+        others = self._ordinary_ids[(swap * (len(self._ordinary_ids) - 1)).astype(int)]
+        shown = np.where(chosen & (fate < _HIDDEN_SHARE + _SWAPPED_SHARE), others, tokens)
+        shown[chosen & (fate < _HIDDEN_SHARE)] = self._pretrained.mask_token_id
+        return {"tokens": tokens, "shown": shown, "chosen": chosen}
+
+    def inputs(self, blocks: Arrays) -> Arrays:
+        places = np.flatnonzero(blocks["chosen"])
+        return {"shown": blocks["shown"], "places": places, "targets": blocks["tokens"].ravel()[places]}
+
+    def outputs(self, model: Any, head: Head, inputs: Tensors) -> Tensors:
+        return {"loss": head.losses(inputs["places"], inputs["targets"], input_ids=inputs["shown"])}
+
+    def targets(self, blocks: Arrays) -> NDArray[np.int64]:
+        return np.asarray(blocks["chosen"].sum(axis=1))
+
+    def target_bytes(self, blocks: Arrays) -> int:
+        return self.blueprint.tokenizer.count_bytes(blocks["tokens"][blocks["chosen"]].tolist())
+
+    def prompts(self, blocks: Arrays | None) -> list[str]:
+        if blocks is None:
+            return [""]
+        tokens = blocks["tokens"][:, :_PROMPT_TOKENS]
+        decode = self.blueprint.tokenizer.decode
+        return [
+            decode(ids.tolist(), special=False).strip("\ufffd")
+            for ids in tokens[:: -(-len(tokens) // _PROMPTS)]
+        ]
+
+    def sample(self, model: Any, prompt: str, tokens: int) -> str:
+        """Fills the prompt's masks. Where it has none, some are made, and a wrong guess shows the truth."""
+        tokenizer, mask, (before, after) = (
+            self.blueprint.tokenizer,
+            self._pretrained.mask_token_id,
+            self._frame,
+        )
+        ids = self._pretrained(prompt, add_special_tokens=False)["input_ids"][: self._width] or [mask]
+        truth = np.array([*before, *ids, *after])
+        hidden = truth == mask if mask in ids else self.draw({"tokens": truth[None]})["chosen"][0]
+        shown = torch.tensor(np.where(hidden, mask, truth)[None], device=model.device)
+        guesses = model(input_ids=shown).logits[0, :, : tokenizer.size].argmax(-1).tolist()
+        text, start = "", len(before)
+        for place in [*np.flatnonzero(hidden).tolist(), len(truth) - len(after)]:
+            text += tokenizer.decode(truth[:place].tolist())[len(tokenizer.decode(truth[:start].tolist())) :]
+            if place < len(truth) - len(after):
+                words = dict.fromkeys(each for each in (guesses[place], int(truth[place])) if each != mask)
+                text += f" [{' ≠ '.join(tokenizer.decode([each]).strip() for each in words)}]"
+            start = place + 1
+        return text.strip()
+
+    @property
+    def _pretrained(self) -> Any:
+        return self.blueprint.tokenizer.pretrained
+
+    @cached_property
+    def _frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before and after a text."""
+        ids = self._pretrained(self._pretrained.mask_token)["input_ids"]
+        place, special = ids.index(self._pretrained.mask_token_id), self._pretrained.all_special_ids
+        return [each for each in ids[:place] if each in special], [
+            each for each in ids[place + 1 :] if each in special
+        ]
+
+    @property
+    def _width(self) -> int:
+        return self.block_size - sum(map(len, self._frame))
+
+    @cached_property
+    def _ordinary_ids(self) -> NDArray[np.int64]:
+        return np.setdiff1d(np.arange(self.blueprint.tokenizer.size), self._pretrained.all_special_ids)
