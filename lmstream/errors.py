@@ -5,6 +5,7 @@ class LmstreamError(Exception):
     """A cause on the first line, then details and the remedy."""
 
     exit_code = 1
+    told_elsewhere = False  # every process raises it, and the first one prints it
 
     def __init__(self, cause: str, *details: str) -> None:
         super().__init__("\n  ".join([cause, *details]))
@@ -28,8 +29,16 @@ class RunBusyError(LmstreamError):
     exit_code = 4
 
 
-class PassDoesNotFitError(LmstreamError):
-    """Memory ran out in work that can be done again in smaller parts."""
+class LostProcessError(LmstreamError):
+    """One of the run's processes has died or hung."""
+
+
+class PassFailedError(LmstreamError):
+    """Work failed that can be left out, or done again in smaller parts."""
+
+
+class DivergenceError(Exception):
+    """Unwinds training, to be rolled back."""
 
 
 class StopRequested(BaseException):

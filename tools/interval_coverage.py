@@ -18,7 +18,8 @@ from lmstream.commands.tasks import make_task
 from lmstream.evaluation.heldout import EvaluationSet
 from lmstream.evaluation.interval import MeanLoss
 from lmstream.evaluation.score import add_stretches
-from lmstream.model.blueprint import load_blueprint, quieten_libraries
+from lmstream.model.blueprint import load_blueprint
+from lmstream.model.loading import quieten_libraries
 from lmstream.run.console import open_console
 from lmstream.stream.counts import Counts
 from lmstream.stream.survey import every_shard, read_opening

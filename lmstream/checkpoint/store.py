@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -78,6 +78,16 @@ def find_damage(folder: Path) -> str | None:
     return None
 
 
+@contextmanager
+def sealed(path: Path, on_synced: Callable[[], None] = lambda: None) -> Iterator[Path]:
+    """Yields a folder to fill, which gains a manifest and then takes the place of `path`."""
+    with atomic.new_folder(path, on_synced) as folder:
+        yield folder
+        written = sorted(each for each in folder.rglob("*") if each.is_file())
+        files = {str(each.relative_to(folder)): _checksum(each) for each in written}
+        (folder / MANIFEST).write_text(to_json({"format": CHECKPOINT_FORMAT, "files": files}, indent=2))
+
+
 class CheckpointStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -88,13 +98,10 @@ class CheckpointStore:
     def steps(self) -> list[int]:
         return sorted(step for folder in self.folder.glob("step-*") if (step := step_of(folder)) is not None)
 
-    @contextmanager
-    def writing(self, step: int, on_synced: Callable[[], None] = lambda: None) -> Iterator[Path]:
-        with atomic.new_folder(self.path(step), on_synced) as folder:
-            yield folder
-            written = sorted(path for path in folder.rglob("*") if path.is_file())
-            files = {str(path.relative_to(folder)): _checksum(path) for path in written}
-            (folder / MANIFEST).write_text(to_json({"format": CHECKPOINT_FORMAT, "files": files}, indent=2))
+    def writing(
+        self, step: int, on_synced: Callable[[], None] = lambda: None
+    ) -> AbstractContextManager[Path]:
+        return sealed(self.path(step), on_synced)
 
     def rotate(self, policy: Retention, losses: Mapping[int, float], well_through: int) -> None:
         steps = self.steps()

@@ -72,6 +72,17 @@ def check(settings: Settings = None, as_json: Json = False) -> None:
 
 
 @app.command()
+def profile(
+    settings: Settings = None,
+    steps: Annotated[int, typer.Option(min=1, help="How many steps to trace.")] = 3,
+    to: Annotated[Path, typer.Option(metavar="FILE", help="Where the trace goes.")] = Path("trace.json"),
+    as_json: Json = False,
+) -> None:
+    """Write a torch profiler trace of a few steps."""
+    _report_on("profile", settings, as_json, steps=steps, to=to)
+
+
+@app.command()
 def prepare(
     settings: Settings = None,
     part: Annotated[str | None, typer.Option(metavar="I/N", help="Only the Ith of N parts, from 1.")] = None,
@@ -160,7 +171,8 @@ def main() -> None:
         app(prog_name="lmstream")
     except LmstreamError as error:
         with suppress(OSError):  # the exit code matters more than a closed terminal
-            show(f"error: {error}", to_error=True)
+            if not error.told_elsewhere:
+                show(f"error: {error}", to_error=True)
         sys.exit(error.exit_code)
     finally:
         _release_closed_output()

@@ -1,1 +1,1 @@
-"""The device that a run trains on, and its precision."""
+"""The devices and processes that a run trains on."""

@@ -1,9 +1,11 @@
 """The processes of a run, as one of them sees them. This class is a cluster of one; `Team` is of several."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar, cast
+
+from lmstream.errors import LostProcessError
 
 Value = TypeVar("Value")
 
@@ -12,7 +14,6 @@ class Cluster:
     rank = 0
     size = 1
     local_rank = 0
-    local_size = 1  # the processes on this machine
 
     @property
     def leads(self) -> bool:
@@ -26,6 +27,10 @@ class Cluster:
     def from_leader(self, value: Value) -> Value:
         return self.gather(value, "the leader's word")[0]
 
+    def by_leader(self, work: Callable[[], Value]) -> Value:
+        """Only the leader does it, and all get the result."""
+        return cast(Value, self.from_leader(work() if self.leads else None))
+
     def any(self, flag: bool) -> bool:
         return any(self.gather(flag, "a vote"))
 
@@ -37,6 +42,20 @@ class Cluster:
     def together(self) -> Iterator[None]:
         """What one process raises within this, all raise."""
         yield
+
+    def has_agreed_on(self, error: BaseException) -> bool:
+        """Whether all are raising it already."""
+        return False
+
+    @contextmanager
+    def to_the_end(self) -> Iterator[None]:
+        """Around all that the process does."""
+        yield
+
+    def keep_watch(
+        self, timeout: float, progress: Callable[[], Any], on_lost: Callable[[LostProcessError], None]
+    ) -> None:
+        """`progress` changes while this process gets on; `on_lost` hears if another has hung."""
 
     def share(self, count: int) -> range:
         """This process's part of so many things."""

@@ -1,6 +1,8 @@
 """Choosing a device and a precision, and the few things that differ between devices."""
 
+import operator
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -9,6 +11,7 @@ from typing import Self
 import numpy as np
 import torch
 
+from lmstream.cluster.cluster import Cluster
 from lmstream.cluster.memory import failing_before_the_kernel_kills, main_memory
 from lmstream.errors import InputError, LmstreamError
 from lmstream.stream.shard import Arrays
@@ -22,11 +25,31 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 class Device:
     where: torch.device
     precision: str
+    processes: int = 1  # each with a device like this
+    allowance: int | None = None  # the memory of the one that has least
 
     @classmethod
-    def choose(cls, device: str, precision: str) -> Self:
+    def choose(cls, device: str, precision: str, cluster: Cluster | None = None) -> Self:
         where = _find(device)
-        return cls(where, _best_precision(where) if precision == "auto" else precision)
+        if not cluster or cluster.size == 1:
+            return cls(where, _best_precision(where) if precision == "auto" else precision)
+        where = _own_device(where, cluster)
+        own = (socket.gethostname(), where.type, cls(where, precision).memory(), _best_precision(where))
+        hosts, kinds, memories, best = zip(*cluster.gather(own, "devices"), strict=True)
+        if len(set(kinds)) > 1:
+            raise InputError(
+                f"{hosts[kinds.index('cpu')]} has no GPU, and other machines have",
+                "set train.device=cpu, or leave it out",
+            )
+        if precision == "auto":
+            precision = best[0] if len(set(best)) == 1 else "fp32" if where.type == "cpu" else "fp16"
+        sharers = [hosts.count(host) if where.type == "cpu" else 1 for host in hosts]
+        return cls(where, precision, cluster.size, min(map(operator.floordiv, memories, sharers)))
+
+    @property
+    def name(self) -> str:
+        """As `train.device` has it."""
+        return str(self.where) if self.processes == 1 else self.where.type
 
     @property
     def is_cpu(self) -> bool:
@@ -39,7 +62,8 @@ class Device:
             name = torch.cuda.get_device_name(self.where)
         else:
             name = torch.cpu.get_capabilities().get("cpu_name") or "CPU"
-        return f"{name} with {self.memory() / 2**30:.1f} GiB"
+        each = f"{name} with {self.memory() / 2**30:.1f} GiB"
+        return each if self.processes == 1 else f"{self.processes} processes, each on {each}"
 
     @property
     def native_precision(self) -> str:
@@ -47,6 +71,8 @@ class Device:
 
     def memory(self) -> int:
         """All of it, not what is free: that changes by the minute, and two equal runs must settle alike."""
+        if self.allowance:
+            return self.allowance
         if self.where.type == "cuda":
             return int(torch.cuda.get_device_properties(self.where).total_memory)
         if self.where.type == "mps":
@@ -58,8 +84,8 @@ class Device:
         return failing_before_the_kernel_kills() if self.is_cpu else nullcontext()
 
     @contextmanager
-    def fitting(self, model: str) -> Iterator[None]:
-        """For loading a model, which cannot be done in smaller parts."""
+    def fitting(self, model: str, *remedies: str) -> Iterator[None]:
+        """For loading a model or its optimizer state, which cannot be done in smaller parts."""
         try:
             yield
         except Exception as error:
@@ -67,7 +93,7 @@ class Device:
                 raise
             raise InputError(
                 f"out of memory on {self.where} while loading {model}",
-                f"use a smaller model: at 16 bytes each, under {self.memory() / 16e6:,.0f}M parameters fit",
+                *(remedies or [f"use a smaller model: under {self.memory() / 16e6:,.0f}M parameters fit"]),
             ) from error
 
     def release(self) -> None:
@@ -138,6 +164,20 @@ def _find(device: str) -> torch.device:
             "set train.device=auto, or check the driver and that this build of torch supports the device",
         )
     return where
+
+
+def _own_device(where: torch.device, cluster: Cluster) -> torch.device:
+    if where.type != "cuda":
+        return torch.device("cpu")  # there is no way to share an Apple GPU
+    gpus = torch.cuda.device_count()
+    if gpus == 1 and "SLURM_PROCID" in os.environ:  # which may show each task its own alone
+        return torch.device("cuda", 0)
+    if cluster.local_rank >= gpus:
+        raise InputError(
+            f"{socket.gethostname()} has more processes than GPUs, of which it has {gpus}",
+            f"set train.processes={gpus}, or train.device=cpu",
+        )
+    return torch.device("cuda", cluster.local_rank)
 
 
 def _best_precision(where: torch.device) -> str:

@@ -36,6 +36,14 @@ def main_memory() -> int:
     return min(total, cgroup_limit() or total)
 
 
+def spare_memory() -> int:
+    """What this process could take right now."""
+    held = psutil.Process().memory_info()
+    spare = min(psutil.virtual_memory().available, main_memory() - held.rss)
+    limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
+    return min(spare, limit - held.data) if psutil.LINUX and limit != resource.RLIM_INFINITY else spare
+
+
 @contextmanager
 def failing_before_the_kernel_kills() -> Iterator[None]:
     """Linux grants any allocation, and kills whoever touches too much. A data limit makes it fail."""

@@ -1,5 +1,6 @@
 """How a model is spread over the processes: not at all, as replicas (DDP), or in shards (FSDP2)."""
 
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -66,6 +67,7 @@ class Replicated(Parallel):
         if self._ddp is None or list(trained) != self._trained:
             self._ddp, self._trained = None, list(trained)
             super().clear()
+            gc.collect()  # the old buckets go before the new ones come
             self._cluster.gather(None, "wrapping the model")
             self._ddp = nn.parallel.DistributedDataParallel(
                 self._root, broadcast_buffers=False, gradient_as_bucket_view=True
@@ -106,6 +108,9 @@ class Sharded(Parallel):
             sharded.set_custom_all_gather(_Announced("gathering weights", cluster))
             sharded.set_custom_reduce_scatter(_Announced("reducing gradients", cluster))
         self.shards = cluster.size
+        with torch.no_grad():
+            # Its first pass settles how gradients are reduced, for the layers that are not frozen then.
+            self._root(lambda: None)
         super().__init__(model)
 
     def run(self, work: Callable[[], Result]) -> Result:

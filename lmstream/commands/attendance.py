@@ -3,31 +3,42 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from lmstream import disk, phrases
+from lmstream.cluster.cluster import Cluster
 from lmstream.config.schema import Config
+from lmstream.config.values import duration_seconds
 from lmstream.errors import LmstreamError, StopRequested
-from lmstream.run.console import open_console
-from lmstream.run.directory import RunDirectory
+from lmstream.run.console import MuteConsole, open_console
+from lmstream.run.directory import NOWHERE, RunDirectory
 from lmstream.run.heartbeat import BY_COMMAND, Heartbeat
 from lmstream.run.monitor import Monitor
 from lmstream.run.report import describe_briefly, resume_command
+from lmstream.run.scribe import MuteScribe, Scribe
 from lmstream.run.signals import CTRL_C, Signals
 from lmstream.run.status import LIVE_STATES, Status
 from lmstream.run.systemd import tell_systemd
 
 
 @contextmanager
-def attended(run: RunDirectory, config: Config, status: Status, signals: Signals) -> Iterator[Monitor]:
+def attended(
+    run: RunDirectory | None, config: Config, status: Status, signals: Signals, cluster: Cluster
+) -> Iterator[Monitor]:
+    """Without a `run`, it is for a process that follows: all is kept track of, and nothing is said."""
     status.restarts += status.pid is not None
     vanished = status.pid is not None and status.state in LIVE_STATES
-    with open_console() as console:
-        monitor = Monitor(run, status, console, signals, config.notify.command)
+    notify, scribe = (config.notify.command, Scribe()) if run else (None, MuteScribe())
+    with open_console() if run else MuteConsole() as console:
+        run = run or NOWHERE
+        monitor = Monitor(run, status, console, signals, notify, scribe)
         if vanished:
             _report_death(monitor)
+        timeout = duration_seconds(config.train.process_timeout)
+        cluster.keep_watch(timeout, lambda: status.progress_time, partial(_fail_at_once, monitor))
         try:
-            with _explained(), Heartbeat(run, config.train, monitor).beating():
-                monitor.enter("starting", "listing the corpus")
+            with Heartbeat(run, config.train, monitor).beating(), cluster.together(), _explained():
+                monitor.enter("starting")
                 tell_systemd("READY=1", f"STATUS={describe_briefly(status)}")
                 yield monitor
         except StopRequested:
@@ -91,3 +102,8 @@ def _fail(monitor: Monitor, error: Exception) -> None:
     monitor.update(stalled=False)
     monitor.enter("failed")
     monitor.alert("failure")
+
+
+def _fail_at_once(monitor: Monitor, error: LmstreamError) -> None:
+    _fail(monitor, error)
+    monitor.close()

@@ -1,15 +1,15 @@
 """Which settings a run that has begun is asked to change, and which it cannot."""
 
+import json
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from lmstream import atomic
 from lmstream.config import dotted
 from lmstream.config.load import read_settings
 from lmstream.config.schema import Config
-from lmstream.config.sources import sources_of
 from lmstream.errors import InputError
 from lmstream.formats import RUN_FORMAT, read_document, to_json
 from lmstream.run.directory import RunDirectory
@@ -36,11 +36,37 @@ FIXED = (
     "data.mask_rate",
     "eval.blocks",
 )
+FITTED_TO_HARDWARE = (
+    "train.device",
+    "train.precision",
+    "train.micro_batch",
+    "train.processes",
+    "train.parallel",
+)
+_AUTOMATIC = (*FITTED_TO_HARDWARE, "train.warmup_steps", "eval.blocks", "data.block_size")
+
+
+@dataclass(frozen=True)
+class Request:
+    """A `train` or `resume` command, as it was given."""
+
+    run: RunDirectory
+    given: Config | None  # to `train`
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    replan: bool = False
+
+    def to_json(self) -> str:
+        return json.dumps([self.run.path, _stored(self.given), self.overrides, self.replan], default=str)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        run, given, overrides, replan = json.loads(text)
+        return cls(RunDirectory.at(run), given and dotted.build(given), overrides, replan)
 
 
 @dataclass(frozen=True)
 class Orders:
-    """What one command asks of a run."""
+    """What a request means for the run as it stands."""
 
     config: Config  # with the changes applied
     changed: Collection[str] = ()
@@ -48,10 +74,23 @@ class Orders:
     given: Config | None = None  # to `train`
     replan: bool = False
 
+    def to_json(self) -> str:
+        return to_json([_stored(self.config), list(self.changed), list(self.named), self.replan])
 
-def check_length(config: Config) -> None:
-    if len(sources_of(config.data.train)) > 1 and not (config.train.steps or config.train.tokens):
-        raise InputError("a mix of sources has no one epoch to end at", "set train.steps or train.tokens")
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        config, changed, named, replan = json.loads(text)
+        return cls(dotted.build(config), changed, named, None, replan)
+
+
+def _stored(config: Config | None) -> dotted.Settings | None:
+    return dotted.settings_of(config) | {"run": config.run} if config else None
+
+
+def left_to_lmstream(config: Config, journal: Journal, changed: Collection[str]) -> list[str]:
+    settings = dotted.settings_of(config)
+    still = set(journal.automatic) - set(changed)
+    return [key for key in _AUTOMATIC if settings[key] in ("auto", None) or key in still]
 
 
 def read_request(run: RunDirectory) -> Config:

@@ -15,7 +15,8 @@ from lmstream.config.schema import Config, settled
 from lmstream.errors import InputError
 from lmstream.evaluation.heldout import EvaluationSet
 from lmstream.evaluation.score import Scorer
-from lmstream.model.blueprint import load_blueprint, quieten_libraries
+from lmstream.model.blueprint import load_blueprint
+from lmstream.model.loading import quieten_libraries
 from lmstream.run.console import Console
 from lmstream.run.records import Record, as_record
 from lmstream.stream.advice import warnings_for

@@ -12,7 +12,8 @@ from lmstream.cluster.device import DTYPES
 from lmstream.commands.source import ModelSource, begun_journal
 from lmstream.commands.tasks import make_task
 from lmstream.errors import InputError, LmstreamError
-from lmstream.model.blueprint import Blueprint, load_blueprint, quieten_libraries
+from lmstream.model.blueprint import Blueprint, load_blueprint
+from lmstream.model.loading import quieten_libraries
 from lmstream.model.weights import stored_dtype, write_model
 from lmstream.run.console import Console
 from lmstream.run.directory import RunDirectory

@@ -1,7 +1,7 @@
 """What a run will need in memory, disk and time, and what is worrying about that."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lmstream import disk, phrases
@@ -10,10 +10,10 @@ from lmstream.commands.cache import open_cache
 from lmstream.config import dotted
 from lmstream.config.schema import Cadence, Config, settled
 from lmstream.config.values import duration_seconds
-from lmstream.model.blueprint import Blueprint
 from lmstream.stream.batches import BatchStream, Position
 from lmstream.tasks.engine import Engine
 from lmstream.training import schedule, sizing
+from lmstream.training.footprint import Footprint
 from lmstream.training.snapshot import checkpoint_bytes
 from lmstream.watch import Watch
 
@@ -21,7 +21,7 @@ _FORWARD_SHARE = 1 / 3  # of a training pass
 _SAVE_BYTES_A_SECOND = 300e6  # written, checksummed and synced, on an ordinary disk
 _SAVE_OVERHEAD_SECONDS = 0.05
 _TOO_MUCH_TIME = 0.2
-_BESIDE_THE_NEWEST = 3  # the best, the one being written, and the finished model
+_BESIDE_THE_NEWEST = 2  # the best, and the one being written
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,6 @@ class Forecast:
 def size_up(
     config: Config,
     engine: Engine,
-    blueprint: Blueprint,
     batches: BatchStream,
     position: Position,
     evaluation_blocks: int,
@@ -56,23 +55,32 @@ def size_up(
         engine.task.longest(engine.task.draw(batches.batch_at(position, 1).arrays)),
     )
     steps = schedule.expected_steps(settings, blocks, block_size)
-    a_block = (
+    a_block = engine.cluster.from_leader(
         sizing.bytes_a_block(engine, block, watch)
         if settings.micro_batch == "auto" or not known_speed
         else None
     )
+    share = -(-settings.batch_size // engine.cluster.size)
+    settling: dotted.Settings = {}
     if settings.warmup_steps == "auto":
-        config = dotted.changed(config, {"train.warmup_steps": schedule.automatic_warmup(steps)})
+        settling["train.warmup_steps"] = schedule.automatic_warmup(steps)
     if settings.micro_batch == "auto":
-        config = dotted.changed(
-            config, {"train.micro_batch": sizing.fit_micro_batch(engine, a_block, settings.batch_size)}
-        )
-    micro_batch = min(settled(config.train.micro_batch), settings.batch_size)
-    seconds = (
-        block_size / known_speed if known_speed else sizing.seconds_a_block(engine, block, micro_batch, watch)
+        settling["train.micro_batch"] = sizing.fit_micro_batch(engine, a_block, share, settings.optimizer)
+    if engine.cluster.size > 1:
+        settling["train.parallel"] = engine.parallel.name
+    config = dotted.changed(config, settling)
+    micro_batch = min(settled(config.train.micro_batch), share)
+    if known_speed:
+        seconds: float | None = block_size / known_speed
+    else:  # a block, with all processes at work
+        alone = sizing.seconds_a_block(engine, block, micro_batch, watch)
+        seconds = alone and alone * share / settings.batch_size
+    checkpoint, footprint = (
+        checkpoint_bytes(engine, settings.optimizer),
+        Footprint.of(engine, settings.optimizer),
     )
-    checkpoint, state = checkpoint_bytes(engine, blueprint), sizing.state_bytes(engine)
     milestones = Retention(config.checkpoint.keep, config.checkpoint.milestones).milestones_within(steps)
+    models = 4 * footprint.weights * (2 if config.lora.rank else 1)  # the finished one, and LoRA's base
     blocks_read = min(blocks, (steps + 1) * settings.batch_size)
     return config, Forecast(
         steps=steps,
@@ -80,11 +88,11 @@ def size_up(
         epoch_seconds=seconds and seconds * blocks,
         evaluation_seconds=seconds and seconds * _FORWARD_SHARE * evaluation_blocks,
         save_seconds=_SAVE_OVERHEAD_SECONDS + checkpoint / _SAVE_BYTES_A_SECOND,
-        state_bytes=state,
-        memory_bytes=a_block and state + a_block * micro_batch,
+        state_bytes=footprint.state_bytes,
+        memory_bytes=a_block and footprint.state_bytes + a_block * micro_batch,
         device_bytes=engine.device.memory(),
         checkpoint_bytes=checkpoint,
-        run_bytes=checkpoint * (config.checkpoint.keep + milestones + _BESIDE_THE_NEWEST),
+        run_bytes=checkpoint * (config.checkpoint.keep + milestones + _BESIDE_THE_NEWEST) + models,
         cache_bytes=min(
             open_cache(config.data).limit, blocks_read * sum(array.nbytes for array in block.values())
         ),
@@ -99,14 +107,19 @@ def time_share(every: Cadence, work_seconds: float, step_seconds: float) -> floa
     return work_seconds / (work_seconds + steps * step_seconds)
 
 
-def obstacles(config: Config, forecast: Forecast) -> list[str]:
-    """What will end the run, unless it changes."""
-    found = []
-    if forecast.state_bytes > forecast.device_bytes:
-        found.append(
-            f"weights, gradients and optimizer state need {phrases.size(forecast.state_bytes)}, and"
-            f" {config.train.device} has {phrases.size(forecast.device_bytes)}: choose a smaller model.name"
+def obstacles(config: Config, engine: Engine, forecast: Forecast, processes: int = 1) -> list[str]:
+    """What will end the run, unless it changes. The engine may stand for one of several `processes`."""
+    found, settings = [], config.train
+    footprint = Footprint.of(engine, settings.optimizer)
+    if processes > 1 and settings.parallel != "ddp" and settings.optimizer == "adamw":
+        footprint = min(footprint, replace(footprint, shards=processes), key=lambda each: each.state_bytes)
+    if footprint.state_bytes > forecast.device_bytes:
+        when = " at the last stage of unfreezing" if config.unfreeze.at is not None else ""
+        need = (
+            f"weights, gradients and optimizer state need {phrases.size(footprint.state_bytes)}{when}, and"
+            f" {settings.device} has {phrases.size(forecast.device_bytes)}"
         )
+        found.append(f"{need}: {'; '.join(footprint.remedies(engine.device))}")
     if (free := disk.free_bytes(Path(config.run))) < forecast.checkpoint_bytes:
         found.append(
             f"a checkpoint needs {phrases.size(forecast.checkpoint_bytes)}, and {config.run} has"

@@ -1,137 +1,195 @@
 """Builds the parts of a run, from a checkpoint or from the base model, and hands them to the loop."""
 
 import gc
-import time
+import hashlib
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from lmstream import disk
 from lmstream.checkpoint.parts import Stateful, restore_parts
-from lmstream.checkpoint.store import CheckpointStore, Retention, read_state
+from lmstream.checkpoint.store import CheckpointStore, Retention, find_damage, read_state
+from lmstream.checkpoint.weights import write_base
+from lmstream.cluster.cluster import Cluster
 from lmstream.cluster.device import Device
 from lmstream.commands import settle
+from lmstream.commands.announcement import Announcement
+from lmstream.commands.assembly import Assembly, blueprint_for
 from lmstream.commands.cache import open_cache
-from lmstream.commands.changes import Orders, write_request
+from lmstream.commands.changes import Orders, left_to_lmstream
 from lmstream.commands.corpora import Corpora, check_tokenizer
 from lmstream.commands.export import write_export
-from lmstream.commands.forecast import obstacles, size_up
 from lmstream.commands.pipeline import Pipeline
-from lmstream.commands.summary import (
-    cautions,
-    describe_length,
-    describe_plan,
-    describe_watching,
-    seconds_left,
-)
 from lmstream.commands.tasks import settle_task
-from lmstream.config import dotted
 from lmstream.config.schema import Config
+from lmstream.errors import InputError
 from lmstream.evaluation.heldout import EvaluationSet
-from lmstream.model.blueprint import Blueprint, load_blueprint, quieten_libraries
+from lmstream.model.blueprint import Blueprint
+from lmstream.model.loading import quieten_libraries
 from lmstream.model.weights import stored_dtype
-from lmstream.run.directory import RunDirectory
+from lmstream.run.directory import NOWHERE, RunDirectory
 from lmstream.run.history import History
-from lmstream.run.journal import Journal
+from lmstream.run.journal import Entry, Journal
 from lmstream.run.monitor import Monitor
-from lmstream.run.report import table
 from lmstream.stream.batches import BatchStream
 from lmstream.tasks.engine import Engine
 from lmstream.tasks.task import Task
-from lmstream.training import loop, recovery
+from lmstream.training import recovery
 from lmstream.training.cadence import Cadences
-from lmstream.training.doctor import DivergedError, Doctor
+from lmstream.training.doctor import Diagnosis, DivergedError, Doctor
 from lmstream.training.examiner import Examiner
 from lmstream.training.learner import Learner
+from lmstream.training.loop import Loop
 from lmstream.training.optimizer import Optimizer
 from lmstream.training.recorder import Recorder
 from lmstream.training.saver import Saver
 from lmstream.training.shrinker import Shrinker
 from lmstream.training.snapshot import Snapshot
-
-_LENGTHS = {"train.epochs", "train.steps", "train.tokens"}
-# A process cannot change these as it goes, so from an older checkpoint they take effect early.
-_SET_AT_THE_START = ("train.device", "train.precision", "train.deterministic")
+from lmstream.training.unfreezer import Unfreezer
+from lmstream.training.writer import Writer
 
 
 @dataclass
 class Job:
+    """Every process builds the same parts. Only the leader writes to the run."""
+
     run: RunDirectory
     journal: Journal
     orders: Orders
     corpora: Corpora
     monitor: Monitor
+    cluster: Cluster
     config: Config = field(init=False)  # its `auto`s are settled as the parts are built
+    store: CheckpointStore = field(init=False)
 
     def train(self) -> None:
         """After a rollback, the parts are built again just as they are after a restart."""
         self.monitor.on_write_error = lambda error: self._make_room() if disk.is_full(error) else None
-        store = CheckpointStore(self.run.checkpoints)
+        self.store = CheckpointStore(self.run.checkpoints)
+        self._check_all_have_the_corpus()
         while True:
             try:
-                return self._train_from_checkpoint(store)
+                task, step = self._train_from_checkpoint()
+                break
             except DivergedError as error:
                 diagnosis = error.diagnosis
             gc.collect()  # frees the diverged model
-            recovery.roll_back(diagnosis, store, self.journal, self.monitor)
+            self.journal.entries = self.cluster.by_leader(partial(self._roll_back, diagnosis))
             self.orders = Orders(self.journal.config)
+        gc.collect()
+        if self.cluster.leads:
+            self._export(task, step)
 
-    def _train_from_checkpoint(self, store: CheckpointStore) -> None:
-        monitor, journal = self.monitor, self.journal
+    def _train_from_checkpoint(self) -> tuple[Task, int]:
+        """Returns the task, and the last step."""
+        monitor = self.monitor
         self.config = self.orders.config
-        automatic = settle.left_to_lmstream(self.config, journal, self.orders.changed)
+        automatic = self._left_to_lmstream()
         device = self._choose_device()
         monitor.signals.check()
         monitor.enter("starting", "verifying checkpoints")
-        checkpoint = recovery.choose_checkpoint(store, journal, monitor)
-        blueprint, task = self._load_blueprint(checkpoint)
+        chosen = self.cluster.by_leader(self._choose_checkpoint)
+        checkpoint = self.run.checkpoints / chosen if chosen else None
+        task = self._settle_task(checkpoint)
+        assembly = Assembly(self.config, task, device, self.cluster, checkpoint)
         with Pipeline.open(self.corpora, task, self.config, monitor.watch, monitor.stand_by) as pipeline:
             if not checkpoint:  # tokenizing goes on while the weights load
                 pipeline.start_on_the_opening()
-            with device.fitting(self.config.model.name), monitor.signals.at_once():
-                engine = Engine.of(
-                    task.load(self.config.model.dropout, new_head=not checkpoint), task, device
-                )
-                optimizer = Optimizer(engine.model, device)
-            evaluation_set = self._evaluation_set(pipeline, blueprint)
+            with monitor.signals.at_once():
+                model = assembly.load_model()
+            evaluation_set = self._evaluation_set(pipeline, task.blueprint)
             batches = pipeline.batches(evaluation_set)
-            learner = Learner(engine, optimizer, journal, self.corpora.number, monitor.watch)
-            parts: dict[str, Stateful] = {"learner": learner, "optimizer": optimizer, "stream": batches}
-            if checkpoint:
-                restore_parts(checkpoint, parts)
+            engine = assembly.engine_for(
+                model, batches, monitor.watch, partial(self._keep_base, task.blueprint)
+            )
+            return task, self._train(engine, batches, evaluation_set, checkpoint, automatic)
+
+    def _train(
+        self,
+        engine: Engine,
+        batches: BatchStream,
+        evaluation_set: EvaluationSet,
+        checkpoint: Path | None,
+        automatic: list[str],
+    ) -> int:
+        journal, monitor, blueprint = self.journal, self.monitor, engine.task.blueprint
+        optimizer = Optimizer(engine, self.config.train.optimizer, self.config.train.epsilon)
+        learner = Learner(engine, optimizer, journal, self.corpora.number, monitor.watch)
+        unfreezer = Unfreezer(engine, optimizer, journal, monitor)
+        parts: dict[str, Stateful] = {"learner": learner, "stream": batches, "unfreezer": unfreezer}
+        restore_parts(checkpoint, parts)
+        announcement = Announcement(self.run, journal, self.orders, monitor, engine, learner, evaluation_set)
+        with engine.device.guarding_memory():
+            self.config, forecast = announcement.settle(self.config, batches, automatic)
+            self._adopt_new_plan(blueprint, learner.done.step)
+            announcement.tell(self.config, forecast, self.corpora.train)
+            # Only now does the optimizer take its memory, so a run that cannot fit has said why.
+            unfreezer.apply(learner.done.step)
+            restore_parts(checkpoint, {"optimizer": optimizer})
             base_dtype = read_state(checkpoint)["base_dtype"] if checkpoint else stored_dtype(blueprint)
-            snapshot = Snapshot(engine, blueprint, base_dtype, parts, journal)
-            with device.guarding_memory():
-                self._settle_and_announce(snapshot, batches, learner, evaluation_set, automatic, store)
-                self._loop(snapshot, batches, learner, evaluation_set, store)
-        monitor.enter("saving", "writing the finished model")
-        if disk.free_bytes(self.run.path) < snapshot.size:
-            self._make_room()
-        write_export(engine.model, blueprint, base_dtype, self.run.model)
-        monitor.update(model_step=learner.done.step)
+            snapshot = Snapshot(engine, self.run.base, base_dtype, parts | {"optimizer": optimizer}, journal)
+            self._loop(snapshot, batches, learner, unfreezer, evaluation_set)
+        return learner.done.step
 
     def _loop(
         self,
         snapshot: Snapshot,
         batches: BatchStream,
         learner: Learner,
+        unfreezer: Unfreezer,
         evaluation_set: EvaluationSet,
-        store: CheckpointStore,
     ) -> None:
-        engine, config, monitor, step = snapshot.engine, self.config, self.monitor, learner.done.step
-        history = History(self.run, step, monitor.scribe)
-        shrinker = Shrinker(learner, engine, self.journal, monitor)
-        doctor = Doctor(learner, engine, batches, monitor.watch)
-        recorder = Recorder(learner, batches, history, monitor)
+        engine, monitor, cluster, step = snapshot.engine, self.monitor, self.cluster, learner.done.step
+        history = History(self.run if cluster.leads else NOWHERE, step, monitor.scribe)
+        writer = Writer(self.store, snapshot, history, self._make_room, monitor.advance)
+        doctor, saving = Doctor(learner, engine, batches, monitor.watch), self.config.checkpoint
+        retention = Retention(saving.keep, saving.milestones)
+        saver = Saver(
+            self.store, retention, saving.background, writer, learner, doctor, history, monitor, cluster
+        )
+        shrinker = Shrinker(learner, engine, self.journal, monitor, saver.wait)
+        recorder = Recorder(learner, engine, batches, history, monitor)
         examiner = Examiner(engine, evaluation_set, self.journal, shrinker, history, monitor)
-        retention = Retention(config.checkpoint.keep, config.checkpoint.milestones)
-        saver = Saver(store, retention, snapshot, learner, doctor, history, monitor, self._make_room)
-        when = Cadences.resumed(config, step, history.last, bool(evaluation_set), time.monotonic)
+        last = cluster.from_leader(history.last)
+        when = Cadences.resumed(self.config, step, last, bool(evaluation_set), cluster.clock)
         monitor.enter("training")
-        loop.train(learner, batches, shrinker, doctor, recorder, examiner, saver, when)
+        Loop(learner, batches, shrinker, unfreezer, doctor, recorder, examiner, saver).train(when, cluster)
+
+    def _export(self, task: Task, step: int) -> None:
+        """From the last checkpoint, which is whole however the model was spread or adapted."""
+        self.monitor.enter("saving", "writing the finished model")
+        checkpoint = self.store.path(step)
+        task = replace(task, blueprint=task.blueprint.saved_in(checkpoint))
+        model = task.load()
+        if disk.free_bytes(self.run.path) < 8 * model.num_parameters():
+            self._make_room()
+        write_export(model, task.blueprint, read_state(checkpoint)["base_dtype"], self.run.model)
+        self.monitor.update(model_step=step)
+
+    def _check_all_have_the_corpus(self) -> None:
+        if self.cluster.size == 1:
+            return
+        listing = [(file.name, file.size) for corpus in self.corpora.train for file in corpus.plan.files]
+        digests = self.cluster.gather(hashlib.sha256(repr(listing).encode()).hexdigest(), "the corpus")
+        if other := next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None):
+            raise InputError(
+                f"process {other} finds other files in data.train than process 0 does",
+                "give every machine the same corpus, at the same path",
+            )
+
+    def _left_to_lmstream(self) -> list[str]:
+        automatic = left_to_lmstream(self.config, self.journal, self.orders.changed)
+        if "train.processes" in automatic or self.config.train.processes == self.cluster.size:
+            return automatic
+        self.monitor.warn(
+            f"the launcher decides: train.processes is {self.cluster.size}, not {self.config.train.processes}"
+        )
+        return [*automatic, "train.processes"]
 
     def _choose_device(self) -> Device:
-        config = settle.reopen_for_hardware(self.config, self.journal, self.orders.changed)
-        device = Device.choose(config.train.device, config.train.precision)
+        config = settle.reopen_for_hardware(self.config, self.journal, self.orders.changed, self.cluster)
+        device = Device.choose(config.train.device, config.train.precision, self.cluster)
         if device.is_cpu and self.config.train.device not in ("cpu", "auto"):
             lost = f"the run trained on {self.config.train.device}, which is not here: it goes on on the CPU"
             self.monitor.stand_by("device", lost, alert="lost GPU")
@@ -139,17 +197,28 @@ class Job:
         self.config = settle.settle_for_device(config, device)
         return device
 
-    def _load_blueprint(self, checkpoint: Path | None) -> tuple[Blueprint, Task]:
-        name = str(checkpoint or self.config.model.name)
+    def _choose_checkpoint(self) -> str | None:
+        checkpoint = recovery.choose_checkpoint(self.store, self.journal, self.monitor)
+        if checkpoint and self.config.lora.rank and (damage := find_damage(self.run.base)):
+            raise InputError(
+                f"the base model in {self.run.base} is damaged: {damage}", "restore it from a copy"
+            )
+        return checkpoint.name if checkpoint else None
+
+    def _roll_back(self, diagnosis: Diagnosis) -> list[Entry]:
+        recovery.roll_back(diagnosis, self.store, self.journal, self.monitor)
+        return self.journal.entries
+
+    def _settle_task(self, checkpoint: Path | None) -> Task:
         self.monitor.enter("starting", "loading the model")
-        self.monitor.say(f"loading {name}")
+        self.monitor.say(f"loading {checkpoint or self.config.model.name}")
         quieten_libraries(download_bars=self.monitor.console.is_terminal)
         with self.monitor.signals.at_once():
-            blueprint = load_blueprint(name)
+            blueprint = blueprint_for(self.config, checkpoint)
         if self.journal.begun:
             check_tokenizer(self.run, blueprint.tokenizer.fingerprint)
         self.config, task = settle_task(self.config, blueprint, self.corpora.train, self.monitor.watch)
-        return blueprint, task
+        return task
 
     def _evaluation_set(self, pipeline: Pipeline, blueprint: Blueprint) -> EvaluationSet:
         if self.journal.begun:
@@ -157,63 +226,27 @@ class Job:
                 pipeline.read_openings()
             return EvaluationSet.read(self.run.evaluation_set)
         drawn = pipeline.first_evaluation_set()
-        drawn.write(self.run.evaluation_set)
+        if self.cluster.leads:
+            drawn.write(self.run.evaluation_set)
         self._store_plan(blueprint)
         return drawn
 
-    def _store_plan(self, blueprint: Blueprint) -> None:
-        self.corpora.store(self.run, blueprint.tokenizer.fingerprint)
-        self.corpora = replace(self.corpora, is_stored=True)
-
-    def _settle_and_announce(
-        self,
-        snapshot: Snapshot,
-        batches: BatchStream,
-        learner: Learner,
-        evaluation_set: EvaluationSet,
-        automatic: list[str],
-        store: CheckpointStore,
-    ) -> None:
-        engine, monitor, corpus = snapshot.engine, self.monitor, self.corpora.train
-        speed = monitor.status.tokens_per_second if engine.device.hardware == self.journal.hardware else None
-        engine.checkpoint_activations(self.config.train.activation_checkpointing)
-        config, forecast = size_up(
-            self.config,
-            engine,
-            snapshot.blueprint,
-            batches,
-            learner.upcoming,
-            len(evaluation_set),
-            speed,
-            monitor.watch,
-        )
-        self._record(config, learner.done.step, automatic, engine.device)
+    def _adopt_new_plan(self, blueprint: Blueprint, step: int) -> None:
         if not self.corpora.is_stored:
             # The journal first: a start that finds it ahead of plan.json plans anew by itself.
-            self.journal.add("plan", learner.done.step, number=self.corpora.number)
-            self._store_plan(snapshot.blueprint)
-            monitor.say(f"after step {learner.done.step:,}, a fresh pass begins over the corpus as it is now")
-        monitor.update(eta_seconds=seconds_left(forecast, learner.progress))
-        monitor.update(save_seconds=monitor.status.save_seconds or forecast.save_seconds)
-        plan = describe_plan(config, engine, corpus, len(evaluation_set), forecast, learner.progress)
-        monitor.say(table(*plan, *describe_watching(self.run)))
-        found = cautions(config, engine.device, corpus, evaluation_set, forecast, len(store.steps()))
-        if learner.progress == 1 and (self.orders.replan or _LENGTHS & set(self.orders.changed)):
-            found.append(f"the run has reached its length already: {describe_length(config.train)}")
-        for number, warning in enumerate([*obstacles(config, forecast), *found]):
-            monitor.stand_by(f"caution {number}", warning)
+            self.journal.add("plan", step, number=self.corpora.number)
+            self._store_plan(blueprint)
+            self.monitor.say(f"after step {step:,}, a fresh pass begins over the corpus as it is now")
 
-    def _record(self, config: Config, step: int, automatic: list[str], device: Device) -> None:
-        before = self.journal.config_after(step) if self.journal.begun else config
-        self.journal.record(
-            step, config, [*self.orders.named, *_SET_AT_THE_START], automatic, device.hardware
-        )
-        if self.orders.given:  # only now: until the journal has them, its differences must count again
-            write_request(self.run, self.orders.given)
-        self.config, old = config, dotted.settings_of(before)
-        for key, value in dotted.differences(before, self.journal.config_after(step)).items():
-            change = f"from {dotted.shown(old[key])} to {dotted.shown(value)}"
-            self.monitor.say(f"after step {step:,}, {key} changes {change}")
+    def _store_plan(self, blueprint: Blueprint) -> None:
+        if self.cluster.leads:
+            self.corpora.store(self.run, blueprint.tokenizer.fingerprint)
+        self.corpora = replace(self.corpora, is_stored=True)
+
+    def _keep_base(self, blueprint: Blueprint, model: Any) -> None:
+        if self.cluster.leads:
+            self.monitor.enter("starting", "storing the base model")
+            write_base(model, blueprint, self.run.base)
 
     def _make_room(self) -> None:
         cache = open_cache(self.config.data)

@@ -9,7 +9,8 @@ from lmstream.commands.source import begun_journal
 from lmstream.commands.tasks import make_task
 from lmstream.errors import InputError
 from lmstream.evaluation.heldout import EvaluationSet
-from lmstream.model.blueprint import load_blueprint, quieten_libraries
+from lmstream.model.blueprint import load_blueprint
+from lmstream.model.loading import quieten_libraries
 from lmstream.run.console import Console
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
@@ -26,7 +27,8 @@ def peek(run: RunDirectory, step: int, console: Console) -> dict[str, Any]:
     config, steps = journal.config, store.steps()
     corpora = Corpora.reopen(run, config.data, config.data, console.watch)
     quieten_libraries(download_bars=console.is_terminal)
-    blueprint = load_blueprint(str(store.path(steps[-1])) if steps else config.model.name)
+    model = (str(store.path(steps[-1])),) if steps else (config.model.name, config.model.tokenizer)
+    blueprint = load_blueprint(*model)
     check_tokenizer(run, blueprint.tokenizer.fingerprint)
     with Pipeline.open(corpora, make_task(config, blueprint), config, console.watch) as pipeline:
         batches = pipeline.batches(EvaluationSet.read(run.evaluation_set))

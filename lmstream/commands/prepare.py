@@ -14,7 +14,8 @@ from lmstream.commands.tasks import make_task
 from lmstream.config.schema import Config
 from lmstream.corpus.files import describe_left_out
 from lmstream.errors import InputError, LmstreamError
-from lmstream.model.blueprint import load_blueprint, quieten_libraries
+from lmstream.model.blueprint import load_blueprint
+from lmstream.model.loading import quieten_libraries
 from lmstream.run.console import Console
 from lmstream.run.report import table
 from lmstream.stream import advice
@@ -42,7 +43,7 @@ def prepare(
             f"{to} lies within data.train, which would then hold its text twice", "name a folder outside it"
         )
     quieten_libraries(download_bars=console.is_terminal)
-    task, total = make_task(config, load_blueprint(config.model.name)), Counts()
+    task, total = make_task(config, load_blueprint(config.model.name, config.model.tokenizer)), Counts()
     paths: list[Path] = []
     started = time.monotonic()
     for corpus in corpora:

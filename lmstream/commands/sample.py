@@ -7,7 +7,8 @@ from lmstream.commands.source import ModelSource, begun_journal
 from lmstream.commands.tasks import make_task
 from lmstream.config import dotted
 from lmstream.evaluation.samples import write_samples
-from lmstream.model.blueprint import load_blueprint, quieten_libraries
+from lmstream.model.blueprint import load_blueprint
+from lmstream.model.loading import quieten_libraries
 from lmstream.run.console import Console
 from lmstream.tasks.engine import Engine
 

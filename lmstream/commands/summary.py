@@ -6,15 +6,26 @@ import socket
 from collections.abc import Sequence
 
 from lmstream import phrases
-from lmstream.cluster.device import Device
 from lmstream.commands.corpora import Corpus, describe_corpora
 from lmstream.commands.forecast import Forecast, worries
 from lmstream.config.schema import Config, TrainSettings, settled
 from lmstream.evaluation.heldout import EvaluationSet
+from lmstream.model.lora import describe_adapters
 from lmstream.run.directory import RunDirectory
 from lmstream.tasks.engine import Engine
+from lmstream.training.footprint import Footprint
 
 Rows = list[tuple[str, str | None]]
+
+_SPREADS = {
+    "ddp": "ddp: each process has the whole model",
+    "fsdp": "fsdp: each process has a part of the model",
+}
+_STARTS = {
+    "transfer": "each starts from the model's own tokens that spell it",
+    "reuse": "each takes the embedding that its id had",
+    "random": "their embeddings start at random",
+}
 
 
 def seconds_left(forecast: Forecast, progress: float) -> float | None:
@@ -34,12 +45,17 @@ def describe_plan(
     evaluation = (
         f"{phrases.count(evaluation_blocks, 'block')} {'of data.eval' if config.data.eval else 'held out'}"
     )
+    in_each = " in each process" if device.processes > 1 else ""
     memory = forecast.memory_bytes and f"about {phrases.size(forecast.memory_bytes)} a step"
     return [
         ("model", f"{config.model.name}, {engine.parameters:,} parameters"),
+        ("vocabulary", _describe_vocabulary(config, engine)),
+        ("trained", _describe_trained(config, engine)),
+        ("new head", _describe_new_head(engine)),
         ("corpus", describe_corpora(corpora)),
-        ("precision", f"{device.precision} on {device.where} ({device.hardware})"),
-        ("batch", f"{batch}, {min(settled(settings.micro_batch), settings.batch_size)} at a time"),
+        ("precision", f"{device.precision} on {device.name} ({device.hardware})"),
+        ("parallel", _SPREADS[engine.parallel.name] if device.processes > 1 else None),
+        ("batch", f"{batch}, {min(settled(settings.micro_batch), settings.batch_size)} at a time{in_each}"),
         ("memory", memory or None),
         (
             "disk",
@@ -71,17 +87,27 @@ def describe_length(settings: TrainSettings) -> str:
 
 def cautions(
     config: Config,
-    device: Device,
+    engine: Engine,
     corpora: Sequence[Corpus],
     evaluation_set: EvaluationSet,
     forecast: Forecast,
     stored_checkpoints: int,
 ) -> list[str]:
+    device, blueprint = engine.device, engine.task.blueprint
     found = [
         *(each for corpus in corpora for each in corpus.warnings()),
         *evaluation_set.warnings,
         *worries(config, forecast, stored_checkpoints),
     ]
+    if engine.head.fallback:
+        found.append(
+            f"{engine.head.fallback}, so its own loss is used, which is slower and takes more memory"
+        )
+    if blueprint.borrowed_tokenizer and not blueprint.from_scratch:
+        found.append(f"{config.model.name} has no tokenizer files, so model.tokenizer is taken to be its own")
+    # An encoder's tokenizer may flatten the layout; a model that writes text would learn to write without it.
+    if engine.model.can_generate() and (lost := blueprint.tokenizer.round_trip_loss()):
+        found.append(f"the tokenizer drops {lost}, so the model cannot learn them: see model.tokenizer")
     if not evaluation_set and config.eval.blocks:
         found.append("the corpus is too small to hold a block out, so nothing is evaluated: set data.eval")
     if settled(config.train.warmup_steps) > forecast.steps:
@@ -93,6 +119,28 @@ def cautions(
             f"{device.precision} can be many times slower than fp32 on this CPU: see train.precision"
         )
     return found
+
+
+def _describe_vocabulary(config: Config, engine: Engine) -> str | None:
+    blueprint = engine.task.blueprint
+    start = f"; {_STARTS[blueprint.former.embeddings]}" if blueprint.former else ""
+    return (
+        config.model.tokenizer and f"{blueprint.tokenizer.size:,} tokens, of {config.model.tokenizer}{start}"
+    )
+
+
+def _describe_trained(config: Config, engine: Engine) -> str | None:
+    trained = f"{Footprint.of(engine, config.train.optimizer).trained:,} parameters"
+    if config.lora.rank:
+        return f"{describe_adapters(engine.model)}: {trained}"
+    if config.unfreeze.at is not None:
+        return f"embeddings and head first, then layers from both ends, up to {trained}"
+    return "all parameters, from fresh weights" if engine.task.blueprint.from_scratch else None
+
+
+def _describe_new_head(engine: Engine) -> str | None:
+    modules = list(dict.fromkeys(name.rpartition(".")[0] for name in engine.model.new_weights))
+    return f"a new head is being trained: {', '.join(phrases.first_few(modules))}" if modules else None
 
 
 def _about(seconds: float | None) -> str:

@@ -1,26 +1,40 @@
 """`train` and `resume`: take the run, and decide what is asked of it."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import asdict
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from lmstream import atomic
+from lmstream import atomic, phrases
 from lmstream.checkpoint.store import CheckpointStore
+from lmstream.cluster.cluster import Cluster
+from lmstream.cluster.membership import find_membership
+from lmstream.cluster.team import Team
 from lmstream.commands.attendance import attended
-from lmstream.commands.changes import Orders, check_length, read_request, requested_changes, write_request
+from lmstream.commands.changes import (
+    Orders,
+    Request,
+    read_request,
+    requested_changes,
+    write_request,
+)
 from lmstream.commands.corpora import Corpora
+from lmstream.commands.launch import Launch, processes_wanted
 from lmstream.config import dotted
+from lmstream.config.combinations import check_combinations
 from lmstream.config.load import Overrides, parse_overrides, to_yaml
 from lmstream.config.schema import Config
 from lmstream.corpus.files import NoCorpusError
-from lmstream.errors import InputError
+from lmstream.errors import InputError, LmstreamError, LostProcessError
 from lmstream.formats import RUN_FORMAT, read_document
 from lmstream.run.console import open_console
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.lock import hold
+from lmstream.run.monitor import Monitor
 from lmstream.run.signals import Signals
 from lmstream.run.status import Status, read_stored_status
 from lmstream.run.systemd import tell_systemd
@@ -29,7 +43,7 @@ from lmstream.watch import Watch
 
 def train(config: Config, *, signals: Signals | None = None) -> dict[str, Any]:
     """Starts the run, or resumes it if it exists. Returns its status once it has finished or stopped."""
-    return _take(RunDirectory.at(config.run), config, {}, False, signals or Signals())
+    return take(Request(RunDirectory.at(config.run), config), signals or Signals())
 
 
 def resume(
@@ -40,48 +54,124 @@ def resume(
     signals: Signals | None = None,
 ) -> dict[str, Any]:
     """Resumes a run with its stored settings. Returns its status once it has finished or stopped."""
-    return _take(RunDirectory.find(run), None, parse_overrides(overrides), replan, signals or Signals())
+    return take(
+        Request(RunDirectory.find(run), None, parse_overrides(overrides), replan), signals or Signals()
+    )
 
 
-def _take(
-    run: RunDirectory, given: Config | None, overrides: Mapping[str, Any], replan: bool, signals: Signals
+def _print(error: LmstreamError) -> None:
+    phrases.write(sys.stderr, f"error: {phrases.printable(str(error))}\n")
+
+
+def take(
+    request: Request, signals: Signals, tell: Callable[[LmstreamError], None] = _print
 ) -> dict[str, Any]:
-    existed, was_run = run.path.exists(), run.request.exists()
-    run.check_is_ours()
-    with signals.caught(), hold(run):
-        journal = Journal(run)
+    """`tell` hears of a lost process that cannot be raised, because this one is stuck waiting for it."""
+
+    def leave(error: LostProcessError) -> None:
         try:
-            return asdict(_obey(run, journal, given, overrides, replan, signals))
-        except InputError:
-            # A mistake in the first command leaves nothing behind to get in the way of the corrected one.
-            if not was_run and not journal.begun:
-                _unmake(run, existed)
-            raise
+            tell(error)
+        finally:
+            os._exit(error.exit_code)
+
+    membership = find_membership()
+    cluster = Team(membership, signals, leave) if membership and membership.size > 1 else Cluster()
+    taking = _Taking(request.run, cluster, signals, may_launch=not membership)
+    try:
+        with signals.caught(), cluster.to_the_end():
+            status = taking.lead(request) if cluster.leads else None
+            if not cluster.leads:
+                taking.follow()
+    except LmstreamError as error:
+        error.told_elsewhere = not (cluster.leads or isinstance(error, LostProcessError))
+        raise
+    return asdict(status or read_stored_status(request.run))
 
 
-def _obey(
-    run: RunDirectory,
-    journal: Journal,
-    given: Config | None,
-    overrides: Mapping[str, Any],
-    replan: bool,
-    signals: Signals,
-) -> Status:
-    status = read_stored_status(run)
+@dataclass(frozen=True)
+class _Taking:
+    run: RunDirectory
+    cluster: Cluster
+    signals: Signals
+    may_launch: bool
+
+    def lead(self, request: Request) -> Status | None:
+        """Returns the status, if this process has it."""
+        run = self.run
+        existed, was_run = run.path.exists(), run.request.exists()
+        run.check_is_ours()
+        with ExitStack() as holding, ExitStack() as launching:
+            holding.enter_context(hold(run))
+            journal, status = Journal(run), read_stored_status(run)
+            try:
+                if not (orders := _orders_for(request, journal, status)):
+                    self.cluster.from_leader(None)
+                    return status
+                processes = processes_wanted(orders, journal) if self.may_launch else 1
+                if processes == 1:
+                    changing = orders.changed or orders.replan
+                    with _pending(run, journal, orders.config) if changing else nullcontext():
+                        return self._carry_out(journal, orders, status)
+                open_console().say(f"starting {processes} processes for {run.path}")
+                launch = launching.enter_context(Launch.prepared(request, processes))
+                holding.close()  # the first of them takes the run
+                launch.run(self.signals)
+                return None
+            except InputError:
+                # A mistake in the first command leaves nothing behind to get in the way of the corrected one.
+                if not was_run and not Journal(run).begun:
+                    _unmake(run, existed)
+                raise
+
+    def follow(self) -> None:
+        """As the leader does, with its orders, and writing nothing."""
+        os.environ.pop("NOTIFY_SOCKET", None)
+        briefing: Any = self.cluster.from_leader(None)
+        if not briefing:
+            return
+        orders, journal = Orders.from_json(briefing["orders"]), Journal(self.run, briefing["journal"])
+        status = Status(str(self.run.path))
+        with attended(None, orders.config, status, self.signals, self.cluster) as monitor:
+            if not self.run.request.exists():
+                raise InputError(
+                    f"{self.run.path} is not on this machine", "set `run` to a folder that all machines share"
+                )
+            self._train(journal, orders, monitor)
+
+    def _carry_out(self, journal: Journal, orders: Orders, status: Status) -> Status:
+        with attended(self.run, orders.config, status, self.signals, self.cluster) as monitor:
+            monitor.say(f"{'resuming' if journal.begun else 'starting'} {self.run.path}")
+            if self.cluster.size > 1:
+                monitor.enter("starting", "waiting for the other processes")
+                self.cluster.from_leader({"orders": orders.to_json(), "journal": journal.entries})
+            self._train(journal, orders, monitor)
+        return status
+
+    def _train(self, journal: Journal, orders: Orders, monitor: Monitor) -> None:
+        monitor.enter("starting", "listing the corpus")
+        corpora = _corpora_for(self.run, journal, orders, monitor.watch)
+        monitor.enter("starting", "loading torch")
+        from lmstream.commands.job import Job  # takes seconds, so the run has spoken first
+
+        Job(self.run, journal, orders, corpora, monitor, self.cluster).train()
+
+
+def _orders_for(request: Request, journal: Journal, status: Status) -> Orders | None:
+    """None if the run is finished, and nothing more is asked of it."""
+    run, given = request.run, request.given
     atomic.clear_leftovers(run.path)
     atomic.clear_leftovers(run.checkpoints)
     if not journal.begun:
-        write_request(run, config := dotted.changed(given or read_request(run), overrides))
-        return _carry_out(run, journal, Orders(config), status, signals)
-    request = read_request(run)  # refuses a run of a later format
-    asked = dotted.differences(request, given) if given else overrides
+        write_request(run, config := dotted.changed(given or read_request(run), request.overrides))
+        check_combinations(config)
+        return Orders(config)
+    earlier = read_request(run)  # refuses a run of a later format
+    asked = dotted.differences(earlier, given) if given else request.overrides
     changes = requested_changes(run, journal, asked)
-    orders = Orders(dotted.changed(journal.config, changes), changes, asked, given, replan)
-    if changes or replan:
-        with _pending(run, journal, orders.config):
-            return _carry_out(run, journal, orders, status, signals)
-    if not _is_finished(run, status):
-        return _carry_out(run, journal, orders, status, signals)
+    orders = Orders(dotted.changed(journal.config, changes), changes, asked, given, request.replan)
+    if changes or request.replan or not _is_finished(run, status):
+        check_combinations(orders.config)
+        return orders
     # Other files in the same place are another corpus, and must not pass for finished.
     with suppress(NoCorpusError):
         Corpora.reopen(run, orders.config.data, orders.config.data, sampling=True)
@@ -89,21 +179,7 @@ def _obey(
     open_console().say(
         f"{run.path} is already finished, at step {status.step:,}; its model is in {run.model}"
     )
-    return status
-
-
-def _carry_out(
-    run: RunDirectory, journal: Journal, orders: Orders, status: Status, signals: Signals
-) -> Status:
-    check_length(orders.config)
-    with attended(run, orders.config, status, signals) as monitor:
-        monitor.say(f"{'resuming' if journal.begun else 'starting'} {run.path}")
-        corpora = _corpora_for(run, journal, orders, monitor.watch)
-        monitor.enter("starting", "loading torch")
-        from lmstream.commands.job import Job  # takes seconds, so the run has spoken first
-
-        Job(run, journal, orders, corpora, monitor).train()
-    return status
+    return None
 
 
 def _corpora_for(run: RunDirectory, journal: Journal, orders: Orders, watch: Watch) -> Corpora:
@@ -142,7 +218,7 @@ def _is_finished(run: RunDirectory, status: Status) -> bool:
 
 def _unmake(run: RunDirectory, keep_folder: bool) -> None:
     for path in [*run.contents(), run.lock]:
-        path.unlink()
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
     if not keep_folder:
         with suppress(OSError):
             run.path.rmdir()

@@ -1,33 +1,31 @@
 """All of a model but its weights: its configuration, its tokenizer and their files."""
 
+import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import huggingface_hub
 import transformers
 
-from lmstream import phrases
-from lmstream.errors import InputError, LmstreamError
-from lmstream.run.directory import is_run
+from lmstream.errors import InputError
+from lmstream.model.loading import loading
+from lmstream.model.vocabulary import (
+    COUNTING_FROM_THE_PAD_ID,
+    GENERATION,
+    Former,
+    completed_like,
+    generation_settings_for,
+    settings_for,
+    with_settings,
+)
+from lmstream.run.directory import RunDirectory, is_run
+from lmstream.vocab.load import LoadedTokenizer, NoTokenizerError, load_tokenizer
 from lmstream.vocab.tokenizer import Tokenizer
 
-_COMPANION_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-    "generation_config.json",
-)
+ADAPTER_SETTINGS = "adapter_config.json"
+
 _POSITION_LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
-# Their first position is one past the pad id, so 514 in the config means 512.
-_COUNTING_FROM_THE_PAD_ID = ("roberta", "xlm-roberta", "camembert", "data2vec-text", "xmod")
 _USUAL_BLOCK_SIZE = 1024
 
 
@@ -37,13 +35,17 @@ class Blueprint:
     config: Any
     tokenizer: Tokenizer
     companions: dict[str, bytes]  # the files that training leaves as they were
+    former: Former | None = None  # the vocabulary that the stored weights have, if it is another
+    adapter: str | None = None  # a folder of LoRA weights, which go on top of those of `name`
+    from_scratch: bool = False
+    borrowed_tokenizer: bool = False  # the model has none, so nothing shows whether this one is its own
 
     @property
     def positions(self) -> int | None:
         """The longest input that the model takes, if it has a limit."""
         limits = (getattr(self.config.get_text_config(), name, None) for name in _POSITION_LIMITS)
         limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
-        if limit and self.config.model_type.startswith(_COUNTING_FROM_THE_PAD_ID):
+        if limit and self.config.model_type.startswith(COUNTING_FROM_THE_PAD_ID):
             return int(limit - self.config.pad_token_id - 1)
         return limit
 
@@ -57,8 +59,53 @@ class Blueprint:
             )
         return wanted
 
+    def saved_in(self, checkpoint: Path) -> Self:
+        """This model as training has left it there."""
+        name, adapter = _base_and_adapter(str(checkpoint))
+        config = transformers.AutoConfig.from_pretrained(name)
+        return replace(self, name=name, config=config, adapter=adapter, former=None, from_scratch=False)
 
-def load_blueprint(name: str) -> Blueprint:
+
+def load_blueprint(
+    name: str, tokenizer: str | None = None, embeddings: str = "transfer", from_scratch: bool = False
+) -> Blueprint:
+    """With another `tokenizer`, `embeddings` says how its tokens start."""
+    name, adapter = _base_and_adapter(name)
+    config, given = _load_config(name), load_tokenizer(tokenizer) if tokenizer else None
+    try:
+        own = load_tokenizer(name)
+    except NoTokenizerError:
+        if not given:
+            raise
+        own = None
+    companions, former = _generation_file(name), None
+    differs = own and given and not given.pretrained.get_vocab().items() <= own.pretrained.get_vocab().items()
+    if given and (differs or from_scratch):
+        given = completed_like(given, own)
+        settings = settings_for(config, given.pretrained)
+        if own and not from_scratch:
+            stored = {key: getattr(config.get_text_config(), key, None) for key in settings}
+            former = Former(_wrapped(own, name, config), stored, embeddings)
+        config, companions = with_settings(config, settings), generation_settings_for(companions, settings)
+    chosen = given or own
+    assert chosen
+    companions |= chosen.files_beside(config.model_type) if given else chosen.originals or chosen.files
+    wrapped = _wrapped(chosen, tokenizer or name, config)
+    return Blueprint(name, config, wrapped, companions, former, adapter, from_scratch, not own)
+
+
+def _base_and_adapter(name: str) -> tuple[str, str | None]:
+    folder = Path(name)
+    if not (folder / ADAPTER_SETTINGS).is_file() or (folder / "config.json").exists():
+        return name, None
+    # The run's own comes first: the path in the file is stale once the run has been moved.
+    if is_run(run := folder.parent.parent) and (base := RunDirectory.at(run).base).is_dir():
+        return str(base), name
+    with loading(f"the adapter {name}", f"restore its {ADAPTER_SETTINGS}"):
+        return str(json.loads((folder / ADAPTER_SETTINGS).read_bytes())["base_model_name_or_path"]), name
+
+
+def _load_config(name: str) -> Any:
     remedy = "set model.name to a folder with a config.json, or to a hub name such as openai-community/gpt2"
     if os.path.isabs(name) and not os.path.isfile(os.path.join(name, "config.json")):
         cause = "has no config.json" if os.path.isdir(name) else "is not a folder"
@@ -68,65 +115,24 @@ def load_blueprint(name: str) -> Blueprint:
     with loading(
         f"the model {name}", remedy, "a hub name needs the network, and a gated model `hf auth login`"
     ):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    with loading(f"the tokenizer of {name}", "put the tokenizer's files beside the model's config.json"):
-        pretrained = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        # With no tokenizer files, transformers makes an empty tokenizer and says nothing.
-        if len(pretrained) <= len(pretrained.all_special_ids) + 1:
-            raise ValueError("it has no vocabulary")
-        tokenizer = Tokenizer(pretrained, _end_id(pretrained, config))
-    patterns = [*_COMPANION_FILES, *pretrained.vocab_files_names.values()]
-    folder = Path(transformers.utils.cached_file(name, "config.json", local_files_only=True)).parent
-    if not os.path.isdir(name):
-        # Comes with the weights otherwise, which is too late to be copied.
-        transformers.utils.cached_file(
-            name,
-            "generation_config.json",
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
-    paths = {path for pattern in patterns for path in folder.glob(pattern)}
-    return Blueprint(
-        name, config, tokenizer, {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def _generation_file(name: str) -> dict[str, bytes]:
+    path = transformers.utils.cached_file(
+        name,
+        GENERATION,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
     )
+    return {GENERATION: Path(path).read_bytes()} if path else {}
 
 
-def quieten_libraries(download_bars: bool) -> None:
-    """Their warnings are either checked for here or noise, and their bars would spoil a log."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    huggingface_hub.logging.set_verbosity_error()
-    if download_bars:
-        huggingface_hub.utils.enable_progress_bars()  # type: ignore[attr-defined]
-
-
-@contextmanager
-def loading(what: str, *remedies: str, name_is_good: bool = False) -> Iterator[None]:
-    """The loaders raise errors of every type for a wrong name or a damaged file."""
-    try:
-        yield
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:
-        if name_is_good and _is_network_trouble(error):
-            raise LmstreamError(
-                f"cannot download {what}: {phrases.first_line(error)}", "check the network"
-            ) from error
-        raise InputError(f"cannot load {what}: {phrases.first_line(error)}", *remedies) from error
-
-
-def _is_network_trouble(error: BaseException | None) -> bool:
-    if error is None:
-        return False
-    transport = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)  # of whichever httpx
-    return (
-        transport or isinstance(error, ConnectionError | TimeoutError) or _is_network_trouble(error.__cause__)
-    )
-
-
-def _end_id(pretrained: Any, config: Any) -> int:
-    configured = getattr(config.get_text_config(), "eos_token_id", None)
+def _wrapped(loaded: LoadedTokenizer, name: str, config: Any) -> Tokenizer:
+    pretrained, configured = loaded.pretrained, getattr(config.get_text_config(), "eos_token_id", None)
     for candidate in (pretrained.eos_token_id, pretrained.sep_token_id, configured):
         if isinstance(candidate, int) and candidate < len(pretrained):
-            return candidate
-    raise ValueError("it has no end-of-text token; name one as eos_token in tokenizer_config.json")
+            return Tokenizer(pretrained, candidate)
+    raise InputError(
+        f"the tokenizer of {name} has no end-of-text token", "name one as eos_token in tokenizer_config.json"
+    )

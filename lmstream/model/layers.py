@@ -13,6 +13,10 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
     return [layer for layer in max(stacks, key=_weights, default=[]) if _weights(layer)]
 
 
+def weights_by_layer(model: nn.Module) -> list[list[nn.Parameter]]:
+    return [list(layer.parameters()) for layer in layers_of(model)]
+
+
 class LayerClock:
     def __init__(self, model: nn.Module) -> None:
         layers = layers_of(model) or [model]

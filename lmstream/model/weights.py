@@ -9,7 +9,12 @@ import transformers
 
 from lmstream import phrases
 from lmstream.errors import InputError
-from lmstream.model.blueprint import Blueprint, loading
+from lmstream.model.blueprint import Blueprint
+from lmstream.model.loading import loading
+from lmstream.model.lora import merged
+from lmstream.model.transfer import with_vocabulary
+from lmstream.model.vocabulary import GENERATION, with_settings
+from lmstream.vocab.files import write_files
 
 _DROPOUT_SETTING = re.compile(r"dropout|pdrop|layerdrop")
 _PART_SIZE = "2GB"
@@ -21,41 +26,50 @@ def load_model(blueprint: Blueprint, auto_class: Any, config: Any, new_head: boo
 
     With `new_head`, weights outside the body may be missing; `model.new_weights` names those made afresh.
     """
-    with loading(f"the weights of {blueprint.name}", _WHOLE_MODEL, name_is_good=True):
+    new_weights: list[str] = []
+    if blueprint.from_scratch:
+        with loading(f"the architecture of {blueprint.name}", _WHOLE_MODEL):
+            model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False).eval()
+    else:
+        former = blueprint.former
+        stored = with_settings(config, former.settings) if former else config
+        model, new_weights = _load_stored(blueprint.name, auto_class, stored, new_head)
+        model = merged(model, blueprint.adapter) if blueprint.adapter else model
+        model = with_vocabulary(model, config, former, blueprint.tokenizer) if former else model
+    embeddings = model.get_input_embeddings().weight.shape[0]
+    if blueprint.tokenizer.size > embeddings:
+        raise InputError(
+            f"the tokenizer of {blueprint.name} has {blueprint.tokenizer.size:,} ids,"
+            f" but the model has only {embeddings:,} embeddings",
+            "put the tokenizer that it was trained with beside it, and name this one as model.tokenizer",
+        )
+    for parameter in model.parameters():
+        # Off the mapped file: rotation deletes it, and its alignment would change the last bits of sums.
+        parameter.data = parameter.data.clone()
+    # The model's own generation settings are copied as a file; transformers refuses to save some of them.
+    model.generation_config, model.new_weights = transformers.GenerationConfig(), new_weights
+    return model
+
+
+def _load_stored(name: str, auto_class: Any, config: Any, new_head: bool) -> tuple[Any, list[str]]:
+    with loading(f"the weights of {name}", _WHOLE_MODEL, name_is_good=True):
         model, report = auto_class.from_pretrained(
-            blueprint.name,
+            name,
             config=config,
             dtype=torch.float32,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             trust_remote_code=False,
         )
-    model.new_weights = sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])])
+    new = sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
     body = f"{model.base_model_prefix}."
-    missing = [
-        name
-        for name in model.new_weights
-        if not new_head or (name.startswith(body) and ".pooler." not in name)
-    ]
-    if missing:
+    if missing := [key for key in new if not new_head or (key.startswith(body) and ".pooler." not in key)]:
         raise InputError(
-            f"{blueprint.name} lacks weights that a {type(model).__name__} needs",
+            f"{name} lacks weights that a {type(model).__name__} needs",
             ", ".join(phrases.first_few(missing)),
             _WHOLE_MODEL,
         )
-    embeddings = model.get_input_embeddings().weight.shape[0]
-    if blueprint.tokenizer.size > embeddings:
-        raise InputError(
-            f"the tokenizer of {blueprint.name} has {blueprint.tokenizer.size:,} ids,"
-            f" but the model has only {embeddings:,} embeddings",
-            "call resize_token_embeddings on the model and save it, or use the tokenizer it was trained with",
-        )
-    for parameter in model.parameters():
-        # Off the mapped file: rotation deletes it, and its alignment would change the last bits of sums.
-        parameter.data = parameter.data.clone()
-    # The model's own generation settings are copied as a file; transformers refuses to save some of them.
-    model.generation_config = transformers.GenerationConfig()
-    return model
+    return model, new
 
 
 def stored_dtype(blueprint: Blueprint) -> str:
@@ -64,10 +78,8 @@ def stored_dtype(blueprint: Blueprint) -> str:
 
 def write_model(model: Any, blueprint: Blueprint, folder: Path) -> None:
     model.save_pretrained(folder, max_shard_size=_PART_SIZE)
-    (folder / "generation_config.json").unlink(missing_ok=True)
-    for name, content in blueprint.companions.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(content)
+    (folder / GENERATION).unlink(missing_ok=True)
+    write_files(blueprint.companions, folder)
 
 
 def set_dropout(config: Any, rate: float) -> None:

@@ -15,7 +15,7 @@ from lmstream.run.records import Record
 from lmstream.run.scribe import Scribe
 
 _SCALARS = {
-    "train": ("loss", "lr", "epoch", "tokens_per_second", "grad_norm", "loss_scale", "skipped_steps"),
+    "train": ("loss", "lr", "epoch", "tokens_per_second", "grad_norm", "loss_scale", "skipped_steps", "mfu"),
     "eval": ("loss", "loss_low", "loss_high", "perplexity", "bits_per_byte", "change"),
 }
 
@@ -56,6 +56,7 @@ def _scalars(record: Record) -> list[tuple[str, float | None]]:
     kind = record["kind"]
     return [
         *((f"{kind}/{name}", record.get(name)) for name in _SCALARS[kind]),
+        *((f"time/{kind}", share) for kind, share in record.get("time_shares", {}).items()),
         *((f"epochs/{source}", epoch) for source, epoch in record.get("epochs", {}).items()),
         *(
             (f"eval-{label}/{name}", each.get(name))

@@ -85,6 +85,14 @@ class Console:
         _Forgiving(stream).write(stamped(text))
 
 
+class MuteConsole(Console):
+    def __init__(self) -> None:
+        super().__init__(sys.stdout)
+
+    def _write(self, stream: TextIO, text: str) -> None:
+        pass
+
+
 class TerminalConsole(Console):
     is_terminal = True
 

@@ -36,6 +36,7 @@ class RunDirectory:
     tensorboard: Path
     checkpoints: Path
     model: Path
+    base: Path  # what a LoRA run's adapters go on top of
 
     @classmethod
     def at(cls, folder: str | os.PathLike[str]) -> Self:
@@ -58,6 +59,7 @@ class RunDirectory:
             tensorboard=path / "tensorboard",
             checkpoints=path / "checkpoints",
             model=path / "model",
+            base=path / "base",
         )
 
     @classmethod
@@ -90,3 +92,6 @@ class RunDirectory:
     def contents(self) -> list[Path]:
         """What is there now of all that lmstream writes, apart from the lock."""
         return [path for path in vars(self).values() if path not in (self.path, self.lock) and path.exists()]
+
+
+NOWHERE = RunDirectory.at("/nonexistent/lmstream")  # for a process that must not touch the run's files

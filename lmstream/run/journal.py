@@ -16,23 +16,20 @@ Entry = dict[str, Any]
 
 
 class Journal:
-    def __init__(self, run: RunDirectory) -> None:
-        self._run = run
+    def __init__(self, run: RunDirectory, copied: Sequence[Entry] | None = None) -> None:
+        """With `copied` entries, it is kept in memory alone."""
+        self._run, self._is_copy = run, copied is not None
         self._configs: dict[tuple[int, ...], Config] = {}
-        try:
-            lines = run.journal.read_bytes().splitlines() if run.journal.exists() else []
-            self._entries: list[Entry] = [json.loads(line) for line in lines]
-        except (OSError, ValueError) as error:
-            raise unreadable(run.journal, error) from error
+        self.entries: list[Entry] = _read(run) if copied is None else list(copied)
 
     @property
     def begun(self) -> bool:
-        return bool(self._entries)
+        return bool(self.entries)
 
     @property
     def config(self) -> Config:
         """With every change."""
-        return self.config_after(max(entry["step"] for entry in self._entries))
+        return self.config_after(max(entry["step"] for entry in self.entries))
 
     @property
     def automatic(self) -> list[str]:
@@ -45,7 +42,7 @@ class Journal:
 
     @property
     def rollbacks(self) -> list[Entry]:
-        return [entry for entry in self._entries if entry["kind"] == "rollback"]
+        return [entry for entry in self.entries if entry["kind"] == "rollback"]
 
     @property
     def plan(self) -> int:
@@ -55,13 +52,13 @@ class Journal:
     @property
     def planned_after(self) -> int:
         """The step after which the present plan began."""
-        return next((entry["step"] for entry in reversed(self._entries) if entry["kind"] == "plan"), 0)
+        return next((entry["step"] for entry in reversed(self.entries) if entry["kind"] == "plan"), 0)
 
     def config_after(self, step: int) -> Config:
         """What holds for the step after `step`. From an older checkpoint, changes recur where they were."""
-        in_force = tuple(index for index, entry in enumerate(self._entries) if entry["step"] <= step)
+        in_force = tuple(index for index, entry in enumerate(self.entries) if entry["step"] <= step)
         if in_force not in self._configs:
-            self._configs[in_force] = self._fold([self._entries[index] for index in in_force])
+            self._configs[in_force] = self._fold([self.entries[index] for index in in_force])
         return self._configs[in_force]
 
     def record(
@@ -79,20 +76,28 @@ class Journal:
         if settings or automatic != self.automatic or hardware != self.hardware:
             kind = "change" if self.begun else "start"
             self.add(kind, step, settings=settings, automatic=automatic, hardware=hardware)
-        else:
+        elif not self._is_copy:
             atomic.update_file(self._run.config, to_yaml(config))
 
     def add(self, kind: str, step: int, **details: Any) -> None:
-        entries = [*self._entries, {"kind": kind, "step": step, "time": time.time(), **details}]
-        if "settings" in details:
-            # First: if a kill comes between the two writes, this reads as an edit still to be applied.
-            atomic.update_file(self._run.config, to_yaml(self._fold(entries)))
-        atomic.write_file(self._run.journal, "".join(to_json(entry) + "\n" for entry in entries))
-        self._entries = entries
+        entries = [*self.entries, {"kind": kind, "step": step, "time": time.time(), **details}]
+        if not self._is_copy:
+            if "settings" in details:
+                # First: if a kill comes between the two writes, this reads as an edit still to be applied.
+                atomic.update_file(self._run.config, to_yaml(self._fold(entries)))
+            atomic.write_file(self._run.journal, "".join(to_json(entry) + "\n" for entry in entries))
+        self.entries = entries
 
     def _fold(self, entries: Sequence[Entry]) -> Config:
         settings = {key: value for entry in entries for key, value in entry.get("settings", {}).items()}
         return dotted.build(settings | {"run": str(self._run.path)})
 
     def _latest(self, field: str) -> Any:
-        return next((entry[field] for entry in reversed(self._entries) if field in entry), None)
+        return next((entry[field] for entry in reversed(self.entries) if field in entry), None)
+
+
+def _read(run: RunDirectory) -> list[Entry]:
+    try:
+        return list(map(json.loads, run.journal.read_bytes().splitlines() if run.journal.exists() else []))
+    except (OSError, ValueError) as error:
+        raise unreadable(run.journal, error) from error

@@ -21,12 +21,18 @@ _RECENT_WARNINGS = 5
 
 class Monitor:
     def __init__(
-        self, run: RunDirectory, status: Status, console: Console, signals: Signals, notify: str | None
+        self,
+        run: RunDirectory,
+        status: Status,
+        console: Console,
+        signals: Signals,
+        notify: str | None,
+        scribe: Scribe,
     ) -> None:
         self.status = console.status = status
         self.console = console
         self.signals = signals
-        self.scribe = Scribe()
+        self.scribe = scribe
         self.advances = 0  # rises whenever work has really moved
         self.on_write_error: Callable[[OSError], None] = lambda error: None
         self._run = run

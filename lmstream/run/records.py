@@ -31,6 +31,8 @@ class Step:
     skipped: bool
     skipped_steps: int
     position: Sequence[Any]
+    mfu: float
+    time_shares: Mapping[str, float]  # of the whole run so far
     epochs: Mapping[str, float] = field(default_factory=dict)  # each source's, in a mix
 
 

@@ -81,6 +81,17 @@ class Scribe:
             self._troubles.pop(path, None)
 
 
+class MuteScribe(Scribe):
+    def append(self, path: Path, content: bytes) -> None:
+        pass
+
+    def replace(self, path: Path, content: str, durable: bool = True) -> None:
+        pass
+
+    def rewrite(self, path: Path, content: str) -> None:
+        pass
+
+
 def _append_whole(path: Path, content: bytearray) -> None:
     size = path.stat().st_size if path.exists() else 0
     try:

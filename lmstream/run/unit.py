@@ -32,6 +32,7 @@ class Unit:
             "",
             "[Service]",
             "Type=notify",
+            "NotifyAccess=all",  # with several processes, it is not the main one that reports
             *([f"User={_plain(self.user)}"] if self.user else []),
             f"WorkingDirectory={_plain(self.directory)}",
             *(f"Environment={_quoted(f'{name}={value}')}" for name, value in self.environment.items()),

@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -19,6 +20,7 @@ from lmstream.watch import Watch
 
 _POLL_SECONDS = 0.1
 _PIECES_IN_HAND = 3
+_CLAIM_SECONDS = 60.0  # a process that holds a claim for longer may be frozen
 
 
 class Encoder(Protocol):
@@ -53,12 +55,12 @@ class ShardBuilder:
         self.plan = plan
         self.encoder = encoder
         self._identity = encoder.identity
-        self._cache = cache
+        self._cache, self._claims = cache, cache.open_claims()
         self._watch = watch
         self._reader = PieceReader(root, reading, plan.piece_bytes, self._note_detour)
         self._reading, self._encoding = (ThreadPoolExecutor(1, name) for name in ("reading", "encoding"))
         self._room = threading.Semaphore(_PIECES_IN_HAND)
-        self._requested: dict[int, Future[Shard]] = {}
+        self._requested: dict[int, Future[Shard | None]] = {}
         self._keys: dict[int, str] = {}
         self._detour: tuple[str, float] | None = None
         self._closed = False
@@ -71,24 +73,24 @@ class ShardBuilder:
         self._room.release(len(self._requested) + 1)
         for thread in (self._reading, self._encoding):
             thread.shutdown(cancel_futures=True)
+        self._claims.close()
 
     def request(self, pieces: Sequence[int]) -> None:
         """Starts on these pieces, in this order, without waiting."""
         for index in pieces:
             if index not in self._requested:
-                self._requested[index] = self._encoding.submit(
-                    self._finish, index, self._reading.submit(self._read, index)
-                )
+                self._start(index, despite_claims=False)
 
     def get(self, pieces: Sequence[int], part_of: range | None = None) -> list[Shard]:
         """Waits for these pieces. Progress is through them, or through `part_of` where that is given."""
         self.request(pieces)
-        for done, index in enumerate(pieces):
-            fraction = part_of.index(index) / len(part_of) if part_of else done / len(pieces)
-            self._watch("tokenizing", fraction)
-            while not wait([self._requested[index]], _POLL_SECONDS).done:
-                self._watch(*(self._detour or ("tokenizing", fraction)))
-        return [self._requested.pop(index).result() for index in pieces]
+        shards = [
+            self._await(index, part_of.index(index) / len(part_of) if part_of else done / len(pieces))
+            for done, index in enumerate(pieces)
+        ]
+        for index in pieces:
+            del self._requested[index]
+        return shards
 
     def path(self, index: int) -> Path:
         """Of a piece that has been got."""
@@ -99,7 +101,27 @@ class ShardBuilder:
             f"every block of {self.corpus} is held out", "add text, or set data.eval in a new run"
         )
 
-    def _read(self, index: int) -> Shard | list[Record]:
+    def _start(self, index: int, despite_claims: bool) -> None:
+        read = self._reading.submit(self._read, index, despite_claims)
+        self._requested[index] = self._encoding.submit(self._finish, index, read)
+
+    def _await(self, index: int, fraction: float) -> Shard:
+        self._watch("tokenizing", fraction)
+        while not wait([self._requested[index]], _POLL_SECONDS).done:
+            self._watch(*(self._detour or ("tokenizing", fraction)))
+        if (shard := self._requested[index].result()) is not None:
+            return shard
+        key, deadline = self._keys[index], time.monotonic() + _CLAIM_SECONDS
+        while (shard := self._cache.find(key)) is None:
+            if self._claims.take(key) or time.monotonic() > deadline:
+                self._start(index, despite_claims=True)
+                return self._await(index, fraction)
+            self._watch("tokenizing", fraction)
+            time.sleep(_POLL_SECONDS / 10)
+        return shard
+
+    def _read(self, index: int, despite_claims: bool) -> Shard | list[Record] | None:
+        """None if another process is at work on it."""
         self._room.acquire()
         if self._closed:
             raise StopRequested
@@ -108,21 +130,22 @@ class ShardBuilder:
             return known
         piece = self.plan.piece(index)
         covered = f"{SHARD_FORMAT} {self._identity} {self._reader.stamp(piece)}"
-        self._keys[index] = hashlib.sha256(covered.encode()).hexdigest()[:KEY_LENGTH]
-        shard = self._cache.find(self._keys[index])
-        found = self._reader.records(piece) if shard is None else shard
+        key = self._keys[index] = hashlib.sha256(covered.encode()).hexdigest()[:KEY_LENGTH]
+        # The claim first: a shard is stored before its claim is released.
+        claimed, shard = self._claims.take(key) or despite_claims, self._cache.find(key)
+        found = self._reader.records(piece) if shard is None and claimed else shard
         self._detour = None
         return found
 
-    def _finish(self, index: int, read: Future[Shard | list[Record]]) -> Shard:
+    def _finish(self, index: int, read: Future[Shard | list[Record] | None]) -> Shard | None:
         try:
             found = read.result()
             return (
-                found
-                if isinstance(found, Shard)
-                else self._cache.store(self._keys[index], self._build(found))
+                self._cache.store(self._keys[index], self._build(found)) if isinstance(found, list) else found
             )
         finally:
+            if index in self._keys:
+                self._claims.release(self._keys[index])
             self._room.release()
 
     def _build(self, records: list[Record]) -> Shard:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from lmstream import atomic, disk
 from lmstream.corpus.files import CACHE_TAG
 from lmstream.errors import InputError, LmstreamError
+from lmstream.stream.claims import Claims
 from lmstream.stream.shard import UNREADABLE, Shard, read_shard, shard_bytes
 
 KEY_LENGTH = 40
@@ -37,6 +38,9 @@ class ShardCache:
 
     def path(self, key: str) -> Path:
         return self._shards / key[:2] / f"{key}.tar"
+
+    def open_claims(self) -> Claims:
+        return Claims(self._shards / ".claims")
 
     def find(self, key: str) -> Shard | None:
         """None if it is missing or damaged."""

@@ -12,7 +12,8 @@ import torch
 from lmstream.cluster.cluster import Cluster
 from lmstream.cluster.device import Device, Tensors, is_out_of_memory
 from lmstream.cluster.parallel import Parallel, local_part, spread
-from lmstream.errors import InputError, PassDoesNotFitError
+from lmstream.errors import InputError, PassFailedError
+from lmstream.model.flops import Cost
 from lmstream.model.head import Head
 from lmstream.model.kernels import cpu_kernels
 from lmstream.model.layers import LayerClock, layers_of
@@ -34,6 +35,7 @@ class Engine:
     parallel: Parallel
     layers: LayerClock
     fast: bool
+    flops: float = 0.0  # of this process's training passes so far
     _checkpointing: bool = False
 
     @classmethod
@@ -69,12 +71,17 @@ class Engine:
     ) -> float:
         """Leaves the gradient of `factor` times the drawn blocks' total loss. Returns that total."""
         parts, totals = self._parts(blocks, micro_batch), [torch.zeros((), device=self.device.where)]
+        cost = Cost.of(self.model)
         with self.parallel.accumulating(), self._passes(True, 2 * len(parts), show):
             for start, part in parts:
                 self.device.seed(seed_of(start))
+                inputs = self.task.inputs(part or rows(blocks, 0, 1))
                 # The processes' gradients are averaged, and must come to their sum.
-                total = self._backward(part or rows(blocks, 0, 1), factor * self.cluster.size * bool(part))
-                totals += [total] if part else []
+                total = self._backward(inputs, factor * self.cluster.size * bool(part))
+                if part:
+                    totals.append(total)
+                    number, length = next(each.shape for each in inputs.values() if each.ndim == 2)
+                    self.flops += cost.of_pass(number, length, int(self.task.targets(part).sum()))
         return sum(self.cluster.gather(torch.stack(totals).sum().item(), "the loss"))
 
     def outputs(self, blocks: Arrays, micro_batch: int, show: Show) -> Arrays:
@@ -82,7 +89,7 @@ class Engine:
         parts, found = self._parts(blocks, micro_batch), []
         with torch.no_grad(), self._passes(False, len(parts), show):
             for _, part in parts:
-                outputs = self._forward(part or rows(blocks, 0, 1))
+                outputs = self._forward(self.task.inputs(part or rows(blocks, 0, 1)))
                 found += [{name: each.tolist() for name, each in outputs.items()}] if part else []
         found = [each for shares in self.cluster.gather(found, "outputs") for each in shares]
         if not found:
@@ -97,7 +104,7 @@ class Engine:
     def rehearse(self, blocks: Arrays, show: Show) -> None:
         """A pass there and back in each process, which changes no weight."""
         with self._passes(True, 2, show):
-            self._backward(blocks, 1 / blocks["tokens"].size)
+            self._backward(self.task.inputs(blocks), 1 / blocks["tokens"].size)
         self.device.synchronize()
         self.parallel.clear()
 
@@ -108,7 +115,7 @@ class Engine:
             torch.autograd.graph.saved_tensors_hooks(lambda kept: sizes.append(kept.nbytes), _never),
             self._passes(True, 1, show),
         ):
-            self._forward(blocks)
+            self._forward(self.task.inputs(blocks))
         self.parallel.clear()
         return sum(sizes)
 
@@ -122,8 +129,8 @@ class Engine:
                     if not is_out_of_memory(error):
                         raise
                 # Only out here is the error gone, and with it the tensors of the failed pass.
-                raise PassDoesNotFitError("out of memory")
-        except PassDoesNotFitError:
+                raise PassFailedError("out of memory")
+        except PassFailedError:
             pass
         self.parallel.clear()
         gc.collect()
@@ -181,14 +188,14 @@ class Engine:
             return cpu_kernels(self.model.get_input_embeddings().weight.shape[1])
         return nullcontext()
 
-    def _forward(self, blocks: Arrays) -> Tensors:
-        inputs = self.device.put(self.task.inputs(blocks))
+    def _forward(self, inputs: Arrays) -> Tensors:
+        tensors = self.device.put(inputs)
         with self.device.autocast():
-            return self.parallel.run(lambda: self.task.outputs(self.model, self.head, inputs))
+            return self.parallel.run(lambda: self.task.outputs(self.model, self.head, tensors))
 
-    def _backward(self, blocks: Arrays, factor: float) -> torch.Tensor:
+    def _backward(self, inputs: Arrays, factor: float) -> torch.Tensor:
         self.head.factor = factor
-        total = self._forward(blocks)["loss"].sum()
+        total = self._forward(inputs)["loss"].sum()
         (total * factor).backward()
         return total.detach()
 

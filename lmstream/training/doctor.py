@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from lmstream.errors import DivergenceError
 from lmstream.stream.batches import BatchStream, Position
 from lmstream.tasks.engine import Engine
 from lmstream.training.health import NOT_FINITE, SPIKE, Witness, spike_margin
@@ -18,7 +19,7 @@ class Diagnosis:
     offending: tuple[Position, Position]  # from the last batch that looked well, whose update did the harm
 
 
-class DivergedError(Exception):
+class DivergedError(DivergenceError):
     def __init__(self, diagnosis: Diagnosis) -> None:
         self.diagnosis = diagnosis
 

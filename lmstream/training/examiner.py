@@ -1,10 +1,12 @@
 """Looks at the model during a run: evaluations and text samples."""
 
 import time
+from collections.abc import Mapping
 from functools import partial
 
 from lmstream import phrases
 from lmstream.config.schema import settled
+from lmstream.errors import PassFailedError
 from lmstream.evaluation.heldout import EvaluationSet
 from lmstream.evaluation.samples import write_samples
 from lmstream.evaluation.score import Scorer
@@ -39,6 +41,11 @@ class Examiner:
         )
         monitor.update(evaluation=history.last.get("eval"))
 
+    @property
+    def losses(self) -> Mapping[int, float]:
+        """Of the evaluations so far, by step."""
+        return self._history.losses
+
     def evaluate(self, step: int) -> None:
         config = self._journal.config
         micro_batch = config.eval.micro_batch or min(
@@ -55,17 +62,28 @@ class Examiner:
         self._compare(step)
 
     def sample(self, step: int) -> None:
-        config, watch = self._journal.config, self._monitor.watch
         try:
-            with self._monitor.spending("samples"):
-                texts = write_samples(self._engine, self._prompts, config.sample.tokens, config.seed, watch)
-        except Exception as error:  # `generate` has many ways to fail, and none is worth a run
-            self._monitor.warn(
-                f"no text sample at step {step:,}: {phrases.first_line(error)}", topic="sample"
-            )
+            with self._monitor.spending("samples"), self._engine.cluster.together():
+                texts = self._write_samples()
+        except PassFailedError as error:
+            self._engine.parallel.clear()
+            self._monitor.warn(f"no text sample at step {step:,}: {error}", topic="sample")
         else:
             self._history.add(as_record(Samples(step, self._prompts, texts, time.time())))
             self._monitor.say(f"step {step:,}: wrote {phrases.count(len(texts), 'sample')} to sample.txt")
+
+    def _write_samples(self) -> list[str]:
+        engine, config = self._engine, self._journal.config
+        if not (engine.cluster.leads or engine.parallel.shards > 1):
+            return []
+        try:
+            return write_samples(
+                engine, self._prompts, config.sample.tokens, config.seed, self._monitor.watch
+            )
+        except Exception as error:  # `generate` has many ways to fail, and none is worth a run
+            if engine.cluster.has_agreed_on(error):
+                raise
+            raise PassFailedError(phrases.first_line(error)) from None
 
     def _compare(self, step: int) -> None:
         """Catches a slow climb, which the losses of steps do not show. It only warns: the clock led here."""

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from lmstream.config.schema import TrainSettings, settled
+from lmstream.errors import InputError
 from lmstream.run.journal import Journal
 from lmstream.stream.batches import Batch, Position
 from lmstream.stream.order import seed_for
@@ -67,6 +68,10 @@ class Learner:
     def accumulate(self, batch: Batch) -> float:
         """The first half of a step: its loss and gradient. It may be abandoned, or done again."""
         engine, blocks, activity = self._engine, self.drawn(batch), f"step {self.done.step + 1:,}"
+        if len(set(engine.cluster.gather(batch.digest, "the batch"))) > 1:
+            raise InputError(
+                f"the processes have different blocks for {activity}", "give every machine the same corpus"
+            )
         engine.checkpoint_activations(self.settings.activation_checkpointing)
         # Dividing by the whole batch's targets makes the gradient the same however the batch is split.
         targets = max(1, int(engine.task.targets(blocks).sum()))

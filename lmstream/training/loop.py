@@ -1,5 +1,8 @@
 """The training loop."""
 
+from dataclasses import dataclass
+
+from lmstream.cluster.cluster import Cluster
 from lmstream.errors import LmstreamError, StopRequested
 from lmstream.stream.batches import BatchStream
 from lmstream.training.cadence import Cadences
@@ -9,26 +12,40 @@ from lmstream.training.learner import Learner
 from lmstream.training.recorder import Recorder
 from lmstream.training.saver import Saver
 from lmstream.training.shrinker import Shrinker
+from lmstream.training.unfreezer import Unfreezer
 
 
-def train(
-    learner: Learner,
-    batches: BatchStream,
-    shrinker: Shrinker,
-    doctor: Doctor,
-    recorder: Recorder,
-    examiner: Examiner,
-    saver: Saver,
-    when: Cadences,
-) -> None:
-    """Trains to the end. Short of a crash or a divergence, the last whole step is always saved."""
-    try:
+@dataclass(frozen=True)
+class Loop:
+    learner: Learner
+    batches: BatchStream
+    shrinker: Shrinker
+    unfreezer: Unfreezer
+    doctor: Doctor
+    recorder: Recorder
+    examiner: Examiner
+    saver: Saver
+
+    def train(self, when: Cadences, cluster: Cluster) -> None:
+        """Trains to the end. Short of a crash or a divergence, the last whole step is always saved."""
+        try:
+            with cluster.together():
+                self._run(when)
+        except (StopRequested, LmstreamError, OSError):
+            self.recorder.log()
+            self.saver.save_before_leaving(self.learner.done.step)
+            raise
+        finally:
+            self.saver.wait()
+
+    def _run(self, when: Cadences) -> None:
+        learner, recorder, examiner, saver = self.learner, self.recorder, self.examiner, self.saver
         while True:
             step, final = learner.done.step, learner.progress == 1
             if when.log.due(step, final):
                 with when.log.doing(step):
                     recorder.log()
-            doctor.examine(final)
+            self.doctor.examine(final)
             saver.rotate_once_proven()
             if when.evaluation.due(step, final):
                 with when.evaluation.doing(step):
@@ -42,11 +59,8 @@ def train(
             if when.checkpoint.due(step) or saver.is_wanted(step):
                 with when.checkpoint.doing(step):
                     saver.save(step)
+            self.unfreezer.examine(step, examiner.losses)
             with recorder.step():
                 with recorder.waiting_for_data():
-                    batch = batches.batch_at(learner.upcoming, learner.settings.batch_size)
-                shrinker.step(batch)
-    except (StopRequested, LmstreamError, OSError):
-        recorder.log()
-        saver.save_before_leaving(learner.done.step)
-        raise
+                    batch = self.batches.batch_at(learner.upcoming, learner.settings.batch_size)
+                self.shrinker.step(batch)

@@ -1,63 +1,135 @@
-"""AdamW with clipping and loss scaling, its state kept by parameter name."""
+"""The optimizer, with clipping and loss scaling. Its state is kept by parameter name."""
 
 import math
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from lmstream.cluster.device import Device
+from lmstream.cluster.parallel import fill, local_part
+from lmstream.errors import InputError
+from lmstream.tasks.engine import Engine
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def optimizer_class(kind: str, device: str) -> Any:
+    if kind == "adafactor":
+        from transformers.optimization import Adafactor  # torch's own scales the rate by each weight's size
+
+        return Adafactor
+    if kind == "adamw":
+        return torch.optim.AdamW
+    remedy = "or set train.optimizer=adamw, which is fused too"
+    try:
+        from apex.optimizers import FusedAdam
+    except ImportError:
+        raise InputError(
+            "train.optimizer=apex needs NVIDIA's apex, which is not installed",
+            "build it from github.com/NVIDIA/apex (the PyPI package of that name is something else)",
+            remedy,
+        ) from None
+    if device != "cuda":
+        raise InputError("train.optimizer=apex works only on CUDA", f"use a GPU, {remedy}")
+    return FusedAdam
 
 
 class Optimizer:
-    def __init__(self, model: nn.Module, device: Device) -> None:
-        self._parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
-        spared = {name for name in self._parameters if _is_bias_or_norm(model, name)}
-        groups = [
-            {
-                "params": [each for name, each in self._parameters.items() if name not in spared],
-                "decays": True,
-            },
-            {"params": [each for name, each in self._parameters.items() if name in spared], "decays": False},
-        ]
-        self._adamw = torch.optim.AdamW([group for group in groups if group["params"]], fused=True)
-        self._scaler = device.loss_scaler()
-        self._scaler.scale(torch.zeros((), device=device.where))  # it makes its state at its first use
-        # Made now, not in the first update: memory then runs out only where a step can be done again.
-        for each in self._parameters.values():
-            moments = {kind: torch.zeros_like(each) for kind in ("exp_avg", "exp_avg_sq")}
-            self._adamw.state[each] = {"step": torch.zeros((), device=each.device), **moments}
+    """It starts with no weights, and so with no memory: `follow` takes on those that are being trained."""
+
+    def __init__(self, engine: Engine, kind: str, epsilon: float) -> None:
+        self._engine, self._kind = engine, kind
+        self._class = optimizer_class(kind, engine.device.where.type)
+        self._options = {
+            "adamw": {"eps": epsilon, "fused": True},
+            "apex": {"eps": epsilon},
+            "adafactor": {"lr": 0.0, "relative_step": False, "scale_parameter": False},
+        }[kind]
+        self._trained: dict[str, nn.Parameter] = {}
+        self._state: dict[str, dict[str, Any]] = {}
+        self._inner: Any = None
+        self._scaler = engine.device.loss_scaler()
+        self._scaler.scale(torch.zeros((), device=engine.device.where))  # it makes its state at its first use
 
     @property
     def loss_scale(self) -> float | None:
         return self._scaler.get_scale() if self._scaler.is_enabled() else None
 
+    def follow(self) -> None:
+        """State is made now, not in an update: memory then runs out only where a step can be redone."""
+        self._trained = {
+            name: each for name, each in self._engine.parallel.weights.items() if each.requires_grad
+        }
+        self._state = {
+            name: self._state.get(name) or self._fresh(each) for name, each in self._trained.items()
+        }
+        self._build()
+
     def update(self, lr: float, weight_decay: float, clip_norm: float | None, wanted: bool) -> float:
         """Returns the gradient's norm before clipping. Weights change only if it is finite and `wanted`."""
-        for group in self._adamw.param_groups:
+        for group in self._inner.param_groups:
             group["lr"], group["weight_decay"] = lr, weight_decay if group["decays"] else 0.0
-        self._scaler.unscale_(self._adamw)
-        norm = nn.utils.clip_grad_norm_(self._parameters.values(), clip_norm or math.inf).item()
+        self._scaler.unscale_(self._inner)
+        gradients = [local_part(each.grad) for each in self._trained.values() if each.grad is not None]
+        norm = self._norm(gradients)
         if wanted and math.isfinite(norm):
-            self._scaler.step(self._adamw)
+            if clip_norm and norm > clip_norm:
+                torch._foreach_mul_(gradients, clip_norm / (norm + 1e-6))
+            self._scaler.step(self._inner)
+            if self._kind == "apex":
+                torch._foreach_add_([each["step"] for each in self._state.values()], 1)
         self._scaler.update()
         return norm
 
     def state_dict(self) -> dict[str, Any]:
-        moments = {
-            f"{name}.{kind}": tensor
-            for name, parameter in self._parameters.items()
-            for kind, tensor in self._adamw.state[parameter].items()
-        }
-        return {"loss_scale": self._scaler.state_dict(), **moments}
+        kept = {f"{name}.{key}": value for name, state in self._state.items() for key, value in state.items()}
+        return {"loss_scale": self._scaler.state_dict(), "factored": self._kind == "adafactor", **kept}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         # Empty where the checkpoint was written in another precision.
         if loss_scale := state.pop("loss_scale"):
             self._scaler.load_state_dict(loss_scale)
-        for key, tensor in state.items():
+        factored = state.pop("factored")
+        for key, value in state.items() if factored == (self._kind == "adafactor") else ():
             name, _, kind = key.rpartition(".")
-            self._adamw.state[self._parameters[name]][kind].copy_(tensor)
+            if name not in self._trained:  # it has been frozen since
+                continue
+            if not factored:
+                fill(self._state[name][kind], value)
+            else:
+                is_tensor = isinstance(value, Tensor)
+                self._state[name][kind] = (
+                    value.to(self._engine.device.where, copy=True) if is_tensor else value
+                )
+        self._build()
+
+    def _fresh(self, weight: Tensor) -> dict[str, Any]:
+        if self._kind == "adafactor":
+            return {}  # it makes its own, which is small
+        moments = {kind: torch.zeros_like(weight) for kind in _MOMENTS}
+        return {"step": torch.zeros((), device=self._engine.device.where), **moments}
+
+    def _build(self) -> None:
+        groups: dict[tuple[bool, int], dict[str, Any]] = {}
+        for name, each in self._trained.items():
+            decays = not _is_bias_or_norm(self._engine.model, name)
+            # apex counts steps by group, and a weight that was unfrozen late has taken fewer.
+            steps = int(self._state[name]["step"]) if self._kind == "apex" else 0
+            groups.setdefault((decays, steps), {"params": [], "decays": decays, "step": steps})[
+                "params"
+            ].append(each)
+        self._inner = self._class(list(groups.values()), **self._options)
+        self._inner.state.update({each: self._state[name] for name, each in self._trained.items()})
+
+    def _norm(self, gradients: list[Tensor]) -> float:
+        engine = self._engine
+        if engine.device.is_cpu:  # several times as fast there as a norm
+            squares = sum(torch.dot(flat, flat).item() for flat in (each.reshape(-1) for each in gradients))
+        else:
+            squares = nn.utils.get_total_norm(gradients).item() ** 2
+        return math.sqrt(
+            sum(engine.cluster.gather(squares, "the norm")) if engine.parallel.shards > 1 else squares
+        )
 
 
 def _is_bias_or_norm(model: nn.Module, name: str) -> bool:

@@ -1,24 +1,36 @@
 """Turns steps into status, metrics and warnings."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 
 from lmstream.errors import LmstreamError
+from lmstream.model.flops import matrix_peak
 from lmstream.run.history import History
 from lmstream.run.monitor import Monitor
 from lmstream.run.records import Step, as_record
 from lmstream.run.report import describe_step
 from lmstream.stream.advice import describe_counts, warnings_for
 from lmstream.stream.batches import BatchStream
+from lmstream.tasks.engine import Engine
 from lmstream.training.learner import Learner
 
 _LONGEST_LOG_FAILURE = 3600.0  # the records wait in memory meanwhile
 
 
+def time_shares(seconds: Mapping[str, float]) -> dict[str, float]:
+    total = sum(seconds.values())
+    return {
+        "compute" if kind == "training" else kind: round(each / total, 5) for kind, each in seconds.items()
+    }
+
+
 class Recorder:
-    def __init__(self, learner: Learner, batches: BatchStream, history: History, monitor: Monitor) -> None:
+    def __init__(
+        self, learner: Learner, engine: Engine, batches: BatchStream, history: History, monitor: Monitor
+    ) -> None:
+        self._engine, self._peak, self._flops = engine, matrix_peak(engine.device), engine.flops
         self._learner = learner
         self._batches = batches
         self._history = history
@@ -70,11 +82,14 @@ class Recorder:
             tokens_per_second=self._tokens / self._seconds,
             skipped_steps=learner.skipped_steps,
             position=learner.position,
+            mfu=(self._engine.flops - self._flops) / self._seconds / self._peak,
+            time_shares=time_shares(self._monitor.status.seconds),
             time=time.time(),
         )
         self._history.add(as_record(step))
         self._note_step()
         self._logged_step, self._tokens, self._seconds = step.step, 0, 0.0
+        self._flops = self._engine.flops
 
     def _publish(self, **pace: float | None) -> None:
         learner, result = self._learner, self._learner.last

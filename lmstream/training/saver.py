@@ -1,116 +1,117 @@
 """Takes a run's checkpoints, and keeps trying when the disk will not have them."""
 
-import errno
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
-from safetensors import SafetensorError
-
-from lmstream import disk, phrases
 from lmstream.checkpoint.store import CheckpointStore, Retention, best_step
+from lmstream.cluster.cluster import Cluster
 from lmstream.errors import LmstreamError
 from lmstream.run.history import History
 from lmstream.run.monitor import Monitor
 from lmstream.training.doctor import Doctor
 from lmstream.training.learner import Learner
 from lmstream.training.patience import Patience
-from lmstream.training.snapshot import Snapshot
+from lmstream.training.writer import Failure, Writer
 
 _PAUSE_SECONDS = 0.2
 
 
 @dataclass
 class Saver:
+    """Only the leader knows the disk, so whatever depends on that is its word."""
+
     store: CheckpointStore
     retention: Retention
-    snapshot: Snapshot
+    background: bool
+    writer: Writer
     learner: Learner
     doctor: Doctor
     history: History
     monitor: Monitor
-    make_room: Callable[[], None]
+    cluster: Cluster
     _patience: Patience = field(default_factory=lambda: Patience(time.monotonic))
-    _failure: tuple[str, ...] = ()
+    _failure: Failure = ()
     _unproven: int | None = 0  # the newest checkpoint, until it is known to be healthy
 
     def is_wanted(self, step: int) -> bool:
         """Off the cadence: on request, at a milestone, or to try again."""
-        return (
-            self.monitor.signals.save_wanted or self.retention.is_milestone(step) or self._patience.retry_due
-        )
+        asked = self.monitor.signals.save_wanted or self._patience.retry_due
+        return self.retention.is_milestone(step) or self.cluster.any(asked)
 
     def save_if_best(self, step: int) -> None:
-        if best_step([*self.store.steps(), step], self.history.losses) == step:
+        if (
+            self.cluster.by_leader(lambda: best_step([*self.store.steps(), step], self.history.losses))
+            == step
+        ):
             self.save(step)
 
-    def save(self, step: int) -> None:
+    def save(self, step: int, may_go_on: bool = True) -> None:
         """A failure costs no training, until it has lasted too long."""
-        if not self._try(step) and (self._patience.used or 0) >= 1:
+        self._try(step, may_go_on and self.background)
+        if self._failure and (self._patience.used or 0) >= 1:
             raise LmstreamError(*self._failure)
 
     def save_at_the_end(self, step: int) -> None:
-        self.save(step)
-        while (used := self._patience.used) is not None:
+        self.save(step, may_go_on=False)
+        while (used := self.cluster.from_leader(self._patience.used)) is not None:
             self.monitor.watch("waiting for room to save", min(1, used))
             time.sleep(_PAUSE_SECONDS)
-            if self._patience.retry_due:
-                self.save(step)
+            if self.cluster.from_leader(self._patience.retry_due):
+                self.save(step, may_go_on=False)
 
     def save_before_leaving(self, step: int) -> None:
-        if not self._try(step):
+        self._try(step, background=False)
+        if self._failure:
             raise LmstreamError(*self._failure)
+
+    def wait(self) -> bool:
+        """For a save that is under way. Returns whether there was one."""
+        if not self.writer.is_busy:
+            return self.writer.wait()
+        with self.monitor.during("saving", "saving"):
+            return self.writer.wait()
 
     def rotate_once_proven(self) -> None:
         """An older checkpoint may be staying only as the newest healthy one."""
-        if self._unproven is not None and self._unproven <= self.learner.health.well_through:
-            self._rotate()
+        if self.cluster.leads and not self.writer.is_busy:
+            self.writer.wait()
+            if self._unproven is not None and self._unproven <= self.learner.health.well_through:
+                self._rotate()
 
-    def _try(self, step: int) -> bool:
-        monitor, path = self.monitor, self.store.path(step)
+    def _try(self, step: int, background: bool) -> None:
+        self.wait()
+        monitor = self.monitor
         requested, monitor.signals.save_wanted = monitor.signals.save_wanted, False
-        if step and not path.exists():  # step 0 needs none: it is the base model
-            self.doctor.check_weights()
-            started = time.monotonic()
+        # Step 0 needs none: it is the base model.
+        if self.cluster.from_leader(step and not self.store.path(step).exists()):
             with monitor.during("saving", "saving"):
-                self._write(step)
-                if not self._failure:
-                    monitor.update(checkpoint=str(path), save_seconds=time.monotonic() - started)
-            if not self._failure:
-                monitor.say(f"step {step:,}: saved {path.name} in {monitor.status.save_seconds:.1f}s")
-        self._rotate()
-        monitor.update(saves_requested=monitor.status.saves_requested + requested)
-        return not self._failure
+                self.doctor.check_weights()
+                conclude = partial(self._conclude, step, time.monotonic(), requested)
+                self.writer.write(step, background and not self._failure, conclude)
+                self.cluster.gather(None, "the end of a save")
+        elif self.cluster.leads:
+            self._rotate()
+            monitor.update(saves_requested=monitor.status.saves_requested + requested)
 
-    def _write(self, step: int) -> None:
-        size = self.snapshot.size
-        try:
-            if disk.free_bytes(self.store.folder) < size:
-                self.make_room()
-            if (free := disk.free_bytes(self.store.folder)) < size:
-                raise OSError(errno.ENOSPC, f"only {phrases.size(free)} are free")
-            # A resume keeps the records up to its checkpoint, so they must be on disk first.
-            self.history.sync()
-            with self.store.writing(step, self.monitor.advance) as folder:
-                self.snapshot.write(folder, step)
-        except (OSError, SafetensorError, MemoryError) as error:
+    def _conclude(self, step: int, started: float, requested: bool, failure: Failure) -> None:
+        monitor, path, self._failure = self.monitor, self.store.path(step), failure
+        if failure:
             self._patience.failed()
-            self._failure = (
-                f"cannot write {self.store.path(step)}: {phrases.first_line(error)}",
-                f"it needs {size:,} bytes ({phrases.size(size)}): make room on that disk",
-            )
-            if disk.is_full(error):
-                self.make_room()
         else:
             self._patience.succeeded()
-            self._failure = ()
-        self.monitor.update(save_error="\n  ".join(self._failure) or None)
-        self.monitor.stand_by("save", self.monitor.status.save_error, alert="failed save")
+            monitor.update(checkpoint=str(path), save_seconds=time.monotonic() - started)
+            monitor.say(f"step {step:,}: saved {path.name} in {monitor.status.save_seconds:.1f}s")
+        monitor.update(save_error="\n  ".join(failure) or None)
+        monitor.stand_by("save", monitor.status.save_error, alert="failed save")
+        self._rotate()
+        monitor.update(saves_requested=monitor.status.saves_requested + requested)
+        monitor.write_status()
 
     def _rotate(self) -> None:
-        well_through = self.learner.health.well_through
-        self.store.rotate(self.retention, self.history.losses, well_through)
+        well_through, losses = self.learner.health.well_through, dict(self.history.losses)
+        self.store.rotate(self.retention, losses, well_through)
         steps = self.store.steps()
         self._unproven = steps[-1] if steps and steps[-1] > well_through else None
-        best = best_step(steps, self.history.losses)
+        best = best_step(steps, losses)
         self.monitor.update(best_checkpoint=best and str(self.store.path(best)))

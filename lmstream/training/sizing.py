@@ -4,12 +4,10 @@ import time
 
 from lmstream.stream.shard import Arrays, rows
 from lmstream.tasks.engine import Engine
+from lmstream.training.footprint import Footprint, usable_memory
 from lmstream.watch import Watch
 
-_STATE_BYTES_A_PARAMETER = 16  # the weight, its gradient and AdamW's two moments
-# What is left covers the allocator's waste and, on a CPU, the libraries and the rest of the machine.
-_GPU_SHARE = 0.85
-_CPU_SHARE = 0.5
+_CPU_SHARE = 0.5  # the rest of the machine needs some too
 _CPU_TOKENS = 2048  # more at once is no faster on a CPU
 _REHEARSED_TOKENS = 256  # keeps a CPU about as busy as a whole micro-batch does
 _WARM_UP_SECONDS = 3.0  # a first pass that takes longer is hardly slowed by being first
@@ -19,11 +17,6 @@ def even_micro_batch(batch_size: int, fitting: int) -> int:
     """The smallest size that needs no more micro-batches than `fitting` does."""
     parts = -(-batch_size // max(1, min(fitting, batch_size)))
     return -(-batch_size // parts)
-
-
-def state_bytes(engine: Engine) -> int:
-    lowered_weight = 0 if engine.device.precision == "fp32" else 2
-    return engine.parameters * (_STATE_BYTES_A_PARAMETER + lowered_weight)
 
 
 def bytes_a_block(engine: Engine, block: Arrays, watch: Watch) -> int | None:
@@ -39,11 +32,12 @@ def bytes_a_block(engine: Engine, block: Arrays, watch: Watch) -> int | None:
     return engine.if_it_fits(measure)
 
 
-def fit_micro_batch(engine: Engine, a_block: int | None, batch_size: int) -> int:
+def fit_micro_batch(engine: Engine, a_block: int | None, batch_size: int, optimizer: str = "adamw") -> int:
     """From sizes alone, never from timing: two equal runs must choose alike."""
     device = engine.device
     most = _CPU_TOKENS // engine.task.block_size if device.is_cpu else batch_size
-    room = device.memory() * (_CPU_SHARE if device.is_cpu else _GPU_SHARE) - state_bytes(engine)
+    usable = device.memory() * _CPU_SHARE if device.is_cpu else usable_memory(device)
+    room = usable - Footprint.of(engine, optimizer).state_bytes
     return even_micro_batch(batch_size, min(most, int(room // a_block))) if a_block else 1
 
 

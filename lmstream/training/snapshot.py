@@ -4,35 +4,46 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from lmstream.checkpoint.parts import Stateful, save_parts
-from lmstream.model.blueprint import Blueprint
-from lmstream.model.weights import write_model
+from lmstream.checkpoint.contents import Contents
+from lmstream.checkpoint.parts import Stateful, parts_contents
+from lmstream.checkpoint.weights import adapter_contents, model_contents
+from lmstream.model.lora import has_adapters
 from lmstream.run.journal import Journal
 from lmstream.tasks.engine import Engine
+from lmstream.training.footprint import Footprint
 
-_BYTES_A_PARAMETER = 12  # the weight and AdamW's two moments
 _OTHER_BYTES = 1 << 18
 
 
-def checkpoint_bytes(engine: Engine, blueprint: Blueprint) -> int:
+def checkpoint_bytes(engine: Engine, optimizer: str) -> int:
+    footprint, companions = Footprint.of(engine, optimizer), engine.task.blueprint.companions
+    if has_adapters(engine.model):
+        return 4 * footprint.trained + footprint.optimizer_bytes + _OTHER_BYTES
     return (
-        _BYTES_A_PARAMETER * engine.parameters + sum(map(len, blueprint.companions.values())) + _OTHER_BYTES
+        4 * footprint.weights + footprint.optimizer_bytes + sum(map(len, companions.values())) + _OTHER_BYTES
     )
 
 
 @dataclass(frozen=True)
 class Snapshot:
     engine: Engine
-    blueprint: Blueprint
+    base: Path  # of a LoRA run
     base_dtype: str
     parts: Mapping[str, Stateful]
     journal: Journal
 
     @property
     def size(self) -> int:
-        return checkpoint_bytes(self.engine, self.blueprint)
+        return checkpoint_bytes(self.engine, self.journal.config.train.optimizer)
 
-    def write(self, folder: Path, step: int) -> None:
-        write_model(self.engine.model, self.blueprint, folder)
+    def contents(self, step: int) -> Contents:
+        """Of the live tensors, and so good only until the next step."""
+        model = self.engine.model
+        self.engine.parallel.clear()
         facts = {"step": step, "base_dtype": self.base_dtype, "rollbacks": len(self.journal.rollbacks)}
-        save_parts(folder, self.parts, facts)
+        weights = (
+            adapter_contents(model, self.base)
+            if has_adapters(model)
+            else model_contents(model, self.engine.task.blueprint)
+        )
+        return weights | parts_contents(self.parts, facts)

@@ -88,7 +88,7 @@ def test_a_larger_embedding_table_is_left_alone(bench):
             ["ln_f.weight"],
         ),
         (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), ["cannot load the weights"]),
-        (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], ["cannot load the tokenizer"]),
+        (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], ["no tokenizer files"]),
         (lambda folder: (folder / "config.json").unlink(), ["no config.json"]),
     ],
 )

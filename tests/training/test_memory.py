@@ -39,7 +39,7 @@ def wide(bench):
     base = tiny.write_model(
         bench.folder / "base", vocab_size=80_000, hidden_size=8, max_position_embeddings=2048
     )
-    return [f"model.name={base}", "data.block_size=128", *QUIET]
+    return [f"model.name={base}", "data.block_size=128", "train.fast_path=false", *QUIET]
 
 
 def test_the_same_batch_is_done_again_in_smaller_parts_and_the_run_remembers(bench, wide):

@@ -1,0 +1,43 @@
+"""Whether this process is one of several, as torchrun or SLURM says in its environment."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+_FIRST_HOST = re.compile(r"(?:[^,\[]|\[[^\]]*\])+")
+_HOST_RANGE = re.compile(r"\[(\d+)[^\]]*\]")
+_PORTS = range(20_000, 30_000)  # below those that the kernel hands out
+
+
+@dataclass(frozen=True)
+class Membership:
+    rank: int
+    size: int
+    local_rank: int
+    address: str  # of the first machine
+    port: int
+
+
+def find_membership(environment: Mapping[str, str] = os.environ) -> Membership | None:
+    get = environment.get
+    if all(get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
+        rank, size, local_rank = (int(get(name, 0)) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
+        return Membership(rank, size, local_rank, environment["MASTER_ADDR"], int(environment["MASTER_PORT"]))
+    # The step's count, not the job's: a batch script that has not called srun is a single process.
+    if (size := int(get("SLURM_STEP_NUM_TASKS", 1))) > 1:
+        port = _PORTS[(int(get("SLURM_JOB_ID", 0)) * 16 + int(get("SLURM_STEP_ID", 0))) % len(_PORTS)]
+        return Membership(
+            int(get("SLURM_PROCID", 0)),
+            size,
+            int(get("SLURM_LOCALID", 0)),
+            get("MASTER_ADDR") or first_host(get("SLURM_STEP_NODELIST", "localhost")),
+            int(get("MASTER_PORT", port)),
+        )
+    return None
+
+
+def first_host(hosts: str) -> str:
+    """Of a list such as gpu[03-06,09],big1."""
+    first = _FIRST_HOST.match(hosts)
+    return _HOST_RANGE.sub(r"\1", first[0]) if first else hosts

@@ -1,0 +1,186 @@
+"""Several processes. They meet often, and whatever one raises, all raise at the next meeting."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+from lmstream import phrases
+from lmstream.cluster import failures
+from lmstream.cluster.cluster import Cluster, Value
+from lmstream.cluster.failures import CRASH, STOP, Failure
+from lmstream.cluster.membership import Membership
+from lmstream.cluster.watchdog import Beat, Watchdog
+from lmstream.errors import LostProcessError
+from lmstream.run.signals import Signals
+
+_FIRST_BYTES = 192  # most messages fit, and then take one exchange
+_LEAVING = "leaving"
+_LONGEST_WAIT = timedelta(days=7)  # the watchdog judges waits, as only it can tell a long one from a hang
+
+
+class Team(Cluster):
+    def __init__(
+        self, membership: Membership, signals: Signals, on_lost: Callable[[LostProcessError], None]
+    ) -> None:
+        """`on_lost` is called from another thread, and must end the process: the main one is stuck."""
+        self.rank, self.size, self.local_rank = membership.rank, membership.size, membership.local_rank
+        self._membership, self._signals = membership, signals
+        self._on_lost = [on_lost]
+        self._timeout = 600.0
+        self._progress: Callable[[], Any] = lambda: None
+        self._watchdog: Watchdog | None = None
+        self._meetings, self._waiting, self._clock = 0, False, time.monotonic()
+        self._agreed: BaseException | None = None
+        self._fatal: BaseException | None = None  # after which there is no other meeting
+
+    def keep_watch(
+        self, timeout: float, progress: Callable[[], Any], on_lost: Callable[[LostProcessError], None]
+    ) -> None:
+        self._timeout, self._progress = timeout, progress
+        self._on_lost.insert(0, on_lost)
+
+    def gather(self, value: Value, about: str = "") -> list[Value]:
+        messages, raised = self._meet(about, value, None)
+        if raised:
+            raise raised
+        if len(topics := {message["about"] for message in messages}) > 1:
+            self._fatal = RuntimeError(f"the processes are out of step, at: {', '.join(sorted(topics))}")
+            raise self._fatal
+        return [message["value"] for message in messages]
+
+    def clock(self) -> float:
+        """The leader's, at the last meeting."""
+        return self._clock
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self.has_agreed_on(error):
+                raise
+            raised = self._meet("a failure", None, error)[1]
+            if raised is error or raised is None:
+                raise
+            raise raised from None
+        self.gather(None, "the end of shared work")
+
+    def has_agreed_on(self, error: BaseException) -> bool:
+        return error is self._agreed or error is self._fatal
+
+    @contextmanager
+    def to_the_end(self) -> Iterator[None]:
+        """No process leaves before all are done, as torchrun would then end the others."""
+        own: BaseException | None = None
+        try:
+            yield
+        except BaseException as error:
+            own = error
+        try:
+            untold = None if own is self._agreed else own
+            while not self._fatal:
+                messages, raised = self._meet(_LEAVING, None, untold)
+                own, untold = own or raised, None
+                if all(message["about"] == _LEAVING for message in messages):
+                    break
+        finally:
+            self._disband()
+        if own:
+            raise own
+
+    def _meet(
+        self, about: str, value: Any, error: BaseException | None
+    ) -> tuple[list[dict[str, Any]], BaseException | None]:
+        """Everyone's message, and what this process must raise."""
+        if self._fatal:
+            raise self._fatal
+        own = None if error is None else failures.describe(error, self.rank, self._signals.stop_reason)
+        message = {"about": about, "value": value, "failure": own, "clock": time.monotonic()}
+        try:
+            self._waiting = True
+            messages = list(map(json.loads, self._exchange(json.dumps(message).encode())))
+        except RuntimeError as broken:
+            self._fatal = self._explain(broken)
+            raise self._fatal from None
+        finally:
+            self._waiting, self._meetings = False, self._meetings + 1
+        self._clock = messages[0]["clock"]
+        if not (found := [Failure(*each["failure"]) for each in messages if each["failure"]]):
+            return messages, None
+        worst = failures.gravest(found)
+        self._agreed = error if own and own.gravity == worst.gravity else failures.as_exception(worst)
+        if worst.gravity == STOP:
+            self._signals.stop_reason = worst.text
+        self._fatal = self._agreed if worst.gravity == CRASH and about != _LEAVING else None
+        return messages, self._agreed
+
+    def _exchange(self, content: bytes) -> list[bytes]:
+        if not self._watchdog:
+            self._join()
+        framed = len(content).to_bytes(8) + content
+        parts = self._all_gather(framed, _FIRST_BYTES)
+        lengths = [8 + int.from_bytes(part[:8]) for part in parts]
+        if max(lengths) > _FIRST_BYTES:
+            parts = self._all_gather(framed, max(lengths))
+        return [part[8:length] for part, length in zip(parts, lengths, strict=True)]
+
+    def _all_gather(self, content: bytes, length: int) -> list[bytes]:
+        import torch
+
+        own = torch.frombuffer(bytearray(content[:length].ljust(length)), dtype=torch.uint8)
+        everyone = own.new_empty(self.size, length)
+        torch.distributed.all_gather(list(everyone), own)
+        return [row.tobytes() for row in everyone.numpy()]
+
+    def _join(self) -> None:
+        """At the first meeting, so that the run has spoken before torch is imported."""
+        import torch
+        from torch import distributed
+        from torch.distributed.rendezvous import rendezvous
+
+        os.environ.update(MASTER_ADDR=self._membership.address, MASTER_PORT=str(self._membership.port))
+        patience = timedelta(seconds=self._timeout)
+        store, _, _ = next(rendezvous("env://", self.rank, self.size, timeout=patience))
+        # From now on, so that one that never comes is named too.
+        self._watchdog = Watchdog(
+            store.clone(),
+            self.rank,
+            self.size,
+            lambda: Beat((self._meetings, self._progress()), self._waiting, self._signals.stop_reason),
+            lambda: self._timeout,
+            self._hear_of_stop,
+            self._lose,
+        )
+        # Meetings go through gloo even beside GPUs, so that none of them waits for a device.
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        distributed.init_process_group(
+            backend, store=store, rank=self.rank, world_size=self.size, timeout=_LONGEST_WAIT
+        )
+
+    def _hear_of_stop(self, reason: str) -> None:
+        if not self._signals.stop_reason:
+            self._signals.request_stop(reason)
+
+    def _lose(self, error: LostProcessError) -> None:
+        for listener in self._on_lost:
+            with suppress(Exception):
+                listener(error)
+
+    def _explain(self, broken: RuntimeError) -> LostProcessError:
+        place = f"{self._membership.address}:{self._membership.port}"
+        return (self._watchdog and self._watchdog.name_the_dead()) or LostProcessError(
+            f"process {self.rank} cannot reach the others: {phrases.first_line(broken)}",
+            f"check that all {self.size} have started and can reach {place}, and start the job again",
+        )
+
+    def _disband(self) -> None:
+        if self._watchdog:
+            from torch import distributed
+
+            self._watchdog.end()
+            if distributed.is_initialized() and not self._fatal:
+                distributed.destroy_process_group()

@@ -1,0 +1,98 @@
+"""Before the first step: settles the last `auto`s, writes the settings to the journal, and tells the plan."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lmstream.checkpoint.store import CheckpointStore
+from lmstream.commands.changes import Orders, write_request
+from lmstream.commands.corpora import Corpus
+from lmstream.commands.forecast import Forecast, obstacles, size_up
+from lmstream.commands.summary import (
+    cautions,
+    describe_length,
+    describe_plan,
+    describe_watching,
+    seconds_left,
+)
+from lmstream.config import dotted
+from lmstream.config.schema import Config
+from lmstream.evaluation.heldout import EvaluationSet
+from lmstream.run.directory import RunDirectory
+from lmstream.run.journal import Journal
+from lmstream.run.monitor import Monitor
+from lmstream.run.report import table
+from lmstream.stream.batches import BatchStream
+from lmstream.tasks.engine import Engine
+from lmstream.training.learner import Learner
+
+_LENGTHS = {"train.epochs", "train.steps", "train.tokens"}
+# A process cannot change these as it goes, so from an older checkpoint they take effect early.
+_SET_AT_THE_START = [
+    f"train.{name}"
+    for name in (
+        "device",
+        "precision",
+        "deterministic",
+        "tf32",
+        "fast_path",
+        "compile",
+        "optimizer",
+        "epsilon",
+        "processes",
+        "parallel",
+    )
+]
+
+
+@dataclass(frozen=True)
+class Announcement:
+    run: RunDirectory
+    journal: Journal
+    orders: Orders
+    monitor: Monitor
+    engine: Engine
+    learner: Learner
+    evaluation_set: EvaluationSet
+
+    def settle(self, config: Config, batches: BatchStream, automatic: list[str]) -> tuple[Config, Forecast]:
+        engine, monitor = self.engine, self.monitor
+        speed = monitor.status.tokens_per_second if engine.device.hardware == self.journal.hardware else None
+        engine.checkpoint_activations(config.train.activation_checkpointing)
+        config, forecast = size_up(
+            config,
+            engine,
+            batches,
+            self.learner.upcoming,
+            len(self.evaluation_set),
+            engine.cluster.from_leader(speed),
+            monitor.watch,
+        )
+        self._record(config, automatic)
+        return config, forecast
+
+    def tell(self, config: Config, forecast: Forecast, corpora: Sequence[Corpus]) -> None:
+        engine, monitor, progress = self.engine, self.monitor, self.learner.progress
+        monitor.update(eta_seconds=seconds_left(forecast, progress))
+        monitor.update(save_seconds=monitor.status.save_seconds or forecast.save_seconds)
+        plan = describe_plan(config, engine, corpora, len(self.evaluation_set), forecast, progress)
+        monitor.say(table(*plan, *describe_watching(self.run)))
+        stored = len(CheckpointStore(self.run.checkpoints).steps())
+        found = cautions(config, engine, corpora, self.evaluation_set, forecast, stored)
+        if progress == 1 and (self.orders.replan or _LENGTHS & set(self.orders.changed)):
+            found.append(f"the run has reached its length already: {describe_length(config.train)}")
+        for number, warning in enumerate([*obstacles(config, engine, forecast), *found]):
+            monitor.stand_by(f"caution {number}", warning)
+
+    def _record(self, config: Config, automatic: list[str]) -> None:
+        journal, step = self.journal, self.learner.done.step
+        before = journal.config_after(step) if journal.begun else config
+        journal.record(
+            step, config, [*self.orders.named, *_SET_AT_THE_START], automatic, self.engine.device.hardware
+        )
+        if self.orders.given:  # only now: until the journal has them, its differences must count again
+            write_request(self.run, self.orders.given)
+        old = dotted.settings_of(before)
+        for key, value in dotted.differences(before, journal.config_after(step)).items():
+            self.monitor.say(
+                f"after step {step:,}, {key} changes from {dotted.shown(old[key])} to {dotted.shown(value)}"
+            )

@@ -1,0 +1,73 @@
+"""`profile`: a torch profiler trace of a few steps. It writes no run."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lmstream import atomic, disk, phrases
+from lmstream.commands.trial import open_trial
+from lmstream.config.schema import Config
+from lmstream.errors import InputError
+from lmstream.model.flops import matrix_peak
+from lmstream.run.console import Console
+from lmstream.run.directory import NOWHERE
+from lmstream.run.journal import Journal
+from lmstream.run.report import table
+from lmstream.training.learner import Learner
+from lmstream.training.optimizer import Optimizer
+
+_OPERATIONS_SHOWN = 12
+
+
+def profile(config: Config, console: Console, steps: int, to: Path) -> dict[str, Any]:
+    to = to.expanduser().absolute()
+    if to.is_dir() or not to.parent.is_dir() or not disk.can_write(to.parent):
+        raise InputError(
+            f"cannot write the trace to {to}", "give --to a file in a folder that you may write to"
+        )
+    with open_trial(config, console) as trial:
+        engine, settings, journal = trial.engine, trial.config.train, Journal(NOWHERE, [])
+        journal.record(0, trial.config, [], [], engine.device.hardware)
+        optimizer = Optimizer(engine, settings.optimizer, settings.epsilon)
+        learner = Learner(engine, optimizer, journal, 0, console.watch)
+
+        def step() -> None:
+            with torch.profiler.record_function("data"):
+                batch = trial.batches.batch_at(learner.upcoming, settings.batch_size)
+            with torch.profiler.record_function("forward and backward"):
+                loss = learner.accumulate(batch)
+            with torch.profiler.record_function("update"):
+                learner.update(batch, loss)
+
+        with engine.device.guarding_memory(), engine.device.fitting("a step", "lower train.micro_batch"):
+            optimizer.follow()
+            step()  # the first is slower than the rest
+            tokens, flops = learner.done.tokens, engine.flops
+            with torch.profiler.profile() as profiler:
+                started = time.monotonic()
+                for _ in range(steps):
+                    step()
+                engine.device.synchronize()
+                seconds = time.monotonic() - started
+    with atomic.new_file(to) as aside:
+        profiler.export_chrome_trace(str(aside))
+    operations = _shares(profiler.key_averages(), engine.device.where.type == "cuda")
+    report = {
+        "trace": str(to),
+        "steps": steps,
+        "tokens_per_second": (learner.done.tokens - tokens) / seconds,
+        "mfu": (engine.flops - flops) / seconds / matrix_peak(engine.device),
+        "operations": operations,
+    }
+    console.say(table(*((f"{share:.1%}", name) for name, share in operations.items())))
+    pace = f"{report['tokens_per_second']:,.0f} tokens/s, {report['mfu']:.0%} of the matrix peak"
+    console.say(f"{phrases.count(steps, 'step')} at {pace}; open {to} in Perfetto or chrome://tracing")
+    return report
+
+
+def _shares(events: Any, on_gpu: bool) -> dict[str, float]:
+    times = {each.key: each.self_device_time_total if on_gpu else each.self_cpu_time_total for each in events}
+    longest = sorted(times, key=times.__getitem__, reverse=True)[:_OPERATIONS_SHOWN]
+    return {name: times[name] / sum(times.values()) for name in longest}

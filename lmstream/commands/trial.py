@@ -1,0 +1,50 @@
+"""A run's parts as they would be at its start, in one process, with nothing written to the run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from lmstream.cluster.cluster import Cluster
+from lmstream.cluster.device import Device
+from lmstream.commands import settle
+from lmstream.commands.assembly import Assembly, blueprint_for
+from lmstream.commands.corpora import Corpora
+from lmstream.commands.forecast import Forecast, size_up
+from lmstream.commands.pipeline import Pipeline
+from lmstream.commands.tasks import settle_task
+from lmstream.config.combinations import check_combinations
+from lmstream.config.schema import Config
+from lmstream.evaluation.heldout import EvaluationSet
+from lmstream.model.loading import quieten_libraries
+from lmstream.run.console import Console
+from lmstream.stream.batches import BatchStream, Position
+from lmstream.tasks.engine import Engine
+
+
+@dataclass(frozen=True)
+class Trial:
+    config: Config  # settled
+    corpora: Corpora
+    evaluation_set: EvaluationSet
+    batches: BatchStream
+    engine: Engine
+    forecast: Forecast
+
+
+@contextmanager
+def open_trial(config: Config, console: Console) -> Iterator[Trial]:
+    check_combinations(config)
+    corpora, device = Corpora.find(config.data), Device.choose(config.train.device, config.train.precision)
+    device.set_up(config.train.deterministic, config.train.tf32)
+    config = settle.settle_for_device(config, device)
+    quieten_libraries(download_bars=console.is_terminal)
+    config, task = settle_task(config, blueprint_for(config), corpora.train, console.watch)
+    with Pipeline.open(corpora, task, config, console.watch) as pipeline:
+        evaluation_set, assembly = pipeline.first_evaluation_set(), Assembly(config, task, device, Cluster())
+        batches = pipeline.batches(evaluation_set)
+        engine = assembly.engine_for(assembly.load_model(), batches, console.watch)
+        engine.checkpoint_activations(config.train.activation_checkpointing)
+        config, forecast = size_up(
+            config, engine, batches, Position(), len(evaluation_set), None, console.watch
+        )
+        yield Trial(config, corpora, evaluation_set, batches, engine, forecast)

@@ -1,0 +1,99 @@
+"""LoRA through peft. The model keeps its class; only some of its layers gain adapters."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from lmstream import phrases
+from lmstream.config.schema import LoraSettings
+from lmstream.errors import InputError
+from lmstream.formats import to_json
+from lmstream.model.layers import layers_of
+from lmstream.model.loading import loading
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+
+def add_adapters(model: Any, settings: LoraSettings, also_trained: Collection[str]) -> None:
+    """Freezes all but the adapters and `also_trained`."""
+    import peft  # takes a second, which only LoRA runs should pay
+
+    matrices = {
+        name: each for layer in layers_of(model) for name, each in layer.named_modules() if _is_matrix(each)
+    }
+    within = {id(each) for layer in layers_of(model) for each in layer.modules()}
+    targets = [
+        name
+        for name, each in model.named_modules()
+        if id(each) in within and _is_matrix(each) and _is_named(name, settings.targets)
+    ]
+    unknown = [each for each in settings.targets if not any(_is_named(name, [each]) for name in targets)]
+    if unknown or not targets:
+        raise InputError(
+            f"lora.targets: the layers of a {type(model).__name__} have no {', '.join(unknown) or 'matrix'}",
+            f"choose among {', '.join(matrices)}",
+        )
+    trained = [model.get_parameter(name) for name in also_trained]
+    config = peft.LoraConfig(
+        r=settings.rank or 0,
+        lora_alpha=settings.alpha,  # type: ignore[arg-type]
+        lora_dropout=settings.dropout,
+        target_modules=targets,
+        fan_in_fan_out=not isinstance(model.get_submodule(targets[0]), nn.Linear),
+    )
+    peft.inject_adapter_in_model(config, model)
+    for each in trained:
+        each.requires_grad_(True)
+
+
+@torch.no_grad()
+def load_adapters(model: Any, folder: Path) -> None:
+    """Into a model that has adapters. Whatever else the folder holds was trained, and is so again."""
+    weights = {stored_name(name): each for name, each in model.named_parameters()}
+    for name, stored in load_file(folder / ADAPTER_WEIGHTS).items():
+        weights[name].copy_(stored).requires_grad_(True)
+
+
+def merged(model: Any, folder: str) -> Any:
+    """A plain model, with that folder's adapters added into its weights."""
+    import peft
+
+    with loading(f"the adapter {folder}", "name a checkpoint of a LoRA run, with the run's base/ in place"):
+        if not (Path(folder) / ADAPTER_WEIGHTS).exists():
+            raise ValueError(f"it has no {ADAPTER_WEIGHTS}")
+        plain = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu").merge_and_unload()
+    vars(plain).pop("peft_config", None)
+    return plain.requires_grad_(True)
+
+
+def has_adapters(model: Any) -> bool:
+    return hasattr(model, "peft_config")
+
+
+def stored_name(name: str) -> str:
+    """As peft names a weight in its file."""
+    return f"base_model.model.{name.replace('.default.', '.')}"
+
+
+def adapter_settings(model: Any, base: Path) -> bytes:
+    settings = replace(model.peft_config["default"], base_model_name_or_path=str(base)).to_dict()
+    plain = {key: sorted(value) if isinstance(value, set) else value for key, value in settings.items()}
+    return f"{to_json(plain, indent=2)}\n".encode()
+
+
+def describe_adapters(model: Any) -> str:
+    adapted = [each for each in model.modules() if hasattr(each, "lora_A")]
+    return f"LoRA of rank {model.peft_config['default'].r} on {phrases.count(len(adapted), 'weight')}"
+
+
+def _is_matrix(module: nn.Module) -> bool:
+    return type(module) is nn.Linear or type(module).__name__ == "Conv1D"
+
+
+def _is_named(name: str, targets: Collection[str]) -> bool:
+    return not targets or any(f".{name}".endswith(f".{each}") for each in targets)

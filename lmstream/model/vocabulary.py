@@ -1,0 +1,72 @@
+"""What else must change in a model's settings when its tokenizer does."""
+
+import copy
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lmstream.formats import to_json
+from lmstream.vocab.load import LoadedTokenizer, with_special_tokens
+from lmstream.vocab.tokenizer import Tokenizer
+
+GENERATION = "generation_config.json"
+# Their first position is one past the pad id, so 514 in the config means 512.
+COUNTING_FROM_THE_PAD_ID = ("roberta", "xlm-roberta", "camembert", "data2vec-text", "xmod")
+
+_ID_SETTINGS = (
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+    "sep_token_id",
+    "cls_token_id",
+    "mask_token_id",
+)
+_ID_LISTS = ("bad_words_ids", "force_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias")
+
+
+@dataclass(frozen=True)
+class Former:
+    tokenizer: Tokenizer
+    settings: Mapping[str, Any]  # those of the model's config that the new tokenizer has changed
+    embeddings: str  # transfer, reuse or random
+
+
+def completed_like(given: LoadedTokenizer, own: LoadedTokenizer | None) -> LoadedTokenizer:
+    """With the special tokens that the model works with, where the new tokenizer lacks them."""
+    old = own and own.pretrained
+    roles = {} if given.pretrained.sep_token else {"eos_token": (old and old.eos_token) or "<|endoftext|>"}
+    encoder = bool(old and old.mask_token and old.sep_token)
+    if old and encoder:
+        roles = {role: getattr(old, role) for role in ("cls_token", "sep_token", "pad_token", "mask_token")}
+    return with_special_tokens(given, {role: str(name) for role, name in roles.items() if name}, encoder)
+
+
+def settings_for(config: Any, pretrained: Any) -> dict[str, Any]:
+    text = config.get_text_config()
+    settings = {key: getattr(pretrained, key) for key in _ID_SETTINGS if hasattr(text, key)}
+    if config.model_type.startswith(COUNTING_FROM_THE_PAD_ID):
+        settings["pad_token_id"] = settings["pad_token_id"] or 0
+        moved = settings["pad_token_id"] - text.pad_token_id
+        settings["max_position_embeddings"] = text.max_position_embeddings + moved
+    return settings | {"vocab_size": max(pretrained.get_vocab().values()) + 1}
+
+
+def with_settings(config: Any, settings: Mapping[str, Any]) -> Any:
+    config = copy.deepcopy(config)
+    for key, value in settings.items():
+        setattr(config.get_text_config(), key, value)
+    return config
+
+
+def generation_settings_for(files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, bytes]:
+    """Keeps the way of sampling, and no id of the old vocabulary."""
+    try:
+        stored = dict(json.loads(files[GENERATION]))
+    except (KeyError, ValueError, TypeError):
+        return {}  # transformers then takes the ids from the model's config
+    kept = {
+        key: value for key, value in stored.items() if not key.endswith("_token_id") and key not in _ID_LISTS
+    }
+    ids = {key: settings[key] for key in _ID_SETTINGS[:3] if settings.get(key) is not None}
+    return {GENERATION: f"{to_json(kept | ids, indent=2)}\n".encode()}

@@ -1,0 +1,103 @@
+"""Writes a checkpoint, in the background where there is memory for a copy of it."""
+
+import errno
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+from safetensors import SafetensorError
+
+from lmstream import disk, phrases
+from lmstream.checkpoint.contents import Contents, TensorFile
+from lmstream.checkpoint.store import CheckpointStore
+from lmstream.cluster.device import is_out_of_memory
+from lmstream.cluster.memory import spare_memory
+from lmstream.run.history import History
+from lmstream.training.snapshot import Snapshot
+
+Failure = tuple[str, ...]  # a cause and a remedy; empty after a success
+
+_ROOM_FOR_A_COPY = 2  # times its size, since steps go on beside it
+
+
+class Writer:
+    def __init__(
+        self,
+        store: CheckpointStore,
+        snapshot: Snapshot,
+        history: History,
+        make_room: Callable[[], None],
+        advance: Callable[[], None],
+    ) -> None:
+        self._store, self._snapshot, self._history = store, snapshot, history
+        self._make_room, self._advance = make_room, advance
+        self._pending: Future[None] | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._pending and not self._pending.done())
+
+    def wait(self) -> bool:
+        """Returns whether there was anything to wait for."""
+        busy, pending, self._pending = self.is_busy, self._pending, None
+        if pending:
+            pending.result()
+        return busy
+
+    def write(self, step: int, background: bool, then: Callable[[Failure], None]) -> None:
+        """Every process calls this. `then` is called in the leader, perhaps from another thread."""
+        engine, size = self._snapshot.engine, self._snapshot.size
+        contents, sharded = self._snapshot.contents(step), engine.parallel.shards > 1
+        # A copy of a sharded model would put all of it in one process.
+        copy = _copy_of(contents, size) if background and engine.cluster.leads and not sharded else None
+        gathered = (copy or contents).gathered(engine.cluster)
+        work = partial(self._write, step, size, copy or contents, gathered, then)
+        if copy:
+            thread = ThreadPoolExecutor(1, "saving")
+            self._pending = thread.submit(work)
+            thread.shutdown(wait=False)
+            return
+        if engine.cluster.leads:
+            work()
+        if sharded:
+            deque(gathered, maxlen=0)  # to the end in every process, even if the leader's disk has failed
+
+    def _write(
+        self,
+        step: int,
+        size: int,
+        contents: Contents,
+        gathered: Iterator[TensorFile],
+        then: Callable[[Failure], None],
+    ) -> None:
+        store = self._store
+        try:
+            if disk.free_bytes(store.folder) < size:
+                self._make_room()
+            if (free := disk.free_bytes(store.folder)) < size:
+                raise OSError(errno.ENOSPC, f"only {phrases.size(free)} are free")
+            # A resume keeps the records up to its checkpoint, so they must be on disk first.
+            self._history.sync()
+            with store.writing(step, self._advance) as folder:
+                contents.write(folder, gathered)
+                contents.tensor_files.clear()  # a copy's memory is free before the slow part begins
+        except (OSError, SafetensorError, MemoryError) as error:
+            if disk.is_full(error):
+                self._make_room()
+            return then(
+                (
+                    f"cannot write {store.path(step)}: {phrases.first_line(error)}",
+                    f"it needs {size:,} bytes ({phrases.size(size)}): make room on that disk",
+                )
+            )
+        return then(())
+
+
+def _copy_of(contents: Contents, size: int) -> Contents | None:
+    try:
+        return contents.copied() if spare_memory() > _ROOM_FOR_A_COPY * size else None
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
