@@ -8,6 +8,8 @@ from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
+RU_TRANSFORMERS = "ru_transformers:"  # before a tokenizer's path, it asks for that project's conventions
+
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?) ?([smhd]) ?")
 
@@ -179,6 +181,8 @@ def model_name(value: Any) -> str:
 
 
 def tokenizer_name(value: Any) -> str:
+    if isinstance(value, str) and value.startswith(RU_TRANSFORMERS):
+        return RU_TRANSFORMERS + path(value.removeprefix(RU_TRANSFORMERS))
     text = model_name(value)
     return path(text) if os.path.isfile(text) or text.endswith((".json", ".model")) else text
 

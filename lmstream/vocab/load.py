@@ -9,6 +9,7 @@ import tokenizers
 import transformers
 
 from lmstream import phrases
+from lmstream.config.values import RU_TRANSFORMERS
 from lmstream.errors import InputError
 from lmstream.vocab import ru_transformers
 from lmstream.vocab.files import DEFINITION, SETTINGS, LoadedTokenizer
@@ -16,13 +17,7 @@ from lmstream.vocab.sentence_piece import SentencePiece
 from lmstream.vocab.special import guess_roles, with_special_tokens
 from lmstream.vocab.youtokentome import YouTokenToMe, is_youtokentome
 
-__all__ = [
-    "LoadedTokenizer",
-    "NoTokenizerError",
-    "load_ru_transformers",
-    "load_tokenizer",
-    "with_special_tokens",
-]
+__all__ = ["LoadedTokenizer", "NoTokenizerError", "load_tokenizer", "with_special_tokens"]
 
 _COMPANIONS = (
     DEFINITION,
@@ -45,6 +40,8 @@ class NoTokenizerError(InputError):
 
 
 def load_tokenizer(name: str) -> LoadedTokenizer:
+    if name.startswith(RU_TRANSFORMERS):
+        return _from_ru_transformers(name.removeprefix(RU_TRANSFORMERS))
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         return _from_repository(str(path))
@@ -53,7 +50,7 @@ def load_tokenizer(name: str) -> LoadedTokenizer:
     return _from_repository(name)
 
 
-def load_ru_transformers(path: str) -> LoadedTokenizer:
+def _from_ru_transformers(path: str) -> LoadedTokenizer:
     """A .model file, or a folder with an encoder.model, under the conventions of that project."""
     file = Path(os.path.expanduser(path))
     if os.path.isdir(file):

@@ -14,6 +14,7 @@ from lmstream.vocab.patterns import SPACE_MARK, any_of, replacing
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 _UNIGRAM, _BPE, _WORD, _CHARACTER = range(1, 5)
+_NO_LETTER = "\ufdd1"
 _PROBES = ("It is one  of the things, isn't it? ", " Привет,\tмир!\n你好 🙂 café")
 
 
@@ -56,7 +57,8 @@ class SentencePiece:
             splits = [pre_tokenizers.Split(" ", "removed")]
         else:
             steps, splits = [*replacements, *self._marks()], self._word_splits()
-        backend.normalizer = normalizers.Sequence(steps)
+        disguises = [normalizers.Replace(name, disguise) for name, disguise in self._disguises().items()]
+        backend.normalizer = normalizers.Sequence([*steps, *disguises])
         backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, *self._symbol_splits()])
         backend.decoder = ru_transformers.decoder() if as_ru_transformers else self._decoder()
         backend.add_special_tokens(list(self._special))
@@ -127,12 +129,23 @@ class SentencePiece:
     def _symbol_splits(self) -> list[pre_tokenizers.PreTokenizer]:
         """A user's symbol is always one token; the text `<s>` or `<0x41>` never is."""
         splits = [pre_tokenizers.Split(Regex(any_of(self._symbols)), "isolated")] if self._symbols else []
-        names = [name for name in self._special if name[1:]]
-        if self._kind == _UNIGRAM or self._symbols:
-            endings = [f"(?<={any_of([name[:-1]])}){any_of([name[-1]])}" for name in names]
-            pattern = "|".join([*endings, r"(?<=<0x\h\h)>"])
-            splits.append(pre_tokenizers.Split(Regex(pattern), "merged_with_next"))
+        names = sorted(name for name in self._special.keys() - self._disguises() if name[1:])
+        endings = [f"(?<={any_of([name[:-1]])}){any_of([name[-1]])}" for name in names]
+        endings += [r"(?<=<0x\h\h)>"] if self._of_type(_BYTE) else []
+        if endings and (self._kind == _UNIGRAM or self._symbols):
+            splits.append(pre_tokenizers.Split(Regex("|".join(endings)), "merged_with_next"))
         return splits
+
+    def _disguises(self) -> dict[str, str]:
+        """A split would make two unknown ids of one, so such a name gets other unknown letters instead."""
+        if self._of_type(_BYTE):
+            return {}
+        known = set("".join(self._learned)) | self._symbols.keys()
+        return {
+            name: "".join(letter if letter in known else _NO_LETTER for letter in name)
+            for name in self._special
+            if not known.issuperset(name)
+        }
 
     def _decoder(self) -> decoders.Decoder:
         steps = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse()]
