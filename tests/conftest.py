@@ -1,8 +1,10 @@
 import os
+import sys
 
 # Before torch loads: the suite runs two tests at a time, and downloads nothing.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 
 import hypothesis
 import pytest

@@ -27,6 +27,7 @@ from lmstream.watch import unwatched
 from tools import tiny
 
 LMSTREAM = [sys.executable, "-m", "lmstream"]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 STEADY = ["train.schedule=constant", "train.warmup_steps=0"]  # the length then changes no step
 NOTIFY = "notify.command=cat >> alerts.jsonl"
 OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
@@ -104,6 +105,24 @@ class Bench:
             options = {"stdout": output, "stderr": output} | options
             self.processes.append(subprocess.Popen([*prefix, *LMSTREAM, *map(str, arguments)], **options))
         return self.processes[-1]
+
+    def on_processes(self, count, *recipes):
+        """Trains each recipe in turn in one set of processes, under torchrun. Returns their exit codes."""
+        self.write("recipes.json", json.dumps([self.settings(*recipe) for recipe in recipes]))
+        script = Path(__file__).with_name("recipes.py")
+        with (self.folder / "output.txt").open("ab") as output:
+            command = [
+                *TORCHRUN,
+                "--standalone",
+                "--local-addr=localhost",
+                f"--nproc-per-node={count}",
+                script,
+            ]
+            self.processes.append(subprocess.Popen(command, stdout=output, stderr=output))
+        assert self.processes[-1].wait(600) == 0, self.output()[-5000:]
+        codes = [json.loads((self.folder / f"codes-{rank}.json").read_text()) for rank in range(count)]
+        assert codes == [codes[0]] * count
+        return codes[0]
 
     def output(self):
         return (self.folder / "output.txt").read_bytes().decode()

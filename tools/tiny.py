@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 LATIN = "abcdefghijklmnop"
 CYRILLIC = "абвгдежзиклмнопр"
@@ -43,6 +43,23 @@ def byte_level_tokenizer() -> Any:
     )
     backend.train_from_iterator([prose(3000), prose(3000, letters=CYRILLIC)], trainer)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END, bos_token=END)
+
+
+def write_encoder(folder: Path, family: str = "bert", **shape: Any) -> Path:
+    """A masked model with random weights, and a tokenizer that frames a text as RoBERTa's does."""
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_special_tokens({f"{role}_token": f"<{role}>" for role in ("cls", "sep", "pad", "mask")})
+    tokenizer.backend_tokenizer.post_processor = processors.RobertaProcessing(
+        ("<sep>", tokenizer.sep_token_id), ("<cls>", tokenizer.cls_token_id), add_prefix_space=False
+    )
+    sizes = {"vocab_size": len(tokenizer), "intermediate_size": 64, "pad_token_id": tokenizer.pad_token_id}
+    positions = {"max_position_embeddings": POSITIONS + len(tokenizer) * (family == "roberta")}
+    config = transformers.AutoConfig.for_model(family, **_SHAPE | sizes | positions | shape)
+    torch.manual_seed(0)
+    transformers.logging.disable_progress_bar()
+    transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def write_model(folder: Path, family: str = "gpt2", dtype: torch.dtype = torch.float32, **shape: Any) -> Path:

@@ -1,6 +1,7 @@
 """How a model is spread over the processes: not at all, as replicas (DDP), or in shards (FSDP2)."""
 
 import gc
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -69,9 +70,12 @@ class Replicated(Parallel):
             super().clear()
             gc.collect()  # the old buckets go before the new ones come
             self._cluster.gather(None, "wrapping the model")
-            self._ddp = nn.parallel.DistributedDataParallel(
-                self._root, broadcast_buffers=False, gradient_as_bucket_view=True
-            )
+            with warnings.catch_warnings(
+                action="ignore", category=FutureWarning
+            ):  # older versions lack its successor
+                self._ddp = nn.parallel.DistributedDataParallel(
+                    self._root, broadcast_buffers=False, gradient_as_bucket_view=True
+                )
             # DDP lays its buckets out anew after its first reduction, and with them the order of its sums.
             self._reduce(list(trained.values()))
         self.clear()

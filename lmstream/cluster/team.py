@@ -1,7 +1,6 @@
 """Several processes. They meet often, and whatever one raises, all raise at the next meeting."""
 
 import json
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -103,8 +102,8 @@ class Team(Cluster):
         try:
             self._waiting = True
             messages = list(map(json.loads, self._exchange(json.dumps(message).encode())))
-        except RuntimeError as broken:
-            self._fatal = self._explain(broken)
+        except (RuntimeError, LostProcessError) as broken:
+            self._fatal = broken if isinstance(broken, LostProcessError) else self._explain(broken)
             raise self._fatal from None
         finally:
             self._waiting, self._meetings = False, self._meetings + 1
@@ -140,12 +139,10 @@ class Team(Cluster):
         """At the first meeting, so that the run has spoken before torch is imported."""
         import torch
         from torch import distributed
-        from torch.distributed.rendezvous import rendezvous
 
-        os.environ.update(MASTER_ADDR=self._membership.address, MASTER_PORT=str(self._membership.port))
-        patience = timedelta(seconds=self._timeout)
-        store, _, _ = next(rendezvous("env://", self.rank, self.size, timeout=patience))
-        # From now on, so that one that never comes is named too.
+        from lmstream.cluster.rendezvous import open_store
+
+        store = open_store(self._membership, self._timeout)
         self._watchdog = Watchdog(
             store.clone(),
             self.rank,

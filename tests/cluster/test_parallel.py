@@ -1,0 +1,103 @@
+"""Real processes, over gloo, against one process."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.kit import STEADY, column, edit_weights, journal, records, same_weights
+from tools import tiny
+
+# Three blocks to an epoch's last batch at most, and five otherwise: no count divides them evenly.
+PLAIN = ["model.dropout=0", "train.batch_size=5", "train.micro_batch=2", "train.clip_norm=0.5", *STEADY]
+STRATEGIES = ("ddp", "fsdp")
+
+
+def assert_alike(run, alone, tolerance=1e-4):
+    assert column(run, "batch") == column(alone, "batch")
+    assert column(run, "loss") == pytest.approx(column(alone, "loss"), abs=tolerance)
+    assert column(run, "grad_norm") == pytest.approx(column(alone, "grad_norm"), rel=20 * tolerance)
+    for name in ("loss", "blocks"):
+        assert records(run, "eval")[-1][name] == pytest.approx(
+            records(alone, "eval")[-1][name], abs=tolerance
+        )
+
+
+def test_any_count_and_strategy_takes_the_same_steps_and_resumes_from_any_other(bench):
+    bench.write("corpus/a.txt", tiny.prose(1500))
+    runs, fifty, single = (
+        bench.folder / "runs",
+        [*PLAIN, "train.steps=50"],
+        [*PLAIN, "train.batch_size=1", "train.steps=4"],
+    )
+
+    def each_strategy(count):
+        return [
+            [*recipe, f"train.parallel={strategy}", f"run=runs/{name}-{count}-{strategy}"]
+            for strategy in STRATEGIES
+            for name, recipe in [("fifty", fifty), ("single", single)]
+        ]
+
+    assert not any(
+        bench.on_processes(2, *each_strategy(2), [*PLAIN, "train.steps=15", "train.parallel=fsdp"])
+    )
+    bench.train(*PLAIN, "train.steps=30", "train.parallel=ddp")
+    assert not any(bench.on_processes(3, *each_strategy(3), [*fifty, "train.parallel=fsdp"]))
+
+    for name, recipe in [("fifty", fifty), ("single", single)]:
+        alone = bench.train(*recipe, f"run=runs/{name}")
+        for run in (runs / f"{name}-{count}-{strategy}" for count in (2, 3) for strategy in STRATEGIES):
+            assert_alike(run, alone)
+            assert (run / "sample.txt").read_text().count("===== step") == 2
+            assert (run / "train.log").read_text().count("finished at") == 1
+    assert max(column(runs / "fifty", "epoch")) > 1
+    assert_alike(bench.run, runs / "fifty")
+    assert [entry["settings"]["train.processes"] for entry in journal(bench.run)] == [2, 1, 3]
+    spread, whole = (load_file(run / "model/model.safetensors") for run in (bench.run, runs / "fifty"))
+    torch.testing.assert_close(spread, whole, atol=1e-3, rtol=0)
+
+
+def test_both_strategies_work_with_every_way_of_training_and_resume_bit_for_bit(bench):
+    encoder, broken = tiny.write_encoder(bench.folder / "encoder"), tiny.write_model(bench.folder / "broken")
+    edit_weights(broken, lambda weights: weights["transformer.ln_f.weight"].fill_(torch.nan))
+    ways = {
+        "lora": ["lora.rank=2", "train.activation_checkpointing=true"],
+        "unfreezing": ["unfreeze.at=plateau", "unfreeze.min_gain=0.5", "eval.every=2"],
+        "masked": [f"model.name={encoder}", "task=masked"],
+        "fp16": ["train.precision=fp16", "train.batch_size=2", "data.block_size=2"],
+    }
+    recipes = []
+    for strategy in STRATEGIES:
+        chosen = [*STEADY, f"train.parallel={strategy}"]
+        recipes += [
+            [*PLAIN, *way, *chosen, "train.steps=6", f"run=runs/{name}-{strategy}"]
+            for name, way in ways.items()
+        ]
+        lengths = [(6, "whole"), (3, "resumed"), (6, "resumed")]
+        recipes += [
+            [*chosen, "unfreeze.at=2", f"train.steps={steps}", f"run=runs/{name}-{strategy}"]
+            for steps, name in lengths
+        ]
+    failing = [
+        ["data.block_size=9999", "run=runs/refused"],
+        ["data.train=absent", "run=runs/refused"],
+        [f"model.name={broken}", "train.parallel=fsdp", "train.steps=3", "run=runs/diverging"],
+    ]
+    finished = recipes[-1]
+    assert bench.on_processes(2, *recipes, *failing, finished) == [0] * len(recipes) + [2, 2, 3, 0], (
+        bench.output()
+    )
+
+    runs = bench.folder / "runs"
+    for name, way in ways.items():
+        alone = bench.train(*PLAIN, *way, "train.steps=6", f"run=runs/{name}")
+        for run in (runs / f"{name}-{strategy}" for strategy in STRATEGIES):
+            if name == "fp16":  # it overflows at first, in one process or in both
+                assert column(run, "loss_scale")[:2] == column(alone, "loss_scale")[:2] == [65536, 32768]
+                assert column(run, "loss")[:2] == pytest.approx(column(alone, "loss")[:2], abs=0.01)
+                assert not all(column(run, "skipped"))
+            else:
+                assert_alike(run, alone)
+    for strategy in STRATEGIES:
+        assert same_weights(runs / f"resumed-{strategy}/model", runs / f"whole-{strategy}/model")
+    assert not (runs / "refused").exists()
+    assert [entry["kind"] for entry in journal(runs / "diverging")].count("rollback") == 4
