@@ -76,6 +76,7 @@ def describe_status(status: Status, losses: Sequence[float]) -> str:
         ),
         ("checkpoint", status.checkpoint or "none yet"),
         ("best", status.best_checkpoint),
+        ("mirrored", f"step {status.mirrored_step:,}" if status.mirrored_step else None),
         ("time spent", _describe_shares(status.seconds)),
         ("so far", ", ".join(phrases.count(number, noun) for noun, number in counted.items())),
         ("text read", status.texts),

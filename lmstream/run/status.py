@@ -36,6 +36,7 @@ class Status:
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_SPENT_ON, 0.0))
     checkpoint: str | None = None
     best_checkpoint: str | None = None
+    mirrored_step: int | None = None
     model_step: int = 0
     save_seconds: float = 0.0
     save_error: str | None = None

@@ -1,0 +1,217 @@
+"""`checkpoint.remote`: restores a run before it starts, and mirrors it while it is attended."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lmstream import atomic, phrases
+from lmstream.checkpoint.store import Retention, read_state
+from lmstream.commands.attendance import attended
+from lmstream.commands.changes import read_request
+from lmstream.config import dotted, values
+from lmstream.config.load import read_settings
+from lmstream.config.schema import Config
+from lmstream.errors import InputError, LmstreamError, StopRequested
+from lmstream.mirror.download import Downloader, marker_of
+from lmstream.mirror.follower import Follower
+from lmstream.mirror.layout import LocalCheckpoints, RemoteRun, Standing
+from lmstream.mirror.storage import RemoteFolder
+from lmstream.mirror.upload import NotOursError, Uploader
+from lmstream.run.console import Console, open_console
+from lmstream.run.directory import RunDirectory
+from lmstream.run.journal import Journal
+from lmstream.run.monitor import Monitor
+from lmstream.run.signals import Signals
+from lmstream.run.status import Status
+from lmstream.run.systemd import tell_systemd
+
+_SETTING = "checkpoint.remote"
+_SHOW_SECONDS = 0.5
+
+
+def check_mirror(run: RunDirectory, url: str) -> Standing:
+    """Raises unless the mirror can be read and written, and is this run's."""
+    remote = _open(run, url)
+    with _explained(url):
+        if (standing := remote.standing(LocalCheckpoints.of(run))) == Standing.FOREIGN:
+            raise NotOursError(remote)
+        remote.folder.try_writing()
+    return standing
+
+
+def restore_if_behind(
+    run: RunDirectory, given: Config | None, overrides: Mapping[str, Any], signals: Signals
+) -> Status | None:
+    """For the holder of the lock, before it reads the run. Returns a status only if it was told to stop."""
+    unfinished = marker_of(run).read_text("utf-8") if marker_of(run).exists() else None
+    if not (url := _url_asked_for(run, given, overrides) or unfinished):
+        return None
+    with open_console() as console:
+        try:
+            with signals.at_once():
+                if _is_behind(run, url, bool(unfinished), console):
+                    _restore(_open(run, url), console)
+        except StopRequested:
+            console.say(f"stopped while reading {url}; the same command goes on with it")
+            return Status(str(run.path), "stopped", exit_code=0)
+    return None
+
+
+@contextmanager
+def attended_and_mirrored(
+    run: RunDirectory, config: Config, status: Status, signals: Signals
+) -> Iterator[Monitor]:
+    level: list[Uploader] = []
+    status.mirrored_step = None
+    try:
+        with attended(run, config, status, signals) as monitor:
+            if config.checkpoint.remote:
+                with _mirrored(_open(run, config.checkpoint.remote), config, monitor, level):
+                    yield monitor
+            else:
+                yield monitor
+    finally:
+        for uploader in level:
+            with suppress(Exception):  # all that this adds is the last word of the status and the log
+                uploader.send_own_files()
+
+
+@contextmanager
+def _mirrored(remote: RemoteRun, config: Config, monitor: Monitor, level: list[Uploader]) -> Iterator[None]:
+    """A clean end waits for the mirror, and fails without it: the machine may be given up next."""
+    url = remote.folder.url
+
+    def on_outcome(failure: Exception | None) -> None:
+        text = failure and f"cannot mirror to {url}: {_cause(failure)}; trying again"
+        monitor.update(mirrored_step=uploader.newest)
+        monitor.stand_by("mirror", text or None, alert="failed mirror")
+
+    def finish(must: bool) -> None:
+        monitor.enter("saving", f"mirroring to {url}")
+        failure = follower.finish(monitor.advance, values.duration_seconds(config.train.stall_after))
+        if not failure:
+            level.append(uploader)
+        elif must:
+            raise LmstreamError(
+                f"cannot mirror to {url}: {_cause(failure)}",
+                f"{remote.run.path} is whole, and the mirror is behind it: keep this disk, and run again",
+            ) from None
+
+    retention = Retention(config.checkpoint.keep, config.checkpoint.milestones)
+    uploader = Uploader(remote, retention, monitor.say, monitor.warn)
+    follower = Follower(uploader, on_outcome)
+    try:
+        yield
+    except BaseException as error:
+        finish(must=isinstance(error, StopRequested))
+        raise
+    finish(must=True)
+
+
+def _url_asked_for(run: RunDirectory, given: Config | None, overrides: Mapping[str, Any]) -> str | None:
+    if not run.request.exists() or (given and not run.journal.exists()):
+        return given.checkpoint.remote if given else None
+    request = read_request(run)
+    stored = read_settings(run.config, None) if run.config.exists() else dotted.settings_of(request)
+    asked = {**stored, **(dotted.differences(request, given) if given else overrides)}
+    return dotted.changed(request, {_SETTING: asked.get(_SETTING)}).checkpoint.remote
+
+
+def _open(run: RunDirectory, url: str) -> RemoteRun:
+    if url.startswith("/") and run.path.resolve() in [Path(url).resolve(), *Path(url).resolve().parents]:
+        raise InputError(f"{_SETTING} lies within {run.path}", "name a folder on other storage")
+    with _explained(url):
+        return RemoteRun(RemoteFolder(url), run)
+
+
+def _is_behind(run: RunDirectory, url: str, unfinished: bool, console: Console) -> bool:
+    journal = Journal(run)
+    try:
+        standing = check_mirror(run, url)
+    except LmstreamError as error:
+        # A mirror that the run has had before may fail without stopping it, unless the run needs it now.
+        is_its_own = journal.begun and not unfinished and journal.config.checkpoint.remote == url
+        if not is_its_own or isinstance(error, NotOursError):
+            raise
+        console.warn(f"{phrases.first_line(error)}; going on from {run.path}")
+        return False
+    if unfinished and not _open(run, url).folder.read(run.journal.name):
+        raise InputError(
+            f"{run.path} is half restored, and {url} holds no run",
+            f"set {_SETTING} to the run's mirror, or delete {run.path}",
+        )
+    return unfinished or standing == Standing.AHEAD
+
+
+def _restore(remote: RemoteRun, console: Console) -> None:
+    run, url = remote.run, remote.folder.url
+    console.say(f"restoring {run.path} from {url}")
+    for folder in (run.path, run.checkpoints, run.tensorboard):
+        atomic.clear_leftovers(folder)
+    with _explained(url), _Progress(remote.folder, console) as progress:
+        step = Downloader(remote, partial(_healthy_through, run), progress.begin, console.warn).restore()
+    if step is None:
+        console.warn(f"no checkpoint had reached {url}, so the run starts again from its base model")
+
+
+def _healthy_through(run: RunDirectory, checkpoint: Path) -> int | None:
+    from lmstream.training.rollbacks import is_void  # too slow an import for every start
+
+    state = read_state(checkpoint)
+    if is_void(state["step"], state["rollbacks"], Journal(run).rollbacks):
+        return None
+    return int(state["learner"]["health"]["well_through"])
+
+
+class _Progress:
+    """Shows a download, and keeps systemd patient: the run has no heartbeat yet."""
+
+    def __init__(self, folder: RemoteFolder, console: Console) -> None:
+        self._traffic, self._console = folder.traffic, console
+        self._doing = ("restoring", 0, 1)
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._show, name="restoring", daemon=True)
+
+    def __enter__(self) -> "_Progress":
+        tell_systemd("READY=1")
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._thread.join()
+
+    def begin(self, name: str, size: int) -> None:
+        self._console.say(f"fetching {name}, {phrases.size(size)}")
+        self._doing = (f"fetching {name}", self._traffic.value, max(1, size))
+
+    def _show(self) -> None:
+        while not self._ended.wait(_SHOW_SECONDS):
+            activity, before, size = self._doing
+            self._console.watch(activity, min(1, (self._traffic.value - before) / size))
+            tell_systemd("WATCHDOG=1", f"STATUS={activity}")
+
+
+@contextmanager
+def _explained(url: str) -> Iterator[None]:
+    try:
+        yield
+    except LmstreamError:
+        raise
+    except (PermissionError, FileNotFoundError, NotADirectoryError, NotImplementedError) as error:
+        raise InputError(
+            f"cannot use {_SETTING}, {url}: {_cause(error)}",
+            "see that its bucket or parent folder exists, and that you may list, read and write there",
+        ) from None
+    except Exception as error:  # each remote library has its own
+        raise LmstreamError(
+            f"cannot use {_SETTING}, {url}: {_cause(error)}",
+            "check the network, the credentials and the space on both sides, and run again",
+        ) from error
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or phrases.first_line(error)

@@ -1,0 +1,1 @@
+"""A run's copy on other storage, for machines that vanish."""

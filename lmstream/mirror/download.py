@@ -1,0 +1,117 @@
+"""Fills a run directory from its mirror. A marker says that it is under way, so a kill costs only time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from lmstream import atomic
+from lmstream.checkpoint.store import MANIFEST, CheckpointStore, best_step, find_damage
+from lmstream.errors import InputError
+from lmstream.mirror.layout import RemoteRun, checksums, own_files
+from lmstream.run.directory import RunDirectory
+from lmstream.run.records import RecordFile, evaluation_losses
+from lmstream.run.status import read_stored_status, status_text
+
+
+def marker_of(run: RunDirectory) -> Path:
+    """Holds the mirror's URL until the run is whole."""
+    return run.path / "restoring"
+
+
+@dataclass(frozen=True)
+class Downloader:
+    remote: RemoteRun
+    # Of a checkpoint here: the last step that it knows to be healthy, or None if it has been rolled back.
+    healthy_through: Callable[[Path], int | None]
+    announce: Callable[[str, int], None]  # a folder that is about to come, and its bytes
+    warn: Callable[[str], None]
+
+    def restore(self) -> int | None:
+        """Returns the step of the checkpoint to go on from; None if the run had not mirrored one."""
+        run = self.remote.run
+        if marker_of(run).exists():  # a restart loop must not fill the disk with them
+            CheckpointStore(run.checkpoints).forget_set_aside("damaged")
+        atomic.write_file(marker_of(run), self.remote.folder.url)
+        self._fetch_own_files()
+        if self.remote.manifest(run.base) is not None and not run.base.exists():
+            self._fetch_base()
+        step = self._fetch_checkpoints()
+        store, status = CheckpointStore(run.checkpoints), read_stored_status(run)
+        store.set_aside([later for later in store.steps() if later > (step or 0)], "superseded")
+        # The finished model is written again from its checkpoint.
+        state = "stopped" if status.state == "finished" else status.state
+        checkpoint = str(store.path(step)) if step else None
+        atomic.write_file(run.status, status_text(replace(status, state=state, checkpoint=checkpoint)))
+        marker_of(run).unlink()
+        atomic.sync(run.path)
+        return step
+
+    def _fetch_own_files(self) -> None:
+        run, folder = self.remote.run, self.remote.folder
+        names = folder.names()
+        paths = [path for path in own_files(run) if path.name in names and path != run.tensorboard]
+        events = [run.tensorboard / name for name in folder.sizes(run.tensorboard.name) if name[0] != "."]
+        for path in sorted([*paths, *events], key=lambda path: path != run.request):  # which makes it a run
+            with atomic.new_file(path) as aside:
+                folder.get(self.remote.name_of(path), aside)
+
+    def _fetch_base(self) -> None:
+        with atomic.new_folder(self.remote.run.base) as aside:
+            self._fetch_folder(self.remote.run.base, aside)
+            if checksums(aside) != (aside / MANIFEST).read_bytes():
+                raise InputError(
+                    f"{self._url_of(self.remote.run.base)} does not match its checksums",
+                    "restore it there from a copy: the run's adapters go on top of it",
+                )
+            (aside / MANIFEST).unlink()
+
+    def _fetch_checkpoints(self) -> int | None:
+        """The newest good one; and the healthy one and the best, for a rollback and for `export --best`."""
+        steps, damaged = list(self.remote.whole_steps()), list[str]()
+        newest = self._newest_good(steps, damaged)
+        if newest is None and damaged:
+            raise InputError(
+                "every checkpoint of the mirror is damaged",
+                *damaged,
+                "restore one there from a copy, or start again with a new `run` and checkpoint.remote",
+            )
+        if newest is not None:
+            well_through = self.healthy_through(self.remote.checkpoint(newest)) or 0
+            if well_through < newest:
+                self._newest_good([step for step in steps if step <= well_through], damaged)
+            losses = evaluation_losses(RecordFile(self.remote.run.metrics).of_kind("eval"))
+            if (best := best_step([step for step in steps if step <= newest], losses)) not in (None, newest):
+                self._newest_good([step for step in steps if step == best], damaged)
+        for each in damaged:
+            self.warn(f"passing over the damaged checkpoint {each}")
+        return newest
+
+    def _newest_good(self, steps: list[int], damaged: list[str]) -> int | None:
+        store = CheckpointStore(self.remote.run.checkpoints)
+        for step in steps:
+            path = store.path(step)
+            is_here = (path / MANIFEST).exists() and (path / MANIFEST).read_bytes() == self.remote.manifest(
+                path
+            )
+            if not is_here or find_damage(path):
+                with atomic.new_folder(path) as aside:
+                    self._fetch_folder(path, aside)
+                    damage = find_damage(aside)
+                if damage:
+                    damaged.append(f"{self._url_of(path)}: {damage}")
+                    store.set_aside([step], "damaged")  # which tells the uploader not to trust it there
+                    continue
+            if self.healthy_through(path) is not None:
+                return step
+            store.set_aside([step], "rolled-back")
+        return None
+
+    def _fetch_folder(self, path: Path, into: Path) -> None:
+        name = self.remote.name_of(path)
+        sizes = self.remote.folder.sizes(name)
+        self.announce(name, sum(sizes.values()))
+        for file in sizes:
+            self.remote.folder.get(f"{name}/{file}", into / file)
+
+    def _url_of(self, path: Path) -> str:
+        return f"{self.remote.folder.url}/{self.remote.name_of(path)}"

@@ -1,0 +1,104 @@
+"""What a mirror holds, and how it stands to the run here. A folder there counts once it has its manifest."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from hashlib import file_digest
+from pathlib import Path
+from typing import Self
+
+from lmstream.checkpoint.store import MANIFEST, CheckpointStore, step_of
+from lmstream.mirror.storage import RemoteFolder
+from lmstream.run.directory import RunDirectory
+
+_SET_ASIDE = re.compile(r"(.+)-\d+-step-(\d+)")
+
+
+class Standing(Enum):
+    FOLLOWS = auto()  # the mirror holds nothing that the run here does not know of
+    AHEAD = auto()  # the same run has gone further somewhere else
+    FOREIGN = auto()  # another run, or this one taken another way
+
+
+def standing_of(ours: Sequence[object], theirs: Sequence[object], has_later_step: bool) -> Standing:
+    """From the two journals. A journal only grows, and its first entry is like no other run's."""
+    shared = min(len(ours), len(theirs))
+    if ours[:shared] != theirs[:shared] or (has_later_step and (len(ours) > len(theirs) or not theirs)):
+        return Standing.FOREIGN
+    return Standing.AHEAD if has_later_step or len(theirs) > len(ours) else Standing.FOLLOWS
+
+
+@dataclass(frozen=True)
+class LocalCheckpoints:
+    steps: list[int]
+    set_aside: dict[str, set[int]]  # by reason
+
+    @classmethod
+    def of(cls, run: RunDirectory) -> Self:
+        folders = list(run.checkpoints.glob("*step-*"))  # once: they may be renamed meanwhile
+        set_aside: dict[str, set[int]] = {}
+        for match in filter(None, (_SET_ASIDE.fullmatch(folder.name) for folder in folders)):
+            set_aside.setdefault(match[1], set()).add(int(match[2]))
+        return cls(sorted(step for step in map(step_of, folders) if step is not None), set_aside)
+
+    def all_come_before(self, step: int) -> bool:
+        return step > max(self.steps, default=0) and not any(step in each for each in self.set_aside.values())
+
+
+@dataclass(frozen=True)
+class RemoteRun:
+    folder: RemoteFolder
+    run: RunDirectory  # its twin here, which gives it its layout
+
+    def name_of(self, path: Path) -> str:
+        return path.relative_to(self.run.path).as_posix()
+
+    def checkpoint(self, step: int) -> Path:
+        return CheckpointStore(self.run.checkpoints).path(step)
+
+    def steps(self) -> list[int]:
+        """Whole or not, newest first."""
+        names = self.folder.names(self.name_of(self.run.checkpoints))
+        return sorted((step for name in names if (step := step_of(Path(name))) is not None), reverse=True)
+
+    def whole_steps(self) -> Iterator[int]:
+        return (step for step in self.steps() if self.manifest(self.checkpoint(step)) is not None)
+
+    def manifest(self, folder: Path) -> bytes | None:
+        return self.folder.read(f"{self.name_of(folder)}/{MANIFEST}")
+
+    def standing(self, local: LocalCheckpoints) -> Standing:
+        run, names = self.run, set(self.folder.names())
+        ours = {path.name for path in (*own_files(run), run.checkpoints, run.model)}
+        if run.request.name not in names and names & ours:
+            return Standing.FOREIGN
+        try:
+            theirs = _entries(self.folder.read(run.journal.name))
+        except ValueError:
+            return Standing.FOREIGN
+        later = (step for step in self.steps() if local.all_come_before(step))
+        has_later_step = any(self.manifest(self.checkpoint(step)) is not None for step in later)
+        return standing_of(
+            _entries(run.journal.exists() and run.journal.read_bytes()), theirs, has_later_step
+        )
+
+
+def own_files(run: RunDirectory) -> list[Path]:
+    """All but weights and what belongs to one process. Of these, tensorboard/ is a folder."""
+    others = (run.path, run.lock, run.stop_request, run.save_request, run.checkpoints, run.model, run.base)
+    return [path for path in vars(run).values() if path not in others]
+
+
+def checksums(folder: Path) -> bytes:
+    """A manifest for a folder that has none of its own."""
+    files = {}
+    for path in sorted(each for each in folder.rglob("*") if each.is_file() and each != folder / MANIFEST):
+        with path.open("rb") as stream:
+            files[path.relative_to(folder).as_posix()] = f"sha256:{file_digest(stream, 'sha256').hexdigest()}"
+    return json.dumps({"files": files}, indent=2).encode()
+
+
+def _entries(journal: bytes | bool | None) -> list[object]:
+    return list(map(json.loads, journal.splitlines())) if isinstance(journal, bytes) else []

@@ -1,0 +1,164 @@
+"""Brings a mirror level with the run here. Killed at any moment, it leaves one that can be restored."""
+
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from lmstream.checkpoint.store import MANIFEST, Retention, best_step, checkpoints_to_keep, find_damage
+from lmstream.errors import InputError
+from lmstream.mirror.layout import LocalCheckpoints, RemoteRun, Standing, checksums, own_files
+from lmstream.run.records import RecordFile, evaluation_losses
+
+Stamp = tuple[int, int, int]
+
+
+class NotOursError(InputError):
+    def __init__(self, remote: RemoteRun) -> None:
+        super().__init__(
+            f"{remote.folder.url} holds another run than {remote.run.path}, or this one as it went elsewhere",
+            "set checkpoint.remote to a new folder; or, to go on from what is there, set `run` to a new one",
+        )
+
+
+@dataclass
+class Uploader:
+    remote: RemoteRun
+    retention: Retention
+    say: Callable[[str], None]
+    warn: Callable[[str], None]
+    newest: int | None = None  # the step that a restore would go on from
+    _sent: dict[Path, Stamp | None] = field(default_factory=dict)
+    _news: list[Stamp | None] | None = None
+
+    @property
+    def is_due(self) -> bool:
+        return self.remote.run.journal.exists() and self._look() != self._news
+
+    def catch_up(self, start_over: Callable[[], bool] = lambda: False) -> None:
+        """`start_over` is asked between checkpoints, so that a newer one need not wait for the old."""
+        remote, run = self.remote, self.remote.run
+        news, local = self._look(), LocalCheckpoints.of(run)
+        if not run.journal.exists():
+            return
+        if remote.standing(local) != Standing.FOLLOWS:
+            raise NotOursError(remote)
+        if not remote.folder.read(run.journal.name):
+            self._sent.clear()  # it is new, or has been emptied
+        # After the listing, so that the records reach as far as each checkpoint in it.
+        self.send_own_files()
+        if run.base.exists() and remote.manifest(run.base) is None:
+            self._send_folder(run.base)
+        for step in reversed(local.steps):
+            if start_over():
+                return
+            self._send_checkpoint(step, distrusted=step in local.set_aside.get("damaged", ()))
+        if (stamp := _stamp(run.model)) != self._sent.get(run.model):
+            self._send_folder(run.model)
+            self._sent[run.model] = stamp
+        self._rotate(local)
+        self._news = news
+
+    def send_own_files(self) -> None:
+        """In the order that a run writes them, which a kill may already fall within."""
+        run, folder = self.remote.run, self.remote.folder
+        there = folder.sizes(run.tensorboard.name)
+        # These only grow, and there is one for each restart.
+        events = [path for path in run.tensorboard.glob("*") if there.get(path.name) != path.stat().st_size]
+        ordered = [run.config, run.journal, run.request]
+        paths = [*ordered, *(path for path in own_files(run) if path not in ordered), *events]
+        with self._stage() as stage:
+            copies = {}
+            for number, path in enumerate(reversed(paths)):
+                if path.is_file() and (stamp := _stamp(path)) != self._sent.get(path):
+                    copies[path] = (shutil.copyfile(path, stage / str(number)), stamp)
+            if run.journal.name not in folder.names():  # the mark that it is a run; last, that it has begun
+                paths.sort(key=lambda path: (path != run.request, path == run.journal))
+            for path in filter(copies.__contains__, paths):
+                copy, stamp = copies[path]
+                folder.put(copy, self.remote.name_of(path))
+                self._sent[path] = stamp
+
+    def _send_checkpoint(self, step: int, distrusted: bool) -> None:
+        path, started = self.remote.checkpoint(step), time.monotonic()
+        there, stamp = self.remote.manifest(path), _stamp(path / MANIFEST)
+        if there is not None and stamp == self._sent.get(path):
+            return
+        with self._linked(path) as linked:
+            if not linked:
+                return
+            is_there = stamp and not distrusted and there == (linked / MANIFEST).read_bytes()
+            if not is_there and (damage := find_damage(linked)):
+                self.warn(f"{path} is not mirrored: {damage}")
+            elif not is_there:
+                self._replace(path, linked)
+                self.say(f"step {step:,}: mirrored in {time.monotonic() - started:.1f}s")
+        self._sent[path] = stamp
+
+    def _send_folder(self, path: Path) -> None:
+        with self._linked(path) as linked:
+            if linked and (manifest := checksums(linked)) != self.remote.manifest(path):
+                (linked / MANIFEST).unlink(missing_ok=True)  # writing through a link would change the run's
+                (linked / MANIFEST).write_bytes(manifest)
+                self._replace(path, linked)
+
+    def _replace(self, path: Path, linked: Path) -> None:
+        self._remove(path)
+        files = (each for each in linked.rglob("*") if each.is_file())
+        for file in sorted(files, key=lambda each: (each == linked / MANIFEST, each)):
+            self.remote.folder.put(file, self.remote.name_of(path / file.relative_to(linked)))
+
+    def _remove(self, path: Path) -> None:
+        self.remote.folder.remove(self.remote.name_of(path / MANIFEST))
+        self.remote.folder.remove_folder(self.remote.name_of(path))
+
+    def _rotate(self, local: LocalCheckpoints) -> None:
+        """By the policy too: a restored run has left its older checkpoints there."""
+        void = local.set_aside.get("rolled-back", set()) - set(local.steps)
+        whole = [step for step in self.remote.whole_steps() if step not in void]
+        self.newest = max(whole, default=None)
+        losses = evaluation_losses(RecordFile(self.remote.run.metrics).of_kind("eval"))
+        kept = checkpoints_to_keep(whole, best_step(whole, losses), 0, self.retention)
+        for step in set(self.remote.steps()) - kept - set(local.steps):
+            self._remove(self.remote.checkpoint(step))
+
+    @contextmanager
+    def _linked(self, path: Path) -> Iterator[Path | None]:
+        """The folder's files, out of rotation's reach; None if it has gone already."""
+        with self._stage() as stage:
+            try:
+                linked = shutil.copytree(path, stage / path.name, copy_function=_link)
+            except OSError:
+                if path.exists():
+                    raise
+            yield linked if path.exists() else None
+
+    @contextmanager
+    def _stage(self) -> Iterator[Path]:
+        # Named so that the next start clears what a kill leaves.
+        with TemporaryDirectory(".partial", ".mirror.", self.remote.run.path, True) as folder:
+            yield Path(folder)
+
+    def _look(self) -> list[Stamp | None]:
+        run = self.remote.run
+        folders = sorted(run.checkpoints.glob("step-*"))
+        return [_stamp(path) for path in (run.journal, run.base, *(each / MANIFEST for each in folders))]
+
+
+def _stamp(path: Path) -> Stamp | None:
+    try:
+        found = path.stat()
+    except FileNotFoundError:
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # some file systems have no hard links
+        shutil.copyfile(source, target)
