@@ -1,16 +1,16 @@
 """`checkpoint.remote`: restores a run before it starts, and mirrors it while it is attended."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from lmstream import atomic, phrases
 from lmstream.checkpoint.store import Retention, read_state
+from lmstream.cluster.cluster import Cluster
 from lmstream.commands.attendance import attended
-from lmstream.commands.changes import read_request
+from lmstream.commands.changes import Request, read_request
 from lmstream.config import dotted, values
 from lmstream.config.load import read_settings
 from lmstream.config.schema import Config
@@ -42,12 +42,11 @@ def check_mirror(run: RunDirectory, url: str) -> Standing:
     return standing
 
 
-def restore_if_behind(
-    run: RunDirectory, given: Config | None, overrides: Mapping[str, Any], signals: Signals
-) -> Status | None:
+def restore_if_behind(request: Request, signals: Signals) -> Status | None:
     """For the holder of the lock, before it reads the run. Returns a status only if it was told to stop."""
+    run = request.run
     unfinished = marker_of(run).read_text("utf-8") if marker_of(run).exists() else None
-    if not (url := _url_asked_for(run, given, overrides) or unfinished):
+    if not (url := _url_asked_for(request) or unfinished):
         return None
     with open_console() as console:
         try:
@@ -62,12 +61,12 @@ def restore_if_behind(
 
 @contextmanager
 def attended_and_mirrored(
-    run: RunDirectory, config: Config, status: Status, signals: Signals
+    run: RunDirectory, config: Config, status: Status, signals: Signals, cluster: Cluster
 ) -> Iterator[Monitor]:
     level: list[Uploader] = []
     status.mirrored_step = None
     try:
-        with attended(run, config, status, signals) as monitor:
+        with attended(run, config, status, signals, cluster) as monitor:
             if config.checkpoint.remote:
                 with _mirrored(_open(run, config.checkpoint.remote), config, monitor, level):
                     yield monitor
@@ -111,13 +110,14 @@ def _mirrored(remote: RemoteRun, config: Config, monitor: Monitor, level: list[U
     finish(must=True)
 
 
-def _url_asked_for(run: RunDirectory, given: Config | None, overrides: Mapping[str, Any]) -> str | None:
+def _url_asked_for(request: Request) -> str | None:
+    run, given = request.run, request.given
     if not run.request.exists() or (given and not run.journal.exists()):
         return given.checkpoint.remote if given else None
-    request = read_request(run)
-    stored = read_settings(run.config, None) if run.config.exists() else dotted.settings_of(request)
-    asked = {**stored, **(dotted.differences(request, given) if given else overrides)}
-    return dotted.changed(request, {_SETTING: asked.get(_SETTING)}).checkpoint.remote
+    earlier = read_request(run)
+    stored = read_settings(run.config, None) if run.config.exists() else dotted.settings_of(earlier)
+    asked = {**stored, **(dotted.differences(earlier, given) if given else request.overrides)}
+    return dotted.changed(earlier, {_SETTING: asked.get(_SETTING)}).checkpoint.remote
 
 
 def _open(run: RunDirectory, url: str) -> RemoteRun:

@@ -23,6 +23,7 @@ from lmstream.commands.changes import (
 )
 from lmstream.commands.corpora import Corpora
 from lmstream.commands.launch import Launch, processes_wanted
+from lmstream.commands.mirroring import attended_and_mirrored, restore_if_behind
 from lmstream.config import dotted
 from lmstream.config.combinations import check_combinations
 from lmstream.config.load import Overrides, parse_overrides, to_yaml
@@ -102,6 +103,9 @@ class _Taking:
         run.check_is_ours()
         with ExitStack() as holding, ExitStack() as launching:
             holding.enter_context(hold(run))
+            if stopped := restore_if_behind(request, self.signals):
+                self.cluster.from_leader(None)
+                return stopped
             journal, status = Journal(run), read_stored_status(run)
             try:
                 if not (orders := _orders_for(request, journal, status)):
@@ -139,7 +143,7 @@ class _Taking:
             self._train(journal, orders, monitor)
 
     def _carry_out(self, journal: Journal, orders: Orders, status: Status) -> Status:
-        with attended(self.run, orders.config, status, self.signals, self.cluster) as monitor:
+        with attended_and_mirrored(self.run, orders.config, status, self.signals, self.cluster) as monitor:
             monitor.say(f"{'resuming' if journal.begun else 'starting'} {self.run.path}")
             if self.cluster.size > 1:
                 monitor.enter("starting", "waiting for the other processes")
