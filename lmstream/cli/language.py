@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from lmstream.cli.terminal import Json, Settings, show
+from lmstream.cli.terminal import Json, Settings, caught_signals, leave, show
 from lmstream.formats import to_json
 
 app = typer.Typer()
@@ -40,3 +40,26 @@ def train_tokenizer(
         report = train_tokenizer(given, to, kind, size, sample, console)
     if as_json:
         show(to_json(report, indent=2))
+
+
+@app.command(
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, options_metavar="FLAGS"
+)
+def legacy(context: typer.Context) -> None:
+    """Run a command line of ru_transformers' run_lm_finetuning.py.
+
+    It takes that script's flags, which docs/legacy.md lists, and any dotted.key=value.
+    With --print_yaml it prints the equal settings instead.
+
+    Example: lmstream legacy --output_dir=out --model_name_or_path=gpt2 --do_train --train_data_file=corpus
+    """
+    with caught_signals() as signals:
+        from lmstream.commands.legacy import equal_yaml, run_legacy
+        from lmstream.legacy.flags import parse_flags
+        from lmstream.run.console import Console
+
+        flags = parse_flags(context.args)
+        if flags.print_yaml:
+            show(equal_yaml(flags, Console(sys.stderr)).rstrip())
+        else:
+            leave(run_legacy(flags, Console(sys.stdout), signals))

@@ -1,0 +1,163 @@
+"""`legacy`: runs a command line of run_lm_finetuning.py, or gives its settings as YAML."""
+
+import os
+from dataclasses import asdict
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lmstream.checkpoint.store import CheckpointStore
+from lmstream.commands.changes import read_request
+from lmstream.commands.source import ModelSource
+from lmstream.commands.train import train
+from lmstream.config import dotted, values
+from lmstream.config.load import parse_overrides
+from lmstream.config.schema import Config
+from lmstream.errors import InputError, StopRequested
+from lmstream.legacy.flags import Flags
+from lmstream.legacy.results import results_kept_up, write_results
+from lmstream.legacy.settings import settings_for, without_effect
+from lmstream.run.console import Console
+from lmstream.run.directory import RunDirectory, is_run
+from lmstream.run.signals import Signals
+from lmstream.run.status import Status, read_stored_status
+
+
+def equal_yaml(flags: Flags, console: Console) -> str:
+    """Only the settings that the flags decide."""
+    settings = _settings(flags, console)
+    document: dict[str, Any] = {}
+    for key, value in dotted.settings_of(dotted.build(settings)).items():
+        if key in settings:
+            section, _, name = key.rpartition(".")
+            (document.setdefault(section, {}) if section else document)[name] = value
+    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
+
+
+def run_legacy(flags: Flags, console: Console, signals: Signals) -> dict[str, Any]:
+    config = dotted.build(_settings(flags, console))
+    run = RunDirectory.at(config.run)
+    leads = os.environ.get("RANK", "0") == "0"  # a launcher gives every process the same command line
+    status = asdict(Status(str(run.path), "finished"))
+    if flags.do_train:
+        if leads:
+            _take_over(run, flags, console)
+            _warn_if_over(run, config, console)
+            with results_kept_up(run):
+                status = train(config, signals=signals)
+        else:
+            status = train(config, signals=signals)
+    if flags.do_eval and leads and status["state"] == "finished":
+        try:
+            with signals.at_once():
+                _evaluate(run, config, flags, status, console)
+        except StopRequested:
+            console.say("stopped before the evaluation was over")
+    return status
+
+
+def _settings(flags: Flags, console: Console) -> dotted.Settings:
+    settings = settings_for(flags, _count_devices(flags)) | parse_overrides(flags.overrides)
+    for sentence in without_effect(flags):
+        console.warn(sentence)
+    run = RunDirectory.at(settings["run"])
+    if run.request.exists():
+        return _as_begun(settings, run, console)
+    if is_run(Path(settings["model.name"])):
+        settings["model.name"] = ModelSource.find(settings["model.name"], console.warn).name
+    return settings
+
+
+def _as_begun(settings: dotted.Settings, run: RunDirectory, console: Console) -> dotted.Settings:
+    """What the script's users change between restarts without meaning another run."""
+    begun, settings = read_request(run), dict(settings)
+    model, tokenizer = (str(settings.get(key, "")) for key in ("model.name", "model.tokenizer"))
+    # They name the output folder to go on, where a run needs only its own name.
+    if _lies_in(model, run.path) or _lies_in(begun.model.name, Path(model)):
+        settings["model.name"] = begun.model.name
+        tokenizer = tokenizer or model
+    tokenizer = tokenizer.removeprefix(values.RU_TRANSFORMERS)
+    if tokenizer in (model, begun.model.name) or _lies_in(tokenizer, run.path):
+        settings["model.tokenizer"] = begun.model.tokenizer
+    if "train.epochs" not in settings:
+        settings["train.epochs"] = begun.train.epochs
+    if str(settings["seed"]) != str(begun.seed):
+        console.warn(f"--seed has no effect: the run keeps the seed that it began with, {begun.seed}")
+        settings["seed"] = begun.seed
+    return settings
+
+
+def _lies_in(name: str, folder: Path) -> bool:
+    return bool(name) and os.path.exists(name) and Path(name).resolve().is_relative_to(folder.resolve())
+
+
+def _count_devices(flags: Flags) -> int:
+    if "WORLD_SIZE" in os.environ:
+        return int(os.environ["WORLD_SIZE"])
+    if flags.no_cuda:
+        return 1
+    import torch
+
+    return max(1, torch.cuda.device_count())
+
+
+def _take_over(run: RunDirectory, flags: Flags, console: Console) -> None:
+    if not flags.overwrite_output_dir and run.path.is_dir() and any(run.path.iterdir()):
+        raise InputError(
+            f"{run.path} is not empty", "add --overwrite_output_dir, which resumes there and deletes nothing"
+        )
+    if run.sample_text.exists() and not run.request.exists():  # the one name that the script also uses
+        places = (run.path / f"sample-{number}.txt" for number in count(1))
+        kept = run.sample_text.rename(next(place for place in places if not place.exists()))
+        console.say(f"the earlier {run.sample_text.name} is now {kept}")
+
+
+def _warn_if_over(run: RunDirectory, config: Config, console: Console) -> None:
+    """The script would train for that many epochs again."""
+    if run.journal.exists() and read_stored_status(run).state == "finished":
+        before = read_request(run).train
+        if (before.epochs, before.steps) == (config.train.epochs, config.train.steps):
+            flag = "--max_steps" if config.train.steps else "--num_train_epochs"
+            console.warn(f"{flag} is the length of the whole run, which has reached it: raise it to train on")
+
+
+def _evaluate(
+    run: RunDirectory, config: Config, flags: Flags, status: dict[str, Any], console: Console
+) -> None:
+    def perplexity_of(model: Path | str) -> float | None:
+        from lmstream.commands.evaluate import evaluate
+
+        given = dotted.settings_of(config)
+        if is_run(run.path):  # which knows what its `auto`s became, and holds its tokenizer
+            given = {
+                key: value for key, value in given.items() if key.startswith(("eval.micro", "data.eval"))
+            }
+        return evaluate(str(model), {key: each for key, each in given.items() if each}, False, console)[
+            "perplexity"
+        ]
+
+    last = status["evaluation"]
+    if last and last["step"] == status["step"]:
+        results = {"perplexity": last["perplexity"]}
+    else:
+        has_model = is_run(run.path) or (run.path / "config.json").exists()
+        results = {"perplexity": perplexity_of(run.path if has_model else config.model.name)}
+    if flags.eval_all_checkpoints:
+        store = CheckpointStore(run.checkpoints)
+        folders = {step: store.path(step) for step in store.steps()} if is_run(run.path) else _old_ones(run)
+        results |= {f"perplexity_{step}": perplexity_of(folder) for step, folder in sorted(folders.items())}
+    try:
+        run.path.mkdir(parents=True, exist_ok=True)
+        write_results(run, results)
+    except OSError as error:
+        raise InputError(
+            f"cannot write to {run.path}: {error.strerror}", "give another --output_dir"
+        ) from None
+    console.say("\n".join(f"{name} = {value}" for name, value in results.items()))
+
+
+def _old_ones(run: RunDirectory) -> dict[int, Path]:
+    named = {folder.name.removeprefix("checkpoint-"): folder for folder in run.path.glob("checkpoint-*")}
+    return {int(step): folder for step, folder in named.items() if step.isdecimal()}
