@@ -83,9 +83,13 @@ def sealed(path: Path, on_synced: Callable[[], None] = lambda: None) -> Iterator
     """Yields a folder to fill, which gains a manifest and then takes the place of `path`."""
     with atomic.new_folder(path, on_synced) as folder:
         yield folder
-        written = sorted(each for each in folder.rglob("*") if each.is_file())
-        files = {str(each.relative_to(folder)): _checksum(each) for each in written}
-        (folder / MANIFEST).write_text(to_json({"format": CHECKPOINT_FORMAT, "files": files}, indent=2))
+        seal(folder)
+
+
+def seal(folder: Path) -> None:
+    written = sorted(each for each in folder.rglob("*") if each.is_file())
+    files = {str(each.relative_to(folder)): _checksum(each) for each in written}
+    (folder / MANIFEST).write_text(to_json({"format": CHECKPOINT_FORMAT, "files": files}, indent=2))
 
 
 class CheckpointStore:

@@ -9,6 +9,8 @@ from typing import Any
 import yaml
 
 from lmstream.checkpoint.store import CheckpointStore
+from lmstream.cluster.launcher import count_gpus
+from lmstream.cluster.membership import find_membership
 from lmstream.commands.changes import read_request
 from lmstream.commands.source import ModelSource
 from lmstream.commands.train import train
@@ -39,7 +41,8 @@ def equal_yaml(flags: Flags, console: Console) -> str:
 def run_legacy(flags: Flags, console: Console, signals: Signals) -> dict[str, Any]:
     config = dotted.build(_settings(flags, console))
     run = RunDirectory.at(config.run)
-    leads = os.environ.get("RANK", "0") == "0"  # a launcher gives every process the same command line
+    membership = find_membership()
+    leads = not membership or not membership.rank  # a launcher gives every process the same command line
     status = asdict(Status(str(run.path), "finished"))
     if flags.do_train:
         if leads:
@@ -94,13 +97,9 @@ def _lies_in(name: str, folder: Path) -> bool:
 
 
 def _count_devices(flags: Flags) -> int:
-    if "WORLD_SIZE" in os.environ:
-        return int(os.environ["WORLD_SIZE"])
-    if flags.no_cuda:
-        return 1
-    import torch
-
-    return max(1, torch.cuda.device_count())
+    if membership := find_membership():
+        return membership.size
+    return 1 if flags.no_cuda else max(1, count_gpus())
 
 
 def _take_over(run: RunDirectory, flags: Flags, console: Console) -> None:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lmstream import atomic
-from lmstream.checkpoint.store import MANIFEST, CheckpointStore, best_step, find_damage
+from lmstream.checkpoint.store import CheckpointStore, best_step, find_damage
 from lmstream.errors import InputError
-from lmstream.mirror.layout import RemoteRun, checksums, own_files
+from lmstream.mirror.layout import RemoteRun, own_files
 from lmstream.run.directory import RunDirectory
 from lmstream.run.records import RecordFile, evaluation_losses
 from lmstream.run.status import read_stored_status, status_text
@@ -33,8 +33,8 @@ class Downloader:
             CheckpointStore(run.checkpoints).forget_set_aside("damaged")
         atomic.write_file(marker_of(run), self.remote.folder.url)
         self._fetch_own_files()
-        if self.remote.manifest(run.base) is not None and not run.base.exists():
-            self._fetch_base()
+        if self.remote.manifest(run.base) is not None and (damage := self._fetch_sealed(run.base)):
+            raise InputError(f"the base model is damaged in {damage}", "restore it there from a copy")
         step = self._fetch_checkpoints()
         store, status = CheckpointStore(run.checkpoints), read_stored_status(run)
         store.set_aside([later for later in store.steps() if later > (step or 0)], "superseded")
@@ -54,16 +54,6 @@ class Downloader:
         for path in sorted([*paths, *events], key=lambda path: path != run.request):  # which makes it a run
             with atomic.new_file(path) as aside:
                 folder.get(self.remote.name_of(path), aside)
-
-    def _fetch_base(self) -> None:
-        with atomic.new_folder(self.remote.run.base) as aside:
-            self._fetch_folder(self.remote.run.base, aside)
-            if checksums(aside) != (aside / MANIFEST).read_bytes():
-                raise InputError(
-                    f"{self._url_of(self.remote.run.base)} does not match its checksums",
-                    "restore it there from a copy: the run's adapters go on top of it",
-                )
-            (aside / MANIFEST).unlink()
 
     def _fetch_checkpoints(self) -> int | None:
         """The newest good one; and the healthy one and the best, for a rollback and for `export --best`."""
@@ -89,29 +79,24 @@ class Downloader:
     def _newest_good(self, steps: list[int], damaged: list[str]) -> int | None:
         store = CheckpointStore(self.remote.run.checkpoints)
         for step in steps:
-            path = store.path(step)
-            is_here = (path / MANIFEST).exists() and (path / MANIFEST).read_bytes() == self.remote.manifest(
-                path
-            )
-            if not is_here or find_damage(path):
-                with atomic.new_folder(path) as aside:
-                    self._fetch_folder(path, aside)
-                    damage = find_damage(aside)
-                if damage:
-                    damaged.append(f"{self._url_of(path)}: {damage}")
-                    store.set_aside([step], "damaged")  # which tells the uploader not to trust it there
-                    continue
-            if self.healthy_through(path) is not None:
+            if damage := self._fetch_sealed(store.path(step)):
+                damaged.append(damage)
+                store.set_aside([step], "damaged")  # which tells the uploader not to trust it there
+            elif self.healthy_through(store.path(step)) is None:
+                store.set_aside([step], "rolled-back")
+            else:
                 return step
-            store.set_aside([step], "rolled-back")
         return None
 
-    def _fetch_folder(self, path: Path, into: Path) -> None:
+    def _fetch_sealed(self, path: Path) -> str | None:
+        """Returns what is wrong with it, if anything is."""
+        if self.remote.has_same(path) and not find_damage(path):
+            return None
         name = self.remote.name_of(path)
         sizes = self.remote.folder.sizes(name)
         self.announce(name, sum(sizes.values()))
-        for file in sizes:
-            self.remote.folder.get(f"{name}/{file}", into / file)
-
-    def _url_of(self, path: Path) -> str:
-        return f"{self.remote.folder.url}/{self.remote.name_of(path)}"
+        with atomic.new_folder(path) as aside:
+            for file in sizes:
+                self.remote.folder.get(f"{name}/{file}", aside / file)
+            damage = find_damage(aside)
+        return damage and f"{self.remote.folder.url}/{name}: {damage}"

@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from hashlib import file_digest
 from pathlib import Path
 from typing import Self
 
 from lmstream.checkpoint.store import MANIFEST, CheckpointStore, step_of
 from lmstream.mirror.storage import RemoteFolder
 from lmstream.run.directory import RunDirectory
+from lmstream.run.journal import Journal
 
 _SET_ASIDE = re.compile(r"(.+)-\d+-step-(\d+)")
 
@@ -69,6 +69,9 @@ class RemoteRun:
     def manifest(self, folder: Path) -> bytes | None:
         return self.folder.read(f"{self.name_of(folder)}/{MANIFEST}")
 
+    def has_same(self, folder: Path) -> bool:
+        return (folder / MANIFEST).exists() and (folder / MANIFEST).read_bytes() == self.manifest(folder)
+
     def standing(self, local: LocalCheckpoints) -> Standing:
         run, names = self.run, set(self.folder.names())
         ours = {path.name for path in (*own_files(run), run.checkpoints, run.model)}
@@ -80,9 +83,7 @@ class RemoteRun:
             return Standing.FOREIGN
         later = (step for step in self.steps() if local.all_come_before(step))
         has_later_step = any(self.manifest(self.checkpoint(step)) is not None for step in later)
-        return standing_of(
-            _entries(run.journal.exists() and run.journal.read_bytes()), theirs, has_later_step
-        )
+        return standing_of(Journal(run).entries, theirs, has_later_step)
 
 
 def own_files(run: RunDirectory) -> list[Path]:
@@ -91,14 +92,5 @@ def own_files(run: RunDirectory) -> list[Path]:
     return [path for path in vars(run).values() if path not in others]
 
 
-def checksums(folder: Path) -> bytes:
-    """A manifest for a folder that has none of its own."""
-    files = {}
-    for path in sorted(each for each in folder.rglob("*") if each.is_file() and each != folder / MANIFEST):
-        with path.open("rb") as stream:
-            files[path.relative_to(folder).as_posix()] = f"sha256:{file_digest(stream, 'sha256').hexdigest()}"
-    return json.dumps({"files": files}, indent=2).encode()
-
-
-def _entries(journal: bytes | bool | None) -> list[object]:
-    return list(map(json.loads, journal.splitlines())) if isinstance(journal, bytes) else []
+def _entries(journal: bytes | None) -> list[object]:
+    return list(map(json.loads, (journal or b"").splitlines()))

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from lmstream.checkpoint.store import MANIFEST, Retention, best_step, checkpoints_to_keep, find_damage
+from lmstream.checkpoint.store import MANIFEST, Retention, best_step, checkpoints_to_keep, find_damage, seal
 from lmstream.errors import InputError
-from lmstream.mirror.layout import LocalCheckpoints, RemoteRun, Standing, checksums, own_files
+from lmstream.mirror.layout import LocalCheckpoints, RemoteRun, Standing, own_files
 from lmstream.run.records import RecordFile, evaluation_losses
 
 Stamp = tuple[int, int, int]
@@ -33,6 +33,7 @@ class Uploader:
     warn: Callable[[str], None]
     newest: int | None = None  # the step that a restore would go on from
     _sent: dict[Path, Stamp | None] = field(default_factory=dict)
+    _damaged: set[tuple[Path, Stamp | None]] = field(default_factory=set)
     _news: list[Stamp | None] | None = None
 
     @property
@@ -51,15 +52,13 @@ class Uploader:
             self._sent.clear()  # it is new, or has been emptied
         # After the listing, so that the records reach as far as each checkpoint in it.
         self.send_own_files()
-        if run.base.exists() and remote.manifest(run.base) is None:
-            self._send_folder(run.base)
+        if run.base.exists():
+            self._send_sealed(run.base)
         for step in reversed(local.steps):
             if start_over():
                 return
-            self._send_checkpoint(step, distrusted=step in local.set_aside.get("damaged", ()))
-        if (stamp := _stamp(run.model)) != self._sent.get(run.model):
-            self._send_folder(run.model)
-            self._sent[run.model] = stamp
+            self._send_sealed(remote.checkpoint(step), distrusted=step in local.set_aside.get("damaged", ()))
+        self._send_model()
         self._rotate(local)
         self._news = news
 
@@ -83,28 +82,32 @@ class Uploader:
                 folder.put(copy, self.remote.name_of(path))
                 self._sent[path] = stamp
 
-    def _send_checkpoint(self, step: int, distrusted: bool) -> None:
-        path, started = self.remote.checkpoint(step), time.monotonic()
-        there, stamp = self.remote.manifest(path), _stamp(path / MANIFEST)
-        if there is not None and stamp == self._sent.get(path):
+    def _send_sealed(self, path: Path, distrusted: bool = False) -> None:
+        started, stamp = time.monotonic(), _stamp(path / MANIFEST)
+        if (not distrusted or stamp == self._sent.get(path)) and self.remote.has_same(path):
             return
         with self._linked(path) as linked:
-            if not linked:
+            if not linked or (path, stamp) in self._damaged:
                 return
-            is_there = stamp and not distrusted and there == (linked / MANIFEST).read_bytes()
-            if not is_there and (damage := find_damage(linked)):
+            if damage := find_damage(linked):
+                self._damaged.add((path, stamp))
                 self.warn(f"{path} is not mirrored: {damage}")
-            elif not is_there:
-                self._replace(path, linked)
-                self.say(f"step {step:,}: mirrored in {time.monotonic() - started:.1f}s")
+                return
+            self._replace(path, linked)
         self._sent[path] = stamp
+        self.say(f"mirrored {path.name} in {time.monotonic() - started:.1f}s")
 
-    def _send_folder(self, path: Path) -> None:
+    def _send_model(self) -> None:
+        path = self.remote.run.model
+        if (stamp := _stamp(path)) == self._sent.get(path):
+            return
         with self._linked(path) as linked:
-            if linked and (manifest := checksums(linked)) != self.remote.manifest(path):
+            if linked:
                 (linked / MANIFEST).unlink(missing_ok=True)  # writing through a link would change the run's
-                (linked / MANIFEST).write_bytes(manifest)
-                self._replace(path, linked)
+                seal(linked)
+                if (linked / MANIFEST).read_bytes() != self.remote.manifest(path):
+                    self._replace(path, linked)
+        self._sent[path] = stamp
 
     def _replace(self, path: Path, linked: Path) -> None:
         self._remove(path)

@@ -124,6 +124,14 @@ def test_a_restore_takes_only_what_it_needs_and_the_milestones_stay_there(bench,
     assert checkpoint_steps(mirror) == [1, 6, 8, 10]
 
 
+def test_a_lora_run_comes_back_with_its_base_model(bench, mirror):
+    train(bench, mirror, 2, "lora.rank=2")
+    shutil.rmtree(bench.run)
+    assert "fetching base" in (said := train(bench, mirror, 4, "lora.rank=2").out)
+    assert "mirrored base" not in said
+    assert is_as_if_uninterrupted(bench, 4, "lora.rank=2")
+
+
 def test_a_damaged_checkpoint_there_is_passed_over_and_then_replaced(bench, mirror):
     train(bench, mirror, 4)
     spoil(mirror / "checkpoints/step-00000004")
