@@ -125,17 +125,14 @@ def _warn_if_over(run: RunDirectory, config: Config, console: Console) -> None:
 def _evaluate(
     run: RunDirectory, config: Config, flags: Flags, status: dict[str, Any], console: Console
 ) -> None:
-    def perplexity_of(model: Path | str) -> float | None:
+    given = {key: value for key, value in dotted.settings_of(config).items() if value is not None}
+    if is_run(run.path):  # it knows the rest
+        given = {key: given[key] for key in ("data.eval", "eval.micro_batch") if key in given}
+
+    def perplexity_of(model: Path | str) -> Any:
         from lmstream.commands.evaluate import evaluate
 
-        given = dotted.settings_of(config)
-        if is_run(run.path):  # which knows what its `auto`s became, and holds its tokenizer
-            given = {
-                key: value for key, value in given.items() if key.startswith(("eval.micro", "data.eval"))
-            }
-        return evaluate(str(model), {key: each for key, each in given.items() if each}, False, console)[
-            "perplexity"
-        ]
+        return evaluate(str(model), given, False, console)["perplexity"]
 
     last = status["evaluation"]
     if last and last["step"] == status["step"]:

@@ -14,7 +14,7 @@ from lmstream.config.values import size_bytes
 from lmstream.corpus.passages import draw_passages
 from lmstream.corpus.texts import BadText, Reading, Record, Text
 from lmstream.errors import InputError, LmstreamError
-from lmstream.model.blueprint import quieten_libraries
+from lmstream.model.loading import quieten_libraries
 from lmstream.run.console import Console
 from lmstream.run.report import table
 from lmstream.stream import advice
@@ -103,7 +103,7 @@ def _draw(
     corpora: Sequence[Corpus], config: Config, size: int, warnings: list[str], console: Console
 ) -> list[str]:
     """The sources of a mix share the sample by their weights."""
-    passages, total = [], sum(corpus.source.weight for corpus in corpora)
+    passages, total = list[str](), sum(corpus.source.weight for corpus in corpora)
     for corpus in corpora:
         share = int(size * corpus.source.weight / total)
         passages += _draw_from(corpus, config, share, warnings, console)

@@ -36,7 +36,7 @@ class RemoteFolder:
 
     def sizes(self, folder: str) -> dict[str, int]:
         """Of every file below the folder, by its name within it."""
-        found = {}
+        found: dict[str, int] = {}
         for name, entry in self._entries(folder).items():
             if entry["type"] == "directory":
                 found |= {f"{name}/{inner}": size for inner, size in self.sizes(f"{folder}/{name}").items()}

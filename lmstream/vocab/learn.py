@@ -90,7 +90,7 @@ def learn_bpe(passages: Sequence[str], size: int, manners: Manners) -> LoadedTok
         else pre_tokenizers.ByteLevel(add_prefix_space=False)
     )
     backend.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(  # type: ignore[no-untyped-call]
+    trainer = trainers.BpeTrainer(
         vocab_size=size,
         min_frequency=2,
         special_tokens=manners.special,

@@ -128,7 +128,9 @@ class SentencePiece:
 
     def _symbol_splits(self) -> list[pre_tokenizers.PreTokenizer]:
         """A user's symbol is always one token; the text `<s>` or `<0x41>` never is."""
-        splits = [pre_tokenizers.Split(Regex(any_of(self._symbols)), "isolated")] if self._symbols else []
+        splits: list[pre_tokenizers.PreTokenizer] = []
+        if self._symbols:
+            splits.append(pre_tokenizers.Split(Regex(any_of(self._symbols)), "isolated"))
         names = sorted(name for name in self._special.keys() - self._disguises() if name[1:])
         endings = [f"(?<={any_of([name[:-1]])}){any_of([name[-1]])}" for name in names]
         endings += [r"(?<=<0x\h\h)>"] if self._of_type(_BYTE) else []

@@ -50,13 +50,12 @@ def test_the_typical_command_line_runs_and_resumes_after_a_kill(bench, out):
     bench.wait_for(lambda: checkpoint_steps(out) and (out / "eval_results.txt").exists(), process)
     process.kill()
     process.wait()
-    saved = max(checkpoint_steps(out))
     assert results(out)["perplexity"] in column(out, "perplexity", "eval")
 
     again = bench.cli("legacy", *flags)
     assert again.code == 0, again.err
-    assert f"step {saved}  epoch" not in again.out
-    assert re.search(rf"step {saved + 10}  epoch \d\.\d*[1-9]", again.out)
+    assert "step 10  epoch" not in again.out
+    assert f"step 30  epoch {30 / last_step(out) * 10:.4f}" in again.out
     assert "--model_type has no effect" in again.err
     assert (stored_status(out)["epoch"], stored_status(out)["restarts"]) == (10, 1)
     assert re.search("[а-р]{3}", (out / "sample.txt").read_text())
@@ -107,6 +106,7 @@ def test_a_raised_level_takes_effect_with_the_output_folder_as_the_model(bench, 
 def test_the_scripts_own_output_is_scored_and_gone_on_from_with_nothing_lost(bench, out):
     model = transformers.AutoModelForCausalLM.from_pretrained(bench.model).eval()
     shape = {"n_ctx": 128, "n_positions": 128, "n_embd": 32, "n_head": 2, "n_layer": 2, "vocab_size": 400}
+    shape |= {"num_labels": 1, "output_past": True, "pruned_heads": {}, "torchscript": False}
     masks = {f"transformer.h.{layer}.attn.bias": torch.ones(1, 1, 128, 128).tril() for layer in range(2)}
     bench.write("out/config.json", json.dumps(shape))  # from before there was a model_type
     torch.save(model.state_dict() | masks, out / "pytorch_model.bin", _use_new_zipfile_serialization=False)
