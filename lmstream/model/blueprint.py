@@ -115,6 +115,10 @@ def _load_config(name: str) -> Any:
     with loading(
         f"the model {name}", remedy, "a hub name needs the network, and a gated model `hf auth login`"
     ):
+        stored, _ = transformers.PreTrainedConfig.get_config_dict(name)
+        # As ru_transformers left them, from before a config named its type. `afn` is the first GPT's.
+        if "n_ctx" in stored and not stored.keys() & {"model_type", "afn"}:
+            return transformers.GPT2Config.from_dict(stored)
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
