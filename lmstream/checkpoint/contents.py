@@ -13,7 +13,7 @@ from lmstream.cluster.cluster import Cluster
 from lmstream.cluster.parallel import whole
 from lmstream.vocab.files import write_files
 
-_FILE_BYTES = 2 * 10**9  # bounds what is gathered, or leaves the device, at one time
+FILE_BYTES = 2 * 10**9  # bounds what is gathered, or leaves the device, at one time
 
 TensorFile = tuple[str, dict[str, Tensor]]
 
@@ -53,13 +53,13 @@ class Contents:
         ).contiguous()
 
 
-def bounded_groups(tensors: Mapping[str, Tensor], limit: int = _FILE_BYTES) -> list[dict[str, Tensor]]:
+def bounded_groups(tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
     groups: list[dict[str, Tensor]] = []
     room = -1
     for key, tensor in tensors.items():
         size = tensor.numel() * tensor.element_size()
         if size > room:
             groups.append({})
-            room = limit
+            room = FILE_BYTES
         groups[-1][key], room = tensor, room - size
     return groups

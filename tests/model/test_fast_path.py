@@ -1,0 +1,154 @@
+"""The tuned step against each model's own loss and gradients."""
+
+import copy
+import json
+
+import numpy as np
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.flop_counter import FlopCounterMode
+
+import lmstream
+
+from lmstream.checkpoint.contents import bounded_groups
+from lmstream.cluster.device import Device
+from lmstream.model import chunked
+from lmstream.model.blueprint import load_blueprint
+from lmstream.model.flops import Cost
+from lmstream.model.head import ChunkedHead
+from lmstream.model.kernels import cpu_kernels
+from lmstream.tasks.causal import Causal
+from lmstream.tasks.engine import Engine
+from lmstream.tasks.masked import Masked
+from tests.kit import STEADY, column, records, same_weights, stored_status
+from tools import tiny
+
+WIDE = {"hidden_size": 256, "initializer_range": 0.1}  # enough for the processor's kernels to be used
+FAMILIES = {
+    "gpt2": {},
+    "gpt_neox": {},
+    "llama": {},
+    "gemma2": {"head_dim": 16, "num_key_value_heads": 1, "final_logit_softcapping": 2.0},
+    "granite": {"logits_scaling": 4.0},
+    "bert": {},
+}
+
+
+def task_of(folder, family, **shape):
+    if family == "bert":
+        return Masked(load_blueprint(str(tiny.write_encoder(folder, **shape))), 128, "pack", 0.5)
+    return Causal(load_blueprint(str(tiny.write_model(folder, family, **shape))), 128, "pack")
+
+
+def gradient(model):
+    return torch.cat([each.grad.flatten() for each in model.parameters()])
+
+
+def distance(one, other):
+    return float((one - other).norm() / other.norm())
+
+
+def both_ways(task, precision, blocks=5, length=128, scale=1.0):
+    """The loss and gradient of lmstream's step, of the model's own, and the engine."""
+    model, device = task.load(dropout=0), Device.choose("cpu", precision)
+    own = copy.deepcopy(model).train()
+    drawn = task.draw({"tokens": np.random.default_rng(0).integers(1, 400, (blocks, length))})
+    tokens, targets = torch.from_numpy(drawn["tokens"]), task.targets(drawn).sum()
+    labels = tokens.where(torch.from_numpy(drawn["chosen"]), -100) if "chosen" in drawn else tokens
+    with device.autocast():
+        loss = own(input_ids=torch.from_numpy(drawn.get("shown", drawn["tokens"])), labels=labels).loss
+    (loss * scale).backward()
+    engine = Engine.of(model, task, device)
+    total = engine.accumulate(drawn, 3, scale / targets, lambda _: 0, lambda _: None)
+    return (total / targets, gradient(model)), (loss.item(), gradient(own)), engine
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_loss_and_gradients_are_the_models_own(tmp_path, family, monkeypatch):
+    monkeypatch.setitem(chunked.CHUNK_LOGITS, "cpu", 30_000)
+    fast, own, engine = both_ways(task_of(tmp_path, family, **WIDE, **FAMILIES[family]), "fp32")
+    assert isinstance(engine.head, ChunkedHead)
+    assert fast[0] == pytest.approx(own[0], rel=1e-5)
+    assert distance(fast[1], own[1]) < 1e-5
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma2", "bert"])
+def test_in_half_precision_it_is_as_accurate_as_the_plain_path(tmp_path, family, precision):
+    task = task_of(tmp_path, family, **FAMILIES[family])
+    _, exact, _ = both_ways(task, "fp32", 3, 32, scale=1024)
+    fast, plain, _ = both_ways(task, precision, 3, 32, scale=1024)
+    assert 0 < distance(fast[1], exact[1]) < 1.2 * distance(plain[1], exact[1])
+    assert fast[0] == pytest.approx(exact[0], abs=2e-3)
+
+
+def test_a_model_with_a_loss_of_its_own_keeps_it_and_the_run_says_so(bench):
+    shape = {"num_key_value_heads": 1, "num_local_experts": 3, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+    fast, own, _ = both_ways(task_of(bench.folder / "base", "mixtral", **shape), "fp32", blocks=3)
+    assert fast[0] == pytest.approx(own[0], rel=1e-5)
+    assert distance(fast[1], own[1]) < 1e-5
+    run = bench.train(f"model.name={bench.folder / 'base'}", "train.steps=1")
+    assert "adds a term of its own" in str(stored_status(run)["warnings"])
+
+
+def test_a_head_that_does_something_unknown_is_found_out(blueprint):
+    task = Causal(blueprint, 32, "pack")
+    model = task.load()
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits.clamp(max=15))
+    assert "does more" in Engine.of(model, task, Device.choose("cpu", "fp32")).head.fallback
+
+
+def test_the_plain_path_learns_the_same(bench):
+    recipe = ["train.steps=5", "model.dropout=0"]
+    plain = bench.train(*recipe, "train.fast_path=false", "run=runs/plain")
+    assert column(bench.train(*recipe), "loss") == pytest.approx(column(plain, "loss"), abs=1e-5)
+
+
+def test_cheap_dropout_has_the_rate_the_mean_and_the_gradient_of_torchs():
+    values = torch.ones(1500, 1000, requires_grad=True)
+    with cpu_kernels(1000):
+        torch.manual_seed(0)
+        first, second = (torch.nn.functional.dropout(values, 0.1) for _ in range(2))
+        torch.manual_seed(0)
+        assert torch.equal(torch.nn.functional.dropout(values, 0.1), first)
+    first.sum().backward()
+    assert torch.equal(values.grad, first)
+    assert ((first == 0).float().mean().item(), first.mean().item()) == pytest.approx((0.1, 1), abs=1e-3)
+    assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(0.01, abs=5e-4)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_wide_model_with_dropout_resumes_bit_for_bit(bench, checkpointing):
+    base = tiny.write_model(bench.folder / "base", **WIDE)
+    recipe = [f"model.name={base}", *STEADY, "eval.every=off", "sample.every=off"]
+    whole = bench.train(*recipe, "train.steps=3", "run=runs/whole")
+    bench.train(*recipe, "train.steps=1", f"train.activation_checkpointing={checkpointing}")
+    lmstream.resume(bench.run, ["train.steps=3"])
+    assert same_weights(bench.run / "model", whole / "model")
+
+
+def test_the_cost_of_a_pass_is_what_torch_counts(blueprint):
+    model, tokens = Causal(blueprint, 32, "pack").load(), torch.ones(3, 32, dtype=torch.long)
+    model.set_attn_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        model(tokens, labels=tokens).loss.backward()
+    assert Cost.of(model).of_pass(3, 32, 3 * 32) == counter.get_total_flops()
+
+
+def test_tensorboard_shows_where_the_time_goes(bench):
+    run = bench.train("train.steps=3", "checkpoint.every=1")
+    last = records(run)[-1]
+    assert last["time_shares"].keys() == {"compute", "data", "evaluation", "samples", "saving"}
+    assert (sum(last["time_shares"].values()), min(last["time_shares"].values()) > 0) == (pytest.approx(1, abs=1e-3), True)
+    board = EventAccumulator(str(run / "tensorboard")).Reload()
+    assert board.Scalars("time/saving")[-1].value == pytest.approx(last["time_shares"]["saving"])
+    assert board.Scalars("train/mfu")[-1].value == pytest.approx(last["mfu"])
+
+
+def test_profile_writes_a_trace_and_no_run(bench):
+    report = bench.cli("profile", *bench.settings(), "--steps", 2, "--json").json
+    names = [event.get("name") for event in json.loads((bench.folder / "trace.json").read_text())["traceEvents"]]
+    assert (names.count("update"), "aten::mm" in names, bench.run.exists()) == (2, True, False)
+    assert 0 < sum(report["operations"].values()) <= 1
+    bench.cli("profile", *bench.settings(), "--to", "absent/trace.json").refused("absent")
