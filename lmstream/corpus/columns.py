@@ -1,13 +1,13 @@
-"""Parquet and Arrow files: only the text column, a part at a time."""
+"""Parquet and Arrow files: only the columns that are needed, a part at a time."""
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
-from lmstream.corpus.jsons import no_such_field, text_of
+from lmstream.corpus.fields import no_such_field, text_of
 from lmstream.corpus.storage import StoredFile, is_remote, retrying
 from lmstream.corpus.texts import (
     DAMAGED,
@@ -18,6 +18,8 @@ from lmstream.corpus.texts import (
     UNDECODABLE,
     BadFileError,
     BadRecordError,
+    Origin,
+    Reading,
     Record,
     Text,
     too_expansive,
@@ -32,46 +34,57 @@ _LARGEST_REMOTE_STREAM = 1 << 30
 class ColumnFile:
     """A span of the file's bytes stands for the same share of its rows."""
 
-    def __init__(self, stored: StoredFile, kind: str, field: str) -> None:
-        self._name, self._size, self._field = stored.file.name, stored.file.size, field
+    def __init__(self, stored: StoredFile, kind: str, reading: Reading) -> None:
+        self._name, self._size, self._reading = stored.file.name, stored.file.size, reading
         with _damage_named(kind):
             self._source = _Parquet(stored) if kind == "parquet" else _Arrow(stored)
             names = self._source.names
         self._kind = kind
-        self._column = field if field in names else field.partition(".")[0]
-        if self._column not in names:
-            raise BadFileError(NO_TEXT, no_such_field(field, names))
+        shape = reading.shape
+        fields = shape.fields if shape else [reading.text_field]
+        wanted = {field if field in names else field.partition(".")[0] for field in fields}
+        self._columns = [name for name in names if name in wanted]
+        # A shape may read one of several fields, and its complaint about a record should list them all.
+        self._unread = dict.fromkeys(names) if shape else {}
+        if not self._columns:
+            field, setting = next(iter(shape.columns.items())) if shape else (fields[0], "data.text_field")
+            raise BadFileError(NO_TEXT, no_such_field(field, names, setting))
 
     def records(self, start: int, stop: int) -> Iterator[Record]:
         expanded = 0
         with _damage_named(self._kind):
-            for place, values in self._source.parts(self._column, start, stop, self._size):
-                for value in values:
-                    record = self._record(value, place)
-                    expanded += len(record.content) if isinstance(record, Text) else 0
-                    if expanded > MOST_EXPANSION:
-                        raise too_expansive()
-                    yield record
-                    place = (place[0], place[1] + 1)
+            for (words, first), batch in self._source.parts(self._columns, start, stop, self._size):
+                for number, values in enumerate(zip(*batch.columns, strict=True), first):
+                    for record in self._records(zip(batch.schema.names, values, strict=True), words, number):
+                        expanded += len(record.content) if isinstance(record, Text) else 0
+                        if expanded > MOST_EXPANSION:
+                            raise too_expansive()
+                        yield record
 
-    def _record(self, value: Any, place: tuple[str, int]) -> Record:
+    def _records(self, cells: Iterable[tuple[str, Any]], words: str, number: int) -> Iterator[Record]:
+        place = f"{self._name}, {words} {number}"
         try:
-            try:
-                found = value.as_py()
-                found = found.decode() if isinstance(found, bytes) else found
-            except UnicodeDecodeError:
-                raise BadRecordError(UNDECODABLE, "its text is not UTF-8") from None
-            content = text_of({self._column: found}, self._field)
-            if len(content) > LONGEST_RECORD:
+            row = self._unread | {name: _plain(value) for name, value in cells}
+            if shape := self._reading.shape:
+                yield from shape.examples(row, Origin(self._name, place, 0))
+            elif len(content := text_of(row, self._reading.text_field)) > LONGEST_RECORD:
                 raise too_long()
+            else:
+                yield Text(self._name, content)
         except BadRecordError as error:
-            return error.at(f"{self._name}, {place[0]} {place[1]}", 0)
-        return Text(self._name, content)
+            yield error.at(place, 0)
 
 
-Parts = Iterator[
-    tuple[tuple[str, int], Any]
-]  # where some values begin, in words and as a number; and those values
+def _plain(value: Any) -> Any:
+    try:
+        found = value.as_py()
+        return found.decode() if isinstance(found, bytes) else found
+    except UnicodeDecodeError:
+        raise BadRecordError(UNDECODABLE, "its text is not UTF-8") from None
+
+
+# Where some rows begin, in words and as a number; and those rows.
+Parts = Iterator[tuple[tuple[str, int], Any]]
 
 
 class _Parquet:
@@ -86,25 +99,25 @@ class _Parquet:
             None  # a group, a row, its batch, the later ones
         )
 
-    def parts(self, column: str, start: int, stop: int, size: int) -> Parts:
+    def parts(self, columns: list[str], start: int, stop: int, size: int) -> Parts:
         row, after = (self._edges[-1] * edge // size for edge in (start, stop))
         while row < after:
-            first, values = self._batch_with(column, row)
+            first, values = self._batch_with(columns, row)
             taken = values.slice(row - first, after - row)
             yield ("row", row + 1), taken
             row += len(taken)
 
-    def _batch_with(self, column: str, row: int) -> tuple[int, Any]:
+    def _batch_with(self, columns: list[str], row: int) -> tuple[int, Any]:
         """A row group can only be read from its start, so the place in it is kept."""
         group, cursor, self._cursor = bisect_right(self._edges, row) - 1, self._cursor, None
         if cursor is None or cursor[0] != group or cursor[1] > row:
-            batches = self._file.iter_batches(_ROWS_AT_ONCE, [group], [column], use_threads=False)
+            batches = self._file.iter_batches(_ROWS_AT_ONCE, [group], columns, use_threads=False)
             cursor = (group, self._edges[group], (), batches)
         _, first, values, batches = cursor
         while first + len(values) <= row:
             if (batch := next(batches, None)) is None:
                 raise ValueError("a row group has fewer rows than it says")
-            first, values = first + len(values), batch.column(0)
+            first, values = first + len(values), batch
         self._cursor = (group, first, values, batches)
         return first, values
 
@@ -129,9 +142,9 @@ class _Arrow:
         self._count = len(batches) if is_stream else reader.num_record_batches
         self._batch = batches.__getitem__ if is_stream else reader.get_batch
 
-    def parts(self, column: str, start: int, stop: int, size: int) -> Parts:
+    def parts(self, columns: list[str], start: int, stop: int, size: int) -> Parts:
         for index in range(self._count * start // size, math.ceil(self._count * stop / size)):
-            values = self._batch(index).column(column)
+            values = self._batch(index).select(columns)
             first, after = (
                 len(values) * min(size, max(0, self._count * edge - index * size)) // size
                 for edge in (start, stop)

@@ -2,22 +2,20 @@
 
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from lmstream import phrases
+from lmstream.corpus.fields import text_of
 from lmstream.corpus.plain import Stretch, lines_of
 from lmstream.corpus.texts import (
     DEEPEST_NESTING,
     LONGEST_RECORD,
     MALFORMED,
-    NO_TEXT,
     OVER_LIMIT,
-    UNDECODABLE,
     BadFileError,
     BadRecordError,
+    Origin,
     Record,
     Text,
     too_long,
@@ -25,6 +23,8 @@ from lmstream.corpus.texts import (
 
 _DECODER = json.JSONDecoder(strict=False)
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
+# How SQuAD's files begin.
+_ENVELOPE = re.compile(r'\s*\{\s*("\w+"\s*:\s*("[^"\\]*"|[\w.]+)\s*,\s*)*"data"\s*:\s*(?=\[)')
 _TOO_DEEP = f"it nests deeper than {DEEPEST_NESTING} levels"
 
 
@@ -42,51 +42,34 @@ def line_records(stretch: Stretch) -> Iterator[Record]:
             if line is None:
                 raise too_long()
             if line := line.strip().lstrip("\ufeff"):  # files joined with `cat` keep their marks
-                yield _text(stretch, _parse(line := stretch.codec.finish(line)), line)
+                yield from _texts(stretch, _parse(line := stretch.codec.finish(line)), line, number)
         except BadRecordError as error:
             yield error.at(stretch.place(number), len(line) if line else LONGEST_RECORD)
 
 
 def json_records(stretch: Stretch, head: str) -> Iterator[Record]:
-    yield from (
-        line_records(stretch)
-        if is_json_lines(head)
-        else _values(replace(stretch, chunks=iter(stretch.chunks)))
-    )
+    shape = stretch.reading.shape
+    if shape and "data" in shape.fields and (envelope := _ENVELOPE.match(head)):
+        return _values(stretch, envelope[0])
+    return line_records(stretch) if is_json_lines(head) else _values(stretch)
 
 
-def text_of(record: Any, field: str) -> str:
-    """A field may be a dotted path into nested objects."""
-    if isinstance(record, str):
-        return record
-    if not isinstance(record, dict):
-        raise BadRecordError(NO_TEXT, f'not an object; write each record as {{"{field}": "…"}}')
-    if field not in record:
-        outer, _, inner = field.partition(".")
-        if isinstance(record.get(outer), dict):
-            return text_of(record[outer], inner)
-        raise BadRecordError(NO_TEXT, no_such_field(field, list(record)))
-    if not isinstance(record[field], str):
-        raise BadRecordError(
-            NO_TEXT, f'"{field}" holds {type(record[field]).__name__.replace("NoneType", "null")}, not text'
-        )
-    return str(record[field])
+def _values(stretch: Stretch, envelope: str = "") -> Iterator[Record]:
+    """The elements of an array, or objects that follow one another over many lines.
 
-
-def no_such_field(field: str, fields: list[str]) -> str:
-    listed = ", ".join(name[:40] for name in phrases.first_few(fields, 12)) or "none"
-    return f'no field "{field}"; data.text_field can be one of: {listed}'
-
-
-def _values(stretch: Stretch) -> Iterator[Record]:
-    """The elements of an array, or objects that follow one another over many lines."""
-    chunks, held, place, line = chain(stretch.chunks, [None]), "", 0, 1
+    `envelope` is how the stretch begins, where the array lies within one huge object.
+    """
+    chunks, held, place, line = chain(stretch.chunks, [None]), "", len(envelope), 1 + envelope.count("\n")
+    while len(held) < place:
+        held += next(chunks) or ""
     ended = in_array = False
     while True:
         after = _BETWEEN.match(held, place).end()  # type: ignore[union-attr]
         line, place = line + held.count("\n", place, after), after
         if held[place : place + 1] == ("]" if in_array else "["):
             in_array, place = not in_array, place + 1
+            if envelope and not in_array:
+                return _close_envelope(held[place:], chunks, line)
             continue
         try:
             value, after = _DECODER.raw_decode(held, place)
@@ -113,10 +96,19 @@ def _values(stretch: Stretch) -> Iterator[Record]:
         source = held[place:after]
         try:
             finished = stretch.codec.finish(source)
-            yield _text(stretch, value if finished is source else _parse(finished), source)
+            yield from _texts(stretch, value if finished is source else _parse(finished), source, line)
         except BadRecordError as error:
             yield error.at(stretch.place(line), len(source))
         line, place = line + source.count("\n"), after
+
+
+def _close_envelope(rest: str, chunks: Iterable[str | None], line: int) -> None:
+    for chunk in chunks:
+        rest += (chunk or "") if len(rest) <= LONGEST_RECORD else ""
+    try:
+        _DECODER.decode('{"data": []' + rest)
+    except (ValueError, RecursionError):
+        raise BadFileError(MALFORMED, f"from line {line} on, it is cut short, or not JSON") from None
 
 
 def _parse(source: str) -> Any:
@@ -128,16 +120,13 @@ def _parse(source: str) -> Any:
         raise BadRecordError(MALFORMED, "not JSON; write one whole object a line") from None
 
 
-def _text(stretch: Stretch, record: Any, source: str) -> Text:
+def _texts(stretch: Stretch, record: Any, source: str, line: int) -> Iterable[Record]:
     # Python's own limit differs between versions, and skipping must not.
     if len(source) > 2 * DEEPEST_NESTING and _is_too_deep(record):
         raise BadRecordError(OVER_LIMIT, _TOO_DEEP)
-    content = text_of(record, stretch.reading.text_field)
-    try:
-        content.isascii() or content.encode()
-    except UnicodeEncodeError:
-        raise BadRecordError(UNDECODABLE, "its text holds half of a surrogate pair") from None
-    return Text(stretch.file, content)
+    if shape := stretch.reading.shape:
+        return shape.examples(record, Origin(stretch.file, stretch.place(line), len(source)))
+    return [Text(stretch.file, text_of(record, stretch.reading.text_field))]
 
 
 def _is_too_deep(record: Any) -> bool:

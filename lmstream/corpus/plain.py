@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from lmstream.corpus.decoding import Codec
-from lmstream.corpus.texts import LONGEST_RECORD, WORD_GAP, BadRecordError, Reading, Record, Text, too_long
+from lmstream.corpus.texts import LONGEST_RECORD, NO_TEXT, WORD_GAP, BadFileError, BadRecordError, Origin, Reading, Record, Shape, Text, too_long
 
 REACH = 1 << 16  # how far a place to cut is sought
 _LINE_START = re.compile(r"(?<=\n)\S")
@@ -64,6 +64,21 @@ def plain_records(stretch: Stretch) -> Iterator[Record]:
                 yield Text(stretch.file, stretch.codec.finish(content).removeprefix("\ufeff"))
         except BadRecordError as error:
             yield error.at(stretch.place(number), len(content) if content else LONGEST_RECORD)
+
+
+def line_examples(stretch: Stretch, shape: Shape) -> Iterator[Record]:
+    """Each line is a record that has a text and nothing else."""
+    for number, line in enumerate(lines_of(stretch.chunks), 1):
+        origin = Origin(stretch.file, stretch.place(number), LONGEST_RECORD if line is None else len(line))
+        if len(shape.columns) > 1:
+            raise BadFileError(NO_TEXT, f"plain text has no fields, and {', '.join(shape.columns)} are needed")
+        try:
+            if line is None:
+                raise too_long()
+            if line.strip():
+                yield from shape.examples(dict.fromkeys(shape.columns, stretch.codec.finish(line)), origin)
+        except BadRecordError as error:
+            yield error.at(origin.place, origin.size)
 
 
 def _paragraphs(lines: Iterable[tuple[int, str | None]]) -> Iterator[tuple[int, str | None]]:

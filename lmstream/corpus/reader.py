@@ -106,6 +106,8 @@ class PieceReader:
         form = format_of(span.file.name)
         if form.compression or form.kind not in ("plain", "jsonl"):
             return None
+        if form.kind == "plain" and self._reading.shape:
+            return None  # it may be a table
         codec, in_lines = self._head(span.file)
         if form.kind == "jsonl" and not in_lines:
             return None
@@ -147,7 +149,7 @@ class PieceReader:
                 yield stored.at(offset, step)
 
         if not file.size:
-            yield from [Text(file.name, "")] if form.kind == "plain" else []
+            yield from [Text(file.name, "")] if form.kind == "plain" and not self._reading.shape else []
         elif form.kind == "zip":
             yield from zip_records(stored, span.start, self._reading, meter)
         elif form.kind == "tar":
@@ -162,7 +164,7 @@ class PieceReader:
 
     def _open_columns(self, file: CorpusFile) -> ColumnFile:
         stored = self._small.get(file) or self._open(file)
-        return ColumnFile(stored, format_of(file.name).kind, self._reading.text_field)
+        return ColumnFile(stored, format_of(file.name).kind, self._reading)
 
     def _read_head(self, file: CorpusFile) -> tuple[Codec, bool]:
         head = self._open(file).at(0, HEAD_BYTES)

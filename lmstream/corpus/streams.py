@@ -9,7 +9,7 @@ from lmstream.corpus.decoding import HEAD_BYTES, Codec
 from lmstream.corpus.decompress import Meter, decompressed
 from lmstream.corpus.jsons import json_records
 from lmstream.corpus.names import Format
-from lmstream.corpus.plain import Stretch, plain_records
+from lmstream.corpus.plain import Stretch, line_examples, plain_records
 from lmstream.corpus.tables import table_records
 from lmstream.corpus.texts import BINARY, BadFileError, Reading, Record
 
@@ -30,15 +30,17 @@ def stream_records(
             raise
         chunks = _failing(error)  # what came before the break is still good
     codec = Codec.detect(head, reading.encoding)
+    if form.kind == "plain" and codec.binary:
+        raise binary()
+    if form.kind == "plain" and reading.shape and "\t" in codec.view(head).lstrip().partition("\n")[0]:
+        form = form._replace(kind="tsv")  # as MRPC comes
     if form.kind in ("csv", "tsv") and re.match("[^\n]*?\r[^\n]", codec.view(head[:HEAD_BYTES])):
         codec = replace(codec, bare_returns=True)  # its cells may still hold line feeds
     stretch = Stretch(
         name, codec.decode(chain([head], chunks)), codec, reading, lambda line: f"{name}, line {line}"
     )
     if form.kind == "plain":
-        if codec.binary:
-            raise binary()
-        yield from plain_records(stretch)
+        yield from line_examples(stretch, reading.shape) if reading.shape else plain_records(stretch)
     elif form.kind in ("csv", "tsv"):
         yield from table_records(stretch, tabs=form.kind == "tsv")
     else:

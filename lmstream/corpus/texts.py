@@ -1,7 +1,9 @@
 """What readers give, and the limits that they keep."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 # Tokenizers begin a new token here, so text cut at this place keeps its ids.
 # The surrogates stand for the letters of a legacy code page.
@@ -16,8 +18,32 @@ UNDECODABLE = "in an unknown encoding"
 MALFORMED = "malformed"
 NO_TEXT = "without text"
 OVER_LIMIT = "over a limit"
-BAD_REASONS = (DAMAGED, UNDECODABLE, MALFORMED, NO_TEXT, OVER_LIMIT)
+UNKNOWN_LABEL = "with a label outside the head"
+BAD_REASONS = (DAMAGED, UNDECODABLE, MALFORMED, NO_TEXT, OVER_LIMIT, UNKNOWN_LABEL)
 BINARY = "left out as binary"
+
+
+class Origin(NamedTuple):
+    """Where a record was found."""
+
+    file: str
+    place: str  # for messages
+    size: int
+
+
+class Shape(Protocol):
+    """What a supervised task takes from each record of a file."""
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The fields that a table must have, a text's first; each with the setting that names it, if any."""
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """All that are read, where a file has them."""
+
+    def examples(self, record: Any, origin: Origin) -> Iterator["Record"]:
+        """Raises BadRecordError if the record holds none."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +53,7 @@ class Reading:
     text_field: str = "text"
     split: str = "file"
     encoding: str | None = None
+    shape: Shape | None = None  # None: a record is only its text
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +64,17 @@ class Text:
     content: str
     begins: bool = True
     ends: bool = True
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Example(Text):
+    """A text with whatever a supervised task needs beside it."""
+
+    place: str
+    id: str | int | None = None
+
+    def rejected(self, reason: str, advice: str) -> "BadText":
+        return BadText(reason, len(self.content), f"{self.place}: {advice}")
 
 
 @dataclass(frozen=True, slots=True)

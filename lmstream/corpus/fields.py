@@ -1,0 +1,59 @@
+"""The fields of a record."""
+
+import math
+from typing import Any
+
+from lmstream import phrases
+from lmstream.corpus.texts import NO_TEXT, UNDECODABLE, BadRecordError
+
+ID_FIELDS = ("id", "idx", "index")
+
+
+def value_of(record: Any, field: str, setting: str = "data.text_field") -> Any:
+    """A field may be a dotted path into nested objects. `setting` is the one that names it, if any does."""
+    if not isinstance(record, dict):
+        raise BadRecordError(NO_TEXT, f'not an object; write each record as {{"{field}": "…"}}')
+    if field in record:
+        return record[field]
+    outer, _, inner = field.partition(".")
+    if isinstance(record.get(outer), dict):
+        return value_of(record[outer], inner, setting)
+    raise BadRecordError(NO_TEXT, no_such_field(field, list(record), setting))
+
+
+def text_of(record: Any, field: str, setting: str = "data.text_field") -> str:
+    """A record that is a string is its own text."""
+    return as_text(record if isinstance(record, str) else value_of(record, field, setting), field)
+
+
+def as_text(value: Any, field: str) -> str:
+    if not isinstance(value, str):
+        raise BadRecordError(NO_TEXT, f'"{field}" holds {kind_of(value)}, not text')
+    try:
+        value.isascii() or value.encode()
+    except UnicodeEncodeError:
+        raise BadRecordError(UNDECODABLE, "its text holds half of a surrogate pair") from None
+    return value
+
+
+def as_number(text: str) -> float | None:
+    """Only a finite one, written as a program would write it."""
+    try:
+        number = float(text)
+    except ValueError:
+        return None
+    return number if math.isfinite(number) and "_" not in text else None
+
+
+def id_of(record: Any) -> str | int | None:
+    found = (record.get(field) for field in ID_FIELDS) if isinstance(record, dict) else ()
+    return next((each for each in found if isinstance(each, str | int)), None)
+
+
+def kind_of(value: Any) -> str:
+    return "null" if value is None else type(value).__name__
+
+
+def no_such_field(field: str, fields: list[str], setting: str = "data.text_field") -> str:
+    listed = ", ".join(name[:40] for name in phrases.first_few(fields, 12)) or "none"
+    return f'no field "{field}"; {f"{setting} can be one of" if setting else "its fields are"}: {listed}'

@@ -1,0 +1,141 @@
+"""Which columns of a table hold which fields: by its header or, where it has none, by their numbers."""
+
+import csv
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from lmstream.corpus.fields import as_number, no_such_field
+from lmstream.corpus.labelled import USUAL_FIELDS
+from lmstream.corpus.texts import NO_TEXT, BadFileError, Reading
+
+DELIMITERS = ",;\t|"
+NO_DELIMITER = "\x1f"
+# No row of data has one of these as a whole cell.
+_HEADINGS = frozenset({"label", "gold_label", "sentence", "sentence1", "premise", "question1", "sentiment"})
+
+
+@dataclass(frozen=True)
+class Header:
+    cells: list[str]
+    delimiter: str
+    padded: bool  # a space follows each delimiter
+    quoted: bool  # the file puts quotes even around cells that need none
+    columns: Mapping[str, int] = field(default_factory=dict)  # by field
+    needed: Sequence[int] = ()  # those that each row must have, in rising order
+
+    @classmethod
+    def of(cls, line: str, delimiter: str) -> "Header":
+        padded = line.count(delimiter + " ") == line.count(delimiter) > 0
+        try:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=padded), [])
+        except csv.Error:
+            cells, padded = [line], False
+        words = [cell.strip() for cell in line.split(delimiter) if as_number(cell) is None]
+        quoted = len(words) > 1 and all(word[:1] == word[-1:] == '"' for word in words)
+        return cls(cells, delimiter if len(cells) > 1 else NO_DELIMITER, padded, quoted)
+
+    @property
+    def width(self) -> int:
+        return sum(bool(cell.strip()) for cell in self.cells)
+
+    def find(self, name: str) -> int | None:
+        names = [cell.strip().casefold() for cell in self.cells]
+        if name in self.cells:
+            return self.cells.index(name)
+        return names.index(name.casefold()) if name.casefold() in names else None
+
+
+def find_header(top: Sequence[str], reading: Reading, delimiters: str) -> tuple[int, Header]:
+    """Also says how many of the table's `top` lines come before its first row of data."""
+    shape = reading.shape
+    settings = shape.columns if shape else {reading.text_field: "data.text_field"}
+    if shape and all(name.isdecimal() for name in settings):
+        above, header, needed = _by_number(top, settings, delimiters)
+    else:
+        above, header = _by_name(top, *next(iter(settings.items())), delimiters)
+        needed = {name: _column(header, name, setting) for name, setting in settings.items()}
+    optional = [name for name in shape.fields if not name.isdecimal()] if shape and above else []
+    columns = {name: column for name in optional if (column := header.find(name)) is not None} | needed
+    return above, replace(header, columns=columns, needed=sorted(needed.values()))
+
+
+def _by_name(top: Sequence[str], name: str, setting: str, delimiters: str) -> tuple[int, Header]:
+    found = [
+        (index, header)
+        for index, line in enumerate(top)
+        for delimiter in delimiters
+        if _is_header(header := Header.of(line, delimiter), top[index - 1] if index else "", name, delimiter)
+    ]
+    if not found:
+        rows = [Header.of(line, delimiter) for line in top for delimiter in delimiters]
+        tabbed = [rows[0]] if delimiters[0] == "\t" and rows[0].width > 1 else []
+        cells = max(tabbed or rows, key=lambda row: row.width).cells
+        unnamed = setting and any(as_number(cell) is not None for cell in cells)
+        hint = "; in a table with no header, give each field as a column's number, from 0" if unnamed else ""
+        raise BadFileError(NO_TEXT, no_such_field(name, cells, setting) + hint)
+    # A title may be the very word, just above a fuller header.
+    near = [each for each in found if each[0] <= found[0][0] + 2] if found[0][1].width == 1 else found[:1]
+    index, header = max(near, key=lambda each: each[1].width)
+    return index + 1, header
+
+
+def _is_header(row: Header, above: str, name: str, delimiter: str) -> bool:
+    if row.find(name) is None:
+        return False
+    # A row of data may hold the word too. It lies under a row as full as itself.
+    under_its_like = Header.of(above, delimiter).width >= row.width > 1
+    return not (under_its_like and (row.width > 2 or any(cell.strip().isdigit() for cell in row.cells)))
+
+
+def _column(header: Header, name: str, setting: str) -> int:
+    column = header.find(name)
+    if column is None and name.isdecimal() and int(name) < len(header.cells):
+        return int(name)
+    if column is None:
+        raise BadFileError(NO_TEXT, no_such_field(name, header.cells, setting))
+    return column
+
+
+def _by_number(
+    top: Sequence[str], settings: Mapping[str, str], delimiters: str
+) -> tuple[int, Header, dict[str, int]]:
+    """One run may read files with a header and files without, so the top row has to tell."""
+    delimiter, width = _layout(top, delimiters)
+    first, columns = Header.of(top[0], delimiter), {name: int(name) for name in settings}
+    usual = {name: first.find(USUAL_FIELDS[setting]) for name, setting in settings.items()}
+    if None not in usual.values():
+        return 1, first, {name: column or 0 for name, column in usual.items()}
+    for name, setting in settings.items():
+        if columns[name] >= width:
+            advice = f"{setting} is {name}, but its columns are numbered from 0 to {width - 1}"
+            raise BadFileError(NO_TEXT, advice)
+    if len(first.cells) == width and _heads(first.cells, [_cells(line, delimiter) for line in top[1:]]):
+        return 1, first, columns
+    numbers = [str(number) for number in range(width)]
+    return 0, Header(numbers, delimiter if width > 1 else NO_DELIMITER, first.padded, first.quoted), columns
+
+
+def _layout(top: Sequence[str], delimiters: str) -> tuple[str, int]:
+    """The first delimiter that cuts the most lines into the same number of cells, and that number."""
+    best = (len(top) // 2, NO_DELIMITER, 1)
+    for delimiter in delimiters:
+        widths = Counter(width for line in top if (width := len(_cells(line, delimiter))) > 1)
+        for width, lines in widths.most_common(1):
+            if delimiter == delimiters[0] == "\t":
+                return delimiter, width
+            best = max(best, (lines, delimiter, width), key=lambda each: each[0])
+    return best[1:]
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return line.split("\t") if delimiter == "\t" else Header.of(line, delimiter).cells
+
+
+def _heads(first: list[str], rows: list[list[str]]) -> bool:
+    """Whether the top row is a header: it has a usual heading, or only words over a column of numbers."""
+    if any(cell.strip().casefold() in _HEADINGS for cell in first):
+        return True
+    columns = zip(*(row for row in rows if len(row) == len(first)), strict=True)
+    numeric = any(all(as_number(cell) is not None for cell in column) for column in columns)
+    return numeric and all(as_number(cell) is None for cell in first)

@@ -1,0 +1,69 @@
+"""Records to classify: a text or a pair of texts, and a label."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from lmstream.corpus.fields import ID_FIELDS, as_text, id_of, kind_of, value_of
+from lmstream.corpus.texts import MALFORMED, BadRecordError, Example, Origin
+
+# A column's number means nothing in a file that names its fields, so there it stands for these.
+USUAL_FIELDS = {"data.text_field": "text", "data.pair_field": "text_pair", "data.label_field": "label"}
+_WHOLE_DECIMAL = re.compile(r"(-?\d+)\.0+")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Labelled(Example):
+    pair: str | None
+    label: str | None
+
+
+@dataclass(frozen=True)
+class LabelledShape:
+    text_field: str
+    pair_field: str | None
+    label_field: str | None  # None where labels are to be predicted
+
+    @property
+    def columns(self) -> dict[str, str]:
+        named = zip((self.text_field, self.pair_field, self.label_field), USUAL_FIELDS, strict=True)
+        return {field: setting for field, setting in named if field is not None}
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        usual = [USUAL_FIELDS[setting] for field, setting in self.columns.items() if field.isdecimal()]
+        return (*self.columns, *usual, *ID_FIELDS)
+
+    def examples(self, record: Any, origin: Origin) -> Iterator[Labelled]:
+        if isinstance(record, str):
+            record = {self.text_field: record}
+        elif isinstance(record, list):
+            record = {str(number): value for number, value in enumerate(record)}
+        values = {field: _value(record, field, setting) for field, setting in self.columns.items()}
+        yield Labelled(
+            origin.file,
+            as_text(values[self.text_field], self.text_field),
+            place=origin.place,
+            id=id_of(record),
+            pair=self.pair_field and as_text(values[self.pair_field], self.pair_field),
+            label=self.label_field and as_label(values[self.label_field], self.label_field),
+        )
+
+
+def as_label(value: Any, field: str) -> str:
+    """One spelling whatever the format: 1, 1.0 and "1" are the same label."""
+    if not isinstance(value, str | int | float | Decimal):
+        raise BadRecordError(MALFORMED, f'"{field}" holds {kind_of(value)}, not one label')
+    label = as_text(str(value), field).strip()
+    if not label or (isinstance(value, float) and value != value):
+        raise BadRecordError(MALFORMED, f'"{field}" is empty; give it a label')
+    if label.lower() in ("true", "false"):
+        return label.lower()
+    return whole[1] if (whole := _WHOLE_DECIMAL.fullmatch(label)) else label
+
+
+def _value(record: Any, field: str, setting: str) -> Any:
+    by_number = field.isdecimal() and isinstance(record, dict) and field not in record
+    return value_of(record, USUAL_FIELDS[setting] if by_number else field, setting)
