@@ -50,6 +50,28 @@ def sample(
 
 
 @app.command()
+def predict(
+    model: Model,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="The records: a file, folder, glob or URL.")],
+    settings: Settings = None,
+    to: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A .jsonl or .csv file. Left out: standard output.")
+    ] = None,
+    form: Annotated[str | None, typer.Option("--format", help="jsonl or csv. Left out: by --to.")] = None,
+    tokens: Annotated[int, typer.Option(min=1, help="The most tokens of a chat model's reply.")] = 256,
+) -> None:
+    """Label, answer or reply to each record of a file."""
+    from lmstream.config.load import read_settings, split_arguments
+    from lmstream.run.console import open_console
+
+    given = read_settings(*split_arguments(settings or []))
+    from lmstream.commands.predict import predict
+
+    with open_console(sys.stderr) as console:
+        predict(model, file, given, to, form, tokens, console)
+
+
+@app.command()
 def peek(
     step: Annotated[int, typer.Option(min=1, help="The step to show, from 1.")],
     run: Run = None,

@@ -1,15 +1,17 @@
 """`eval`: scores a model on the evaluation set, or on every block."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 
 from lmstream.cluster.device import Device
 from lmstream.commands import settle
 from lmstream.commands.corpora import Corpus
+from lmstream.commands.model_settings import config_for
 from lmstream.commands.pipeline import draw_evaluation_set, open_builder
 from lmstream.commands.source import ModelSource, begun_journal
-from lmstream.commands.tasks import make_task
+from lmstream.commands.tasks import evaluation_scale, settle_task
 from lmstream.config import dotted
 from lmstream.config.schema import Config, settled
 from lmstream.errors import InputError
@@ -30,6 +32,11 @@ _DECIDE_THE_SET = {
     "eval.blocks",
     "data.eval",
     "data.text_field",
+    "data.pair_field",
+    "data.label_field",
+    "data.labels",
+    "data.overlap",
+    "data.chat_template",
     "data.split",
     "data.encoding",
     "data.block_size",
@@ -40,24 +47,21 @@ _TOKENS_AT_ONCE = 1024
 
 def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: Console) -> Record:
     source = ModelSource.find(model, console.warn)
-    config = _config_for(source, settings)
-    device = Device.choose(config.train.device, config.train.precision)
-    config = settle.settle_for_device(config, device)
+    if not source.run:
+        if not (corpus := settings.get("data.train") or settings.get("data.eval")):
+            raise InputError("data.eval is not set", "name the text to score, as in data.eval=valid.txt")
+        settings = settings | {"data.train": corpus}
     quieten_libraries(download_bars=console.is_terminal)
     blueprint = load_blueprint(source.name)
-    task = make_task(config, blueprint)
-    config = dotted.changed(config, {"data.block_size": task.block_size})
-    micro_batch = config.eval.micro_batch or config.train.micro_batch
-    if micro_batch == "auto":
-        micro_batch = max(1, _TOKENS_AT_ONCE // task.block_size)
-
-    def scorer() -> Scorer:
-        with device.fitting(source.name):
-            engine = Engine.of(task.load(), task, device)
-        return Scorer(engine, settled(micro_batch), console.watch, partial(_say_shrunk, console))
-
+    config = config_for(source, blueprint, settings)
+    device = Device.choose(config.train.device, config.train.precision)
+    config = settle.settle_for_device(config, device)
+    setting = "data.eval" if config.data.eval else "data.train"
+    find = cache(lambda: Corpus.find_all(setting, config.data.eval or config.data.train, console.watch))
+    config, task = settle_task(config, blueprint, [] if source.run else find(), console.watch)
+    scorer = partial(open_scorer, task, device, config, console)
     if every_block and config.data.eval:
-        corpora, counts = Corpus.find_all("data.eval", config.data.eval, console.watch), []
+        corpora, counts = find(), []
         with ExitStack() as stack:
             sets = {}
             for corpus in corpora:
@@ -74,39 +78,32 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
         return as_record(result)
     if every_block:
         console.say("data.eval is not set, so --all scores all the blocks that are held out of data.train")
-    sets_drawn = _evaluation_set(source, config, task, console).named()
+    sets_drawn = _evaluation_set(source, config, task, find, console).named()
     return as_record(scorer().score(sets_drawn, source.step))
+
+
+def open_scorer(task: Task, device: Device, config: Config, console: Console) -> Scorer:
+    micro_batch = config.eval.micro_batch or config.train.micro_batch
+    if micro_batch == "auto":
+        micro_batch = max(evaluation_scale(config), _TOKENS_AT_ONCE // task.block_size)
+    with device.fitting(task.blueprint.name):
+        engine = Engine.of(task.load(), task, device)
+    return Scorer(engine, settled(micro_batch), console.watch, partial(_say_shrunk, console))
 
 
 def _say_shrunk(console: Console, micro_batch: int) -> None:
     console.warn(f"out of memory: going on with eval.micro_batch={micro_batch}")
 
 
-def _config_for(source: ModelSource, settings: dotted.Settings) -> Config:
-    if source.run:
-        journal = begun_journal(source.run)
-        # In a settings file, `auto` means for this run what it became.
-        given = {
-            key: value
-            for key, value in settings.items()
-            if not (key in journal.automatic and value in ("auto", None))
-        }
-        return settle.reopen_for_hardware(dotted.changed(journal.config, given), journal, given)
-    corpus = settings.get("data.train") or settings.get("data.eval")
-    if not corpus:
-        raise InputError("data.eval is not set", "name the text to score, as in data.eval=valid.txt")
-    return dotted.build(settings | {"run": ".", "model.name": source.name, "data.train": corpus})
-
-
-def _evaluation_set(source: ModelSource, config: Config, task: Task, console: Console) -> EvaluationSet:
+def _evaluation_set(
+    source: ModelSource, config: Config, task: Task, find: Callable[[], list[Corpus]], console: Console
+) -> EvaluationSet:
     deciding = _DECIDE_THE_SET if config.data.eval else {*_DECIDE_THE_SET, "data.train"}
     changed = source.run and deciding & dotted.differences(begun_journal(source.run).config, config).keys()
     if source.run and not changed:
         blocks = EvaluationSet.read(source.run.evaluation_set)
     else:
-        setting = "data.eval" if config.data.eval else "data.train"
-        corpora = Corpus.find_all(setting, config.data.eval or config.data.train, console.watch)
-        blocks = draw_evaluation_set(corpora, task, config, console.watch)
+        blocks = draw_evaluation_set(find(), task, config, console.watch)
         warnings = list(blocks.warnings)
         if changed and not config.data.eval:
             warnings.append(

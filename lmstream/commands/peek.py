@@ -16,10 +16,14 @@ from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.records import RecordFile
 from lmstream.stream.batches import Batch, BatchStream, Position
+from lmstream.stream.shard import Shard
+from lmstream.tasks.task import Task
 from lmstream.training import schedule
 from lmstream.training.rollbacks import next_position
 from lmstream.training.schedule import Mileage
 from lmstream.watch import Watch
+
+_LOSS = "⟦{}⟧"
 
 
 def peek(run: RunDirectory, step: int, console: Console) -> dict[str, Any]:
@@ -33,18 +37,36 @@ def peek(run: RunDirectory, step: int, console: Console) -> dict[str, Any]:
     with Pipeline.open(corpora, make_task(config, blueprint), config, console.watch) as pipeline:
         batches = pipeline.batches(EvaluationSet.read(run.evaluation_set))
         batch = _batch_of(step, run, journal, batches, console.watch)
-    blocks = [
-        {"tokens": tokens, "text": blueprint.tokenizer.decode(tokens), "sources": shard.sources_of(row)}
-        for tokens, (shard, row) in zip(batch.arrays["tokens"].tolist(), batch.blocks, strict=True)
-    ]
+    blocks = [_block(pipeline.task, shard, row) for shard, row in batch.blocks]
     return {"step": step, "epoch": batch.epoch, "batch": batch.digest, "blocks": blocks}
 
 
 def describe_blocks(batch: dict[str, Any]) -> str:
-    return "\n\n".join(
-        f"===== step {batch['step']}, block {number}: {', '.join(block['sources'])} =====\n{block['text']}"
+    blocks = "\n\n".join(
+        f"===== step {batch['step']}, block {number}: {', '.join(block['sources'])} =====\n{_describe(block)}"
         for number, block in enumerate(batch["blocks"], 1)
     )
+    return (
+        f"{_LOSS.format('This')} marks the tokens that carry loss.\n\n" * ("parts" in batch["blocks"][0])
+        + blocks
+    )
+
+
+def _block(task: Task, shard: Shard, row: int) -> dict[str, Any]:
+    block = {name: each[row] for name, each in shard.arrays.items()}
+    tokens = block["tokens"][: block.get("lengths")].tolist()
+    text = task.blueprint.tokenizer.decode(tokens)
+    return {"tokens": tokens, "text": text, "sources": shard.sources_of(row), **task.notes(block)}
+
+
+def _describe(block: dict[str, Any]) -> str:
+    parts = [_LOSS.format(part["text"]) if part["loss"] else part["text"] for part in block.get("parts", ())]
+    truths = [
+        f"\n{name}: {'(none in this block)' if block[name] is None else block[name]}"
+        for name in ("label", "answer")
+        if name in block
+    ]
+    return "".join([*(parts or [block["text"]]), *truths])
 
 
 def _batch_of(step: int, run: RunDirectory, journal: Journal, batches: BatchStream, watch: Watch) -> Batch:

@@ -10,7 +10,7 @@ from lmstream import disk, phrases
 from lmstream.commands.cache import open_cache
 from lmstream.commands.corpora import Corpus, describe_corpora
 from lmstream.commands.pipeline import open_builder
-from lmstream.commands.tasks import make_task
+from lmstream.commands.tasks import settle_task
 from lmstream.config.schema import Config
 from lmstream.corpus.files import describe_left_out
 from lmstream.errors import InputError, LmstreamError
@@ -20,7 +20,7 @@ from lmstream.run.console import Console
 from lmstream.run.report import table
 from lmstream.stream import advice
 from lmstream.stream.builder import ShardBuilder
-from lmstream.stream.counts import Counts
+from lmstream.stream.counts import TRUNCATED, Counts
 from lmstream.stream.portable import write_portable
 from lmstream.stream.shard import Shard
 from lmstream.stream.survey import every_shard
@@ -43,7 +43,8 @@ def prepare(
             f"{to} lies within data.train, which would then hold its text twice", "name a folder outside it"
         )
     quieten_libraries(download_bars=console.is_terminal)
-    task, total = make_task(config, load_blueprint(config.model.name, config.model.tokenizer)), Counts()
+    blueprint, total = load_blueprint(config.model.name, config.model.tokenizer), Counts()
+    config, task = settle_task(config, blueprint, corpora, console.watch)
     paths: list[Path] = []
     started = time.monotonic()
     for corpus in corpora:
@@ -89,6 +90,9 @@ def prepare(
         "bad_texts": total.bad_texts,
         "rejected": total.rejected,
         "rejected_share": total.rejected_share,
+        "noted": total.noted,
+        "truncated_texts": total.noted.get(TRUNCATED, 0),
+        "truncated_tokens": total.truncated_tokens,
         "tokens": total.tokens,
         "tokens_per_byte": _tokens_per_byte(total),
         "leftover_tokens": total.leftover_tokens,

@@ -1,27 +1,107 @@
 """The one place that knows the tasks by name."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from lmstream.commands.corpora import Corpus
 from lmstream.config import dotted
-from lmstream.config.schema import Config
+from lmstream.config.schema import Config, DataSettings
+from lmstream.corpus.labelled import LabelledShape
+from lmstream.corpus.questions import QuestionShape
+from lmstream.corpus.texts import Reading, Shape
+from lmstream.errors import InputError
 from lmstream.model.blueprint import Blueprint
+from lmstream.stream.survey import first_texts
 from lmstream.tasks.causal import Causal
+from lmstream.tasks.chat import Chat, with_template
+from lmstream.tasks.classify import Classify
+from lmstream.tasks.labels import choose_labels, labels_of_head
 from lmstream.tasks.masked import Masked
+from lmstream.tasks.qa import QuestionAnswering
+from lmstream.tasks.supervised import REMEMBERED, Framed, has_head, without_spare_segments
 from lmstream.tasks.task import Task
 from lmstream.watch import Watch
+
+_WITH_A_HEAD: dict[str, type[Framed]] = {"classify": Classify, "qa": QuestionAnswering}
+_USUAL_BLOCK_SIZES = {"classify": 512, "qa": 384}
+_USUAL_OVERLAP = 128
+_EVALUATION_SCALES = {"classify": 16, "qa": 4}
 
 
 def make_task(config: Config, blueprint: Blueprint) -> Task:
     data, block_size = config.data, blueprint.block_size(config.data.block_size)
-    if config.task == "masked":
-        return Masked(blueprint, block_size, data.short_texts, data.mask_rate)
-    return Causal(blueprint, block_size, data.short_texts)
+    if not data.block_size:
+        block_size = min(block_size, _USUAL_BLOCK_SIZES.get(config.task, block_size))
+    match config.task:
+        case "masked":
+            return Masked(blueprint, block_size, data.short_texts, data.mask_rate)
+        case "chat":
+            return Chat(
+                with_template(blueprint, data.chat_template) if data.chat_template else blueprint, block_size
+            )
+        case "classify":
+            labels = labels_of_head(blueprint.config) if data.labels == "auto" else data.labels
+            return Classify(without_spare_segments(blueprint), block_size, _labelled(data), labels)
+        case "qa":
+            overlap = min(_USUAL_OVERLAP, block_size // 3) if data.overlap is None else data.overlap
+            return QuestionAnswering(
+                without_spare_segments(blueprint), block_size, overlap, data.unanswerable is True
+            )
+    return Causal(blueprint, block_size, data.short_texts, data.isolate_texts)
 
 
 def settle_task(
     config: Config, blueprint: Blueprint, corpora: Sequence[Corpus], watch: Watch
 ) -> tuple[Config, Task]:
     """Gives their values to the task's settings that were left open."""
+    data = config.data
+
+    def examples(shape: Shape, setting: str) -> list[Any]:
+        reading = Reading(encoding=data.encoding, shape=shape)
+        return [
+            example
+            for each in corpora
+            for example in first_texts(each.place, each.plan, each.root, reading, config.seed, setting, watch)
+        ]
+
+    if config.task == "classify" and data.labels == "auto":
+        seen = [example.label for example in examples(_labelled(data), "data.labels")]
+        head = labels_of_head(blueprint.config) if has_head(blueprint, Classify) else None
+        config = dotted.changed(config, {"data.labels": choose_labels(seen, head, corpora[0].place)})
+    if config.task == "qa" and data.unanswerable == "auto":
+        answered = all(question.answers for question in examples(QuestionShape(), "data.unanswerable"))
+        config = dotted.changed(config, {"data.unanswerable": not answered})
     task = make_task(config, blueprint)
     return dotted.changed(config, {"data.block_size": task.block_size}), task
+
+
+def settings_of_model(blueprint: Blueprint, task: str | None = None) -> dotted.Settings:
+    """What a model that belongs to no run says of itself: its task, and how it was trained for that."""
+    own = next((name for name, kind in _WITH_A_HEAD.items() if has_head(blueprint, kind)), None)
+    if task in _WITH_A_HEAD and task != own:
+        raise InputError(
+            f"{blueprint.name} has no head for task={task}", "train one first, or name a model that has one"
+        )
+    if not own or task not in (own, None):
+        return {}
+    remembered = getattr(blueprint.config, REMEMBERED, None) or {}
+    known = {
+        key: value for key, value in remembered.items() if key in dotted.KEYS and key.startswith("data.")
+    }
+    labels = {"data.labels": labels_of_head(blueprint.config)} if own == "classify" else {}
+    return {"task": own, **known, **labels}
+
+
+def evaluation_scale(config: Config) -> int:
+    """How many of the task's blocks tell as much about a model as one block of running text."""
+    return _EVALUATION_SCALES.get(config.task, 1)
+
+
+def _labelled(data: DataSettings) -> LabelledShape:
+    fields = [field for field in (data.text_field, data.pair_field, data.label_field) if field is not None]
+    if len(set(fields)) < len(fields):
+        raise InputError(
+            f"data.text_field, data.pair_field and data.label_field name one field twice: {', '.join(fields)}",
+            "give each a field of its own",
+        )
+    return LabelledShape(data.text_field, data.pair_field, data.label_field)

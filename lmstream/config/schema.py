@@ -51,7 +51,14 @@ class UnfreezeSettings(Section):
 class DataSettings(Section):
     train: Annotated[Sources, Parsed(sources.parse)]
     eval: Annotated[Sources | None, Parsed(values.optional(sources.parse))] = None
-    text_field: Annotated[str, Parsed(values.name)] = "text"
+    text_field: Annotated[str, Parsed(values.field)] = "text"
+    pair_field: Annotated[str | None, Parsed(values.optional(values.field))] = None
+    label_field: Annotated[str, Parsed(values.field)] = "label"
+    labels: Annotated[list[str] | Literal["auto", "regression"], Parsed(values.labels)] = "auto"
+    overlap: Annotated[int | None, Parsed(values.whole(0, None))] = None
+    unanswerable: bool | Auto = "auto"
+    chat_template: Annotated[str | None, Parsed(values.optional(values.template))] = None
+    isolate_texts: bool = False
     split: Literal["file", "paragraph", "line"] = "file"
     encoding: Annotated[str | None, Parsed(values.optional(values.encoding))] = None
     max_bad_fraction: Annotated[
@@ -128,7 +135,7 @@ class NotifySettings(Section):
 
 class Config(Section):
     run: Annotated[str, Parsed(values.path)]
-    task: Literal["causal", "masked"] = "causal"
+    task: Literal["causal", "masked", "classify", "qa", "chat"] = "causal"
     seed: Annotated[int, Parsed(values.whole(0))] = 0
     model: ModelSettings
     data: DataSettings

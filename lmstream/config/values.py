@@ -5,7 +5,9 @@ import math
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal, InvalidOperation
+from pathlib import Path
 from typing import Any
 
 RU_TRANSFORMERS = "ru_transformers:"  # before a tokenizer's path, it asks for that project's conventions
@@ -115,6 +117,34 @@ def name(value: Any) -> str:
     if not isinstance(value, str) or not value:
         raise ValueError("some text")
     return value
+
+
+def field(value: Any) -> str:
+    """A name, or a column's number."""
+    text = str(value) if type(value) is int else value
+    if not isinstance(text, str) or not text:
+        raise ValueError("a field's name, or a column's number")
+    return text
+
+
+def labels(value: Any) -> Any:
+    if value in ("auto", "regression"):
+        return value
+    items = value if isinstance(value, list | tuple) else []
+    names = [str(item).strip() for item in items if isinstance(item, str | int)]
+    if len(set(names) - {""}) < max(2, len(items)):
+        raise ValueError("a list of two or more different labels, such as [bad,good]; or regression, or auto")
+    return names
+
+
+def template(value: Any) -> str:
+    """A file becomes its text, so that the run keeps it."""
+    text = name(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    with suppress(OSError, ValueError):
+        text = text if "{{" in text else Path(text).expanduser().read_text("utf-8-sig")
+    if "{{" not in text:
+        raise ValueError("a Jinja chat template, or a UTF-8 file that holds one")
+    return text
 
 
 def path(value: Any) -> str:

@@ -90,6 +90,8 @@ def _is_header(row: Header, above: str, name: str, delimiter: str) -> bool:
 
 def _column(header: Header, name: str, setting: str) -> int:
     column = header.find(name)
+    if column is None and name.isdecimal():
+        column = header.find(USUAL_FIELDS.get(setting, name))
     if column is None and name.isdecimal() and int(name) < len(header.cells):
         return int(name)
     if column is None:

@@ -5,7 +5,19 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from lmstream.corpus.decoding import Codec
-from lmstream.corpus.texts import LONGEST_RECORD, NO_TEXT, WORD_GAP, BadFileError, BadRecordError, Origin, Reading, Record, Shape, Text, too_long
+from lmstream.corpus.texts import (
+    LONGEST_RECORD,
+    NO_TEXT,
+    WORD_GAP,
+    BadFileError,
+    BadRecordError,
+    Origin,
+    Reading,
+    Record,
+    Shape,
+    Text,
+    too_long,
+)
 
 REACH = 1 << 16  # how far a place to cut is sought
 _LINE_START = re.compile(r"(?<=\n)\S")
@@ -71,7 +83,9 @@ def line_examples(stretch: Stretch, shape: Shape) -> Iterator[Record]:
     for number, line in enumerate(lines_of(stretch.chunks), 1):
         origin = Origin(stretch.file, stretch.place(number), LONGEST_RECORD if line is None else len(line))
         if len(shape.columns) > 1:
-            raise BadFileError(NO_TEXT, f"plain text has no fields, and {', '.join(shape.columns)} are needed")
+            raise BadFileError(
+                NO_TEXT, f"plain text has no fields, and {', '.join(shape.columns)} are needed"
+            )
         try:
             if line is None:
                 raise too_long()

@@ -9,9 +9,9 @@ from typing import Self
 from lmstream import atomic
 from lmstream.formats import unreadable
 from lmstream.stream.order import random_keys
-from lmstream.stream.overlap import Overlap
-from lmstream.stream.shard import UNREADABLE, Arrays, concatenate, gather, pack, rows, unpack
-from lmstream.stream.source import HeldOut, nothing_held_out, trainable_blocks
+from lmstream.stream.overlap import Overlap, SameRecords
+from lmstream.stream.shard import UNREADABLE, Arrays, concatenate, gather, pack, records_in, rows, unpack
+from lmstream.stream.source import HeldOut, nothing_held_out
 from lmstream.stream.survey import Opening
 
 _LONGEST_STRETCH = 8
@@ -47,12 +47,19 @@ class EvaluationSet:
 
     @classmethod
     def draw(cls, opening: Opening, wanted: int, seed: int, hold_out: bool) -> Self:
-        blocks = trainable_blocks(opening.pieces, opening.shards, nothing_held_out)
-        most = (
-            min(int(opening.corpus_blocks * _HELD_OUT_SHARE), len(blocks) // 2) if hold_out else len(blocks)
-        )
-        stretches = choose_stretches(len(blocks), min(wanted, most), seed)
-        chosen = [blocks[index].tolist() for stretch in stretches for index in stretch]
+        """A record that takes several blocks counts as one, and is drawn whole."""
+        records = [
+            (place, own) for place, shard in enumerate(opening.shards) for own in records_in(shard.arrays)
+        ]
+        in_corpus = opening.corpus_blocks * (len(records) / opening.counts.blocks)
+        most = min(int(in_corpus * _HELD_OUT_SHARE), len(records) // 2) if hold_out else len(records)
+        stretches = choose_stretches(len(records), min(wanted, most), seed)
+        chosen = [
+            (records[index][0], row)
+            for stretch in stretches
+            for index in stretch
+            for row in records[index][1]
+        ]
         held_out: dict[str, list[int]] = {}
         for place, row in chosen if hold_out else []:
             held_out.setdefault(str(opening.pieces[place]), []).append(row)
@@ -92,4 +99,6 @@ class EvaluationSet:
 
     def by_content(self) -> HeldOut:
         """For a plan other than the one that the set was drawn under."""
-        return Overlap(self.arrays["tokens"]) if self.held_out else nothing_held_out
+        if not self.held_out:
+            return nothing_held_out
+        return SameRecords(self.arrays) if "lengths" in self.arrays else Overlap(self.arrays["tokens"])

@@ -38,12 +38,12 @@ class MeanLoss:
 
     @property
     def mean(self) -> float:
-        return self.nats / self.targets
+        return self.nats / max(1, self.targets)
 
     @property
     def margin(self) -> float:
         """Half the interval, by the ratio estimator, as stretches differ in size. NaN for one stretch."""
-        if self.stretches < 2:
+        if self.stretches < 2 or not self.targets:
             return math.nan
         mean, number = self.mean, self.stretches
         spread = self._nats_squared - 2 * mean * self._nats_by_targets + mean * mean * self._targets_squared

@@ -36,6 +36,8 @@ class _Tally:
     text_bytes: int = 0
 
     def add(self, task: Task, blocks: Arrays, outputs: Arrays) -> None:
+        if not len(outputs["loss"]):
+            return
         add_stretches(self.loss, outputs["loss"], task.targets(blocks))
         self.judge.add(blocks, outputs)
         self.blocks += len(outputs["loss"])
@@ -43,11 +45,12 @@ class _Tally:
 
     def figures(self) -> dict[str, Any]:
         mean, margin = self.loss.mean, self.loss.margin
+        perplexity = math.inf if mean > _LARGEST_EXPONENT else math.exp(mean)
         return {
             "loss": mean,
             "loss_low": mean - margin,
             "loss_high": mean + margin,
-            "perplexity": math.inf if mean > _LARGEST_EXPONENT else math.exp(mean),
+            "perplexity": perplexity if self.text_bytes else math.nan,
             "bits_per_byte": self.loss.nats / math.log(2) / self.text_bytes if self.text_bytes else math.nan,
             "blocks": self.blocks,
             **self.judge.figures(),
@@ -76,6 +79,14 @@ class Scorer:
         return Evaluation(step, whole.figures(), time.monotonic() - started, time.time(), each)
 
     def outputs(self, blocks: Arrays, show: Callable[[float], None]) -> Arrays:
+        if "lengths" not in blocks:
+            return self._fitting(blocks, show)
+        # Blocks of like length share a micro-batch, so that little of it is padding.
+        order = np.argsort(-blocks["lengths"], kind="stable")
+        found = self._fitting({name: each[order] for name, each in blocks.items()}, show)
+        return {name: each[np.argsort(order)] for name, each in found.items()}
+
+    def _fitting(self, blocks: Arrays, show: Callable[[float], None]) -> Arrays:
         engine = self.engine
         while (outputs := engine.if_it_fits(lambda: engine.outputs(blocks, self.micro_batch, show))) is None:
             self.micro_batch = min(self.micro_batch, len(blocks["tokens"])) // 2

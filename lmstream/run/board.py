@@ -16,7 +16,22 @@ from lmstream.run.scribe import Scribe
 
 _SCALARS = {
     "train": ("loss", "lr", "epoch", "tokens_per_second", "grad_norm", "loss_scale", "skipped_steps", "mfu"),
-    "eval": ("loss", "loss_low", "loss_high", "perplexity", "bits_per_byte", "change"),
+    "eval": (
+        "loss",
+        "loss_low",
+        "loss_high",
+        "perplexity",
+        "bits_per_byte",
+        "change",
+        "accuracy",
+        "f1",
+        "matthews",
+        "pearson",
+        "spearman",
+        "exact_match",
+        "f1_answerable",
+        "f1_unanswerable",
+    ),
 }
 
 

@@ -10,6 +10,18 @@ from lmstream.run.records import Record
 from lmstream.run.status import LIVE_STATES, Status
 
 _SPARKS = "▁▂▃▄▅▆▇█"
+_FIGURES = {
+    "perplexity": ("perplexity {}", 2),
+    "bits_per_byte": ("{} bits/byte", 4),
+    "accuracy": ("accuracy {}", 4),
+    "exact_match": ("exact match {}", 4),
+    "f1": ("F1 {}", 4),
+    "matthews": ("Matthews {}", 4),
+    "pearson": ("Pearson {}", 4),
+    "spearman": ("Spearman {}", 4),
+    "questions": ("{} questions", 0),
+}
+_MOST_CLASSES, _LONGEST_LABEL = 10, 14
 
 
 def describe_pace(status: Status) -> str:
@@ -35,19 +47,33 @@ def describe_step(status: Status) -> str:
 
 def describe_evaluation(record: Record) -> str:
     sets = "".join(f"\n  {name}: {_describe_figures(each)}" for name, each in record.get("sets", {}).items())
-    return f"{_describe_figures(record)} in {record['seconds']:.1f}s{sets}"
+    return f"{_describe_figures(record)} in {record['seconds']:.1f}s{sets}{_describe_classes(record)}"
 
 
 def _describe_figures(record: Record) -> str:
     low, high = phrases.decimal(record["loss_low"]), phrases.decimal(record["loss_high"])
     interval = "" if record["loss_low"] is None else f" (95%: {low} to {high})"
     interval += f", {record['change']:+.4f} since the start" if record.get("change") else ""
-    return (
-        f"loss {phrases.decimal(record['loss'])}{interval}"
-        f"  perplexity {phrases.decimal(record['perplexity'], 2)}"
-        f"  {phrases.decimal(record['bits_per_byte'])} bits/byte"
-        f"  {phrases.count(record['blocks'], 'block')}"
-    )
+    figures = [
+        words.format(phrases.decimal(record[name], places))
+        for name, (words, places) in _FIGURES.items()
+        if record.get(name) is not None
+    ]
+    blocks = phrases.count(record["blocks"], "block")
+    return "  ".join([f"loss {phrases.decimal(record['loss'])}{interval}", *figures, blocks])
+
+
+def _describe_classes(record: Record) -> str:
+    """The confusion matrix with each class's F1, if it is small enough to read."""
+    if not record.get("confusion") or len(record["labels"]) > _MOST_CLASSES:
+        return ""
+    names = [" ".join(label.split())[:_LONGEST_LABEL] for label in record["labels"]]
+    rows = [["truth \\ predicted", *names, "F1"]] + [
+        [name, *(f"{number:,}" for number in numbers), phrases.decimal(record["f1_per_class"].get(label))]
+        for name, label, numbers in zip(names, record["labels"], record["confusion"], strict=True)
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "".join("\n  " + "  ".join(map(str.rjust, row, widths)) for row in rows)
 
 
 def describe_briefly(status: Status) -> str:

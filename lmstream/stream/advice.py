@@ -5,17 +5,30 @@ from typing import Any
 import numpy as np
 
 from lmstream import phrases
+from lmstream.corpus.texts import UNKNOWN_LABEL
 from lmstream.errors import InputError
-from lmstream.stream.counts import SHORT, Counts
+from lmstream.stream.counts import MISPLACED, NO_REPLY, REPAIRED, SHORT, TRUNCATED, UNCOVERED, Counts
 
+TOPICS = ("rejected", "unreadable", "binary", TRUNCATED, REPAIRED, UNCOVERED)
+
+_REMEDIES = {
+    SHORT: "set data.short_texts=pack in a new run to keep it",
+    NO_REPLY: "raise data.block_size in a new run to keep it",
+}
+_REMARKS = {
+    TRUNCATED: "a larger data.block_size keeps more",
+    REPAIRED: "each was moved to the only place where its text occurs",
+    UNCOVERED: "a larger data.overlap would teach them",
+}
 _TOO_MUCH = 0.2
 _BAR = 20
 
 
 def describe_counts(counts: Counts) -> str:
     reasons = ", ".join(f"{number:,} {reason}" for reason, number in counts.rejected.items())
+    noted = ", ".join(f"{number:,} {remark}" for remark, number in counts.noted.items())
     return (
-        f"{phrases.count(counts.texts, 'text')} kept, {counts.rejected_texts:,} rejected"
+        f"{phrases.count(counts.texts, 'text')} kept{f' ({noted})' if noted else ''}, {counts.rejected_texts:,} rejected"
         f"{f' ({reasons})' if reasons else ''}; {phrases.count(counts.blocks, 'block')},"
         f" {phrases.count(counts.leftover_tokens, 'token')} left over"
     )
@@ -26,15 +39,19 @@ def warnings_for(counts: Counts) -> dict[str, str]:
     warnings = {}
     if counts.rejected_share > _TOO_MUCH:
         reason = max(counts.rejected_bytes, key=lambda each: counts.rejected_bytes[each])
-        remedy = (
-            "set data.short_texts=pack in a new run to keep it" if reason == SHORT else "correct the files"
-        )
+        remedy = _REMEDIES.get(reason, "correct the files")
         warnings["rejected"] = (
             f"{counts.rejected_share:.0%} of the text is rejected, most as {reason}: {remedy}"
         )
     if counts.problems:
+        skipped = counts.bad_texts + sum(counts.rejected.get(reason, 0) for reason in (MISPLACED, NO_REPLY))
         warnings["unreadable"] = "\n  ".join(
-            [f"{phrases.count(counts.bad_texts, 'bad text')} skipped:", *counts.problems]
+            [f"{phrases.count(skipped, 'bad text')} skipped:", *counts.problems]
+        )
+    for remark, number in counts.noted.items():
+        lost = f", losing {phrases.count(counts.truncated_tokens, 'token')}" if remark == TRUNCATED else ""
+        warnings[remark] = (
+            f"{number:,} of {phrases.count(counts.texts, 'text')} {remark}{lost}: {_REMARKS[remark]}"
         )
     if counts.binaries:
         left_out = f"{phrases.count(counts.binary_files, 'file')} left out as binary:"
@@ -48,6 +65,16 @@ def check_bad_share(corpus: str, counts: Counts, most: float) -> None:
             f"{counts.bad_share:.1%} of the text read from {corpus} is bad, over the {most:.1%} allowed",
             *counts.problems,
             "correct those, or raise data.max_bad_fraction to skip them",
+        )
+
+
+def check_labels(corpus: str, counts: Counts) -> None:
+    """Skipping such records would hide a whole class from training, or flatter an evaluation."""
+    if number := counts.rejected.get(UNKNOWN_LABEL):
+        raise InputError(
+            f"{corpus} has {phrases.count(number, 'record')} with a label that the model's head does not have",
+            *counts.stray_labels,
+            "correct the file or data.label_field, or list every label in data.labels for a new run",
         )
 
 

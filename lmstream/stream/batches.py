@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from lmstream.stream.counts import Counts
-from lmstream.stream.shard import Arrays, Shard, gather
+from lmstream.stream.shard import Arrays, Shard, gather, tokens_in
 from lmstream.stream.source import Place, SourceStream, Taken
 
 
@@ -38,6 +38,10 @@ class Batch:
     @cached_property
     def arrays(self) -> Arrays:
         return gather(self.blocks)
+
+    @property
+    def tokens(self) -> int:
+        return tokens_in(self.arrays)
 
     @property
     def digest(self) -> str:

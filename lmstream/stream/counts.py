@@ -1,16 +1,23 @@
 """The account of every text: kept, or rejected with a reason."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lmstream.corpus.texts import BAD_REASONS, BINARY, BadText
+from lmstream.corpus.texts import BAD_REASONS, BINARY, UNKNOWN_LABEL, BadText, Text
 
 SHORT = "shorter than a block"
 EMPTY = "empty"
+MISPLACED = "with an answer that cannot be placed"
+NO_REPLY = "with no reply within a block"
+# Of texts that are kept.
+TRUNCATED = "truncated"
+REPAIRED = "with a repaired answer offset"
+UNCOVERED = "with an answer that no window holds whole"
 _PROBLEMS_A_PIECE = 100
 _PROBLEMS_IN_ALL = 5
 
@@ -23,7 +30,9 @@ class Counts:
     tokens: int = 0  # of the kept texts, with their special tokens
     blocks: int = 0
     leftover_tokens: int = 0  # the tails of pieces, each under one block
+    truncated_tokens: int = 0
     binary_files: int = 0
+    noted: dict[str, int] = field(default_factory=dict)  # kept texts, by what there is to say of them
     rejected: dict[str, int] = field(default_factory=dict)  # texts, by reason
     rejected_bytes: dict[str, int] = field(default_factory=dict)
     short_lengths: dict[str, int] = field(default_factory=dict)  # short texts, by their number of tokens
@@ -31,6 +40,7 @@ class Counts:
     tokens_by_length: dict[str, int] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)  # where the first bad texts are
     binaries: list[str] = field(default_factory=list)
+    stray_labels: list[str] = field(default_factory=list)  # where the first ones outside the head are
 
     @property
     def rejected_texts(self) -> int:
@@ -66,6 +76,19 @@ class Counts:
         named = self.binaries if bad.reason == BINARY else self.problems
         if len(named) < _PROBLEMS_A_PIECE:
             named.append(bad.problem)
+        if bad.reason == UNKNOWN_LABEL and not self.stray_labels:
+            self.stray_labels.append(bad.problem)
+
+    def note(self, remark: str, number: int) -> None:
+        if number:
+            self.noted[remark] = self.noted.get(remark, 0) + number
+
+    def keep_whole(self, texts: Sequence[Text], lengths: NDArray[np.int64], lost: NDArray[np.int64]) -> None:
+        """For records that are never joined to others. Truncation has `lost` some of their `lengths`."""
+        self.texts, self.text_bytes = len(texts), sum(len(text.content.encode()) for text in texts)
+        self.truncated_tokens = int(lost.sum())
+        self.note(TRUNCATED, int(np.count_nonzero(lost)))
+        self.measure(lengths, np.ones(len(texts), bool), np.zeros(len(texts), bool))
 
     def measure(
         self, lengths: NDArray[np.int64], begins: NDArray[np.bool_], short: NDArray[np.bool_]

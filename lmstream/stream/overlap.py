@@ -1,9 +1,11 @@
 """Finds the blocks that overlap held-out ones, after a new plan has moved every block's edges."""
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
-from lmstream.stream.shard import Shard
+from lmstream.stream.shard import Arrays, Shard
 
 _ANCHOR_TOKENS = 16
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
@@ -40,3 +42,21 @@ class Overlap:
         for shift in range(self._anchor):
             hashes = hashes * _MULTIPLIER + tokens[:, shift : shift + places].astype(np.uint64)
         return hashes
+
+
+class SameRecords:
+    """For blocks that hold whole records, which a new plan may pack otherwise but never cuts."""
+
+    def __init__(self, held_out: Arrays) -> None:
+        self._held = {record for records in _records(held_out) for record in records}
+
+    def __call__(self, piece: int, shard: Shard) -> list[int]:
+        return [
+            row for row, records in enumerate(_records(shard.arrays)) if not self._held.isdisjoint(records)
+        ]
+
+
+def _records(arrays: Arrays) -> Iterator[list[bytes]]:
+    for row, (tokens, length) in enumerate(zip(arrays["tokens"], arrays["lengths"], strict=True)):
+        edges = np.flatnonzero(arrays["begins"][row])[1:] if "begins" in arrays else []
+        yield [record.tobytes() for record in np.split(tokens[:length], edges)]

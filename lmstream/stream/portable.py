@@ -66,7 +66,7 @@ def read_portable(sample: Prepared, made_with: MadeWith) -> Shard | BadText:
         remedy = (
             f"set data.block_size={theirs['data.block_size']}"
             if differing == ["data.block_size"]
-            else "use the same model"
+            else "use the same model and settings"
         )
         raise InputError(
             f"{sample.file} was prepared with another {' and '.join(differing)}",

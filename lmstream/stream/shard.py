@@ -8,6 +8,7 @@ import tokenize
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -17,7 +18,10 @@ from numpy.typing import NDArray
 from lmstream.formats import SHARD_FORMAT
 from lmstream.stream.counts import Counts
 
-Arrays = Mapping[str, NDArray[Any]]  # each has one row per block; "tokens" is always among them
+# Each has one row per block, and "tokens" is always among them. Beyond that, only three names are known
+# outside a task: "lengths", the tokens before a block's padding; "begins", the first token of each record
+# that it holds; and "continues", for a block of the same record as the one before it.
+Arrays = Mapping[str, NDArray[Any]]
 Source = tuple[str, int, int]  # a file, and the range of blocks that hold its text
 
 # What reading a missing or damaged shard raises.
@@ -128,3 +132,20 @@ def concatenate(parts: Sequence[Arrays]) -> Arrays:
 
 def rows(arrays: Arrays, start: int, stop: int) -> Arrays:
     return {name: array[start:stop] for name, array in arrays.items()}
+
+
+def tokens_in(arrays: Arrays) -> int:
+    """Padding does not count."""
+    return int(arrays["lengths"].sum()) if "lengths" in arrays else arrays["tokens"].size
+
+
+def longest_row(arrays: Arrays) -> Arrays:
+    row = int(arrays["lengths"].argmax()) if "lengths" in arrays else 0
+    return rows(arrays, row, row + 1)
+
+
+def records_in(arrays: Arrays) -> list[range]:
+    """The runs of blocks that can only be judged together."""
+    size = len(arrays["tokens"])
+    edges = [*(np.flatnonzero(~arrays["continues"]).tolist() if "continues" in arrays else range(size)), size]
+    return [range(first, after) for first, after in pairwise(edges)]

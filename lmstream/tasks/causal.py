@@ -15,7 +15,9 @@ from lmstream.errors import InputError
 from lmstream.model.head import Head, choose_head
 from lmstream.stream.portable import MadeWith
 from lmstream.stream.shard import Arrays, Shard
+from lmstream.tasks.generation import generate
 from lmstream.tasks.joining import join_and_cut
+from lmstream.tasks.separation import positions_from, separating
 from lmstream.tasks.task import Task
 
 _PROMPTS = 2
@@ -25,6 +27,7 @@ _PROMPT_TOKENS = 12
 @dataclass(frozen=True)
 class Causal(Task):
     short_texts: str
+    isolated: bool = False  # no text attends to another in its block
 
     auto_class = transformers.AutoModelForCausalLM
     may_train_new_head = False
@@ -48,37 +51,34 @@ class Causal(Task):
         )
 
     def check(self, model: Any) -> None:
-        # transformers loads BERT as a causal model without complaint, and it then reads its own answers.
-        inputs = [torch.tensor([[1, 2, last]], device=model.device) for last in (3, 4)]
-        with torch.no_grad():
-            one, other = (model(input_ids=ids, use_cache=False).logits[0, 0] for ids in inputs)
-        if (one - other).norm() > 1e-4 * one.norm():
-            raise InputError(
-                f"{self.blueprint.name} is not a causal model: it sees the tokens that it should predict",
-                "set model.name to a model that generates text, such as openai-community/gpt2",
-            )
+        check_causal(model, self.blueprint.name)
 
     def head(self, model: Any, fast: bool) -> Head:
-        return choose_head(model, fast, shifted=True)
+        head = choose_head(model, fast, shifted=True)
+        return separating(head) if self.isolated else head
 
     def inputs(self, blocks: Arrays) -> Arrays:
-        tokens = blocks["tokens"]
-        places = np.arange(tokens.size).reshape(tokens.shape)[:, :-1].ravel()
-        return {"tokens": tokens, "places": places, "targets": tokens.ravel()[places + 1]}
+        tokens, begins = blocks["tokens"], self._begins(blocks["tokens"])
+        inputs = {"tokens": tokens, "places": np.flatnonzero(~begins) - 1, "targets": tokens[~begins]}
+        return inputs | ({"positions": positions_from(begins)} if self.isolated else {})
 
     def outputs(self, model: Any, head: Head, inputs: Tensors) -> Tensors:
-        return {
-            "loss": head.losses(
-                inputs["places"], inputs["targets"], input_ids=inputs["tokens"], use_cache=False
-            )
-        }
+        given = {"input_ids": inputs["tokens"]} | (
+            {"position_ids": inputs["positions"]} if self.isolated else {}
+        )
+        return {"loss": head.losses(inputs["places"], inputs["targets"], **given, use_cache=False)}
 
     def targets(self, blocks: Arrays) -> NDArray[np.int64]:
-        number, length = blocks["tokens"].shape
-        return np.full(number, length - 1)
+        return np.asarray((~self._begins(blocks["tokens"])).sum(axis=1))
 
     def target_bytes(self, blocks: Arrays) -> int:
-        return self.blueprint.tokenizer.count_bytes(blocks["tokens"][:, 1:].ravel().tolist())
+        tokens = blocks["tokens"]
+        return self.blueprint.tokenizer.count_bytes(tokens[~self._begins(tokens)].tolist())
+
+    def notes(self, block: Arrays) -> dict[str, Any]:
+        return (
+            {"starts": np.flatnonzero(self._begins(block["tokens"][None])).tolist()} if self.isolated else {}
+        )
 
     def prompts(self, blocks: Arrays | None) -> list[str]:
         if blocks is None:
@@ -91,21 +91,30 @@ class Causal(Task):
         ]
 
     def sample(self, model: Any, prompt: str, tokens: int) -> str:
-        tokenizer, positions = self.blueprint.tokenizer, self.blueprint.positions
-        ids = context = tokenizer.encode_prompt(prompt)
-        if positions:
-            context = ids[-max(positions - tokens, positions // 2) :]
-            tokens = min(tokens, positions - len(context))
-        inputs = torch.tensor([context], device=model.device)
-        generated = model.generate(
-            input_ids=inputs,
-            attention_mask=torch.ones_like(inputs),
-            max_new_tokens=tokens,
-            do_sample=True,
-            temperature=0.8,
-            top_k=50,
-            eos_token_id=tokenizer.end_id,
-            pad_token_id=tokenizer.end_id,
-        )[0, len(context) :].tolist()
+        tokenizer = self.blueprint.tokenizer
+        ids = tokenizer.encode_prompt(prompt)
+        generated = generate(model, ids, tokens, self.blueprint.positions, [tokenizer.end_id])
         before = tokenizer.decode(ids, special=False)
         return prompt + tokenizer.decode(ids + generated, special=False)[len(before) :]
+
+    def _begins(self, tokens: NDArray[Any]) -> NDArray[np.bool_]:
+        """The tokens that see nothing before them, and so are not predicted."""
+        begins, tokenizer = np.zeros(tokens.shape, bool), self.blueprint.tokenizer
+        begins[:, 0] = True
+        if self.isolated:
+            ends = tokens == tokenizer.end_id
+            # Where one token both ends a text and opens the next, a text begins at the second of two.
+            begins[:, 1:] = ends[:, :-1] & (ends[:, 1:] | (tokenizer.opening != [tokenizer.end_id]))
+        return begins
+
+
+def check_causal(model: Any, name: str) -> None:
+    # transformers loads BERT as a causal model without complaint, and it then reads its own answers.
+    inputs = [torch.tensor([[1, 2, last]], device=model.device) for last in (3, 4)]
+    with torch.no_grad():
+        one, other = (model(input_ids=ids, use_cache=False).logits[0, 0] for ids in inputs)
+    if (one - other).norm() > 1e-4 * one.norm():
+        raise InputError(
+            f"{name} is not a causal model: it sees the tokens that it should predict",
+            "set model.name to a model that generates text, such as openai-community/gpt2",
+        )

@@ -102,6 +102,10 @@ class Task(ABC):
         """The bytes of text that the drawn blocks' targets stand for."""
         return 0
 
+    def notes(self, block: Arrays) -> dict[str, Any]:
+        """What `peek` shows of one block, beside its text."""
+        return {}
+
     def judge(self) -> Judge:
         return Judge()
 

@@ -1,0 +1,134 @@
+"""`predict`: labels, answers or replies for the records of a file, in their order."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from lmstream import phrases
+from lmstream.cluster.device import Device
+from lmstream.commands.corpora import Corpus
+from lmstream.commands.evaluate import open_scorer
+from lmstream.commands.model_settings import config_for
+from lmstream.commands.source import ModelSource
+from lmstream.commands.tasks import make_task, settings_of_model
+from lmstream.config import dotted, values
+from lmstream.corpus.reader import PieceReader
+from lmstream.corpus.texts import BINARY, BadText, Example, Reading
+from lmstream.errors import InputError
+from lmstream.evaluation.score import Scorer
+from lmstream.model.blueprint import load_blueprint
+from lmstream.model.loading import quieten_libraries
+from lmstream.run.console import Console
+from lmstream.run.rows import choose_format, writing_rows
+from lmstream.stream.advice import check_bad_share, warnings_for
+from lmstream.stream.counts import Counts
+from lmstream.tasks.supervised import Prediction, Supervised
+
+_RECORDS_AT_ONCE = 256
+
+
+def predict(
+    model: str,
+    file: str,
+    settings: dotted.Settings,
+    to: Path | None,
+    form: str | None,
+    tokens: int,
+    console: Console,
+) -> None:
+    form, [corpus] = choose_format(to, form), Corpus.find_all("FILE", _location(file), console.watch)
+    if to and str(to.expanduser().resolve()) in corpus.resolved:
+        raise InputError(f"{to} is a file that is being read", "give --to another name")
+    source = ModelSource.find(model, console.warn)
+    quieten_libraries(download_bars=console.is_terminal)
+    blueprint = load_blueprint(source.name)
+    chats = blueprint.tokenizer.pretrained.chat_template and not (source.run or settings_of_model(blueprint))
+    # In full precision unless asked, so that the answers are those that plain `transformers` gives.
+    usual = {"train.precision": "fp32"} | ({"task": "chat"} if chats else {})
+    config = config_for(source, blueprint, usual | settings)
+    if not isinstance(task := make_task(config, blueprint), Supervised):
+        raise InputError(
+            f"{model} is a {config.task} language model, which has nothing to predict",
+            "name a model for task=classify, qa or chat; `lmstream sample` continues a text",
+        )
+    device = Device.choose(config.train.device, config.train.precision)
+    predictor = _Predictor(task, open_scorer(task, device, config, console), tokens, console)
+    reading = Reading(encoding=config.data.encoding, shape=task.shape(answered=False))
+    with writing_rows(to, form, ["id", *task.columns, "error"]) as write:
+        for row in predictor.rows(corpus, reading):
+            write(row)
+        predictor.check(corpus, config.data.max_bad_fraction)
+    for warning in [*corpus.warnings(), *warnings_for(predictor.counts).values()]:
+        console.warn(warning)
+    cut = f", {predictor.truncated:,} of them truncated" if predictor.truncated else ""
+    console.say(f"{phrases.count(predictor.counts.texts, 'prediction')}{f' in {to}' if to else ''}{cut}")
+
+
+@dataclass
+class _Predictor:
+    task: Supervised
+    scorer: Scorer
+    tokens: int
+    console: Console
+    counts: Counts = field(default_factory=Counts)
+    truncated: int = 0
+
+    def rows(self, corpus: Corpus, reading: Reading) -> Iterator[Prediction]:
+        """A record that cannot be read has a row too, so that rows and records stay in step."""
+        plan = corpus.plan
+        reader = PieceReader(corpus.root, reading, plan.piece_bytes, self.console.watch)
+        for index in range(len(plan)):
+            records = reader.records(plan.piece(index))
+            if not self.counts.texts and not any(isinstance(each, Example) for each in records):
+                self._refuse(corpus, [each for each in records if isinstance(each, BadText)])
+            remaining, done = iter(records), 0
+            while some := list(islice(remaining, _RECORDS_AT_ONCE)):
+                for row in self._rows_of(some):
+                    self.console.watch("predicting", (index + done / len(records)) / len(plan))
+                    done += 1
+                    yield row
+
+    def check(self, corpus: Corpus, max_bad_fraction: float) -> None:
+        if not self.counts.texts:
+            problems = self.counts.problems[:5] or ["add some"]
+            raise InputError(f"{corpus.place} has no record to predict for", *problems)
+        shown = Counts()
+        shown.add(self.counts)  # which keeps only the first few problems
+        self.counts = shown
+        check_bad_share(corpus.place, shown, max_bad_fraction)
+
+    def _rows_of(self, records: list[Any]) -> Iterator[Prediction]:
+        examples = [each for each in records if isinstance(each, Example)]
+        predictions = self.task.predict(
+            self.scorer.engine.model,
+            examples,
+            lambda blocks: self.scorer.outputs(blocks, lambda _: None),
+            self.tokens,
+        )
+        for record in records:
+            found = next(predictions) if isinstance(record, Example) else record
+            named = {"id": record.id} if isinstance(record, Example) and record.id is not None else {}
+            if isinstance(found, dict):
+                self.counts.texts += 1
+                self.counts.text_bytes += len(record.content)
+                self.truncated += found["truncated"]
+                yield named | found
+            elif isinstance(found, BadText):
+                self.counts.reject_bad(found)
+                yield from [named | {"error": found.problem}] if found.reason != BINARY else []
+
+    def _refuse(self, corpus: Corpus, bad: list[BadText]) -> None:
+        """A wrong field should not cost a pass over a huge file, nor print a row for each record."""
+        if bad:
+            raise InputError(
+                f"{corpus.place} begins with no readable record", *(each.problem for each in bad[:5])
+            )
+
+
+def _location(file: str) -> str:
+    try:
+        return values.location(file)
+    except ValueError as error:
+        raise InputError(f"FILE cannot be {dotted.shown(file)}", f"give {error}") from None

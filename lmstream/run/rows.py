@@ -1,0 +1,79 @@
+"""Writes rows as JSON Lines or CSV, to a file or to standard output. Users' text stays text in both."""
+
+import csv
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from lmstream import atomic, disk, phrases
+from lmstream.errors import InputError, LmstreamError
+from lmstream.formats import to_json
+
+Write = Callable[[Mapping[str, Any]], None]
+
+_FORMATS = ("jsonl", "csv")
+# What JSON leaves as it is, and a terminal or a reader of lines would act on.
+_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_FORMULA = re.compile(r"(?![-+]?[\d.]+\Z)\s*[-+=@]|[\t\r]")
+
+
+def choose_format(to: Path | None, named: str | None) -> str:
+    form = named or (to.suffix[1:].lower() if to else _FORMATS[0])
+    if form not in _FORMATS:
+        cause = f"--format cannot be {named}" if named else f"{to} ends in neither .jsonl nor .csv"
+        raise InputError(cause, "give --format jsonl or --format csv")
+    if to and (to.expanduser().is_dir() or not disk.can_write(to.expanduser().resolve().parent)):
+        raise InputError(
+            f"cannot write to {to}", "give --to the name of a file in a folder where you may write"
+        )
+    return form
+
+
+@contextmanager
+def writing_rows(to: Path | None, form: str, columns: Sequence[str]) -> Iterator[Write]:
+    """A file appears only once it is whole."""
+    if to is None:
+        yield _writer(sys.stdout, form, columns)
+        return
+    path = to.expanduser().resolve()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic.new_file(path) as aside, aside.open("w", encoding="utf-8", newline="") as stream:
+            yield _writer(stream, form, columns)
+    except OSError as error:
+        raise LmstreamError(
+            f"cannot write {to}: {error.strerror}", "make room there, and run again"
+        ) from None
+
+
+def _writer(stream: TextIO, form: str, columns: Sequence[str]) -> Write:
+    is_unicode = stream.encoding.lower().startswith("utf")
+
+    def write_json(row: Mapping[str, Any]) -> None:
+        line = json.dumps(json.loads(to_json(row)), ensure_ascii=not is_unicode)
+        phrases.write(stream, _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", line) + "\n")
+
+    if form == "jsonl":
+        return write_json
+    table = csv.writer(_Tolerant(stream))
+    table.writerow(columns)
+    return lambda row: table.writerow([_cell(row.get(name)) for name in columns])
+
+
+class _Tolerant:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> None:
+        phrases.write(self._stream, text)
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run a text that looks like a formula, but not after an apostrophe."""
+    if not isinstance(value, str):
+        return value
+    return "'" * bool(_FORMULA.match(value)) + phrases.printable(value)

@@ -1,0 +1,212 @@
+"""Chat: conversations packed into blocks, with a loss on the assistant's turns alone."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import transformers
+from numpy.typing import NDArray
+
+from lmstream.cluster.device import Tensors
+from lmstream.corpus.conversations import ASSISTANT, Conversation, ConversationShape
+from lmstream.corpus.texts import MALFORMED, BadRecordError, BadText
+from lmstream.errors import InputError
+from lmstream.model.blueprint import Blueprint
+from lmstream.model.head import Head, choose_head
+from lmstream.stream.counts import NO_REPLY, Counts
+from lmstream.stream.portable import MadeWith
+from lmstream.stream.shard import Arrays, Shard
+from lmstream.tasks.causal import check_causal
+from lmstream.tasks.generation import generate
+from lmstream.tasks.joining import tokenizer_dtype
+from lmstream.tasks.padding import best_fit, lengths_of, padded, shard_of, width_of
+from lmstream.tasks.separation import positions_from, separating
+from lmstream.tasks.supervised import (
+    Outputs,
+    Prediction,
+    Supervised,
+    record_in,
+    side_by_side,
+    spaced,
+    with_file_settings,
+)
+from lmstream.tasks.turns import Turns
+
+_PROMPTS = 2
+
+
+@dataclass(frozen=True)
+class Chat(Supervised):
+    auto_class = transformers.AutoModelForCausalLM
+    may_train_new_head = False
+    columns = ("prompt", "completion", "truncated")
+
+    def __post_init__(self) -> None:
+        if not self.blueprint.tokenizer.pretrained.chat_template:
+            raise InputError(
+                f"the tokenizer of {self.blueprint.name} has no chat template",
+                "set model.name to an instruction-tuned model, or data.chat_template to a Jinja file",
+            )
+        self._turns  # noqa: B018  # tries the template now, before any thread needs it
+
+    @property
+    def made_with(self) -> MadeWith:
+        return {
+            "task": "chat",
+            "tokenizer": self.blueprint.tokenizer.fingerprint,
+            "chat template": str(self.blueprint.tokenizer.pretrained.chat_template),
+            "data.block_size": self.block_size,
+        }
+
+    def shape(self, answered: bool) -> ConversationShape:
+        return ConversationShape(answered)
+
+    def encode(self, texts: Sequence[Any]) -> Shard:
+        counts, kept, encoded, width = Counts(), [], [], self.block_size
+        for conversation in texts:
+            try:
+                encoded.append(self._encode(conversation))
+                kept.append(conversation)
+            except BadRecordError as error:
+                counts.reject_bad(conversation.rejected(error.reason, error.advice))
+        lengths = np.array([len(ids) for ids, _ in encoded], np.int64)
+        counts.keep_whole(kept, lengths, np.maximum(0, lengths - width))
+        blocks = best_fit(np.minimum(lengths, width).tolist(), width)
+        parts = [(ids[:width], learned[:width], np.arange(len(ids))[:width] == 0) for ids, learned in encoded]
+        tokens, learned, begins = (
+            [np.concatenate([parts[each][kind] for each in block]) for block in blocks] for kind in range(3)
+        )
+        tokenizer = self.blueprint.tokenizer
+        arrays = {
+            "tokens": padded(tokens, width, tokenizer.end_id, tokenizer_dtype(tokenizer)),
+            "lengths": lengths_of(tokens),
+            "learned": padded(learned, width, False, bool),
+            "begins": padded(begins, width, False, bool),
+        }
+        return shard_of(arrays, ([kept[each].file for each in block] for block in blocks), counts)
+
+    def check(self, model: Any) -> None:
+        check_causal(model, self.blueprint.name)
+
+    def head(self, model: Any, fast: bool) -> Head:
+        return separating(choose_head(model, fast, shifted=True))
+
+    def longest(self, blocks: Arrays) -> Arrays:
+        lengths = np.full_like(blocks["lengths"], self.block_size)
+        return {**blocks, "lengths": lengths, "learned": ~blocks["begins"]}
+
+    def inputs(self, blocks: Arrays) -> Arrays:
+        tokens, learned, begins = (
+            blocks[name][:, : width_of(blocks)] for name in ("tokens", "learned", "begins")
+        )
+        targets = np.flatnonzero(learned)
+        return {
+            "tokens": tokens,
+            "positions": positions_from(begins),
+            "places": targets - 1,
+            "targets": tokens[learned],
+        }
+
+    def outputs(self, model: Any, head: Head, inputs: Tensors) -> Tensors:
+        given = {"input_ids": inputs["tokens"], "position_ids": inputs["positions"], "use_cache": False}
+        return {"loss": head.losses(inputs["places"], inputs["targets"], **given)}
+
+    def targets(self, blocks: Arrays) -> NDArray[np.int64]:
+        return np.asarray(blocks["learned"].sum(axis=1))
+
+    def target_bytes(self, blocks: Arrays) -> int:
+        return self.blueprint.tokenizer.count_bytes(blocks["tokens"][blocks["learned"]].tolist())
+
+    def notes(self, block: Arrays) -> dict[str, Any]:
+        learned = block["learned"][: block["lengths"]]
+        return {
+            "loss_mask": learned.astype(int).tolist(),
+            "starts": np.flatnonzero(block["begins"]).tolist(),
+            "parts": [
+                {"text": self.blueprint.tokenizer.decode(ids), "loss": loss} for loss, ids in _runs(block)
+            ],
+        }
+
+    def prompts(self, blocks: Arrays | None) -> list[str]:
+        if blocks is None:
+            return ["Hello"]
+        decode, prompts = self.blueprint.tokenizer.decode, []
+        for row in spaced(len(blocks["tokens"]), _PROMPTS):
+            (_, asked), (_, reply), *_ = _runs({name: each[row] for name, each in blocks.items()})
+            record = {"rendered": decode(asked), "completion": decode(reply, special=False)}
+            prompts.append(json.dumps(record, ensure_ascii=False))
+        return prompts
+
+    def sample(self, model: Any, prompt: str, tokens: int) -> str:
+        record = record_in(prompt) or {"prompt": prompt}
+        try:
+            rendered = (
+                record.get("rendered") or self._prompt(self.example(record, self.shape(answered=False)))[1]
+            )
+        except BadRecordError as error:
+            raise InputError(
+                f"the prompt: {error.advice}", "give a text, or a whole record in JSON"
+            ) from None
+        reply = self._reply(model, self._turns.ids(rendered), tokens, drawn=True)[0]
+        shown = rendered if "rendered" in record else record.get("prompt", rendered)
+        return side_by_side(prompt=shown, predicted=reply, truth=record.get("completion"))
+
+    def predict(
+        self, model: Any, examples: Sequence[Any], outputs: Outputs, tokens: int
+    ) -> Iterator[Prediction | BadText]:
+        for conversation in examples:
+            try:
+                asked, rendered = self._prompt(conversation)
+            except BadRecordError as error:
+                yield conversation.rejected(error.reason, error.advice)
+            else:
+                reply = self._reply(model, self._turns.ids(rendered), tokens, drawn=False)
+                yield dict(zip(self.columns, (asked, *reply), strict=True))
+
+    def _encode(self, conversation: Conversation) -> tuple[list[int], NDArray[np.bool_]]:
+        ids, learned = self._turns.encode(conversation)
+        if not learned.any():
+            raise BadRecordError(MALFORMED, 'it has no turn with the role "assistant" to learn from')
+        if (first := int(learned.argmax())) >= self.block_size:
+            raise BadRecordError(
+                NO_REPLY, f"its first reply begins at token {first + 1:,}; raise data.block_size"
+            )
+        return ids, learned
+
+    def _prompt(self, conversation: Conversation) -> tuple[str, str]:
+        """The message to reply to, and all that the model is shown. A reply that is there is left off."""
+        messages = conversation.messages[: -1 if conversation.messages[-1]["role"] == ASSISTANT else None]
+        if not messages:
+            raise BadRecordError(MALFORMED, "it has no message to reply to")
+        return messages[-1]["content"], self._turns.render(messages, conversation.tools, prompting=True)
+
+    def _reply(self, model: Any, ids: list[int], tokens: int, drawn: bool) -> tuple[str, bool]:
+        """Also whether it was cut short."""
+        tokenizer, ends = self.blueprint.tokenizer, [self._turns.end_id, self.blueprint.tokenizer.end_id]
+        reply = generate(model, ids or ends[:1], tokens, self.blueprint.positions, ends, drawn)
+        ended = reply[-1] in ends
+        return tokenizer.decode(reply[:-1] if ended else reply, special=False), not ended
+
+    @cached_property
+    def _turns(self) -> Turns:
+        return Turns(self.blueprint)
+
+
+def with_template(blueprint: Blueprint, template: str) -> Blueprint:
+    """The trained model takes the template along, and stops at that template's end token."""
+    blueprint.tokenizer.pretrained.chat_template = template
+    ends = list(dict.fromkeys([Turns(blueprint).end_id, blueprint.tokenizer.end_id]))
+    blueprint = replace(
+        blueprint, companions=blueprint.companions | {"chat_template.jinja": template.encode()}
+    )
+    return with_file_settings(blueprint, "generation_config.json", eos_token_id=ends)
+
+
+def _runs(block: Arrays) -> list[tuple[bool, list[int]]]:
+    """The block's tokens, cut where the loss begins or ends."""
+    pairs = zip(block["learned"].tolist(), block["tokens"][: block["lengths"]].tolist(), strict=False)
+    return [(loss, [token for _, token in run]) for loss, run in groupby(pairs, lambda pair: pair[0])]

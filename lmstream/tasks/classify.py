@@ -1,0 +1,195 @@
+"""Classification and regression: one label or one number for a text, or for a pair of texts."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch.nn import functional
+
+from lmstream import phrases
+from lmstream.cluster.device import Tensors
+from lmstream.corpus.fields import as_number
+from lmstream.corpus.labelled import Labelled, LabelledShape
+from lmstream.corpus.texts import UNKNOWN_LABEL, BadText, Text
+from lmstream.model.head import Head
+from lmstream.stream.counts import EMPTY, Counts
+from lmstream.stream.portable import MadeWith
+from lmstream.stream.shard import Arrays, Shard
+from lmstream.tasks.framing import longest_first
+from lmstream.tasks.label_scores import LabelJudge, MeasurementJudge
+from lmstream.tasks.labels import REGRESSION, LabelIds, Labels
+from lmstream.tasks.padding import shard_of
+from lmstream.tasks.supervised import Framed, Outputs, Prediction, has_head, record_in, side_by_side
+from lmstream.tasks.task import Judge
+
+
+@dataclass(frozen=True)
+class Classify(Framed):
+    fields: LabelledShape
+    labels: Labels
+
+    auto_class = transformers.AutoModelForSequenceClassification
+    head_name = "ForSequenceClassification"
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (
+            "text",
+            *["text_pair"] * self.is_pair,
+            "label",
+            *["score"] * (self.labels != REGRESSION),
+            "truncated",
+        )
+
+    @property
+    def is_pair(self) -> bool:
+        return self.fields.pair_field is not None
+
+    @property
+    def made_with(self) -> MadeWith:
+        return {
+            "task": "classify pairs" if self.is_pair else "classify",
+            "tokenizer": self.blueprint.tokenizer.fingerprint,
+            "special tokens": str([self.frame, self.pad_id]),
+            "data.block_size": self.block_size,
+            "data.labels": json.dumps(self.labels),
+        }
+
+    @property
+    def remembered(self) -> dict[str, Any]:
+        return {setting: field for field, setting in self.fields.columns.items()}
+
+    def shape(self, answered: bool) -> LabelledShape:
+        return (
+            self.fields if answered else LabelledShape(self.fields.text_field, self.fields.pair_field, None)
+        )
+
+    def encode(self, texts: Sequence[Any]) -> Shard:
+        counts, kept, targets = Counts(), [], []
+        for example in texts:
+            if _is_empty(example):
+                counts.reject(EMPTY, 1, len(example.content))
+            elif (target := self._target(example.label)) is None:
+                counts.reject_bad(example.rejected(UNKNOWN_LABEL, self._outside(example.label)))
+            else:
+                kept.append(example)
+                targets.append(target)
+        blocks, lost = self._blocks(kept, targets)
+        counts.keep_whole(kept, blocks["lengths"] + lost, lost)
+        return shard_of(blocks, ([example.file] for example in kept), counts)
+
+    def model_config(self, dropout: float | None = None) -> Any:
+        config = super().model_config(dropout)
+        config.id2label = dict(enumerate(self._names))
+        config.label2id = {name: number for number, name in config.id2label.items()}
+        config.problem_type = REGRESSION if self.labels == REGRESSION else "single_label_classification"
+        return config
+
+    def load(self, dropout: float | None = None, new_head: bool = False) -> Any:
+        model = super().load(dropout, new_head)
+        stored = [name for _, name in sorted(self.blueprint.config.id2label.items())]
+        unnamed = stored[0] == "LABEL_0" or set(map(str, range(len(stored)))) == set(self._names)
+        if new_head and has_head(self.blueprint, Classify) and stored != self._names and not unnamed:
+            _renew_last_layer(model)  # it may fit by chance, but means something else
+        return model
+
+    def inputs(self, blocks: Arrays) -> Arrays:
+        return {**super().inputs(blocks), "labels": blocks["labels"]}
+
+    def outputs(self, model: Any, head: Head, inputs: Tensors) -> Tensors:
+        logits = self.run(model, inputs).logits.float()
+        if self.labels == REGRESSION:
+            return {"loss": (logits[:, 0] - inputs["labels"]).square(), "prediction": logits[:, 0]}
+        score, prediction = logits.detach().softmax(dim=1).max(dim=1)
+        loss = functional.cross_entropy(logits, inputs["labels"], reduction="none")
+        return {"loss": loss, "prediction": prediction, "score": score}
+
+    def judge(self) -> Judge:
+        return MeasurementJudge() if self.labels == REGRESSION else LabelJudge(self.labels)
+
+    def predict(
+        self, model: Any, examples: Sequence[Any], outputs: Outputs, tokens: int
+    ) -> Iterator[Prediction | BadText]:
+        kept = [example for example in examples if not _is_empty(example)]
+        blocks, lost = self._blocks(kept, [0] * len(kept))
+        found, rows = outputs(blocks) if kept else {}, iter(range(len(kept)))
+        for example in examples:
+            if _is_empty(example):
+                yield example.rejected(EMPTY, "its text is empty")
+                continue
+            row = next(rows)
+            yield {
+                "text": example.content,
+                **({"text_pair": example.pair} if self.is_pair else {}),
+                "label": self._shown(found["prediction"][row]),
+                **({"score": float(found["score"][row])} if "score" in found else {}),
+                "truncated": bool(lost[row]),
+            }
+
+    def record_of(self, block: Arrays) -> dict[str, Any]:
+        text, pair = self.texts_of(block)
+        return {"text": text, **({"text_pair": pair} if self.is_pair else {}), **self.notes(block)}
+
+    def notes(self, block: Arrays) -> dict[str, Any]:
+        return {"label": self._shown(block["labels"])}
+
+    def sample(self, model: Any, prompt: str, tokens: int) -> str:
+        record = record_in(prompt) or dict(
+            zip(("text", "text_pair"), prompt.split("\t", self.is_pair), strict=False)
+        )
+        example = self.example(record, LabelledShape("text", "text_pair" if self.is_pair else None, None))
+        found = self.predict_one(model, example)
+        predicted = f"{found['label']} ({found['score']:.1%})" if "score" in found else found["label"]
+        return side_by_side(
+            text=example.content, pair=example.pair, predicted=predicted, truth=record.get("label")
+        )
+
+    def _blocks(self, examples: Sequence[Labelled], targets: Sequence[float]) -> tuple[Arrays, Any]:
+        """Also the tokens that each loses to truncation."""
+        parts = [Text("", part) for each in examples for part in (each.content, each.pair or "")]
+        ids, lengths = self.blueprint.tokenizer.encode(parts)
+        split = np.split(ids, np.cumsum(lengths)[:-1]) if parts else []
+        rows, firsts, lost = [], [], []
+        for first, second in zip(split[::2], split[1::2], strict=True):
+            one, other = longest_first(len(first), len(second), self.room)
+            rows.append(self.frame.around(first[:one].tolist(), second[:other].tolist()) or [self.pad_id])
+            firsts.append(one)
+            lost.append(len(first) + len(second) - one - other)
+        labels = np.array(targets, "<f4" if self.labels == REGRESSION else "<i4")
+        return {**self.rows(rows, firsts), "labels": labels}, np.array(lost, np.int64)
+
+    def _target(self, label: str) -> float | None:
+        return as_number(label) if self.labels == REGRESSION else self._id_of(label)
+
+    def _shown(self, target: Any) -> str | float:
+        return float(f"{target:.7g}") if self.labels == REGRESSION else self.labels[int(target)]
+
+    def _outside(self, label: str) -> str:
+        if self.labels == REGRESSION:
+            return f'its label "{label[:40]}" is not a number'
+        return f'its label "{label[:40]}" is none of {", ".join(phrases.first_few(self.labels, 12))}'
+
+    @property
+    def _names(self) -> list[str]:
+        return ["LABEL_0"] if self.labels == REGRESSION else self.labels
+
+    @cached_property
+    def _id_of(self) -> LabelIds:
+        return LabelIds(self._names)
+
+
+def _is_empty(example: Labelled) -> bool:
+    return not (example.content + (example.pair or "")).strip()
+
+
+def _renew_last_layer(model: Any) -> None:
+    name, layer = [each for each in model.named_modules() if isinstance(each[1], torch.nn.Linear)][-1]
+    layer.reset_parameters()
+    model.new_weights = sorted(
+        {*model.new_weights, *(f"{name}.{each}" for each, _ in layer.named_parameters())}
+    )

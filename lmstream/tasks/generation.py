@@ -1,0 +1,32 @@
+"""Lets a causal model go on from some tokens."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+_DRAWN = {"do_sample": True, "temperature": 0.8, "top_k": 50}
+
+
+def generate(
+    model: Any,
+    context: list[int],
+    tokens: int,
+    positions: int | None,
+    ends: Sequence[int],
+    drawn: bool = True,
+) -> list[int]:
+    """At most `tokens` more, up to one of `ends`. Unless they are `drawn`, each is the likeliest."""
+    if positions:
+        context = context[-max(positions - tokens, positions // 2) :]
+        tokens = min(tokens, positions - len(context))
+    inputs = torch.tensor([context], device=model.device)
+    generated: list[int] = model.generate(
+        input_ids=inputs,
+        attention_mask=torch.ones_like(inputs),
+        max_new_tokens=tokens,
+        eos_token_id=list(ends),
+        pad_token_id=ends[0],
+        **(_DRAWN if drawn else {"do_sample": False}),
+    )[0, len(context) :].tolist()
+    return generated

@@ -1,0 +1,208 @@
+"""What the tasks that learn from examples share, and what those with a head on an encoder share besides."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from lmstream.cluster.device import Device, Tensors
+from lmstream.config.schema import DataSettings
+from lmstream.corpus.texts import BadRecordError, BadText, Origin, Reading, Shape
+from lmstream.errors import InputError
+from lmstream.model.blueprint import Blueprint
+from lmstream.model.head import Head
+from lmstream.stream.shard import Arrays
+from lmstream.tasks.framing import Frame
+from lmstream.tasks.joining import tokenizer_dtype
+from lmstream.tasks.padding import lengths_of, padded, width_of
+from lmstream.tasks.task import Task
+
+Prediction = dict[str, Any]
+Outputs = Callable[[Arrays], Arrays]  # the model's, for each of some blocks
+
+REMEMBERED = "lmstream"  # the entry of a model's config.json with the settings that predicting needs
+_SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class Supervised(Task):
+    @property
+    @abstractmethod
+    def columns(self) -> tuple[str, ...]:
+        """The fields of a prediction."""
+
+    @abstractmethod
+    def shape(self, answered: bool) -> Shape:
+        """Of the records to learn from, or of those to answer."""
+
+    @abstractmethod
+    def predict(
+        self, model: Any, examples: Sequence[Any], outputs: Outputs, tokens: int
+    ) -> Iterator[Prediction | BadText]:
+        """One for each example, in their order. `tokens` limits what is generated."""
+
+    @property
+    def identity(self) -> str:
+        return f"{self.blueprint.tokenizer.identity} {self.made_with}"
+
+    def reading(self, data: DataSettings) -> Reading:
+        return Reading(encoding=data.encoding, shape=self.shape(answered=True))
+
+    def example(self, record: Mapping[str, Any], shape: Shape) -> Any:
+        """From a prompt."""
+        try:
+            found = next(shape.examples(record, Origin("", "the prompt", 0)))
+        except BadRecordError as error:
+            found = error.at("the prompt", 0)
+        return unless_bad(found)
+
+
+@dataclass(frozen=True)
+class Framed(Supervised):
+    """Each block is one text or a pair, framed as the tokenizer does it. "firsts" are the first's lengths."""
+
+    head_name: ClassVar[str]  # how the names of such models' classes end
+
+    @property
+    @abstractmethod
+    def is_pair(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def remembered(self) -> dict[str, Any]:
+        """The settings that go with the trained model."""
+
+    @abstractmethod
+    def record_of(self, block: Arrays) -> dict[str, Any]:
+        """A held-out block as a prompt, with its truth."""
+
+    @cached_property
+    def frame(self) -> Frame:
+        return Frame.of(self.blueprint.tokenizer.pretrained, self.is_pair)
+
+    @property
+    def room(self) -> int:
+        return self.block_size - self.frame.size
+
+    def __post_init__(self) -> None:
+        if self.room < 2 + self.is_pair:
+            raise InputError(
+                f"data.block_size={self.block_size} leaves no room beside the special tokens", "raise it"
+            )
+
+    def model_config(self, dropout: float | None = None) -> Any:
+        config = super().model_config(dropout)
+        # By this a decoder finds a text's last token.
+        config.get_text_config().pad_token_id = self.pad_id
+        setattr(config, REMEMBERED, {"data.block_size": self.block_size, **self.remembered})
+        return config
+
+    def rows(self, rows: Sequence[list[int]], firsts: Sequence[int]) -> Arrays:
+        tokens = padded(rows, self.block_size, self.pad_id, tokenizer_dtype(self.blueprint.tokenizer))
+        return {"tokens": tokens, "lengths": lengths_of(rows), "firsts": np.array(firsts, "<i4")}
+
+    def longest(self, blocks: Arrays) -> Arrays:
+        return {**blocks, "lengths": np.full_like(blocks["lengths"], self.block_size)}
+
+    def inputs(self, blocks: Arrays) -> Arrays:
+        width, lengths = width_of(blocks), blocks["lengths"]
+        inputs = {
+            "input_ids": blocks["tokens"][:, :width],
+            "attention_mask": (np.arange(width) < lengths[:, None]).astype(np.int64),
+        }
+        if takes_segments(self.blueprint, self.frame):
+            types = [
+                self.frame.type_ids(*each)[:width] for each in zip(lengths, blocks["firsts"], strict=True)
+            ]
+            inputs["token_type_ids"] = padded(types, width, 0, np.int64)
+        return inputs
+
+    def run(self, model: Any, inputs: Tensors) -> Any:
+        return model(**{name: each for name, each in inputs.items() if name.endswith(("_ids", "_mask"))})
+
+    def targets(self, blocks: Arrays) -> Any:
+        return np.ones(len(blocks["tokens"]), np.int64)
+
+    def texts_of(self, block: Arrays) -> list[str]:
+        places = self.frame.places(int(block["lengths"]), int(block["firsts"]))
+        return [self.blueprint.tokenizer.decode(block["tokens"][each].tolist()).strip() for each in places]
+
+    def prompts(self, blocks: Arrays | None) -> list[str]:
+        size = len(blocks["tokens"]) if blocks else 0
+        chosen = (
+            [{name: each[row] for name, each in blocks.items()} for row in spaced(size)] if blocks else []
+        )
+        return [json.dumps(self.record_of(block), ensure_ascii=False) for block in chosen]
+
+    def predict_one(self, model: Any, example: Any) -> Prediction:
+        def outputs(blocks: Arrays) -> Arrays:
+            inputs = Device(model.device, "fp32").put(self.inputs(blocks))
+            with torch.no_grad():
+                found = self.outputs(model, Head(model), inputs)
+            return {name: each.cpu().numpy() for name, each in found.items()}
+
+        prediction: Prediction = unless_bad(next(self.predict(model, [example], outputs, 0)))
+        return prediction
+
+    @property
+    def pad_id(self) -> int:
+        tokenizer = self.blueprint.tokenizer
+        configured = getattr(self.blueprint.config.get_text_config(), "pad_token_id", None)
+        candidates = (configured, tokenizer.pretrained.pad_token_id, tokenizer.end_id)
+        return next(each for each in candidates if isinstance(each, int) and 0 <= each < tokenizer.size)
+
+
+def has_head(blueprint: Blueprint, task: type[Framed]) -> bool:
+    return any(name.endswith(task.head_name) for name in blueprint.config.architectures or ())
+
+
+def takes_segments(blueprint: Blueprint, frame: Frame) -> bool:
+    return 0 < max(frame.types) < (getattr(blueprint.config, "type_vocab_size", None) or 0)
+
+
+def without_spare_segments(blueprint: Blueprint) -> Blueprint:
+    """A model with one token type is given no segment ids, and its exported tokenizer must make none."""
+    pretrained = blueprint.tokenizer.pretrained
+    if getattr(blueprint.config, "type_vocab_size", None) != 1 or not max(Frame.of(pretrained, True).types):
+        return blueprint
+    return with_file_settings(
+        blueprint, "tokenizer_config.json", model_input_names=["input_ids", "attention_mask"]
+    )
+
+
+def with_file_settings(blueprint: Blueprint, name: str, **settings: Any) -> Blueprint:
+    """With these entries in one of the JSON files that lie beside the weights."""
+    document = json.loads(blueprint.companions.get(name, b"{}"))
+    if document | settings == document:
+        return blueprint
+    content = json.dumps(document | settings, indent=2, ensure_ascii=False).encode()
+    return replace(blueprint, companions=blueprint.companions | {name: content})
+
+
+def record_in(prompt: str) -> dict[str, Any] | None:
+    """A prompt may be a whole record, in JSON."""
+    try:
+        record = json.loads(prompt)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
+
+
+def unless_bad(found: Any) -> Any:
+    if isinstance(found, BadText):
+        raise InputError(found.problem, "give a text, or a whole record in JSON")
+    return found
+
+
+def spaced(size: int, most: int = _SAMPLES) -> range:
+    return range(0, size, max(1, -(-size // most)))
+
+
+def side_by_side(**parts: object) -> str:
+    shown = {name: str(part) for name, part in parts.items() if part is not None}
+    return "\n".join(f"{name + ':':<11}{part}" for name, part in shown.items())

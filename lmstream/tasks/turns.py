@@ -1,0 +1,103 @@
+"""A conversation through its chat template, and which of its tokens are the assistant's."""
+
+import os
+import re
+from datetime import date
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lmstream import phrases
+from lmstream.corpus.conversations import ASSISTANT, Conversation, Message
+from lmstream.corpus.texts import MALFORMED, BadRecordError
+from lmstream.errors import InputError
+from lmstream.model.blueprint import Blueprint
+from lmstream.tasks.framing import locating_tokenizer
+
+_MARK = "\ue000turn\ue001"  # of private use, so in no text
+# Some templates write today's date, and a block must be the same whenever it is made.
+_TODAY = date(2025, 1, 1)
+
+
+class Turns:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._pretrained = blueprint.tokenizer.pretrained
+        self._tokenizer = locating_tokenizer(blueprint, "chat")
+        self._eos = self._tokenizer.id_to_token(blueprint.tokenizer.end_id)
+        added = [token.content for token in self._tokenizer.get_added_tokens_decoder().values()]
+        names = sorted({self._eos, *filter(str.strip, added)}, key=len, reverse=True)
+        self._closing = re.compile(rf"\s*({'|'.join(map(re.escape, names))})")
+        try:
+            rendered = self.render(
+                [{"role": "user", "content": "Hello"}, {"role": ASSISTANT, "content": _MARK}]
+            )
+            closing = self._closing.match(rendered, rendered.index(_MARK) + len(_MARK))
+        except (BadRecordError, ValueError) as error:
+            cause = (
+                error.advice if isinstance(error, BadRecordError) else "it leaves out the assistant's reply"
+            )
+            raise InputError(
+                f"the chat template of {blueprint.name} does not work: {cause}",
+                "set data.chat_template to a file with one that does",
+            ) from None
+        self._closes_turns = bool(closing)
+        self.end_id: int = self._tokenizer.token_to_id(closing[1] if closing else self._eos)
+
+    def render(self, messages: list[Message], tools: Any = None, prompting: bool = False) -> str:
+        try:
+            text: str = self._pretrained.apply_chat_template(
+                messages, tools, tokenize=False, add_generation_prompt=prompting, strftime_now=_TODAY.strftime
+            )
+            text.encode()
+        except Exception as error:  # a template raises what it likes
+            raise BadRecordError(MALFORMED, f"the chat template says: {phrases.first_line(error)}") from None
+        return text
+
+    def ids(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text).ids)
+
+    def encode(self, conversation: Conversation) -> tuple[list[int], NDArray[np.bool_]]:
+        """Its ids, and which of them carry loss."""
+        messages = conversation.messages
+        text = self.render(messages, conversation.tools)
+        turns = [
+            each
+            for each in range(conversation.first_learned, len(messages))
+            if messages[each]["role"] == ASSISTANT
+        ]
+        spans = [self._span(text, conversation, turn) for turn in turns]
+        if turns[-1:] == [len(messages) - 1] and not self._closes_turns:
+            # Or the model would never learn to stop.
+            text += self._eos
+            spans[-1] = range(spans[-1].start, len(text))
+        encoded = self._tokenizer.encode(text)
+        starts, ends = np.array(encoded.offsets, np.int64).reshape(-1, 2).T
+        learned = np.zeros(len(starts), bool)
+        for span in filter(None, spans):
+            learned |= (ends > span.start) & (starts < span.stop)
+        learned[:1] = False  # nothing predicts it
+        return encoded.ids, learned
+
+    def _span(self, text: str, conversation: Conversation, turn: int) -> range:
+        """The characters that change when the turn is replaced, with its end token.
+
+        This asks nothing of the template: neither markers, nor that earlier turns look the same later on.
+        """
+        earlier, later, tools = (
+            conversation.messages[:turn],
+            conversation.messages[turn + 1 :],
+            conversation.tools,
+        )
+        marked = self.render([*earlier, {"role": ASSISTANT, "content": _MARK}, *later], tools)
+        before, found, after = marked.partition(_MARK)
+        if not found:
+            return range(0)
+        start = len(os.path.commonprefix([text, before]))
+        stop = len(text) - len(os.path.commonprefix([text[start:][::-1], after[::-1]]))
+        # Whatever follows the generation prompt is the model's to write, such as an empty <think></think>.
+        prompt = self.render(earlier, tools, prompting=True) if earlier else text
+        if len(prompt) < start and text.startswith(prompt) and prompt != self.render(earlier, tools):
+            start = len(prompt)
+        closing = self._closing.match(text, stop) if self._closes_turns else None
+        return range(start, closing.end() if closing else stop)
