@@ -62,12 +62,13 @@ def predict(
 ) -> None:
     """Label, answer or reply to each record of a file."""
     from lmstream.config.load import read_settings, split_arguments
-    from lmstream.run.console import open_console
+    from lmstream.run.console import Console, open_console
 
     given = read_settings(*split_arguments(settings or []))
     from lmstream.commands.predict import predict
 
-    with open_console(sys.stderr) as console:
+    # Bars would be drawn over rows that go to the same terminal.
+    with (open_console if to or not sys.stdout.isatty() else Console)(sys.stderr) as console:
         predict(model, file, given, to, form, tokens, console)
 
 

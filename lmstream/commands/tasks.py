@@ -101,7 +101,7 @@ def _labelled(data: DataSettings) -> LabelledShape:
     fields = [field for field in (data.text_field, data.pair_field, data.label_field) if field is not None]
     if len(set(fields)) < len(fields):
         raise InputError(
-            f"data.text_field, data.pair_field and data.label_field name one field twice: {', '.join(fields)}",
-            "give each a field of its own",
+            f"one field is named twice: {', '.join(fields)}",
+            "give data.text_field, data.pair_field and data.label_field each a field of its own",
         )
     return LabelledShape(data.text_field, data.pair_field, data.label_field)

@@ -28,7 +28,8 @@ def describe_counts(counts: Counts) -> str:
     reasons = ", ".join(f"{number:,} {reason}" for reason, number in counts.rejected.items())
     noted = ", ".join(f"{number:,} {remark}" for remark, number in counts.noted.items())
     return (
-        f"{phrases.count(counts.texts, 'text')} kept{f' ({noted})' if noted else ''}, {counts.rejected_texts:,} rejected"
+        f"{phrases.count(counts.texts, 'text')} kept{f' ({noted})' if noted else ''},"
+        f" {counts.rejected_texts:,} rejected"
         f"{f' ({reasons})' if reasons else ''}; {phrases.count(counts.blocks, 'block')},"
         f" {phrases.count(counts.leftover_tokens, 'token')} left over"
     )
@@ -72,7 +73,7 @@ def check_labels(corpus: str, counts: Counts) -> None:
     """Skipping such records would hide a whole class from training, or flatter an evaluation."""
     if number := counts.rejected.get(UNKNOWN_LABEL):
         raise InputError(
-            f"{corpus} has {phrases.count(number, 'record')} with a label that the model's head does not have",
+            f"{corpus} has {phrases.count(number, 'record')} with a label outside the model's head",
             *counts.stray_labels,
             "correct the file or data.label_field, or list every label in data.labels for a new run",
         )

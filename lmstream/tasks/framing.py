@@ -67,7 +67,7 @@ def locating_tokenizer(blueprint: Blueprint, task: str) -> tokenizers.Tokenizer:
     pretrained = blueprint.tokenizer.pretrained
     if not hasattr(pretrained, "backend_tokenizer"):
         raise InputError(
-            f"task={task} needs to know where each token lies, which a {type(pretrained).__name__} cannot say",
+            f"task={task} needs each token's place, which a {type(pretrained).__name__} cannot give",
             "use a model whose tokenizer has a tokenizer.json",
         )
     backend = tokenizers.Tokenizer.from_str(pretrained.backend_tokenizer.to_str())

@@ -23,7 +23,7 @@ def separating(head: Head) -> Head:
     """One that honours `position_ids`, even if its model does not."""
     if _separates(head.model):
         return head
-    slow = f"a {type(head.model).__name__} cannot keep the texts of a block apart, so each takes a row of its own"
+    slow = f"a {type(head.model).__name__} cannot keep texts apart, so each takes a row of its own"
     return RowEach(head.model, fallback=slow, inner=head)
 
 

@@ -1,7 +1,7 @@
 """A conversation through its chat template, and which of its tokens are the assistant's."""
 
-import os
 import re
+from bisect import bisect_left
 from datetime import date
 from typing import Any
 
@@ -93,11 +93,16 @@ class Turns:
         before, found, after = marked.partition(_MARK)
         if not found:
             return range(0)
-        start = len(os.path.commonprefix([text, before]))
-        stop = len(text) - len(os.path.commonprefix([text[start:][::-1], after[::-1]]))
+        start = _shared(text, before)
+        stop = len(text) - _shared(text[start:][::-1], after[::-1])
         # Whatever follows the generation prompt is the model's to write, such as an empty <think></think>.
         prompt = self.render(earlier, tools, prompting=True) if earlier else text
         if len(prompt) < start and text.startswith(prompt) and prompt != self.render(earlier, tools):
             start = len(prompt)
         closing = self._closing.match(text, stop) if self._closes_turns else None
         return range(start, closing.end() if closing else stop)
+
+
+def _shared(text: str, other: str) -> int:
+    """The length of their common beginning."""
+    return bisect_left(range(len(other)), True, key=lambda last: not text.startswith(other[: last + 1]))
