@@ -14,7 +14,7 @@ from lmstream.errors import InputError
 from lmstream.evaluation.heldout import stretch_length
 from lmstream.evaluation.interval import MeanLoss
 from lmstream.run.records import Evaluation
-from lmstream.stream.shard import Arrays
+from lmstream.stream.shard import Arrays, by_length
 from lmstream.tasks.engine import Engine
 from lmstream.tasks.task import Judge, Task
 from lmstream.watch import Watch
@@ -82,9 +82,8 @@ class Scorer:
         if "lengths" not in blocks:
             return self._fitting(blocks, show)
         # Blocks of like length share a micro-batch, so that little of it is padding.
-        order = np.argsort(-blocks["lengths"], kind="stable")
-        found = self._fitting({name: each[order] for name, each in blocks.items()}, show)
-        return {name: each[np.argsort(order)] for name, each in found.items()}
+        ordered, rows = by_length(blocks)
+        return {name: each[rows] for name, each in self._fitting(ordered, show).items()}
 
     def _fitting(self, blocks: Arrays, show: Callable[[float], None]) -> Arrays:
         engine = self.engine

@@ -149,3 +149,9 @@ def records_in(arrays: Arrays) -> list[range]:
     size = len(arrays["tokens"])
     edges = [*(np.flatnonzero(~arrays["continues"]).tolist() if "continues" in arrays else range(size)), size]
     return [range(first, after) for first, after in pairwise(edges)]
+
+
+def by_length(arrays: Arrays) -> tuple[Arrays, NDArray[np.int64]]:
+    """The longest block first; and the row that each block has gone to."""
+    order = np.argsort(-arrays["lengths"], kind="stable")
+    return {name: array[order] for name, array in arrays.items()}, np.argsort(order)

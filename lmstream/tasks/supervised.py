@@ -16,7 +16,7 @@ from lmstream.corpus.texts import BadRecordError, BadText, Origin, Reading, Shap
 from lmstream.errors import InputError
 from lmstream.model.blueprint import Blueprint
 from lmstream.model.head import Head
-from lmstream.stream.shard import Arrays
+from lmstream.stream.shard import Arrays, by_length
 from lmstream.tasks.framing import Frame
 from lmstream.tasks.joining import tokenizer_dtype
 from lmstream.tasks.padding import lengths_of, padded, width_of
@@ -105,6 +105,10 @@ class Framed(Supervised):
     def rows(self, rows: Sequence[list[int]], firsts: Sequence[int]) -> Arrays:
         tokens = padded(rows, self.block_size, self.pad_id, tokenizer_dtype(self.blueprint.tokenizer))
         return {"tokens": tokens, "lengths": lengths_of(rows), "firsts": np.array(firsts, "<i4")}
+
+    def draw(self, blocks: Arrays, seed_of: Callable[[int], int] | None = None) -> Arrays:
+        """Nothing is left to chance, but a step's micro-batches need less padding in order of length."""
+        return by_length(blocks)[0] if seed_of else blocks
 
     def longest(self, blocks: Arrays) -> Arrays:
         return {**blocks, "lengths": np.full_like(blocks["lengths"], self.block_size)}
