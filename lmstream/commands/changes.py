@@ -29,6 +29,13 @@ FIXED = (
     "lora.dropout",
     "lora.targets",
     "data.text_field",
+    "data.pair_field",
+    "data.label_field",
+    "data.labels",
+    "data.overlap",
+    "data.unanswerable",
+    "data.chat_template",
+    "data.isolate_texts",
     "data.split",
     "data.encoding",
     "data.block_size",
@@ -43,7 +50,14 @@ FITTED_TO_HARDWARE = (
     "train.processes",
     "train.parallel",
 )
-_AUTOMATIC = (*FITTED_TO_HARDWARE, "train.warmup_steps", "eval.blocks", "data.block_size")
+_AUTOMATIC = (
+    *FITTED_TO_HARDWARE,
+    "train.warmup_steps",
+    "eval.blocks",
+    "data.block_size",
+    "data.labels",
+    "data.unanswerable",
+)
 
 
 @dataclass(frozen=True)

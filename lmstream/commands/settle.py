@@ -5,6 +5,7 @@ from collections.abc import Collection
 from lmstream.cluster.cluster import Cluster
 from lmstream.cluster.device import Device
 from lmstream.commands.changes import FITTED_TO_HARDWARE, left_to_lmstream
+from lmstream.commands.tasks import evaluation_scale
 from lmstream.config import dotted
 from lmstream.config.schema import Config
 from lmstream.run.journal import Journal
@@ -42,7 +43,6 @@ def settle_for_device(config: Config, device: Device) -> Config:
         "train.processes": device.processes,
     }
     if config.eval.blocks == "auto":
-        return dotted.changed(
-            config, settings | {"eval.blocks": _CPU_EVAL_BLOCKS if device.is_cpu else _GPU_EVAL_BLOCKS}
-        )
+        blocks = _CPU_EVAL_BLOCKS if device.is_cpu else _GPU_EVAL_BLOCKS
+        return dotted.changed(config, settings | {"eval.blocks": blocks * evaluation_scale(config)})
     return dotted.changed(config, settings)

@@ -11,7 +11,7 @@ from lmstream.run.history import History
 from lmstream.run.monitor import Monitor
 from lmstream.run.records import Step, as_record
 from lmstream.run.report import describe_step
-from lmstream.stream.advice import describe_counts, warnings_for
+from lmstream.stream.advice import TOPICS, describe_counts, warnings_for
 from lmstream.stream.batches import BatchStream
 from lmstream.tasks.engine import Engine
 from lmstream.training.learner import Learner
@@ -111,7 +111,7 @@ class Recorder:
             for problem in self._batches.take_problems():
                 self._monitor.log(f"skipped {problem}")
             warnings = warnings_for(counts)
-            for topic in ("rejected", "unreadable", "binary"):
+            for topic in TOPICS:
                 self._monitor.stand_by(topic, warnings.get(topic))
 
     def _note_step(self) -> None:

@@ -22,7 +22,7 @@ class Mileage(NamedTuple):
     epoch: float = 0.0
 
     def after(self, batch: Batch) -> "Mileage":
-        return Mileage(self.step + 1, self.tokens + batch.arrays["tokens"].size, batch.epoch)
+        return Mileage(self.step + 1, self.tokens + batch.tokens, batch.epoch)
 
 
 def progress(done: Mileage, settings: TrainSettings) -> float:
