@@ -1,15 +1,19 @@
 """What the tests share: a folder with a corpus and a tiny model, and ways to run lmstream in it."""
 
 import json
+import os
 import random
+import resource
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -28,6 +32,7 @@ from tools import tiny
 
 LMSTREAM = [sys.executable, "-m", "lmstream"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+SHORT_OF_MEMORY = "the second process has 400 MB to spare"  # in a recipe for `on_processes`
 STEADY = ["train.schedule=constant", "train.warmup_steps=0"]  # the length then changes no step
 NOTIFY = "notify.command=cat >> alerts.jsonl"
 OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
@@ -109,7 +114,10 @@ class Bench:
     def on_processes(self, count, *recipes):
         """Trains each recipe in turn in one set of processes, under torchrun. Returns their exit codes."""
         self.write("recipes.json", json.dumps([self.settings(*recipe) for recipe in recipes]))
-        script = Path(__file__).with_name("recipes.py")
+        script, environment = (
+            Path(__file__).with_name("recipes.py"),
+            os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])},
+        )
         with (self.folder / "output.txt").open("ab") as output:
             command = [
                 *TORCHRUN,
@@ -118,7 +126,7 @@ class Bench:
                 f"--nproc-per-node={count}",
                 script,
             ]
-            self.processes.append(subprocess.Popen(command, stdout=output, stderr=output))
+            self.processes.append(subprocess.Popen(command, stdout=output, stderr=output, env=environment))
         assert self.processes[-1].wait(600) == 0, self.output()[-5000:]
         codes = [json.loads((self.folder / f"codes-{rank}.json").read_text()) for rank in range(count)]
         assert codes == [codes[0]] * count
@@ -209,3 +217,15 @@ def read_all(folder, piece_bytes=1 << 20, shuffle=False, **reading):
         random.Random(0).shuffle(order)
     pieces = {index: reader.records(plan.piece(index)) for index in order}
     return [record for index in sorted(pieces) for record in pieces[index]]
+
+
+@contextmanager
+def room_for(megabytes):
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(
+        resource.RLIMIT_DATA, (psutil.Process().memory_info().data + megabytes * 10**6, before[1])
+    )
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)

@@ -43,7 +43,9 @@ def trainer(recipe: Recipe) -> dict[str, Any]:
             torch.get_device_module(recipe.device).synchronize()
             ends.append(time.time())
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(recipe.model, dtype=torch.float32, attn_implementation="sdpa")
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        recipe.model, dtype=torch.float32, attn_implementation="sdpa"
+    )
     model.config.use_cache = False
     arguments = transformers.TrainingArguments(
         recipe.folder,
@@ -93,8 +95,16 @@ def lmstream(recipe: Recipe) -> dict[str, Any]:
         **dict.fromkeys(("eval.every", "sample.every", "checkpoint.every"), "off"),
     }
     train(load_config(None, settings))
-    steps = [each for each in RecordFile(Path(recipe.folder, "metrics.jsonl")).of_kind("train") if each["time"] > began]
-    return {"ends": [each["time"] for each in steps], "mfu": [each["mfu"] for each in steps], "data": steps[-1]["time_shares"]["data"]}
+    steps = [
+        each
+        for each in RecordFile(Path(recipe.folder, "metrics.jsonl")).of_kind("train")
+        if each["time"] > began
+    ]
+    return {
+        "ends": [each["time"] for each in steps],
+        "mfu": [each["mfu"] for each in steps],
+        "data": steps[-1]["time_shares"]["data"],
+    }
 
 
 def _peak_bytes(device: str) -> int:

@@ -1,8 +1,9 @@
 """Kills a run with SIGKILL again and again, and compares it with one that was left alone.
 
-Usage: python -m tools.kill_storm [--kills 100] [--seed 0] [--precision fp32]
+Usage: python -m tools.kill_storm [--kills 100] [--seed 0] [--precision fp32] [--processes 1] [KEY=VALUE ...]
 
-Kills fall in turn within a save, at any moment of training, and now and then during the start.
+Kills fall in turn within a save, at any moment of training, and now and then during the start. With several
+processes, they fall in turn on each of them and on their launcher, and none may be left behind.
 """
 
 import argparse
@@ -12,9 +13,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from lmstream.run.records import RecordFile
 from tools import tiny
@@ -27,11 +30,19 @@ class Storm:
     kills: int = 0
     during_saves: int = 0
     during_starts: int = 0
+    orphans: int = 0
     same_weights: bool = False
     same_batches: bool = False
 
 
-def weather(folder: Path, kills: int, seed: int, precision: str = "fp32") -> Storm:
+def weather(
+    folder: Path,
+    kills: int,
+    seed: int,
+    precision: str = "fp32",
+    processes: int = 1,
+    settings: Sequence[str] = (),
+) -> Storm:
     (folder / "corpus.txt").write_text(tiny.prose(6000))
     command = [
         *(sys.executable, "-m", "lmstream", "train"),
@@ -42,6 +53,8 @@ def weather(folder: Path, kills: int, seed: int, precision: str = "fp32") -> Sto
         f"train.precision={precision}",
         *("data.block_size=32", "train.lr=1e-3", "train.micro_batch=3", "train.deterministic=true"),
         *("log.every=1", "checkpoint.every=3", "checkpoint.keep=2", "eval.every=10", "sample.every=25"),
+        f"train.processes={processes}",
+        *settings,
     ]
     calm, run, storm, chance = folder / "calm", folder / "storm", Storm(), random.Random(seed)
     log = folder / "output.txt"
@@ -54,11 +67,12 @@ def weather(folder: Path, kills: int, seed: int, precision: str = "fp32") -> Sto
             try:
                 _await_moment(number, process, run, chance, start_seconds, storm)
             finally:
-                process.kill()
-            if process.wait() != -signal.SIGKILL:
+                family = _kill_one_of(process, number % (processes + 1))
+            if process.wait(300) != (1 if family[0].pid != process.pid else -signal.SIGKILL):
                 raise RuntimeError(
                     f"start {number + 1} exited {process.returncode}:\n{log.read_text()[-3000:]}"
                 )
+            storm.orphans += _end_survivors(family)
             storm.kills += 1
             storm.during_saves += _is_saving(run)
         subprocess.run([*command, f"run={run}"], stdout=output, stderr=output, check=True)
@@ -67,6 +81,33 @@ def weather(folder: Path, kills: int, seed: int, precision: str = "fp32") -> Sto
     batches = [[(record["step"], record["batch"], record["loss"]) for record in each] for each in steps]
     storm.same_weights, storm.same_batches = weights[0] == weights[1], batches[0] == batches[1]
     return storm
+
+
+def _kill_one_of(process: subprocess.Popen[bytes], turn: int) -> list[psutil.Process]:
+    """Returns the process and its children, the victim first."""
+    if process.poll() is not None:
+        raise RuntimeError(f"a start exited {process.returncode} by itself")
+    launcher = psutil.Process(process.pid)
+    family = [launcher, *launcher.children()]
+    family.insert(0, family.pop(turn % len(family)))
+    family[0].kill()
+    return family
+
+
+def _end_survivors(family: list[psutil.Process]) -> int:
+    deadline = time.monotonic() + 10
+    while (living := [each for each in family if is_alive(each)]) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    for each in living:
+        each.kill()
+    return len(living)
+
+
+def is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def _await_moment(
@@ -114,10 +155,14 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--precision", default="fp32")
+    parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("settings", nargs="*")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        storm = weather(Path(folder), options.kills, options.seed, options.precision)
-    passed = storm.same_weights and storm.same_batches
+        storm = weather(
+            Path(folder), options.kills, options.seed, options.precision, options.processes, options.settings
+        )
+    passed = storm.same_weights and storm.same_batches and not storm.orphans
     print(storm, "ok" if passed else "MISSED", sep="\n")
     return int(not passed)
 

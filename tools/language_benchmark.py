@@ -80,9 +80,7 @@ def main() -> int:
     if not {"transfer", "reuse", "random"} <= bits.keys():
         return 0
     gain = 1 - bits["transfer"][-1] / min(bits["reuse"][-1], bits["random"][-1])
-    print(
-        f"transfer ends {gain:.1%} below reuse and random:", "ok" if gain >= TARGET else "MISSED"
-    )
+    print(f"transfer ends {gain:.1%} below reuse and random:", "ok" if gain >= TARGET else "MISSED")
     return int(gain < TARGET)
 
 

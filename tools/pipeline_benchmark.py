@@ -34,7 +34,12 @@ def measure(side: str, corpus: str, model: str, cache: str) -> float:
     from lmstream.stream.batches import Position
     from lmstream.watch import unwatched
 
-    settings = [f"model.name={model}", f"data.train={corpus}", f"data.cache={cache}", f"data.block_size={BLOCK_SIZE}"]
+    settings = [
+        f"model.name={model}",
+        f"data.train={corpus}",
+        f"data.cache={cache}",
+        f"data.block_size={BLOCK_SIZE}",
+    ]
     config = load_config(None, [*settings, "data.short_texts=pack", "eval.blocks=0"])
     task, corpora, tokens = make_task(config, load_blueprint(model)), Corpora.find(config.data), 0
     if side == "tokenizer":
@@ -46,7 +51,9 @@ def measure(side: str, corpus: str, model: str, cache: str) -> float:
         parts = [text[start : start + 16_384] for text in texts for start in range(0, len(text), 16_384)]
         started = time.monotonic()
         for start in range(0, len(parts), 1000):
-            tokens += sum(map(len, backend.encode_batch_fast(parts[start : start + 1000], add_special_tokens=False)))
+            tokens += sum(
+                map(len, backend.encode_batch_fast(parts[start : start + 1000], add_special_tokens=False))
+            )
         return tokens / (time.monotonic() - started)
     started, position, epoch = time.monotonic(), Position(), 0.0
     with Pipeline.open(corpora, task, config, unwatched) as pipeline:
@@ -69,13 +76,31 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as cache:
             print(measure(options.only, str(options.folder), options.model, cache))
         return 0
-    command = [sys.executable, "-m", "tools.pipeline_benchmark", str(options.folder), "--model", options.model, "--only"]
-    rounds = [[json.loads(subprocess.check_output([*command, side])) for side in SIDES] for _ in range(options.rounds)]
+    command = [
+        sys.executable,
+        "-m",
+        "tools.pipeline_benchmark",
+        str(options.folder),
+        "--model",
+        options.model,
+        "--only",
+    ]
+    rounds = [
+        [json.loads(subprocess.check_output([*command, side])) for side in SIDES]
+        for _ in range(options.rounds)
+    ]
     for side, speeds in zip(SIDES, zip(*rounds, strict=True), strict=True):
-        print(f"{side:10}{statistics.median(speeds):14,.0f} tokens a second ({min(speeds):,.0f} to {max(speeds):,.0f})")
+        print(
+            f"{side:10}{statistics.median(speeds):14,.0f} tokens a second ({min(speeds):,.0f} to {max(speeds):,.0f})"
+        )
     shares = [without / alone for _, without, alone in rounds]
-    print(f"without gigatoken: {statistics.median(shares):.2f} of the tokenizer's speed ({min(shares):.2f} to {max(shares):.2f})")
-    passed = statistics.median(each[0] for each in rounds) >= LEAST_TOKENS_A_SECOND and statistics.median(shares) >= LEAST_SHARE
+    print(
+        f"without gigatoken: {statistics.median(shares):.2f} of the tokenizer's speed ({min(shares):.2f} to {max(shares):.2f})"
+    )
+    passed = (
+        statistics.median(each[0] for each in rounds) >= LEAST_TOKENS_A_SECOND
+        and statistics.median(shares) >= LEAST_SHARE
+    )
     print("ok" if passed else "MISSED")
     return int(not passed)
 

@@ -26,9 +26,26 @@ def measure(folder: Path, model: str, background: bool, number: int) -> dict[str
     run = folder / f"run-{number}-{background}"
     _, peak = run_cold(
         folder,
-        *("train", f"run={run}", f"model.name={model}", f"data.train={folder / 'text.txt'}", f"train.steps={STEPS}"),
-        *("data.block_size=256", "train.batch_size=1", "train.precision=fp32", "log.every=1", "eval.every=off", "sample.every=off"),
-        *("checkpoint.every=off", f"checkpoint.milestones=[{SAVE_AFTER}]", f"checkpoint.background={background}"),
+        *(
+            "train",
+            f"run={run}",
+            f"model.name={model}",
+            f"data.train={folder / 'text.txt'}",
+            f"train.steps={STEPS}",
+        ),
+        *(
+            "data.block_size=256",
+            "train.batch_size=1",
+            "train.precision=fp32",
+            "log.every=1",
+            "eval.every=off",
+            "sample.every=off",
+        ),
+        *(
+            "checkpoint.every=off",
+            f"checkpoint.milestones=[{SAVE_AFTER}]",
+            f"checkpoint.background={background}",
+        ),
     )
     steps = RecordFile(run / "metrics.jsonl").of_kind("train")
     shutil.rmtree(run)
@@ -48,7 +65,10 @@ def main() -> int:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         Path(name, "text.txt").write_text(tiny.prose(5000))
-        pairs = [[measure(Path(name), options.model, each, number) for each in (False, True)] for number in range(options.pairs)]
+        pairs = [
+            [measure(Path(name), options.model, each, number) for each in (False, True)]
+            for number in range(options.pairs)
+        ]
     print(f"{'':22}{'blocking':>12}{'background':>12}  ratio (lowest to highest)")
     medians = []
     for figure in pairs[0][0]:

@@ -29,7 +29,10 @@ from tools.contenders import Recipe
 SPEED, MEMORY, START, RESUME = "tokens a second", "peak GB", "seconds to the first step", "seconds to resume"
 MFU, DATA = "share of the matrix peak", "share waiting for data"
 # The least ratio of speed and the most of memory, by model, batch and block.
-TARGETS = {("distilbert/distilgpt2", 4, 512): (1.25, 0.7), ("HuggingFaceTB/SmolLM2-135M", 2, 512): (1.15, None)}
+TARGETS = {
+    ("distilbert/distilgpt2", 4, 512): (1.25, 0.7),
+    ("HuggingFaceTB/SmolLM2-135M", 2, 512): (1.15, None),
+}
 # Before anything imports lmstream, which sets a variable that is part of its tuning.
 ENVIRONMENT = dict(os.environ)
 
@@ -98,7 +101,9 @@ def _report(rounds: list[dict[str, Figures]], name: str) -> Figures:
         theirs = statistics.median(each["Trainer"][figure] for each in rounds)
         ratios = [each[name][figure] / each["Trainer"][figure] for each in rounds]
         medians[figure] = statistics.median(ratios)
-        print(f"{figure:28}{theirs:10.2f}{ours:20.2f}  {medians[figure]:.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+        print(
+            f"{figure:28}{theirs:10.2f}{ours:20.2f}  {medians[figure]:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        )
     return medians
 
 
@@ -109,7 +114,9 @@ def main() -> int:
     parser.add_argument("--micro-batch", type=int, help="left out: the whole batch")
     parser.add_argument("--block", type=int, default=512)
     parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16", "fp16"])
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
+    parser.add_argument(
+        "--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"]
+    )
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--defaults", action="store_true", help="also defaults against defaults")
@@ -124,7 +131,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         data = write_data(Path(name), options.model, options.batch * (options.steps + 1), options.block)
         shape = (options.block, options.batch, micro_batch)
-        recipe = Recipe(options.model, *data, f"{name}/run", *shape, options.precision, options.device, options.steps)
+        recipe = Recipe(
+            options.model, *data, f"{name}/run", *shape, options.precision, options.device, options.steps
+        )
         ratios = compare(recipe, options.pairs, options.defaults)
     speed, memory = TARGETS.get((options.model, options.batch, options.block), (None, None))
     missed = bool((speed and ratios[SPEED] < speed) or (memory and ratios[MEMORY] > memory))

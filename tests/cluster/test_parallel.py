@@ -4,10 +4,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.kit import STEADY, column, edit_weights, journal, records, same_weights
+from tests.kit import SHORT_OF_MEMORY, STEADY, column, edit_weights, journal, records, same_weights
 from tools import tiny
 
-# Three blocks to an epoch's last batch at most, and five otherwise: no count divides them evenly.
+# No count divides five blocks evenly.
 PLAIN = ["model.dropout=0", "train.batch_size=5", "train.micro_batch=2", "train.clip_norm=0.5", *STEADY]
 STRATEGIES = ("ddp", "fsdp")
 
@@ -65,7 +65,18 @@ def test_both_strategies_work_with_every_way_of_training_and_resume_bit_for_bit(
         "masked": [f"model.name={encoder}", "task=masked"],
         "fp16": ["train.precision=fp16", "train.batch_size=2", "data.block_size=2"],
     }
-    recipes = []
+    wide = tiny.write_model(bench.folder / "wide", vocab_size=80_000, hidden_size=8)
+    hungry = [
+        f"model.name={wide}",
+        "data.block_size=128",
+        "train.fast_path=false",
+        "train.micro_batch=4",
+        "train.steps=1",
+    ]
+    hungry += ["eval.every=off", "sample.every=off", "model.dropout=0"]
+    recipes = [
+        [*hungry, SHORT_OF_MEMORY, f"train.parallel={each}", f"run=runs/hungry-{each}"] for each in STRATEGIES
+    ]
     for strategy in STRATEGIES:
         chosen = [*STEADY, f"train.parallel={strategy}"]
         recipes += [
@@ -97,7 +108,10 @@ def test_both_strategies_work_with_every_way_of_training_and_resume_bit_for_bit(
                 assert not all(column(run, "skipped"))
             else:
                 assert_alike(run, alone)
+    fed = records(bench.train(*hungry))[0]
     for strategy in STRATEGIES:
+        assert journal(runs / f"hungry-{strategy}")[1]["settings"] == {"train.micro_batch": 2}
+        assert column(runs / f"hungry-{strategy}", "grad_norm") == pytest.approx([fed["grad_norm"]], rel=1e-3)
         assert same_weights(runs / f"resumed-{strategy}/model", runs / f"whole-{strategy}/model")
     assert not (runs / "refused").exists()
     assert [entry["kind"] for entry in journal(runs / "diverging")].count("rollback") == 4

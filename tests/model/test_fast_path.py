@@ -10,8 +10,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.flop_counter import FlopCounterMode
 
 import lmstream
-
-from lmstream.checkpoint.contents import bounded_groups
 from lmstream.cluster.device import Device
 from lmstream.model import chunked
 from lmstream.model.blueprint import load_blueprint
@@ -84,7 +82,12 @@ def test_in_half_precision_it_is_as_accurate_as_the_plain_path(tmp_path, family,
 
 
 def test_a_model_with_a_loss_of_its_own_keeps_it_and_the_run_says_so(bench):
-    shape = {"num_key_value_heads": 1, "num_local_experts": 3, "output_router_logits": True, "router_aux_loss_coef": 0.5}
+    shape = {
+        "num_key_value_heads": 1,
+        "num_local_experts": 3,
+        "output_router_logits": True,
+        "router_aux_loss_coef": 0.5,
+    }
     fast, own, _ = both_ways(task_of(bench.folder / "base", "mixtral", **shape), "fp32", blocks=3)
     assert fast[0] == pytest.approx(own[0], rel=1e-5)
     assert distance(fast[1], own[1]) < 1e-5
@@ -140,7 +143,10 @@ def test_tensorboard_shows_where_the_time_goes(bench):
     run = bench.train("train.steps=3", "checkpoint.every=1")
     last = records(run)[-1]
     assert last["time_shares"].keys() == {"compute", "data", "evaluation", "samples", "saving"}
-    assert (sum(last["time_shares"].values()), min(last["time_shares"].values()) > 0) == (pytest.approx(1, abs=1e-3), True)
+    assert (sum(last["time_shares"].values()), min(last["time_shares"].values()) > 0) == (
+        pytest.approx(1, abs=1e-3),
+        True,
+    )
     board = EventAccumulator(str(run / "tensorboard")).Reload()
     assert board.Scalars("time/saving")[-1].value == pytest.approx(last["time_shares"]["saving"])
     assert board.Scalars("train/mfu")[-1].value == pytest.approx(last["mfu"])
@@ -148,7 +154,9 @@ def test_tensorboard_shows_where_the_time_goes(bench):
 
 def test_profile_writes_a_trace_and_no_run(bench):
     report = bench.cli("profile", *bench.settings(), "--steps", 2, "--json").json
-    names = [event.get("name") for event in json.loads((bench.folder / "trace.json").read_text())["traceEvents"]]
+    names = [
+        event.get("name") for event in json.loads((bench.folder / "trace.json").read_text())["traceEvents"]
+    ]
     assert (names.count("update"), "aten::mm" in names, bench.run.exists()) == (2, True, False)
     assert 0 < sum(report["operations"].values()) <= 1
     bench.cli("profile", *bench.settings(), "--to", "absent/trace.json").refused("absent")

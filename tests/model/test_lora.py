@@ -26,7 +26,10 @@ def test_a_lora_run_resumes_bit_for_bit_without_its_first_model_and_exports_merg
     assert same_weights(run / "model", whole / "model")
     assert column(run, "loss", "eval")[-1] < column(run, "loss", "eval")[0]
 
-    auto, tokens = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM, torch.arange(9)[None]
+    auto, tokens = (
+        transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM,
+        torch.arange(9)[None],
+    )
     checkpoint = run / "checkpoints/step-00000006"
     adapted = peft.PeftModel.from_pretrained(auto.from_pretrained(run / "base"), checkpoint)
     exported, report = auto.from_pretrained(run / "model", output_loading_info=True)
@@ -35,7 +38,9 @@ def test_a_lora_run_resumes_bit_for_bit_without_its_first_model_and_exports_merg
     assert not torch.allclose(exported(tokens).logits, auto.from_pretrained(run / "base")(tokens).logits)
     assert transformers.AutoTokenizer.from_pretrained(run / "model")("ab")["input_ids"]
     assert all("lora_" in name for path in checkpoint.glob("*.safetensors") for name in load_file(path))
-    assert bench.cli("eval", checkpoint, "--json").json["loss"] == pytest.approx(column(run, "loss", "eval")[-1], abs=1e-5)
+    assert bench.cli("eval", checkpoint, "--json").json["loss"] == pytest.approx(
+        column(run, "loss", "eval")[-1], abs=1e-5
+    )
 
 
 def test_a_half_precision_base_is_stored_as_it_came_and_only_named_modules_change(bench):
@@ -44,7 +49,9 @@ def test_a_half_precision_base_is_stored_as_it_came_and_only_named_modules_chang
     assert same_weights(run / "base", base)
     assert bench.cli("export", "--to", "merged").code == 0
     before, after = (load_file(folder / "model.safetensors") for folder in (base, bench.folder / "merged"))
-    assert {name.split(".")[-2] for name in before if not torch.equal(before[name], after[name])} == {"q_proj"}
+    assert {name.split(".")[-2] for name in before if not torch.equal(before[name], after[name])} == {
+        "q_proj"
+    }
     assert {each.dtype for each in after.values()} == {torch.bfloat16}
 
 

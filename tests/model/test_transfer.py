@@ -15,11 +15,18 @@ from tools import tiny
 
 def write_tokenizer(folder, size=tiny.VOCABULARY):
     backend = Tokenizer(models.BPE())
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.pre_tokenizer, backend.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=size, special_tokens=["<pad>", "</s>"], initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=size, special_tokens=["<pad>", "</s>"], initial_alphabet=alphabet, show_progress=False
+    )
     backend.train_from_iterator([tiny.prose(3000, letters=tiny.CYRILLIC)], trainer)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", pad_token="<pad>").save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="</s>", pad_token="<pad>"
+    ).save_pretrained(folder)
     return folder
 
 
@@ -30,7 +37,9 @@ def russian(bench):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox"])
-def test_at_the_same_size_shared_tokens_keep_their_rows_and_new_ones_start_from_their_spelling(tmp_path, family):
+def test_at_the_same_size_shared_tokens_keep_their_rows_and_new_ones_start_from_their_spelling(
+    tmp_path, family
+):
     base, other = tiny.write_model(tmp_path / "base", family), write_tokenizer(tmp_path / "tokenizer")
     old, new = map(transformers.AutoTokenizer.from_pretrained, (base, other))
     before = transformers.AutoModelForCausalLM.from_pretrained(base)
@@ -51,10 +60,17 @@ def test_at_the_same_size_shared_tokens_keep_their_rows_and_new_ones_start_from_
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama", "bert", "roberta"])
-def test_each_architecture_takes_a_new_tokenizer_resumes_exactly_and_loads_in_transformers(bench, russian, family):
+def test_each_architecture_takes_a_new_tokenizer_resumes_exactly_and_loads_in_transformers(
+    bench, russian, family
+):
     masked = "bert" in family
     base = (tiny.write_encoder if masked else tiny.write_model)(bench.folder / "base", family)
-    recipe = [f"model.name={base}", f"model.tokenizer={russian}", f"task={'masked' if masked else 'causal'}", *STEADY]
+    recipe = [
+        f"model.name={base}",
+        f"model.tokenizer={russian}",
+        f"task={'masked' if masked else 'causal'}",
+        *STEADY,
+    ]
     whole = bench.train(*recipe, "train.steps=4", "run=runs/whole")
     bench.train(*recipe, "train.steps=2")
     run = bench.train(*recipe, "train.steps=4")
@@ -70,7 +86,9 @@ def test_each_architecture_takes_a_new_tokenizer_resumes_exactly_and_loads_in_tr
         assert loaded(f"аб {tokenizer.mask_token}")
         assert (block["tokens"][0], block["tokens"][-1]) == (tokenizer.cls_token_id, tokenizer.sep_token_id)
     else:
-        assert model.generation_config.eos_token_id == model.config.eos_token_id == tokenizer.eos_token_id == 1
+        assert (
+            model.generation_config.eos_token_id == model.config.eos_token_id == tokenizer.eos_token_id == 1
+        )
         assert loaded("аб", max_new_tokens=2)
 
 
@@ -78,7 +96,9 @@ def test_transfer_starts_nearer_than_reused_ids_or_random_rows(bench, russian):
     trained = bench.train("train.steps=30", "train.lr=1e-2", "run=runs/base") / "model"
     recipe = [f"model.name={trained}", f"model.tokenizer={russian}", "train.steps=1"]
     first = {
-        start: column(bench.train(*recipe, f"model.embeddings={start}", f"run=runs/{start}"), "loss", "eval")[0]
+        start: column(bench.train(*recipe, f"model.embeddings={start}", f"run=runs/{start}"), "loss", "eval")[
+            0
+        ]
         for start in ("transfer", "reuse", "random")
     }
     assert first["transfer"] < min(first["reuse"], first["random"]) - 0.5
@@ -97,17 +117,24 @@ def test_a_model_with_no_tokenizer_takes_the_given_one_for_its_own_and_says_so(b
     run = bench.train(f"model.name={base}", f"model.tokenizer={bench.model}", "train.steps=1", "train.lr=0")
     assert same_weights(run / "model", base)
     assert "has no tokenizer files" in str(stored_status(run)["warnings"])
-    scored = bench.cli("eval", base, f"model.tokenizer={bench.model}", "data.eval=corpus", "data.block_size=32", "--json")
+    scored = bench.cli(
+        "eval", base, f"model.tokenizer={bench.model}", "data.eval=corpus", "data.block_size=32", "--json"
+    )
     assert scored.json["loss"] == pytest.approx(column(run, "loss", "eval")[0], abs=0.05)
 
 
 def test_from_scratch_needs_no_weights_and_draws_its_own_from_the_seed(bench, russian):
     (tiny.write_model(bench.folder / "base") / "model.safetensors").unlink()
     recipe = ["model.name=./base", "model.from_scratch=true", f"model.tokenizer={russian}", *STEADY]
-    whole, other = (bench.train(*recipe, "train.steps=4", f"seed={seed}", f"run=runs/{seed}") for seed in (0, 1))
+    whole, other = (
+        bench.train(*recipe, "train.steps=4", f"seed={seed}", f"run=runs/{seed}") for seed in (0, 1)
+    )
     bench.train(*recipe, "train.steps=2")
     run = bench.train(*recipe, "train.steps=4")
-    assert (same_weights(run / "model", whole / "model"), same_weights(run / "model", other / "model")) == (True, False)
+    assert (same_weights(run / "model", whole / "model"), same_weights(run / "model", other / "model")) == (
+        True,
+        False,
+    )
     assert json.loads((run / "model/config.json").read_text())["vocab_size"] == 500
 
 
@@ -117,7 +144,11 @@ def test_lora_trains_the_embeddings_of_a_new_vocabulary(bench, russian):
     bench.train(*recipe, "train.steps=2")
     run = bench.train(*recipe, "train.steps=4")
     assert same_weights(run / "model", whole / "model")
-    base, merged = (transformers.AutoModelForCausalLM.from_pretrained(run / name) for name in ("base", "model"))
+    base, merged = (
+        transformers.AutoModelForCausalLM.from_pretrained(run / name) for name in ("base", "model")
+    )
     assert not torch.equal(base.lm_head.weight, merged.lm_head.weight)
     assert torch.equal(base.transformer.wpe.weight, merged.transformer.wpe.weight)
-    assert bench.cli("eval", run / "model", "--json").json["loss"] == pytest.approx(column(run, "loss", "eval")[-1], abs=1e-5)
+    assert bench.cli("eval", run / "model", "--json").json["loss"] == pytest.approx(
+        column(run, "loss", "eval")[-1], abs=1e-5
+    )

@@ -19,7 +19,11 @@ def test_blocks_are_framed_and_masked_as_in_bert(encoder):
     task = Masked(load_blueprint(str(encoder)), 102, "pack", 0.15)
     tokenizer, blocks = task.blueprint.tokenizer.pretrained, task.encode([Text("a", tiny.prose(9000))]).arrays
     tokens, drawn = blocks["tokens"], task.draw(blocks, lambda row: row)
-    assert (set(tokens[:, 0]), set(tokens[:, -1]), tokens.shape[1]) == ({tokenizer.cls_token_id}, {tokenizer.sep_token_id}, 102)
+    assert (set(tokens[:, 0]), set(tokens[:, -1]), tokens.shape[1]) == (
+        {tokenizer.cls_token_id},
+        {tokenizer.sep_token_id},
+        102,
+    )
     chosen, shown = drawn["chosen"], drawn["shown"]
     assert (set(chosen.sum(axis=1)), chosen[:, [0, -1]].any()) == ({15}, False)
     assert np.array_equal(shown[~chosen], tokens[~chosen])
@@ -45,7 +49,11 @@ def test_samples_fill_in_masks(bench, encoder):
     run = bench.train(f"model.name={encoder}", "task=masked", "train.steps=1")
     assert "≠" in (run / "sample.txt").read_text()
     filled = bench.cli("sample", run, "--prompt", "abc<mask> def").out
-    assert (filled.startswith("abc ["), filled.strip().endswith("] def"), "<mask>" in filled) == (True, True, False)
+    assert (filled.startswith("abc ["), filled.strip().endswith("] def"), "<mask>" in filled) == (
+        True,
+        True,
+        False,
+    )
 
 
 def test_a_model_with_no_mask_token_is_refused(bench):

@@ -1,7 +1,5 @@
 """Real allocations that really fail."""
 
-import resource
-from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -9,24 +7,12 @@ import yaml
 
 import lmstream
 from lmstream.cluster.memory import cgroup_limit
-from tests.kit import OWN_MOUNTS, STEADY, can_run, checkpoint_steps, column, journal, same_weights
+from tests.kit import OWN_MOUNTS, STEADY, can_run, checkpoint_steps, column, journal, room_for, same_weights
 from tools import tiny
 
 pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="only Linux enforces these limits")
 
 QUIET = ["sample.every=off", "model.dropout=0", *STEADY]
-
-
-@contextmanager
-def room_for(megabytes):
-    before = resource.getrlimit(resource.RLIMIT_DATA)
-    resource.setrlimit(
-        resource.RLIMIT_DATA, (psutil.Process().memory_info().data + megabytes * 10**6, before[1])
-    )
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 def shrinkings(run):

@@ -21,7 +21,13 @@ def optimizer_bytes(run, step):
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_adafactor_learns_in_a_fraction_of_the_memory_and_resumes_bit_for_bit(bench, precision):
-    recipe = ["train.optimizer=adafactor", f"train.precision={precision}", "unfreeze.at=4", "train.lr=1e-2", *STEADY]
+    recipe = [
+        "train.optimizer=adafactor",
+        f"train.precision={precision}",
+        "unfreeze.at=4",
+        "train.lr=1e-2",
+        *STEADY,
+    ]
     whole = bench.train(*recipe, "train.steps=8", "run=runs/whole")
     for steps in (3, 8):
         run = bench.train(*recipe, f"train.steps={steps}")
@@ -54,7 +60,9 @@ def test_gpt2_large_needs_what_its_page_says():
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=1280, n_layer=36, n_head=20))
     adamw, adafactor = (Footprint.of_model(model, kind, "fp16") for kind in ("adamw", "adafactor"))
     page = (Path(__file__).parents[2] / "docs/partial-training.md").read_text()
-    assert re.search(rf"\| \**{adamw.state_bytes / 1e9:.1f} GB\** \| \**{adafactor.state_bytes / 1e9:.1f} GB", page)
+    assert re.search(
+        rf"\| \**{adamw.state_bytes / 1e9:.1f} GB\** \| \**{adafactor.state_bytes / 1e9:.1f} GB", page
+    )
     advice = adamw.remedies(Device(torch.device("cuda"), "fp16", allowance=11 * 2**30))
     assert [each.split(" would")[0] for each in advice] == [
         "train.optimizer=adafactor",

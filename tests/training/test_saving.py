@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file
 
 from lmstream.checkpoint import contents
-from lmstream.checkpoint.store import MANIFEST, sealed
+from lmstream.checkpoint.store import MANIFEST
 from tests.kit import STEADY, checkpoint_steps, last_step, same_weights, stored_status
 
 
@@ -54,7 +54,9 @@ def test_a_large_model_goes_into_bounded_files_that_load_and_resume(bench, monke
     run = bench.train(*STEADY, "train.steps=4")
     assert same_weights(run / "model", whole / "model")
     checkpoint = run / "checkpoints/step-00000004"
-    sizes = [sum(each.nbytes for each in load_file(path).values()) for path in checkpoint.glob("*.safetensors")]
+    sizes = [
+        sum(each.nbytes for each in load_file(path).values()) for path in checkpoint.glob("*.safetensors")
+    ]
     assert (len(sizes) > 8, max(sizes) <= 60_000) == (True, True)
     parts, exported = map(transformers.AutoModelForCausalLM.from_pretrained, (checkpoint, run / "model"))
     torch.testing.assert_close(parts.state_dict(), exported.state_dict(), atol=0, rtol=0)

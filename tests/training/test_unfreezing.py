@@ -14,7 +14,9 @@ from tools import tiny
 
 
 def layers_in(names):
-    return sorted({int(found[1]) for name in names if (found := re.search(r"\.(?:h|layers?)\.(\d+)\.", name))})
+    return sorted(
+        {int(found[1]) for name in names if (found := re.search(r"\.(?:h|layers?)\.(\d+)\.", name))}
+    )
 
 
 def with_state(checkpoint):
@@ -22,14 +24,24 @@ def with_state(checkpoint):
 
 
 def unfreezings(run):
-    return sorted({int(step) for step in re.findall(r"after step (\d+), .* unfrozen", (run / "train.log").read_text())})
+    return sorted(
+        {int(step) for step in re.findall(r"after step (\d+), .* unfrozen", (run / "train.log").read_text())}
+    )
 
 
 @pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "llama", "bert"])
 def test_layers_thaw_from_both_ends_and_a_resume_across_a_stage_is_exact(bench, family):
     masked = family == "bert"
-    base = (tiny.write_encoder if masked else tiny.write_model)(bench.folder / "base", family, num_hidden_layers=5)
-    recipe = [f"model.name={base}", "unfreeze.at=2", "checkpoint.milestones=2", *STEADY, *(["task=masked"] * masked)]
+    base = (tiny.write_encoder if masked else tiny.write_model)(
+        bench.folder / "base", family, num_hidden_layers=5
+    )
+    recipe = [
+        f"model.name={base}",
+        "unfreeze.at=2",
+        "checkpoint.milestones=2",
+        *STEADY,
+        *(["task=masked"] * masked),
+    ]
     whole = bench.train(*recipe, "train.steps=8", "run=runs/whole")
     for steps in (2, 5, 8):
         run = bench.train(*recipe, f"train.steps={steps}")
@@ -38,17 +50,28 @@ def test_layers_thaw_from_both_ends_and_a_resume_across_a_stage_is_exact(bench, 
     for step, expected in {2: [], 4: [0, 4], 6: [0, 1, 3, 4], 8: [0, 1, 2, 3, 4]}.items():
         checkpoint = whole / f"checkpoints/step-{step:08d}"
         after = load_file(checkpoint / "model.safetensors")
-        changed = [name for name in before.keys() & after.keys() if not torch.equal(before[name], after[name])]
+        changed = [
+            name for name in before.keys() & after.keys() if not torch.equal(before[name], after[name])
+        ]
         assert layers_in(changed) == layers_in(with_state(checkpoint)) == expected
         assert changed
 
 
 def test_a_plateau_thaws_the_next_layers_whenever_the_run_is_resumed(bench):
     base = tiny.write_model(bench.folder / "base", num_hidden_layers=4)
-    recipe = [f"model.name={base}", "unfreeze.at=plateau", "unfreeze.min_gain=0.04", "eval.every=4", "train.lr=1e-2", *STEADY]
+    recipe = [
+        f"model.name={base}",
+        "unfreeze.at=plateau",
+        "unfreeze.min_gain=0.04",
+        "eval.every=4",
+        "train.lr=1e-2",
+        *STEADY,
+    ]
     whole = bench.train(*recipe, "train.steps=29", "run=runs/whole")
     steps, losses = (column(whole, name, "eval")[:-1] for name in ("step", "loss"))
-    level = [step for step, before, now in zip(steps[1:], losses, losses[1:], strict=False) if now > 0.96 * before]
+    level = [
+        step for step, before, now in zip(steps[1:], losses, losses[1:], strict=False) if now > 0.96 * before
+    ]
     assert level[0] > 4
     assert unfreezings(whole) == [0, *level[:2]]
     for steps in (level[0] - 1, level[0], level[0] + 1, 29):
@@ -77,7 +100,9 @@ def test_settings_that_contradict_each_other_are_refused(bench, settings, words)
     bench.cli("train", *bench.settings(*settings)).refused(*words)
 
 
-@given(st.integers(1, 200), st.integers(1, 9) | st.lists(st.integers(1, 99), min_size=1, unique=True).map(sorted))
+@given(
+    st.integers(1, 200), st.integers(1, 9) | st.lists(st.integers(1, 99), min_size=1, unique=True).map(sorted)
+)
 def test_the_usual_stages_rise_from_no_layer_to_all_within_the_steps_given(layers, at):
     stages = layers_by_stage(UnfreezeSettings(at=at), layers)
     assert (stages, stages[0], 2 * stages[-1] >= layers) == (sorted(set(stages)), 0, True)
