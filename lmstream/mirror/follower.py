@@ -46,7 +46,7 @@ class Follower:
 
     def _catch_up_if_due(self) -> None:
         if self._failure or self._uploader.is_due:
-            self._uploader.catch_up(start_over=self._ending.is_set)
+            self._uploader.catch_up()
 
     def _try(self, work: Callable[[], None]) -> None:
         try:

@@ -16,6 +16,8 @@ from lmstream.run.records import RecordFile, evaluation_losses
 
 Stamp = tuple[int, int, int]
 
+_SENT_IN_A_TURN = 2  # the newest, and the one before it, which is known to be healthy
+
 
 class NotOursError(InputError):
     def __init__(self, remote: RemoteRun) -> None:
@@ -40,8 +42,7 @@ class Uploader:
     def is_due(self) -> bool:
         return self.remote.run.journal.exists() and self._look() != self._news
 
-    def catch_up(self, start_over: Callable[[], bool] = lambda: False) -> None:
-        """`start_over` is asked between checkpoints, so that a newer one need not wait for the old."""
+    def catch_up(self) -> None:
         remote, run = self.remote, self.remote.run
         news, local = self._look(), LocalCheckpoints.of(run)
         if not run.journal.exists():
@@ -54,10 +55,11 @@ class Uploader:
         self.send_own_files()
         if run.base.exists():
             self._send_sealed(run.base)
+        sent = 0
         for step in reversed(local.steps):
-            if start_over():
-                return
-            self._send_sealed(remote.checkpoint(step), distrusted=step in local.set_aside.get("damaged", ()))
+            if sent >= _SENT_IN_A_TURN and self._look() != news:
+                break  # a newer one need not wait for all the old
+            sent += self._send_sealed(remote.checkpoint(step), step in local.set_aside.get("damaged", ()))
         self._send_model()
         self._rotate(local)
         self._news = news
@@ -82,20 +84,22 @@ class Uploader:
                 folder.put(copy, self.remote.name_of(path))
                 self._sent[path] = stamp
 
-    def _send_sealed(self, path: Path, distrusted: bool = False) -> None:
+    def _send_sealed(self, path: Path, distrusted: bool = False) -> bool:
+        """Returns whether it was sent now."""
         started, stamp = time.monotonic(), _stamp(path / MANIFEST)
         if (not distrusted or stamp == self._sent.get(path)) and self.remote.has_same(path):
-            return
+            return False
         with self._linked(path) as linked:
             if not linked or (path, stamp) in self._damaged:
-                return
+                return False
             if damage := find_damage(linked):
                 self._damaged.add((path, stamp))
                 self.warn(f"{path} is not mirrored: {damage}")
-                return
+                return False
             self._replace(path, linked)
         self._sent[path] = stamp
         self.say(f"mirrored {path.name} in {time.monotonic() - started:.1f}s")
+        return True
 
     def _send_model(self) -> None:
         path = self.remote.run.model
