@@ -24,7 +24,7 @@ from lmstream.run.console import Console, open_console
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.monitor import Monitor
-from lmstream.run.signals import Signals
+from lmstream.run.signals import CTRL_C, Signals
 from lmstream.run.status import Status
 from lmstream.run.systemd import tell_systemd
 
@@ -55,7 +55,8 @@ def restore_if_behind(request: Request, signals: Signals) -> Status | None:
                     _restore(_open(run, url), console)
         except StopRequested:
             console.say(f"stopped while reading {url}; the same command goes on with it")
-            return Status(str(run.path), "stopped", exit_code=0)
+            code = request.given and signals.stop_reason != CTRL_C and request.given.train.stop_exit_code
+            return Status(str(run.path), "stopped", exit_code=code or 0)
     return None
 
 

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from lmstream import atomic
 from lmstream.checkpoint.store import CheckpointStore, best_step, find_damage
+from lmstream.config.load import to_yaml
 from lmstream.errors import InputError
 from lmstream.mirror.layout import RemoteRun, own_files
 from lmstream.run.directory import RunDirectory
+from lmstream.run.journal import Journal
 from lmstream.run.records import RecordFile, evaluation_losses
 from lmstream.run.status import read_stored_status, status_text
 
@@ -33,6 +35,8 @@ class Downloader:
             CheckpointStore(run.checkpoints).forget_set_aside("damaged")
         atomic.write_file(marker_of(run), self.remote.folder.url)
         self._fetch_own_files()
+        # The mirror's may hold a change that was refused a moment after it was sent.
+        atomic.write_file(run.config, to_yaml(Journal(run).config))
         if self.remote.manifest(run.base) is not None and (damage := self._fetch_sealed(run.base)):
             raise InputError(f"the base model is damaged in {damage}", "restore it there from a copy")
         step = self._fetch_checkpoints()

@@ -65,12 +65,12 @@ class Uploader:
         self._news = news
 
     def send_own_files(self) -> None:
-        """In the order that a run writes them, which a kill may already fall within."""
+        """The journal is read last and sent first: a start copes with files that lag it, not the reverse."""
         run, folder = self.remote.run, self.remote.folder
         there = folder.sizes(run.tensorboard.name)
         # These only grow, and there is one for each restart.
         events = [path for path in run.tensorboard.glob("*") if there.get(path.name) != path.stat().st_size]
-        ordered = [run.config, run.journal, run.request]
+        ordered = [run.journal, run.request]
         paths = [*ordered, *(path for path in own_files(run) if path not in ordered), *events]
         with self._stage() as stage:
             copies = {}

@@ -131,6 +131,18 @@ def test_the_scripts_own_output_is_scored_and_gone_on_from_with_nothing_lost(ben
     assert Journal(RunDirectory.at(out)).config.model.tokenizer is None
 
 
+def test_mlm_trains_an_encoder(bench, out):
+    flags = [
+        "--model_type=roberta",
+        f"--model_name_or_path={tiny.write_encoder(bench.folder / 'e', 'roberta')}",
+    ]
+    flags += ["--mlm", "--mlm_probability=0.3", "--do_train", "--do_eval", "--eval_data_file=valid"]
+    assert legacy(bench, *flags, "--max_steps=1").code == 0
+    config = Journal(RunDirectory.at(out)).config
+    assert (config.task, config.data.mask_rate) == ("masked", 0.3)
+    assert results(out) == {"perplexity": records(out, "eval")[-1]["perplexity"]}
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

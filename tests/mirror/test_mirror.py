@@ -118,6 +118,7 @@ def test_a_finished_run_is_all_there_with_the_same_rotation(bench, mirror):
 
 def test_a_restore_takes_only_what_it_needs_and_the_milestones_stay_there(bench, mirror):
     train(bench, mirror, 8, "checkpoint.milestones=[1]")
+    bench.cli("resume", bench.run, f"data.train={bench.write('other.txt', 'text')}").refused("not the corpus")
     shutil.rmtree(bench.run)
     train(bench, mirror, 10, "checkpoint.milestones=[1]")
     assert 1 not in checkpoint_steps(bench.run)
@@ -154,7 +155,7 @@ def test_a_mirror_that_cannot_be_read_never_means_starting_again(bench, mirror):
     assert files_in(mirror) == before
 
 
-@pytest.mark.parametrize("last", ["run.json", "journal.jsonl", "checkpoints/step-00000004/manifest.json"])
+@pytest.mark.parametrize("last", ["journal.jsonl", "checkpoints/step-00000004/manifest.json"])
 def test_a_restore_that_is_broken_off_goes_on(bench, mirror, monkeypatch, last):
     train(bench, mirror, 4)
     shutil.rmtree(bench.run)
@@ -188,7 +189,7 @@ def test_what_is_not_this_runs_mirror_is_left_alone(bench, mirror):
     bench.write("volume/project/config.yaml", "theirs: 1")
     bench.cli("train", *settings(bench, "volume/project", 2, "run=new")).refused("holds another run")
     bench.cli("train", *settings(bench, "new/mirror", 2, "run=new")).refused("lies within")
-    bench.cli("train", *settings(bench, "nosuch://a", 2, "run=new")).refused("nosuch")
+    bench.cli("check", *settings(bench, "nosuch://a", 2, "run=new")).refused("nosuch")
 
 
 def test_a_lost_mirror_costs_no_training_but_is_no_clean_end(bench, mirror):
