@@ -9,6 +9,7 @@ from lmstream.commands.changes import Orders, read_request, requested_changes
 from lmstream.commands.corpora import Corpora
 from lmstream.commands.forecast import obstacles
 from lmstream.commands.launch import processes_wanted
+from lmstream.commands.mirroring import check_mirror
 from lmstream.commands.summary import cautions, describe_plan
 from lmstream.commands.trial import open_trial
 from lmstream.config import dotted
@@ -49,6 +50,8 @@ def _check_run(run: RunDirectory, config: Config) -> None:
     run.check_is_ours()
     if not disk.can_write(run.path):
         raise InputError(f"cannot write to {run.path}", "set `run` to a writable folder")
+    if config.checkpoint.remote:
+        check_mirror(run, config.checkpoint.remote)
     if (journal := Journal(run)).begun:
         changes = requested_changes(run, journal, dotted.differences(read_request(run), config))
         Corpora.reopen(run, journal.config.data, dotted.changed(journal.config, changes).data)
