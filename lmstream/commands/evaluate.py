@@ -52,7 +52,7 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
             raise InputError("data.eval is not set", "name the text to score, as in data.eval=valid.txt")
         settings = settings | {"data.train": corpus}
     quieten_libraries(download_bars=console.is_terminal)
-    blueprint = load_blueprint(source.name, None if source.run else config.model.tokenizer)
+    blueprint = load_blueprint(source.name, None if source.run else settings.get("model.tokenizer"))
     config = config_for(source, blueprint, settings)
     device = Device.choose(config.train.device, config.train.precision)
     config = settle.settle_for_device(config, device)
