@@ -11,7 +11,7 @@ import pytest
 
 from lmstream.model.blueprint import load_blueprint
 from tests.kit import Bench
-from tools import tiny
+from tools import tiny, tiny_tasks
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60
@@ -22,6 +22,29 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("models") / "tiny")
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    return tiny_tasks.write_bert(tmp_path_factory.mktemp("models") / "bert")
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    return tiny_tasks.write_chat_model(tmp_path_factory.mktemp("models") / "chat")
+
+
+@pytest.fixture
+def task_settings(bench, bert, chat_model):
+    """Overrides that make the bench's run one of the given task, on generated records."""
+
+    def settings(task, records=None):
+        made = {"classify": tiny_tasks.reviews, "qa": tiny_tasks.questions, "chat": tiny_tasks.conversations}
+        path = bench.write(f"{task}.jsonl", tiny_tasks.as_lines(records or made[task](120)))
+        model, size = (chat_model, 128) if task == "chat" else (bert, 32)
+        return [f"task={task}", f"model.name={model}", f"data.train={path}", f"data.block_size={size}"]
+
+    return settings
 
 
 @pytest.fixture(scope="session")

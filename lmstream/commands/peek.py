@@ -16,7 +16,7 @@ from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.records import RecordFile
 from lmstream.stream.batches import Batch, BatchStream, Position
-from lmstream.stream.shard import Shard
+from lmstream.stream.shard import Shard, block_at
 from lmstream.tasks.task import Task
 from lmstream.training import schedule
 from lmstream.training.rollbacks import next_position
@@ -53,7 +53,7 @@ def describe_blocks(batch: dict[str, Any]) -> str:
 
 
 def _block(task: Task, shard: Shard, row: int) -> dict[str, Any]:
-    block = {name: each[row] for name, each in shard.arrays.items()}
+    block = block_at(shard.arrays, row)
     tokens = block["tokens"][: block.get("lengths")].tolist()
     text = task.blueprint.tokenizer.decode(tokens)
     return {"tokens": tokens, "text": text, "sources": shard.sources_of(row), **task.notes(block)}

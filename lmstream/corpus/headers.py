@@ -3,6 +3,7 @@
 import csv
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from lmstream.corpus.fields import as_number, no_such_field
@@ -112,26 +113,28 @@ def _by_number(
         if columns[name] >= width:
             advice = f"{setting} is {name}, but its columns are numbered from 0 to {width - 1}"
             raise BadFileError(NO_TEXT, advice)
-    if len(first.cells) == width and _heads(first.cells, [_cells(line, delimiter) for line in top[1:]]):
+    if len(first.cells) == width and _heads(first.cells, _rows(top[1:], delimiter)):
         return 1, first, columns
     numbers = [str(number) for number in range(width)]
     return 0, Header(numbers, delimiter if width > 1 else NO_DELIMITER, first.padded, first.quoted), columns
 
 
 def _layout(top: Sequence[str], delimiters: str) -> tuple[str, int]:
-    """The first delimiter that cuts the most lines into the same number of cells, and that number."""
-    best = (len(top) // 2, NO_DELIMITER, 1)
+    """The first delimiter that cuts the most rows into the same number of cells, and that number."""
+    best = (0.5, NO_DELIMITER, 1)
     for delimiter in delimiters:
-        widths = Counter(width for line in top if (width := len(_cells(line, delimiter))) > 1)
-        for width, lines in widths.most_common(1):
+        rows = _rows(top, delimiter)
+        for width, number in Counter(len(row) for row in rows if len(row) > 1).most_common(1):
             if delimiter == delimiters[0] == "\t":
                 return delimiter, width
-            best = max(best, (lines, delimiter, width), key=lambda each: each[0])
+            best = max(best, (number / len(rows), delimiter, width), key=lambda each: each[0])
     return best[1:]
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    return line.split("\t") if delimiter == "\t" else Header.of(line, delimiter).cells
+def _rows(lines: Sequence[str], delimiter: str) -> list[list[str]]:
+    with suppress(csv.Error):
+        return list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=delimiter == "\t"))
+    return [line.split(delimiter) for line in lines]
 
 
 def _heads(first: list[str], rows: list[list[str]]) -> bool:

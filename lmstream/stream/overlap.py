@@ -58,5 +58,5 @@ class SameRecords:
 
 def _records(arrays: Arrays) -> Iterator[list[bytes]]:
     for row, (tokens, length) in enumerate(zip(arrays["tokens"], arrays["lengths"], strict=True)):
-        edges = np.flatnonzero(arrays["begins"][row])[1:] if "begins" in arrays else []
+        edges = np.flatnonzero(arrays["begins"][row])[1:].tolist() if "begins" in arrays else []
         yield [record.tobytes() for record in np.split(tokens[:length], edges)]

@@ -78,7 +78,9 @@ def pack(key: str, arrays: Arrays, notes: Mapping[str, Any]) -> bytes:
     described = {"format": SHARD_FORMAT, "crc32": _checksum(arrays, notes), **notes}
     stream = io.BytesIO()
     with TarWriter(stream, user="", group="", mtime=0) as writer:
-        writer.write({"__key__": key, "json": described, **sample})
+        # By itself, as the writer sorts its members: a portable shard's samples are found by their first.
+        writer.write({"__key__": key, "json": described})
+        writer.write({"__key__": key, **sample})
     return stream.getvalue()
 
 
@@ -132,6 +134,10 @@ def concatenate(parts: Sequence[Arrays]) -> Arrays:
 
 def rows(arrays: Arrays, start: int, stop: int) -> Arrays:
     return {name: array[start:stop] for name, array in arrays.items()}
+
+
+def block_at(arrays: Arrays, row: int) -> Arrays:
+    return {name: array[row] for name, array in arrays.items()}
 
 
 def tokens_in(arrays: Arrays) -> int:

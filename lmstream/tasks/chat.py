@@ -19,7 +19,7 @@ from lmstream.model.blueprint import Blueprint
 from lmstream.model.head import Head, choose_head
 from lmstream.stream.counts import NO_REPLY, Counts
 from lmstream.stream.portable import MadeWith
-from lmstream.stream.shard import Arrays, Shard
+from lmstream.stream.shard import Arrays, Shard, block_at
 from lmstream.tasks.causal import check_causal
 from lmstream.tasks.generation import generate
 from lmstream.tasks.joining import tokenizer_dtype
@@ -136,7 +136,7 @@ class Chat(Supervised):
             return ["Hello"]
         decode, prompts = self.blueprint.tokenizer.decode, []
         for row in spaced(len(blocks["tokens"]), _PROMPTS):
-            (_, asked), (_, reply), *_ = _runs({name: each[row] for name, each in blocks.items()})
+            (_, asked), (_, reply), *_ = _runs(block_at(blocks, row))
             record = {"rendered": decode(asked), "completion": decode(reply, special=False)}
             prompts.append(json.dumps(record, ensure_ascii=False))
         return prompts

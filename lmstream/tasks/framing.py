@@ -73,5 +73,5 @@ def locating_tokenizer(blueprint: Blueprint, task: str) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer.from_str(pretrained.backend_tokenizer.to_str())
     backend.no_truncation()
     backend.no_padding()
-    backend.post_processor = None  # type: ignore[assignment]  # it would trim spaces off the offsets
+    backend.post_processor = None  # it would trim spaces off the offsets
     return backend

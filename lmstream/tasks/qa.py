@@ -157,7 +157,7 @@ class QuestionAnswering(Framed):
         return super().prompts({name: each[rows] for name, each in blocks.items()})
 
     def record_of(self, block: Arrays) -> dict[str, Any]:
-        note = json.loads(block["notes"])
+        note = json.loads(block["notes"].item())
         return {"question": note["question"], "context": note["text"], "answers": note["answers"]}
 
     def notes(self, block: Arrays) -> dict[str, Any]:
@@ -192,7 +192,7 @@ class QuestionAnswering(Framed):
     ) -> list[_Window] | BadText:
         if not (asked and context):
             return question.rejected(NO_TEXT, f"its {'context' if asked else 'question'} is empty")
-        asked, windows = asked[: self._longest_question], []
+        asked, windows = asked[: self._longest_question], list[_Window]()
         about = {
             "question": question.question,
             "answers": list(dict.fromkeys(each.text for each in question.answers)),

@@ -16,7 +16,7 @@ from lmstream.corpus.texts import BadRecordError, BadText, Origin, Reading, Shap
 from lmstream.errors import InputError
 from lmstream.model.blueprint import Blueprint
 from lmstream.model.head import Head
-from lmstream.stream.shard import Arrays, by_length
+from lmstream.stream.shard import Arrays, block_at, by_length
 from lmstream.tasks.framing import Frame
 from lmstream.tasks.joining import tokenizer_dtype
 from lmstream.tasks.padding import lengths_of, padded, width_of
@@ -102,6 +102,13 @@ class Framed(Supervised):
         setattr(config, REMEMBERED, {"data.block_size": self.block_size, **self.remembered})
         return config
 
+    def check(self, model: Any) -> None:
+        if getattr(model.config, "summary_type", None) == "last":
+            raise InputError(
+                f"a {type(model).__name__} needs its padding before the text, and lmstream puts it after",
+                "set model.name to another kind of model, such as FacebookAI/roberta-base",
+            )
+
     def rows(self, rows: Sequence[list[int]], firsts: Sequence[int]) -> Arrays:
         tokens = padded(rows, self.block_size, self.pad_id, tokenizer_dtype(self.blueprint.tokenizer))
         return {"tokens": tokens, "lengths": lengths_of(rows), "firsts": np.array(firsts, "<i4")}
@@ -137,10 +144,9 @@ class Framed(Supervised):
         return [self.blueprint.tokenizer.decode(block["tokens"][each].tolist()).strip() for each in places]
 
     def prompts(self, blocks: Arrays | None) -> list[str]:
-        size = len(blocks["tokens"]) if blocks else 0
-        chosen = (
-            [{name: each[row] for name, each in blocks.items()} for row in spaced(size)] if blocks else []
-        )
+        if blocks is None:
+            return []
+        chosen = [block_at(blocks, row) for row in spaced(len(blocks["tokens"]))]
         return [json.dumps(self.record_of(block), ensure_ascii=False) for block in chosen]
 
     def predict_one(self, model: Any, example: Any) -> Prediction:
@@ -166,7 +172,11 @@ def has_head(blueprint: Blueprint, task: type[Framed]) -> bool:
 
 
 def takes_segments(blueprint: Blueprint, frame: Frame) -> bool:
-    return 0 < max(frame.types) < (getattr(blueprint.config, "type_vocab_size", None) or 0)
+    """Only if the tokenizer makes them too, so that the trained model is later given what it learned on."""
+    types = getattr(blueprint.config, "type_vocab_size", None) or 0
+    return (
+        0 < max(frame.types) < types and "token_type_ids" in blueprint.tokenizer.pretrained.model_input_names
+    )
 
 
 def without_spare_segments(blueprint: Blueprint) -> Blueprint:

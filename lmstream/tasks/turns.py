@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left
 from datetime import date
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,15 +17,15 @@ from lmstream.model.blueprint import Blueprint
 from lmstream.tasks.framing import locating_tokenizer
 
 _MARK = "\ue000turn\ue001"  # of private use, so in no text
-# Some templates write today's date, and a block must be the same whenever it is made.
-_TODAY = date(2025, 1, 1)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_FIXED_DATE = date(2025, 1, 1)
 
 
 class Turns:
     def __init__(self, blueprint: Blueprint) -> None:
         self._pretrained = blueprint.tokenizer.pretrained
         self._tokenizer = locating_tokenizer(blueprint, "chat")
-        self._eos = self._tokenizer.id_to_token(blueprint.tokenizer.end_id)
+        self._eos: str = self._pretrained.convert_ids_to_tokens(blueprint.tokenizer.end_id)
         added = [token.content for token in self._tokenizer.get_added_tokens_decoder().values()]
         names = sorted({self._eos, *filter(str.strip, added)}, key=len, reverse=True)
         self._closing = re.compile(rf"\s*({'|'.join(map(re.escape, names))})")
@@ -42,12 +43,13 @@ class Turns:
                 "set data.chat_template to a file with one that does",
             ) from None
         self._closes_turns = bool(closing)
-        self.end_id: int = self._tokenizer.token_to_id(closing[1] if closing else self._eos)
+        self.end_id: int = self._pretrained.convert_tokens_to_ids(closing[1] if closing else self._eos)
 
     def render(self, messages: list[Message], tools: Any = None, prompting: bool = False) -> str:
         try:
+            template = _without_today(self._pretrained.get_chat_template(tools=tools))
             text: str = self._pretrained.apply_chat_template(
-                messages, tools, tokenize=False, add_generation_prompt=prompting, strftime_now=_TODAY.strftime
+                messages, tools, chat_template=template, tokenize=False, add_generation_prompt=prompting
             )
             text.encode()
         except Exception as error:  # a template raises what it likes
@@ -101,6 +103,12 @@ class Turns:
             start = len(prompt)
         closing = self._closing.match(text, stop) if self._closes_turns else None
         return range(start, closing.end() if closing else stop)
+
+
+@cache
+def _without_today(template: str) -> str:
+    """Some templates write the date, and a block must be the same whenever it is made."""
+    return _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), template)
 
 
 def _shared(text: str, other: str) -> int:

@@ -9,6 +9,7 @@ import pytest
 
 import lmstream
 from lmstream.config import dotted
+from lmstream.config.load import load_config
 from tests.kit import last_step, records, stored_status
 from tools import tiny
 
@@ -137,8 +138,16 @@ def test_a_terminal_shows_live_bars(bench):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
-def test_every_example_runs(bench, path):
+def test_every_example_runs(bench, task_settings, path):
     small = [f"model.name={bench.model}", "data.train=corpus", "data.block_size=16", "train.batch_size=2"]
+    example = load_config(path)
+    if example.task == "classify":
+        fields = [example.data.text_field, example.data.pair_field or "", example.data.label_field]
+        small += task_settings(
+            "classify", [dict(zip(fields, ["a", "b", n % 2], strict=True)) for n in range(8)]
+        )
+    elif example.task in ("qa", "chat"):
+        small += task_settings(example.task)
     assert bench.cli("train", path, *small, "train.steps=2", "sample.tokens=4").code == 0
     assert last_step(bench.folder / "runs" / path.stem) == 2
 
