@@ -28,7 +28,7 @@ FAMILIES = {
     "gpt_neox": {},
     "llama": {},
     "gemma2": {"head_dim": 16, "num_key_value_heads": 1, "final_logit_softcapping": 2.0},
-    "granite": {"logits_scaling": 4.0},
+    "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.1},
     "bert": {},
 }
 

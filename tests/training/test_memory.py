@@ -1,6 +1,5 @@
 """Real allocations that really fail."""
 
-
 import psutil
 import pytest
 import yaml

@@ -1,0 +1,15 @@
+# English GPT-2 learns another language, with a tokenizer of its own. See docs/new-language.md.
+#   lmstream tokenizer train configs/new-language.yaml data.train=/data/corpus --to tokenizer
+#   lmstream train configs/new-language.yaml data.train=/data/corpus model.tokenizer=tokenizer/
+model:
+  name: openai-community/gpt2
+data:
+  train: corpus/
+  short_texts: pack
+unfreeze:
+  at: plateau
+train:
+  batch_size: 64
+  lr: 3.0e-4
+eval:
+  every: 500
