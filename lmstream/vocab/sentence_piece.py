@@ -52,6 +52,7 @@ class SentencePiece:
         backend = tokenizers.Tokenizer(self._model())
         composes = self._library.Normalize("и\u0306").strip(SPACE_MARK) == "й"
         replacements = charsmap_steps(self._spaces.precompiled_charsmap, list(self._symbols), composes)
+        splits: list[pre_tokenizers.PreTokenizer]
         if as_ru_transformers:
             steps = [*ru_transformers.preparation(), *replacements, *self._marks_unless_bare()]
             splits = [pre_tokenizers.Split(" ", "removed")]

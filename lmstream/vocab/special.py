@@ -88,7 +88,8 @@ def _frame(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> proces
             "the tokenizer has no tokens to put around a text",
             "name a cls_token and a sep_token in its tokenizer_config.json",
         )
-    return processors.BertProcessing((last, backend.token_to_id(last)), (first, backend.token_to_id(first)))
+    ids = backend.get_vocab()
+    return processors.BertProcessing((last, ids[last]), (first, ids[first]))
 
 
 def _with_roles_in_python(pretrained: Any, lacking: Mapping[str, str], needs_frame: bool) -> LoadedTokenizer:
