@@ -43,3 +43,13 @@ class DivergenceError(Exception):
 
 class StopRequested(BaseException):
     """Unwinds the work in hand. Not an Exception, so that no library's `except` swallows it."""
+
+
+def kind_of(error: LmstreamError) -> str:
+    """The nearest of this module's classes, by name, so that another process can raise its like."""
+    return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == __name__)
+
+
+def of_kind(kind: str, message: str) -> LmstreamError:
+    error: LmstreamError = globals()[kind](message)
+    return error

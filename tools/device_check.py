@@ -81,7 +81,7 @@ class Checks:
         return f"{storm.kills} kills, and the same weights, bit for bit"
 
     def memory(self) -> str:
-        shape = {"hidden_size": 64, "num_hidden_layers": 8, "max_position_embeddings": 512}
+        shape: dict[str, Any] = {"hidden_size": 64, "num_hidden_layers": 8, "max_position_embeddings": 512}
         recipe = [
             f"model.name={tiny.write_model(self.folder / 'deep', **shape)}",
             "data.block_size=512",
@@ -128,9 +128,10 @@ class Checks:
             10,
         )
         ratios = speed_benchmark.compare(recipe, pairs=1, resuming=False)
+        speed, memory = ratios[speed_benchmark.SPEED], ratios[speed_benchmark.MEMORY]
         size = "GPT-2-large's size" if large else f"a smaller size, for want of a {_LEAST_GIGABYTES} GB GPU"
         return (
-            f"{ratios[speed_benchmark.SPEED]:.2f} times the Trainer's speed, in {ratios[speed_benchmark.MEMORY]:.2f}"
+            f"{speed:.2f} times the Trainer's speed, in {memory:.2f}"
             f" times its memory, in {device.precision}, at {size}; one pair"
         )
 

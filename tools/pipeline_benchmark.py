@@ -15,6 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from tools.spread import spread
+
 LEAST_TOKENS_A_SECOND, LEAST_SHARE = 5e6, 0.8
 SIDES = ("gigatoken", "without", "tokenizer")
 BLOCKS_A_BATCH, BLOCK_SIZE = 8, 1024
@@ -90,13 +92,9 @@ def main() -> int:
         for _ in range(options.rounds)
     ]
     for side, speeds in zip(SIDES, zip(*rounds, strict=True), strict=True):
-        print(
-            f"{side:10}{statistics.median(speeds):14,.0f} tokens a second ({min(speeds):,.0f} to {max(speeds):,.0f})"
-        )
+        print(f"{side:10}{spread(speeds, ',.0f')} tokens a second")
     shares = [without / alone for _, without, alone in rounds]
-    print(
-        f"without gigatoken: {statistics.median(shares):.2f} of the tokenizer's speed ({min(shares):.2f} to {max(shares):.2f})"
-    )
+    print(f"without gigatoken: {spread(shares)} of the tokenizer's speed")
     passed = (
         statistics.median(each[0] for each in rounds) >= LEAST_TOKENS_A_SECOND
         and statistics.median(shares) >= LEAST_SHARE

@@ -17,6 +17,7 @@ from pathlib import Path
 from lmstream.run.records import RecordFile
 from tools import tiny
 from tools.scale_benchmark import run_cold
+from tools.spread import spread
 
 TARGET = 0.2
 SAVE_AFTER, STEPS = 5, 11
@@ -75,7 +76,7 @@ def main() -> int:
         ratios = [background[figure] / blocking[figure] for blocking, background in pairs]
         sides = "".join(f"{statistics.median(pair[side][figure] for pair in pairs):12.2f}" for side in (0, 1))
         medians.append(statistics.median(ratios))
-        print(f"{figure:22}{sides}  {medians[-1]:.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+        print(f"{figure:22}{sides}  {spread(ratios)}")
     print("ok" if medians[0] < TARGET else "MISSED")
     return int(medians[0] >= TARGET)
 

@@ -21,6 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import lmstream
 from lmstream.cluster.parallel import local_part
+from lmstream.phrases import size
 from tools import tiny
 
 TARGET = 0.6
@@ -92,9 +93,7 @@ def main() -> int:
         for name, whole, part in zip(
             ("weights and optimizer state", "peak of the whole process"), ddp, fsdp, strict=True
         ):
-            print(
-                f"process {rank}, {name}: {whole / 1e6:,.0f} MB under DDP, {part / 1e6:,.0f} MB under FSDP2: {part / whole:.2f}"
-            )
+            print(f"process {rank}, {name}: DDP {size(whole)}, FSDP2 {size(part)}: {part / whole:.2f}")
     passed = all(fsdp[0] <= TARGET * ddp[0] for ddp, fsdp in ranks)
     print("ok" if passed else "MISSED")
     return int(not passed)

@@ -1,6 +1,6 @@
 """lmstream against the Hugging Face Trainer, in interleaved pairs of fresh processes, on a CPU or CUDA.
 
-Usage: python -m tools.speed_benchmark [--model NAME] [--batch 4] [--block 512] [--precision fp32] [--defaults]
+Usage: python -m tools.speed_benchmark [--model NAME] [--batch 4] [--block 512] [--defaults]
 
 Both have the same model, dropout, precision, batch, micro-batch and threads. The Trainer has fused AdamW,
 SDPA, no key-value cache and blocks tokenized beforehand; lmstream starts from text, with a cold cache.
@@ -25,6 +25,7 @@ import transformers
 
 from tools import tiny
 from tools.contenders import Recipe
+from tools.spread import spread
 
 SPEED, MEMORY, START, RESUME = "tokens a second", "peak GB", "seconds to the first step", "seconds to resume"
 MFU, DATA = "share of the matrix peak", "share waiting for data"
@@ -101,9 +102,7 @@ def _report(rounds: list[dict[str, Figures]], name: str) -> Figures:
         theirs = statistics.median(each["Trainer"][figure] for each in rounds)
         ratios = [each[name][figure] / each["Trainer"][figure] for each in rounds]
         medians[figure] = statistics.median(ratios)
-        print(
-            f"{figure:28}{theirs:10.2f}{ours:20.2f}  {medians[figure]:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        )
+        print(f"{figure:28}{theirs:10.2f}{ours:20.2f}  {spread(ratios)}")
     return medians
 
 

@@ -24,7 +24,12 @@ def describe(error: BaseException, rank: int, stop_reason: str | None) -> Failur
     if isinstance(error, DivergenceError):
         return Failure(DIVERGENCE, rank, kind, "")
     if isinstance(error, LmstreamError):
-        return Failure(FAILED_PASS if isinstance(error, PassFailedError) else ERROR, rank, kind, str(error))
+        return Failure(
+            FAILED_PASS if isinstance(error, PassFailedError) else ERROR,
+            rank,
+            errors.kind_of(error),
+            str(error),
+        )
     if isinstance(error, OSError):
         return Failure(ERROR, rank, LmstreamError.__name__, phrases.first_line(error))
     return Failure(CRASH, rank, kind, "".join(traceback.format_exception(error)))
@@ -40,5 +45,6 @@ def as_exception(failure: Failure) -> BaseException:
         return StopRequested()
     if failure.gravity in (CRASH, DIVERGENCE):  # all see the same losses, so one cannot diverge alone
         return RuntimeError(f"process {failure.rank} crashed with a {failure.kind}\n{failure.text}")
-    kind: type[LmstreamError] = getattr(errors, failure.kind, LmstreamError)
-    return kind(f"in process {failure.rank}: {failure.text}" if failure.rank else failure.text)
+    return errors.of_kind(
+        failure.kind, f"in process {failure.rank}: {failure.text}" if failure.rank else failure.text
+    )

@@ -37,7 +37,7 @@ def processes_wanted(orders: Orders, journal: Journal) -> int:
 
 
 def leave_outcome(folder: Path, rank: int, error: LmstreamError) -> None:
-    atomic.write_file(folder / f"outcome-{rank:05d}", json.dumps([type(error).__name__, str(error)]), False)
+    atomic.write_file(folder / f"outcome-{rank:05d}", json.dumps([errors.kind_of(error), str(error)]), False)
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,7 @@ class Launch:
         ]:
             raise LostProcessError(*killed, remedy)
         for outcome in sorted(self.folder.glob("outcome-*"))[:1]:
-            kind, message = json.loads(outcome.read_bytes())
-            raise getattr(errors, kind, LmstreamError)(message)
+            raise errors.of_kind(*json.loads(outcome.read_bytes()))
         if codes:
             raise LostProcessError(
                 *(f"process {rank} exited with {code}" for rank, code in codes.items()), remedy

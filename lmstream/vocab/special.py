@@ -88,7 +88,7 @@ def _frame(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> proces
             "the tokenizer has no tokens to put around a text",
             "name a cls_token and a sep_token in its tokenizer_config.json",
         )
-    ids = backend.get_vocab()
+    ids: dict[str, int] = backend.get_vocab()
     return processors.BertProcessing((last, ids[last]), (first, ids[first]))
 
 
