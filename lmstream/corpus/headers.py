@@ -1,19 +1,21 @@
 """Which columns of a table hold which fields: by its header or, where it has none, by their numbers."""
 
 import csv
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from lmstream.corpus.fields import as_number, no_such_field
-from lmstream.corpus.labelled import USUAL_FIELDS
+from lmstream.corpus.labelled import MISSING, USUAL_FIELDS
 from lmstream.corpus.texts import NO_TEXT, BadFileError, Reading
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"
 # No row of data has one of these as a whole cell.
 _HEADINGS = frozenset({"label", "gold_label", "sentence", "sentence1", "premise", "question1", "sentiment"})
+_NAME = re.compile(r"(?![\d.]+$)[\w#.-]+( [\w#()]+)?")
 
 
 @dataclass(frozen=True)
@@ -138,9 +140,9 @@ def _rows(lines: Sequence[str], delimiter: str) -> list[list[str]]:
 
 
 def _heads(first: list[str], rows: list[list[str]]) -> bool:
-    """Whether the top row is a header: it has a usual heading, or only words over a column of numbers."""
+    """Whether the top row is a header: it has a usual heading, or only names above a column of numbers."""
     if any(cell.strip().casefold() in _HEADINGS for cell in first):
         return True
     columns = zip(*(row for row in rows if len(row) == len(first)), strict=True)
     numeric = any(all(as_number(cell) is not None for cell in column) for column in columns)
-    return numeric and all(as_number(cell) is None for cell in first)
+    return numeric and all(_NAME.fullmatch(cell.strip()) and not MISSING.fullmatch(cell) for cell in first)

@@ -11,7 +11,9 @@ from lmstream.corpus.texts import MALFORMED, BadRecordError, Example, Origin
 
 # A column's number means nothing in a file that names its fields, so there it stands for these.
 USUAL_FIELDS = {"data.text_field": "text", "data.pair_field": "text_pair", "data.label_field": "label"}
-_WHOLE_DECIMAL = re.compile(r"(-?\d+)\.0+")
+# What programs and spreadsheets write into a cell that has no value.
+MISSING = re.compile(r"|(?i:nan|null|#?n/a|-?inf(inity)?)|#[A-Z/0]+[!?]")
+_DECIMAL = re.compile(r"-?\d+(\.\d*|(\.\d*)?[eE][-+]\d\d?)")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -53,15 +55,18 @@ class LabelledShape:
 
 
 def as_label(value: Any, field: str) -> str:
-    """One spelling whatever the format: 1, 1.0 and "1" are the same label."""
     if not isinstance(value, str | int | float | Decimal):
         raise BadRecordError(MALFORMED, f'"{field}" holds {kind_of(value)}, not one label')
-    label = as_text(str(value), field).strip()
-    if not label or (isinstance(value, float) and value != value):
-        raise BadRecordError(MALFORMED, f'"{field}" is empty; give it a label')
+    if MISSING.fullmatch(label := as_text(str(value), field).strip()):
+        raise BadRecordError(MALFORMED, f'"{field}" is {label or "empty"}; give it a label')
+    return spelling_of(label)
+
+
+def spelling_of(label: str) -> str:
+    """One whatever the format: 1, 1.0 and "1" are the same label."""
     if label.lower() in ("true", "false"):
         return label.lower()
-    return whole[1] if (whole := _WHOLE_DECIMAL.fullmatch(label)) else label
+    return str(int(float(label))) if _DECIMAL.fullmatch(label) and float(label).is_integer() else label
 
 
 def _value(record: Any, field: str, setting: str) -> Any:

@@ -34,7 +34,7 @@ from lmstream.tasks.supervised import (
     spaced,
     with_file_settings,
 )
-from lmstream.tasks.turns import Turns
+from lmstream.tasks.turns import Marked, Turns
 
 _PROMPTS = 2
 
@@ -67,12 +67,16 @@ class Chat(Supervised):
 
     def encode(self, texts: Sequence[Any]) -> Shard:
         counts, kept, encoded, width = Counts(), [], [], self.block_size
-        for conversation in texts:
-            try:
-                encoded.append(self._encode(conversation))
+        marked = list(self._marked(texts, counts))
+        for (conversation, _), (ids, mask) in zip(
+            marked, self._turns.encode([each for _, each in marked]), strict=True
+        ):
+            if mask[:width].any():
                 kept.append(conversation)
-            except BadRecordError as error:
-                counts.reject_bad(conversation.rejected(error.reason, error.advice))
+                encoded.append((ids, mask))
+            else:
+                advice = f"its first reply begins at token {mask.argmax() + 1:,}; raise data.block_size"
+                counts.reject_bad(conversation.rejected(NO_REPLY, advice))
         lengths = np.array([len(ids) for ids, _ in encoded], np.int64)
         counts.keep_whole(kept, lengths, np.maximum(0, lengths - width))
         blocks = best_fit(np.minimum(lengths, width).tolist(), width)
@@ -167,15 +171,16 @@ class Chat(Supervised):
                 reply = self._reply(model, self._turns.ids(rendered), tokens, drawn=False)
                 yield dict(zip(self.columns, (asked, *reply), strict=True))
 
-    def _encode(self, conversation: Conversation) -> tuple[list[int], NDArray[np.bool_]]:
-        ids, learned = self._turns.encode(conversation)
-        if not learned.any():
-            raise BadRecordError(MALFORMED, 'it has no turn with the role "assistant" to learn from')
-        if (first := int(learned.argmax())) >= self.block_size:
-            raise BadRecordError(
-                NO_REPLY, f"its first reply begins at token {first + 1:,}; raise data.block_size"
-            )
-        return ids, learned
+    def _marked(
+        self, conversations: Sequence[Conversation], counts: Counts
+    ) -> Iterator[tuple[Conversation, Marked]]:
+        for conversation in conversations:
+            try:
+                if not (marked := self._turns.mark(conversation)).spans:
+                    raise BadRecordError(MALFORMED, 'it has no turn with the role "assistant" to learn from')
+                yield conversation, marked
+            except BadRecordError as error:
+                counts.reject_bad(conversation.rejected(error.reason, error.advice))
 
     def _prompt(self, conversation: Conversation) -> tuple[str, str]:
         """The message to reply to, and all that the model is shown. A reply that is there is left off."""

@@ -1,17 +1,20 @@
 """Which labels a classifier has, and which of them a record's label is."""
 
+from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Literal
 
 from lmstream import phrases
 from lmstream.corpus.fields import as_number
+from lmstream.corpus.labelled import spelling_of
 from lmstream.errors import InputError
 
 Labels = list[str] | Literal["regression"]
 
 REGRESSION: Literal["regression"] = "regression"
 _FEW_LABELS = 20
+_NEARLY_ALL = 0.95
 
 
 class LabelIds:
@@ -28,7 +31,7 @@ class LabelIds:
         are_words = all(as_number(name) is None for name in self._names)
         return (
             {str(number): number for number, _ in numbered if are_words}
-            | {name.casefold(): number for number, name in numbered}
+            | {spelling_of(name).casefold(): number for number, name in numbered}
             | {name: number for number, name in numbered}
         )
 
@@ -45,14 +48,15 @@ def labels_of_head(config: Any) -> Labels:
 
 def choose_labels(seen: Sequence[str], head: Labels | None, corpus: str) -> Labels:
     """The model's own if they cover those `seen` in the records; otherwise those, for a new head."""
-    distinct = set(seen)
+    # Of spellings that differ only in case, the commonest.
+    distinct = list({label.casefold(): label for label, _ in reversed(Counter(seen).most_common())}.values())
     numbers = {label: number for label in distinct if (number := as_number(label)) is not None}
     if head and head != REGRESSION and None not in map(LabelIds(head), distinct):
         return head
-    # A stray word among measurements is a bad record, and does not make a class of every number.
-    measured = sum(label in numbers for label in seen) > 0.95 * len(seen)
-    if measured and (head == REGRESSION or not all(number.is_integer() for number in numbers.values())):
-        return REGRESSION
+    if sum(label in numbers for label in seen) > _NEARLY_ALL * len(seen):
+        if head == REGRESSION or not all(number.is_integer() for number in numbers.values()):
+            return REGRESSION
+        distinct = list(numbers)  # a stray word is a mistake to be told of, and no class
     labels = sorted(distinct, key=lambda label: (label not in numbers, numbers.get(label, 0), label))
     shown = ", ".join(label[:40] for label in phrases.first_few(labels))
     if len(labels) < 2:

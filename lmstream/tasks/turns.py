@@ -2,9 +2,10 @@
 
 import re
 from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from datetime import date
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,11 @@ _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _FIXED_DATE = date(2025, 1, 1)
 
 
+class Marked(NamedTuple):
+    text: str
+    spans: list[range]  # the characters that carry loss
+
+
 class Turns:
     def __init__(self, blueprint: Blueprint) -> None:
         self._pretrained = blueprint.tokenizer.pretrained
@@ -30,10 +36,10 @@ class Turns:
         names = sorted({self._eos, *filter(str.strip, added)}, key=len, reverse=True)
         self._closing = re.compile(rf"\s*({'|'.join(map(re.escape, names))})")
         try:
-            rendered = self.render(
-                [{"role": "user", "content": "Hello"}, {"role": ASSISTANT, "content": _MARK}]
-            )
+            question = [{"role": "user", "content": "Hello"}]
+            rendered = self.render([*question, {"role": ASSISTANT, "content": _MARK}])
             closing = self._closing.match(rendered, rendered.index(_MARK) + len(_MARK))
+            self._cue = self.render(question, prompting=True).removeprefix(self.render(question))
         except (BadRecordError, ValueError) as error:
             cause = (
                 error.advice if isinstance(error, BadRecordError) else "it leaves out the assistant's reply"
@@ -59,8 +65,7 @@ class Turns:
     def ids(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text).ids)
 
-    def encode(self, conversation: Conversation) -> tuple[list[int], NDArray[np.bool_]]:
-        """Its ids, and which of them carry loss."""
+    def mark(self, conversation: Conversation) -> Marked:
         messages = conversation.messages
         text = self.render(messages, conversation.tools)
         turns = [
@@ -73,34 +78,39 @@ class Turns:
             # Or the model would never learn to stop.
             text += self._eos
             spans[-1] = range(spans[-1].start, len(text))
-        encoded = self._tokenizer.encode(text)
-        starts, ends = np.array(encoded.offsets, np.int64).reshape(-1, 2).T
-        learned = np.zeros(len(starts), bool)
-        for span in filter(None, spans):
-            learned |= (ends > span.start) & (starts < span.stop)
-        learned[:1] = False  # nothing predicts it
-        return encoded.ids, learned
+        return Marked(text, [span for span in spans if span])
+
+    def encode(
+        self, conversations: Sequence[Marked]
+    ) -> Iterator[tuple[NDArray[np.int64], NDArray[np.bool_]]]:
+        """The ids of each, and which of them carry loss."""
+        encodings = self._tokenizer.encode_batch([each.text for each in conversations])
+        for (_, spans), encoded in zip(conversations, encodings, strict=True):
+            starts, ends = np.array(encoded.offsets, np.int64).reshape(-1, 2).T
+            learned = np.zeros(len(starts), bool)
+            for span in spans:
+                learned |= (ends > span.start) & (starts < span.stop)
+            learned[:1] = False  # nothing predicts it
+            yield np.array(encoded.ids, np.int64), learned
 
     def _span(self, text: str, conversation: Conversation, turn: int) -> range:
         """The characters that change when the turn is replaced, with its end token.
 
         This asks nothing of the template: neither markers, nor that earlier turns look the same later on.
         """
-        earlier, later, tools = (
-            conversation.messages[:turn],
-            conversation.messages[turn + 1 :],
-            conversation.tools,
+        messages, tools = conversation.messages, conversation.tools
+        marked = self.render(
+            [*messages[:turn], {"role": ASSISTANT, "content": _MARK}, *messages[turn + 1 :]], tools
         )
-        marked = self.render([*earlier, {"role": ASSISTANT, "content": _MARK}, *later], tools)
         before, found, after = marked.partition(_MARK)
         if not found:
             return range(0)
         start = _shared(text, before)
         stop = len(text) - _shared(text[start:][::-1], after[::-1])
         # Whatever follows the generation prompt is the model's to write, such as an empty <think></think>.
-        prompt = self.render(earlier, tools, prompting=True) if earlier else text
-        if len(prompt) < start and text.startswith(prompt) and prompt != self.render(earlier, tools):
-            start = len(prompt)
+        if turn and not before.endswith(self._cue):
+            prompt = self.render(messages[:turn], tools, prompting=True)
+            start = min(start, len(prompt)) if text.startswith(prompt) else start
         closing = self._closing.match(text, stop) if self._closes_turns else None
         return range(start, closing.end() if closing else stop)
 

@@ -76,6 +76,11 @@ def test_numbered_columns_pass_over_a_header(tmp_path):
     assert labelled(read(tmp_path, "msr.txt", content, NUMBERED)) == [("a", "b", "1"), ("c", "d", "0")]
 
 
+@pytest.mark.parametrize("first", ["\tFine\tgood", "NaN\tFine\tgood", "about 1\tA fine, warm film\tgood"])
+def test_a_dirty_first_row_is_not_taken_for_a_header(tmp_path, first):
+    assert len(read(tmp_path, "a.tsv", f"{first}\n1\ta\tb\n0\tc\td\n", LabelledShape("1", None, "0"))) == 3
+
+
 CELLS = st.text('ab ",', min_size=1).filter(lambda cell: '""' not in cell)
 
 

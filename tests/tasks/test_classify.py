@@ -83,6 +83,8 @@ def test_correlations_follow_their_definitions():
         (["positive"], ["NEGATIVE", "POSITIVE"], ["NEGATIVE", "POSITIVE"]),
         (["0", "1", "2"], ["NEGATIVE", "POSITIVE"], ["0", "1", "2"]),
         (["0", "1"], ["1", "2"], ["0", "1"]),
+        (["Good", "good", "good", "bad"], None, ["bad", "good"]),
+        (["0", "1"] * 20 + ["about 1"], None, ["0", "1"]),
         (["3", "4.25"], None, "regression"),
     ],
 )
