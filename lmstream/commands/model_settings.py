@@ -15,9 +15,8 @@ def config_for(source: ModelSource, blueprint: Blueprint, settings: dotted.Setti
         return dotted.build(dotted.PLACEHOLDERS | own | given | {"run": ".", "model.name": source.name})
     journal = begun_journal(source.run)
     # In a settings file, `auto` means for this run what it became.
+    automatic = {*journal.automatic, "data.labels", "data.unanswerable"}
     given = {
-        key: value
-        for key, value in settings.items()
-        if not (key in journal.automatic and value in ("auto", None))
+        key: value for key, value in settings.items() if not (key in automatic and value in ("auto", None))
     }
     return settle.reopen_for_hardware(dotted.changed(journal.config, given), journal, given)

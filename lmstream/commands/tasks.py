@@ -23,12 +23,23 @@ from lmstream.tasks.task import Task
 from lmstream.watch import Watch
 
 _WITH_A_HEAD: dict[str, type[Framed]] = {"classify": Classify, "qa": QuestionAnswering}
+_ONLY_FOR = {
+    "text_field": ("causal", "masked", "classify", "chat"),
+    "pair_field": ("classify",),
+    "label_field": ("classify",),
+    "labels": ("classify",),
+    "overlap": ("qa",),
+    "unanswerable": ("qa",),
+    "chat_template": ("chat",),
+    "isolate_texts": ("causal", "chat"),
+}
 _USUAL_BLOCK_SIZES = {"classify": 512, "qa": 384}
 _USUAL_OVERLAP = 128
 _EVALUATION_SCALES = {"classify": 16, "qa": 4}
 
 
 def make_task(config: Config, blueprint: Blueprint) -> Task:
+    _refuse_other_tasks_settings(config)
     data, block_size = config.data, blueprint.block_size(config.data.block_size)
     if not data.block_size:
         block_size = min(block_size, _USUAL_BLOCK_SIZES.get(config.task, block_size))
@@ -36,9 +47,8 @@ def make_task(config: Config, blueprint: Blueprint) -> Task:
         case "masked":
             return Masked(blueprint, block_size, data.short_texts, data.mask_rate)
         case "chat":
-            return Chat(
-                with_template(blueprint, data.chat_template) if data.chat_template else blueprint, block_size
-            )
+            blueprint = with_template(blueprint, data.chat_template) if data.chat_template else blueprint
+            return Chat(blueprint, block_size, None if data.text_field == "text" else data.text_field)
         case "classify":
             labels = labels_of_head(blueprint.config) if data.labels == "auto" else data.labels
             return Classify(without_spare_segments(blueprint), block_size, _labelled(data), labels)
@@ -95,6 +105,16 @@ def settings_of_model(blueprint: Blueprint, task: str | None = None) -> dotted.S
 def evaluation_scale(config: Config) -> int:
     """How many of the task's blocks tell as much about a model as one block of running text."""
     return _EVALUATION_SCALES.get(config.task, 1)
+
+
+def _refuse_other_tasks_settings(config: Config) -> None:
+    """The usual cause is a forgotten `task`, and the run would learn something else without a word."""
+    for name, tasks in _ONLY_FOR.items():
+        if config.task not in tasks and getattr(config.data, name) != DataSettings.model_fields[name].default:
+            raise InputError(
+                f"data.{name} has no effect on task={config.task}",
+                f"leave it out, or set task to {' or '.join(tasks)}",
+            )
 
 
 def _labelled(data: DataSettings) -> LabelledShape:

@@ -27,6 +27,7 @@ class Conversation(Example):
 @dataclass(frozen=True)
 class ConversationShape:
     answered: bool = True  # False where replies are to be predicted
+    list_field: str | None = None  # of the messages, if it is not a usual one
 
     @property
     def columns(self) -> dict[str, str]:
@@ -34,11 +35,11 @@ class ConversationShape:
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return (*self.columns, *_LISTS, "system", "tools", *ID_FIELDS)
+        return (*self.columns, *_LISTS, *filter(None, [self.list_field]), "system", "tools", *ID_FIELDS)
 
     def examples(self, record: Any, origin: Origin) -> Iterator[Conversation]:
         record = record if isinstance(record, dict) else {"messages": record}
-        listed = next((name for name in _LISTS if record.get(name) is not None), None)
+        listed = self.list_field or next((name for name in _LISTS if record.get(name) is not None), None)
         if not listed and "prompt" not in record:
             advice = no_such_field("messages", list(record), "").replace(";", ' or "prompt";', 1)
             raise BadRecordError(NO_TEXT, advice)
@@ -61,7 +62,7 @@ class ConversationShape:
 
 def _messages(record: dict[str, Any], field: str, role: str) -> list[Message]:
     given = value_of(record, field, "")
-    if isinstance(given, str) and field not in _LISTS:
+    if isinstance(given, str) and field in ("system", "prompt", "completion"):
         return [{"role": role, "content": as_text(given, field)}]
     if not isinstance(given, list) or not given:
         raise BadRecordError(MALFORMED, f'"{field}" holds {kind_of(given)} with no message in it')

@@ -41,6 +41,8 @@ _PROMPTS = 2
 
 @dataclass(frozen=True)
 class Chat(Supervised):
+    list_field: str | None = None  # of a record's messages, if it is not a usual one
+
     auto_class = transformers.AutoModelForCausalLM
     may_train_new_head = False
     columns = ("prompt", "completion", "truncated")
@@ -63,7 +65,7 @@ class Chat(Supervised):
         }
 
     def shape(self, answered: bool) -> ConversationShape:
-        return ConversationShape(answered)
+        return ConversationShape(answered, self.list_field)
 
     def encode(self, texts: Sequence[Any]) -> Shard:
         counts, kept, encoded, width = Counts(), [], [], self.block_size
@@ -149,7 +151,8 @@ class Chat(Supervised):
         record = record_in(prompt) or {"prompt": prompt}
         try:
             rendered = (
-                record.get("rendered") or self._prompt(self.example(record, self.shape(answered=False)))[1]
+                record.get("rendered")
+                or self._prompt(self.example(record, ConversationShape(answered=False)))[1]
             )
         except BadRecordError as error:
             raise InputError(

@@ -182,6 +182,11 @@ def test_every_form_of_conversation_gives_the_same_messages(tmp_path, record):
         assert found.messages == [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]
 
 
+def test_messages_may_have_another_name(tmp_path):
+    messages, shape = [{"role": "user", "content": "Hi"}], ConversationShape(list_field="talk")
+    assert read(tmp_path, "a.parquet", parquet([{"talk": messages}]), shape)[0].messages == messages
+
+
 FIELDS = (
     "text text_pair label data paragraphs qas question context answers answer answer_start messages prompt"
 )

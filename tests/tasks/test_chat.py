@@ -96,6 +96,23 @@ def test_of_a_prompt_and_its_completion_only_the_completion_carries_loss(chat_mo
     assert (shown.count("⟦"), shown.endswith("assistant\n⟦No<|im_end|>⟧\n")) == (1, True)
 
 
+def test_a_tool_call_carries_loss_and_its_result_does_not(chat_model):
+    template = "{{ tools[0].name }}" + CHATML.replace(
+        "m.content", "m.content + m.tool_calls|default([])|join"
+    )
+    messages = [
+        TALK[1],
+        {"role": "assistant", "tool_calls": ["f(1)"]},
+        {"role": "tool", "content": "2"},
+        TALK[2],
+    ]
+    task = Chat(with_template(load_blueprint(str(chat_model)), template), 128)
+    assert marked(task, {"messages": messages, "tools": [{"name": "f"}]}) == (
+        "f<|im_start|>user\nSay: Hi<|im_end|>\n<|im_start|>assistant\n⟦f(1)<|im_end|>⟧\n"
+        "<|im_start|>tool\n2<|im_end|>\n<|im_start|>assistant\n⟦Hi<|im_end|>⟧\n"
+    )
+
+
 def test_every_conversation_is_accounted_for(chat_model):
     blueprint = load_blueprint(str(chat_model))
     blueprint = with_template(
@@ -160,6 +177,12 @@ def test_isolated_texts_have_the_loss_that_they_have_alone(blueprint):
     blocks = task.encode([Text("f", text) for text in texts]).arrays
     assert losses(task, blocks)[1].tolist() == pytest.approx([alone], rel=1e-6)
     assert task.targets(blocks).tolist() == [13]
+
+
+def test_the_setting_isolates_texts_in_a_run(bench):
+    bench.write("corpus/a.txt", "~~~\n" * 400)
+    run = bench.train("data.split=line", "data.short_texts=pack", "data.isolate_texts=true", "train.steps=1")
+    assert bench.cli("peek", run, "--step", 1, "--json").json["blocks"][0]["starts"] == list(range(0, 32, 4))
 
 
 def test_a_base_model_learns_a_given_template_and_plain_transformers_agrees(bench, task_settings):

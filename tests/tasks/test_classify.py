@@ -150,6 +150,7 @@ def test_the_real_cause_is_told_before_the_first_step(bench, task_settings, bert
     train(f"data.eval={stray}").refused("dev.csv, line 3", '"neutral" is none of bad, good', "data.labels")
     train("data.labels=[good,awful]").refused("classify.jsonl, line", '"bad" is none of good, awful')
     train("data.label_field=stars").refused('no field "stars"', "text, text_pair, label")
+    train("task=causal", "data.label_field=stars").refused("no effect on task=causal", "task to classify")
     train("data.block_size=129").refused("at most 128 tokens")
     small = tiny_tasks.write_bert(bench.folder / "small", vocab_size=100)
     train(f"model.name={small}").refused("only 100 embeddings")
