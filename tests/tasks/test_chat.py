@@ -97,7 +97,7 @@ def test_of_a_prompt_and_its_completion_only_the_completion_carries_loss(chat_mo
 
 
 def test_a_tool_call_carries_loss_and_its_result_does_not(chat_model):
-    template = "{{ tools[0].name }}" + CHATML.replace(
+    template = "{{ tools[0].name if tools }}" + CHATML.replace(
         "m.content", "m.content + m.tool_calls|default([])|join"
     )
     messages = [
