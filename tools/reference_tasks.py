@@ -51,7 +51,7 @@ def xquad(data: Path, scratch: Path) -> bool:
     parts = {"train": [each for number, each in enumerate(articles) if number % 4], "eval": articles[::4]}
     for name, part in parts.items():
         (scratch / f"{name}.json").write_text(json.dumps({"data": part}))
-    settings = ["task=qa", f"model.name={BASE}", "train.epochs=2", "train.lr=1e-4", "train.micro_batch=2"]
+    settings = ["task=qa", f"model.name={BASE}", "train.epochs=2", "train.lr=1e-4", "train.micro_batch=4"]
     files = [f"data.{name}={scratch / name}.json" for name in parts]
     before, after = _train(scratch / "xquad", *settings, *files, "train.schedule=linear")
     changes = ", ".join(
