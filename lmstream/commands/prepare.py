@@ -24,6 +24,7 @@ from lmstream.stream.counts import TRUNCATED, Counts
 from lmstream.stream.portable import write_portable
 from lmstream.stream.shard import Shard
 from lmstream.stream.survey import every_shard
+from lmstream.tasks.supervised import Supervised
 
 _PROBLEMS_SAID = 200
 
@@ -74,7 +75,7 @@ def prepare(
                 "tokens",
                 f"{total.tokens:,}, in blocks of {task.block_size:,}; {_tokens_per_byte(total):.3f} a byte",
             ),
-            ("lengths", advice.describe_lengths(total)),
+            ("lengths", advice.describe_lengths(total, joined=not isinstance(task, Supervised))),
             ("shards", f"{len(paths):,} in {to or 'the cache'}, in {phrases.duration(seconds)}"),
         )
     )

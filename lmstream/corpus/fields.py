@@ -7,6 +7,7 @@ from lmstream import phrases
 from lmstream.corpus.texts import NO_TEXT, UNDECODABLE, BadRecordError
 
 ID_FIELDS = ("id", "idx", "index")
+_SIGNS_OF_A_TASK = {"messages": "chat", "conversations": "chat", "completion": "chat", "answers": "qa"}
 
 
 def value_of(record: Any, field: str, setting: str = "data.text_field") -> Any:
@@ -56,4 +57,9 @@ def kind_of(value: Any) -> str:
 
 def no_such_field(field: str, fields: list[str], setting: str = "data.text_field") -> str:
     listed = ", ".join(name[:40] for name in phrases.first_few(fields, 12)) or "none"
-    return f'no field "{field}"; {f"{setting} can be one of" if setting else "its fields are"}: {listed}'
+    if not setting:
+        return f'no field "{field}"; its fields are: {listed}'
+    task = next((task for sign, task in _SIGNS_OF_A_TASK.items() if sign in fields), None)
+    return f'no field "{field}"; {setting} can be one of: {listed}' + (
+        f"; or set task={task}" if task else ""
+    )

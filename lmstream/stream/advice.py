@@ -94,15 +94,18 @@ def lengths_of(counts: Counts) -> list[dict[str, Any]]:
     ]
 
 
-def describe_lengths(counts: Counts) -> str:
+def describe_lengths(counts: Counts, joined: bool = True) -> str:
+    """A text that is `joined` to others must fill a block, and any other must fit into one."""
     rows = lengths_of(counts)
-    most = max([1, *(row["texts"] for row in rows)])
+    texts = [row["texts"] for row in rows]
+    most, fitting = max([1, *texts]), (np.cumsum(texts) - texts) / max(1, sum(texts))
     lines = [
         f"{row['from_tokens']:>9,} {row['texts']:>11,} {'#' * -(-_BAR * row['texts'] // most):{_BAR}}"
-        f" {row['block_size_keeps']:.0%}"
-        for row in rows
+        f" {row['block_size_keeps'] if joined else shorter:.0%}"
+        for row, shorter in zip(rows, fitting, strict=True)
     ]
-    return "\n".join([f"{'from':>9} {'texts':>11} {'':{_BAR}} tokens kept at that block size", *lines])
+    heading = "tokens kept at that block size" if joined else "texts shorter than that"
+    return "\n".join([f"{'from':>9} {'texts':>11} {'':{_BAR}} {heading}", *lines])
 
 
 def no_blocks(corpus: str, counts: Counts, block_size: int, read: int, size: int) -> InputError:

@@ -108,6 +108,7 @@ def test_glue_rows_are_read_as_written_whatever_their_quotes(tmp_path_factory, r
         ),
         ("a.csv", "text,text_pair,label\na,b,\n", NAMED, 'a.csv, line 2: "label" is empty'),
         ("a.jsonl", '\n{"text": "a", "text_pair": "b", "label": [1]}', NAMED, 'line 2: "label" holds list'),
+        ("a.jsonl", '{"messages": []}', None, "or set task=chat"),
         ("a.txt", "only words\n", NAMED, "plain text has no fields"),
         ("a.jsonl", '{"question": "a", "context": "b"}', QuestionShape(), 'no field "answers"'),
         ("a.jsonl", '{"text": "a"}', ConversationShape(), 'no field "messages" or "prompt"'),
@@ -207,3 +208,11 @@ def test_any_json_gives_examples_or_a_named_reason(tmp_path_factory, value):
     for shape in (NAMED, NUMBERED, QuestionShape(), ConversationShape()):
         for each in read(tmp_path_factory.getbasetemp(), "any.jsonl", as_lines([{}, value]), shape):
             assert (each.problem if isinstance(each, BadText) else each.place).startswith("any.jsonl, line ")
+
+
+@given(st.lists(st.sampled_from([*'\t\n\r,;" 01a\0', "text", "label", "text_pair", "prompt", "completion"])))
+def test_any_table_gives_examples_or_a_named_reason(tmp_path_factory, parts):
+    for name in ("any.csv", "any.tsv", "any.txt"):
+        for shape in (NAMED, NUMBERED, LabelledShape("0", None, None), ConversationShape()):
+            for each in read(tmp_path_factory.getbasetemp(), name, "".join(parts) or " ", shape):
+                assert (each.problem if isinstance(each, BadText) else each.place).startswith(name)
