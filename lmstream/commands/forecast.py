@@ -11,6 +11,7 @@ from lmstream.config import dotted
 from lmstream.config.schema import Cadence, Config, settled
 from lmstream.config.values import duration_seconds
 from lmstream.stream.batches import BatchStream, Position
+from lmstream.stream.shard import rows, tokens_in, usual_row
 from lmstream.tasks.engine import Engine
 from lmstream.training import schedule, sizing
 from lmstream.training.footprint import Footprint
@@ -21,6 +22,7 @@ _FORWARD_SHARE = 1 / 3  # of a training pass
 _SAVE_BYTES_A_SECOND = 300e6  # written, checksummed and synced, on an ordinary disk
 _SAVE_OVERHEAD_SECONDS = 0.05
 _TOO_MUCH_TIME = 0.2
+_SAMPLED_BLOCKS = 32
 _BESIDE_THE_NEWEST = 2  # the best, and the one being written
 
 
@@ -50,10 +52,10 @@ def size_up(
 ) -> tuple[Config, Forecast]:
     """Settles the warm-up and the micro-batch. With a `known_speed`, in tokens a second, nothing is timed."""
     settings, block_size = config.train, engine.task.block_size
-    blocks, block = (
-        batches.blocks_an_epoch(position),
-        engine.task.longest(engine.task.draw(batches.batch_at(position, 1).arrays)),
-    )
+    blocks = batches.blocks_an_epoch(position)
+    sample = engine.task.draw(batches.batch_at(position, _SAMPLED_BLOCKS).arrays)
+    # Padded blocks differ in length: the longest possible one must fit, and the usual one takes the time.
+    block, usual = engine.task.longest(rows(sample, 0, 1)), usual_row(sample)
     steps = schedule.expected_steps(settings, blocks, block_size)
     a_block = engine.cluster.from_leader(
         sizing.bytes_a_block(engine, block, watch)
@@ -71,9 +73,9 @@ def size_up(
     config = dotted.changed(config, settling)
     micro_batch = min(settled(config.train.micro_batch), share)
     if known_speed:
-        seconds: float | None = block_size / known_speed
+        seconds: float | None = tokens_in(sample) / len(sample["tokens"]) / known_speed
     else:  # a block, with all processes at work
-        alone = sizing.seconds_a_block(engine, block, micro_batch, watch)
+        alone = sizing.seconds_a_block(engine, usual, micro_batch, watch)
         seconds = alone and alone * share / settings.batch_size
     checkpoint, footprint = (
         checkpoint_bytes(engine, settings.optimizer),

@@ -145,8 +145,9 @@ def tokens_in(arrays: Arrays) -> int:
     return int(arrays["lengths"].sum()) if "lengths" in arrays else arrays["tokens"].size
 
 
-def longest_row(arrays: Arrays) -> Arrays:
-    row = int(arrays["lengths"].argmax()) if "lengths" in arrays else 0
+def usual_row(arrays: Arrays) -> Arrays:
+    """One about as long as a micro-batch is padded to."""
+    row = int(arrays["lengths"].argsort()[len(arrays["lengths"]) * 3 // 4]) if "lengths" in arrays else 0
     return rows(arrays, row, row + 1)
 
 

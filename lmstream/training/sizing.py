@@ -2,7 +2,7 @@
 
 import time
 
-from lmstream.stream.shard import Arrays, rows
+from lmstream.stream.shard import Arrays, rows, tokens_in
 from lmstream.tasks.engine import Engine
 from lmstream.training.footprint import Footprint, usable_memory
 from lmstream.watch import Watch
@@ -44,9 +44,7 @@ def fit_micro_batch(engine: Engine, a_block: int | None, batch_size: int, optimi
 def seconds_a_block(engine: Engine, block: Arrays, micro_batch: int, watch: Watch) -> float | None:
     """Times a rehearsal that changes no weight. None if not one block fits."""
     size = (
-        min(micro_batch, -(-_REHEARSED_TOKENS // engine.task.block_size))
-        if engine.device.is_cpu
-        else micro_batch
+        min(micro_batch, -(-_REHEARSED_TOKENS // tokens_in(block))) if engine.device.is_cpu else micro_batch
     )
     blocks = {name: array.repeat(size, axis=0) for name, array in block.items()}
     seconds = _rehearse(engine, blocks, "timing a step", watch)
