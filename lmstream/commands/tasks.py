@@ -15,14 +15,14 @@ from lmstream.stream.survey import first_texts
 from lmstream.tasks.causal import Causal
 from lmstream.tasks.chat import Chat, with_template
 from lmstream.tasks.classify import Classify
+from lmstream.tasks.headed import REMEMBERED, Headed, has_head, without_spare_segments
 from lmstream.tasks.labels import choose_labels, labels_of_head
 from lmstream.tasks.masked import Masked
 from lmstream.tasks.qa import QuestionAnswering
-from lmstream.tasks.supervised import REMEMBERED, Framed, has_head, without_spare_segments
 from lmstream.tasks.task import Task
 from lmstream.watch import Watch
 
-_WITH_A_HEAD: dict[str, type[Framed]] = {"classify": Classify, "qa": QuestionAnswering}
+_WITH_A_HEAD: dict[str, type[Headed]] = {"classify": Classify, "qa": QuestionAnswering}
 _ONLY_FOR = {
     "text_field": ("causal", "masked", "classify", "chat"),
     "pair_field": ("classify",),

@@ -20,16 +20,17 @@ from lmstream.model.head import Head
 from lmstream.stream.counts import EMPTY, Counts
 from lmstream.stream.portable import MadeWith
 from lmstream.stream.shard import Arrays, Shard
-from lmstream.tasks.framing import longest_first
+from lmstream.tasks.frames import longest_first
+from lmstream.tasks.headed import Headed, has_head
 from lmstream.tasks.label_scores import LabelJudge, MeasurementJudge
 from lmstream.tasks.labels import REGRESSION, LabelIds, Labels
 from lmstream.tasks.padding import shard_of
-from lmstream.tasks.supervised import Framed, Outputs, Prediction, has_head, record_in, side_by_side
+from lmstream.tasks.supervised import Outputs, Prediction, record_in, side_by_side
 from lmstream.tasks.task import Judge
 
 
 @dataclass(frozen=True)
-class Classify(Framed):
+class Classify(Headed):
     fields: LabelledShape
     labels: Labels
 

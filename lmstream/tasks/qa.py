@@ -22,9 +22,10 @@ from lmstream.stream.counts import MISPLACED, REPAIRED, UNCOVERED, Counts
 from lmstream.stream.portable import MadeWith
 from lmstream.stream.shard import Arrays, Shard, records_in
 from lmstream.tasks.answer_scores import AnswerJudge
-from lmstream.tasks.framing import locating_tokenizer
+from lmstream.tasks.frames import locating_tokenizer
+from lmstream.tasks.headed import Headed
 from lmstream.tasks.padding import padded, shard_of, width_of
-from lmstream.tasks.supervised import Framed, Outputs, Prediction, record_in, side_by_side
+from lmstream.tasks.supervised import Outputs, Prediction, record_in, side_by_side
 from lmstream.tasks.task import Judge
 from lmstream.tasks.windows import locate, tokens_over, windows_over
 
@@ -49,7 +50,7 @@ class _Found(NamedTuple):
 
 
 @dataclass(frozen=True)
-class QuestionAnswering(Framed):
+class QuestionAnswering(Headed):
     overlap: int
     unanswerable: bool  # "no answer" may be predicted
 

@@ -15,7 +15,7 @@ from lmstream.corpus.conversations import ASSISTANT, Conversation, Message
 from lmstream.corpus.texts import MALFORMED, BadRecordError
 from lmstream.errors import InputError
 from lmstream.model.blueprint import Blueprint
-from lmstream.tasks.framing import locating_tokenizer
+from lmstream.tasks.frames import locating_tokenizer
 
 _MARK = "\ue000turn\ue001"  # of private use, so in no text
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
