@@ -1,5 +1,7 @@
 import csv
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -24,25 +26,39 @@ def test_a_task_resumes_bit_for_bit(bench, task_settings, task):
     assert same_weights(bench.folder / "exported", whole / "model")
 
 
-@pytest.mark.parametrize("task", TASKS)
-def test_a_task_on_two_processes_learns_and_scores_as_on_one(bench, task_settings, task):
-    settings = [
-        *task_settings(task),
-        "train.steps=3",
-        "train.batch_size=5",
-        "model.dropout=0",
-        "eval.blocks=3",
+def test_each_task_on_two_processes_learns_and_scores_as_on_one(bench, task_settings):
+    short = ["train.steps=3", "train.batch_size=5", "model.dropout=0", "eval.blocks=3"]
+    settings = {task: [*task_settings(task), *short] for task in TASKS}
+    spread = [
+        bench.settings(*settings[task], f"train.parallel={parallel}", f"run={task}")
+        for task, parallel in zip(TASKS, ["ddp", "fsdp", "ddp"], strict=True)
     ]
-    parallel = f"train.parallel={'fsdp' if task == 'qa' else 'ddp'}"
-    process = bench.spawn("train", *bench.settings(*settings, "train.processes=2", parallel, "run=two"))
-    one, two = bench.train(*settings, "train.micro_batch=1"), bench.folder / "two"
-    assert process.wait(300) == 0, bench.output()
-    assert column(two, "batch") == column(one, "batch")
-    assert column(two, "loss") == pytest.approx(column(one, "loss"), abs=1e-5)
-    for ours, theirs in zip(records(two, "eval"), records(one, "eval"), strict=True):
-        for name in ("loss", "blocks", "questions", "accuracy", "f1"):
-            assert ours.get(name) == pytest.approx(theirs.get(name), abs=1e-4)
-    assert "predicted:" in (two / "sample.txt").read_text()
+    # One launch for all of them, as starting it takes longer than they do.
+    script = bench.write(
+        "all.py", f"import lmstream as lm\nfor each in {spread}: lm.train(lm.load_config(None, each))"
+    )
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=localhost",
+        "--nproc-per-node=2",
+    ]
+    done = subprocess.run([*launch, script], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    for task in TASKS:
+        one, two = (
+            bench.train(*settings[task], "train.micro_batch=1", f"run={task}-alone"),
+            bench.folder / task,
+        )
+        assert "processes: 2" in (two / "config.yaml").read_text()
+        assert column(two, "batch") == column(one, "batch")
+        assert column(two, "loss") == pytest.approx(column(one, "loss"), abs=1e-5)
+        for ours, theirs in zip(records(two, "eval"), records(one, "eval"), strict=True):
+            for name in ("loss", "blocks", "questions", "accuracy", "f1"):
+                assert ours.get(name) == pytest.approx(theirs.get(name), abs=1e-4)
+        assert "predicted:" in (two / "sample.txt").read_text()
 
 
 def test_held_out_records_stay_out_after_a_new_plan(bench, task_settings):
