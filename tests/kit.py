@@ -32,7 +32,9 @@ from tools import tiny
 
 LMSTREAM = [sys.executable, "-m", "lmstream"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-SHORT_OF_MEMORY = "the second process has 400 MB to spare"  # in a recipe for `on_processes`
+# In a recipe for `on_processes`, what befalls the second process.
+SHORT_OF_MEMORY, STOPPED_IN_A_SAMPLE = "400 MB to spare", "SIGTERM in a sample"
+OTHER_MAKE, OTHER_DRAWS = "another make of processor", "its samples end at once"
 STEADY = ["train.schedule=constant", "train.warmup_steps=0"]  # the length then changes no step
 NOTIFY = "notify.command=cat >> alerts.jsonl"
 OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]

@@ -2,19 +2,51 @@
 
 import json
 import os
-from contextlib import nullcontext
+import signal
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from torch.nn.modules.module import register_module_forward_hook
 
 import lmstream
-from tests.kit import SHORT_OF_MEMORY, room_for
+from tests.kit import OTHER_DRAWS, OTHER_MAKE, SHORT_OF_MEMORY, STOPPED_IN_A_SAMPLE, room_for
+
+
+@contextmanager
+def stopped_in_a_sample():
+    def terminate(module, given, _):
+        # Within the last layer, after which a token has no other meeting.
+        if (
+            getattr(module, "layer_idx", None) == 1
+            and given[0].shape[1] == 1
+            and any(Path("runs").glob("stopped/checkpoints/step-*"))
+        ):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    with register_module_forward_hook(terminate):
+        yield
+
+
+TROUBLES = {
+    SHORT_OF_MEMORY: lambda: room_for(400),
+    STOPPED_IN_A_SAMPLE: stopped_in_a_sample,
+    OTHER_MAKE: lambda: patch("torch.cpu.get_capabilities", lambda: {"cpu_name": "another"}),
+    OTHER_DRAWS: lambda: patch(
+        "torch.multinomial", lambda chances, **_: torch.zeros(len(chances), 1, dtype=torch.long)
+    ),
+}
 
 codes = []
 for settings in json.loads(Path("recipes.json").read_text()):
-    config = lmstream.load_config(None, [each for each in settings if each != SHORT_OF_MEMORY])
-    try:
-        with room_for(400) if SHORT_OF_MEMORY in settings and os.environ["RANK"] == "1" else nullcontext():
+    config = lmstream.load_config(None, [each for each in settings if each not in TROUBLES])
+    with ExitStack() as troubles:
+        for each in TROUBLES.keys() & settings if os.environ["RANK"] == "1" else ():
+            troubles.enter_context(TROUBLES[each]())
+        try:
             codes.append(lmstream.train(config)["exit_code"])
-    except lmstream.LmstreamError as error:
-        print(f"error: {error}")
-        codes.append(error.exit_code)
+        except lmstream.LmstreamError as error:
+            print(f"error: {error}")
+            codes.append(error.exit_code)
 Path(f"codes-{os.environ['RANK']}.json").write_text(json.dumps(codes))

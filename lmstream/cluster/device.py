@@ -27,6 +27,7 @@ class Device:
     precision: str
     processes: int = 1  # each with a device like this
     allowance: int | None = None  # the memory of the one that has least
+    makes: str | None = None  # of them all, so that every process describes the hardware alike
 
     @classmethod
     def choose(cls, device: str, precision: str, cluster: Cluster | None = None) -> Self:
@@ -34,8 +35,14 @@ class Device:
         if not cluster or cluster.size == 1:
             return cls(where, _best_precision(where) if precision == "auto" else precision)
         where = _own_device(where, cluster)
-        own = (socket.gethostname(), where.type, cls(where, precision).memory(), _best_precision(where))
-        hosts, kinds, memories, best = zip(*cluster.gather(own, "devices"), strict=True)
+        own = (
+            socket.gethostname(),
+            where.type,
+            _make(where),
+            cls(where, precision).memory(),
+            _best_precision(where),
+        )
+        hosts, kinds, makes, memories, best = zip(*cluster.gather(own, "devices"), strict=True)
         if len(set(kinds)) > 1:
             raise InputError(
                 f"{hosts[kinds.index('cpu')]} has no GPU, and other machines have",
@@ -44,7 +51,8 @@ class Device:
         if precision == "auto":
             precision = best[0] if len(set(best)) == 1 else "fp32" if where.type == "cpu" else "fp16"
         sharers = [hosts.count(host) if where.type == "cpu" else 1 for host in hosts]
-        return cls(where, precision, cluster.size, min(map(operator.floordiv, memories, sharers)))
+        least = min(map(operator.floordiv, memories, sharers))
+        return cls(where, precision, cluster.size, least, " or ".join(sorted(set(makes))))
 
     @property
     def name(self) -> str:
@@ -58,11 +66,7 @@ class Device:
     @property
     def hardware(self) -> str:
         """Differs between machines on which an `auto` may come out differently."""
-        if self.where.type == "cuda":
-            name = torch.cuda.get_device_name(self.where)
-        else:
-            name = torch.cpu.get_capabilities().get("cpu_name") or "CPU"
-        each = f"{name} with {self.memory() / 2**30:.1f} GiB"
+        each = f"{self.makes or _make(self.where)} with {self.memory() / 2**30:.1f} GiB"
         return each if self.processes == 1 else f"{self.processes} processes, each on {each}"
 
     @property
@@ -164,6 +168,12 @@ def _find(device: str) -> torch.device:
             "set train.device=auto, or check the driver and that this build of torch supports the device",
         )
     return where
+
+
+def _make(where: torch.device) -> str:
+    if where.type == "cuda":
+        return torch.cuda.get_device_name(where)
+    return str(torch.cpu.get_capabilities().get("cpu_name") or "CPU")
 
 
 def _own_device(where: torch.device, cluster: Cluster) -> torch.device:

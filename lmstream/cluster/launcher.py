@@ -2,13 +2,20 @@
 
 import logging
 import os
+import signal
 import sys
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import psutil
+
+from lmstream.run.signals import CAUGHT, Signals
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 _POLL_SECONDS = 0.05
@@ -47,18 +54,39 @@ class Launcher:
             **{each.name: optional[each.name] for each in fields(LaunchConfig) if each.name in optional},
         )
 
-    def run(self, arguments: Sequence[str], meanwhile: Callable[[], None]) -> dict[int, int]:
-        """Runs Python with these arguments. Returns, by rank, the exit codes of the first to fail."""
+    def run(self, arguments: Sequence[str], signals: Signals) -> dict[int, int]:
+        """Runs Python with these arguments. Returns, by rank, the exit codes of the first to fail.
+
+        The processes begin with their signals blocked, so that none is lost before they can handle it.
+        """
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
         from torch.distributed.launcher.api import elastic_launch
 
+        stopped: set[psutil.Process] = set()
+        blocking = partial(signal.pthread_sigmask, signal.SIG_BLOCK, CAUGHT)
         # In the main thread, torchrun would take the signals, and kill processes that are still saving.
-        with ThreadPoolExecutor(1, "launcher") as thread:
+        with ThreadPoolExecutor(1, "launcher", blocking) as thread:
             launched = thread.submit(elastic_launch(self._config, sys.executable), *arguments)
             while not wait([launched], _POLL_SECONDS).done:
-                meanwhile()
+                with suppress(psutil.Error):
+                    _pass_on(signals, arguments, stopped)
         try:
             launched.result()
         except ChildFailedError as error:
-            return {rank: failure.exitcode for rank, failure in error.failures.items()}
+            # Later ones were ended by the launcher itself.
+            soon = min(each.timestamp for each in error.failures.values()) + _SHUTDOWN_SECONDS / 2
+            return {rank: each.exitcode for rank, each in error.failures.items() if each.timestamp < soon}
         return {}
+
+
+def _pass_on(signals: Signals, arguments: Sequence[str], stopped: set[psutil.Process]) -> None:
+    if not (signals.stop_reason or signals.save_wanted):
+        return
+    for each in psutil.Process().children():
+        if each not in stopped and each.cmdline()[-len(arguments) :] == list(arguments):
+            if signals.stop_reason:
+                each.send_signal(signal.Signals.__members__.get(signals.stop_reason, signal.SIGTERM))
+                stopped.add(each)
+            elif signals.save_wanted:
+                each.send_signal(signal.SIGUSR1)
+                signals.save_wanted = False

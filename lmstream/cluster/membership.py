@@ -37,6 +37,10 @@ def find_membership(environment: Mapping[str, str] = os.environ) -> Membership |
     return None
 
 
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
 def first_host(hosts: str) -> str:
     """Of a list such as gpu[03-06,09],big1."""
     first = _FIRST_HOST.match(hosts)

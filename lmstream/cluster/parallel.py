@@ -11,6 +11,7 @@ from torch import Tensor, distributed, nn
 
 from lmstream.cluster.cluster import Cluster
 from lmstream.cluster.device import DTYPES, Device
+from lmstream.errors import InputError
 
 Result = TypeVar("Result")
 
@@ -76,8 +77,10 @@ class Replicated(Parallel):
                 self._ddp = nn.parallel.DistributedDataParallel(
                     self._root, broadcast_buffers=False, gradient_as_bucket_view=True
                 )
-            # DDP lays its buckets out anew after its first reduction, and with them the order of its sums.
-            self._reduce(list(trained.values()))
+            # DDP lays its buckets out anew at its second reduction, and with them the order of its sums.
+            for _ in range(2):
+                super().clear()  # or the old buckets would stay beside the new
+                self._reduce(list(trained.values()))
         self.clear()
         yield
         self._reduce(list(trained.values()))
@@ -102,8 +105,13 @@ class Sharded(Parallel):
     def __init__(
         self, model: nn.Module, layers: Sequence[nn.Module], device: Device, cluster: Cluster
     ) -> None:
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+        from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
+        if not (hasattr(distributed, "all_gather_single") and hasattr(FSDPModule, "reset_iter_state")):
+            raise InputError(
+                f"sharding a model (train.parallel=fsdp) needs torch 2.13 or later, not {torch.__version__}",
+                "upgrade torch, or set train.parallel=ddp",
+            )
         mesh = distributed.device_mesh.init_device_mesh(device.where.type, (cluster.size,))
         policy = MixedPrecisionPolicy(DTYPES[device.precision], torch.float32, cast_forward_inputs=False)
         self._root: Any = _Root(model)

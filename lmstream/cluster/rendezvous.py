@@ -1,8 +1,10 @@
 """Finds the other processes, and a corner of their store that no earlier attempt has used."""
 
 import os
+import threading
 import time
 import uuid
+from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Any
 
@@ -11,12 +13,31 @@ from torch.distributed.rendezvous import rendezvous
 
 from lmstream import phrases
 from lmstream.cluster.membership import Membership
-from lmstream.errors import LostProcessError
+from lmstream.errors import LostProcessError, StopRequested
+from lmstream.run.signals import Signals
 
 _POLL_SECONDS = 0.02
+_GRACE_SECONDS = 10
 
 
-def open_store(membership: Membership, timeout: float) -> Any:
+def open_store(membership: Membership, timeout: float, signals: Signals) -> Any:
+    """A stop gives the others a moment to come, so that they hear of it, and then gives up on them."""
+    opened: Future[Any] = Future()
+
+    def work() -> None:
+        try:
+            opened.set_result(_open(membership, timeout))
+        except Exception as error:
+            opened.set_exception(error)
+
+    threading.Thread(target=work, name="rendezvous", daemon=True).start()
+    while not wait([opened], _GRACE_SECONDS).done:
+        if signals.stop_reason and not wait([opened], _GRACE_SECONDS).done:
+            raise StopRequested
+    return opened.result()
+
+
+def _open(membership: Membership, timeout: float) -> Any:
     """torchrun keeps its store over restarts, and with it the addresses of processes that are gone."""
     os.environ.update(MASTER_ADDR=membership.address, MASTER_PORT=str(membership.port))
     shared, _, _ = next(

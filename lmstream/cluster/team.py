@@ -13,27 +13,30 @@ from lmstream.cluster.cluster import Cluster, Value
 from lmstream.cluster.failures import CRASH, STOP, Failure
 from lmstream.cluster.membership import Membership
 from lmstream.cluster.watchdog import Beat, Watchdog
-from lmstream.errors import LostProcessError
+from lmstream.errors import LostProcessError, StopRequested
 from lmstream.run.signals import Signals
 
 _FIRST_BYTES = 192  # most messages fit, and then take one exchange
-_LEAVING = "leaving"
+_LEAVING, _AGREED = "leaving", "raised_in_every_process"
 _LONGEST_WAIT = timedelta(days=7)  # the watchdog judges waits, as only it can tell a long one from a hang
 
 
 class Team(Cluster):
     def __init__(
-        self, membership: Membership, signals: Signals, on_lost: Callable[[LostProcessError], None]
+        self,
+        membership: Membership,
+        signals: Signals,
+        timeout: float,
+        on_lost: Callable[[LostProcessError], None],
     ) -> None:
         """`on_lost` is called from another thread, and must end the process: the main one is stuck."""
         self.rank, self.size, self.local_rank = membership.rank, membership.size, membership.local_rank
         self._membership, self._signals = membership, signals
         self._on_lost = [on_lost]
-        self._timeout = 600.0
-        self._progress: Callable[[], Any] = lambda: None
+        self._timeout = timeout
+        self._progress: Callable[[], Any] = time.time  # until there is a run to tell
         self._watchdog: Watchdog | None = None
         self._meetings, self._waiting, self._clock = 0, False, time.monotonic()
-        self._agreed: BaseException | None = None
         self._fatal: BaseException | None = None  # after which there is no other meeting
 
     def keep_watch(
@@ -69,7 +72,7 @@ class Team(Cluster):
         self.gather(None, "the end of shared work")
 
     def has_agreed_on(self, error: BaseException) -> bool:
-        return error is self._agreed or error is self._fatal
+        return hasattr(error, _AGREED) or error is self._fatal
 
     @contextmanager
     def to_the_end(self) -> Iterator[None]:
@@ -80,7 +83,7 @@ class Team(Cluster):
         except BaseException as error:
             own = error
         try:
-            untold = None if own is self._agreed else own
+            untold = None if own and self.has_agreed_on(own) else own
             while not self._fatal:
                 messages, raised = self._meet(_LEAVING, None, untold)
                 own, untold = own or raised, None
@@ -102,8 +105,8 @@ class Team(Cluster):
         try:
             self._waiting = True
             messages = list(map(json.loads, self._exchange(json.dumps(message).encode())))
-        except (RuntimeError, LostProcessError) as broken:
-            self._fatal = broken if isinstance(broken, LostProcessError) else self._explain(broken)
+        except (RuntimeError, LostProcessError, StopRequested) as broken:
+            self._fatal = self._explain(broken) if isinstance(broken, RuntimeError) else broken
             raise self._fatal from None
         finally:
             self._waiting, self._meetings = False, self._meetings + 1
@@ -111,11 +114,13 @@ class Team(Cluster):
         if not (found := [Failure(*each["failure"]) for each in messages if each["failure"]]):
             return messages, None
         worst = failures.gravest(found)
-        self._agreed = error if own and own.gravity == worst.gravity else failures.as_exception(worst)
+        agreed = error if error and own and own.gravity == worst.gravity else failures.as_exception(worst)
+        # A mark on it, as a reference to it would keep its frames alive, and a model with them.
+        setattr(agreed, _AGREED, True)
         if worst.gravity == STOP:
             self._signals.stop_reason = worst.text
-        self._fatal = self._agreed if worst.gravity == CRASH and about != _LEAVING else None
-        return messages, self._agreed
+        self._fatal = agreed if worst.gravity == CRASH and about != _LEAVING else None
+        return messages, agreed
 
     def _exchange(self, content: bytes) -> list[bytes]:
         if not self._watchdog:
@@ -142,7 +147,7 @@ class Team(Cluster):
 
         from lmstream.cluster.rendezvous import open_store
 
-        store = open_store(self._membership, self._timeout)
+        store = open_store(self._membership, self._timeout, self._signals)
         self._watchdog = Watchdog(
             store.clone(),
             self.rank,

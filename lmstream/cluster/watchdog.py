@@ -5,14 +5,15 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, NamedTuple
 
 from lmstream import phrases
 from lmstream.errors import LostProcessError
 
 _BEAT_SECONDS = 0.25
+_RETRY_SECONDS = 10.0  # torch prints a page for each failure
 _NAMING_SECONDS = 2.0  # by when the living have all beaten again
 
 
@@ -76,22 +77,22 @@ class Watchdog:
         return self._error(silent, "has ended") if silent else None
 
     def _talk(self) -> None:
-        keys, number = [f"lmstream/beat/{rank}" for rank in range(len(self._signs))], 0
-        while not self._ended.is_set():
-            number += 1
-            with suppress(RuntimeError, MemoryError):  # the silence that follows is judged like any other
-                self._store.set(keys[self._rank], json.dumps([socket.gethostname(), number, self._beat()]))
-                present = (
-                    [True] * len(keys)
-                    if self._store.check(keys)
-                    else [self._store.check([key]) for key in keys]
-                )
-                ranks = [rank for rank, there in enumerate(present) if there]
-                for rank, stored in zip(
-                    ranks, self._store.multi_get([keys[rank] for rank in ranks]), strict=True
-                ):
-                    self._hear(self._signs[rank], *json.loads(stored))
-            self._ended.wait(_BEAT_SECONDS)
+        for number in count(1):
+            try:
+                self._exchange(number)
+                pause = _BEAT_SECONDS
+            except (RuntimeError, MemoryError):  # the silence that follows is judged like any other
+                pause = _RETRY_SECONDS
+            if self._ended.wait(pause):
+                return
+
+    def _exchange(self, number: int) -> None:
+        store, keys = self._store, {rank: f"beat/{rank}" for rank in range(len(self._signs))}
+        store.set(keys[self._rank], json.dumps([socket.gethostname(), number, self._beat()]))
+        if not store.check(list(keys.values())):
+            keys = {rank: key for rank, key in keys.items() if store.check([key])}
+        for rank, stored in zip(keys, store.multi_get(list(keys.values())), strict=True):
+            self._hear(self._signs[rank], *json.loads(stored))
 
     def _hear(self, sign: Sign, host: str, number: int, fields: list[Any]) -> None:
         beat, now = Beat(*fields), time.monotonic()

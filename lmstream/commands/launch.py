@@ -1,26 +1,27 @@
-"""`train.processes` on one machine: hands a request to the processes, and brings their outcome back.
-
-All passes through files in a private folder, which a process finds however late it comes up.
-"""
+"""`train.processes` on one machine: hands a request to the processes, and brings their outcome back."""
 
 import json
 import os
 import signal
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lmstream import atomic, errors
 from lmstream.cluster.launcher import Launcher, count_gpus
 from lmstream.commands.changes import Orders, Request, left_to_lmstream
 from lmstream.config.schema import settled
 from lmstream.errors import InputError, LmstreamError, LostProcessError
+from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.signals import Signals
+from lmstream.run.status import Status, read_stored_status
 
-REQUEST, STOP, SAVE = "request.json", "stop", "save"
+REQUEST = "request.json"
+_REMEDY = "start the job again: it resumes by itself"
 
 
 def processes_wanted(orders: Orders, journal: Journal) -> int:
@@ -36,8 +37,11 @@ def processes_wanted(orders: Orders, journal: Journal) -> int:
     return settled(settings.processes)
 
 
-def leave_outcome(folder: Path, rank: int, error: LmstreamError) -> None:
-    atomic.write_file(folder / f"outcome-{rank:05d}", json.dumps([errors.kind_of(error), str(error)]), False)
+def leave_outcome(folder: Path, rank: int, outcome: LmstreamError | dict[str, Any]) -> None:
+    """An error, or the status."""
+    told = [errors.kind_of(outcome), str(outcome)] if isinstance(outcome, LmstreamError) else outcome
+    with suppress(OSError):  # over weeks, a temporary folder may be cleaned away; status.json has it too
+        atomic.write_file(folder / f"outcome-{rank:05d}", json.dumps(told), durable=False)
 
 
 @dataclass(frozen=True)
@@ -52,30 +56,28 @@ class Launch:
             (Path(name) / REQUEST).write_text(request.to_json())
             yield cls(Launcher(processes, Path(name) / "logs"), Path(name))
 
-    def run(self, signals: Signals) -> None:
+    def run(self, run: RunDirectory, signals: Signals) -> Status:
         """Raises what the processes raised."""
-
-        def pass_on_signals() -> None:
-            if signals.stop_reason and not (self.folder / STOP).exists():
-                atomic.write_file(self.folder / STOP, signals.stop_reason, durable=False)
-            if signals.save_wanted:
-                signals.save_wanted = False
-                (self.folder / SAVE).touch()
-
         # -P keeps the working directory, which may hold anything, off the import path.
         worker = ["-P", "-m", "lmstream.commands.worker", str(self.folder), str(os.getpid())]
-        codes = self.launcher.run(worker, pass_on_signals)
-        remedy = "start the job again: it resumes by itself"
+        codes = self.launcher.run(worker, signals)
         if killed := [
             f"process {rank} was killed by {_signal(-code)}" for rank, code in codes.items() if code < 0
         ]:
-            raise LostProcessError(*killed, remedy)
-        for outcome in sorted(self.folder.glob("outcome-*"))[:1]:
-            raise errors.of_kind(*json.loads(outcome.read_bytes()))
+            raise LostProcessError(*killed, _REMEDY)
+        outcomes = [json.loads(path.read_bytes()) for path in sorted(self.folder.glob("outcome-*"))]
+        if error := next((each for each in outcomes if isinstance(each, list)), None):
+            raise errors.of_kind(*error)
         if codes:
             raise LostProcessError(
-                *(f"process {rank} exited with {code}" for rank, code in codes.items()), remedy
+                *(f"process {rank} exited with {code}" for rank, code in codes.items()), _REMEDY
             )
+        status = Status(**outcomes[0]) if outcomes else read_stored_status(run)
+        if status.state == "failed":
+            failure = LmstreamError(status.error or "the run failed")
+            failure.exit_code = status.exit_code or failure.exit_code
+            raise failure
+        return status
 
 
 def _signal(number: int) -> str:

@@ -1,7 +1,7 @@
 """`checkpoint.remote`: restores a run before it starts, and mirrors it while it is attended."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -42,7 +42,9 @@ def check_mirror(run: RunDirectory, url: str) -> Standing:
     return standing
 
 
-def restore_if_behind(request: Request, signals: Signals) -> Status | None:
+def restore_if_behind(
+    request: Request, signals: Signals, tell_the_others: Callable[[], object]
+) -> Status | None:
     """For the holder of the lock, before it reads the run. Returns a status only if it was told to stop."""
     run = request.run
     unfinished = marker_of(run).read_text("utf-8") if marker_of(run).exists() else None
@@ -50,14 +52,20 @@ def restore_if_behind(request: Request, signals: Signals) -> Status | None:
         return None
     with open_console() as console:
         try:
+            tell_the_others()  # who then wait for as long as it takes
             with signals.at_once():
                 if _is_behind(run, url, bool(unfinished), console):
                     _restore(_open(run, url), console)
         except StopRequested:
             console.say(f"stopped while reading {url}; the same command goes on with it")
-            code = request.given and signals.stop_reason != CTRL_C and request.given.train.stop_exit_code
-            return Status(str(run.path), "stopped", exit_code=code or 0)
+            return stopped_early(request, signals)
     return None
+
+
+def stopped_early(request: Request, signals: Signals) -> Status:
+    """For a stop that came before the run was read, and so is written nowhere."""
+    code = request.given and signals.stop_reason != CTRL_C and request.given.train.stop_exit_code
+    return Status(str(request.run.path), "stopped", exit_code=code or 0)
 
 
 @contextmanager

@@ -6,12 +6,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 from lmstream import atomic, phrases
 from lmstream.checkpoint.store import CheckpointStore
 from lmstream.cluster.cluster import Cluster
-from lmstream.cluster.membership import find_membership
+from lmstream.cluster.lifeline import tied_to
+from lmstream.cluster.membership import find_membership, under_torchrun
 from lmstream.cluster.team import Team
 from lmstream.commands.attendance import attended
 from lmstream.commands.changes import (
@@ -23,13 +25,14 @@ from lmstream.commands.changes import (
 )
 from lmstream.commands.corpora import Corpora
 from lmstream.commands.launch import Launch, processes_wanted
-from lmstream.commands.mirroring import attended_and_mirrored, restore_if_behind
+from lmstream.commands.mirroring import attended_and_mirrored, restore_if_behind, stopped_early
 from lmstream.config import dotted
 from lmstream.config.combinations import check_combinations
 from lmstream.config.load import Overrides, parse_overrides, to_yaml
-from lmstream.config.schema import Config
+from lmstream.config.schema import Config, TrainSettings
+from lmstream.config.values import duration_seconds
 from lmstream.corpus.files import NoCorpusError
-from lmstream.errors import InputError, LmstreamError, LostProcessError
+from lmstream.errors import InputError, LmstreamError, LostProcessError, StopRequested
 from lmstream.formats import RUN_FORMAT, read_document
 from lmstream.run.console import open_console
 from lmstream.run.directory import RunDirectory
@@ -75,18 +78,20 @@ def take(
         finally:
             os._exit(error.exit_code)
 
-    membership = find_membership()
-    cluster = Team(membership, signals, leave) if membership and membership.size > 1 else Cluster()
+    membership, cluster = find_membership(), Cluster()
+    if membership and membership.size > 1:
+        timeout = (request.given.train if request.given else TrainSettings()).process_timeout
+        cluster = Team(membership, signals, duration_seconds(timeout), leave)
     taking = _Taking(request.run, cluster, signals, may_launch=not membership)
     try:
-        with signals.caught(), cluster.to_the_end():
-            status = taking.lead(request) if cluster.leads else None
-            if not cluster.leads:
-                taking.follow()
+        with signals.caught(), tied_to(os.getppid() if under_torchrun() else None), cluster.to_the_end():
+            status = taking.lead(request) if cluster.leads else taking.follow()
+    except StopRequested:  # before the processes had met
+        return asdict(stopped_early(request, signals))
     except LmstreamError as error:
         error.told_elsewhere = not (cluster.leads or isinstance(error, LostProcessError))
         raise
-    return asdict(status or read_stored_status(request.run))
+    return asdict(status)
 
 
 @dataclass(frozen=True)
@@ -96,21 +101,18 @@ class _Taking:
     signals: Signals
     may_launch: bool
 
-    def lead(self, request: Request) -> Status | None:
-        """Returns the status, if this process has it."""
+    def lead(self, request: Request) -> Status:
         run = self.run
         existed, was_run = run.path.exists(), run.request.exists()
         run.check_is_ours()
         with ExitStack() as holding, ExitStack() as launching:
             holding.enter_context(hold(run))
-            if stopped := restore_if_behind(request, self.signals):
-                self.cluster.from_leader(None)
-                return stopped
+            if stopped := restore_if_behind(request, self.signals, partial(self.cluster.from_leader, None)):
+                return self._dismiss(stopped)
             journal, status = Journal(run), read_stored_status(run)
             try:
                 if not (orders := _orders_for(request, journal, status)):
-                    self.cluster.from_leader(None)
-                    return status
+                    return self._dismiss(status)
                 processes = processes_wanted(orders, journal) if self.may_launch else 1
                 if processes == 1:
                     changing = orders.changed or orders.replan
@@ -119,20 +121,21 @@ class _Taking:
                 open_console().say(f"starting {processes} processes for {run.path}")
                 launch = launching.enter_context(Launch.prepared(request, processes))
                 holding.close()  # the first of them takes the run
-                launch.run(self.signals)
-                return None
+                return launch.run(run, self.signals)
             except InputError:
                 # A mistake in the first command leaves nothing behind to get in the way of the corrected one.
                 if not was_run and not Journal(run).begun:
                     _unmake(run, existed)
                 raise
 
-    def follow(self) -> None:
+    def follow(self) -> Status:
         """As the leader does, with its orders, and writing nothing."""
         os.environ.pop("NOTIFY_SOCKET", None)
-        briefing: Any = self.cluster.from_leader(None)
-        if not briefing:
-            return
+        briefing: Any = None
+        while not briefing:  # the leader may have a run to restore first
+            briefing = self.cluster.from_leader(None)
+        if "status" in briefing:
+            return Status(**briefing["status"])
         orders, journal = Orders.from_json(briefing["orders"]), Journal(self.run, briefing["journal"])
         status = Status(str(self.run.path))
         with attended(None, orders.config, status, self.signals, self.cluster) as monitor:
@@ -141,6 +144,11 @@ class _Taking:
                     f"{self.run.path} is not on this machine", "set `run` to a folder that all machines share"
                 )
             self._train(journal, orders, monitor)
+        return status
+
+    def _dismiss(self, status: Status) -> Status:
+        self.cluster.from_leader({"status": asdict(status)})
+        return status
 
     def _carry_out(self, journal: Journal, orders: Orders, status: Status) -> Status:
         with attended_and_mirrored(self.run, orders.config, status, self.signals, self.cluster) as monitor:

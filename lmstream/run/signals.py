@@ -9,7 +9,7 @@ from typing import Self
 from lmstream.errors import StopRequested
 
 CTRL_C = "SIGINT"
-_CAUGHT = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+CAUGHT = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 
 
 class Signals:
@@ -27,7 +27,7 @@ class Signals:
             return
         # Under nohup, the user has asked for the run to outlive its terminal.
         nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        numbers = [number for number in _CAUGHT if not (nohup and number == signal.SIGHUP)]
+        numbers = [number for number in CAUGHT if not (nohup and number == signal.SIGHUP)]
         before = {number: signal.signal(number, self._receive) for number in numbers}
         self._installed = True
         try:

@@ -99,7 +99,9 @@ class Engine:
     def sample(self, prompt: str, tokens: int) -> str:
         self._set_training(False)
         with torch.no_grad():
-            return self.parallel.run(lambda: self.task.sample(self.model, prompt, tokens))
+            return self.parallel.run(
+                lambda: self._in_step(lambda: self.task.sample(self.model, prompt, tokens))
+            )
 
     def rehearse(self, blocks: Arrays, show: Show) -> None:
         """A pass there and back in each process, which changes no weight."""
@@ -164,6 +166,20 @@ class Engine:
         else:
             getattr(self.model, f"{word}_checkpointing_disable")()
         self._checkpointing = wanted
+
+    def _in_step(self, work: Callable[[], Result]) -> Result:
+        """Devices that round differently may end a text at different tokens, and all must gather weights."""
+        if self.parallel.shards == 1:
+            return work()
+
+        def announce(*_: object) -> None:
+            self.cluster.any(True)
+
+        with self.model.register_forward_pre_hook(announce):
+            result = work()
+        while self.cluster.any(False):
+            self.model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.device.where))
+        return result
 
     def _parts(self, blocks: Arrays, micro_batch: int) -> list[tuple[int, Arrays | None]]:
         """This process's micro-batches, each with its first row. None is a pass that only keeps step."""

@@ -27,6 +27,7 @@ def generate(
         max_new_tokens=tokens,
         eos_token_id=list(ends),
         pad_token_id=ends[0],
+        synced_gpus=False,  # the engine keeps sharded processes in step, in a way that a stop can leave
         **(_DRAWN if drawn else {"do_sample": False}),
     )[0, len(context) :].tolist()
     return generated

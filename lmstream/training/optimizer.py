@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lmstream.cluster.parallel import fill, local_part
 from lmstream.errors import InputError
 from lmstream.tasks.engine import Engine
+from lmstream.training.footprint import Footprint
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -57,12 +58,12 @@ class Optimizer:
 
     def follow(self) -> None:
         """State is made now, not in an update: memory then runs out only where a step can be redone."""
-        self._trained = {
-            name: each for name, each in self._engine.parallel.weights.items() if each.requires_grad
-        }
-        self._state = {
-            name: self._state.get(name) or self._fresh(each) for name, each in self._trained.items()
-        }
+        engine = self._engine
+        trained = {name: each for name, each in engine.parallel.weights.items() if each.requires_grad}
+        remedies = Footprint.of(engine, self._kind).remedies(engine.device)
+        with engine.cluster.together(), engine.device.fitting("the optimizer's state", *remedies):
+            state = {name: self._state.get(name) or self._fresh(each) for name, each in trained.items()}
+        self._trained, self._state = trained, state
         self._build()
 
     def update(self, lr: float, weight_decay: float, clip_norm: float | None, wanted: bool) -> float:

@@ -48,9 +48,8 @@ class Unfreezer:
         if self._trained == before:
             return
         engine.parallel.clear()
+        self._optimizer.follow()
         footprint = Footprint.of(engine, config.train.optimizer)
-        with engine.device.fitting("the optimizer's state", *footprint.remedies(engine.device)):
-            self._optimizer.follow()
         if before or (footprint.trained < footprint.weights and not has_adapters(engine.model)):
             share = f"{footprint.trained:,} of {footprint.weights:,} parameters"
             self._monitor.say(f"after step {step:,}, {share} are unfrozen")

@@ -1,6 +1,7 @@
 """Processes that are signalled, killed and frozen, under lmstream's own launcher and under torchrun."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -40,7 +41,8 @@ def test_each_fault_ends_all_processes_with_its_exit_code_and_the_run_resumes_bi
     for saves, asked in enumerate([launcher, workers[1]], 1):
         asked.send_signal(signal.SIGUSR1)
         bench.wait_for(lambda: len(checkpoint_steps(run)) == saves, launcher)  # noqa: B023
-    workers[1].terminate()
+    shutil.rmtree(workers[0].cmdline()[-2])  # as a cleaner of temporary files would
+    launcher.terminate()
     assert launcher.wait() == 75, bench.output()
     assert (stored_status(run)["state"], checkpoint_steps(run)[-1]) == ("stopped", last_step(run))
 
@@ -94,8 +96,8 @@ def test_two_machines_with_a_cache_each_lose_one_and_resume(bench):
     first, second = agents("train", *bench.settings(*recipe, ENDLESS, "train.process_timeout=15s"))
     workers = training(bench, first, second)
     # A machine that vanishes closes no connection: it only falls silent.
-    second.kill()
     workers[1].suspend()
+    second.kill()
     try:
         assert first.wait() == 1
     finally:

@@ -4,7 +4,21 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.kit import SHORT_OF_MEMORY, STEADY, column, edit_weights, journal, records, same_weights
+from lmstream.run.records import RecordFile
+from tests.kit import (
+    OTHER_DRAWS,
+    OTHER_MAKE,
+    SHORT_OF_MEMORY,
+    STEADY,
+    STOPPED_IN_A_SAMPLE,
+    checkpoint_steps,
+    column,
+    edit_weights,
+    journal,
+    records,
+    same_weights,
+    stored_status,
+)
 from tools import tiny
 
 # No count divides five blocks evenly.
@@ -88,6 +102,17 @@ def test_both_strategies_work_with_every_way_of_training_and_resume_bit_for_bit(
             [*chosen, "unfreeze.at=2", f"train.steps={steps}", f"run=runs/{name}-{strategy}"]
             for steps, name in lengths
         ]
+    sampling = [
+        "train.parallel=fsdp",
+        "checkpoint.every=2",
+        "checkpoint.background=false",
+        "eval.every=off",
+        "sample.every=3",
+    ]
+    recipes += [[*sampling, STOPPED_IN_A_SAMPLE, "train.steps=9", "run=runs/stopped"]]
+    recipes += [
+        [*sampling, OTHER_MAKE, OTHER_DRAWS, f"train.steps={steps}", "run=runs/unlike"] for steps in (1, 2)
+    ]
     failing = [
         ["data.block_size=9999", "run=runs/refused"],
         ["data.train=absent", "run=runs/refused"],
@@ -113,5 +138,14 @@ def test_both_strategies_work_with_every_way_of_training_and_resume_bit_for_bit(
         assert journal(runs / f"hungry-{strategy}")[1]["settings"] == {"train.micro_batch": 2}
         assert column(runs / f"hungry-{strategy}", "grad_norm") == pytest.approx([fed["grad_norm"]], rel=1e-3)
         assert same_weights(runs / f"resumed-{strategy}/model", runs / f"whole-{strategy}/model")
+    assert (stored_status(runs / "stopped")["state"], checkpoint_steps(runs / "stopped")) == (
+        "stopped",
+        [2, 3],
+    )
+    assert [record["step"] for record in RecordFile(runs / "unlike/samples.jsonl").of_kind("sample")] == [
+        0,
+        1,
+        2,
+    ]
     assert not (runs / "refused").exists()
     assert [entry["kind"] for entry in journal(runs / "diverging")].count("rollback") == 4

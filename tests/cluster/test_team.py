@@ -1,3 +1,8 @@
+import gc
+import threading
+import weakref
+from contextlib import suppress
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,8 +10,10 @@ from hypothesis import strategies as st
 from lmstream.cluster import failures
 from lmstream.cluster.cluster import share_of
 from lmstream.cluster.membership import Membership, find_membership, first_host
+from lmstream.cluster.team import Team
 from lmstream.cluster.watchdog import Beat, Sign, find_lost
 from lmstream.errors import InputError, PassFailedError, StopRequested
+from lmstream.run.signals import Signals
 
 
 @given(st.integers(0, 500), st.integers(1, 40))
@@ -66,3 +73,20 @@ def test_an_error_outranks_a_stop_and_a_stop_a_retry():
     told = [failures.as_exception(failures.gravest(found[:count])) for count in range(1, 5)]
     assert list(map(type, told)) == [PassFailedError, StopRequested, InputError, RuntimeError]
     assert (str(told[2]), "KeyError: 'bug'" in str(told[3])) == ("in process 2: wrong\n  mend it", True)
+
+
+def test_an_error_that_all_have_raised_is_let_go_with_its_frames():
+    class Echoed(Team):
+        def _exchange(self, content):
+            return [content, content]
+
+    def fail():
+        model = threading.Event()
+        alive.append(weakref.ref(model))
+        raise PassFailedError("out of memory")
+
+    alive, team = [], Echoed(Membership(0, 2, 0, "localhost", 0), Signals(), 1, print)
+    with suppress(PassFailedError), team.together():
+        fail()
+    gc.collect()
+    assert alive[0]() is None
