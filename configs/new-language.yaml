@@ -9,7 +9,7 @@ data:
 unfreeze:
   at: plateau
 train:
-  batch_size: 64
+  batch_size: 32
   lr: 3.0e-4
 eval:
-  every: 500
+  every: 200

@@ -62,6 +62,7 @@ def trainer(recipe: Recipe) -> dict[str, Any]:
         dataloader_pin_memory=recipe.device == "cuda",
         save_steps=10**9,
         logging_strategy="no",
+        logging_nan_inf_filter=False,  # it would wait for a GPU in every micro-batch
         report_to="none",
         disable_tqdm=True,
     )

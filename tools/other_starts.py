@@ -8,11 +8,10 @@ from torch import Tensor
 
 from lmstream.corpus.texts import Text
 from lmstream.model.blueprint import load_blueprint
-from lmstream.model.frequencies import match_frequencies
+from lmstream.model.frequencies import Probe, match_frequencies
 from lmstream.model.weights import load_model, write_model
-from lmstream.vocab.transfer import old_spellings
 
-STARTS = ("means", "focus", "focus-frequencies")
+STARTS = ("means", "norms-frequencies", "focus-frequencies")
 _WINDOW, _CONTEXTS, _WIDTH = 5, 2000, 100
 _FEWEST_USES = 10
 _BLOCK = 128
@@ -26,17 +25,24 @@ def write(start: str, name: str, tokenizer: Path, text: Path, folder: Path) -> P
     blueprint = load_blueprint(name, str(tokenizer))
     model = load_model(blueprint, transformers.AutoModelForCausalLM, blueprint.config, new_head=False)
     ids = torch.tensor(blueprint.tokenizer.encode([Text("", text.read_text("utf-8"))]).ids.astype("int64"))
-    assert blueprint.former
+    embeddings, new = model.get_input_embeddings().weight.data, model.new_tokens
     if start.startswith("focus"):
-        spelt = old_spellings(blueprint.former.tokenizer, blueprint.tokenizer)
-        _focus(
-            model.get_input_embeddings().weight.data, torch.tensor([len(each) == 1 for each in spelt]), ids
-        )
+        _focus(embeddings, ~new, ids)
+    if start.startswith("norms"):
+        _match_norms(embeddings, new)
     if start.endswith("frequencies"):
         blocks = ids[: len(ids) // _BLOCK * _BLOCK].view(-1, _BLOCK)
-        match_frequencies(model, blocks, blocks[torch.randperm(len(blocks))], lambda _: None)
+        blocks = blocks[torch.randperm(len(blocks))]
+        match_frequencies(model, blocks, Probe(blocks[:, :-1], blocks[:, 1:]), lambda _: None)
     write_model(model, blueprint, folder)
     return folder
+
+
+def _match_norms(embeddings: Tensor, new: Tensor) -> None:
+    """Means of a few letters lie close together. This spreads them as widely as the shared tokens lie."""
+    fresh, shared = embeddings[new], embeddings[~new]
+    reach = (shared - shared.mean(0)).norm(dim=1).mean()
+    embeddings[new] = fresh.mean(0) + reach * torch.nn.functional.normalize(fresh - fresh.mean(0))
 
 
 def _focus(embeddings: Tensor, shared: Tensor, ids: Tensor) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from lmstream.cluster.cluster import Cluster
@@ -13,10 +14,11 @@ from lmstream.config.schema import Config
 from lmstream.model import lora
 from lmstream.model.blueprint import Blueprint, load_blueprint
 from lmstream.model.freezing import train_only
-from lmstream.model.frequencies import match_frequencies
+from lmstream.model.frequencies import NO_TARGET, PROBE_ROWS, Probe, match_frequencies
 from lmstream.model.transfer import token_weights
 from lmstream.stream.batches import BatchStream, Position
 from lmstream.stream.order import seed_for
+from lmstream.stream.shard import rows
 from lmstream.tasks.engine import Engine
 from lmstream.tasks.task import Task
 from lmstream.training import stages
@@ -84,12 +86,19 @@ class Assembly:
 
     def _match_frequencies(self, model: Any, batches: BatchStream, watch: Watch) -> None:
         blocks = batches.batch_at(Position(), max(1, _TOKENS_COUNTED // self.task.block_size)).arrays
-        drawn = self.task.draw({name: array[:8] for name, array in blocks.items()})
-        given = self.device.put({"tokens": blocks["tokens"], "shown": drawn.get("shown", drawn["tokens"])})
+        drawn = self.task.draw(rows(blocks, 0, PROBE_ROWS))
+        if "chosen" in drawn:
+            shown, targets = drawn["shown"], np.where(drawn["chosen"], drawn["tokens"].astype(int), NO_TARGET)
+        else:
+            shown, targets = drawn["tokens"][:, :-1], drawn["tokens"][:, 1:]
+        given = self.device.put({"tokens": blocks["tokens"], "shown": shown, "targets": targets})
         if 8 * model.num_parameters() < usable_memory(self.device):
             model.to(self.device.where)
         match_frequencies(
-            model, given["tokens"], given["shown"], lambda along: watch("fitting the vocabulary", along)
+            model,
+            given["tokens"],
+            Probe(given["shown"], given["targets"]),
+            lambda along: watch("fitting the vocabulary", along),
         )
 
     def _add_adapters(self, model: Any, keep_base: Callable[[Any], None]) -> None:

@@ -86,6 +86,16 @@ def _as_begun(settings: dotted.Settings, run: RunDirectory, console: Console) ->
         settings["model.tokenizer"] = begun.model.tokenizer
     if "train.epochs" not in settings:
         settings["train.epochs"] = begun.train.epochs
+    if not begun.data.eval and "data.eval" in settings:
+        raise InputError(
+            f"{run.path} began without --eval_data_file, and a run's evaluation set is fixed",
+            "leave the flag out, or name a new --output_dir with this one as --model_name_or_path",
+        )
+    if begun.eval.blocks == 0 and settings["eval.every"] != "off":
+        console.warn("evaluation has no effect: the run began without it, and holds no text out")
+    # The evaluation set stays, whether or not it is used.
+    settings["eval.blocks"] = begun.eval.blocks
+    settings.setdefault("data.eval", dotted.settings_of(begun)["data.eval"])
     if str(settings["seed"]) != str(begun.seed):
         console.warn(f"--seed has no effect: the run keeps the seed that it began with, {begun.seed}")
         settings["seed"] = begun.seed

@@ -10,10 +10,12 @@ from lmstream.commands.corpora import Corpus, describe_corpora
 from lmstream.commands.forecast import Forecast, worries
 from lmstream.config.schema import Config, TrainSettings, settled
 from lmstream.evaluation.heldout import EvaluationSet
+from lmstream.model.layers import layers_of
 from lmstream.model.lora import describe_adapters
 from lmstream.run.directory import RunDirectory
 from lmstream.tasks.engine import Engine
 from lmstream.training.footprint import Footprint
+from lmstream.training.stages import earliest_last_stage
 
 Rows = list[tuple[str, str | None]]
 
@@ -99,6 +101,13 @@ def cautions(
         *evaluation_set.warnings,
         *worries(config, forecast, stored_checkpoints),
     ]
+    thawed = earliest_last_stage(config.unfreeze, len(layers_of(engine.model)), config.eval.every)
+    if thawed >= forecast.steps:
+        lower = "eval.every" if config.unfreeze.at == "plateau" else "unfreeze.at"
+        found.append(
+            f"some layers will never be trained: the last stage of unfreezing cannot begin before step"
+            f" {thawed:,}, and the run has about {forecast.steps:,}; lower {lower}, or set unfreeze.at=null"
+        )
     if engine.head.fallback:
         found.append(
             f"{engine.head.fallback}, so its own loss is used, which is slower and takes more memory"

@@ -1,6 +1,6 @@
 """Settings that are each right, and wrong together."""
 
-from lmstream.config.schema import Config
+from lmstream.config.schema import Config, LoraSettings
 from lmstream.config.sources import sources_of
 from lmstream.errors import InputError
 
@@ -13,6 +13,16 @@ def check_combinations(config: Config) -> None:
             len(sources_of(config.data.train)) > 1 and not (settings.steps or settings.tokens),
             "a mix of sources has no one epoch to end at",
             "set train.steps or train.tokens",
+        ),
+        (
+            not config.lora.rank and config.lora != LoraSettings(),
+            "the lora settings have no effect without lora.rank",
+            "set lora.rank, such as lora.rank=16, or leave them out",
+        ),
+        (
+            config.model.embeddings != "transfer" and not config.model.tokenizer,
+            "model.embeddings has no effect without model.tokenizer",
+            "name another tokenizer, or leave it out",
         ),
         (
             config.lora.rank and config.model.from_scratch,

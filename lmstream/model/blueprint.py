@@ -47,7 +47,7 @@ class Blueprint:
         limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
         if limit and self.config.model_type.startswith(COUNTING_FROM_THE_PAD_ID):
             return int(limit - self.config.pad_token_id - 1)
-        return limit
+        return limit and limit - 2 * (self.config.model_type == "mpnet")  # which counts from 2, whatever pads
 
     def block_size(self, wanted: int | None) -> int:
         if wanted is None:
@@ -81,7 +81,7 @@ def load_blueprint(
     companions, former = _generation_file(name), None
     differs = own and given and not given.pretrained.get_vocab().items() <= own.pretrained.get_vocab().items()
     if given and (differs or from_scratch):
-        given = completed_like(given, own)
+        given = completed_like(given, own, config)
         settings = settings_for(config, given.pretrained)
         if own and not from_scratch:
             stored = {key: getattr(config.get_text_config(), key, None) for key in settings}

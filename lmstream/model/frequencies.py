@@ -1,49 +1,64 @@
-"""Sets a head with a new vocabulary to predict each token about as often as the corpus has it."""
+"""Sets a head to predict each new token about as often as the corpus has it."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+NO_TARGET = -100
+PROBE_ROWS = 8
+_PROBE_LENGTH = 128
 _SMOOTHING = 0.5  # added to each token's count
-_PROBE_ROWS, _PROBE_LENGTH = 8, 128
 _ROUNDS = 3
 _RIDGE = 1e-3
 
 
+class Probe(NamedTuple):
+    shown: Tensor  # a few blocks, as the model is given them
+    targets: Tensor  # what each of their positions should predict
+
+
 @torch.no_grad()
-def match_frequencies(model: Any, tokens: Tensor, shown: Tensor, show: Callable[[float], None]) -> None:
-    """`tokens` are blocks to count in, and `shown` are the first few as the model is given them.
+def match_frequencies(model: Any, tokens: Tensor, probe: Probe, show: Callable[[float], None]) -> None:
+    """`tokens` are blocks to count in. Only `model.new_tokens` move, and only while the probe's loss falls.
 
     A head with no bias gets one all the same: its rows move along the direction in which the hidden
     states are nearly constant. That moves tied embeddings too, and so the states; hence the rounds.
     """
     head = model.get_output_embeddings()
     counts = torch.bincount(tokens.flatten(), minlength=len(head.weight)).to(head.weight) + _SMOOTHING
-    wanted, probe = (counts / counts.sum()).log(), shown[:_PROBE_ROWS, :_PROBE_LENGTH].to(model.device)
-    moved, best = head.weight if head.bias is None else head.bias, None
+    wanted, new = (counts / counts.sum()).log(), model.new_tokens.to(counts.device)
+    probe = Probe(*(each[:PROBE_ROWS, :_PROBE_LENGTH].to(model.device) for each in probe))
+    moved = head.weight if head.bias is None else head.bias
+    best, kept = math.inf, moved.clone()
     for number in range(_ROUNDS + 1):
         show(number / (_ROUNDS + 1))
-        hidden, predicted = _look(model, head, probe)
-        # Mean log-probabilities, not mean probabilities: a few confident places would rule those.
-        error = wanted - predicted
-        distance = float((wanted.exp() * error).sum())
-        if best and not distance < best[0]:
-            moved.copy_(best[1])
+        hidden, predicted, loss = _look(model, head, probe)
+        if not loss < best:
+            moved.copy_(kept)
             return
         if number < _ROUNDS:
-            best, error = (distance, moved.clone()), error - error.mean()
+            best, kept = loss, kept.copy_(moved)
+            # Mean log-probabilities, not mean probabilities: a few confident places would rule those.
+            error = wanted - predicted
+            # Only differences between logits count, so the tokens that stay set the level.
+            error = (error - (error * counts)[~new].sum() / counts[~new].sum()) * new
             moved += error if head.bias is not None else torch.outer(error, _constant_direction(hidden))
 
 
-def _look(model: Any, head: Any, probe: Tensor) -> tuple[Tensor, Tensor]:
-    """What the head is given, and the mean log-probability of each token."""
+def _look(model: Any, head: Any, probe: Probe) -> tuple[Tensor, Tensor, float]:
+    """What the head is given, the mean log-probability of each token, and the loss."""
     caught: list[Tensor] = []
+    means, loss = [], 0.0
     with head.register_forward_pre_hook(lambda _, given: caught.append(given[0].flatten(0, -2))):
-        means = [functional.log_softmax(model(input_ids=row[None]).logits[0], 1).mean(0) for row in probe]
-    return torch.cat(caught), torch.stack(means).mean(0)
+        for shown, targets in zip(*probe, strict=True):
+            chances = functional.log_softmax(model(input_ids=shown[None]).logits[0], 1)
+            means.append(chances.mean(0))
+            loss += float(functional.nll_loss(chances, targets, ignore_index=NO_TARGET, reduction="sum"))
+    return torch.cat(caught), torch.stack(means).mean(0), loss
 
 
 def _constant_direction(hidden: Tensor) -> Tensor:

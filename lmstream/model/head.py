@@ -1,7 +1,7 @@
 """From a model's inputs to the loss of its target tokens: the model's own way, or a checked faster one."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lmstream.model.chunked import CHUNK_LOGITS, Finish, TotalLoss, token_losses
+from lmstream.model.tuning import whole_rows
 
 _NO_TARGET = -100
 _LOGIT_COPIES = 3  # beside the one kept, made and dropped around the loss
@@ -68,7 +69,7 @@ class ChunkedHead(Head):
             caught.append(hidden)
             return hidden[:, :0]
 
-        with _before(layer, catch):
+        with _before(layer, catch), nullcontext() if "position_ids" in inputs else whole_rows():
             self.model(**inputs)
         [(blocks, length, _)] = [each.shape for each in caught]
         given = (caught[0].flatten(0, 1)[places], layer.weight, layer.bias, targets, self.finish)
@@ -99,7 +100,7 @@ def choose_head(model: Any, fast: bool, shifted: bool) -> Head:
         return hidden * (_PROBE_LOGITS / functional.linear(hidden, layer.weight).std().clamp(min=1e-6))
 
     plain = type(layer) is nn.Linear
-    with torch.no_grad(), _before(layer if plain else nn.Identity(), amplify):
+    with torch.no_grad(), _without_tf32(), _before(layer if plain else nn.Identity(), amplify):
         own = model(input_ids=tokens, labels=tokens).loss
         try:
             if fast and plain and agrees(chunked):
@@ -115,3 +116,14 @@ def choose_head(model: Any, fast: bool, shifted: bool) -> Head:
 def _before(layer: nn.Module, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
     with layer.register_forward_pre_hook(lambda _, given: (change(given[0]),)):
         yield
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Its rounding is far coarser than the difference that the probe looks for."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_tf32 = matmul.allow_tf32, False
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = before

@@ -46,7 +46,8 @@ def add_adapters(model: Any, settings: LoraSettings, also_trained: Collection[st
         target_modules=targets,
         fan_in_fan_out=not isinstance(model.get_submodule(targets[0]), nn.Linear),
     )
-    peft.inject_adapter_in_model(config, model)
+    with loading("LoRA's adapters", f"set lora.targets to some of {', '.join(matrices)}"):
+        peft.inject_adapter_in_model(config, model)
     for each in trained:
         each.requires_grad_(True)
 

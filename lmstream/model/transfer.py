@@ -27,14 +27,16 @@ def with_vocabulary(model: Any, config: Any, former: Former, tokenizer: Tokenize
         if old.data_ptr() not in moved:
             fresh = old.new_empty(text.vocab_size, *old.shape[1:]).normal_(0, spread * (old.ndim > 1))
             if former.embeddings == "reuse":
-                fresh[: len(old)] = old[: len(fresh)]
+                fresh[: len(old)], fresh[len(old) :] = old[: len(fresh)], old.mean(0)
             moved[old.data_ptr()] = _means(old[: former.tokenizer.size], spelt) if spelt else fresh
         state[name] = moved[old.data_ptr()]
     if "max_position_embeddings" in former.settings:
         name = next(name for name in state if name.endswith("position_embeddings.weight"))
         shift = text.max_position_embeddings - former.settings["max_position_embeddings"]
         state[name] = functional.pad(state[name], (0, 0, shift, 0))
-    return type(model).from_pretrained(None, config=config, state_dict=state, dtype=torch.float32)
+    model = type(model).from_pretrained(None, config=config, state_dict=state, dtype=torch.float32)
+    model.new_tokens = torch.tensor([len(parts) != 1 for parts in spelt], dtype=torch.bool)
+    return model
 
 
 def token_weights(model: Any) -> list[str]:

@@ -6,13 +6,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import transformers
+
 from lmstream.formats import to_json
 from lmstream.vocab.load import LoadedTokenizer, with_special_tokens
 from lmstream.vocab.tokenizer import Tokenizer
 
 GENERATION = "generation_config.json"
 # Their first position is one past the pad id, so 514 in the config means 512.
-COUNTING_FROM_THE_PAD_ID = ("roberta", "xlm-roberta", "camembert", "data2vec-text", "xmod")
+COUNTING_FROM_THE_PAD_ID = (
+    "roberta",
+    "xlm-roberta",
+    "camembert",
+    "data2vec-text",
+    "xmod",
+    "longformer",
+    "ibert",
+    "luke",
+)
+_ENCODER_ROLES = {"cls_token": "<s>", "sep_token": "</s>", "pad_token": "<pad>", "mask_token": "<mask>"}
 
 _ID_SETTINGS = (
     "bos_token_id",
@@ -32,13 +44,19 @@ class Former:
     embeddings: str  # transfer, reuse or random
 
 
-def completed_like(given: LoadedTokenizer, own: LoadedTokenizer | None) -> LoadedTokenizer:
+def completed_like(given: LoadedTokenizer, own: LoadedTokenizer | None, config: Any) -> LoadedTokenizer:
     """With the special tokens that the model works with, where the new tokenizer lacks them."""
-    old = own and own.pretrained
-    roles = {} if given.pretrained.sep_token else {"eos_token": (old and old.eos_token) or "<|endoftext|>"}
-    encoder = bool(old and old.mask_token and old.sep_token)
-    if old and encoder:
-        roles = {role: getattr(old, role) for role in ("cls_token", "sep_token", "pad_token", "mask_token")}
+    old, new = own and own.pretrained, given.pretrained
+    roles = {} if new.sep_token else {"eos_token": (old and old.eos_token) or "<|endoftext|>"}
+    encoder = (
+        bool(old.mask_token and old.sep_token)
+        if old
+        else type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    )
+    if encoder:
+        roles = {role: getattr(old, role, usual) for role, usual in _ENCODER_ROLES.items()}
+        if config.model_type.startswith(COUNTING_FROM_THE_PAD_ID) and new.unk_token:
+            roles["pad_token"] = new.unk_token  # a new id at the end would need as many unused positions
     return with_special_tokens(given, {role: str(name) for role, name in roles.items() if name}, encoder)
 
 

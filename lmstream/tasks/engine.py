@@ -17,7 +17,7 @@ from lmstream.model.flops import Cost
 from lmstream.model.head import Head
 from lmstream.model.kernels import cpu_kernels
 from lmstream.model.layers import LayerClock, layers_of
-from lmstream.model.tuning import compile_layers, fuse_activations
+from lmstream.model.tuning import compile_layers, compiling, fuse_activations
 from lmstream.stream.shard import Arrays, rows
 from lmstream.tasks.task import Task
 
@@ -35,6 +35,7 @@ class Engine:
     parallel: Parallel
     layers: LayerClock
     fast: bool
+    compiled: bool
     flops: float = 0.0  # of this process's training passes so far
     _checkpointing: bool = False
 
@@ -60,7 +61,7 @@ class Engine:
         if compiled:
             compile_layers(model)
         parallel = spread(model, layers_of(model), sharded, device, cluster)
-        return cls(model, task, head, device, cluster, parallel, LayerClock(model), fast and not compiled)
+        return cls(model, task, head, device, cluster, parallel, LayerClock(model), fast, compiled)
 
     @property
     def parameters(self) -> int:
@@ -98,7 +99,7 @@ class Engine:
 
     def sample(self, prompt: str, tokens: int) -> str:
         self._set_training(False)
-        with torch.no_grad():
+        with torch.no_grad(), self._compiling(False):
             return self.parallel.run(
                 lambda: self._in_step(lambda: self.task.sample(self.model, prompt, tokens))
             )
@@ -115,7 +116,7 @@ class Engine:
         sizes: list[int] = []
         with (
             torch.autograd.graph.saved_tensors_hooks(lambda kept: sizes.append(kept.nbytes), _never),
-            self._passes(True, 1, show),
+            self._passes(True, 1, show, measuring=True),
         ):
             self._forward(self.task.inputs(blocks))
         self.parallel.clear()
@@ -194,13 +195,20 @@ class Engine:
         return parts + [(0, None)] * (most - len(parts))
 
     @contextmanager
-    def _passes(self, training: bool, number: int, show: Show) -> Iterator[None]:
+    def _passes(self, training: bool, number: int, show: Show, measuring: bool = False) -> Iterator[None]:
         self._set_training(training)
-        with self._kernels(), self.layers.telling(lambda passes: show(min(1, passes / max(1, number)))):
+        with (
+            self._kernels(),
+            self._compiling(training and not measuring),
+            self.layers.telling(lambda passes: show(min(1, passes / max(1, number)))),
+        ):
             yield
 
+    def _compiling(self, wanted: bool) -> AbstractContextManager[None]:
+        return compiling(wanted) if self.compiled else nullcontext()
+
     def _kernels(self) -> AbstractContextManager[None]:
-        if self.fast and self.device.is_cpu:
+        if self.fast and self.device.is_cpu and not self.compiled:
             return cpu_kernels(self.model.get_input_embeddings().weight.shape[1])
         return nullcontext()
 

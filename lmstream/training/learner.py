@@ -82,6 +82,7 @@ class Learner:
             partial(self._seed, "dropout", batch),
             lambda along: self._watch(activity, along),
         )
+        self._optimizer.rehearse()
         return nats / targets
 
     def update(self, batch: Batch, loss: float) -> None:

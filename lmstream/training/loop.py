@@ -55,6 +55,7 @@ class Loop:
                 with when.sample.doing(step):
                     examiner.sample(step)
             if final:
+                self.unfreezer.warn_if_unfinished()
                 return saver.save_at_the_end(step)
             if when.checkpoint.due(step) or saver.is_wanted(step):
                 with when.checkpoint.doing(step):

@@ -66,6 +66,12 @@ class Optimizer:
         self._trained, self._state = trained, state
         self._build()
 
+    def rehearse(self) -> None:
+        """Takes the memory that an update takes for a moment, while running out of it still does no harm."""
+        if self._kind == "adafactor":
+            largest = max(self._trained.values(), key=torch.numel)
+            largest.new_empty(2, *largest.shape)
+
     def update(self, lr: float, weight_decay: float, clip_norm: float | None, wanted: bool) -> float:
         """Returns the gradient's norm before clipping. Weights change only if it is finite and `wanted`."""
         for group in self._inner.param_groups:

@@ -32,6 +32,7 @@ class Saver:
     cluster: Cluster
     _patience: Patience = field(default_factory=lambda: Patience(time.monotonic))
     _failure: Failure = ()
+    _begun: int | None = None
     _unproven: int | None = 0  # the newest checkpoint, until it is known to be healthy
 
     def is_wanted(self, step: int) -> bool:
@@ -48,6 +49,9 @@ class Saver:
 
     def save(self, step: int, may_go_on: bool = True) -> None:
         """A failure costs no training, until it has lasted too long."""
+        if may_go_on and step == self._begun:  # as the best, a moment ago; it may still be under way
+            return
+        self._begun = step
         self._try(step, may_go_on and self.background)
         if self._failure and (self._patience.used or 0) >= 1:
             raise LmstreamError(*self._failure)

@@ -24,6 +24,15 @@ def stage_after(step: int, plateaus: int, settings: UnfreezeSettings) -> int:
     return step // settings.at if isinstance(settings.at, int) else plateaus
 
 
+def earliest_last_stage(settings: UnfreezeSettings, layers: int, evaluating_every: int | str) -> int:
+    """The step after which it can begin."""
+    stages = len(layers_by_stage(settings, layers)) - 1
+    if isinstance(settings.at, list):
+        return settings.at[stages - 1]
+    every = evaluating_every if settings.at == "plateau" else settings.at
+    return stages * every if isinstance(every, int) else 0
+
+
 def has_levelled_off(before: float | None, now: float, min_gain: float) -> bool:
     return before is not None and now > before * (1 - min_gain)
 

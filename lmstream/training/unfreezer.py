@@ -54,6 +54,13 @@ class Unfreezer:
             share = f"{footprint.trained:,} of {footprint.weights:,} parameters"
             self._monitor.say(f"after step {step:,}, {share} are unfrozen")
 
+    def warn_if_unfinished(self) -> None:
+        settings = self._journal.config.unfreeze
+        if settings.at is not None and self._trained < stages.trained_in(None, self._engine.model, settings):
+            self._monitor.warn(
+                "the run ended with layers still frozen: resume with a greater length and unfreeze.at=null"
+            )
+
     def state_dict(self) -> dict[str, Any]:
         return {"plateaus": self._plateaus, "judged": self._judged}
 

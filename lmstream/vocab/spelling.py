@@ -26,7 +26,12 @@ def spell_vocabulary(pretrained: Any, anchor: Sequence[int]) -> list[bytes | Non
     for token, name in tokens.items():
         if token in special or name == unknown or _PLACEHOLDER.fullmatch(name):
             continue
-        if "ByteLevel" in steps:
+        if "WordPiece" in steps:  # its decoder tidies the space before punctuation away
+            inner = name.removeprefix(
+                (backend and getattr(backend.model, "continuing_subword_prefix", None)) or "##"
+            )
+            spellings[token] = (inner if inner and inner != name else f" {name}").encode()
+        elif "ByteLevel" in steps:
             spellings[token] = name.encode() if token in added else _byte_level(name)
         elif byte := BYTE_TOKEN.fullmatch(name):
             spellings[token] = bytes.fromhex(byte[1])

@@ -13,6 +13,10 @@ def old_spellings(old: Tokenizer, new: Tokenizer) -> list[list[int]]:
     # Where a byte token and a whole token spell the same, the later is the one that text is encoded with.
     known = {spelling: token for token, spelling in enumerate(old_bytes) if spelling}
     found = [[known[each]] if each in known else [] for each in new_bytes]
+    names = old.pretrained.get_vocab()
+    for name, token in new.pretrained.get_vocab().items():  # of two that spell alike, its namesake
+        if name in names and old_bytes[names[name]] == new_bytes[token]:
+            found[token] = [names[name]]
     missing = {token: each for token, each in enumerate(new_bytes) if each and each not in known}
     ids, lengths = old.encode(
         [Text("", each.decode(errors="ignore"), True, True) for each in missing.values()]

@@ -88,9 +88,7 @@ def test_both_strategies_work_with_every_way_of_training_and_resume_bit_for_bit(
         "train.steps=1",
     ]
     hungry += ["eval.every=off", "sample.every=off", "model.dropout=0"]
-    recipes = [
-        [*hungry, SHORT_OF_MEMORY, f"train.parallel={each}", f"run=runs/hungry-{each}"] for each in STRATEGIES
-    ]
+    recipes = []
     for strategy in STRATEGIES:
         chosen = [*STEADY, f"train.parallel={strategy}"]
         recipes += [
@@ -102,6 +100,9 @@ def test_both_strategies_work_with_every_way_of_training_and_resume_bit_for_bit(
             [*chosen, "unfreeze.at=2", f"train.steps={steps}", f"run=runs/{name}-{strategy}"]
             for steps, name in lengths
         ]
+    recipes += [
+        [*hungry, SHORT_OF_MEMORY, f"train.parallel={each}", f"run=runs/hungry-{each}"] for each in STRATEGIES
+    ]
     sampling = [
         "train.parallel=fsdp",
         "checkpoint.every=2",

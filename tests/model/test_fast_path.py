@@ -2,11 +2,13 @@
 
 import copy
 import json
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import lmstream
@@ -160,3 +162,35 @@ def test_profile_writes_a_trace_and_no_run(bench):
     assert (names.count("update"), "aten::mm" in names, bench.run.exists()) == (2, True, False)
     assert 0 < sum(report["operations"].values()) <= 1
     bench.cli("profile", *bench.settings(), "--to", "absent/trace.json").refused("absent")
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_the_host_asks_for_one_number_a_step_however_many_micro_batches(tmp_path, family):
+    class Asking(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, given=(), options=None):
+            asked.append(operation == torch.ops.aten._local_scalar_dense.default)
+            return operation(*given, **options or {})
+
+    task, asked = task_of(tmp_path, family), []
+    engine = Engine.of(task.load(), task, Device.choose("cpu", "fp32"))
+    with Asking():
+        engine.accumulate({"tokens": np.ones((4, 16), int)}, 1, 1, lambda _: 0, lambda _: None)
+    assert sum(asked) == 1
+
+
+def test_only_training_is_compiled_once_for_all_layers_and_a_failure_is_put_in_words(bench, monkeypatch):
+    def backend(graph, _):
+        graphs.append(torch.is_grad_enabled())
+        if len(graphs) > 1:
+            raise OSError("no compiler")
+        return graph
+
+    graphs = []
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    recipe = ["train.steps=2", "model.dropout=0", "eval.every=1"]
+    compiled, plain = bench.train(*recipe, "train.compile=true"), bench.train(*recipe, "run=runs/plain")
+    assert graphs == [True]
+    assert same_weights(compiled / "model", plain / "model")
+    bench.cli("resume", compiled, "train.steps=3", "train.batch_size=3").refused(
+        "cannot compile", "train.compile=false"
+    )

@@ -152,3 +152,61 @@ def test_lora_trains_the_embeddings_of_a_new_vocabulary(bench, russian):
     assert bench.cli("eval", run / "model", "--json").json["loss"] == pytest.approx(
         column(run, "loss", "eval")[-1], abs=1e-5
     )
+
+
+@pytest.mark.parametrize("wordpiece", [False, True])
+def test_one_added_token_changes_no_other(bench, wordpiece):
+    base = tiny.write_encoder(bench.folder / "base")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    if wordpiece:
+        names = [
+            "[PAD]",
+            "[UNK]",
+            "[CLS]",
+            "[SEP]",
+            "[MASK]",
+            *(mark + each for mark in ("", "##") for each in f"{tiny.LATIN}.,!?"),
+        ]
+        tokenizer = transformers.BertTokenizer({name: token for token, name in enumerate(names)})
+        tokenizer.save_pretrained(base)
+    size = len(tokenizer)
+    tokenizer.add_tokens(["abab"])
+    tokenizer.save_pretrained(bench.folder / "larger")
+    run = bench.train(
+        f"model.name={base}", "model.tokenizer=./larger", "task=masked", "train.lr=0", "train.steps=1"
+    )
+    before, after = (
+        transformers.AutoModelForMaskedLM.from_pretrained(each).get_output_embeddings()
+        for each in (base, run / "model")
+    )
+    assert len(after.weight) == size + 1
+    assert torch.equal(after.weight[:size], before.weight[:size])
+    assert torch.equal(after.bias[:size], before.bias[:size])
+
+
+def test_a_masked_model_from_scratch_needs_only_its_config(bench, russian):
+    base = bench.folder / "base"
+    transformers.AutoConfig.from_pretrained(tiny.write_encoder(bench.folder / "whole")).save_pretrained(base)
+    run = bench.train(
+        f"model.name={base}",
+        "model.from_scratch=true",
+        f"model.tokenizer={russian}",
+        "task=masked",
+        "train.steps=1",
+    )
+    assert transformers.pipeline("fill-mask", str(run / "model"))("аб<mask>")
+
+
+def test_mpnet_takes_two_tokens_fewer_than_its_config_says(bench):
+    run = bench.train(
+        f"model.name={tiny.write_encoder(bench.folder / 'base', 'mpnet')}",
+        "task=masked",
+        "data.block_size=null",
+        "train.steps=1",
+    )
+    assert column(run, "tokens") == [8 * (tiny.POSITIONS - 2)]
+
+
+@pytest.mark.parametrize("setting", ["model.embeddings=random", "lora.alpha=32"])
+def test_a_setting_that_would_do_nothing_is_refused(bench, setting):
+    bench.cli("train", *bench.settings(setting)).refused("no effect")

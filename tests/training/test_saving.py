@@ -28,7 +28,7 @@ def writers(bench, monkeypatch):
     return threads
 
 
-RECIPE = ["train.steps=5", "checkpoint.milestones=[2]"]
+RECIPE = ["train.steps=5", "checkpoint.milestones=[2]", "eval.every=2", "checkpoint.keep=1"]
 
 
 def test_a_save_holds_its_own_step_though_training_has_gone_on(bench, writers):

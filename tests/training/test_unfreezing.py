@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import lmstream
 from lmstream.config.schema import UnfreezeSettings
 from lmstream.training.stages import layers_by_stage
-from tests.kit import STEADY, column, same_weights
+from tests.kit import STEADY, column, same_weights, stored_status
 from tools import tiny
 
 
@@ -107,3 +107,9 @@ def test_the_usual_stages_rise_from_no_layer_to_all_within_the_steps_given(layer
     stages = layers_by_stage(UnfreezeSettings(at=at), layers)
     assert (stages, stages[0], 2 * stages[-1] >= layers) == (sorted(set(stages)), 0, True)
     assert isinstance(at, int) or len(stages) <= len(at) + 1
+
+
+def test_a_run_too_short_for_its_stages_says_so_at_both_ends(bench):
+    short = str(stored_status(bench.train("unfreeze.at=5", "train.steps=5"))["warnings"])
+    assert ("will never be trained" in short, "still frozen" in short) == (True, True)
+    assert "frozen" not in str(lmstream.resume(bench.run, ["train.steps=6"])["warnings"])
