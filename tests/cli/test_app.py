@@ -138,7 +138,7 @@ def test_a_terminal_shows_live_bars(bench):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
-def test_every_example_runs(bench, task_settings, path):
+def test_every_example_runs(bench, bert, task_settings, path):
     small = [f"model.name={bench.model}", "data.train=corpus", "data.block_size=16", "train.batch_size=2"]
     example = load_config(path)
     if example.task == "classify":
@@ -148,6 +148,8 @@ def test_every_example_runs(bench, task_settings, path):
         )
     elif example.task in ("qa", "chat"):
         small += task_settings(example.task)
+    elif example.task == "masked":
+        small.append(f"model.name={bert}")
     assert bench.cli("train", path, *small, "train.steps=2", "sample.tokens=4").code == 0
     assert last_step(bench.folder / "runs" / path.stem) == 2
 
