@@ -91,7 +91,11 @@ class Assembly:
             shown, targets = drawn["shown"], np.where(drawn["chosen"], drawn["tokens"].astype(int), NO_TARGET)
         else:
             shown, targets = drawn["tokens"][:, :-1], drawn["tokens"][:, 1:]
-        given = self.device.put({"tokens": blocks["tokens"], "shown": shown, "targets": targets})
+        tokens = blocks["tokens"]
+        if "lengths" in blocks:  # padding is no text
+            real = np.arange(tokens.shape[1]) < blocks["lengths"][:, None]
+            tokens, targets = tokens[real], np.where(real[:PROBE_ROWS, 1:], targets.astype(int), NO_TARGET)
+        given = self.device.put({"tokens": tokens, "shown": shown, "targets": targets})
         if 8 * model.num_parameters() < usable_memory(self.device):
             model.to(self.device.where)
         match_frequencies(

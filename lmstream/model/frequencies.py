@@ -14,6 +14,7 @@ _PROBE_LENGTH = 128
 _SMOOTHING = 0.5  # added to each token's count
 _ROUNDS = 3
 _RIDGE = 1e-3
+_LEVELS = sorted((tenths / 10 for tenths in range(-200, 201)), key=abs)
 
 
 class Probe(NamedTuple):
@@ -43,9 +44,8 @@ def match_frequencies(model: Any, tokens: Tensor, probe: Probe, show: Callable[[
         if number < _ROUNDS:
             best, kept = loss, kept.copy_(moved)
             # Mean log-probabilities, not mean probabilities: a few confident places would rule those.
-            error = wanted - predicted
-            # Only differences between logits count, so the tokens that stay set the level.
-            error = (error - (error * counts)[~new].sum() / counts[~new].sum()) * new
+            error = (wanted - predicted) * new
+            error += new * _level(head, hidden, error, new, float(wanted.exp()[new].sum()))
             moved += error if head.bias is not None else torch.outer(error, _constant_direction(hidden))
 
 
@@ -59,6 +59,13 @@ def _look(model: Any, head: Any, probe: Probe) -> tuple[Tensor, Tensor, float]:
             means.append(chances.mean(0))
             loss += float(functional.nll_loss(chances, targets, ignore_index=NO_TARGET, reduction="sum"))
     return torch.cat(caught), torch.stack(means).mean(0), loss
+
+
+def _level(head: Any, hidden: Tensor, error: Tensor, new: Tensor, share: float) -> float:
+    """What to add to the new tokens' logits, for them to get their `share` of the probability."""
+    logits = (head(part) + error for part in hidden.split(_PROBE_LENGTH))
+    odds = torch.cat([each[:, new].logsumexp(1) - each[:, ~new].logsumexp(1) for each in logits])
+    return min(_LEVELS, key=lambda level: abs(float((odds + level).sigmoid().mean()) - share))
 
 
 def _constant_direction(hidden: Tensor) -> Tensor:
