@@ -96,7 +96,7 @@ def _recoded(line: str, stretch: Stretch) -> str:
 
 def _bare_row(taken: list[tuple[int, str | None]], header: Header) -> list[str] | None:
     """GLUE's files quote nothing, so a full row between tabs is one, whatever its quotes seem to open."""
-    split = [(line or "").split("\t") for _, line in taken[:2] if line != ""]
+    split = [(line or "").split("\t") for _, line in taken if line != ""][:2]
     if header.delimiter != "\t" or header.quoted or not split:
         return None
     if any(len(cells) != len(header.cells) for cells in split):

@@ -71,6 +71,11 @@ def test_a_table_with_no_header_keeps_its_first_row(tmp_path, delimiter):
     assert labelled(read(tmp_path, "a.tsv" if delimiter == "\t" else "a.csv", content, NUMBERED)) == ROWS
 
 
+def test_a_quoted_last_cell_keeps_its_paragraphs(tmp_path):
+    content = table([{"label": 1, "text": "a", "text_pair": "one\n\ntwo"}], delimiter="\t")
+    assert labelled(read(tmp_path, "a.tsv", content, NAMED)) == [("a", "one\n\ntwo", "1")]
+
+
 def test_numbered_columns_pass_over_a_header(tmp_path):
     content = "Quality\t#1 String\t#2 String\n1\ta\tb\n0\tc\td\n"
     assert labelled(read(tmp_path, "msr.txt", content, NUMBERED)) == [("a", "b", "1"), ("c", "d", "0")]
