@@ -51,7 +51,7 @@ def choose_labels(seen: Sequence[str], head: Labels | None, corpus: str) -> Labe
     # Of spellings that differ only in case, the commonest.
     distinct = list({label.casefold(): label for label, _ in reversed(Counter(seen).most_common())}.values())
     numbers = {label: number for label in distinct if (number := as_number(label)) is not None}
-    if head and head != REGRESSION and None not in map(LabelIds(head), distinct):
+    if head and head != REGRESSION and _suits(head, distinct):
         return head
     if sum(label in numbers for label in seen) > _NEARLY_ALL * len(seen):
         if head == REGRESSION or not all(number.is_integer() for number in numbers.values()):
@@ -70,3 +70,10 @@ def choose_labels(seen: Sequence[str], head: Labels | None, corpus: str) -> Labe
             "check data.label_field; set data.labels=regression for measurements, or list the labels there",
         )
     return labels
+
+
+def _suits(head: list[str], labels: Sequence[str]) -> bool:
+    """Places must reach both its ends: the 1 of a file of 0 and 1 is not the "neutral" of three labels."""
+    places = set(map(LabelIds(head), labels))
+    by_place = all(as_number(name) is None for name in head) and all(map(str.isdecimal, labels))
+    return None not in places and (not by_place or {0, len(head) - 1} <= places)
