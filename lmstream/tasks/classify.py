@@ -94,7 +94,9 @@ class Classify(Headed):
     def load(self, dropout: float | None = None, new_head: bool = False) -> Any:
         model = super().load(dropout, new_head)
         stored = [name for _, name in sorted(self.blueprint.config.id2label.items())]
-        unnamed = stored[0] == "LABEL_0" or set(map(str, range(len(stored)))) == set(self._names)
+        places = [str(place) for place in range(len(stored))]
+        by_place = self._names == places and all(as_number(name) is None for name in stored)
+        unnamed = stored[0] == "LABEL_0" or by_place
         if new_head and has_head(self.blueprint, Classify) and stored != self._names and not unnamed:
             _renew_last_layer(model)  # it may fit by chance, but means something else
         return model

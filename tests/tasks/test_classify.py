@@ -177,3 +177,6 @@ def test_a_head_is_kept_for_its_own_labels_and_made_anew_for_others(bench, task_
     assert (torch.equal(kept, weight), told) == (True, 0)
     anew, told = head_after([{"text": "a", "label": label} for label in ("ham", "spam")], "anew")
     assert (torch.equal(anew, weight), told) == (False, 1)
+    numbered = [{"text": "a", "label": label} for label in (1, 2)]
+    first = bench.train(*task_settings("classify", numbered), "train.steps=1", "run=numbered") / "model"
+    assert head_after([{"text": "a", "label": label} for label in (0, 1)], "shifted")[1] == 1
