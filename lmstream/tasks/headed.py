@@ -87,6 +87,10 @@ class Headed(Supervised):
             "input_ids": blocks["tokens"][:, :width],
             "attention_mask": (np.arange(width) < lengths[:, None]).astype(np.int64),
         }
+        if lengths.max() > width and self.frame.after:
+            # Sizing cuts blocks short, but BART and T5 classify by the end token.
+            inputs["input_ids"] = inputs["input_ids"].copy()
+            inputs["input_ids"][:, -1] = self.frame.after[-1]
         if takes_segments(self.blueprint, self.frame):
             types = [
                 self.frame.type_ids(*each)[:width] for each in zip(lengths, blocks["firsts"], strict=True)

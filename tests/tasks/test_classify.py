@@ -15,7 +15,7 @@ from lmstream.tasks.classify import Classify
 from lmstream.tasks.label_scores import LabelJudge, MeasurementJudge
 from lmstream.tasks.labels import choose_labels
 from tests.kit import column, edit_weights, records
-from tools import tiny_tasks
+from tools import tiny, tiny_tasks
 from tools.tiny_tasks import as_lines, reviews
 
 LEARNING = ["train.steps=40", "train.batch_size=16", "train.lr=5e-3", "sample.every=1000"]
@@ -125,6 +125,12 @@ def test_a_classifier_learns_pairs_and_plain_transformers_agrees(bench, task_set
     assert last["accuracy"] == pytest.approx((logits.argmax(1) == truth).float().mean().item())
     assert last["accuracy"] > 0.9 or kind in ("decoder", "lora")  # in so few steps
     assert f"truth:     {rows[0]['label']}" in (run / "sample.txt").read_text()
+
+
+def test_a_model_that_classifies_by_its_end_token_trains(bench, task_settings):
+    shape = {"eos_token_id": tiny.VOCABULARY + 1, "decoder_layers": 1, "decoder_attention_heads": 2}
+    bart = tiny.write_encoder(bench.folder / "bart", "bart", **shape)
+    assert records(bench.train(*task_settings("classify"), f"model.name={bart}", "train.steps=1"))
 
 
 def test_regression_learns_and_plain_transformers_agrees(bench, task_settings):
