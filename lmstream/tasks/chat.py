@@ -21,7 +21,7 @@ from lmstream.stream.counts import NO_REPLY, Counts
 from lmstream.stream.portable import MadeWith
 from lmstream.stream.shard import Arrays, Shard, block_at
 from lmstream.tasks.causal import check_causal
-from lmstream.tasks.generation import generate
+from lmstream.tasks.generation import generate, room_for_context
 from lmstream.tasks.joining import tokenizer_dtype
 from lmstream.tasks.padding import best_fit, lengths_of, padded, shard_of, width_of
 from lmstream.tasks.separation import positions_from, separating
@@ -193,11 +193,12 @@ class Chat(Supervised):
         return messages[-1]["content"], self._turns.render(messages, conversation.tools, prompting=True)
 
     def _reply(self, model: Any, ids: list[int], tokens: int, drawn: bool) -> tuple[str, bool]:
-        """Also whether it was cut short."""
+        """Also whether it, or the prompt, was cut."""
         tokenizer, ends = self.blueprint.tokenizer, [self._turns.end_id, self.blueprint.tokenizer.end_id]
         reply = generate(model, ids or ends[:1], tokens, self.blueprint.positions, ends, drawn)
-        ended = reply[-1] in ends
-        return tokenizer.decode(reply[:-1] if ended else reply, special=False), not ended
+        ended, positions = reply[-1] in ends, self.blueprint.positions
+        fits = not positions or len(ids) <= room_for_context(tokens, positions)
+        return tokenizer.decode(reply[:-1] if ended else reply, special=False), not (ended and fits)
 
     @cached_property
     def _turns(self) -> Turns:

@@ -8,6 +8,11 @@ import torch
 _DRAWN = {"do_sample": True, "temperature": 0.8, "top_k": 50}
 
 
+def room_for_context(tokens: int, positions: int) -> int:
+    """A longer one loses its beginning."""
+    return max(positions - tokens, positions // 2)
+
+
 def generate(
     model: Any,
     context: list[int],
@@ -18,7 +23,7 @@ def generate(
 ) -> list[int]:
     """At most `tokens` more, up to one of `ends`. Unless they are `drawn`, each is the likeliest."""
     if positions:
-        context = context[-max(positions - tokens, positions // 2) :]
+        context = context[-room_for_context(tokens, positions) :]
         tokens = min(tokens, positions - len(context))
     inputs = torch.tensor([context], device=model.device)
     generated: list[int] = model.generate(

@@ -205,3 +205,6 @@ def test_a_base_model_learns_a_given_template_and_plain_transformers_agrees(benc
     path = bench.write("ask.jsonl", as_lines([{"messages": TALK[1:3]}]))
     predicted = json.loads(bench.cli("predict", (run / "model").rename(bench.folder / "moved"), path).out)
     assert predicted == {"prompt": "Say: Hi", "completion": "~^", "truncated": False}
+    long = bench.write("long.txt", "~ " * tiny.POSITIONS)
+    predicted = json.loads(bench.cli("predict", bench.folder / "moved", long, "--tokens", 8).out)
+    assert (predicted["completion"], predicted["truncated"]) == ("~^", True)
