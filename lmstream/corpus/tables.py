@@ -76,7 +76,9 @@ def table_records(stretch: Stretch, tabs: bool) -> Iterator[Record]:
             if line is None:
                 raise too_long()
             row = _as_written(line, header) if row is None else row
-            if not any(cell.strip() for cell in row) or row == header.cells:
+            # A table of one column spells an empty text as "", and predictions must stay in step with it.
+            spelt_empty = shape and row == [""] and len(header.cells) == 1
+            if not (spelt_empty or any(cell.strip() for cell in row)) or row == header.cells:
                 continue
             cells = {field: stretch.codec.finish(cell) for field, cell in _cells(row, header).items()}
             if shape:

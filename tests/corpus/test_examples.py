@@ -76,6 +76,12 @@ def test_a_quoted_last_cell_keeps_its_paragraphs(tmp_path):
     assert labelled(read(tmp_path, "a.tsv", content, NAMED)) == [("a", "one\n\ntwo", "1")]
 
 
+def test_an_empty_text_in_a_table_of_one_column_is_a_record(tmp_path):
+    content = table([{"text": text} for text in ("a", "", "b")]) + "\n"
+    found = read(tmp_path, "a.csv", content, LabelledShape("text", None, None))
+    assert [each.content for each in found] == ["a", "", "b"]
+
+
 def test_numbered_columns_pass_over_a_header(tmp_path):
     content = "Quality\t#1 String\t#2 String\n1\ta\tb\n0\tc\td\n"
     assert labelled(read(tmp_path, "msr.txt", content, NUMBERED)) == [("a", "b", "1"), ("c", "d", "0")]
