@@ -69,7 +69,8 @@ def _answers(record: dict[str, Any]) -> tuple[Answer, ...]:
     if str(record.get("is_impossible")).lower() == "true":
         return ()
     if "answer" in record and record.get("answers") is None:
-        given: Any = {"text": record["answer"] or "", "answer_start": record.get("answer_start")}
+        answer = "" if record["answer"] is None else record["answer"]
+        given: Any = {"text": answer, "answer_start": record.get("answer_start")}
     else:
         given = value_of(record, "answers", "")
     if isinstance(given, dict) and isinstance(texts := given.get("text"), list):  # as `datasets` has them

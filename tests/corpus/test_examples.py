@@ -122,6 +122,7 @@ def test_glue_rows_are_read_as_written_whatever_their_quotes(tmp_path_factory, r
         ("a.jsonl", '{"messages": []}', None, "or set task=chat"),
         ("a.txt", "only words\n", NAMED, "plain text has no fields"),
         ("a.jsonl", '{"question": "a", "context": "b"}', QuestionShape(), 'no field "answers"'),
+        ("a.jsonl", '{"question": "a", "context": "0", "answer": 0}', QuestionShape(), "int, not text"),
         ("a.jsonl", '{"text": "a"}', ConversationShape(), 'no field "messages" or "prompt"'),
         ("a.jsonl", '{"messages": ["a"]}', ConversationShape(), "write each message as"),
     ],
