@@ -40,6 +40,8 @@ class ConversationShape:
     def examples(self, record: Any, origin: Origin) -> Iterator[Conversation]:
         record = record if isinstance(record, dict) else {"messages": record}
         listed = self.list_field or next((name for name in _LISTS if record.get(name) is not None), None)
+        if not self.answered and list(record) == ["prompt"]:
+            listed = None  # as a line of plain text is, whatever the run's messages were called
         if not listed and "prompt" not in record:
             advice = no_such_field("messages", list(record), "").replace(";", ' or "prompt";', 1)
             raise BadRecordError(NO_TEXT, advice)

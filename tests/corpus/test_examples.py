@@ -198,6 +198,7 @@ def test_every_form_of_conversation_gives_the_same_messages(tmp_path, record):
 def test_messages_may_have_another_name(tmp_path):
     messages, shape = [{"role": "user", "content": "Hi"}], ConversationShape(list_field="talk")
     assert read(tmp_path, "a.parquet", parquet([{"talk": messages}]), shape)[0].messages == messages
+    assert read(tmp_path, "a.txt", "Hi\n", ConversationShape(False, "talk"))[0].messages == messages
 
 
 FIELDS = (
