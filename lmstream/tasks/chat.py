@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from lmstream.cluster.device import Tensors
 from lmstream.corpus.conversations import ASSISTANT, Conversation, ConversationShape
+from lmstream.corpus.fields import as_text
 from lmstream.corpus.texts import MALFORMED, BadRecordError, BadText
 from lmstream.errors import InputError
 from lmstream.model.blueprint import Blueprint
@@ -151,7 +152,7 @@ class Chat(Supervised):
         record = record_in(prompt) or {"prompt": prompt}
         try:
             rendered = (
-                record.get("rendered")
+                as_text(record.get("rendered", ""), "rendered")
                 or self._prompt(self.example(record, ConversationShape(answered=False)))[1]
             )
         except BadRecordError as error:

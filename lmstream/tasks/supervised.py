@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lmstream.config.schema import DataSettings
-from lmstream.corpus.texts import BadRecordError, BadText, Origin, Reading, Shape
+from lmstream.corpus.texts import NO_TEXT, BadRecordError, BadText, Origin, Reading, Shape
 from lmstream.errors import InputError
 from lmstream.model.blueprint import Blueprint
 from lmstream.stream.shard import Arrays
@@ -46,7 +46,8 @@ class Supervised(Task):
     def example(self, record: Mapping[str, Any], shape: Shape) -> Any:
         """From a prompt."""
         try:
-            found = next(shape.examples(record, Origin("", "the prompt", 0)))
+            nothing = BadText(NO_TEXT, 0, "the prompt: it holds no record")
+            found = next(shape.examples(record, Origin("", "the prompt", 0)), nothing)
         except BadRecordError as error:
             found = error.at("the prompt", 0)
         return unless_bad(found)

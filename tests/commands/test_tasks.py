@@ -116,3 +116,9 @@ def test_predict_gives_a_row_for_each_record_and_keeps_text_as_text(bench, task_
     bench.cli("predict", run, path, "--to", path).refused("being read")
     bench.cli("predict", run, path, "--to", "out.xlsx").refused("--format")
     bench.cli("predict", bench.model, path).refused("nothing to predict")
+
+
+@pytest.mark.parametrize(("task", "prompt"), [("qa", '{"qas": []}'), ("chat", '{"rendered": 5}')])
+def test_a_prompt_that_is_no_record_is_refused(bench, task_settings, task, prompt):
+    run = bench.train(*task_settings(task), "train.steps=1", "sample.every=off")
+    bench.cli("sample", run, "--prompt", prompt).refused("the prompt")
