@@ -76,7 +76,9 @@ def table_records(stretch: Stretch, tabs: bool) -> Iterator[Record]:
             if line is None:
                 raise too_long()
             row = _as_written(line, header) if row is None else row
-            if not any(cell.strip() for cell in row) or row == header.cells:
+            # A table of one column spells an empty text as "", and predictions must stay in step with it.
+            spelt_empty = shape and row == [""] and len(header.cells) == 1
+            if not (spelt_empty or any(cell.strip() for cell in row)) or row == header.cells:
                 continue
             cells = {field: stretch.codec.finish(cell) for field, cell in _cells(row, header).items()}
             if shape:
@@ -96,7 +98,7 @@ def _recoded(line: str, stretch: Stretch) -> str:
 
 def _bare_row(taken: list[tuple[int, str | None]], header: Header) -> list[str] | None:
     """GLUE's files quote nothing, so a full row between tabs is one, whatever its quotes seem to open."""
-    split = [(line or "").split("\t") for _, line in taken[:2] if line != ""]
+    split = [(line or "").split("\t") for _, line in taken if line != ""][:2]
     if header.delimiter != "\t" or header.quoted or not split:
         return None
     if any(len(cells) != len(header.cells) for cells in split):

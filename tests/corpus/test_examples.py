@@ -71,6 +71,17 @@ def test_a_table_with_no_header_keeps_its_first_row(tmp_path, delimiter):
     assert labelled(read(tmp_path, "a.tsv" if delimiter == "\t" else "a.csv", content, NUMBERED)) == ROWS
 
 
+def test_a_quoted_last_cell_keeps_its_paragraphs(tmp_path):
+    content = table([{"label": 1, "text": "a", "text_pair": "one\n\ntwo"}], delimiter="\t")
+    assert labelled(read(tmp_path, "a.tsv", content, NAMED)) == [("a", "one\n\ntwo", "1")]
+
+
+def test_an_empty_text_in_a_table_of_one_column_is_a_record(tmp_path):
+    content = table([{"text": text} for text in ("a", "", "b")]) + "\n"
+    found = read(tmp_path, "a.csv", content, LabelledShape("text", None, None))
+    assert [each.content for each in found] == ["a", "", "b"]
+
+
 def test_numbered_columns_pass_over_a_header(tmp_path):
     content = "Quality\t#1 String\t#2 String\n1\ta\tb\n0\tc\td\n"
     assert labelled(read(tmp_path, "msr.txt", content, NUMBERED)) == [("a", "b", "1"), ("c", "d", "0")]
@@ -111,6 +122,7 @@ def test_glue_rows_are_read_as_written_whatever_their_quotes(tmp_path_factory, r
         ("a.jsonl", '{"messages": []}', None, "or set task=chat"),
         ("a.txt", "only words\n", NAMED, "plain text has no fields"),
         ("a.jsonl", '{"question": "a", "context": "b"}', QuestionShape(), 'no field "answers"'),
+        ("a.jsonl", '{"question": "a", "context": "0", "answer": 0}', QuestionShape(), "int, not text"),
         ("a.jsonl", '{"text": "a"}', ConversationShape(), 'no field "messages" or "prompt"'),
         ("a.jsonl", '{"messages": ["a"]}', ConversationShape(), "write each message as"),
     ],
@@ -186,6 +198,7 @@ def test_every_form_of_conversation_gives_the_same_messages(tmp_path, record):
 def test_messages_may_have_another_name(tmp_path):
     messages, shape = [{"role": "user", "content": "Hi"}], ConversationShape(list_field="talk")
     assert read(tmp_path, "a.parquet", parquet([{"talk": messages}]), shape)[0].messages == messages
+    assert read(tmp_path, "a.txt", "Hi\n", ConversationShape(False, "talk"))[0].messages == messages
 
 
 FIELDS = (

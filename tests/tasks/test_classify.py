@@ -15,7 +15,7 @@ from lmstream.tasks.classify import Classify
 from lmstream.tasks.label_scores import LabelJudge, MeasurementJudge
 from lmstream.tasks.labels import choose_labels
 from tests.kit import column, edit_weights, records
-from tools import tiny_tasks
+from tools import tiny, tiny_tasks
 from tools.tiny_tasks import as_lines, reviews
 
 LEARNING = ["train.steps=40", "train.batch_size=16", "train.lr=5e-3", "sample.every=1000"]
@@ -83,6 +83,9 @@ def test_correlations_follow_their_definitions():
         (["positive"], ["NEGATIVE", "POSITIVE"], ["NEGATIVE", "POSITIVE"]),
         (["0", "1", "2"], ["NEGATIVE", "POSITIVE"], ["0", "1", "2"]),
         (["0", "1"], ["1", "2"], ["0", "1"]),
+        (["0", "1"], ["negative", "neutral", "positive"], ["0", "1"]),
+        (["1", "2"], ["negative", "neutral", "positive"], ["1", "2"]),
+        (["0", "2"], ["negative", "neutral", "positive"], ["negative", "neutral", "positive"]),
         (["Good", "good", "good", "bad"], None, ["bad", "good"]),
         (["0", "1"] * 20 + ["about 1"], None, ["0", "1"]),
         (["3", "4.25"], None, "regression"),
@@ -122,6 +125,12 @@ def test_a_classifier_learns_pairs_and_plain_transformers_agrees(bench, task_set
     assert last["accuracy"] == pytest.approx((logits.argmax(1) == truth).float().mean().item())
     assert last["accuracy"] > 0.9 or kind in ("decoder", "lora")  # in so few steps
     assert f"truth:     {rows[0]['label']}" in (run / "sample.txt").read_text()
+
+
+def test_a_model_that_classifies_by_its_end_token_trains(bench, task_settings):
+    shape = {"eos_token_id": tiny.VOCABULARY + 1, "decoder_layers": 1, "decoder_attention_heads": 2}
+    bart = tiny.write_encoder(bench.folder / "bart", "bart", **shape)
+    assert records(bench.train(*task_settings("classify"), f"model.name={bart}", "train.steps=1"))
 
 
 def test_regression_learns_and_plain_transformers_agrees(bench, task_settings):
@@ -174,3 +183,6 @@ def test_a_head_is_kept_for_its_own_labels_and_made_anew_for_others(bench, task_
     assert (torch.equal(kept, weight), told) == (True, 0)
     anew, told = head_after([{"text": "a", "label": label} for label in ("ham", "spam")], "anew")
     assert (torch.equal(anew, weight), told) == (False, 1)
+    numbered = [{"text": "a", "label": label} for label in (1, 2)]
+    first = bench.train(*task_settings("classify", numbered), "train.steps=1", "run=numbered") / "model"
+    assert head_after([{"text": "a", "label": label} for label in (0, 1)], "shifted")[1] == 1
