@@ -28,6 +28,7 @@ from lmstream.tasks.engine import Engine
 from lmstream.tasks.task import Task
 
 _DECIDE_THE_SET = {
+    "task",
     "seed",
     "eval.blocks",
     "data.eval",

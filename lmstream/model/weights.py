@@ -62,8 +62,22 @@ def _load_stored(name: str, auto_class: Any, config: Any, new_head: bool) -> tup
             trust_remote_code=False,
         )
     new = sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
-    body = f"{model.base_model_prefix}."
+    # By what it holds, as T5's body has no one name.
+    deep = (
+        path
+        for path, each in model.named_modules()
+        if isinstance(each, torch.nn.ModuleList | torch.nn.Embedding)
+    )
+    body = tuple({f"{path.split('.')[0]}." for path in [model.base_model_prefix, *deep]})
     if missing := [key for key in new if not new_head or (key.startswith(body) and ".pooler." not in key)]:
+        if (
+            report["mismatched_keys"]
+            and not model.get_output_embeddings()
+            and not missing[0].startswith(body)
+        ):
+            raise InputError(
+                f"the head of {name} has another number of labels than data.labels", "leave data.labels out"
+            )
         raise InputError(
             f"{name} lacks weights that a {type(model).__name__} needs",
             ", ".join(phrases.first_few(missing)),

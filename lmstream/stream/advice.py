@@ -47,7 +47,7 @@ def warnings_for(counts: Counts) -> dict[str, str]:
     if counts.problems:
         skipped = counts.bad_texts + sum(counts.rejected.get(reason, 0) for reason in (MISPLACED, NO_REPLY))
         warnings["unreadable"] = "\n  ".join(
-            [f"{phrases.count(skipped, 'bad text')} skipped:", *counts.problems]
+            [f"{phrases.count(max(skipped, len(counts.problems)), 'bad text')} skipped:", *counts.problems]
         )
     for remark, number in counts.noted.items():
         lost = f", losing {phrases.count(counts.truncated_tokens, 'token')}" if remark == TRUNCATED else ""

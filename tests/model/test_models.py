@@ -1,10 +1,14 @@
 import json
+from functools import partial
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
 
+from lmstream.errors import InputError
+from lmstream.model.blueprint import load_blueprint
+from lmstream.model.weights import load_model
 from tests.kit import column, edit_weights, same_weights
 from tools import tiny
 
@@ -107,3 +111,28 @@ def test_robertas_514_positions_mean_512(bench):
 def test_weights_are_as_readable_as_the_files_beside_them(bench):
     folder = bench.train("train.steps=1") / "model"
     assert (folder / "model.safetensors").stat().st_mode == (bench.corpus / "a.txt").stat().st_mode
+
+
+def test_a_missing_weight_is_an_error_in_a_body_that_has_no_one_name(tmp_path):
+    config = transformers.T5Config(vocab_size=400, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    transformers.T5Model(config).save_pretrained(tmp_path)
+    tiny.byte_level_tokenizer().save_pretrained(tmp_path)
+    load = partial(
+        load_model, load_blueprint(str(tmp_path)), transformers.AutoModelForQuestionAnswering, config, True
+    )
+    assert load().new_weights == ["qa_outputs.bias", "qa_outputs.weight"]
+    edit_weights(tmp_path, lambda weights: weights.pop("encoder.final_layer_norm.weight"))
+    with pytest.raises(InputError, match="final_layer_norm"):
+        load()
+
+
+def test_other_labels_than_a_trained_head_has_are_named_as_the_cause(tmp_path):
+    auto, base = transformers.AutoModelForSequenceClassification, tiny.write_encoder(tmp_path)
+    auto.from_pretrained(base).save_pretrained(base)
+    with pytest.raises(InputError, match=r"data\.labels"):
+        load_model(
+            load_blueprint(str(base)),
+            auto,
+            transformers.AutoConfig.from_pretrained(base, num_labels=3),
+            False,
+        )
