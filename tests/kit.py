@@ -28,6 +28,7 @@ from lmstream.stream.builder import ShardBuilder
 from lmstream.stream.cache import ShardCache
 from lmstream.stream.source import SourceStream
 from lmstream.watch import unwatched
+from tests.forked import Forked
 from tools import tiny
 
 LMSTREAM = [sys.executable, "-m", "lmstream"]
@@ -111,6 +112,11 @@ class Bench:
         with (self.folder / "output.txt").open("ab") as output:
             options = {"stdout": output, "stderr": output} | options
             self.processes.append(subprocess.Popen([*prefix, *LMSTREAM, *map(str, arguments)], **options))
+        return self.processes[-1]
+
+    def fork(self, *arguments):
+        """As `spawn`, for tests that are not about the start: it saves seconds."""
+        self.processes.append(Forked(list(map(str, arguments)), self.folder / "output.txt"))
         return self.processes[-1]
 
     def on_processes(self, count, *recipes):

@@ -2,7 +2,7 @@
 
 Usage: python -m tools.pipeline_benchmark FOLDER [--model NAME] [--rounds 3]
 
-FOLDER holds 100 MB or more of text. Without gigatoken, the peer is `tokenizers` alone, on the same texts,
+FOLDER holds 50 MB or more of text. Without gigatoken, the peer is `tokenizers` alone, on the same texts,
 which it is handed in memory.
 """
 

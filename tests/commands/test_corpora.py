@@ -172,7 +172,7 @@ def test_the_cache_keeps_to_its_limit_and_evicts_what_was_used_longest_ago(bench
 def test_runs_that_share_a_tiny_cache_get_the_same_batches(bench):
     bench.write("corpus/a.txt", tiny.prose(500_000))
     recipe = bench.settings("train.steps=3", "data.cache_size=1MB")
-    others = [bench.spawn("train", *recipe, f"run=runs/{name}") for name in "ab"]
+    others = [bench.fork("train", *recipe, f"run=runs/{name}") for name in "ab"]
     expected = column(bench.train("train.steps=3", "data.cache=own"), "batch")
     assert [process.wait() for process in others] == [0, 0]
     assert column(bench.folder / "runs/a", "batch") == column(bench.folder / "runs/b", "batch") == expected

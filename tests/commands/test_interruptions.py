@@ -30,7 +30,7 @@ def test_six_kills_over_three_epochs_change_nothing(bench, precision):
     chance, steps = random.Random(precision), last_step(whole)
     for kill in range(1, 7):
         target = steps * kill // 8 + chance.randrange(4)
-        process = bench.spawn(
+        process = bench.fork(
             *(["resume"] if kill % 2 == 0 else ["train", *bench.settings(*recipe, "checkpoint.every=7")])
         )
         bench.wait_for(lambda: last_step(run) >= target, process)  # noqa: B023
@@ -58,7 +58,7 @@ def test_six_kills_over_three_epochs_change_nothing(bench, precision):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_saves_the_last_whole_step_and_exits_zero(bench, number):
     recipe = STEADY
-    process = bench.spawn("train", *bench.settings(*recipe, ENDLESS, "log.every=7"))
+    process = bench.fork("train", *bench.settings(*recipe, ENDLESS, "log.every=7"))
     bench.wait_for(lambda: last_step(bench.run) >= 7, process)
     process.send_signal(number)
     assert process.wait() == 0, bench.output()
@@ -78,7 +78,7 @@ def test_a_signal_saves_the_last_whole_step_and_exits_zero(bench, number):
 def test_a_stop_does_not_wait_for_a_long_step(bench):
     bench.write("corpus/a.txt", tiny.prose(150_000))
     bench.train("train.steps=2", "data.block_size=4")
-    process = bench.spawn("resume", "train.steps=3", "train.batch_size=50000", "train.micro_batch=1")
+    process = bench.fork("resume", "train.steps=3", "train.batch_size=50000", "train.micro_batch=1")
     seen = set()
 
     def moving():
@@ -102,7 +102,7 @@ def test_a_run_that_is_stopped_or_killed_while_starting_resumes(bench):
 
 
 def test_a_second_copy_exits_four_and_the_lock_dies_with_its_holder(bench):
-    process = bench.spawn("train", *bench.settings(ENDLESS))
+    process = bench.fork("train", *bench.settings(ENDLESS))
     bench.wait_for(lambda: last_step(bench.run) >= 1, process)
     config = (bench.run / "config.yaml").read_text()
     for arguments in (["resume", "train.lr=1"], ["train", *bench.settings("train.lr=1")]):

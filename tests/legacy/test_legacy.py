@@ -46,7 +46,7 @@ def results(out):
 
 def test_the_typical_command_line_runs_and_resumes_after_a_kill(bench, out):
     flags = [flag.replace("gpt2-large", str(bench.model)) for flag in TYPICAL]
-    process = bench.spawn("legacy", *flags, "--num_train_epochs=1e6", "checkpoint.milestones=[10]")
+    process = bench.fork("legacy", *flags, "--num_train_epochs=1e6", "checkpoint.milestones=[10]")
     bench.wait_for(lambda: checkpoint_steps(out) and (out / "eval_results.txt").exists(), process)
     process.kill()
     process.wait()
