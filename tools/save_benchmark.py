@@ -2,7 +2,8 @@
 
 Usage: python -m tools.save_benchmark [--model NAME] [--pairs 5]
 
-The stall is the time in which no step is being taken. The whole cost adds what the next steps lose to the
+The stall is the time that the training thread spends on it, or waits.
+ The whole cost adds what the next steps lose to the
 thread that writes, which matters only where that thread has no core of its own.
 """
 
@@ -52,8 +53,10 @@ def measure(folder: Path, model: str, background: bool, number: int) -> dict[str
     shutil.rmtree(run)
     apart = [later["time"] - earlier["time"] for earlier, later in pairwise(steps)]
     before, after = apart[: SAVE_AFTER - 1], apart[SAVE_AFTER - 1 :]
+    shares = steps[-1]["time_shares"]  # from before the last save, which always blocks
+    stall = shares["saving"] / shares["compute"] * sum(256 / each["tokens_per_second"] for each in steps)
     return {
-        "stall, seconds": after[0] - 256 / steps[SAVE_AFTER]["tokens_per_second"],
+        "stall, seconds": stall,
         "whole cost, seconds": sum(after) - len(after) * statistics.median(before),
         "peak MB": peak,
     }

@@ -27,10 +27,13 @@ class Contents:
     def __or__(self, other: "Contents") -> "Contents":
         return Contents(self.documents | other.documents, self.tensor_files | other.tensor_files)
 
-    def copied(self) -> Self:
-        """In main memory, where training cannot change it."""
+    def copied(self, sizes: range) -> Self:
+        """With the tensors of so many bytes in main memory, where training cannot change them."""
         copies = {
-            name: {key: each.detach().to("cpu", copy=True) for key, each in tensors.items()}
+            name: {
+                key: each.detach().to("cpu", copy=True) if each.nbytes in sizes else each
+                for key, each in tensors.items()
+            }
             for name, tensors in self.tensor_files.items()
         }
         return replace(self, tensor_files=copies)

@@ -148,7 +148,7 @@ class Job:
         saver = Saver(
             self.store, retention, saving.background, writer, learner, doctor, history, monitor, cluster
         )
-        shrinker = Shrinker(learner, engine, self.journal, monitor, saver.wait)
+        shrinker = Shrinker(learner, engine, self.journal, monitor, saver)
         recorder = Recorder(learner, engine, batches, history, monitor)
         examiner = Examiner(engine, evaluation_set, self.journal, shrinker, history, monitor)
         last = cluster.from_leader(history.last)

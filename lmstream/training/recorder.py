@@ -47,10 +47,10 @@ class Recorder:
         tokens, skipped_steps, first = learner.done.tokens, learner.skipped_steps, self._began is None
         began, progress_then = self._began = self._began or (started, learner.progress)
         seconds = self._monitor.status.seconds
-        waited = seconds["data"]
+        waited = seconds["data"] + seconds["saving"]
         yield
         now = time.monotonic()
-        seconds["training"] += now - started - (seconds["data"] - waited)
+        seconds["training"] += now - started - (seconds["data"] + seconds["saving"] - waited)
         self._tokens += learner.done.tokens - tokens
         self._seconds += now - started
         # By the wall clock, so that evaluations and saves are in the estimate.

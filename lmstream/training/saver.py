@@ -76,6 +76,11 @@ class Saver:
         with self.monitor.during("saving", "saving"):
             return self.writer.wait()
 
+    def wait_for_the_copy(self) -> None:
+        """Before anything changes the weights."""
+        with self.monitor.spending("saving"):
+            self.writer.let_go.wait()
+
     def rotate_once_proven(self) -> None:
         """An older checkpoint may be staying only as the newest healthy one."""
         if self.cluster.leads and not self.writer.is_busy:

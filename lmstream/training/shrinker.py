@@ -1,6 +1,5 @@
 """When memory runs out: the same work in smaller parts, remembered in the journal."""
 
-from collections.abc import Callable
 from typing import Any
 
 from lmstream import phrases
@@ -14,6 +13,7 @@ from lmstream.tasks.engine import Engine
 from lmstream.training import sizing
 from lmstream.training.footprint import Footprint
 from lmstream.training.learner import Learner
+from lmstream.training.saver import Saver
 
 
 class Shrinker:
@@ -23,9 +23,9 @@ class Shrinker:
         engine: Engine,
         journal: Journal,
         monitor: Monitor,
-        finish_saving: Callable[[], bool],
+        saver: Saver,
     ) -> None:
-        self._finish_saving = finish_saving
+        self._saver = saver
         self._learner = learner
         self._engine = engine
         self._journal = journal
@@ -35,8 +35,9 @@ class Shrinker:
         """Takes the step, in as many parts as it needs."""
         while (loss := self._engine.if_it_fits(lambda: self._learner.accumulate(batch))) is None:
             # A save in the background holds memory for a moment, and the clock must not shrink a step.
-            if not self._engine.cluster.any(self._finish_saving()):
+            if not self._engine.cluster.any(self._saver.wait()):
                 self._shrink(batch)
+        self._saver.wait_for_the_copy()
         self._learner.update(batch, loss)
 
     def remember(self, key: str, value: Any) -> None:

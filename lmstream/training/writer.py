@@ -1,16 +1,18 @@
 """Writes a checkpoint, in the background where there is memory for a copy of it."""
 
 import errno
+import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 
 from safetensors import SafetensorError
 
 from lmstream import disk, phrases
 from lmstream.checkpoint.contents import Contents, TensorFile
 from lmstream.checkpoint.store import CheckpointStore
+from lmstream.cluster.cluster import Cluster
 from lmstream.cluster.device import is_out_of_memory
 from lmstream.cluster.memory import spare_memory
 from lmstream.run.history import History
@@ -19,6 +21,7 @@ from lmstream.training.snapshot import Snapshot
 Failure = tuple[str, ...]  # a cause and a remedy; empty after a success
 
 _ROOM_FOR_A_COPY = 2  # times its size, since steps go on beside it
+_SMALL_BYTES = 1 << 15
 
 
 class Writer:
@@ -33,6 +36,8 @@ class Writer:
         self._store, self._snapshot, self._history = store, snapshot, history
         self._make_room, self._advance = make_room, advance
         self._pending: Future[None] | None = None
+        self.let_go = threading.Event()  # of the live tensors
+        self.let_go.set()
 
     @property
     def is_busy(self) -> bool:
@@ -50,18 +55,28 @@ class Writer:
         engine, size = self._snapshot.engine, self._snapshot.size
         contents, sharded = self._snapshot.contents(step), engine.parallel.shards > 1
         # A copy of a sharded model would put all of it in one process.
-        copy = _copy_of(contents, size) if background and engine.cluster.leads and not sharded else None
-        gathered = (copy or contents).gathered(engine.cluster)
-        work = partial(self._write, step, size, copy or contents, gathered, then)
-        if copy:
-            thread = ThreadPoolExecutor(1, "saving")
-            self._pending = thread.submit(work)
+        if background and engine.cluster.leads and not sharded and spare_memory() > _ROOM_FOR_A_COPY * size:
+            # A forward pass may change a buffer, so the small tensors cannot wait for the thread.
+            contents, thread = contents.copied(range(_SMALL_BYTES)), ThreadPoolExecutor(1, "saving")
+            self.let_go.clear()
+            self._pending = thread.submit(self._write_a_copy, step, size, contents, then)
             thread.shutdown(wait=False)
             return
+        gathered = contents.gathered(engine.cluster)
         if engine.cluster.leads:
-            work()
+            self._write(step, size, contents, gathered, then)
         if sharded:
             deque(gathered, maxlen=0)  # to the end in every process, even if the leader's disk has failed
+
+    def _write_a_copy(self, step: int, size: int, live: Contents, then: Callable[[Failure], None]) -> None:
+        """Copies while the next step's passes run, as only its update changes weights and optimizer state."""
+        try:
+            if copy := _copy_of(live):
+                self.let_go.set()
+            contents = copy or live
+            self._write(step, size, contents, contents.gathered(Cluster()), then)
+        finally:
+            self.let_go.set()
 
     def _write(
         self,
@@ -94,9 +109,9 @@ class Writer:
         return then(())
 
 
-def _copy_of(contents: Contents, size: int) -> Contents | None:
+def _copy_of(contents: Contents) -> Contents | None:
     try:
-        return contents.copied() if spare_memory() > _ROOM_FOR_A_COPY * size else None
+        return contents.copied(range(_SMALL_BYTES, sys.maxsize))
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise

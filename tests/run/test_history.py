@@ -23,7 +23,11 @@ HOSTILE = "# ![x](http://127.0.0.1/x.png) <script>\n\n[link](y)\x1b[2J"
 def record(history, steps, evaluations, samples, loss):
     for step in steps:
         history.add(
-            as_record(Step(step, loss, 1e-3, step / 100, step, 5.0, time.time(), "", 1.0, None, False, 0, [], 0.5, {}))
+            as_record(
+                Step(
+                    step, loss, 1e-3, step / 100, step, 5.0, time.time(), "", 1.0, None, False, 0, [], 0.5, {}
+                )
+            )
         )
         if step in evaluations:
             history.add(as_record(Evaluation(step, loss, loss, loss, 2.0, 1.0, 4, 0.1, time.time())))

@@ -24,6 +24,12 @@ def writers(bench, monkeypatch):
                 threading.Event().wait(0.01)
         save_file(tensors, path, **options)
 
+    def slow(self, sizes):
+        threading.Event().wait(0.3)  # long enough for a step that did not wait for its copy to spoil it
+        return copied(self, sizes)
+
+    copied = contents.Contents.copied
+    monkeypatch.setattr(contents.Contents, "copied", slow)
     monkeypatch.setattr(contents, "save_file", late)
     return threads
 
