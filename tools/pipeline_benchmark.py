@@ -44,6 +44,8 @@ def measure(side: str, corpus: str, model: str, cache: str) -> float:
     ]
     config = load_config(None, [*settings, "data.short_texts=pack", "eval.blocks=0"])
     task, corpora, tokens = make_task(config, load_blueprint(model)), Corpora.find(config.data), 0
+    if (size := corpora.train[0].plan.size) < 50e6:
+        sys.exit(f"{corpus} has only {size:,} bytes in files that lmstream reads, such as *.txt")
     if side == "tokenizer":
         [found], backend = corpora.train, task.blueprint.tokenizer.pretrained.backend_tokenizer
         reader = PieceReader(found.root, task.reading(config.data), found.plan.piece_bytes, unwatched)
