@@ -30,7 +30,7 @@ def record(history, steps, evaluations, samples, loss):
             )
         )
         if step in evaluations:
-            history.add(as_record(Evaluation(step, loss, loss, loss, 2.0, 1.0, 4, 0.1, time.time())))
+            history.add(as_record(Evaluation(step, {"loss": loss, "blocks": 4}, 0.1, time.time())))
         if step in samples:
             history.add(as_record(Samples(step, [""], [HOSTILE], time.time())))
 
