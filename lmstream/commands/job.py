@@ -70,7 +70,7 @@ class Job:
         self._check_all_have_the_corpus()
         while True:
             try:
-                task, step, model = self._train_from_checkpoint()
+                task, step = self._train_from_checkpoint()
                 break
             except DivergedError as error:
                 diagnosis = error.diagnosis
@@ -79,10 +79,10 @@ class Job:
             self.orders = Orders(self.journal.config)
         gc.collect()
         if self.cluster.leads:
-            self._export(task, step, model)
+            self._export(task, step)
 
-    def _train_from_checkpoint(self) -> tuple[Task, int, Any]:
-        """Returns the task, the last step, and the model if it can be exported as it stands."""
+    def _train_from_checkpoint(self) -> tuple[Task, int]:
+        """Returns the task, and the last step."""
         monitor = self.monitor
         self.config = self.orders.config
         automatic = self._left_to_lmstream()
@@ -103,8 +103,7 @@ class Job:
             engine = assembly.engine_for(
                 model, batches, monitor.watch, partial(self._keep_base, task.blueprint)
             )
-            step = self._train(engine, batches, evaluation_set, checkpoint, automatic)
-        return task, step, model if self.cluster.size == 1 and not self.config.lora.rank else None
+            return task, self._train(engine, batches, evaluation_set, checkpoint, automatic)
 
     def _train(
         self,
@@ -157,11 +156,12 @@ class Job:
         monitor.enter("training")
         Loop(learner, batches, shrinker, unfreezer, doctor, recorder, examiner, saver).train(when, cluster)
 
-    def _export(self, task: Task, step: int, model: Any) -> None:
+    def _export(self, task: Task, step: int) -> None:
+        """From the last checkpoint, which is whole however the model was spread or adapted."""
         self.monitor.enter("saving", "writing the finished model")
         checkpoint = self.store.path(step)
-        if model is None:  # the last checkpoint is whole, however the model was spread or adapted
-            model = replace(task, blueprint=task.blueprint.saved_in(checkpoint)).load()
+        task = replace(task, blueprint=task.blueprint.saved_in(checkpoint))
+        model = task.load()
         if disk.free_bytes(self.run.path) < 8 * model.num_parameters():
             self._make_room()
         write_export(model, task.blueprint, read_state(checkpoint)["base_dtype"], self.run.model)
