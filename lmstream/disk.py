@@ -1,9 +1,15 @@
 """Questions about disks, for paths that may not exist yet."""
+# MERGED: """Tells a mount that is stale or away from a file that is missing or wrong."""
 
 import errno
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from lmstream import disk
+from lmstream.errors import InputError, mount_unavailable
 
 _UNAVAILABLE = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 
@@ -47,3 +53,21 @@ def is_full(error: BaseException) -> bool:
     return getattr(error, "errno", None) in numbers or any(
         os.strerror(each) in str(error) for each in numbers
     )
+
+
+@contextmanager
+def mount_errors_explained(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Also for a reader that has taken the failure for bad input. `path` is for errors that name none."""
+    try:
+        yield
+    except (OSError, InputError) as error:
+        cause = error.__cause__ if isinstance(error, InputError) else error
+        if isinstance(cause, OSError) and disk.is_unavailable(cause):
+            raise mount_unavailable(cause.filename or path, cause) from error
+        raise
+
+
+def check_mount(path: str | os.PathLike[str]) -> None:
+    """Call it before `os.path.exists` and its like, which take a mount that is away for a missing file."""
+    with mount_errors_explained(path):
+        disk.check_available(os.fspath(path))

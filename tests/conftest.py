@@ -10,7 +10,7 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 import hypothesis
 import pytest
 
-from lmstream.model.blueprint import load_blueprint
+from lmstream.model.spec import load_blueprint
 from tests.kit import Bench
 from tools import tiny, tiny_tasks
 

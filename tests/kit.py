@@ -19,15 +19,15 @@ from safetensors.torch import load_file, save_file
 
 import lmstream
 from lmstream.cli.app import main
-from lmstream.corpus.files import list_corpus
+from lmstream.corpus.listing import list_corpus
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.texts import Reading
-from lmstream.stream.batches import BatchStream
-from lmstream.stream.builder import ShardBuilder
-from lmstream.stream.cache import ShardCache
-from lmstream.stream.source import SourceStream
-from lmstream.watch import unwatched
+from lmstream.corpus.records import Reading
+from lmstream.data.builder import ShardBuilder
+from lmstream.data.cache import ShardCache
+from lmstream.data.loader import BatchStream
+from lmstream.data.source import SourceStream
+from lmstream.progress import unwatched
 from tests.forked import Forked
 from tools import tiny
 

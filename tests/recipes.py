@@ -11,8 +11,8 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 import lmstream
-from lmstream.cluster import ddp
-from tests.cluster.second_process import IN_STEPS
+from lmstream.distributed import ddp
+from tests.distributed.second_process import IN_STEPS
 from tests.kit import OTHER_DRAWS, OTHER_MAKE, SHORT_OF_MEMORY, STOPPED_IN_A_SAMPLE, room_for
 
 

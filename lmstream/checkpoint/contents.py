@@ -1,22 +1,32 @@
 """What a checkpoint's files will hold, ready to be written now or from a copy."""
+# MERGED: """A model's part of a checkpoint, as `transformers` or peft loads it."""
+# MERGED: """Saves and restores a named map of stateful parts: tensors in safetensors, the rest in JSON."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Protocol, Self
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from lmstream.cluster.cluster import Cluster
-from lmstream.cluster.parallel import whole
-from lmstream.vocab.files import write_files
+from lmstream.checkpoint.store import STATE, read_state, sealed
+from lmstream.distributed.context import Cluster
+from lmstream.distributed.parallel import whole
+from lmstream.formats import CHECKPOINT_FORMAT, to_json
+from lmstream.model.lora import ADAPTER_WEIGHTS, adapter_settings, stored_name
+from lmstream.model.probe import LogitProbe
+from lmstream.model.side_files import LEFT_OUT
+from lmstream.model.spec import ADAPTER_SETTINGS, Blueprint
+from lmstream.model.weights import config_to_save, stored_dtype
+from lmstream.tokenizer.files import write_files
 
 FILE_BYTES = 2 * 10**9  # bounds what is gathered, or leaves the device, at one time
 
 TensorFile = tuple[str, dict[str, Tensor]]
 Copy = Callable[[Sequence[Tensor]], list[Tensor]]
+PROBE = "probe.safetensors"
 
 
 def plain_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -70,3 +80,95 @@ def bounded_groups(tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
             room = FILE_BYTES
         groups[-1][key], room = tensor, room - size
     return groups
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]:
+        """Each value is a tensor, or something that JSON holds."""
+
+    def load_state_dict(self, state: dict[str, Any], /) -> None:
+        """The tensors are views of files that rotation deletes: copy them."""
+
+
+def parts_contents(parts: Mapping[str, Stateful], facts: Mapping[str, Any]) -> Contents:
+    document, files = {"format": CHECKPOINT_FORMAT, **facts}, {}
+    for name, part in parts.items():
+        state = part.state_dict()
+        tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+        document[name] = {key: value for key, value in state.items() if key not in tensors}
+        for number, group in enumerate(bounded_groups(tensors), 1):
+            files[f"{name}-{number:05d}.safetensors"] = group
+    return Contents({STATE: to_json(document, indent=2).encode()}, files)
+
+
+def restore_parts(folder: Path | None, parts: Mapping[str, Stateful]) -> None:
+    """Without a checkpoint, they stay as they were made."""
+    if not folder:
+        return
+    document = read_state(folder)
+    for name, part in parts.items():
+        state = dict(document[name])
+        for path in folder.glob(f"{name}-*.safetensors"):
+            state |= load_file(path)
+        part.load_state_dict(state)
+
+
+def model_contents(model: Any, blueprint: Blueprint, dtype: torch.dtype = torch.float32) -> Contents:
+    config, tensors = config_to_save(model, blueprint, dtype), _distinct_tensors(model)
+    documents = blueprint.companions | {"config.json": config.to_json_string().encode()}
+    if left_out := left_out_of(model, blueprint):
+        documents[LEFT_OUT] = to_json(left_out, indent=2).encode()
+    groups = bounded_groups(tensors)
+    if len(groups) == 1:
+        return Contents(documents, {"model.safetensors": tensors}, dtype)
+    files = {
+        f"model-{number:05d}-of-{len(groups):05d}.safetensors": each for number, each in enumerate(groups, 1)
+    }
+    index = {
+        "metadata": {"total_size": dtype.itemsize * sum(each.numel() for each in tensors.values())},
+        "weight_map": {key: name for name, group in files.items() for key in group},
+    }
+    return Contents(
+        documents | {"model.safetensors.index.json": to_json(index, indent=2).encode()}, files, dtype
+    )
+
+
+def adapter_contents(model: Any, base: Path) -> Contents:
+    trained = {stored_name(name): each for name, each in model.named_parameters() if each.requires_grad}
+    return Contents({ADAPTER_SETTINGS: adapter_settings(model, base)}, {ADAPTER_WEIGHTS: trained})
+
+
+def left_out_of(model: Any, blueprint: Blueprint) -> list[str]:
+    """What the base model had, and this one's checkpoints and exports lack."""
+    parts = [*(f"the weights {name}" for name in model.unused_weights), *blueprint.left_out]
+    return [each for each in dict.fromkeys(parts) if each not in blueprint.companions]
+
+
+def probe_contents(probe: LogitProbe | None) -> Contents:
+    return Contents({}, {PROBE: {"tokens": probe.tokens, "logits": probe.logits}} if probe else {})
+
+
+def read_probe(checkpoint: Path) -> LogitProbe | None:
+    return LogitProbe(**load_file(checkpoint / PROBE)) if (checkpoint / PROBE).exists() else None
+
+
+def write_base(model: Any, blueprint: Blueprint, to: Path) -> None:
+    """What LoRA's adapters go on top of: in the dtype that it came in, unless that would round it."""
+    name = stored_dtype(blueprint)
+    dtype = getattr(torch, name)
+    lossless = all(
+        torch.equal(each, each.to(dtype).float())
+        for each in model.state_dict().values()
+        if each.is_floating_point()
+    )
+    contents = model_contents(model, blueprint, dtype if lossless else torch.float32)
+    with sealed(to) as folder:
+        contents.write(folder, contents.gathered(Cluster()))
+        (folder / STATE).write_text(to_json({"format": CHECKPOINT_FORMAT, "step": 0, "base_dtype": name}))
+
+
+def _distinct_tensors(model: Any) -> dict[str, Tensor]:
+    """A tied weight is stored once, under its first name."""
+    weights = dict(model.named_parameters())
+    aliases = dict(model.named_parameters(remove_duplicate=False)).keys() - weights.keys()
+    return {name: each for name, each in model.state_dict().items() if name not in aliases}

@@ -6,8 +6,8 @@ from lmstream import phrases
 from lmstream.config import dotted
 from lmstream.config.schema import DataSettings
 from lmstream.config.values import size_bytes
+from lmstream.data.cache import ShardCache, Warn
 from lmstream.run.report import table
-from lmstream.stream.cache import ShardCache, Warn
 
 
 def open_cache(data: DataSettings, warn: Warn | None = None) -> ShardCache:

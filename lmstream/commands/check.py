@@ -5,21 +5,21 @@ from typing import Any
 
 from lmstream import disk
 from lmstream.checkpoint.store import CheckpointStore
-from lmstream.commands.changes import Orders
-from lmstream.commands.forecast import costly_cadences, obstacles
-from lmstream.commands.launch import processes_wanted
-from lmstream.commands.mirroring import check_mirror
-from lmstream.commands.orders import check_could_resume
-from lmstream.commands.summary import cautions, describe_plan, describe_times
-from lmstream.commands.trial import open_trial
 from lmstream.config import dotted
 from lmstream.config.schema import Config
+from lmstream.data.report import describe_counts, warnings_for
 from lmstream.errors import InputError
+from lmstream.launch.changes import Orders
+from lmstream.launch.mirroring import check_mirror
+from lmstream.launch.processes import processes_wanted
+from lmstream.launch.resolve import check_could_resume
 from lmstream.run.console import Console
 from lmstream.run.directory import NOWHERE, RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.report import table
-from lmstream.stream.advice import describe_counts, warnings_for
+from lmstream.training.dry_run import open_trial
+from lmstream.training.estimate import costly_cadences, obstacles
+from lmstream.training.summary import cautions, describe_plan, describe_times
 
 
 def check(config: Config, console: Console) -> dict[str, Any]:

@@ -5,27 +5,27 @@ from contextlib import ExitStack
 from functools import cache, partial
 from operator import attrgetter
 
-from lmstream.cluster.device import Device
-from lmstream.commands import settle
-from lmstream.commands.corpora import Corpus
-from lmstream.commands.model_settings import config_for
-from lmstream.commands.pipeline import draw_evaluation_set, open_builder
-from lmstream.commands.source import ModelSource, begun_journal
-from lmstream.commands.tasks import evaluation_scale, settle_task
+from lmstream.checkpoint.model_source import ModelSource, begun_journal
 from lmstream.config import dotted
 from lmstream.config.schema import Config, settled
+from lmstream.data.corpora import Corpus
+from lmstream.data.counts import Counts
+from lmstream.data.report import warnings_for
+from lmstream.data.scan import every_shard
+from lmstream.device.device import Device
+from lmstream.engine.engine import Engine
 from lmstream.errors import InputError
-from lmstream.evaluation.heldout import EvaluationSet
-from lmstream.evaluation.score import Scorer
-from lmstream.model.blueprint import load_blueprint
-from lmstream.model.loading import quieten_libraries
+from lmstream.evaluation.eval_set import EvaluationSet
+from lmstream.evaluation.evaluator import Scorer
+from lmstream.model.load_errors import quieten_libraries
+from lmstream.model.spec import load_blueprint
 from lmstream.run.console import Console
 from lmstream.run.records import Record, as_record
-from lmstream.stream.advice import warnings_for
-from lmstream.stream.counts import Counts
-from lmstream.stream.survey import every_shard
-from lmstream.tasks.engine import Engine
+from lmstream.tasks.build import evaluation_scale, settle_task
 from lmstream.tasks.task import Task
+from lmstream.training import auto_settings
+from lmstream.training.auto_settings import config_for
+from lmstream.training.data_pipeline import draw_evaluation_set, open_builder
 
 _DECIDE_THE_SET = {
     "task",
@@ -57,7 +57,7 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
     blueprint = load_blueprint(source.name, None if source.run else settings.get("model.tokenizer"))
     config = config_for(source, blueprint, settings)
     device = Device.choose(config.train.device, config.train.precision)
-    config = settle.settle_for_device(config, device)
+    config = auto_settings.settle_for_device(config, device)
     setting = "data.eval" if config.data.eval else "data.train"
     sources, version = config.data.eval or config.data.train, config.data.version
     find = cache(lambda: Corpus.find_all(setting, sources, console.watch, version=version))

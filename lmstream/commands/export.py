@@ -9,21 +9,21 @@ import torch
 from safetensors import SafetensorError
 
 from lmstream import atomic, disk, phrases
+from lmstream.checkpoint.contents import left_out_of, read_probe
+from lmstream.checkpoint.model_source import ModelSource, begun_journal
 from lmstream.checkpoint.store import STATE, CheckpointStore, best_step, read_state
-from lmstream.checkpoint.weights import left_out_of, read_probe
-from lmstream.cluster.device import DTYPES
-from lmstream.commands.source import ModelSource, begun_journal
-from lmstream.commands.tasks import make_task
 from lmstream.config.schema import Config
+from lmstream.device.device import DTYPES
 from lmstream.errors import InputError, LmstreamError
-from lmstream.model.blueprint import Blueprint, load_blueprint
-from lmstream.model.exporting import write_checked
-from lmstream.model.loading import quieten_libraries
+from lmstream.export.model_folder import write_checked
+from lmstream.model.load_errors import quieten_libraries
+from lmstream.model.spec import Blueprint, load_blueprint
 from lmstream.model.weights import dropout_rates, stored_dtype
 from lmstream.run.console import Console
 from lmstream.run.directory import RunDirectory
 from lmstream.run.records import RecordFile, evaluation_losses
 from lmstream.run.status import losses_in, read_stored_status
+from lmstream.tasks.build import make_task
 
 _DTYPE_NAMES = DTYPES | {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
 _MOST_NAMED = 30

@@ -8,17 +8,17 @@ from typing import Any
 
 import yaml
 
+from lmstream.checkpoint.model_source import ModelSource
 from lmstream.checkpoint.store import CheckpointStore
-from lmstream.cluster.launcher import count_gpus
-from lmstream.cluster.membership import find_membership
-from lmstream.commands.changes import read_request
-from lmstream.commands.orders import has_trained
-from lmstream.commands.source import ModelSource
 from lmstream.commands.train import train
 from lmstream.config import dotted, values
 from lmstream.config.load import parse_overrides
 from lmstream.config.schema import Config
+from lmstream.distributed.launcher import count_gpus
+from lmstream.distributed.rank_info import find_membership
 from lmstream.errors import InputError, StopRequested
+from lmstream.launch.changes import read_request
+from lmstream.launch.resolve import has_trained
 from lmstream.legacy.flags import Flags
 from lmstream.legacy.results import results_kept_up, write_results
 from lmstream.legacy.settings import settings_for, without_effect

@@ -3,26 +3,26 @@
 from typing import Any
 
 from lmstream import phrases
+from lmstream.checkpoint.model_source import begun_journal
 from lmstream.checkpoint.store import CheckpointStore
-from lmstream.commands.assembly import blueprint_for
-from lmstream.commands.corpora import Corpora, check_tokenizer
-from lmstream.commands.pipeline import Pipeline
-from lmstream.commands.source import begun_journal
-from lmstream.commands.tasks import make_task
+from lmstream.data.corpora import Corpora, check_tokenizer
+from lmstream.data.loader import Batch, BatchStream, Position
+from lmstream.data.shard import Shard, block_at
+from lmstream.engine.build import blueprint_for
 from lmstream.errors import InputError
-from lmstream.evaluation.heldout import EvaluationSet
-from lmstream.model.loading import quieten_libraries
+from lmstream.evaluation.eval_set import EvaluationSet
+from lmstream.model.load_errors import quieten_libraries
+from lmstream.progress import Watch
 from lmstream.run.console import Console
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.records import RecordFile
-from lmstream.stream.batches import Batch, BatchStream, Position
-from lmstream.stream.shard import Shard, block_at
+from lmstream.tasks.build import make_task
 from lmstream.tasks.task import Task
 from lmstream.training import schedule
+from lmstream.training.data_pipeline import Pipeline
 from lmstream.training.rollbacks import next_position
 from lmstream.training.schedule import Mileage
-from lmstream.watch import Watch
 
 _LOSS = "⟦{}⟧"
 

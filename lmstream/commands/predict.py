@@ -7,24 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from lmstream import phrases
-from lmstream.cluster.device import Device
-from lmstream.commands.corpora import Corpus
+from lmstream.checkpoint.model_source import ModelSource
 from lmstream.commands.evaluate import open_scorer
-from lmstream.commands.model_settings import config_for
-from lmstream.commands.source import ModelSource
-from lmstream.commands.tasks import make_task, settings_of_model
 from lmstream.config import dotted, values
 from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.texts import NOT_RECORDS, BadText, Example, Reading
+from lmstream.corpus.records import NOT_RECORDS, BadText, Example, Reading
+from lmstream.data.corpora import Corpus
+from lmstream.data.counts import Counts
+from lmstream.data.report import check_bad_share, problems_of, warnings_for
+from lmstream.device.device import Device
 from lmstream.errors import InputError
-from lmstream.evaluation.score import Scorer
-from lmstream.model.blueprint import load_blueprint
-from lmstream.model.loading import quieten_libraries
+from lmstream.evaluation.evaluator import Scorer
+from lmstream.model.load_errors import quieten_libraries
+from lmstream.model.spec import load_blueprint
 from lmstream.run.console import Console
 from lmstream.run.rows import choose_format, writing_rows
-from lmstream.stream.advice import check_bad_share, problems_of, warnings_for
-from lmstream.stream.counts import Counts
+from lmstream.tasks.build import make_task, settings_of_model
 from lmstream.tasks.supervised import Prediction, Supervised
+from lmstream.training.auto_settings import config_for
 
 _RECORDS_AT_ONCE = 256
 

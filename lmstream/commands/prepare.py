@@ -7,25 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from lmstream import disk, phrases
-from lmstream.commands.assembly import blueprint_for
 from lmstream.commands.cache import open_cache
-from lmstream.commands.corpora import Corpus, describe_corpora
-from lmstream.commands.pipeline import open_builder
-from lmstream.commands.tasks import label_warnings, settle_task
 from lmstream.config.schema import Config
-from lmstream.corpus.omissions import describe_left_out
+from lmstream.corpus.left_out import describe_left_out
+from lmstream.data import report
+from lmstream.data.builder import ShardBuilder
+from lmstream.data.corpora import Corpus, describe_corpora
+from lmstream.data.counts import TRUNCATED, Counts, Examples
+from lmstream.data.portable import write_portable
+from lmstream.data.scan import every_shard
+from lmstream.data.shard import Shard
+from lmstream.engine.build import blueprint_for
 from lmstream.errors import InputError, LmstreamError
-from lmstream.model.loading import quieten_libraries
+from lmstream.model.load_errors import quieten_libraries
 from lmstream.run.console import Console
 from lmstream.run.report import table
-from lmstream.stream import advice
-from lmstream.stream.builder import ShardBuilder
-from lmstream.stream.causes import Examples
-from lmstream.stream.counts import TRUNCATED, Counts
-from lmstream.stream.portable import write_portable
-from lmstream.stream.shard import Shard
-from lmstream.stream.survey import every_shard
+from lmstream.tasks.build import label_warnings, settle_task
 from lmstream.tasks.supervised import Supervised
+from lmstream.training.data_pipeline import open_builder
 
 _BINARY = "binary"
 
@@ -63,7 +62,7 @@ def prepare(
     seconds = time.monotonic() - started
     warnings = [
         *(each for corpus in corpora for each in corpus.warnings()),
-        *advice.warnings_for(total).values(),
+        *report.warnings_for(total).values(),
         *label_warnings(task),
     ]
     if not to and (evicted := sum(not path.exists() for path in paths)):
@@ -78,12 +77,12 @@ def prepare(
         table(
             ("corpus", describe_corpora(corpora)),
             ("left out", "\n".join(listed)),
-            ("texts", advice.describe_counts(total)),
+            ("texts", report.describe_counts(total)),
             (
                 "tokens",
                 f"{total.tokens:,}, in blocks of {task.block_size:,}; {_tokens_per_byte(total):.3f} a byte",
             ),
-            ("lengths", advice.describe_lengths(total, joined=not isinstance(task, Supervised))),
+            ("lengths", report.describe_lengths(total, joined=not isinstance(task, Supervised))),
             ("shards", f"{len(paths):,} in {to or 'the cache'}, in {phrases.duration(seconds)}"),
         )
     )
@@ -110,7 +109,7 @@ def prepare(
         "leftover_tokens": total.leftover_tokens,
         "blocks": total.blocks,
         "block_size": task.block_size,
-        "lengths": advice.lengths_of(total),
+        "lengths": report.lengths_of(total),
         "seconds": seconds,
         "warnings": warnings,
         "shards": list(map(str, paths)),
@@ -141,7 +140,7 @@ def _prepare(
                 files = (span.file.name for span in builder.plan.piece(index))
                 binaries.update((name, None) for name in files if phrases.one_line(name) in named)
             yield shard
-        advice.check_bad_share(builder.corpus, counts, max_bad)
+        report.check_bad_share(builder.corpus, counts, max_bad)
 
     if not to:
         for _ in shards():

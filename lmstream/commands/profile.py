@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from lmstream import atomic, disk, phrases
-from lmstream.commands.trial import open_trial
 from lmstream.config.schema import Config
 from lmstream.errors import InputError
 from lmstream.model.flops import matrix_peak
@@ -15,8 +14,9 @@ from lmstream.run.console import Console
 from lmstream.run.directory import NOWHERE
 from lmstream.run.journal import Journal
 from lmstream.run.report import table
-from lmstream.training.learner import Learner
+from lmstream.training.dry_run import open_trial
 from lmstream.training.optimizer import Optimizer
+from lmstream.training.state import Learner
 
 _OPERATIONS_SHOWN = 12
 

@@ -3,19 +3,19 @@
 import secrets
 
 from lmstream import phrases
-from lmstream.cluster.device import Device
-from lmstream.commands.model_settings import config_for
-from lmstream.commands.source import ModelSource
-from lmstream.commands.tasks import make_task
+from lmstream.checkpoint.model_source import ModelSource
+from lmstream.device.device import Device
+from lmstream.engine.engine import Engine
 from lmstream.errors import InputError
 from lmstream.evaluation.samples import write_samples
-from lmstream.model.blueprint import load_blueprint
-from lmstream.model.loading import quieten_libraries
+from lmstream.model.load_errors import quieten_libraries
+from lmstream.model.spec import load_blueprint
 from lmstream.run.console import Console
+from lmstream.tasks.build import make_task
 from lmstream.tasks.causal import CONTINUES_TEXT, Causal
 from lmstream.tasks.chat import Chat
-from lmstream.tasks.engine import Engine
 from lmstream.tasks.task import Task
+from lmstream.training.auto_settings import config_for
 
 
 def sample(

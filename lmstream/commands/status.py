@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from lmstream import disk
-from lmstream.commands import damage
+from lmstream.checkpoint import consistency
 from lmstream.run.directory import RunDirectory
 from lmstream.run.records import RecordFile
 from lmstream.run.report import describe_status
@@ -39,14 +39,14 @@ def follow(run: RunDirectory, to_the_end: bool) -> Iterator[tuple[dict[str, Any]
 
 def _examined(run: RunDirectory) -> Status:
     """With warnings of what the run's process could not know, or could not write down."""
-    status, found = damage.rebuilt(run, read_status(run)), list[str | None]()
+    status, found = consistency.rebuilt(run, read_status(run)), list[str | None]()
     if status.state not in LIVE_STATES:
-        saved = damage.saved_progress(run).get("step", 0)
-        for gap in damage.metrics_gaps(run, [], saved):
-            status.metrics_gaps = damage.with_gap(status.metrics_gaps, *gap)
+        saved = consistency.saved_progress(run).get("step", 0)
+        for gap in consistency.metrics_gaps(run, [], saved):
+            status.metrics_gaps = consistency.with_gap(status.metrics_gaps, *gap)
     if status.write_error and (there := RecordFile(run.metrics).last_step()) < status.step:
-        status.metrics_gaps = damage.with_gap(status.metrics_gaps, there + 1, status.step)
-    found.append(damage.describe_gaps(run, status.metrics_gaps))
+        status.metrics_gaps = consistency.with_gap(status.metrics_gaps, there + 1, status.step)
+    found.append(consistency.describe_gaps(run, status.metrics_gaps))
     if (status.stalled or status.state == "dead") and not (status.write_error or disk.free_bytes(run.path)):
         found.append(f"the disk of {run.path} is full, so this status may be out of date")
     status.warnings += [each for each in found if each and each not in status.warnings]

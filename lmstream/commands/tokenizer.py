@@ -7,21 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from lmstream import atomic, disk, phrases
-from lmstream.commands.corpora import Corpus, describe_corpora
 from lmstream.config import dotted
 from lmstream.config.schema import Config
 from lmstream.config.values import size_bytes
-from lmstream.corpus.passages import draw_passages
-from lmstream.corpus.texts import BadText, Reading, Record, Text
+from lmstream.corpus.records import BadText, Reading, Record, Text
+from lmstream.corpus.sampling import draw_passages
+from lmstream.data import report
+from lmstream.data.corpora import Corpus, describe_corpora
+from lmstream.data.counts import Counts
 from lmstream.errors import InputError, LmstreamError
-from lmstream.model.loading import quieten_libraries
+from lmstream.model.load_errors import quieten_libraries
 from lmstream.run.console import Console
 from lmstream.run.report import table
-from lmstream.stream import advice
-from lmstream.stream.counts import Counts
-from lmstream.vocab.files import LoadedTokenizer, write_files
-from lmstream.vocab.learn import Manners, learn_bpe, learn_sentencepiece
-from lmstream.vocab.load import NoTokenizerError, load_tokenizer
+from lmstream.tokenizer.files import LoadedTokenizer, write_files
+from lmstream.tokenizer.load import NoTokenizerError, load_tokenizer
+from lmstream.tokenizer.train import Manners, learn_bpe, learn_sentencepiece
 
 _KINDS = {"bpe": learn_bpe, "sentencepiece": learn_sentencepiece}
 _USUAL_SIZE = 32_000
@@ -133,8 +133,8 @@ def _draw_from(
     reading = Reading(data.text_field, data.split, data.encoding, version=data.version)
     yield from draw_passages(corpus.plan, corpus.root, reading, size, config.seed, count, console.watch)
     (total := Counts()).add(counts)  # keeps only the first few problems
-    advice.check_bad_share(corpus.place, total, data.max_bad_fraction)
-    warnings += [*corpus.warnings(), *advice.warnings_for(total).values()]
+    report.check_bad_share(corpus.place, total, data.max_bad_fraction)
+    warnings += [*corpus.warnings(), *report.warnings_for(total).values()]
 
 
 def _hold_out(passages: Sequence[str]) -> tuple[list[str], list[str]]:

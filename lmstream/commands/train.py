@@ -11,33 +11,33 @@ from pathlib import Path
 from typing import Any
 
 from lmstream import atomic, phrases
+from lmstream.checkpoint import consistency
 from lmstream.checkpoint.store import CheckpointStore
-from lmstream.cluster.cluster import Cluster
-from lmstream.cluster.lifeline import tied_to
-from lmstream.cluster.membership import find_membership, under_torchrun
-from lmstream.cluster.team import Team
-from lmstream.commands import damage
-from lmstream.commands.attendance import attended, disk_errors_explained
-from lmstream.commands.changes import Orders, Request, write_request
-from lmstream.commands.corpora import Corpora
-from lmstream.commands.journal_writer import JournalWriter
-from lmstream.commands.launch import Launch, processes_wanted
-from lmstream.commands.mirroring import attended_and_mirrored, restore_if_behind, stopped_early
-from lmstream.commands.orders import orders_for
 from lmstream.config.load import Overrides, parse_overrides, to_yaml
 from lmstream.config.schema import Config, TrainSettings
 from lmstream.config.values import duration_seconds
+from lmstream.data.corpora import Corpora
+from lmstream.distributed.context import Cluster
+from lmstream.distributed.launcher import tied_to
+from lmstream.distributed.process_group import Team
+from lmstream.distributed.rank_info import find_membership, under_torchrun
 from lmstream.errors import InputError, LmstreamError, LostProcessError, StopRequested
 from lmstream.formats import RUN_FORMAT, read_document
+from lmstream.launch.changes import Orders, Request, write_request
+from lmstream.launch.lifecycle import attended, disk_errors_explained
+from lmstream.launch.mirroring import attended_and_mirrored, restore_if_behind, stopped_early
+from lmstream.launch.processes import Launch, processes_wanted
+from lmstream.launch.resolve import orders_for
+from lmstream.progress import Watch
 from lmstream.run.console import open_console
 from lmstream.run.directory import RunDirectory
 from lmstream.run.heartbeat import BY_COMMAND
 from lmstream.run.journal import Journal
 from lmstream.run.lock import hold
-from lmstream.run.monitor import Monitor
+from lmstream.run.reporter import Monitor
+from lmstream.run.save_retry import JournalWriter
 from lmstream.run.signals import Signals
 from lmstream.run.status import Status, read_stored_status, status_text
-from lmstream.watch import Watch
 
 
 def train(config: Config, *, signals: Signals | None = None) -> dict[str, Any]:
@@ -109,7 +109,7 @@ class _Taking:
             has_flock = holding.enter_context(hold(run, self.leave))
             if stopped := restore_if_behind(request, self.signals, partial(self.cluster.from_leader, None)):
                 return self._dismiss(stopped)
-            journal, status = Journal(run), damage.rebuilt(run, read_stored_status(run))
+            journal, status = Journal(run), consistency.rebuilt(run, read_stored_status(run))
             try:
                 atomic.clear_leftovers(run.path)
                 atomic.clear_leftovers(run.checkpoints)
@@ -131,7 +131,7 @@ class _Taking:
                 return launch.run(run, self.signals)
             except InputError:
                 # A mistake in the first command leaves nothing behind to get in the way of the corrected one.
-                if not (was_run or Journal(run).begun or damage.sign_of_training(run, status)):
+                if not (was_run or Journal(run).begun or consistency.sign_of_training(run, status)):
                     _unmake(run, existed)
                 raise
 
@@ -181,7 +181,7 @@ class _Taking:
         monitor.enter("starting", "listing the corpus")
         corpora = _corpora_for(self.run, journal, orders, monitor.watch)
         monitor.enter("starting", "loading torch")
-        from lmstream.commands.job import Job  # takes seconds, so the run has spoken first
+        from lmstream.training.build import Job  # takes seconds, so the run has spoken first
 
         Job(self.run, journal, orders, corpora, monitor, self.cluster).train()
 

@@ -10,11 +10,8 @@ from dataclasses import replace
 from functools import partial
 
 from lmstream.corpus.decompress import CHUNK_BYTES, Meter
-from lmstream.corpus.names import known_format
-from lmstream.corpus.splits import find_surplus
-from lmstream.corpus.storage import StoredFile
-from lmstream.corpus.streams import stream_records
-from lmstream.corpus.texts import (
+from lmstream.corpus.file_types import known_format
+from lmstream.corpus.records import (
     BINARY,
     DAMAGED,
     DOUBTFUL,
@@ -25,6 +22,9 @@ from lmstream.corpus.texts import (
     Text,
     too_expansive,
 )
+from lmstream.corpus.splits import find_surplus
+from lmstream.corpus.storage import StoredFile
+from lmstream.corpus.streams import stream_records
 
 _MEMBER_KINDS = ("plain", "jsonl", "json", "csv", "tsv")
 _SIDECAR_BYTES = 1 << 20

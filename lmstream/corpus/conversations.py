@@ -17,7 +17,7 @@ from lmstream.corpus.messages import (
     read_tools,
     weight_of,
 )
-from lmstream.corpus.texts import MALFORMED, NO_TEXT, BadRecordError, Example, Origin
+from lmstream.corpus.records import MALFORMED, NO_TEXT, BadRecordError, Example, Origin
 from lmstream.formats import DATA_VERSION
 
 _LISTS = ("messages", "conversations")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
-from lmstream.corpus.texts import DOUBTFUL, UNDECODABLE, BadRecordError, BadText, Reading, Record, Text
+from lmstream.corpus.records import DOUBTFUL, UNDECODABLE, BadRecordError, BadText, Reading, Record, Text
 
 HEAD_BYTES = 1 << 16
 _MARKS = {

@@ -9,7 +9,7 @@ from typing import Any
 
 import zstandard
 
-from lmstream.corpus.texts import DAMAGED, MOST_EXPANSION, OVER_LIMIT, BadFileError, too_expansive
+from lmstream.corpus.records import DAMAGED, MOST_EXPANSION, OVER_LIMIT, BadFileError, too_expansive
 
 CHUNK_BYTES = 1 << 16
 _MOST_AT_ONCE = 1 << 22

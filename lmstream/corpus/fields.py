@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from lmstream import phrases
-from lmstream.corpus.texts import NO_TEXT, UNDECODABLE, BadRecordError
+from lmstream.corpus.records import NO_TEXT, UNDECODABLE, BadRecordError
 
 ID_FIELDS = ("id", "idx", "index")
 _SIGNS_OF_A_TASK = {

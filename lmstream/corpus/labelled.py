@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from lmstream.corpus.fields import ID_FIELDS, as_text, id_of, kind_of, value_of
-from lmstream.corpus.texts import MALFORMED, BadRecordError, Example, Origin
+from lmstream.corpus.records import MALFORMED, BadRecordError, Example, Origin
 
 # A column's number means nothing in a file that names its fields, so there it stands for these.
 USUAL_FIELDS = {"data.text_field": "text", "data.pair_field": "text_pair", "data.label_field": "label"}

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from lmstream.corpus.fields import as_number, as_text, kind_of, value_of
-from lmstream.corpus.texts import MALFORMED, BadRecordError
+from lmstream.corpus.records import MALFORMED, BadRecordError
 
 Message = dict[str, Any]
 

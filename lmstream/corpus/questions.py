@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lmstream.corpus.fields import ID_FIELDS, as_number, as_text, id_of, kind_of, value_of
-from lmstream.corpus.texts import MALFORMED, BadRecordError, Example, Origin, Record
+from lmstream.corpus.records import MALFORMED, BadRecordError, Example, Origin, Record
 
 _LEVELS = ("data", "paragraphs", "qas")
 

@@ -7,19 +7,19 @@ from functools import lru_cache, partial
 from typing import Any
 
 from lmstream import phrases
-from lmstream.corpus import excerpts
+from lmstream.corpus import byte_ranges
 from lmstream.corpus.archives import tar_records, zip_records
-from lmstream.corpus.columns import ColumnFile
 from lmstream.corpus.decoding import HEAD_BYTES, Codec, later_doubts
 from lmstream.corpus.decompress import CHUNK_BYTES, Meter, decompressed
-from lmstream.corpus.jsons import is_json_lines, line_records
-from lmstream.corpus.names import Format, format_of
-from lmstream.corpus.plain import Stretch, plain_records
+from lmstream.corpus.file_types import Format, format_of
+from lmstream.corpus.json_files import is_json_lines, line_records
+from lmstream.corpus.parquet import ColumnFile
+from lmstream.corpus.plain_text import Stretch, plain_records
 from lmstream.corpus.plan import Piece, Span
+from lmstream.corpus.records import BINARY, DAMAGED, BadFileError, BadText, Reading, Record, Text
 from lmstream.corpus.storage import CorpusFile, StoredFile, is_remote
 from lmstream.corpus.streams import binary, stream_records
-from lmstream.corpus.texts import BINARY, DAMAGED, BadFileError, BadText, Reading, Record, Text
-from lmstream.watch import Watch
+from lmstream.progress import Watch
 
 OPEN_SEQUENTIAL_FILES = 16
 _COUNTED_AT_ONCE = 1 << 20
@@ -78,7 +78,7 @@ class PieceReader:
                 part, version = excerpt[0], ascii(excerpt[1])
             # Otherwise bytes elsewhere in the file bear on this span, and the version stands for them.
             digest.update(ascii((file.name, file.size, span.start, part, version)).encode())
-            for chunk in excerpts.chunks_of(stored, part):
+            for chunk in byte_ranges.chunks_of(stored, part):
                 digest.update(chunk)
         return digest.hexdigest()
 
@@ -102,7 +102,7 @@ class PieceReader:
     def _records(self, span: Span) -> Iterator[Record]:
         file, kind = span.file, self._format(span.file).kind
         if kind == "portable":
-            yield from excerpts.portable_samples(self._opened(file), span.start, span.stop)
+            yield from byte_ranges.portable_samples(self._opened(file), span.start, span.stop)
         elif kind in ("parquet", "arrow"):
             yield from self._column_file(file).records(span.start, span.stop) if file.size else ()
         elif span.stop - span.start < file.size and (excerpt := self._excerpt(span)):
@@ -110,7 +110,7 @@ class PieceReader:
             if kind == "plain" and codec.binary:
                 raise binary()
             yield from [] if span.start else codec.doubts(file.name)
-            chunks = codec.decode(excerpts.chunks_of(self._opened(file), part), begins=not span.start)
+            chunks = codec.decode(byte_ranges.chunks_of(self._opened(file), part), begins=not span.start)
             place = partial(self._place, file, codec, part.start)
             stretch = Stretch(
                 file.name, chunks, codec, self._reading, place, not span.start, part.stop == file.size
@@ -130,7 +130,7 @@ class PieceReader:
         if form.kind == "jsonl" and not in_lines:
             return None
         split = self._reading.split if form.kind == "plain" else "line"
-        return excerpts.extent(self._opened(span.file), span.start, span.stop, codec, split), codec
+        return byte_ranges.extent(self._opened(span.file), span.start, span.stop, codec, split), codec
 
     def _in_sequence(self, span: Span) -> Iterator[Record]:
         cursor = self._cursors.pop(span.file, None)

@@ -1,4 +1,5 @@
 """Finds the files of a path, a glob or a URL."""
+# MERGED: """Pins an hf:// corpus to one commit, so that later commits do not reach a run."""
 
 import glob
 import os
@@ -9,14 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmstream import disk, phrases
-from lmstream.corpus.failures import is_denied, is_expired, is_outage
-from lmstream.corpus.names import METADATA_NAMES, known_format
-from lmstream.corpus.omissions import HIDDEN, METADATA, OUTPUT, UNKNOWN
-from lmstream.corpus.revisions import find_pin
+from lmstream.corpus.file_types import METADATA_NAMES, known_format
+from lmstream.corpus.left_out import HIDDEN, METADATA, OUTPUT, UNKNOWN
+from lmstream.corpus.remote_errors import is_denied, is_expired, is_outage
 from lmstream.corpus.storage import AccessLostError, Result, describe_failure, file_system, retrying
 from lmstream.errors import InputError
+from lmstream.progress import Watch
 from lmstream.run.directory import RunDirectory, is_run
-from lmstream.watch import Watch
 
 CACHE_TAG = "CACHEDIR.TAG"
 _LISTING_PATIENCE_SECONDS = 5.0
@@ -255,3 +255,32 @@ def _outputs(folder: Path, top: Path) -> list[Path]:
         return [folder] if folder.name == "shards" and (folder / CACHE_TAG).exists() else []
     run = RunDirectory.at(folder)
     return [folder] if top in folder.parents else [run.lock, *run.contents()]
+
+
+class Pin(NamedTuple):
+    """Two ways to write the start of a URL: as the user did, and at a commit."""
+
+    repository: str
+    commit: str
+    at_commit: str
+
+    def applied(self, location: str) -> str:
+        return self.at_commit + location.removeprefix(self.repository)
+
+    def removed(self, location: str) -> str:
+        return self.repository + location.removeprefix(self.at_commit)
+
+
+def find_pin(system: Any, entry: str, commits: dict[str, str]) -> Pin | None:
+    """Asks the Hub for the newest commit, unless `commits` has one for this repository."""
+    if not entry.startswith("hf://") or entry.startswith("hf://buckets/"):  # buckets have no commits
+        return None
+    from huggingface_hub import HfApi, constants
+
+    path = system.resolve_path(entry)
+    repository = entry.rstrip("/").removesuffix(path.path_in_repo).rstrip("/")
+    commit = commits.get(repository) or (
+        HfApi().repo_info(path.repo_id, repo_type=path.repo_type, revision=path.revision).sha
+    )
+    prefix = constants.REPO_TYPES_URL_PREFIXES.get(path.repo_type, "")
+    return Pin(repository, commit, f"hf://{prefix}{path.repo_id}@{commit}") if commit else None

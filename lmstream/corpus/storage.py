@@ -9,9 +9,9 @@ from functools import cache
 from typing import Any, TypeVar
 
 from lmstream import phrases
-from lmstream.corpus.failures import is_denied, is_expired
+from lmstream.corpus.remote_errors import is_denied, is_expired
 from lmstream.errors import InputError, LmstreamError
-from lmstream.watch import Watch
+from lmstream.progress import Watch
 
 _PATIENCE_SECONDS = 480.0
 _DENIED_PATIENCE_SECONDS = 5.0  # enough to find renewed credentials

@@ -6,14 +6,14 @@ from dataclasses import replace
 from itertools import chain
 
 from lmstream import phrases
-from lmstream.corpus import pointers
+from lmstream.corpus import lfs
+from lmstream.corpus.csv_files import table_records
 from lmstream.corpus.decoding import HEAD_BYTES, Codec
 from lmstream.corpus.decompress import Meter, decompressed
-from lmstream.corpus.jsons import json_records
-from lmstream.corpus.names import Format
-from lmstream.corpus.plain import Stretch, line_examples, plain_records
-from lmstream.corpus.tables import table_records
-from lmstream.corpus.texts import BINARY, DAMAGED, BadFileError, Reading, Record
+from lmstream.corpus.file_types import Format
+from lmstream.corpus.json_files import json_records
+from lmstream.corpus.plain_text import Stretch, line_examples, plain_records
+from lmstream.corpus.records import BINARY, DAMAGED, BadFileError, Reading, Record
 
 
 def binary() -> BadFileError:
@@ -31,8 +31,8 @@ def stream_records(
         if error.taints:
             raise
         chunks = _failing(error)  # what came before the break is still good
-    if reading.version >= 2 and pointers.size_pointed_to(head) is not None:
-        raise BadFileError(DAMAGED, f"it is only a git-lfs pointer; {pointers.REMEDY}")
+    if reading.version >= 2 and lfs.size_pointed_to(head) is not None:
+        raise BadFileError(DAMAGED, f"it is only a git-lfs pointer; {lfs.REMEDY}")
     codec = Codec.detect(head, reading)
     if form.kind == "plain" and codec.binary:
         raise binary()

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from lmstream import phrases
-from lmstream.evaluation.heldout import EvaluationSet
-from lmstream.stream.copies import CopyFinder, Passage
-from lmstream.stream.shard import Shard, tokens_in
-from lmstream.stream.source import HeldOut
+from lmstream.data.copies import CopyFinder, Passage
+from lmstream.data.shard import Shard, tokens_in
+from lmstream.data.source import HeldOut
+from lmstream.evaluation.eval_set import EvaluationSet
 
 _MOST_LEFT_OUT = 0.5  # of a piece's blocks
 _BOILERPLATE = 8  # a short passage that a piece has more often, such as a licence, costs no blocks

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from lmstream.stream.order import seed_for
-from lmstream.tasks.engine import Engine
-from lmstream.watch import Watch
+from lmstream.data.order import seed_for
+from lmstream.engine.engine import Engine
+from lmstream.progress import Watch
 
 
 def write_samples(engine: Engine, prompts: Sequence[str], tokens: int, seed: int, watch: Watch) -> list[str]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from lmstream.errors import InputError, LmstreamError, RunBusyError
 from lmstream.mirror.layout import RemoteRun
-from lmstream.run.holder import Holder
+from lmstream.run.lock import Holder
 
 LEASE = "writer.json"
 _RENEW_SECONDS = 15.0

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from lmstream import phrases
-from lmstream.cluster.device import is_out_of_memory
+from lmstream.device.device import is_out_of_memory
 from lmstream.errors import InputError
 from lmstream.model.layers import layers_of
 

@@ -9,8 +9,8 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from lmstream.cluster.device import DTYPES, Device
-from lmstream.model.kernels import cpu_kernels
+from lmstream.device.device import DTYPES, Device
+from lmstream.model.fast_path import cpu_kernels
 from lmstream.model.layers import layers_of
 
 _LONG_ENOUGH = 0.01  # seconds, for one product

@@ -16,7 +16,7 @@ from lmstream.config.schema import LoraSettings
 from lmstream.errors import InputError
 from lmstream.formats import to_json
 from lmstream.model.layers import layers_of
-from lmstream.model.loading import loading
+from lmstream.model.load_errors import loading
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 

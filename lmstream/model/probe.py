@@ -6,8 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from lmstream.cluster.device import without_tf32
-from lmstream.vocab.tokenizer import Tokenizer
+from lmstream.device.device import without_tf32
+from lmstream.tokenizer.tokenizer import Tokenizer
 
 PROBE_TEXTS = (
     "The ferry leaves at noon and is back before it gets dark",

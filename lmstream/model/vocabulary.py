@@ -1,4 +1,5 @@
 """What else must change in a model's settings when its tokenizer does."""
+# MERGED: """Finds a chat template's tokens that the base model never learned, and that the run leaves frozen."""
 
 import copy
 import json
@@ -6,11 +7,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import transformers
+from torch import Tensor
 
 from lmstream.formats import to_json
-from lmstream.vocab.load import LoadedTokenizer, with_special_tokens
-from lmstream.vocab.tokenizer import Tokenizer
+from lmstream.tasks.chat import Chat
+from lmstream.tasks.task import Task
+from lmstream.tokenizer.files import LoadedTokenizer
+from lmstream.tokenizer.special import with_special_tokens
+from lmstream.tokenizer.tokenizer import Tokenizer
 
 GENERATION = "generation_config.json"
 # Their first position is one past the pad id, so 514 in the config means 512.
@@ -35,6 +41,11 @@ _ID_SETTINGS = (
     "mask_token_id",
 )
 _ID_LISTS = ("bad_words_ids", "force_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias")
+# In SmolLM2-135M, the untrained <|im_end|> lies 1.4% of its length from a spare row. The added tokens that
+# it was trained on lie 21% or more from any other.
+_ALIKE = 0.05
+_NEARLY_ZERO = 1e-3  # of a usual row's length
+_ROWS_MEASURED = 1024
 
 
 @dataclass(frozen=True)
@@ -88,3 +99,26 @@ def generation_settings_for(files: Mapping[str, bytes], settings: Mapping[str, A
     }
     ids = {key: settings[key] for key in _ID_SETTINGS[:3] if settings.get(key) is not None}
     return {GENERATION: f"{to_json(kept | ids, indent=2)}\n".encode()}
+
+
+@torch.no_grad()
+def frozen_untrained_tokens(model: Any, task: Task) -> list[str]:
+    if not isinstance(task, Chat):
+        return []
+    layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+    frozen = {id(each.weight): each.weight for each in layers if not each.weight.requires_grad}
+    if not frozen:
+        return []
+    ids, pretrained = task.template_ids, task.blueprint.tokenizer.pretrained
+    untrained = {each for table in frozen.values() for each in _untrained_rows(table, ids)}
+    return [pretrained.convert_ids_to_tokens(each) for each in ids if each in untrained]
+
+
+def _untrained_rows(table: Tensor, ids: list[int]) -> list[int]:
+    """Those that are all zeros, or that the model cannot tell from another."""
+    rows = table[ids]
+    lengths, usual = rows.norm(dim=1), table[:: -(-len(table) // _ROWS_MEASURED)].norm(dim=1).median()
+    squares = table.norm(dim=1).square() + lengths.square()[:, None] - 2 * rows @ table.T
+    nearest = squares.topk(2, largest=False).values[:, 1]  # the nearest of all is the row itself
+    untrained = (lengths <= _NEARLY_ZERO * usual) | (nearest <= (_ALIKE * lengths).square())
+    return [each for each, found in zip(ids, untrained.tolist(), strict=True) if found]

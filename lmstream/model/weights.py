@@ -12,15 +12,15 @@ import transformers
 from safetensors import safe_open
 
 from lmstream import phrases
+from lmstream.corpus.lfs import refuse_pointers
 from lmstream.errors import InputError
-from lmstream.model.blueprint import Blueprint
-from lmstream.model.loading import WORKING_FAMILY, loading
+from lmstream.model.load_errors import WORKING_FAMILY, loading
 from lmstream.model.lora import merged
+from lmstream.model.spec import Blueprint
 from lmstream.model.transfer import with_vocabulary
 from lmstream.model.vocabulary import GENERATION, with_settings
-from lmstream.vocab import hub
-from lmstream.vocab.files import write_files
-from lmstream.vocab.lfs import refuse_pointers
+from lmstream.tokenizer import hub
+from lmstream.tokenizer.files import write_files
 
 _DROPOUT_SETTING = re.compile(r"dropout|pdrop|layerdrop")
 _PART_SIZE = "2GB"

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from lmstream.disk import check_mount
 from lmstream.errors import InputError
-from lmstream.run.mounts import check_mount
 
 _MARK = "run.json"
 _LOCK = "run.lock"

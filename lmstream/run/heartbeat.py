@@ -12,9 +12,9 @@ from lmstream import phrases
 from lmstream.config.schema import TrainSettings
 from lmstream.config.values import duration_seconds
 from lmstream.run.directory import RunDirectory
-from lmstream.run.folder_watch import FOLDER_GONE
-from lmstream.run.monitor import Monitor
+from lmstream.run.folder_watcher import FOLDER_GONE
 from lmstream.run.report import describe_briefly, describe_stopping
+from lmstream.run.reporter import Monitor
 from lmstream.run.systemd import tell_systemd
 from lmstream.run.time_limit import MAX_TIME
 

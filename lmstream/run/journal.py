@@ -10,10 +10,10 @@ from lmstream import atomic, phrases
 from lmstream.config import dotted
 from lmstream.config.load import to_yaml
 from lmstream.config.schema import Config
+from lmstream.disk import mount_errors_explained
 from lmstream.errors import InputError
 from lmstream.formats import to_json, unreadable
 from lmstream.run.directory import RunDirectory
-from lmstream.run.mounts import mount_errors_explained
 
 Entry = dict[str, Any]
 _BEFORE_IT_WAS_STORED = {"data.version": 1}

@@ -3,22 +3,27 @@
 The kernel drops a `flock` when its holder dies. A network file system may keep it for longer, or have
 none, so the holder also touches the lock file every second, as a sign of life.
 """
+# MERGED: """The process that holds a run or a mirror, as it writes itself down for others."""
 
 import fcntl
 import os
+import re
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
+
+import psutil
 
 from lmstream import disk
+from lmstream.disk import mount_errors_explained
 from lmstream.errors import InputError, LmstreamError, RunBusyError
 from lmstream.run.directory import RunDirectory
-from lmstream.run.holder import Holder
-from lmstream.run.mounts import mount_errors_explained
+from lmstream.run.lock import Holder
 
 _TOUCH_SECONDS = 1.0
 _SILENCE_SECONDS = 10.0  # how long a start watches for a sign of life
@@ -26,6 +31,7 @@ _STALE_SECONDS = 60.0  # for `status`, which cannot wait, and so compares two ma
 _PAUSE_SECONDS = 0.1
 _TRIES = 3  # `status` holds the lock for an instant to test it, which must not turn a start away
 _NO_FLOCK = " (without flock)"
+_CLOCK_ERROR_SECONDS = 5.0
 
 
 class _Record(NamedTuple):
@@ -192,3 +198,31 @@ def _try(descriptor: int, kind: int) -> bool | None:
     except OSError:
         return None
     return True
+
+
+class Holder(NamedTuple):
+    pid: int
+    host: str
+
+    @classmethod
+    def this_process(cls) -> Self:
+        return cls(os.getpid(), socket.gethostname())
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        match = re.match(r"process (\d{1,9}) on (\S+)", text)
+        return cls(int(match[1]), match[2]) if match else None
+
+    def __str__(self) -> str:
+        return f"process {self.pid} on {self.host}"
+
+    def is_alive(self, last_seen: float) -> bool | None:
+        """None if it is on another machine. A process that began after `last_seen` only has the same id."""
+        if self.host != socket.gethostname():
+            return None
+        try:
+            process = psutil.Process(self.pid)
+            began_before = process.create_time() <= last_seen + _CLOCK_ERROR_SECONDS
+            return began_before and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False

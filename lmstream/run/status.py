@@ -1,18 +1,22 @@
 """status.json: where a run is."""
+# MERGED: """What a run can still say when status.json cannot be written: the name of an empty file needs no room."""
 
+import errno
 import json
 import os
+import re
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
+from lmstream.disk import mount_errors_explained
 from lmstream.formats import RUN_FORMAT, to_json
 from lmstream.run.directory import RunDirectory
 from lmstream.run.lock import is_held, live_holder
-from lmstream.run.mounts import mount_errors_explained
 from lmstream.run.records import Record, evaluation_losses
-from lmstream.run.status_marker import StatusMarker
+from lmstream.run.status import StatusMarker
 
 LIVE_STATES = ("starting", "training", "evaluating", "saving")
 UNKNOWN = "unknown"  # the state of a run whose status.json is damaged or gone
@@ -21,6 +25,8 @@ _AT_A_START: dict[str, Any] = {
     **dict.fromkeys(["activity", "activity_progress", "stop_reason", "error", "exit_code", "write_error"]),
     **{"state": "starting", "stalled": False, "steps_since_start": 0},
 }
+_PATTERN = ".unwritten-status.*"
+_NAME = re.compile(r"\.unwritten-status\.([a-z]+)\.step-(\d+)\.pid-(\d+)\.(E[A-Z0-9]+)")
 
 
 @dataclass
@@ -142,3 +148,38 @@ def _update_from(marker: StatusMarker, status: Status, run: RunDirectory) -> Non
     status.progress_time, status.activity, status.activity_progress = marker.progress_time, None, None
     failed = marker.state == "failed"
     status.error, status.exit_code = (status.write_error, 1) if failed else (None, None)
+
+
+class StatusMarker(NamedTuple):
+    state: str
+    step: int
+    pid: int
+    error_number: int
+    progress_time: float  # kept as the file's time
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        with suppress(OSError):
+            for path in folder.glob(_PATTERN):
+                if match := _NAME.fullmatch(path.name):
+                    number = getattr(
+                        errno, match[4], errno.EIO
+                    )  # by name, as systems number them differently
+                    return cls(match[1], int(match[2]), int(match[3]), number, path.stat().st_mtime)
+        return None
+
+    def leave(self, folder: Path) -> None:
+        error = errno.errorcode.get(self.error_number, "EIO")
+        path = folder / f".unwritten-status.{self.state}.step-{self.step}.pid-{self.pid}.{error}"
+        with suppress(OSError):
+            if earlier := next(folder.glob(_PATTERN), None):
+                earlier.rename(path)
+            else:
+                path.touch()
+            os.utime(path, (self.progress_time, self.progress_time))
+
+    @staticmethod
+    def clear(folder: Path) -> None:
+        with suppress(OSError):
+            for path in folder.glob(_PATTERN):
+                path.unlink()

@@ -9,15 +9,15 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
-from lmstream.cluster.device import Tensors
-from lmstream.corpus.texts import Text
+from lmstream.corpus.records import Text
+from lmstream.data.portable import MadeWith
+from lmstream.data.shard import Arrays, Shard
+from lmstream.device.device import Tensors
 from lmstream.errors import InputError
-from lmstream.model.head import Head, choose_head
-from lmstream.stream.portable import MadeWith
-from lmstream.stream.shard import Arrays, Shard
+from lmstream.model.loss import Head, choose_head
 from lmstream.tasks.generation import generate
-from lmstream.tasks.joining import join_and_cut
-from lmstream.tasks.separation import positions_from, separating
+from lmstream.tasks.isolation import positions_from, separating
+from lmstream.tasks.packing import join_and_cut
 from lmstream.tasks.task import Task
 
 CONTINUES_TEXT = "lmstream_continues_text"  # an entry of a model's config.json

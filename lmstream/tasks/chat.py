@@ -11,26 +11,26 @@ import numpy as np
 import transformers
 from numpy.typing import NDArray
 
-from lmstream.cluster.device import Tensors
 from lmstream.corpus.conversations import Conversation, ConversationShape
 from lmstream.corpus.fields import as_text
 from lmstream.corpus.messages import ASSISTANT, weight_of
-from lmstream.corpus.texts import MALFORMED, BadRecordError, BadText
+from lmstream.corpus.records import MALFORMED, BadRecordError, BadText
+from lmstream.data.counts import NO_REPLY, Counts
+from lmstream.data.portable import MadeWith
+from lmstream.data.shard import Arrays, Shard, block_at
+from lmstream.data.target_counts import NO_CALLS, NO_TURN
+from lmstream.device.device import Tensors
 from lmstream.errors import InputError
 from lmstream.formats import DATA_VERSION
-from lmstream.model.blueprint import Blueprint
-from lmstream.model.companions import stopping_at
-from lmstream.model.head import Head, choose_head
-from lmstream.stream.counts import NO_REPLY, Counts
-from lmstream.stream.portable import MadeWith
-from lmstream.stream.shard import Arrays, Shard, block_at
-from lmstream.stream.targets import NO_CALLS, NO_TURN
-from lmstream.tasks import coverage
+from lmstream.model.loss import Head, choose_head
+from lmstream.model.side_files import stopping_at
+from lmstream.model.spec import Blueprint
+from lmstream.tasks import chat_coverage
 from lmstream.tasks.causal import CONTINUES_TEXT, check_causal
+from lmstream.tasks.chat_template import Marked, Turns
 from lmstream.tasks.generation import generate, room_for_context
-from lmstream.tasks.joining import tokenizer_dtype
-from lmstream.tasks.padding import best_fit, lengths_of, padded, shard_of, width_of
-from lmstream.tasks.separation import positions_from, separating
+from lmstream.tasks.isolation import positions_from, separating
+from lmstream.tasks.packing import best_fit, lengths_of, padded, shard_of, tokenizer_dtype, width_of
 from lmstream.tasks.supervised import (
     Outputs,
     Prediction,
@@ -39,7 +39,6 @@ from lmstream.tasks.supervised import (
     side_by_side,
     spaced,
 )
-from lmstream.tasks.turns import Marked, Turns
 
 _PROMPTS = 2
 
@@ -79,14 +78,14 @@ class Chat(Supervised):
         counts, kept, encoded, width = Counts(), [], [], self.block_size
         marked = list(self._marked(texts, counts))
         tokenized = self._turns.encode([each for _, each in marked])
-        taught = coverage.taught_by(tokenized, width, self._turns.decode)
+        taught = chat_coverage.taught_by(tokenized, width, self._turns.decode)
         for (conversation, text), tokens, replies in zip(marked, tokenized, taught, strict=True):
             if (mask := tokens.mask())[:width].any():
                 kept.append(conversation)
                 encoded.append((np.array(tokens.ids, np.int64), mask))
-                coverage.count_kept(counts, conversation, text, replies)
+                chat_coverage.count_kept(counts, conversation, text, replies)
             else:
-                coverage.count_rejected(counts, conversation, NO_REPLY)
+                chat_coverage.count_rejected(counts, conversation, NO_REPLY)
                 advice = f"its first reply begins at token {mask.argmax() + 1:,}; raise data.block_size"
                 counts.reject_bad(conversation.rejected(NO_REPLY, advice))
         lengths = np.array([len(ids) for ids, _ in encoded], np.int64)
@@ -205,12 +204,12 @@ class Chat(Supervised):
             try:
                 yield conversation, self._mark(conversation)
             except BadRecordError as error:
-                coverage.count_rejected(counts, conversation, error.reason)
+                chat_coverage.count_rejected(counts, conversation, error.reason)
                 counts.reject_bad(conversation.rejected(error.reason, error.advice))
 
     def _mark(self, conversation: Conversation) -> Marked:
         marked = self._turns.mark(conversation, self.version)
-        if self.version >= 2 and (name := coverage.unwritten_call(conversation, marked)):
+        if self.version >= 2 and (name := chat_coverage.unwritten_call(conversation, marked)):
             advice = f"the chat template leaves out its call to {name[:40]}; set data.chat_template to one"
             raise BadRecordError(NO_CALLS, f'{advice} that writes "tool_calls"')
         if any(marked.spans):

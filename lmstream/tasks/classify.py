@@ -12,20 +12,20 @@ import transformers
 from torch.nn import functional
 
 from lmstream import phrases
-from lmstream.cluster.device import Tensors
 from lmstream.corpus.fields import as_number
 from lmstream.corpus.labelled import Labelled, LabelledShape
-from lmstream.corpus.texts import UNKNOWN_LABEL, BadText, Text
+from lmstream.corpus.records import UNKNOWN_LABEL, BadText, Text
+from lmstream.data.counts import EMPTY, Counts
+from lmstream.data.portable import MadeWith
+from lmstream.data.shard import Arrays, Shard
+from lmstream.device.device import Tensors
 from lmstream.formats import DATA_VERSION
-from lmstream.model.head import Head
-from lmstream.stream.counts import EMPTY, Counts
-from lmstream.stream.portable import MadeWith
-from lmstream.stream.shard import Arrays, Shard
-from lmstream.tasks.frames import longest_first
-from lmstream.tasks.headed import Headed, has_head
-from lmstream.tasks.label_scores import LabelJudge, MeasurementJudge
-from lmstream.tasks.labels import REGRESSION, LabelIds, Labels, decimal_commas, may_be_thousands
-from lmstream.tasks.padding import shard_of
+from lmstream.model.loss import Head
+from lmstream.tasks.classify_labels import REGRESSION, LabelIds, Labels, decimal_commas, may_be_thousands
+from lmstream.tasks.classify_metrics import LabelJudge, MeasurementJudge
+from lmstream.tasks.head_task import Headed, has_head
+from lmstream.tasks.packing import shard_of
+from lmstream.tasks.special_tokens import longest_first
 from lmstream.tasks.supervised import Outputs, Prediction, record_in, side_by_side
 from lmstream.tasks.task import Judge
 

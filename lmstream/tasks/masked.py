@@ -11,14 +11,14 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
-from lmstream.cluster.device import Tensors
-from lmstream.corpus.texts import Text
+from lmstream.corpus.records import Text
+from lmstream.data.order import random_keys
+from lmstream.data.portable import MadeWith
+from lmstream.data.shard import Arrays, Shard
+from lmstream.device.device import Tensors
 from lmstream.errors import InputError
-from lmstream.model.head import Head, choose_head
-from lmstream.stream.order import random_keys
-from lmstream.stream.portable import MadeWith
-from lmstream.stream.shard import Arrays, Shard
-from lmstream.tasks.joining import join_and_cut
+from lmstream.model.loss import Head, choose_head
+from lmstream.tasks.packing import join_and_cut
 from lmstream.tasks.task import Task
 
 # Of the chosen tokens, as in BERT (Devlin et al. 2019); the rest stay as they are.

@@ -13,22 +13,22 @@ import transformers
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from lmstream.cluster.device import Tensors
 from lmstream.corpus.questions import Question, QuestionShape
-from lmstream.corpus.texts import NO_TEXT, OVER_LIMIT, BadText
+from lmstream.corpus.records import NO_TEXT, OVER_LIMIT, BadText
+from lmstream.data.counts import MISPLACED, REPAIRED, UNCOVERED, Counts
+from lmstream.data.portable import MadeWith
+from lmstream.data.shard import Arrays, Shard, records_in
+from lmstream.device.device import Tensors
 from lmstream.errors import InputError
 from lmstream.formats import DATA_VERSION
-from lmstream.model.head import Head
-from lmstream.stream.counts import MISPLACED, REPAIRED, UNCOVERED, Counts
-from lmstream.stream.portable import MadeWith
-from lmstream.stream.shard import Arrays, Shard, records_in
-from lmstream.tasks.answer_scores import AnswerJudge
-from lmstream.tasks.frames import locating_tokenizer
-from lmstream.tasks.headed import Headed
-from lmstream.tasks.padding import padded, shard_of, width_of
+from lmstream.model.loss import Head
+from lmstream.tasks.head_task import Headed
+from lmstream.tasks.packing import padded, shard_of, width_of
+from lmstream.tasks.qa_metrics import AnswerJudge
+from lmstream.tasks.qa_windows import locate, tokens_over, windows_over
+from lmstream.tasks.special_tokens import locating_tokenizer
 from lmstream.tasks.supervised import Outputs, Prediction, record_in, side_by_side
 from lmstream.tasks.task import Judge
-from lmstream.tasks.windows import locate, tokens_over, windows_over
 
 _LONGEST_QUESTION, _LONGEST_ANSWER = 64, 30  # tokens, as for BERT (Devlin et al. 2019)
 _CHARACTERS_A_TOKEN = 64  # a shard gives every window the room of its longest

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lmstream.config.schema import DataSettings
-from lmstream.corpus.texts import NO_TEXT, BadRecordError, BadText, Origin, Reading, Shape
+from lmstream.corpus.records import NO_TEXT, BadRecordError, BadText, Origin, Reading, Shape
+from lmstream.data.shard import Arrays
 from lmstream.errors import InputError
-from lmstream.model.blueprint import Blueprint
-from lmstream.stream.shard import Arrays
+from lmstream.model.spec import Blueprint
 from lmstream.tasks.task import Task
 
 Prediction = dict[str, Any]

@@ -9,14 +9,14 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from lmstream.cluster.device import Tensors
 from lmstream.config.schema import DataSettings
-from lmstream.corpus.texts import Reading, Text
-from lmstream.model.blueprint import Blueprint
-from lmstream.model.head import Head
+from lmstream.corpus.records import Reading, Text
+from lmstream.data.portable import MadeWith
+from lmstream.data.shard import Arrays, Shard
+from lmstream.device.device import Tensors
+from lmstream.model.loss import Head
+from lmstream.model.spec import Blueprint
 from lmstream.model.weights import load_model, set_dropout
-from lmstream.stream.portable import MadeWith
-from lmstream.stream.shard import Arrays, Shard
 
 
 class Judge:

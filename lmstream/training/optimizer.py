@@ -1,17 +1,18 @@
 """The optimizer, with clipping and loss scaling. Its state is kept by parameter name."""
+# MERGED: """Dynamic loss scaling for fp16, by the rule and with the stored state of torch's GradScaler. GradScaler keeps its scale on the device, and the host would wait each time it read it. The host knows each step's gradient norm anyway, and that says whether the step overflowed. """
 
 import math
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lmstream import phrases
-from lmstream.cluster.parallel import fill, local_part
+from lmstream.distributed.parallel import fill, local_part
+from lmstream.engine.engine import Engine
+from lmstream.engine.memory import Footprint
 from lmstream.errors import InputError
-from lmstream.tasks.engine import Engine
-from lmstream.training.footprint import Footprint
-from lmstream.training.loss_scale import LossScale
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -155,3 +156,21 @@ def _is_bias_or_norm(model: nn.Module, name: str) -> bool:
     owner, _, attribute = name.rpartition(".")
     in_norm = "norm" in type(model.get_submodule(owner)).__name__.lower()
     return in_norm or attribute.endswith("bias") or model.get_parameter(name).ndim < 2
+
+
+@dataclass
+class LossScale:
+    scale: float = 2.0**16
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    _growth_tracker: int = 0  # steps since the scale last changed
+
+    def update(self, overflowed: bool) -> None:
+        self._growth_tracker += 1
+        if overflowed or self._growth_tracker >= self.growth_interval:
+            self.scale *= self.backoff_factor if overflowed else self.growth_factor
+            self._growth_tracker = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)

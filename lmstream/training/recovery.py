@@ -5,9 +5,9 @@ from pathlib import Path
 from lmstream.checkpoint.store import CheckpointStore, read_state
 from lmstream.errors import InputError, UnrecoverableError
 from lmstream.run.journal import Journal
-from lmstream.run.monitor import Monitor
+from lmstream.run.reporter import Monitor
 from lmstream.training import rollbacks
-from lmstream.training.doctor import Diagnosis
+from lmstream.training.divergence import Diagnosis
 
 
 def choose_checkpoint(store: CheckpointStore, journal: Journal, monitor: Monitor) -> Path | None:

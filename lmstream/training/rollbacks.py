@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from lmstream.data.loader import Position
 from lmstream.run.journal import Entry
-from lmstream.stream.batches import Position
 
 MOST_IN_A_ROW = 3
 _PROGRESS_STEPS = 100  # healthy steps past the last divergence that count as getting over it

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lmstream.config.schema import TrainSettings, settled
-from lmstream.stream.batches import Batch
+from lmstream.data.loader import Batch
 
 _DECAYS: dict[str, Callable[[float], float]] = {
     "cosine": lambda along: (1 + math.cos(math.pi * along)) / 2,

@@ -12,11 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lmstream
-from lmstream.stream.batches import turns
-from lmstream.stream.counts import Counts
-from lmstream.stream.overlap import Overlap
-from lmstream.stream.portable import write_portable
-from lmstream.stream.shard import Shard, read_shard, unpack
+from lmstream.data.copies import Overlap
+from lmstream.data.counts import Counts
+from lmstream.data.loader import turns
+from lmstream.data.portable import write_portable
+from lmstream.data.shard import Shard, read_shard, unpack
 from tests.kit import STEADY, column, journal, records, same_weights, stored_status
 from tools import samples, tiny
 

@@ -10,7 +10,7 @@ import pytest
 import transformers
 import webdataset
 
-from lmstream.stream.shard import unpack
+from lmstream.data.shard import unpack
 from tests.kit import column, last_step, stored_status
 from tools import tiny
 

@@ -1,7 +1,7 @@
 import json
 import sys
 
-from tools import device_check
+from tools.checks import device_check
 
 
 def test_a_check_that_fails_is_reported_and_stops_no_other(tmp_path, monkeypatch):

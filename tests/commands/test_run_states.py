@@ -12,9 +12,9 @@ import yaml
 
 import lmstream
 from lmstream import atomic
-from lmstream.run.history import History
+from lmstream.run.metrics_log import History
 from lmstream.run.signals import Signals
-from lmstream.training.learner import Learner
+from lmstream.training.state import Learner
 from tests.kit import (
     ENDLESS,
     NOTIFY,

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import lmstream
-from lmstream.evaluation.heldout import EvaluationSet
+from lmstream.evaluation.eval_set import EvaluationSet
 from tests.kit import STEADY, column, records, same_weights
 from tools.tiny_tasks import as_lines, reviews
 

@@ -6,15 +6,15 @@ import transformers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from lmstream.corpus.files import list_corpus
-from lmstream.corpus.passages import LONGEST_PASSAGE, cut, draw_passages
+from lmstream.corpus.listing import list_corpus
 from lmstream.corpus.plan import Plan
-from lmstream.corpus.texts import Reading, Text
-from lmstream.vocab.files import write_files
-from lmstream.vocab.learn import Manners, learn_bpe, learn_sentencepiece
-from lmstream.vocab.load import load_tokenizer
-from lmstream.vocab.tokenizer import Tokenizer
-from lmstream.watch import unwatched
+from lmstream.corpus.records import Reading, Text
+from lmstream.corpus.sampling import LONGEST_PASSAGE, cut, draw_passages
+from lmstream.progress import unwatched
+from lmstream.tokenizer.files import write_files
+from lmstream.tokenizer.load import load_tokenizer
+from lmstream.tokenizer.tokenizer import Tokenizer
+from lmstream.tokenizer.train import Manners, learn_bpe, learn_sentencepiece
 from tests.kit import stored_status
 from tools import tiny
 

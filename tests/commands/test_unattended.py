@@ -25,7 +25,7 @@ from tests.kit import (
     last_step,
     stored_status,
 )
-from tools import kill_storm
+from tools.checks import kill_storm
 
 
 def gone(pid):

@@ -97,7 +97,7 @@ TESTED_IN = {
     "train.max_time": "commands/test_unattended.py",
     "train.stop_exit_code": "commands/test_unattended.py",
     "train.stall_after": "commands/test_unattended.py",
-    "train.processes": "cluster/test_faults.py",
+    "train.processes": "distributed/test_faults.py",
     "checkpoint.background": "training/test_saving.py",
 }
 # What a task may read in a way of its own is tried on each task.

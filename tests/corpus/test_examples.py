@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from lmstream.corpus.conversations import ConversationShape
 from lmstream.corpus.labelled import LabelledShape
 from lmstream.corpus.questions import QuestionShape
-from lmstream.corpus.texts import BadText
+from lmstream.corpus.records import BadText
 from tests.kit import read_all
 from tools.tiny_tasks import as_lines, questions
 
@@ -161,8 +161,8 @@ def test_squad_in_many_pieces_gives_each_question_once(tmp_path, form):
 
 
 def test_a_squad_file_may_be_larger_than_any_record(tmp_path, monkeypatch):
-    monkeypatch.setattr("lmstream.corpus.jsons.LONGEST_RECORD", 1000)
-    monkeypatch.setattr("lmstream.corpus.plain.LONGEST_RECORD", 1000)
+    monkeypatch.setattr("lmstream.corpus.json_files.LONGEST_RECORD", 1000)
+    monkeypatch.setattr("lmstream.corpus.plain_text.LONGEST_RECORD", 1000)
     found = read(
         tmp_path, "a.json", json.dumps({"data": squad(questions(40))}), QuestionShape(), piece_bytes=256
     )

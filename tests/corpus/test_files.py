@@ -3,7 +3,7 @@ import os
 import pytest
 
 from lmstream import InputError
-from lmstream.corpus.files import list_corpus
+from lmstream.corpus.listing import list_corpus
 
 
 def names(*entries):

@@ -9,7 +9,7 @@ import pytest
 import zstandard
 
 from lmstream.corpus.decoding import HEAD_BYTES
-from lmstream.corpus.texts import LONGEST_RECORD, BadText, Text
+from lmstream.corpus.records import LONGEST_RECORD, BadText, Text
 from tests.kit import STEADY, read_all, stored_status
 from tools import samples, tiny, tiny_tasks
 

@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import PieceReader
+from lmstream.corpus.records import LONGEST_RECORD, BadText, Reading, Text
 from lmstream.corpus.storage import CorpusFile, StoredFile
-from lmstream.corpus.texts import LONGEST_RECORD, BadText, Reading, Text
-from lmstream.watch import unwatched
+from lmstream.progress import unwatched
 from tests.kit import read_all
-from tools import fuzz_readers, samples, tiny
+from tools import samples, tiny
+from tools.checks import fuzz_readers
 
 ANY_TEXT = st.text(st.sampled_from('ab я語🙂\n\t",;\\\u2028.'), max_size=200)
 ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])

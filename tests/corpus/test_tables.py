@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 
 from lmstream.corpus.labelled import LabelledShape
-from lmstream.corpus.texts import BadText, Text
+from lmstream.corpus.records import BadText, Text
 from tests.kit import read_all
 from tools import tiny
 
@@ -65,7 +65,7 @@ def test_the_start_of_a_run_tells_of_rows_above_such_a_cell(bench, version, word
 
 @pytest.mark.parametrize("name", ["a.feather", "a.parquet"])
 def test_compressed_rows_over_the_limit_each_count(bench, monkeypatch, name):
-    monkeypatch.setattr("lmstream.corpus.columns.MOST_EXPANSION", 100_000)
+    monkeypatch.setattr("lmstream.corpus.parquet.MOST_EXPANSION", 100_000)
     write = pyarrow.feather.write_feather if name == "a.feather" else pyarrow.parquet.write_table
     write(pyarrow.table({"text": ["a" * 96] * 3000}), bench.corpus / name, compression="zstd")
     bench.write("corpus/a.txt", tiny.prose(20_000))

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmstream.evaluation.heldout import choose_stretches
+from lmstream.evaluation.eval_set import choose_stretches
 from lmstream.evaluation.interval import MeanLoss, t_quantile
 
 

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmstream.commands.corpora import Corpora
-from lmstream.commands.pipeline import Pipeline
-from lmstream.commands.tasks import settle_task
 from lmstream.config.load import load_config
-from lmstream.model.blueprint import load_blueprint
-from lmstream.stream.batches import Position
-from lmstream.watch import unwatched
+from lmstream.data.corpora import Corpora
+from lmstream.data.loader import Position
+from lmstream.model.spec import load_blueprint
+from lmstream.progress import unwatched
+from lmstream.tasks.build import settle_task
+from lmstream.training.data_pipeline import Pipeline
 from tests.kit import stored_status
 from tools import tiny
 from tools.tiny_tasks import as_lines, conversations, questions
@@ -119,7 +119,7 @@ def test_check_and_train_both_say_what_is_left_out(bench):
 
 @given(st.integers(-20, 180), st.sampled_from(["<u2", "<u4"]))
 def test_a_copy_is_found_at_any_offset_and_across_the_edge_of_a_shard(offset, dtype):
-    from lmstream.stream.copies import TextCopies
+    from lmstream.data.copies import TextCopies
 
     held, text = np.arange(1000, 1040, dtype=dtype), np.arange(1, 301, dtype=dtype)
     text[50 + offset : 90 + offset] = held

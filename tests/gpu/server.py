@@ -21,7 +21,7 @@ from tests import simulated_cuda
 
 _PRELOADED = [
     "lmstream.cli.app",
-    "lmstream.commands.job",
+    "lmstream.training.build",
     "lmstream.commands.train",
     "peft",
     "tests.gpu.harness",

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from lmstream.cluster.device import Device
-from lmstream.training.shrinker import settings_to_restore
+from lmstream.device.device import Device
+from lmstream.training.oom_retry import settings_to_restore
 from tests.gpu.harness import command_line
 from tests.gpu.inside import ONLY_STEPS, after_each_step, train
 from tests.kit import STEADY, checkpoint_steps, column, journal, last_step, stored_status
@@ -71,13 +71,13 @@ def crowded_from(function, *arguments):
 @pytest.mark.parametrize(
     "function",
     [
-        "lmstream.cluster.device.Device.set_up",
-        "lmstream.commands.assembly.Assembly.load_model",
-        "lmstream.training.sizing.bytes_a_block",
+        "lmstream.device.device.Device.set_up",
+        "lmstream.engine.build.Assembly.load_model",
+        "lmstream.engine.sizing.bytes_a_block",
         "lmstream.training.optimizer.Optimizer.follow",
-        "lmstream.training.recorder.matrix_peak",
-        "lmstream.training.examiner.Examiner.evaluate",
-        "lmstream.training.doctor.Doctor.check_weights",
+        "lmstream.training.metrics.matrix_peak",
+        "lmstream.training.eval_runner.Examiner.evaluate",
+        "lmstream.training.divergence.Doctor.check_weights",
     ],
     ids=["start", "load", "sizing", "optimizer", "peak", "evaluation", "save"],
 )

@@ -16,7 +16,7 @@ from lmstream.legacy.flags import Flags
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from tests.kit import checkpoint_steps, column, last_step, records, same_weights, stored_status
-from tests.vocab import foreign
+from tests.tokenizer import foreign
 from tools import tiny
 
 MANUAL = (Path(__file__).parents[2] / "docs/legacy.md").read_text()

@@ -7,7 +7,7 @@ import transformers
 from lmstream.config.schema import LoraSettings
 from lmstream.errors import InputError
 from lmstream.model.lora import add_adapters
-from tools.architectures import NO_LORA, REFUSED, WORKS, Result, try_family
+from tools.checks.architectures import NO_LORA, REFUSED, WORKS, Result, try_family
 from tools.tiny_families import write_family
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import lmstream
 from lmstream.commands.export import write_export
-from lmstream.model.blueprint import load_blueprint
+from lmstream.model.spec import load_blueprint
 from lmstream.tasks.causal import Causal
 from tests.kit import STEADY, edit_weights
 from tools import tiny
@@ -157,11 +157,11 @@ def test_an_export_that_is_another_model_is_never_shown(bench, train, monkeypatc
 
 def test_adapters_that_are_saved_with_another_scale_than_they_had_are_noticed(bench, train, monkeypatch):
     """The checkpoint and the merged model then agree with each other, and only the run's logits tell."""
-    from lmstream.checkpoint import weights
+    from lmstream.checkpoint import contents
 
-    settings = weights.adapter_settings
+    settings = contents.adapter_settings
     monkeypatch.setattr(
-        weights,
+        contents,
         "adapter_settings",
         lambda *given: json.dumps(json.loads(settings(*given)) | {"lora_alpha": 8}).encode(),
     )

@@ -12,14 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import lmstream
-from lmstream.cluster.device import Device
-from lmstream.model import chunked
-from lmstream.model.blueprint import load_blueprint
+from lmstream.device.device import Device
+from lmstream.engine.engine import Engine
+from lmstream.model import chunked_loss
+from lmstream.model.fast_path import cpu_kernels
 from lmstream.model.flops import Cost
-from lmstream.model.head import ChunkedHead
-from lmstream.model.kernels import cpu_kernels
+from lmstream.model.loss import ChunkedHead
+from lmstream.model.spec import load_blueprint
 from lmstream.tasks.causal import Causal
-from lmstream.tasks.engine import Engine
 from lmstream.tasks.masked import Masked
 from tests.kit import STEADY, column, records, same_weights, stored_status
 from tools import tiny
@@ -66,7 +66,7 @@ def both_ways(task, precision, blocks=5, length=128, scale=1.0):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_loss_and_gradients_are_the_models_own(tmp_path, family, monkeypatch):
-    monkeypatch.setitem(chunked.CHUNK_LOGITS, "cpu", 30_000)
+    monkeypatch.setitem(chunked_loss.CHUNK_LOGITS, "cpu", 30_000)
     fast, own, engine = both_ways(task_of(tmp_path, family, **WIDE, **FAMILIES[family]), "fp32")
     assert isinstance(engine.head, ChunkedHead)
     assert fast[0] == pytest.approx(own[0], rel=1e-5)
@@ -83,18 +83,18 @@ def test_in_half_precision_it_is_as_accurate_as_the_plain_path(tmp_path, family,
     assert fast[0] == pytest.approx(exact[0], abs=2e-3)
 
 
-@pytest.mark.parametrize("finish", [chunked.Finish(), chunked.Finish(scale=0.5, cap=2.0)], ids=str)
+@pytest.mark.parametrize("finish", [chunked_loss.Finish(), chunked_loss.Finish(scale=0.5, cap=2.0)], ids=str)
 def test_the_fused_softmax_gives_the_loss_and_gradients_of_cross_entropy(finish, monkeypatch):
-    monkeypatch.setattr(chunked, "FUSED_CHUNK_LOGITS", 1000)
+    monkeypatch.setattr(chunked_loss, "FUSED_CHUNK_LOGITS", 1000)
     # Traced as on a GPU, without the seconds that building its kernel takes.
-    traced = torch.compile(chunked._softmax, dynamic=False, fullgraph=True, backend="eager")
-    monkeypatch.setattr(chunked, "_compiled_softmax", lambda: traced)
+    traced = torch.compile(chunked_loss._softmax, dynamic=False, fullgraph=True, backend="eager")
+    monkeypatch.setattr(chunked_loss, "_compiled_softmax", lambda: traced)
     torch.manual_seed(0)
     given = [torch.randn(shape, requires_grad=True) for shape in [(25, 8), (101, 8), (101,)]]
     targets, logits = torch.randint(101, (25,)), torch.nn.functional.linear(*given) * finish.scale
     logits = (logits / finish.cap).tanh() * finish.cap if finish.cap else logits
     own = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
-    fused = chunked.TotalLoss.apply(*given, targets, finish, 8.0, True)
+    fused = chunked_loss.TotalLoss.apply(*given, targets, finish, 8.0, True)
     torch.testing.assert_close(fused, own)
     torch.testing.assert_close(torch.autograd.grad(fused, given), torch.autograd.grad(own, given))
 

@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file
 
 from lmstream.errors import InputError
-from lmstream.model.blueprint import load_blueprint
+from lmstream.model.spec import load_blueprint
 from lmstream.model.weights import load_model
 from tests.kit import column, edit_weights, same_weights
 from tools import tiny

@@ -7,7 +7,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from lmstream.model.blueprint import load_blueprint
+from lmstream.model.spec import load_blueprint
 from lmstream.tasks.causal import Causal
 from tests.kit import STEADY, column, same_weights, stored_status
 from tools import tiny

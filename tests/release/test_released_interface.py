@@ -10,7 +10,7 @@ import pytest
 
 from lmstream import atomic
 from tests.release.pinned import CASES, EXPECTED, INTERFACE, name_of
-from tools.public_interface import describe_interface, field_names
+from tools.checks.public_interface import describe_interface, field_names
 
 # The facts of interface.json that may differ on purpose, each with its new value.
 INTENDED_CHANGES = {

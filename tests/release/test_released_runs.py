@@ -10,8 +10,8 @@ from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from tests.kit import journal, records, stored_status
 from tests.release.pinned import CASES, EXPECTED, name_of
-from tools.pin_release import dropout_mask, weight_norms
-from tools.public_interface import field_names
+from tools.checks.pin_release import dropout_mask, weight_norms
+from tools.checks.public_interface import field_names
 
 HALF_FINISHED = [case for case in CASES if case not in ("mirror", "shards", "finished")]
 

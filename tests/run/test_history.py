@@ -12,9 +12,9 @@ from functools import partial
 import pytest
 
 from lmstream.run.directory import RunDirectory
-from lmstream.run.history import History
+from lmstream.run.log_writer import Scribe
+from lmstream.run.metrics_log import History
 from lmstream.run.records import Evaluation, Samples, Step, as_record
-from lmstream.run.scribe import Scribe
 from tests.kit import column
 
 HOSTILE = "# ![x](http://127.0.0.1/x.png) <script>\n\n[link](y)\x1b[2J"

@@ -2,11 +2,11 @@ import pytest
 import torch
 import transformers
 
-from lmstream.cluster.device import Device
-from lmstream.corpus.texts import Text
-from lmstream.model.blueprint import load_blueprint
+from lmstream.corpus.records import Text
+from lmstream.device.device import Device
+from lmstream.engine.engine import Engine
+from lmstream.model.spec import load_blueprint
 from lmstream.tasks.causal import Causal
-from lmstream.tasks.engine import Engine
 from tools import tiny
 
 

@@ -4,14 +4,14 @@ import pytest
 import torch
 import transformers
 
-from lmstream.cluster.device import Device
 from lmstream.corpus.conversations import ConversationShape
-from lmstream.corpus.texts import Origin, Text
+from lmstream.corpus.records import Origin, Text
+from lmstream.device.device import Device
+from lmstream.engine.engine import Engine
 from lmstream.errors import InputError
-from lmstream.model.blueprint import load_blueprint
+from lmstream.model.spec import load_blueprint
 from lmstream.tasks.causal import Causal
 from lmstream.tasks.chat import Chat, with_template
-from lmstream.tasks.engine import Engine
 from tests.kit import column
 from tools import tiny, tiny_tasks
 from tools.tiny_tasks import CHATML, as_lines, conversations

@@ -8,11 +8,11 @@ import pyarrow.parquet
 import pytest
 
 from lmstream.errors import InputError
-from lmstream.model.blueprint import load_blueprint
+from lmstream.model.spec import load_blueprint
 from lmstream.tasks.chat import Chat, with_template
 from tests.kit import read_all
-from tools import chat_forms
-from tools.chat_forms import CONVERSATIONS, as_openai, call, encoded, reference, say, write
+from tools.checks import chat_forms
+from tools.checks.chat_forms import CONVERSATIONS, as_openai, call, encoded, reference, say, write
 from tools.tiny_tasks import CHATML
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -50,7 +50,7 @@ def test_smollm2s_template_gives_the_same_in_each_form(tmp_path):
     try:
         blueprint = load_blueprint(SMOLLM)
     except (OSError, InputError):
-        pytest.skip(f"needs `python -m tools.chat_forms {SMOLLM}` to have downloaded its tokenizer")
+        pytest.skip(f"needs `python -m tools.checks.chat_forms {SMOLLM}` to have downloaded its tokenizer")
     assert list(chat_forms.differences(blueprint, tmp_path)) == []
 
 

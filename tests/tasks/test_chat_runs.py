@@ -7,14 +7,14 @@ import pytest
 import torch
 import transformers
 
-from lmstream.model.blueprint import load_blueprint
-from lmstream.stream import targets
+from lmstream.data import target_counts
+from lmstream.model.spec import load_blueprint
 from lmstream.tasks.causal import Causal
 from lmstream.tasks.chat import Chat
 from lmstream.tasks.masked import Masked
 from tests.kit import edit_weights, stored_status
 from tools import tiny, tiny_tasks
-from tools.chat_forms import CONVERSATIONS, as_openai, as_sharegpt, call, say
+from tools.checks.chat_forms import CONVERSATIONS, as_openai, as_sharegpt, call, say
 from tools.tiny_tasks import CHATML, conversations
 
 END_OF_TURN = tiny.VOCABULARY + 1
@@ -248,7 +248,7 @@ def test_portable_shards_without_an_account_of_their_targets_are_warned_of(bench
     settings = bench.settings(*task_settings("chat"))
     assert bench.cli("prepare", *settings, "--to", "new").code == 0
     with monkeypatch.context() as patch:
-        patch.setattr(targets, "count_targets", lambda *_: None)
+        patch.setattr(target_counts, "count_targets", lambda *_: None)
         assert bench.cli("prepare", *settings, "data.cache=other", "--to", "old").code == 0
     said = [bench.cli("prepare", *settings, f"data.train={name}", "--json").json for name in ("new", "old")]
     assert ["prepare it again" in str(each["warnings"]) for each in said] == [False, True]

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from lmstream.corpus.labelled import Labelled, LabelledShape
 from lmstream.errors import InputError
-from lmstream.model.blueprint import load_blueprint
+from lmstream.model.spec import load_blueprint
 from lmstream.tasks.classify import Classify
-from lmstream.tasks.label_scores import LabelJudge, MeasurementJudge
-from lmstream.tasks.labels import choose_labels
+from lmstream.tasks.classify_labels import choose_labels
+from lmstream.tasks.classify_metrics import LabelJudge, MeasurementJudge
 from tests.kit import column, edit_weights, records
 from tools import tiny, tiny_tasks
 from tools.tiny_tasks import as_lines, reviews

@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 
 import lmstream
-from lmstream.commands.corpora import Corpora
-from lmstream.commands.tasks import settle_task
 from lmstream.corpus.plan import Plan
-from lmstream.model.blueprint import load_blueprint
-from lmstream.stream import survey
-from lmstream.stream.shard import read_shard
-from lmstream.watch import unwatched
+from lmstream.data import scan
+from lmstream.data.corpora import Corpora
+from lmstream.data.shard import read_shard
+from lmstream.model.spec import load_blueprint
+from lmstream.progress import unwatched
+from lmstream.tasks.build import settle_task
 from tests.kit import stored_status
 
 SCORES = ["4.25", "3.5", "1", "2.125", "-0.5", "4.0", "3.5", "1.75"]
@@ -120,7 +120,7 @@ def test_a_label_that_first_occurs_after_the_first_window_is_a_class(bench, tabl
 
 
 def test_a_large_corpus_is_read_whole_only_if_it_is_sorted_by_label(bench, table, monkeypatch):
-    monkeypatch.setattr(survey, "_READ_WHOLE_UP_TO", 100_000)
+    monkeypatch.setattr(scan, "_READ_WHOLE_UP_TO", 100_000)
     labels, said = settled(bench, *table(LATE, filler=200))
     assert labels == ["bad", "good"] and "`lmstream prepare` checks them all" in said
     labels, said = settled(bench, *table(sorted(["a", "b", "c"] * 700), filler=200))

@@ -3,8 +3,8 @@ import math
 import numpy as np
 import pytest
 
-from lmstream.corpus.texts import Text
-from lmstream.model.blueprint import load_blueprint
+from lmstream.corpus.records import Text
+from lmstream.model.spec import load_blueprint
 from lmstream.tasks.masked import Masked
 from tests.kit import column, records
 from tools import tiny

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmstream.corpus.questions import Answer, Question
-from lmstream.evaluation.heldout import EvaluationSet
-from lmstream.model.blueprint import load_blueprint
-from lmstream.tasks.answer_scores import match
+from lmstream.evaluation.eval_set import EvaluationSet
+from lmstream.model.spec import load_blueprint
 from lmstream.tasks.qa import QuestionAnswering
+from lmstream.tasks.qa_metrics import match
 from tests.kit import column, records
 from tools import tiny_tasks
 from tools.tiny_tasks import as_lines, questions

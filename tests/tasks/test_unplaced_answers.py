@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lmstream.tasks.answer_scores import match
+from lmstream.tasks.qa_metrics import match
 from tests.kit import records, stored_status
 from tools.tiny_tasks import as_lines, questions
 

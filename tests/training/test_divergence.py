@@ -11,10 +11,10 @@ from safetensors.torch import load_file
 
 import lmstream
 from lmstream.corpus.plan import Plan
-from lmstream.stream.batches import Position
-from lmstream.stream.source import Place
+from lmstream.data.loader import Position
+from lmstream.data.source import Place
 from lmstream.training import rollbacks
-from lmstream.training.health import NOT_FINITE, SPIKE, Health
+from lmstream.training.loss_health import NOT_FINITE, SPIKE, Health
 from tests.kit import (
     NOTIFY,
     STEADY,
@@ -27,7 +27,8 @@ from tests.kit import (
     same_weights,
     stored_status,
 )
-from tools import healthy_runs, samples, tiny
+from tools import samples, tiny
+from tools.checks import healthy_runs
 
 
 def rollbacks_of(run):

@@ -11,7 +11,7 @@ import pytest
 
 import lmstream
 from lmstream.checkpoint.store import find_damage
-from lmstream.training.patience import Patience
+from lmstream.run.save_retry import Patience
 from tests.kit import (
     ENDLESS,
     NOTIFY,

@@ -9,7 +9,7 @@ import torch
 import yaml
 
 import lmstream
-from lmstream.cluster.memory import cgroup_limit
+from lmstream.device.host_memory import cgroup_limit
 from tests.kit import OWN_MOUNTS, STEADY, can_run, checkpoint_steps, column, journal, room_for, same_weights
 from tools import tiny
 
@@ -131,7 +131,7 @@ def test_the_lowest_limit_on_the_way_up_counts(bench):
 
 FREE_ALL_BUT_THE_LAST = """
 import psutil, resource
-from lmstream.cluster.memory import failing_before_the_kernel_kills
+from lmstream.device.host_memory import failing_before_the_kernel_kills
 resource.setrlimit(resource.RLIMIT_DATA, (500 * 10**6, resource.RLIM_INFINITY))
 bytearray(16 * 10**6)  # once this is freed, glibc takes smaller blocks from its heap
 with failing_before_the_kernel_kills():

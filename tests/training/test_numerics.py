@@ -7,7 +7,7 @@ import torch
 import transformers
 import yaml
 
-from lmstream.training.sizing import even_micro_batch
+from lmstream.engine.sizing import even_micro_batch
 from tests.kit import column, records, same_weights
 from tools import tiny
 

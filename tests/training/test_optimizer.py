@@ -8,8 +8,8 @@ import transformers
 from safetensors.torch import load_file
 
 import lmstream
-from lmstream.cluster.device import Device
-from lmstream.training.footprint import Footprint
+from lmstream.device.device import Device
+from lmstream.engine.memory import Footprint
 from tests.kit import STEADY, column, same_weights
 from tools import tiny
 
@@ -47,7 +47,7 @@ def test_without_apex_the_message_says_where_to_get_it(bench):
 def test_check_sizes_the_last_stage_and_names_what_would_fit(bench, monkeypatch):
     base = tiny.write_model(bench.folder / "base", num_hidden_layers=12)
     weights = transformers.AutoModelForCausalLM.from_pretrained(base).num_parameters()
-    monkeypatch.setattr("lmstream.cluster.device.main_memory", lambda: 13 * weights)
+    monkeypatch.setattr("lmstream.device.device.main_memory", lambda: 13 * weights)
     recipe = bench.settings(f"model.name={base}", "unfreeze.at=1000", "train.steps=1")
     bench.cli("check", *recipe).refused("last stage of unfreezing", "train.optimizer=adafactor would need")
     assert bench.cli("check", *recipe, "train.optimizer=adafactor").code == 0

@@ -48,7 +48,7 @@ def test_a_save_holds_its_own_step_though_training_has_gone_on(bench, writers):
 
 
 def test_when_memory_is_short_the_save_blocks(bench, writers, monkeypatch):
-    monkeypatch.setattr("lmstream.training.writer.spare_memory", lambda: 10**6)
+    monkeypatch.setattr("lmstream.checkpoint.writer.spare_memory", lambda: 10**6)
     assert checkpoint_steps(bench.train(*RECIPE)) == [2, 5]
     assert "saving" not in writers
 

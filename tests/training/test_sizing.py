@@ -2,11 +2,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lmstream.cluster.device import Device
+from lmstream.device.device import Device
+from lmstream.engine.engine import Engine
+from lmstream.engine.sizing import bytes_a_block, fit_micro_batch
+from lmstream.progress import unwatched
 from lmstream.tasks.causal import Causal
-from lmstream.tasks.engine import Engine
-from lmstream.training.sizing import bytes_a_block, fit_micro_batch
-from lmstream.watch import unwatched
 
 
 def test_less_memory_gives_a_smaller_micro_batch(blueprint):

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 import lmstream
-from lmstream.run.history import History
-from lmstream.run.status_marker import StatusMarker
+from lmstream.run.metrics_log import History
+from lmstream.run.status import StatusMarker
 from tests.kit import ENDLESS, STEADY, checkpoint_steps, column, last_step, records, stored_status
 from tools import tiny
 

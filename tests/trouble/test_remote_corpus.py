@@ -10,9 +10,9 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from lmstream.corpus import storage
-from lmstream.corpus.files import list_corpus
+from lmstream.corpus.listing import list_corpus
 from lmstream.errors import LmstreamError
-from lmstream.watch import unwatched
+from lmstream.progress import unwatched
 from tests.kit import STEADY, checkpoint_steps, column, last_step, read_all
 from tools import tiny
 

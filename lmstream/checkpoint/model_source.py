@@ -1,0 +1,67 @@
+"""What a MODEL argument names: a run, a checkpoint, a model folder or a hub name."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from lmstream.checkpoint.consistency import check_journal_is_there
+from lmstream.checkpoint.store import MANIFEST, STATE, CheckpointStore, find_damage, read_state
+from lmstream.config import values
+from lmstream.errors import InputError
+from lmstream.run.directory import RunDirectory, is_run
+from lmstream.run.journal import Journal
+from lmstream.run.status import read_stored_status
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str  # what `transformers` loads
+    step: int = 0
+    run: RunDirectory | None = None  # the run that it belongs to
+
+    @classmethod
+    def find(cls, model: str, warn: Callable[[str], None]) -> Self:
+        if not model:
+            raise InputError("MODEL is empty", "name a run, a checkpoint, a model folder or a hub model")
+        name = values.model_name(model)
+        path = Path(name)
+        if not path.is_absolute():
+            if path.parent.name == "runs" and path.parent.is_dir():
+                raise InputError(f"{name} does not exist", f"name one of the runs in {path.parent}/")
+            return cls(name)
+        if is_run(path):
+            return cls.newest_of(RunDirectory.at(path), warn)
+        if (path / MANIFEST).exists() and (path / STATE).exists():
+            if damage := find_damage(path):
+                raise InputError(f"the checkpoint {path} is damaged: {damage}", "use another one")
+            owner = path.parent.parent
+            return cls(name, read_state(path)["step"], RunDirectory.at(owner) if is_run(owner) else None)
+        if (
+            is_run(path.parent)
+            and (run := RunDirectory.at(path.parent)).model == path
+            and os.path.isdir(path)
+        ):
+            return cls(name, read_stored_status(run).model_step, run)
+        return cls(name)
+
+    @classmethod
+    def newest_of(cls, run: RunDirectory, warn: Callable[[str], None]) -> Self:
+        store = CheckpointStore(run.checkpoints)
+        if (step := store.newest_good(warn)) is not None:
+            return cls(str(store.path(step)), step, run)
+        if run.model.exists():
+            return cls(str(run.model), read_stored_status(run).model_step, run)
+        raise InputError(
+            f"{run.path} has no checkpoint yet", "wait for one, or stop the run, which saves one"
+        )
+
+
+def begun_journal(run: RunDirectory) -> Journal:
+    journal = Journal(run)
+    journal.check_settings()
+    if not journal.begun:
+        check_journal_is_there(run, read_stored_status(run))
+        raise InputError(f"{run.path} has not got through its start yet", "wait for it, or resume it")
+    return journal

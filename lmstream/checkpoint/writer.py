@@ -1,0 +1,178 @@
+"""Writes a checkpoint, in the background where there is memory for a copy of it."""
+# MERGED: """What goes into a checkpoint."""
+
+import errno
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from lmstream import disk, phrases
+from lmstream.checkpoint.contents import (
+    Contents,
+    Copy,
+    Stateful,
+    TensorFile,
+    adapter_contents,
+    model_contents,
+    parts_contents,
+    plain_copies,
+    probe_contents,
+)
+from lmstream.checkpoint.store import CheckpointStore
+from lmstream.checkpoint.writer import Snapshot
+from lmstream.device.device import is_out_of_memory
+from lmstream.device.host_memory import spare_memory
+from lmstream.device.pinned import PinnedCopier
+from lmstream.distributed.context import Cluster
+from lmstream.engine.engine import Engine
+from lmstream.engine.memory import Footprint
+from lmstream.model.lora import has_adapters
+from lmstream.model.probe import LogitProbe
+from lmstream.run.journal import Journal
+from lmstream.run.metrics_log import History
+
+Failure = tuple[str, ...]  # a cause and a remedy; empty after a success
+
+_ROOM_FOR_A_COPY = 2  # times its size, since steps go on beside it
+_SMALL_BYTES = 1 << 15
+_OTHER_BYTES = 1 << 18
+
+
+class Writer:
+    def __init__(
+        self,
+        store: CheckpointStore,
+        snapshot: Snapshot,
+        history: History,
+        make_room: Callable[[], None],
+        advance: Callable[[], None],
+    ) -> None:
+        self._store, self._snapshot, self._history = store, snapshot, history
+        self._make_room, self._advance = make_room, advance
+        self._pending: Future[None] | None = None
+        self.let_go = threading.Event()  # of the live tensors
+        self.let_go.set()
+        where = snapshot.engine.device.where
+        self._pinned = PinnedCopier(where) if where.type == "cuda" else None
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._pending and not self._pending.done())
+
+    def wait(self) -> bool:
+        """Returns whether there was anything to wait for."""
+        busy, pending, self._pending = self.is_busy, self._pending, None
+        if pending:
+            pending.result()
+        return busy
+
+    def write(self, step: int, background: bool, then: Callable[[Failure], None]) -> None:
+        """Every process calls this. `then` is called in the leader, perhaps from another thread."""
+        engine, size = self._snapshot.engine, self._snapshot.size
+        contents = self._snapshot.contents(step, self._history.logged_step)
+        sharded = engine.parallel.shards > 1
+        room = spare_memory() + (self._pinned.nbytes if self._pinned else 0)
+        # A copy of a sharded model would put all of it in one process.
+        if background and engine.cluster.leads and not sharded and room > _ROOM_FOR_A_COPY * size:
+            # A forward pass may change a buffer, so the small tensors cannot wait for the thread.
+            contents, thread = contents.copied(range(_SMALL_BYTES)), ThreadPoolExecutor(1, "saving")
+            if self._pinned:
+                self._pinned.follow_training()
+            self.let_go.clear()
+            self._pending = thread.submit(self._write_a_copy, step, size, contents, then)
+            thread.shutdown(wait=False)
+            return
+        gathered = contents.gathered(engine.cluster)
+        if engine.cluster.leads:
+            self._write(step, size, contents, gathered, then)
+        if sharded:
+            deque(gathered, maxlen=0)  # to the end in every process, even if the leader's disk has failed
+
+    def _write_a_copy(self, step: int, size: int, live: Contents, then: Callable[[Failure], None]) -> None:
+        """Copies while the next step's passes run, as only its update changes weights and optimizer state."""
+        try:
+            if copy := _copy_of(live, self._pinned.copy if self._pinned else plain_copies):
+                self.let_go.set()
+            contents = copy or live
+            self._write(step, size, contents, contents.gathered(Cluster()), then)
+        finally:
+            self.let_go.set()
+
+    def _write(
+        self,
+        step: int,
+        size: int,
+        contents: Contents,
+        gathered: Iterator[TensorFile],
+        then: Callable[[Failure], None],
+    ) -> None:
+        store = self._store
+        try:
+            if disk.free_bytes(store.folder) < size:
+                self._make_room()
+            if (free := disk.free_bytes(store.folder)) < size:
+                raise OSError(errno.ENOSPC, f"only {phrases.size(free)} are free")
+            # A resume keeps the records up to its checkpoint, so they must be on disk first.
+            self._history.sync()
+            with store.writing(step, self._advance) as folder:
+                contents.write(folder, gathered)
+                contents.tensor_files.clear()  # a copy's memory is free before the slow part begins
+        except (OSError, SafetensorError, MemoryError) as error:
+            if disk.is_full(error):
+                self._make_room()
+            return then(
+                (
+                    f"cannot write {store.path(step)}: {phrases.first_line(error)}",
+                    f"it needs {size:,} bytes ({phrases.size(size)}): make room on that disk",
+                )
+            )
+        return then(())
+
+
+def _copy_of(contents: Contents, copy: Copy) -> Contents | None:
+    try:
+        return contents.copied(range(_SMALL_BYTES, sys.maxsize), copy)
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
+
+
+def checkpoint_bytes(engine: Engine, optimizer: str) -> int:
+    footprint, companions = Footprint.of(engine, optimizer), engine.task.blueprint.companions
+    others = footprint.optimizer_bytes + LogitProbe.most_bytes(engine.task.blueprint.tokenizer) + _OTHER_BYTES
+    if has_adapters(engine.model):
+        return 4 * footprint.trained + others
+    return 4 * footprint.weights + sum(map(len, companions.values())) + others
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    engine: Engine
+    base: Path  # of a LoRA run
+    base_dtype: str
+    parts: Mapping[str, Stateful]
+    journal: Journal
+
+    @property
+    def size(self) -> int:
+        return checkpoint_bytes(self.engine, self.journal.config.train.optimizer)
+
+    def contents(self, step: int, logged_step: int) -> Contents:
+        """Of the live tensors, and so good only until the next step."""
+        model = self.engine.model
+        self.engine.parallel.clear()
+        facts = {"step": step, "base_dtype": self.base_dtype, "rollbacks": len(self.journal.rollbacks)}
+        facts["logged_step"] = logged_step  # by which a later start sees that metrics.jsonl has lost records
+        weights = (
+            adapter_contents(model, self.base)
+            if has_adapters(model)
+            else model_contents(model, self.engine.task.blueprint)
+        )
+        return weights | probe_contents(self.engine.probe()) | parts_contents(self.parts, facts)

@@ -1,0 +1,151 @@
+"""Which files a corpus setting names, and which of them are left out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from lmstream import disk, phrases
+from lmstream.corpus import left_out, lfs
+from lmstream.corpus.file_types import DATASET_DICT, DATASET_STATE
+from lmstream.corpus.left_out import DOCUMENTATION, METADATA, OTHER_SPLIT, POINTER
+from lmstream.corpus.search import CACHE_TAG, AccessDeniedError, Found, Match, NoCorpusError, Search
+from lmstream.corpus.splits import find_surplus
+from lmstream.corpus.storage import CorpusFile, is_remote, locate
+from lmstream.errors import InputError, LmstreamError
+from lmstream.formats import DATA_VERSION
+from lmstream.progress import Watch, unwatched
+
+__all__ = ["CACHE_TAG", "AccessDeniedError", "Listing", "NoCorpusError", "describe_entries", "list_corpus"]
+
+_Locations = dict[str, set[str]]  # by reason
+
+
+@dataclass
+class Listing:
+    root: str = ""
+    files: list[CorpusFile] = field(default_factory=list)
+    left_out: dict[str, list[str]] = field(default_factory=dict)  # by reason
+    commits: dict[str, str] = field(default_factory=dict)  # by hf:// repository
+    lost_bytes: int = 0  # of the files left out that may have been meant as text
+    warnings: list[str] = field(default_factory=list)
+
+
+def list_corpus(
+    setting: str,
+    entries: str | Sequence[str],
+    watch: Watch = unwatched,
+    commits: Mapping[str, str] | None = None,
+    version: int = DATA_VERSION,
+) -> Listing:
+    """The files of absolute paths, globs and URLs, sorted by name.
+
+    `setting` decides which split of a dataset's folder is taken, and `version` is data.version.
+    An hf:// repository is listed at its commit in `commits`, or else at its newest.
+    """
+    entries = [entries] if isinstance(entries, str) else entries
+    search, place = Search(setting, watch, dict(commits or {}), version), describe_entries(entries)
+    try:
+        matches = [search.remote(entry) if is_remote(entry) else search.local(entry) for entry in entries]
+    except OSError as error:
+        cause = phrases.one_line(f"{setting}: cannot read {error.filename}: {error.strerror}")
+        if disk.is_unavailable(error):
+            raise LmstreamError(cause, "check the mount, and run again") from None
+        raise InputError(cause, "make it readable, or move it away") from None
+    root, surplus = _common_root([match.folder for match in matches]), _Locations()
+    skip = len(root.rstrip("/")) + 1 if root else 0
+    taken = [found for match in matches for found in _select(match, setting, version, search, surplus)]
+    # A file reached twice would be trained on twice, and held out only once.
+    by_real_path: dict[str, CorpusFile] = {}
+    for found in sorted(taken):
+        file = CorpusFile(found.location[skip:], found.size, found.version, found.pinned)
+        by_real_path.setdefault(found.real, file)
+    files = list(by_real_path.values())
+    if search.left_out:  # one entry may name what another leaves out
+        locations = {found.location for found in taken}
+        for sizes in search.left_out.values():
+            for location in sizes.keys() & locations:
+                del sizes[location]
+    pointed = lfs.find_pointers(root, files, watch)
+    if pointed and version >= 2:
+        files = [file for file in files if file.name not in pointed]
+        search.left_out[POINTER] = {locate(root, name): size for name, size in pointed.items()}
+    elif pointed:
+        surplus[POINTER] = {locate(root, name) for name in pointed}
+    left_out = {why: sorted(path[skip:] for path in paths) for why, paths in search.left_out.items() if paths}
+    if not (kept := sum(file.size for file in files)):
+        raise _no_text(setting, place, bool(files), left_out)
+    totals = {reason: sum(sizes.values()) for reason, sizes in search.left_out.items()}
+    included = {reason: [path[skip:] for path in paths] for reason, paths in surplus.items()}
+    warnings = [
+        *left_out.left_out_warnings(setting, place, left_out, totals, kept),
+        *left_out.included_warning(place, included, _remedy_for(surplus, matches, version)),
+        *(left_out.numbered_warning(left_out) if version < 2 else []),
+    ]
+    return Listing(root, files, left_out, search.commits, left_out.lost_bytes(totals), warnings)
+
+
+def describe_entries(entries: Sequence[str]) -> str:
+    return phrases.one_line(", ".join(phrases.first_few(entries, 3)))
+
+
+def _select(match: Match, setting: str, version: int, search: Search, included: _Locations) -> list[Found]:
+    """A folder gives only what the setting asks for. A glob gives all, and its surplus joins `included`."""
+    if match.kind == "file":
+        return match.files
+    start = f"{match.folder.rstrip('/')}/"
+    names = [found.location.removeprefix(start) for found in match.files]
+    metadata = {
+        path.removeprefix(start) for path in search.left_out.get(METADATA, ()) if path.startswith(start)
+    }
+    dataset_dicts = {name.rpartition("/")[0] for name in metadata if name.endswith(DATASET_DICT)}
+    surplus = find_surplus(names, dataset_dicts, setting)
+    reasons = {
+        **dict.fromkeys(_cache_files(names, metadata), METADATA),
+        **dict.fromkeys(surplus.other_splits, OTHER_SPLIT),
+        **dict.fromkeys(surplus.documentation, DOCUMENTATION),
+    }
+    if not (reasons or surplus.doubtful):
+        return match.files
+    taken = []
+    for name, found in zip(names, match.files, strict=True):
+        if name in reasons and match.kind == "folder" and version >= 2:
+            search.leave_out(found.location, reasons[name], found.size)
+            continue
+        taken.append(found)
+        if name in reasons or name in surplus.doubtful:
+            included.setdefault(reasons.get(name, OTHER_SPLIT), set()).add(found.location)
+    return taken
+
+
+def _cache_files(names: Sequence[str], metadata: set[str]) -> list[str]:
+    """`Dataset.map` leaves another copy of the rows beside a saved dataset."""
+    saved = [name.removesuffix(DATASET_STATE) for name in metadata if name.endswith(DATASET_STATE)]
+    starts = tuple(f"{folder}cache-" for folder in saved)
+    return [name for name in names if name.startswith(starts) and name.endswith(".arrow")] if saved else []
+
+
+def _remedy_for(included: _Locations, matches: Sequence[Match], version: int) -> str:
+    if version >= 2:
+        return "if that is not meant, name the files that are, as with a narrower glob"
+    by_folder = "" if all(match.kind == "folder" for match in matches) else " when it is given their folder"
+    pull = f"; {lfs.REMEDY}" if POINTER in included else ""
+    return f"this run keeps data.version=1, and a new run leaves such files out{by_folder}{pull}"
+
+
+def _no_text(setting: str, place: str, has_files: bool, left_out: left_out.Names) -> InputError:
+    cause = "its files are empty" if has_files else "it has no file of a known format"
+    remedy = f"point {setting} at files that hold text; docs/formats.md lists the formats"
+    if POINTER in left_out:
+        cause, remedy = "its files are only git-lfs pointers", lfs.REMEDY
+    return InputError(
+        f"{setting}: there is no text in {place}: {cause}", *left_out.describe_left_out(left_out), remedy
+    )
+
+
+def _common_root(folders: Sequence[str]) -> str:
+    """Empty where they share no machine, and names are then whole locations."""
+    columns = zip(*(folder.split("/") for folder in folders), strict=False)
+    shared = "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, columns))
+    if any(map(is_remote, folders)):
+        return shared if shared.partition("://")[2] else ""
+    return shared or "/"

@@ -1,0 +1,191 @@
+"""Shards on disk, found by key, shared between runs, and held under a size limit."""
+# MERGED: """Lets processes that share a cache divide the tokenizing. A claim only saves work, and may always fail."""
+
+import fcntl
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from lmstream import atomic, disk
+from lmstream.corpus.search import CACHE_TAG
+from lmstream.data.cache import Claims
+from lmstream.data.shard import UNREADABLE, Shard, read_shard, shard_bytes
+from lmstream.errors import InputError, LmstreamError
+
+KEY_LENGTH = 40
+Warn = Callable[[str, str | None], None]  # a topic, and its warning or None once it is over
+
+_AFTER_EVICTION = 0.9  # of the limit, so that the cache is listed seldom
+_ABANDONED_SECONDS = 3600
+_LOCK_TRIES, _LOCK_PAUSE_SECONDS = 20, 0.005
+
+
+class Entry(NamedTuple):
+    used: float
+    size: int
+    path: Path
+
+
+class ShardCache:
+    def __init__(self, folder: str | None, limit: int, warn: Warn | None = None) -> None:
+        """With `warn`, a shard that cannot be written is used from memory; without, that is an error."""
+        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        self.folder = Path(folder or Path(home, "lmstream"))
+        self.limit = limit
+        self._shards = self.folder / "shards"
+        self._warn = warn
+        self._has_met_damage = False
+
+    def path(self, key: str) -> Path:
+        return self._shards / key[:2] / f"{key}.tar"
+
+    def open_claims(self) -> Claims:
+        return Claims(self._shards / ".claims")
+
+    def find(self, key: str) -> Shard | None:
+        """None if it is missing or damaged."""
+        path = self.path(key)
+        try:
+            shard = read_shard(path)
+        except OSError:
+            return None
+        except UNREADABLE:
+            self._note_damage(path)
+            return None
+        with suppress(OSError):  # it may be another user's
+            os.utime(path)
+        return shard
+
+    def entries(self) -> list[Entry]:
+        """Only shards count: the folder may be one of the user's own."""
+        found = []
+        for path in self._shards.glob(f"??/{'[0-9a-f]' * KEY_LENGTH}.tar"):
+            with suppress(FileNotFoundError):
+                facts = path.stat()
+                found.append(Entry(facts.st_mtime, facts.st_size, path))
+        return found
+
+    def clear(self) -> int:
+        """Returns the bytes freed. A run has the shards that it is using in memory."""
+        before = sum(entry.size for entry in self.entries())
+        after = self._evict_to(0)
+        with suppress(OSError):
+            (self._shards / "size").unlink()
+        return before - after
+
+    def store(self, key: str, shard: Shard) -> None:
+        path, content = self.path(key), shard_bytes(key, shard)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if not (tag := self._shards / CACHE_TAG).exists():  # keeps it out of corpora, and of backups
+                atomic.write_file(tag, "Signature: 8a477f597d28d172789f06886806bc55\n", durable=False)
+            # No fsync: a shard that a power cut has damaged fails its checksum, and is built again.
+            atomic.write_file(path, content, durable=False)
+            self._account_for(len(content))
+        except OSError as error:
+            if _folder_vanished(error):
+                return  # the cache is being deleted, which must cost only time
+            cause = f"cannot write to the shard cache {self.folder}: {error.strerror}"
+            remedy = "set data.cache to a writable folder with free space"
+            if isinstance(error, PermissionError | NotADirectoryError):
+                raise InputError(cause, remedy) from None
+            if not self._warn:
+                raise LmstreamError(cause, remedy) from None
+            if disk.is_full(error):
+                self.clear()
+            self._warn("cache", f"{cause}; training goes on without it")
+
+    def _note_damage(self, path: Path) -> None:
+        if self._warn and not self._has_met_damage:
+            self._has_met_damage = True
+            self._warn("damaged shard", f"the cached shard {path} is damaged, and is built again")
+            self._warn("damaged shard", None)
+
+    def _account_for(self, added: int) -> None:
+        """A running total spares listing the cache, until that total passes the limit."""
+        with self._total() as descriptor:
+            stored = os.pread(descriptor, 32, 0).strip()
+            total = int(stored) + added if stored.isdigit() else sum(entry.size for entry in self.entries())
+            if total > self.limit:
+                total = self._evict_to(int(self.limit * _AFTER_EVICTION))
+            os.pwrite(descriptor, b"%-20d" % total, 0)
+
+    @contextmanager
+    def _total(self) -> Iterator[int]:
+        descriptor = os.open(self._shards / "size", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            _lock_if_possible(descriptor)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def _evict_to(self, target: int) -> int:
+        """The least recently used go first. Returns the bytes that stay."""
+        entries = sorted(self.entries())
+        total = sum(entry.size for entry in entries)
+        for entry in entries:
+            if total <= target:
+                break
+            with suppress(OSError):
+                entry.path.unlink(missing_ok=True)
+                total -= entry.size
+        for leftover in self._shards.glob("??/.*.tar.*.partial"):
+            with suppress(OSError):
+                if time.time() - leftover.stat().st_mtime > _ABANDONED_SECONDS:
+                    leftover.unlink()
+        return total
+
+
+def _lock_if_possible(descriptor: int) -> None:
+    """A file system may have no locks, or keep a dead process's. The total is then less exact."""
+    for _ in range(_LOCK_TRIES):
+        try:
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(_LOCK_PAUSE_SECONDS)
+        except OSError:
+            break
+    return None
+
+
+def _folder_vanished(error: OSError) -> bool:
+    if isinstance(error, FileExistsError):
+        # `mkdir` says so if the folder that it found is deleted before it has looked again.
+        return not (os.path.isfile(error.filename) or os.path.islink(error.filename))
+    return isinstance(error, FileNotFoundError)
+
+
+class Claims:
+    """Each is a lock on one byte of an empty file, which the kernel drops when its holder dies."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._descriptor: int | None = None
+
+    def take(self, key: str) -> bool:
+        """False only if another process is building that shard."""
+        try:
+            if self._descriptor is None:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _place(key))
+        except OSError as error:
+            return self._descriptor is None or not isinstance(error, BlockingIOError | PermissionError)
+        return True
+
+    def release(self, key: str) -> None:
+        if self._descriptor is not None:
+            with suppress(OSError):
+                fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, _place(key))
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
+def _place(key: str) -> int:
+    return int(key[:15], 16)

@@ -1,0 +1,93 @@
+"""Portable shards: large WebDataset tars of many samples, which train without their source."""
+
+import io
+import re
+import tarfile
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from lmstream import atomic, phrases
+from lmstream.corpus.file_types import PORTABLE_ENDING
+from lmstream.corpus.records import DAMAGED, DOUBTFUL, BadText, Prepared
+from lmstream.data.shard import UNREADABLE, Shard, as_shard, sample_bytes, unpack_bytes
+from lmstream.errors import InputError
+
+SHARD_BYTES = 256 * 10**6
+_NAME = re.compile(r"part-(\d+)-of-(\d+)-\d+" + re.escape(PORTABLE_ENDING) + "$")
+
+MadeWith = dict[str, str | int]  # what blocks must agree on to be of use to a run
+
+
+def write_portable(
+    shards: Iterable[Shard],
+    made_with: MadeWith,
+    folder: Path,
+    part: tuple[int, int],
+    limit: int = SHARD_BYTES,
+) -> list[Path]:
+    """The part's files appear together, once all are written."""
+    stem = "part-{:04d}-of-{:04d}".format(*part)
+    if any(
+        not path.name.startswith("part-") or f"-of-{part[1]:04d}-" not in path.name
+        for path in folder.glob(f"*{PORTABLE_ENDING}")
+    ):
+        raise InputError(
+            f"{folder} holds shards of another split into parts", "empty it, or name a new folder"
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    atomic.clear_leftovers(folder, stem)
+    paths: list[Path] = []
+    with ExitStack() as finishing:
+
+        def begin_file() -> io.BufferedWriter:
+            paths.append(folder / f"{stem}-{len(paths):05d}{PORTABLE_ENDING}")
+            return finishing.enter_context(finishing.enter_context(atomic.new_file(paths[-1])).open("wb"))
+
+        stream = begin_file()  # even for a part with no piece, which would look missing otherwise
+        for number, shard in enumerate(shards):
+            if stream.tell() >= limit:
+                _close(stream)
+                stream = begin_file()
+            stream.write(sample_bytes(f"{stem}-{number:08d}", shard, made_with=made_with))
+        _close(stream)
+    for stale in set(folder.glob(f"{stem}-*{PORTABLE_ENDING}")) - set(paths):
+        stale.unlink()
+    return paths
+
+
+def read_portable(sample: Prepared, made_with: MadeWith) -> Shard | BadText:
+    try:
+        arrays, notes = unpack_bytes(sample.tar)
+        theirs = notes["made_with"]
+    except UNREADABLE:
+        return BadText(DAMAGED, len(sample.tar), f"{sample.file}: a sample of this portable shard is damaged")
+    if differing := [key for key in made_with if theirs.get(key) != made_with[key]]:
+        remedy = (
+            f"set data.block_size={theirs['data.block_size']}"
+            if differing == ["data.block_size"]
+            else "use the same model and settings"
+        )
+        raise InputError(
+            f"{phrases.one_line(sample.file)} was prepared with another {' and '.join(differing)}",
+            f"{remedy}, or prepare it again",
+        )
+    shard = as_shard(arrays, notes)
+    # Shards from before data.version 2 hold no account of their targets.
+    if theirs["task"] == "chat" and shard.counts.texts and not shard.counts.targets:
+        advice = "it was prepared under data.version=1, whose targets may be wrong; prepare it again"
+        shard.counts.reject_bad(BadText(DOUBTFUL, 0, f"{sample.file}: {advice}"))
+    return shard
+
+
+def missing_parts(names: Sequence[str]) -> list[str]:
+    found = {(int(match[1]), int(match[2])) for name in names if (match := _NAME.search(name))}
+    totals = {total for _, total in found}
+    return [
+        f"{part}/{total}" for total in totals for part in range(1, total + 1) if (part, total) not in found
+    ]
+
+
+def _close(stream: io.BufferedWriter) -> None:
+    stream.write(bytes(2 * tarfile.BLOCKSIZE))  # the end of a tar
+    stream.close()

@@ -1,0 +1,109 @@
+"""Ways to look at a corpus: its first window, and all of it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from lmstream.corpus.plan import Plan
+from lmstream.corpus.reader import PieceReader
+from lmstream.corpus.records import BadText, Reading, Text
+from lmstream.data.builder import ShardBuilder
+from lmstream.data.counts import Counts
+from lmstream.data.order import windows_of
+from lmstream.data.report import check_labels, no_blocks
+from lmstream.data.shard import Shard
+from lmstream.errors import InputError
+from lmstream.progress import Watch
+
+_WINDOWS_TRIED = 4
+_READ_WHOLE_UP_TO = 128 << 20  # bytes; beyond this, the start of a run must not grow with its corpus
+_AHEAD = 4
+_PROBLEMS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Opening:
+    """The first window that has a block. Like any window, it draws from across the corpus."""
+
+    pieces: list[int]
+    shards: list[Shard]
+    counts: Counts
+    corpus_blocks: float  # an estimate
+
+
+def read_opening(builder: ShardBuilder, seed: int) -> Opening:
+    counts, read = Counts(), 0
+    for pieces in windows_of(builder.plan, seed, 0)[:_WINDOWS_TRIED]:
+        shards = builder.get(pieces)
+        read += builder.plan.size_of(pieces)
+        for shard in shards:
+            counts.add(shard.counts)
+        check_labels(builder.corpus, counts)
+        if counts.blocks:
+            return Opening(pieces, shards, counts, counts.blocks * builder.plan.size / read)
+    raise no_blocks(builder.corpus, counts, builder.encoder.block_size, read, builder.plan.size)
+
+
+class TextSurvey:
+    """Reads texts for a `setting` that must be known before any of them can be encoded."""
+
+    def __init__(
+        self, corpus: str, plan: Plan, root: str, reading: Reading, setting: str, watch: Watch
+    ) -> None:
+        self.corpus, self.plan = corpus, plan
+        self._reader = PieceReader(root, reading, plan.piece_bytes, watch)
+        self._setting, self._watch = setting, watch
+        self._counts = Counts()
+        self._read: set[int] = set()
+
+    @property
+    def bytes_read(self) -> int:
+        return self.plan.size_of(list(self._read))
+
+    def first_texts(self, seed: int) -> Iterator[Text]:
+        """Those of the first window that has any."""
+        for pieces in windows_of(self.plan, seed, 0)[:_WINDOWS_TRIED]:
+            yield from self.texts_of(pieces)
+            if self._counts.texts:
+                return
+        del self._counts.problems[_PROBLEMS_SHOWN:]
+        raise no_blocks(self.corpus, self._counts, 0, self.bytes_read, self.plan.size)
+
+    def further_texts(self) -> Iterator[Text]:
+        """All the rest of a small corpus. Of a large one, its two ends, if they can be reached at once."""
+        last = len(self.plan) - 1
+        if self.plan.size <= _READ_WHOLE_UP_TO:
+            return self.texts_of(range(last + 1))
+        in_order = any(last in pieces for pieces in self.plan.sequential_files())
+        return self.texts_of([0] if in_order else [0, last])
+
+    def texts_of(self, pieces: Iterable[int]) -> Iterator[Text]:
+        """No piece is read twice."""
+        unread = [index for index in pieces if index not in self._read]
+        for done, index in enumerate(unread):
+            self._watch(f"settling {self._setting}", done / len(unread))
+            self._read.add(index)
+            for record in self._reader.records(self.plan.piece(index)):
+                if isinstance(record, Text):
+                    self._counts.texts += 1
+                    yield record
+                elif isinstance(record, BadText):
+                    self._counts.reject_bad(record)
+                else:
+                    raise InputError(
+                        f"{self._setting} cannot be settled from portable shards", "give it a value"
+                    )
+
+
+def every_shard(builder: ShardBuilder, counts: Counts, pieces: range | None = None) -> Iterator[Shard]:
+    """In corpus order, a few pieces ahead of the caller, adding to `counts`."""
+    pieces = range(len(builder.plan)) if pieces is None else pieces
+    for done, index in enumerate(pieces):
+        builder.request(pieces[done : done + _AHEAD])
+        [shard] = builder.get([index], part_of=pieces)
+        counts.add(shard.counts)
+        check_labels(builder.corpus, counts)
+        yield shard
+    if not counts.blocks and len(pieces) == len(builder.plan):
+        raise no_blocks(
+            builder.corpus, counts, builder.encoder.block_size, builder.plan.size, builder.plan.size
+        )

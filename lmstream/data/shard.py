@@ -1,0 +1,170 @@
+"""The shard format: a WebDataset tar with one sample of named arrays and a JSON member."""
+
+import io
+import json
+import tarfile
+import tokenize
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lmstream.data.counts import Counts
+from lmstream.data.unpadded import UnpaddedArrays
+from lmstream.formats import SHARD_FORMAT
+
+# Each has one row per block, and "tokens" is always among them. Beyond that, only three names are known
+# outside a task: "lengths", the tokens before a block's padding; "begins", the first token of each record
+# that it holds; and "continues", for a block of the same record as the one before it. An array with a value
+# for each token has one value all through a block's padding.
+Arrays = Mapping[str, NDArray[Any]]
+Source = tuple[str, int, int]  # a file, and the range of blocks that hold its text
+
+# What reading a missing or damaged shard raises.
+UNREADABLE = (OSError, ValueError, KeyError, TypeError, SyntaxError, tokenize.TokenError, tarfile.TarError)
+
+
+@dataclass(frozen=True)
+class Shard:
+    arrays: Arrays
+    sources: Sequence[Source]
+    counts: Counts
+
+    def __len__(self) -> int:
+        return blocks_in(self.arrays)
+
+    def unpadded(self) -> "Shard":
+        """The same blocks in less memory."""
+        return replace(self, arrays=UnpaddedArrays(self.arrays)) if "lengths" in self.arrays else self
+
+    def sources_of(self, row: int) -> list[str]:
+        return [file for file, first, after in self.sources if first <= row < after]
+
+
+def shard_bytes(key: str, shard: Shard, **notes: Any) -> bytes:
+    return pack(key, shard.arrays, {"sources": shard.sources, "counts": vars(shard.counts), **notes})
+
+
+def sample_bytes(key: str, shard: Shard, **notes: Any) -> bytes:
+    """Without the tar's end, so that samples can be joined."""
+    whole = shard_bytes(key, shard, **notes)
+    with tarfile.open(fileobj=io.BytesIO(whole), mode="r:") as tar:
+        last = tar.getmembers()[-1]
+    return whole[: last.offset_data + last.size + -last.size % tarfile.BLOCKSIZE]
+
+
+def read_shard(path: Path) -> Shard:
+    return as_shard(*unpack(path))
+
+
+def as_shard(arrays: Arrays, notes: Mapping[str, Any]) -> Shard:
+    return Shard(arrays, [tuple(source) for source in notes["sources"]], Counts(**notes["counts"]))
+
+
+def merge(shards: Sequence[Shard]) -> Shard:
+    counts, sources = Counts(), []
+    for shard in shards:
+        sources += [
+            (file, first + counts.blocks, after + counts.blocks) for file, first, after in shard.sources
+        ]
+        counts.add(shard.counts)
+    return Shard(concatenate([shard.arrays for shard in shards]), sources, counts)
+
+
+def pack(key: str, arrays: Arrays, notes: Mapping[str, Any]) -> bytes:
+    from webdataset.writer import TarWriter  # imports torch, which reading does not need
+
+    sample = {f"{name}.npy": array for name, array in arrays.items()}
+    described = {"format": SHARD_FORMAT, "crc32": _checksum(arrays, notes), **notes}
+    stream = io.BytesIO()
+    with TarWriter(stream, user="", group="", mtime=0) as writer:
+        # By itself, as the writer sorts its members: a portable shard's samples are found by their first.
+        writer.write({"__key__": key, "json": described})
+        writer.write({"__key__": key, **sample})
+    return stream.getvalue()
+
+
+def unpack(path: Path) -> tuple[Arrays, dict[str, Any]]:
+    """Read, and not memory-mapped: damage to the file must not reach arrays that have been checked."""
+    return unpack_bytes(path.read_bytes())
+
+
+def unpack_bytes(content: bytes) -> tuple[Arrays, dict[str, Any]]:
+    stream = io.BytesIO(content)
+    with tarfile.open(fileobj=stream, mode="r:") as tar:
+        members = {member.name.partition(".")[2]: member for member in tar}
+    described = members.pop("json")
+    notes = json.loads(content[described.offset_data : described.offset_data + described.size])
+    if "tokens.npy" not in members or notes.pop("format") > SHARD_FORMAT:
+        raise ValueError(f"not a shard of format {SHARD_FORMAT}")
+    arrays = {}
+    for name, member in members.items():
+        stream.seek(member.offset_data)
+        np.lib.format.read_magic(stream)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+        flat = np.frombuffer(content, dtype, int(np.prod(shape)), stream.tell())
+        arrays[name.removesuffix(".npy")] = flat.reshape(shape)
+    if notes.pop("crc32") != _checksum(arrays, notes):
+        raise ValueError("it does not match its checksum")
+    return arrays, notes
+
+
+def _checksum(arrays: Arrays, notes: Mapping[str, Any]) -> int:
+    checksum = zlib.crc32(json.dumps(notes).encode())
+    for name, array in sorted(arrays.items()):
+        checksum = zlib.crc32(f"{name} {array.dtype.str} {array.shape}".encode(), checksum)
+        checksum = zlib.crc32(array.ravel().view(np.uint8).data, checksum)
+    return checksum
+
+
+def gather(blocks: Sequence[tuple[Shard, int]]) -> Arrays:
+    """Copies the given rows of the given shards into new arrays."""
+    found = [block_at(shard.arrays, row) for shard, row in blocks]
+    return {name: np.stack([block[name] for block in found]) for name in found[0]}
+
+
+def concatenate(parts: Sequence[Arrays]) -> Arrays:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def rows(arrays: Arrays, start: int, stop: int) -> Arrays:
+    return {name: array[start:stop] for name, array in arrays.items()}
+
+
+def block_at(arrays: Arrays, row: int) -> Arrays:
+    if isinstance(arrays, UnpaddedArrays):
+        return arrays.block(row)
+    return {name: array[row] for name, array in arrays.items()}
+
+
+def blocks_in(arrays: Arrays) -> int:
+    return len(arrays["lengths" if "lengths" in arrays else "tokens"])
+
+
+def tokens_in(arrays: Arrays) -> int:
+    """Padding does not count."""
+    return int(arrays["lengths"].sum()) if "lengths" in arrays else arrays["tokens"].size
+
+
+def usual_row(arrays: Arrays) -> Arrays:
+    """One about as long as a micro-batch is padded to."""
+    row = int(arrays["lengths"].argsort()[len(arrays["lengths"]) * 3 // 4]) if "lengths" in arrays else 0
+    return rows(arrays, row, row + 1)
+
+
+def records_in(arrays: Arrays) -> list[range]:
+    """The runs of blocks that can only be judged together."""
+    size = blocks_in(arrays)
+    edges = [*(np.flatnonzero(~arrays["continues"]).tolist() if "continues" in arrays else range(size)), size]
+    return [range(first, after) for first, after in pairwise(edges)]
+
+
+def by_length(arrays: Arrays) -> tuple[Arrays, NDArray[np.int64]]:
+    """The longest block first; and the row that each block has gone to."""
+    order = np.argsort(-arrays["lengths"], kind="stable")
+    return {name: array[order] for name, array in arrays.items()}, np.argsort(order)

@@ -1,0 +1,297 @@
+"""Choosing a device and a precision, and the few things that differ between devices."""
+
+import operator
+import os
+import re
+import socket
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+
+from lmstream import phrases
+from lmstream.data.shard import Arrays
+from lmstream.device.gpus import datasheet_peak, missing_code
+from lmstream.device.host_memory import failing_before_the_kernel_kills, main_memory
+from lmstream.distributed.context import Cluster
+from lmstream.errors import InputError, LmstreamError, LostProcessError
+
+Tensors = dict[str, torch.Tensor]
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+# What a process holds on a GPU outside torch's allocator, at most: its context, libraries and NCCL.
+_OVERHEAD_SHARE, _OVERHEAD_BYTES = 0.15, 4 * 2**30
+# Only torch's allocator for GPUs raises OutOfMemoryError. The rest raise a RuntimeError with such words.
+_OUT_OF_MEMORY = re.compile(r"allocate memory|out.of.memory|bad_alloc|ALLOC(ATION)?_FAILED", re.IGNORECASE)
+
+
+class NoDeviceError(InputError):
+    """The settings name a device that this machine does not show."""
+
+
+class CrowdedError(LmstreamError):
+    """Memory has run out on a GPU that another program is using. That may pass, so a restart can help."""
+
+    def __init__(self, where: torch.device, held: int) -> None:
+        super().__init__(
+            f"out of memory on {where}, where other programs hold {phrases.size(held)}",
+            "end them (nvidia-smi lists them) or wait for them, and start again",
+        )
+
+
+@dataclass(frozen=True)
+class Device:
+    where: torch.device
+    precision: str
+    processes: int = 1  # each with a device like this
+    allowance: int | None = None  # the memory of the one that has least
+    makes: str | None = None  # of them all, so that every process describes the hardware alike
+
+    @classmethod
+    def choose(cls, device: str, precision: str, cluster: Cluster | None = None) -> Self:
+        where = _find(device)
+        if not cluster or cluster.size == 1:
+            _check_has_code(where)
+            return cls(where, _best_precision(where) if precision == "auto" else precision)
+        _check_has_code(where := _own_device(where, cluster))
+        own = (
+            socket.gethostname(),
+            where.type,
+            _make(where),
+            cls(where, precision).memory(),
+            _best_precision(where),
+        )
+        hosts, kinds, makes, memories, best = zip(*cluster.gather(own, "devices"), strict=True)
+        if len(set(kinds)) > 1:
+            raise NoDeviceError(
+                f"{hosts[kinds.index('cpu')]} has no GPU, and other machines have",
+                "set train.device=cpu, or leave it out",
+            )
+        if precision == "auto":
+            precision = best[0] if len(set(best)) == 1 else "fp32" if where.type == "cpu" else "fp16"
+        sharers = [hosts.count(host) if where.type == "cpu" else 1 for host in hosts]
+        least = min(map(operator.floordiv, memories, sharers))
+        return cls(where, precision, cluster.size, least, " or ".join(sorted(set(makes))))
+
+    @property
+    def name(self) -> str:
+        """As `train.device` has it."""
+        return str(self.where) if self.processes == 1 else self.where.type
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.where.type == "cpu"
+
+    @property
+    def hardware(self) -> str:
+        """Differs between machines on which an `auto` may come out differently."""
+        each = f"{self.makes or _make(self.where)} with {self.memory() / 2**30:.1f} GiB"
+        return each if self.processes == 1 else f"{self.processes} processes, each on {each}"
+
+    @property
+    def native_precision(self) -> str:
+        return _best_precision(self.where)
+
+    @property
+    def is_ampere_or_later(self) -> bool:
+        """Such a GPU has bf16, TF32 and flash attention."""
+        return is_ampere_or_later(self.where)
+
+    @property
+    def datasheet_peak(self) -> float | None:
+        """Operations a second, where the card is known."""
+        return datasheet_peak(self.makes or _make(self.where), self.precision)
+
+    @property
+    def width_multiple(self) -> int:
+        """Padded blocks are cut to a multiple of this: tensor cores like it, and it leaves few shapes."""
+        return 64 if self.where.type == "cuda" else 1
+
+    def held_by_others(self) -> int:
+        """The bytes of a GPU that other programs hold; 0 if they are too few to tell from this one's own."""
+        if self.where.type != "cuda":
+            return 0
+        try:
+            free, total = torch.cuda.mem_get_info(self.where)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            return self.memory()  # there is not even room to ask
+        held = total - free - torch.cuda.memory_reserved(self.where)
+        return held if held > min(_OVERHEAD_SHARE * total, _OVERHEAD_BYTES) else 0
+
+    def memory(self) -> int:
+        """All of it, not what is free: that changes by the minute, and two equal runs must settle alike."""
+        if self.allowance:
+            return self.allowance
+        if self.where.type == "cuda":
+            return int(torch.cuda.get_device_properties(self.where).total_memory)
+        if self.where.type == "mps":
+            return torch.mps.recommended_max_memory()
+        return main_memory()
+
+    def guarding_memory(self) -> AbstractContextManager[None]:
+        """Within this, running out of memory raises an error on every device."""
+        return failing_before_the_kernel_kills() if self.is_cpu else nullcontext()
+
+    @contextmanager
+    def naming_other_programs(self) -> Iterator[None]:
+        """Within this, running out of memory on a GPU that they are using is a CrowdedError."""
+        try:
+            yield
+        except Exception as error:
+            if is_out_of_memory(error) and (held := self.held_by_others()):
+                raise CrowdedError(self.where, held) from error
+            raise
+
+    @contextmanager
+    def fitting(self, model: str, *remedies: str) -> Iterator[None]:
+        """For loading a model or its optimizer state, which cannot be done in smaller parts."""
+        try:
+            with self.naming_other_programs():
+                yield
+        except Exception as error:
+            if isinstance(error, CrowdedError) or not is_out_of_memory(error):
+                raise
+            raise InputError(
+                f"out of memory on {self.where} while loading {model}",
+                *(remedies or [f"use a smaller model: under {self.memory() / 16e6:,.0f}M parameters fit"]),
+            ) from error
+
+    def release(self) -> None:
+        if not self.is_cpu:
+            torch.get_device_module(self.where).empty_cache()
+
+    def synchronize(self) -> None:
+        torch.get_device_module(self.where).synchronize()
+
+    def autocast(self) -> AbstractContextManager[None]:
+        lower = None if self.precision == "fp32" else DTYPES[self.precision]
+        return torch.autocast(self.where.type, lower, enabled=lower is not None)
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        if self.where.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        elif self.where.type == "mps":
+            torch.mps.manual_seed(seed)
+
+    def put(self, arrays: Arrays) -> Tensors:
+        """To a GPU from pinned memory, so that the copy queues behind the work instead of waiting for it."""
+        tensors = {
+            name: torch.from_numpy(array.astype(np.int64 if array.dtype.kind in "iu" else array.dtype))
+            for name, array in arrays.items()
+        }
+        if self.where.type == "cuda":
+            return {
+                name: each.pin_memory().to(self.where, non_blocking=True) for name, each in tensors.items()
+            }
+        return {name: each.to(self.where) for name, each in tensors.items()}
+
+    def set_up(self, deterministic: bool, tf32: bool) -> None:
+        if deterministic:
+            # cuBLAS reads this when it starts, and repeats itself only with a fixed workspace.
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        if deterministic != torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(deterministic)
+        if self.where.type == "cuda":
+            with self.fitting("CUDA"):
+                torch.cuda.set_device(self.where.index or 0)
+            torch.backends.cuda.matmul.allow_tf32 = tf32
+
+    def connect(self, cluster: Cluster) -> None:
+        """NCCL sets itself up at its first use. Within a step, its failure would pass for the step's."""
+        if cluster.size > 1:
+            with self.fitting("CUDA"):
+                token = torch.zeros(1, device=self.where)
+            cluster.gather(None, "connecting the devices")
+            with cluster.exchanging(f"cannot set up {'gloo' if self.is_cpu else 'NCCL'}"):
+                torch.distributed.all_reduce(token)
+                self.synchronize()
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """For probes of a model: TF32 rounds far more than the differences that they look for."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_tf32 = matmul.allow_tf32, False
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = before
+
+
+def is_ampere_or_later(where: torch.device) -> bool:
+    return where.type == "cuda" and torch.cuda.get_device_capability(where) >= (8, 0)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Also where a loader or torch.compile has wrapped it in an error of its own."""
+    if error is None or isinstance(error, LostProcessError):
+        return False
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    if isinstance(error, RuntimeError | OSError) and _OUT_OF_MEMORY.search(str(error)):
+        return True
+    return is_out_of_memory(getattr(error, "inner_exception", None) or error.__cause__)
+
+
+def _check_has_code(where: torch.device) -> None:
+    if where.type != "cuda":
+        return
+    major, minor = torch.cuda.get_device_capability(where)
+    if remedy := missing_code((major, minor), torch.cuda.get_arch_list()):
+        raise InputError(
+            f"torch {torch.__version__} has no code for the {_make(where)}"
+            f" (compute capability {major}.{minor})",
+            f"{remedy}; or set train.device=cpu",
+        )
+
+
+def _find(device: str) -> torch.device:
+    # The count comes from the driver, and includes GPUs that this torch cannot use.
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if device == "auto" and torch.cuda.device_count() > gpus:
+        raise LmstreamError(  # at boot, the driver may only be late
+            f"there is a GPU, but torch {torch.__version__} cannot use it",
+            "update the driver, install a build of torch that suits it, or set train.device=cpu",
+        )
+    present = {"cuda": gpus, "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    where = torch.device(next(kind for kind in present if present[kind]) if device == "auto" else device)
+    if (where.index or 0) >= present[where.type]:
+        raise NoDeviceError(
+            f"train.device is {device}, but torch {torch.__version__} finds no such device",
+            "set train.device=auto, or check the driver and that this build of torch supports the device",
+        )
+    return where
+
+
+def _make(where: torch.device) -> str:
+    if where.type == "cuda":
+        return torch.cuda.get_device_name(where)
+    return str(torch.cpu.get_capabilities().get("cpu_name") or "CPU")
+
+
+def _own_device(where: torch.device, cluster: Cluster) -> torch.device:
+    if where.type != "cuda":
+        return torch.device("cpu")  # there is no way to share an Apple GPU
+    gpus = torch.cuda.device_count()
+    if gpus == 1 and "SLURM_PROCID" in os.environ:  # which may show each task its own alone
+        return torch.device("cuda", 0)
+    if cluster.local_rank >= gpus:
+        raise NoDeviceError(
+            f"{socket.gethostname()} has more processes than GPUs, of which it has {gpus}",
+            f"set train.processes={gpus}, or train.device=cpu",
+        )
+    return torch.device("cuda", cluster.local_rank)
+
+
+def _best_precision(where: torch.device) -> str:
+    if where.type == "cpu":
+        abilities = torch.cpu.get_capabilities()
+        return "bf16" if any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")) else "fp32"
+    return "bf16" if is_ampere_or_later(where) else "fp16"

@@ -1,0 +1,163 @@
+"""FSDP2: each process has a share of the weights, and gathers a layer while it works on it."""
+
+import gc
+import traceback
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, distributed, nn
+
+from lmstream.device.device import DTYPES, Device
+from lmstream.distributed.context import Cluster
+from lmstream.distributed.parallel import Parallel, Result
+from lmstream.errors import InputError
+
+
+class _Root(nn.Module):
+    """All work on the model is this module's forward pass, during which FSDP holds the embeddings."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], Result]) -> Result:
+        return work()
+
+
+class Sharded(Parallel):
+    """Keeps the processes in step even when one of them leaves a pass in the middle.
+
+    The first step of each layout holds a meeting before every collective, where a process that has
+    failed says so, and records the collectives. Later steps hold none: a process that fails goes through
+    the rest of the record with zeros, and tells the others at the meeting that follows.
+    """
+
+    name = "fsdp"
+
+    def __init__(self, model: nn.Module, layers: Sequence[Any], device: Device, cluster: Cluster) -> None:
+        from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+        if not (hasattr(distributed, "all_gather_single") and hasattr(FSDPModule, "reset_iter_state")):
+            raise InputError(
+                f"sharding a model (train.parallel=fsdp) needs torch 2.13 or later, not {torch.__version__}",
+                "upgrade torch, or set train.parallel=ddp",
+            )
+        mesh = distributed.device_mesh.init_device_mesh(device.where.type, (cluster.size,))
+        policy = MixedPrecisionPolicy(DTYPES[device.precision], torch.float32, cast_forward_inputs=False)
+        self._root: Any = _Root(model)
+        self._cluster, self._collectives = cluster, _Collectives(cluster)
+        self._records: dict[Hashable, list[_Call]] = {}
+        for module in [*layers, self._root]:
+            sharded: Any = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+            sharded.set_custom_all_gather(self._collectives)
+            sharded.set_custom_reduce_scatter(self._collectives)
+        for layer, following in pairwise(layers):  # FSDP prefetches in the backward pass by itself
+            layer.set_modules_to_forward_prefetch([following])
+        self.shards = cluster.size
+        with torch.no_grad():
+            # Its first pass settles how gradients are reduced, for the layers that are not frozen then.
+            self._root(lambda: None)
+        super().__init__(model)
+
+    def run(self, work: Callable[[], Result]) -> Result:
+        result: Result = self._root(work)
+        return result
+
+    @contextmanager
+    def accumulating(self, layout: Hashable) -> Iterator[None]:
+        key = (layout, tuple(each.requires_grad for each in self.weights.values()))
+        with self._following(self._records[key]) if key in self._records else self._recording(key):
+            self.clear()
+            yield
+
+    def clear(self) -> None:
+        for each in self._root.parameters():  # after a broken pass, some are whole and have a gradient
+            each.grad = None
+        self._root.reset_iter_state()
+        super().clear()
+
+    @contextmanager
+    def _recording(self, key: Hashable) -> Iterator[None]:
+        record: list[_Call] = []
+        self._collectives.made = record
+        try:
+            yield
+        finally:
+            self._collectives.made = None
+        self._cluster.gather(None, "recording a step")  # all keep the record, or none does
+        self._records[key] = record
+
+    @contextmanager
+    def _following(self, record: Sequence["_Call"]) -> Iterator[None]:
+        self._collectives.expected = left = deque(record)
+        try:
+            yield
+            if left:
+                raise RuntimeError(_IRREGULAR)
+        except BaseException as error:
+            with self._cluster.exchanging():
+                # The failed pass gives its memory back first, as that may be what it lacked.
+                traceback.clear_frames(error.__traceback__)
+                self.clear()
+                gc.collect()
+                for call in left:
+                    call.with_zeros()
+            raise
+        finally:
+            self._collectives.expected = None
+
+
+_IRREGULAR = "under train.parallel=fsdp, a model must use the same weights in every step"
+
+
+class _Call(NamedTuple):
+    """One collective: a reduce-scatter if it has an `op`, otherwise an all-gather."""
+
+    output_size: int
+    input_size: int
+    dtype: torch.dtype
+    device: torch.device
+    op: Any
+    group: Any
+
+    def run(self, output: Tensor, given: Tensor, async_op: bool = False) -> Any:
+        if self.op is None:
+            return distributed.all_gather_single(output, given, group=self.group, async_op=async_op)
+        return distributed.reduce_scatter_single(output, given, self.op, self.group, async_op)
+
+    def with_zeros(self) -> None:
+        sizes = (self.output_size, self.input_size)
+        output, given = (torch.zeros(size, dtype=self.dtype, device=self.device) for size in sizes)
+        self.run(output, given)
+
+
+class _Collectives:
+    """What FSDP calls for its all-gathers and reduce-scatters."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self.made: list[_Call] | None = None
+        self.expected: deque[_Call] | None = None
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any = None, async_op: bool = False
+    ) -> Any:
+        sizes = (output_tensor.numel(), input_tensor.numel())
+        call = _Call(*sizes, input_tensor.dtype, input_tensor.device, op, group)
+        if self.expected is None:
+            self._cluster.gather(None, "gathering weights" if op is None else "reducing gradients")
+        elif self.expected and self.expected[0][:3] == call[:3]:
+            self.expected.popleft()
+        else:
+            raise RuntimeError(_IRREGULAR)
+        if self.made is not None:
+            self.made.append(call)
+        with self._cluster.exchanging():
+            return call.run(output_tensor, input_tensor, async_op)

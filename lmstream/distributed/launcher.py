@@ -1,0 +1,111 @@
+"""Starts one process for each device of this machine, through torchrun's launcher."""
+# MERGED: """Ends a process whose launcher has been killed: if it lingered, it would hold the run against a restart."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import uuid
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from dataclasses import fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from lmstream.run.signals import CAUGHT, Signals
+
+_GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+_SHUTDOWN_SECONDS = 10  # only after a failure, when there is nothing to save
+_POLL_SECONDS = 0.05
+
+
+def count_gpus() -> int:
+    """Imports torch only where there is a driver."""
+    if not any(map(os.path.exists, _GPU_DRIVERS)):
+        return 0
+    import torch
+
+    return torch.cuda.device_count()
+
+
+class Launcher:
+    def __init__(self, processes: int, logs: Path) -> None:
+        from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+        from torch.distributed.launcher.api import LaunchConfig
+
+        # Its report of a failure is a page of traceback that says only which process ended.
+        logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+        for name in [each for each in logging.root.manager.loggerDict if ".distributed.elastic." in each]:
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+        optional: dict[str, Any] = {"shutdown_timeout": _SHUTDOWN_SECONDS}  # older versions lack it
+        self._config = LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=processes,
+            logs_specs=DefaultLogsSpecs(str(logs)),
+            run_id=uuid.uuid4().hex,
+            rdzv_backend="c10d",
+            rdzv_endpoint="localhost:0",
+            local_addr="localhost",
+            max_restarts=0,
+            **{each.name: optional[each.name] for each in fields(LaunchConfig) if each.name in optional},
+        )
+
+    def run(self, arguments: Sequence[str], signals: Signals) -> dict[int, int]:
+        """Runs Python with these arguments. Returns, by rank, the exit codes of the first to fail.
+
+        The processes begin with their signals blocked, so that none is lost before they can handle it.
+        """
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+        from torch.distributed.launcher.api import elastic_launch
+
+        stopped: set[psutil.Process] = set()
+        blocking = partial(signal.pthread_sigmask, signal.SIG_BLOCK, CAUGHT)
+        # In the main thread, torchrun would take the signals, and kill processes that are still saving.
+        with ThreadPoolExecutor(1, "launcher", blocking) as thread:
+            launched = thread.submit(elastic_launch(self._config, sys.executable), *arguments)
+            while not wait([launched], _POLL_SECONDS).done:
+                with suppress(psutil.Error):
+                    _pass_on(signals, arguments, stopped)
+        try:
+            launched.result()
+        except ChildFailedError as error:
+            # Later ones were ended by the launcher itself.
+            soon = min(each.timestamp for each in error.failures.values()) + _SHUTDOWN_SECONDS / 2
+            return {rank: each.exitcode for rank, each in error.failures.items() if each.timestamp < soon}
+        return {}
+
+
+def _pass_on(signals: Signals, arguments: Sequence[str], stopped: set[psutil.Process]) -> None:
+    if not (signals.stop_reason or signals.save_wanted):
+        return
+    for each in psutil.Process().children():
+        if each not in stopped and each.cmdline()[-len(arguments) :] == list(arguments):
+            if signals.stop_reason:
+                each.send_signal(signal.Signals.__members__.get(signals.stop_reason, signal.SIGTERM))
+                stopped.add(each)
+            elif signals.save_wanted:
+                each.send_signal(signal.SIGUSR1)
+                signals.save_wanted = False
+
+
+@contextmanager
+def tied_to(parent: int | None) -> Iterator[None]:
+    ended = threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(_POLL_SECONDS):
+            if os.getppid() != parent:
+                os._exit(1)
+
+    if parent:
+        threading.Thread(target=watch, name="lifeline", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()

@@ -1,0 +1,64 @@
+"""How a model is spread over the processes. Here it is not; `ddp` and `fsdp` have the two ways."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from lmstream.distributed.context import Cluster
+
+Result = TypeVar("Result")
+
+
+class Parallel:
+    """One process, with the whole model."""
+
+    name = "ddp"
+    shards = 1  # that the weights, gradients and optimizer state are divided into
+
+    def __init__(self, model: nn.Module) -> None:
+        self.weights = dict(model.named_parameters())
+
+    def run(self, work: Callable[[], Result]) -> Result:
+        return work()
+
+    @contextmanager
+    def accumulating(self, layout: Hashable) -> Iterator[None]:
+        """Starts from no gradient, and leaves the sum of the processes' gradients, divided by `shards`.
+
+        Steps with the same `layout` make the same passes. All processes enter this straight from a
+        meeting, and hold another after it, at which they hear if one of them has failed within.
+        """
+        self.clear()
+        yield
+
+    def before_last_pass(self) -> None:
+        """Each gradient that the next backward pass reaches is complete, and may be exchanged."""
+
+    def clear(self) -> None:
+        """Drops the gradients, and whatever a pass that was broken off has left."""
+        for each in self.weights.values():
+            each.grad = None
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    part: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return part
+
+
+def whole(tensor: Tensor, cluster: Cluster) -> Tensor:
+    """Every process must ask for a sharded tensor, in the same order."""
+    if not hasattr(tensor, "full_tensor"):
+        return tensor
+    cluster.gather(None, "gathering a tensor")
+    gathered: Tensor = tensor.full_tensor()
+    return gathered
+
+
+def fill(tensor: Tensor, stored: Tensor) -> None:
+    """Copies this process's part of a whole tensor."""
+    if mesh := getattr(tensor, "device_mesh", None):
+        rows = -(-len(stored) // mesh.size())
+        stored = stored[rows * mesh.get_local_rank() :][:rows]
+    local_part(tensor.detach()).copy_(stored)

@@ -1,0 +1,303 @@
+"""`checkpoint.remote`: restores a run before it starts, and mirrors it while it is attended."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from lmstream import atomic, phrases
+from lmstream.checkpoint.store import Retention, read_state
+from lmstream.config import dotted, values
+from lmstream.config.load import read_settings
+from lmstream.config.schema import Config
+from lmstream.corpus.remote_errors import is_expired
+from lmstream.data.corpora import is_planned_corpus
+from lmstream.distributed.context import Cluster
+from lmstream.errors import InputError, LmstreamError, RunBusyError, StopRequested
+from lmstream.launch.changes import Request, edited_config, read_request
+from lmstream.launch.lifecycle import BY_A_PERSON, attended
+from lmstream.mirror.download import Downloader, marker_of
+from lmstream.mirror.layout import LocalCheckpoints, RemoteRun, Standing
+from lmstream.mirror.lease import InUseError, Lease
+from lmstream.mirror.storage import RemoteFolder
+from lmstream.mirror.thread import Follower
+from lmstream.mirror.upload import NotOursError, Uploader
+from lmstream.run.console import Console, open_console
+from lmstream.run.directory import RunDirectory, is_run
+from lmstream.run.journal import Journal
+from lmstream.run.reporter import Monitor
+from lmstream.run.signals import Signals
+from lmstream.run.status import Status
+from lmstream.run.systemd import tell_systemd
+
+_SETTING = "checkpoint.remote"
+_SHOW_SECONDS = 0.5
+# In another folder, a change to the corpus or to one of these is another experiment.
+_EXPERIMENT = (
+    *("task", "seed", "model.", "lora.", "unfreeze.", "data.block_size"),
+    *("train.batch_size", "train.lr", "train.optimizer", "train.epsilon", "train.schedule"),
+    *("train.warmup_steps", "train.weight_decay", "train.clip_norm"),
+)
+
+
+def check_mirror(run: RunDirectory, url: str) -> Standing:
+    """Raises unless the mirror can be read and written, and is this run's."""
+    remote = _open(run, url)
+    with _explained(url):
+        if (standing := remote.standing(LocalCheckpoints.of(run))) == Standing.FOREIGN:
+            raise NotOursError(remote)
+        remote.folder.try_writing()
+    return standing
+
+
+def restore_if_behind(
+    request: Request, signals: Signals, tell_the_others: Callable[[], object]
+) -> Status | None:
+    """For the holder of the lock, before it reads the run. Returns a status only if it was told to stop."""
+    run = request.run
+    unfinished = marker_of(run).read_text("utf-8") if marker_of(run).exists() else None
+    if not (url := _url_asked_for(request) or unfinished):
+        return None
+    with open_console() as console:
+        try:
+            tell_the_others()  # who then wait for as long as it takes
+            with signals.at_once():
+                if _is_behind(run, url, bool(unfinished), console):
+                    remote = _open(run, url)
+                    if request.given and not run.request.exists():
+                        _refuse_another_experiment(remote, request.given)
+                    _restore(remote, console)
+        except StopRequested:
+            console.say(f"stopped while reading {url}; the same command goes on with it")
+            return stopped_early(request, signals)
+    return None
+
+
+def stopped_early(request: Request, signals: Signals) -> Status:
+    """For a stop that came before the run was read, and so is written nowhere."""
+    code = request.given and signals.stop_reason not in BY_A_PERSON and request.given.train.stop_exit_code
+    return Status(str(request.run.path), "stopped", exit_code=code or 0)
+
+
+@contextmanager
+def attended_and_mirrored(
+    run: RunDirectory, config: Config, status: Status, signals: Signals, cluster: Cluster
+) -> Iterator[Monitor]:
+    level: list[Uploader] = []
+    status.mirrored_step = None
+    with ExitStack() as leasing:
+        try:
+            with attended(run, config, status, signals, cluster) as monitor:
+                if config.checkpoint.remote:
+                    remote = _open(run, config.checkpoint.remote)
+                    lease = leasing.enter_context(_leased(remote, monitor))
+                    with _mirrored(remote, lease, config, monitor, level):
+                        yield monitor
+                else:
+                    yield monitor
+        finally:
+            for uploader in level:
+                with suppress(Exception):  # all that this adds is the last word of the status and the log
+                    uploader.send_own_files()
+
+
+@contextmanager
+def _leased(remote: RemoteRun, monitor: Monitor) -> Iterator[Lease]:
+    lease = Lease(remote)
+    with lease.kept():
+        try:
+            lease.take(monitor.say)
+        except LmstreamError:
+            raise
+        except Exception:  # the mirror is away; the uploader says so, and takes the lease when it is back
+            pass
+        yield lease
+
+
+@contextmanager
+def _mirrored(
+    remote: RemoteRun, lease: Lease, config: Config, monitor: Monitor, level: list[Uploader]
+) -> Iterator[None]:
+    """A clean end waits for the mirror, and fails without it: the machine may be given up next."""
+    url = remote.folder.url
+
+    def on_outcome(failure: Exception | None) -> None:
+        text = failure and f"cannot mirror to {url}: {_cause(failure)}; trying again"
+        monitor.update(mirrored_step=uploader.newest)
+        monitor.stand_by("mirror", text or None, alert="failed mirror")
+
+    def finish(must: bool) -> None:
+        monitor.enter("saving", f"mirroring to {url}")
+        failure = follower.finish(monitor.advance, values.duration_seconds(config.train.stall_after))
+        if not failure:
+            level.append(uploader)
+        elif must:
+            raise LmstreamError(
+                f"cannot mirror to {url}: {_cause(failure)}",
+                f"{remote.run.path} is whole, and the mirror is behind it: keep this disk, and run again",
+            ) from None
+
+    retention = Retention(config.checkpoint.keep, config.checkpoint.milestones)
+    uploader = Uploader(remote, lease, retention, monitor.say, monitor.warn)
+    follower = Follower(uploader, on_outcome)
+    try:
+        yield
+    except BaseException as error:
+        finish(must=isinstance(error, StopRequested))
+        raise
+    finish(must=True)
+
+
+def _url_asked_for(request: Request) -> str | None:
+    run, given = request.run, request.given
+    if not run.request.exists() or (given and not run.journal.exists()):
+        return given.checkpoint.remote if given else None
+    earlier = read_request(run)
+    journal = Journal(run)
+    journal.check_settings()
+    stored = dotted.settings_of(edited_config(run, journal) if journal.begun else earlier)
+    if not journal.begun and run.config.exists():  # the journal is lost, and `resume` may have added a mirror
+        with suppress(InputError):
+            stored |= read_settings(run.config, None)
+    asked = {**stored, **(dotted.differences(earlier, given) if given else request.overrides)}
+    return dotted.changed(earlier, {_SETTING: asked.get(_SETTING)}).checkpoint.remote
+
+
+def _open(run: RunDirectory, url: str) -> RemoteRun:
+    if url.startswith("/") and run.path.resolve() in [Path(url).resolve(), *Path(url).resolve().parents]:
+        raise InputError(f"{_SETTING} lies within {run.path}", "name a folder on other storage")
+    with _explained(url):
+        return RemoteRun(RemoteFolder(url), run)
+
+
+def _is_behind(run: RunDirectory, url: str, unfinished: bool, console: Console) -> bool:
+    journal = Journal(run)
+    try:
+        with _explained(url):
+            Lease(_open(run, url)).wait_until_free(console.say)
+        standing = check_mirror(run, url)
+    except LmstreamError as error:
+        # A mirror that the run has had before may fail without stopping it, unless the run needs it now.
+        is_its_own = journal.begun and not unfinished and journal.config.checkpoint.remote == url
+        if not is_its_own or isinstance(error, NotOursError | InUseError | RunBusyError):
+            raise
+        console.warn(f"{phrases.first_line(error)}; going on from {run.path}")
+        return False
+    with _explained(url):
+        holds_no_run = unfinished and not _open(run, url).folder.read(run.journal.name)
+    if holds_no_run:
+        raise InputError(
+            f"{run.path} is half restored, and {url} holds no run",
+            f"set {_SETTING} to the run's mirror, or delete {run.path}",
+        )
+    return unfinished or standing == Standing.AHEAD
+
+
+def _refuse_another_experiment(remote: RemoteRun, given: Config) -> None:
+    """As when the runs of a sweep share a settings file, and with it a mirror."""
+    url, ours = remote.folder.url, dotted.settings_of(given)
+    with _explained(url):
+        theirs, current, plan = remote.settings(), remote.current_settings(), remote.plan()
+    other = Path(theirs.get("run", given.run))
+    if _is_same_run(remote.run.path, other):
+        return
+    for key in ("model.name", "model.tokenizer"):  # a relative folder that is gone looks like a hub name
+        if ours[key] and os.path.abspath(ours[key]) == theirs.get(key):
+            ours[key] = theirs[key]
+    differing = [
+        key
+        for key, value in ours.items()
+        if key.startswith(_EXPERIMENT)
+        and value not in (theirs.get(key, value), current.get(key, theirs.get(key)))
+    ]
+    if plan and not differing:
+        moved = ours["data.train"] != current.get("data.train")
+        differing = [] if is_planned_corpus(plan, given.data.train, moved) else ["data.train"]
+    if differing:
+        raise InputError(
+            f"{url} is the mirror of {other}, which differs in {', '.join(phrases.first_few(differing))}",
+            f"give each run a {_SETTING} of its own; or, to go on with that run, set run={other}",
+            "to go on with it in this folder, give its old settings, and change them once it is restored",
+        )
+
+
+def _is_same_run(ours: Path, theirs: Path) -> bool:
+    """The same path, or the same relative `run` from the working directory of another machine."""
+    if ours == theirs:
+        return True
+    relative = Path(os.path.relpath(ours)).parts
+    return theirs.parts[-len(relative) :] == relative and not is_run(theirs)
+
+
+def _restore(remote: RemoteRun, console: Console) -> None:
+    run, url = remote.run, remote.folder.url
+    console.say(f"restoring {run.path} from {url}")
+    for folder in (run.path, run.checkpoints, run.tensorboard):
+        atomic.clear_leftovers(folder)
+    with _explained(url), _Progress(remote.folder, console) as progress:
+        step = Downloader(remote, partial(_healthy_through, run), progress.begin, console.warn).restore()
+    if step is None:
+        console.warn(f"no checkpoint had reached {url}, so the run starts again from its base model")
+
+
+def _healthy_through(run: RunDirectory, checkpoint: Path) -> int | None:
+    from lmstream.training.rollbacks import is_void  # too slow an import for every start
+
+    state = read_state(checkpoint)
+    if is_void(state["step"], state["rollbacks"], Journal(run).rollbacks):
+        return None
+    return int(state["learner"]["health"]["well_through"])
+
+
+class _Progress:
+    """Shows a download, and keeps systemd patient: the run has no heartbeat yet."""
+
+    def __init__(self, folder: RemoteFolder, console: Console) -> None:
+        self._traffic, self._console = folder.traffic, console
+        self._doing = ("restoring", 0, 1)
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._show, name="restoring", daemon=True)
+
+    def __enter__(self) -> "_Progress":
+        tell_systemd("READY=1")
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._thread.join()
+
+    def begin(self, name: str, size: int) -> None:
+        self._console.say(f"fetching {name}, {phrases.size(size)}")
+        self._doing = (f"fetching {name}", self._traffic.value, max(1, size))
+
+    def _show(self) -> None:
+        while not self._ended.wait(_SHOW_SECONDS):
+            activity, before, size = self._doing
+            self._console.watch(activity, min(1, (self._traffic.value - before) / size))
+            tell_systemd("WATCHDOG=1", f"STATUS={activity}")
+
+
+@contextmanager
+def _explained(url: str) -> Iterator[None]:
+    try:
+        yield
+    except LmstreamError:
+        raise
+    except Exception as error:  # each remote library has its own
+        cause = f"cannot use {_SETTING}, {url}: {_cause(error)}"
+        mistakes = (PermissionError, FileNotFoundError, NotADirectoryError, NotImplementedError)
+        if isinstance(error, mistakes) and not is_expired(error):
+            raise InputError(
+                cause,
+                "see that its bucket or parent folder exists, and that you may list, read and write there",
+            ) from None
+        raise LmstreamError(
+            cause, "check the network, the credentials and the space on both sides, and run again"
+        ) from error
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "strerror", None) or phrases.first_line(error)

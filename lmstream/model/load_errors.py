@@ -1,0 +1,55 @@
+"""Keeps the libraries that load models quiet, and puts their failures into words."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import huggingface_hub
+import torch
+import transformers
+
+from lmstream import phrases
+from lmstream.corpus.remote_errors import is_outage
+from lmstream.device.device import is_out_of_memory
+from lmstream.errors import InputError, LmstreamError
+from lmstream.tokenizer.hub import download_failed
+
+WORKING_FAMILY = "set model.name to a model of a family that docs/models.md lists as working"
+
+
+def quieten_libraries(download_bars: bool) -> None:
+    """Their warnings are either checked for here or noise, and their bars would spoil a log."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    huggingface_hub.logging.set_verbosity_error()
+    if download_bars:
+        huggingface_hub.utils.enable_progress_bars()  # type: ignore[attr-defined]
+
+
+@contextmanager
+def loading(what: str, *remedies: str) -> Iterator[None]:
+    """The loaders raise errors of every type for a wrong name or a damaged file. An outage is neither."""
+    try:
+        yield
+    except (LmstreamError, MemoryError):
+        raise
+    except Exception as error:
+        if is_outage(error):
+            raise download_failed(what, error) from error
+        raise InputError(f"cannot load {what}: {phrases.first_line(error)}", *remedies) from error
+
+
+@contextmanager
+def first_passes(model: torch.nn.Module, name: str) -> Iterator[None]:
+    """Some families load for a task, and then need sound, images or another model's states as input."""
+    try:
+        yield
+    except (LmstreamError, OSError, torch.AcceleratorError):
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"{name} is a {type(model).__name__}, which cannot learn from tokens alone:"
+            f" {phrases.first_line(error)}",
+            WORKING_FAMILY,
+        ) from error

@@ -1,0 +1,91 @@
+"""What a base model has beside its weights and tokenizer: what exports keep, and what they leave out."""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from lmstream.corpus.lfs import is_pointer, refuse_pointers
+from lmstream.formats import to_json
+from lmstream.model.vocabulary import GENERATION
+from lmstream.tokenizer import hub
+
+LEFT_OUT = "left_out.json"  # in a checkpoint, the list of what its base had and it lacks
+
+# These stay true of a trained model. A model card does not, nor do weights in another format.
+_KEPT = ("licen[cs]e*", "notice*", "use_policy*", "*processor_config.json")
+_REWRITTEN = ("config.json", "model*.safetensors*", "pytorch_model*.bin*")
+_LARGEST_KEPT = 10**7
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+
+
+def read_companions(name: str, config: Any) -> tuple[dict[str, bytes], list[str]]:
+    """The files to keep, and the names of all else that the model's folder or repository holds."""
+    hub.download_companions(name, GENERATION)
+    if not (folder := hub.folder_of(name)):
+        return {}, []
+    listed = hub.list_files(name)
+    names = sorted({each.split("/")[0] for each in listed or [path.name for path in folder.iterdir()]})
+    wanted = [each for each in names if _matches(each, _KEPT)]
+    hub.download_companions(name, *wanted)
+    kept = {each: (folder / each).read_bytes() for each in wanted if _can_be_kept(folder / each)}
+    if (folder / LEFT_OUT).is_file():
+        others = list(json.loads((folder / LEFT_OUT).read_bytes()))
+    elif {"manifest.json", "state.json"} <= set(names):  # a checkpoint, whose other files are the run's
+        others = []
+    else:
+        others = [each for each in names if not each.startswith(".") and not _matches(each, _REWRITTEN)]
+        others += [f"any files of {name} that were not in the cache"] if listed is None else []
+    return kept | _generation_file(folder, config), others
+
+
+def stopping_at(companions: Mapping[str, bytes], config: Any, stop_ids: Sequence[int]) -> dict[str, bytes]:
+    """With generation settings that end a text at each of these tokens too."""
+    try:
+        settings = dict(json.loads(companions[GENERATION]))
+    except (KeyError, ValueError, TypeError):  # transformers then takes the ids from the model's config
+        settings = _token_ids(config)
+    ends = as_ids(settings.get("eos_token_id"))
+    if set(stop_ids) <= set(ends):
+        return dict(companions)
+    settings["eos_token_id"] = list(dict.fromkeys([*stop_ids, *ends]))
+    return {**companions, GENERATION: _as_file(settings)}
+
+
+def as_ids(setting: int | Sequence[int] | None) -> list[int]:
+    return [setting] if isinstance(setting, int) else list(setting or ())
+
+
+def _generation_file(folder: Path, config: Any) -> dict[str, bytes]:
+    if (path := folder / GENERATION).is_file():
+        refuse_pointers([path])
+        return {GENERATION: path.read_bytes()}
+    # Older models have these settings in config.json. transformers obeys them there, but never writes them.
+    stored, known = json.loads((folder / "config.json").read_bytes()), vars(transformers.GenerationConfig())
+    settings = {
+        key: value
+        for key, value in stored.items()
+        if key in known and value is not None and not hasattr(config, key) and not key.startswith("_")
+    }
+    return {GENERATION: _as_file(_token_ids(config) | settings)} if settings else {}
+
+
+def _token_ids(config: Any) -> dict[str, Any]:
+    # As transformers reads them: the model's own, and then those of its text part.
+    parts = (config.get_text_config(), config)
+    return {key: ids for part in parts for key in _TOKEN_IDS if (ids := getattr(part, key, None)) is not None}
+
+
+def _as_file(settings: Mapping[str, Any]) -> bytes:
+    return f"{to_json(settings, indent=2)}\n".encode()
+
+
+def _can_be_kept(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size <= _LARGEST_KEPT and not is_pointer(path)
+
+
+def _matches(name: str, patterns: Collection[str]) -> bool:
+    return any(fnmatch(name.lower(), pattern) for pattern in patterns)

@@ -1,0 +1,100 @@
+"""Writes records as TensorBoard events."""
+
+import io
+import time
+from pathlib import Path
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.text.metadata import create_summary_metadata
+from tensorboard.summary.writer.record_writer import RecordWriter
+from tensorboard.util.tensor_util import make_tensor_proto
+
+from lmstream import phrases
+from lmstream.run.log_writer import Scribe
+from lmstream.run.records import Record
+
+_SCALARS = {
+    "train": (
+        "loss",
+        "lr",
+        "epoch",
+        "tokens_per_second",
+        "grad_norm",
+        "loss_scale",
+        "skipped_steps",
+        "mfu",
+        "datasheet_mfu",
+    ),
+    "eval": (
+        "loss",
+        "loss_low",
+        "loss_high",
+        "perplexity",
+        "bits_per_byte",
+        "change",
+        "accuracy",
+        "f1",
+        "matthews",
+        "pearson",
+        "spearman",
+        "exact_match",
+        "f1_answerable",
+        "f1_unanswerable",
+    ),
+}
+
+
+class Board:
+    def __init__(self, folder: Path, from_step: int, scribe: Scribe) -> None:
+        """Opens a new event file, and tells TensorBoard to forget what it has from `from_step` on."""
+        self._scribe = scribe
+        scribe.may_make(folder)
+        # Files are read in the order of their names, and a number, unlike a clock, never goes back.
+        numbers = [
+            int(path.suffix[1:]) for path in folder.glob("events.out.tfevents.*") if path.suffix[1:].isdigit()
+        ]
+        self.path = folder / f"events.out.tfevents.{max(numbers, default=0) + 1:010d}"
+        self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        self._write(
+            Event(wall_time=time.time(), step=from_step, session_log=SessionLog(status=SessionLog.START))
+        )
+
+    def add(self, record: Record) -> None:
+        kind = record["kind"]
+        if kind == "sample":
+            values = [_text(f"samples/{number}", text) for number, text in enumerate(record["texts"], 1)]
+        else:
+            values = [
+                Summary.Value(tag=tag, simple_value=value)
+                for tag, value in _scalars(record)
+                if value is not None
+            ]
+        self._write(Event(wall_time=record["time"], step=record["step"], summary=Summary(value=values)))
+
+    def _write(self, event: Event) -> None:
+        framed = io.BytesIO()
+        RecordWriter(framed).write(event.SerializeToString())
+        self._scribe.append(self.path, framed.getvalue())
+
+
+def _scalars(record: Record) -> list[tuple[str, float | None]]:
+    kind = record["kind"]
+    return [
+        *((f"{kind}/{name}", record.get(name)) for name in _SCALARS[kind]),
+        *((f"time/{kind}", share) for kind, share in record.get("time_shares", {}).items()),
+        *((f"epochs/{source}", epoch) for source, epoch in record.get("epochs", {}).items()),
+        *(
+            (f"eval-{label}/{name}", each.get(name))
+            for label, each in record.get("sets", {}).items()
+            for name in _SCALARS[kind]
+        ),
+    ]
+
+
+def _text(tag: str, text: str) -> Summary.Value:
+    # TensorBoard renders Markdown, images and links included; indented text stays literal.
+    literal = "\n".join(f"    {line}" for line in phrases.printable(text).split("\n"))
+    return Summary.Value(
+        tag=tag, metadata=create_summary_metadata("", ""), tensor=make_tensor_proto([literal])
+    )

@@ -1,0 +1,189 @@
+"""Settles `data.labels=auto`: reads the labels of a corpus, and says which of them look like mistakes."""
+
+import math
+import re
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lmstream import phrases
+from lmstream.corpus.fields import as_number
+from lmstream.data.scan import TextSurvey
+from lmstream.tasks.classify_labels import (
+    REGRESSION,
+    Labels,
+    are_measurements,
+    choose_labels,
+    decimal_commas,
+    may_be_thousands,
+    words_among_fractions,
+)
+
+_MOST_CLASSES = 100_000  # with more, the column is no label, and reading on would only cost memory
+_USUAL_CLASS = 5  # records; beside such classes, a class of one stands out
+_RARE_SHARE = 0.05  # of the records of a label that is spelt nearly alike
+_SORTED_RUN = 100  # records of one label in a row, on average
+_FEWEST_SUMMED = 4
+_NOT_A_LETTER = re.compile(r"[\W_]+")
+
+
+@dataclass
+class _File:
+    """The labels read from one file, in the order of reading."""
+
+    labels: Counter[str] = field(default_factory=Counter)
+    runs: int = 0  # of equal labels
+    last: Any = None  # record
+
+    @property
+    def is_sorted(self) -> bool:
+        return self.runs == len(self.labels) and self.labels.total() >= _SORTED_RUN * self.runs
+
+
+@dataclass
+class _Tally:
+    files: dict[tuple[str, str], _File] = field(default_factory=dict)  # by corpus and name
+    places: dict[str, str] = field(default_factory=dict)  # where each label was first met
+
+    def add(self, corpus: str, records: Iterable[Any]) -> None:
+        name, file = None, _File()
+        for record in records:
+            if record.file != name:
+                name, file = record.file, self.files.setdefault((corpus, record.file), _File())
+            if file.last is None or record.label != file.last.label:
+                file.runs += 1
+                self.places.setdefault(record.label, record.place)
+            file.labels[record.label] += 1
+            file.last = record
+
+    def seen(self, respelt: dict[str, str]) -> Counter[str]:
+        seen = Counter[str]()
+        for file in self.files.values():
+            for label, number in file.labels.items():
+                seen[respelt.get(label, label)] += number
+        return seen
+
+
+def survey_labels(
+    surveys: Sequence[TextSurvey], seed: int, head: Labels | None, version: int
+) -> tuple[Labels, list[str]]:
+    """The labels, and the warnings about them."""
+    tally = _Tally()
+
+    def respelt() -> dict[str, str]:
+        is_known = isinstance(head, list) and any("," in name for name in head)
+        return decimal_commas(tally.places) if version >= 2 and not is_known else {}
+
+    for survey in surveys:
+        tally.add(survey.corpus, survey.first_texts(seed))
+    in_order: list[str] = []
+    if len(tally.places) <= _MOST_CLASSES and not are_measurements(tally.seen(respelt()), len(tally.files)):
+        for survey in surveys:
+            tally.add(survey.corpus, survey.further_texts())
+            in_order += _read_sorted_files(survey, tally)
+    commas = respelt()
+    seen = tally.seen(commas)
+    labels = choose_labels(seen, head, surveys[0].corpus, len(tally.files))
+    warnings = list(_about_commas(tally.places, commas, labels))
+    if labels == REGRESSION:
+        return labels, [
+            *warnings,
+            *_listed("a label may be a total", _totals(tally, commas), "remove its row"),
+        ]
+    if labels != head:
+        places = {commas.get(label, label): place for label, place in reversed(tally.places.items())}
+        remedy = "correct the file and start a new run, or list the labels in data.labels if they are meant"
+        warnings += _listed("a rare label has become a class", _rare(seen, labels, places), remedy)
+        words = (f'{places[word]}: "{word[:40]}"' for word in words_among_fractions(labels))
+        remedy = "for a regression, remove those records and start a new run"
+        warnings += _listed("numbers are learned as classes, since some labels are words", words, remedy)
+        warnings += filter(None, map(_about_the_unread, surveys))
+    heading = "a file is sorted by label, and training mixes it only within a window"
+    return labels, warnings + _listed(heading, in_order, "shuffle its records")
+
+
+def released_label_warnings(labels: Labels, version: int) -> list[str]:
+    """For a run of data.version 1, of which only the classes are known."""
+    if version >= 2 or labels == REGRESSION:
+        return []
+    commas, shown = decimal_commas(labels), ", ".join(phrases.first_few(labels))
+    all_numbers = all(as_number(label) is not None for label in labels)  # then the user has listed them
+    if not all_numbers and are_measurements(Counter(commas.get(label, label) for label in labels)):
+        return [
+            f"the labels {shown} look like measurements, but this run has data.version=1 and learns them as"
+            " classes: a new run learns a regression, and names any label that is no number"
+        ]
+    return []
+
+
+def _read_sorted_files(survey: TextSurvey, tally: _Tally) -> Iterator[str]:
+    """The beginning of a file that is sorted by label lacks the later ones, so it is read to its end."""
+    for pieces in survey.plan.sequential_files():
+        name = survey.plan.piece(pieces[0])[0].file.name
+        file = tally.files.get((survey.corpus, name))
+        # A file for each label is usual, and needs no more reading.
+        if file and file.is_sorted and (file.runs > 1 or len(tally.places) == 1):
+            tally.add(survey.corpus, survey.texts_of(pieces))
+            if file.is_sorted and file.runs > 1 and len(pieces) > survey.plan.window_pieces:
+                yield name
+
+
+def _about_commas(places: dict[str, str], commas: dict[str, str], labels: Labels) -> Iterator[str]:
+    if label := next(iter(commas), None):
+        yield (
+            f'{places[label]}: the label "{label}" is read as the number {commas[label]}, and others like it'
+            " too; if they are names of classes, list them in data.labels"
+        )
+    elif labels != REGRESSION and (label := next(filter(may_be_thousands, labels), None)):
+        yield (
+            f'{places[label]}: the label "{label}" has become a class, as its comma may mark decimals or'
+            " thousands; for a regression, write the numbers without commas"
+        )
+
+
+def _about_the_unread(survey: TextSurvey) -> str | None:
+    if survey.bytes_read == survey.plan.size:
+        return None
+    return (
+        f"the labels are those in {phrases.size(survey.bytes_read)} of the {phrases.size(survey.plan.size)}"
+        f" of {survey.corpus}, and a record with another will be skipped: `lmstream prepare` checks them"
+        " all, and data.labels takes a full list"
+    )
+
+
+def _rare(seen: Counter[str], labels: Sequence[str], places: dict[str, str]) -> Iterator[str]:
+    records = Counter[str]()
+    for label, number in seen.items():
+        records[label.casefold()] += number
+    sizes = {label: records[label.casefold()] for label in labels}
+    commonest = {_letters(label): label for label in sorted(labels, key=sizes.__getitem__)}
+    # Among a few classes, the strays may be the majority.
+    usual = statistics.median_high(sizes.values()) if len(labels) > 2 * _USUAL_CLASS else max(sizes.values())
+    for label, size in sizes.items():
+        found = f'{places[label]}: "{label[:40]}" is the label of {phrases.count(size, "record")}'
+        like = commonest[_letters(label)]
+        if sizes[like] > size and size <= max(1, _RARE_SHARE * sizes[like]) and as_number(label) is None:
+            yield f'{found}, and "{like[:40]}" of {sizes[like]:,}'
+        elif size == 1 and usual >= _USUAL_CLASS:
+            yield found
+
+
+def _totals(tally: _Tally, commas: dict[str, str]) -> Iterator[str]:
+    """A spreadsheet's last row may hold the sum of its column."""
+    for file in tally.files.values():
+        values = {label: as_number(commas.get(label, label)) or 0.0 for label in file.labels}
+        last = values[file.last.label]
+        others = math.fsum(values[label] * number for label, number in file.labels.items()) - last
+        if last and file.labels.total() > _FEWEST_SUMMED and math.isclose(last, others, rel_tol=1e-3):
+            yield f'{file.last.place}: "{file.last.label}" is the sum of the labels above it'
+
+
+def _listed(heading: str, findings: Iterable[str], remedy: str) -> list[str]:
+    lines = phrases.first_few(list(findings))
+    return ["\n  ".join([f"{heading}:", *lines, remedy])] if lines else []
+
+
+def _letters(label: str) -> str:
+    return _NOT_A_LETTER.sub("", label.casefold())

@@ -1,0 +1,148 @@
+"""Loads a tokenizer from a hub name, a folder, a tokenizer.json or a .model file."""
+
+import codecs
+import os
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import transformers
+
+from lmstream import phrases
+from lmstream.config.values import RU_TRANSFORMERS
+from lmstream.corpus.lfs import is_pointer, refuse_pointers
+from lmstream.corpus.remote_errors import is_outage
+from lmstream.disk import mount_errors_explained
+from lmstream.errors import InputError
+from lmstream.tokenizer import hub, ru_transformers
+from lmstream.tokenizer.files import DEFINITION, SETTINGS, LoadedTokenizer
+from lmstream.tokenizer.sentence_piece import SentencePiece
+from lmstream.tokenizer.special import guess_roles, with_special_tokens
+from lmstream.tokenizer.youtokentome import YouTokenToMe, is_youtokentome
+
+__all__ = ["LoadedTokenizer", "NoTokenizerError", "load_tokenizer", "with_special_tokens"]
+
+_ALWAYS_READ = (DEFINITION, SETTINGS, "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_COMPANIONS = (*_ALWAYS_READ, "chat_template.json", "additional_chat_templates/*.jinja")
+_VOCABULARIES = (DEFINITION, "vocab.json", "vocab.txt", "tekken.json")
+_MODEL_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
+_WITHOUT_DEFINITION = ("vocab.json", "merges.txt", "vocab.txt", *_MODEL_FILES)
+_LARGEST_FILE = 200 * 10**6
+_FORMS = "give a hub name, a folder, a tokenizer.json, or a SentencePiece or YouTokenToMe .model file"
+
+
+class NoTokenizerError(InputError):
+    """A folder or a hub model has no tokenizer files at all."""
+
+
+def load_tokenizer(name: str) -> LoadedTokenizer:
+    if name.startswith(RU_TRANSFORMERS):
+        return _from_ru_transformers(name.removeprefix(RU_TRANSFORMERS))
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        return _from_repository(str(path))
+    if os.path.exists(path) or path.suffix in (".json", ".model") or name.startswith(("/", ".", "~")):
+        return _from_file(path, as_ru_transformers=path.name == ru_transformers.FILE_NAME)
+    return _from_repository(name)
+
+
+def _from_ru_transformers(path: str) -> LoadedTokenizer:
+    """A .model file, or a folder with an encoder.model, under the conventions of that project."""
+    file = Path(os.path.expanduser(path))
+    if os.path.isdir(file):
+        if (file / DEFINITION).exists() and not (file / ru_transformers.FILE_NAME).exists():
+            return load_tokenizer(path)  # converted already, as in a checkpoint
+        file /= ru_transformers.FILE_NAME
+    return _from_file(file, as_ru_transformers=True)
+
+
+def _from_repository(name: str) -> LoadedTokenizer:
+    failure: Exception = ValueError("it has no vocabulary")
+    hub.download_companions(name, "config.json", *_ALWAYS_READ)
+    if not hub.is_cached(name, DEFINITION):
+        hub.download_companions(name, *_WITHOUT_DEFINITION)
+    if folder := hub.folder_of(name):  # transformers would take a pointer for a vocabulary of three words
+        read = _ALWAYS_READ if (folder / DEFINITION).exists() else (*_ALWAYS_READ, *_WITHOUT_DEFINITION)
+        refuse_pointers(folder / each for each in read)
+    try:
+        pretrained = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        # With no tokenizer files, transformers makes an empty tokenizer and says nothing.
+        if len(pretrained.get_vocab().keys() - pretrained.get_added_vocab().keys()) > 1:
+            return _as_found(name, pretrained)
+    except Exception as error:  # of every type, for a wrong name or a damaged file
+        if is_outage(error):
+            raise hub.download_failed(f"the tokenizer {name}", error) from error
+        failure = error
+    cause = f"cannot load the tokenizer {name}: {phrases.first_line(failure)}"
+    if vocabulary := _find(name, *_VOCABULARIES):
+        refuse_pointers(path for each in ("*.model", "*.json") for path in vocabulary.parent.glob(each))
+        raise InputError(cause, "restore its files, or name its tokenizer.json itself") from failure
+    if file := _find(name, ru_transformers.FILE_NAME, *_MODEL_FILES):
+        return _from_file(file, as_ru_transformers=file.name == ru_transformers.FILE_NAME)
+    if os.path.isdir(name) or _find(name, "config.json"):
+        raise NoTokenizerError(
+            f"{name} has no tokenizer files",
+            "put a tokenizer.json there, or set model.tokenizer to a tokenizer",
+        ) from failure
+    raise InputError(
+        cause, _FORMS, "a hub name needs the network, and a gated model `hf auth login`"
+    ) from failure
+
+
+def _as_found(name: str, pretrained: Any) -> LoadedTokenizer:
+    vocabularies = list(pretrained.vocab_files_names.values())
+    anchor = _find(name, SETTINGS, DEFINITION, *vocabularies, "config.json", downloaded=True)
+    assert anchor, "it was loaded from one of them"
+    folder = anchor.parent
+    paths = sorted({path for pattern in (*_COMPANIONS, *vocabularies) for path in folder.glob(pattern)})
+    found = {str(path.relative_to(folder)): path.read_bytes() for path in paths if not is_pointer(path)}
+    if SETTINGS not in found and DEFINITION in found and not (folder / "config.json").exists():
+        return _from_file(folder / DEFINITION, as_ru_transformers=False)  # nothing else names its roles
+    return LoadedTokenizer.from_found(pretrained, found)
+
+
+def _find(repository: str, *names: str, downloaded: bool = False) -> Path | None:
+    for name in names:
+        if not downloaded:
+            hub.download(repository, name)
+        try:
+            if found := transformers.utils.cached_file(repository, name, local_files_only=downloaded):
+                return Path(found)
+        except (OSError, ValueError):
+            continue
+    return None
+
+
+def _from_file(path: Path, as_ru_transformers: bool) -> LoadedTokenizer:
+    try:
+        with mount_errors_explained(path), path.open("rb") as file:
+            content = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the tokenizer {path}: {error.strerror}", _FORMS) from None
+    refuse_pointers([path])
+    try:
+        if not content or len(content) > _LARGEST_FILE:
+            raise ValueError("it is too large to be one" if content else "it is empty")
+        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            content = content.decode("utf-16").encode()
+        content = content.removeprefix(codecs.BOM_UTF8)
+        if content.lstrip().startswith(b"{"):
+            return _from_json(content)
+        model = YouTokenToMe.parse(content) if is_youtokentome(content) else SentencePiece(content)
+        backend = model.build(as_ru_transformers or model.has_line_break_token)
+    except ValueError as error:
+        raise InputError(f"cannot load the tokenizer {path}: {error}", _FORMS) from None
+    # To both libraries, the name of a special token in a text is only text.
+    return LoadedTokenizer.from_definition(
+        backend.to_str().encode(), model.roles | {"split_special_tokens": True}
+    )
+
+
+def _from_json(content: bytes) -> LoadedTokenizer:
+    try:
+        backend = tokenizers.Tokenizer.from_str(content.decode())
+    except Exception as error:  # the library has no narrower type
+        raise ValueError(f"it is not a whole tokenizer.json ({phrases.first_line(error)})") from None
+    if not backend.get_vocab_size(with_added_tokens=False):
+        raise ValueError("it has no vocabulary")
+    return LoadedTokenizer.from_definition(content, guess_roles(backend.get_vocab()))

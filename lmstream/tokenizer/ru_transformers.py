@@ -1,0 +1,31 @@
+"""What the ru_transformers project does to a text before its tokenizer, and after it."""
+
+from tokenizers import Regex, decoders, normalizers
+
+from lmstream.tokenizer.patterns import SPACE_MARK, literal, replacing
+
+FILE_NAME = "encoder.model"
+LINE_BREAK = "<|n|>"
+
+# The `regex` package's \w. Oniguruma's own takes in ² and ½.
+_WORD = r"\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\x{200c}\x{200d}"
+
+
+def preparation() -> list[normalizers.Normalizer]:
+    return [
+        replacing(f"(?<=[^ {_WORD}])(?=[{_WORD}])", " "),
+        normalizers.Replace("\n", f" {LINE_BREAK} "),
+    ]
+
+
+def decoder() -> decoders.Decoder:
+    added_after = rf"""[(\[{{«„]|\A["'“]|[^{_WORD}.,!?…]["'“]|[{_WORD}]-"""
+    return decoders.Sequence(
+        [
+            decoders.Replace(SPACE_MARK, " "),
+            decoders.Fuse(),
+            decoders.Replace(Regex(r"\A "), ""),
+            decoders.Replace(Regex(f" ?{literal(LINE_BREAK)} ?"), "\n"),
+            decoders.Replace(Regex(f"(?<={added_after}) (?=[{_WORD}])"), ""),
+        ]
+    )

@@ -1,0 +1,108 @@
+"""Special tokens: their roles, and the frame that they make around a text."""
+
+import copy
+import tempfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, processors
+
+from lmstream.errors import InputError
+from lmstream.tokenizer.files import ROLES, LoadedTokenizer
+
+_USUAL_NAMES = {
+    "bos_token": ("<s>", "<bos>", "[BOS]", "<|begin_of_text|>", "<|startoftext|>", "<|endoftext|>"),
+    "eos_token": ("</s>", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>"),
+    "unk_token": ("<unk>", "[UNK]", "<|unk|>"),
+    "sep_token": ("[SEP]", "<sep>"),
+    "pad_token": ("<pad>", "[PAD]", "<|pad|>", "<|padding|>"),
+    "cls_token": ("[CLS]", "<cls>"),
+    "mask_token": ("<mask>", "[MASK]"),
+}
+_KEPT_SETTINGS = (
+    "chat_template",
+    "clean_up_tokenization_spaces",
+    "model_input_names",
+    "model_max_length",
+    "padding_side",
+    "split_special_tokens",
+    "truncation_side",
+)
+
+
+def guess_roles(special_tokens: Collection[str]) -> dict[str, str]:
+    found = {token.lower(): token for token in special_tokens}
+    roles = {
+        role: found[name.lower()]
+        for role, names in _USUAL_NAMES.items()
+        for name in reversed(names)
+        if name.lower() in found
+    }
+    if roles.keys() >= {"mask_token", "bos_token", "eos_token"}:  # as in RoBERTa
+        return {"cls_token": roles["bos_token"], "sep_token": roles["eos_token"]} | roles
+    return roles
+
+
+def settings_of(pretrained: Any) -> dict[str, Any]:
+    """What tokenizer_config.json must say for a tokenizer.json to behave as this tokenizer does."""
+    roles = {role: str(token) for role in ROLES if (token := getattr(pretrained, role))}
+    kept = {name: value for name in _KEPT_SETTINGS if (value := getattr(pretrained, name, None))}
+    extra = [token for token in pretrained.all_special_tokens if token not in roles.values()]
+    return roles | kept | ({"extra_special_tokens": extra} if extra else {})
+
+
+def with_special_tokens(
+    loaded: LoadedTokenizer, roles: Mapping[str, str], framed: bool = False
+) -> LoadedTokenizer:
+    """Fills the roles that the tokenizer lacks, and with `framed` gives it `cls A sep`. No id moves."""
+    pretrained = loaded.pretrained
+    lacking = {role: token for role, token in roles.items() if getattr(pretrained, role) is None}
+    needs_frame = framed and not pretrained.num_special_tokens_to_add()
+    if not (lacking or needs_frame):
+        return loaded
+    if not hasattr(pretrained, "backend_tokenizer"):
+        return _with_roles_in_python(pretrained, lacking, needs_frame)
+    backend = tokenizers.Tokenizer.from_str(pretrained.backend_tokenizer.to_str())
+    known = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+    for role, token in lacking.items():
+        if token not in known:
+            # A mask stands for a word with its space.
+            backend.add_special_tokens(
+                [AddedToken(token, lstrip=role == "mask_token", normalized=False, special=True)]
+            )
+    settings = settings_of(pretrained) | lacking
+    if "mask_token" in lacking:
+        settings.pop("split_special_tokens", None)  # people write the mask into their text
+    if needs_frame:
+        backend.post_processor = _frame(backend, settings)
+    return LoadedTokenizer.from_definition(backend.to_str().encode(), settings)
+
+
+def _frame(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> processors.PostProcessor:
+    first = settings.get("cls_token") or settings.get("bos_token")
+    last = settings.get("sep_token") or settings.get("eos_token")
+    if not (first and last):
+        raise InputError(
+            "the tokenizer has no tokens to put around a text",
+            "name a cls_token and a sep_token in its tokenizer_config.json",
+        )
+    ids: dict[str, int] = backend.get_vocab()
+    return processors.BertProcessing((last, ids[last]), (first, ids[first]))
+
+
+def _with_roles_in_python(pretrained: Any, lacking: Mapping[str, str], needs_frame: bool) -> LoadedTokenizer:
+    if needs_frame:
+        raise InputError(
+            f"{type(pretrained).__name__} cannot be made to put special tokens around a text",
+            "use a tokenizer that has a tokenizer.json",
+        )
+    pretrained = copy.deepcopy(pretrained)
+    pretrained.add_special_tokens(dict(lacking))
+    with tempfile.TemporaryDirectory() as folder:
+        pretrained.save_pretrained(folder)
+        paths = [path for path in Path(folder).rglob("*") if path.is_file()]
+        return LoadedTokenizer(
+            pretrained, {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+        )

@@ -1,0 +1,95 @@
+"""Before the first step: settles the last `auto`s, writes the settings to the journal, and tells the plan."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lmstream.checkpoint.store import CheckpointStore
+from lmstream.config import dotted
+from lmstream.config.schema import Config
+from lmstream.data.corpora import Corpus
+from lmstream.engine.engine import Engine
+from lmstream.evaluation.eval_set import EvaluationSet
+from lmstream.launch.changes import Orders, describe_length, write_request
+from lmstream.run.directory import RunDirectory
+from lmstream.run.journal import Journal
+from lmstream.run.report import table
+from lmstream.run.reporter import Monitor
+from lmstream.training.estimate import Forecast, Workload, costly_cadences, obstacles, size_up
+from lmstream.training.state import Learner
+from lmstream.training.summary import cautions, describe_plan, describe_times, describe_watching, seconds_left
+
+_LENGTHS = {"train.epochs", "train.steps", "train.tokens"}
+# A process cannot change these as it goes, so from an older checkpoint they take effect early.
+_SET_AT_THE_START = [
+    f"train.{name}"
+    for name in (
+        "device",
+        "precision",
+        "deterministic",
+        "tf32",
+        "fast_path",
+        "compile",
+        "optimizer",
+        "epsilon",
+        "processes",
+        "parallel",
+    )
+]
+
+
+@dataclass(frozen=True)
+class Announcement:
+    run: RunDirectory
+    journal: Journal
+    orders: Orders
+    monitor: Monitor
+    engine: Engine
+    learner: Learner
+    evaluation_set: EvaluationSet
+    workload: Workload
+
+    def known_speed(self) -> float | None:
+        """Tokens a second, if the run has trained on this hardware. To be asked before `settle`."""
+        same = self.engine.device.hardware == self.journal.hardware
+        return self.monitor.status.tokens_per_second if same else None
+
+    def settle(self, config: Config, automatic: list[str]) -> tuple[Config, Forecast]:
+        self.engine.checkpoint_activations(config.train.activation_checkpointing)
+        config, forecast = size_up(config, self.engine, self.workload, self.monitor.watch)
+        self._record(config, automatic)
+        return config, forecast
+
+    def tell(self, config: Config, forecast: Forecast, corpora: Sequence[Corpus], timed: bool) -> None:
+        engine, monitor, progress = self.engine, self.monitor, self.learner.progress
+        monitor.update(save_seconds=monitor.status.save_seconds or forecast.save_seconds)
+        plan = describe_plan(config, engine, corpora, len(self.evaluation_set), forecast)
+        later = ("time", None if timed else "the expected duration follows the second step")
+        monitor.say(table(*plan, later, *describe_watching(self.run)))
+        stored = len(CheckpointStore(self.run.checkpoints).steps())
+        found = cautions(config, engine, corpora, self.evaluation_set, forecast, stored)
+        if progress == 1 and (self.orders.replan or _LENGTHS & set(self.orders.changed)):
+            found.append(f"the run has reached its length already: {describe_length(config.train)}")
+        for number, warning in enumerate([*obstacles(config, engine, forecast), *found]):
+            monitor.stand_by(f"caution {number}", warning)
+
+    def tell_times(self, config: Config, forecast: Forecast, tokens_per_second: float) -> None:
+        monitor, progress = self.monitor, self.learner.progress
+        forecast = self.workload.at_speed(forecast, tokens_per_second)
+        monitor.update(eta_seconds=seconds_left(forecast, progress))
+        monitor.say(table(*describe_times(forecast, progress)))
+        for number, warning in enumerate(costly_cadences(config, forecast)):
+            monitor.stand_by(f"cadence {number}", warning)
+
+    def _record(self, config: Config, automatic: list[str]) -> None:
+        journal, step = self.journal, self.learner.done.step
+        before = journal.config_after(step) if journal.begun else config
+        journal.record(
+            step, config, [*self.orders.named, *_SET_AT_THE_START], automatic, self.engine.device.hardware
+        )
+        if self.orders.given:
+            write_request(self.run, self.orders.given)
+        old = dotted.settings_of(before)
+        for key, value in dotted.differences(before, journal.config_after(step)).items():
+            self.monitor.say(
+                f"after step {step:,}, {key} changes from {dotted.shown(old[key])} to {dotted.shown(value)}"
+            )

@@ -1,0 +1,1 @@
+"""Measurements of speed and memory. Run them from the checkout: python -m tools.benchmarks.NAME."""

@@ -1,0 +1,154 @@
+"""One timed process of the speed benchmark: the Hugging Face Trainer, or lmstream.
+
+Usage: python -m tools.benchmarks.contenders trainer|lmstream RECIPE_AS_JSON, which reports in FOLDER.json
+
+Each trains to `steps`, going on from its own checkpoint if it has one, and saves once, at the end.
+Or, unless the recipe `finishes`, it begins a long run and is cut off after so many steps, with no save.
+"""
+
+import json
+import os
+import resource
+import sys
+import threading
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+_LONG_RUN = 100_000  # steps
+
+
+@dataclass(frozen=True)
+class Recipe:
+    model: str
+    text: str
+    tokens: str  # that text as blocks, in a .npy file
+    folder: str
+    block_size: int
+    batch_size: int
+    micro_batch: int
+    precision: str  # "auto" leaves it, and lmstream's micro-batch, at their defaults
+    device: str
+    steps: int
+    finishes: bool = True
+    compiled_trainer: bool = False  # the Trainer's torch_compile
+    compile: str = "auto"  # lmstream's train.compile
+
+    @property
+    def length(self) -> int:
+        return self.steps if self.finishes else _LONG_RUN
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+
+def trainer(recipe: Recipe) -> dict[str, Any]:
+    import numpy as np
+    import torch
+    import transformers
+
+    ends: list[float] = []
+
+    class Stopwatch(transformers.TrainerCallback):  # type: ignore[misc]
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            torch.get_device_module(recipe.device).synchronize()
+            ends.append(time.time())
+            if not recipe.finishes and len(ends) == recipe.steps:
+                _leave({"ends": ends}, recipe)
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        recipe.model, dtype=torch.float32, attn_implementation="sdpa"
+    )
+    model.config.use_cache = False
+    arguments = transformers.TrainingArguments(
+        recipe.folder,
+        max_steps=recipe.length,
+        torch_compile=recipe.compiled_trainer,
+        per_device_train_batch_size=recipe.micro_batch,
+        gradient_accumulation_steps=recipe.batch_size // recipe.micro_batch,
+        optim="adamw_torch_fused",
+        weight_decay=0.01,
+        lr_scheduler_type="constant",
+        bf16=recipe.precision == "bf16",
+        fp16=recipe.precision == "fp16",
+        tf32=torch.cuda.get_device_capability()[0] >= 8 if recipe.device == "cuda" else None,
+        use_cpu=recipe.device == "cpu",
+        dataloader_pin_memory=recipe.device == "cuda",
+        save_steps=10**9,
+        logging_strategy="no",
+        logging_nan_inf_filter=False,  # it would wait for a GPU in every micro-batch
+        report_to="none",
+        disable_tqdm=True,
+    )
+    blocks = [{"input_ids": row, "labels": row} for row in torch.from_numpy(np.load(recipe.tokens))]
+    transformers.Trainer(model, arguments, train_dataset=blocks, callbacks=[Stopwatch()]).train(
+        resume_from_checkpoint=any(Path(recipe.folder).glob("checkpoint-*"))
+    )
+    return {"ends": ends}
+
+
+def lmstream(recipe: Recipe) -> dict[str, Any]:
+    from lmstream import load_config, train
+    from lmstream.run.directory import RunDirectory
+    from lmstream.run.journal import Journal
+    from lmstream.run.records import RecordFile
+
+    began = time.time()
+    settings = {
+        "run": recipe.folder,
+        "model.name": recipe.model,
+        "data.train": recipe.text,
+        "data.cache": f"{recipe.folder}-cache",
+        "data.block_size": recipe.block_size,
+        "train.steps": recipe.length,
+        "train.batch_size": recipe.batch_size,
+        "train.micro_batch": "auto" if recipe.precision == "auto" else recipe.micro_batch,
+        "train.precision": recipe.precision,
+        "train.device": recipe.device,
+        "train.processes": 1,
+        "train.compile": recipe.compile,
+        "train.schedule": "constant",
+        "train.warmup_steps": 0,
+        "log.every": 1,
+        **dict.fromkeys(("eval.every", "sample.every", "checkpoint.every"), "off"),
+    }
+
+    def so_far() -> dict[str, Any]:
+        records = RecordFile(Path(recipe.folder, "metrics.jsonl")).of_kind("train")
+        steps = [each for each in records if each["time"] > began]
+        return {"ends": [each["time"] for each in steps], "steps": steps}
+
+    def with_settings() -> dict[str, Any]:
+        config = Journal(RunDirectory.at(Path(recipe.folder))).config
+        return so_far() | {"compiled": config.train.compile is True}
+
+    def cut_off() -> None:
+        while len(so_far()["ends"]) < recipe.steps:
+            time.sleep(0.5)
+        _leave(with_settings(), recipe)
+
+    if not recipe.finishes:
+        threading.Thread(target=cut_off, daemon=True).start()
+    train(load_config(None, settings))
+    return with_settings()
+
+
+def _leave(result: dict[str, Any], recipe: Recipe) -> NoReturn:
+    Path(f"{recipe.folder}.json").write_text(json.dumps(result | {"peak": _peak_bytes(recipe.device)}))
+    os._exit(0)
+
+
+def _peak_bytes(device: str) -> int:
+    import torch
+
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated()
+    if sys.platform == "linux":  # where getrusage would count the parent's peak too
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+if __name__ == "__main__":
+    given = Recipe(**json.loads(sys.argv[2]))
+    _leave({"trainer": trainer, "lmstream": lmstream}[sys.argv[1]](given), given)

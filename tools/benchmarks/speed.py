@@ -1,0 +1,183 @@
+"""lmstream against the Hugging Face Trainer, in interleaved pairs of fresh processes, on a CPU or CUDA.
+
+Usage: python -m tools.benchmarks.speed [--model NAME] [--batch 4] [--block 512] [--defaults]
+
+Both have the same model, dropout, precision, batch, micro-batch and threads. The Trainer has fused AdamW,
+SDPA, no key-value cache and blocks tokenized beforehand; lmstream starts from text, with a cold cache.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+from tools import tiny
+from tools.benchmarks.contenders import Recipe
+from tools.benchmarks.spread import spread
+
+SPEED, MEMORY, START, RESUME = "tokens a second", "peak GB", "seconds to the first step", "seconds to resume"
+MFU, DATASHEET_MFU, DATA = "share of the matrix peak", "share of the data sheet", "share waiting for data"
+COMPILED = "compiled (1 is yes)"
+DEFAULTS, EAGER, COMPILED_TRAINER = "lmstream, defaults", "lmstream, eager", "Trainer, compiled"
+# On a CPU, by model, batch and block: the least ratio of speed, and the most of memory and the first start.
+TARGETS = {
+    ("distilbert/distilgpt2", 4, 512): (1.42, 0.7, 1.0),
+    ("HuggingFaceTB/SmolLM2-135M", 2, 512): (1.15, None, None),
+}
+# Before anything imports lmstream, which sets a variable that is part of its tuning.
+ENVIRONMENT = dict(os.environ)
+
+Figures = dict[str, float]
+
+
+def write_data(folder: Path, model: str, blocks: int, block_size: int) -> tuple[str, str]:
+    text = tiny.prose(2 * blocks * block_size)
+    (folder / "text.txt").write_text(text)
+    ids = transformers.AutoTokenizer.from_pretrained(model)(text, verbose=False)["input_ids"]
+    np.save(folder / "tokens.npy", np.array(ids[: blocks * block_size]).reshape(blocks, block_size))
+    return str(folder / "text.txt"), str(folder / "tokens.npy")
+
+
+def launch(contender: str, recipe: Recipe) -> tuple[float, dict[str, Any]]:
+    """Returns the seconds to the end of the first step, and the contender's report."""
+    started = time.time()
+    command = [sys.executable, "-m", "tools.benchmarks.contenders", contender, recipe.to_json()]
+    cold = {"TORCHINDUCTOR_CACHE_DIR": f"{recipe.folder}-cache/compiled"}  # or only the first would compile
+    done = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT | cold)
+    if done.returncode:
+        raise RuntimeError(f"{contender} failed:\n{done.stderr[-3000:]}")
+    report = json.loads(Path(f"{recipe.folder}.json").read_text())
+    return report["ends"][0] - started, report
+
+
+def measure(contender: str, recipe: Recipe, resuming: bool = True) -> Figures:
+    """The first step is left out of the speed."""
+    start, report = launch(contender, recipe)
+    figures = {
+        SPEED: recipe.batch_size * recipe.block_size / statistics.median(np.diff(report["ends"])),
+        MEMORY: report["peak"] / 1e9,
+        START: start,
+    }
+    if resuming and recipe.finishes:
+        figures[RESUME] = launch(contender, replace(recipe, steps=recipe.steps + 1))[0]
+    if contender == "lmstream":
+        last = report["steps"][-1]
+        _check_is_training(report["steps"], recipe)
+        figures[COMPILED] = float(report["compiled"])
+        figures[DATA] = last["time_shares"]["data"]
+        for name, field in [(MFU, "mfu"), (DATASHEET_MFU, "datasheet_mfu")]:
+            if last[field]:  # by the wall clock, as the speed is, so the time between steps counts too
+                figures[name] = last[field] * figures[SPEED] / last["tokens_per_second"]
+    for folder in (recipe.folder, f"{recipe.folder}-cache"):
+        shutil.rmtree(folder, ignore_errors=True)
+    return figures
+
+
+def _check_is_training(steps: list[dict[str, Any]], recipe: Recipe) -> None:
+    """A step that gives NaN can be as fast as any. Only a loss scale may make one be skipped."""
+    skipped = recipe.precision != "fp16" and any(each["skipped"] for each in steps)
+    if skipped or None in (each["loss"] for each in steps):
+        raise RuntimeError(f"lmstream did not train; its losses were {[each['loss'] for each in steps]}")
+
+
+def race(recipe: Recipe, pairs: int, others: Sequence[str] = ()) -> list[dict[str, Figures]]:
+    """For each round, the figures of the Trainer, lmstream and any `others`."""
+    known = {
+        "Trainer": ("trainer", recipe, True),
+        "lmstream": ("lmstream", recipe, True),
+        DEFAULTS: ("lmstream", replace(recipe, precision="auto"), False),  # the Trainer's default is fp32
+        EAGER: ("lmstream", replace(recipe, compile="false"), False),
+        COMPILED_TRAINER: ("trainer", replace(recipe, compiled_trainer=True), False),
+    }
+    sides = {name: known[name] for name in ["Trainer", "lmstream", *others]}
+    rounds = []
+    for number in range(pairs):
+        rounds.append({name: measure(*sides[name]) for name in list(sides)[:: -1 if number % 2 else 1]})
+        print(f"pair {number + 1}: {json.dumps(rounds[-1])}", file=sys.stderr, flush=True)
+    for ours, theirs in ((each["lmstream"], each["Trainer"]) for each in rounds):
+        for share in ours.keys() & {MFU, DATASHEET_MFU}:  # both do the same arithmetic
+            theirs[share] = ours[share] * theirs[SPEED] / ours[SPEED]
+    return rounds
+
+
+def medians(rounds: list[dict[str, Figures]]) -> dict[str, Figures]:
+    return {
+        name: {figure: statistics.median(each[name][figure] for each in rounds) for figure in figures}
+        for name, figures in rounds[0].items()
+    }
+
+
+def report(rounds: list[dict[str, Figures]], name: str) -> Figures:
+    """Prints one side's figures beside the Trainer's, and returns the median ratios."""
+    print(f"\n{'':28}{'Trainer':>10}{name:>20}  ratio (lowest to highest)")
+    middle, found = medians(rounds), {}
+    for figure, ours in middle[name].items():
+        if figure in (DATA, COMPILED) or (figure in (MFU, DATASHEET_MFU) and name != "lmstream"):
+            print(f"{figure:28}{'':10}{ours:20.4f}")
+            continue
+        ratios = [each[name][figure] / each["Trainer"][figure] for each in rounds]
+        found[figure] = statistics.median(ratios)
+        print(f"{figure:28}{middle['Trainer'][figure]:10.2f}{ours:20.2f}  {spread(ratios)}")
+    return found
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--batch", type=int, default=4)
+    parser.add_argument("--micro-batch", type=int, help="left out: the whole batch")
+    parser.add_argument("--block", type=int, default=512)
+    parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16", "fp16"])
+    parser.add_argument(
+        "--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"]
+    )
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--defaults", action="store_true", help="also defaults against defaults")
+    parser.add_argument("--long", action="store_true", help="the first steps of a long run, with no save")
+    parser.add_argument("--compiled-trainer", action="store_true", help="gives the Trainer torch_compile")
+    options = parser.parse_args()
+    micro_batch = options.micro_batch or options.batch
+    if options.batch % micro_batch or options.steps < 2:
+        parser.error("--micro-batch must divide --batch, and --steps be at least 2")
+    if options.defaults and options.precision != "fp32":
+        parser.error("--defaults needs the Trainer at its default precision, fp32")
+    if options.device == "cpu" and options.precision == "fp16":
+        parser.error("the Trainer has no fp16 on a CPU")
+    with tempfile.TemporaryDirectory() as name:
+        data = write_data(Path(name), options.model, options.batch * (options.steps + 1), options.block)
+        shape = (options.block, options.batch, micro_batch)
+        recipe = Recipe(
+            options.model, *data, f"{name}/run", *shape, options.precision, options.device, options.steps
+        )
+        recipe = replace(recipe, finishes=not options.long, compiled_trainer=options.compiled_trainer)
+        rounds = race(recipe, options.pairs, [DEFAULTS] if options.defaults else [])
+    ratios = report(rounds, "lmstream")
+    if options.defaults:
+        report(rounds, DEFAULTS)
+    targets = TARGETS if options.device == "cpu" else {}
+    speed, memory, start = targets.get((options.model, options.batch, options.block), (None, None, None))
+    missed = bool(
+        (speed and ratios[SPEED] < speed)
+        or (memory and ratios[MEMORY] > memory)
+        or (start and ratios[START] > start)
+    )
+    print("there is no target for this recipe" if not speed else "MISSED" if missed else "ok")
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
