@@ -5,7 +5,7 @@ class LmstreamError(Exception):
     """A cause on the first line, then details and the remedy."""
 
     exit_code = 1
-    told_elsewhere = False  # every process raises it, and the first one prints it
+    reported_elsewhere = False  # every process raises it, and the first one prints it
 
     def __init__(self, cause: str, *details: str) -> None:
         super().__init__("\n  ".join([cause, *details]))

@@ -2,8 +2,10 @@
 
 import json
 import math
+from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from lmstream import disk
 from lmstream.errors import InputError, LmstreamError, mount_unavailable
@@ -12,6 +14,33 @@ RUN_FORMAT = 1
 CHECKPOINT_FORMAT = 1
 SHARD_FORMAT = 1
 DATA_VERSION = 2  # of the rules that turn files into blocks; a run keeps the version that it began with
+
+_T = TypeVar("_T")
+
+
+class SeedTag:
+    """What random numbers are drawn for. Each tag is hashed into seeds, so a new value changes every run."""
+
+    WEIGHTS, ADAPTERS, DROPOUT, SAMPLE = "weights", "adapters", "dropout", "sample"
+    AUGMENT, MASKS, EVAL_SET, COPIES = "draw", "masks", "stretches", "copies"
+    PLAN, PIECES, LANE, BLOCKS, HANDS = "plan", "pieces", "lane", "blocks", "hands"
+
+
+def stored_repr(name: str, **stored_fields: str) -> Callable[[type[_T]], type[_T]]:
+    """Pins the repr of a dataclass that goes into cache keys or portable shards, whatever it is renamed to.
+
+    `stored_fields` maps each field that has been renamed to its stored name.
+    """
+
+    def pinned(self: Any) -> str:
+        shown = (f"{stored_fields.get(f.name, f.name)}={getattr(self, f.name)!r}" for f in fields(self))
+        return f"{name}({', '.join(shown)})"
+
+    def decorate(cls: type[_T]) -> type[_T]:
+        cls.__repr__ = pinned  # type: ignore[method-assign]
+        return cls
+
+    return decorate
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -10,7 +10,7 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 import hypothesis
 import pytest
 
-from lmstream.model.spec import load_blueprint
+from lmstream.model.spec import load_model_spec
 from tests.kit import Bench
 from tools import tiny, tiny_tasks
 
@@ -49,8 +49,8 @@ def task_settings(bench, bert, chat_model):
 
 
 @pytest.fixture(scope="session")
-def blueprint(model):
-    return load_blueprint(str(model))
+def spec(model):
+    return load_model_spec(str(model))
 
 
 @pytest.fixture

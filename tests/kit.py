@@ -22,12 +22,12 @@ from lmstream.cli.app import main
 from lmstream.corpus.listing import list_corpus
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import Reading
+from lmstream.corpus.records import ReadOptions
 from lmstream.data.builder import ShardBuilder
 from lmstream.data.cache import ShardCache
-from lmstream.data.loader import BatchStream
+from lmstream.data.loader import DataLoader
 from lmstream.data.source import SourceStream
-from lmstream.progress import unwatched
+from lmstream.progress import no_progress
 from tests.forked import Forked
 from tools import tiny
 
@@ -204,13 +204,13 @@ def builder_for(corpus, task, cache, limit=10**9, **plan):
     listing = list_corpus("data.train", str(corpus))
     shards = ShardCache(str(cache), limit)
     return ShardBuilder(
-        "corpus", Plan(listing.files, **plan), listing.root, Reading(), task, shards, unwatched
+        "corpus", Plan(listing.files, **plan), listing.root, ReadOptions(), task, shards, no_progress
     )
 
 
 def stream_of(builder, seed=0, held_out=None):
     source = SourceStream(builder, seed, lambda piece, _: (held_out or {}).get(piece, ()), max_bad_fraction=0)
-    return BatchStream({"corpus": source}, [1])
+    return DataLoader({"corpus": source}, [1])
 
 
 def read_all(folder, piece_bytes=1 << 20, shuffle=False, **reading):
@@ -218,7 +218,7 @@ def read_all(folder, piece_bytes=1 << 20, shuffle=False, **reading):
     listing = list_corpus("data.train", str(folder))
     plan = Plan(listing.files, piece_bytes)
     reader, order = (
-        PieceReader(listing.root, Reading(**reading), piece_bytes, unwatched),
+        PieceReader(listing.root, ReadOptions(**reading), piece_bytes, no_progress),
         list(range(len(plan))),
     )
     if shuffle:

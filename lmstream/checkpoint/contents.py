@@ -1,7 +1,7 @@
 """What a checkpoint's files will hold, ready to be written now or from a copy."""
+
 # MERGED: """A model's part of a checkpoint, as `transformers` or peft loads it."""
 # MERGED: """Saves and restores a named map of stateful parts: tensors in safetensors, the rest in JSON."""
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,13 +12,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lmstream.checkpoint.store import STATE, read_state, sealed
-from lmstream.distributed.context import Cluster
-from lmstream.distributed.parallel import whole
+from lmstream.distributed.context import DistContext
+from lmstream.distributed.parallel import full_tensor
 from lmstream.formats import CHECKPOINT_FORMAT, to_json
 from lmstream.model.lora import ADAPTER_WEIGHTS, adapter_settings, stored_name
 from lmstream.model.probe import LogitProbe
 from lmstream.model.side_files import LEFT_OUT
-from lmstream.model.spec import ADAPTER_SETTINGS, Blueprint
+from lmstream.model.spec import ADAPTER_SETTINGS, ModelSpec
+from lmstream.model.types import PreTrainedModel
 from lmstream.model.weights import config_to_save, stored_dtype
 from lmstream.tokenizer.files import write_files
 
@@ -34,13 +35,13 @@ def plain_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 @dataclass(frozen=True)
-class Contents:
+class CheckpointContents:
     documents: dict[str, bytes] = field(default_factory=dict)
     tensor_files: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     dtype: torch.dtype | None = None  # that floating-point tensors are written in, if not their own
 
-    def __or__(self, other: "Contents") -> "Contents":
-        return Contents(self.documents | other.documents, self.tensor_files | other.tensor_files)
+    def __or__(self, other: "CheckpointContents") -> "CheckpointContents":
+        return CheckpointContents(self.documents | other.documents, self.tensor_files | other.tensor_files)
 
     def copied(self, sizes: range, copy: Copy = plain_copies) -> Self:
         """With the tensors of so many bytes in main memory, where training cannot change them."""
@@ -52,11 +53,11 @@ class Contents:
             file[key] = each
         return replace(self, tensor_files=files)
 
-    def gathered(self, cluster: Cluster) -> Iterator[TensorFile]:
+    def gathered(self, dist: DistContext) -> Iterator[TensorFile]:
         """Whole tensors, a file at a time. Every process must go through all; the leader gets them."""
         for name, tensors in self.tensor_files.items():
-            wholes = ((key, whole(each.detach(), cluster)) for key, each in tensors.items())
-            yield name, {key: self._stored(each) for key, each in wholes if cluster.leads}
+            wholes = ((key, full_tensor(each.detach(), dist)) for key, each in tensors.items())
+            yield name, {key: self._stored(each) for key, each in wholes if dist.is_main}
 
     def write(self, folder: Path, gathered: Iterator[TensorFile]) -> None:
         for name, tensors in gathered:
@@ -90,7 +91,7 @@ class Stateful(Protocol):
         """The tensors are views of files that rotation deletes: copy them."""
 
 
-def parts_contents(parts: Mapping[str, Stateful], facts: Mapping[str, Any]) -> Contents:
+def parts_contents(parts: Mapping[str, Stateful], facts: Mapping[str, Any]) -> CheckpointContents:
     document, files = {"format": CHECKPOINT_FORMAT, **facts}, {}
     for name, part in parts.items():
         state = part.state_dict()
@@ -98,7 +99,7 @@ def parts_contents(parts: Mapping[str, Stateful], facts: Mapping[str, Any]) -> C
         document[name] = {key: value for key, value in state.items() if key not in tensors}
         for number, group in enumerate(bounded_groups(tensors), 1):
             files[f"{name}-{number:05d}.safetensors"] = group
-    return Contents({STATE: to_json(document, indent=2).encode()}, files)
+    return CheckpointContents({STATE: to_json(document, indent=2).encode()}, files)
 
 
 def restore_parts(folder: Path | None, parts: Mapping[str, Stateful]) -> None:
@@ -113,14 +114,16 @@ def restore_parts(folder: Path | None, parts: Mapping[str, Stateful]) -> None:
         part.load_state_dict(state)
 
 
-def model_contents(model: Any, blueprint: Blueprint, dtype: torch.dtype = torch.float32) -> Contents:
-    config, tensors = config_to_save(model, blueprint, dtype), _distinct_tensors(model)
-    documents = blueprint.companions | {"config.json": config.to_json_string().encode()}
-    if left_out := left_out_of(model, blueprint):
+def model_contents(
+    model: PreTrainedModel, spec: ModelSpec, dtype: torch.dtype = torch.float32
+) -> CheckpointContents:
+    config, tensors = config_to_save(model, spec, dtype), _distinct_tensors(model)
+    documents = spec.side_files | {"config.json": config.to_json_string().encode()}
+    if left_out := left_out_of(model, spec):
         documents[LEFT_OUT] = to_json(left_out, indent=2).encode()
     groups = bounded_groups(tensors)
     if len(groups) == 1:
-        return Contents(documents, {"model.safetensors": tensors}, dtype)
+        return CheckpointContents(documents, {"model.safetensors": tensors}, dtype)
     files = {
         f"model-{number:05d}-of-{len(groups):05d}.safetensors": each for number, each in enumerate(groups, 1)
     }
@@ -128,46 +131,46 @@ def model_contents(model: Any, blueprint: Blueprint, dtype: torch.dtype = torch.
         "metadata": {"total_size": dtype.itemsize * sum(each.numel() for each in tensors.values())},
         "weight_map": {key: name for name, group in files.items() for key in group},
     }
-    return Contents(
+    return CheckpointContents(
         documents | {"model.safetensors.index.json": to_json(index, indent=2).encode()}, files, dtype
     )
 
 
-def adapter_contents(model: Any, base: Path) -> Contents:
+def adapter_contents(model: PreTrainedModel, base: Path) -> CheckpointContents:
     trained = {stored_name(name): each for name, each in model.named_parameters() if each.requires_grad}
-    return Contents({ADAPTER_SETTINGS: adapter_settings(model, base)}, {ADAPTER_WEIGHTS: trained})
+    return CheckpointContents({ADAPTER_SETTINGS: adapter_settings(model, base)}, {ADAPTER_WEIGHTS: trained})
 
 
-def left_out_of(model: Any, blueprint: Blueprint) -> list[str]:
+def left_out_of(model: PreTrainedModel, spec: ModelSpec) -> list[str]:
     """What the base model had, and this one's checkpoints and exports lack."""
-    parts = [*(f"the weights {name}" for name in model.unused_weights), *blueprint.left_out]
-    return [each for each in dict.fromkeys(parts) if each not in blueprint.companions]
+    parts = [*(f"the weights {name}" for name in model.unused_weights), *spec.left_out]
+    return [each for each in dict.fromkeys(parts) if each not in spec.side_files]
 
 
-def probe_contents(probe: LogitProbe | None) -> Contents:
-    return Contents({}, {PROBE: {"tokens": probe.tokens, "logits": probe.logits}} if probe else {})
+def probe_contents(probe: LogitProbe | None) -> CheckpointContents:
+    return CheckpointContents({}, {PROBE: {"tokens": probe.tokens, "logits": probe.logits}} if probe else {})
 
 
 def read_probe(checkpoint: Path) -> LogitProbe | None:
     return LogitProbe(**load_file(checkpoint / PROBE)) if (checkpoint / PROBE).exists() else None
 
 
-def write_base(model: Any, blueprint: Blueprint, to: Path) -> None:
+def write_base(model: PreTrainedModel, spec: ModelSpec, to: Path) -> None:
     """What LoRA's adapters go on top of: in the dtype that it came in, unless that would round it."""
-    name = stored_dtype(blueprint)
+    name = stored_dtype(spec)
     dtype = getattr(torch, name)
     lossless = all(
         torch.equal(each, each.to(dtype).float())
         for each in model.state_dict().values()
         if each.is_floating_point()
     )
-    contents = model_contents(model, blueprint, dtype if lossless else torch.float32)
+    contents = model_contents(model, spec, dtype if lossless else torch.float32)
     with sealed(to) as folder:
-        contents.write(folder, contents.gathered(Cluster()))
+        contents.write(folder, contents.gathered(DistContext()))
         (folder / STATE).write_text(to_json({"format": CHECKPOINT_FORMAT, "step": 0, "base_dtype": name}))
 
 
-def _distinct_tensors(model: Any) -> dict[str, Tensor]:
+def _distinct_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
     """A tied weight is stored once, under its first name."""
     weights = dict(model.named_parameters())
     aliases = dict(model.named_parameters(remove_duplicate=False)).keys() - weights.keys()

@@ -58,10 +58,10 @@ class ModelSource:
         )
 
 
-def begun_journal(run: RunDirectory) -> Journal:
+def started_journal(run: RunDirectory) -> Journal:
     journal = Journal(run)
     journal.check_settings()
-    if not journal.begun:
+    if not journal.started:
         check_journal_is_there(run, read_stored_status(run))
         raise InputError(f"{run.path} has not got through its start yet", "wait for it, or resume it")
     return journal

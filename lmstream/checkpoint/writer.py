@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 
 from lmstream import disk, phrases
 from lmstream.checkpoint.contents import (
-    Contents,
+    CheckpointContents,
     Copy,
     Stateful,
     TensorFile,
@@ -25,17 +25,16 @@ from lmstream.checkpoint.contents import (
     probe_contents,
 )
 from lmstream.checkpoint.store import CheckpointStore
-from lmstream.checkpoint.writer import Snapshot
 from lmstream.device.device import is_out_of_memory
 from lmstream.device.host_memory import spare_memory
 from lmstream.device.pinned import PinnedCopier
-from lmstream.distributed.context import Cluster
+from lmstream.distributed.context import DistContext
 from lmstream.engine.engine import Engine
-from lmstream.engine.memory import Footprint
+from lmstream.engine.memory import MemoryEstimate
 from lmstream.model.lora import has_adapters
 from lmstream.model.probe import LogitProbe
 from lmstream.run.journal import Journal
-from lmstream.run.metrics_log import History
+from lmstream.run.metrics_log import MetricsLog
 
 Failure = tuple[str, ...]  # a cause and a remedy; empty after a success
 
@@ -44,21 +43,55 @@ _SMALL_BYTES = 1 << 15
 _OTHER_BYTES = 1 << 18
 
 
-class Writer:
+def checkpoint_bytes(engine: Engine, optimizer: str) -> int:
+    footprint, side_files = MemoryEstimate.of(engine, optimizer), engine.task.spec.side_files
+    others = footprint.optimizer_bytes + LogitProbe.most_bytes(engine.task.spec.tokenizer) + _OTHER_BYTES
+    if has_adapters(engine.model):
+        return 4 * footprint.trained + others
+    return 4 * footprint.weights + sum(map(len, side_files.values())) + others
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    engine: Engine
+    base: Path  # of a LoRA run
+    base_dtype: str
+    parts: Mapping[str, Stateful]
+    journal: Journal
+
+    @property
+    def size(self) -> int:
+        return checkpoint_bytes(self.engine, self.journal.config.train.optimizer)
+
+    def contents(self, step: int, logged_step: int) -> CheckpointContents:
+        """Of the live tensors, and so good only until the next step."""
+        model = self.engine.model
+        self.engine.parallel.zero_grad()
+        facts = {"step": step, "base_dtype": self.base_dtype, "rollbacks": len(self.journal.rollbacks)}
+        facts["logged_step"] = logged_step  # by which a later start sees that metrics.jsonl has lost records
+        weights = (
+            adapter_contents(model, self.base)
+            if has_adapters(model)
+            else model_contents(model, self.engine.task.spec)
+        )
+        return weights | probe_contents(self.engine.probe()) | parts_contents(self.parts, facts)
+
+
+class AsyncCheckpointWriter:
     def __init__(
         self,
         store: CheckpointStore,
         snapshot: Snapshot,
-        history: History,
+        metrics_log: MetricsLog,
         make_room: Callable[[], None],
-        advance: Callable[[], None],
+        keep_alive: Callable[[], None],
     ) -> None:
-        self._store, self._snapshot, self._history = store, snapshot, history
-        self._make_room, self._advance = make_room, advance
+        self._store, self._snapshot, self._metrics_log = store, snapshot, metrics_log
+        self._make_room, self._keep_alive = make_room, keep_alive
         self._pending: Future[None] | None = None
         self.let_go = threading.Event()  # of the live tensors
         self.let_go.set()
-        where = snapshot.engine.device.where
+        where = snapshot.engine.device.torch_device
         self._pinned = PinnedCopier(where) if where.type == "cuda" else None
 
     @property
@@ -75,11 +108,11 @@ class Writer:
     def write(self, step: int, background: bool, then: Callable[[Failure], None]) -> None:
         """Every process calls this. `then` is called in the leader, perhaps from another thread."""
         engine, size = self._snapshot.engine, self._snapshot.size
-        contents = self._snapshot.contents(step, self._history.logged_step)
+        contents = self._snapshot.contents(step, self._metrics_log.logged_step)
         sharded = engine.parallel.shards > 1
         room = spare_memory() + (self._pinned.nbytes if self._pinned else 0)
         # A copy of a sharded model would put all of it in one process.
-        if background and engine.cluster.leads and not sharded and room > _ROOM_FOR_A_COPY * size:
+        if background and engine.dist.is_main and not sharded and room > _ROOM_FOR_A_COPY * size:
             # A forward pass may change a buffer, so the small tensors cannot wait for the thread.
             contents, thread = contents.copied(range(_SMALL_BYTES)), ThreadPoolExecutor(1, "saving")
             if self._pinned:
@@ -88,19 +121,21 @@ class Writer:
             self._pending = thread.submit(self._write_a_copy, step, size, contents, then)
             thread.shutdown(wait=False)
             return
-        gathered = contents.gathered(engine.cluster)
-        if engine.cluster.leads:
+        gathered = contents.gathered(engine.dist)
+        if engine.dist.is_main:
             self._write(step, size, contents, gathered, then)
         if sharded:
             deque(gathered, maxlen=0)  # to the end in every process, even if the leader's disk has failed
 
-    def _write_a_copy(self, step: int, size: int, live: Contents, then: Callable[[Failure], None]) -> None:
+    def _write_a_copy(
+        self, step: int, size: int, live: CheckpointContents, then: Callable[[Failure], None]
+    ) -> None:
         """Copies while the next step's passes run, as only its update changes weights and optimizer state."""
         try:
             if copy := _copy_of(live, self._pinned.copy if self._pinned else plain_copies):
                 self.let_go.set()
             contents = copy or live
-            self._write(step, size, contents, contents.gathered(Cluster()), then)
+            self._write(step, size, contents, contents.gathered(DistContext()), then)
         finally:
             self.let_go.set()
 
@@ -108,7 +143,7 @@ class Writer:
         self,
         step: int,
         size: int,
-        contents: Contents,
+        contents: CheckpointContents,
         gathered: Iterator[TensorFile],
         then: Callable[[Failure], None],
     ) -> None:
@@ -119,8 +154,8 @@ class Writer:
             if (free := disk.free_bytes(store.folder)) < size:
                 raise OSError(errno.ENOSPC, f"only {phrases.size(free)} are free")
             # A resume keeps the records up to its checkpoint, so they must be on disk first.
-            self._history.sync()
-            with store.writing(step, self._advance) as folder:
+            self._metrics_log.sync()
+            with store.writing(step, self._keep_alive) as folder:
                 contents.write(folder, gathered)
                 contents.tensor_files.clear()  # a copy's memory is free before the slow part begins
         except (OSError, SafetensorError, MemoryError) as error:
@@ -135,44 +170,10 @@ class Writer:
         return then(())
 
 
-def _copy_of(contents: Contents, copy: Copy) -> Contents | None:
+def _copy_of(contents: CheckpointContents, copy: Copy) -> CheckpointContents | None:
     try:
         return contents.copied(range(_SMALL_BYTES, sys.maxsize), copy)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
         return None
-
-
-def checkpoint_bytes(engine: Engine, optimizer: str) -> int:
-    footprint, companions = Footprint.of(engine, optimizer), engine.task.blueprint.companions
-    others = footprint.optimizer_bytes + LogitProbe.most_bytes(engine.task.blueprint.tokenizer) + _OTHER_BYTES
-    if has_adapters(engine.model):
-        return 4 * footprint.trained + others
-    return 4 * footprint.weights + sum(map(len, companions.values())) + others
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    engine: Engine
-    base: Path  # of a LoRA run
-    base_dtype: str
-    parts: Mapping[str, Stateful]
-    journal: Journal
-
-    @property
-    def size(self) -> int:
-        return checkpoint_bytes(self.engine, self.journal.config.train.optimizer)
-
-    def contents(self, step: int, logged_step: int) -> Contents:
-        """Of the live tensors, and so good only until the next step."""
-        model = self.engine.model
-        self.engine.parallel.clear()
-        facts = {"step": step, "base_dtype": self.base_dtype, "rollbacks": len(self.journal.rollbacks)}
-        facts["logged_step"] = logged_step  # by which a later start sees that metrics.jsonl has lost records
-        weights = (
-            adapter_contents(model, self.base)
-            if has_adapters(model)
-            else model_contents(model, self.engine.task.blueprint)
-        )
-        return weights | probe_contents(self.engine.probe()) | parts_contents(self.parts, facts)

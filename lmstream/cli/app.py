@@ -171,7 +171,7 @@ def main() -> None:
         app(prog_name="lmstream")
     except LmstreamError as error:
         with suppress(OSError):  # the exit code matters more than a closed terminal
-            if not error.told_elsewhere:
+            if not error.reported_elsewhere:
                 show(f"error: {error}", to_error=True)
         sys.exit(error.exit_code)
     finally:

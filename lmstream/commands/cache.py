@@ -4,14 +4,8 @@ from typing import Any
 
 from lmstream import phrases
 from lmstream.config import dotted
-from lmstream.config.schema import DataSettings
-from lmstream.config.values import size_bytes
-from lmstream.data.cache import ShardCache, Warn
+from lmstream.data.cache import open_cache
 from lmstream.run.report import table
-
-
-def open_cache(data: DataSettings, warn: Warn | None = None) -> ShardCache:
-    return ShardCache(data.cache, size_bytes(data.cache_size), warn)
 
 
 def cache(settings: dotted.Settings, clear: bool) -> tuple[dict[str, Any], str]:

@@ -9,15 +9,15 @@ from lmstream.config import dotted
 from lmstream.config.schema import Config
 from lmstream.data.report import describe_counts, warnings_for
 from lmstream.errors import InputError
-from lmstream.launch.changes import Orders
+from lmstream.launch.changes import ResolvedRequest
 from lmstream.launch.mirroring import check_mirror
 from lmstream.launch.processes import processes_wanted
 from lmstream.launch.resolve import check_could_resume
 from lmstream.run.console import Console
-from lmstream.run.directory import NOWHERE, RunDirectory
+from lmstream.run.directory import NULL_RUN, RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.report import table
-from lmstream.training.dry_run import open_trial
+from lmstream.training.dry_run import dry_run
 from lmstream.training.estimate import costly_cadences, obstacles
 from lmstream.training.summary import cautions, describe_plan, describe_times
 
@@ -25,28 +25,28 @@ from lmstream.training.summary import cautions, describe_plan, describe_times
 def check(config: Config, console: Console) -> dict[str, Any]:
     run = RunDirectory.at(config.run)
     config = _check_run(run, config)
-    processes = processes_wanted(Orders(config), Journal(NOWHERE, []))
-    with open_trial(config, console) as trial:
-        config, engine, forecast, counts = trial.config, trial.engine, trial.forecast, trial.batches.counts
+    processes = processes_wanted(ResolvedRequest(config), Journal(NULL_RUN, []))
+    with dry_run(config, console) as trial:
+        config, engine, estimate, counts = trial.config, trial.engine, trial.estimate, trial.loader.counts
     if processes > 1:
-        console.say(f"these figures are for one process; the run will have {processes}")
+        console.info(f"these figures are for one process; the run will have {processes}")
     corpora, evaluation_set = trial.corpora.train, trial.evaluation_set
-    rows = describe_plan(config, engine, corpora, len(evaluation_set), forecast)
-    console.say(
-        table(*rows, *describe_times(forecast, progress=0), ("first window", describe_counts(counts)))
+    rows = describe_plan(config, engine, corpora, len(evaluation_set), estimate)
+    console.info(
+        table(*rows, *describe_times(estimate, progress=0), ("first window", describe_counts(counts)))
     )
     stored = len(CheckpointStore(run.checkpoints).steps())
     warnings = [
         *warnings_for(counts).values(),
-        *cautions(config, engine, corpora, evaluation_set, forecast, stored),
-        *costly_cadences(config, forecast),
+        *cautions(config, engine, corpora, evaluation_set, estimate, stored),
+        *costly_cadences(config, estimate),
     ]
     for warning in warnings:
         console.warn(warning)
-    if found := obstacles(config, engine, forecast, processes):
+    if found := obstacles(config, engine, estimate, processes):
         raise InputError("this run would fail", *found)
-    console.say("nothing stands in the way of this run")
-    return asdict(forecast) | {"rejected_share": counts.rejected_share, "warnings": warnings}
+    console.info("nothing stands in the way of this run")
+    return asdict(estimate) | {"rejected_share": counts.rejected_share, "warnings": warnings}
 
 
 def _check_run(run: RunDirectory, config: Config) -> Config:
@@ -57,6 +57,6 @@ def _check_run(run: RunDirectory, config: Config) -> Config:
     if config.checkpoint.remote:
         check_mirror(run, config.checkpoint.remote)
     check_could_resume(run, config)
-    if (journal := Journal(run)).begun:
-        return dotted.changed(config, {"data.version": journal.config.data.version})
+    if (journal := Journal(run)).started:
+        return dotted.with_changes(config, {"data.version": journal.config.data.version})
     return config

@@ -40,10 +40,10 @@ def demo(overrides: Sequence[str], signals: Signals) -> dict[str, Any]:
     config = dotted.build(dotted.PLACEHOLDERS | _SETTINGS | own_length | given)
     run = RunDirectory.at(config.run)
     if "data.train" not in given:
-        config = dotted.changed(config, {"data.train": _write_corpus(run.path / "python-topics.txt")})
+        config = dotted.with_changes(config, {"data.train": _write_corpus(run.path / "python-topics.txt")})
     status = train(config, signals=signals)
     if status["state"] == "finished":
-        open_console().say(_outcome(run, status["step"]))
+        open_console().info(_outcome(run, status["step"]))
     return status
 
 

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from functools import cache, partial
 from operator import attrgetter
 
-from lmstream.checkpoint.model_source import ModelSource, begun_journal
+from lmstream.checkpoint.model_source import ModelSource, started_journal
 from lmstream.config import dotted
-from lmstream.config.schema import Config, settled
+from lmstream.config.schema import Config, resolved_int
 from lmstream.data.corpora import Corpus
 from lmstream.data.counts import Counts
 from lmstream.data.report import warnings_for
@@ -16,12 +16,12 @@ from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.errors import InputError
 from lmstream.evaluation.eval_set import EvaluationSet
-from lmstream.evaluation.evaluator import Scorer
-from lmstream.model.load_errors import quieten_libraries
-from lmstream.model.spec import load_blueprint
+from lmstream.evaluation.evaluator import Evaluator
+from lmstream.model.load_errors import silence_libraries
+from lmstream.model.spec import load_model_spec
 from lmstream.run.console import Console
 from lmstream.run.records import Record, as_record
-from lmstream.tasks.build import evaluation_scale, settle_task
+from lmstream.tasks.build import resolve_task, task_class
 from lmstream.tasks.task import Task
 from lmstream.training import auto_settings
 from lmstream.training.auto_settings import config_for
@@ -53,45 +53,46 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
         if not (corpus := settings.get("data.train") or settings.get("data.eval")):
             raise InputError("data.eval is not set", "name the text to score, as in data.eval=valid.txt")
         settings = settings | {"data.train": corpus}
-    quieten_libraries(download_bars=console.is_terminal)
-    blueprint = load_blueprint(source.name, None if source.run else settings.get("model.tokenizer"))
-    config = config_for(source, blueprint, settings)
+    silence_libraries(download_bars=console.is_terminal)
+    spec = load_model_spec(source.name, None if source.run else settings.get("model.tokenizer"))
+    config = config_for(source, spec, settings)
     device = Device.choose(config.train.device, config.train.precision)
     config = auto_settings.settle_for_device(config, device)
     setting = "data.eval" if config.data.eval else "data.train"
     sources, version = config.data.eval or config.data.train, config.data.version
-    find = cache(lambda: Corpus.find_all(setting, sources, console.watch, version=version))
-    config, task = settle_task(config, blueprint, [] if source.run else find(), console.watch)
-    scorer = partial(open_scorer, task, device, config, console)
+    find = cache(lambda: Corpus.find_all(setting, sources, console.progress, version=version))
+    task, resolved = resolve_task(config, spec, [] if source.run else find(), console.progress)
+    config = dotted.with_changes(config, resolved)
+    evaluator = partial(build_evaluator, task, device, config, console)
     if every_block and config.data.eval:
         corpora, counts = find(), []
         with ExitStack() as stack:
             sets = {}
             for corpus in corpora:
-                builder = stack.enter_context(open_builder(corpus, task, config.data, console.watch))
+                builder = stack.enter_context(open_builder(corpus, task, config.data, console.progress))
                 counts.append(Counts())
                 sets[corpus.source.name] = (
                     map(attrgetter("arrays"), every_shard(builder, counts[-1])),
                     len(corpus.plan),
                 )
-            result = scorer().score(sets, source.step)
+            result = evaluator().evaluate(sets, source.step)
         for corpus, counted in zip(corpora, counts, strict=True):
             for warning in [*corpus.warnings(), *warnings_for(counted).values()]:
                 console.warn(warning)
         return as_record(result)
     if every_block:
-        console.say("data.eval is not set, so --all scores all the blocks that are held out of data.train")
+        console.info("data.eval is not set, so --all scores all the blocks that are held out of data.train")
     sets_drawn = _evaluation_set(source, config, task, find, console).named()
-    return as_record(scorer().score(sets_drawn, source.step))
+    return as_record(evaluator().evaluate(sets_drawn, source.step))
 
 
-def open_scorer(task: Task, device: Device, config: Config, console: Console) -> Scorer:
+def build_evaluator(task: Task, device: Device, config: Config, console: Console) -> Evaluator:
     micro_batch = config.eval.micro_batch or config.train.micro_batch
     if micro_batch == "auto":
-        micro_batch = max(evaluation_scale(config), _TOKENS_AT_ONCE // task.block_size)
-    with device.fitting(task.blueprint.name):
+        micro_batch = max(task_class(config.task).eval_scale, _TOKENS_AT_ONCE // task.block_size)
+    with device.explaining_oom(task.spec.name):
         engine = Engine.of(task.load(), task, device)
-    return Scorer(engine, settled(micro_batch), console.watch, partial(_say_shrunk, console))
+    return Evaluator(engine, resolved_int(micro_batch), console.progress, partial(_say_shrunk, console))
 
 
 def _say_shrunk(console: Console, micro_batch: int) -> None:
@@ -102,11 +103,11 @@ def _evaluation_set(
     source: ModelSource, config: Config, task: Task, find: Callable[[], list[Corpus]], console: Console
 ) -> EvaluationSet:
     deciding = _DECIDE_THE_SET if config.data.eval else {*_DECIDE_THE_SET, "data.train"}
-    changed = source.run and deciding & dotted.differences(begun_journal(source.run).config, config).keys()
+    changed = source.run and deciding & dotted.differences(started_journal(source.run).config, config).keys()
     if source.run and not changed:
         blocks = EvaluationSet.read(source.run.evaluation_set)
     else:
-        blocks = draw_evaluation_set(find(), task, config, console.watch)
+        blocks = draw_evaluation_set(find(), task, config, console.progress)
         warnings = list(blocks.warnings)
         if not config.data.eval:  # whose warnings the set has
             warnings += [warning for corpus in find() for warning in corpus.warnings()]

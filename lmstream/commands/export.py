@@ -3,27 +3,27 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
 
 from lmstream import atomic, disk, phrases
 from lmstream.checkpoint.contents import left_out_of, read_probe
-from lmstream.checkpoint.model_source import ModelSource, begun_journal
+from lmstream.checkpoint.model_source import ModelSource, started_journal
 from lmstream.checkpoint.store import STATE, CheckpointStore, best_step, read_state
 from lmstream.config.schema import Config
 from lmstream.device.device import DTYPES
 from lmstream.errors import InputError, LmstreamError
-from lmstream.export.model_folder import write_checked
-from lmstream.model.load_errors import quieten_libraries
-from lmstream.model.spec import Blueprint, load_blueprint
+from lmstream.export.model_folder import write_verified
+from lmstream.model.load_errors import silence_libraries
+from lmstream.model.spec import ModelSpec, load_model_spec
+from lmstream.model.types import PreTrainedModel
 from lmstream.model.weights import dropout_rates, stored_dtype
 from lmstream.run.console import Console
 from lmstream.run.directory import RunDirectory
 from lmstream.run.records import RecordFile, evaluation_losses
 from lmstream.run.status import losses_in, read_stored_status
-from lmstream.tasks.build import make_task
+from lmstream.tasks.build import build_task
 
 _DTYPE_NAMES = DTYPES | {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
 _MOST_NAMED = 30
@@ -41,18 +41,18 @@ def export(run: RunDirectory, to: Path, best: bool, dtype: str | None, console: 
     if not disk.can_write(to):
         raise InputError(f"cannot write to {to}", "export to a place where you may make a folder")
     source = _best_of(run, console) if best else ModelSource.newest_of(run, console.warn)
-    quieten_libraries(download_bars=False)
-    config, folder = begun_journal(run).config, Path(source.name)
-    task = make_task(config, load_blueprint(source.name))
-    blueprint = task.blueprint
-    base_dtype = read_state(folder)["base_dtype"] if (folder / STATE).exists() else stored_dtype(blueprint)
-    written = write_export(task.load(), blueprint, dtype or base_dtype, to, task.stop_ids)
-    console.say(f"exported step {source.step:,} of {run.path} to {to}, in {written.dtype}")
-    written.tell(config, console.say, console.warn)
+    silence_libraries(download_bars=False)
+    config, folder = started_journal(run).config, Path(source.name)
+    task = build_task(config, load_model_spec(source.name))
+    spec = task.spec
+    base_dtype = read_state(folder)["base_dtype"] if (folder / STATE).exists() else stored_dtype(spec)
+    written = write_export(task.load(), spec, dtype or base_dtype, to, task.stop_ids)
+    console.info(f"exported step {source.step:,} of {run.path} to {to}, in {written.dtype}")
+    written.tell(config, console.info, console.warn)
 
 
 @dataclass(frozen=True)
-class Export:
+class ExportReport:
     dtype: str
     left_out: list[str]  # of what the base model had
     rounding: float  # how far `dtype` moved the logits
@@ -60,12 +60,12 @@ class Export:
     has_probe: bool
     missed_by_peft: list[str]
 
-    def tell(self, config: Config, say: Callable[[str], None], warn: Callable[[str], None]) -> None:
+    def tell(self, config: Config, info: Callable[[str], None], warn: Callable[[str], None]) -> None:
         if self.left_out:
             named = ", ".join(phrases.first_few(self.left_out, _MOST_NAMED))
-            say(f"the export leaves out these parts of the base model: {named}")
+            info(f"the export leaves out these parts of the base model: {named}")
         if not self.has_probe:
-            say("the export was compared with the saved weights only, as the run left no logits with them")
+            info("the export was compared with the saved weights only, as the run left no logits with them")
         if self.rounding > _MUCH_ROUNDING:
             warn(
                 f"rounding to {self.dtype} moves the export's logits by up to {self.rounding:.0%} of their"
@@ -84,13 +84,13 @@ class Export:
 
 
 def write_export(
-    model: Any,
-    blueprint: Blueprint,
+    model: PreTrainedModel,
+    spec: ModelSpec,
     dtype: str,
     to: Path,
     stop_ids: Sequence[int] = (),
-    advance: Callable[[], None] = lambda: None,
-) -> Export:
+    keep_alive: Callable[[], None] = lambda: None,
+) -> ExportReport:
     """Uses up `model`, which was loaded from `blueprint`. The export stops at each of `stop_ids`.
 
     The folder appears only once it has been loaded back, and has given the run's logits.
@@ -98,10 +98,10 @@ def write_export(
     largest = max(each.detach().abs().max().item() for each in model.parameters() if each.numel())
     if dtype not in _DTYPE_NAMES or largest > torch.finfo(_DTYPE_NAMES[dtype]).max:
         dtype = "float32"  # rather than weights that are infinite
-    probe, left_out = read_probe(Path(blueprint.adapter or blueprint.name)), left_out_of(model, blueprint)
+    probe, left_out = read_probe(Path(spec.adapter or spec.name)), left_out_of(model, spec)
     try:
-        with atomic.new_folder(to, advance) as folder:
-            rounding = write_checked(model, blueprint, _DTYPE_NAMES[dtype], folder, probe, stop_ids, advance)
+        with atomic.new_folder(to, keep_alive) as folder:
+            rounding = write_verified(model, spec, _DTYPE_NAMES[dtype], folder, probe, stop_ids, keep_alive)
     except (OSError, SafetensorError) as error:
         raise LmstreamError(
             f"cannot write {to}: {phrases.first_line(error)}",
@@ -109,7 +109,7 @@ def write_export(
         ) from error
     rates = dropout_rates(model.config.get_text_config())
     dropout = {rate for name, rate in rates.items() if "layerdrop" not in name}
-    return Export(dtype, left_out, rounding, dropout, probe is not None, model.missed_by_peft)
+    return ExportReport(dtype, left_out, rounding, dropout, probe is not None, model.missed_by_peft)
 
 
 def _best_of(run: RunDirectory, console: Console) -> ModelSource:

@@ -15,7 +15,7 @@ from lmstream.config import dotted, values
 from lmstream.config.load import parse_overrides
 from lmstream.config.schema import Config
 from lmstream.distributed.launcher import count_gpus
-from lmstream.distributed.rank_info import find_membership
+from lmstream.distributed.rank_info import rank_info_from_env
 from lmstream.errors import InputError, StopRequested
 from lmstream.launch.changes import read_request
 from lmstream.launch.resolve import has_trained
@@ -43,23 +43,23 @@ def equal_yaml(flags: Flags, console: Console) -> str:
 def run_legacy(flags: Flags, console: Console, signals: Signals) -> dict[str, Any]:
     config = dotted.build(_settings(flags, console))
     run = RunDirectory.at(config.run)
-    membership = find_membership()
-    leads = not membership or not membership.rank  # a launcher gives every process the same command line
+    rank_info = rank_info_from_env()
+    is_main = not rank_info or not rank_info.rank  # a launcher gives every process the same command line
     status = asdict(Status(str(run.path), "finished"))
     if flags.do_train:
-        if leads:
+        if is_main:
             _take_over(run, flags, console)
             _warn_if_over(run, config, console)
             with results_kept_up(run):
                 status = train(config, signals=signals)
         else:
             status = train(config, signals=signals)
-    if flags.do_eval and leads and status["state"] == "finished":
+    if flags.do_eval and is_main and status["state"] == "finished":
         try:
             with signals.at_once():
                 _evaluate(run, config, flags, status, console)
         except StopRequested:
-            console.say("stopped before the evaluation was over")
+            console.info("stopped before the evaluation was over")
     return status
 
 
@@ -111,8 +111,8 @@ def _lies_in(name: str, folder: Path) -> bool:
 
 
 def _count_devices(flags: Flags) -> int:
-    if membership := find_membership():
-        return membership.size
+    if rank_info := rank_info_from_env():
+        return rank_info.world_size
     return 1 if flags.no_cuda else max(1, count_gpus())
 
 
@@ -124,7 +124,7 @@ def _take_over(run: RunDirectory, flags: Flags, console: Console) -> None:
     if run.sample_text.exists() and not run.request.exists():  # the one name that the script also uses
         places = (run.path / f"sample-{number}.txt" for number in count(1))
         kept = run.sample_text.rename(next(place for place in places if not place.exists()))
-        console.say(f"the earlier {run.sample_text.name} is now {kept}")
+        console.info(f"the earlier {run.sample_text.name} is now {kept}")
 
 
 def _warn_if_over(run: RunDirectory, config: Config, console: Console) -> None:
@@ -165,7 +165,7 @@ def _evaluate(
         raise InputError(
             f"cannot write to {run.path}: {error.strerror}", "give another --output_dir"
         ) from None
-    console.say("\n".join(f"{name} = {value}" for name, value in results.items()))
+    console.info("\n".join(f"{name} = {value}" for name, value in results.items()))
 
 
 def _old_ones(run: RunDirectory) -> dict[int, Path]:

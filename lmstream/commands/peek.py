@@ -3,40 +3,40 @@
 from typing import Any
 
 from lmstream import phrases
-from lmstream.checkpoint.model_source import begun_journal
+from lmstream.checkpoint.model_source import started_journal
 from lmstream.checkpoint.store import CheckpointStore
 from lmstream.data.corpora import Corpora, check_tokenizer
-from lmstream.data.loader import Batch, BatchStream, Position
+from lmstream.data.loader import Batch, DataLoader, Position
 from lmstream.data.shard import Shard, block_at
-from lmstream.engine.build import blueprint_for
+from lmstream.engine.build import model_spec_for
 from lmstream.errors import InputError
 from lmstream.evaluation.eval_set import EvaluationSet
-from lmstream.model.load_errors import quieten_libraries
-from lmstream.progress import Watch
+from lmstream.model.load_errors import silence_libraries
+from lmstream.progress import ProgressCallback
 from lmstream.run.console import Console
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.records import RecordFile
-from lmstream.tasks.build import make_task
+from lmstream.tasks.build import build_task
 from lmstream.tasks.task import Task
 from lmstream.training import schedule
-from lmstream.training.data_pipeline import Pipeline
+from lmstream.training.data_pipeline import DataPipeline
 from lmstream.training.rollbacks import next_position
-from lmstream.training.schedule import Mileage
+from lmstream.training.schedule import Progress
 
 _LOSS = "⟦{}⟧"
 
 
 def peek(run: RunDirectory, step: int, console: Console) -> dict[str, Any]:
-    journal, store = begun_journal(run), CheckpointStore(run.checkpoints)
+    journal, store = started_journal(run), CheckpointStore(run.checkpoints)
     config, steps = journal.config, store.steps()
-    corpora = Corpora.reopen(run, config.data, config.data, console.watch)
-    quieten_libraries(download_bars=console.is_terminal)
-    blueprint = blueprint_for(config, store.path(steps[-1]) if steps else None)
-    check_tokenizer(run, blueprint.tokenizer.fingerprint)
-    with Pipeline.open(corpora, make_task(config, blueprint), config, console.watch) as pipeline:
-        batches = pipeline.batches(EvaluationSet.read(run.evaluation_set))
-        batch = _batch_of(step, run, journal, batches, console.watch)
+    corpora = Corpora.reopen(run, config.data, config.data, console.progress)
+    silence_libraries(download_bars=console.is_terminal)
+    spec = model_spec_for(config, store.path(steps[-1]) if steps else None)
+    check_tokenizer(run, spec.tokenizer.fingerprint)
+    with DataPipeline.open(corpora, build_task(config, spec), config, console.progress) as pipeline:
+        loader = pipeline.loader(EvaluationSet.read(run.evaluation_set))
+        batch = _batch_of(step, run, journal, loader, console.progress)
     blocks = [_block(pipeline.task, shard, row) for shard, row in batch.blocks]
     return {"step": step, "epoch": batch.epoch, "batch": batch.digest, "blocks": blocks}
 
@@ -56,8 +56,8 @@ def describe_blocks(batch: dict[str, Any]) -> str:
 def _block(task: Task, shard: Shard, row: int) -> dict[str, Any]:
     block = block_at(shard.arrays, row)
     tokens = block["tokens"][: block.get("lengths")].tolist()
-    text = task.blueprint.tokenizer.decode(tokens)
-    return {"tokens": tokens, "text": text, "sources": shard.sources_of(row), **task.notes(block)}
+    text = task.spec.tokenizer.decode(tokens)
+    return {"tokens": tokens, "text": text, "sources": shard.sources_of(row), **task.describe_block(block)}
 
 
 def _describe(block: dict[str, Any]) -> str:
@@ -70,13 +70,15 @@ def _describe(block: dict[str, Any]) -> str:
     return "".join([*(parts or [block["text"]]), *truths])
 
 
-def _batch_of(step: int, run: RunDirectory, journal: Journal, batches: BatchStream, watch: Watch) -> Batch:
+def _batch_of(
+    step: int, run: RunDirectory, journal: Journal, loader: DataLoader, on_progress: ProgressCallback
+) -> Batch:
     """Walks from the last logged step before it, so that little of the corpus is read."""
-    done, position = Mileage(), Position()
+    done, position = Progress(), Position()
     for record, _ in RecordFile(run.metrics).backwards():
         if record["kind"] == "train" and record["step"] < step:
             done, position = (
-                Mileage(record["step"], record["tokens"], record["epoch"]),
+                Progress(record["step"], record["tokens"], record["epoch"]),
                 Position.parse(record["position"]),
             )
             break
@@ -87,11 +89,11 @@ def _batch_of(step: int, run: RunDirectory, journal: Journal, batches: BatchStre
         )
     first = done.step
     while schedule.progress(done, settings := journal.config_after(done.step).train) < 1:
-        batch = batches.batch_at(
-            next_position(position, batches.plan, done.epoch, journal.rollbacks), settings.batch_size
+        batch = loader.batch_at(
+            next_position(position, loader.plan, done.epoch, journal.rollbacks), settings.batch_size
         )
         done, position = done.after(batch), batch.end
         if done.step == step:
             return batch
-        watch(f"finding step {step:,}", (done.step - first) / (step - first))
+        on_progress(f"finding step {step:,}", (done.step - first) / (step - first))
     raise InputError(f"{run.path} has no step {step:,}", f"its steps go from 1 to {done.step:,}")

@@ -8,22 +8,22 @@ from typing import Any
 
 from lmstream import phrases
 from lmstream.checkpoint.model_source import ModelSource
-from lmstream.commands.evaluate import open_scorer
+from lmstream.commands.evaluate import build_evaluator
 from lmstream.config import dotted, values
 from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import NOT_RECORDS, BadText, Example, Reading
+from lmstream.corpus.records import NOT_RECORDS, BadText, Example, ReadOptions
 from lmstream.data.corpora import Corpus
 from lmstream.data.counts import Counts
 from lmstream.data.report import check_bad_share, problems_of, warnings_for
 from lmstream.device.device import Device
 from lmstream.errors import InputError
-from lmstream.evaluation.evaluator import Scorer
-from lmstream.model.load_errors import quieten_libraries
-from lmstream.model.spec import load_blueprint
+from lmstream.evaluation.evaluator import Evaluator
+from lmstream.model.load_errors import silence_libraries
+from lmstream.model.spec import load_model_spec
 from lmstream.run.console import Console
 from lmstream.run.rows import choose_format, writing_rows
-from lmstream.tasks.build import make_task, settings_of_model
-from lmstream.tasks.supervised import Prediction, Supervised
+from lmstream.tasks.build import build_task, settings_of_model
+from lmstream.tasks.supervised import Prediction, SupervisedTask
 from lmstream.training.auto_settings import config_for
 
 _RECORDS_AT_ONCE = 256
@@ -38,24 +38,24 @@ def predict(
     tokens: int,
     console: Console,
 ) -> None:
-    form, [corpus] = choose_format(to, form), Corpus.find_all("FILE", _location(file), console.watch)
+    form, [corpus] = choose_format(to, form), Corpus.find_all("FILE", _location(file), console.progress)
     if to and str(to.expanduser().resolve()) in corpus.resolved:
         raise InputError(f"{to} is a file that is being read", "give --to another name")
     source = ModelSource.find(model, console.warn)
-    quieten_libraries(download_bars=console.is_terminal)
-    blueprint = load_blueprint(source.name)
-    chats = blueprint.tokenizer.pretrained.chat_template and not (source.run or settings_of_model(blueprint))
+    silence_libraries(download_bars=console.is_terminal)
+    spec = load_model_spec(source.name)
+    chats = spec.tokenizer.pretrained.chat_template and not (source.run or settings_of_model(spec))
     # In full precision unless asked, so that the answers are those that plain `transformers` gives.
     usual = {"train.precision": "fp32"} | ({"task": "chat"} if chats else {})
-    config = config_for(source, blueprint, usual | settings)
-    if not isinstance(task := make_task(config, blueprint), Supervised):
+    config = config_for(source, spec, usual | settings)
+    if not isinstance(task := build_task(config, spec), SupervisedTask):
         raise InputError(
             f"{model} is a {config.task} language model, which has nothing to predict",
             "name a model for task=classify, qa or chat; `lmstream sample` continues a text",
         )
     device = Device.choose(config.train.device, config.train.precision)
-    predictor = _Predictor(task, open_scorer(task, device, config, console), tokens, console)
-    reading = replace(task.reading(config.data), shape=task.shape(answered=False))
+    predictor = _Predictor(task, build_evaluator(task, device, config, console), tokens, console)
+    reading = replace(task.read_options(config.data), parser=task.record_parser(answered=False))
     with writing_rows(to, form, ["id", *task.columns, "error"]) as write:
         for row in predictor.rows(corpus, reading):
             write(row)
@@ -63,22 +63,22 @@ def predict(
     for warning in [*corpus.warnings(), *warnings_for(predictor.counts).values()]:
         console.warn(warning)
     cut = f", {predictor.truncated:,} of them truncated" if predictor.truncated else ""
-    console.say(f"{phrases.count(predictor.counts.texts, 'prediction')}{f' in {to}' if to else ''}{cut}")
+    console.info(f"{phrases.count(predictor.counts.texts, 'prediction')}{f' in {to}' if to else ''}{cut}")
 
 
 @dataclass
 class _Predictor:
-    task: Supervised
-    scorer: Scorer
+    task: SupervisedTask
+    evaluator: Evaluator
     tokens: int
     console: Console
     counts: Counts = field(default_factory=Counts)
     truncated: int = 0
 
-    def rows(self, corpus: Corpus, reading: Reading) -> Iterator[Prediction]:
+    def rows(self, corpus: Corpus, reading: ReadOptions) -> Iterator[Prediction]:
         """A record that cannot be read has a row too, so that rows and records stay in step."""
         plan = corpus.plan
-        reader = PieceReader(corpus.root, reading, plan.piece_bytes, self.console.watch)
+        reader = PieceReader(corpus.root, reading, plan.piece_bytes, self.console.progress)
         for index in range(len(plan)):
             records = reader.records(plan.piece(index))
             if not self.counts.texts and not any(isinstance(each, Example) for each in records):
@@ -86,7 +86,7 @@ class _Predictor:
             remaining, done = iter(records), 0
             while some := list(islice(remaining, _RECORDS_AT_ONCE)):
                 for row in self._rows_of(some):
-                    self.console.watch("predicting", (index + done / len(records)) / len(plan))
+                    self.console.progress("predicting", (index + done / len(records)) / len(plan))
                     done += 1
                     yield row
 
@@ -94,17 +94,15 @@ class _Predictor:
         if not self.counts.texts:
             problems = problems_of(self.counts) or ["add some"]
             raise InputError(f"{corpus.place} has no record to predict for", *problems)
-        shown = Counts()
-        shown.add(self.counts)  # which keeps only the first few problems
-        self.counts = shown
-        check_bad_share(corpus.place, shown, max_bad_fraction)
+        self.counts = self.counts.trimmed()
+        check_bad_share(corpus.place, self.counts, max_bad_fraction)
 
     def _rows_of(self, records: list[Any]) -> Iterator[Prediction]:
         examples = [each for each in records if isinstance(each, Example)]
         predictions = self.task.predict(
-            self.scorer.engine.model,
+            self.evaluator.engine.model,
             examples,
-            lambda blocks: self.scorer.outputs(blocks, lambda _: None),
+            lambda blocks: self.evaluator.outputs(blocks, lambda _: None),
             self.tokens,
         )
         for record in records:

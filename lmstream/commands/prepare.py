@@ -7,23 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from lmstream import disk, phrases
-from lmstream.commands.cache import open_cache
+from lmstream.config import dotted
 from lmstream.config.schema import Config
 from lmstream.corpus.left_out import describe_left_out
 from lmstream.data import report
 from lmstream.data.builder import ShardBuilder
+from lmstream.data.cache import open_cache
 from lmstream.data.corpora import Corpus, describe_corpora
-from lmstream.data.counts import TRUNCATED, Counts, Examples
+from lmstream.data.counts import TRUNCATED, Counts, ProblemSampler
 from lmstream.data.portable import write_portable
 from lmstream.data.scan import every_shard
 from lmstream.data.shard import Shard
-from lmstream.engine.build import blueprint_for
+from lmstream.engine.build import model_spec_for
 from lmstream.errors import InputError, LmstreamError
-from lmstream.model.load_errors import quieten_libraries
+from lmstream.model.load_errors import silence_libraries
 from lmstream.run.console import Console
 from lmstream.run.report import table
-from lmstream.tasks.build import label_warnings, settle_task
-from lmstream.tasks.supervised import Supervised
+from lmstream.tasks.build import resolve_task
+from lmstream.tasks.supervised import SupervisedTask
 from lmstream.training.data_pipeline import open_builder
 
 _BINARY = "binary"
@@ -36,22 +37,23 @@ def prepare(
     to = to and to.expanduser().resolve()
     if to and not disk.can_write(to):
         raise InputError(f"cannot write to {to}", "give --to a place where you may make a folder")
-    corpora = Corpus.find_all("data.train", config.data.train, console.watch, version=config.data.version)
+    corpora = Corpus.find_all("data.train", config.data.train, console.progress, version=config.data.version)
     if to and any(
         Path(os.path.realpath(entry)) in [to, *to.parents] for corpus in corpora for entry in corpus.entries
     ):
         raise InputError(
             f"{to} lies within data.train, which would then hold its text twice", "name a folder outside it"
         )
-    quieten_libraries(download_bars=console.is_terminal)
-    blueprint, total = blueprint_for(config), Counts()
-    config, task = settle_task(config, blueprint, corpora, console.watch)
+    silence_libraries(download_bars=console.is_terminal)
+    spec, total = model_spec_for(config), Counts()
+    task, resolved = resolve_task(config, spec, corpora, console.progress)
+    config = dotted.with_changes(config, resolved)
     paths: list[Path] = []
     left_out: dict[str, list[str]] = {}
     started = time.monotonic()
     for corpus in corpora:
         folder = to / corpus.source.name if to and len(corpora) > 1 else to
-        with open_builder(corpus, task, config.data, console.watch) as builder:
+        with open_builder(corpus, task, config.data, console.progress) as builder:
             shards, binaries = _prepare(
                 builder, share, folder, counts := Counts(), config.data.max_bad_fraction, console
             )
@@ -63,7 +65,7 @@ def prepare(
     warnings = [
         *(each for corpus in corpora for each in corpus.warnings()),
         *report.warnings_for(total).values(),
-        *label_warnings(task),
+        *task.warnings,
     ]
     if not to and (evicted := sum(not path.exists() for path in paths)):
         limit = phrases.size(open_cache(config.data).limit)
@@ -73,7 +75,7 @@ def prepare(
     listed = describe_left_out(left_out, in_full=True)
     lost = sum(corpus.lost_bytes for corpus in corpora)
     lost_share = lost / (lost + sum(corpus.plan.size for corpus in corpora))
-    console.say(
+    console.info(
         table(
             ("corpus", describe_corpora(corpora)),
             ("left out", "\n".join(listed)),
@@ -82,7 +84,7 @@ def prepare(
                 "tokens",
                 f"{total.tokens:,}, in blocks of {task.block_size:,}; {_tokens_per_byte(total):.3f} a byte",
             ),
-            ("lengths", report.describe_lengths(total, joined=not isinstance(task, Supervised))),
+            ("lengths", report.describe_lengths(total, joined=not isinstance(task, SupervisedTask))),
             ("shards", f"{len(paths):,} in {to or 'the cache'}, in {phrases.duration(seconds)}"),
         )
     )
@@ -130,12 +132,12 @@ def _prepare(
     binaries: dict[str, None] = {}
 
     def shards() -> Iterator[Shard]:
-        first_of_its_cause = Examples(of_each=1, causes=5)
+        first_of_its_cause = ProblemSampler(of_each=1, causes=5)
         for shard in every_shard(builder, counts, pieces):
             index = pieces[len(cached)]
             cached.append(builder.path(index))
             for problem in first_of_its_cause.take(shard.counts.problems):
-                console.say(f"skipped {problem}")
+                console.info(f"skipped {problem}")
             if named := {problem.rpartition(": ")[0] for problem in shard.counts.binaries}:
                 files = (span.file.name for span in builder.plan.piece(index))
                 binaries.update((name, None) for name in files if phrases.one_line(name) in named)
@@ -147,7 +149,7 @@ def _prepare(
             pass
         return cached, list(binaries)
     try:
-        return write_portable(shards(), builder.encoder.made_with, to, part), list(binaries)
+        return write_portable(shards(), builder.encoder.shard_settings, to, part), list(binaries)
     except OSError as error:
         raise LmstreamError(
             f"cannot write to {to}: {error.strerror}", "make room there, and run again"

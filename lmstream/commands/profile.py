@@ -11,12 +11,12 @@ from lmstream.config.schema import Config
 from lmstream.errors import InputError
 from lmstream.model.flops import matrix_peak
 from lmstream.run.console import Console
-from lmstream.run.directory import NOWHERE
+from lmstream.run.directory import NULL_RUN
 from lmstream.run.journal import Journal
 from lmstream.run.report import table
-from lmstream.training.dry_run import open_trial
+from lmstream.training.dry_run import dry_run
 from lmstream.training.optimizer import Optimizer
-from lmstream.training.state import Learner
+from lmstream.training.state import TrainState
 
 _OPERATIONS_SHOWN = 12
 
@@ -27,21 +27,24 @@ def profile(config: Config, console: Console, steps: int, to: Path) -> dict[str,
         raise InputError(
             f"cannot write the trace to {to}", "give --to a file in a folder that you may write to"
         )
-    with open_trial(config, console) as trial:
-        engine, settings, journal = trial.engine, trial.config.train, Journal(NOWHERE, [])
+    with dry_run(config, console) as trial:
+        engine, settings, journal = trial.engine, trial.config.train, Journal(NULL_RUN, [])
         journal.record(0, trial.config, [], [], engine.device.hardware)
         optimizer = Optimizer(engine, settings.optimizer, settings.epsilon)
-        learner = Learner(engine, optimizer, journal, 0, console.watch)
+        learner = TrainState(engine, optimizer, journal, 0, console.progress)
 
         def step() -> None:
             with torch.profiler.record_function("data"):
-                batch = trial.batches.batch_at(learner.upcoming, settings.batch_size)
+                batch = trial.loader.batch_at(learner.upcoming, settings.batch_size)
             with torch.profiler.record_function("forward and backward"):
                 share = learner.accumulate(batch)
             with torch.profiler.record_function("update"):
                 learner.update(batch, [share])
 
-        with engine.device.guarding_memory(), engine.device.fitting("a step", "lower train.micro_batch"):
+        with (
+            engine.device.raising_on_oom(),
+            engine.device.explaining_oom("a step", "lower train.micro_batch"),
+        ):
             optimizer.follow()
             step()  # the first is slower than the rest
             tokens, flops = learner.done.tokens, engine.flops
@@ -53,7 +56,7 @@ def profile(config: Config, console: Console, steps: int, to: Path) -> dict[str,
                 seconds = time.monotonic() - started
     with atomic.new_file(to) as aside:
         profiler.export_chrome_trace(str(aside))
-    operations = _shares(profiler.key_averages(), engine.device.where.type == "cuda")
+    operations = _shares(profiler.key_averages(), engine.device.torch_device.type == "cuda")
     peak = engine.device.datasheet_peak
     report = {
         "trace": str(to),
@@ -63,9 +66,9 @@ def profile(config: Config, console: Console, steps: int, to: Path) -> dict[str,
         "datasheet_mfu": peak and (engine.flops - flops) / seconds / peak,
         "operations": operations,
     }
-    console.say(table(*((f"{share:.1%}", name) for name, share in operations.items())))
+    console.info(table(*((f"{share:.1%}", name) for name, share in operations.items())))
     pace = f"{report['tokens_per_second']:,.0f} tokens/s, {report['mfu']:.0%} of the matrix peak"
-    console.say(f"{phrases.count(steps, 'step')} at {pace}; open {to} in Perfetto or chrome://tracing")
+    console.info(f"{phrases.count(steps, 'step')} at {pace}; open {to} in Perfetto or chrome://tracing")
     return report
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from lmstream.errors import InputError, LmstreamError
 from lmstream.run.console import Console
 from lmstream.run.directory import RunDirectory
-from lmstream.run.lock import is_held
+from lmstream.run.lock import is_locked
 from lmstream.run.report import describe_checkpoint, describe_death, describe_stop, resume_command
 from lmstream.run.status import LIVE_STATES, Status, read_status
 
@@ -16,19 +16,19 @@ _POLL_SECONDS = 0.1
 def stop(run: RunDirectory, console: Console) -> None:
     status = asked = read_status(run)
     if status.state not in LIVE_STATES:
-        return console.say(f"{run.path} is not running: it is {status.state}")
-    console.say(f"asking {run.path} to save and stop")
+        return console.info(f"{run.path} is not running: it is {status.state}")
+    console.info(f"asking {run.path} to save and stop")
     _ask(run.stop_request)
-    while (status := _await(run)).pid == asked.pid and (status.state in LIVE_STATES or is_held(run)):
+    while (status := _await(run)).pid == asked.pid and (status.state in LIVE_STATES or is_locked(run)):
         pass
     if status.pid != asked.pid and status.state not in LIVE_STATES:  # it never wrote a status of its own
-        return console.say(f"ended during start-up, so nothing was lost; {describe_checkpoint(status)}")
+        return console.info(f"ended during start-up, so nothing was lost; {describe_checkpoint(status)}")
     if status.state in ("failed", "dead"):
         raise LmstreamError(
             f"{run.path} did not stop cleanly", status.error or f"its process {describe_death(status)}"
         )
     how = describe_stop(status) if status.state == "stopped" else f"{status.state} at step {status.step:,}"
-    return console.say(f"{how}; {describe_checkpoint(status)}")
+    return console.info(f"{how}; {describe_checkpoint(status)}")
 
 
 def save(run: RunDirectory, console: Console) -> None:
@@ -37,7 +37,7 @@ def save(run: RunDirectory, console: Console) -> None:
         raise InputError(
             f"{run.path} is not running: it is {status.state}", f"start it with {resume_command(run.path)}"
         )
-    console.say(f"asking {run.path} to save when its step ends")
+    console.info(f"asking {run.path} to save when its step ends")
     _ask(run.save_request)
     while (
         status.saves_requested == asked.saves_requested
@@ -52,7 +52,7 @@ def save(run: RunDirectory, console: Console) -> None:
         raise LmstreamError(
             f"{run.path} did not save", status.save_error or status.error or "its process vanished"
         )
-    console.say(
+    console.info(
         f"saved {status.checkpoint}"
         if status.checkpoint
         else "there is nothing to save before the first step"

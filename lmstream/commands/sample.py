@@ -7,13 +7,13 @@ from lmstream.checkpoint.model_source import ModelSource
 from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.errors import InputError
-from lmstream.evaluation.samples import write_samples
-from lmstream.model.load_errors import quieten_libraries
-from lmstream.model.spec import load_blueprint
+from lmstream.evaluation.samples import generate_samples
+from lmstream.model.load_errors import silence_libraries
+from lmstream.model.spec import load_model_spec
 from lmstream.run.console import Console
-from lmstream.tasks.build import make_task
-from lmstream.tasks.causal import CONTINUES_TEXT, Causal
-from lmstream.tasks.chat import Chat
+from lmstream.tasks.build import build_task
+from lmstream.tasks.causal import CONTINUES_TEXT, CausalTask
+from lmstream.tasks.chat import ChatTask
 from lmstream.tasks.task import Task
 from lmstream.training.auto_settings import config_for
 
@@ -23,26 +23,26 @@ def sample(
 ) -> str:
     """With `raw`, a chat model too continues the prompt as it is."""
     source = ModelSource.find(model, console.warn)
-    quieten_libraries(download_bars=console.is_terminal)
-    blueprint = load_blueprint(source.name)
-    config = config_for(source, blueprint, {"train.device": device, "sample.prompts": [prompt]})
-    task = make_task(config, blueprint)
-    if raw and isinstance(task, Chat):
-        task = Causal(task.blueprint, task.block_size, config.data.short_texts)
-    elif not raw and not source.run and isinstance(task, Causal):
+    silence_libraries(download_bars=console.is_terminal)
+    spec = load_model_spec(source.name)
+    config = config_for(source, spec, {"train.device": device, "sample.prompts": [prompt]})
+    task = build_task(config, spec)
+    if raw and isinstance(task, ChatTask):
+        task = CausalTask(task.spec, task.block_size, config.data.short_texts)
+    elif not raw and not source.run and isinstance(task, CausalTask):
         task = _as_it_was_trained(task, console)
     engine = Engine.of(task.load(), task, Device.choose(config.train.device, "fp32"))
     seed = secrets.randbits(63) if seed is None else seed
-    return write_samples(engine, config.sample.prompts, tokens, seed, console.watch)[0]
+    return generate_samples(engine, config.sample.prompts, tokens, seed, console.progress)[0]
 
 
-def _as_it_was_trained(task: Causal, console: Console) -> Task:
+def _as_it_was_trained(task: CausalTask, console: Console) -> Task:
     """Outside a run, a model with a chat template is a chat model, unless its config says otherwise."""
-    blueprint = task.blueprint
-    if not blueprint.tokenizer.pretrained.chat_template or getattr(blueprint.config, CONTINUES_TEXT, False):
+    spec = task.spec
+    if not spec.tokenizer.pretrained.chat_template or getattr(spec.config, CONTINUES_TEXT, False):
         return task
     try:
-        return Chat(blueprint, task.block_size)
+        return ChatTask(spec, task.block_size)
     except InputError as error:
         console.warn(f"the prompt is continued as plain text: {phrases.first_line(error)}")
         return task

@@ -126,7 +126,7 @@ def _what_to_run(arguments: Sequence[str]) -> tuple[Config, list[str], str]:
             raise InputError(
                 "a service resumes a run as it is", f"apply {overrides[0]} with `lmstream resume` first"
             )
-        config = journal.config if (journal := Journal(run)).begun else read_request(run)
+        config = journal.config if (journal := Journal(run)).started else read_request(run)
         return config, ["resume", str(run.path)], str(run.path)
     if secret := next(filter(has_secret_url, overrides), None):
         raise InputError(

@@ -10,20 +10,20 @@ from lmstream import atomic, disk, phrases
 from lmstream.config import dotted
 from lmstream.config.schema import Config
 from lmstream.config.values import size_bytes
-from lmstream.corpus.records import BadText, Reading, Record, Text
+from lmstream.corpus.records import BadText, ReadOptions, Record, Text
 from lmstream.corpus.sampling import draw_passages
 from lmstream.data import report
 from lmstream.data.corpora import Corpus, describe_corpora
 from lmstream.data.counts import Counts
 from lmstream.errors import InputError, LmstreamError
-from lmstream.model.load_errors import quieten_libraries
+from lmstream.model.load_errors import silence_libraries
 from lmstream.run.console import Console
 from lmstream.run.report import table
 from lmstream.tokenizer.files import LoadedTokenizer, write_files
 from lmstream.tokenizer.load import NoTokenizerError, load_tokenizer
-from lmstream.tokenizer.train import Manners, learn_bpe, learn_sentencepiece
+from lmstream.tokenizer.train import SpecialTokenLayout, train_bpe, train_sentencepiece
 
-_KINDS = {"bpe": learn_bpe, "sentencepiece": learn_sentencepiece}
+_KINDS = {"bpe": train_bpe, "sentencepiece": train_sentencepiece}
 _USUAL_SIZE = 32_000
 _SMALLEST_SAMPLE = 100_000
 _HELD_OUT_SHARE = 0.05
@@ -38,9 +38,9 @@ def train_tokenizer(
         raise InputError(f"--kind cannot be {kind}", f"choose {' or '.join(_KINDS)}")
     if (sample_bytes := size_bytes(sample)) < _SMALLEST_SAMPLE:
         raise InputError(f"--sample cannot be {sample}", "give a size of 100kB or more, such as 200MB")
-    corpora = Corpus.find_all("data.train", config.data.train, console.watch, version=config.data.version)
+    corpora = Corpus.find_all("data.train", config.data.train, console.progress, version=config.data.version)
     to = _destination(to, corpora)
-    quieten_libraries(download_bars=False)
+    silence_libraries(download_bars=False)
     # Not model.tokenizer: in a file that serves both commands, that is the one about to be made.
     base = _base_tokenizer(config.model.name, console) if "model.name" in settings else None
     size = size or (len(base.pretrained) if base else _USUAL_SIZE)
@@ -49,13 +49,15 @@ def train_tokenizer(
     passages = _draw(corpora, config, sample_bytes, warnings, console)
     if config.data.eval:
         evaluation = Corpus.find_all(
-            "data.eval", config.data.eval, console.watch, version=config.data.version
+            "data.eval", config.data.eval, console.progress, version=config.data.version
         )
         held_out = _draw(evaluation, config, _HELD_OUT_BYTES, warnings, console)
     else:
         passages, held_out = _hold_out(passages)
-    console.say(f"learning {size:,} tokens from {phrases.size(_bytes_in(passages))} of text")
-    learned = _KINDS[kind](passages, size, Manners.of(base.pretrained) if base else Manners())
+    console.info(f"learning {size:,} tokens from {phrases.size(_bytes_in(passages))} of text")
+    learned = _KINDS[kind](
+        passages, size, SpecialTokenLayout.of(base.pretrained) if base else SpecialTokenLayout()
+    )
     _write(learned, to)
     if len(learned.pretrained) < size:
         warnings.append(
@@ -74,7 +76,7 @@ def train_tokenizer(
         "seconds": time.monotonic() - started,
         "warnings": warnings,
     }
-    console.say(_describe(report, corpora))
+    console.info(_describe(report, corpora))
     for warning in warnings:
         console.warn(warning)
     return report
@@ -130,9 +132,9 @@ def _draw_from(
         elif isinstance(record, BadText):
             counts.reject_bad(record)
 
-    reading = Reading(data.text_field, data.split, data.encoding, version=data.version)
-    yield from draw_passages(corpus.plan, corpus.root, reading, size, config.seed, count, console.watch)
-    (total := Counts()).add(counts)  # keeps only the first few problems
+    reading = ReadOptions(data.text_field, data.split, data.encoding, version=data.version)
+    yield from draw_passages(corpus.plan, corpus.root, reading, size, config.seed, count, console.progress)
+    total = counts.trimmed()
     report.check_bad_share(corpus.place, total, data.max_bad_fraction)
     warnings += [*corpus.warnings(), *report.warnings_for(total).values()]
 

@@ -17,24 +17,24 @@ from lmstream.config.load import Overrides, parse_overrides, to_yaml
 from lmstream.config.schema import Config, TrainSettings
 from lmstream.config.values import duration_seconds
 from lmstream.data.corpora import Corpora
-from lmstream.distributed.context import Cluster
-from lmstream.distributed.launcher import tied_to
-from lmstream.distributed.process_group import Team
-from lmstream.distributed.rank_info import find_membership, under_torchrun
+from lmstream.distributed.context import DistContext
+from lmstream.distributed.launcher import exit_with_parent
+from lmstream.distributed.process_group import ProcessGroup
+from lmstream.distributed.rank_info import rank_info_from_env, under_torchrun
 from lmstream.errors import InputError, LmstreamError, LostProcessError, StopRequested
 from lmstream.formats import RUN_FORMAT, read_document
-from lmstream.launch.changes import Orders, Request, write_request
+from lmstream.launch.changes import Request, ResolvedRequest, write_request
 from lmstream.launch.lifecycle import attended, disk_errors_explained
 from lmstream.launch.mirroring import attended_and_mirrored, restore_if_behind, stopped_early
 from lmstream.launch.processes import Launch, processes_wanted
 from lmstream.launch.resolve import orders_for
-from lmstream.progress import Watch
+from lmstream.progress import ProgressCallback
 from lmstream.run.console import open_console
 from lmstream.run.directory import RunDirectory
 from lmstream.run.heartbeat import BY_COMMAND
 from lmstream.run.journal import Journal
-from lmstream.run.lock import hold
-from lmstream.run.reporter import Monitor
+from lmstream.run.lock import lock_run
+from lmstream.run.reporter import StatusReporter
 from lmstream.run.save_retry import JournalWriter
 from lmstream.run.signals import Signals
 from lmstream.run.status import Status, read_stored_status, status_text
@@ -77,18 +77,18 @@ def take(
         finally:
             os._exit(error.exit_code)
 
-    membership, cluster = find_membership(), Cluster()
-    if membership and membership.size > 1:
+    rank_info, dist = rank_info_from_env(), DistContext()
+    if rank_info and rank_info.world_size > 1:
         timeout = (request.given.train if request.given else TrainSettings()).process_timeout
-        cluster = Team(membership, signals, duration_seconds(timeout), leave)
-    taking = _Taking(request.run, cluster, signals, leave, may_launch=not membership)
+        dist = ProcessGroup(rank_info, signals, duration_seconds(timeout), leave)
+    taking = _Taking(request.run, dist, signals, leave, may_launch=not rank_info)
     try:
-        with signals.caught(), tied_to(os.getppid() if under_torchrun() else None), cluster.to_the_end():
-            status = taking.lead(request) if cluster.leads else taking.follow()
+        with signals.caught(), exit_with_parent(os.getppid() if under_torchrun() else None), dist.lifetime():
+            status = taking.lead(request) if dist.is_main else taking.follow()
     except StopRequested:  # before the processes had met
         return asdict(stopped_early(request, signals))
     except LmstreamError as error:
-        error.told_elsewhere = not (cluster.leads or isinstance(error, LostProcessError))
+        error.reported_elsewhere = not (dist.is_main or isinstance(error, LostProcessError))
         raise
     return asdict(status)
 
@@ -96,7 +96,7 @@ def take(
 @dataclass(frozen=True)
 class _Taking:
     run: RunDirectory
-    cluster: Cluster
+    dist: DistContext
     signals: Signals
     leave: Callable[[LmstreamError], None]  # ends the process at once, from any thread
     may_launch: bool
@@ -106,8 +106,8 @@ class _Taking:
         with disk_errors_explained(), ExitStack() as holding, ExitStack() as launching:
             existed, was_run = run.path.exists(), run.request.exists()
             run.check_is_ours()
-            has_flock = holding.enter_context(hold(run, self.leave))
-            if stopped := restore_if_behind(request, self.signals, partial(self.cluster.from_leader, None)):
+            has_flock = holding.enter_context(lock_run(run, self.leave))
+            if stopped := restore_if_behind(request, self.signals, partial(self.dist.broadcast, None)):
                 return self._dismiss(stopped)
             journal, status = Journal(run), consistency.rebuilt(run, read_stored_status(run))
             try:
@@ -115,14 +115,14 @@ class _Taking:
                 atomic.clear_leftovers(run.checkpoints)
                 if not (orders := orders_for(request, journal, status)):
                     return self._dismiss(status)
-                guard = _unchanged_if_refused(run, status) if journal.begun else nullcontext()
+                guard = _unchanged_if_refused(run, status) if journal.started else nullcontext()
                 if orders.begin_again:
                     journal.begin_again()
                 processes = processes_wanted(orders, journal) if self.may_launch else 1
                 if processes == 1:
                     with guard:
                         return self._carry_out(journal, orders, status, has_flock)
-                open_console().say(f"starting {processes} processes for {run.path}")
+                open_console().info(f"starting {processes} processes for {run.path}")
                 launch = launching.enter_context(Launch.prepared(request, processes))
                 if run.stop_request.exists():  # the processes would take it for an old one
                     self.signals.request_stop(BY_COMMAND)
@@ -131,7 +131,7 @@ class _Taking:
                 return launch.run(run, self.signals)
             except InputError:
                 # A mistake in the first command leaves nothing behind to get in the way of the corrected one.
-                if not (was_run or Journal(run).begun or consistency.sign_of_training(run, status)):
+                if not (was_run or Journal(run).started or consistency.sign_of_training(run, status)):
                     _unmake(run, existed)
                 raise
 
@@ -140,24 +140,29 @@ class _Taking:
         os.environ.pop("NOTIFY_SOCKET", None)
         briefing: Any = None
         while not briefing:  # the leader may have a run to restore first
-            briefing = self.cluster.from_leader(None)
+            briefing = self.dist.broadcast(None)
         if "status" in briefing:
             return Status(**briefing["status"])
-        orders, journal = Orders.from_json(briefing["orders"]), Journal(self.run, briefing["journal"])
+        orders, journal = (
+            ResolvedRequest.from_json(briefing["orders"]),
+            Journal(self.run, briefing["journal"]),
+        )
         status = Status(str(self.run.path))
-        with attended(None, orders.config, status, self.signals, self.cluster) as monitor:
+        with attended(None, orders.config, status, self.signals, self.dist) as reporter:
             if not self.run.request.exists():
                 raise InputError(
                     f"{self.run.path} is not on this machine", "set `run` to a folder that all machines share"
                 )
-            self._train(journal, orders, monitor)
+            self._train(journal, orders, reporter)
         return status
 
     def _dismiss(self, status: Status) -> Status:
-        self.cluster.from_leader({"status": asdict(status)})
+        self.dist.broadcast({"status": asdict(status)})
         return status
 
-    def _carry_out(self, journal: Journal, orders: Orders, status: Status, has_flock: bool) -> Status:
+    def _carry_out(
+        self, journal: Journal, orders: ResolvedRequest, status: Status, has_flock: bool
+    ) -> Status:
         if orders.changed or orders.replan or orders.begin_again:
             # Changes wait there until the journal has them, so a stop or a kill cannot lose them.
             atomic.update_file(self.run.config, to_yaml(orders.config))
@@ -165,28 +170,28 @@ class _Taking:
                 write_request(self.run, orders.given)
         if orders.begin_again:
             _forget_start(self.run, status)
-        with attended_and_mirrored(self.run, orders.config, status, self.signals, self.cluster) as monitor:
-            monitor.say(f"{'resuming' if journal.begun else 'starting'} {self.run.path}")
+        with attended_and_mirrored(self.run, orders.config, status, self.signals, self.dist) as reporter:
+            reporter.info(f"{'resuming' if journal.started else 'starting'} {self.run.path}")
             for warning in orders.warnings:
-                monitor.warn(warning)
-            _warn_of_file_system(self.run, has_flock, monitor)
-            journal.persist = JournalWriter(self.run, monitor).persist
-            if self.cluster.size > 1:
-                monitor.enter("starting", "waiting for the other processes")
-                self.cluster.from_leader({"orders": orders.to_json(), "journal": journal.entries})
-            self._train(journal, orders, monitor)
+                reporter.warn(warning)
+            _warn_of_file_system(self.run, has_flock, reporter)
+            journal.persist = JournalWriter(self.run, reporter).persist
+            if self.dist.world_size > 1:
+                reporter.set_state("starting", "waiting for the other processes")
+                self.dist.broadcast({"orders": orders.to_json(), "journal": journal.entries})
+            self._train(journal, orders, reporter)
         return status
 
-    def _train(self, journal: Journal, orders: Orders, monitor: Monitor) -> None:
-        monitor.enter("starting", "listing the corpus")
-        corpora = _corpora_for(self.run, journal, orders, monitor.watch)
-        monitor.enter("starting", "loading torch")
+    def _train(self, journal: Journal, orders: ResolvedRequest, reporter: StatusReporter) -> None:
+        reporter.set_state("starting", "listing the corpus")
+        corpora = _corpora_for(self.run, journal, orders, reporter.progress)
+        reporter.set_state("starting", "loading torch")
         from lmstream.training.build import Job  # takes seconds, so the run has spoken first
 
-        Job(self.run, journal, orders, corpora, monitor, self.cluster).train()
+        Job(self.run, journal, orders, corpora, reporter, self.dist).train()
 
 
-def _warn_of_file_system(run: RunDirectory, has_flock: bool, monitor: Monitor) -> None:
+def _warn_of_file_system(run: RunDirectory, has_flock: bool, reporter: StatusReporter) -> None:
     limits = []
     if not has_flock:
         limits.append(
@@ -195,17 +200,19 @@ def _warn_of_file_system(run: RunDirectory, has_flock: bool, monitor: Monitor) -
     if not atomic.sync(run.path):
         limits.append("cannot fsync a folder, so a power cut may lose the newest checkpoint")
     for limit in limits:
-        monitor.warn(text := f"the file system of {run.path} {limit}")
-        monitor.stand_by(text, None)  # or it would be said again at the end
+        reporter.warn(text := f"the file system of {run.path} {limit}")
+        reporter.set_warning(text, None)  # or it would be said again at the end
 
 
-def _corpora_for(run: RunDirectory, journal: Journal, orders: Orders, watch: Watch) -> Corpora:
+def _corpora_for(
+    run: RunDirectory, journal: Journal, orders: ResolvedRequest, on_progress: ProgressCallback
+) -> Corpora:
     data = orders.config.data
-    if not journal.begun:
-        return Corpora.find(data, watch)
+    if not journal.started:
+        return Corpora.find(data, on_progress)
     if orders.replan or (journal.plan and journal.plan > read_document(run.plan, RUN_FORMAT)["number"]):
-        return Corpora.replan(run, journal.config.data, data, watch)
-    return Corpora.reopen(run, journal.config.data, data, watch)
+        return Corpora.replan(run, journal.config.data, data, on_progress)
+    return Corpora.reopen(run, journal.config.data, data, on_progress)
 
 
 @contextmanager

@@ -80,7 +80,7 @@ def build(settings: Mapping[str, Any]) -> Config:
         ) from None
 
 
-def changed(config: Config, changes: Mapping[str, Any]) -> Config:
+def with_changes(config: Config, changes: Mapping[str, Any]) -> Config:
     return build(settings_of(config) | dict(changes))
 
 

@@ -152,7 +152,7 @@ class Config(Section):
     notify: NotifySettings = NotifySettings()
 
 
-def settled(value: int | Auto | None) -> int:
+def resolved_int(value: int | Auto | None) -> int:
     """The number that an `auto` or null setting has become."""
     assert isinstance(value, int), "used before it was settled"
     return value

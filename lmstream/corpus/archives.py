@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from lmstream.corpus.decompress import CHUNK_BYTES, Meter
+from lmstream.corpus.decompress import CHUNK_BYTES, ReadMeter
 from lmstream.corpus.file_types import known_format
 from lmstream.corpus.records import (
     BINARY,
@@ -17,7 +17,7 @@ from lmstream.corpus.records import (
     DOUBTFUL,
     BadFileError,
     BadText,
-    Reading,
+    ReadOptions,
     Record,
     Text,
     too_expansive,
@@ -41,7 +41,9 @@ _ZIP_ERRORS = (
 )
 
 
-def tar_records(name: str, chunks: Iterable[bytes], reading: Reading, meter: Meter) -> Iterator[Record]:
+def tar_records(
+    name: str, chunks: Iterable[bytes], reading: ReadOptions, meter: ReadMeter
+) -> Iterator[Record]:
     """In a WebDataset sample that has a plain text, the JSON beside it is only its metadata."""
     source = _ChunkStream(chunks)
     sample, has_text, sidecar, names = "", False, list[Record](), list[str]()
@@ -87,7 +89,7 @@ def tar_records(name: str, chunks: Iterable[bytes], reading: Reading, meter: Met
     source.drain()  # a compressed file's checksum comes last
 
 
-def zip_records(stored: StoredFile, start: int, reading: Reading, meter: Meter) -> Iterator[Record]:
+def zip_records(stored: StoredFile, start: int, reading: ReadOptions, meter: ReadMeter) -> Iterator[Record]:
     """Begins at the member that holds the stored byte `start`."""
     name = stored.file.name
     try:
@@ -114,7 +116,7 @@ def _held_out_splits(archive: str, members: list[str]) -> Iterator[BadText]:
 
 
 def _unzipped(
-    archive: zipfile.ZipFile, member: zipfile.ZipInfo, first: int, extent: int, meter: Meter
+    archive: zipfile.ZipFile, member: zipfile.ZipInfo, first: int, extent: int, meter: ReadMeter
 ) -> Iterator[bytes]:
     try:
         # zipfile bounds the output of deflate alone.
@@ -134,7 +136,7 @@ def _unzipped(
 
 
 def _member_records(
-    name: str, size: int, chunks: Iterable[bytes], reading: Reading, meter: Meter
+    name: str, size: int, chunks: Iterable[bytes], reading: ReadOptions, meter: ReadMeter
 ) -> Iterator[Record]:
     form, counted = known_format(name, reading.version), 0
     if not form or form.kind not in _MEMBER_KINDS:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from lmstream.corpus.decoding import Codec
 from lmstream.corpus.plain_text import REACH, cut_between_words
-from lmstream.corpus.records import DAMAGED, LONGEST_RECORD, WORD_GAP, BadFileError, BadText, Prepared
+from lmstream.corpus.records import DAMAGED, LONGEST_RECORD, WORD_GAP, BadFileError, BadText, PortableSample
 from lmstream.corpus.storage import StoredFile
 
 _SEPARATORS = {"line": re.compile("\n"), "paragraph": re.compile("\n[ \t\r]*\n")}
@@ -28,7 +28,7 @@ def chunks_of(stored: StoredFile, part: range) -> Iterator[bytes]:
         yield stored.at(start, min(_READ_BYTES, part.stop - start))
 
 
-def portable_samples(stored: StoredFile, start: int, stop: int) -> Iterator[Prepared | BadText]:
+def portable_samples(stored: StoredFile, start: int, stop: int) -> Iterator[PortableSample | BadText]:
     """The samples that begin in a span of a tar. Headers lie on block edges and carry a checksum."""
     size, first = tarfile.BLOCKSIZE, start + -start % tarfile.BLOCKSIZE
     body = stored.at(first, stop - first + size)
@@ -45,7 +45,7 @@ def portable_samples(stored: StoredFile, start: int, stop: int) -> Iterator[Prep
             while header and header.name.startswith(key):
                 after += size + header.size + -header.size % size
                 header = _header(stored.at(after, size))
-            yield Prepared(stored.file.name, stored.at(offset, after - offset))
+            yield PortableSample(stored.file.name, stored.at(offset, after - offset))
 
 
 def _header(block: bytes) -> tarfile.TarInfo | None:

@@ -18,7 +18,7 @@ from lmstream.corpus.messages import (
     weight_of,
 )
 from lmstream.corpus.records import MALFORMED, NO_TEXT, BadRecordError, Example, Origin
-from lmstream.formats import DATA_VERSION
+from lmstream.formats import DATA_VERSION, stored_repr
 
 _LISTS = ("messages", "conversations")
 _ASKED = ("instruction", "input", "context")
@@ -37,8 +37,9 @@ class Conversation(Example):
     tools: list[Any] | None = None
 
 
+@stored_repr("ConversationShape")
 @dataclass(frozen=True)
-class ConversationShape:
+class ConversationParser:
     answered: bool = True  # False where replies are to be predicted
     list_field: str | None = None  # of the messages, if it is not a usual one
     version: int = DATA_VERSION
@@ -93,7 +94,7 @@ class ConversationShape:
             raise _no_conversation(record, ' or "prompt" or "instruction";')
         before, after = read_messages(prompt), read_messages(rest)
         if record.get("system") and (before or after)[0]["role"] != "system":
-            before = read_messages(_turns(record, "system", "system")) + before
+            before = read_messages(_template(record, "system", "system")) + before
         learned = [
             place
             for place, each in enumerate(after, len(before))
@@ -111,8 +112,8 @@ class ConversationShape:
         # Beside a plain prompt, a completion in JSON is the reply's own text.
         if isinstance(_messages_in(record["prompt"]), list):
             record = record | {name: _messages_in(record[name]) for name in self.columns if name in record}
-        asked = _turns(record, "prompt", "user")
-        return asked, _turns(record, "completion", ASSISTANT) if self.answered else []
+        asked = _template(record, "prompt", "user")
+        return asked, _template(record, "completion", ASSISTANT) if self.answered else []
 
     def _is_alpaca(self, record: dict[str, Any]) -> bool:
         """Some Alpaca files also have a `prompt`, which is the same exchange written out."""
@@ -132,12 +133,12 @@ class ConversationShape:
         listed = self._listed(record, next((name for name in _LISTS if record.get(name) is not None), None))
         if not listed and "prompt" not in record:
             raise _no_conversation(record, ' or "prompt";')
-        messages = read_messages_of_version_1(_turns(record, listed or "prompt", "user"))
+        messages = read_messages_of_version_1(_template(record, listed or "prompt", "user"))
         if record.get("system") and messages[0]["role"] != "system":
-            messages = read_messages_of_version_1(_turns(record, "system", "system")) + messages
+            messages = read_messages_of_version_1(_template(record, "system", "system")) + messages
         first = 0 if listed else len(messages)
         if self.answered and not listed:
-            messages += read_messages_of_version_1(_turns(record, "completion", ASSISTANT))
+            messages += read_messages_of_version_1(_template(record, "completion", ASSISTANT))
         tools = from_json(record.get("tools") or None, "tools")
         if tools and not isinstance(tools, list):
             raise BadRecordError(MALFORMED, f'"tools" holds {kind_of(tools)}, not a list')
@@ -145,7 +146,7 @@ class ConversationShape:
         return messages, learned, tools or None
 
 
-def _turns(record: dict[str, Any], field: str, role: str) -> list[Any]:
+def _template(record: dict[str, Any], field: str, role: str) -> list[Any]:
     given = value_of(record, field, "")
     if isinstance(given, str) and field in ("system", "prompt", "completion"):
         return [{"role": role, "content": as_text(given, field)}]

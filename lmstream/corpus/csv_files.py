@@ -60,7 +60,7 @@ class _Lines:
 
 
 def table_records(stretch: Stretch, tabs: bool) -> Iterator[Record]:
-    lines, shape = _Lines(stretch), stretch.reading.shape
+    lines, parser = _Lines(stretch), stretch.reading.parser
     top = [
         (number, _recoded(line, stretch))
         for number, line in islice(lines.not_blank(), _ROWS_ABOVE_THE_HEADER)
@@ -82,7 +82,7 @@ def table_records(stretch: Stretch, tabs: bool) -> Iterator[Record]:
             return
         except csv.Error:
             row = None
-        bare = _bare_row(lines.taken, header) if shape else None
+        bare = _bare_row(lines.taken, header) if parser else None
         if bare or row is None or _swallowed_rows(row, lines.taken, header):
             lines.give_back_after(lines.taken[0][0])
             row = bare
@@ -92,7 +92,7 @@ def table_records(stretch: Stretch, tabs: bool) -> Iterator[Record]:
                 raise too_long()
             row = _as_written(line, header) if row is None else row
             # A table of one column spells an empty text as "", and predictions must stay in step with it.
-            spelt_empty = shape and row == [""] and len(header.cells) == 1
+            spelt_empty = parser and row == [""] and len(header.cells) == 1
             if not (spelt_empty or any(cell.strip() for cell in row)):
                 continue
             # pandas writes the columns' numbers as a header, but further down they are data.
@@ -101,8 +101,8 @@ def table_records(stretch: Stretch, tabs: bool) -> Iterator[Record]:
                     yield _passed_over(stretch.place(number), line, top[above - 1][0])
                 continue
             cells = {field: stretch.codec.finish(cell) for field, cell in _cells(row, header).items()}
-            if shape:
-                yield from shape.examples(cells, Origin(stretch.file, stretch.place(number), len(line)))
+            if parser:
+                yield from parser.examples(cells, Origin(stretch.file, stretch.place(number), len(line)))
             else:
                 yield Text(stretch.file, cells[stretch.reading.text_field])
         except BadRecordError as error:

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from lmstream.corpus.conversations import ConversationShape
+from lmstream.corpus.conversations import ConversationParser
 from lmstream.corpus.fields import as_number, no_such_field
 from lmstream.corpus.labelled import MISSING, USUAL_FIELDS
-from lmstream.corpus.records import NO_TEXT, BadFileError, Reading
+from lmstream.corpus.records import NO_TEXT, BadFileError, ReadOptions
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"
@@ -52,14 +52,14 @@ class Header:
         return names.index(name.casefold()) if name.casefold() in names else None
 
 
-def find_header(top: Sequence[str], reading: Reading, delimiters: str) -> tuple[int, Header]:
+def find_header(top: Sequence[str], reading: ReadOptions, delimiters: str) -> tuple[int, Header]:
     """Also says how many of the table's `top` lines come before its first row of data."""
-    shape, wary = reading.shape, reading.version >= 2
-    settings = shape.columns if shape else {reading.text_field: "data.text_field"}
-    if isinstance(shape, ConversationShape):
-        settings = _form_of(top, shape.forms, delimiters) or settings
+    parser, wary = reading.parser, reading.version >= 2
+    settings = parser.columns if parser else {reading.text_field: "data.text_field"}
+    if isinstance(parser, ConversationParser):
+        settings = _form_of(top, parser.forms, delimiters) or settings
     numbered = all(name.isdecimal() for name in settings)
-    if numbered and (shape or (wary and not _is_a_heading(top, reading.text_field, delimiters))):
+    if numbered and (parser or (wary and not _is_a_heading(top, reading.text_field, delimiters))):
         above, header, needed = _by_number(top, settings, delimiters, wary)
     else:
         name, setting = next(iter(settings.items()))
@@ -67,7 +67,7 @@ def find_header(top: Sequence[str], reading: Reading, delimiters: str) -> tuple[
         needed = {each: _column(header, each, settings[each]) for each in settings}
         if wary and len(settings) == 1:  # two names in one row are no accident
             header = _scrutinised(top, above - 1, header, name, setting)
-    optional = [name for name in shape.fields if not name.isdecimal()] if shape and above else []
+    optional = [name for name in parser.fields if not name.isdecimal()] if parser and above else []
     columns = {name: column for name in optional if (column := header.find(name)) is not None} | needed
     return above, replace(header, columns=columns, needed=sorted(needed.values()))
 

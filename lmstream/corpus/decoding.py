@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
-from lmstream.corpus.records import DOUBTFUL, UNDECODABLE, BadRecordError, BadText, Reading, Record, Text
+from lmstream.corpus.records import DOUBTFUL, UNDECODABLE, BadRecordError, BadText, ReadOptions, Record, Text
+from lmstream.formats import stored_repr
 
 HEAD_BYTES = 1 << 16
 _MARKS = {
@@ -27,6 +28,7 @@ _BY_CHANCE = 3  # letters; so few in a code page may happen to be valid UTF-8
 codecs.register_error("lmstream.mark", lambda error: ("\udcff", error.end))
 
 
+@stored_repr("Codec")
 @dataclass(frozen=True)
 class Codec:
     """Bytes that do not decode become lone surrogates, which `finish` deals with text by text."""
@@ -38,7 +40,7 @@ class Codec:
     doubt: str = ""  # why the user may have meant another encoding
 
     @classmethod
-    def detect(cls, head: bytes, reading: Reading) -> Self:
+    def detect(cls, head: bytes, reading: ReadOptions) -> Self:
         head, given = head[:HEAD_BYTES], codecs.lookup(reading.encoding).name if reading.encoding else ""
         marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
         controls = len(head.translate(None, _NOT_CONTROLS))
@@ -133,7 +135,7 @@ class Codec:
             ) from None
 
 
-def later_doubts(records: Sequence[Record], reading: Reading) -> list[BadText]:
+def later_doubts(records: Sequence[Record], reading: ReadOptions) -> list[BadText]:
     """For UTF-8 that a file's head did not show, as after a long English preface or among other lines."""
     if reading.version < 2 or not reading.encoding or codecs.lookup(reading.encoding).name.startswith("utf"):
         return []
@@ -145,7 +147,7 @@ def later_doubts(records: Sequence[Record], reading: Reading) -> list[BadText]:
     return []
 
 
-def _may_be_utf8(reading: Reading) -> str:
+def _may_be_utf8(reading: ReadOptions) -> str:
     return f"valid UTF-8, but read as {reading.encoding}; if it is UTF-8, leave data.encoding unset"
 
 

@@ -25,7 +25,7 @@ _DECOMPRESSORS: dict[str, tuple[Callable[[], Any], int]] = {
 
 
 @dataclass
-class Meter:
+class ReadMeter:
     """A record of a sequential file belongs to the piece that this stands in when the record is complete."""
 
     piece_bytes: int
@@ -44,7 +44,7 @@ class Meter:
             raise too_expansive()
 
 
-def decompressed(chunks: Iterable[bytes], compression: str | None, meter: Meter) -> Iterator[bytes]:
+def decompressed(chunks: Iterable[bytes], compression: str | None, meter: ReadMeter) -> Iterator[bytes]:
     if not compression:
         yield from chunks
         return

@@ -53,8 +53,8 @@ def line_records(stretch: Stretch) -> Iterator[Record]:
 
 
 def json_records(stretch: Stretch, head: str) -> Iterator[Record]:
-    shape = stretch.reading.shape
-    if shape and "data" in shape.fields and (envelope := _ENVELOPE.match(head)):
+    parser = stretch.reading.parser
+    if parser and "data" in parser.fields and (envelope := _ENVELOPE.match(head)):
         return _values(stretch, envelope[0])
     return line_records(stretch) if is_json_lines(head) else _values(stretch)
 
@@ -168,8 +168,8 @@ def _texts(stretch: Stretch, record: Any, source: str, line: int) -> Iterable[Re
     # Python's own limit differs between versions, and skipping must not.
     if len(source) > 2 * DEEPEST_NESTING and _is_too_deep(record):
         raise BadRecordError(OVER_LIMIT, _TOO_DEEP)
-    if shape := stretch.reading.shape:
-        return shape.examples(record, Origin(stretch.file, stretch.place(line), len(source)))
+    if parser := stretch.reading.parser:
+        return parser.examples(record, Origin(stretch.file, stretch.place(line), len(source)))
     return [Text(stretch.file, text_of(record, stretch.reading.text_field))]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from lmstream.corpus.fields import ID_FIELDS, as_text, id_of, kind_of, value_of
 from lmstream.corpus.records import MALFORMED, BadRecordError, Example, Origin
+from lmstream.formats import stored_repr
 
 # A column's number means nothing in a file that names its fields, so there it stands for these.
 USUAL_FIELDS = {"data.text_field": "text", "data.pair_field": "text_pair", "data.label_field": "label"}
@@ -22,8 +23,9 @@ class Labelled(Example):
     label: str | None
 
 
+@stored_repr("LabelledShape")
 @dataclass(frozen=True)
-class LabelledShape:
+class LabelledParser:
     text_field: str
     pair_field: str | None
     label_field: str | None  # None where labels are to be predicted

@@ -9,7 +9,7 @@ from pathlib import Path
 from lmstream import phrases
 from lmstream.corpus.storage import CorpusFile, StoredFile, is_remote
 from lmstream.errors import InputError
-from lmstream.progress import Watch
+from lmstream.progress import ProgressCallback
 
 REMEDY = "install git-lfs, and run `git lfs pull` in the clone"
 _POINTER = re.compile(rb"version https://git-lfs\S+\s+oid \S+\s+size (\d{1,18})\s*")
@@ -25,13 +25,13 @@ def size_pointed_to(content: bytes) -> int | None:
     return int(match[1]) if match else None
 
 
-def find_pointers(root: str, files: Sequence[CorpusFile], watch: Watch) -> dict[str, int]:
+def find_pointers(root: str, files: Sequence[CorpusFile], on_progress: ProgressCallback) -> dict[str, int]:
     """By name, the size of the file that each stands for."""
     found, misses = dict[str, int](), _REMOTE_MISSES if is_remote(root) else _LOCAL_MISSES
     for file in (file for file in files if file.size in _SIZES):
-        if (size := size_pointed_to(StoredFile(root, file, watch).read())) is not None:
+        if (size := size_pointed_to(StoredFile(root, file, on_progress).read())) is not None:
             found[file.name] = size
-            watch(f"listing: {len(found):,} git-lfs pointers", 0)
+            on_progress(f"listing: {len(found):,} git-lfs pointers", 0)
         elif not (misses := misses - 1):
             break
     return found

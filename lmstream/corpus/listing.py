@@ -5,15 +5,26 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from lmstream import disk, phrases
-from lmstream.corpus import left_out, lfs
+from lmstream.corpus import lfs
 from lmstream.corpus.file_types import DATASET_DICT, DATASET_STATE
-from lmstream.corpus.left_out import DOCUMENTATION, METADATA, OTHER_SPLIT, POINTER
-from lmstream.corpus.search import CACHE_TAG, AccessDeniedError, Found, Match, NoCorpusError, Search
+from lmstream.corpus.left_out import (
+    DOCUMENTATION,
+    METADATA,
+    OTHER_SPLIT,
+    POINTER,
+    Names,
+    describe_left_out,
+    included_warning,
+    left_out_warnings,
+    lost_bytes,
+    numbered_warning,
+)
+from lmstream.corpus.search import CACHE_TAG, AccessDeniedError, FileSearch, Found, Match, NoCorpusError
 from lmstream.corpus.splits import find_surplus
 from lmstream.corpus.storage import CorpusFile, is_remote, locate
 from lmstream.errors import InputError, LmstreamError
 from lmstream.formats import DATA_VERSION
-from lmstream.progress import Watch, unwatched
+from lmstream.progress import ProgressCallback, no_progress
 
 __all__ = ["CACHE_TAG", "AccessDeniedError", "Listing", "NoCorpusError", "describe_entries", "list_corpus"]
 
@@ -33,7 +44,7 @@ class Listing:
 def list_corpus(
     setting: str,
     entries: str | Sequence[str],
-    watch: Watch = unwatched,
+    on_progress: ProgressCallback = no_progress,
     commits: Mapping[str, str] | None = None,
     version: int = DATA_VERSION,
 ) -> Listing:
@@ -43,7 +54,7 @@ def list_corpus(
     An hf:// repository is listed at its commit in `commits`, or else at its newest.
     """
     entries = [entries] if isinstance(entries, str) else entries
-    search, place = Search(setting, watch, dict(commits or {}), version), describe_entries(entries)
+    search, place = FileSearch(setting, on_progress, dict(commits or {}), version), describe_entries(entries)
     try:
         matches = [search.remote(entry) if is_remote(entry) else search.local(entry) for entry in entries]
     except OSError as error:
@@ -65,7 +76,7 @@ def list_corpus(
         for sizes in search.left_out.values():
             for location in sizes.keys() & locations:
                 del sizes[location]
-    pointed = lfs.find_pointers(root, files, watch)
+    pointed = lfs.find_pointers(root, files, on_progress)
     if pointed and version >= 2:
         files = [file for file in files if file.name not in pointed]
         search.left_out[POINTER] = {locate(root, name): size for name, size in pointed.items()}
@@ -77,18 +88,20 @@ def list_corpus(
     totals = {reason: sum(sizes.values()) for reason, sizes in search.left_out.items()}
     included = {reason: [path[skip:] for path in paths] for reason, paths in surplus.items()}
     warnings = [
-        *left_out.left_out_warnings(setting, place, left_out, totals, kept),
-        *left_out.included_warning(place, included, _remedy_for(surplus, matches, version)),
-        *(left_out.numbered_warning(left_out) if version < 2 else []),
+        *left_out_warnings(setting, place, left_out, totals, kept),
+        *included_warning(place, included, _remedy_for(surplus, matches, version)),
+        *(numbered_warning(left_out) if version < 2 else []),
     ]
-    return Listing(root, files, left_out, search.commits, left_out.lost_bytes(totals), warnings)
+    return Listing(root, files, left_out, search.commits, lost_bytes(totals), warnings)
 
 
 def describe_entries(entries: Sequence[str]) -> str:
     return phrases.one_line(", ".join(phrases.first_few(entries, 3)))
 
 
-def _select(match: Match, setting: str, version: int, search: Search, included: _Locations) -> list[Found]:
+def _select(
+    match: Match, setting: str, version: int, search: FileSearch, included: _Locations
+) -> list[Found]:
     """A folder gives only what the setting asks for. A glob gives all, and its surplus joins `included`."""
     if match.kind == "file":
         return match.files
@@ -132,13 +145,13 @@ def _remedy_for(included: _Locations, matches: Sequence[Match], version: int) ->
     return f"this run keeps data.version=1, and a new run leaves such files out{by_folder}{pull}"
 
 
-def _no_text(setting: str, place: str, has_files: bool, left_out: left_out.Names) -> InputError:
+def _no_text(setting: str, place: str, has_files: bool, left_out: Names) -> InputError:
     cause = "its files are empty" if has_files else "it has no file of a known format"
     remedy = f"point {setting} at files that hold text; docs/formats.md lists the formats"
     if POINTER in left_out:
         cause, remedy = "its files are only git-lfs pointers", lfs.REMEDY
     return InputError(
-        f"{setting}: there is no text in {place}: {cause}", *left_out.describe_left_out(left_out), remedy
+        f"{setting}: there is no text in {place}: {cause}", *describe_left_out(left_out), remedy
     )
 
 

@@ -10,7 +10,7 @@ from decimal import Decimal
 from itertools import accumulate
 from typing import Any
 
-from lmstream.corpus.conversations import ConversationShape
+from lmstream.corpus.conversations import ConversationParser
 from lmstream.corpus.fields import no_such_field, text_of
 from lmstream.corpus.records import (
     DAMAGED,
@@ -23,7 +23,7 @@ from lmstream.corpus.records import (
     BadRecordError,
     BadText,
     Origin,
-    Reading,
+    ReadOptions,
     Record,
     Text,
     too_expansive,
@@ -40,21 +40,21 @@ _MOST_MEASURED = 16 * MOST_EXPANSION  # of what is over the limit; a bomb is not
 class ColumnFile:
     """A span of the file's bytes stands for the same share of its rows."""
 
-    def __init__(self, stored: StoredFile, kind: str, reading: Reading) -> None:
+    def __init__(self, stored: StoredFile, kind: str, reading: ReadOptions) -> None:
         self._name, self._size, self._reading = stored.file.name, stored.file.size, reading
         with _damage_named(kind):
             self._source = _Parquet(stored) if kind == "parquet" else _Arrow(stored)
             names = self._source.names
         self._kind = kind
-        shape = reading.shape
-        fields = shape.fields if shape else [reading.text_field]
+        parser = reading.parser
+        fields = parser.fields if parser else [reading.text_field]
         wanted = {field if field in names else field.partition(".")[0] for field in fields}
         self._columns = [name for name in names if name in wanted]
         # A shape may read one of several fields, and its complaint about a record should list them all.
-        self._unread = dict.fromkeys(names) if shape else {}
-        self._is_chat = isinstance(shape, ConversationShape) and shape.version >= 2
+        self._unread = dict.fromkeys(names) if parser else {}
+        self._is_chat = isinstance(parser, ConversationParser) and parser.version >= 2
         if not self._columns:
-            field, setting = next(iter(shape.columns.items())) if shape else (fields[0], "data.text_field")
+            field, setting = next(iter(parser.columns.items())) if parser else (fields[0], "data.text_field")
             raise BadFileError(NO_TEXT, no_such_field(field, names, setting))
 
     def records(self, start: int, stop: int) -> Iterator[Record]:
@@ -94,8 +94,8 @@ class ColumnFile:
         place = f"{self._name}, {words} {number}"
         try:
             row = self._unread | {name: _plain(value, self._is_chat) for name, value in cells}
-            if shape := self._reading.shape:
-                yield from shape.examples(row, Origin(self._name, place, 0))
+            if parser := self._reading.parser:
+                yield from parser.examples(row, Origin(self._name, place, 0))
             elif len(content := text_of(row, self._reading.text_field)) > LONGEST_RECORD:
                 raise too_long()
             else:
@@ -181,7 +181,7 @@ class _Arrow:
         source = (
             stored
             if remote
-            else retrying(stored.location, lambda: pyarrow.memory_map(stored.location), stored.watch)
+            else retrying(stored.location, lambda: pyarrow.memory_map(stored.location), stored.on_progress)
         )
         reader = pyarrow.ipc.open_stream(source) if is_stream else pyarrow.ipc.open_file(source)
         self.names = reader.schema.names

@@ -12,9 +12,9 @@ from lmstream.corpus.records import (
     BadFileError,
     BadRecordError,
     Origin,
-    Reading,
+    ReadOptions,
     Record,
-    Shape,
+    RecordParser,
     Text,
     too_long,
 )
@@ -31,7 +31,7 @@ class Stretch:
     file: str
     chunks: Iterable[str]
     codec: Codec
-    reading: Reading
+    reading: ReadOptions
     place: Callable[[int], str]  # of its Nth line, for messages
     begins: bool = True
     ends: bool = True
@@ -78,19 +78,19 @@ def plain_records(stretch: Stretch) -> Iterator[Record]:
             yield error.at(stretch.place(number), len(content) if content else LONGEST_RECORD)
 
 
-def line_examples(stretch: Stretch, shape: Shape) -> Iterator[Record]:
+def line_examples(stretch: Stretch, parser: RecordParser) -> Iterator[Record]:
     """Each line is a record that has a text and nothing else."""
     for number, line in enumerate(lines_of(stretch.chunks), 1):
         origin = Origin(stretch.file, stretch.place(number), LONGEST_RECORD if line is None else len(line))
-        if len(shape.columns) > 1:
+        if len(parser.columns) > 1:
             raise BadFileError(
-                NO_TEXT, f"plain text has no fields, and {', '.join(shape.columns)} are needed"
+                NO_TEXT, f"plain text has no fields, and {', '.join(parser.columns)} are needed"
             )
         try:
             if line is None:
                 raise too_long()
             if line.strip():
-                yield from shape.examples(dict.fromkeys(shape.columns, stretch.codec.finish(line)), origin)
+                yield from parser.examples(dict.fromkeys(parser.columns, stretch.codec.finish(line)), origin)
         except BadRecordError as error:
             yield error.at(origin.place, origin.size)
 

@@ -11,7 +11,7 @@ import numpy as np
 from lmstream import phrases
 from lmstream.corpus.file_types import format_of
 from lmstream.corpus.storage import CorpusFile, StoredFile, is_remote, locate
-from lmstream.progress import unwatched
+from lmstream.progress import no_progress
 
 PIECE_BYTES = 1 << 20
 WINDOW_PIECES = 32
@@ -108,7 +108,7 @@ def sampled_files(files: Sequence[CorpusFile]) -> Sequence[CorpusFile]:
 def digest_of(root: str, files: Sequence[CorpusFile]) -> str:
     digest = hashlib.sha256()
     for file in files:
-        stored = StoredFile(root, file, unwatched)
+        stored = StoredFile(root, file, no_progress)
         for offset in (0, file.size // 2):
             digest.update(stored.at(offset, _BYTES_SAMPLED))
     return digest.hexdigest()

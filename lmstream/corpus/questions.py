@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from lmstream.corpus.fields import ID_FIELDS, as_number, as_text, id_of, kind_of, value_of
 from lmstream.corpus.records import MALFORMED, BadRecordError, Example, Origin, Record
+from lmstream.formats import stored_repr
 
 _LEVELS = ("data", "paragraphs", "qas")
 
@@ -23,8 +24,9 @@ class Question(Example):
     answers: tuple[Answer, ...]  # none where the context does not answer it
 
 
+@stored_repr("QuestionShape")
 @dataclass(frozen=True)
-class QuestionShape:
+class QuestionParser:
     answered: bool = True  # False where answers are to be predicted
 
     @property

@@ -10,16 +10,16 @@ from lmstream import phrases
 from lmstream.corpus import byte_ranges
 from lmstream.corpus.archives import tar_records, zip_records
 from lmstream.corpus.decoding import HEAD_BYTES, Codec, later_doubts
-from lmstream.corpus.decompress import CHUNK_BYTES, Meter, decompressed
+from lmstream.corpus.decompress import CHUNK_BYTES, ReadMeter, decompressed
 from lmstream.corpus.file_types import Format, format_of
 from lmstream.corpus.json_files import is_json_lines, line_records
 from lmstream.corpus.parquet import ColumnFile
 from lmstream.corpus.plain_text import Stretch, plain_records
 from lmstream.corpus.plan import Piece, Span
-from lmstream.corpus.records import BINARY, DAMAGED, BadFileError, BadText, Reading, Record, Text
+from lmstream.corpus.records import BINARY, DAMAGED, BadFileError, BadText, ReadOptions, Record, Text
 from lmstream.corpus.storage import CorpusFile, StoredFile, is_remote
 from lmstream.corpus.streams import binary, stream_records
-from lmstream.progress import Watch
+from lmstream.progress import ProgressCallback
 
 OPEN_SEQUENTIAL_FILES = 16
 _COUNTED_AT_ONCE = 1 << 20
@@ -30,7 +30,7 @@ _FARTHEST_LINE_COUNT = 1 << 25  # bytes; further in, a message gives the byte, n
 class _Cursor:
     """A place in a sequential file. It only moves forward."""
 
-    meter: Meter
+    meter: ReadMeter
     records: Iterator[Record] = field(default_factory=lambda: iter(()))
     waiting: Record | None = None  # read already, and belongs to the piece that the meter stands in
     failure: BadFileError | None = None
@@ -38,11 +38,13 @@ class _Cursor:
 
 
 class PieceReader:
-    def __init__(self, root: str, reading: Reading, piece_bytes: int, watch: Watch) -> None:
+    def __init__(
+        self, root: str, reading: ReadOptions, piece_bytes: int, on_progress: ProgressCallback
+    ) -> None:
         self._root = root
         self._reading = reading
         self._piece_bytes = piece_bytes
-        self._watch = watch
+        self._on_progress = on_progress
         self._cursors: dict[CorpusFile, _Cursor] = {}
         self._small: dict[CorpusFile, StoredFile] = {}  # of the last stamp, with their bytes still in hand
         self._opened = lru_cache(2)(self._open)
@@ -124,7 +126,7 @@ class PieceReader:
         form = self._format(span.file)
         if form.compression or form.kind not in ("plain", "jsonl"):
             return None
-        if form.kind == "plain" and self._reading.shape:
+        if form.kind == "plain" and self._reading.parser:
             return None  # it may be a table
         codec, in_lines = self._head(span.file)
         if form.kind == "jsonl" and not in_lines:
@@ -135,12 +137,12 @@ class PieceReader:
     def _in_sequence(self, span: Span) -> Iterator[Record]:
         cursor = self._cursors.pop(span.file, None)
         if cursor is None or cursor.given_up_to > span.start:
-            cursor = _Cursor(Meter(self._piece_bytes))
+            cursor = _Cursor(ReadMeter(self._piece_bytes))
             cursor.records = self._from_the_start(span, cursor.meter)
         found, activity = [], f"finding the place in {phrases.one_line(span.file.name)}"
         while not cursor.failure:
             if cursor.meter.offset < span.start:
-                self._watch(activity, cursor.meter.offset / span.start)
+                self._on_progress(activity, cursor.meter.offset / span.start)
             try:
                 cursor.waiting = cursor.waiting or next(cursor.records, None)
             except BadFileError as error:
@@ -157,7 +159,7 @@ class PieceReader:
         if cursor.failure and cursor.meter.offset < span.stop:
             raise cursor.failure.with_traceback(None)
 
-    def _from_the_start(self, span: Span, meter: Meter) -> Iterator[Record]:
+    def _from_the_start(self, span: Span, meter: ReadMeter) -> Iterator[Record]:
         file, form = span.file, self._format(span.file)
         stored, step = self._small.get(file) or self._open(file), min(CHUNK_BYTES, self._piece_bytes)
 
@@ -167,7 +169,7 @@ class PieceReader:
                 yield stored.at(offset, step)
 
         if not file.size:
-            yield from [Text(file.name, "")] if form.kind == "plain" and not self._reading.shape else []
+            yield from [Text(file.name, "")] if form.kind == "plain" and not self._reading.parser else []
         elif form.kind == "zip":
             yield from zip_records(stored, span.start, self._reading, meter)
         elif form.kind == "tar":
@@ -178,7 +180,7 @@ class PieceReader:
             yield from stream_records(file.name, form, chunks(), self._reading, meter)
 
     def _open(self, file: CorpusFile) -> StoredFile:
-        return StoredFile(self._root, file, self._watch)
+        return StoredFile(self._root, file, self._on_progress)
 
     def _open_columns(self, file: CorpusFile) -> ColumnFile:
         stored = self._small.get(file) or self._open(file)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from lmstream import phrases
-from lmstream.formats import DATA_VERSION
+from lmstream.formats import DATA_VERSION, stored_repr
 
 # Tokenizers begin a new token here, so text cut at this place keeps its ids.
 # The surrogates stand for the letters of a legacy code page.
@@ -36,7 +36,7 @@ class Origin(NamedTuple):
     size: int
 
 
-class Shape(Protocol):
+class RecordParser(Protocol):
     """What a supervised task takes from each record of a file."""
 
     @property
@@ -51,14 +51,15 @@ class Shape(Protocol):
         """Raises BadRecordError if the record holds none."""
 
 
+@stored_repr("Reading", parser="shape")
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """The settings that decide which texts a file holds."""
 
     text_field: str = "text"
     split: str = "file"
     encoding: str | None = None
-    shape: Shape | None = None  # None: a record is only its text
+    parser: RecordParser | None = None  # None: a record is only its text
     version: int = DATA_VERSION
 
 
@@ -96,14 +97,14 @@ class BadText:
 
 
 @dataclass(frozen=True, slots=True)
-class Prepared:
+class PortableSample:
     """One sample of a portable shard: blocks that need no tokenizer."""
 
     file: str
     tar: bytes
 
 
-Record = Text | BadText | Prepared
+Record = Text | BadText | PortableSample
 
 
 class _UnreadableError(Exception):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import Reading, Record, Text
-from lmstream.progress import Watch
+from lmstream.corpus.records import ReadOptions, Record, Text
+from lmstream.progress import ProgressCallback
 
 LONGEST_PASSAGE = 1000  # characters
 _SPREAD = 4  # pieces read for each piece's worth kept
@@ -16,18 +16,18 @@ _FEWEST_PIECES = 64
 def draw_passages(
     plan: Plan,
     root: str,
-    reading: Reading,
+    reading: ReadOptions,
     size: int,
     seed: int,
     seen: Callable[[Record], None],
-    watch: Watch,
+    on_progress: ProgressCallback,
 ) -> Iterator[str]:
     """Up to `size` bytes of UTF-8. `seen` is shown every record read, kept or not."""
     chance = random.Random(seed)
     pieces = spread(len(plan), max(_FEWEST_PIECES, _SPREAD * size // plan.piece_bytes), chance)
-    reader, unread = PieceReader(root, reading, plan.piece_bytes, watch), plan.size_of(pieces)
+    reader, unread = PieceReader(root, reading, plan.piece_bytes, on_progress), plan.size_of(pieces)
     for done, index in enumerate(pieces):  # in order, so that a compressed file is gone through once
-        watch("drawing the sample", done / len(pieces))
+        on_progress("drawing the sample", done / len(pieces))
         passages: list[str] = []
         for record in reader.records(plan.piece(index)):
             seen(record)

@@ -15,7 +15,7 @@ from lmstream.corpus.left_out import HIDDEN, METADATA, OUTPUT, UNKNOWN
 from lmstream.corpus.remote_errors import is_denied, is_expired, is_outage
 from lmstream.corpus.storage import AccessLostError, Result, describe_failure, file_system, retrying
 from lmstream.errors import InputError
-from lmstream.progress import Watch
+from lmstream.progress import ProgressCallback
 from lmstream.run.directory import RunDirectory, is_run
 
 CACHE_TAG = "CACHEDIR.TAG"
@@ -49,12 +49,14 @@ class Match(NamedTuple):
     files: list[Found]
 
 
-class Search:
-    def __init__(self, setting: str, watch: Watch, commits: dict[str, str], version: int) -> None:
+class FileSearch:
+    def __init__(
+        self, setting: str, on_progress: ProgressCallback, commits: dict[str, str], version: int
+    ) -> None:
         self.commits = commits
         self.left_out: dict[str, dict[str, int]] = {}  # by reason: locations, and their sizes
         self._setting = setting
-        self._watch = watch
+        self._on_progress = on_progress
         self._version = version
         self._seen = 0
         self._hidden_measured = 0
@@ -148,7 +150,7 @@ class Search:
                     return None
                 raise
 
-        return retrying(location, attempt, self._watch, _LISTING_PATIENCE_SECONDS)
+        return retrying(location, attempt, self._on_progress, _LISTING_PATIENCE_SECONDS)
 
     def _found_remote(self, location: str, info: dict[str, Any]) -> Found:
         if info.get("size") is None:  # a web server's index page gives none
@@ -184,7 +186,7 @@ class Search:
     def _found(self, path: str, real: str) -> Found:
         self._seen += 1
         if self._seen % 4096 == 0:
-            self._watch(f"listing: {self._seen:,} files", 0)
+            self._on_progress(f"listing: {self._seen:,} files", 0)
         facts = os.stat(path)
         return Found(path, path if real == path else real, facts.st_size, str(facts.st_mtime_ns))
 
@@ -257,7 +259,7 @@ def _outputs(folder: Path, top: Path) -> list[Path]:
     return [folder] if top in folder.parents else [run.lock, *run.contents()]
 
 
-class Pin(NamedTuple):
+class PinnedRevision(NamedTuple):
     """Two ways to write the start of a URL: as the user did, and at a commit."""
 
     repository: str
@@ -271,7 +273,7 @@ class Pin(NamedTuple):
         return self.repository + location.removeprefix(self.at_commit)
 
 
-def find_pin(system: Any, entry: str, commits: dict[str, str]) -> Pin | None:
+def find_pin(system: Any, entry: str, commits: dict[str, str]) -> PinnedRevision | None:
     """Asks the Hub for the newest commit, unless `commits` has one for this repository."""
     if not entry.startswith("hf://") or entry.startswith("hf://buckets/"):  # buckets have no commits
         return None
@@ -283,4 +285,4 @@ def find_pin(system: Any, entry: str, commits: dict[str, str]) -> Pin | None:
         HfApi().repo_info(path.repo_id, repo_type=path.repo_type, revision=path.revision).sha
     )
     prefix = constants.REPO_TYPES_URL_PREFIXES.get(path.repo_type, "")
-    return Pin(repository, commit, f"hf://{prefix}{path.repo_id}@{commit}") if commit else None
+    return PinnedRevision(repository, commit, f"hf://{prefix}{path.repo_id}@{commit}") if commit else None

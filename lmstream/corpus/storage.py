@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from lmstream import phrases
 from lmstream.corpus.remote_errors import is_denied, is_expired
 from lmstream.errors import InputError, LmstreamError
-from lmstream.progress import Watch
+from lmstream.progress import ProgressCallback
 
 _PATIENCE_SECONDS = 480.0
 _DENIED_PATIENCE_SECONDS = 5.0  # enough to find renewed credentials
@@ -64,7 +64,10 @@ def file_system(protocol: str) -> Any:
 
 
 def retrying(
-    location: str, attempt: Callable[[], Result], watch: Watch, patience: float = _PATIENCE_SECONDS
+    location: str,
+    attempt: Callable[[], Result],
+    on_progress: ProgressCallback,
+    patience: float = _PATIENCE_SECONDS,
 ) -> Result:
     began, pause, denied = time.monotonic(), 0.1, False
     while True:
@@ -86,7 +89,7 @@ def retrying(
                 raise LmstreamError(cause, "check the mount or the network, and run again") from None
         until, pause = time.monotonic() + pause, min(2 * pause, _LONGEST_PAUSE)
         while time.monotonic() < until:
-            watch(f"trying again: {cause}", 0)
+            on_progress(f"trying again: {cause}", 0)
             time.sleep(0.05)
 
 
@@ -100,10 +103,10 @@ def describe_failure(location: str, error: BaseException) -> str:
 class StoredFile(io.RawIOBase):
     """A seekable stream. Its errors are LmstreamErrors, which no parser takes for damage in the data."""
 
-    def __init__(self, root: str, file: CorpusFile, watch: Watch) -> None:
+    def __init__(self, root: str, file: CorpusFile, on_progress: ProgressCallback) -> None:
         self.file = file
         self.location = locate(root, file.name)
-        self.watch = watch
+        self.on_progress = on_progress
         self._position = 0
         self._held = (0, b"")  # the last range fetched
 
@@ -116,7 +119,7 @@ class StoredFile(io.RawIOBase):
                 min(max(stop, start + _REMOTE_READ), self.file.size) if is_remote(self.location) else stop
             )
             held_start, held = self._held = retrying(
-                self.location, lambda: self._fetch(start, further), self.watch
+                self.location, lambda: self._fetch(start, further), self.on_progress
             )
         return held[start - held_start : stop - held_start]
 

@@ -9,11 +9,11 @@ from lmstream import phrases
 from lmstream.corpus import lfs
 from lmstream.corpus.csv_files import table_records
 from lmstream.corpus.decoding import HEAD_BYTES, Codec
-from lmstream.corpus.decompress import Meter, decompressed
+from lmstream.corpus.decompress import ReadMeter, decompressed
 from lmstream.corpus.file_types import Format
 from lmstream.corpus.json_files import json_records
 from lmstream.corpus.plain_text import Stretch, line_examples, plain_records
-from lmstream.corpus.records import BINARY, DAMAGED, BadFileError, Reading, Record
+from lmstream.corpus.records import BINARY, DAMAGED, BadFileError, ReadOptions, Record
 
 
 def binary() -> BadFileError:
@@ -21,7 +21,7 @@ def binary() -> BadFileError:
 
 
 def stream_records(
-    name: str, form: Format, stored: Iterable[bytes], reading: Reading, meter: Meter
+    name: str, form: Format, stored: Iterable[bytes], reading: ReadOptions, meter: ReadMeter
 ) -> Iterator[Record]:
     chunks, head = decompressed(stored, form.compression, meter), b""
     try:
@@ -37,7 +37,7 @@ def stream_records(
     if form.kind == "plain" and codec.binary:
         raise binary()
     yield from codec.doubts(name)
-    if form.kind == "plain" and reading.shape and "\t" in codec.view(head).lstrip().partition("\n")[0]:
+    if form.kind == "plain" and reading.parser and "\t" in codec.view(head).lstrip().partition("\n")[0]:
         form = form._replace(kind="tsv")  # as MRPC comes
     if form.kind in ("csv", "tsv") and re.match("[^\n]*?\r[^\n]", codec.view(head[:HEAD_BYTES])):
         codec = replace(codec, bare_returns=True)  # its cells may still hold line feeds
@@ -46,7 +46,7 @@ def stream_records(
         name, codec.decode(chain([head], chunks)), codec, reading, lambda line: f"{shown}, line {line}"
     )
     if form.kind == "plain":
-        yield from line_examples(stretch, reading.shape) if reading.shape else plain_records(stretch)
+        yield from line_examples(stretch, reading.parser) if reading.parser else plain_records(stretch)
     elif form.kind in ("csv", "tsv"):
         yield from table_records(stretch, tabs=form.kind == "tsv")
     else:

@@ -10,13 +10,13 @@ from typing import Protocol, Self
 
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import BadText, Prepared, Reading, Record, Text
+from lmstream.corpus.records import BadText, PortableSample, ReadOptions, Record, Text
 from lmstream.data.cache import KEY_LENGTH, ShardCache
-from lmstream.data.portable import MadeWith, read_portable
+from lmstream.data.portable import ShardSettings, read_portable
 from lmstream.data.shard import Shard, merge
 from lmstream.errors import InputError, StopRequested
 from lmstream.formats import SHARD_FORMAT
-from lmstream.progress import Watch
+from lmstream.progress import ProgressCallback
 
 _POLL_SECONDS = 0.1
 _PIECES_IN_HAND = 3
@@ -30,11 +30,11 @@ class Encoder(Protocol):
     def block_size(self) -> int: ...
 
     @property
-    def identity(self) -> str:
+    def cache_key(self) -> str:
         """Covers the tokenizer, and every setting that changes the blocks."""
 
     @property
-    def made_with(self) -> MadeWith:
+    def shard_settings(self) -> ShardSettings:
         """What portable shards must have been made with."""
 
     def encode(self, texts: Sequence[Text]) -> Shard: ...
@@ -46,19 +46,19 @@ class ShardBuilder:
         corpus: str,
         plan: Plan,
         root: str,
-        reading: Reading,
+        reading: ReadOptions,
         encoder: Encoder,
         cache: ShardCache,
-        watch: Watch,
+        on_progress: ProgressCallback,
         unpadded: bool = False,
     ) -> None:
         """`unpadded` is for a caller that keeps a window of shards, and takes single blocks from them."""
         self.corpus = corpus  # for messages
         self.plan = plan
         self.encoder = encoder
-        self._identity = encoder.identity
+        self._identity = encoder.cache_key
         self._cache, self._claims = cache, cache.open_claims()
-        self._watch = watch
+        self._on_progress = on_progress
         self._unpadded = unpadded
         self._reader = PieceReader(root, reading, plan.piece_bytes, self._note_detour)
         self._reading, self._encoding = (ThreadPoolExecutor(1, name) for name in ("reading", "encoding"))
@@ -109,9 +109,9 @@ class ShardBuilder:
         self._requested[index] = self._encoding.submit(self._finish, index, read)
 
     def _await(self, index: int, fraction: float) -> Shard:
-        self._watch("tokenizing", fraction)
+        self._on_progress("tokenizing", fraction)
         while not wait([self._requested[index]], _POLL_SECONDS).done:
-            self._watch(*(self._detour or ("tokenizing", fraction)))
+            self._on_progress(*(self._detour or ("tokenizing", fraction)))
         if (shard := self._requested[index].result()) is not None:
             return shard
         key, deadline = self._keys[index], time.monotonic() + _CLAIM_SECONDS
@@ -119,7 +119,7 @@ class ShardBuilder:
             if self._claims.take(key) or time.monotonic() > deadline:
                 self._start(index, despite_claims=True)
                 return self._await(index, fraction)
-            self._watch("tokenizing", fraction)
+            self._on_progress("tokenizing", fraction)
             time.sleep(_POLL_SECONDS / 10)
         return self._to_keep(shard)
 
@@ -157,7 +157,9 @@ class ShardBuilder:
 
     def _build(self, records: list[Record], stored_bytes: int) -> Shard:
         prepared = [
-            read_portable(each, self.encoder.made_with) for each in records if isinstance(each, Prepared)
+            read_portable(each, self.encoder.shard_settings)
+            for each in records
+            if isinstance(each, PortableSample)
         ]
         shard = self.encoder.encode([each for each in records if isinstance(each, Text)])
         shard.counts.stored_bytes = 0 if prepared else stored_bytes  # a portable shard brings its own

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lmstream import atomic, disk
+from lmstream.config.schema import DataSettings
+from lmstream.config.values import size_bytes
 from lmstream.corpus.search import CACHE_TAG
-from lmstream.data.cache import Claims
 from lmstream.data.shard import UNREADABLE, Shard, read_shard, shard_bytes
 from lmstream.errors import InputError, LmstreamError
 
@@ -21,6 +22,35 @@ Warn = Callable[[str, str | None], None]  # a topic, and its warning or None onc
 _AFTER_EVICTION = 0.9  # of the limit, so that the cache is listed seldom
 _ABANDONED_SECONDS = 3600
 _LOCK_TRIES, _LOCK_PAUSE_SECONDS = 20, 0.005
+
+
+class ShardLocks:
+    """Each is a lock on one byte of an empty file, which the kernel drops when its holder dies."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._descriptor: int | None = None
+
+    def take(self, key: str) -> bool:
+        """False only if another process is building that shard."""
+        try:
+            if self._descriptor is None:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _place(key))
+        except OSError as error:
+            return self._descriptor is None or not isinstance(error, BlockingIOError | PermissionError)
+        return True
+
+    def release(self, key: str) -> None:
+        if self._descriptor is not None:
+            with suppress(OSError):
+                fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, _place(key))
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
 
 
 class Entry(NamedTuple):
@@ -42,8 +72,8 @@ class ShardCache:
     def path(self, key: str) -> Path:
         return self._shards / key[:2] / f"{key}.tar"
 
-    def open_claims(self) -> Claims:
-        return Claims(self._shards / ".claims")
+    def open_claims(self) -> ShardLocks:
+        return ShardLocks(self._shards / ".claims")
 
     def find(self, key: str) -> Shard | None:
         """None if it is missing or damaged."""
@@ -158,34 +188,9 @@ def _folder_vanished(error: OSError) -> bool:
     return isinstance(error, FileNotFoundError)
 
 
-class Claims:
-    """Each is a lock on one byte of an empty file, which the kernel drops when its holder dies."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._descriptor: int | None = None
-
-    def take(self, key: str) -> bool:
-        """False only if another process is building that shard."""
-        try:
-            if self._descriptor is None:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _place(key))
-        except OSError as error:
-            return self._descriptor is None or not isinstance(error, BlockingIOError | PermissionError)
-        return True
-
-    def release(self, key: str) -> None:
-        if self._descriptor is not None:
-            with suppress(OSError):
-                fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, _place(key))
-
-    def close(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
-
-
 def _place(key: str) -> int:
     return int(key[:15], 16)
+
+
+def open_cache(data: DataSettings, warn: Warn | None = None) -> ShardCache:
+    return ShardCache(data.cache, size_bytes(data.cache_size), warn)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from lmstream.data.order import random_keys
 from lmstream.data.shard import Arrays, Shard
 from lmstream.data.unpadded import without_padding
+from lmstream.formats import SeedTag
 
 _GRAM = 8  # tokens; a shard is hashed in pieces of this length, side by side
 SHORTEST_PASSAGE = 2 * _GRAM - 1  # which holds such a piece, wherever it begins
@@ -127,7 +128,7 @@ class _HashSet:
         return (hashes >> np.uint64(64 - _FILTER_BITS)).view(np.int64)
 
 
-_WEIGHTS = random_keys(1 << 16, "copies") | np.uint64(1)
+_WEIGHTS = random_keys(1 << 16, SeedTag.COPIES) | np.uint64(1)
 
 
 def _gram_hashes(tokens: NDArray[Any]) -> NDArray[np.uint64]:
@@ -216,15 +217,17 @@ class SameRecords:
     """For blocks that hold whole records, which a new plan may pack otherwise but never cuts."""
 
     def __init__(self, held_out: Arrays) -> None:
-        self._held = {record for records in _records(held_out) for record in records}
+        self._held = {record for records in _records_by_row(held_out) for record in records}
 
     def __call__(self, piece: int, shard: Shard) -> list[int]:
         return [
-            row for row, records in enumerate(_records(shard.arrays)) if not self._held.isdisjoint(records)
+            row
+            for row, records in enumerate(_records_by_row(shard.arrays))
+            if not self._held.isdisjoint(records)
         ]
 
 
-def _records(arrays: Arrays) -> Iterator[list[bytes]]:
+def _records_by_row(arrays: Arrays) -> Iterator[list[bytes]]:
     for row, (tokens, length) in enumerate(zip(arrays["tokens"], arrays["lengths"], strict=True)):
         edges = np.flatnonzero(arrays["begins"][row])[1:].tolist() if "begins" in arrays else []
         yield [record.tobytes() for record in np.split(tokens[:length], edges)]

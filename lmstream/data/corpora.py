@@ -20,7 +20,7 @@ from lmstream.corpus.storage import AccessLostError, CorpusFile, is_remote, loca
 from lmstream.data.portable import missing_parts
 from lmstream.errors import InputError
 from lmstream.formats import DATA_VERSION, RUN_FORMAT, read_document, to_json
-from lmstream.progress import Watch, unwatched
+from lmstream.progress import ProgressCallback, no_progress
 from lmstream.run.directory import RunDirectory
 
 _NEW_RUN = "start a new run with run=runs/another-name"
@@ -46,13 +46,13 @@ class Corpus:
         cls,
         setting: str,
         sources: Sources | None,
-        watch: Watch = unwatched,
+        on_progress: ProgressCallback = no_progress,
         commits: Mapping[str, str] | None = None,
         version: int = DATA_VERSION,
     ) -> list[Self]:
         corpora = []
         for source in sources_of(sources):
-            found = list_corpus(setting, source.entries, watch, commits, version)
+            found = list_corpus(setting, source.entries, on_progress, commits, version)
             plan, commits = Plan(found.files), found.commits  # sources in one repository share its commit
             corpora.append(
                 cls(
@@ -111,17 +111,19 @@ class Corpora:
     is_stored: bool = False
 
     @classmethod
-    def find(cls, data: DataSettings, watch: Watch = unwatched) -> Self:
+    def find(cls, data: DataSettings, on_progress: ProgressCallback = no_progress) -> Self:
         return cls(
-            Corpus.find_all("data.train", data.train, watch, version=data.version),
-            Corpus.find_all("data.eval", data.eval, watch, version=data.version),
+            Corpus.find_all("data.train", data.train, on_progress, version=data.version),
+            Corpus.find_all("data.eval", data.eval, on_progress, version=data.version),
         )
 
     @classmethod
-    def replan(cls, run: RunDirectory, before: DataSettings, now: DataSettings, watch: Watch) -> Self:
-        stored = _read(run, before, now, watch)
+    def replan(
+        cls, run: RunDirectory, before: DataSettings, now: DataSettings, on_progress: ProgressCallback
+    ) -> Self:
+        stored = _read(run, before, now, on_progress)
         with _refusal_is_passing(now.train == before.train):
-            train = Corpus.find_all("data.train", now.train, watch, version=now.version)
+            train = Corpus.find_all("data.train", now.train, on_progress, version=now.version)
         return cls(train, [], stored["number"] + 1)
 
     @classmethod
@@ -130,14 +132,14 @@ class Corpora:
         run: RunDirectory,
         before: DataSettings,
         now: DataSettings,
-        watch: Watch = unwatched,
+        on_progress: ProgressCallback = no_progress,
         sampling: bool = False,
     ) -> Self:
         """The run's own plan, over the files as they lie now. Raises if they are another corpus."""
-        stored = _read(run, before, now, watch)
+        stored = _read(run, before, now, on_progress)
         moved = now.train != before.train
         with _refusal_is_passing(not moved):
-            train = _reopen("data.train", stored, now.train, watch, sampling or moved)
+            train = _reopen("data.train", stored, now.train, on_progress, sampling or moved)
         if train[0].version < 2:
             train[0] = replace(train[0], remarks=[*train[0].remarks, *_splits_evaluated(stored["data.eval"])])
         return cls(train, [], stored["number"], is_stored=True)
@@ -156,7 +158,7 @@ def is_planned_corpus(plan: dict[str, Any], sources: Sources, moved: bool) -> bo
     """Whether `sources` hold the training files that a plan.json lists, wherever they lie."""
     try:
         with _refusal_is_passing(not moved):
-            _reopen("data.train", plan, sources, unwatched, sampling=moved)
+            _reopen("data.train", plan, sources, no_progress, sampling=moved)
     except _OtherCorpusError:
         return False
     return True
@@ -180,12 +182,14 @@ def _refusal_is_passing(was_read_before: bool) -> Iterator[None]:
         raise AccessLostError(phrases.first_line(error)) from None
 
 
-def _read(run: RunDirectory, before: DataSettings, now: DataSettings, watch: Watch) -> dict[str, Any]:
+def _read(
+    run: RunDirectory, before: DataSettings, now: DataSettings, on_progress: ProgressCallback
+) -> dict[str, Any]:
     stored = read_document(run.plan, RUN_FORMAT)
     if now.eval != before.eval:
         if not (now.eval and before.eval):
             raise InputError("data.eval cannot be added to a run or taken from it", _NEW_RUN)
-        _reopen("data.eval", stored, now.eval, watch, sampling=True)
+        _reopen("data.eval", stored, now.eval, on_progress, sampling=True)
     return stored
 
 
@@ -214,11 +218,11 @@ def _stored(corpus: Corpus) -> dict[str, Any]:
 
 
 def _reopen(
-    setting: str, document: dict[str, Any], sources: Sources, watch: Watch, sampling: bool
+    setting: str, document: dict[str, Any], sources: Sources, on_progress: ProgressCallback, sampling: bool
 ) -> list[Corpus]:
     stored = document[setting]
     commits = {name: commit for each in stored for name, commit in each.get("commits", {}).items()}
-    found = Corpus.find_all(setting, sources, watch, commits, stored[0].get("data_version", 1))
+    found = Corpus.find_all(setting, sources, on_progress, commits, stored[0].get("data_version", 1))
     other_way = (
         "go on over the corpus as it is now with `lmstream resume --replan`, or "
         if setting == "data.train"

@@ -144,11 +144,17 @@ class Counts:
                     if name != "causes" or key in mine or len(mine) < _CAUSES:
                         mine[key] = mine.get(key, 0) + number
             elif name == "problems":
-                self.problems = Examples(causes=_CAUSES).take(mine + theirs) if theirs else mine
+                self.problems = ProblemSampler(causes=_CAUSES).take(mine + theirs) if theirs else mine
             elif isinstance(mine, list):
                 setattr(self, name, list(dict.fromkeys(mine + theirs))[:_FILES_NAMED])
             else:
                 setattr(self, name, mine + theirs)
+
+    def trimmed(self) -> Self:
+        """A copy that keeps only the first few problems of each cause, for showing to the user."""
+        copy = type(self)()
+        copy.add(self)
+        return copy
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -159,7 +165,7 @@ def cause_of(problem: str) -> str:
     return _PARTICULARS.sub("", problem.partition(": ")[2]).partition(";")[0][:_LONGEST_CAUSE]
 
 
-class Examples:
+class ProblemSampler:
     """Lets through the first few problems of each cause."""
 
     def __init__(self, of_each: int = _EXAMPLES_SHOWN, causes: int = 20) -> None:
@@ -179,7 +185,7 @@ class Examples:
 def describe_problems(problems: Sequence[str], numbers: Mapping[str, int], total: int) -> list[str]:
     """Examples of the commonest causes. `numbers` has the texts of each cause, and `total` those of all."""
     examples: dict[str, list[str]] = {}
-    for problem in Examples().take(problems):
+    for problem in ProblemSampler().take(problems):
         examples.setdefault(cause_of(problem), []).append(problem)
     lines = []
     for cause in sorted(examples, key=lambda each: -numbers.get(each, 0))[:_CAUSES_SHOWN]:

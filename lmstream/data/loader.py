@@ -6,21 +6,21 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from lmstream.data.counts import PROBLEMS_OF_A_CAUSE, Counts, Examples
+from lmstream.data.counts import PROBLEMS_OF_A_CAUSE, Counts, ProblemSampler
 from lmstream.data.shard import Arrays, Shard, gather, tokens_in
-from lmstream.data.source import Place, SourceStream, Taken
+from lmstream.data.source import SourceBlocks, SourcePosition, SourceStream
 
 
 class Position(NamedTuple):
     """Later in the run compares as greater."""
 
     plan: int = 0  # how many times the corpus has been planned anew
-    places: tuple[Place, ...] = ()  # one a source; empty at a plan's start
+    places: tuple[SourcePosition, ...] = ()  # one a source; empty at a plan's start
     epochs_before: float = 0.0  # under earlier plans
 
     @classmethod
     def parse(cls, stored: Sequence[Any]) -> "Position":
-        return cls(stored[0], tuple(Place(*place) for place in stored[1]), stored[2])
+        return cls(stored[0], tuple(SourcePosition(*place) for place in stored[1]), stored[2])
 
     @property
     def blocks(self) -> int:
@@ -58,12 +58,12 @@ def turns(taken: Sequence[int], weights: Sequence[float], number: int) -> list[i
     return order
 
 
-class BatchStream:
+class DataLoader:
     def __init__(self, sources: Mapping[str, SourceStream], weights: Sequence[float], plan: int = 0) -> None:
         self.plan = plan
         self._sources = sources
         self._weights = weights
-        self._examples = Examples(PROBLEMS_OF_A_CAUSE)
+        self._examples = ProblemSampler(PROBLEMS_OF_A_CAUSE)
 
     @property
     def counts(self) -> Counts:
@@ -106,10 +106,10 @@ class BatchStream:
         )
         return Batch(blocks, start, end, start.epochs_before + parts[0].epoch, epochs)
 
-    def blocks_an_epoch(self, position: Position) -> int:
+    def blocks_per_epoch(self, position: Position) -> int:
         """From all sources, while the first goes round once."""
         blocks = [
-            each.blocks_an_epoch(place)
+            each.blocks_per_epoch(place)
             for each, place in zip(self._sources.values(), self._places(position), strict=True)
         ]
         return round(blocks[0] * sum(self._weights) / self._weights[0])
@@ -122,11 +122,11 @@ class BatchStream:
             for source, stored in zip(self._sources.values(), state["sources"], strict=True):
                 source.load_state_dict(stored)
 
-    def _places(self, position: Position) -> tuple[Place, ...]:
-        return position.places or (Place(),) * len(self._sources)
+    def _places(self, position: Position) -> tuple[SourcePosition, ...]:
+        return position.places or (SourcePosition(),) * len(self._sources)
 
 
-def _repeating(source: SourceStream, start: Place, number: int) -> Taken:
+def _repeating(source: SourceStream, start: SourcePosition, number: int) -> SourceBlocks:
     """In a mix, a source runs on into its next epoch."""
     taken = source.take(start, number)
     while len(taken.blocks) < number:

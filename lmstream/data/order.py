@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import OPEN_SEQUENTIAL_FILES
+from lmstream.formats import SeedTag
 
 Indices = NDArray[np.int64]
 
@@ -37,7 +38,7 @@ def deal(count: int, hand_size: int, *place: object) -> Indices:
 
 def windows_of(plan: Plan, seed: int, epoch: int) -> list[list[int]]:
     """The pieces of each of the epoch's windows, in corpus order."""
-    window_of = deal(len(plan), plan.window_pieces, "pieces", seed, epoch)
+    window_of = deal(len(plan), plan.window_pieces, SeedTag.PIECES, seed, epoch)
     if sequential := _sequential_order(plan.sequential_files(), seed, epoch):
         # These pieces keep their windows between them, but must come in the order they can be read in.
         window_of[sequential] = np.sort(window_of[sequential])
@@ -47,8 +48,8 @@ def windows_of(plan: Plan, seed: int, epoch: int) -> list[list[int]]:
 
 def block_order(count: int, seed: int, epoch: int, window: int) -> Indices:
     """A shuffle of a window's blocks in which every few dozen draw from all over the window."""
-    hand_of = deal(count, _BLOCKS_A_HAND, "blocks", seed, epoch, window)
-    return np.lexsort((random_keys(count, "hands", seed, epoch, window), hand_of))
+    hand_of = deal(count, _BLOCKS_A_HAND, SeedTag.BLOCKS, seed, epoch, window)
+    return np.lexsort((random_keys(count, SeedTag.HANDS, seed, epoch, window), hand_of))
 
 
 def _sequential_order(files: Sequence[range], seed: int, epoch: int) -> list[int]:
@@ -57,7 +58,9 @@ def _sequential_order(files: Sequence[range], seed: int, epoch: int) -> list[int
     for lane in range(OPEN_SEQUENTIAL_FILES):
         first, after = (len(files) * edge // OPEN_SEQUENTIAL_FILES for edge in (lane, lane + 1))
         pieces = [
-            piece for at in shuffled(after - first, "lane", seed, epoch, lane) for piece in files[first + at]
+            piece
+            for at in shuffled(after - first, SeedTag.LANE, seed, epoch, lane)
+            for piece in files[first + at]
         ]
         timed += [((place + 0.5) / len(pieces), piece) for place, piece in enumerate(pieces)]
     return [piece for _, piece in sorted(timed)]

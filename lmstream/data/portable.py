@@ -9,19 +9,19 @@ from pathlib import Path
 
 from lmstream import atomic, phrases
 from lmstream.corpus.file_types import PORTABLE_ENDING
-from lmstream.corpus.records import DAMAGED, DOUBTFUL, BadText, Prepared
+from lmstream.corpus.records import DAMAGED, DOUBTFUL, BadText, PortableSample
 from lmstream.data.shard import UNREADABLE, Shard, as_shard, sample_bytes, unpack_bytes
 from lmstream.errors import InputError
 
 SHARD_BYTES = 256 * 10**6
 _NAME = re.compile(r"part-(\d+)-of-(\d+)-\d+" + re.escape(PORTABLE_ENDING) + "$")
 
-MadeWith = dict[str, str | int]  # what blocks must agree on to be of use to a run
+ShardSettings = dict[str, str | int]  # what blocks must agree on to be of use to a run
 
 
 def write_portable(
     shards: Iterable[Shard],
-    made_with: MadeWith,
+    shard_settings: ShardSettings,
     folder: Path,
     part: tuple[int, int],
     limit: int = SHARD_BYTES,
@@ -49,20 +49,20 @@ def write_portable(
             if stream.tell() >= limit:
                 _close(stream)
                 stream = begin_file()
-            stream.write(sample_bytes(f"{stem}-{number:08d}", shard, made_with=made_with))
+            stream.write(sample_bytes(f"{stem}-{number:08d}", shard, shard_settings=shard_settings))
         _close(stream)
     for stale in set(folder.glob(f"{stem}-*{PORTABLE_ENDING}")) - set(paths):
         stale.unlink()
     return paths
 
 
-def read_portable(sample: Prepared, made_with: MadeWith) -> Shard | BadText:
+def read_portable(sample: PortableSample, shard_settings: ShardSettings) -> Shard | BadText:
     try:
         arrays, notes = unpack_bytes(sample.tar)
         theirs = notes["made_with"]
     except UNREADABLE:
         return BadText(DAMAGED, len(sample.tar), f"{sample.file}: a sample of this portable shard is damaged")
-    if differing := [key for key in made_with if theirs.get(key) != made_with[key]]:
+    if differing := [key for key in shard_settings if theirs.get(key) != shard_settings[key]]:
         remedy = (
             f"set data.block_size={theirs['data.block_size']}"
             if differing == ["data.block_size"]

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import BadText, Reading, Text
+from lmstream.corpus.records import BadText, ReadOptions, Text
 from lmstream.data.builder import ShardBuilder
 from lmstream.data.counts import Counts
 from lmstream.data.order import windows_of
 from lmstream.data.report import check_labels, no_blocks
 from lmstream.data.shard import Shard
 from lmstream.errors import InputError
-from lmstream.progress import Watch
+from lmstream.progress import ProgressCallback
 
 _WINDOWS_TRIED = 4
 _READ_WHOLE_UP_TO = 128 << 20  # bytes; beyond this, the start of a run must not grow with its corpus
@@ -21,7 +21,7 @@ _PROBLEMS_SHOWN = 5
 
 
 @dataclass(frozen=True)
-class Opening:
+class FirstWindow:
     """The first window that has a block. Like any window, it draws from across the corpus."""
 
     pieces: list[int]
@@ -30,7 +30,7 @@ class Opening:
     corpus_blocks: float  # an estimate
 
 
-def read_opening(builder: ShardBuilder, seed: int) -> Opening:
+def read_first_window(builder: ShardBuilder, seed: int) -> FirstWindow:
     counts, read = Counts(), 0
     for pieces in windows_of(builder.plan, seed, 0)[:_WINDOWS_TRIED]:
         shards = builder.get(pieces)
@@ -39,19 +39,25 @@ def read_opening(builder: ShardBuilder, seed: int) -> Opening:
             counts.add(shard.counts)
         check_labels(builder.corpus, counts)
         if counts.blocks:
-            return Opening(pieces, shards, counts, counts.blocks * builder.plan.size / read)
+            return FirstWindow(pieces, shards, counts, counts.blocks * builder.plan.size / read)
     raise no_blocks(builder.corpus, counts, builder.encoder.block_size, read, builder.plan.size)
 
 
-class TextSurvey:
+class TextScanner:
     """Reads texts for a `setting` that must be known before any of them can be encoded."""
 
     def __init__(
-        self, corpus: str, plan: Plan, root: str, reading: Reading, setting: str, watch: Watch
+        self,
+        corpus: str,
+        plan: Plan,
+        root: str,
+        reading: ReadOptions,
+        setting: str,
+        on_progress: ProgressCallback,
     ) -> None:
         self.corpus, self.plan = corpus, plan
-        self._reader = PieceReader(root, reading, plan.piece_bytes, watch)
-        self._setting, self._watch = setting, watch
+        self._reader = PieceReader(root, reading, plan.piece_bytes, on_progress)
+        self._setting, self._on_progress = setting, on_progress
         self._counts = Counts()
         self._read: set[int] = set()
 
@@ -80,7 +86,7 @@ class TextSurvey:
         """No piece is read twice."""
         unread = [index for index in pieces if index not in self._read]
         for done, index in enumerate(unread):
-            self._watch(f"settling {self._setting}", done / len(unread))
+            self._on_progress(f"settling {self._setting}", done / len(unread))
             self._read.add(index)
             for record in self._reader.records(self.plan.piece(index)):
                 if isinstance(record, Text):

@@ -18,16 +18,16 @@ HeldOut = Callable[[int, Shard], Sequence[int]]  # the rows of a piece that are 
 _LOOK_AHEAD_FROM = 0.125
 
 
-class Place(NamedTuple):
+class SourcePosition(NamedTuple):
     epoch: int = 0
     window: int = 0
     offset: int = 0
     taken: int = 0  # blocks, over all epochs
 
 
-class Taken(NamedTuple):
+class SourceBlocks(NamedTuple):
     blocks: list[tuple[Shard, int]]
-    end: Place
+    end: SourcePosition
     epoch: float  # the epoch fraction at that end
 
 
@@ -65,7 +65,7 @@ class SourceStream:
         self._dealt: dict[int, list[list[int]]] = {}
         self._window: _Window | None = None
 
-    def take(self, start: Place, most: int) -> Taken:
+    def take(self, start: SourcePosition, most: int) -> SourceBlocks:
         """Fewer than `most` only at the end of an epoch."""
         blocks: list[tuple[Shard, int]] = []
         epoch, index, offset, taken = start
@@ -78,21 +78,23 @@ class SourceStream:
             if offset < len(window.blocks):
                 share = offset / len(window.blocks)
                 if share >= _LOOK_AHEAD_FROM:
-                    self.prefetch(Place(epoch, index + 1))
+                    self.prefetch(SourcePosition(epoch, index + 1))
                 fraction = (window.bytes_before + share * window.size) / self._builder.plan.size
-                return Taken(blocks, Place(epoch, index, offset, taken + len(blocks)), epoch + fraction)
+                return SourceBlocks(
+                    blocks, SourcePosition(epoch, index, offset, taken + len(blocks)), epoch + fraction
+                )
             index, offset = index + 1, 0
         if most and not blocks:
             raise self._builder.nothing_to_train_on()
-        return Taken(blocks, Place(epoch + 1, taken=taken + len(blocks)), epoch + 1.0)
+        return SourceBlocks(blocks, SourcePosition(epoch + 1, taken=taken + len(blocks)), epoch + 1.0)
 
-    def prefetch(self, place: Place) -> None:
+    def prefetch(self, place: SourcePosition) -> None:
         windows = self._windows(place.epoch)
         self._builder.request(
             windows[place.window] if place.window < len(windows) else self._windows(place.epoch + 1)[0]
         )
 
-    def blocks_an_epoch(self, place: Place) -> int:
+    def blocks_per_epoch(self, place: SourcePosition) -> int:
         """Estimated from the windows counted so far, and exact once the first epoch has seen them all."""
         self.take(place, 0)
         blocks = self.counts.blocks * self._builder.plan.size / self._counted["bytes"]

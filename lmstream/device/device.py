@@ -15,8 +15,8 @@ import torch
 from lmstream import phrases
 from lmstream.data.shard import Arrays
 from lmstream.device.gpus import datasheet_peak, missing_code
-from lmstream.device.host_memory import failing_before_the_kernel_kills, main_memory
-from lmstream.distributed.context import Cluster
+from lmstream.device.host_memory import host_memory_limit, main_memory
+from lmstream.distributed.context import DistContext
 from lmstream.errors import InputError, LmstreamError, LostProcessError
 
 Tensors = dict[str, torch.Tensor]
@@ -33,7 +33,7 @@ class NoDeviceError(InputError):
     """The settings name a device that this machine does not show."""
 
 
-class CrowdedError(LmstreamError):
+class SharedGpuError(LmstreamError):
     """Memory has run out on a GPU that another program is using. That may pass, so a restart can help."""
 
     def __init__(self, where: torch.device, held: int) -> None:
@@ -45,19 +45,19 @@ class CrowdedError(LmstreamError):
 
 @dataclass(frozen=True)
 class Device:
-    where: torch.device
+    torch_device: torch.device
     precision: str
     processes: int = 1  # each with a device like this
     allowance: int | None = None  # the memory of the one that has least
     makes: str | None = None  # of them all, so that every process describes the hardware alike
 
     @classmethod
-    def choose(cls, device: str, precision: str, cluster: Cluster | None = None) -> Self:
+    def choose(cls, device: str, precision: str, dist: DistContext | None = None) -> Self:
         where = _find(device)
-        if not cluster or cluster.size == 1:
+        if not dist or dist.world_size == 1:
             _check_has_code(where)
             return cls(where, _best_precision(where) if precision == "auto" else precision)
-        _check_has_code(where := _own_device(where, cluster))
+        _check_has_code(where := _own_device(where, dist))
         own = (
             socket.gethostname(),
             where.type,
@@ -65,7 +65,7 @@ class Device:
             cls(where, precision).memory(),
             _best_precision(where),
         )
-        hosts, kinds, makes, memories, best = zip(*cluster.gather(own, "devices"), strict=True)
+        hosts, kinds, makes, memories, best = zip(*dist.all_gather(own, "devices"), strict=True)
         if len(set(kinds)) > 1:
             raise NoDeviceError(
                 f"{hosts[kinds.index('cpu')]} has no GPU, and other machines have",
@@ -75,122 +75,123 @@ class Device:
             precision = best[0] if len(set(best)) == 1 else "fp32" if where.type == "cpu" else "fp16"
         sharers = [hosts.count(host) if where.type == "cpu" else 1 for host in hosts]
         least = min(map(operator.floordiv, memories, sharers))
-        return cls(where, precision, cluster.size, least, " or ".join(sorted(set(makes))))
+        return cls(where, precision, dist.world_size, least, " or ".join(sorted(set(makes))))
 
     @property
     def name(self) -> str:
         """As `train.device` has it."""
-        return str(self.where) if self.processes == 1 else self.where.type
+        return str(self.torch_device) if self.processes == 1 else self.torch_device.type
 
     @property
     def is_cpu(self) -> bool:
-        return self.where.type == "cpu"
+        return self.torch_device.type == "cpu"
 
     @property
     def hardware(self) -> str:
         """Differs between machines on which an `auto` may come out differently."""
-        each = f"{self.makes or _make(self.where)} with {self.memory() / 2**30:.1f} GiB"
+        each = f"{self.makes or _make(self.torch_device)} with {self.memory() / 2**30:.1f} GiB"
         return each if self.processes == 1 else f"{self.processes} processes, each on {each}"
 
     @property
     def native_precision(self) -> str:
-        return _best_precision(self.where)
+        return _best_precision(self.torch_device)
 
     @property
     def is_ampere_or_later(self) -> bool:
         """Such a GPU has bf16, TF32 and flash attention."""
-        return is_ampere_or_later(self.where)
+        return is_ampere_or_later(self.torch_device)
 
     @property
     def datasheet_peak(self) -> float | None:
         """Operations a second, where the card is known."""
-        return datasheet_peak(self.makes or _make(self.where), self.precision)
+        return datasheet_peak(self.makes or _make(self.torch_device), self.precision)
 
     @property
     def width_multiple(self) -> int:
         """Padded blocks are cut to a multiple of this: tensor cores like it, and it leaves few shapes."""
-        return 64 if self.where.type == "cuda" else 1
+        return 64 if self.torch_device.type == "cuda" else 1
 
     def held_by_others(self) -> int:
         """The bytes of a GPU that other programs hold; 0 if they are too few to tell from this one's own."""
-        if self.where.type != "cuda":
+        if self.torch_device.type != "cuda":
             return 0
         try:
-            free, total = torch.cuda.mem_get_info(self.where)
+            free, total = torch.cuda.mem_get_info(self.torch_device)
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
             return self.memory()  # there is not even room to ask
-        held = total - free - torch.cuda.memory_reserved(self.where)
+        held = total - free - torch.cuda.memory_reserved(self.torch_device)
         return held if held > min(_OVERHEAD_SHARE * total, _OVERHEAD_BYTES) else 0
 
     def memory(self) -> int:
         """All of it, not what is free: that changes by the minute, and two equal runs must settle alike."""
         if self.allowance:
             return self.allowance
-        if self.where.type == "cuda":
-            return int(torch.cuda.get_device_properties(self.where).total_memory)
-        if self.where.type == "mps":
+        if self.torch_device.type == "cuda":
+            return int(torch.cuda.get_device_properties(self.torch_device).total_memory)
+        if self.torch_device.type == "mps":
             return torch.mps.recommended_max_memory()
         return main_memory()
 
-    def guarding_memory(self) -> AbstractContextManager[None]:
+    def raising_on_oom(self) -> AbstractContextManager[None]:
         """Within this, running out of memory raises an error on every device."""
-        return failing_before_the_kernel_kills() if self.is_cpu else nullcontext()
+        return host_memory_limit() if self.is_cpu else nullcontext()
 
     @contextmanager
-    def naming_other_programs(self) -> Iterator[None]:
+    def detecting_shared_gpu(self) -> Iterator[None]:
         """Within this, running out of memory on a GPU that they are using is a CrowdedError."""
         try:
             yield
         except Exception as error:
             if is_out_of_memory(error) and (held := self.held_by_others()):
-                raise CrowdedError(self.where, held) from error
+                raise SharedGpuError(self.torch_device, held) from error
             raise
 
     @contextmanager
-    def fitting(self, model: str, *remedies: str) -> Iterator[None]:
+    def explaining_oom(self, model: str, *remedies: str) -> Iterator[None]:
         """For loading a model or its optimizer state, which cannot be done in smaller parts."""
         try:
-            with self.naming_other_programs():
+            with self.detecting_shared_gpu():
                 yield
         except Exception as error:
-            if isinstance(error, CrowdedError) or not is_out_of_memory(error):
+            if isinstance(error, SharedGpuError) or not is_out_of_memory(error):
                 raise
             raise InputError(
-                f"out of memory on {self.where} while loading {model}",
+                f"out of memory on {self.torch_device} while loading {model}",
                 *(remedies or [f"use a smaller model: under {self.memory() / 16e6:,.0f}M parameters fit"]),
             ) from error
 
-    def release(self) -> None:
+    def empty_cache(self) -> None:
         if not self.is_cpu:
-            torch.get_device_module(self.where).empty_cache()
+            torch.get_device_module(self.torch_device).empty_cache()
 
     def synchronize(self) -> None:
-        torch.get_device_module(self.where).synchronize()
+        torch.get_device_module(self.torch_device).synchronize()
 
     def autocast(self) -> AbstractContextManager[None]:
         lower = None if self.precision == "fp32" else DTYPES[self.precision]
-        return torch.autocast(self.where.type, lower, enabled=lower is not None)
+        return torch.autocast(self.torch_device.type, lower, enabled=lower is not None)
 
     def seed(self, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
-        if self.where.type == "cuda":
+        if self.torch_device.type == "cuda":
             torch.cuda.manual_seed(seed)
-        elif self.where.type == "mps":
+        elif self.torch_device.type == "mps":
             torch.mps.manual_seed(seed)
 
-    def put(self, arrays: Arrays) -> Tensors:
+    def to_tensors(self, arrays: Arrays) -> Tensors:
         """To a GPU from pinned memory, so that the copy queues behind the work instead of waiting for it."""
         tensors = {
             name: torch.from_numpy(array.astype(np.int64 if array.dtype.kind in "iu" else array.dtype))
             for name, array in arrays.items()
         }
-        if self.where.type == "cuda":
+        if self.torch_device.type == "cuda":
             return {
-                name: each.pin_memory().to(self.where, non_blocking=True) for name, each in tensors.items()
+                name: each.pin_memory().to(self.torch_device, non_blocking=True)
+                for name, each in tensors.items()
             }
-        return {name: each.to(self.where) for name, each in tensors.items()}
+        return {name: each.to(self.torch_device) for name, each in tensors.items()}
 
     def set_up(self, deterministic: bool, tf32: bool) -> None:
         if deterministic:
@@ -198,18 +199,18 @@ class Device:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         if deterministic != torch.are_deterministic_algorithms_enabled():
             torch.use_deterministic_algorithms(deterministic)
-        if self.where.type == "cuda":
-            with self.fitting("CUDA"):
-                torch.cuda.set_device(self.where.index or 0)
+        if self.torch_device.type == "cuda":
+            with self.explaining_oom("CUDA"):
+                torch.cuda.set_device(self.torch_device.index or 0)
             torch.backends.cuda.matmul.allow_tf32 = tf32
 
-    def connect(self, cluster: Cluster) -> None:
+    def connect(self, dist: DistContext) -> None:
         """NCCL sets itself up at its first use. Within a step, its failure would pass for the step's."""
-        if cluster.size > 1:
-            with self.fitting("CUDA"):
-                token = torch.zeros(1, device=self.where)
-            cluster.gather(None, "connecting the devices")
-            with cluster.exchanging(f"cannot set up {'gloo' if self.is_cpu else 'NCCL'}"):
+        if dist.world_size > 1:
+            with self.explaining_oom("CUDA"):
+                token = torch.zeros(1, device=self.torch_device)
+            dist.all_gather(None, "connecting the devices")
+            with dist.tensor_collective(f"cannot set up {'gloo' if self.is_cpu else 'NCCL'}"):
                 torch.distributed.all_reduce(token)
                 self.synchronize()
 
@@ -276,18 +277,18 @@ def _make(where: torch.device) -> str:
     return str(torch.cpu.get_capabilities().get("cpu_name") or "CPU")
 
 
-def _own_device(where: torch.device, cluster: Cluster) -> torch.device:
+def _own_device(where: torch.device, dist: DistContext) -> torch.device:
     if where.type != "cuda":
         return torch.device("cpu")  # there is no way to share an Apple GPU
     gpus = torch.cuda.device_count()
     if gpus == 1 and "SLURM_PROCID" in os.environ:  # which may show each task its own alone
         return torch.device("cuda", 0)
-    if cluster.local_rank >= gpus:
+    if dist.local_rank >= gpus:
         raise NoDeviceError(
             f"{socket.gethostname()} has more processes than GPUs, of which it has {gpus}",
             f"set train.processes={gpus}, or train.device=cpu",
         )
-    return torch.device("cuda", cluster.local_rank)
+    return torch.device("cuda", dist.local_rank)
 
 
 def _best_precision(where: torch.device) -> str:

@@ -47,7 +47,7 @@ def spare_memory() -> int:
 
 
 @contextmanager
-def failing_before_the_kernel_kills() -> Iterator[None]:
+def host_memory_limit() -> Iterator[None]:
     """Linux grants any allocation, and kills whoever touches too much. A data limit makes it fail."""
     if not psutil.LINUX:
         yield

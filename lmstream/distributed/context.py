@@ -10,36 +10,36 @@ from lmstream.errors import LostProcessError
 Value = TypeVar("Value")
 
 
-class Cluster:
+class DistContext:
     rank = 0
-    size = 1
+    world_size = 1
     local_rank = 0
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """The leader alone writes to the run."""
         return self.rank == 0
 
-    def gather(self, value: Value, about: str = "") -> list[Value]:
+    def all_gather(self, value: Value, about: str = "") -> list[Value]:
         """Meets the others, and returns everyone's value, by rank. Values travel as JSON."""
         return [value]
 
-    def from_leader(self, value: Value) -> Value:
-        return self.gather(value, "the leader's word")[0]
+    def broadcast(self, value: Value) -> Value:
+        return self.all_gather(value, "the leader's word")[0]
 
-    def by_leader(self, work: Callable[[], Value]) -> Value:
+    def run_on_main(self, work: Callable[[], Value]) -> Value:
         """Only the leader does it, and all get the result."""
-        return cast(Value, self.from_leader(work() if self.leads else None))
+        return cast(Value, self.broadcast(work() if self.is_main else None))
 
     def any(self, flag: bool) -> bool:
-        return any(self.gather(flag, "a vote"))
+        return any(self.all_gather(flag, "a vote"))
 
     def clock(self) -> float:
         """Reads the same in every process, so that all find the same things due."""
         return time.monotonic()
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def sync_errors(self) -> Iterator[None]:
         """What one process raises within this, all raise."""
         yield
 
@@ -53,7 +53,7 @@ class Cluster:
         yield
 
     @contextmanager
-    def exchanging(self, what: str = "cannot reach the others") -> Iterator[None]:
+    def tensor_collective(self, what: str = "cannot reach the others") -> Iterator[None]:
         """Around a collective on tensors. If that fails, no meeting can follow, so the process must end."""
         yield
 
@@ -61,25 +61,25 @@ class Cluster:
         """Returns a function that says whether `ballot` was true in any process, at the last meeting."""
         return ballot
 
-    def has_agreed_on(self, error: BaseException) -> bool:
+    def raised_on_all_ranks(self, error: BaseException) -> bool:
         """Whether all are raising it already."""
         return False
 
     @contextmanager
-    def to_the_end(self) -> Iterator[None]:
+    def lifetime(self) -> Iterator[None]:
         """Around all that the process does."""
         yield
 
-    def keep_watch(
+    def set_watchdog(
         self, timeout: float, progress: Callable[[], Any], on_lost: Callable[[LostProcessError], None]
     ) -> None:
         """`progress` changes while this process gets on; `on_lost` hears if another has hung."""
 
-    def share(self, count: int) -> range:
+    def local_range(self, count: int) -> range:
         """This process's part of so many things."""
-        return share_of(count, self.rank, self.size)
+        return rank_range(count, self.rank, self.world_size)
 
 
-def share_of(count: int, rank: int, size: int) -> range:
+def rank_range(count: int, rank: int, size: int) -> range:
     """Shares differ by one at most, and the first is never the smaller."""
     return range(-(-count * rank // size), -(-count * (rank + 1) // size))

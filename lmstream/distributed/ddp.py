@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from lmstream.distributed.context import Cluster
-from lmstream.distributed.parallel import Parallel
+from lmstream.distributed.context import DistContext
+from lmstream.distributed.parallel import ParallelStrategy
 
 BUCKET_BYTES = 25 * 2**20  # as in torch's DistributedDataParallel
 
 
-class Replicated(Parallel):
+class DDP(ParallelStrategy):
     """All-reduces the gradients in buckets, each as soon as the last backward pass has filled it.
 
     torch's DistributedDataParallel does that too, but cannot be left in the middle: the others would
@@ -22,45 +22,45 @@ class Replicated(Parallel):
     Here such a process still sends all its buckets, and tells the others at the meeting that follows.
     """
 
-    def __init__(self, model: nn.Module, cluster: Cluster) -> None:
+    def __init__(self, model: nn.Module, dist: DistContext) -> None:
         super().__init__(model)
-        self._cluster = cluster
+        self._dist = dist
         self._trained: list[str] = []
         self._buckets: list[Tensor] = []  # each gradient is a view of one of these
         self._hooks: list[Any] = []
         self._sizes: list[int] = []  # the number of weights in each bucket
         self._missing: list[int] = []  # and how many of them the last backward pass has yet to reach
         self._sent: list[Any] = []
-        cluster.gather(None, "copying the weights")
-        with cluster.exchanging():
+        dist.all_gather(None, "copying the weights")
+        with dist.tensor_collective():
             for each in self.weights.values():
                 distributed.broadcast(each.detach(), 0)
 
     @contextmanager
-    def accumulating(self, layout: Hashable) -> Iterator[None]:
+    def syncing_gradients(self, layout: Hashable) -> Iterator[None]:
         if (trained := [name for name, each in self.weights.items() if each.requires_grad]) != self._trained:
             self._trained = []  # until every process has found room for the new buckets
             self._make_buckets([self.weights[name] for name in reversed(trained)])
-            self._cluster.gather(None, "making room for gradients")
+            self._dist.all_gather(None, "making room for gradients")
             self._trained = trained
         try:
-            self.clear()
+            self.zero_grad()
             yield
         finally:
             self._missing = []
             while len(self._sent) < len(self._buckets):
                 self._send_next()
             sent, self._sent = self._sent, []
-            with self._cluster.exchanging():
+            with self._dist.tensor_collective():
                 for work in sent:
                     work.wait()
 
     def before_last_pass(self) -> None:
         self._missing = list(self._sizes)
 
-    def clear(self) -> None:
+    def zero_grad(self) -> None:
         if not self._trained:
-            super().clear()
+            super().zero_grad()
         for bucket in self._buckets:
             bucket.zero_()
 
@@ -69,7 +69,7 @@ class Replicated(Parallel):
         for hook in self._hooks:
             hook.remove()
         self._buckets, self._hooks, self._sizes = [], [], []
-        super().clear()
+        super().zero_grad()
         for number, members in enumerate(_in_buckets(weights)):
             sizes = [each.numel() for each in members]
             self._buckets.append(torch.zeros(sum(sizes), device=members[0].device, dtype=members[0].dtype))
@@ -88,7 +88,7 @@ class Replicated(Parallel):
             self._send_next()
 
     def _send_next(self) -> None:
-        with self._cluster.exchanging():
+        with self._dist.tensor_collective():
             self._sent.append(distributed.all_reduce(self._buckets[len(self._sent)], async_op=True))
 
 

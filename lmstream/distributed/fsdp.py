@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, distributed, nn
 
 from lmstream.device.device import DTYPES, Device
-from lmstream.distributed.context import Cluster
-from lmstream.distributed.parallel import Parallel, Result
+from lmstream.distributed.context import DistContext
+from lmstream.distributed.parallel import ParallelStrategy, Result
 from lmstream.errors import InputError
 
 
@@ -28,7 +28,7 @@ class _Root(nn.Module):
         return work()
 
 
-class Sharded(Parallel):
+class FSDP(ParallelStrategy):
     """Keeps the processes in step even when one of them leaves a pass in the middle.
 
     The first step of each layout holds a meeting before every collective, where a process that has
@@ -38,7 +38,7 @@ class Sharded(Parallel):
 
     name = "fsdp"
 
-    def __init__(self, model: nn.Module, layers: Sequence[Any], device: Device, cluster: Cluster) -> None:
+    def __init__(self, model: nn.Module, layers: Sequence[Any], device: Device, dist: DistContext) -> None:
         from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
         if not (hasattr(distributed, "all_gather_single") and hasattr(FSDPModule, "reset_iter_state")):
@@ -46,10 +46,10 @@ class Sharded(Parallel):
                 f"sharding a model (train.parallel=fsdp) needs torch 2.13 or later, not {torch.__version__}",
                 "upgrade torch, or set train.parallel=ddp",
             )
-        mesh = distributed.device_mesh.init_device_mesh(device.where.type, (cluster.size,))
+        mesh = distributed.device_mesh.init_device_mesh(device.torch_device.type, (dist.world_size,))
         policy = MixedPrecisionPolicy(DTYPES[device.precision], torch.float32, cast_forward_inputs=False)
         self._root: Any = _Root(model)
-        self._cluster, self._collectives = cluster, _Collectives(cluster)
+        self._dist, self._collectives = dist, _Collectives(dist)
         self._records: dict[Hashable, list[_Call]] = {}
         for module in [*layers, self._root]:
             sharded: Any = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
@@ -57,7 +57,7 @@ class Sharded(Parallel):
             sharded.set_custom_reduce_scatter(self._collectives)
         for layer, following in pairwise(layers):  # FSDP prefetches in the backward pass by itself
             layer.set_modules_to_forward_prefetch([following])
-        self.shards = cluster.size
+        self.shards = dist.world_size
         with torch.no_grad():
             # Its first pass settles how gradients are reduced, for the layers that are not frozen then.
             self._root(lambda: None)
@@ -68,17 +68,17 @@ class Sharded(Parallel):
         return result
 
     @contextmanager
-    def accumulating(self, layout: Hashable) -> Iterator[None]:
+    def syncing_gradients(self, layout: Hashable) -> Iterator[None]:
         key = (layout, tuple(each.requires_grad for each in self.weights.values()))
         with self._following(self._records[key]) if key in self._records else self._recording(key):
-            self.clear()
+            self.zero_grad()
             yield
 
-    def clear(self) -> None:
+    def zero_grad(self) -> None:
         for each in self._root.parameters():  # after a broken pass, some are whole and have a gradient
             each.grad = None
         self._root.reset_iter_state()
-        super().clear()
+        super().zero_grad()
 
     @contextmanager
     def _recording(self, key: Hashable) -> Iterator[None]:
@@ -88,7 +88,7 @@ class Sharded(Parallel):
             yield
         finally:
             self._collectives.made = None
-        self._cluster.gather(None, "recording a step")  # all keep the record, or none does
+        self._dist.all_gather(None, "recording a step")  # all keep the record, or none does
         self._records[key] = record
 
     @contextmanager
@@ -99,10 +99,10 @@ class Sharded(Parallel):
             if left:
                 raise RuntimeError(_IRREGULAR)
         except BaseException as error:
-            with self._cluster.exchanging():
+            with self._dist.tensor_collective():
                 # The failed pass gives its memory back first, as that may be what it lacked.
                 traceback.clear_frames(error.__traceback__)
-                self.clear()
+                self.zero_grad()
                 gc.collect()
                 for call in left:
                     call.with_zeros()
@@ -138,8 +138,8 @@ class _Call(NamedTuple):
 class _Collectives:
     """What FSDP calls for its all-gathers and reduce-scatters."""
 
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
+    def __init__(self, dist: DistContext) -> None:
+        self._dist = dist
         self.made: list[_Call] | None = None
         self.expected: deque[_Call] | None = None
 
@@ -152,12 +152,12 @@ class _Collectives:
         sizes = (output_tensor.numel(), input_tensor.numel())
         call = _Call(*sizes, input_tensor.dtype, input_tensor.device, op, group)
         if self.expected is None:
-            self._cluster.gather(None, "gathering weights" if op is None else "reducing gradients")
+            self._dist.all_gather(None, "gathering weights" if op is None else "reducing gradients")
         elif self.expected and self.expected[0][:3] == call[:3]:
             self.expected.popleft()
         else:
             raise RuntimeError(_IRREGULAR)
         if self.made is not None:
             self.made.append(call)
-        with self._cluster.exchanging():
+        with self._dist.tensor_collective():
             return call.run(output_tensor, input_tensor, async_op)

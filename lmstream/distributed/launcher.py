@@ -95,7 +95,7 @@ def _pass_on(signals: Signals, arguments: Sequence[str], stopped: set[psutil.Pro
 
 
 @contextmanager
-def tied_to(parent: int | None) -> Iterator[None]:
+def exit_with_parent(parent: int | None) -> Iterator[None]:
     ended = threading.Event()
 
     def watch() -> None:

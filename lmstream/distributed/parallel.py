@@ -6,12 +6,12 @@ from typing import TypeVar
 
 from torch import Tensor, nn
 
-from lmstream.distributed.context import Cluster
+from lmstream.distributed.context import DistContext
 
 Result = TypeVar("Result")
 
 
-class Parallel:
+class ParallelStrategy:
     """One process, with the whole model."""
 
     name = "ddp"
@@ -24,19 +24,19 @@ class Parallel:
         return work()
 
     @contextmanager
-    def accumulating(self, layout: Hashable) -> Iterator[None]:
+    def syncing_gradients(self, layout: Hashable) -> Iterator[None]:
         """Starts from no gradient, and leaves the sum of the processes' gradients, divided by `shards`.
 
         Steps with the same `layout` make the same passes. All processes enter this straight from a
         meeting, and hold another after it, at which they hear if one of them has failed within.
         """
-        self.clear()
+        self.zero_grad()
         yield
 
     def before_last_pass(self) -> None:
         """Each gradient that the next backward pass reaches is complete, and may be exchanged."""
 
-    def clear(self) -> None:
+    def zero_grad(self) -> None:
         """Drops the gradients, and whatever a pass that was broken off has left."""
         for each in self.weights.values():
             each.grad = None
@@ -47,16 +47,16 @@ def local_part(tensor: Tensor) -> Tensor:
     return part
 
 
-def whole(tensor: Tensor, cluster: Cluster) -> Tensor:
+def full_tensor(tensor: Tensor, dist: DistContext) -> Tensor:
     """Every process must ask for a sharded tensor, in the same order."""
     if not hasattr(tensor, "full_tensor"):
         return tensor
-    cluster.gather(None, "gathering a tensor")
+    dist.all_gather(None, "gathering a tensor")
     gathered: Tensor = tensor.full_tensor()
     return gathered
 
 
-def fill(tensor: Tensor, stored: Tensor) -> None:
+def copy_local_part(tensor: Tensor, stored: Tensor) -> None:
     """Copies this process's part of a whole tensor."""
     if mesh := getattr(tensor, "device_mesh", None):
         rows = -(-len(stored) // mesh.size())

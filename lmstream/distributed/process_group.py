@@ -9,10 +9,10 @@ from typing import Any
 
 from lmstream import phrases
 from lmstream.distributed import errors
-from lmstream.distributed.context import Cluster, Value
+from lmstream.distributed.context import DistContext, Value
 from lmstream.distributed.errors import CRASH, STOP, Failure
-from lmstream.distributed.rank_info import Membership
-from lmstream.distributed.watchdog import Beat, Watchdog
+from lmstream.distributed.rank_info import RankInfo
+from lmstream.distributed.watchdog import RankHeartbeat, Watchdog
 from lmstream.errors import LostProcessError, StopRequested
 from lmstream.run.signals import Signals
 
@@ -25,17 +25,21 @@ _LEAVING, _AGREED = "leaving", "raised_in_every_process"
 _LONGEST_WAIT = timedelta(days=7)  # the watchdog judges waits, as only it can tell a long one from a hang
 
 
-class Team(Cluster):
+class ProcessGroup(DistContext):
     def __init__(
         self,
-        membership: Membership,
+        rank_info: RankInfo,
         signals: Signals,
         timeout: float,
         on_lost: Callable[[LostProcessError], None],
     ) -> None:
         """`on_lost` is called from another thread, and must end the process: the main one is stuck."""
-        self.rank, self.size, self.local_rank = membership.rank, membership.size, membership.local_rank
-        self._membership, self._signals = membership, signals
+        self.rank, self.world_size, self.local_rank = (
+            rank_info.rank,
+            rank_info.world_size,
+            rank_info.local_rank,
+        )
+        self._rank_info, self._signals = rank_info, signals
         self._on_lost = [on_lost]
         self._timeout = timeout
         # Until there is a run to tell, anything but waiting for the others counts as progress.
@@ -46,13 +50,13 @@ class Team(Cluster):
         self._ballot: Callable[[], bool] = lambda: False
         self._voted = False
 
-    def keep_watch(
+    def set_watchdog(
         self, timeout: float, progress: Callable[[], Any], on_lost: Callable[[LostProcessError], None]
     ) -> None:
         self._timeout, self._progress = timeout, progress
         self._on_lost.insert(0, on_lost)
 
-    def gather(self, value: Value, about: str = "") -> list[Value]:
+    def all_gather(self, value: Value, about: str = "") -> list[Value]:
         messages, raised = self._meet(about, value, None)
         if raised:
             raise raised
@@ -66,15 +70,15 @@ class Team(Cluster):
         return self._clock
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def sync_errors(self) -> Iterator[None]:
         with self._telling_failure():
             yield
-        self.gather(None, "the end of shared work")
+        self.all_gather(None, "the end of shared work")
 
     def gather_from(self, work: Callable[[], Value], about: str) -> list[Value]:
         with self._telling_failure():
             value = work()
-        return self.gather(value, about)
+        return self.all_gather(value, about)
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
@@ -85,7 +89,7 @@ class Team(Cluster):
             self._waiting = False
 
     @contextmanager
-    def exchanging(self, what: str = "cannot reach the others") -> Iterator[None]:
+    def tensor_collective(self, what: str = "cannot reach the others") -> Iterator[None]:
         if self._fatal:
             raise self._fatal
         with self.waiting():
@@ -99,11 +103,11 @@ class Team(Cluster):
         self._ballot = ballot
         return lambda: self._voted
 
-    def has_agreed_on(self, error: BaseException) -> bool:
+    def raised_on_all_ranks(self, error: BaseException) -> bool:
         return hasattr(error, _AGREED) or error is self._fatal
 
     @contextmanager
-    def to_the_end(self) -> Iterator[None]:
+    def lifetime(self) -> Iterator[None]:
         """No process leaves before all are done, as torchrun would then end the others."""
         own: BaseException | None = None
         try:
@@ -111,7 +115,7 @@ class Team(Cluster):
         except BaseException as error:
             own = error
         try:
-            untold = None if own and self.has_agreed_on(own) else own
+            untold = None if own and self.raised_on_all_ranks(own) else own
             while not self._fatal:
                 messages, raised = self._meet(_LEAVING, None, untold)
                 own, untold = own or raised, None
@@ -127,7 +131,7 @@ class Team(Cluster):
         try:
             yield
         except BaseException as error:
-            if self.has_agreed_on(error):
+            if self.raised_on_all_ranks(error):
                 raise
             raised = self._meet("a failure", None, error)[1]
             if raised is error or raised is None:
@@ -141,7 +145,7 @@ class Team(Cluster):
         own = None if error is None else errors.describe(error, self.rank, self._signals.stop_reason)
         message = {"about": about, "value": value, "failure": own, "clock": time.monotonic()}
         try:
-            with self.exchanging():
+            with self.tensor_collective():
                 content = json.dumps(message | {"vote": self._ballot()}).encode()
                 messages = list(map(json.loads, self._exchange(content)))
         except (LostProcessError, StopRequested) as broken:
@@ -175,7 +179,7 @@ class Team(Cluster):
         import torch
 
         own = torch.frombuffer(bytearray(content[:length].ljust(length)), dtype=torch.uint8)
-        everyone = own.new_empty(self.size, length)
+        everyone = own.new_empty(self.world_size, length)
         torch.distributed.all_gather(list(everyone), own)
         return [row.tobytes() for row in everyone.numpy()]
 
@@ -186,12 +190,14 @@ class Team(Cluster):
 
         from lmstream.distributed.rendezvous import open_store
 
-        store = open_store(self._membership, self._timeout, self._signals)
+        store = open_store(self._rank_info, self._timeout, self._signals)
         self._watchdog = Watchdog(
             store.clone(),
             self.rank,
-            self.size,
-            lambda: Beat((self._meetings, self._progress()), self._waiting, self._signals.stop_reason),
+            self.world_size,
+            lambda: RankHeartbeat(
+                (self._meetings, self._progress()), self._waiting, self._signals.stop_reason
+            ),
             lambda: self._timeout,
             self._hear_of_stop,
             self._lose,
@@ -199,7 +205,7 @@ class Team(Cluster):
         # Meetings go through gloo even beside GPUs, so that none of them waits for a device.
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         distributed.init_process_group(
-            backend, store=store, rank=self.rank, world_size=self.size, timeout=_LONGEST_WAIT
+            backend, store=store, rank=self.rank, world_size=self.world_size, timeout=_LONGEST_WAIT
         )
 
     def _hear_of_stop(self, reason: str) -> None:
@@ -214,10 +220,10 @@ class Team(Cluster):
                 listener(error)
 
     def _explain(self, broken: Exception, what: str) -> LostProcessError:
-        place = f"{self._membership.address}:{self._membership.port}"
+        place = f"{self._rank_info.address}:{self._rank_info.port}"
         return (self._watchdog and self._watchdog.name_the_dead()) or LostProcessError(
             f"process {self.rank} {what}: {phrases.first_line(broken)}",
-            f"check that all {self.size} have started and can reach {place}, and start the job again",
+            f"check that all {self.world_size} have started and can reach {place}, and start the job again",
             _INTERFACES,
         )
 

@@ -11,23 +11,23 @@ _PORTS = range(20_000, 30_000)  # below those that the kernel hands out
 
 
 @dataclass(frozen=True)
-class Membership:
+class RankInfo:
     rank: int
-    size: int
+    world_size: int
     local_rank: int
     address: str  # of the first machine
     port: int
 
 
-def find_membership(environment: Mapping[str, str] = os.environ) -> Membership | None:
+def rank_info_from_env(environment: Mapping[str, str] = os.environ) -> RankInfo | None:
     get = environment.get
     if all(get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
         rank, size, local_rank = (int(get(name, 0)) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-        return Membership(rank, size, local_rank, environment["MASTER_ADDR"], int(environment["MASTER_PORT"]))
+        return RankInfo(rank, size, local_rank, environment["MASTER_ADDR"], int(environment["MASTER_PORT"]))
     # The step's count, not the job's: a batch script that has not called srun is a single process.
     if (size := int(get("SLURM_STEP_NUM_TASKS", 1))) > 1:
         port = _PORTS[(int(get("SLURM_JOB_ID", 0)) * 16 + int(get("SLURM_STEP_ID", 0))) % len(_PORTS)]
-        return Membership(
+        return RankInfo(
             int(get("SLURM_PROCID", 0)),
             size,
             int(get("SLURM_LOCALID", 0)),

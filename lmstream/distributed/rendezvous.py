@@ -12,7 +12,7 @@ from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
 from lmstream import phrases
-from lmstream.distributed.rank_info import Membership
+from lmstream.distributed.rank_info import RankInfo
 from lmstream.errors import LostProcessError, StopRequested
 from lmstream.run.signals import Signals
 
@@ -20,13 +20,13 @@ _POLL_SECONDS = 0.02
 _GRACE_SECONDS = 10
 
 
-def open_store(membership: Membership, timeout: float, signals: Signals) -> Any:
+def open_store(rank_info: RankInfo, timeout: float, signals: Signals) -> Any:
     """A stop gives the others a moment to come, so that they hear of it, and then gives up on them."""
     opened: Future[Any] = Future()
 
     def work() -> None:
         try:
-            opened.set_result(_open(membership, timeout))
+            opened.set_result(_open(rank_info, timeout))
         except Exception as error:
             opened.set_exception(error)
 
@@ -37,20 +37,22 @@ def open_store(membership: Membership, timeout: float, signals: Signals) -> Any:
     return opened.result()
 
 
-def _open(membership: Membership, timeout: float) -> Any:
+def _open(rank_info: RankInfo, timeout: float) -> Any:
     """torchrun keeps its store over restarts, and with it the addresses of processes that are gone."""
-    os.environ.update(MASTER_ADDR=membership.address, MASTER_PORT=str(membership.port))
+    os.environ.update(MASTER_ADDR=rank_info.address, MASTER_PORT=str(rank_info.port))
     shared, _, _ = next(
-        rendezvous("env://", membership.rank, membership.size, timeout=timedelta(seconds=timeout))
+        rendezvous("env://", rank_info.rank, rank_info.world_size, timeout=timedelta(seconds=timeout))
     )
     store, own = PrefixStore("lmstream", shared), uuid.uuid4().hex
-    if membership.rank:
-        store.set(f"hello/{membership.rank}", own)
+    if rank_info.rank:
+        store.set(f"hello/{rank_info.rank}", own)
         attempt = store.get(f"reply/{own}").decode()
-        store.set(f"{attempt}/came/{membership.rank}", "")
+        store.set(f"{attempt}/came/{rank_info.rank}", "")
         return PrefixStore(attempt, store)
     deadline = time.monotonic() + timeout
-    while missing := [rank for rank in range(1, membership.size) if not store.check([f"{own}/came/{rank}"])]:
+    while missing := [
+        rank for rank in range(1, rank_info.world_size) if not store.check([f"{own}/came/{rank}"])
+    ]:
         if time.monotonic() > deadline:
             raise LostProcessError(
                 f"process {', '.join(phrases.first_few(list(map(str, missing))))} did not come within"

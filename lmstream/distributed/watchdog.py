@@ -17,22 +17,22 @@ _RETRY_SECONDS = 10.0  # torch prints a page for each failure
 _NAMING_SECONDS = 2.0  # by when the living have all beaten again
 
 
-class Beat(NamedTuple):
+class RankHeartbeat(NamedTuple):
     work: Any  # changes whenever the process gets on
     waiting: bool  # for the others
     stop_reason: str | None
 
 
 @dataclass
-class Sign:
+class RankState:
     heard: float
     moved: float
     host: str = "an unknown machine"
     number: int = 0
-    beat: Beat | None = None
+    beat: RankHeartbeat | None = None
 
 
-def find_lost(signs: Sequence[Sign], now: float, timeout: float) -> tuple[list[int], str]:
+def find_lost(signs: Sequence[RankState], now: float, timeout: float) -> tuple[list[int], str]:
     """One that only waits is not to blame, and nobody is while anyone gets on: that may be a download."""
     if silent := [rank for rank, sign in enumerate(signs) if now - sign.heard > timeout]:
         return silent, "has given no sign of life"
@@ -48,14 +48,14 @@ class Watchdog:
         store: Any,
         rank: int,
         size: int,
-        beat: Callable[[], Beat],
+        beat: Callable[[], RankHeartbeat],
         timeout: Callable[[], float],
         on_stop: Callable[[str], None],
         on_lost: Callable[[LostProcessError], None],
     ) -> None:
         self._store, self._rank, self._beat, self._timeout = store, rank, beat, timeout
         self._on_stop, self._on_lost = on_stop, on_lost
-        self._signs = [Sign(time.monotonic(), time.monotonic()) for _ in range(size)]
+        self._signs = [RankState(time.monotonic(), time.monotonic()) for _ in range(size)]
         self._ended = threading.Event()
         # Two threads: a store whose machine has vanished keeps the first one waiting.
         self._threads = [
@@ -94,8 +94,8 @@ class Watchdog:
         for rank, stored in zip(keys, store.multi_get(list(keys.values())), strict=True):
             self._hear(self._signs[rank], *json.loads(stored))
 
-    def _hear(self, sign: Sign, host: str, number: int, fields: list[Any]) -> None:
-        beat, now = Beat(*fields), time.monotonic()
+    def _hear(self, sign: RankState, host: str, number: int, fields: list[Any]) -> None:
+        beat, now = RankHeartbeat(*fields), time.monotonic()
         sign.heard = sign.heard if number == sign.number else now
         sign.moved = sign.moved if sign.beat and beat.work == sign.beat.work else now
         sign.host, sign.number, sign.beat = host, number, beat

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 from torch import Tensor
 
@@ -10,13 +10,14 @@ from lmstream import phrases
 from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.model.layers import weights_by_layer
+from lmstream.model.types import PreTrainedModel
 
 _LORA_SHARE = 0.02  # of the weights: more than adapters of rank 16 come to in a model too large to fit
 _MOST_PROCESSES = 1024
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryEstimate:
     weights: int
     trained: int
     factored: int  # the numbers that Adafactor keeps: one for each row and each column
@@ -31,7 +32,7 @@ class Footprint:
         return cls.of_model(engine.model, optimizer, engine.device.precision, engine.parallel.shards)
 
     @classmethod
-    def of_model(cls, model: Any, optimizer: str, precision: str, shards: int = 1) -> Self:
+    def of_model(cls, model: PreTrainedModel, optimizer: str, precision: str, shards: int = 1) -> Self:
         trained = [each for each in model.parameters() if each.requires_grad]
         weights, layers = _count(model.parameters()), sorted(map(_count, weights_by_layer(model)))
         return cls(

@@ -9,10 +9,10 @@ from typing import Self
 from lmstream import atomic
 from lmstream.data.copies import Overlap, SameRecords
 from lmstream.data.order import random_keys
-from lmstream.data.scan import Opening
+from lmstream.data.scan import FirstWindow
 from lmstream.data.shard import UNREADABLE, Arrays, concatenate, gather, pack, records_in, rows, unpack
 from lmstream.data.source import HeldOut, nothing_held_out
-from lmstream.formats import unreadable
+from lmstream.formats import SeedTag, unreadable
 
 _LONGEST_STRETCH = 8
 _STRETCHES_WANTED = 32
@@ -28,7 +28,7 @@ def choose_stretches(available: int, wanted: int, seed: int) -> list[range]:
     length = stretch_length(wanted)
     starts = range(0, wanted, length)
     stretches = []
-    for start, key in zip(starts, random_keys(len(starts), "stretches", seed).tolist(), strict=True):
+    for start, key in zip(starts, random_keys(len(starts), SeedTag.EVAL_SET, seed).tolist(), strict=True):
         stop = min(start + length, wanted)
         first, after = start * available // wanted, stop * available // wanted
         first += key % (after - first - (stop - start) + 1)
@@ -46,7 +46,7 @@ class EvaluationSet:
     warnings: Sequence[str] = ()  # from reading that a resume does not do again, as of that corpus
 
     @classmethod
-    def draw(cls, opening: Opening, wanted: int, seed: int, hold_out: bool) -> Self:
+    def draw(cls, opening: FirstWindow, wanted: int, seed: int, hold_out: bool) -> Self:
         """A record that takes several blocks counts as one, and is drawn whole."""
         records = [
             (place, own) for place, shard in enumerate(opening.shards) for own in records_in(shard.arrays)

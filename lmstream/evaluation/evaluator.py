@@ -15,9 +15,9 @@ from lmstream.engine.engine import Engine
 from lmstream.errors import InputError
 from lmstream.evaluation.eval_set import stretch_length
 from lmstream.evaluation.interval import MeanLoss
-from lmstream.progress import Watch
-from lmstream.run.records import Evaluation
-from lmstream.tasks.task import Judge, Task
+from lmstream.progress import ProgressCallback
+from lmstream.run.records import EvalRecord
+from lmstream.tasks.task import Metric, Task
 
 _LARGEST_EXPONENT = 700
 
@@ -30,7 +30,7 @@ def add_stretches(mean: MeanLoss, nats: NDArray[np.float64], targets: NDArray[np
 
 @dataclass
 class _Tally:
-    judge: Judge
+    metric: Metric
     loss: MeanLoss = field(default_factory=MeanLoss)
     blocks: int = 0
     text_bytes: int = 0
@@ -38,8 +38,8 @@ class _Tally:
     def add(self, task: Task, blocks: Arrays, outputs: Arrays) -> None:
         if not len(outputs["loss"]):
             return
-        add_stretches(self.loss, outputs["loss"], task.targets(blocks))
-        self.judge.add(blocks, outputs)
+        add_stretches(self.loss, outputs["loss"], task.count_targets(blocks))
+        self.metric.update(blocks, outputs)
         self.blocks += len(outputs["loss"])
         self.text_bytes += task.target_bytes(blocks)
 
@@ -53,30 +53,33 @@ class _Tally:
             "perplexity": perplexity if self.text_bytes else math.nan,
             "bits_per_byte": self.loss.nats / math.log(2) / self.text_bytes if self.text_bytes else math.nan,
             "blocks": self.blocks,
-            **self.judge.figures(),
+            **self.metric.compute(),
         }
 
 
 @dataclass
-class Scorer:
+class Evaluator:
     engine: Engine
     micro_batch: int
-    watch: Watch
+    on_progress: ProgressCallback
     on_shrink: Callable[[int], None]  # hears the smaller micro-batch after memory has run out
 
-    def score(self, sets: Mapping[str, tuple[Iterable[Arrays], int]], step: int) -> Evaluation:
+    def evaluate(self, sets: Mapping[str, tuple[Iterable[Arrays], int]], step: int) -> EvalRecord:
         """Scores each set, given as its parts and their number, and all of them together."""
         started, task = time.monotonic(), self.engine.task
-        whole, tallies = _Tally(task.judge()), {name: _Tally(task.judge()) for name in sets if len(sets) > 1}
+        whole, tallies = (
+            _Tally(task.metric()),
+            {name: _Tally(task.metric()) for name in sets if len(sets) > 1},
+        )
         done, number = 0, sum(number for _, number in sets.values())
         for name, (parts, _) in sets.items():
-            for part in map(task.draw, parts):
+            for part in map(task.augment, parts):
                 outputs = self.outputs(part, partial(self._show, done, number))
                 for tally in filter(None, (whole, tallies.get(name))):
                     tally.add(task, part, outputs)
                 done += 1
         each = {name: tally.figures() for name, tally in tallies.items()}
-        return Evaluation(step, whole.figures(), time.monotonic() - started, time.time(), each)
+        return EvalRecord(step, whole.figures(), time.monotonic() - started, time.time(), each)
 
     def outputs(self, blocks: Arrays, show: Callable[[float], None]) -> Arrays:
         if "lengths" not in blocks:
@@ -87,16 +90,16 @@ class Scorer:
 
     def _fitting(self, blocks: Arrays, show: Callable[[float], None]) -> Arrays:
         engine = self.engine
-        while (outputs := engine.if_it_fits(lambda: engine.outputs(blocks, self.micro_batch, show))) is None:
+        while (outputs := engine.if_it_fits(lambda: engine.infer(blocks, self.micro_batch, show))) is None:
             self.micro_batch = min(self.micro_batch, len(blocks["tokens"])) // 2
             if not self.micro_batch:
-                engine.check_not_crowded()
+                engine.check_gpu_not_shared()
                 raise InputError(
-                    f"out of memory on {engine.device.where}, even to score one block",
+                    f"out of memory on {engine.device.torch_device}, even to score one block",
                     f"use a data.block_size below {engine.task.block_size:,}, or more memory",
                 )
             self.on_shrink(self.micro_batch)
         return outputs
 
     def _show(self, done: int, number: int, along: float) -> None:
-        self.watch("evaluating", (done + along) / number)
+        self.on_progress("evaluating", (done + along) / number)

@@ -86,7 +86,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Orders:
+class ResolvedRequest:
     """What a request means for the run as it stands."""
 
     config: Config  # with the changes applied
@@ -110,7 +110,7 @@ def _stored(config: Config | None) -> dotted.Settings | None:
     return dotted.settings_of(config) | {"run": config.run} if config else None
 
 
-def left_to_lmstream(config: Config, journal: Journal, changed: Collection[str]) -> list[str]:
+def automatic_settings(config: Config, journal: Journal, changed: Collection[str]) -> list[str]:
     settings = dotted.settings_of(config)
     still = set(journal.automatic) - set(changed)
     return [key for key in _AUTOMATIC if settings[key] in ("auto", None) or key in still]
@@ -173,11 +173,11 @@ def requested_changes(run: RunDirectory, journal: Journal, overrides: Mapping[st
 def settings_to_begin_again(run: RunDirectory, journal: Journal, overrides: Mapping[str, Any]) -> Config:
     """For a run that has taken no step, and so may change anything."""
     edits = dotted.differences(journal.config, edited_config(run, journal))
-    return _overridden(run, dotted.changed(journal.as_asked, edits), overrides)
+    return _overridden(run, dotted.with_changes(journal.as_asked, edits), overrides)
 
 
 def _overridden(run: RunDirectory, config: Config, overrides: Mapping[str, Any]) -> Config:
-    wanted = dotted.changed(config, overrides)
+    wanted = dotted.with_changes(config, overrides)
     if "run" in overrides and wanted.run != str(run.path):
         raise InputError(
             "`run` cannot be overridden on resume", f"move {run.path} yourself, and resume it there"
@@ -196,10 +196,10 @@ def edited_config(run: RunDirectory, journal: Journal) -> Config:
     if not run.config.exists():
         return journal.config
     if not is_cut_short(run, journal):
-        return dotted.changed(journal.config, read_settings(run.config, None))
+        return dotted.with_changes(journal.config, read_settings(run.config, None))
     try:
         # The last value may be half of itself: `steps: 6` of `steps: 6000`.
-        return dotted.changed(journal.config, dict(list(read_settings(run.config, None).items())[:-1]))
+        return dotted.with_changes(journal.config, dict(list(read_settings(run.config, None).items())[:-1]))
     except InputError as error:
         raise InputError(
             f"{run.config} is incomplete, and what is left of it cannot be read",

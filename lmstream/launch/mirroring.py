@@ -14,23 +14,23 @@ from lmstream.config.load import read_settings
 from lmstream.config.schema import Config
 from lmstream.corpus.remote_errors import is_expired
 from lmstream.data.corpora import is_planned_corpus
-from lmstream.distributed.context import Cluster
+from lmstream.distributed.context import DistContext
 from lmstream.errors import InputError, LmstreamError, RunBusyError, StopRequested
 from lmstream.launch.changes import Request, edited_config, read_request
 from lmstream.launch.lifecycle import BY_A_PERSON, attended
 from lmstream.mirror.download import Downloader, marker_of
-from lmstream.mirror.layout import LocalCheckpoints, RemoteRun, Standing
+from lmstream.mirror.layout import LocalCheckpoints, MirrorState, RemoteRun
 from lmstream.mirror.lease import InUseError, Lease
 from lmstream.mirror.storage import RemoteFolder
-from lmstream.mirror.thread import Follower
-from lmstream.mirror.upload import NotOursError, Uploader
+from lmstream.mirror.thread import MirrorThread
+from lmstream.mirror.upload import ForeignMirrorError, Uploader
 from lmstream.run.console import Console, open_console
 from lmstream.run.directory import RunDirectory, is_run
 from lmstream.run.journal import Journal
-from lmstream.run.reporter import Monitor
+from lmstream.run.reporter import StatusReporter
 from lmstream.run.signals import Signals
 from lmstream.run.status import Status
-from lmstream.run.systemd import tell_systemd
+from lmstream.run.systemd import notify_systemd
 
 _SETTING = "checkpoint.remote"
 _SHOW_SECONDS = 0.5
@@ -42,12 +42,12 @@ _EXPERIMENT = (
 )
 
 
-def check_mirror(run: RunDirectory, url: str) -> Standing:
+def check_mirror(run: RunDirectory, url: str) -> MirrorState:
     """Raises unless the mirror can be read and written, and is this run's."""
     remote = _open(run, url)
     with _explained(url):
-        if (standing := remote.standing(LocalCheckpoints.of(run))) == Standing.FOREIGN:
-            raise NotOursError(remote)
+        if (standing := remote.standing(LocalCheckpoints.of(run))) == MirrorState.FOREIGN:
+            raise ForeignMirrorError(remote)
         remote.folder.try_writing()
     return standing
 
@@ -70,7 +70,7 @@ def restore_if_behind(
                         _refuse_another_experiment(remote, request.given)
                     _restore(remote, console)
         except StopRequested:
-            console.say(f"stopped while reading {url}; the same command goes on with it")
+            console.info(f"stopped while reading {url}; the same command goes on with it")
             return stopped_early(request, signals)
     return None
 
@@ -83,20 +83,20 @@ def stopped_early(request: Request, signals: Signals) -> Status:
 
 @contextmanager
 def attended_and_mirrored(
-    run: RunDirectory, config: Config, status: Status, signals: Signals, cluster: Cluster
-) -> Iterator[Monitor]:
+    run: RunDirectory, config: Config, status: Status, signals: Signals, dist: DistContext
+) -> Iterator[StatusReporter]:
     level: list[Uploader] = []
     status.mirrored_step = None
     with ExitStack() as leasing:
         try:
-            with attended(run, config, status, signals, cluster) as monitor:
+            with attended(run, config, status, signals, dist) as reporter:
                 if config.checkpoint.remote:
                     remote = _open(run, config.checkpoint.remote)
-                    lease = leasing.enter_context(_leased(remote, monitor))
-                    with _mirrored(remote, lease, config, monitor, level):
-                        yield monitor
+                    lease = leasing.enter_context(_leased(remote, reporter))
+                    with _mirrored(remote, lease, config, reporter, level):
+                        yield reporter
                 else:
-                    yield monitor
+                    yield reporter
         finally:
             for uploader in level:
                 with suppress(Exception):  # all that this adds is the last word of the status and the log
@@ -104,11 +104,11 @@ def attended_and_mirrored(
 
 
 @contextmanager
-def _leased(remote: RemoteRun, monitor: Monitor) -> Iterator[Lease]:
+def _leased(remote: RemoteRun, reporter: StatusReporter) -> Iterator[Lease]:
     lease = Lease(remote)
     with lease.kept():
         try:
-            lease.take(monitor.say)
+            lease.take(reporter.info)
         except LmstreamError:
             raise
         except Exception:  # the mirror is away; the uploader says so, and takes the lease when it is back
@@ -118,19 +118,19 @@ def _leased(remote: RemoteRun, monitor: Monitor) -> Iterator[Lease]:
 
 @contextmanager
 def _mirrored(
-    remote: RemoteRun, lease: Lease, config: Config, monitor: Monitor, level: list[Uploader]
+    remote: RemoteRun, lease: Lease, config: Config, reporter: StatusReporter, level: list[Uploader]
 ) -> Iterator[None]:
     """A clean end waits for the mirror, and fails without it: the machine may be given up next."""
     url = remote.folder.url
 
     def on_outcome(failure: Exception | None) -> None:
         text = failure and f"cannot mirror to {url}: {_cause(failure)}; trying again"
-        monitor.update(mirrored_step=uploader.newest)
-        monitor.stand_by("mirror", text or None, alert="failed mirror")
+        reporter.update(mirrored_step=uploader.newest)
+        reporter.set_warning("mirror", text or None, alert="failed mirror")
 
     def finish(must: bool) -> None:
-        monitor.enter("saving", f"mirroring to {url}")
-        failure = follower.finish(monitor.advance, values.duration_seconds(config.train.stall_after))
+        reporter.set_state("saving", f"mirroring to {url}")
+        failure = follower.finish(reporter.keep_alive, values.duration_seconds(config.train.stall_after))
         if not failure:
             level.append(uploader)
         elif must:
@@ -140,8 +140,8 @@ def _mirrored(
             ) from None
 
     retention = Retention(config.checkpoint.keep, config.checkpoint.milestones)
-    uploader = Uploader(remote, lease, retention, monitor.say, monitor.warn)
-    follower = Follower(uploader, on_outcome)
+    uploader = Uploader(remote, lease, retention, reporter.info, reporter.warn)
+    follower = MirrorThread(uploader, on_outcome)
     try:
         yield
     except BaseException as error:
@@ -157,12 +157,14 @@ def _url_asked_for(request: Request) -> str | None:
     earlier = read_request(run)
     journal = Journal(run)
     journal.check_settings()
-    stored = dotted.settings_of(edited_config(run, journal) if journal.begun else earlier)
-    if not journal.begun and run.config.exists():  # the journal is lost, and `resume` may have added a mirror
+    stored = dotted.settings_of(edited_config(run, journal) if journal.started else earlier)
+    if (
+        not journal.started and run.config.exists()
+    ):  # the journal is lost, and `resume` may have added a mirror
         with suppress(InputError):
             stored |= read_settings(run.config, None)
     asked = {**stored, **(dotted.differences(earlier, given) if given else request.overrides)}
-    return dotted.changed(earlier, {_SETTING: asked.get(_SETTING)}).checkpoint.remote
+    return dotted.with_changes(earlier, {_SETTING: asked.get(_SETTING)}).checkpoint.remote
 
 
 def _open(run: RunDirectory, url: str) -> RemoteRun:
@@ -176,12 +178,12 @@ def _is_behind(run: RunDirectory, url: str, unfinished: bool, console: Console) 
     journal = Journal(run)
     try:
         with _explained(url):
-            Lease(_open(run, url)).wait_until_free(console.say)
+            Lease(_open(run, url)).wait_until_free(console.info)
         standing = check_mirror(run, url)
     except LmstreamError as error:
         # A mirror that the run has had before may fail without stopping it, unless the run needs it now.
-        is_its_own = journal.begun and not unfinished and journal.config.checkpoint.remote == url
-        if not is_its_own or isinstance(error, NotOursError | InUseError | RunBusyError):
+        is_its_own = journal.started and not unfinished and journal.config.checkpoint.remote == url
+        if not is_its_own or isinstance(error, ForeignMirrorError | InUseError | RunBusyError):
             raise
         console.warn(f"{phrases.first_line(error)}; going on from {run.path}")
         return False
@@ -192,7 +194,7 @@ def _is_behind(run: RunDirectory, url: str, unfinished: bool, console: Console) 
             f"{run.path} is half restored, and {url} holds no run",
             f"set {_SETTING} to the run's mirror, or delete {run.path}",
         )
-    return unfinished or standing == Standing.AHEAD
+    return unfinished or standing == MirrorState.AHEAD
 
 
 def _refuse_another_experiment(remote: RemoteRun, given: Config) -> None:
@@ -233,7 +235,7 @@ def _is_same_run(ours: Path, theirs: Path) -> bool:
 
 def _restore(remote: RemoteRun, console: Console) -> None:
     run, url = remote.run, remote.folder.url
-    console.say(f"restoring {run.path} from {url}")
+    console.info(f"restoring {run.path} from {url}")
     for folder in (run.path, run.checkpoints, run.tensorboard):
         atomic.clear_leftovers(folder)
     with _explained(url), _Progress(remote.folder, console) as progress:
@@ -261,7 +263,7 @@ class _Progress:
         self._thread = threading.Thread(target=self._show, name="restoring", daemon=True)
 
     def __enter__(self) -> "_Progress":
-        tell_systemd("READY=1")
+        notify_systemd("READY=1")
         self._thread.start()
         return self
 
@@ -270,14 +272,14 @@ class _Progress:
         self._thread.join()
 
     def begin(self, name: str, size: int) -> None:
-        self._console.say(f"fetching {name}, {phrases.size(size)}")
+        self._console.info(f"fetching {name}, {phrases.size(size)}")
         self._doing = (f"fetching {name}", self._traffic.value, max(1, size))
 
     def _show(self) -> None:
         while not self._ended.wait(_SHOW_SECONDS):
             activity, before, size = self._doing
-            self._console.watch(activity, min(1, (self._traffic.value - before) / size))
-            tell_systemd("WATCHDOG=1", f"STATUS={activity}")
+            self._console.progress(activity, min(1, (self._traffic.value - before) / size))
+            notify_systemd("WATCHDOG=1", f"STATUS={activity}")
 
 
 @contextmanager

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from lmstream import atomic, errors
-from lmstream.config.schema import settled
+from lmstream.config.schema import resolved_int
 from lmstream.distributed.launcher import Launcher, count_gpus
 from lmstream.errors import InputError, LmstreamError, LostProcessError
-from lmstream.launch.changes import Orders, Request, left_to_lmstream
+from lmstream.launch.changes import Request, ResolvedRequest, automatic_settings
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.signals import Signals
@@ -24,17 +24,17 @@ REQUEST = "request.json"
 _REMEDY = "start the job again: it resumes by itself"
 
 
-def processes_wanted(orders: Orders, journal: Journal) -> int:
-    settings, automatic = orders.config.train, left_to_lmstream(orders.config, journal, orders.changed)
+def processes_wanted(orders: ResolvedRequest, journal: Journal) -> int:
+    settings, automatic = orders.config.train, automatic_settings(orders.config, journal, orders.changed)
     device = "auto" if "train.device" in automatic else settings.device
     if "train.processes" in automatic:
         return max(1, count_gpus()) if device in ("auto", "cuda") else 1
-    if settled(settings.processes) > 1 and device not in ("auto", "cuda", "cpu"):
+    if resolved_int(settings.processes) > 1 and device not in ("auto", "cuda", "cpu"):
         raise InputError(
             f"train.device={device} is one device, and train.processes is {settings.processes}",
             "set train.device=auto; CUDA_VISIBLE_DEVICES chooses among GPUs",
         )
-    return settled(settings.processes)
+    return resolved_int(settings.processes)
 
 
 def leave_outcome(folder: Path, rank: int, outcome: LmstreamError | dict[str, Any]) -> None:

@@ -16,8 +16,8 @@ from lmstream.data.corpora import Corpora
 from lmstream.formats import DATA_VERSION, unreadable
 from lmstream.launch.changes import (
     FITTED_TO_HARDWARE,
-    Orders,
     Request,
+    ResolvedRequest,
     describe_cut,
     describe_length,
     read_request,
@@ -30,8 +30,8 @@ from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.report import describe_regression, resume_command
 from lmstream.run.status import UNKNOWN, Status, StatusMarker, read_stored_status, status_text
-from lmstream.run.systemd import tell_systemd
-from lmstream.training.schedule import Mileage, progress
+from lmstream.run.systemd import notify_systemd
+from lmstream.training.schedule import Progress, progress
 
 _OF_STEPS = ("train.", "unfreeze.")
 _LENGTHS = ("train.epochs", "train.steps", "train.tokens")
@@ -42,14 +42,14 @@ _OF_THE_PROCESS = (
 )
 
 
-def orders_for(request: Request, journal: Journal, status: Status) -> Orders | None:
+def orders_for(request: Request, journal: Journal, status: Status) -> ResolvedRequest | None:
     """None if the run is finished, and nothing more is asked of it."""
     run, given = request.run, request.given
-    if not journal.begun:
+    if not journal.started:
         consistency.check_journal_is_there(run, status)
-        write_request(run, config := dotted.changed(given or read_request(run), request.overrides))
+        write_request(run, config := dotted.with_changes(given or read_request(run), request.overrides))
         check_combinations(config)
-        return Orders(config)
+        return ResolvedRequest(config)
     orders = _for_a_begun_run(request, journal, status)
     if orders.begin_again or orders.changed or orders.replan or not _is_finished(run, status):
         check_combinations(orders.config)
@@ -66,14 +66,14 @@ def orders_for(request: Request, journal: Journal, status: Status) -> Orders | N
 def check_could_resume(run: RunDirectory, config: Config) -> None:
     """Raises what `train` would raise for the run that is there, if there is one. It writes nothing."""
     journal, status = Journal(run), consistency.rebuilt(run, read_stored_status(run))
-    if not journal.begun:
+    if not journal.started:
         if not config.checkpoint.remote:  # which would bring the journal back
             consistency.check_journal_is_there(run, status)
     elif not (orders := _for_a_begun_run(Request(run, config), journal, status)).begin_again:
         Corpora.reopen(run, journal.config.data, orders.config.data)
 
 
-def _for_a_begun_run(request: Request, journal: Journal, status: Status) -> Orders:
+def _for_a_begun_run(request: Request, journal: Journal, status: Status) -> ResolvedRequest:
     run, given = request.run, request.given
     earlier = read_request(run)  # refuses a run of a later format
     _check_journal(run, journal)
@@ -83,20 +83,22 @@ def _for_a_begun_run(request: Request, journal: Journal, status: Status) -> Orde
         asked = {key: value for key, value in asked.items() if key != "data.version"}
     if not has_trained(run, journal, status):
         config = settings_to_begin_again(run, journal, asked)
-        return Orders(config, given=given, begin_again=True, warnings=describe_cut(run, journal))
+        return ResolvedRequest(config, given=given, begin_again=True, warnings=describe_cut(run, journal))
     changes = requested_changes(run, journal, asked)
-    config = dotted.changed(journal.config, changes)
-    orders = Orders(config, changes, asked, given, request.replan, warnings=describe_cut(run, journal))
+    config = dotted.with_changes(journal.config, changes)
+    orders = ResolvedRequest(
+        config, changes, asked, given, request.replan, warnings=describe_cut(run, journal)
+    )
     if not (idle := _without_effect(run, journal.config, orders, status)):
         return orders
     # Stored, they would pass for the settings that the model was trained with.
     kept, as_given = {key: changes[key] for key in changes if key not in idle}, dotted.settings_of(earlier)
     return replace(
         orders,
-        config=dotted.changed(journal.config, kept),
+        config=dotted.with_changes(journal.config, kept),
         changed=kept,
         named=[key for key in asked if key not in idle],
-        given=given and dotted.changed(given, {key: as_given[key] for key in idle}),
+        given=given and dotted.with_changes(given, {key: as_given[key] for key in idle}),
         warnings=[*orders.warnings, _describe_idle(run, journal.config, config, idle)],
     )
 
@@ -113,7 +115,7 @@ def has_trained(run: RunDirectory, journal: Journal, status: Status) -> bool:
     return bool(journalled or status.state == UNKNOWN or consistency.sign_of_training(run, status))
 
 
-def _without_effect(run: RunDirectory, current: Config, orders: Orders, status: Status) -> list[str]:
+def _without_effect(run: RunDirectory, current: Config, orders: ResolvedRequest, status: Status) -> list[str]:
     """The changes that only a step could obey, if the run has no step left."""
     store, idle = (
         CheckpointStore(run.checkpoints),
@@ -123,7 +125,7 @@ def _without_effect(run: RunDirectory, current: Config, orders: Orders, status: 
     saved = consistency.saved_progress(run) or (vars(status) if finished else {})
     if not idle or "tokens" not in saved:
         return []
-    done = Mileage(saved["step"], saved["tokens"], saved["epoch"])
+    done = Progress(saved["step"], saved["tokens"], saved["epoch"])
     if progress(done, orders.config.train) < 1 or (not finished and find_damage(store.path(done.step))):
         return []
     if finished and len(idle) == len(orders.changed) and not orders.replan:
@@ -160,10 +162,10 @@ def _store_status_at_last(run: RunDirectory, status: Status) -> None:
 
 
 def _say_it_is_finished(run: RunDirectory, status: Status, warnings: Collection[str]) -> None:
-    tell_systemd("READY=1")  # a service that never says so counts as failed
+    notify_systemd("READY=1")  # a service that never says so counts as failed
     console, gaps = open_console(), consistency.metrics_gaps(run, status.metrics_gaps, status.step)
     for warning in filter(
         None, [consistency.describe_gaps(run, gaps), describe_regression(status), *warnings]
     ):
         console.warn(warning)
-    console.say(f"{run.path} is already finished, at step {status.step:,}; its model is in {run.model}")
+    console.info(f"{run.path} is already finished, at step {status.step:,}; its model is in {run.model}")

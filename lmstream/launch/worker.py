@@ -7,12 +7,12 @@ import traceback
 from functools import partial
 from pathlib import Path
 
-from lmstream.distributed.launcher import tied_to
+from lmstream.distributed.launcher import exit_with_parent
 from lmstream.run.signals import CAUGHT, Signals
 
 
 def main(folder: Path, launcher: int) -> int:
-    with Signals().caught(to_the_end=True) as signals, tied_to(launcher):
+    with Signals().caught(to_the_end=True) as signals, exit_with_parent(launcher):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, CAUGHT)  # the launcher has held them back until now
         from lmstream.commands.train import take
         from lmstream.errors import LmstreamError, LostProcessError

@@ -17,18 +17,18 @@ from lmstream.run.journal import Journal
 _SET_ASIDE = re.compile(r"(.+)-\d+-step-(\d+)")
 
 
-class Standing(Enum):
+class MirrorState(Enum):
     FOLLOWS = auto()  # the mirror holds nothing that the run here does not know of
     AHEAD = auto()  # the same run has gone further somewhere else
     FOREIGN = auto()  # another run, or this one taken another way
 
 
-def standing_of(ours: Sequence[object], theirs: Sequence[object], has_later_step: bool) -> Standing:
+def mirror_state(ours: Sequence[object], theirs: Sequence[object], has_later_step: bool) -> MirrorState:
     """From the two journals. A journal only grows, and its first entry is like no other run's."""
     shared = min(len(ours), len(theirs))
     if ours[:shared] != theirs[:shared] or (has_later_step and (len(ours) > len(theirs) or not theirs)):
-        return Standing.FOREIGN
-    return Standing.AHEAD if has_later_step or len(theirs) > len(ours) else Standing.FOLLOWS
+        return MirrorState.FOREIGN
+    return MirrorState.AHEAD if has_later_step or len(theirs) > len(ours) else MirrorState.FOLLOWS
 
 
 @dataclass(frozen=True)
@@ -93,19 +93,19 @@ class RemoteRun:
             return {}
         return document if document.get("format") == RUN_FORMAT else {}
 
-    def standing(self, local: LocalCheckpoints) -> Standing:
+    def standing(self, local: LocalCheckpoints) -> MirrorState:
         run, names = self.run, set(self.folder.names())
         ours = {path.name for path in (*own_files(run), run.checkpoints, run.model)}
         if run.request.name not in names and names & ours:
-            return Standing.FOREIGN
+            return MirrorState.FOREIGN
         try:
             theirs = _entries(self.folder.read(run.journal.name))
         except ValueError:
-            return Standing.FOREIGN
+            return MirrorState.FOREIGN
         later = (step for step in self.steps() if local.all_come_before(step))
         has_later_step = any(self.manifest(self.checkpoint(step)) is not None for step in later)
         journal = Journal(run)
-        return standing_of([*journal.superseded, *journal.entries], theirs, has_later_step)
+        return mirror_state([*journal.superseded, *journal.entries], theirs, has_later_step)
 
 
 def own_files(run: RunDirectory) -> list[Path]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from lmstream.errors import InputError, LmstreamError, RunBusyError
 from lmstream.mirror.layout import RemoteRun
-from lmstream.run.lock import Holder
+from lmstream.run.lock import LockHolder
 
 LEASE = "writer.json"
 _RENEW_SECONDS = 15.0
@@ -34,8 +34,8 @@ class _Writer(NamedTuple):
     time: float
 
     @property
-    def holder(self) -> Holder:
-        return Holder(self.pid, self.host)
+    def holder(self) -> LockHolder:
+        return LockHolder(self.pid, self.host)
 
     def is_alive(self) -> bool | None:
         """None if that cannot be seen from here: containers can share a host's name and a process id."""
@@ -50,7 +50,7 @@ class Lease:
         self._watched: tuple[_Writer, float] | None = None  # another's lease, and when it was first seen
         self._lock = threading.Lock()
 
-    def wait_until_free(self, say: Callable[[str], None]) -> None:
+    def wait_until_free(self, info: Callable[[str], None]) -> None:
         """Raises if another process is writing there. Clears the lease of one that has died."""
         if not (first := self._read()):
             return
@@ -59,15 +59,15 @@ class Lease:
             if other != first or other.is_alive():
                 raise self._refusal(other)
             if not said:
-                say(f"waiting to see whether {other.holder} still writes to {self._remote.folder.url}")
+                info(f"waiting to see whether {other.holder} still writes to {self._remote.folder.url}")
                 said = True
             time.sleep(min(_POLL_SECONDS, _RENEW_SECONDS))
         if other:
             self._remote.folder.remove(LEASE)
 
-    def take(self, say: Callable[[str], None]) -> None:
+    def take(self, info: Callable[[str], None]) -> None:
         """Of two processes that take it together, the last to write keeps it, and the other raises."""
-        self.wait_until_free(say)
+        self.wait_until_free(info)
         started = time.monotonic()
         self.renew()
         time.sleep(_SETTLE_SECONDS + time.monotonic() - started)
@@ -76,7 +76,9 @@ class Lease:
     def renew(self) -> None:
         with self._lock:
             self.check()
-            writer = _Writer(*Holder.this_process(), self._run, _pid_namespace(), self._token, time.time())
+            writer = _Writer(
+                *LockHolder.this_process(), self._run, _pid_namespace(), self._token, time.time()
+            )
             self._remote.folder.write(LEASE, json.dumps(writer._asdict()).encode())
 
     def check(self) -> None:

@@ -11,7 +11,7 @@ _LONGEST_PAUSE = 60.0
 _LAST_TRIES = 3
 
 
-class Follower:
+class MirrorThread:
     def __init__(self, uploader: Uploader, on_outcome: Callable[[Exception | None], None]) -> None:
         self._uploader = uploader
         self._on_outcome = on_outcome

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 from lmstream.checkpoint.store import MANIFEST, Retention, best_step, checkpoints_to_keep, find_damage, seal
 from lmstream.errors import InputError
-from lmstream.mirror.layout import LocalCheckpoints, RemoteRun, Standing, own_files
+from lmstream.mirror.layout import LocalCheckpoints, MirrorState, RemoteRun, own_files
 from lmstream.mirror.lease import Lease
 from lmstream.run.records import RecordFile, evaluation_losses
 
@@ -20,7 +20,7 @@ Stamp = tuple[int, int, int]
 _SENT_IN_A_TURN = 2  # the newest, and the one before it, which is known to be healthy
 
 
-class NotOursError(InputError):
+class ForeignMirrorError(InputError):
     def __init__(self, remote: RemoteRun) -> None:
         super().__init__(
             f"{remote.folder.url} holds another run than {remote.run.path}, or this one as it went elsewhere",
@@ -33,7 +33,7 @@ class Uploader:
     remote: RemoteRun
     lease: Lease
     retention: Retention
-    say: Callable[[str], None]
+    info: Callable[[str], None]
     warn: Callable[[str], None]
     newest: int | None = None  # the step that a restore would go on from
     _sent: dict[Path, Stamp | None] = field(default_factory=dict)
@@ -49,8 +49,8 @@ class Uploader:
         news, local = self._look(), LocalCheckpoints.of(run)
         if not run.journal.exists():
             return
-        if remote.standing(local) != Standing.FOLLOWS:
-            raise NotOursError(remote)
+        if remote.standing(local) != MirrorState.FOLLOWS:
+            raise ForeignMirrorError(remote)
         self.lease.renew()
         if not remote.folder.read(run.journal.name):
             self._sent.clear()  # it is new, or has been emptied
@@ -102,7 +102,7 @@ class Uploader:
                 return False
             self._replace(path, linked)
         self._sent[path] = stamp
-        self.say(f"mirrored {path.name} in {time.monotonic() - started:.1f}s")
+        self.info(f"mirrored {path.name} in {time.monotonic() - started:.1f}s")
         return True
 
     def _send_model(self) -> None:

@@ -17,14 +17,14 @@ _ALIGNED_TOKENS = 64
 
 
 @dataclass(frozen=True)
-class Finish:
+class LogitTransform:
     """What some models do to their logits before the softmax."""
 
     scale: float = 1.0
     cap: float | None = None
 
 
-def aligned(weight: Tensor, bias: Tensor | None, finish: Finish) -> tuple[Tensor, Tensor | None]:
+def aligned(weight: Tensor, bias: Tensor | None, finish: LogitTransform) -> tuple[Tensor, Tensor | None]:
     """Adds tokens that have no chance to a vocabulary of an odd size, which a GPU multiplies slowly."""
     if not weight.is_cuda or len(weight) % 8 == 0 or finish.cap:  # a cap would give them a chance
         return weight, bias
@@ -33,13 +33,13 @@ def aligned(weight: Tensor, bias: Tensor | None, finish: Finish) -> tuple[Tensor
 
 
 def token_losses(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, finish: Finish
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, finish: LogitTransform
 ) -> Tensor:
     """The loss of each target, with no gradient."""
     return _in_chunks(hidden, weight, bias, targets, finish, 1.0, [None] * 3, fused=False)
 
 
-class TotalLoss(torch.autograd.Function):
+class ChunkedLossFunction(torch.autograd.Function):
     """The gradients are made along with the loss, while each chunk's logits are still at hand.
 
     `factor` is the gradient that the total will be given. Half precision needs it now, as it is the
@@ -53,7 +53,7 @@ class TotalLoss(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        finish: Finish,
+        finish: LogitTransform,
         factor: float,
         fused: bool,
     ) -> Tensor:
@@ -79,7 +79,7 @@ def _in_chunks(
     weight: Tensor,
     bias: Tensor | None,
     targets: Tensor,
-    finish: Finish,
+    finish: LogitTransform,
     factor: float,
     gradients: list[Tensor | None],
     fused: bool,
@@ -123,7 +123,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> Non
 
 
 def _softmax_in_place(
-    logits: Tensor, targets: Tensor, finish: Finish, factor: float, with_gradient: bool
+    logits: Tensor, targets: Tensor, finish: LogitTransform, factor: float, with_gradient: bool
 ) -> tuple[Tensor, Tensor]:
     """The losses, and the gradient of the logits, in their place."""
     slope, places = _finish(logits, finish), targets[:, None]
@@ -136,7 +136,7 @@ def _softmax_in_place(
     return losses[:, 0], logits
 
 
-def _fused_softmax(logits: Tensor, targets: Tensor, finish: Finish, factor: float) -> Any:
+def _fused_softmax(logits: Tensor, targets: Tensor, finish: LogitTransform, factor: float) -> Any:
     """The same, as one kernel. One compilation serves any number of rows and any loss scale."""
     targets = targets.clone()  # a slice's offset would be compiled in
     for each in (logits, targets):
@@ -149,7 +149,9 @@ def _compiled_softmax() -> Any:
     return torch.compile(_softmax, dynamic=False)
 
 
-def _softmax(logits: Tensor, targets: Tensor, finish: Finish, factor: Tensor) -> tuple[Tensor, Tensor]:
+def _softmax(
+    logits: Tensor, targets: Tensor, finish: LogitTransform, factor: Tensor
+) -> tuple[Tensor, Tensor]:
     scores, slope = logits.float() * finish.scale, factor * finish.scale
     if finish.cap:
         squashed = (scores / finish.cap).tanh()
@@ -162,7 +164,7 @@ def _softmax(logits: Tensor, targets: Tensor, finish: Finish, factor: Tensor) ->
     return (total - scores.gather(1, targets[:, None]))[:, 0], errors.to(logits.dtype)
 
 
-def _finish(logits: Tensor, finish: Finish) -> Tensor | None:
+def _finish(logits: Tensor, finish: LogitTransform) -> Tensor | None:
     """In place. Returns the slope of the cap."""
     if finish.scale != 1:
         logits.mul_(finish.scale)

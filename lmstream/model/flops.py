@@ -4,7 +4,7 @@ import time
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from torch import nn
 from lmstream.device.device import DTYPES, Device
 from lmstream.model.fast_path import cpu_kernels
 from lmstream.model.layers import layers_of
+from lmstream.model.types import PreTrainedModel
 
 _LONG_ENOUGH = 0.01  # seconds, for one product
 _SIZES = {"cpu": (128, 256, 512, 1024), "mps": (1024, 2048, 4096), "cuda": (2048, 4096, 8192)}
@@ -19,7 +20,7 @@ _TRIES = 4
 
 
 @dataclass(frozen=True)
-class Cost:
+class ModelFlops:
     """Of a pass there and back, as in PaLM (Chowdhery et al. 2022). Recomputing does not count."""
 
     a_token: float
@@ -27,7 +28,7 @@ class Cost:
     a_target: float
 
     @classmethod
-    def of(cls, model: Any) -> Self:
+    def of(cls, model: PreTrainedModel) -> Self:
         config, layers, head = model.config.get_text_config(), layers_of(model), model.get_output_embeddings()
         experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 1
         active = (getattr(config, "num_experts_per_tok", None) or 1) / experts
@@ -47,8 +48,10 @@ def matrix_peak(device: Device) -> float:
     """Operations a second, in the best of a few large products at the device's precision."""
     best = 0.0
     with cpu_kernels(max(_SIZES["cpu"])) if device.is_cpu else nullcontext():
-        for size in _SIZES[device.where.type]:
-            matrix = torch.full((size, size), 1 / size, device=device.where, dtype=DTYPES[device.precision])
+        for size in _SIZES[device.torch_device.type]:
+            matrix = torch.full(
+                (size, size), 1 / size, device=device.torch_device, dtype=DTYPES[device.precision]
+            )
             seconds = min(_timed(matrix, other, device) for other in [matrix, matrix.T] * _TRIES)
             best = max(best, 2 * size**3 / seconds)
             if seconds > _LONG_ENOUGH:

@@ -1,22 +1,22 @@
 """Which weights are trained when only the ends of a model are, whatever its architecture."""
-# MERGED: """Gradual unfreezing as values: how many layers each stage trains, and which stage a step is in."""
 
+# MERGED: """Gradual unfreezing as values: how many layers each stage trains, and which stage a step is in."""
 from bisect import bisect_right
 from collections.abc import Collection
-from typing import Any
 
 from lmstream.config.schema import UnfreezeSettings
 from lmstream.model.layers import layers_of, weights_by_layer
+from lmstream.model.types import PreTrainedModel
 
 
-def outer_layers(model: Any, each_end: int) -> set[str]:
+def outer_layers(model: PreTrainedModel, each_end: int) -> set[str]:
     """All that lies outside the layers, such as embeddings and head, and so many layers at each end."""
     layers = weights_by_layer(model)
     frozen = {id(each) for weights in layers[each_end : len(layers) - each_end] for each in weights}
     return {name for name, each in model.named_parameters() if id(each) not in frozen}
 
 
-def outer_leaves(model: Any, level: int) -> set[str]:
+def outer_leaves(model: PreTrainedModel, level: int) -> set[str]:
     """As ru_transformers' --unfreeze_level counts: modules that have weights and no children."""
     leaves = [each for each in model.modules() if not list(each.children()) and list(each.parameters())]
     chosen = [*leaves[: 3 + 3 * level], *leaves[-(1 + 3 * level) :]]
@@ -25,7 +25,7 @@ def outer_leaves(model: Any, level: int) -> set[str]:
     return {name for name, each in model.named_parameters() if id(each) not in frozen}
 
 
-def train_only(model: Any, names: Collection[str]) -> None:
+def train_only(model: PreTrainedModel, names: Collection[str]) -> None:
     for name, each in model.named_parameters():
         each.requires_grad_(name in names)
 
@@ -59,7 +59,7 @@ def has_levelled_off(before: float | None, now: float, min_gain: float) -> bool:
     return before is not None and now > before * (1 - min_gain)
 
 
-def trained_in(stage: int | None, model: Any, settings: UnfreezeSettings) -> set[str]:
+def trained_in(stage: int | None, model: PreTrainedModel, settings: UnfreezeSettings) -> set[str]:
     """The names of the weights. None is the last stage."""
     if settings.level is not None:
         return outer_leaves(model, settings.level)

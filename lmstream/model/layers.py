@@ -17,7 +17,7 @@ def weights_by_layer(model: nn.Module) -> list[list[nn.Parameter]]:
     return [list(layer.parameters()) for layer in layers_of(model)]
 
 
-class LayerClock:
+class LayerProgress:
     def __init__(self, model: nn.Module) -> None:
         layers = layers_of(model) or [model]
         for layer in layers:
@@ -27,7 +27,7 @@ class LayerClock:
         self._listener: Callable[[float], None] | None = None
 
     @contextmanager
-    def telling(self, listener: Callable[[float], None]) -> Iterator[None]:
+    def reporting(self, listener: Callable[[float], None]) -> Iterator[None]:
         """After each layer, `listener` hears how many passes are done; a backward pass counts too."""
         self._ticks, self._listener = 0, listener
         try:

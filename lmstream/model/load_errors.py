@@ -16,7 +16,7 @@ from lmstream.tokenizer.hub import download_failed
 WORKING_FAMILY = "set model.name to a model of a family that docs/models.md lists as working"
 
 
-def quieten_libraries(download_bars: bool) -> None:
+def silence_libraries(download_bars: bool) -> None:
     """Their warnings are either checked for here or noise, and their bars would spoil a log."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -39,7 +39,7 @@ def loading(what: str, *remedies: str) -> Iterator[None]:
 
 
 @contextmanager
-def first_passes(model: torch.nn.Module, name: str) -> Iterator[None]:
+def explaining_forward_errors(model: torch.nn.Module, name: str) -> Iterator[None]:
     """Some families load for a task, and then need sound, images or another model's states as input."""
     try:
         yield

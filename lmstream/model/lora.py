@@ -17,6 +17,7 @@ from lmstream.errors import InputError
 from lmstream.formats import to_json
 from lmstream.model.layers import layers_of
 from lmstream.model.load_errors import loading
+from lmstream.model.types import PreTrainedModel
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
@@ -24,7 +25,7 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 
 
-def add_adapters(model: Any, settings: LoraSettings, also_trained: Collection[str]) -> None:
+def add_adapters(model: PreTrainedModel, settings: LoraSettings, also_trained: Collection[str]) -> None:
     """Freezes all but the adapters and `also_trained`."""
     import peft  # takes a second, which only LoRA runs should pay
 
@@ -71,7 +72,7 @@ def add_adapters(model: Any, settings: LoraSettings, also_trained: Collection[st
         each.requires_grad_(True)
 
 
-def _adapted_layers(model: Any) -> list[Any]:
+def _adapted_layers(model: PreTrainedModel) -> list[Any]:
     return [each for each in model.modules() if hasattr(each, "lora_A")]
 
 
@@ -82,7 +83,7 @@ def _on_shared_weights(adapted: list[Any]) -> list[Any]:
 
 
 @torch.no_grad()
-def load_adapters(model: Any, folder: Path) -> None:
+def load_adapters(model: PreTrainedModel, folder: Path) -> None:
     """Into a model that has adapters. Whatever else the folder holds was trained, and is so again."""
     weights = {stored_name(name): each for name, each in model.named_parameters()}
     model.requires_grad_(False)  # an adapter that the run began without stays at zero
@@ -90,7 +91,7 @@ def load_adapters(model: Any, folder: Path) -> None:
         weights[name].copy_(stored).requires_grad_(True)
 
 
-def merged(model: Any, folder: str) -> tuple[Any, list[str]]:
+def merged(model: PreTrainedModel, folder: str) -> tuple[Any, list[str]]:
     """A plain model, with that folder's adapters added into its weights; and what peft alone would miss."""
     import peft
 
@@ -110,7 +111,7 @@ def merged(model: Any, folder: str) -> tuple[Any, list[str]]:
 
 
 @torch.no_grad()
-def _load_missed(model: Any, folder: Path) -> list[str]:
+def _load_missed(model: PreTrainedModel, folder: Path) -> list[str]:
     """peft renames weights as if an older transformers had stored them, and in a few families loses some."""
     weights, missed = {stored_name(name): each for name, each in model.named_parameters()}, []
     for name, stored in load_file(folder / ADAPTER_WEIGHTS).items():
@@ -120,7 +121,7 @@ def _load_missed(model: Any, folder: Path) -> list[str]:
     return missed
 
 
-def has_adapters(model: Any) -> bool:
+def has_adapters(model: PreTrainedModel) -> bool:
     return hasattr(model, "peft_config")
 
 
@@ -129,13 +130,13 @@ def stored_name(name: str) -> str:
     return f"base_model.model.{name.replace('.default.', '.')}"
 
 
-def adapter_settings(model: Any, base: Path) -> bytes:
+def adapter_settings(model: PreTrainedModel, base: Path) -> bytes:
     settings = replace(model.peft_config["default"], base_model_name_or_path=str(base)).to_dict()
     plain = {key: sorted(value) if isinstance(value, set) else value for key, value in settings.items()}
     return f"{to_json(plain, indent=2)}\n".encode()
 
 
-def describe_adapters(model: Any) -> str:
+def describe_adapters(model: PreTrainedModel) -> str:
     adapted = _adapted_layers(model)
     shared = sum(not each.lora_A["default"].weight.requires_grad for each in _on_shared_weights(adapted))
     weights = phrases.count(len(adapted) - shared, "weight")

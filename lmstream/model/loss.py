@@ -9,10 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lmstream.model.chunked_loss import CHUNK_LOGITS, Finish, TotalLoss, aligned, token_losses
+from lmstream.model.chunked_loss import (
+    CHUNK_LOGITS,
+    ChunkedLossFunction,
+    LogitTransform,
+    aligned,
+    token_losses,
+)
 from lmstream.model.fast_path import whole_rows
+from lmstream.model.types import PreTrainedModel
 
-_NO_TARGET = -100
+NO_TARGET = -100
 _LOGIT_COPIES = 3  # beside the one kept, made and dropped around the loss
 _PROBE_TOKENS = 8
 # Fresh weights give logits so small that a cap would not show, so the probe's are made this large.
@@ -21,10 +28,10 @@ _TOLERANCE = 1e-5
 
 
 @dataclass
-class Head:
+class LossFn:
     """For a task that takes its loss from the model by itself."""
 
-    model: Any
+    model: PreTrainedModel
     factor: float = 1.0  # the gradient that this pass's total loss will be given
     fallback: str | None = None  # why the fast path is not taken
     fused: bool = field(default=False, kw_only=True)  # this pass's softmax goes through torch.compile
@@ -36,32 +43,32 @@ class Head:
         """
         raise NotImplementedError
 
-    def passing_bytes(self, tokens: int) -> int:
+    def temporary_bytes(self, tokens: int) -> int:
         """The memory that the loss of so many tokens takes and gives back again."""
         return 0
 
 
 @dataclass
-class OwnHead(Head):
+class ModelLoss(LossFn):
     auxiliary: bool = False  # the model's loss has a further term, such as its routers'
     shifted: bool = False
 
     def losses(self, places: Tensor, targets: Tensor, **inputs: Any) -> Tensor:
         tokens = inputs["input_ids"]
-        labels = torch.full_like(tokens, _NO_TARGET).flatten().index_put_((places,), targets)
+        labels = torch.full_like(tokens, NO_TARGET).flatten().index_put_((places,), targets)
         if self.auxiliary and torch.is_grad_enabled() and len(places):
             own: Tensor = self.model(**inputs, labels=labels.view_as(tokens).roll(self.shifted * 1, 1)).loss
             return own[None] * len(places)
         logits = self.model(**inputs).logits.flatten(0, 1).float()
         return functional.cross_entropy(logits, labels, reduction="none").view_as(tokens).sum(dim=1)
 
-    def passing_bytes(self, tokens: int) -> int:
+    def temporary_bytes(self, tokens: int) -> int:
         return 4 * _LOGIT_COPIES * tokens * len(self.model.get_input_embeddings().weight)
 
 
 @dataclass
-class ChunkedHead(Head):
-    finish: Finish = Finish()  # noqa: RUF009  # it is frozen
+class ChunkedCrossEntropy(LossFn):
+    finish: LogitTransform = LogitTransform()  # noqa: RUF009  # it is frozen
 
     def losses(self, places: Tensor, targets: Tensor, **inputs: Any) -> Tensor:
         layer, caught = self.model.get_output_embeddings(), []
@@ -76,26 +83,28 @@ class ChunkedHead(Head):
         hidden = caught[0].flatten(0, 1).index_select(0, places)
         given = (hidden, *aligned(layer.weight, layer.bias, self.finish), targets, self.finish)
         if torch.is_grad_enabled():
-            total: Tensor = TotalLoss.apply(*given, self.factor, self.fused)  # type: ignore[no-untyped-call]
+            total: Tensor = ChunkedLossFunction.apply(*given, self.factor, self.fused)  # type: ignore[no-untyped-call]
             return total[None]
         each = token_losses(*given)
         return each.new_zeros(blocks * length).index_put_((places,), each).view(blocks, length).sum(dim=1)
 
-    def passing_bytes(self, tokens: int) -> int:
+    def temporary_bytes(self, tokens: int) -> int:
         weight = self.model.get_output_embeddings().weight
         return 4 * min(tokens * len(weight), CHUNK_LOGITS[weight.device.type])
 
 
-def choose_head(model: Any, fast: bool, shifted: bool) -> Head:
+def choose_loss_fn(model: PreTrainedModel, fast: bool, shifted: bool) -> LossFn:
     """The chunked one only if it gives the model's own loss. `shifted` places predict the next token."""
     layer, config = model.get_output_embeddings(), model.config.get_text_config()
     tokens = torch.arange(_PROBE_TOKENS, device=model.device)[None] + 5
     places = torch.arange(_PROBE_TOKENS - shifted, device=model.device)
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-    chunked = ChunkedHead(model, finish=Finish(scale, getattr(config, "final_logit_softcapping", None)))
+    chunked = ChunkedCrossEntropy(
+        model, finish=LogitTransform(scale, getattr(config, "final_logit_softcapping", None))
+    )
 
-    def agrees(head: Head) -> bool:
-        loss = head.losses(places, tokens[0, shifted:], input_ids=tokens).sum() / len(places)
+    def agrees(loss_fn: LossFn) -> bool:
+        loss = loss_fn.losses(places, tokens[0, shifted:], input_ids=tokens).sum() / len(places)
         return not abs(loss - own) > _TOLERANCE * max(1, own)  # weights that are not finite prove nothing
 
     def amplify(hidden: Tensor) -> Tensor:
@@ -109,9 +118,9 @@ def choose_head(model: Any, fast: bool, shifted: bool) -> Head:
                 return chunked
         except (RuntimeError, ValueError, IndexError):
             pass  # it does not call its output layer once, on all positions
-        auxiliary = not agrees(OwnHead(model))
+        auxiliary = not agrees(ModelLoss(model))
     does = "adds a term of its own to the loss" if auxiliary else "does more than lmstream's fast loss knows"
-    return OwnHead(model, 1.0, f"a {type(model).__name__} {does}" if fast else None, auxiliary, shifted)
+    return ModelLoss(model, 1.0, f"a {type(model).__name__} {does}" if fast else None, auxiliary, shifted)
 
 
 @contextmanager

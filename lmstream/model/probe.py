@@ -1,12 +1,13 @@
 """A model's logits on a few fixed tokens. They show whether two models compute the same."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from lmstream.device.device import without_tf32
+from lmstream.model.types import PreTrainedModel
 from lmstream.tokenizer.tokenizer import Tokenizer
 
 PROBE_TEXTS = (
@@ -26,14 +27,14 @@ class LogitProbe:
     logits: Tensor  # a row for each row of tokens
 
     @classmethod
-    def of(cls, model: Any, tokenizer: Tokenizer) -> Self:
+    def of(cls, model: PreTrainedModel, tokenizer: Tokenizer) -> Self:
         rows = [tokenizer.pretrained(text)["input_ids"] for text in PROBE_TEXTS]
         width = min(_TOKENS, *map(len, rows))
         # The last token stays, as BART and T5 classify by it.
         return cls.on(model, torch.tensor([[*ids[: width - 1], ids[-1]] for ids in rows]))
 
     @classmethod
-    def on(cls, model: Any, tokens: Tensor) -> Self:
+    def on(cls, model: PreTrainedModel, tokens: Tensor) -> Self:
         """`model` is in evaluation mode. Of logits for each position, only the last one's are kept."""
         options = {"use_cache": False} if model.can_generate() else {}
         with torch.no_grad(), without_tf32():

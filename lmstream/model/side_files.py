@@ -22,15 +22,15 @@ _LARGEST_KEPT = 10**7
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
-def read_companions(name: str, config: Any) -> tuple[dict[str, bytes], list[str]]:
+def read_side_files(name: str, config: Any) -> tuple[dict[str, bytes], list[str]]:
     """The files to keep, and the names of all else that the model's folder or repository holds."""
-    hub.download_companions(name, GENERATION)
+    hub.download_side_files(name, GENERATION)
     if not (folder := hub.folder_of(name)):
         return {}, []
     listed = hub.list_files(name)
     names = sorted({each.split("/")[0] for each in listed or [path.name for path in folder.iterdir()]})
     wanted = [each for each in names if _matches(each, _KEPT)]
-    hub.download_companions(name, *wanted)
+    hub.download_side_files(name, *wanted)
     kept = {each: (folder / each).read_bytes() for each in wanted if _can_be_kept(folder / each)}
     if (folder / LEFT_OUT).is_file():
         others = list(json.loads((folder / LEFT_OUT).read_bytes()))
@@ -42,17 +42,17 @@ def read_companions(name: str, config: Any) -> tuple[dict[str, bytes], list[str]
     return kept | _generation_file(folder, config), others
 
 
-def stopping_at(companions: Mapping[str, bytes], config: Any, stop_ids: Sequence[int]) -> dict[str, bytes]:
+def stopping_at(side_files: Mapping[str, bytes], config: Any, stop_ids: Sequence[int]) -> dict[str, bytes]:
     """With generation settings that end a text at each of these tokens too."""
     try:
-        settings = dict(json.loads(companions[GENERATION]))
+        settings = dict(json.loads(side_files[GENERATION]))
     except (KeyError, ValueError, TypeError):  # transformers then takes the ids from the model's config
         settings = _token_ids(config)
     ends = as_ids(settings.get("eos_token_id"))
     if set(stop_ids) <= set(ends):
-        return dict(companions)
+        return dict(side_files)
     settings["eos_token_id"] = list(dict.fromkeys([*stop_ids, *ends]))
-    return {**companions, GENERATION: _as_file(settings)}
+    return {**side_files, GENERATION: _as_file(settings)}
 
 
 def as_ids(setting: int | Sequence[int] | None) -> list[int]:

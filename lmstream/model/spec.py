@@ -12,11 +12,11 @@ from lmstream.corpus.lfs import refuse_pointers
 from lmstream.disk import check_mount
 from lmstream.errors import InputError
 from lmstream.model.load_errors import loading
-from lmstream.model.side_files import read_companions
+from lmstream.model.side_files import read_side_files
 from lmstream.model.vocabulary import (
     COUNTING_FROM_THE_PAD_ID,
     GENERATION,
-    Former,
+    SourceVocab,
     completed_like,
     generation_settings_for,
     settings_for,
@@ -35,12 +35,12 @@ _USUAL_BLOCK_SIZE = 1024
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     name: str  # a hub name or a folder
     config: Any
     tokenizer: Tokenizer
-    companions: dict[str, bytes]  # the files that training leaves as they were
-    former: Former | None = None  # the vocabulary that the stored weights have, if it is another
+    side_files: dict[str, bytes]  # the files that training leaves as they were
+    source_vocab: SourceVocab | None = None  # the vocabulary that the stored weights have, if it is another
     adapter: str | None = None  # a folder of LoRA weights, which go on top of those of `name`
     from_scratch: bool = False
     borrowed_tokenizer: bool = False  # the model has none, so nothing shows whether this one is its own
@@ -69,13 +69,15 @@ class Blueprint:
         """This model as training has left it there."""
         name, adapter = _base_and_adapter(str(checkpoint))
         config = transformers.AutoConfig.from_pretrained(name)
-        saved = replace(self, name=name, config=config, adapter=adapter, former=None, from_scratch=False)
-        return replace(saved, left_out=tuple(read_companions(name, config)[1]))
+        saved = replace(
+            self, name=name, config=config, adapter=adapter, source_vocab=None, from_scratch=False
+        )
+        return replace(saved, left_out=tuple(read_side_files(name, config)[1]))
 
 
-def load_blueprint(
+def load_model_spec(
     name: str, tokenizer: str | None = None, embeddings: str = "transfer", from_scratch: bool = False
-) -> Blueprint:
+) -> ModelSpec:
     """With another `tokenizer`, `embeddings` says how its tokens start."""
     name, adapter = _base_and_adapter(name)
     config, given = _load_config(name), load_tokenizer(tokenizer) if tokenizer else None
@@ -86,27 +88,29 @@ def load_blueprint(
             raise
         own = None
     with loading(f"the files beside the weights of {name}", "restore them, or make them readable"):
-        companions, others = read_companions(name, config)
-    former, generation_keys = None, _generation_keys(companions)
+        side_files, others = read_side_files(name, config)
+    source_vocab, generation_keys = None, _generation_keys(side_files)
     differs = own and given and not given.pretrained.get_vocab().items() <= own.pretrained.get_vocab().items()
     if given and (differs or from_scratch):
         given = completed_like(given, own, config)
         settings = settings_for(config, given.pretrained)
         if own and not from_scratch:
             stored = {key: getattr(config.get_text_config(), key, None) for key in settings}
-            former = Former(_wrapped(own, name, config), stored, embeddings)
-        generation = generation_settings_for(companions, settings)
-        companions.pop(GENERATION, None)
-        config, companions = with_settings(config, settings), companions | generation
+            source_vocab = SourceVocab(_wrapped(own, name, config), stored, embeddings)
+        generation = generation_settings_for(side_files, settings)
+        side_files.pop(GENERATION, None)
+        config, side_files = with_settings(config, settings), side_files | generation
     chosen = given or own
     assert chosen
-    companions |= chosen.files_beside(config.model_type) if given else chosen.originals or chosen.files
+    side_files |= chosen.files_beside(config.model_type) if given else chosen.originals or chosen.files
     wrapped = _wrapped(chosen, tokenizer or name, config)
-    others += [f"the generation setting {key}" for key in generation_keys - _generation_keys(companions)]
+    others += [f"the generation setting {key}" for key in generation_keys - _generation_keys(side_files)]
     if own and own.pretrained.chat_template and not chosen.pretrained.chat_template:
         others.append("chat_template.jinja")
-    left_out = tuple(sorted(set(others) - {each.split("/")[0] for each in companions}))
-    return Blueprint(name, config, wrapped, companions, former, adapter, from_scratch, not own, left_out)
+    left_out = tuple(sorted(set(others) - {each.split("/")[0] for each in side_files}))
+    return ModelSpec(
+        name, config, wrapped, side_files, source_vocab, adapter, from_scratch, not own, left_out
+    )
 
 
 def _base_and_adapter(name: str) -> tuple[str, str | None]:
@@ -141,9 +145,9 @@ def _load_config(name: str) -> Any:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
-def _generation_keys(companions: dict[str, bytes]) -> set[str]:
+def _generation_keys(side_files: dict[str, bytes]) -> set[str]:
     try:
-        return {key for key, value in dict(json.loads(companions[GENERATION])).items() if value is not None}
+        return {key for key, value in dict(json.loads(side_files[GENERATION])).items() if value is not None}
     except (KeyError, ValueError, TypeError):
         return set()
 

@@ -1,6 +1,6 @@
 """Moves a model's weights to another vocabulary."""
-# MERGED: """Sets a head to predict each new token about as often as the corpus has it."""
 
+# MERGED: """Sets a head to predict each new token about as often as the corpus has it."""
 import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from lmstream.model.layers import weights_by_layer
-from lmstream.model.vocabulary import Former
+from lmstream.model.loss import NO_TARGET
+from lmstream.model.types import PreTrainedModel
+from lmstream.model.vocabulary import SourceVocab
 from lmstream.tokenizer.tokenizer import Tokenizer
 from lmstream.tokenizer.transfer import old_spellings
 
 _USUAL_SPREAD = 0.02
-NO_TARGET = -100
 PROBE_ROWS = 8
 _PROBE_LENGTH = 128
 _SMOOTHING = 0.5  # added to each token's count
@@ -25,23 +26,25 @@ _RIDGE = 1e-3
 _LEVELS = sorted((tenths / 10 for tenths in range(-200, 201)), key=abs)
 
 
-def with_vocabulary(model: Any, config: Any, former: Former, tokenizer: Tokenizer) -> Any:
+def with_vocabulary(
+    model: PreTrainedModel, config: Any, source_vocab: SourceVocab, tokenizer: Tokenizer
+) -> Any:
     """The model that `config` describes, with these weights. What was tied stays tied."""
     text, state = config.get_text_config(), model.state_dict()
-    spelt = old_spellings(former.tokenizer, tokenizer) if former.embeddings == "transfer" else []
+    spelt = old_spellings(source_vocab.tokenizer, tokenizer) if source_vocab.embeddings == "transfer" else []
     spread = getattr(text, "initializer_range", _USUAL_SPREAD)
     moved: dict[int, Tensor] = {}
     for name in token_weights(model):
         old = state[name]
         if old.data_ptr() not in moved:
             fresh = old.new_empty(text.vocab_size, *old.shape[1:]).normal_(0, spread * (old.ndim > 1))
-            if former.embeddings == "reuse":
+            if source_vocab.embeddings == "reuse":
                 fresh[: len(old)], fresh[len(old) :] = old[: len(fresh)], old.mean(0)
-            moved[old.data_ptr()] = _means(old[: former.tokenizer.size], spelt) if spelt else fresh
+            moved[old.data_ptr()] = _means(old[: source_vocab.tokenizer.size], spelt) if spelt else fresh
         state[name] = moved[old.data_ptr()]
-    if "max_position_embeddings" in former.settings:
+    if "max_position_embeddings" in source_vocab.settings:
         name = next(name for name in state if name.endswith("position_embeddings.weight"))
-        shift = text.max_position_embeddings - former.settings["max_position_embeddings"]
+        shift = text.max_position_embeddings - source_vocab.settings["max_position_embeddings"]
         state[name] = functional.pad(state[name], (0, 0, shift, 0))
     model = type(model).from_pretrained(
         None, config=config, state_dict=state, dtype=torch.float32, use_kernels=False
@@ -50,7 +53,7 @@ def with_vocabulary(model: Any, config: Any, former: Former, tokenizer: Tokenize
     return model
 
 
-def token_weights(model: Any) -> list[str]:
+def token_weights(model: PreTrainedModel) -> list[str]:
     """The names of those that have a row for each token; a tied one has several."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     tables = {id(each) for layer in filter(None, (embeddings, head)) for each in layer.parameters()}
@@ -73,13 +76,15 @@ def _means(old: Tensor, spelt: Sequence[Sequence[int]]) -> Tensor:
     return means.reshape(len(spelt), *old.shape[1:])
 
 
-class Probe(NamedTuple):
+class ProbeBatch(NamedTuple):
     shown: Tensor  # a few blocks, as the model is given them
     targets: Tensor  # what each of their positions should predict
 
 
 @torch.no_grad()
-def match_frequencies(model: Any, tokens: Tensor, probe: Probe, show: Callable[[float], None]) -> None:
+def match_frequencies(
+    model: PreTrainedModel, tokens: Tensor, probe: ProbeBatch, show: Callable[[float], None]
+) -> None:
     """`tokens` are blocks to count in. Only `model.new_tokens` move, and only while the probe's loss falls.
 
     A head with no bias gets one all the same: its rows move along the direction in which the hidden
@@ -88,7 +93,7 @@ def match_frequencies(model: Any, tokens: Tensor, probe: Probe, show: Callable[[
     head = model.get_output_embeddings()
     counts = torch.bincount(tokens.flatten(), minlength=len(head.weight)).to(head.weight) + _SMOOTHING
     wanted, new = (counts / counts.sum()).log(), model.new_tokens.to(counts.device)
-    probe = Probe(*(each[:PROBE_ROWS, :_PROBE_LENGTH].to(model.device) for each in probe))
+    probe = ProbeBatch(*(each[:PROBE_ROWS, :_PROBE_LENGTH].to(model.device) for each in probe))
     moved = head.weight if head.bias is None else head.bias
     best, kept = math.inf, moved.clone()
     for number in range(_ROUNDS + 1):
@@ -105,7 +110,7 @@ def match_frequencies(model: Any, tokens: Tensor, probe: Probe, show: Callable[[
             moved += error if head.bias is not None else torch.outer(error, _constant_direction(hidden))
 
 
-def _look(model: Any, head: Any, probe: Probe) -> tuple[Tensor, Tensor, float]:
+def _look(model: PreTrainedModel, head: Any, probe: ProbeBatch) -> tuple[Tensor, Tensor, float]:
     """What the head is given, the mean log-probability of each token, and the loss."""
     caught: list[Tensor] = []
     means, loss = [], 0.0

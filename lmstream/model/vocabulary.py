@@ -1,6 +1,6 @@
 """What else must change in a model's settings when its tokenizer does."""
-# MERGED: """Finds a chat template's tokens that the base model never learned, and that the run leaves frozen."""
 
+# MERGED: """Finds a chat template's tokens that the base model never learned, and that the run leaves frozen."""
 import copy
 import json
 from collections.abc import Mapping
@@ -12,8 +12,7 @@ import transformers
 from torch import Tensor
 
 from lmstream.formats import to_json
-from lmstream.tasks.chat import Chat
-from lmstream.tasks.task import Task
+from lmstream.model.types import PreTrainedModel
 from lmstream.tokenizer.files import LoadedTokenizer
 from lmstream.tokenizer.special import with_special_tokens
 from lmstream.tokenizer.tokenizer import Tokenizer
@@ -49,7 +48,7 @@ _ROWS_MEASURED = 1024
 
 
 @dataclass(frozen=True)
-class Former:
+class SourceVocab:
     tokenizer: Tokenizer
     settings: Mapping[str, Any]  # those of the model's config that the new tokenizer has changed
     embeddings: str  # transfer, reuse or random
@@ -102,16 +101,14 @@ def generation_settings_for(files: Mapping[str, bytes], settings: Mapping[str, A
 
 
 @torch.no_grad()
-def frozen_untrained_tokens(model: Any, task: Task) -> list[str]:
-    if not isinstance(task, Chat):
-        return []
+def frozen_untrained_tokens(model: PreTrainedModel, tokenizer: Tokenizer, ids: list[int]) -> list[str]:
+    """The tokens among `ids` that the base model never learned, and whose embeddings stay frozen."""
     layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
     frozen = {id(each.weight): each.weight for each in layers if not each.weight.requires_grad}
-    if not frozen:
+    if not (frozen and ids):
         return []
-    ids, pretrained = task.template_ids, task.blueprint.tokenizer.pretrained
     untrained = {each for table in frozen.values() for each in _untrained_rows(table, ids)}
-    return [pretrained.convert_ids_to_tokens(each) for each in ids if each in untrained]
+    return [tokenizer.pretrained.convert_ids_to_tokens(each) for each in ids if each in untrained]
 
 
 def _untrained_rows(table: Tensor, ids: list[int]) -> list[int]:

@@ -16,8 +16,9 @@ from lmstream.corpus.lfs import refuse_pointers
 from lmstream.errors import InputError
 from lmstream.model.load_errors import WORKING_FAMILY, loading
 from lmstream.model.lora import merged
-from lmstream.model.spec import Blueprint
+from lmstream.model.spec import ModelSpec
 from lmstream.model.transfer import with_vocabulary
+from lmstream.model.types import PreTrainedModel
 from lmstream.model.vocabulary import GENERATION, with_settings
 from lmstream.tokenizer import hub
 from lmstream.tokenizer.files import write_files
@@ -27,7 +28,7 @@ _PART_SIZE = "2GB"
 _WHOLE_MODEL = "set model.name to a whole model of a kind that the task trains"
 
 
-def load_model(blueprint: Blueprint, auto_class: Any, config: Any, new_head: bool) -> Any:
+def load_model(spec: ModelSpec, auto_class: Any, config: Any, new_head: bool) -> Any:
     """In fp32 whatever the stored dtype: half-precision weights do not survive AdamW.
 
     With `new_head`, weights outside the body may be missing; `model.new_weights` names those made afresh.
@@ -37,19 +38,19 @@ def load_model(blueprint: Blueprint, auto_class: Any, config: Any, new_head: boo
     new_weights: list[str] = []
     unused: list[str] = []
     missed: list[str] = []
-    if blueprint.from_scratch:
-        with loading(f"the architecture of {blueprint.name}", _WHOLE_MODEL):
+    if spec.from_scratch:
+        with loading(f"the architecture of {spec.name}", _WHOLE_MODEL):
             model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False).eval()
     else:
-        former = blueprint.former
-        stored = with_settings(config, former.settings) if former else config
-        model, new_weights, unused = _load_stored(blueprint.name, auto_class, stored, new_head)
-        model, missed = merged(model, blueprint.adapter) if blueprint.adapter else (model, [])
-        model = with_vocabulary(model, config, former, blueprint.tokenizer) if former else model
-    embeddings = _count_embeddings(model, blueprint.name)
-    if blueprint.tokenizer.size > embeddings:
+        source_vocab = spec.source_vocab
+        stored = with_settings(config, source_vocab.settings) if source_vocab else config
+        model, new_weights, unused = _load_stored(spec.name, auto_class, stored, new_head)
+        model, missed = merged(model, spec.adapter) if spec.adapter else (model, [])
+        model = with_vocabulary(model, config, source_vocab, spec.tokenizer) if source_vocab else model
+    embeddings = _count_embeddings(model, spec.name)
+    if spec.tokenizer.size > embeddings:
         raise InputError(
-            f"the tokenizer of {blueprint.name} has {blueprint.tokenizer.size:,} ids,"
+            f"the tokenizer of {spec.name} has {spec.tokenizer.size:,} ids,"
             f" but the model has only {embeddings:,} embeddings",
             "put the tokenizer that it was trained with beside it, and name this one as model.tokenizer",
         )
@@ -71,7 +72,7 @@ def _freeze_padding_row(embeddings: Any) -> None:
         embeddings.weight.register_hook(lambda grad: grad.index_fill(0, rows.to(grad.device), 0))
 
 
-def _count_embeddings(model: Any, name: str) -> int:
+def _count_embeddings(model: PreTrainedModel, name: str) -> int:
     try:
         return len(model.get_input_embeddings().weight)
     except (AttributeError, NotImplementedError):
@@ -118,7 +119,7 @@ def _load_stored(name: str, auto_class: Any, config: Any, new_head: bool) -> tup
     return model, new, _unused_parts(model, files, report["unexpected_keys"])
 
 
-def _unused_parts(model: Any, files: Sequence[Path], unexpected: Collection[str]) -> list[str]:
+def _unused_parts(model: PreTrainedModel, files: Sequence[Path], unexpected: Collection[str]) -> list[str]:
     """Such as a vision tower, or the head of another task. transformers keeps quiet about some."""
     names, quiet = set(unexpected), getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
     for path in files if quiet else ():
@@ -135,28 +136,28 @@ def _unused_parts(model: Any, files: Sequence[Path], unexpected: Collection[str]
     return sorted({outermost(name) for name in names - model.state_dict().keys() if name.endswith("weight")})
 
 
-def stored_dtype(blueprint: Blueprint) -> str:
-    return str(blueprint.config.dtype or torch.float32).removeprefix("torch.")
+def stored_dtype(spec: ModelSpec) -> str:
+    return str(spec.config.dtype or torch.float32).removeprefix("torch.")
 
 
-def config_to_save(model: Any, blueprint: Blueprint, dtype: torch.dtype) -> Any:
+def config_to_save(model: PreTrainedModel, spec: ModelSpec, dtype: torch.dtype) -> Any:
     config = copy.deepcopy(model.config)
     # `model.dropout` belongs to the run, which sets it again when it resumes.
-    config.get_text_config().update(dropout_rates(blueprint.config.get_text_config()))
+    config.get_text_config().update(dropout_rates(spec.config.get_text_config()))
     if type(config) not in model.auto_class._model_mapping:
         # The text part of a larger model, such as Mllama's, which loads only by the whole one's config.
-        text, config = config, copy.deepcopy(blueprint.config)
+        text, config = config, copy.deepcopy(spec.config)
         config.text_config = text
     config.dtype, config.architectures = dtype, [type(model).__name__]
     return config
 
 
-def write_model(model: Any, blueprint: Blueprint, folder: Path) -> None:
+def write_model(model: PreTrainedModel, spec: ModelSpec, folder: Path) -> None:
     model.save_pretrained(folder, max_shard_size=_PART_SIZE)
-    if type(config := config_to_save(model, blueprint, model.dtype)) is not type(model.config):
+    if type(config := config_to_save(model, spec, model.dtype)) is not type(model.config):
         config.save_pretrained(folder)
     (folder / GENERATION).unlink(missing_ok=True)
-    write_files(blueprint.companions, folder)
+    write_files(spec.side_files, folder)
 
 
 def set_dropout(config: Any, rate: float) -> None:

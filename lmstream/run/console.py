@@ -66,26 +66,26 @@ class Console:
     def __exit__(self, *_: object) -> None:
         pass
 
-    def say(self, text: str) -> None:
+    def info(self, text: str) -> None:
         self._write(self._stream, text)
 
-    def note(self, text: str) -> None:
+    def routine(self, text: str) -> None:
         """Routine progress, which a terminal shows in its bars instead."""
-        self.say(text)
+        self.info(text)
 
     def warn(self, text: str) -> None:
         self._write(sys.stderr, f"warning: {text}")
 
-    def watch(self, activity: str, fraction: float | None) -> None:
+    def progress(self, activity: str, fraction: float | None) -> None:
         if fraction is not None and time.monotonic() - self._spoke > _LONGEST_SILENCE:
-            self.say(f"{activity}: {fraction:.0%}")
+            self.info(f"{activity}: {fraction:.0%}")
 
     def _write(self, stream: TextIO, text: str) -> None:
         self._spoke = time.monotonic()
         _Forgiving(stream).write(stamped(text))
 
 
-class MuteConsole(Console):
+class NullConsole(Console):
     def __init__(self) -> None:
         super().__init__(sys.stdout)
 
@@ -104,16 +104,16 @@ class TerminalConsole(Console):
     def __exit__(self, *_: object) -> None:
         self._live.stop()
 
-    def say(self, text: str) -> None:
+    def info(self, text: str) -> None:
         self._live.console.print(Text(phrases.printable(text)), soft_wrap=True)
 
-    def note(self, text: str) -> None:
+    def routine(self, text: str) -> None:
         pass
 
     def warn(self, text: str) -> None:
         self._live.console.print(Text(phrases.printable(f"warning: {text}"), "yellow"), soft_wrap=True)
 
-    def watch(self, activity: str, fraction: float | None) -> None:
+    def progress(self, activity: str, fraction: float | None) -> None:
         self._activity = (activity, fraction)
         # The bars wait for the first measurable work, and so leave the screen to a download's own.
         if fraction is not None and not self._live.is_started:

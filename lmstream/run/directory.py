@@ -97,4 +97,4 @@ class RunDirectory:
         return [path for path in vars(self).values() if path not in (self.path, self.lock) and path.exists()]
 
 
-NOWHERE = RunDirectory.at("/nonexistent/lmstream")  # for a process that must not touch the run's files
+NULL_RUN = RunDirectory.at("/nonexistent/lmstream")  # for a process that must not touch the run's files

@@ -15,7 +15,7 @@ from lmstream.run.report import resume_command
 FOLDER_GONE = "the loss of its folder"
 
 
-class FolderWatch:
+class FolderWatcher:
     def __init__(self, run: RunDirectory) -> None:
         """For the holder of the run's lock. For any other process, the folder is never gone."""
         self.on_move: list[Callable[[RunDirectory], None]] = []

@@ -14,8 +14,8 @@ from lmstream.config.values import duration_seconds
 from lmstream.run.directory import RunDirectory
 from lmstream.run.folder_watcher import FOLDER_GONE
 from lmstream.run.report import describe_briefly, describe_stopping
-from lmstream.run.reporter import Monitor
-from lmstream.run.systemd import tell_systemd
+from lmstream.run.reporter import StatusReporter
+from lmstream.run.systemd import notify_systemd
 from lmstream.run.time_limit import MAX_TIME
 
 BY_COMMAND = "lmstream stop"
@@ -25,9 +25,9 @@ _STOP_EXTENSION = "EXTEND_TIMEOUT_USEC=300000000"
 
 
 class Heartbeat:
-    def __init__(self, run: RunDirectory, settings: TrainSettings, monitor: Monitor) -> None:
+    def __init__(self, run: RunDirectory, settings: TrainSettings, reporter: StatusReporter) -> None:
         self._run = run
-        self._monitor = monitor
+        self._reporter = reporter
         self._process = psutil.Process()
         self._stall_seconds = duration_seconds(settings.stall_after)
         self._advanced = time.monotonic()
@@ -37,7 +37,7 @@ class Heartbeat:
 
     @contextmanager
     def beating(self) -> Iterator[None]:
-        self._monitor.update(stall_seconds=self._stall_seconds, progress_time=time.time(), stalled=False)
+        self._reporter.update(stall_seconds=self._stall_seconds, progress_time=time.time(), stalled=False)
         self._take_stop_request()  # it may have come while the run was being opened
         thread = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
         thread.start()
@@ -45,7 +45,7 @@ class Heartbeat:
             yield
         finally:
             self._ended.set()
-            self._monitor.signals.wake_ups.put(None)
+            self._reporter.signals.wake_ups.put(None)
             thread.join()
             self._run.stop_request.unlink(missing_ok=True)
 
@@ -54,54 +54,54 @@ class Heartbeat:
             with suppress(OSError, MemoryError):  # both pass, and the watch must outlast them
                 self._take_requests()
                 self._look_for_progress()
-                self._monitor.tend_files()
-                tell_systemd(f"STATUS={describe_briefly(self._monitor.status)}")
+                self._reporter.flush()
+                notify_systemd(f"STATUS={describe_briefly(self._reporter.status)}")
 
     def _wait(self) -> bool:
         """For the next beat, or a signal to stop. Returns whether to go on."""
         with suppress(Empty):
-            self._monitor.signals.wake_ups.get(timeout=_BEAT_SECONDS)
+            self._reporter.signals.wake_ups.get(timeout=_BEAT_SECONDS)
         return not self._ended.is_set()
 
     def _take_stop_request(self) -> None:
         # Files, not signals: they also reach a run on another machine, or in a container.
         if self._run.stop_request.exists():
-            self._monitor.signals.request_stop(BY_COMMAND)
+            self._reporter.signals.request_stop(BY_COMMAND)
 
     def _take_requests(self) -> None:
-        monitor, signals = self._monitor, self._monitor.signals
+        reporter, signals = self._reporter, self._reporter.signals
         self._take_stop_request()
         if self._run.save_request.exists():
             signals.save_wanted = True
             self._run.save_request.unlink()
-        if monitor.time_limit.must_stop(monitor.status):
+        if reporter.time_limit.must_stop(reporter.status):
             signals.request_stop(MAX_TIME)
-        if monitor.folder.is_gone():
+        if reporter.folder.is_gone():
             signals.request_stop(FOLDER_GONE)
         if signals.stop_reason and not self._stopping:
             self._stopping = True
-            monitor.update(stop_reason=signals.stop_reason)
-            monitor.write_status(durable=False)
-            tell_systemd("STOPPING=1")
-            monitor.say(describe_stopping(monitor.status))
+            reporter.update(stop_reason=signals.stop_reason)
+            reporter.write_status(durable=False)
+            notify_systemd("STOPPING=1")
+            reporter.info(describe_stopping(reporter.status))
 
     def _look_for_progress(self) -> None:
-        monitor, now = self._monitor, time.monotonic()
-        (advances, transferred), self._signs = self._signs, (monitor.advances, self._transferred())
+        reporter, now = self._reporter, time.monotonic()
+        (work_count, transferred), self._signs = self._signs, (reporter.work_count, self._transferred())
         # Saves and downloads are single library calls; moving bytes is how they show that they are alive.
         transferring = (
-            monitor.status.state in ("starting", "saving") and self._signs[1] - transferred > _REAL_TRANSFER
+            reporter.status.state in ("starting", "saving") and self._signs[1] - transferred > _REAL_TRANSFER
         )
-        if self._signs[0] != advances or transferring:
+        if self._signs[0] != work_count or transferring:
             self._advanced = now
-            monitor.update(progress_time=time.time(), stalled=False)
-            monitor.stand_by("stall", None)
-            tell_systemd("WATCHDOG=1", *([_STOP_EXTENSION] if self._stopping else []))
-        elif now - self._advanced > self._stall_seconds and not monitor.status.stalled:
-            monitor.update(stalled=True)
-            monitor.alert("stall")
-            doing = monitor.status.activity or monitor.status.state
-            monitor.stand_by(
+            reporter.update(progress_time=time.time(), stalled=False)
+            reporter.set_warning("stall", None)
+            notify_systemd("WATCHDOG=1", *([_STOP_EXTENSION] if self._stopping else []))
+        elif now - self._advanced > self._stall_seconds and not reporter.status.stalled:
+            reporter.update(stalled=True)
+            reporter.alert("stall")
+            doing = reporter.status.activity or reporter.status.state
+            reporter.set_warning(
                 "stall", f"no progress for {phrases.duration(now - self._advanced)}, in: {doing}"
             )
 

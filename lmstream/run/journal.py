@@ -40,7 +40,7 @@ class Journal:
         self.persist: Callable[[Callable[[], None]], None] = lambda write: write()
 
     @property
-    def begun(self) -> bool:
+    def started(self) -> bool:
         return bool(self.entries)
 
     @property
@@ -79,7 +79,7 @@ class Journal:
     def check_settings(self) -> None:
         """Call it once the run's format is known to be readable, as a later release has other settings."""
         try:
-            if self.begun:
+            if self.started:
                 self._fold(self.entries)
         except InputError as error:
             raise unreadable(self._run.journal, ValueError(phrases.first_line(error))) from error
@@ -101,7 +101,7 @@ class Journal:
     ) -> None:
         """Makes `config` the run's settings. Those in `now` do not wait for a change at a later step."""
         settings = dotted.settings_of(config)
-        if self.begun:
+        if self.started:
             early = {
                 key: value
                 for key, value in dotted.differences(self.config_after(step), config).items()
@@ -109,7 +109,7 @@ class Journal:
             }
             settings = dotted.differences(self.config, config) | early
         if settings or automatic != self.automatic or hardware != self.hardware:
-            kind = "change" if self.begun else "start"
+            kind = "change" if self.started else "start"
             self.add(kind, step, settings=settings, automatic=automatic, hardware=hardware)
         elif not self._is_copy:
             self.persist(partial(atomic.update_file, self._run.config, to_yaml(config)))

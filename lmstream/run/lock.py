@@ -23,7 +23,6 @@ from lmstream import disk
 from lmstream.disk import mount_errors_explained
 from lmstream.errors import InputError, LmstreamError, RunBusyError
 from lmstream.run.directory import RunDirectory
-from lmstream.run.lock import Holder
 
 _TOUCH_SECONDS = 1.0
 _SILENCE_SECONDS = 10.0  # how long a start watches for a sign of life
@@ -32,6 +31,34 @@ _PAUSE_SECONDS = 0.1
 _TRIES = 3  # `status` holds the lock for an instant to test it, which must not turn a start away
 _NO_FLOCK = " (without flock)"
 _CLOCK_ERROR_SECONDS = 5.0
+
+
+class LockHolder(NamedTuple):
+    pid: int
+    host: str
+
+    @classmethod
+    def this_process(cls) -> Self:
+        return cls(os.getpid(), socket.gethostname())
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        match = re.match(r"process (\d{1,9}) on (\S+)", text)
+        return cls(int(match[1]), match[2]) if match else None
+
+    def __str__(self) -> str:
+        return f"process {self.pid} on {self.host}"
+
+    def is_alive(self, last_seen: float) -> bool | None:
+        """None if it is on another machine. A process that began after `last_seen` only has the same id."""
+        if self.host != socket.gethostname():
+            return None
+        try:
+            process = psutil.Process(self.pid)
+            began_before = process.create_time() <= last_seen + _CLOCK_ERROR_SECONDS
+            return began_before and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return False
 
 
 class _Record(NamedTuple):
@@ -47,12 +74,12 @@ class _Record(NamedTuple):
 
     def holder_is_alive(self) -> bool | None:
         """None if that cannot be seen from this machine."""
-        holder = Holder.parse(self.text)
+        holder = LockHolder.parse(self.text)
         return holder and holder.is_alive(self.last_seen)
 
 
 @contextmanager
-def hold(run: RunDirectory, on_replaced: Callable[[LmstreamError], None]) -> Iterator[bool]:
+def lock_run(run: RunDirectory, on_replaced: Callable[[LmstreamError], None]) -> Iterator[bool]:
     """Yields whether the file system has locks.
 
     Another thread calls `on_replaced` if the run is taken over.
@@ -71,7 +98,7 @@ def hold(run: RunDirectory, on_replaced: Callable[[LmstreamError], None]) -> Ite
         for request in (run.stop_request, run.save_request):
             request.unlink(missing_ok=True)  # meant for an earlier process
         # The time tells two containers apart that have the same name and process id.
-        text = f"{Holder.this_process()}{'' if has_flock else f' since {datetime.now()}{_NO_FLOCK}'}"
+        text = f"{LockHolder.this_process()}{'' if has_flock else f' since {datetime.now()}{_NO_FLOCK}'}"
         with suppress(OSError):  # a full disk costs only the name in the message
             os.truncate(descriptor, 0)
             os.write(descriptor, f"{text}\n".encode())
@@ -97,7 +124,7 @@ def hold(run: RunDirectory, on_replaced: Callable[[LmstreamError], None]) -> Ite
                     os.truncate(descriptor, 0)
 
 
-def is_held(run: RunDirectory) -> bool:
+def is_locked(run: RunDirectory) -> bool:
     try:
         with mount_errors_explained(run.lock), run.lock.open() as stream:
             if _try(stream.fileno(), fcntl.LOCK_SH) is False:
@@ -110,11 +137,11 @@ def is_held(run: RunDirectory) -> bool:
     return time.time() - record.last_seen < _STALE_SECONDS if alive is None else alive
 
 
-def live_holder(run: RunDirectory) -> Holder | None:
+def live_holder(run: RunDirectory) -> LockHolder | None:
     """The process that the lock file names, if it has touched that lately and is not known to be dead."""
     record = _Record(*_read(run.lock))
     is_recent = time.time() - record.last_seen < _STALE_SECONDS
-    return Holder.parse(record.text) if is_recent and record.holder_is_alive() is not False else None
+    return LockHolder.parse(record.text) if is_recent and record.holder_is_alive() is not False else None
 
 
 def _wait_for_turn(run: RunDirectory, descriptor: int) -> bool:
@@ -125,7 +152,7 @@ def _wait_for_turn(run: RunDirectory, descriptor: int) -> bool:
         if (locked and not record.text.endswith(_NO_FLOCK)) or (locked is None and not record.text):
             return bool(locked)
         # A container that is started again has its last process's name and id.
-        is_another = Holder.parse(record.text) != Holder.this_process()
+        is_another = LockHolder.parse(record.text) != LockHolder.this_process()
         shows_life = record != first or (is_another and record.holder_is_alive())
         # A holder names itself just after it takes the lock, so one without a name has only begun.
         if tries > _TRIES and (shows_life or not record.text):
@@ -198,31 +225,3 @@ def _try(descriptor: int, kind: int) -> bool | None:
     except OSError:
         return None
     return True
-
-
-class Holder(NamedTuple):
-    pid: int
-    host: str
-
-    @classmethod
-    def this_process(cls) -> Self:
-        return cls(os.getpid(), socket.gethostname())
-
-    @classmethod
-    def parse(cls, text: str) -> Self | None:
-        match = re.match(r"process (\d{1,9}) on (\S+)", text)
-        return cls(int(match[1]), match[2]) if match else None
-
-    def __str__(self) -> str:
-        return f"process {self.pid} on {self.host}"
-
-    def is_alive(self, last_seen: float) -> bool | None:
-        """None if it is on another machine. A process that began after `last_seen` only has the same id."""
-        if self.host != socket.gethostname():
-            return None
-        try:
-            process = psutil.Process(self.pid)
-            began_before = process.create_time() <= last_seen + _CLOCK_ERROR_SECONDS
-            return began_before and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.Error:
-            return False

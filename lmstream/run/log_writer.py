@@ -11,24 +11,24 @@ from lmstream import atomic
 
 
 @dataclass(frozen=True)
-class Trouble:
+class WriteFailure:
     path: Path
     error: OSError
     since: float
 
 
-class Scribe:
+class BufferedLogWriter:
     def __init__(self) -> None:
         self._unwritten: dict[Path, bytearray] = {}
-        self._troubles: dict[Path, Trouble] = {}
+        self._failures: dict[Path, WriteFailure] = {}
         self._folders: set[Path] = set()
         self._moved: tuple[Path, Path] | None = None
         self._lock = threading.RLock()
 
     @property
-    def trouble(self) -> Trouble | None:
+    def failure(self) -> WriteFailure | None:
         """The oldest failure that still lasts."""
-        return next(iter(self._troubles.copy().values()), None)
+        return next(iter(self._failures.copy().values()), None)
 
     def may_make(self, folder: Path) -> None:
         """It makes no other: a run's own folder must not come back after it was renamed."""
@@ -45,7 +45,7 @@ class Scribe:
     def append(self, path: Path, content: bytes) -> None:
         with self._lock:
             self._unwritten.setdefault(path, bytearray()).extend(content)
-            if path not in self._troubles:
+            if path not in self._failures:
                 self._flush(path)
 
     def replace(self, path: Path, content: str, durable: bool = True) -> OSError | None:
@@ -53,9 +53,9 @@ class Scribe:
         try:
             atomic.write_file(self._place(path), content, durable)
         except OSError as error:
-            self._troubles.setdefault(path, Trouble(path, error, time.monotonic()))
+            self._failures.setdefault(path, WriteFailure(path, error, time.monotonic()))
             return error
-        self._troubles.pop(path, None)
+        self._failures.pop(path, None)
         return None
 
     def rewrite(self, path: Path, content: str) -> None:
@@ -72,7 +72,7 @@ class Scribe:
         with self._lock:
             for path in paths:
                 self._unwritten.pop(path, None)
-                self._troubles.pop(path, None)
+                self._failures.pop(path, None)
 
     def retry(self) -> None:
         with self._lock:
@@ -94,13 +94,13 @@ class Scribe:
                 self._place(path).parent.mkdir(exist_ok=True)
             _append_whole(self._place(path), self._unwritten[path])
         except OSError as error:
-            self._troubles.setdefault(path, Trouble(path, error, time.monotonic()))
+            self._failures.setdefault(path, WriteFailure(path, error, time.monotonic()))
         else:
             del self._unwritten[path]
-            self._troubles.pop(path, None)
+            self._failures.pop(path, None)
 
 
-class MuteScribe(Scribe):
+class NullLogWriter(BufferedLogWriter):
     def append(self, path: Path, content: bytes) -> None:
         pass
 

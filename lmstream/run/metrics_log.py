@@ -5,26 +5,26 @@ from itertools import takewhile
 from lmstream import phrases
 from lmstream.formats import to_json
 from lmstream.run.directory import RunDirectory
-from lmstream.run.log_writer import Scribe
+from lmstream.run.log_writer import BufferedLogWriter
 from lmstream.run.records import Record, RecordFile, evaluation_losses
 from lmstream.run.status import Status, losses_in
-from lmstream.run.tensorboard import Board
+from lmstream.run.tensorboard import TensorBoardLogger
 
 
-class History:
-    def __init__(self, run: RunDirectory, step: int, scribe: Scribe) -> None:
+class MetricsLog:
+    def __init__(self, run: RunDirectory, step: int, log_writer: BufferedLogWriter) -> None:
         """Opens the run's history at `step`, dropping what a killed process recorded after it."""
         self._run = run
-        self._scribe = scribe
-        scribe.retry()
-        scribe.forget(run.metrics, run.samples, run.sample_text)
+        self._log_writer = log_writer
+        log_writer.retry()
+        log_writer.forget(run.metrics, run.samples, run.sample_text)
         self._metrics, self._samples = RecordFile(run.metrics), RecordFile(run.samples)
         # The board first: once the files are cut, nothing tells what it must forget.
         self._board = self._rewind_board(step)
         self._metrics.cut_after(step)
         self._samples.cut_after(step)
         evaluations, samples = self._metrics.of_kind("eval"), self._samples.of_kind("sample")
-        scribe.rewrite(run.sample_text, "".join(map(_as_text, samples)))
+        log_writer.rewrite(run.sample_text, "".join(map(_as_text, samples)))
         self.losses = evaluation_losses(evaluations)
         self.first_evaluation = evaluations[0] if evaluations else None
         self.last = {record["kind"]: record for record in evaluations + samples}
@@ -41,11 +41,11 @@ class History:
 
     def add(self, record: Record) -> None:
         is_sample = record["kind"] == "sample"
-        self._scribe.append(
+        self._log_writer.append(
             self._run.samples if is_sample else self._run.metrics, f"{to_json(record)}\n".encode()
         )
         if is_sample:
-            self._scribe.append(self._run.sample_text, _as_text(record).encode())
+            self._log_writer.append(self._run.sample_text, _as_text(record).encode())
         else:
             self.logged_step = record["step"]
         if record["kind"] == "eval":
@@ -54,9 +54,9 @@ class History:
         self._board.add(record)
 
     def sync(self) -> None:
-        self._scribe.sync(self._metrics.path, self._samples.path, self._board.path)
+        self._log_writer.sync(self._metrics.path, self._samples.path, self._board.path)
 
-    def _rewind_board(self, step: int) -> Board:
+    def _rewind_board(self, step: int) -> TensorBoardLogger:
         """TensorBoard's default loader forgets a tag's later points only when an earlier one comes again.
 
         So the last kept record of each abandoned kind is sent again, and all that followed it.
@@ -73,7 +73,7 @@ class History:
                 elif record["kind"] in abandoned:
                     abandoned.remove(record["kind"])
                     from_step = min(from_step, record["step"])
-        board = Board(self._run.tensorboard, from_step, self._scribe)
+        board = TensorBoardLogger(self._run.tensorboard, from_step, self._log_writer)
         recent = [
             record
             for file in files

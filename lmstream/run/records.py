@@ -17,7 +17,7 @@ _GLANCE_BYTES = 1 << 13
 
 
 @dataclass(frozen=True)
-class Step:
+class StepRecord:
     kind: ClassVar = "train"
     step: int
     loss: float | None
@@ -39,7 +39,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class EvalRecord:
     kind: ClassVar = "eval"
     step: int
     figures: Record  # the loss and what follows from it, and the task's own; each is a field of the record
@@ -49,7 +49,7 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
-class Samples:
+class SampleRecord:
     kind: ClassVar = "sample"
     step: int
     prompts: list[str]
@@ -57,7 +57,7 @@ class Samples:
     time: float
 
 
-def as_record(what: Step | Evaluation | Samples) -> Record:
+def as_record(what: StepRecord | EvalRecord | SampleRecord) -> Record:
     """As it reads back from its file."""
     fields = asdict(what)
     figures = fields.pop("figures", {})

@@ -13,8 +13,8 @@ from typing import Any
 from lmstream.run.alerts import Alerts
 from lmstream.run.console import Console, stamped
 from lmstream.run.directory import RunDirectory
-from lmstream.run.folder_watcher import FolderWatch
-from lmstream.run.log_writer import Scribe
+from lmstream.run.folder_watcher import FolderWatcher
+from lmstream.run.log_writer import BufferedLogWriter
 from lmstream.run.signals import Signals
 from lmstream.run.status import Status, StatusMarker, status_text
 from lmstream.run.time_limit import TimeLimit
@@ -22,7 +22,7 @@ from lmstream.run.time_limit import TimeLimit
 _RECENT_WARNINGS = 5
 
 
-class Monitor:
+class StatusReporter:
     def __init__(
         self,
         run: RunDirectory,
@@ -30,16 +30,16 @@ class Monitor:
         console: Console,
         signals: Signals,
         notify: str | None,
-        scribe: Scribe,
+        log_writer: BufferedLogWriter,
     ) -> None:
         self.status = console.status = status
         self.console = console
         self.signals = signals
-        self.scribe = scribe
+        self.log_writer = log_writer
         self.time_limit = TimeLimit()
-        self.folder = FolderWatch(run)
-        self.folder.on_move.append(lambda moved: scribe.follow(run.path, moved.path))
-        self.advances = 0  # rises whenever work has really moved
+        self.folder = FolderWatcher(run)
+        self.folder.on_move.append(lambda moved: log_writer.follow(run.path, moved.path))
+        self.work_count = 0  # rises whenever work has really moved
         self.on_write_error: Callable[[OSError], None] = lambda error: None
         self._run = run
         self._alerts = Alerts(notify, partial(self.warn, topic="notify"))
@@ -54,77 +54,77 @@ class Monitor:
         """Reaches status.json at the next heartbeat, all fields together."""
         vars(self.status).update(fields)
 
-    def enter(self, state: str, activity: str | None = None) -> None:
-        self.advances += 1
+    def set_state(self, state: str, activity: str | None = None) -> None:
+        self.work_count += 1
         self.update(state=state, activity=activity, activity_progress=None)
-        self.console.watch(activity or state, None)
+        self.console.progress(activity or state, None)
         self.write_status()
 
     @contextmanager
-    def during(self, state: str, spent_on: str) -> Iterator[None]:
+    def in_state(self, state: str, spent_on: str) -> Iterator[None]:
         before = self.status.state
-        self.enter(state)
+        self.set_state(state)
         try:
-            with self.spending(spent_on):
+            with self.timing(spent_on):
                 yield
         finally:
-            self.enter(before)
+            self.set_state(before)
 
     @contextmanager
-    def spending(self, kind: str) -> Iterator[None]:
+    def timing(self, kind: str) -> Iterator[None]:
         started = time.monotonic()
         try:
             yield
         finally:
             self.status.seconds[kind] += time.monotonic() - started
 
-    def watch(self, activity: str, fraction: float) -> None:
+    def progress(self, activity: str, fraction: float) -> None:
         """Shows the work in hand, and leaves it if a stop was requested."""
         self.signals.check()
-        self.advances += (activity, fraction) != (self.status.activity, self.status.activity_progress)
+        self.work_count += (activity, fraction) != (self.status.activity, self.status.activity_progress)
         self.update(activity=activity, activity_progress=fraction)
-        self.console.watch(activity, fraction)
+        self.console.progress(activity, fraction)
 
-    def say(self, text: str) -> None:
-        self.log(text)
-        self.console.say(text)
+    def info(self, text: str) -> None:
+        self.log_to_file(text)
+        self.console.info(text)
 
-    def note(self, text: str) -> None:
-        self.log(text)
-        self.console.note(text)
+    def routine(self, text: str) -> None:
+        self.log_to_file(text)
+        self.console.routine(text)
 
     def warn(self, text: str, topic: str | None = None) -> None:
         """The status keeps this process's latest warning on each topic, and the run's last few."""
         with self._warning:
             earlier = [each for each in self.status.recent_warnings if each["text"] != text]
             self.update(recent_warnings=[*earlier, {"time": time.time(), "text": text}][-_RECENT_WARNINGS:])
-            self.keep(topic or text, text)
-        self.log(f"warning: {text}")
+            self.store_warning(topic or text, text)
+        self.log_to_file(f"warning: {text}")
         self.console.warn(text)
 
-    def stand_by(self, topic: str, text: str | None, alert: str | None = None) -> None:
+    def set_warning(self, topic: str, text: str | None, alert: str | None = None) -> None:
         """A warning about a lasting condition: said when it begins, and in the status until it ends."""
         if text and topic not in self._warnings:
             self.warn(text, topic)
             if alert:
                 self.alert(alert)
-        self.keep(topic, text)
+        self.store_warning(topic, text)
 
     def alert(self, event: str) -> None:
         self._alerts.send(event, copy.copy(self.status))
 
-    def log(self, text: str) -> None:
-        self.scribe.append(self._run.log, stamped(text).encode())
+    def log_to_file(self, text: str) -> None:
+        self.log_writer.append(self._run.log, stamped(text).encode())
 
-    def advance(self) -> None:
+    def keep_alive(self) -> None:
         """For work that has moved, and that must not be left."""
-        self.advances += 1
+        self.work_count += 1
 
     def write_status(self, durable: bool = True) -> None:
         with self._writing:
             self.update(time=time.time())
             now, folder = copy.copy(self.status), self._run.path
-            if error := self.scribe.replace(self._run.status, status_text(now), durable):
+            if error := self.log_writer.replace(self._run.status, status_text(now), durable):
                 progressed = now.progress_time or time.time()
                 StatusMarker(now.state, now.step, os.getpid(), error.errno or errno.EIO, progressed).leave(
                     folder
@@ -133,21 +133,21 @@ class Monitor:
                 StatusMarker.clear(folder)
             self._may_have_marker = bool(error)
 
-    def tend_files(self) -> None:
-        self.scribe.retry()
+    def flush(self) -> None:
+        self.log_writer.retry()
         self.write_status(durable=False)  # an fsync would queue behind a checkpoint's
-        trouble = self.scribe.trouble
-        if trouble and "log" not in self._warnings:
-            self.on_write_error(trouble.error)
-        cause = f"cannot write {trouble.path}: {trouble.error.strerror}; trying again" if trouble else None
-        self.stand_by("log", cause)
+        failure = self.log_writer.failure
+        if failure and "log" not in self._warnings:
+            self.on_write_error(failure.error)
+        cause = f"cannot write {failure.path}: {failure.error.strerror}; trying again" if failure else None
+        self.set_warning("log", cause)
 
     def close(self) -> None:
         self._alerts.wait()
-        self.tend_files()
+        self.flush()
         self.write_status()
 
-    def keep(self, topic: str, text: str | None) -> None:
+    def store_warning(self, topic: str, text: str | None) -> None:
         """Puts a warning into the status, or takes it out, and says nothing."""
         with self._warning:
             self._warnings = {about: said for about, said in (self._warnings | {topic: text}).items() if said}

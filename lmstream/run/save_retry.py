@@ -9,7 +9,7 @@ from contextlib import suppress
 from lmstream import disk
 from lmstream.errors import LmstreamError
 from lmstream.run.directory import RunDirectory
-from lmstream.run.reporter import Monitor
+from lmstream.run.reporter import StatusReporter
 
 _SHORTEST, _LONGEST = 30.0, 6 * 3600.0
 _TIMES_THE_WORK = 4
@@ -17,7 +17,7 @@ _LONGEST_PAUSE = 60.0
 _PAUSE_SECONDS = 0.2
 
 
-class Patience:
+class SaveRetryPolicy:
     """Giving up loses the unsaved work, so the more of that there is, the longer it lasts."""
 
     def __init__(self, clock: Callable[[], float], unsaved_seconds: float = 0.0) -> None:
@@ -52,13 +52,13 @@ class Patience:
 class JournalWriter:
     """Training waits meanwhile: a change must be in the journal before it takes effect."""
 
-    def __init__(self, run: RunDirectory, monitor: Monitor) -> None:
+    def __init__(self, run: RunDirectory, reporter: StatusReporter) -> None:
         self._run = run
-        self._monitor = monitor
+        self._reporter = reporter
         self._started = time.time()
 
     def persist(self, write: Callable[[], None]) -> None:
-        monitor, patience = self._monitor, Patience(time.monotonic, self._unsaved_seconds())
+        reporter, patience = self._reporter, SaveRetryPolicy(time.monotonic, self._unsaved_seconds())
         while True:
             try:
                 write()
@@ -70,16 +70,16 @@ class JournalWriter:
                     suspect = "the mount" if disk.is_unavailable(error) else "that folder"
                     remedy = "make room there" if disk.is_full(error) else f"check {suspect}"
                     raise LmstreamError(cause, f"{remedy}, and resume") from None
-                monitor.stand_by("journal", f"{cause}; trying again", alert="failed save")
-                monitor.on_write_error(error)
+                reporter.set_warning("journal", f"{cause}; trying again", alert="failed save")
+                reporter.on_write_error(error)
             while not patience.retry_due:
-                monitor.watch("waiting to write the journal", min(1, patience.used or 0))
+                reporter.progress("waiting to write the journal", min(1, patience.used or 0))
                 time.sleep(_PAUSE_SECONDS)
-        monitor.stand_by("journal", None)
+        reporter.set_warning("journal", None)
 
     def _unsaved_seconds(self) -> float:
         saved = self._started
-        if checkpoint := self._monitor.status.checkpoint:
+        if checkpoint := self._reporter.status.checkpoint:
             with suppress(OSError):
                 saved = max(saved, os.path.getmtime(checkpoint))
         return time.time() - saved

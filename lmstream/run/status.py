@@ -14,9 +14,8 @@ from typing import Any, NamedTuple, Self
 from lmstream.disk import mount_errors_explained
 from lmstream.formats import RUN_FORMAT, to_json
 from lmstream.run.directory import RunDirectory
-from lmstream.run.lock import is_held, live_holder
+from lmstream.run.lock import is_locked, live_holder
 from lmstream.run.records import Record, evaluation_losses
-from lmstream.run.status import StatusMarker
 
 LIVE_STATES = ("starting", "training", "evaluating", "saving")
 UNKNOWN = "unknown"  # the state of a run whose status.json is damaged or gone
@@ -27,6 +26,41 @@ _AT_A_START: dict[str, Any] = {
 }
 _PATTERN = ".unwritten-status.*"
 _NAME = re.compile(r"\.unwritten-status\.([a-z]+)\.step-(\d+)\.pid-(\d+)\.(E[A-Z0-9]+)")
+
+
+class StatusMarker(NamedTuple):
+    state: str
+    step: int
+    pid: int
+    error_number: int
+    progress_time: float  # kept as the file's time
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        with suppress(OSError):
+            for path in folder.glob(_PATTERN):
+                if match := _NAME.fullmatch(path.name):
+                    number = getattr(
+                        errno, match[4], errno.EIO
+                    )  # by name, as systems number them differently
+                    return cls(match[1], int(match[2]), int(match[3]), number, path.stat().st_mtime)
+        return None
+
+    def leave(self, folder: Path) -> None:
+        error = errno.errorcode.get(self.error_number, "EIO")
+        path = folder / f".unwritten-status.{self.state}.step-{self.step}.pid-{self.pid}.{error}"
+        with suppress(OSError):
+            if earlier := next(folder.glob(_PATTERN), None):
+                earlier.rename(path)
+            else:
+                path.touch()
+            os.utime(path, (self.progress_time, self.progress_time))
+
+    @staticmethod
+    def clear(folder: Path) -> None:
+        with suppress(OSError):
+            for path in folder.glob(_PATTERN):
+                path.unlink()
 
 
 @dataclass
@@ -113,12 +147,12 @@ def read_stored_status(run: RunDirectory) -> Status:
 
 def read_status(run: RunDirectory) -> Status:
     # The lock is tested on both sides of the read, as the run may start or end meanwhile.
-    held = is_held(run)
+    held = is_locked(run)
     status = read_stored_status(run)
     if held and (holder := live_holder(run)) and holder.pid != status.pid:
         # A start has taken the run, and the file is still the last process's.
         return replace(status, **_AT_A_START, pid=holder.pid)
-    if status.state in LIVE_STATES and not held and not is_held(run):
+    if status.state in LIVE_STATES and not held and not is_locked(run):
         status.state, status.activity, status.activity_progress = "dead", None, None
         status.stalled = False
     elif status.state in LIVE_STATES and status.progress_time and status.stall_seconds:
@@ -148,38 +182,3 @@ def _update_from(marker: StatusMarker, status: Status, run: RunDirectory) -> Non
     status.progress_time, status.activity, status.activity_progress = marker.progress_time, None, None
     failed = marker.state == "failed"
     status.error, status.exit_code = (status.write_error, 1) if failed else (None, None)
-
-
-class StatusMarker(NamedTuple):
-    state: str
-    step: int
-    pid: int
-    error_number: int
-    progress_time: float  # kept as the file's time
-
-    @classmethod
-    def read(cls, folder: Path) -> Self | None:
-        with suppress(OSError):
-            for path in folder.glob(_PATTERN):
-                if match := _NAME.fullmatch(path.name):
-                    number = getattr(
-                        errno, match[4], errno.EIO
-                    )  # by name, as systems number them differently
-                    return cls(match[1], int(match[2]), int(match[3]), number, path.stat().st_mtime)
-        return None
-
-    def leave(self, folder: Path) -> None:
-        error = errno.errorcode.get(self.error_number, "EIO")
-        path = folder / f".unwritten-status.{self.state}.step-{self.step}.pid-{self.pid}.{error}"
-        with suppress(OSError):
-            if earlier := next(folder.glob(_PATTERN), None):
-                earlier.rename(path)
-            else:
-                path.touch()
-            os.utime(path, (self.progress_time, self.progress_time))
-
-    @staticmethod
-    def clear(folder: Path) -> None:
-        with suppress(OSError):
-            for path in folder.glob(_PATTERN):
-                path.unlink()

@@ -12,7 +12,7 @@ from lmstream.errors import InputError
 from lmstream.phrases import printable
 
 
-def tell_systemd(*assignments: str) -> None:
+def notify_systemd(*assignments: str) -> None:
     """Does nothing outside a `Type=notify` service."""
     address = os.environ.get("NOTIFY_SOCKET")
     if address:

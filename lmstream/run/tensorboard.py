@@ -11,7 +11,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
 from lmstream import phrases
-from lmstream.run.log_writer import Scribe
+from lmstream.run.log_writer import BufferedLogWriter
 from lmstream.run.records import Record
 
 _SCALARS = {
@@ -45,11 +45,11 @@ _SCALARS = {
 }
 
 
-class Board:
-    def __init__(self, folder: Path, from_step: int, scribe: Scribe) -> None:
+class TensorBoardLogger:
+    def __init__(self, folder: Path, from_step: int, log_writer: BufferedLogWriter) -> None:
         """Opens a new event file, and tells TensorBoard to forget what it has from `from_step` on."""
-        self._scribe = scribe
-        scribe.may_make(folder)
+        self._log_writer = log_writer
+        log_writer.may_make(folder)
         # Files are read in the order of their names, and a number, unlike a clock, never goes back.
         numbers = [
             int(path.suffix[1:]) for path in folder.glob("events.out.tfevents.*") if path.suffix[1:].isdigit()
@@ -75,7 +75,7 @@ class Board:
     def _write(self, event: Event) -> None:
         framed = io.BytesIO()
         RecordWriter(framed).write(event.SerializeToString())
-        self._scribe.append(self.path, framed.getvalue())
+        self._log_writer.append(self.path, framed.getvalue())
 
 
 def _scalars(record: Record) -> list[tuple[str, float | None]]:

@@ -2,21 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 import transformers
 from numpy.typing import NDArray
 
+from lmstream.config.schema import DataSettings
 from lmstream.corpus.records import Text
-from lmstream.data.portable import MadeWith
+from lmstream.data.portable import ShardSettings
 from lmstream.data.shard import Arrays, Shard
 from lmstream.device.device import Tensors
 from lmstream.errors import InputError
-from lmstream.model.loss import Head, choose_head
+from lmstream.model.loss import LossFn, choose_loss_fn
+from lmstream.model.spec import ModelSpec
+from lmstream.model.types import PreTrainedModel
 from lmstream.tasks.generation import generate
-from lmstream.tasks.isolation import positions_from, separating
+from lmstream.tasks.isolation import isolating, positions_from
 from lmstream.tasks.packing import join_and_cut
 from lmstream.tasks.task import Task
 
@@ -27,67 +30,71 @@ _PROMPT_TOKENS = 12
 
 
 @dataclass(frozen=True)
-class Causal(Task):
+class CausalTask(Task):
     short_texts: str
     isolated: bool = False  # no text attends to another in its block
 
     auto_class = transformers.AutoModelForCausalLM
     may_train_new_head = False
 
-    @property
-    def identity(self) -> str:
-        return f"causal {self.blueprint.tokenizer.identity} {self.block_size} {self.short_texts}"
+    @classmethod
+    def from_settings(cls, spec: ModelSpec, block_size: int, data: DataSettings) -> Self:
+        return cls(spec, block_size, data.short_texts, data.isolate_texts)
 
     @property
-    def made_with(self) -> MadeWith:
+    def cache_key(self) -> str:
+        return f"causal {self.spec.tokenizer.cache_key} {self.block_size} {self.short_texts}"
+
+    @property
+    def shard_settings(self) -> ShardSettings:
         return {
             "task": "causal",
-            "tokenizer": self.blueprint.tokenizer.fingerprint,
+            "tokenizer": self.spec.tokenizer.fingerprint,
             "data.block_size": self.block_size,
         }
 
     def encode(self, texts: Sequence[Text]) -> Shard:
-        tokenizer = self.blueprint.tokenizer
+        tokenizer = self.spec.tokenizer
         return join_and_cut(
             texts, tokenizer, self.block_size, self.short_texts, tokenizer.opening, tokenizer.end_id
         )
 
     def model_config(self, dropout: float | None = None) -> Any:
         config = super().model_config(dropout)
-        if self.blueprint.tokenizer.pretrained.chat_template:  # or its export would pass for a chat model
+        if self.spec.tokenizer.pretrained.chat_template:  # or its export would pass for a chat model
             setattr(config, CONTINUES_TEXT, True)
         return config
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
-        return (self.blueprint.tokenizer.end_id,)
+        return (self.spec.tokenizer.end_id,)
 
-    def check(self, model: Any) -> None:
-        check_causal(model, self.blueprint.name)
+    def check(self, model: PreTrainedModel) -> None:
+        check_causal(model, self.spec.name)
 
-    def head(self, model: Any, fast: bool) -> Head:
-        head = choose_head(model, fast, shifted=True)
-        return separating(head) if self.isolated else head
+    def build_loss_fn(self, model: PreTrainedModel, fast: bool) -> LossFn:
+        loss_fn = choose_loss_fn(model, fast, shifted=True)
+        return isolating(loss_fn) if self.isolated else loss_fn
 
-    def inputs(self, blocks: Arrays, multiple: int = 1) -> Arrays:
+    def collate(self, blocks: Arrays, multiple: int = 1) -> Arrays:
         tokens, begins = blocks["tokens"], self._begins(blocks["tokens"])
         inputs = {"tokens": tokens, "places": np.flatnonzero(~begins) - 1, "targets": tokens[~begins]}
         return inputs | ({"positions": positions_from(begins)} if self.isolated else {})
 
-    def outputs(self, model: Any, head: Head, inputs: Tensors) -> Tensors:
+    def forward(self, model: PreTrainedModel, loss_fn: LossFn, inputs: Tensors) -> Tensors:
         given = {"input_ids": inputs["tokens"]} | (
             {"position_ids": inputs["positions"]} if self.isolated else {}
         )
-        return {"loss": head.losses(inputs["places"], inputs["targets"], **given, use_cache=False)}
+        return {"loss": loss_fn.losses(inputs["places"], inputs["targets"], **given, use_cache=False)}
 
-    def targets(self, blocks: Arrays) -> NDArray[np.int64]:
+    def count_targets(self, blocks: Arrays) -> NDArray[np.int64]:
         return np.asarray((~self._begins(blocks["tokens"])).sum(axis=1))
 
     def target_bytes(self, blocks: Arrays) -> int:
         tokens = blocks["tokens"]
-        return self.blueprint.tokenizer.count_bytes(tokens[~self._begins(tokens)].tolist())
+        return self.spec.tokenizer.count_bytes(tokens[~self._begins(tokens)].tolist())
 
-    def notes(self, block: Arrays) -> dict[str, Any]:
+    def describe_block(self, block: Arrays) -> dict[str, Any]:
         return (
             {"starts": np.flatnonzero(self._begins(block["tokens"][None])).tolist()} if self.isolated else {}
         )
@@ -98,20 +105,18 @@ class Causal(Task):
         tokens = blocks["tokens"][:, : min(_PROMPT_TOKENS, self.block_size // 2)]
         chosen = tokens[:: -(-len(tokens) // _PROMPTS)]
         # A block may begin or end inside a character.
-        return [
-            self.blueprint.tokenizer.decode(ids.tolist(), special=False).strip("\ufffd") for ids in chosen
-        ]
+        return [self.spec.tokenizer.decode(ids.tolist(), special=False).strip("\ufffd") for ids in chosen]
 
-    def sample(self, model: Any, prompt: str, tokens: int) -> str:
-        tokenizer = self.blueprint.tokenizer
+    def sample(self, model: PreTrainedModel, prompt: str, tokens: int) -> str:
+        tokenizer = self.spec.tokenizer
         ids = tokenizer.encode_prompt(prompt)
-        generated = generate(model, ids, tokens, self.blueprint.positions, [tokenizer.end_id])
+        generated = generate(model, ids, tokens, self.spec.positions, [tokenizer.end_id])
         before = tokenizer.decode(ids, special=False)
         return prompt + tokenizer.decode(ids + generated, special=False)[len(before) :]
 
     def _begins(self, tokens: NDArray[Any]) -> NDArray[np.bool_]:
         """The tokens that see nothing before them, and so are not predicted."""
-        begins, tokenizer = np.zeros(tokens.shape, bool), self.blueprint.tokenizer
+        begins, tokenizer = np.zeros(tokens.shape, bool), self.spec.tokenizer
         begins[:, 0] = True
         if self.isolated:
             ends = tokens == tokenizer.end_id
@@ -120,7 +125,7 @@ class Causal(Task):
         return begins
 
 
-def check_causal(model: Any, name: str) -> None:
+def check_causal(model: PreTrainedModel, name: str) -> None:
     # transformers loads BERT as a causal model without complaint, and it then reads its own answers.
     inputs = [torch.tensor([[1, 2, last]], device=model.device) for last in (3, 4)]
     with torch.no_grad():

@@ -5,36 +5,38 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import transformers
 from numpy.typing import NDArray
 
-from lmstream.corpus.conversations import Conversation, ConversationShape
+from lmstream.config.schema import DataSettings
+from lmstream.corpus.conversations import Conversation, ConversationParser
 from lmstream.corpus.fields import as_text
 from lmstream.corpus.messages import ASSISTANT, weight_of
 from lmstream.corpus.records import MALFORMED, BadRecordError, BadText
 from lmstream.data.counts import NO_REPLY, Counts
-from lmstream.data.portable import MadeWith
+from lmstream.data.portable import ShardSettings
 from lmstream.data.shard import Arrays, Shard, block_at
 from lmstream.data.target_counts import NO_CALLS, NO_TURN
 from lmstream.device.device import Tensors
 from lmstream.errors import InputError
 from lmstream.formats import DATA_VERSION
-from lmstream.model.loss import Head, choose_head
+from lmstream.model.loss import LossFn, choose_loss_fn
 from lmstream.model.side_files import stopping_at
-from lmstream.model.spec import Blueprint
+from lmstream.model.spec import ModelSpec
+from lmstream.model.types import PreTrainedModel
 from lmstream.tasks import chat_coverage
 from lmstream.tasks.causal import CONTINUES_TEXT, check_causal
-from lmstream.tasks.chat_template import Marked, Turns
+from lmstream.tasks.chat_template import ChatTemplate, Marked
 from lmstream.tasks.generation import generate, room_for_context
-from lmstream.tasks.isolation import positions_from, separating
+from lmstream.tasks.isolation import isolating, positions_from
 from lmstream.tasks.packing import best_fit, lengths_of, padded, shard_of, tokenizer_dtype, width_of
 from lmstream.tasks.supervised import (
     Outputs,
     Prediction,
-    Supervised,
+    SupervisedTask,
     record_in,
     side_by_side,
     spaced,
@@ -44,7 +46,7 @@ _PROMPTS = 2
 
 
 @dataclass(frozen=True)
-class Chat(Supervised):
+class ChatTask(SupervisedTask):
     list_field: str | None = None  # of a record's messages, if it is not a usual one
     version: int = DATA_VERSION
 
@@ -52,33 +54,38 @@ class Chat(Supervised):
     may_train_new_head = False
     columns = ("prompt", "completion", "truncated")
 
+    @classmethod
+    def from_settings(cls, spec: ModelSpec, block_size: int, data: DataSettings) -> Self:
+        spec = with_template(spec, data.chat_template) if data.chat_template else spec
+        return cls(spec, block_size, None if data.text_field == "text" else data.text_field, data.version)
+
     def __post_init__(self) -> None:
-        if not self.blueprint.tokenizer.pretrained.chat_template:
+        if not self.spec.tokenizer.pretrained.chat_template:
             raise InputError(
-                f"the tokenizer of {self.blueprint.name} has no chat template",
+                f"the tokenizer of {self.spec.name} has no chat template",
                 "set model.name to an instruction-tuned model, or data.chat_template to a Jinja file",
             )
         # This also tries the template, before any thread needs it.
-        companions = stopping_at(self.blueprint.companions, self.blueprint.config, self.stop_ids)
-        object.__setattr__(self, "blueprint", replace(self.blueprint, companions=companions))
+        side_files = stopping_at(self.spec.side_files, self.spec.config, self.stop_ids)
+        object.__setattr__(self, "blueprint", replace(self.spec, side_files=side_files))
 
     @property
-    def made_with(self) -> MadeWith:
+    def shard_settings(self) -> ShardSettings:
         return {
             "task": "chat",
-            "tokenizer": self.blueprint.tokenizer.fingerprint,
-            "chat template": str(self.blueprint.tokenizer.pretrained.chat_template),
+            "tokenizer": self.spec.tokenizer.fingerprint,
+            "chat template": str(self.spec.tokenizer.pretrained.chat_template),
             "data.block_size": self.block_size,
         }
 
-    def shape(self, answered: bool) -> ConversationShape:
-        return ConversationShape(answered, self.list_field, self.version if answered else DATA_VERSION)
+    def record_parser(self, answered: bool) -> ConversationParser:
+        return ConversationParser(answered, self.list_field, self.version if answered else DATA_VERSION)
 
     def encode(self, texts: Sequence[Any]) -> Shard:
         counts, kept, encoded, width = Counts(), [], [], self.block_size
         marked = list(self._marked(texts, counts))
-        tokenized = self._turns.encode([each for _, each in marked])
-        taught = chat_coverage.taught_by(tokenized, width, self._turns.decode)
+        tokenized = self._template.encode([each for _, each in marked])
+        taught = chat_coverage.taught_by(tokenized, width, self._template.decode)
         for (conversation, text), tokens, replies in zip(marked, tokenized, taught, strict=True):
             if (mask := tokens.mask())[:width].any():
                 kept.append(conversation)
@@ -95,7 +102,7 @@ class Chat(Supervised):
         rows, learned, begins = (
             [np.concatenate([parts[each][kind] for each in block]) for block in blocks] for kind in range(3)
         )
-        tokenizer = self.blueprint.tokenizer
+        tokenizer = self.spec.tokenizer
         arrays = {
             "tokens": padded(rows, width, tokenizer.end_id, tokenizer_dtype(tokenizer)),
             "lengths": lengths_of(rows),
@@ -111,24 +118,24 @@ class Chat(Supervised):
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
-        return self._turns.end_ids
+        return self._template.end_ids
 
     @property
     def template_ids(self) -> list[int]:
         """The added tokens that mark out its turns."""
-        return self._turns.own_ids()
+        return self._template.own_ids()
 
-    def check(self, model: Any) -> None:
-        check_causal(model, self.blueprint.name)
+    def check(self, model: PreTrainedModel) -> None:
+        check_causal(model, self.spec.name)
 
-    def head(self, model: Any, fast: bool) -> Head:
-        return separating(choose_head(model, fast, shifted=True))
+    def build_loss_fn(self, model: PreTrainedModel, fast: bool) -> LossFn:
+        return isolating(choose_loss_fn(model, fast, shifted=True))
 
     def longest(self, blocks: Arrays) -> Arrays:
         lengths = np.full_like(blocks["lengths"], self.block_size)
         return {**blocks, "lengths": lengths, "learned": ~blocks["begins"]}
 
-    def inputs(self, blocks: Arrays, multiple: int = 1) -> Arrays:
+    def collate(self, blocks: Arrays, multiple: int = 1) -> Arrays:
         tokens, learned, begins = (
             blocks[name][:, : width_of(blocks, multiple)] for name in ("tokens", "learned", "begins")
         )
@@ -140,53 +147,51 @@ class Chat(Supervised):
             "targets": tokens[learned],
         }
 
-    def outputs(self, model: Any, head: Head, inputs: Tensors) -> Tensors:
+    def forward(self, model: PreTrainedModel, loss_fn: LossFn, inputs: Tensors) -> Tensors:
         given = {"input_ids": inputs["tokens"], "position_ids": inputs["positions"], "use_cache": False}
-        return {"loss": head.losses(inputs["places"], inputs["targets"], **given)}
+        return {"loss": loss_fn.losses(inputs["places"], inputs["targets"], **given)}
 
-    def targets(self, blocks: Arrays) -> NDArray[np.int64]:
+    def count_targets(self, blocks: Arrays) -> NDArray[np.int64]:
         return np.asarray(blocks["learned"].sum(axis=1))
 
     def target_bytes(self, blocks: Arrays) -> int:
-        return self.blueprint.tokenizer.count_bytes(blocks["tokens"][blocks["learned"]].tolist())
+        return self.spec.tokenizer.count_bytes(blocks["tokens"][blocks["learned"]].tolist())
 
-    def notes(self, block: Arrays) -> dict[str, Any]:
+    def describe_block(self, block: Arrays) -> dict[str, Any]:
         learned = block["learned"][: block["lengths"]]
         return {
             "loss_mask": learned.astype(int).tolist(),
             "starts": np.flatnonzero(block["begins"]).tolist(),
-            "parts": [
-                {"text": self.blueprint.tokenizer.decode(ids), "loss": loss} for loss, ids in _runs(block)
-            ],
+            "parts": [{"text": self.spec.tokenizer.decode(ids), "loss": loss} for loss, ids in _runs(block)],
         }
 
     def prompts(self, blocks: Arrays | None) -> list[str]:
         if blocks is None:
             return ["Hello"]
-        decode, prompts = self.blueprint.tokenizer.decode, []
+        decode, prompts = self.spec.tokenizer.decode, []
         for row in spaced(len(blocks["tokens"]), _PROMPTS):
             (_, asked), (_, reply), *_ = _runs(block_at(blocks, row))
             record = {"rendered": decode(asked), "completion": decode(reply, special=False)}
             prompts.append(json.dumps(record, ensure_ascii=False))
         return prompts
 
-    def sample(self, model: Any, prompt: str, tokens: int) -> str:
+    def sample(self, model: PreTrainedModel, prompt: str, tokens: int) -> str:
         record = record_in(prompt) or {"prompt": prompt}
         try:
             rendered = (
                 as_text(record.get("rendered", ""), "rendered")
-                or self._prompt(self.example(record, ConversationShape(answered=False)))[1]
+                or self._prompt(self.example(record, ConversationParser(answered=False)))[1]
             )
         except BadRecordError as error:
             raise InputError(
                 f"the prompt: {error.advice}", "give a text, or a whole record in JSON"
             ) from None
-        reply = self._reply(model, self._turns.ids(rendered), tokens, drawn=True)[0]
+        reply = self._reply(model, self._template.ids(rendered), tokens, drawn=True)[0]
         shown = rendered if "rendered" in record else record.get("prompt", rendered)
         return side_by_side(prompt=shown, predicted=reply, truth=record.get("completion"))
 
     def predict(
-        self, model: Any, examples: Sequence[Any], outputs: Outputs, tokens: int
+        self, model: PreTrainedModel, examples: Sequence[Any], outputs: Outputs, tokens: int
     ) -> Iterator[Prediction | BadText]:
         for conversation in examples:
             try:
@@ -194,7 +199,7 @@ class Chat(Supervised):
             except BadRecordError as error:
                 yield conversation.rejected(error.reason, error.advice)
             else:
-                reply = self._reply(model, self._turns.ids(rendered), tokens, drawn=False)
+                reply = self._reply(model, self._template.ids(rendered), tokens, drawn=False)
                 yield dict(zip(self.columns, (asked, *reply), strict=True))
 
     def _marked(
@@ -208,7 +213,7 @@ class Chat(Supervised):
                 counts.reject_bad(conversation.rejected(error.reason, error.advice))
 
     def _mark(self, conversation: Conversation) -> Marked:
-        marked = self._turns.mark(conversation, self.version)
+        marked = self._template.mark(conversation, self.version)
         if self.version >= 2 and (name := chat_coverage.unwritten_call(conversation, marked)):
             advice = f"the chat template leaves out its call to {name[:40]}; set data.chat_template to one"
             raise BadRecordError(NO_CALLS, f'{advice} that writes "tool_calls"')
@@ -222,29 +227,29 @@ class Chat(Supervised):
 
     def _prompt(self, conversation: Conversation) -> tuple[str, str]:
         """The message to reply to, and all that the model is shown. A reply that is there is left off."""
-        messages = self._turns.fitted(conversation).messages
+        messages = self._template.fitted(conversation).messages
         messages = messages[: -1 if messages[-1]["role"] == ASSISTANT else None]
         if not messages:
             raise BadRecordError(MALFORMED, "it has no message to reply to")
-        return messages[-1]["content"], self._turns.render(messages, conversation.tools, prompting=True)
+        return messages[-1]["content"], self._template.render(messages, conversation.tools, prompting=True)
 
-    def _reply(self, model: Any, ids: list[int], tokens: int, drawn: bool) -> tuple[str, bool]:
+    def _reply(self, model: PreTrainedModel, ids: list[int], tokens: int, drawn: bool) -> tuple[str, bool]:
         """Also whether it, or the prompt, was cut."""
-        tokenizer, ends = self.blueprint.tokenizer, [*self.stop_ids, self.blueprint.tokenizer.end_id]
-        reply = generate(model, ids or ends[:1], tokens, self.blueprint.positions, ends, drawn)
-        ended, positions = reply[-1] in ends, self.blueprint.positions
+        tokenizer, ends = self.spec.tokenizer, [*self.stop_ids, self.spec.tokenizer.end_id]
+        reply = generate(model, ids or ends[:1], tokens, self.spec.positions, ends, drawn)
+        ended, positions = reply[-1] in ends, self.spec.positions
         fits = not positions or len(ids) <= room_for_context(tokens, positions)
         return tokenizer.decode(reply[:-1] if ended else reply, special=False), not (ended and fits)
 
     @cached_property
-    def _turns(self) -> Turns:
-        return Turns(self.blueprint)
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.spec)
 
 
-def with_template(blueprint: Blueprint, template: str) -> Blueprint:
+def with_template(spec: ModelSpec, template: str) -> ModelSpec:
     """The trained model takes the template along."""
-    blueprint.tokenizer.pretrained.chat_template = template
-    return replace(blueprint, companions=blueprint.companions | {"chat_template.jinja": template.encode()})
+    spec.tokenizer.pretrained.chat_template = template
+    return replace(spec, side_files=spec.side_files | {"chat_template.jinja": template.encode()})
 
 
 def _runs(block: Arrays) -> list[tuple[bool, list[int]]]:

@@ -17,7 +17,7 @@ from lmstream.corpus.conversations import Conversation
 from lmstream.corpus.messages import ASSISTANT, Message, function_of, with_arguments
 from lmstream.corpus.records import MALFORMED, BadRecordError
 from lmstream.errors import InputError
-from lmstream.model.spec import Blueprint
+from lmstream.model.spec import ModelSpec
 from lmstream.tasks.special_tokens import locating_tokenizer
 
 _MARK = "\ue000turn\ue001"  # of private use, so in no text
@@ -45,11 +45,11 @@ class Tokenized(NamedTuple):
         return learned
 
 
-class Turns:
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._pretrained = blueprint.tokenizer.pretrained
-        self._tokenizer = locating_tokenizer(blueprint, "chat")
-        self._eos: str = self._pretrained.convert_ids_to_tokens(blueprint.tokenizer.end_id)
+class ChatTemplate:
+    def __init__(self, spec: ModelSpec) -> None:
+        self._pretrained = spec.tokenizer.pretrained
+        self._tokenizer = locating_tokenizer(spec, "chat")
+        self._eos: str = self._pretrained.convert_ids_to_tokens(spec.tokenizer.end_id)
         added = [token.content for token in self._tokenizer.get_added_tokens_decoder().values()]
         names = sorted({self._eos, *filter(str.strip, added)}, key=len, reverse=True)
         self._closing = re.compile(rf"\s*({'|'.join(map(re.escape, names))})")
@@ -63,7 +63,7 @@ class Turns:
                 error.advice if isinstance(error, BadRecordError) else "it leaves out the assistant's reply"
             )
             raise InputError(
-                f"the chat template of {blueprint.name} does not work: {cause}",
+                f"the chat template of {spec.name} does not work: {cause}",
                 "set data.chat_template to a file with one that does",
             ) from None
         self._closes_turns = bool(closing)

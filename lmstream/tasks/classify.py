@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,33 +12,67 @@ import transformers
 from torch.nn import functional
 
 from lmstream import phrases
+from lmstream.config.dotted import Settings
+from lmstream.config.schema import DataSettings
 from lmstream.corpus.fields import as_number
-from lmstream.corpus.labelled import Labelled, LabelledShape
+from lmstream.corpus.labelled import Labelled, LabelledParser
 from lmstream.corpus.records import UNKNOWN_LABEL, BadText, Text
 from lmstream.data.counts import EMPTY, Counts
-from lmstream.data.portable import MadeWith
+from lmstream.data.portable import ShardSettings
 from lmstream.data.shard import Arrays, Shard
 from lmstream.device.device import Tensors
+from lmstream.errors import InputError
 from lmstream.formats import DATA_VERSION
-from lmstream.model.loss import Head
-from lmstream.tasks.classify_labels import REGRESSION, LabelIds, Labels, decimal_commas, may_be_thousands
-from lmstream.tasks.classify_metrics import LabelJudge, MeasurementJudge
-from lmstream.tasks.head_task import Headed, has_head
+from lmstream.model.loss import LossFn
+from lmstream.model.spec import ModelSpec
+from lmstream.model.types import PreTrainedModel
+from lmstream.tasks.classify_auto_labels import released_label_warnings, survey_labels
+from lmstream.tasks.classify_labels import (
+    REGRESSION,
+    LabelIds,
+    Labels,
+    decimal_commas,
+    labels_of_head,
+    may_be_thousands,
+)
+from lmstream.tasks.classify_metrics import ClassificationMetric, RegressionMetric
+from lmstream.tasks.head_task import HeadTask, has_head, without_spare_segments
 from lmstream.tasks.packing import shard_of
 from lmstream.tasks.special_tokens import longest_first
 from lmstream.tasks.supervised import Outputs, Prediction, record_in, side_by_side
-from lmstream.tasks.task import Judge
+from lmstream.tasks.task import Metric, Scan
 
 
 @dataclass(frozen=True)
-class Classify(Headed):
-    fields: LabelledShape
+class ClassifyTask(HeadTask):
+    fields: LabelledParser
     labels: Labels
     version: int = DATA_VERSION
-    label_warnings: Sequence[str] = ()  # from settling `auto`
 
     auto_class = transformers.AutoModelForSequenceClassification
     head_name = "ForSequenceClassification"
+    default_block_size = 512
+    eval_scale = 16
+
+    @classmethod
+    def from_settings(cls, spec: ModelSpec, block_size: int, data: DataSettings) -> Self:
+        labels = labels_of_head(spec.config) if data.labels == "auto" else data.labels
+        spec, warnings = without_spare_segments(spec), released_label_warnings(labels, data.version)
+        return cls(spec, block_size, _parser_for(data), labels, data.version, warnings=warnings)
+
+    @classmethod
+    def resolve_auto(
+        cls, spec: ModelSpec, data: DataSettings, seed: int, scan: Scan
+    ) -> tuple[Settings, list[str]]:
+        if data.labels != "auto":
+            return {}, []
+        head = labels_of_head(spec.config) if has_head(spec, cls) else None
+        labels, warnings = survey_labels(scan(_parser_for(data), "data.labels"), seed, head, data.version)
+        return {"data.labels": labels}, warnings
+
+    @classmethod
+    def settings_of_head(cls, spec: ModelSpec) -> Settings:
+        return super().settings_of_head(spec) | {"data.labels": labels_of_head(spec.config)}
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -55,10 +89,10 @@ class Classify(Headed):
         return self.fields.pair_field is not None
 
     @property
-    def made_with(self) -> MadeWith:
+    def shard_settings(self) -> ShardSettings:
         return {
             "task": "classify pairs" if self.is_pair else "classify",
-            "tokenizer": self.blueprint.tokenizer.fingerprint,
+            "tokenizer": self.spec.tokenizer.fingerprint,
             "special tokens": str([self.frame, self.pad_id]),
             "data.block_size": self.block_size,
             "data.labels": json.dumps(self.labels),
@@ -68,9 +102,9 @@ class Classify(Headed):
     def remembered(self) -> dict[str, Any]:
         return {setting: field for field, setting in self.fields.columns.items()}
 
-    def shape(self, answered: bool) -> LabelledShape:
+    def record_parser(self, answered: bool) -> LabelledParser:
         return (
-            self.fields if answered else LabelledShape(self.fields.text_field, self.fields.pair_field, None)
+            self.fields if answered else LabelledParser(self.fields.text_field, self.fields.pair_field, None)
         )
 
     def encode(self, texts: Sequence[Any]) -> Shard:
@@ -97,18 +131,18 @@ class Classify(Headed):
 
     def load(self, dropout: float | None = None, new_head: bool = False) -> Any:
         model = super().load(dropout, new_head)
-        stored = [name for _, name in sorted(self.blueprint.config.id2label.items())]
+        stored = [name for _, name in sorted(self.spec.config.id2label.items())]
         places = [str(place) for place in range(len(stored))]
         by_place = self._names == places and all(as_number(name) is None for name in stored)
         unnamed = stored[0] == "LABEL_0" or by_place
-        if new_head and has_head(self.blueprint, Classify) and stored != self._names and not unnamed:
+        if new_head and has_head(self.spec, ClassifyTask) and stored != self._names and not unnamed:
             _renew_last_layer(model)  # it may fit by chance, but means something else
         return model
 
-    def inputs(self, blocks: Arrays, multiple: int = 1) -> Arrays:
-        return {**super().inputs(blocks, multiple), "labels": blocks["labels"]}
+    def collate(self, blocks: Arrays, multiple: int = 1) -> Arrays:
+        return {**super().collate(blocks, multiple), "labels": blocks["labels"]}
 
-    def outputs(self, model: Any, head: Head, inputs: Tensors) -> Tensors:
+    def forward(self, model: PreTrainedModel, loss_fn: LossFn, inputs: Tensors) -> Tensors:
         logits = self.run(model, inputs).logits.float()
         if self.labels == REGRESSION:
             return {"loss": (logits[:, 0] - inputs["labels"]).square(), "prediction": logits[:, 0]}
@@ -120,11 +154,11 @@ class Classify(Headed):
         """A new head answers about 0, so this is the loss of a model that has learned nothing."""
         return float(np.square(blocks["labels"], dtype=float).mean()) if self.labels == REGRESSION else 0.0
 
-    def judge(self) -> Judge:
-        return MeasurementJudge() if self.labels == REGRESSION else LabelJudge(self.labels)
+    def metric(self) -> Metric:
+        return RegressionMetric() if self.labels == REGRESSION else ClassificationMetric(self.labels)
 
     def predict(
-        self, model: Any, examples: Sequence[Any], outputs: Outputs, tokens: int
+        self, model: PreTrainedModel, examples: Sequence[Any], outputs: Outputs, tokens: int
     ) -> Iterator[Prediction | BadText]:
         kept = [example for example in examples if not _is_empty(example)]
         blocks, lost = self._blocks(kept, [0] * len(kept))
@@ -144,16 +178,16 @@ class Classify(Headed):
 
     def record_of(self, block: Arrays) -> dict[str, Any]:
         text, pair = self.texts_of(block)
-        return {"text": text, **({"text_pair": pair} if self.is_pair else {}), **self.notes(block)}
+        return {"text": text, **({"text_pair": pair} if self.is_pair else {}), **self.describe_block(block)}
 
-    def notes(self, block: Arrays) -> dict[str, Any]:
+    def describe_block(self, block: Arrays) -> dict[str, Any]:
         return {"label": self._shown(block["labels"])}
 
-    def sample(self, model: Any, prompt: str, tokens: int) -> str:
+    def sample(self, model: PreTrainedModel, prompt: str, tokens: int) -> str:
         record = record_in(prompt) or dict(
             zip(("text", "text_pair"), prompt.split("\t", self.is_pair), strict=False)
         )
-        example = self.example(record, LabelledShape("text", "text_pair" if self.is_pair else None, None))
+        example = self.example(record, LabelledParser("text", "text_pair" if self.is_pair else None, None))
         found = self.predict_one(model, example)
         predicted = f"{found['label']} ({found['score']:.1%})" if "score" in found else found["label"]
         return side_by_side(
@@ -163,7 +197,7 @@ class Classify(Headed):
     def _blocks(self, examples: Sequence[Labelled], targets: Sequence[float]) -> tuple[Arrays, Any]:
         """Also the tokens that each loses to truncation."""
         parts = [Text("", part) for each in examples for part in (each.content, each.pair or "")]
-        ids, lengths = self.blueprint.tokenizer.encode(parts)
+        ids, lengths = self.spec.tokenizer.encode(parts)
         split = np.split(ids, np.cumsum(lengths)[:-1]) if parts else []
         rows, firsts, lost = [], [], []
         for first, second in zip(split[::2], split[1::2], strict=True):
@@ -202,9 +236,19 @@ def _is_empty(example: Labelled) -> bool:
     return not (example.content + (example.pair or "")).strip()
 
 
-def _renew_last_layer(model: Any) -> None:
+def _renew_last_layer(model: PreTrainedModel) -> None:
     name, layer = [each for each in model.named_modules() if isinstance(each[1], torch.nn.Linear)][-1]
     layer.reset_parameters()
     model.new_weights = sorted(
         {*model.new_weights, *(f"{name}.{each}" for each, _ in layer.named_parameters())}
     )
+
+
+def _parser_for(data: DataSettings) -> LabelledParser:
+    fields = [field for field in (data.text_field, data.pair_field, data.label_field) if field is not None]
+    if len(set(fields)) < len(fields):
+        raise InputError(
+            f"one field is named twice: {', '.join(fields)}",
+            "give data.text_field, data.pair_field and data.label_field each a field of its own",
+        )
+    return LabelledParser(data.text_field, data.pair_field, data.label_field)

@@ -10,7 +10,7 @@ from typing import Any
 
 from lmstream import phrases
 from lmstream.corpus.fields import as_number
-from lmstream.data.scan import TextSurvey
+from lmstream.data.scan import TextScanner
 from lmstream.tasks.classify_labels import (
     REGRESSION,
     Labels,
@@ -67,7 +67,7 @@ class _Tally:
 
 
 def survey_labels(
-    surveys: Sequence[TextSurvey], seed: int, head: Labels | None, version: int
+    scanners: Sequence[TextScanner], seed: int, head: Labels | None, version: int
 ) -> tuple[Labels, list[str]]:
     """The labels, and the warnings about them."""
     tally = _Tally()
@@ -76,16 +76,16 @@ def survey_labels(
         is_known = isinstance(head, list) and any("," in name for name in head)
         return decimal_commas(tally.places) if version >= 2 and not is_known else {}
 
-    for survey in surveys:
-        tally.add(survey.corpus, survey.first_texts(seed))
+    for scanner in scanners:
+        tally.add(scanner.corpus, scanner.first_texts(seed))
     in_order: list[str] = []
     if len(tally.places) <= _MOST_CLASSES and not are_measurements(tally.seen(respelt()), len(tally.files)):
-        for survey in surveys:
-            tally.add(survey.corpus, survey.further_texts())
-            in_order += _read_sorted_files(survey, tally)
+        for scanner in scanners:
+            tally.add(scanner.corpus, scanner.further_texts())
+            in_order += _read_sorted_files(scanner, tally)
     commas = respelt()
     seen = tally.seen(commas)
-    labels = choose_labels(seen, head, surveys[0].corpus, len(tally.files))
+    labels = choose_labels(seen, head, scanners[0].corpus, len(tally.files))
     warnings = list(_about_commas(tally.places, commas, labels))
     if labels == REGRESSION:
         return labels, [
@@ -99,7 +99,7 @@ def survey_labels(
         words = (f'{places[word]}: "{word[:40]}"' for word in words_among_fractions(labels))
         remedy = "for a regression, remove those records and start a new run"
         warnings += _listed("numbers are learned as classes, since some labels are words", words, remedy)
-        warnings += filter(None, map(_about_the_unread, surveys))
+        warnings += filter(None, map(_about_the_unread, scanners))
     heading = "a file is sorted by label, and training mixes it only within a window"
     return labels, warnings + _listed(heading, in_order, "shuffle its records")
 
@@ -118,15 +118,15 @@ def released_label_warnings(labels: Labels, version: int) -> list[str]:
     return []
 
 
-def _read_sorted_files(survey: TextSurvey, tally: _Tally) -> Iterator[str]:
+def _read_sorted_files(scanner: TextScanner, tally: _Tally) -> Iterator[str]:
     """The beginning of a file that is sorted by label lacks the later ones, so it is read to its end."""
-    for pieces in survey.plan.sequential_files():
-        name = survey.plan.piece(pieces[0])[0].file.name
-        file = tally.files.get((survey.corpus, name))
+    for pieces in scanner.plan.sequential_files():
+        name = scanner.plan.piece(pieces[0])[0].file.name
+        file = tally.files.get((scanner.corpus, name))
         # A file for each label is usual, and needs no more reading.
         if file and file.is_sorted and (file.runs > 1 or len(tally.places) == 1):
-            tally.add(survey.corpus, survey.texts_of(pieces))
-            if file.is_sorted and file.runs > 1 and len(pieces) > survey.plan.window_pieces:
+            tally.add(scanner.corpus, scanner.texts_of(pieces))
+            if file.is_sorted and file.runs > 1 and len(pieces) > scanner.plan.window_pieces:
                 yield name
 
 
@@ -143,12 +143,12 @@ def _about_commas(places: dict[str, str], commas: dict[str, str], labels: Labels
         )
 
 
-def _about_the_unread(survey: TextSurvey) -> str | None:
-    if survey.bytes_read == survey.plan.size:
+def _about_the_unread(scanner: TextScanner) -> str | None:
+    if scanner.bytes_read == scanner.plan.size:
         return None
     return (
-        f"the labels are those in {phrases.size(survey.bytes_read)} of the {phrases.size(survey.plan.size)}"
-        f" of {survey.corpus}, and a record with another will be skipped: `lmstream prepare` checks them"
+        f"the labels are those in {phrases.size(scanner.bytes_read)} of the {phrases.size(scanner.plan.size)}"
+        f" of {scanner.corpus}, and a record with another will be skipped: `lmstream prepare` checks them"
         " all, and data.labels takes a full list"
     )
 

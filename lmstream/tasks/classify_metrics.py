@@ -9,20 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lmstream.data.shard import Arrays
-from lmstream.tasks.task import Judge
+from lmstream.tasks.task import Metric
 
 _LARGEST_MATRIX = 100  # labels; every evaluation writes it down
 
 
-class LabelJudge(Judge):
+class ClassificationMetric(Metric):
     def __init__(self, labels: Sequence[str]) -> None:
         self._labels = list(labels)
         self._pairs: Counter[tuple[int, int]] = Counter()  # the truth, and the prediction
 
-    def add(self, blocks: Arrays, outputs: Arrays) -> None:
+    def update(self, blocks: Arrays, outputs: Arrays) -> None:
         self._pairs.update(zip(blocks["labels"].tolist(), outputs["prediction"].tolist(), strict=True))
 
-    def figures(self) -> dict[str, Any]:
+    def compute(self) -> dict[str, Any]:
         classes = range(len(self._labels))
         true, predicted, right = np.zeros((3, len(classes)))
         for (truth, guess), number in self._pairs.items():
@@ -51,16 +51,16 @@ class LabelJudge(Judge):
         }
 
 
-class MeasurementJudge(Judge):
+class RegressionMetric(Metric):
     """Ranks need every value, so this one keeps two numbers a record."""
 
     def __init__(self) -> None:
         self._parts: list[NDArray[np.float64]] = []
 
-    def add(self, blocks: Arrays, outputs: Arrays) -> None:
+    def update(self, blocks: Arrays, outputs: Arrays) -> None:
         self._parts.append(np.array([blocks["labels"], outputs["prediction"]], np.float64))
 
-    def figures(self) -> dict[str, Any]:
+    def compute(self) -> dict[str, Any]:
         truth, guess = np.hstack(self._parts)
         return {"pearson": _correlation(truth, guess), "spearman": _correlation(_ranks(truth), _ranks(guess))}
 

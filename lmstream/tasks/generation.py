@@ -1,11 +1,11 @@
 """Lets a causal model go on from some tokens."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from lmstream.errors import PassFailedError
+from lmstream.model.types import PreTrainedModel
 
 _TEMPERATURE = 0.8
 
@@ -28,7 +28,7 @@ def room_for_context(tokens: int, positions: int) -> int:
 
 
 def generate(
-    model: Any,
+    model: PreTrainedModel,
     context: list[int],
     tokens: int,
     positions: int | None,

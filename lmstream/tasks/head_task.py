@@ -10,24 +10,33 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from lmstream.config import dotted
+from lmstream.config.dotted import Settings
 from lmstream.data.shard import Arrays, block_at, by_length
 from lmstream.device.device import Device, Tensors
 from lmstream.errors import InputError
-from lmstream.model.loss import Head
-from lmstream.model.spec import Blueprint
+from lmstream.model.loss import LossFn
+from lmstream.model.spec import ModelSpec
+from lmstream.model.types import PreTrainedModel
 from lmstream.tasks.packing import lengths_of, padded, tokenizer_dtype, width_of
-from lmstream.tasks.special_tokens import Frame
-from lmstream.tasks.supervised import Prediction, Supervised, spaced, unless_bad, with_file_settings
+from lmstream.tasks.special_tokens import SpecialTokens
+from lmstream.tasks.supervised import Prediction, SupervisedTask, spaced, unless_bad, with_file_settings
 
 REMEMBERED = "lmstream"  # the entry of a model's config.json with the settings that predicting needs
 
 
 @dataclass(frozen=True)
-class Headed(Supervised):
+class HeadTask(SupervisedTask):
     """Texts are framed as their tokenizer does it. The array "firsts" has the length of each first text."""
 
     head_name: ClassVar[str]  # how the names of such models' classes end
     fills_blocks = False
+
+    @classmethod
+    def settings_of_head(cls, spec: ModelSpec) -> Settings:
+        """The `data` settings that a model with this task's head was trained with, from its config.json."""
+        stored = getattr(spec.config, REMEMBERED, None) or {}
+        return {key: value for key, value in stored.items() if key in dotted.KEYS and key.startswith("data.")}
 
     @property
     @abstractmethod
@@ -43,8 +52,8 @@ class Headed(Supervised):
         """A held-out block as a prompt, with its truth."""
 
     @cached_property
-    def frame(self) -> Frame:
-        return Frame.of(self.blueprint.tokenizer.pretrained, self.is_pair)
+    def frame(self) -> SpecialTokens:
+        return SpecialTokens.of(self.spec.tokenizer.pretrained, self.is_pair)
 
     @property
     def room(self) -> int:
@@ -63,7 +72,7 @@ class Headed(Supervised):
         setattr(config, REMEMBERED, {"data.block_size": self.block_size, **self.remembered})
         return config
 
-    def check(self, model: Any) -> None:
+    def check(self, model: PreTrainedModel) -> None:
         if getattr(model.config, "summary_type", None) == "last":
             raise InputError(
                 f"a {type(model).__name__} needs its padding before the text, and lmstream puts it after",
@@ -71,42 +80,44 @@ class Headed(Supervised):
             )
 
     def rows(self, rows: Sequence[list[int]], firsts: Sequence[int]) -> Arrays:
-        tokens = padded(rows, self.block_size, self.pad_id, tokenizer_dtype(self.blueprint.tokenizer))
+        tokens = padded(rows, self.block_size, self.pad_id, tokenizer_dtype(self.spec.tokenizer))
         return {"tokens": tokens, "lengths": lengths_of(rows), "firsts": np.array(firsts, "<i4")}
 
-    def draw(self, blocks: Arrays, seed_of: Callable[[int], int] | None = None) -> Arrays:
+    def augment(self, blocks: Arrays, seed_of: Callable[[int], int] | None = None) -> Arrays:
         """Nothing is left to chance, but a step's micro-batches need less padding in order of length."""
         return by_length(blocks)[0] if seed_of else blocks
 
     def longest(self, blocks: Arrays) -> Arrays:
         return {**blocks, "lengths": np.full_like(blocks["lengths"], self.block_size)}
 
-    def inputs(self, blocks: Arrays, multiple: int = 1) -> Arrays:
+    def truncate(self, blocks: Arrays, length: int) -> Arrays:
+        tokens = blocks["tokens"][:, :length].copy()
+        if blocks["lengths"].max() > length and self.frame.after:  # BART and T5 classify by the end token
+            tokens[:, -1] = self.frame.after[-1]
+        return {**super().truncate(blocks, length), "tokens": tokens}
+
+    def collate(self, blocks: Arrays, multiple: int = 1) -> Arrays:
         width, lengths = width_of(blocks, multiple), blocks["lengths"]
         inputs = {
             "input_ids": blocks["tokens"][:, :width],
             "attention_mask": (np.arange(width) < lengths[:, None]).astype(np.int64),
         }
-        if lengths.max() > width and self.frame.after:
-            # Sizing cuts blocks short, but BART and T5 classify by the end token.
-            inputs["input_ids"] = inputs["input_ids"].copy()
-            inputs["input_ids"][:, -1] = self.frame.after[-1]
-        if takes_segments(self.blueprint, self.frame):
+        if takes_segments(self.spec, self.frame):
             types = [
                 self.frame.type_ids(*each)[:width] for each in zip(lengths, blocks["firsts"], strict=True)
             ]
             inputs["token_type_ids"] = padded(types, width, 0, np.int64)
         return inputs
 
-    def run(self, model: Any, inputs: Tensors) -> Any:
+    def run(self, model: PreTrainedModel, inputs: Tensors) -> Any:
         return model(**{name: each for name, each in inputs.items() if name.endswith(("_ids", "_mask"))})
 
-    def targets(self, blocks: Arrays) -> Any:
+    def count_targets(self, blocks: Arrays) -> Any:
         return np.ones(len(blocks["tokens"]), np.int64)
 
     def texts_of(self, block: Arrays) -> list[str]:
         places = self.frame.places(int(block["lengths"]), int(block["firsts"]))
-        return [self.blueprint.tokenizer.decode(block["tokens"][each].tolist()).strip() for each in places]
+        return [self.spec.tokenizer.decode(block["tokens"][each].tolist()).strip() for each in places]
 
     def prompts(self, blocks: Arrays | None) -> list[str]:
         if blocks is None:
@@ -114,11 +125,11 @@ class Headed(Supervised):
         chosen = [block_at(blocks, row) for row in spaced(len(blocks["tokens"]))]
         return [json.dumps(self.record_of(block), ensure_ascii=False) for block in chosen]
 
-    def predict_one(self, model: Any, example: Any) -> Prediction:
+    def predict_one(self, model: PreTrainedModel, example: Any) -> Prediction:
         def outputs(blocks: Arrays) -> Arrays:
-            inputs = Device(model.device, "fp32").put(self.inputs(blocks))
+            inputs = Device(model.device, "fp32").to_tensors(self.collate(blocks))
             with torch.no_grad():
-                found = self.outputs(model, Head(model), inputs)
+                found = self.forward(model, LossFn(model), inputs)
             return {name: each.cpu().numpy() for name, each in found.items()}
 
         prediction: Prediction = unless_bad(next(self.predict(model, [example], outputs, 0)))
@@ -126,29 +137,29 @@ class Headed(Supervised):
 
     @property
     def pad_id(self) -> int:
-        tokenizer = self.blueprint.tokenizer
-        configured = getattr(self.blueprint.config.get_text_config(), "pad_token_id", None)
+        tokenizer = self.spec.tokenizer
+        configured = getattr(self.spec.config.get_text_config(), "pad_token_id", None)
         candidates = (configured, tokenizer.pretrained.pad_token_id, tokenizer.end_id)
         return next(each for each in candidates if isinstance(each, int) and 0 <= each < tokenizer.size)
 
 
-def has_head(blueprint: Blueprint, task: type[Headed]) -> bool:
-    return any(name.endswith(task.head_name) for name in blueprint.config.architectures or ())
+def has_head(spec: ModelSpec, task: type[HeadTask]) -> bool:
+    return any(name.endswith(task.head_name) for name in spec.config.architectures or ())
 
 
-def takes_segments(blueprint: Blueprint, frame: Frame) -> bool:
+def takes_segments(spec: ModelSpec, frame: SpecialTokens) -> bool:
     """Only if the tokenizer makes them too, so that the trained model is later given what it learned on."""
-    types = getattr(blueprint.config, "type_vocab_size", None) or 0
-    return (
-        0 < max(frame.types) < types and "token_type_ids" in blueprint.tokenizer.pretrained.model_input_names
-    )
+    types = getattr(spec.config, "type_vocab_size", None) or 0
+    return 0 < max(frame.types) < types and "token_type_ids" in spec.tokenizer.pretrained.model_input_names
 
 
-def without_spare_segments(blueprint: Blueprint) -> Blueprint:
+def without_spare_segments(spec: ModelSpec) -> ModelSpec:
     """A model with one token type is given no segment ids, and its exported tokenizer must make none."""
-    pretrained = blueprint.tokenizer.pretrained
-    if getattr(blueprint.config, "type_vocab_size", None) != 1 or not max(Frame.of(pretrained, True).types):
-        return blueprint
+    pretrained = spec.tokenizer.pretrained
+    if getattr(spec.config, "type_vocab_size", None) != 1 or not max(
+        SpecialTokens.of(pretrained, True).types
+    ):
+        return spec
     return with_file_settings(
-        blueprint, "tokenizer_config.json", model_input_names=["input_ids", "attention_mask"]
+        spec, "tokenizer_config.json", model_input_names=["input_ids", "attention_mask"]
     )

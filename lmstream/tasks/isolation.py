@@ -8,7 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lmstream.model.loss import Head
+from lmstream.model.loss import LossFn
+from lmstream.model.types import PreTrainedModel
 
 _TOLERANCE = 1e-4
 
@@ -19,19 +20,19 @@ def positions_from(begins: NDArray[np.bool_]) -> NDArray[np.int64]:
     return np.asarray(places - np.maximum.accumulate(np.where(begins, places, 0), axis=1))
 
 
-def separating(head: Head) -> Head:
+def isolating(loss_fn: LossFn) -> LossFn:
     """One that honours `position_ids`, even if its model does not."""
-    if _separates(head.model):
-        return head
-    slow = f"a {type(head.model).__name__} cannot keep texts apart, so each takes a row of its own"
-    return RowEach(head.model, fallback=slow, inner=head)
+    if _separates(loss_fn.model):
+        return loss_fn
+    slow = f"a {type(loss_fn.model).__name__} cannot keep texts apart, so each takes a row of its own"
+    return OneTextPerRow(loss_fn.model, fallback=slow, inner=loss_fn)
 
 
 @dataclass
-class RowEach(Head):
+class OneTextPerRow(LossFn):
     """Unpacks the blocks. The padding that this needs comes last, where a causal model cannot see it."""
 
-    inner: Head = field(kw_only=True)
+    inner: LossFn = field(kw_only=True)
 
     def losses(self, places: Tensor, targets: Tensor, **inputs: Any) -> Tensor:
         tokens, positions = inputs.pop("input_ids"), inputs.pop("position_ids").flatten()
@@ -44,11 +45,11 @@ class RowEach(Head):
         blocks = (positions == 0).nonzero()[:, 0] // tokens.shape[1]
         return each.new_zeros(len(tokens)).index_add_(0, blocks, each)
 
-    def passing_bytes(self, tokens: int) -> int:
-        return self.inner.passing_bytes(tokens)
+    def temporary_bytes(self, tokens: int) -> int:
+        return self.inner.temporary_bytes(tokens)
 
 
-def _separates(model: Any) -> bool:
+def _separates(model: PreTrainedModel) -> bool:
     """Most do. Those with recurrent layers, or with positions of their own making, silently do not."""
     tokens = torch.arange(5, 13, device=model.device)[None]
     try:

@@ -4,20 +4,24 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 import transformers
 from numpy.typing import NDArray
 
+from lmstream.config.schema import DataSettings
 from lmstream.corpus.records import Text
 from lmstream.data.order import random_keys
-from lmstream.data.portable import MadeWith
+from lmstream.data.portable import ShardSettings
 from lmstream.data.shard import Arrays, Shard
 from lmstream.device.device import Tensors
 from lmstream.errors import InputError
-from lmstream.model.loss import Head, choose_head
+from lmstream.formats import SeedTag
+from lmstream.model.loss import NO_TARGET, LossFn, choose_loss_fn
+from lmstream.model.spec import ModelSpec
+from lmstream.model.types import PreTrainedModel
 from lmstream.tasks.packing import join_and_cut
 from lmstream.tasks.task import Task
 
@@ -28,16 +32,20 @@ _PROMPT_TOKENS = 32
 
 
 @dataclass(frozen=True)
-class Masked(Task):
+class MaskedTask(Task):
     short_texts: str
     rate: float
 
     auto_class = transformers.AutoModelForMaskedLM
 
+    @classmethod
+    def from_settings(cls, spec: ModelSpec, block_size: int, data: DataSettings) -> Self:
+        return cls(spec, block_size, data.short_texts, data.mask_rate)
+
     def __post_init__(self) -> None:
         if self._pretrained.mask_token_id is None:
             raise InputError(
-                f"the tokenizer of {self.blueprint.name} has no mask token",
+                f"the tokenizer of {self.spec.name} has no mask token",
                 "use task=causal, or set model.name to a masked model such as FacebookAI/roberta-base",
             )
         if self._width < 1:
@@ -46,29 +54,34 @@ class Masked(Task):
             )
 
     @property
-    def identity(self) -> str:
-        return f"masked {self.blueprint.tokenizer.identity} {self.block_size} {self.short_texts}"
+    def cache_key(self) -> str:
+        return f"masked {self.spec.tokenizer.cache_key} {self.block_size} {self.short_texts}"
 
     @property
-    def made_with(self) -> MadeWith:
-        tokenizer = self.blueprint.tokenizer.fingerprint
+    def shard_settings(self) -> ShardSettings:
+        tokenizer = self.spec.tokenizer.fingerprint
         return {"task": "masked", "tokenizer": tokenizer, "data.block_size": self.block_size}
 
     def encode(self, texts: Sequence[Text]) -> Shard:
-        tokenizer, (before, after) = self.blueprint.tokenizer, self._frame
+        tokenizer, (before, after) = self.spec.tokenizer, self._frame
         separator = after[-1] if after else tokenizer.end_id
         shard = join_and_cut(texts, tokenizer, self._width, self.short_texts, [], separator)
         rows = shard.arrays["tokens"]
         first, last = (np.tile(np.array(ids, rows.dtype), (len(rows), 1)) for ids in (before, after))
         return replace(shard, arrays={"tokens": np.hstack([first, rows, last])})
 
-    def head(self, model: Any, fast: bool) -> Head:
-        return choose_head(model, fast, shifted=False)
+    @property
+    def text_columns(self) -> slice:
+        before, after = self._frame
+        return slice(len(before), self.block_size - len(after))
 
-    def draw(self, blocks: Arrays, seed_of: Callable[[int], int] | None = None) -> Arrays:
+    def build_loss_fn(self, model: PreTrainedModel, fast: bool) -> LossFn:
+        return choose_loss_fn(model, fast, shifted=False)
+
+    def augment(self, blocks: Arrays, seed_of: Callable[[int], int] | None = None) -> Arrays:
         tokens = blocks["tokens"]
         seeds = [seed_of(row) if seed_of else zlib.crc32(ids.tobytes()) for row, ids in enumerate(tokens)]
-        keys = np.array([random_keys(3 * tokens.shape[1], "masks", seed) for seed in seeds], np.uint64)
+        keys = np.array([random_keys(3 * tokens.shape[1], SeedTag.MASKS, seed) for seed in seeds], np.uint64)
         rank, fate, swap = keys.reshape(len(tokens), 3, tokens.shape[1]).transpose(1, 0, 2) / 2.0**64
         ordinary = ~np.isin(tokens, self._pretrained.all_special_ids)
         # An exact share, and one at least: chance would leave a short block with nothing to learn.
@@ -79,39 +92,42 @@ class Masked(Task):
         shown[chosen & (fate < _HIDDEN_SHARE)] = self._pretrained.mask_token_id
         return {"tokens": tokens, "shown": shown, "chosen": chosen}
 
-    def inputs(self, blocks: Arrays, multiple: int = 1) -> Arrays:
+    def token_targets(self, blocks: Arrays) -> tuple[NDArray[Any], NDArray[Any]]:
+        return blocks["shown"], np.where(blocks["chosen"], blocks["tokens"].astype(int), NO_TARGET)
+
+    def collate(self, blocks: Arrays, multiple: int = 1) -> Arrays:
         places = np.flatnonzero(blocks["chosen"])
         return {"shown": blocks["shown"], "places": places, "targets": blocks["tokens"].ravel()[places]}
 
-    def outputs(self, model: Any, head: Head, inputs: Tensors) -> Tensors:
-        return {"loss": head.losses(inputs["places"], inputs["targets"], input_ids=inputs["shown"])}
+    def forward(self, model: PreTrainedModel, loss_fn: LossFn, inputs: Tensors) -> Tensors:
+        return {"loss": loss_fn.losses(inputs["places"], inputs["targets"], input_ids=inputs["shown"])}
 
-    def targets(self, blocks: Arrays) -> NDArray[np.int64]:
+    def count_targets(self, blocks: Arrays) -> NDArray[np.int64]:
         return np.asarray(blocks["chosen"].sum(axis=1))
 
     def target_bytes(self, blocks: Arrays) -> int:
-        return self.blueprint.tokenizer.count_bytes(blocks["tokens"][blocks["chosen"]].tolist())
+        return self.spec.tokenizer.count_bytes(blocks["tokens"][blocks["chosen"]].tolist())
 
     def prompts(self, blocks: Arrays | None) -> list[str]:
         if blocks is None:
             return [""]
         tokens = blocks["tokens"][:, :_PROMPT_TOKENS]
-        decode = self.blueprint.tokenizer.decode
+        decode = self.spec.tokenizer.decode
         return [
             decode(ids.tolist(), special=False).strip("\ufffd")
             for ids in tokens[:: -(-len(tokens) // _PROMPTS)]
         ]
 
-    def sample(self, model: Any, prompt: str, tokens: int) -> str:
+    def sample(self, model: PreTrainedModel, prompt: str, tokens: int) -> str:
         """Fills the prompt's masks. Where it has none, some are made, and a wrong guess shows the truth."""
         tokenizer, mask, (before, after) = (
-            self.blueprint.tokenizer,
+            self.spec.tokenizer,
             self._pretrained.mask_token_id,
             self._frame,
         )
         ids = self._pretrained(prompt, add_special_tokens=False)["input_ids"][: self._width] or [mask]
         truth = np.array([*before, *ids, *after])
-        hidden = truth == mask if mask in ids else self.draw({"tokens": truth[None]})["chosen"][0]
+        hidden = truth == mask if mask in ids else self.augment({"tokens": truth[None]})["chosen"][0]
         shown = torch.tensor(np.where(hidden, mask, truth)[None], device=model.device)
         guesses = model(input_ids=shown).logits[0, :, : tokenizer.size].argmax(-1).tolist()
         text, start = "", len(before)
@@ -125,7 +141,7 @@ class Masked(Task):
 
     @property
     def _pretrained(self) -> Any:
-        return self.blueprint.tokenizer.pretrained
+        return self.spec.tokenizer.pretrained
 
     @cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
@@ -142,4 +158,4 @@ class Masked(Task):
 
     @cached_property
     def _ordinary_ids(self) -> NDArray[np.int64]:
-        return np.setdiff1d(np.arange(self.blueprint.tokenizer.size), self._pretrained.all_special_ids)
+        return np.setdiff1d(np.arange(self.spec.tokenizer.size), self._pretrained.all_special_ids)

@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import tokenizers
@@ -13,26 +14,31 @@ import transformers
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from lmstream.corpus.questions import Question, QuestionShape
+from lmstream.config.dotted import Settings
+from lmstream.config.schema import DataSettings
+from lmstream.corpus.questions import Question, QuestionParser
 from lmstream.corpus.records import NO_TEXT, OVER_LIMIT, BadText
 from lmstream.data.counts import MISPLACED, REPAIRED, UNCOVERED, Counts
-from lmstream.data.portable import MadeWith
+from lmstream.data.portable import ShardSettings
 from lmstream.data.shard import Arrays, Shard, records_in
 from lmstream.device.device import Tensors
 from lmstream.errors import InputError
 from lmstream.formats import DATA_VERSION
-from lmstream.model.loss import Head
-from lmstream.tasks.head_task import Headed
+from lmstream.model.loss import LossFn
+from lmstream.model.spec import ModelSpec
+from lmstream.model.types import PreTrainedModel
+from lmstream.tasks.head_task import HeadTask, without_spare_segments
 from lmstream.tasks.packing import padded, shard_of, width_of
-from lmstream.tasks.qa_metrics import AnswerJudge
+from lmstream.tasks.qa_metrics import SquadMetric
 from lmstream.tasks.qa_windows import locate, tokens_over, windows_over
 from lmstream.tasks.special_tokens import locating_tokenizer
 from lmstream.tasks.supervised import Outputs, Prediction, record_in, side_by_side
-from lmstream.tasks.task import Judge
+from lmstream.tasks.task import Metric, Scan
 
 _LONGEST_QUESTION, _LONGEST_ANSWER = 64, 30  # tokens, as for BERT (Devlin et al. 2019)
 _CHARACTERS_A_TOKEN = 64  # a shard gives every window the room of its longest
 _NO_ANSWER = 0  # the place that a window without the answer points to
+_DEFAULT_OVERLAP = 128
 _NO_TARGET = -1  # the same, for each window of a question whose answer cannot be placed
 
 
@@ -52,7 +58,7 @@ class _Found(NamedTuple):
 
 
 @dataclass(frozen=True)
-class QuestionAnswering(Headed):
+class QATask(HeadTask):
     overlap: int
     unanswerable: bool  # "no answer" may be predicted
     version: int = DATA_VERSION
@@ -61,6 +67,26 @@ class QuestionAnswering(Headed):
     head_name = "ForQuestionAnswering"
     columns = ("question", "answer", "answer_start", "score", "truncated")
     is_pair = True
+    default_block_size = 384
+    eval_scale = 4
+
+    @classmethod
+    def from_settings(cls, spec: ModelSpec, block_size: int, data: DataSettings) -> Self:
+        overlap = min(_DEFAULT_OVERLAP, block_size // 3) if data.overlap is None else data.overlap
+        return cls(without_spare_segments(spec), block_size, overlap, data.unanswerable is True, data.version)
+
+    @classmethod
+    def resolve_auto(
+        cls, spec: ModelSpec, data: DataSettings, seed: int, scan: Scan
+    ) -> tuple[Settings, list[str]]:
+        if data.unanswerable != "auto":
+            return {}, []
+        unanswered = any(
+            isinstance(question, Question) and not question.answers
+            for scanner in scan(QuestionParser(), "data.unanswerable")
+            for question in chain(scanner.first_texts(seed), scanner.further_texts())
+        )
+        return {"data.unanswerable": unanswered}, []
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -71,10 +97,10 @@ class QuestionAnswering(Headed):
             )
 
     @property
-    def made_with(self) -> MadeWith:
+    def shard_settings(self) -> ShardSettings:
         return {
             "task": "qa",
-            "tokenizer": self.blueprint.tokenizer.fingerprint,
+            "tokenizer": self.spec.tokenizer.fingerprint,
             "special tokens": str([self.frame, self.pad_id]),
             "data.block_size": self.block_size,
             "data.overlap": self.overlap,
@@ -84,8 +110,8 @@ class QuestionAnswering(Headed):
     def remembered(self) -> dict[str, Any]:
         return {"data.overlap": self.overlap, "data.unanswerable": self.unanswerable}
 
-    def shape(self, answered: bool) -> QuestionShape:
-        return QuestionShape(answered)
+    def record_parser(self, answered: bool) -> QuestionParser:
+        return QuestionParser(answered)
 
     def encode(self, texts: Sequence[Any]) -> Shard:
         counts, windows, files, kept, sizes = Counts(), [], [], [], []
@@ -112,10 +138,10 @@ class QuestionAnswering(Headed):
         counts.keep_whole(kept, *np.array(sizes, np.int64).reshape(-1, 2).T)
         return shard_of(self._blocks(windows), files, counts)
 
-    def only_scored(self, blocks: Arrays) -> list[int]:
+    def eval_only_rows(self, blocks: Arrays) -> list[int]:
         return np.flatnonzero(blocks["spans"][:, 0] == _NO_TARGET).tolist()
 
-    def targets(self, blocks: Arrays) -> Any:
+    def count_targets(self, blocks: Arrays) -> Any:
         return (blocks["spans"][:, 0] != _NO_TARGET).astype(np.int64)
 
     def model_config(self, dropout: float | None = None) -> Any:
@@ -123,17 +149,17 @@ class QuestionAnswering(Headed):
         config.num_labels = 2  # a start and an end, whatever the model classified before
         return config
 
-    def inputs(self, blocks: Arrays, multiple: int = 1) -> Arrays:
+    def collate(self, blocks: Arrays, multiple: int = 1) -> Arrays:
         places = np.arange(width := width_of(blocks, multiple))
         first = blocks["firsts"] + len(self.frame.before) + len(self.frame.between)
         context = (places >= first[:, None]) & (places < (blocks["lengths"] - len(self.frame.after))[:, None])
         return {
-            **super().inputs(blocks, multiple),
+            **super().collate(blocks, multiple),
             "context": context,
             "spans": np.minimum(blocks["spans"], width - 1),
         }
 
-    def outputs(self, model: Any, head: Head, inputs: Tensors) -> Tensors:
+    def forward(self, model: PreTrainedModel, loss_fn: LossFn, inputs: Tensors) -> Tensors:
         found = self.run(model, inputs)
         # Padding takes no share of the softmax, or the loss would depend on the block's neighbours.
         logits = torch.stack([found.start_logits, found.end_logits], dim=2).float()
@@ -143,8 +169,8 @@ class QuestionAnswering(Headed):
         loss = loss.masked_fill(spans[:, 0] == _NO_TARGET, 0)
         return {"loss": loss} | ({} if torch.is_grad_enabled() else _best_spans(logits, inputs["context"]))
 
-    def judge(self) -> Judge:
-        return AnswerJudge(
+    def metric(self) -> Metric:
+        return SquadMetric(
             lambda blocks, outputs: (
                 (self._answer(blocks, outputs, rows).text, json.loads(blocks["notes"][rows[0]])["answers"])
                 for rows in records_in(blocks)
@@ -152,7 +178,7 @@ class QuestionAnswering(Headed):
         )
 
     def predict(
-        self, model: Any, examples: Sequence[Any], outputs: Outputs, tokens: int
+        self, model: PreTrainedModel, examples: Sequence[Any], outputs: Outputs, tokens: int
     ) -> Iterator[Prediction | BadText]:
         tokenized = self._tokenized(examples)
         each_own = [self._windows(one, *ids, range(0)) for one, ids in zip(examples, tokenized, strict=True)]
@@ -181,15 +207,15 @@ class QuestionAnswering(Headed):
         note = json.loads(block["notes"].item())
         return {"question": note["question"], "context": note["text"], "answers": note["answers"]}
 
-    def notes(self, block: Arrays) -> dict[str, Any]:
+    def describe_block(self, block: Arrays) -> dict[str, Any]:
         start, end = block["spans"].tolist()
-        taught = self.blueprint.tokenizer.decode(block["tokens"][start : end + 1].tolist()).strip()
+        taught = self.spec.tokenizer.decode(block["tokens"][start : end + 1].tolist()).strip()
         return {"span": [start, end], "answer": taught if end > _NO_ANSWER else None}
 
-    def sample(self, model: Any, prompt: str, tokens: int) -> str:
+    def sample(self, model: PreTrainedModel, prompt: str, tokens: int) -> str:
         record = record_in(prompt) or dict(zip(("question", "context"), prompt.split("\n", 1), strict=False))
         known = bool(record.keys() & {"answers", "answer"})
-        question = self.example(record, self.shape(answered=known))
+        question = self.example(record, self.record_parser(answered=known))
         truth = " | ".join(dict.fromkeys(answer.text for answer in question.answers)) or "(no answer)"
         return side_by_side(
             context=question.content,
@@ -265,7 +291,7 @@ class QuestionAnswering(Headed):
 
     @cached_property
     def _tokenizer(self) -> tokenizers.Tokenizer:
-        return locating_tokenizer(self.blueprint, "qa")
+        return locating_tokenizer(self.spec, "qa")
 
 
 def _best_spans(logits: torch.Tensor, context: torch.Tensor) -> Tensors:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from lmstream.data.shard import Arrays
-from lmstream.tasks.task import Judge
+from lmstream.tasks.task import Metric
 
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
@@ -19,20 +19,20 @@ def match(prediction: str, answers: Sequence[str]) -> tuple[float, float]:
     return float(guess in truths), max(_f1(guess, truth) for truth in truths)
 
 
-class AnswerJudge(Judge):
+class SquadMetric(Metric):
     def __init__(self, answered: Callable[[Arrays, Arrays], Iterable[tuple[str, Sequence[str]]]]) -> None:
         """`answered` gives the prediction and the true answers of each question among some blocks."""
         self._answered = answered
         self._questions: Counter[bool] = Counter()  # by whether they have an answer
         self._sums = {"exact_match": {True: 0.0, False: 0.0}, "f1": {True: 0.0, False: 0.0}}
 
-    def add(self, blocks: Arrays, outputs: Arrays) -> None:
+    def update(self, blocks: Arrays, outputs: Arrays) -> None:
         for prediction, answers in self._answered(blocks, outputs):
             self._questions[bool(answers)] += 1
             for sums, score in zip(self._sums.values(), match(prediction, answers), strict=True):
                 sums[bool(answers)] += score
 
-    def figures(self) -> dict[str, Any]:
+    def compute(self) -> dict[str, Any]:
         number = self._questions.total()
         figures = {name: sum(sums.values()) / number for name, sums in self._sums.items()}
         if len(self._questions) > 1:

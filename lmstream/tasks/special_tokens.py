@@ -9,13 +9,15 @@ import tokenizers
 from numpy.typing import NDArray
 
 from lmstream.errors import InputError
-from lmstream.model.spec import Blueprint
+from lmstream.formats import stored_repr
+from lmstream.model.spec import ModelSpec
 
 Ids = Sequence[int] | NDArray[Any]
 
 
+@stored_repr("Frame")
 @dataclass(frozen=True)
-class Frame:
+class SpecialTokens:
     before: list[int]
     between: list[int]
     after: list[int]
@@ -62,9 +64,9 @@ def longest_first(first: int, second: int, room: int) -> tuple[int, int]:
     return (longer, shorter) if first > second else (shorter, longer)
 
 
-def locating_tokenizer(blueprint: Blueprint, task: str) -> tokenizers.Tokenizer:
+def locating_tokenizer(spec: ModelSpec, task: str) -> tokenizers.Tokenizer:
     """A copy for the background thread, which adds nothing, cuts nothing and says where each token lies."""
-    pretrained = blueprint.tokenizer.pretrained
+    pretrained = spec.tokenizer.pretrained
     if not hasattr(pretrained, "backend_tokenizer"):
         raise InputError(
             f"task={task} needs each token's place, which a {type(pretrained).__name__} cannot give",

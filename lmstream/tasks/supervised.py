@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lmstream.config.schema import DataSettings
-from lmstream.corpus.records import NO_TEXT, BadRecordError, BadText, Origin, Reading, Shape
+from lmstream.corpus.records import NO_TEXT, BadRecordError, BadText, Origin, ReadOptions, RecordParser
 from lmstream.data.shard import Arrays
 from lmstream.errors import InputError
-from lmstream.model.spec import Blueprint
+from lmstream.model.spec import ModelSpec
+from lmstream.model.types import PreTrainedModel
 from lmstream.tasks.task import Task
 
 Prediction = dict[str, Any]
@@ -20,50 +21,48 @@ _SAMPLES = 4
 
 
 @dataclass(frozen=True)
-class Supervised(Task):
+class SupervisedTask(Task):
     @property
     @abstractmethod
     def columns(self) -> tuple[str, ...]:
         """The fields of a prediction."""
 
     @abstractmethod
-    def shape(self, answered: bool) -> Shape:
+    def record_parser(self, answered: bool) -> RecordParser:
         """Of the records to learn from, or of those to answer."""
 
     @abstractmethod
     def predict(
-        self, model: Any, examples: Sequence[Any], outputs: Outputs, tokens: int
+        self, model: PreTrainedModel, examples: Sequence[Any], outputs: Outputs, tokens: int
     ) -> Iterator[Prediction | BadText]:
         """One for each example, in their order. `tokens` limits what is generated."""
 
     @property
-    def identity(self) -> str:
-        return f"{self.blueprint.tokenizer.identity} {self.made_with}"
+    def cache_key(self) -> str:
+        return f"{self.spec.tokenizer.cache_key} {self.shard_settings}"
 
-    def reading(self, data: DataSettings) -> Reading:
-        return Reading(encoding=data.encoding, shape=self.shape(answered=True), version=data.version)
+    def read_options(self, data: DataSettings) -> ReadOptions:
+        return ReadOptions(
+            encoding=data.encoding, parser=self.record_parser(answered=True), version=data.version
+        )
 
-    def only_scored(self, blocks: Arrays) -> list[int]:
-        """The rows that have nothing to learn from, but count in an evaluation."""
-        return []
-
-    def example(self, record: Mapping[str, Any], shape: Shape) -> Any:
+    def example(self, record: Mapping[str, Any], parser: RecordParser) -> Any:
         """From a prompt."""
         try:
             nothing = BadText(NO_TEXT, 0, "the prompt: it holds no record")
-            found = next(shape.examples(record, Origin("", "the prompt", 0)), nothing)
+            found = next(parser.examples(record, Origin("", "the prompt", 0)), nothing)
         except BadRecordError as error:
             found = error.at("the prompt", 0)
         return unless_bad(found)
 
 
-def with_file_settings(blueprint: Blueprint, name: str, **settings: Any) -> Blueprint:
+def with_file_settings(spec: ModelSpec, name: str, **settings: Any) -> ModelSpec:
     """With these entries in one of the JSON files that lie beside the weights."""
-    document = json.loads(blueprint.companions.get(name, b"{}"))
+    document = json.loads(spec.side_files.get(name, b"{}"))
     if document | settings == document:
-        return blueprint
+        return spec
     content = json.dumps(document | settings, indent=2, ensure_ascii=False).encode()
-    return replace(blueprint, companions=blueprint.companions | {name: content})
+    return replace(spec, side_files=spec.side_files | {name: content})
 
 
 def record_in(prompt: str) -> dict[str, Any] | None:

@@ -11,14 +11,14 @@ from lmstream.corpus.file_types import format_of
 from lmstream.corpus.messages import function_of
 from lmstream.corpus.plan import Span
 from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import BadText, Reading, Record, Text
+from lmstream.corpus.records import BadText, ReadOptions, Record, Text
 from lmstream.corpus.storage import CorpusFile
 from lmstream.data.corpora import Corpus
 from lmstream.data.target_counts import NO_CALLS
 from lmstream.engine.engine import Engine
 from lmstream.formats import DATA_VERSION
-from lmstream.progress import unwatched
-from lmstream.tasks.chat import Chat
+from lmstream.progress import no_progress
+from lmstream.tasks.chat import ChatTask
 from lmstream.tasks.task import Task
 
 _FILES_TRIED = 4
@@ -48,11 +48,11 @@ def unlearnable(config: Config, engine: Engine, corpora: Sequence[Corpus]) -> li
 
 def _misreadings(config: Config, task: Task, corpus: Corpus) -> Iterator[tuple[str, str]]:
     """Each cause with a place, from the beginnings of a few files read under both versions."""
-    files = (each for each in corpus.plan.files if isinstance(task, Chat) or _is_table(each))
-    chat = replace(task, version=DATA_VERSION) if isinstance(task, Chat) else None
-    newest = replace((chat or task).reading(config.data), version=DATA_VERSION)
+    files = (each for each in corpus.plan.files if isinstance(task, ChatTask) or _is_table(each))
+    chat = replace(task, version=DATA_VERSION) if isinstance(task, ChatTask) else None
+    newest = replace((chat or task).read_options(config.data), version=DATA_VERSION)
     for file in islice(files, _FILES_TRIED):
-        old, new = (_beginning(corpus, file, reading) for reading in (task.reading(config.data), newest))
+        old, new = (_beginning(corpus, file, reading) for reading in (task.read_options(config.data), newest))
         passed_over = any(isinstance(each, BadText) and each.reason == NOT_A_ROW for each in new)
         if passed_over or (not chat and _texts_in(old) != _texts_in(new)):
             yield "may take a row of data for a table's header, and lose rows uncounted", file.name
@@ -60,7 +60,7 @@ def _misreadings(config: Config, task: Task, corpus: Corpus) -> Iterator[tuple[s
             yield from _misread_conversations(chat, old, new)
 
 
-def _misread_conversations(chat: Chat, old: list[Record], new: list[Record]) -> Iterator[tuple[str, str]]:
+def _misread_conversations(chat: ChatTask, old: list[Record], new: list[Record]) -> Iterator[tuple[str, str]]:
     before = {each.place: each for each in old if isinstance(each, Conversation)}
     conversations = [each for each in new if isinstance(each, Conversation)]
     for each in conversations:
@@ -79,8 +79,8 @@ def _texts_in(records: list[Record]) -> int:
     return sum(isinstance(each, Text) for each in records)
 
 
-def _beginning(corpus: Corpus, file: CorpusFile, reading: Reading) -> list[Record]:
-    reader = PieceReader(corpus.root, reading, _BYTES_TRIED, unwatched)
+def _beginning(corpus: Corpus, file: CorpusFile, reading: ReadOptions) -> list[Record]:
+    reader = PieceReader(corpus.root, reading, _BYTES_TRIED, no_progress)
     return reader.records((Span(file, 0, min(file.size, _BYTES_TRIED)),))
 
 

@@ -44,7 +44,7 @@ def download(repository: str, name: str) -> Path | None:
         raise download_failed(f"{name} of {repository}", error) from error
 
 
-def download_companions(repository: str, *names: str) -> None:
+def download_side_files(repository: str, *names: str) -> None:
     """For the small files that a model may lack. Each must be cached, fetched or known to be absent."""
     for name in names:
         download(repository, name)

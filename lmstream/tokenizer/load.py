@@ -58,9 +58,9 @@ def _from_ru_transformers(path: str) -> LoadedTokenizer:
 
 def _from_repository(name: str) -> LoadedTokenizer:
     failure: Exception = ValueError("it has no vocabulary")
-    hub.download_companions(name, "config.json", *_ALWAYS_READ)
+    hub.download_side_files(name, "config.json", *_ALWAYS_READ)
     if not hub.is_cached(name, DEFINITION):
-        hub.download_companions(name, *_WITHOUT_DEFINITION)
+        hub.download_side_files(name, *_WITHOUT_DEFINITION)
     if folder := hub.folder_of(name):  # transformers would take a pointer for a vocabulary of three words
         read = _ALWAYS_READ if (folder / DEFINITION).exists() else (*_ALWAYS_READ, *_WITHOUT_DEFINITION)
         refuse_pointers(folder / each for each in read)

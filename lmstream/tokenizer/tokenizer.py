@@ -62,7 +62,7 @@ class Tokenizer:
         return _digest(self._ids(_PROBES), self.opening, self.end_id, self.size)
 
     @cached_property
-    def identity(self) -> str:
+    def cache_key(self) -> str:
         """Changes with anything in the tokenizer's definition."""
         return _digest(self.fingerprint, self._definition or sorted(self._vocabulary.items()))
 

@@ -33,7 +33,7 @@ _WORDS_WITH_MARKS = (
 
 
 @dataclass(frozen=True)
-class Manners:
+class SpecialTokenLayout:
     """All of a tokenizer but its words: the special tokens, in the order of their ids, and their uses."""
 
     special: list[str] = field(default_factory=lambda: [_END])
@@ -75,7 +75,7 @@ class Manners:
         return with_special_tokens(loaded, {}, self.framed)
 
 
-def learn_bpe(passages: Sequence[str], size: int, manners: Manners) -> LoadedTokenizer:
+def train_bpe(passages: Sequence[str], size: int, manners: SpecialTokenLayout) -> LoadedTokenizer:
     _check_size(size, _BYTES + len(manners.special))
     backend = tokenizers.Tokenizer(models.BPE())
     # GPT-2's rule shares the most tokens with existing models, but cuts Hindi or Thai at every vowel.
@@ -102,7 +102,7 @@ def learn_bpe(passages: Sequence[str], size: int, manners: Manners) -> LoadedTok
     return manners.given_to(backend)
 
 
-def learn_sentencepiece(passages: Sequence[str], size: int, manners: Manners) -> LoadedTokenizer:
+def train_sentencepiece(passages: Sequence[str], size: int, manners: SpecialTokenLayout) -> LoadedTokenizer:
     unknown = manners.settings.get("unk_token")
     # SentencePiece must have one, with no other role. Falling back on bytes, it never gives it.
     if [manners.settings.get(role) for role in ROLES].count(unknown) != 1 or not unknown:

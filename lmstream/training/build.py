@@ -7,49 +7,50 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from lmstream import disk, phrases
-from lmstream.checkpoint.checkpointer import Saver
+from lmstream.checkpoint.checkpointer import Checkpointer
 from lmstream.checkpoint.contents import Stateful, restore_parts, write_base
 from lmstream.checkpoint.store import CheckpointStore, Retention, find_damage, read_state
-from lmstream.checkpoint.writer import Snapshot, Writer
-from lmstream.commands.cache import open_cache
+from lmstream.checkpoint.writer import AsyncCheckpointWriter, Snapshot
 from lmstream.commands.export import write_export
+from lmstream.config import dotted
 from lmstream.config.schema import Config
+from lmstream.data.cache import open_cache
 from lmstream.data.corpora import Corpora, check_tokenizer
-from lmstream.data.loader import BatchStream
+from lmstream.data.loader import DataLoader
 from lmstream.device.device import Device, NoDeviceError
-from lmstream.distributed.context import Cluster
-from lmstream.engine.build import Assembly, blueprint_for
+from lmstream.distributed.context import DistContext
+from lmstream.engine.build import Assembly, model_spec_for
 from lmstream.engine.engine import Engine
 from lmstream.errors import InputError, LmstreamError
 from lmstream.evaluation.eval_set import EvaluationSet
-from lmstream.launch.changes import Orders, left_to_lmstream
+from lmstream.launch.changes import ResolvedRequest, automatic_settings
 from lmstream.launch.lifecycle import note_metrics_gaps
-from lmstream.model.load_errors import quieten_libraries
-from lmstream.model.spec import Blueprint
+from lmstream.model.load_errors import silence_libraries
+from lmstream.model.spec import ModelSpec
+from lmstream.model.types import PreTrainedModel
 from lmstream.model.weights import stored_dtype
-from lmstream.run.directory import NOWHERE, RunDirectory
+from lmstream.run.directory import NULL_RUN, RunDirectory
 from lmstream.run.journal import Entry, Journal
-from lmstream.run.metrics_log import History
-from lmstream.run.reporter import Monitor
-from lmstream.tasks.build import settle_task
+from lmstream.run.metrics_log import MetricsLog
+from lmstream.run.reporter import StatusReporter
+from lmstream.tasks.build import resolve_task
 from lmstream.tasks.task import Task
 from lmstream.training import auto_settings, recovery
 from lmstream.training.cadence import Cadences
-from lmstream.training.data_pipeline import Pipeline
-from lmstream.training.divergence import Diagnosis, DivergedError, Doctor
+from lmstream.training.data_pipeline import DataPipeline
+from lmstream.training.divergence import Diagnosis, DivergedError, DivergenceDetector
 from lmstream.training.estimate import Workload
-from lmstream.training.eval_runner import Examiner
-from lmstream.training.metrics import Recorder
-from lmstream.training.oom_retry import Shrinker
+from lmstream.training.eval_runner import EvalRunner
+from lmstream.training.metrics import MetricsProcessor
+from lmstream.training.oom_retry import OomRetry
 from lmstream.training.optimizer import Optimizer
 from lmstream.training.preflight import Announcement
-from lmstream.training.state import Learner
-from lmstream.training.trainer import Loop
+from lmstream.training.state import TrainState
+from lmstream.training.trainer import Trainer
 from lmstream.training.unfreezing import Unfreezer
 
 
@@ -59,18 +60,18 @@ class Job:
 
     run: RunDirectory
     journal: Journal
-    orders: Orders
+    orders: ResolvedRequest
     corpora: Corpora
-    monitor: Monitor
-    cluster: Cluster
+    reporter: StatusReporter
+    dist: DistContext
     config: Config = field(init=False)  # its `auto`s are settled as the parts are built
     store: CheckpointStore = field(init=False)
 
     def train(self) -> None:
         """After a rollback, the parts are built again just as they are after a restart."""
-        self.monitor.on_write_error = lambda error: self._make_room() if disk.is_full(error) else None
+        self.reporter.on_write_error = lambda error: self._make_room() if disk.is_full(error) else None
         self.store = CheckpointStore(self.run.checkpoints)
-        self.monitor.folder.on_move.append(self.store.move_into)
+        self.reporter.folder.on_move.append(self.store.move_into)
         self._check_all_have_the_corpus()
         while True:
             try:
@@ -79,116 +80,120 @@ class Job:
             except DivergedError as error:
                 diagnosis = error.diagnosis
             gc.collect()  # frees the diverged model
-            self.journal.entries = self.cluster.by_leader(partial(self._roll_back, diagnosis))
-            self.orders = Orders(self.journal.config)
+            self.journal.entries = self.dist.run_on_main(partial(self._roll_back, diagnosis))
+            self.orders = ResolvedRequest(self.journal.config)
         gc.collect()
-        if self.cluster.leads:
+        if self.dist.is_main:
             self._export(task, step)
 
     def _train_from_checkpoint(self) -> tuple[Task, int]:
         """Returns the task, and the last step."""
-        monitor = self.monitor
+        reporter = self.reporter
         self.config = self.orders.config
         automatic = self._left_to_lmstream()
         device = self._choose_device()
-        monitor.signals.check()
-        monitor.enter("starting", "verifying checkpoints")
-        chosen = self.cluster.by_leader(self._choose_checkpoint)
+        reporter.signals.check()
+        reporter.set_state("starting", "verifying checkpoints")
+        chosen = self.dist.run_on_main(self._choose_checkpoint)
         checkpoint = self.run.checkpoints / chosen if chosen else None
         task = self._settle_task(checkpoint)
-        assembly = Assembly(self.config, task, device, self.cluster, checkpoint)
-        with Pipeline.open(self.corpora, task, self.config, monitor.watch, monitor.stand_by) as pipeline:
+        assembly = Assembly(self.config, task, device, self.dist, checkpoint)
+        with DataPipeline.open(
+            self.corpora, task, self.config, reporter.progress, reporter.set_warning
+        ) as pipeline:
             if not checkpoint:  # tokenizing goes on while the weights load
-                pipeline.start_on_the_opening()
-            with monitor.signals.at_once():
+                pipeline.prefetch_first_window()
+            with reporter.signals.at_once():
                 model = assembly.load_model()
-            evaluation_set = self._evaluation_set(pipeline, task.blueprint)
-            batches = pipeline.batches(evaluation_set)
+            evaluation_set = self._evaluation_set(pipeline, task.spec)
+            loader = pipeline.loader(evaluation_set)
             engine = assembly.engine_for(
-                model, batches, monitor.watch, partial(self._keep_base, task.blueprint)
+                model, loader, reporter.progress, partial(self._keep_base, task.spec)
             )
-            return task, self._train(engine, batches, evaluation_set, checkpoint, automatic)
+            return task, self._train(engine, loader, evaluation_set, checkpoint, automatic)
 
     def _train(
         self,
         engine: Engine,
-        batches: BatchStream,
+        loader: DataLoader,
         evaluation_set: EvaluationSet,
         checkpoint: Path | None,
         automatic: list[str],
     ) -> int:
-        journal, monitor, blueprint = self.journal, self.monitor, engine.task.blueprint
+        journal, reporter, spec = self.journal, self.reporter, engine.task.spec
         optimizer = Optimizer(engine, self.config.train.optimizer, self.config.train.epsilon)
-        learner = Learner(engine, optimizer, journal, self.corpora.number, monitor.watch)
-        unfreezer = Unfreezer(engine, optimizer, journal, monitor)
-        parts: dict[str, Stateful] = {"learner": learner, "stream": batches, "unfreezer": unfreezer}
+        learner = TrainState(engine, optimizer, journal, self.corpora.number, reporter.progress)
+        unfreezer = Unfreezer(engine, optimizer, journal, reporter)
+        parts: dict[str, Stateful] = {"learner": learner, "stream": loader, "unfreezer": unfreezer}
         restore_parts(checkpoint, parts)
-        workload = Workload.of(self.config, engine.task, batches, learner.upcoming, len(evaluation_set))
+        workload = Workload.of(self.config, engine.task, loader, learner.upcoming, len(evaluation_set))
         announcement = Announcement(
-            self.run, journal, self.orders, monitor, engine, learner, evaluation_set, workload
+            self.run, journal, self.orders, reporter, engine, learner, evaluation_set, workload
         )
-        with engine.device.guarding_memory(), engine.device.naming_other_programs():
+        with engine.device.raising_on_oom(), engine.device.detecting_shared_gpu():
             speed = announcement.known_speed()
-            self.config, forecast = announcement.settle(self.config, automatic)
-            self._adopt_new_plan(blueprint, learner.done.step)
-            announcement.tell(self.config, forecast, self.corpora.train, timed=bool(speed))
-            tell_times = partial(announcement.tell_times, self.config, forecast)
+            self.config, estimate = announcement.settle(self.config, automatic)
+            self._adopt_new_plan(spec, learner.done.step)
+            announcement.tell(self.config, estimate, self.corpora.train, timed=bool(speed))
+            tell_times = partial(announcement.tell_times, self.config, estimate)
             if speed:
                 tell_times(speed)
             # Only now does the optimizer take its memory, so a run that cannot fit has said why.
             unfreezer.apply(learner.done.step)
             restore_parts(checkpoint, {"optimizer": optimizer})
-            base_dtype = read_state(checkpoint)["base_dtype"] if checkpoint else stored_dtype(blueprint)
+            base_dtype = read_state(checkpoint)["base_dtype"] if checkpoint else stored_dtype(spec)
             snapshot = Snapshot(engine, self.run.base, base_dtype, parts | {"optimizer": optimizer}, journal)
-            self._loop(snapshot, batches, learner, unfreezer, evaluation_set, None if speed else tell_times)
+            self._loop(snapshot, loader, learner, unfreezer, evaluation_set, None if speed else tell_times)
         return learner.done.step
 
     def _loop(
         self,
         snapshot: Snapshot,
-        batches: BatchStream,
-        learner: Learner,
+        loader: DataLoader,
+        learner: TrainState,
         unfreezer: Unfreezer,
         evaluation_set: EvaluationSet,
         on_speed: Callable[[float], None] | None,
     ) -> None:
-        engine, monitor, cluster, step = snapshot.engine, self.monitor, self.cluster, learner.done.step
-        history = History(self.run if cluster.leads else NOWHERE, step, monitor.scribe)
-        note_metrics_gaps(self.run if cluster.leads else NOWHERE, step, monitor)
-        writer = Writer(self.store, snapshot, history, self._make_room, monitor.advance)
-        doctor, saving = Doctor(learner, engine, batches, monitor), self.config.checkpoint
-        retention = Retention(saving.keep, saving.milestones)
-        saver = Saver(
-            self.store, retention, saving.background, writer, learner, doctor, history, monitor, cluster
+        engine, reporter, dist, step = snapshot.engine, self.reporter, self.dist, learner.done.step
+        metrics_log = MetricsLog(self.run if dist.is_main else NULL_RUN, step, reporter.log_writer)
+        note_metrics_gaps(self.run if dist.is_main else NULL_RUN, step, reporter)
+        writer = AsyncCheckpointWriter(
+            self.store, snapshot, metrics_log, self._make_room, reporter.keep_alive
         )
-        shrinker = Shrinker(learner, engine, self.journal, monitor, saver)
-        recorder = Recorder(learner, engine, batches, history, monitor, on_speed)
-        examiner = Examiner(engine, evaluation_set, self.journal, shrinker, history, monitor)
-        last = cluster.from_leader(history.last)
-        when = Cadences.resumed(self.config, step, last, bool(evaluation_set), cluster.clock)
-        monitor.enter("training")
-        loop = Loop(learner, batches, shrinker, unfreezer, doctor, recorder, examiner, saver)
-        loop.train(when, cluster, monitor.signals)
+        doctor, saving = DivergenceDetector(learner, engine, loader, reporter), self.config.checkpoint
+        retention = Retention(saving.keep, saving.milestones)
+        saver = Checkpointer(
+            self.store, retention, saving.background, writer, learner, doctor, metrics_log, reporter, dist
+        )
+        shrinker = OomRetry(learner, engine, self.journal, reporter, saver)
+        recorder = MetricsProcessor(learner, engine, loader, metrics_log, reporter, on_speed)
+        examiner = EvalRunner(engine, evaluation_set, self.journal, shrinker, metrics_log, reporter)
+        last = dist.broadcast(metrics_log.last)
+        when = Cadences.resumed(self.config, step, last, bool(evaluation_set), dist.clock)
+        reporter.set_state("training")
+        loop = Trainer(learner, loader, shrinker, unfreezer, doctor, recorder, examiner, saver)
+        loop.train(when, dist, reporter.signals)
 
     def _export(self, task: Task, step: int) -> None:
         """From the last checkpoint, which is whole however the model was spread or adapted."""
-        self.monitor.enter("saving", "writing the finished model")
+        self.reporter.set_state("saving", "writing the finished model")
         checkpoint = self.store.path(step)
-        task = replace(task, blueprint=task.blueprint.saved_in(checkpoint))
+        task = replace(task, spec=task.spec.saved_in(checkpoint))
         model = task.load()
         if disk.free_bytes(self.run.path) < 8 * model.num_parameters():
             self._make_room()
-        dtype, monitor = read_state(checkpoint)["base_dtype"], self.monitor
-        monitor.folder.check()  # or the export would make the old folder again
-        written = write_export(model, task.blueprint, dtype, self.run.model, task.stop_ids, monitor.advance)
-        written.tell(self.config, monitor.say, monitor.warn)
-        self.monitor.update(model_step=step)
+        dtype, reporter = read_state(checkpoint)["base_dtype"], self.reporter
+        reporter.folder.check()  # or the export would make the old folder again
+        written = write_export(model, task.spec, dtype, self.run.model, task.stop_ids, reporter.keep_alive)
+        written.tell(self.config, reporter.info, reporter.warn)
+        self.reporter.update(model_step=step)
 
     def _check_all_have_the_corpus(self) -> None:
-        if self.cluster.size == 1:
+        if self.dist.world_size == 1:
             return
         listing = [(file.name, file.size) for corpus in self.corpora.train for file in corpus.plan.files]
-        digests = self.cluster.gather(hashlib.sha256(repr(listing).encode()).hexdigest(), "the corpus")
+        digests = self.dist.all_gather(hashlib.sha256(repr(listing).encode()).hexdigest(), "the corpus")
         if other := next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None):
             raise InputError(
                 f"process {other} finds other files in data.train than process 0 does",
@@ -196,24 +201,24 @@ class Job:
             )
 
     def _left_to_lmstream(self) -> list[str]:
-        automatic = left_to_lmstream(self.config, self.journal, self.orders.changed)
-        if "train.processes" in automatic or self.config.train.processes == self.cluster.size:
+        automatic = automatic_settings(self.config, self.journal, self.orders.changed)
+        if "train.processes" in automatic or self.config.train.processes == self.dist.world_size:
             return automatic
-        self.monitor.warn(
-            f"the launcher decides: train.processes is {self.cluster.size}, not {self.config.train.processes}"
+        self.reporter.warn(
+            f"the launcher decides: train.processes is {self.dist.world_size}, not {self.config.train.processes}"
         )
         return [*automatic, "train.processes"]
 
     def _choose_device(self) -> Device:
         with self._expecting_its_gpus():
             config = auto_settings.reopen_for_hardware(
-                self.config, self.journal, self.orders.changed, self.cluster
+                self.config, self.journal, self.orders.changed, self.dist
             )
-            device = Device.choose(config.train.device, config.train.precision, self.cluster)
+            device = Device.choose(config.train.device, config.train.precision, self.dist)
             if device.is_cpu and self.config.train.device not in ("cpu", "auto"):
                 raise NoDeviceError(f"torch {torch.__version__} finds no GPU")
         device.set_up(config.train.deterministic, config.train.tf32)
-        device.connect(self.cluster)
+        device.connect(self.dist)
         self.config = auto_settings.settle_for_device(config, device)
         return device
 
@@ -223,18 +228,18 @@ class Job:
         try:
             yield
         except NoDeviceError as error:
-            if not self.journal.begun or {"train.device", "train.processes"} & set(self.orders.changed):
+            if not self.journal.started or {"train.device", "train.processes"} & set(self.orders.changed):
                 raise
             lost = LmstreamError(
                 f"the run trained on {self.config.train.device}, but {phrases.first_line(error)}",
                 "check the driver with nvidia-smi, and start again",
                 "or resume on other devices, as with train.device=cpu or train.processes=auto",
             )
-            self.monitor.stand_by("device", phrases.first_line(lost), alert="lost GPU")
+            self.reporter.set_warning("device", phrases.first_line(lost), alert="lost GPU")
             raise lost from error
 
     def _choose_checkpoint(self) -> str | None:
-        checkpoint = recovery.choose_checkpoint(self.store, self.journal, self.monitor)
+        checkpoint = recovery.choose_checkpoint(self.store, self.journal, self.reporter)
         if checkpoint and self.config.lora.rank and (damage := find_damage(self.run.base)):
             raise InputError(
                 f"the base model in {self.run.base} is damaged: {damage}", "restore it from a copy"
@@ -242,51 +247,52 @@ class Job:
         return checkpoint.name if checkpoint else None
 
     def _roll_back(self, diagnosis: Diagnosis) -> list[Entry]:
-        recovery.roll_back(diagnosis, self.store, self.journal, self.monitor)
+        recovery.roll_back(diagnosis, self.store, self.journal, self.reporter)
         return self.journal.entries
 
     def _settle_task(self, checkpoint: Path | None) -> Task:
-        self.monitor.enter("starting", "loading the model")
-        self.monitor.say(f"loading {checkpoint or self.config.model.name}")
-        quieten_libraries(download_bars=self.monitor.console.is_terminal)
-        with self.monitor.signals.at_once():
-            blueprint = blueprint_for(self.config, checkpoint)
-        if self.journal.begun:
-            check_tokenizer(self.run, blueprint.tokenizer.fingerprint)
-        self.config, task = settle_task(self.config, blueprint, self.corpora.train, self.monitor.watch)
+        self.reporter.set_state("starting", "loading the model")
+        self.reporter.info(f"loading {checkpoint or self.config.model.name}")
+        silence_libraries(download_bars=self.reporter.console.is_terminal)
+        with self.reporter.signals.at_once():
+            spec = model_spec_for(self.config, checkpoint)
+        if self.journal.started:
+            check_tokenizer(self.run, spec.tokenizer.fingerprint)
+        task, resolved = resolve_task(self.config, spec, self.corpora.train, self.reporter.progress)
+        self.config = dotted.with_changes(self.config, resolved)
         return task
 
-    def _evaluation_set(self, pipeline: Pipeline, blueprint: Blueprint) -> EvaluationSet:
-        if self.journal.begun:
+    def _evaluation_set(self, pipeline: DataPipeline, spec: ModelSpec) -> EvaluationSet:
+        if self.journal.started:
             if not self.corpora.is_stored:
-                pipeline.read_openings()
+                pipeline.read_first_windows()
             return EvaluationSet.read(self.run.evaluation_set)
         drawn = pipeline.first_evaluation_set()
-        if self.cluster.leads:
+        if self.dist.is_main:
             drawn.write(self.run.evaluation_set)
-        self._store_plan(blueprint)
+        self._store_plan(spec)
         return drawn
 
-    def _adopt_new_plan(self, blueprint: Blueprint, step: int) -> None:
+    def _adopt_new_plan(self, spec: ModelSpec, step: int) -> None:
         if not self.corpora.is_stored:
             # The journal first: a start that finds it ahead of plan.json plans anew by itself.
             self.journal.add("plan", step, number=self.corpora.number)
-            self._store_plan(blueprint)
-            self.monitor.say(f"after step {step:,}, a fresh pass begins over the corpus as it is now")
+            self._store_plan(spec)
+            self.reporter.info(f"after step {step:,}, a fresh pass begins over the corpus as it is now")
 
-    def _store_plan(self, blueprint: Blueprint) -> None:
-        if self.cluster.leads:
-            self.corpora.store(self.run, blueprint.tokenizer.fingerprint)
+    def _store_plan(self, spec: ModelSpec) -> None:
+        if self.dist.is_main:
+            self.corpora.store(self.run, spec.tokenizer.fingerprint)
         self.corpora = replace(self.corpora, is_stored=True)
 
-    def _keep_base(self, blueprint: Blueprint, model: Any) -> None:
-        if self.cluster.leads:
-            self.monitor.enter("starting", "storing the base model")
-            write_base(model, blueprint, self.run.base)
+    def _keep_base(self, spec: ModelSpec, model: PreTrainedModel) -> None:
+        if self.dist.is_main:
+            self.reporter.set_state("starting", "storing the base model")
+            write_base(model, spec, self.run.base)
 
     def _make_room(self) -> None:
         cache = open_cache(self.config.data)
         if disk.same_volume(cache.folder, self.run.path) and cache.clear():
-            self.monitor.warn(
+            self.reporter.warn(
                 f"the disk is full, so the shard cache {cache.folder} was emptied", topic="room"
             )

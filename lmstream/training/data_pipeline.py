@@ -6,23 +6,21 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations, product
 
-from lmstream.commands.cache import open_cache
-from lmstream.config.schema import Config, DataSettings, settled
+from lmstream.config.schema import Config, DataSettings, resolved_int
 from lmstream.data.builder import ShardBuilder
-from lmstream.data.cache import Warn
+from lmstream.data.cache import Warn, open_cache
 from lmstream.data.corpora import Corpora, Corpus
 from lmstream.data.counts import MISPLACED
-from lmstream.data.loader import BatchStream
+from lmstream.data.loader import DataLoader
 from lmstream.data.order import seed_for, windows_of
 from lmstream.data.report import no_blocks, warnings_for
-from lmstream.data.scan import Opening, read_opening
+from lmstream.data.scan import FirstWindow, read_first_window
 from lmstream.data.shard import Shard
 from lmstream.data.source import HeldOut, SourceStream, trainable_blocks
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.evaluation.leakage import Leakage
-from lmstream.progress import Watch
-from lmstream.tasks.build import copy_finder, label_warnings
-from lmstream.tasks.supervised import Supervised
+from lmstream.formats import SeedTag
+from lmstream.progress import ProgressCallback
 from lmstream.tasks.task import Task
 
 _UNSCORED = (
@@ -35,88 +33,97 @@ def open_builder(
     corpus: Corpus,
     task: Task,
     data: DataSettings,
-    watch: Watch,
+    on_progress: ProgressCallback,
     warn: Warn | None = None,
     unpadded: bool = False,
 ) -> ShardBuilder:
-    reading, cache = task.reading(data), open_cache(data, warn)
-    return ShardBuilder(corpus.place, corpus.plan, corpus.root, reading, task, cache, watch, unpadded)
+    reading, cache = task.read_options(data), open_cache(data, warn)
+    return ShardBuilder(corpus.place, corpus.plan, corpus.root, reading, task, cache, on_progress, unpadded)
 
 
-def draw_evaluation_set(corpora: Sequence[Corpus], task: Task, config: Config, watch: Watch) -> EvaluationSet:
+def draw_evaluation_set(
+    corpora: Sequence[Corpus], task: Task, config: Config, on_progress: ProgressCallback
+) -> EvaluationSet:
     openings = []
     for corpus in corpora:
-        with open_builder(corpus, task, config.data, watch, warn=lambda *_: None, unpadded=True) as builder:
-            openings.append(read_opening(builder, config.seed))
+        with open_builder(
+            corpus, task, config.data, on_progress, warn=lambda *_: None, unpadded=True
+        ) as builder:
+            openings.append(read_first_window(builder, config.seed))
     return _draw_from(corpora, openings, config)
 
 
-def _draw_from(corpora: Sequence[Corpus], openings: Sequence[Opening], config: Config) -> EvaluationSet:
+def _draw_from(corpora: Sequence[Corpus], openings: Sequence[FirstWindow], config: Config) -> EvaluationSet:
     """From `data.eval` if that is set, else held out of `data.train`: a part from each of their sources."""
     parts, warnings, hold_out = {}, [], not config.data.eval
     for corpus, opening in zip(corpora, openings, strict=True):
         parts[corpus.source.name] = EvaluationSet.draw(
-            opening, settled(config.eval.blocks), config.seed, hold_out
+            opening, resolved_int(config.eval.blocks), config.seed, hold_out
         )
         warnings += [] if hold_out else [*corpus.warnings(), *warnings_for(opening.counts).values()]
     return EvaluationSet.join(parts, [f"data.eval: {warning}" for warning in warnings])
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class DataPipeline:
     """The training corpora, with their builders running."""
 
     corpora: Corpora
     builders: Sequence[ShardBuilder]
     task: Task
     config: Config
-    watch: Watch
+    on_progress: ProgressCallback
     warn: Warn | None = None
 
     @classmethod
     @contextmanager
     def open(
-        cls, corpora: Corpora, task: Task, config: Config, watch: Watch, warn: Warn | None = None
-    ) -> Iterator["Pipeline"]:
+        cls,
+        corpora: Corpora,
+        task: Task,
+        config: Config,
+        on_progress: ProgressCallback,
+        warn: Warn | None = None,
+    ) -> Iterator["DataPipeline"]:
         with ExitStack() as stack:
             builders = [
-                stack.enter_context(open_builder(each, task, config.data, watch, warn, unpadded=True))
+                stack.enter_context(open_builder(each, task, config.data, on_progress, warn, unpadded=True))
                 for each in corpora.train
             ]
-            yield cls(corpora, builders, task, config, watch, warn)
+            yield cls(corpora, builders, task, config, on_progress, warn)
 
     @property
     def seed(self) -> int:
         return (
-            seed_for("plan", self.config.seed, self.corpora.number)
+            seed_for(SeedTag.PLAN, self.config.seed, self.corpora.number)
             if self.corpora.number
             else self.config.seed
         )
 
-    def start_on_the_opening(self) -> None:
+    def prefetch_first_window(self) -> None:
         for builder in self.builders:
             builder.request(windows_of(builder.plan, self.seed, 0)[0])
 
-    def read_openings(self) -> list[Opening]:
+    def read_first_windows(self) -> list[FirstWindow]:
         """Refuses a corpus that gives no block to learn from."""
-        openings = [read_opening(builder, self.seed) for builder in self.builders]
+        openings = [read_first_window(builder, self.seed) for builder in self.builders]
         for builder, opening in zip(self.builders, openings, strict=True):
-            if all(len(self._only_scored(shard)) == len(shard) for shard in opening.shards):
+            if all(len(self.task.eval_only_rows(shard.arrays)) == len(shard) for shard in opening.shards):
                 read, size = builder.plan.size_of(opening.pieces), builder.plan.size
                 raise no_blocks(builder.corpus, opening.counts, self.task.block_size, read, size)
         return openings
 
     def first_evaluation_set(self) -> EvaluationSet:
-        corpora, openings = self.corpora, self.read_openings()
+        corpora, openings = self.corpora, self.read_first_windows()
         if corpora.eval:
-            drawn = draw_evaluation_set(corpora.eval, self.task, self.config, self.watch)
+            drawn = draw_evaluation_set(corpora.eval, self.task, self.config, self.on_progress)
         else:
             drawn = _draw_from(corpora.train, openings, self.config)
         pairs = [
             *product(corpora.eval, corpora.train),
             *([] if corpora.eval else combinations(corpora.train, 2)),
         ]
-        warnings = [*drawn.warnings, *label_warnings(self.task)]
+        warnings = [*drawn.warnings, *self.task.warnings]
         if any(not one.resolved.isdisjoint(other.resolved) for one, other in pairs):
             sharing = "data.eval shares files with data.train" if corpora.eval else "two sources share files"
             warnings.append(f"{sharing}, so evaluation is on text that is trained on")
@@ -126,18 +133,18 @@ class Pipeline:
                 warnings += leakage.warnings().values()
         return replace(drawn, warnings=warnings)
 
-    def batches(self, evaluation_set: EvaluationSet) -> BatchStream:
+    def loader(self, evaluation_set: EvaluationSet) -> DataLoader:
         sources, bad = {}, self.config.data.max_bad_fraction
         leakages = self._leakages(evaluation_set)
         for corpus, builder, leakage in zip(self.corpora.train, self.builders, leakages, strict=True):
             on_window = partial(self._warn_of_window, evaluation_set, leakage)
             sources[corpus.source.name] = SourceStream(builder, self.seed, leakage, bad, on_window)
-        return BatchStream(
+        return DataLoader(
             sources, [corpus.source.weight for corpus in self.corpora.train], self.corpora.number
         )
 
     def _leakages(self, evaluation_set: EvaluationSet) -> list[Leakage]:
-        find, version = copy_finder(self.task, evaluation_set.arrays), self.config.data.version
+        find, version = self.task.copy_finder(evaluation_set.arrays), self.config.data.version
         return [
             Leakage(corpus.place, evaluation_set, find, self._held_out(evaluation_set, corpus), version)
             for corpus in self.corpora.train
@@ -149,17 +156,14 @@ class Pipeline:
             if self.corpora.number
             else evaluation_set.by_place(corpus.source.name)
         )
-        return lambda piece, shard: [*drawn(piece, shard), *self._only_scored(shard)]
-
-    def _only_scored(self, shard: Shard) -> list[int]:
-        return self.task.only_scored(shard.arrays) if isinstance(self.task, Supervised) else []
+        return lambda piece, shard: [*drawn(piece, shard), *self.task.eval_only_rows(shard.arrays)]
 
     def _warn_of_window(self, evaluated: EvaluationSet, leakage: Leakage, shards: Sequence[Shard]) -> None:
         if not self.warn:
             return
         warnings = leakage.warnings()
         if self.config.data.version < 2:
-            warnings |= {each: each for each in label_warnings(self.task) if each not in evaluated.warnings}
+            warnings |= {each: each for each in self.task.warnings if each not in evaluated.warnings}
             held = evaluated.held_out and any(MISPLACED in shard.counts.rejected for shard in shards)
             if held or any(': its answer "' in each for each in evaluated.warnings):
                 warnings["unscored"] = _UNSCORED

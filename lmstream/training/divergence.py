@@ -4,12 +4,12 @@ import math
 import statistics
 from dataclasses import dataclass
 
-from lmstream.data.loader import BatchStream, Position
+from lmstream.data.loader import DataLoader, Position
 from lmstream.engine.engine import Engine
 from lmstream.errors import DivergenceError, UnrecoverableError
-from lmstream.run.reporter import Monitor
-from lmstream.training.loss_health import NOT_FINITE, SPIKE, Witness, spike_margin
-from lmstream.training.state import Learner
+from lmstream.run.reporter import StatusReporter
+from lmstream.training.loss_health import NOT_FINITE, SPIKE, ReferenceBatch, spike_margin
+from lmstream.training.state import TrainState
 
 _MOST_FORGOTTEN = 10  # margins; without a limit, the higher a broken loss, the more would be excused
 _BLOCKS_AHEAD = 32
@@ -28,12 +28,14 @@ class DivergedError(DivergenceError):
         self.diagnosis = diagnosis
 
 
-class Doctor:
-    def __init__(self, learner: Learner, engine: Engine, batches: BatchStream, monitor: Monitor) -> None:
+class DivergenceDetector:
+    def __init__(
+        self, learner: TrainState, engine: Engine, loader: DataLoader, reporter: StatusReporter
+    ) -> None:
         self._learner = learner
         self._engine = engine
-        self._batches = batches
-        self._monitor = monitor
+        self._loader = loader
+        self._reporter = reporter
 
     def examine(self, final: bool) -> None:
         """Raises DivergedError. At the end there is no later loss to go by, so the model is always tested."""
@@ -44,7 +46,7 @@ class Doctor:
         if symptom := self._confirm(now):
             if learner.settings.rollback:
                 raise self._diverged(symptom)
-            self._monitor.stand_by(
+            self._reporter.set_warning(
                 "diverged",
                 f"at step {learner.done.step:,} {symptom}, so the model may be broken;"
                 " it is not rolled back, as train.rollback is false",
@@ -75,12 +77,12 @@ class Doctor:
             return SPIKE if now and self._is_broken_only_in_training(then) else None
         return SPIKE if math.isfinite(loss) else NOT_FINITE
 
-    def _may_be_chance(self, loss: float, witness: Witness) -> bool:
+    def _may_be_chance(self, loss: float, witness: ReferenceBatch) -> bool:
         """Within the scatter of recent steps. That has a limit, or a broken model's own would excuse it."""
         if not loss <= (witness.loss + spike_margin(witness.loss)) * self._learner.health.noise:
             return False
         places = [(witness.start, witness.size), (witness.start, _BLOCKS_AHEAD)]
-        units = [self._engine.task.loss_unit(self._batches.batch_at(*each).arrays) for each in places]
+        units = [self._engine.task.loss_unit(self._loader.batch_at(*each).arrays) for each in places]
         return loss <= witness.loss + _MOST_FORGOTTEN * spike_margin(max(witness.loss, *units))
 
     def _is_broken_only_in_training(self, then: float) -> bool:
@@ -93,12 +95,12 @@ class Doctor:
         return is_far_above(then) and is_far_above(self._score(self._learner.upcoming, _BLOCKS_AHEAD))
 
     def _score(self, start: Position, size: int) -> float:
-        batch = self._batches.batch_at(start, size)
+        batch = self._loader.batch_at(start, size)
         blocks = self._learner.drawn(batch)
-        losses = self._engine.outputs(
-            blocks, 1, lambda along: self._monitor.watch("testing the model", along)
+        losses = self._engine.infer(
+            blocks, 1, lambda along: self._reporter.progress("testing the model", along)
         )["loss"]
-        return float(losses.sum() / max(1, self._engine.task.targets(blocks).sum()))
+        return float(losses.sum() / max(1, self._engine.task.count_targets(blocks).sum()))
 
     def _diverged(self, symptom: str) -> DivergedError:
         learner, health = self._learner, self._learner.health

@@ -8,16 +8,16 @@ from typing import Self
 from lmstream import disk, phrases
 from lmstream.checkpoint.store import Retention
 from lmstream.checkpoint.writer import checkpoint_bytes
-from lmstream.commands.cache import open_cache
 from lmstream.config import dotted
-from lmstream.config.schema import Cadence, Config, settled
+from lmstream.config.schema import Cadence, Config, resolved_int
 from lmstream.config.values import duration_seconds
-from lmstream.data.loader import BatchStream, Position
+from lmstream.data.cache import open_cache
+from lmstream.data.loader import DataLoader, Position
 from lmstream.data.shard import Arrays, rows, tokens_in, usual_row
 from lmstream.engine import sizing
 from lmstream.engine.engine import Engine
-from lmstream.engine.memory import Footprint
-from lmstream.progress import Watch
+from lmstream.engine.memory import MemoryEstimate
+from lmstream.progress import ProgressCallback
 from lmstream.tasks.task import Task
 from lmstream.training import schedule
 
@@ -30,7 +30,7 @@ _BESIDE_THE_NEWEST = 2  # the best, and the one being written
 
 
 @dataclass(frozen=True)
-class Forecast:
+class RunEstimate:
     steps: int
     step_seconds: float | None  # None until a step has been timed, and if not one block fits
     epoch_seconds: float | None
@@ -55,23 +55,27 @@ class Workload:
 
     @classmethod
     def of(
-        cls, config: Config, task: Task, batches: BatchStream, position: Position, evaluation_blocks: int
+        cls, config: Config, task: Task, loader: DataLoader, position: Position, evaluation_blocks: int
     ) -> Self:
-        epoch_blocks = batches.blocks_an_epoch(position)
-        sample = task.draw(batches.batch_at(position, _SAMPLED_BLOCKS).arrays)
+        epoch_blocks = loader.blocks_per_epoch(position)
+        sample = task.augment(loader.batch_at(position, _SAMPLED_BLOCKS).arrays)
         return cls(config.train.batch_size, epoch_blocks, evaluation_blocks, sample)
 
-    def rehearsed(self, forecast: Forecast, engine: Engine, micro_batch: int, watch: Watch) -> Forecast:
+    def rehearsed(
+        self, estimate: RunEstimate, engine: Engine, micro_batch: int, on_progress: ProgressCallback
+    ) -> RunEstimate:
         """With the times of a rehearsal in one process. Of padded blocks, the usual one takes the time."""
         size = min(micro_batch, self.batch_size)
-        return self._timed(forecast, sizing.seconds_a_block(engine, usual_row(self.sample), size, watch))
+        return self._timed(
+            estimate, sizing.seconds_per_block(engine, usual_row(self.sample), size, on_progress)
+        )
 
-    def at_speed(self, forecast: Forecast, tokens_per_second: float) -> Forecast:
-        return self._timed(forecast, tokens_in(self.sample) / len(self.sample["tokens"]) / tokens_per_second)
+    def at_speed(self, estimate: RunEstimate, tokens_per_second: float) -> RunEstimate:
+        return self._timed(estimate, tokens_in(self.sample) / len(self.sample["tokens"]) / tokens_per_second)
 
-    def _timed(self, forecast: Forecast, a_block: float | None) -> Forecast:
+    def _timed(self, estimate: RunEstimate, a_block: float | None) -> RunEstimate:
         return replace(
-            forecast,
+            estimate,
             step_seconds=a_block and a_block * self.batch_size,
             epoch_seconds=a_block and a_block * self.epoch_blocks,
             evaluation_seconds=a_block and a_block * _FORWARD_SHARE * self.evaluation_blocks,
@@ -79,8 +83,8 @@ class Workload:
 
 
 def size_up(
-    config: Config, engine: Engine, workload: Workload, watch: Watch, measure: bool = False
-) -> tuple[Config, Forecast]:
+    config: Config, engine: Engine, workload: Workload, on_progress: ProgressCallback, measure: bool = False
+) -> tuple[Config, RunEstimate]:
     """Settles what depends on the run's size, and times nothing.
 
     A block's memory takes a forward pass to find, so that is done only for an automatic micro-batch, or
@@ -89,31 +93,33 @@ def size_up(
     settings, block_size, blocks = config.train, engine.task.block_size, workload.epoch_blocks
     block = engine.task.longest(rows(workload.sample, 0, 1))  # of padded blocks, the longest must fit
     steps = schedule.expected_steps(settings, blocks, block_size)
-    a_block = engine.cluster.from_leader(
-        sizing.bytes_a_block(engine, block, watch) if settings.micro_batch == "auto" or measure else None
+    a_block = engine.dist.broadcast(
+        sizing.bytes_per_block(engine, block, on_progress)
+        if settings.micro_batch == "auto" or measure
+        else None
     )
-    share = -(-settings.batch_size // engine.cluster.size)
+    share = -(-settings.batch_size // engine.dist.world_size)
     settling: dotted.Settings = {}
     if settings.warmup_steps == "auto":
         settling["train.warmup_steps"] = schedule.automatic_warmup(steps)
     if settings.micro_batch == "auto":
         settling["train.micro_batch"] = sizing.fit_micro_batch(engine, a_block, share, settings.optimizer)
     if settings.compile == "auto":
-        settling["train.compile"] = engine.cluster.from_leader(
+        settling["train.compile"] = engine.dist.broadcast(
             sizing.worth_compiling(engine, steps * settings.batch_size, settings.deterministic)
         )
-    if engine.cluster.size > 1:
+    if engine.dist.world_size > 1:
         settling["train.parallel"] = engine.parallel.name
-    config = dotted.changed(config, settling)
-    micro_batch = min(settled(config.train.micro_batch), share)
+    config = dotted.with_changes(config, settling)
+    micro_batch = min(resolved_int(config.train.micro_batch), share)
     checkpoint, footprint = (
         checkpoint_bytes(engine, settings.optimizer),
-        Footprint.of(engine, settings.optimizer),
+        MemoryEstimate.of(engine, settings.optimizer),
     )
     milestones = Retention(config.checkpoint.keep, config.checkpoint.milestones).milestones_within(steps)
     models = 4 * footprint.weights * (2 if config.lora.rank else 1)  # the finished one, and LoRA's base
     blocks_read = min(blocks, (steps + 1) * settings.batch_size)
-    return config, Forecast(
+    return config, RunEstimate(
         steps=steps,
         step_seconds=None,
         epoch_seconds=None,
@@ -138,38 +144,38 @@ def time_share(every: Cadence, work_seconds: float, step_seconds: float) -> floa
     return work_seconds / (work_seconds + steps * step_seconds)
 
 
-def obstacles(config: Config, engine: Engine, forecast: Forecast, processes: int = 1) -> list[str]:
+def obstacles(config: Config, engine: Engine, estimate: RunEstimate, processes: int = 1) -> list[str]:
     """What will end the run, unless it changes. The engine may stand for one of several `processes`."""
     found, settings = [], config.train
-    footprint = Footprint.of(engine, settings.optimizer)
+    footprint = MemoryEstimate.of(engine, settings.optimizer)
     if processes > 1 and settings.parallel != "ddp" and settings.optimizer == "adamw":
         footprint = min(footprint, replace(footprint, shards=processes), key=lambda each: each.state_bytes)
-    if footprint.state_bytes > forecast.device_bytes:
+    if footprint.state_bytes > estimate.device_bytes:
         when = " at the last stage of unfreezing" if config.unfreeze.at is not None else ""
         need = (
             f"weights, gradients and optimizer state need {phrases.size(footprint.state_bytes)}{when}, and"
-            f" {settings.device} has {phrases.size(forecast.device_bytes)}"
+            f" {settings.device} has {phrases.size(estimate.device_bytes)}"
         )
         found.append(f"{need}: {'; '.join(footprint.remedies(engine.device))}")
-    if (free := disk.free_bytes(Path(config.run))) < forecast.checkpoint_bytes:
+    if (free := disk.free_bytes(Path(config.run))) < estimate.checkpoint_bytes:
         found.append(
-            f"a checkpoint needs {phrases.size(forecast.checkpoint_bytes)}, and {config.run} has"
+            f"a checkpoint needs {phrases.size(estimate.checkpoint_bytes)}, and {config.run} has"
             f" {phrases.size(free)} free: make room, or set `run` to another disk"
         )
     return found
 
 
-def worries(config: Config, forecast: Forecast, stored_checkpoints: int) -> list[str]:
+def worries(config: Config, estimate: RunEstimate, stored_checkpoints: int) -> list[str]:
     found = []
-    if forecast.memory_bytes and forecast.state_bytes <= forecast.device_bytes < forecast.memory_bytes:
+    if estimate.memory_bytes and estimate.state_bytes <= estimate.device_bytes < estimate.memory_bytes:
         found.append(
-            f"a step needs about {phrases.size(forecast.memory_bytes)}, and will be split further to fit"
+            f"a step needs about {phrases.size(estimate.memory_bytes)}, and will be split further to fit"
         )
     run, cache = Path(config.run), open_cache(config.data).folder
-    to_come = forecast.run_bytes - stored_checkpoints * forecast.checkpoint_bytes
+    to_come = estimate.run_bytes - stored_checkpoints * estimate.checkpoint_bytes
     for path, needed, remedy in [
         (run, to_come, "lower checkpoint.keep or checkpoint.milestones"),
-        (cache, forecast.cache_bytes, "lower data.cache_size, or move data.cache"),
+        (cache, estimate.cache_bytes, "lower data.cache_size, or move data.cache"),
     ]:
         if needed > (free := disk.free_bytes(path)):
             found.append(
@@ -178,16 +184,16 @@ def worries(config: Config, forecast: Forecast, stored_checkpoints: int) -> list
     return found
 
 
-def costly_cadences(config: Config, forecast: Forecast) -> list[str]:
+def costly_cadences(config: Config, estimate: RunEstimate) -> list[str]:
     found = []
     for key, every, seconds, doing in [
-        ("eval.every", config.eval.every, forecast.evaluation_seconds, "evaluating"),
-        ("checkpoint.every", config.checkpoint.every, forecast.save_seconds, "saving"),
+        ("eval.every", config.eval.every, estimate.evaluation_seconds, "evaluating"),
+        ("checkpoint.every", config.checkpoint.every, estimate.save_seconds, "saving"),
     ]:
-        if seconds and forecast.step_seconds:
-            share = time_share(every, seconds, forecast.step_seconds)
+        if seconds and estimate.step_seconds:
+            share = time_share(every, seconds, estimate.step_seconds)
             if share > _TOO_MUCH_TIME:
-                better = math.ceil(20 * seconds / forecast.step_seconds)
+                better = math.ceil(20 * seconds / estimate.step_seconds)
                 found.append(
                     f"{key}={every} spends about {share:.0%} of the time {doing}: {key}={better} spends 5%"
                 )

@@ -23,7 +23,7 @@ _DEVIATIONS = 3
 _LEAST_LOSS = 1e-6
 
 
-class Witness(NamedTuple):
+class ReferenceBatch(NamedTuple):
     """The last batch that went well. Scoring it again tells a broken model from harder text."""
 
     start: Position
@@ -36,10 +36,10 @@ def spike_margin(loss: float) -> float:
 
 
 @dataclass(frozen=True)
-class Health:
+class LossHealth:
     well_through: int = 0  # the last step whose weights went on to give a normal loss
     usual_loss: float | None = None
-    witness: Witness | None = None
+    witness: ReferenceBatch | None = None
     strain: int = 0
     symptom: str | None = None
     recent: tuple[float, ...] = ()  # the last finite losses
@@ -93,7 +93,7 @@ class Health:
         if self.strain and self.witness:
             return replace(self, strain=self.strain - 1)
         usual += (loss - usual) * (_FALL if loss < usual else _RISE)
-        return type(self)(step - 1, usual, Witness(start, size, loss))
+        return type(self)(step - 1, usual, ReferenceBatch(start, size, loss))
 
     def _strained(self, symptom: str) -> Self:
         # A stray NaN amid high losses must not spare the alarm its test on the witness.

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from lmstream import phrases
-from lmstream.distributed.parallel import fill, local_part
+from lmstream.distributed.parallel import copy_local_part, local_part
 from lmstream.engine.engine import Engine
-from lmstream.engine.memory import Footprint
+from lmstream.engine.memory import MemoryEstimate
 from lmstream.errors import InputError
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -51,7 +51,7 @@ class Optimizer:
 
     def __init__(self, engine: Engine, kind: str, epsilon: float) -> None:
         self._engine, self._kind = engine, kind
-        self._class = optimizer_class(kind, engine.device.where.type)
+        self._class = optimizer_class(kind, engine.device.torch_device.type)
         self._options = {
             "adamw": {"eps": epsilon, "fused": True},
             "apex": {"eps": epsilon},
@@ -70,8 +70,8 @@ class Optimizer:
         """State is made now, not in an update: memory then runs out only where a step can be redone."""
         engine = self._engine
         trained = {name: each for name, each in engine.parallel.weights.items() if each.requires_grad}
-        remedies = Footprint.of(engine, self._kind).remedies(engine.device)
-        with engine.cluster.together(), engine.device.fitting("the optimizer's state", *remedies):
+        remedies = MemoryEstimate.of(engine, self._kind).remedies(engine.device)
+        with engine.dist.sync_errors(), engine.device.explaining_oom("the optimizer's state", *remedies):
             state = {name: self._state.get(name) or self._fresh(each) for name, each in trained.items()}
         self._trained, self._state = trained, state
         self._build()
@@ -122,11 +122,11 @@ class Optimizer:
             if name not in self._trained:  # it has been frozen since
                 continue
             if not factored:
-                fill(self._state[name][kind], value)
+                copy_local_part(self._state[name][kind], value)
             else:
                 is_tensor = isinstance(value, Tensor)
                 self._state[name][kind] = (
-                    value.to(self._engine.device.where, copy=True) if is_tensor else value
+                    value.to(self._engine.device.torch_device, copy=True) if is_tensor else value
                 )
         self._build()
 
@@ -134,7 +134,7 @@ class Optimizer:
         if self._kind == "adafactor":
             return {}  # it makes its own, which is small
         moments = {kind: torch.zeros_like(weight) for kind in _MOMENTS}
-        return {"step": torch.zeros((), device=self._engine.device.where), **moments}
+        return {"step": torch.zeros((), device=self._engine.device.torch_device), **moments}
 
     def _build(self) -> None:
         groups: dict[tuple[bool, int], dict[str, Any]] = {}

@@ -9,13 +9,13 @@ from lmstream.config.schema import Config
 from lmstream.data.corpora import Corpus
 from lmstream.engine.engine import Engine
 from lmstream.evaluation.eval_set import EvaluationSet
-from lmstream.launch.changes import Orders, describe_length, write_request
+from lmstream.launch.changes import ResolvedRequest, describe_length, write_request
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.report import table
-from lmstream.run.reporter import Monitor
-from lmstream.training.estimate import Forecast, Workload, costly_cadences, obstacles, size_up
-from lmstream.training.state import Learner
+from lmstream.run.reporter import StatusReporter
+from lmstream.training.estimate import RunEstimate, Workload, costly_cadences, obstacles, size_up
+from lmstream.training.state import TrainState
 from lmstream.training.summary import cautions, describe_plan, describe_times, describe_watching, seconds_left
 
 _LENGTHS = {"train.epochs", "train.steps", "train.tokens"}
@@ -41,48 +41,48 @@ _SET_AT_THE_START = [
 class Announcement:
     run: RunDirectory
     journal: Journal
-    orders: Orders
-    monitor: Monitor
+    orders: ResolvedRequest
+    reporter: StatusReporter
     engine: Engine
-    learner: Learner
+    learner: TrainState
     evaluation_set: EvaluationSet
     workload: Workload
 
     def known_speed(self) -> float | None:
         """Tokens a second, if the run has trained on this hardware. To be asked before `settle`."""
         same = self.engine.device.hardware == self.journal.hardware
-        return self.monitor.status.tokens_per_second if same else None
+        return self.reporter.status.tokens_per_second if same else None
 
-    def settle(self, config: Config, automatic: list[str]) -> tuple[Config, Forecast]:
+    def settle(self, config: Config, automatic: list[str]) -> tuple[Config, RunEstimate]:
         self.engine.checkpoint_activations(config.train.activation_checkpointing)
-        config, forecast = size_up(config, self.engine, self.workload, self.monitor.watch)
+        config, estimate = size_up(config, self.engine, self.workload, self.reporter.progress)
         self._record(config, automatic)
-        return config, forecast
+        return config, estimate
 
-    def tell(self, config: Config, forecast: Forecast, corpora: Sequence[Corpus], timed: bool) -> None:
-        engine, monitor, progress = self.engine, self.monitor, self.learner.progress
-        monitor.update(save_seconds=monitor.status.save_seconds or forecast.save_seconds)
-        plan = describe_plan(config, engine, corpora, len(self.evaluation_set), forecast)
+    def tell(self, config: Config, estimate: RunEstimate, corpora: Sequence[Corpus], timed: bool) -> None:
+        engine, reporter, progress = self.engine, self.reporter, self.learner.progress
+        reporter.update(save_seconds=reporter.status.save_seconds or estimate.save_seconds)
+        plan = describe_plan(config, engine, corpora, len(self.evaluation_set), estimate)
         later = ("time", None if timed else "the expected duration follows the second step")
-        monitor.say(table(*plan, later, *describe_watching(self.run)))
+        reporter.info(table(*plan, later, *describe_watching(self.run)))
         stored = len(CheckpointStore(self.run.checkpoints).steps())
-        found = cautions(config, engine, corpora, self.evaluation_set, forecast, stored)
+        found = cautions(config, engine, corpora, self.evaluation_set, estimate, stored)
         if progress == 1 and (self.orders.replan or _LENGTHS & set(self.orders.changed)):
             found.append(f"the run has reached its length already: {describe_length(config.train)}")
-        for number, warning in enumerate([*obstacles(config, engine, forecast), *found]):
-            monitor.stand_by(f"caution {number}", warning)
+        for number, warning in enumerate([*obstacles(config, engine, estimate), *found]):
+            reporter.set_warning(f"caution {number}", warning)
 
-    def tell_times(self, config: Config, forecast: Forecast, tokens_per_second: float) -> None:
-        monitor, progress = self.monitor, self.learner.progress
-        forecast = self.workload.at_speed(forecast, tokens_per_second)
-        monitor.update(eta_seconds=seconds_left(forecast, progress))
-        monitor.say(table(*describe_times(forecast, progress)))
-        for number, warning in enumerate(costly_cadences(config, forecast)):
-            monitor.stand_by(f"cadence {number}", warning)
+    def tell_times(self, config: Config, estimate: RunEstimate, tokens_per_second: float) -> None:
+        reporter, progress = self.reporter, self.learner.progress
+        estimate = self.workload.at_speed(estimate, tokens_per_second)
+        reporter.update(eta_seconds=seconds_left(estimate, progress))
+        reporter.info(table(*describe_times(estimate, progress)))
+        for number, warning in enumerate(costly_cadences(config, estimate)):
+            reporter.set_warning(f"cadence {number}", warning)
 
     def _record(self, config: Config, automatic: list[str]) -> None:
         journal, step = self.journal, self.learner.done.step
-        before = journal.config_after(step) if journal.begun else config
+        before = journal.config_after(step) if journal.started else config
         journal.record(
             step, config, [*self.orders.named, *_SET_AT_THE_START], automatic, self.engine.device.hardware
         )
@@ -90,6 +90,6 @@ class Announcement:
             write_request(self.run, self.orders.given)
         old = dotted.settings_of(before)
         for key, value in dotted.differences(before, journal.config_after(step)).items():
-            self.monitor.say(
+            self.reporter.info(
                 f"after step {step:,}, {key} changes from {dotted.shown(old[key])} to {dotted.shown(value)}"
             )

@@ -5,29 +5,31 @@ from pathlib import Path
 from lmstream.checkpoint.store import CheckpointStore, read_state
 from lmstream.errors import InputError, UnrecoverableError
 from lmstream.run.journal import Journal
-from lmstream.run.reporter import Monitor
+from lmstream.run.reporter import StatusReporter
 from lmstream.training import rollbacks
 from lmstream.training.divergence import Diagnosis
 
 
-def choose_checkpoint(store: CheckpointStore, journal: Journal, monitor: Monitor) -> Path | None:
+def choose_checkpoint(store: CheckpointStore, journal: Journal, reporter: StatusReporter) -> Path | None:
     """The newest that verifies and that no rollback has made void; later ones are set aside."""
-    steps, status = store.steps(), monitor.status
+    steps, status = store.steps(), reporter.status
     if status.checkpoint and not steps:
         raise InputError(
             f"the checkpoints of {status.run} are gone; it was at step {status.step:,}",
             "restore one from a copy, or start again from the base model in a new `run`",
         )
     void = [step for step in steps if journal.rollbacks and _is_void(store, step, journal)]
-    step = store.newest_good(monitor.warn, among=[step for step in steps if step not in void])
-    return _settle_on(step, void, store, monitor)
+    step = store.newest_good(reporter.warn, among=[step for step in steps if step not in void])
+    return _settle_on(step, void, store, reporter)
 
 
-def roll_back(diagnosis: Diagnosis, store: CheckpointStore, journal: Journal, monitor: Monitor) -> None:
+def roll_back(
+    diagnosis: Diagnosis, store: CheckpointStore, journal: Journal, reporter: StatusReporter
+) -> None:
     """Leaves the run at its last healthy checkpoint. Raises if rolling back has not been helping."""
     well_through = diagnosis.well_through
     step = (
-        store.newest_good(monitor.warn, among=[each for each in store.steps() if each <= well_through]) or 0
+        store.newest_good(reporter.warn, among=[each for each in store.steps() if each <= well_through]) or 0
     )
     futile = rollbacks.without_progress(journal.rollbacks, well_through)
     gave_up = futile >= rollbacks.MOST_IN_A_ROW
@@ -42,8 +44,8 @@ def roll_back(diagnosis: Diagnosis, store: CheckpointStore, journal: Journal, mo
         passed_over=diagnosis.offending,
         gave_up=gave_up,
     )
-    _settle_on(step or None, [later for later in store.steps() if later > well_through], store, monitor)
-    monitor.update(rollbacks=sum(not entry["gave_up"] for entry in journal.rollbacks))
+    _settle_on(step or None, [later for later in store.steps() if later > well_through], store, reporter)
+    reporter.update(rollbacks=sum(not entry["gave_up"] for entry in journal.rollbacks))
     place = f"step {step:,}" if step else "the base model"
     if gave_up:
         settings = journal.config.train
@@ -53,19 +55,21 @@ def roll_back(diagnosis: Diagnosis, store: CheckpointStore, journal: Journal, mo
             f"{rollbacks.MOST_IN_A_ROW} rollbacks in a row did not help; the run is back at {place}",
             f"resume with a lower learning rate, such as train.lr={settings.lr / 10:.2g}, or with {other}",
         )
-    monitor.warn(
+    reporter.warn(
         f"at step {diagnosis.step:,} {diagnosis.symptom}: rolling back to {place}, and passing over"
         f" the batches of steps {well_through + 1:,} to {diagnosis.step:,}",
         topic="rollback",
     )
-    monitor.alert("rollback")
+    reporter.alert("rollback")
 
 
-def _settle_on(step: int | None, void: list[int], store: CheckpointStore, monitor: Monitor) -> Path | None:
+def _settle_on(
+    step: int | None, void: list[int], store: CheckpointStore, reporter: StatusReporter
+) -> Path | None:
     chosen = None if step is None else store.path(step)
     # The status first: it is how a later start tells lost checkpoints from none yet.
-    monitor.update(checkpoint=chosen and str(chosen), step=step or 0)
-    monitor.write_status()
+    reporter.update(checkpoint=chosen and str(chosen), step=step or 0)
+    reporter.write_status()
     store.set_aside(void, "rolled-back")
     store.set_aside([later for later in store.steps() if later > (step or 0)], "damaged")
     return chosen

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lmstream.config.schema import TrainSettings, settled
+from lmstream.config.schema import TrainSettings, resolved_int
 from lmstream.data.loader import Batch
 
 _DECAYS: dict[str, Callable[[float], float]] = {
@@ -16,25 +16,25 @@ _WARMUP_SHARE = 0.05
 _LONGEST_WARMUP = 500
 
 
-class Mileage(NamedTuple):
+class Progress(NamedTuple):
     step: int = 0
     tokens: int = 0
     epoch: float = 0.0
 
-    def after(self, batch: Batch) -> "Mileage":
-        return Mileage(self.step + 1, self.tokens + batch.tokens, batch.epoch)
+    def after(self, batch: Batch) -> "Progress":
+        return Progress(self.step + 1, self.tokens + batch.tokens, batch.epoch)
 
 
-def progress(done: Mileage, settings: TrainSettings) -> float:
+def progress(done: Progress, settings: TrainSettings) -> float:
     """From 0 to 1. With both `steps` and `tokens` set, the run ends at whichever comes first."""
     limits = [(done.step, settings.steps), (done.tokens, settings.tokens)]
     shares = [amount / limit for amount, limit in limits if limit]
     return min(1.0, max(shares, default=done.epoch / settings.epochs))
 
 
-def expected_steps(settings: TrainSettings, blocks_an_epoch: int, block_size: int) -> int:
+def expected_steps(settings: TrainSettings, blocks_per_epoch: int, block_size: int) -> int:
     by_tokens = settings.tokens and math.ceil(settings.tokens / (settings.batch_size * block_size))
-    by_epochs = math.ceil(settings.epochs * math.ceil(blocks_an_epoch / settings.batch_size))
+    by_epochs = math.ceil(settings.epochs * math.ceil(blocks_per_epoch / settings.batch_size))
     return min((steps for steps in (settings.steps, by_tokens) if steps), default=by_epochs)
 
 
@@ -42,9 +42,9 @@ def automatic_warmup(steps: int) -> int:
     return min(_LONGEST_WARMUP, math.ceil(steps * _WARMUP_SHARE))
 
 
-def learning_rate(done: Mileage, warmed_up: Mileage, settings: TrainSettings) -> float:
+def learning_rate(done: Progress, warmed_up: Progress, settings: TrainSettings) -> float:
     """For the step after `done`. The decay spans what was left of the run at `warmed_up`."""
-    warmup = settled(settings.warmup_steps)
+    warmup = resolved_int(settings.warmup_steps)
     if done.step < warmup:
         return settings.lr * ((done.step + 1) / warmup)
     start = progress(warmed_up, settings)

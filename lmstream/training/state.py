@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lmstream.config.schema import TrainSettings, settled
+from lmstream.config.schema import TrainSettings, resolved_int
 from lmstream.data.loader import Batch, Position
 from lmstream.data.order import seed_for
 from lmstream.data.shard import Arrays
 from lmstream.engine.engine import Engine
 from lmstream.errors import InputError
-from lmstream.progress import Watch
+from lmstream.progress import ProgressCallback
 from lmstream.run.journal import Journal
 from lmstream.training import schedule
-from lmstream.training.loss_health import Health, Witness
+from lmstream.training.loss_health import LossHealth, ReferenceBatch
 from lmstream.training.optimizer import Optimizer
 from lmstream.training.rollbacks import next_position
-from lmstream.training.schedule import Mileage
+from lmstream.training.schedule import Progress
 
 
 @dataclass(frozen=True)
@@ -41,21 +41,21 @@ class Share(NamedTuple):
     grad_norm: float  # of the gradient that it holds, which is a part of the whole only under FSDP
 
 
-class Learner:
+class TrainState:
     def __init__(
-        self, engine: Engine, optimizer: Optimizer, journal: Journal, plan: int, watch: Watch
+        self, engine: Engine, optimizer: Optimizer, journal: Journal, plan: int, on_progress: ProgressCallback
     ) -> None:
-        self.done = Mileage()
+        self.done = Progress()
         self.position = Position()
         self.last: StepResult | None = None
         self.skipped_steps = 0
-        self.health = Health()
-        self._warmed_up = Mileage()
+        self.health = LossHealth()
+        self._warmed_up = Progress()
         self._engine = engine
         self._optimizer = optimizer
         self._journal = journal
         self._plan = plan
-        self._watch = watch
+        self._on_progress = on_progress
 
     @property
     def settings(self) -> TrainSettings:
@@ -73,7 +73,7 @@ class Learner:
 
     def drawn(self, batch: Batch) -> Arrays:
         """Its blocks, with whatever the task leaves to chance."""
-        return self._engine.task.draw(batch.arrays, partial(self._seed, "draw", batch))
+        return self._engine.task.augment(batch.arrays, partial(self._seed, "draw", batch))
 
     def accumulate(self, batch: Batch) -> Share:
         """The first half of a step: its loss and gradient. It may be abandoned, or done again."""
@@ -81,22 +81,22 @@ class Learner:
         engine.checkpoint_activations(self.settings.activation_checkpointing)
         engine.compile(self.settings.compile is True)
         # Dividing by the whole batch's targets makes the gradient the same however the batch is split.
-        targets, scale = max(1, int(engine.task.targets(blocks).sum())), self._optimizer.loss_scale or 1
-        if len(set(engine.cluster.gather(batch.digest, "the batch"))) > 1:
+        targets, scale = max(1, int(engine.task.count_targets(blocks).sum())), self._optimizer.loss_scale or 1
+        if len(set(engine.dist.all_gather(batch.digest, "the batch"))) > 1:
             raise InputError(
                 f"the processes have different blocks for {activity}", "give every machine the same corpus"
             )
-        total = engine.accumulate(
+        total = engine.forward_backward(
             blocks,
-            settled(self.settings.micro_batch),
+            resolved_int(self.settings.micro_batch),
             scale / targets,
             partial(self._seed, "dropout", batch),
-            lambda along: self._watch(activity, along),
+            lambda along: self._on_progress(activity, along),
         )
         self._optimizer.rehearse()
         results = torch.stack([total, self._optimizer.gradient_norm()])
         # The only time in a step that the host waits for a GPU, and so for the exchanges queued there.
-        with engine.cluster.waiting():
+        with engine.dist.waiting():
             nats, norm = results.tolist()
         return Share(nats / targets, norm / scale)
 
@@ -116,7 +116,7 @@ class Learner:
         self.health = self.health.after(
             self.done.step, batch.start, len(batch.blocks), self.last.loss, skipped, loss_scale
         )
-        if self.done.step <= settled(settings.warmup_steps):
+        if self.done.step <= resolved_int(settings.warmup_steps):
             self._warmed_up = self.done
 
     def _seed(self, purpose: str, batch: Batch, row: int) -> int:
@@ -133,8 +133,8 @@ class Learner:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.done = Mileage(**state["done"])
-        self._warmed_up = Mileage(**state["warmed_up"])
+        self.done = Progress(**state["done"])
+        self._warmed_up = Progress(**state["warmed_up"])
         self.position = Position.parse(state["position"])
         self.last = StepResult(**state["last"])
         self.skipped_steps = state["skipped_steps"]
@@ -145,9 +145,9 @@ class Learner:
         if self.position.plan < self._plan:  # neither its batch nor its usual loss is of this corpus
             witness, state["health"] = None, {"well_through": self.done.step}
         recent = tuple(state["health"].pop("recent", ()))
-        self.health = Health(
+        self.health = LossHealth(
             **state["health"],
-            witness=witness and Witness(Position.parse(witness[0]), *witness[1:]),
+            witness=witness and ReferenceBatch(Position.parse(witness[0]), *witness[1:]),
             recent=recent,
         )
 

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from lmstream import phrases
-from lmstream.config.schema import Config, settled
+from lmstream.config.schema import Config, resolved_int
 from lmstream.config.unused import unused_settings
 from lmstream.corpus.file_types import format_of
 from lmstream.data.corpora import Corpus, describe_corpora
 from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
-from lmstream.engine.memory import Footprint
+from lmstream.engine.memory import MemoryEstimate
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.launch.changes import describe_length as describe_length
 from lmstream.model.freezing import earliest_last_stage
@@ -21,7 +21,7 @@ from lmstream.model.layers import layers_of
 from lmstream.model.lora import describe_adapters
 from lmstream.run.directory import RunDirectory
 from lmstream.tasks.version1 import unlearnable
-from lmstream.training.estimate import Forecast, worries
+from lmstream.training.estimate import RunEstimate, worries
 
 Rows = list[tuple[str, str | None]]
 
@@ -36,8 +36,8 @@ _STARTS = {
 }
 
 
-def seconds_left(forecast: Forecast, progress: float) -> float | None:
-    return forecast.step_seconds and forecast.step_seconds * forecast.steps * (1 - progress)
+def seconds_left(estimate: RunEstimate, progress: float) -> float | None:
+    return estimate.step_seconds and estimate.step_seconds * estimate.steps * (1 - progress)
 
 
 def describe_plan(
@@ -45,7 +45,7 @@ def describe_plan(
     engine: Engine,
     corpora: Sequence[Corpus],
     evaluation_blocks: int,
-    forecast: Forecast,
+    estimate: RunEstimate,
 ) -> Rows:
     settings, device = config.train, engine.device
     batch = f"{phrases.count(settings.batch_size, 'block')} of {engine.task.block_size:,} tokens"
@@ -53,7 +53,7 @@ def describe_plan(
         f"{phrases.count(evaluation_blocks, 'block')} {'of data.eval' if config.data.eval else 'held out'}"
     )
     in_each = " in each process" if device.processes > 1 else ""
-    memory = forecast.memory_bytes and f"about {phrases.size(forecast.memory_bytes)} a step"
+    memory = estimate.memory_bytes and f"about {phrases.size(estimate.memory_bytes)} a step"
     return [
         ("model", f"{config.model.name}, {engine.parameters:,} parameters"),
         ("vocabulary", _describe_vocabulary(config, engine)),
@@ -62,25 +62,28 @@ def describe_plan(
         ("corpus", describe_corpora(corpora)),
         ("precision", f"{device.precision} on {device.name} ({device.hardware})"),
         ("parallel", _SPREADS[engine.parallel.name] if device.processes > 1 else None),
-        ("batch", f"{batch}, {min(settled(settings.micro_batch), settings.batch_size)} at a time{in_each}"),
+        (
+            "batch",
+            f"{batch}, {min(resolved_int(settings.micro_batch), settings.batch_size)} at a time{in_each}",
+        ),
         ("memory", memory or None),
         (
             "disk",
-            f"up to {phrases.size(forecast.run_bytes)}, and {phrases.size(forecast.cache_bytes)} of shards",
+            f"up to {phrases.size(estimate.run_bytes)}, and {phrases.size(estimate.cache_bytes)} of shards",
         ),
         ("compiled", "in the first step, which takes longer" if settings.compile else None),
         ("evaluation", evaluation),
-        ("length", f"about {phrases.count(forecast.steps, 'step')}"),
+        ("length", f"about {phrases.count(estimate.steps, 'step')}"),
     ]
 
 
-def describe_times(forecast: Forecast, progress: float) -> Rows:
+def describe_times(estimate: RunEstimate, progress: float) -> Rows:
     evaluation = (
-        f", an evaluation {_about(forecast.evaluation_seconds)}" if forecast.evaluation_seconds else ""
+        f", an evaluation {_about(estimate.evaluation_seconds)}" if estimate.evaluation_seconds else ""
     )
     return [
-        ("pace", f"an epoch takes {_about(forecast.epoch_seconds)}{evaluation}"),
-        ("time", f"expected duration from here: {_about(seconds_left(forecast, progress))}"),
+        ("pace", f"an epoch takes {_about(estimate.epoch_seconds)}{evaluation}"),
+        ("time", f"expected duration from here: {_about(seconds_left(estimate, progress))}"),
     ]
 
 
@@ -96,44 +99,44 @@ def cautions(
     engine: Engine,
     corpora: Sequence[Corpus],
     evaluation_set: EvaluationSet,
-    forecast: Forecast,
+    estimate: RunEstimate,
     stored_checkpoints: int,
 ) -> list[str]:
-    device, blueprint = engine.device, engine.task.blueprint
+    device, spec = engine.device, engine.task.spec
     found = [
         *(each for corpus in corpora for each in corpus.warnings()),
         *evaluation_set.warnings,
         *unlearnable(config, engine, corpora),
-        *worries(config, forecast, stored_checkpoints),
+        *worries(config, estimate, stored_checkpoints),
         *_unused(config, engine, corpora),
     ]
     thawed = earliest_last_stage(config.unfreeze, len(layers_of(engine.model)), config.eval.every)
-    if thawed >= forecast.steps:
+    if thawed >= estimate.steps:
         lower = "eval.every" if config.unfreeze.at == "plateau" else "unfreeze.at"
         found.append(
             f"some layers will never be trained: the last stage of unfreezing cannot begin before step"
-            f" {thawed:,}, and the run has about {forecast.steps:,}; lower {lower}, or set unfreeze.at=null"
+            f" {thawed:,}, and the run has about {estimate.steps:,}; lower {lower}, or set unfreeze.at=null"
         )
-    if engine.head.fallback:
+    if engine.loss_fn.fallback:
         found.append(
-            f"{engine.head.fallback}, so its own loss is used, which is slower and takes more memory"
+            f"{engine.loss_fn.fallback}, so its own loss is used, which is slower and takes more memory"
         )
-    if blueprint.borrowed_tokenizer and not blueprint.from_scratch:
+    if spec.borrowed_tokenizer and not spec.from_scratch:
         found.append(f"{config.model.name} has no tokenizer files, so model.tokenizer is taken to be its own")
     # An encoder's tokenizer may flatten the layout; a model that writes text would learn to write without it.
-    if engine.model.can_generate() and (lost := blueprint.tokenizer.round_trip_loss()):
+    if engine.model.can_generate() and (lost := spec.tokenizer.round_trip_loss()):
         found.append(f"the tokenizer drops {lost}, so the model cannot learn them: see model.tokenizer")
     if not evaluation_set and config.eval.blocks:
         found.append("the corpus is too small to hold a block out, so nothing is evaluated: set data.eval")
-    if settled(config.train.warmup_steps) > forecast.steps:
+    if resolved_int(config.train.warmup_steps) > estimate.steps:
         found.append(
-            f"train.warmup_steps is more than the run's {forecast.steps:,} steps: train.lr is never reached"
+            f"train.warmup_steps is more than the run's {estimate.steps:,} steps: train.lr is never reached"
         )
     if device.is_cpu and device.precision not in ("fp32", device.native_precision):
         found.append(
             f"{device.precision} can be many times slower than fp32 on this CPU: see train.precision"
         )
-    if device.where.type == "cuda" and not device.is_ampere_or_later:
+    if device.torch_device.type == "cuda" and not device.is_ampere_or_later:
         found += _slow_on_older_gpus(device, engine.model.config.get_text_config())
     return found
 
@@ -157,20 +160,18 @@ def _slow_on_older_gpus(device: Device, model: Any) -> list[str]:
 
 
 def _describe_vocabulary(config: Config, engine: Engine) -> str | None:
-    blueprint = engine.task.blueprint
-    start = f"; {_STARTS[blueprint.former.embeddings]}" if blueprint.former else ""
-    return (
-        config.model.tokenizer and f"{blueprint.tokenizer.size:,} tokens, of {config.model.tokenizer}{start}"
-    )
+    spec = engine.task.spec
+    start = f"; {_STARTS[spec.source_vocab.embeddings]}" if spec.source_vocab else ""
+    return config.model.tokenizer and f"{spec.tokenizer.size:,} tokens, of {config.model.tokenizer}{start}"
 
 
 def _describe_trained(config: Config, engine: Engine) -> str | None:
-    trained = f"{Footprint.of(engine, config.train.optimizer).trained:,} parameters"
+    trained = f"{MemoryEstimate.of(engine, config.train.optimizer).trained:,} parameters"
     if config.lora.rank:
         return f"{describe_adapters(engine.model)}: {trained}"
     if config.unfreeze.at is not None:
         return f"embeddings and head first, then layers from both ends, up to {trained}"
-    return "all parameters, from fresh weights" if engine.task.blueprint.from_scratch else None
+    return "all parameters, from fresh weights" if engine.task.spec.from_scratch else None
 
 
 def _describe_new_head(engine: Engine) -> str | None:

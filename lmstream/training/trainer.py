@@ -2,36 +2,36 @@
 
 from dataclasses import dataclass
 
-from lmstream.checkpoint.checkpointer import Saver
-from lmstream.data.loader import BatchStream
-from lmstream.distributed.context import Cluster
+from lmstream.checkpoint.checkpointer import Checkpointer
+from lmstream.data.loader import DataLoader
+from lmstream.distributed.context import DistContext
 from lmstream.errors import LmstreamError, StopRequested
 from lmstream.run.signals import Signals
 from lmstream.run.time_limit import MAX_TIME
 from lmstream.training.cadence import Cadences
-from lmstream.training.divergence import Doctor
-from lmstream.training.eval_runner import Examiner
-from lmstream.training.metrics import Recorder
-from lmstream.training.oom_retry import Shrinker
-from lmstream.training.state import Learner
+from lmstream.training.divergence import DivergenceDetector
+from lmstream.training.eval_runner import EvalRunner
+from lmstream.training.metrics import MetricsProcessor
+from lmstream.training.oom_retry import OomRetry
+from lmstream.training.state import TrainState
 from lmstream.training.unfreezing import Unfreezer
 
 
 @dataclass(frozen=True)
-class Loop:
-    learner: Learner
-    batches: BatchStream
-    shrinker: Shrinker
+class Trainer:
+    learner: TrainState
+    loader: DataLoader
+    shrinker: OomRetry
     unfreezer: Unfreezer
-    doctor: Doctor
-    recorder: Recorder
-    examiner: Examiner
-    saver: Saver
+    doctor: DivergenceDetector
+    recorder: MetricsProcessor
+    examiner: EvalRunner
+    saver: Checkpointer
 
-    def train(self, when: Cadences, cluster: Cluster, signals: Signals) -> None:
+    def train(self, when: Cadences, dist: DistContext, signals: Signals) -> None:
         """Trains to the end. Short of a crash or a divergence, the last whole step is always saved."""
         try:
-            with cluster.together():
+            with dist.sync_errors():
                 self._run(when, signals)
         except (StopRequested, LmstreamError, OSError):
             self.recorder.log()
@@ -67,7 +67,7 @@ class Loop:
             self.unfreezer.examine(step, examiner.losses)
             with recorder.step():
                 with recorder.waiting_for_data():
-                    batch = self.batches.batch_at(learner.upcoming, learner.settings.batch_size)
+                    batch = self.loader.batch_at(learner.upcoming, learner.settings.batch_size)
                 self.shrinker.step(batch)
 
     def _evaluate_if_due(self, when: Cadences, step: int, final: bool) -> None:

@@ -4,18 +4,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from lmstream.engine.engine import Engine
-from lmstream.engine.memory import Footprint
+from lmstream.engine.memory import MemoryEstimate
 from lmstream.model import freezing
 from lmstream.model.freezing import train_only
 from lmstream.model.lora import has_adapters
 from lmstream.run.journal import Journal
-from lmstream.run.reporter import Monitor
+from lmstream.run.reporter import StatusReporter
 from lmstream.training.optimizer import Optimizer
 
 
 class Unfreezer:
-    def __init__(self, engine: Engine, optimizer: Optimizer, journal: Journal, monitor: Monitor) -> None:
-        self._engine, self._optimizer, self._journal, self._monitor = engine, optimizer, journal, monitor
+    def __init__(
+        self, engine: Engine, optimizer: Optimizer, journal: Journal, reporter: StatusReporter
+    ) -> None:
+        self._engine, self._optimizer, self._journal, self._reporter = engine, optimizer, journal, reporter
         self._plateaus = 0
         self._judged: tuple[int, float | None] = (-1, None)  # the last evaluation that counted: step and loss
         self._applied: object = None
@@ -27,11 +29,7 @@ class Unfreezer:
         every = config.eval.every
         # Only evaluations on the cadence count: the one at a run's end is missing from a longer run.
         counts = config.unfreeze.at == "plateau" and isinstance(every, int) and step % every == 0
-        if (
-            counts
-            and step > judged
-            and (loss := self._engine.cluster.from_leader(losses.get(step))) is not None
-        ):
+        if counts and step > judged and (loss := self._engine.dist.broadcast(losses.get(step))) is not None:
             self._plateaus += freezing.has_levelled_off(before, loss, config.unfreeze.min_gain)
             self._judged = (step, loss)
         self.apply(step)
@@ -47,19 +45,19 @@ class Unfreezer:
         before, self._trained = self._trained, {name for name, each in weights.items() if each.requires_grad}
         if self._trained == before:
             return
-        engine.parallel.clear()
+        engine.parallel.zero_grad()
         self._optimizer.follow()
-        footprint = Footprint.of(engine, config.train.optimizer)
+        footprint = MemoryEstimate.of(engine, config.train.optimizer)
         if before or (footprint.trained < footprint.weights and not has_adapters(engine.model)):
             share = f"{footprint.trained:,} of {footprint.weights:,} parameters"
-            self._monitor.say(f"after step {step:,}, {share} are unfrozen")
+            self._reporter.info(f"after step {step:,}, {share} are unfrozen")
 
     def warn_if_unfinished(self) -> None:
         settings = self._journal.config.unfreeze
         if settings.at is not None and self._trained < freezing.trained_in(
             None, self._engine.model, settings
         ):
-            self._monitor.warn(
+            self._reporter.warn(
                 "the run ended with layers still frozen: resume with a greater length and unfreeze.at=null"
             )
 

@@ -12,9 +12,9 @@ import yaml
 
 import lmstream
 from lmstream import atomic
-from lmstream.run.metrics_log import History
+from lmstream.run.metrics_log import MetricsLog
 from lmstream.run.signals import Signals
-from lmstream.training.state import Learner
+from lmstream.training.state import TrainState
 from tests.kit import (
     ENDLESS,
     NOTIFY,
@@ -102,14 +102,14 @@ def test_max_time_ends_with_an_evaluation_within_the_time(bench, monkeypatch):
     slow = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1]) | {"seconds": 100.0}
     lines = (run / "metrics.jsonl").read_text().splitlines()[:-1]
     (run / "metrics.jsonl").write_text("\n".join([*lines, json.dumps(slow), ""]))
-    ahead, add = [0.0], History.add
+    ahead, add = [0.0], MetricsLog.add
 
     def add_and_age(history, record):
         add(history, record)
         if record["step"] == 3:
             ahead[0] = 3500.0
 
-    monkeypatch.setattr(History, "add", add_and_age)
+    monkeypatch.setattr(MetricsLog, "add", add_and_age)
     monkeypatch.setattr(time, "monotonic", lambda: real() + ahead[0])
     outcome = bench.cli("resume", "train.steps=6", "train.max_time=1h", "train.stop_exit_code=75")
     status = stored_status(run)
@@ -128,7 +128,7 @@ def test_a_run_that_failed_before_its_first_step_may_change_any_setting(bench, m
 
     recipe = [*STEADY, "train.steps=2", "sample.every=off", "checkpoint.remote=mirror"]
     with monkeypatch.context() as patch:
-        patch.setattr(Learner, "accumulate", fail)
+        patch.setattr(TrainState, "accumulate", fail)
         bench.cli("train", *bench.settings(*recipe, "lora.rank=2")).refused("out of memory")
     assert (len(journal(bench.run)), column(bench.run, "step", "eval")) == (1, [0])
 
@@ -241,7 +241,7 @@ def test_a_command_that_was_stopped_at_its_start_does_not_outlast_the_next(bench
         if steps_taken:
             interrupted(bench.train(*QUICK, "train.steps=1"), state="stopped")
         else:
-            patch.setattr(Learner, "accumulate", fail)
+            patch.setattr(TrainState, "accumulate", fail)
             bench.cli("train", *first).refused("out of memory")
     other = lmstream.load_config(None, [*first, "train.lr=5e-4"])
     assert lmstream.train(other, signals=told_to_stop())["state"] == "stopped"

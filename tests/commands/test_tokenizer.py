@@ -8,24 +8,26 @@ from hypothesis import strategies as st
 
 from lmstream.corpus.listing import list_corpus
 from lmstream.corpus.plan import Plan
-from lmstream.corpus.records import Reading, Text
+from lmstream.corpus.records import ReadOptions, Text
 from lmstream.corpus.sampling import LONGEST_PASSAGE, cut, draw_passages
-from lmstream.progress import unwatched
+from lmstream.progress import no_progress
 from lmstream.tokenizer.files import write_files
 from lmstream.tokenizer.load import load_tokenizer
 from lmstream.tokenizer.tokenizer import Tokenizer
-from lmstream.tokenizer.train import Manners, learn_bpe, learn_sentencepiece
+from lmstream.tokenizer.train import SpecialTokenLayout, train_bpe, train_sentencepiece
 from tests.kit import stored_status
 from tools import tiny
 
 GREEK = "αβγδεζηθικλμνξοπ"
 PASSAGES = list(cut(tiny.prose(2000, letters=GREEK)))
-LEARNERS = [learn_bpe, learn_sentencepiece]
+LEARNERS = [train_bpe, train_sentencepiece]
 
 
 @pytest.fixture(scope="module", params=LEARNERS)
 def saved(request, tmp_path_factory):
-    write_files(request.param(PASSAGES, 400, Manners()).files, folder := tmp_path_factory.mktemp("learned"))
+    write_files(
+        request.param(PASSAGES, 400, SpecialTokenLayout()).files, folder := tmp_path_factory.mktemp("learned")
+    )
     ours = load_tokenizer(str(folder)).pretrained
     return transformers.AutoTokenizer.from_pretrained(folder), Tokenizer(ours, ours.eos_token_id)
 
@@ -55,14 +57,14 @@ def test_the_report_gives_tokens_a_word_on_text_that_was_not_learned(bench, kind
 def test_a_tokenizer_for_roberta_keeps_its_special_ids_and_its_frame(learn):
     names = ["<s>", "<pad>", "</s>", "<unk>", "a", "<mask>"]
     base = transformers.RobertaTokenizer({name: token for token, name in enumerate(names)}, [])
-    new = learn(PASSAGES, 400, Manners.of(base)).pretrained
+    new = learn(PASSAGES, 400, SpecialTokenLayout.of(base)).pretrained
     assert new.convert_tokens_to_ids(names[:4]) == [0, 1, 2, 3]
     assert new.encode("αβ <mask>") == [0, *new.encode("αβ", add_special_tokens=False), new.mask_token_id, 2]
 
 
 def test_a_script_with_vowel_signs_is_not_cut_at_each():
     word = " किताबें"
-    assert len(learn_bpe([word * 50], 300, Manners()).pretrained.encode(word)) == 1
+    assert len(train_bpe([word * 50], 300, SpecialTokenLayout()).pretrained.encode(word)) == 1
 
 
 def test_the_sample_comes_from_across_the_corpus_in_memory_that_does_not_grow_with_it(bench):
@@ -72,7 +74,9 @@ def test_the_sample_comes_from_across_the_corpus_in_memory_that_does_not_grow_wi
         listing = list_corpus("data.train", str(bench.folder / str(files)))
         plan = Plan(listing.files, 1 << 14)
         tracemalloc.start()
-        passages = list(draw_passages(plan, listing.root, Reading(), 100_000, 0, lambda _: None, unwatched))
+        passages = list(
+            draw_passages(plan, listing.root, ReadOptions(), 100_000, 0, lambda _: None, no_progress)
+        )
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert 95_000 < len("".join(passages)) <= 100_000

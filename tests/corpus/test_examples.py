@@ -9,21 +9,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmstream.corpus.conversations import ConversationShape
-from lmstream.corpus.labelled import LabelledShape
-from lmstream.corpus.questions import QuestionShape
+from lmstream.corpus.conversations import ConversationParser
+from lmstream.corpus.labelled import LabelledParser
+from lmstream.corpus.questions import QuestionParser
 from lmstream.corpus.records import BadText
 from tests.kit import read_all
 from tools.tiny_tasks import as_lines, questions
 
-NAMED, NUMBERED = LabelledShape("text", "text_pair", "label"), LabelledShape("1", "2", "0")
+NAMED, NUMBERED = LabelledParser("text", "text_pair", "label"), LabelledParser("1", "2", "0")
 ROWS = [("Yes, «quite».", 'He said "no"', "1"), ("two\nlines", "=1+1", "0"), ("label", "a;b\tc", "1")]
 RECORDS = [{"label": int(label), "text": text, "text_pair": pair} for text, pair, label in ROWS]
 
 
-def read(folder, name, content, shape, **options):
+def read(folder, name, content, parser, **options):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_all(folder / name, shape=shape, **options)
+    return read_all(folder / name, parser=parser, **options)
 
 
 def labelled(records):
@@ -61,8 +61,8 @@ def parquet(records):
     ],
     ids=range(7),
 )
-def test_every_format_gives_the_same_labelled_pairs(tmp_path, name, content, shape):
-    assert labelled(read(tmp_path, name, content, shape)) == ROWS
+def test_every_format_gives_the_same_labelled_pairs(tmp_path, name, content, parser):
+    assert labelled(read(tmp_path, name, content, parser)) == ROWS
 
 
 @pytest.mark.parametrize("delimiter", ",;\t")
@@ -78,7 +78,7 @@ def test_a_quoted_last_cell_keeps_its_paragraphs(tmp_path):
 
 def test_an_empty_text_in_a_table_of_one_column_is_a_record(tmp_path):
     content = table([{"text": text} for text in ("a", "", "b")]) + "\n"
-    found = read(tmp_path, "a.csv", content, LabelledShape("text", None, None))
+    found = read(tmp_path, "a.csv", content, LabelledParser("text", None, None))
     assert [each.content for each in found] == ["a", "", "b"]
 
 
@@ -89,7 +89,7 @@ def test_numbered_columns_pass_over_a_header(tmp_path):
 
 @pytest.mark.parametrize("first", ["\tFine\tgood", "NaN\tFine\tgood", "about 1\tA fine, warm film\tgood"])
 def test_a_dirty_first_row_is_not_taken_for_a_header(tmp_path, first):
-    assert len(read(tmp_path, "a.tsv", f"{first}\n1\ta\tb\n0\tc\td\n", LabelledShape("1", None, "0"))) == 3
+    assert len(read(tmp_path, "a.tsv", f"{first}\n1\ta\tb\n0\tc\td\n", LabelledParser("1", None, "0"))) == 3
 
 
 CELLS = st.text('ab ",', min_size=1).filter(lambda cell: '""' not in cell)
@@ -107,28 +107,28 @@ def test_glue_rows_are_read_as_written_whatever_their_quotes(tmp_path_factory, r
         (
             "a.csv",
             "text,stars\na,1\n",
-            LabelledShape("text", None, "label"),
+            LabelledParser("text", None, "label"),
             "data.label_field can be one of: text, stars",
         ),
-        ("a.tsv", "1\tgood\n", LabelledShape("text", None, "label"), "give each field as a column's number"),
+        ("a.tsv", "1\tgood\n", LabelledParser("text", None, "label"), "give each field as a column's number"),
         (
             "a.tsv",
             "1\tgood\n",
-            LabelledShape("2", None, "1"),
+            LabelledParser("2", None, "1"),
             "data.text_field is 2, but its columns are numbered from 0 to 1",
         ),
         ("a.csv", "text,text_pair,label\na,b,\n", NAMED, 'a.csv, line 2: "label" is empty'),
         ("a.jsonl", '\n{"text": "a", "text_pair": "b", "label": [1]}', NAMED, 'line 2: "label" holds list'),
         ("a.jsonl", '{"messages": []}', None, "or set task=chat"),
         ("a.txt", "only words\n", NAMED, "plain text has no fields"),
-        ("a.jsonl", '{"question": "a", "context": "b"}', QuestionShape(), 'no field "answers"'),
-        ("a.jsonl", '{"question": "a", "context": "0", "answer": 0}', QuestionShape(), "int, not text"),
-        ("a.jsonl", '{"text": "a"}', ConversationShape(), 'no field "messages" or "prompt"'),
-        ("a.jsonl", '{"messages": ["a"]}', ConversationShape(), "write each message as"),
+        ("a.jsonl", '{"question": "a", "context": "b"}', QuestionParser(), 'no field "answers"'),
+        ("a.jsonl", '{"question": "a", "context": "0", "answer": 0}', QuestionParser(), "int, not text"),
+        ("a.jsonl", '{"text": "a"}', ConversationParser(), 'no field "messages" or "prompt"'),
+        ("a.jsonl", '{"messages": ["a"]}', ConversationParser(), "write each message as"),
     ],
 )
-def test_a_bad_record_is_named_with_its_cause(tmp_path, name, content, shape, words):
-    [bad] = read(tmp_path, name, content, shape)
+def test_a_bad_record_is_named_with_its_cause(tmp_path, name, content, parser, words):
+    [bad] = read(tmp_path, name, content, parser)
     assert words in bad.problem
 
 
@@ -153,7 +153,7 @@ def test_squad_in_many_pieces_gives_each_question_once(tmp_path, form):
         "lines": ("a.jsonl", as_lines(flat)),
         "parquet": ("a.parquet", parquet(flat)),
     }[form]
-    found = read(tmp_path, name, content, QuestionShape(), piece_bytes=1024, shuffle=True)
+    found = read(tmp_path, name, content, QuestionParser(), piece_bytes=1024, shuffle=True)
     assert [(each.id, each.content, *each.answers[0]) for each in found] == [
         (each["id"], each["context"], *each["answers"]["text"], *each["answers"]["answer_start"])
         for each in flat
@@ -164,14 +164,14 @@ def test_a_squad_file_may_be_larger_than_any_record(tmp_path, monkeypatch):
     monkeypatch.setattr("lmstream.corpus.json_files.LONGEST_RECORD", 1000)
     monkeypatch.setattr("lmstream.corpus.plain_text.LONGEST_RECORD", 1000)
     found = read(
-        tmp_path, "a.json", json.dumps({"data": squad(questions(40))}), QuestionShape(), piece_bytes=256
+        tmp_path, "a.json", json.dumps({"data": squad(questions(40))}), QuestionParser(), piece_bytes=256
     )
     assert [each.id for each in found] == [f"q{number}" for number in range(40)]
 
 
 @pytest.mark.parametrize("cut", [1, 2, 50])
 def test_a_squad_file_cut_short_is_reported(tmp_path, cut):
-    *good, bad = read(tmp_path, "a.json", json.dumps({"data": squad(questions(3))})[:-cut], QuestionShape())
+    *good, bad = read(tmp_path, "a.json", json.dumps({"data": squad(questions(3))})[:-cut], QuestionParser())
     assert (len(good) >= 2, "cut short" in bad.problem) == (True, True)
 
 
@@ -191,14 +191,14 @@ def test_a_squad_file_cut_short_is_reported(tmp_path, cut):
 )
 def test_every_form_of_conversation_gives_the_same_messages(tmp_path, record):
     for name, content in [("a.jsonl", as_lines([record])), ("a.parquet", parquet([record]))]:
-        [found] = read(tmp_path, name, content, ConversationShape())
+        [found] = read(tmp_path, name, content, ConversationParser())
         assert found.messages == [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]
 
 
 def test_messages_may_have_another_name(tmp_path):
-    messages, shape = [{"role": "user", "content": "Hi"}], ConversationShape(list_field="talk")
-    assert read(tmp_path, "a.parquet", parquet([{"talk": messages}]), shape)[0].messages == messages
-    assert read(tmp_path, "a.txt", "Hi\n", ConversationShape(False, "talk"))[0].messages == messages
+    messages, parser = [{"role": "user", "content": "Hi"}], ConversationParser(list_field="talk")
+    assert read(tmp_path, "a.parquet", parquet([{"talk": messages}]), parser)[0].messages == messages
+    assert read(tmp_path, "a.txt", "Hi\n", ConversationParser(False, "talk"))[0].messages == messages
 
 
 FIELDS = (
@@ -218,14 +218,14 @@ VALUES = st.recursive(
 
 @given(VALUES)
 def test_any_json_gives_examples_or_a_named_reason(tmp_path_factory, value):
-    for shape in (NAMED, NUMBERED, QuestionShape(), ConversationShape()):
-        for each in read(tmp_path_factory.getbasetemp(), "any.jsonl", as_lines([{}, value]), shape):
+    for parser in (NAMED, NUMBERED, QuestionParser(), ConversationParser()):
+        for each in read(tmp_path_factory.getbasetemp(), "any.jsonl", as_lines([{}, value]), parser):
             assert (each.problem if isinstance(each, BadText) else each.place).startswith("any.jsonl, line ")
 
 
 @given(st.lists(st.sampled_from([*'\t\n\r,;" 01a\0', "text", "label", "text_pair", "prompt", "completion"])))
 def test_any_table_gives_examples_or_a_named_reason(tmp_path_factory, parts):
     for name in ("any.csv", "any.tsv", "any.txt"):
-        for shape in (NAMED, NUMBERED, LabelledShape("0", None, None), ConversationShape()):
-            for each in read(tmp_path_factory.getbasetemp(), name, "".join(parts) or " ", shape):
+        for parser in (NAMED, NUMBERED, LabelledParser("0", None, None), ConversationParser()):
+            for each in read(tmp_path_factory.getbasetemp(), name, "".join(parts) or " ", parser):
                 assert (each.problem if isinstance(each, BadText) else each.place).startswith(name)

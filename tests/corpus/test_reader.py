@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import LONGEST_RECORD, BadText, Reading, Text
+from lmstream.corpus.records import LONGEST_RECORD, BadText, ReadOptions, Text
 from lmstream.corpus.storage import CorpusFile, StoredFile
-from lmstream.progress import unwatched
+from lmstream.progress import no_progress
 from tests.kit import read_all
 from tools import samples, tiny
 from tools.checks import fuzz_readers
@@ -259,7 +259,7 @@ def test_of_a_parquet_file_only_a_part_of_the_text_column_is_read(tmp_path, monk
         "_fetch",
         lambda self, start, stop: fetched.append(stop - start) or fetch(self, start, stop),
     )
-    found = PieceReader(str(tmp_path), Reading(), plan.piece_bytes, unwatched).records(plan.piece(5))
+    found = PieceReader(str(tmp_path), ReadOptions(), plan.piece_bytes, no_progress).records(plan.piece(5))
     first = texts.index(found[0].content)
     assert [text.content for text in found] == texts[first : first + len(found)]
     assert sum(fetched) < plan.piece_bytes / 3

@@ -5,7 +5,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from lmstream.corpus.labelled import LabelledShape
+from lmstream.corpus.labelled import LabelledParser
 from lmstream.corpus.records import BadText, Text
 from tests.kit import read_all
 from tools import tiny
@@ -45,8 +45,8 @@ def test_a_table_that_plainly_has_no_header_is_refused_with_the_remedy(tmp_path)
     [
         ("0,a\n1,b\n2,c\n", {"text_field": "1"}, ["a", "b", "c"]),
         ("id,2019\n1,a\n2,b\n", {"text_field": "2019"}, ["a", "b"]),
-        ("a,Text\nb,Image\nc,Text\n", {"shape": LabelledShape("0", None, None)}, ["a", "b", "c"]),
-        ("sentiment,1\nb,0\n0,1\n", {"shape": LabelledShape("0", None, "1")}, ["sentiment", "b", "0"]),
+        ("a,Text\nb,Image\nc,Text\n", {"shape": LabelledParser("0", None, None)}, ["a", "b", "c"]),
+        ("sentiment,1\nb,0\n0,1\n", {"shape": LabelledParser("0", None, "1")}, ["sentiment", "b", "0"]),
         ("Report\nId,Text\n1,a\nId,Text\n2,b\n", {}, ["a", "b"]),
     ],
 )

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lmstream.data.loader import Position
-from lmstream.data.source import Place
-from lmstream.tasks.causal import Causal
+from lmstream.data.source import SourcePosition
+from lmstream.tasks.causal import CausalTask
 from tests.kit import builder_for, stream_of
 from tools import tiny
 
@@ -36,9 +36,9 @@ def corpus(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def builder(corpus, blueprint):
+def builder(corpus, spec):
     return lambda cache: builder_for(
-        corpus, Causal(blueprint, 32, "reject"), cache, piece_bytes=2000, window_pieces=3
+        corpus, CausalTask(spec, 32, "reject"), cache, piece_bytes=2000, window_pieces=3
     )
 
 
@@ -48,7 +48,7 @@ def warm_cache(tmp_path_factory):
 
 
 def at(*place):
-    return Position(places=(Place(*place),))
+    return Position(places=(SourcePosition(*place),))
 
 
 def epoch_of(stream, size, epoch=0):
@@ -128,22 +128,22 @@ def test_deleting_or_damaging_the_cache_changes_nothing(builder, warm_cache, tmp
         assert blocks_of(epoch_of(stream_of(shards, 0, {}), 64)) == blocks_of(expected)
 
 
-def test_a_late_resume_reads_no_more_than_an_early_one(blueprint, tmp_path):
+def test_a_late_resume_reads_no_more_than_an_early_one(spec, tmp_path):
     (tmp_path / "a.txt").write_text(tiny.prose(80_000)[:400_000])
     built = []
     for window in (0, 49):
-        cache, task = tmp_path / f"cache{window}", Causal(blueprint, 32, "reject")
+        cache, task = tmp_path / f"cache{window}", CausalTask(spec, 32, "reject")
         with builder_for(tmp_path / "a.txt", task, cache, piece_bytes=2000, window_pieces=4) as shards:
             stream_of(shards, 0, {}).batch_at(at(0, window, 1), 2)
         built.append(len(list(cache.rglob("*.tar"))))
     assert built == [4, 4]
 
 
-def test_the_cache_never_serves_other_text_or_other_settings(blueprint, tmp_path):
+def test_the_cache_never_serves_other_text_or_other_settings(spec, tmp_path):
     def tokens(text, block_size=4, short_texts="pack"):
         (tmp_path / "a.txt").write_text(text)
         with builder_for(
-            tmp_path / "a.txt", Causal(blueprint, block_size, short_texts), tmp_path / "cache"
+            tmp_path / "a.txt", CausalTask(spec, block_size, short_texts), tmp_path / "cache"
         ) as shards:
             return shards.get([0])[0].arrays["tokens"]
 

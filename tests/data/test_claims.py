@@ -3,7 +3,7 @@ import sys
 import threading
 from dataclasses import dataclass, field
 
-from lmstream.tasks.causal import Causal
+from lmstream.tasks.causal import CausalTask
 from tests.kit import builder_for
 from tools import tiny
 
@@ -17,7 +17,7 @@ input()
 
 
 @dataclass(frozen=True)
-class Counting(Causal):
+class Counting(CausalTask):
     built: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
 
     def encode(self, texts):
@@ -25,13 +25,13 @@ class Counting(Causal):
         return super().encode(texts)
 
 
-def test_a_piece_that_another_process_has_claimed_is_left_to_it_until_it_dies(blueprint, tmp_path):
+def test_a_piece_that_another_process_has_claimed_is_left_to_it_until_it_dies(spec, tmp_path):
     (tmp_path / "a.txt").write_text(tiny.prose(1400))
     with builder_for(
-        tmp_path / "a.txt", Causal(blueprint, 32, "reject"), tmp_path / "theirs", piece_bytes=2000
+        tmp_path / "a.txt", CausalTask(spec, 32, "reject"), tmp_path / "theirs", piece_bytes=2000
     ) as theirs:
         expected = theirs.get(range(4))
-    claimed, task = [theirs.path(index).stem for index in (0, 2)], Counting(blueprint, 32, "reject")
+    claimed, task = [theirs.path(index).stem for index in (0, 2)], Counting(spec, 32, "reject")
     command = [sys.executable, "-c", HOLDER, tmp_path / "cache/shards/.claims", *claimed]
     with (
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other,

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from lmstream.distributed import rendezvous
-from lmstream.distributed.rank_info import Membership
+from lmstream.distributed.rank_info import RankInfo
 from lmstream.errors import StopRequested
 from lmstream.run.signals import Signals
 from tests.kit import (
@@ -87,7 +87,7 @@ def test_a_mistake_is_told_once_with_exit_code_two_and_leaves_nothing(bench):
 def test_a_stop_ends_the_wait_for_processes_that_never_come(monkeypatch):
     monkeypatch.setattr(rendezvous, "_GRACE_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as free:
-        first_of_two = Membership(0, 2, 0, *free.getsockname())
+        first_of_two = RankInfo(0, 2, 0, *free.getsockname())
     with patch.dict(os.environ), (signals := Signals()).caught(), pytest.raises(StopRequested):
         signal.raise_signal(signal.SIGTERM)
         rendezvous.open_store(first_of_two, 10, signals)

@@ -8,13 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lmstream.config import dotted
 from lmstream.config.load import load_config
 from lmstream.data.corpora import Corpora
 from lmstream.data.loader import Position
-from lmstream.model.spec import load_blueprint
-from lmstream.progress import unwatched
-from lmstream.tasks.build import settle_task
-from lmstream.training.data_pipeline import Pipeline
+from lmstream.model.spec import load_model_spec
+from lmstream.progress import no_progress
+from lmstream.tasks.build import resolve_task
+from lmstream.training.data_pipeline import DataPipeline
 from tests.kit import stored_status
 from tools import tiny
 from tools.tiny_tasks import as_lines, conversations, questions
@@ -26,10 +27,11 @@ def an_epoch(bench, *settings):
     """The evaluation set, the blocks that are trained on, and the warnings."""
     config, said = load_config(None, bench.settings("eval.blocks=8", *settings)), {}
     corpora = Corpora.find(config.data)
-    config, task = settle_task(config, load_blueprint(config.model.name), corpora.train, unwatched)
-    with Pipeline.open(corpora, task, config, unwatched, said.__setitem__) as pipeline:
+    task, resolved = resolve_task(config, load_model_spec(config.model.name), corpora.train, no_progress)
+    config = dotted.with_changes(config, resolved)
+    with DataPipeline.open(corpora, task, config, no_progress, said.__setitem__) as pipeline:
         evaluated = pipeline.first_evaluation_set()
-        trained = pipeline.batches(evaluated).batch_at(Position(), 3000).arrays
+        trained = pipeline.loader(evaluated).batch_at(Position(), 3000).arrays
     return evaluated.arrays, trained, " ".join(said.values())
 
 

@@ -6,7 +6,7 @@ from itertools import count
 from unittest import mock
 
 import lmstream
-from lmstream.training.state import Learner
+from lmstream.training.state import TrainState
 
 # Evaluations and samples take a tiny run most of its time.
 ONLY_STEPS = ["eval.blocks=0", "sample.every=off", "checkpoint.every=off"]
@@ -19,13 +19,13 @@ def train(settings):
 @contextmanager
 def after_each_step(action):
     """`action` is given the number of steps that have been taken within this."""
-    update, steps = Learner.update, count(1)
+    update, steps = TrainState.update, count(1)
 
     def update_and_act(*arguments, **options):
         update(*arguments, **options)
         action(next(steps))
 
-    with mock.patch.object(Learner, "update", update_and_act):
+    with mock.patch.object(TrainState, "update", update_and_act):
         yield
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from lmstream.model.chunked_loss import CHUNK_LOGITS, Finish, TotalLoss, aligned
+from lmstream.model.chunked_loss import CHUNK_LOGITS, ChunkedLossFunction, LogitTransform, aligned
 from tests.gpu.inside import ONLY_STEPS, after_each_step, train
 from tests.kit import STEADY, checkpoint_steps, column, journal
 from tools import tiny
@@ -72,7 +72,9 @@ def errors_of_the_loss_in_three_chunks(vocabulary, dtype, fused):
         mock.patch("lmstream.model.chunked_loss.FUSED_CHUNK_LOGITS", 17 * vocabulary),
         torch.autocast("cuda", dtype),
     ):
-        loss = TotalLoss.apply(hidden, *aligned(weight, None, Finish()), targets, Finish(), factor, fused)
+        loss = ChunkedLossFunction.apply(
+            hidden, *aligned(weight, None, LogitTransform()), targets, LogitTransform(), factor, fused
+        )
     return [
         ((one - other).norm() / other.norm()).item()
         for one, other in zip(with_gradients(loss), expected, strict=True)

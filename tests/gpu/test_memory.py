@@ -76,8 +76,8 @@ def crowded_from(function, *arguments):
         "lmstream.engine.sizing.bytes_a_block",
         "lmstream.training.optimizer.Optimizer.follow",
         "lmstream.training.metrics.matrix_peak",
-        "lmstream.training.eval_runner.Examiner.evaluate",
-        "lmstream.training.divergence.Doctor.check_weights",
+        "lmstream.training.eval_runner.EvalRunner.evaluate",
+        "lmstream.training.divergence.DivergenceDetector.check_weights",
     ],
     ids=["start", "load", "sizing", "optimizer", "peak", "evaluation", "save"],
 )

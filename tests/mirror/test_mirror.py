@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import lmstream
 from lmstream.checkpoint.store import find_damage
-from lmstream.mirror.layout import Standing, standing_of
+from lmstream.mirror.layout import MirrorState, mirror_state
 from lmstream.mirror.storage import RemoteFolder
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
@@ -223,9 +223,9 @@ def test_a_checkpoint_that_was_rolled_back_is_not_gone_on_from(bench, mirror):
 
 @given(st.lists(st.integers(0, 1), max_size=3), st.lists(st.integers(0, 1), max_size=3), st.booleans())
 def test_only_a_history_that_holds_all_of_the_other_may_replace_it(ours, theirs, has_later_step):
-    standing = standing_of(ours, theirs, has_later_step)
-    assert (standing == Standing.FOLLOWS) == (ours[: len(theirs)] == theirs and not has_later_step)
-    assert standing != Standing.AHEAD or theirs[: len(ours)] == ours
+    standing = mirror_state(ours, theirs, has_later_step)
+    assert (standing == MirrorState.FOLLOWS) == (ours[: len(theirs)] == theirs and not has_later_step)
+    assert standing != MirrorState.AHEAD or theirs[: len(ours)] == ours
 
 
 def test_a_mirror_that_was_added_later_brings_a_lost_journal_back(bench, mirror):

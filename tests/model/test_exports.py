@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 import lmstream
 from lmstream.commands.export import write_export
-from lmstream.model.spec import load_blueprint
-from lmstream.tasks.causal import Causal
+from lmstream.model.spec import load_model_spec
+from lmstream.tasks.causal import CausalTask
 from tests.kit import STEADY, edit_weights
 from tools import tiny
 
@@ -109,7 +109,7 @@ def test_an_export_keeps_what_the_base_had_or_names_it(bench, base, train, recip
 
 def test_an_export_stops_at_each_token_that_ended_its_targets(base, tmp_path):
     edit_json(base / "generation_config.json", repetition_penalty=1.0001)
-    task, prompt = Causal(load_blueprint(str(base)), 32, "pack"), torch.tensor([[5, 6, 7]])
+    task, prompt = CausalTask(load_model_spec(str(base)), 32, "pack"), torch.tensor([[5, 6, 7]])
 
     def reply(folder):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder)
@@ -118,7 +118,7 @@ def test_an_export_stops_at_each_token_that_ended_its_targets(base, tmp_path):
 
     endless = reply(base)
     assert len(endless) == 4
-    write_export(task.load(), task.blueprint, "fp32", tmp_path / "out", stop_ids=endless[:1])
+    write_export(task.load(), task.spec, "fp32", tmp_path / "out", stop_ids=endless[:1])
     assert reply(tmp_path / "out") == endless[:1]
 
 

@@ -16,11 +16,11 @@ from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.model import chunked_loss
 from lmstream.model.fast_path import cpu_kernels
-from lmstream.model.flops import Cost
-from lmstream.model.loss import ChunkedHead
-from lmstream.model.spec import load_blueprint
-from lmstream.tasks.causal import Causal
-from lmstream.tasks.masked import Masked
+from lmstream.model.flops import ModelFlops
+from lmstream.model.loss import ChunkedCrossEntropy
+from lmstream.model.spec import load_model_spec
+from lmstream.tasks.causal import CausalTask
+from lmstream.tasks.masked import MaskedTask
 from tests.kit import STEADY, column, records, same_weights, stored_status
 from tools import tiny
 
@@ -37,8 +37,8 @@ FAMILIES = {
 
 def task_of(folder, family, **shape):
     if family == "bert":
-        return Masked(load_blueprint(str(tiny.write_encoder(folder, **shape))), 128, "pack", 0.5)
-    return Causal(load_blueprint(str(tiny.write_model(folder, family, **shape))), 128, "pack")
+        return MaskedTask(load_model_spec(str(tiny.write_encoder(folder, **shape))), 128, "pack", 0.5)
+    return CausalTask(load_model_spec(str(tiny.write_model(folder, family, **shape))), 128, "pack")
 
 
 def gradient(model):
@@ -53,14 +53,14 @@ def both_ways(task, precision, blocks=5, length=128, scale=1.0):
     """The loss and gradient of lmstream's step, of the model's own, and the engine."""
     model, device = task.load(dropout=0), Device.choose("cpu", precision)
     own = copy.deepcopy(model).train()
-    drawn = task.draw({"tokens": np.random.default_rng(0).integers(1, 400, (blocks, length))})
-    tokens, targets = torch.from_numpy(drawn["tokens"]), task.targets(drawn).sum()
+    drawn = task.augment({"tokens": np.random.default_rng(0).integers(1, 400, (blocks, length))})
+    tokens, targets = torch.from_numpy(drawn["tokens"]), task.count_targets(drawn).sum()
     labels = tokens.where(torch.from_numpy(drawn["chosen"]), -100) if "chosen" in drawn else tokens
     with device.autocast():
         loss = own(input_ids=torch.from_numpy(drawn.get("shown", drawn["tokens"])), labels=labels).loss
     (loss * scale).backward()
     engine = Engine.of(model, task, device)
-    total = engine.accumulate(drawn, 3, scale / targets, lambda _: 0, lambda _: None)
+    total = engine.forward_backward(drawn, 3, scale / targets, lambda _: 0, lambda _: None)
     return (total.item() / targets, gradient(model)), (loss.item(), gradient(own)), engine
 
 
@@ -68,7 +68,7 @@ def both_ways(task, precision, blocks=5, length=128, scale=1.0):
 def test_loss_and_gradients_are_the_models_own(tmp_path, family, monkeypatch):
     monkeypatch.setitem(chunked_loss.CHUNK_LOGITS, "cpu", 30_000)
     fast, own, engine = both_ways(task_of(tmp_path, family, **WIDE, **FAMILIES[family]), "fp32")
-    assert isinstance(engine.head, ChunkedHead)
+    assert isinstance(engine.loss_fn, ChunkedCrossEntropy)
     assert fast[0] == pytest.approx(own[0], rel=1e-5)
     assert distance(fast[1], own[1]) < 1e-5
 
@@ -83,7 +83,9 @@ def test_in_half_precision_it_is_as_accurate_as_the_plain_path(tmp_path, family,
     assert fast[0] == pytest.approx(exact[0], abs=2e-3)
 
 
-@pytest.mark.parametrize("finish", [chunked_loss.Finish(), chunked_loss.Finish(scale=0.5, cap=2.0)], ids=str)
+@pytest.mark.parametrize(
+    "finish", [chunked_loss.LogitTransform(), chunked_loss.LogitTransform(scale=0.5, cap=2.0)], ids=str
+)
 def test_the_fused_softmax_gives_the_loss_and_gradients_of_cross_entropy(finish, monkeypatch):
     monkeypatch.setattr(chunked_loss, "FUSED_CHUNK_LOGITS", 1000)
     # Traced as on a GPU, without the seconds that building its kernel takes.
@@ -94,7 +96,7 @@ def test_the_fused_softmax_gives_the_loss_and_gradients_of_cross_entropy(finish,
     targets, logits = torch.randint(101, (25,)), torch.nn.functional.linear(*given) * finish.scale
     logits = (logits / finish.cap).tanh() * finish.cap if finish.cap else logits
     own = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
-    fused = chunked_loss.TotalLoss.apply(*given, targets, finish, 8.0, True)
+    fused = chunked_loss.ChunkedLossFunction.apply(*given, targets, finish, 8.0, True)
     torch.testing.assert_close(fused, own)
     torch.testing.assert_close(torch.autograd.grad(fused, given), torch.autograd.grad(own, given))
 
@@ -113,11 +115,11 @@ def test_a_model_with_a_loss_of_its_own_keeps_it_and_the_run_says_so(bench):
     assert "adds a term of its own" in str(stored_status(run)["warnings"])
 
 
-def test_a_head_that_does_something_unknown_is_found_out(blueprint):
-    task = Causal(blueprint, 32, "pack")
+def test_a_head_that_does_something_unknown_is_found_out(spec):
+    task = CausalTask(spec, 32, "pack")
     model = task.load()
     model.lm_head.register_forward_hook(lambda _, __, logits: logits.clamp(max=15))
-    assert "does more" in Engine.of(model, task, Device.choose("cpu", "fp32")).head.fallback
+    assert "does more" in Engine.of(model, task, Device.choose("cpu", "fp32")).loss_fn.fallback
 
 
 def test_the_plain_path_learns_the_same(bench):
@@ -149,12 +151,12 @@ def test_a_wide_model_with_dropout_resumes_bit_for_bit(bench, checkpointing):
     assert same_weights(bench.run / "model", whole / "model")
 
 
-def test_the_cost_of_a_pass_is_what_torch_counts(blueprint):
-    model, tokens = Causal(blueprint, 32, "pack").load(), torch.ones(3, 32, dtype=torch.long)
+def test_the_cost_of_a_pass_is_what_torch_counts(spec):
+    model, tokens = CausalTask(spec, 32, "pack").load(), torch.ones(3, 32, dtype=torch.long)
     model.set_attn_implementation("eager")
     with FlopCounterMode(display=False) as counter:
         model(tokens, labels=tokens).loss.backward()
-    assert Cost.of(model).of_pass(3, 32, 3 * 32) == counter.get_total_flops()
+    assert ModelFlops.of(model).of_pass(3, 32, 3 * 32) == counter.get_total_flops()
 
 
 def test_tensorboard_shows_where_the_time_goes(bench):
@@ -190,7 +192,7 @@ def test_the_host_asks_for_no_number_during_the_passes(tmp_path, family):
     task, asked = task_of(tmp_path, family), []
     engine = Engine.of(task.load(), task, Device.choose("cpu", "fp32"))
     with Asking():
-        engine.accumulate({"tokens": np.ones((4, 16), int)}, 1, 1, lambda _: 0, lambda _: None)
+        engine.forward_backward({"tokens": np.ones((4, 16), int)}, 1, 1, lambda _: 0, lambda _: None)
     assert (len(asked) > 0, sum(asked)) == (True, 0)
 
 

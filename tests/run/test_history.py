@@ -12,9 +12,9 @@ from functools import partial
 import pytest
 
 from lmstream.run.directory import RunDirectory
-from lmstream.run.log_writer import Scribe
-from lmstream.run.metrics_log import History
-from lmstream.run.records import Evaluation, Samples, Step, as_record
+from lmstream.run.log_writer import BufferedLogWriter
+from lmstream.run.metrics_log import MetricsLog
+from lmstream.run.records import EvalRecord, SampleRecord, StepRecord, as_record
 from tests.kit import column
 
 HOSTILE = "# ![x](http://127.0.0.1/x.png) <script>\n\n[link](y)\x1b[2J"
@@ -24,7 +24,7 @@ def record(history, steps, evaluations, samples, loss):
     for step in steps:
         history.add(
             as_record(
-                Step(
+                StepRecord(
                     step,
                     loss,
                     1e-3,
@@ -45,9 +45,9 @@ def record(history, steps, evaluations, samples, loss):
             )
         )
         if step in evaluations:
-            history.add(as_record(Evaluation(step, {"loss": loss, "blocks": 4}, 0.1, time.time())))
+            history.add(as_record(EvalRecord(step, {"loss": loss, "blocks": 4}, 0.1, time.time())))
         if step in samples:
-            history.add(as_record(Samples(step, [""], [HOSTILE], time.time())))
+            history.add(as_record(SampleRecord(step, [""], [HOSTILE], time.time())))
 
 
 def shows(expected, points):
@@ -84,13 +84,23 @@ def tensorboard(folder, fast):
 def test_killed_at_150_and_resumed_from_100_everything_shows_each_step_once(tmp_path, fast):
     run = RunDirectory.at(tmp_path)
     record(
-        History(run, 0, Scribe()), range(10, 151, 10), evaluations=[20, 70, 130], samples=[50, 140], loss=1.0
+        MetricsLog(run, 0, BufferedLogWriter()),
+        range(10, 151, 10),
+        evaluations=[20, 70, 130],
+        samples=[50, 140],
+        loss=1.0,
     )
     with run.metrics.open("a") as stream:
         stream.write('{"kind": "train", "st')
     with tensorboard(run.tensorboard, fast) as eventually:
         eventually("scalars/scalars?tag=train/loss", lambda points: len(points) == 15)
-        record(History(run, 100, Scribe()), range(110, 171, 10), evaluations=[160], samples=[170], loss=2.0)
+        record(
+            MetricsLog(run, 100, BufferedLogWriter()),
+            range(110, 171, 10),
+            evaluations=[160],
+            samples=[170],
+            loss=2.0,
+        )
         assert column(tmp_path, "step") == list(range(10, 171, 10))
         assert column(tmp_path, "step", "eval") == [20, 70, 160]
         for kind in ("train", "eval"):

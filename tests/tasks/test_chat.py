@@ -4,14 +4,14 @@ import pytest
 import torch
 import transformers
 
-from lmstream.corpus.conversations import ConversationShape
+from lmstream.corpus.conversations import ConversationParser
 from lmstream.corpus.records import Origin, Text
 from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.errors import InputError
-from lmstream.model.spec import load_blueprint
-from lmstream.tasks.causal import Causal
-from lmstream.tasks.chat import Chat, with_template
+from lmstream.model.spec import load_model_spec
+from lmstream.tasks.causal import CausalTask
+from lmstream.tasks.chat import ChatTask, with_template
 from tests.kit import column
 from tools import tiny, tiny_tasks
 from tools.tiny_tasks import CHATML, as_lines, conversations
@@ -27,17 +27,19 @@ TALK = [
 
 
 def encoded(task, *records):
-    return task.encode([next(ConversationShape().examples(each, Origin("f", "f", 0))) for each in records])
+    return task.encode([next(ConversationParser().examples(each, Origin("f", "f", 0))) for each in records])
 
 
 def marked(task, record):
-    parts = task.notes({name: each[0] for name, each in encoded(task, record).arrays.items()})["parts"]
+    parts = task.describe_block({name: each[0] for name, each in encoded(task, record).arrays.items()})[
+        "parts"
+    ]
     return "".join(f"⟦{part['text']}⟧" if part["loss"] else part["text"] for part in parts)
 
 
 def losses(task, blocks, fast=True):
     engine = Engine.of(task.load(), task, Device.choose("cpu", "fp32"), fast=fast)
-    return engine, engine.outputs(blocks, 2, lambda _: None)["loss"]
+    return engine, engine.infer(blocks, 2, lambda _: None)["loss"]
 
 
 def loss_alone(model, tokenizer, messages):
@@ -86,13 +88,13 @@ def loss_alone(model, tokenizer, messages):
 )
 def test_loss_covers_the_assistants_turns_and_their_end_token_only(chat_model, template, expected):
     assert (
-        marked(Chat(with_template(load_blueprint(str(chat_model)), template), 128), {"messages": TALK})
+        marked(ChatTask(with_template(load_model_spec(str(chat_model)), template), 128), {"messages": TALK})
         == expected
     )
 
 
 def test_of_a_prompt_and_its_completion_only_the_completion_carries_loss(chat_model):
-    shown = marked(Chat(load_blueprint(str(chat_model)), 128), {"prompt": TALK[:4], "completion": "No"})
+    shown = marked(ChatTask(load_model_spec(str(chat_model)), 128), {"prompt": TALK[:4], "completion": "No"})
     assert (shown.count("⟦"), shown.endswith("assistant\n⟦No<|im_end|>⟧\n")) == (1, True)
 
 
@@ -106,7 +108,7 @@ def test_a_tool_call_carries_loss_and_its_result_does_not(chat_model):
         {"role": "tool", "content": "2"},
         TALK[2],
     ]
-    task = Chat(with_template(load_blueprint(str(chat_model)), template), 128)
+    task = ChatTask(with_template(load_model_spec(str(chat_model)), template), 128)
     assert marked(task, {"messages": messages, "tools": [{"name": "f"}]}) == (
         "f<|im_start|>user\nSay: Hi<|im_end|>\n<|im_start|>assistant\n⟦f(1)<|im_end|>⟧\n"
         "<|im_start|>tool\n2<|im_end|>\n<|im_start|>assistant\n⟦Hi<|im_end|>⟧\n"
@@ -114,14 +116,12 @@ def test_a_tool_call_carries_loss_and_its_result_does_not(chat_model):
 
 
 def test_every_conversation_is_accounted_for(chat_model):
-    blueprint = load_blueprint(str(chat_model))
-    blueprint = with_template(
-        blueprint, "{{ raise_exception('no system') if messages[0].role == 'system' }}" + CHATML
-    )
+    spec = load_model_spec(str(chat_model))
+    spec = with_template(spec, "{{ raise_exception('no system') if messages[0].role == 'system' }}" + CHATML)
     replies = [
         {"prompt": "~" * asked, "completion": "~" * said} for asked, said in [(1, 1), (1, 99), (99, 1)]
     ]
-    counts = encoded(Chat(blueprint, 64), *replies, {"messages": TALK}, {"messages": TALK[1:2]}).counts
+    counts = encoded(ChatTask(spec, 64), *replies, {"messages": TALK}, {"messages": TALK[1:2]}).counts
     assert (counts.texts, counts.noted) == (2, {"truncated": 1})
     assert counts.rejected == {"with no reply within a block": 1, "malformed": 2}
     assert "f: the chat template says: no system" in counts.problems
@@ -132,15 +132,15 @@ def test_every_conversation_is_accounted_for(chat_model):
 )
 def test_packed_conversations_have_the_loss_and_gradient_that_they_have_alone(tmp_path, family, fast):
     folder = tiny_tasks.write_chat_model(tmp_path, family, initializer_range=0.2)
-    task, records = Chat(load_blueprint(str(folder)), 128), conversations(7)
+    task, records = ChatTask(load_model_spec(str(folder)), 128), conversations(7)
     blocks = encoded(task, *records).arrays
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    alone = sum(loss_alone(model, task.blueprint.tokenizer.pretrained, each["messages"]) for each in records)
+    alone = sum(loss_alone(model, task.spec.tokenizer.pretrained, each["messages"]) for each in records)
     alone.backward()
     assert len(blocks["tokens"]) < 5
     assert losses(task, blocks, fast)[1].sum() == pytest.approx(alone.item(), rel=1e-5)
     engine = Engine.of(task.load(dropout=0), task, Device.choose("cpu", "fp32"), fast=fast)
-    engine.accumulate(blocks, 2, 1, lambda row: row, lambda _: None)
+    engine.forward_backward(blocks, 2, 1, lambda row: row, lambda _: None)
     for ours, theirs in zip(engine.model.parameters(), model.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=1e-3)
 
@@ -148,7 +148,7 @@ def test_packed_conversations_have_the_loss_and_gradient_that_they_have_alone(tm
 def test_smollm2_has_the_same_loss_packed_as_alone_and_the_mask_written_out():
     try:
         transformers.utils.cached_file(SMOLLM, "model.safetensors")
-        task = Chat(load_blueprint(SMOLLM), 128)
+        task = ChatTask(load_model_spec(SMOLLM), 128)
     except (OSError, InputError):
         pytest.skip(f"needs `hf download {SMOLLM}`")
     records = [{"messages": TALK}, {"messages": TALK[1:3]}]
@@ -160,23 +160,22 @@ def test_smollm2_has_the_same_loss_packed_as_alone_and_the_mask_written_out():
     engine, [packed] = losses(task, blocks)
     with torch.no_grad():
         alone = sum(
-            loss_alone(engine.model, task.blueprint.tokenizer.pretrained, each["messages"])
-            for each in records
+            loss_alone(engine.model, task.spec.tokenizer.pretrained, each["messages"]) for each in records
         )
-    assert abs(packed - alone.item()) / task.targets(blocks).sum() < 1e-4
+    assert abs(packed - alone.item()) / task.count_targets(blocks).sum() < 1e-4
 
 
-def test_isolated_texts_have_the_loss_that_they_have_alone(blueprint):
+def test_isolated_texts_have_the_loss_that_they_have_alone(spec):
     texts, model = (
         ["~~~", "^^^^^", "~^~^~"],
-        transformers.AutoModelForCausalLM.from_pretrained(blueprint.name),
+        transformers.AutoModelForCausalLM.from_pretrained(spec.name),
     )
-    ids = [torch.tensor([blueprint.tokenizer.pretrained(text + tiny.END)["input_ids"]]) for text in texts]
+    ids = [torch.tensor([spec.tokenizer.pretrained(text + tiny.END)["input_ids"]]) for text in texts]
     alone = sum(model(input_ids=each, labels=each).loss.item() * (each.numel() - 1) for each in ids)
-    task = Causal(blueprint, 16, "pack", isolated=True)
+    task = CausalTask(spec, 16, "pack", isolated=True)
     blocks = task.encode([Text("f", text) for text in texts]).arrays
     assert losses(task, blocks)[1].tolist() == pytest.approx([alone], rel=1e-6)
-    assert task.targets(blocks).tolist() == [13]
+    assert task.count_targets(blocks).tolist() == [13]
 
 
 def test_the_setting_isolates_texts_in_a_run(bench):

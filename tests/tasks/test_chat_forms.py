@@ -8,8 +8,8 @@ import pyarrow.parquet
 import pytest
 
 from lmstream.errors import InputError
-from lmstream.model.spec import load_blueprint
-from lmstream.tasks.chat import Chat, with_template
+from lmstream.model.spec import load_model_spec
+from lmstream.tasks.chat import ChatTask, with_template
 from tests.kit import read_all
 from tools.checks import chat_forms
 from tools.checks.chat_forms import CONVERSATIONS, as_openai, call, encoded, reference, say, write
@@ -25,7 +25,7 @@ def with_calls(arguments):
 
 
 def task_with(chat_model, template):
-    return Chat(with_template(load_blueprint(str(chat_model)), template), 1024)
+    return ChatTask(with_template(load_model_spec(str(chat_model)), template), 1024)
 
 
 @pytest.fixture(scope="module")
@@ -34,24 +34,24 @@ def task(chat_model):
 
 
 def learned(task, path, *records):
-    return [task.blueprint.tokenizer.decode(ids) for _, ids in encoded(task, write(path, list(records)))]
+    return [task.spec.tokenizer.decode(ids) for _, ids in encoded(task, write(path, list(records)))]
 
 
 @pytest.mark.parametrize("name", chat_forms.FILES)
 @pytest.mark.parametrize("form", chat_forms.FORMS)
 def test_each_form_in_each_format_gives_the_tokens_and_targets_of_the_template(task, tmp_path, form, name):
     pairs = [(record, each) for each in CONVERSATIONS if (record := chat_forms.FORMS[form](each))]
-    expected = [reference(task.blueprint.tokenizer.pretrained, each) for _, each in pairs]
+    expected = [reference(task.spec.tokenizer.pretrained, each) for _, each in pairs]
     assert len(expected) >= 2 and None not in expected
     assert encoded(task, write(tmp_path / name, [record for record, _ in pairs])) == expected
 
 
 def test_smollm2s_template_gives_the_same_in_each_form(tmp_path):
     try:
-        blueprint = load_blueprint(SMOLLM)
+        spec = load_model_spec(SMOLLM)
     except (OSError, InputError):
         pytest.skip(f"needs `python -m tools.checks.chat_forms {SMOLLM}` to have downloaded its tokenizer")
-    assert list(chat_forms.differences(blueprint, tmp_path)) == []
+    assert list(chat_forms.differences(spec, tmp_path)) == []
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_openais_older_function_call_is_a_tool_call(task, tmp_path):
         "messages": [asked, made, say("function", json.loads(answer["content"])), reply],
         "functions": [TIDE["tools"][0]["function"]],
     }
-    expected = reference(task.blueprint.tokenizer.pretrained, TIDE)
+    expected = reference(task.spec.tokenizer.pretrained, TIDE)
     assert encoded(task, write(tmp_path / "a.jsonl", [record])) == [expected]
 
 
@@ -83,13 +83,13 @@ def test_a_turn_with_the_weight_0_is_read_and_carries_no_loss(task, tmp_path, na
         say("assistant", "Right"),
     ]
     [(tokens, targets)] = encoded(task, write(tmp_path / name, [{"messages": messages}]))
-    assert task.blueprint.tokenizer.decode(targets) == "Right<|im_end|>"
-    assert tokens == task.blueprint.tokenizer.pretrained.apply_chat_template(messages)["input_ids"]
+    assert task.spec.tokenizer.decode(targets) == "Right<|im_end|>"
+    assert tokens == task.spec.tokenizer.pretrained.apply_chat_template(messages)["input_ids"]
 
 
 def test_alpacas_history_comes_first_and_is_learned(task, tmp_path):
     record = {"instruction": "Bye", "input": "", "output": "Ok", "history": [["Hi", "Hello"]]}
-    expected = reference(task.blueprint.tokenizer.pretrained, CONVERSATIONS[2])
+    expected = reference(task.spec.tokenizer.pretrained, CONVERSATIONS[2])
     assert encoded(task, write(tmp_path / "a.csv", [record])) == [expected]
 
 
@@ -109,7 +109,7 @@ def test_what_parquet_took_for_a_date_is_text_again(task, tmp_path):
     )
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     [(_, targets)] = encoded(task, tmp_path / "a.parquet")
-    assert task.blueprint.tokenizer.decode(targets) == '[tide {"day": "2024-05-01"}]<|im_end|>'
+    assert task.spec.tokenizer.decode(targets) == '[tide {"day": "2024-05-01"}]<|im_end|>'
 
 
 @pytest.mark.parametrize(
@@ -123,11 +123,11 @@ def test_what_parquet_took_for_a_date_is_text_again(task, tmp_path):
     ],
 )
 def test_a_record_that_cannot_be_read_is_named_with_its_cause(task, tmp_path, record, words):
-    [bad] = read_all(write(tmp_path / "a.jsonl", [record]), shape=task.shape(answered=True))
+    [bad] = read_all(write(tmp_path / "a.jsonl", [record]), shape=task.record_parser(answered=True))
     assert bad.problem.startswith("a.jsonl, line 1: ") and words in bad.problem
 
 
 def test_the_context_of_an_instruction_is_part_of_the_question(task, tmp_path):
     record = {"instruction": "Who?", "context": "Ann did.", "output": "Ann"}
-    [read] = read_all(write(tmp_path / "a.jsonl", [record]), shape=task.shape(answered=True))
+    [read] = read_all(write(tmp_path / "a.jsonl", [record]), shape=task.record_parser(answered=True))
     assert read.messages == [say("user", "Who?\n\nAnn did."), say("assistant", "Ann")]

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from lmstream.data import target_counts
-from lmstream.model.spec import load_blueprint
-from lmstream.tasks.causal import Causal
-from lmstream.tasks.chat import Chat
-from lmstream.tasks.masked import Masked
+from lmstream.model.spec import load_model_spec
+from lmstream.tasks.causal import CausalTask
+from lmstream.tasks.chat import ChatTask
+from lmstream.tasks.masked import MaskedTask
 from tests.kit import edit_weights, stored_status
 from tools import tiny, tiny_tasks
 from tools.checks.chat_forms import CONVERSATIONS, as_openai, as_sharegpt, call, say
@@ -231,10 +231,10 @@ def test_an_export_also_stops_on_the_token_that_ends_a_tool_call(bench, task_set
         assert (settings.eos_token_id, settings.pad_token_id) == ([END_OF_TURN, END_OF_TURN - 1, 0], 7)
 
 
-def test_each_task_that_generates_names_the_tokens_that_end_its_targets(blueprint, chat_model, tmp_path):
-    assert Chat(load_blueprint(str(chat_model)), 32).stop_ids == (END_OF_TURN,)
-    assert Causal(blueprint, 32, "pack").stop_ids == (blueprint.tokenizer.pretrained.eos_token_id,)
-    assert Masked(load_blueprint(str(tiny.write_encoder(tmp_path))), 32, "pack", 0.15).stop_ids == ()
+def test_each_task_that_generates_names_the_tokens_that_end_its_targets(spec, chat_model, tmp_path):
+    assert ChatTask(load_model_spec(str(chat_model)), 32).stop_ids == (END_OF_TURN,)
+    assert CausalTask(spec, 32, "pack").stop_ids == (spec.tokenizer.pretrained.eos_token_id,)
+    assert MaskedTask(load_model_spec(str(tiny.write_encoder(tmp_path))), 32, "pack", 0.15).stop_ids == ()
 
 
 def test_calls_with_broken_arguments_are_skipped_and_named_and_stop_nothing(prepare):

@@ -8,12 +8,12 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmstream.corpus.labelled import Labelled, LabelledShape
+from lmstream.corpus.labelled import Labelled, LabelledParser
 from lmstream.errors import InputError
-from lmstream.model.spec import load_blueprint
-from lmstream.tasks.classify import Classify
+from lmstream.model.spec import load_model_spec
+from lmstream.tasks.classify import ClassifyTask
 from lmstream.tasks.classify_labels import choose_labels
-from lmstream.tasks.classify_metrics import LabelJudge, MeasurementJudge
+from lmstream.tasks.classify_metrics import ClassificationMetric, RegressionMetric
 from tests.kit import column, edit_weights, records
 from tools import tiny, tiny_tasks
 from tools.tiny_tasks import as_lines, reviews
@@ -31,30 +31,30 @@ def plain_logits(folder, rows, pair=False):
         ), model.config
 
 
-def judged(judge, truth, guesses):
+def judged(metric, truth, guesses):
     for part in (slice(2), slice(2, None)):
-        judge.add({"labels": np.array(truth[part])}, {"prediction": np.array(guesses[part])})
-    return judge.figures()
+        metric.update({"labels": np.array(truth[part])}, {"prediction": np.array(guesses[part])})
+    return metric.compute()
 
 
 @pytest.fixture(scope="module")
 def pairs(bert):
-    return Classify(load_blueprint(str(bert)), 12, LabelledShape("a", "b", "c"), ["no", "yes"])
+    return ClassifyTask(load_model_spec(str(bert)), 12, LabelledParser("a", "b", "c"), ["no", "yes"])
 
 
 @given(st.integers(1, 14), st.integers(1, 14))
 def test_a_pair_is_framed_and_truncated_as_by_its_tokenizer(pairs, first, second):
     texts = "good " * first, "bad " * second
     shard = pairs.encode([Labelled("f", texts[0], place="", pair=texts[1], label="yes")])
-    plain = pairs.blueprint.tokenizer.pretrained(*texts, truncation=True, max_length=12)
-    inputs = pairs.inputs(shard.arrays)
+    plain = pairs.spec.tokenizer.pretrained(*texts, truncation=True, max_length=12)
+    inputs = pairs.collate(shard.arrays)
     assert {name: inputs[name][0].tolist() for name in plain} == dict(plain)
     assert shard.counts.truncated_tokens == max(0, first + second + 3 - 12)
 
 
 def test_label_figures_follow_their_definitions():
     truth, guesses = [0, 0, 0, 1, 1, 2], [0, 0, 1, 1, 2, 2]
-    figures = judged(LabelJudge(["a", "b", "c", "unseen"]), truth, guesses)
+    figures = judged(ClassificationMetric(["a", "b", "c", "unseen"]), truth, guesses)
     assert figures["confusion"] == [[2, 1, 0, 0], [0, 1, 1, 0], [0, 0, 1, 0], [0, 0, 0, 0]]
     assert figures["f1_per_class"] == pytest.approx({"a": 4 / 5, "b": 1 / 2, "c": 2 / 3})
     assert (figures["accuracy"], figures["f1"]) == pytest.approx((4 / 6, (4 / 5 + 1 / 2 + 2 / 3) / 3))
@@ -67,7 +67,7 @@ def test_label_figures_follow_their_definitions():
 
 def test_correlations_follow_their_definitions():
     truth, guesses = [1.0, 2.0, 2.0, 9.0], [0.3, 0.1, 0.7, 0.8]
-    assert judged(MeasurementJudge(), truth, guesses) == pytest.approx(
+    assert judged(RegressionMetric(), truth, guesses) == pytest.approx(
         {
             "pearson": statistics.correlation(truth, guesses),
             "spearman": statistics.correlation([1, 2.5, 2.5, 4], [2, 1, 3, 4]),

@@ -6,13 +6,14 @@ from dataclasses import replace
 import pytest
 
 import lmstream
+from lmstream.config import dotted
 from lmstream.corpus.plan import Plan
 from lmstream.data import scan
 from lmstream.data.corpora import Corpora
 from lmstream.data.shard import read_shard
-from lmstream.model.spec import load_blueprint
-from lmstream.progress import unwatched
-from lmstream.tasks.build import settle_task
+from lmstream.model.spec import load_model_spec
+from lmstream.progress import no_progress
+from lmstream.tasks.build import resolve_task
 from tests.kit import stored_status
 
 SCORES = ["4.25", "3.5", "1", "2.125", "-0.5", "4.0", "3.5", "1.75"]
@@ -36,12 +37,13 @@ def settled_task(bench, *settings):
     corpora = [
         replace(each, plan=Plan(each.plan.files, 50_000, 4)) for each in Corpora.find(config.data).train
     ]
-    return settle_task(config, load_blueprint(config.model.name), corpora, unwatched)
+    task, resolved = resolve_task(config, load_model_spec(config.model.name), corpora, no_progress)
+    return dotted.with_changes(config, resolved), task
 
 
-def settled(bench, *settings):
+def resolved_int(bench, *settings):
     config, task = settled_task(bench, *settings)
-    return config.data.labels, "\n".join(getattr(task, "label_warnings", ()))
+    return config.data.labels, "\n".join(task.warnings)
 
 
 def targets(bench, *settings):
@@ -57,15 +59,15 @@ def test_decimal_commas_give_the_same_regression_as_points(bench, table, labels)
 
 def test_whole_numbers_with_decimal_commas_are_the_classes_that_points_give(bench, table):
     settings = table(["1,0", "0,0", "1", "2,00"])
-    assert (settled(bench, *settings)[0], targets(bench, *settings)) == (["0", "1", "2"], [1, 0, 1, 2])
+    assert (resolved_int(bench, *settings)[0], targets(bench, *settings)) == (["0", "1", "2"], [1, 0, 1, 2])
 
 
 def test_commas_that_may_be_something_else_are_not_taken_for_decimals(bench, table):
     lists = ["1", "1,2", "1,2,5", "2"] * 3
-    assert settled(bench, *table(lists))[0] == ["1", "2", "1,2", "1,2,5"]
+    assert resolved_int(bench, *table(lists))[0] == ["1", "2", "1,2", "1,2,5"]
     assert targets(bench, *table(["1,5", "2,5"]), "data.labels=['2,5','1,5']") == [1, 0]
     prices = table(["950", "1,250", "12,000"] * 3)
-    assert 'scores.csv, line 3: the label "1,250" has become a class' in settled(bench, *prices)[1]
+    assert 'scores.csv, line 3: the label "1,250" has become a class' in resolved_int(bench, *prices)[1]
     bench.cli("prepare", *bench.settings(*prices, "data.labels=regression")).refused("1.250 or 1250")
 
 
@@ -106,24 +108,24 @@ def test_a_total_or_a_class_of_one_is_named(bench, table, labels, words):
     assert words in "\n".join(
         bench.cli("prepare", *bench.settings(*table(labels)), "--json").json["warnings"]
     )
-    assert words in settled(bench, *table(labels))[1]
+    assert words in resolved_int(bench, *table(labels))[1]
 
 
 @pytest.mark.parametrize("labels", [SCORES, ["C", "C++", "C#"] * 9, ["a", "b", "c"], ["1", "-1"] * 9])
 def test_sound_labels_give_no_warning(bench, table, labels):
-    assert settled(bench, *table(labels))[1] == ""
+    assert resolved_int(bench, *table(labels))[1] == ""
 
 
 def test_a_label_that_first_occurs_after_the_first_window_is_a_class(bench, table):
     settings = table(LATE, filler=200)
-    assert settled(bench, *settings) == (["bad", "good", "late"], "")
+    assert resolved_int(bench, *settings) == (["bad", "good", "late"], "")
 
 
 def test_a_large_corpus_is_read_whole_only_if_it_is_sorted_by_label(bench, table, monkeypatch):
     monkeypatch.setattr(scan, "_READ_WHOLE_UP_TO", 100_000)
-    labels, said = settled(bench, *table(LATE, filler=200))
+    labels, said = resolved_int(bench, *table(LATE, filler=200))
     assert labels == ["bad", "good"] and "`lmstream prepare` checks them all" in said
-    labels, said = settled(bench, *table(sorted(["a", "b", "c"] * 700), filler=200))
+    labels, said = resolved_int(bench, *table(sorted(["a", "b", "c"] * 700), filler=200))
     assert labels == ["a", "b", "c"] and "sorted by label" in said and "prepare" not in said
 
 
@@ -136,6 +138,6 @@ def test_a_question_without_an_answer_is_found_after_the_first_window(bench, ber
 
 def test_codes_with_a_point_and_a_class_of_words_are_classes_with_a_warning(bench, table):
     codes = [f"{major}.{minor}" for major in range(1, 6) for minor in range(1, 6)]
-    labels, said = settled(bench, *table([*codes, *["other"] * 8] * 6))
+    labels, said = resolved_int(bench, *table([*codes, *["other"] * 8] * 6))
     assert labels == [*codes, "other"]
     assert "learned as classes" in said and 'line 27: "other"' in said

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from lmstream.corpus.records import Text
-from lmstream.model.spec import load_blueprint
-from lmstream.tasks.masked import Masked
+from lmstream.model.spec import load_model_spec
+from lmstream.tasks.masked import MaskedTask
 from tests.kit import column, records
 from tools import tiny
 
@@ -16,9 +16,9 @@ def encoder(tmp_path_factory):
 
 
 def test_blocks_are_framed_and_masked_as_in_bert(encoder):
-    task = Masked(load_blueprint(str(encoder)), 102, "pack", 0.15)
-    tokenizer, blocks = task.blueprint.tokenizer.pretrained, task.encode([Text("a", tiny.prose(9000))]).arrays
-    tokens, drawn = blocks["tokens"], task.draw(blocks, lambda row: row)
+    task = MaskedTask(load_model_spec(str(encoder)), 102, "pack", 0.15)
+    tokenizer, blocks = task.spec.tokenizer.pretrained, task.encode([Text("a", tiny.prose(9000))]).arrays
+    tokens, drawn = blocks["tokens"], task.augment(blocks, lambda row: row)
     assert (set(tokens[:, 0]), set(tokens[:, -1]), tokens.shape[1]) == (
         {tokenizer.cls_token_id},
         {tokenizer.sep_token_id},

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from lmstream.corpus.questions import Answer, Question
 from lmstream.evaluation.eval_set import EvaluationSet
-from lmstream.model.spec import load_blueprint
-from lmstream.tasks.qa import QuestionAnswering
+from lmstream.model.spec import load_model_spec
+from lmstream.tasks.qa import QATask
 from lmstream.tasks.qa_metrics import match
 from tests.kit import column, records
 from tools import tiny_tasks
@@ -20,7 +20,7 @@ LEARNING = ["train.steps=50", "train.batch_size=16", "train.lr=5e-3", "sample.ev
 
 @pytest.fixture(scope="module")
 def task(bert):
-    return QuestionAnswering(load_blueprint(str(bert)), 20, 5, False)
+    return QATask(load_model_spec(str(bert)), 20, 5, False)
 
 
 def asked(context, *answers):
@@ -79,7 +79,7 @@ def test_answers_are_scored_by_the_official_definitions(prediction, answers, sco
 
 @given(st.integers(0, 40), st.integers(0, 40))
 def test_windows_are_the_tokenizers_own_and_point_at_the_answer(task, before, after):
-    context, tokenizer = "bad " * before + "Gold key" + " bad" * after, task.blueprint.tokenizer.pretrained
+    context, tokenizer = "bad " * before + "Gold key" + " bad" * after, task.spec.tokenizer.pretrained
     blocks = task.encode([asked(context, ("Gold key", 4 * before))]).arrays
     options = {"truncation": "only_second", "max_length": 20, "stride": 5, "return_overflowing_tokens": True}
     rows = [ids[:length].tolist() for ids, length in zip(blocks["tokens"], blocks["lengths"], strict=True)]

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 import lmstream
 from lmstream.corpus.plan import Plan
 from lmstream.data.loader import Position
-from lmstream.data.source import Place
+from lmstream.data.source import SourcePosition
 from lmstream.training import rollbacks
-from lmstream.training.loss_health import NOT_FINITE, SPIKE, Health
+from lmstream.training.loss_health import NOT_FINITE, SPIKE, LossHealth
 from tests.kit import (
     NOTIFY,
     STEADY,
@@ -36,9 +36,9 @@ def rollbacks_of(run):
 
 
 @pytest.fixture
-def poisoned(bench, blueprint):
+def poisoned(bench, spec):
     """A model with finite weights, whose loss is NaN for any block with a tilde."""
-    [tilde] = blueprint.tokenizer.encode_prompt("~")
+    [tilde] = spec.tokenizer.encode_prompt("~")
     base = tiny.write_model(bench.folder / "base", tie_word_embeddings=False)
     edit_weights(base, lambda weights: weights["transformer.wte.weight"][tilde, ::2].fill_(3e38))
     bench.write("valid.txt", tiny.prose(300, 9))
@@ -192,9 +192,11 @@ def test_a_loss_scale_that_sinks_under_a_normal_loss_is_a_divergence(bench):
 
 
 def health_after(losses):
-    health = Health()
+    health = LossHealth()
     for step, loss in enumerate(losses, 1):
-        health = health.after(step, Position(places=(Place(taken=step),)), 1, loss, loss is None, None)
+        health = health.after(
+            step, Position(places=(SourcePosition(taken=step),)), 1, loss, loss is None, None
+        )
         if health.alarm:
             break
     return health

@@ -11,7 +11,7 @@ import pytest
 
 import lmstream
 from lmstream.checkpoint.store import find_damage
-from lmstream.run.save_retry import Patience
+from lmstream.run.save_retry import SaveRetryPolicy
 from tests.kit import (
     ENDLESS,
     NOTIFY,
@@ -111,7 +111,7 @@ def test_a_cache_that_cannot_be_written_costs_only_time(bench):
 
 def test_patience_grows_with_the_work_at_stake():
     now = [0.0]
-    patience = Patience(lambda: now[0])
+    patience = SaveRetryPolicy(lambda: now[0])
     now[0] = 900
     patience.failed()
     now[0] += 59

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import lmstream
 from lmstream.device.device import Device
-from lmstream.engine.memory import Footprint
+from lmstream.engine.memory import MemoryEstimate
 from tests.kit import STEADY, column, same_weights
 from tools import tiny
 
@@ -34,7 +34,7 @@ def test_adafactor_learns_in_a_fraction_of_the_memory_and_resumes_bit_for_bit(be
     assert same_weights(run / "model", whole / "model")
     assert column(run, "loss", "eval")[-1] < column(run, "loss", "eval")[0] - 0.5
     model = transformers.AutoModelForCausalLM.from_pretrained(bench.model)
-    assert optimizer_bytes(run, 8) == Footprint.of_model(model, "adafactor", precision).optimizer_bytes
+    assert optimizer_bytes(run, 8) == MemoryEstimate.of_model(model, "adafactor", precision).optimizer_bytes
     lmstream.resume(run, ["train.optimizer=adamw", "train.steps=9"])
     assert optimizer_bytes(run, 9) == 8 * model.num_parameters() > 10 * optimizer_bytes(run, 8)
 
@@ -58,7 +58,7 @@ def test_check_sizes_the_last_stage_and_names_what_would_fit(bench, monkeypatch)
 def test_gpt2_large_needs_what_its_page_says():
     with torch.device("meta"):
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=1280, n_layer=36, n_head=20))
-    adamw, adafactor = (Footprint.of_model(model, kind, "fp16") for kind in ("adamw", "adafactor"))
+    adamw, adafactor = (MemoryEstimate.of_model(model, kind, "fp16") for kind in ("adamw", "adafactor"))
     page = (Path(__file__).parents[2] / "docs/partial-training.md").read_text()
     assert re.search(
         rf"\| \**{adamw.state_bytes / 1e9:.1f} GB\** \| \**{adafactor.state_bytes / 1e9:.1f} GB", page

@@ -28,8 +28,8 @@ def writers(bench, monkeypatch):
         threading.Event().wait(0.3)  # long enough for a step that did not wait for its copy to spoil it
         return copied(*arguments)
 
-    copied = contents.Contents.copied
-    monkeypatch.setattr(contents.Contents, "copied", slow)
+    copied = contents.CheckpointContents.copied
+    monkeypatch.setattr(contents.CheckpointContents, "copied", slow)
     monkeypatch.setattr(contents, "save_file", late)
     return threads
 

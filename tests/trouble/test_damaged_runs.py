@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import lmstream
-from lmstream.run.metrics_log import History
+from lmstream.run.metrics_log import MetricsLog
 from lmstream.run.status import StatusMarker
 from tests.kit import ENDLESS, STEADY, checkpoint_steps, column, last_step, records, stored_status
 from tools import tiny
@@ -134,7 +134,7 @@ def test_a_config_that_is_cut_short_is_named_and_is_no_edit(bench):
 
 
 def train_and_at_step_two(bench, monkeypatch, act):
-    add = History.add
+    add = MetricsLog.add
 
     def add_and_act(history, record):
         add(history, record)
@@ -142,7 +142,7 @@ def train_and_at_step_two(bench, monkeypatch, act):
             act()
 
     with monkeypatch.context() as patch:
-        patch.setattr(History, "add", add_and_act)
+        patch.setattr(MetricsLog, "add", add_and_act)
         return bench.cli("train", *bench.settings(*QUICK, "train.steps=200", "checkpoint.every=4"))
 
 

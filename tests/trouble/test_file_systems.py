@@ -66,7 +66,7 @@ def test_a_lock_gives_exit_4_only_while_its_holder_shows_signs_of_life(bench, mo
         assert bench.cli("resume", "train.steps=2").code == 4
     with monkeypatch.context() as patch:
         patch.setattr(socket, "gethostname", lambda: "elsewhere")
-        with lock.hold(RunDirectory.at(run), print):
+        with lock.lock_run(RunDirectory.at(run), print):
             patch.undo()
             assert bench.cli("resume", "train.steps=2").code == 4
     assert stored_status(run) == before
@@ -77,7 +77,7 @@ def test_a_start_goes_on_once_a_lingering_lock_is_freed(tmp_path, monkeypatch):
     with ExitStack() as server:
         server.enter_context(locked_by(tmp_path, "process 7 on elsewhere"))
         threading.Timer(0.6, server.close).start()
-        with lock.hold(RunDirectory.at(tmp_path), print):
+        with lock.lock_run(RunDirectory.at(tmp_path), print):
             assert f"process {os.getpid()} " in (tmp_path / "run.lock").read_text()
 
 
@@ -95,9 +95,9 @@ def test_without_flock_a_run_trains_says_so_once_and_keeps_others_out(bench, mon
     monkeypatch.setattr(fcntl, "lockf", failing(errno.ENOSYS))
     outcome, run = bench.cli("train", *bench.settings(*QUICK, "train.steps=1")), RunDirectory.at(bench.run)
     assert (outcome.code, outcome.err.count("no flock"), "shard cache" in outcome.err) == (0, 1, False)
-    assert (lmstream.status()["state"], lock.is_held(run)) == ("finished", False)
-    with lock.hold(run, print):
-        assert lock.is_held(run)
+    assert (lmstream.status()["state"], lock.is_locked(run)) == ("finished", False)
+    with lock.lock_run(run, print):
+        assert lock.is_locked(run)
         left_by_a_kill = run.lock.read_text()
         with pytest.raises(RunBusyError):
             lmstream.resume(run.path, ["train.steps=2"])
@@ -127,7 +127,7 @@ def test_without_flock_a_holder_that_was_replaced_exits_1(bench, monkeypatch, su
     bench.wait_for(run.status.exists, paused)
     paused.send_signal(signal.SIGSTOP)
     with ExitStack() as successor:
-        successor.enter_context(lock.hold(run, print))
+        successor.enter_context(lock.lock_run(run, print))
         if successor_has_ended:
             successor.close()
         record = run.lock.read_text()
@@ -140,7 +140,7 @@ def test_without_flock_a_holder_syncs_its_record_and_clears_no_other(tmp_path, m
     monkeypatch.setattr(fcntl, "flock", failing(errno.ENOLCK))
     run, synced = RunDirectory.at(tmp_path), []
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.pread(descriptor, 200, 0)))
-    with lock.hold(run, print):
+    with lock.lock_run(run, print):
         assert synced == [run.lock.read_bytes()]
         run.lock.write_text(successor := "process 7 on elsewhere (without flock)\n")
     assert run.lock.read_text() == successor

@@ -12,7 +12,7 @@ import pytest
 from lmstream.corpus import storage
 from lmstream.corpus.listing import list_corpus
 from lmstream.errors import LmstreamError
-from lmstream.progress import unwatched
+from lmstream.progress import no_progress
 from tests.kit import STEADY, checkpoint_steps, column, last_step, read_all
 from tools import tiny
 
@@ -48,7 +48,7 @@ def test_what_was_listed_is_what_is_read(hub, place):
     hub.commit(REPO, {"data/a.txt": TEXT[::-1]})
     [file] = listing.files
     assert file.name == ("a.txt" if place else "data/a.txt")
-    assert storage.StoredFile(listing.root, file, unwatched).read() == TEXT
+    assert storage.StoredFile(listing.root, file, no_progress).read() == TEXT
 
 
 def test_a_run_whose_plan_names_no_commit_goes_on(bench, hub):
@@ -150,7 +150,9 @@ def test_renewed_credentials_are_found_without_a_restart(s3, monkeypatch):
     monkeypatch.setattr(storage, "_DENIED_PATIENCE_SECONDS", 5)
     s3.expired = lambda request: "Credential=test/" in request.get("HTTP_AUTHORIZATION", "")
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "renewed")
-    assert storage.StoredFile("s3://bucket", storage.CorpusFile("a.txt", len(TEXT)), unwatched).read() == TEXT
+    assert (
+        storage.StoredFile("s3://bucket", storage.CorpusFile("a.txt", len(TEXT)), no_progress).read() == TEXT
+    )
 
 
 def test_an_expired_token_is_told_at_once_where_the_answer_has_no_words(s3):

@@ -7,8 +7,8 @@ import transformers
 from torch import Tensor
 
 from lmstream.corpus.records import Text
-from lmstream.model.spec import load_blueprint
-from lmstream.model.transfer import Probe, match_frequencies
+from lmstream.model.spec import load_model_spec
+from lmstream.model.transfer import ProbeBatch, match_frequencies
 from lmstream.model.weights import load_model, write_model
 
 STARTS = ("means", "norms-frequencies", "focus-frequencies")
@@ -22,9 +22,9 @@ def write(start: str, name: str, tokenizer: Path, text: Path, folder: Path) -> P
     if folder.exists():
         return folder
     torch.manual_seed(0)
-    blueprint = load_blueprint(name, str(tokenizer))
-    model = load_model(blueprint, transformers.AutoModelForCausalLM, blueprint.config, new_head=False)
-    ids = torch.tensor(blueprint.tokenizer.encode([Text("", text.read_text("utf-8"))]).ids.astype("int64"))
+    spec = load_model_spec(name, str(tokenizer))
+    model = load_model(spec, transformers.AutoModelForCausalLM, spec.config, new_head=False)
+    ids = torch.tensor(spec.tokenizer.encode([Text("", text.read_text("utf-8"))]).ids.astype("int64"))
     embeddings, new = model.get_input_embeddings().weight.data, model.new_tokens
     if start.startswith("focus"):
         _focus(embeddings, ~new, ids)
@@ -33,8 +33,8 @@ def write(start: str, name: str, tokenizer: Path, text: Path, folder: Path) -> P
     if start.endswith("frequencies"):
         blocks = ids[: len(ids) // _BLOCK * _BLOCK].view(-1, _BLOCK)
         blocks = blocks[torch.randperm(len(blocks))]
-        match_frequencies(model, blocks, Probe(blocks[:, :-1], blocks[:, 1:]), lambda _: None)
-    write_model(model, blueprint, folder)
+        match_frequencies(model, blocks, ProbeBatch(blocks[:, :-1], blocks[:, 1:]), lambda _: None)
+    write_model(model, spec, folder)
     return folder
 
 

@@ -31,10 +31,10 @@ def measure(side: str, corpus: str, model: str, cache: str) -> float:
     from lmstream.corpus.records import Text
     from lmstream.data.corpora import Corpora
     from lmstream.data.loader import Position
-    from lmstream.model.spec import load_blueprint
-    from lmstream.progress import unwatched
-    from lmstream.tasks.build import make_task
-    from lmstream.training.data_pipeline import Pipeline
+    from lmstream.model.spec import load_model_spec
+    from lmstream.progress import no_progress
+    from lmstream.tasks.build import build_task
+    from lmstream.training.data_pipeline import DataPipeline
 
     settings = [
         f"model.name={model}",
@@ -43,12 +43,12 @@ def measure(side: str, corpus: str, model: str, cache: str) -> float:
         f"data.block_size={BLOCK_SIZE}",
     ]
     config = load_config(None, [*settings, "data.short_texts=pack", "eval.blocks=0"])
-    task, corpora, tokens = make_task(config, load_blueprint(model)), Corpora.find(config.data), 0
+    task, corpora, tokens = build_task(config, load_model_spec(model)), Corpora.find(config.data), 0
     if (size := corpora.train[0].plan.size) < 50e6:
         sys.exit(f"{corpus} has only {size:,} bytes in files that lmstream reads, such as *.txt")
     if side == "tokenizer":
-        [found], backend = corpora.train, task.blueprint.tokenizer.pretrained.backend_tokenizer
-        reader = PieceReader(found.root, task.reading(config.data), found.plan.piece_bytes, unwatched)
+        [found], backend = corpora.train, task.spec.tokenizer.pretrained.backend_tokenizer
+        reader = PieceReader(found.root, task.read_options(config.data), found.plan.piece_bytes, no_progress)
         pieces = [reader.records(found.plan.piece(index)) for index in range(len(found.plan))]
         texts = [each.content for piece in pieces for each in piece if isinstance(each, Text)]
         # Short parts keep both cores busy, and are what it is fastest on.
@@ -60,8 +60,8 @@ def measure(side: str, corpus: str, model: str, cache: str) -> float:
             )
         return tokens / (time.monotonic() - started)
     started, position, epoch = time.monotonic(), Position(), 0.0
-    with Pipeline.open(corpora, task, config, unwatched) as pipeline:
-        batches = pipeline.batches(pipeline.first_evaluation_set())
+    with DataPipeline.open(corpora, task, config, no_progress) as pipeline:
+        batches = pipeline.loader(pipeline.first_evaluation_set())
         while epoch < 1:
             batch = batches.batch_at(position, BLOCKS_A_BATCH)
             tokens += batch.arrays["tokens"].size * bool(batch.digest)

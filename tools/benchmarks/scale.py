@@ -20,7 +20,7 @@ from lmstream.checkpoint.store import MANIFEST, STATE, CheckpointStore
 from lmstream.data.corpora import Corpus
 from lmstream.data.loader import Position
 from lmstream.data.order import windows_of
-from lmstream.data.source import Place
+from lmstream.data.source import SourcePosition
 from lmstream.run.records import RecordFile
 from tools import tiny
 
@@ -54,7 +54,7 @@ def move_checkpoint(run: Path, corpus: Path) -> None:
     state = json.loads((store.path(1) / STATE).read_text())
     window, share = divmod(RESUME_AT * windows, 1)
     offset = int(share * state["stream"]["sources"][0]["counts"]["blocks"])
-    state["learner"]["position"] = Position(places=(Place(0, int(window), offset),))
+    state["learner"]["position"] = Position(places=(SourcePosition(0, int(window), offset),))
     with store.writing(1) as folder:
         shutil.copytree(store.path(1), folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(MANIFEST))
         (folder / STATE).write_text(json.dumps(state))

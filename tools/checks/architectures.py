@@ -33,7 +33,7 @@ from safetensors.torch import load_file
 import lmstream
 from lmstream import phrases
 from lmstream.errors import InputError
-from lmstream.model.load_errors import quieten_libraries
+from lmstream.model.load_errors import silence_libraries
 from tools import tiny
 from tools.tiny_families import AUTO_CLASSES, FAMILIES, tokenizer, write_family
 
@@ -158,7 +158,7 @@ def _prepare_to_fork() -> None:
     """Pays once for what every family needs. No thread pool may exist yet, as a fork would lose it."""
     os.environ |= {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_OFFLINE": "1"}
     torch.set_num_threads(1)
-    quieten_libraries(download_bars=False)
+    silence_libraries(download_bars=False)
     for module in (
         "lmstream.training.build",
         "peft",

@@ -20,11 +20,11 @@ import pyarrow.parquet
 from lmstream.corpus.listing import list_corpus
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import BadText, Reading, Text
+from lmstream.corpus.records import BadText, ReadOptions, Text
 from lmstream.errors import InputError
-from lmstream.model.spec import Blueprint, load_blueprint
-from lmstream.progress import unwatched
-from lmstream.tasks.chat import Chat
+from lmstream.model.spec import ModelSpec, load_model_spec
+from lmstream.progress import no_progress
+from lmstream.tasks.chat import ChatTask
 
 Record = dict[str, Any]
 Encoded = tuple[list[int], list[int]]  # a conversation's tokens, and those of them that carry loss
@@ -142,11 +142,13 @@ def write(path: Path, records: list[Record]) -> Path:
     return path
 
 
-def encoded(task: Chat, path: Path) -> list[Encoded | None]:
+def encoded(task: ChatTask, path: Path) -> list[Encoded | None]:
     """None for a conversation that the task rejects."""
     listing, found = list_corpus("data.train", str(path)), list[Encoded | None]()
     plan = Plan(listing.files)
-    reader = PieceReader(listing.root, Reading(shape=task.shape(answered=True)), plan.piece_bytes, unwatched)
+    reader = PieceReader(
+        listing.root, ReadOptions(parser=task.record_parser(answered=True)), plan.piece_bytes, no_progress
+    )
     for record in reader.records(plan.piece(0)):
         if not isinstance(record, Text):
             raise ValueError(record.problem if isinstance(record, BadText) else "not a conversation")
@@ -182,9 +184,9 @@ def reference(pretrained: Any, conversation: Record) -> Encoded | None:
     return ids(messages), targets
 
 
-def differences(blueprint: Blueprint, folder: Path) -> Iterator[str]:
-    task = Chat(blueprint, _BLOCK_SIZE)
-    expected = [reference(blueprint.tokenizer.pretrained, each) for each in CONVERSATIONS]
+def differences(spec: ModelSpec, folder: Path) -> Iterator[str]:
+    task = ChatTask(spec, _BLOCK_SIZE)
+    expected = [reference(spec.tokenizer.pretrained, each) for each in CONVERSATIONS]
     for (form, convert), name in product(FORMS.items(), FILES):
         records = {place: record for place, x in enumerate(CONVERSATIONS) if (record := convert(x))}
         found = encoded(task, write(folder / name, list(records.values())))
@@ -197,14 +199,14 @@ def main() -> int:
     failed = False
     for name in sys.argv[1:]:
         try:
-            blueprint = load_blueprint(name)
+            spec = load_model_spec(name)
         except InputError as error:
             print(f"{name}: not tried: {error}")
             failed = True
             continue
         with tempfile.TemporaryDirectory() as folder:
-            found = list(differences(blueprint, Path(folder)))
-        lost = sum(reference(blueprint.tokenizer.pretrained, each) is None for each in CONVERSATIONS)
+            found = list(differences(spec, Path(folder)))
+        lost = sum(reference(spec.tokenizer.pretrained, each) is None for each in CONVERSATIONS)
         print(f"{name}: {len(FORMS) * len(FILES)} files, {len(found)} differences", *found, sep="\n  ")
         print(f"  {lost} of {len(CONVERSATIONS)} conversations have calls that its template leaves out")
         failed |= bool(found)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tools import speed_benchmark  # first: it notes the environment as the user left it
+from tools.benchmarks import speed  # first: it notes the environment as the user left it
 
 # isort: split
 import psutil
@@ -208,19 +208,19 @@ class Checks:
             shape, block, batch, micro_batch = SMALL, 128, 2, 2
         elif not (full_size := device.memory() > least_gigabytes * 2**30):
             shape, block, micro_batch = shape | {"num_hidden_layers": 2, "vocab_size": 32_000}, 1024, 1
-        with device.where:  # random weights take a CPU long
+        with device.torch_device:  # random weights take a CPU long
             model = tiny.write_model(
                 self.folder / family, family, torch.bfloat16, max_position_embeddings=block, **shape
             )
-        device.release()
-        data = speed_benchmark.write_data(self.folder, str(model), (steps + 2) * batch, block)
+        device.empty_cache()
+        data = speed.write_data(self.folder, str(model), (steps + 2) * batch, block)
         folder = str(self.folder / "race")
         recipe = Recipe(
             str(model), *data, folder, block, batch, micro_batch, device.precision, self.device, steps
         )
-        rounds = speed_benchmark.race(replace(recipe, finishes=False), self.pairs, others)
-        self.figures.update(speed_benchmark.medians(rounds), rounds=rounds, block=block, batch=batch)
-        return speed_benchmark.report(rounds, "lmstream"), not device.is_cpu and full_size
+        rounds = speed.race(replace(recipe, finishes=False), self.pairs, others)
+        self.figures.update(speed.medians(rounds), rounds=rounds, block=block, batch=batch)
+        return speed.report(rounds, "lmstream"), not device.is_cpu and full_size
 
     def _describe_race(self, ratio: dict[str, float], what: str) -> str:
         ours = self.figures["lmstream"]

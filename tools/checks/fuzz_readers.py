@@ -16,9 +16,9 @@ from pathlib import Path
 
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import DOUBTFUL, BadText, Reading, Record, Text
+from lmstream.corpus.records import DOUBTFUL, BadText, ReadOptions, Record, Text
 from lmstream.corpus.storage import CorpusFile
-from lmstream.progress import unwatched
+from lmstream.progress import no_progress
 from tools import samples
 
 SLOWEST_SECONDS = 10
@@ -59,10 +59,10 @@ def mutated(content: bytes, chance: random.Random) -> bytes:
     return bytes(data) or b"\0"
 
 
-def read(folder: str, name: str, content: bytes, reading: Reading, piece_bytes: int) -> list[Record]:
+def read(folder: str, name: str, content: bytes, reading: ReadOptions, piece_bytes: int) -> list[Record]:
     Path(folder, name).write_bytes(content)
     plan, records = Plan([CorpusFile(name, len(content))], piece_bytes), []
-    reader = PieceReader(folder, reading, piece_bytes, unwatched)
+    reader = PieceReader(folder, reading, piece_bytes, no_progress)
     for piece in map(plan.piece, range(len(plan))):
         reader.stamp(piece)
         records += reader.records(piece)
@@ -91,7 +91,7 @@ def fuzz(inputs: int, seed: int) -> tuple[Counter[str], list[str]]:
                 content, is_checked = compress(mutated(originals[stem], chance)), False
             else:
                 content, is_checked = mutated(originals[name], chance), name.endswith(WITH_A_CHECKSUM)
-            reading = Reading(
+            reading = ReadOptions(
                 split=chance.choice(["file", "paragraph", "line"]),
                 encoding=chance.choice([None, None, "cp1251", "gbk", "utf-16"]),
                 version=chance.choice([1, 2, 2]),

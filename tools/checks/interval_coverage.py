@@ -13,16 +13,16 @@ import numpy as np
 from lmstream import load_config
 from lmstream.data.corpora import Corpus
 from lmstream.data.counts import Counts
-from lmstream.data.scan import every_shard, read_opening
+from lmstream.data.scan import every_shard, read_first_window
 from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.evaluation.evaluator import add_stretches
 from lmstream.evaluation.interval import MeanLoss
-from lmstream.model.load_errors import quieten_libraries
-from lmstream.model.spec import load_blueprint
+from lmstream.model.load_errors import silence_libraries
+from lmstream.model.spec import load_model_spec
 from lmstream.run.console import open_console
-from lmstream.tasks.build import make_task
+from lmstream.tasks.build import build_task
 from lmstream.training.data_pipeline import open_builder
 
 SEEDS, LEAST_COVERED = 100, 90
@@ -32,23 +32,23 @@ MICRO_BATCH = 8
 
 def main() -> int:
     config, console = load_config(None, sys.argv[1:]), open_console(sys.stderr)
-    quieten_libraries(download_bars=False)
-    blueprint, corpus = load_blueprint(config.model.name), Corpus.find_all("data.train", config.data.train)[0]
-    task = make_task(config, blueprint)
+    silence_libraries(download_bars=False)
+    spec, corpus = load_model_spec(config.model.name), Corpus.find_all("data.train", config.data.train)[0]
+    task = build_task(config, spec)
     engine = Engine.of(task.load(), task, Device.choose(config.train.device, "fp32"))
     nats_of: dict[bytes, float] = {}
     whole, covered = MeanLoss(), dict.fromkeys(SAMPLE_SIZES, 0)
-    with open_builder(corpus, task, config.data, console.watch) as builder:
+    with open_builder(corpus, task, config.data, console.progress) as builder:
         for shard in every_shard(builder, counts := Counts()):
-            nats = engine.outputs(shard.arrays, MICRO_BATCH, partial(console.watch, "a piece"))["loss"]
+            nats = engine.infer(shard.arrays, MICRO_BATCH, partial(console.progress, "a piece"))["loss"]
             nats_of |= zip((block.tobytes() for block in shard.arrays["tokens"]), nats, strict=True)
-            add_stretches(whole, nats, task.targets(shard.arrays))
+            add_stretches(whole, nats, task.count_targets(shard.arrays))
         for seed in range(SEEDS):
-            opening = read_opening(builder, seed)
+            opening = read_first_window(builder, seed)
             for size in SAMPLE_SIZES:
                 blocks, sample = EvaluationSet.draw(opening, size, seed, hold_out=False).arrays, MeanLoss()
                 nats = np.array([nats_of[block.tobytes()] for block in blocks["tokens"]])
-                add_stretches(sample, nats, task.targets(blocks))
+                add_stretches(sample, nats, task.count_targets(blocks))
                 covered[size] += abs(sample.mean - whole.mean) <= sample.margin
     print(f"{counts.blocks:,} blocks in {len(corpus.plan):,} pieces, with a loss of {whole.mean:.4f}")
     for size, number in covered.items():

@@ -1,0 +1,35 @@
+"""The tables of tasks, optimizers and metrics loggers. To add one, write its file and add a line here.
+
+Each class is named by its import path, so that reading the settings does not import torch.
+"""
+
+from typing import NamedTuple
+
+
+class OptimizerEntry(NamedTuple):
+    """An optimizer's class, and whether it can update the shards that FSDP gives it."""
+
+    path: str
+    supports_fsdp: bool = False
+
+
+# The values of `task`. Each is a subclass of lmstream.tasks.task.Task.
+TASKS = {
+    "causal": "lmstream.tasks.causal:CausalTask",
+    "masked": "lmstream.tasks.masked:MaskedTask",
+    "classify": "lmstream.tasks.classify:ClassifyTask",
+    "qa": "lmstream.tasks.qa:QATask",
+    "chat": "lmstream.tasks.chat:ChatTask",
+}
+
+# The values of `train.optimizer`. Each is a subclass of lmstream.optimizers.spec.OptimizerSpec.
+OPTIMIZERS = {
+    "adamw": OptimizerEntry("lmstream.optimizers.adamw:AdamW", supports_fsdp=True),
+    "adafactor": OptimizerEntry("lmstream.optimizers.adafactor:Adafactor"),
+    "apex": OptimizerEntry("lmstream.optimizers.apex:ApexAdam"),
+}
+
+# Every run writes to each of these. Each follows the protocol lmstream.run.metrics_log.MetricsLogger.
+LOGGERS = {
+    "tensorboard": "lmstream.run.tensorboard:TensorBoardLogger",
+}
