@@ -4,20 +4,26 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from lmstream.commands.status import status
-    from lmstream.commands.train import resume, train
-    from lmstream.config.load import load_config
-    from lmstream.errors import InputError, LmstreamError, RunBusyError, UnrecoverableError
+from lmstream.errors import InputError, LmstreamError, RunBusyError, UnrecoverableError
 
-# Read by torch at its first allocation. Without huge pages, a CPU spends a sixth of a step in page faults.
+if TYPE_CHECKING:
+    from lmstream.commands.resume import resume
+    from lmstream.commands.status import status
+    from lmstream.commands.train import train
+    from lmstream.config.load import load_config
+    from lmstream.config.schema import Config
+
+__version__ = "0.1.0"
+
+# torch reads this at its first allocation. Without huge pages, a CPU spends a sixth of a step in page faults.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-# oneDNN, and torch's wrapper of it, each keep 1,024 CPU kernels, one for every shape. Padded blocks come in
-# hundreds of widths, and kernels that lie between freed tensors keep malloc from reusing that room.
+# oneDNN and torch each cache 1,024 CPU kernels, one per shape. Padded blocks come in hundreds of widths, and
+# the cached kernels fragment the heap, so that malloc cannot reuse the memory of freed tensors.
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 __all__ = [
+    "Config",
     "InputError",
     "LmstreamError",
     "RunBusyError",
@@ -28,20 +34,18 @@ __all__ = [
     "train",
 ]
 
-# Imported on first use, so that `--help` and `status` pay only for what they need.
-_HOMES = {
-    "InputError": "lmstream.errors",
-    "LmstreamError": "lmstream.errors",
-    "RunBusyError": "lmstream.errors",
-    "UnrecoverableError": "lmstream.errors",
+# These are imported on first use, so that `--help` and `status` start quickly.
+_MODULES = {
+    "Config": "lmstream.config.schema",
     "load_config": "lmstream.config.load",
-    "resume": "lmstream.commands.train",
+    "resume": "lmstream.commands.resume",
     "status": "lmstream.commands.status",
     "train": "lmstream.commands.train",
 }
 
+if not TYPE_CHECKING:  # a type checker would take every misspelt name for one of these
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'lmstream' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'lmstream' has no attribute {name!r}")
+        return getattr(import_module(_MODULES[name]), name)

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from lmstream import disk
 from lmstream.errors import InputError, mount_unavailable
 
 _UNAVAILABLE = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH)
@@ -26,6 +25,18 @@ def free_bytes(path: Path) -> int:
 def can_write(folder: Path) -> bool:
     place = nearest_existing(folder)
     return place.is_dir() and os.access(place, os.W_OK)
+
+
+def new_folder_path(to: Path) -> Path:
+    """Resolves the path of a `--to` flag. Raises InputError unless it is writable, and new or empty."""
+    to = to.expanduser().resolve()
+    if to.exists() and (not to.is_dir() or any(to.iterdir())):
+        raise InputError(
+            f"{to} exists and is not an empty folder", "give --to a new folder, or remove it first"
+        )
+    if not can_write(to):
+        raise InputError(f"cannot write to {to}", "give --to a place where you may make a folder")
+    return to
 
 
 def same_volume(one: Path, other: Path) -> bool:
@@ -62,7 +73,7 @@ def mount_errors_explained(path: str | os.PathLike[str]) -> Iterator[None]:
         yield
     except (OSError, InputError) as error:
         cause = error.__cause__ if isinstance(error, InputError) else error
-        if isinstance(cause, OSError) and disk.is_unavailable(cause):
+        if isinstance(cause, OSError) and is_unavailable(cause):
             raise mount_unavailable(cause.filename or path, cause) from error
         raise
 
@@ -70,4 +81,4 @@ def mount_errors_explained(path: str | os.PathLike[str]) -> Iterator[None]:
 def check_mount(path: str | os.PathLike[str]) -> None:
     """Call it before `os.path.exists` and its like, which take a mount that is away for a missing file."""
     with mount_errors_explained(path):
-        disk.check_available(os.fspath(path))
+        check_available(os.fspath(path))

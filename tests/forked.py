@@ -5,7 +5,7 @@ import os
 import sys
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["lmstream.training.build", "transformers.models.gpt2.modeling_gpt2"])
+_CONTEXT.set_forkserver_preload(["lmstream.training.run", "transformers.models.gpt2.modeling_gpt2"])
 
 
 def _run(arguments, environment, output):

@@ -1,7 +1,8 @@
-"""Takes a run's checkpoints, and keeps trying when the disk will not have them."""
+"""Saves a run's checkpoints, retries when the disk refuses one, and deletes those that are no longer needed."""
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,123 +11,115 @@ from lmstream.checkpoint.writer import AsyncCheckpointWriter, Failure
 from lmstream.distributed.context import DistContext
 from lmstream.errors import LmstreamError
 from lmstream.run.folder_watcher import FOLDER_GONE
+from lmstream.run.live import LiveRun
 from lmstream.run.metrics_log import MetricsLog
-from lmstream.run.reporter import StatusReporter
 from lmstream.run.save_retry import SaveRetryPolicy
-from lmstream.training.divergence import DivergenceDetector
-from lmstream.training.state import TrainState
 
 _PAUSE_SECONDS = 0.2
 
 
 @dataclass
 class Checkpointer:
-    """Only the leader knows the disk, so whatever depends on that is its word."""
+    """Decides whether and how each checkpoint is saved. `AsyncCheckpointWriter` writes the files.
+
+    Every process calls these methods. Only rank 0 reads the checkpoint folder, and it broadcasts what it finds.
+    """
 
     store: CheckpointStore
     retention: Retention
     background: bool
     writer: AsyncCheckpointWriter
-    learner: TrainState
-    doctor: DivergenceDetector
     metrics_log: MetricsLog
-    reporter: StatusReporter
+    live: LiveRun
     dist: DistContext
-    _patience: SaveRetryPolicy = field(default_factory=lambda: SaveRetryPolicy(time.monotonic))
+    healthy_through: Callable[[], int]  # the last step that is known not to have diverged
+    check_weights: Callable[[], None]  # raises if they must not be saved
+    # Whether a save is wanted off the cadence, as of the last collective: by request, as a retry, or for lack of time.
+    is_requested: Callable[[], bool] = field(init=False)
+    _retry: SaveRetryPolicy = field(default_factory=lambda: SaveRetryPolicy(time.monotonic))
     _failure: Failure = ()
-    _begun: int | None = None
+    _last_started: int | None = None
     _unproven: int | None = 0  # the newest checkpoint, until it is known to be healthy
-    _asked: Callable[[], bool] = field(init=False)
 
     def __post_init__(self) -> None:
-        reporter, patience = self.reporter, self._patience  # not `self`, which holds the model
-        self._asked = self.dist.vote(
+        live, retry = self.live, self._retry  # the vote outlives this object, and must not hold the model
+        self.is_requested = self.dist.vote(
             lambda: (
-                reporter.signals.save_wanted
-                or patience.retry_due
-                or reporter.time_limit.must_evaluate(reporter.status)
+                live.signals.save_wanted
+                or retry.retry_due
+                or live.time_limit.must_evaluate(live.reporter.status)
             )
         )
 
-    def is_wanted(self, step: int) -> bool:
-        """Off the cadence: on request, at a milestone, to try again, or because time is short."""
-        return self.retention.is_milestone(step) or self._asked()
-
-    def time_is_short(self) -> bool:
-        """Whether train.max_time leaves room only to evaluate. The vote spares a steady step a meeting."""
-        return self._asked() and self.dist.any(self.reporter.time_limit.must_evaluate(self.reporter.status))
-
-    def save_if_best(self, step: int) -> None:
-        if (
-            self.dist.run_on_main(lambda: best_step([*self.store.steps(), step], self.metrics_log.losses))
-            == step
-        ):
-            self.save(step)
-
-    def save(self, step: int, may_go_on: bool = True) -> None:
-        """A failure costs no training, until it has lasted too long."""
-        if may_go_on and step == self._begun:  # as the best, a moment ago; it may still be under way
+    def save(self, step: int, blocking: bool = False) -> None:
+        """Saves a checkpoint. If that fails, training continues, until failures have lasted too long."""
+        if step == self._last_started and not blocking:  # it was saved as the best a moment ago
             return
-        self._begun = step
-        self._try(step, may_go_on and self.background)
-        if self._failure and (self._patience.used or 0) >= 1:
+        self._last_started = step
+        self._try_to_save(step, background=self.background and not blocking)
+        if self._failure and (self._retry.used or 0) >= 1:
             raise LmstreamError(*self._failure)
 
-    def save_at_the_end(self, step: int) -> None:
-        self.save(step, may_go_on=False)
-        while (used := self.dist.broadcast(self._patience.used)) is not None:
-            self.reporter.progress("waiting for room to save", min(1, used))
-            time.sleep(_PAUSE_SECONDS)
-            if self.dist.broadcast(self._patience.retry_due):
-                self.save(step, may_go_on=False)
+    def save_if_best(self, step: int) -> None:
+        best = self.dist.run_on_main(lambda: best_step([*self.store.steps(), step], self.metrics_log.losses))
+        if best == step:
+            self.save(step)
 
-    def save_before_leaving(self, step: int) -> None:
-        self._try(step, background=False)
+    def save_final(self, step: int) -> None:
+        """Saves the run's last checkpoint, and waits for room on the disk if it must."""
+        self.save(step, blocking=True)
+        while (used := self.dist.broadcast(self._retry.used)) is not None:
+            self.live.reporter.progress("waiting for room to save", min(1, used))
+            time.sleep(_PAUSE_SECONDS)
+            if self.dist.broadcast(self._retry.retry_due):
+                self.save(step, blocking=True)
+
+    def save_before_exit(self, step: int) -> None:
+        """Tries once, after a stop or an error."""
+        self._try_to_save(step, background=False)
         if self._failure:
             raise LmstreamError(*self._failure)
 
     def wait(self) -> bool:
-        """For a save that is under way. Returns whether there was one."""
-        if not self.writer.is_busy:
-            return self.writer.wait()
-        with self.reporter.in_state("saving", "saving"):
+        """Waits for a background save to end. Returns whether one was under way."""
+        with self.live.reporter.in_state("saving", "saving") if self.writer.is_busy else nullcontext():
             return self.writer.wait()
 
-    def wait_for_the_copy(self) -> None:
-        """Before anything changes the weights."""
-        with self.reporter.timing("saving"):
-            self.writer.let_go.wait()
+    def wait_for_copy(self) -> None:
+        """Waits until a background save has copied the live tensors. Call it before changing them."""
+        with self.live.reporter.timing("saving"):
+            self.writer.copied.wait()
 
-    def rotate_once_proven(self) -> None:
-        """An older checkpoint may be staying only as the newest healthy one."""
+    def rotate_if_proven(self) -> None:
+        """Once the newest checkpoint has proved healthy, deletes an older one that was kept as a fallback."""
         if self.dist.is_main and not self.writer.is_busy:
             self.writer.wait()
-            if self._unproven is not None and self._unproven <= self.learner.health.well_through:
+            if self._unproven is not None and self._unproven <= self.healthy_through():
                 self._rotate()
 
-    def _try(self, step: int, background: bool) -> None:
+    def _try_to_save(self, step: int, background: bool) -> None:
         self.wait()
-        reporter = self.reporter
-        if reporter.folder.is_gone():  # if it was renamed a moment ago, the store has followed it by now
-            reporter.signals.request_stop(FOLDER_GONE)
-        requested, reporter.signals.save_wanted = reporter.signals.save_wanted, False
-        # Step 0 needs none: it is the base model.
+        reporter, signals = self.live.reporter, self.live.signals
+        if self.live.folder.is_gone():  # if it was renamed a moment ago, this call also redirects the store
+            signals.request_stop(FOLDER_GONE)
+        requested, signals.save_wanted = signals.save_wanted, False
+        # Step 0 needs no checkpoint: it is the base model.
         if self.dist.broadcast(step and not self.store.path(step).exists()):
             with reporter.in_state("saving", "saving"):
-                self.doctor.check_weights()
-                conclude = partial(self._conclude, step, time.monotonic(), requested)
-                self.writer.write(step, background and not self._failure, conclude)
+                self.check_weights()
+                on_done = partial(self._report_save, step, time.monotonic(), requested)
+                self.writer.write(step, background and not self._failure, on_done)
                 self.dist.all_gather(None, "the end of a save")
         elif self.dist.is_main:
             self._rotate()
             reporter.update(saves_requested=reporter.status.saves_requested + requested)
 
-    def _conclude(self, step: int, started: float, requested: bool, failure: Failure) -> None:
-        reporter, path, self._failure = self.reporter, self.store.path(step), failure
+    def _report_save(self, step: int, started: float, requested: bool, failure: Failure) -> None:
+        reporter, path, self._failure = self.live.reporter, self.store.path(step), failure
         if failure:
-            self._patience.failed()
+            self._retry.failed()
         else:
-            self._patience.succeeded()
+            self._retry.succeeded()
             reporter.update(checkpoint=str(path), save_seconds=time.monotonic() - started)
             reporter.info(f"step {step:,}: saved {path.name} in {reporter.status.save_seconds:.1f}s")
         reporter.update(save_error="\n  ".join(failure) or None)
@@ -136,12 +129,12 @@ class Checkpointer:
         reporter.write_status()
 
     def _rotate(self) -> None:
-        well_through, losses = self.learner.health.well_through, dict(self.metrics_log.losses)
-        self.store.rotate(self.retention, losses, well_through)
+        healthy_through, losses = self.healthy_through(), dict(self.metrics_log.losses)
+        self.store.rotate(self.retention, losses, healthy_through)
         steps = self.store.steps()
-        self._unproven = steps[-1] if steps and steps[-1] > well_through else None
+        self._unproven = steps[-1] if steps and steps[-1] > healthy_through else None
         best = best_step(steps, losses)
-        self.reporter.update(
+        self.live.reporter.update(
             best_checkpoint=best and str(self.store.path(best)),
             best_step=best,
             best_loss=best and losses[best],

@@ -14,19 +14,23 @@ from torch import Tensor
 from lmstream.checkpoint.store import STATE, read_state, sealed
 from lmstream.distributed.context import DistContext
 from lmstream.distributed.parallel import full_tensor
+from lmstream.engine.engine import Engine
+from lmstream.engine.memory import MemoryEstimate
 from lmstream.formats import CHECKPOINT_FORMAT, to_json
-from lmstream.model.lora import ADAPTER_WEIGHTS, adapter_settings, stored_name
+from lmstream.model.lora import ADAPTER_WEIGHTS, adapter_settings, has_adapters, stored_name
 from lmstream.model.probe import LogitProbe
 from lmstream.model.side_files import LEFT_OUT
 from lmstream.model.spec import ADAPTER_SETTINGS, ModelSpec
 from lmstream.model.types import PreTrainedModel
 from lmstream.model.weights import config_to_save, stored_dtype
+from lmstream.run.journal import Journal
 from lmstream.tokenizer.files import write_files
 
 FILE_BYTES = 2 * 10**9  # bounds what is gathered, or leaves the device, at one time
 
 TensorFile = tuple[str, dict[str, Tensor]]
 Copy = Callable[[Sequence[Tensor]], list[Tensor]]
+_OTHER_BYTES = 1 << 18  # an allowance for state.json and the other small files
 PROBE = "probe.safetensors"
 
 
@@ -175,3 +179,37 @@ def _distinct_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
     weights = dict(model.named_parameters())
     aliases = dict(model.named_parameters(remove_duplicate=False)).keys() - weights.keys()
     return {name: each for name, each in model.state_dict().items() if name not in aliases}
+
+
+def checkpoint_bytes(engine: Engine, optimizer: str) -> int:
+    memory, side_files = MemoryEstimate.of(engine, optimizer), engine.task.spec.side_files
+    others = memory.optimizer_bytes + LogitProbe.most_bytes(engine.task.spec.tokenizer) + _OTHER_BYTES
+    if has_adapters(engine.model):
+        return 4 * memory.trained.total + others
+    return 4 * memory.weights + sum(map(len, side_files.values())) + others
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    engine: Engine
+    base: Path  # of a LoRA run
+    base_dtype: str
+    parts: Mapping[str, Stateful]
+    journal: Journal
+
+    @property
+    def size(self) -> int:
+        return checkpoint_bytes(self.engine, self.journal.config.train.optimizer)
+
+    def contents(self, step: int, logged_step: int) -> CheckpointContents:
+        """Of the live tensors, and so good only until the next step."""
+        model = self.engine.model
+        self.engine.parallel.zero_grad()
+        facts = {"step": step, "base_dtype": self.base_dtype, "rollbacks": len(self.journal.rollbacks)}
+        facts["logged_step"] = logged_step  # by which a later start sees that metrics.jsonl has lost records
+        weights = (
+            adapter_contents(model, self.base)
+            if has_adapters(model)
+            else model_contents(model, self.engine.task.spec)
+        )
+        return weights | probe_contents(self.engine.probe()) | parts_contents(self.parts, facts)

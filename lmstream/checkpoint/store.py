@@ -18,6 +18,8 @@ from lmstream.run.directory import RunDirectory
 
 MANIFEST = "manifest.json"
 STATE = "state.json"
+# The names under which state.json, and the tensor files beside it, store the trainer's parts.
+TRAIN_STATE, LOADER_STATE, UNFREEZER_STATE, OPTIMIZER_STATE = "learner", "stream", "unfreezer", "optimizer"
 _NAME = re.compile(r"step-(\d{8,})")
 
 
@@ -43,10 +45,10 @@ class Retention:
 
 
 def checkpoints_to_keep(
-    steps: Sequence[int], best: int | None, well_through: int, policy: Retention
+    steps: Sequence[int], best: int | None, healthy_through: int, policy: Retention
 ) -> set[int]:
     """The newest, the milestones, the best, and the newest that is known to be healthy."""
-    healthy = max((step for step in steps if step <= well_through), default=None)
+    healthy = max((step for step in steps if step <= healthy_through), default=None)
     special = [step for step in steps if step in (best, healthy) or policy.is_milestone(step)]
     return {*sorted(steps)[-policy.keep :], *special}
 
@@ -113,9 +115,11 @@ class CheckpointStore:
         self.folder.mkdir(exist_ok=True)  # never its parent: a run that was renamed must not come back
         return sealed(self.path(step), on_synced)
 
-    def rotate(self, policy: Retention, losses: Mapping[int, float], well_through: int) -> None:
+    def rotate(self, policy: Retention, losses: Mapping[int, float], healthy_through: int) -> None:
         steps = self.steps()
-        for step in set(steps) - checkpoints_to_keep(steps, best_step(steps, losses), well_through, policy):
+        for step in set(steps) - checkpoints_to_keep(
+            steps, best_step(steps, losses), healthy_through, policy
+        ):
             atomic.remove_folder(self.path(step))
 
     def newest_good(self, warn: Callable[[str], None], among: Sequence[int] | None = None) -> int | None:

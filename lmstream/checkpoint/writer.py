@@ -5,10 +5,8 @@ import errno
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
 
 from safetensors import SafetensorError
 
@@ -16,65 +14,21 @@ from lmstream import disk, phrases
 from lmstream.checkpoint.contents import (
     CheckpointContents,
     Copy,
-    Stateful,
+    Snapshot,
     TensorFile,
-    adapter_contents,
-    model_contents,
-    parts_contents,
     plain_copies,
-    probe_contents,
 )
 from lmstream.checkpoint.store import CheckpointStore
 from lmstream.device.device import is_out_of_memory
 from lmstream.device.host_memory import spare_memory
 from lmstream.device.pinned import PinnedCopier
 from lmstream.distributed.context import DistContext
-from lmstream.engine.engine import Engine
-from lmstream.engine.memory import MemoryEstimate
-from lmstream.model.lora import has_adapters
-from lmstream.model.probe import LogitProbe
-from lmstream.run.journal import Journal
 from lmstream.run.metrics_log import MetricsLog
 
 Failure = tuple[str, ...]  # a cause and a remedy; empty after a success
 
 _ROOM_FOR_A_COPY = 2  # times its size, since steps go on beside it
 _SMALL_BYTES = 1 << 15
-_OTHER_BYTES = 1 << 18
-
-
-def checkpoint_bytes(engine: Engine, optimizer: str) -> int:
-    footprint, side_files = MemoryEstimate.of(engine, optimizer), engine.task.spec.side_files
-    others = footprint.optimizer_bytes + LogitProbe.most_bytes(engine.task.spec.tokenizer) + _OTHER_BYTES
-    if has_adapters(engine.model):
-        return 4 * footprint.trained + others
-    return 4 * footprint.weights + sum(map(len, side_files.values())) + others
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    engine: Engine
-    base: Path  # of a LoRA run
-    base_dtype: str
-    parts: Mapping[str, Stateful]
-    journal: Journal
-
-    @property
-    def size(self) -> int:
-        return checkpoint_bytes(self.engine, self.journal.config.train.optimizer)
-
-    def contents(self, step: int, logged_step: int) -> CheckpointContents:
-        """Of the live tensors, and so good only until the next step."""
-        model = self.engine.model
-        self.engine.parallel.zero_grad()
-        facts = {"step": step, "base_dtype": self.base_dtype, "rollbacks": len(self.journal.rollbacks)}
-        facts["logged_step"] = logged_step  # by which a later start sees that metrics.jsonl has lost records
-        weights = (
-            adapter_contents(model, self.base)
-            if has_adapters(model)
-            else model_contents(model, self.engine.task.spec)
-        )
-        return weights | probe_contents(self.engine.probe()) | parts_contents(self.parts, facts)
 
 
 class AsyncCheckpointWriter:
@@ -89,8 +43,8 @@ class AsyncCheckpointWriter:
         self._store, self._snapshot, self._metrics_log = store, snapshot, metrics_log
         self._make_room, self._keep_alive = make_room, keep_alive
         self._pending: Future[None] | None = None
-        self.let_go = threading.Event()  # of the live tensors
-        self.let_go.set()
+        self.copied = threading.Event()  # of the live tensors
+        self.copied.set()
         where = snapshot.engine.device.torch_device
         self._pinned = PinnedCopier(where) if where.type == "cuda" else None
 
@@ -105,7 +59,7 @@ class AsyncCheckpointWriter:
             pending.result()
         return busy
 
-    def write(self, step: int, background: bool, then: Callable[[Failure], None]) -> None:
+    def write(self, step: int, background: bool, on_done: Callable[[Failure], None]) -> None:
         """Every process calls this. `then` is called in the leader, perhaps from another thread."""
         engine, size = self._snapshot.engine, self._snapshot.size
         contents = self._snapshot.contents(step, self._metrics_log.logged_step)
@@ -117,27 +71,27 @@ class AsyncCheckpointWriter:
             contents, thread = contents.copied(range(_SMALL_BYTES)), ThreadPoolExecutor(1, "saving")
             if self._pinned:
                 self._pinned.follow_training()
-            self.let_go.clear()
-            self._pending = thread.submit(self._write_a_copy, step, size, contents, then)
+            self.copied.clear()
+            self._pending = thread.submit(self._write_a_copy, step, size, contents, on_done)
             thread.shutdown(wait=False)
             return
         gathered = contents.gathered(engine.dist)
         if engine.dist.is_main:
-            self._write(step, size, contents, gathered, then)
+            self._write(step, size, contents, gathered, on_done)
         if sharded:
             deque(gathered, maxlen=0)  # to the end in every process, even if the leader's disk has failed
 
     def _write_a_copy(
-        self, step: int, size: int, live: CheckpointContents, then: Callable[[Failure], None]
+        self, step: int, size: int, live: CheckpointContents, on_done: Callable[[Failure], None]
     ) -> None:
         """Copies while the next step's passes run, as only its update changes weights and optimizer state."""
         try:
             if copy := _copy_of(live, self._pinned.copy if self._pinned else plain_copies):
-                self.let_go.set()
+                self.copied.set()
             contents = copy or live
-            self._write(step, size, contents, contents.gathered(DistContext()), then)
+            self._write(step, size, contents, contents.gathered(DistContext()), on_done)
         finally:
-            self.let_go.set()
+            self.copied.set()
 
     def _write(
         self,
@@ -145,7 +99,7 @@ class AsyncCheckpointWriter:
         size: int,
         contents: CheckpointContents,
         gathered: Iterator[TensorFile],
-        then: Callable[[Failure], None],
+        on_done: Callable[[Failure], None],
     ) -> None:
         store = self._store
         try:
@@ -161,13 +115,13 @@ class AsyncCheckpointWriter:
         except (OSError, SafetensorError, MemoryError) as error:
             if disk.is_full(error):
                 self._make_room()
-            return then(
+            return on_done(
                 (
                     f"cannot write {store.path(step)}: {phrases.first_line(error)}",
                     f"it needs {size:,} bytes ({phrases.size(size)}): make room on that disk",
                 )
             )
-        return then(())
+        return on_done(())
 
 
 def _copy_of(contents: CheckpointContents, copy: Copy) -> CheckpointContents | None:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from lmstream import __version__
 from lmstream.cli import language, models
 from lmstream.cli.terminal import RUN_HELP, Json, Run, Settings, caught_signals, leave, show
 from lmstream.errors import LmstreamError
@@ -26,7 +27,29 @@ app.add_typer(models.app)
 app.add_typer(language.app)
 
 
-@app.command()
+class _ListsSettings(typer.core.TyperCommand):
+    """A command whose help ends with every setting. The schema is imported only if help is asked for."""
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        from lmstream.config.reference import settings_help
+
+        formatter.write(f"\nSettings, with their defaults:\n{settings_help(formatter.width)}\n")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        show(f"lmstream {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command(cls=_ListsSettings)
 def train(settings: Settings = None) -> None:
     """Start a run, or resume it if it exists.
 
@@ -50,7 +73,7 @@ def resume(
 ) -> None:
     """Resume a run with its stored settings."""
     with caught_signals() as signals:
-        from lmstream.commands.train import resume
+        from lmstream.commands.resume import resume
         from lmstream.config.load import split_arguments
 
         leave(resume(*split_arguments(arguments or []), replan=replan, signals=signals))
@@ -127,7 +150,7 @@ def status(
 @app.command()
 def stop(run: Run = None) -> None:
     """Ask a live run to save and stop, and wait until it has."""
-    from lmstream.commands.requests import stop
+    from lmstream.commands.stop import stop
     from lmstream.run.console import open_console
     from lmstream.run.directory import RunDirectory
 
@@ -137,7 +160,7 @@ def stop(run: Run = None) -> None:
 @app.command()
 def save(run: Run = None) -> None:
     """Ask a live run to save and go on, and wait until it has."""
-    from lmstream.commands.requests import save
+    from lmstream.commands.save import save
     from lmstream.run.console import open_console
     from lmstream.run.directory import RunDirectory
 
@@ -164,6 +187,14 @@ def service(
     show(planned.install() if install else planned.unit.text().rstrip())
     for warning in planned.warnings:
         show(f"warning: {warning}", to_error=True)
+
+
+@app.command()
+def schema() -> None:
+    """Print a JSON Schema of the settings file, for editors."""
+    from lmstream.commands.schema import schema
+
+    show(schema())
 
 
 def main() -> None:

@@ -25,7 +25,7 @@ def evaluate(
     from lmstream.run.report import describe_evaluation
 
     given = read_settings(*split_arguments(settings or []))
-    from lmstream.commands.evaluate import evaluate
+    from lmstream.commands.eval import evaluate
 
     with open_console(sys.stderr) as console:
         record = evaluate(model, given, every_block, console)

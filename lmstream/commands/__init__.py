@@ -1,1 +1,1 @@
-"""One file a command, and the parts that commands share."""
+"""The commands, one file each. `cli/` parses their arguments and prints their results."""

@@ -9,7 +9,6 @@ from lmstream.config import dotted
 from lmstream.config.schema import Config
 from lmstream.data.report import describe_counts, warnings_for
 from lmstream.errors import InputError
-from lmstream.launch.changes import ResolvedRequest
 from lmstream.launch.mirroring import check_mirror
 from lmstream.launch.processes import processes_wanted
 from lmstream.launch.resolve import check_could_resume
@@ -17,9 +16,10 @@ from lmstream.run.console import Console
 from lmstream.run.directory import NULL_RUN, RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.report import table
+from lmstream.run.request import ResolvedRequest
 from lmstream.training.dry_run import dry_run
-from lmstream.training.estimate import costly_cadences, obstacles
-from lmstream.training.summary import cautions, describe_plan, describe_times
+from lmstream.training.preflight import blockers, cadence_warnings, start_warnings
+from lmstream.training.summary import describe_plan, describe_times
 
 
 def check(config: Config, console: Console) -> dict[str, Any]:
@@ -38,12 +38,12 @@ def check(config: Config, console: Console) -> dict[str, Any]:
     stored = len(CheckpointStore(run.checkpoints).steps())
     warnings = [
         *warnings_for(counts).values(),
-        *cautions(config, engine, corpora, evaluation_set, estimate, stored),
-        *costly_cadences(config, estimate),
+        *start_warnings(config, engine, corpora, evaluation_set, estimate, stored),
+        *cadence_warnings(config, estimate),
     ]
     for warning in warnings:
         console.warn(warning)
-    if found := obstacles(config, engine, estimate, processes):
+    if found := blockers(config, engine, estimate, processes):
         raise InputError("this run would fail", *found)
     console.info("nothing stands in the way of this run")
     return asdict(estimate) | {"rejected_share": counts.rejected_share, "warnings": warnings}

@@ -17,7 +17,6 @@ from lmstream.config.schema import Config
 from lmstream.distributed.launcher import count_gpus
 from lmstream.distributed.rank_info import rank_info_from_env
 from lmstream.errors import InputError, StopRequested
-from lmstream.launch.changes import read_request
 from lmstream.launch.resolve import has_trained
 from lmstream.legacy.flags import Flags
 from lmstream.legacy.results import results_kept_up, write_results
@@ -25,6 +24,7 @@ from lmstream.legacy.settings import settings_for, without_effect
 from lmstream.run.console import Console
 from lmstream.run.directory import RunDirectory, is_run
 from lmstream.run.journal import Journal
+from lmstream.run.request import read_request
 from lmstream.run.signals import Signals
 from lmstream.run.status import Status, read_stored_status
 
@@ -144,7 +144,7 @@ def _evaluate(
         given = {key: given[key] for key in ("data.eval", "eval.micro_batch") if key in given}
 
     def perplexity_of(model: Path | str) -> Any:
-        from lmstream.commands.evaluate import evaluate
+        from lmstream.commands.eval import evaluate
 
         return evaluate(str(model), given, False, console)["perplexity"]
 

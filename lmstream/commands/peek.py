@@ -21,7 +21,7 @@ from lmstream.tasks.build import build_task
 from lmstream.tasks.task import Task
 from lmstream.training import schedule
 from lmstream.training.data_pipeline import DataPipeline
-from lmstream.training.rollbacks import next_position
+from lmstream.training.rollback_rules import next_position
 from lmstream.training.schedule import Progress
 
 _LOSS = "⟦{}⟧"
@@ -88,7 +88,7 @@ def _batch_of(
             f"peek at step {journal.planned_after + 1:,} or later",
         )
     first = done.step
-    while schedule.progress(done, settings := journal.config_after(done.step).train) < 1:
+    while schedule.fraction_done(done, settings := journal.config_after(done.step).train) < 1:
         batch = loader.batch_at(
             next_position(position, loader.plan, done.epoch, journal.rollbacks), settings.batch_size
         )

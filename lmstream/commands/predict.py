@@ -8,7 +8,6 @@ from typing import Any
 
 from lmstream import phrases
 from lmstream.checkpoint.model_source import ModelSource
-from lmstream.commands.evaluate import build_evaluator
 from lmstream.config import dotted, values
 from lmstream.corpus.reader import PieceReader
 from lmstream.corpus.records import NOT_RECORDS, BadText, Example, ReadOptions
@@ -18,13 +17,13 @@ from lmstream.data.report import check_bad_share, problems_of, warnings_for
 from lmstream.device.device import Device
 from lmstream.errors import InputError
 from lmstream.evaluation.evaluator import Evaluator
+from lmstream.evaluation.standalone import build_evaluator, config_for
 from lmstream.model.load_errors import silence_libraries
 from lmstream.model.spec import load_model_spec
 from lmstream.run.console import Console
 from lmstream.run.rows import choose_format, writing_rows
 from lmstream.tasks.build import build_task, settings_of_model
 from lmstream.tasks.supervised import Prediction, SupervisedTask
-from lmstream.training.auto_settings import config_for
 
 _RECORDS_AT_ONCE = 256
 

@@ -17,6 +17,7 @@ from lmstream.run.report import table
 from lmstream.training.dry_run import dry_run
 from lmstream.training.optimizer import Optimizer
 from lmstream.training.state import TrainState
+from lmstream.training.trainer import forward_backward, optimizer_step
 
 _OPERATIONS_SHOWN = 12
 
@@ -31,23 +32,23 @@ def profile(config: Config, console: Console, steps: int, to: Path) -> dict[str,
         engine, settings, journal = trial.engine, trial.config.train, Journal(NULL_RUN, [])
         journal.record(0, trial.config, [], [], engine.device.hardware)
         optimizer = Optimizer(engine, settings.optimizer, settings.epsilon)
-        learner = TrainState(engine, optimizer, journal, 0, console.progress)
+        state = TrainState(journal, plan=0)
 
         def step() -> None:
             with torch.profiler.record_function("data"):
-                batch = trial.loader.batch_at(learner.upcoming, settings.batch_size)
+                batch = trial.loader.batch_at(state.next_position, settings.batch_size)
             with torch.profiler.record_function("forward and backward"):
-                share = learner.accumulate(batch)
+                result = forward_backward(engine, optimizer, state, batch, console.progress)
             with torch.profiler.record_function("update"):
-                learner.update(batch, [share])
+                state.advance(batch, optimizer_step(engine, optimizer, state, batch, [result]))
 
         with (
             engine.device.raising_on_oom(),
             engine.device.explaining_oom("a step", "lower train.micro_batch"),
         ):
-            optimizer.follow()
+            optimizer.allocate_state()
             step()  # the first is slower than the rest
-            tokens, flops = learner.done.tokens, engine.flops
+            tokens, flops = state.progress.tokens, engine.flops
             with torch.profiler.profile() as profiler:
                 started = time.monotonic()
                 for _ in range(steps):
@@ -61,7 +62,7 @@ def profile(config: Config, console: Console, steps: int, to: Path) -> dict[str,
     report = {
         "trace": str(to),
         "steps": steps,
-        "tokens_per_second": (learner.done.tokens - tokens) / seconds,
+        "tokens_per_second": (state.progress.tokens - tokens) / seconds,
         "mfu": (engine.flops - flops) / seconds / matrix_peak(engine.device),
         "datasheet_mfu": peak and (engine.flops - flops) / seconds / peak,
         "operations": operations,

@@ -8,6 +8,7 @@ from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.errors import InputError
 from lmstream.evaluation.samples import generate_samples
+from lmstream.evaluation.standalone import config_for
 from lmstream.model.load_errors import silence_libraries
 from lmstream.model.spec import load_model_spec
 from lmstream.run.console import Console
@@ -15,7 +16,6 @@ from lmstream.tasks.build import build_task
 from lmstream.tasks.causal import CONTINUES_TEXT, CausalTask
 from lmstream.tasks.chat import ChatTask
 from lmstream.tasks.task import Task
-from lmstream.training.auto_settings import config_for
 
 
 def sample(

@@ -83,11 +83,7 @@ def train_tokenizer(
 
 
 def _destination(to: Path, corpora: Sequence[Corpus]) -> Path:
-    to = to.expanduser().resolve()
-    if to.exists() and (not to.is_dir() or any(to.iterdir())):
-        raise InputError(f"{to} exists and is not an empty folder", "give --to a new folder")
-    if not disk.can_write(to):
-        raise InputError(f"cannot write to {to}", "give --to a place where you may make a folder")
+    to = disk.new_folder_path(to)
     if any(Path(entry).resolve() in [to, *to.parents] for corpus in corpora for entry in corpus.entries):
         raise InputError(
             f"{to} lies within data.train, where its files would be read as text", "name a folder outside it"

@@ -1,1 +1,1 @@
-"""Settings: schema, YAML and overrides."""
+"""The settings: their schema, loading them from YAML and overrides, and the checks between them."""

@@ -1,5 +1,6 @@
-"""Settings that are each right, and wrong together."""
+"""Refuses settings that are valid one by one, but contradict each other."""
 
+from lmstream.config.registry import OPTIMIZERS
 from lmstream.config.schema import Config, LoraSettings
 from lmstream.config.sources import sources_of
 from lmstream.errors import InputError
@@ -55,7 +56,7 @@ def check_combinations(config: Config) -> None:
             "set eval.every to a number of steps, such as eval.every=500, and eval.blocks above 0",
         ),
         (
-            settings.parallel == "fsdp" and settings.optimizer != "adamw",
+            settings.parallel == "fsdp" and not OPTIMIZERS[settings.optimizer].supports_fsdp,
             f"train.optimizer={settings.optimizer} cannot work on the shards of train.parallel=fsdp",
             "set train.optimizer=adamw, or train.parallel=ddp",
         ),

@@ -1,13 +1,14 @@
-"""Settings as a flat map of dotted keys, and the way between that and a Config."""
+"""Converts between a Config and `Settings`, a flat dict with dotted keys such as "train.lr"."""
 
 import difflib
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from lmstream.config.schema import Config, Section
+from lmstream.config.traits import Aliases, Required, Trait
 from lmstream.errors import InputError
 
 Settings = dict[str, Any]
@@ -17,35 +18,29 @@ SECTIONS = {
     for name, field in Config.model_fields.items()
     if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
 }
-KEYS = [
-    *(name for name in Config.model_fields if name not in SECTIONS),
-    *(f"{name}.{key}" for name, section in SECTIONS.items() for key in section.model_fields),
-]
+FIELDS = {name: field for name, field in Config.model_fields.items() if name not in SECTIONS} | {
+    f"{name}.{key}": field
+    for name, section in SECTIONS.items()
+    for key, field in section.model_fields.items()
+}
+KEYS = list(FIELDS)
 # For commands that need only some of the settings.
 PLACEHOLDERS = {"run": ".", "model.name": ".", "data.train": "."}
 _LONGEST_SHOWN = 200
-_REQUIRED = {
-    "model.name": "a hub name or a model folder, as in model.name=openai-community/gpt2",
-    "data.train": "a file, folder or glob, as in data.train=corpus/",
-}
-# Their names in other trainers, which no likeness of spelling would find.
-_ALSO_CALLED = {
-    "learning_rate": "train.lr",
-    "output_dir": "run",
-    "max_steps": "train.steps",
-    "num_train_epochs": "train.epochs",
-    "max_grad_norm": "train.clip_norm",
-    "gradient_accumulation_steps": "train.micro_batch",
-    "gradient_checkpointing": "train.activation_checkpointing",
-    "save_steps": "checkpoint.every",
-    "save_total_limit": "checkpoint.keep",
-    "fp16": "train.precision",
-    "bf16": "train.precision",
-}
+_Metadata = TypeVar("_Metadata")
+
+
+def metadata(kind: type[_Metadata]) -> dict[str, _Metadata]:
+    """Each setting's metadata of this class from `traits.py`, for the settings that have any."""
+    return {key: each for key, field in FIELDS.items() for each in field.metadata if isinstance(each, kind)}
+
+
+def keys_with(trait: Trait) -> list[str]:
+    return [key for key, traits in metadata(Trait).items() if trait in traits]
 
 
 def flatten(nested: Mapping[str, Any], origin: str = "") -> Settings:
-    """Dotted keys from nested or dotted ones. An unknown key is an error."""
+    """Turns nested keys into dotted ones. Raises InputError for an unknown key."""
     flat: Settings = {}
     for key, value in nested.items():
         if key in KEYS:
@@ -62,9 +57,9 @@ def settings_of(config: Config) -> Settings:
 
 
 def build(settings: Mapping[str, Any]) -> Config:
-    for key, example in _REQUIRED.items():
+    for key, required in metadata(Required).items():
         if settings.get(key) is None:
-            raise InputError(f"{key} is not set", f"give it {example}")
+            raise InputError(f"{key} is not set", f"give it {required.hint}")
     nested: dict[str, Any] = {}
     for key, value in settings.items():
         section, _, inner = key.rpartition(".")
@@ -85,7 +80,7 @@ def with_changes(config: Config, changes: Mapping[str, Any]) -> Config:
 
 
 def differences(old: Config, new: Config) -> Settings:
-    """The new values that differ. Where the run lies is no difference: a run may be moved."""
+    """The settings of `new` that differ from `old`. `run` is left out, because a run may be moved."""
     before = settings_of(old)
     return {key: value for key, value in settings_of(new).items() if key != "run" and value != before[key]}
 
@@ -95,7 +90,7 @@ def shown(value: Any) -> str:
 
 
 def _shown_exactly(value: Any) -> str:
-    """With any invisible character spelled out."""
+    """Formats a value with its invisible characters escaped."""
     text = shown(value)
     start = text[:_LONGEST_SHOWN] + "…" * (len(text) > _LONGEST_SHOWN)
     return start if start.isprintable() else repr(start)
@@ -107,11 +102,8 @@ def _unknown(key: str, origin: str) -> InputError:
         members = ", ".join(known for known in KEYS if known.startswith(f"{key}."))
         return InputError(f"{key}{where} is a group of settings, not a setting", f"set one of {members}")
     last_word = key.rpartition(".")[2]
-    nearest = [
-        known
-        for known in KEYS
-        if known.rpartition(".")[2] == last_word or known == _ALSO_CALLED.get(last_word)
-    ]
+    nearest = [known for known in KEYS if known.rpartition(".")[2] == last_word]
+    nearest += [known for known, aliases in metadata(Aliases).items() if last_word in aliases.names]
     nearest = difflib.get_close_matches(key, nearest or KEYS, n=1, cutoff=0)
     return InputError(
         f"unknown setting {key}{where}", f"the nearest is {nearest[0]}; docs/settings.md lists them all"

@@ -1,4 +1,4 @@
-"""How large and how deep settings may be. They are measured first, as building them could take minutes."""
+"""Refuses YAML that is too large or too deep before it is loaded, as loading it could take minutes."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ DEEPEST = 20
 
 @dataclass
 class _Node:
-    """Its sizes count each alias as what it stands for."""
+    """The size of a YAML node, with each alias counted as the node that it refers to."""
 
     values: int = 1
     characters: int = 0
@@ -26,7 +26,7 @@ class _Node:
 
 
 def check_limits(text: str | bytes, origin: str) -> None:
-    # libyaml is fast, but gives up on some text that the loader's parser goes on with, such as deep nesting.
+    # libyaml is fast, but gives up on some text that the Python parser accepts, such as deep nesting.
     for loader in (yaml.CSafeLoader, yaml.SafeLoader):
         with suppress(yaml.YAMLError, UnicodeError):  # loading reports these
             if not (excess := _excess(text, loader)):
@@ -48,7 +48,7 @@ def _excess(text: str | bytes, loader: Any) -> str | None:
             unfinished.append(
                 _Node(anchor=event.anchor, is_mapping=isinstance(event, yaml.MappingStartEvent))
             )
-            anchors[event.anchor] = _Node(MOST_VALUES)  # for an alias within it, which has no end
+            anchors[event.anchor] = _Node(MOST_VALUES)  # an alias inside its own anchor is infinite
             if len(unfinished) > DEEPEST + 1:
                 return f"more than {DEEPEST} levels of nesting"
             continue

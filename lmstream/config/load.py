@@ -16,7 +16,7 @@ from lmstream.config.schema import Config
 from lmstream.errors import InputError, mount_unavailable
 
 Overrides = Iterable[str] | Mapping[str, Any] | None
-# Text pasted from a web page has these, which YAML takes for letters. This finds one at a key.
+# Text pasted from a web page has unusual spaces, which YAML reads as letters. This finds one next to a key.
 _ODD_SPACE = re.compile(r"^[ -]*+(?:[\w.]++ *+:?+ *+)?+([\xa0\u2000-\u200d\u202f\u2060\u3000])", re.MULTILINE)
 
 
@@ -39,7 +39,7 @@ _TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"),
 
 
 def load_config(path: str | os.PathLike[str] | None = None, overrides: Overrides = None) -> Config:
-    """Checked settings. `overrides` is a list of `dotted.key=value`, or a mapping of keys to values."""
+    """Loads settings. `overrides` is a list of `dotted.key=value`, or a mapping of keys to values."""
     settings = read_settings(path, overrides)
     if settings.get("run") is None:
         name = Path(path).stem if path else Path(os.path.abspath(str(settings.get("model.name")))).name
@@ -48,12 +48,12 @@ def load_config(path: str | os.PathLike[str] | None = None, overrides: Overrides
 
 
 def read_settings(path: str | os.PathLike[str] | None, overrides: Overrides) -> Settings:
-    """Only what the file and the overrides say, with no defaults."""
+    """Returns only the settings that the file and the overrides give, without defaults."""
     return (_read_file(Path(path)) if path else {}) | parse_overrides(overrides)
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
-    """The optional leading path of a command line, and the overrides after it."""
+    """Splits a command line into its optional leading path and the overrides after it."""
     if arguments and ("=" not in arguments[0] or os.path.exists(arguments[0])):
         return arguments[0], list(arguments[1:])
     return None, list(arguments)

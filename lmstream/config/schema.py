@@ -1,145 +1,300 @@
-"""Every setting, with its default. docs/settings.md says what each one means."""
+"""Every setting, declared once: its type, parser, traits, default and meaning.
 
-from typing import Annotated, Literal
+The checks on resume, `lmstream train --help`, `lmstream schema` and docs/settings.md all come from here.
+After a change, run `python -m tools.settings_page`.
+"""
+
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict
-from pydantic import BeforeValidator as Parsed
 
-from lmstream.config import sources, values
+from lmstream.config import registry, sources, values
 from lmstream.config.sources import Sources
+from lmstream.config.traits import Aliases, Required, Tasks, Trait
+from lmstream.config.values import parsed
 from lmstream.formats import DATA_VERSION
 
 Auto = Literal["auto"]
 Cadence = int | str
-Precision = Literal["fp32", "bf16", "fp16"]
+if TYPE_CHECKING:
+    TaskName = str
+    OptimizerName = str
+else:
+    TaskName, OptimizerName = Literal[*registry.TASKS], Literal[*registry.OPTIMIZERS]
 
-_POSITIVE = Parsed(values.number(lambda number: number > 0, "a number above 0"))
-_NOT_NEGATIVE = Parsed(values.number(lambda number: number >= 0, "a number from 0 up"))
-_RATE = Parsed(values.number(lambda number: 0 <= number < 1, "a rate from 0 to below 1", None))
-_CADENCE = Parsed(values.cadence("off"))
+_COUNT = parsed(values.whole(1))
+_COUNT_OR_NULL = parsed(values.whole(1, None))
+_COUNT_OR_AUTO = parsed(values.whole(1, "auto"))
+_POSITIVE = parsed(values.number(lambda number: number > 0, "a number above 0"))
+_NOT_NEGATIVE = parsed(values.number(lambda number: number >= 0, "a number from 0 up"))
+_NOT_NEGATIVE_OR_NULL = parsed(values.number(lambda number: number >= 0, "a number from 0 up", None))
+_BELOW_ONE = parsed(values.number(lambda number: 0 <= number < 1, "from 0 to below 1"))
+_RATE_OR_NULL = parsed(values.number(lambda number: 0 <= number < 1, "a rate from 0 to below 1", None))
+_FRACTION = parsed(values.number(lambda number: 0 <= number <= 1, "from 0 to 1"))
+_MASK_RATE = parsed(values.number(lambda number: 0 < number <= 1, "above 0, up to 1"))
+_DEVICE = parsed(values.matching(r"auto|cpu|mps|cuda(:\d{1,2})?", "auto, cpu, mps, cuda or cuda:N"))
+_CADENCE = parsed(values.cadence("off"))
+_DURATION = parsed(values.duration)
+_FIELD = parsed(values.field, str | int)
+_TEXTS = parsed(values.texts, list[str | float] | str | None)
+
+_MODEL = Trait.FIXED | Trait.EXPERIMENT
+_BLOCKS = Trait.FIXED | Trait.EVAL_SET
+_STAGES = Trait.MEMORY | Trait.EXPERIMENT
+_PER_DEVICE = Trait.AUTO | Trait.HARDWARE | Trait.PROCESS
+_CLASSIFY, _QA = Tasks(("classify",)), Tasks(("qa",))
+_RUNNING_TEXT = Tasks(("causal", "masked"), warn_only=True)
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    """A group of settings. The string below each field is the setting's documentation."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
 
 class ModelSettings(Section):
-    name: Annotated[str, Parsed(values.model_name)]
-    tokenizer: Annotated[str | None, Parsed(values.optional(values.tokenizer_name))] = None
-    embeddings: Literal["transfer", "reuse", "random"] = "transfer"
-    from_scratch: bool = False
-    dropout: Annotated[float | None, _RATE] = None
+    """The model that training starts from."""
+
+    name: Annotated[
+        str,
+        parsed(values.model_name),
+        _MODEL,
+        Required("a hub name or a model folder, as in model.name=openai-community/gpt2"),
+    ]
+    """A hub name or a folder. Any model that `transformers` loads without remote code will do."""
+    tokenizer: Annotated[str | None, parsed(values.optional(values.tokenizer_name)), _MODEL] = None
+    """A [tokenizer](tokenizers.md) to use in place of the model's own: a hub name, a folder, a
+    `tokenizer.json` or a `.model` file."""
+    embeddings: Annotated[Literal["transfer", "reuse", "random"], _MODEL] = "transfer"
+    """How the embeddings for `model.tokenizer` are [initialized](new-language.md#vocabulary-transfer)."""
+    from_scratch: Annotated[bool, _MODEL] = False
+    """Takes only the architecture from `model.name`, and starts from random weights."""
+    dropout: Annotated[float | None, _RATE_OR_NULL, _MODEL] = None
+    """Replaces every dropout rate of the model during training. Exports keep the base model's rates."""
 
 
 class LoraSettings(Section):
-    rank: Annotated[int | None, Parsed(values.whole(1, None))] = None
-    alpha: Annotated[float, _POSITIVE] = 16.0
-    dropout: Annotated[float, Parsed(values.number(lambda number: 0 <= number < 1, "from 0 to below 1"))] = (
-        0.0
-    )
-    targets: Annotated[list[str], Parsed(values.texts)] = []
+    """Low-rank adapters, trained in place of the model's weights."""
+
+    rank: Annotated[int | None, _COUNT_OR_NULL, _MODEL] = None
+    """Trains [LoRA](partial-training.md#lora) adapters of this rank, and freezes the model's weights."""
+    alpha: Annotated[float, _POSITIVE, _MODEL] = 16.0
+    """The adapters' output is multiplied by `alpha / rank`."""
+    dropout: Annotated[float, _BELOW_ONE, _MODEL] = 0.0
+    """The dropout rate on the adapters' input."""
+    targets: Annotated[list[str], _TEXTS, _MODEL] = []
+    """The modules to adapt, such as `[q_proj, v_proj]`. An empty list means every matrix in the layers."""
 
 
 class UnfreezeSettings(Section):
-    at: Annotated[int | list[int] | Literal["plateau"] | None, Parsed(values.unfreezing)] = None
-    layers: Annotated[list[int], Parsed(values.rising)] = []
-    min_gain: Annotated[float, Parsed(values.number(lambda number: 0 <= number < 1, "from 0 to below 1"))] = (
-        0.01
-    )
-    level: Annotated[int | None, Parsed(values.whole(0, None))] = None
+    """Training only the outer layers at first."""
+
+    at: Annotated[int | list[int] | Literal["plateau"] | None, parsed(values.unfreezing), _STAGES] = None
+    """When to [unfreeze](partial-training.md#gradual-unfreezing) more layers: every so many steps, at a
+    list of steps, or at each `plateau`."""
+    layers: Annotated[list[int], parsed(values.rising), _STAGES] = []
+    """How many layers at each end each stage trains. An empty list means 1, 2, 4 and so on, up to all."""
+    min_gain: Annotated[float, _BELOW_ONE, _STAGES] = 0.01
+    """An evaluation that lowers the loss by less than this fraction counts as a plateau."""
+    level: Annotated[int | None, parsed(values.whole(0, None)), _STAGES] = None
+    """One stage for the whole run, numbered like ru_transformers' `--unfreeze_level`."""
 
 
 class DataSettings(Section):
-    train: Annotated[Sources, Parsed(sources.parse)]
-    eval: Annotated[Sources | None, Parsed(values.optional(sources.parse))] = None
-    text_field: Annotated[str, Parsed(values.field)] = "text"
-    pair_field: Annotated[str | None, Parsed(values.optional(values.field))] = None
-    label_field: Annotated[str, Parsed(values.field)] = "label"
-    labels: Annotated[list[str] | Literal["auto", "regression"], Parsed(values.labels)] = "auto"
-    overlap: Annotated[int | None, Parsed(values.whole(0, None))] = None
-    unanswerable: bool | Auto = "auto"
-    chat_template: Annotated[str | None, Parsed(values.optional(values.template))] = None
-    isolate_texts: bool = False
-    split: Literal["file", "paragraph", "line"] = "file"
-    encoding: Annotated[str | None, Parsed(values.optional(values.encoding))] = None
-    max_bad_fraction: Annotated[
-        float, Parsed(values.number(lambda number: 0 <= number <= 1, "from 0 to 1"))
-    ] = 0.05
-    block_size: Annotated[int | None, Parsed(values.whole(2, None))] = None
-    short_texts: Literal["reject", "pack"] = "reject"
-    mask_rate: Annotated[float, Parsed(values.number(lambda number: 0 < number <= 1, "above 0, up to 1"))] = (
-        0.15
-    )
-    cache: Annotated[str | None, Parsed(values.optional(values.path))] = None
-    cache_size: Annotated[str, Parsed(values.size)] = "50GB"
-    version: Annotated[int, Parsed(values.version(DATA_VERSION))] = DATA_VERSION
+    """The corpus, and how it becomes blocks of tokens."""
+
+    train: Annotated[
+        Sources,
+        parsed(sources.parse, sources.Given),
+        Trait.MOVABLE,
+        Required("a file, folder or glob, as in data.train=corpus/"),
+    ]
+    """The [training data](data.md): a file, folder, glob or URL; a list of them; or a list of
+    [weighted sources](mixing.md)."""
+    eval: Annotated[
+        Sources | None,
+        parsed(values.optional(sources.parse), sources.Given | None),
+        Trait.MOVABLE | Trait.EVAL_SET,
+    ] = None
+    """The evaluation data, in the same forms. With `null`, blocks are held out of `data.train`."""
+    text_field: Annotated[str, _FIELD, _BLOCKS, Tasks(("causal", "masked", "classify", "chat"))] = "text"
+    """The field or column that holds a record's text. `a.b` names a nested field. `classify` also takes a
+    column's number, from 0."""
+    pair_field: Annotated[
+        str | None, parsed(values.optional(values.field), str | int | None), _BLOCKS, _CLASSIFY
+    ] = None
+    """The field or column that holds the second text of a pair."""
+    label_field: Annotated[str, _FIELD, _BLOCKS, _CLASSIFY] = "label"
+    """The field or column that holds the label."""
+    labels: Annotated[
+        list[str] | Literal["auto", "regression"],
+        parsed(values.labels, list[str | float | bool] | Literal["auto", "regression"]),
+        _BLOCKS | Trait.AUTO,
+        _CLASSIFY,
+    ] = "auto"
+    """The [labels](classify.md#labels) in the order of the head's outputs, or `regression`."""
+    overlap: Annotated[int | None, parsed(values.whole(0, None)), _BLOCKS, _QA] = None
+    """How many tokens neighbouring windows share. `null` is 128, or a third of a block if that is less."""
+    unanswerable: Annotated[bool | Auto, Trait.FIXED | Trait.AUTO, _QA] = "auto"
+    """Whether the model may predict "no answer". `auto` allows it if the corpus has such questions."""
+    chat_template: Annotated[
+        str | None, parsed(values.optional(values.template)), _BLOCKS, Tasks(("chat",))
+    ] = None
+    """A Jinja template, or a file that holds one, to use in place of the model's own."""
+    isolate_texts: Annotated[bool, Trait.FIXED, Tasks(("causal", "chat"))] = False
+    """Texts that share a block [do not attend to each other](chat.md#packing). `chat` always does this."""
+    split: Annotated[Literal["file", "paragraph", "line"], _BLOCKS, _RUNNING_TEXT] = "file"
+    """What counts as one text in a plain text file."""
+    encoding: Annotated[str | None, parsed(values.optional(values.encoding)), _BLOCKS] = None
+    """The code page of text that is not Unicode, such as `cp1251`."""
+    max_bad_fraction: Annotated[float, _FRACTION] = 0.05
+    """The run stops if more than this fraction of the texts are [bad](data.md#rejected-texts)."""
+    block_size: Annotated[int | None, parsed(values.whole(2, None)), _BLOCKS | _MODEL | Trait.AUTO] = None
+    """Tokens per block. `null` is 1,024 (512 for `classify`, 384 for `qa`), or the model's limit if that
+    is lower."""
+    short_texts: Annotated[Literal["reject", "pack"], _BLOCKS, _RUNNING_TEXT] = "reject"
+    """What to do with texts that are shorter than a block. `pack` joins them, and so keeps them."""
+    mask_rate: Annotated[float, _MASK_RATE, Trait.FIXED, Tasks(("masked",), warn_only=True)] = 0.15
+    """The fraction of tokens to predict."""
+    cache: Annotated[str | None, parsed(values.optional(values.path))] = None
+    """The folder of the shard cache. `null` is `$XDG_CACHE_HOME/lmstream`, or `~/.cache/lmstream`."""
+    cache_size: Annotated[str, parsed(values.size, str | int)] = "50GB"
+    """The size limit of the shard cache."""
+    version: Annotated[int, parsed(values.version(DATA_VERSION)), _BLOCKS] = DATA_VERSION
+    """The version of the [rules that turn files into blocks](data-versions.md)."""
 
 
 class TrainSettings(Section):
-    epochs: Annotated[float, _POSITIVE] = 1.0
-    steps: Annotated[int | None, Parsed(values.whole(1, None))] = None
-    tokens: Annotated[int | None, Parsed(values.whole(1, None))] = None
-    batch_size: Annotated[int, Parsed(values.whole(1))] = 8
-    micro_batch: Annotated[int | Auto, Parsed(values.whole(1, "auto"))] = "auto"
-    lr: Annotated[float, _NOT_NEGATIVE] = 5.0e-5
-    optimizer: Literal["adamw", "adafactor", "apex"] = "adamw"
-    epsilon: Annotated[float, _POSITIVE] = 1e-8
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    warmup_steps: Annotated[int | Auto, Parsed(values.whole(0, "auto"))] = "auto"
-    weight_decay: Annotated[float, _NOT_NEGATIVE] = 0.01
-    clip_norm: Annotated[
-        float | None, Parsed(values.number(lambda number: number >= 0, "a number from 0 up", None))
-    ] = 1.0
-    device: Annotated[
-        str, Parsed(values.matching(r"auto|cpu|mps|cuda(:\d{1,2})?", "auto, cpu, mps, cuda or cuda:N"))
+    """The run's length, the optimizer, and the devices."""
+
+    epochs: Annotated[float, _POSITIVE, Trait.LENGTH, Aliases(("num_train_epochs",))] = 1.0
+    """The run's length, unless `train.steps` or `train.tokens` is set. It may be a fraction."""
+    steps: Annotated[int | None, _COUNT_OR_NULL, Trait.LENGTH, Aliases(("max_steps",))] = None
+    """The run's length in optimizer steps."""
+    tokens: Annotated[int | None, _COUNT_OR_NULL, Trait.LENGTH] = None
+    """The run's length in tokens. If `train.steps` is set too, the run ends at whichever comes first."""
+    batch_size: Annotated[int, _COUNT, Trait.MEMORY | Trait.EXPERIMENT] = 8
+    """Blocks per optimizer step, over all processes."""
+    micro_batch: Annotated[
+        int | Auto, _COUNT_OR_AUTO, _PER_DEVICE, Aliases(("gradient_accumulation_steps",))
     ] = "auto"
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    activation_checkpointing: bool = False
-    deterministic: bool = False
-    fast_path: bool = True
-    compile: bool | Auto = "auto"
-    tf32: bool = True
+    """Blocks per forward pass. Gradients are [accumulated](settings.md#the-micro-batch) over the passes."""
+    lr: Annotated[float, _NOT_NEGATIVE, Trait.EXPERIMENT, Aliases(("learning_rate",))] = 5.0e-5
+    """The peak learning rate."""
+    optimizer: Annotated[OptimizerName, Trait.AT_START | Trait.MEMORY | Trait.EXPERIMENT] = "adamw"
+    """The optimizer. `adafactor` needs [the least memory](partial-training.md#a-smaller-optimizer)."""
+    epsilon: Annotated[float, _POSITIVE, Trait.AT_START | Trait.EXPERIMENT] = 1e-8
+    """Adam's epsilon, which Adafactor does not use. Adam's betas are 0.9 and 0.999."""
+    schedule: Annotated[Literal["cosine", "linear", "constant"], Trait.EXPERIMENT] = "cosine"
+    """The learning-rate schedule. `cosine` and `linear` fall to zero at the end of the run."""
+    warmup_steps: Annotated[int | Auto, parsed(values.whole(0, "auto")), Trait.AUTO | Trait.EXPERIMENT] = (
+        "auto"
+    )
+    """Steps of linear warm-up. `auto` is 5% of the expected steps, up to 500."""
+    weight_decay: Annotated[float, _NOT_NEGATIVE, Trait.EXPERIMENT] = 0.01
+    """Weight decay, which is not applied to biases and norms."""
+    clip_norm: Annotated[
+        float | None, _NOT_NEGATIVE_OR_NULL, Trait.EXPERIMENT, Aliases(("max_grad_norm",))
+    ] = 1.0
+    """The largest gradient norm. `0` or `null` turns clipping off."""
+    device: Annotated[str, _DEVICE, _PER_DEVICE | Trait.AT_START] = "auto"
+    """`cpu`, `mps`, `cuda` or `cuda:N`. `auto` tries CUDA, then MPS, then the CPU."""
+    precision: Annotated[
+        Literal["auto", "fp32", "bf16", "fp16"],
+        _PER_DEVICE | Trait.AT_START | Trait.MEMORY,
+        Aliases(("fp16", "bf16")),
+    ] = "auto"
+    """The precision of autocast. `auto` is bf16 where that is native, fp16 on other GPUs, or else fp32."""
+    activation_checkpointing: Annotated[bool, Aliases(("gradient_checkpointing",))] = False
+    """Recomputes activations in the backward pass. That saves memory, and takes about a third more time."""
+    deterministic: Annotated[bool, Trait.AT_START] = False
+    """Uses torch's deterministic algorithms. They are slower, but exact resume on CUDA needs them."""
+    fast_path: Annotated[bool, Trait.AT_START | Trait.MEMORY] = True
+    """Uses the [tuned step](speed.md#the-tuned-step). `false` runs the model just as `transformers` does."""
+    compile: Annotated[bool | Auto, Trait.AT_START | Trait.AUTO] = "auto"
+    """Runs each layer through `torch.compile`, which needs a compiler and slows the first step. `auto` does
+    so for [long runs on recent GPUs](gpu.md#compiling)."""
+    tf32: Annotated[bool, Trait.AT_START] = True
+    """Lets CUDA multiply fp32 matrices in TF32."""
     rollback: bool = True
-    max_time: Annotated[str | None, Parsed(values.optional(values.duration))] = None
-    stop_exit_code: Annotated[int, Parsed(values.exit_code)] = 0
-    stall_after: Annotated[str, Parsed(values.duration)] = "5m"
-    processes: Annotated[int | Auto, Parsed(values.whole(1, "auto"))] = "auto"
-    parallel: Literal["auto", "ddp", "fsdp"] = "auto"
-    process_timeout: Annotated[str, Parsed(values.duration)] = "10m"
+    """Goes back to a healthy checkpoint after a [divergence](faults.md#divergence). `false` only warns."""
+    max_time: Annotated[str | None, parsed(values.optional(values.duration)), Trait.PROCESS] = None
+    """The run saves and stops after this duration, counted from each start."""
+    stop_exit_code: Annotated[int, parsed(values.exit_code), Trait.PROCESS] = 0
+    """The exit code after `train.max_time`, SIGTERM or SIGHUP, so that a scheduler can requeue the job."""
+    stall_after: Annotated[str, _DURATION, Trait.PROCESS] = "5m"
+    """How long without progress counts as a stall. A run also waits this long for
+    [another program to leave the GPU](faults.md#another-program-on-the-gpu)."""
+    processes: Annotated[int | Auto, _COUNT_OR_AUTO, _PER_DEVICE | Trait.AT_START] = "auto"
+    """How many [processes](processes.md) to start on this machine. `auto` is one for each GPU."""
+    parallel: Annotated[Literal["auto", "ddp", "fsdp"], _PER_DEVICE | Trait.AT_START | Trait.MEMORY] = "auto"
+    """How several processes share the model. `auto` uses FSDP only if the model does not fit otherwise."""
+    process_timeout: Annotated[str, _DURATION, Trait.PROCESS] = "10m"
+    """How long the other processes wait for one that hangs, before the job ends."""
 
 
 class CheckpointSettings(Section):
-    every: Annotated[Cadence, _CADENCE] = "15m"
-    keep: Annotated[int, Parsed(values.whole(1))] = 3
-    milestones: Annotated[int | list[int] | None, Parsed(values.milestones)] = None
+    """When checkpoints are saved, and which are kept."""
+
+    every: Annotated[Cadence, _CADENCE, Aliases(("save_steps",))] = "15m"
+    """The cadence of saves. The run also saves when it stops, when it ends, and at a new best evaluation."""
+    keep: Annotated[int, _COUNT, Aliases(("save_total_limit",))] = 3
+    """How many of the newest checkpoints are [kept](run-directory.md#checkpoints)."""
+    milestones: Annotated[int | list[int] | None, parsed(values.milestones)] = None
+    """Checkpoints that are never deleted: one every so many steps (`10000`), or a list of steps."""
     background: bool = True
-    remote: Annotated[str | None, Parsed(values.optional(values.url))] = None
+    """Training continues while a copy of the state is [written](speed.md#saving-in-the-background)."""
+    remote: Annotated[str | None, parsed(values.optional(values.url))] = None
+    """A folder or URL that [mirrors the run](remote.md). A missing run is restored from it."""
 
 
 class EvalSettings(Section):
-    every: Annotated[Cadence, Parsed(values.cadence("auto", "off"))] = "auto"
-    blocks: Annotated[int | Auto, Parsed(values.whole(0, "auto"))] = "auto"
-    micro_batch: Annotated[int | None, Parsed(values.whole(1, None))] = None
+    """Evaluation during training."""
+
+    every: Annotated[Cadence, parsed(values.cadence("auto", "off"))] = "auto"
+    """The cadence of evaluations. `auto` keeps them under 5% of the time. `off` means none at all."""
+    blocks: Annotated[int | Auto, parsed(values.whole(0, "auto")), _BLOCKS | Trait.AUTO] = "auto"
+    """The size of each evaluation set. `auto` is 256 on a GPU and 32 on a CPU; 16 times as many for
+    `classify`, and 4 times as many questions for `qa`. `0` holds nothing out."""
+    micro_batch: Annotated[int | None, _COUNT_OR_NULL] = None
+    """Blocks per forward pass in an evaluation. `null` is `train.micro_batch`."""
 
 
 class SampleSettings(Section):
+    """Text samples during training."""
+
     every: Annotated[Cadence, _CADENCE] = "15m"
-    prompts: Annotated[list[str], Parsed(values.texts)] = []
-    tokens: Annotated[int, Parsed(values.whole(1))] = 64
+    """The cadence of samples. `off` means none at all."""
+    prompts: Annotated[list[str], _TEXTS] = []
+    """Texts to continue, or [records to predict for](predict.md#samples). An empty list takes a few from
+    the evaluation set."""
+    tokens: Annotated[int, _COUNT, Tasks(("causal", "chat"), warn_only=True)] = 64
+    """The most tokens to generate per sample."""
 
 
 class LogSettings(Section):
-    every: Annotated[Cadence, Parsed(values.cadence())] = 10
+    """Training metrics."""
+
+    every: Annotated[Cadence, parsed(values.cadence())] = 10
+    """The cadence of records in `metrics.jsonl`, TensorBoard and the log. It cannot be `off`."""
 
 
 class NotifySettings(Section):
-    command: Annotated[str | None, Parsed(values.optional(values.name))] = None
+    """Alerts for a run that nobody watches."""
+
+    command: Annotated[str | None, parsed(values.optional(values.name))] = None
+    """A shell command that receives [alerts](long-runs.md#alerts)."""
 
 
 class Config(Section):
-    run: Annotated[str, Parsed(values.path)]
-    task: Literal["causal", "masked", "classify", "qa", "chat"] = "causal"
-    seed: Annotated[int, Parsed(values.whole(0))] = 0
+    """All the settings of a run. `lmstream.load_config` makes one from a YAML file and overrides."""
+
+    run: Annotated[str, parsed(values.path), Aliases(("output_dir",))]
+    """The run directory. The default is `runs/NAME`, after the settings file or else after the model."""
+    task: Annotated[TaskName, _BLOCKS | _MODEL] = "causal"
+    """What the model learns. See [classify](classify.md), [qa](qa.md) and [chat](chat.md)."""
+    seed: Annotated[int, parsed(values.whole(0)), _BLOCKS | _MODEL] = 0
+    """Decides the order of the blocks, the held-out blocks and dropout."""
     model: ModelSettings
     data: DataSettings
     lora: LoraSettings = LoraSettings()
@@ -153,6 +308,6 @@ class Config(Section):
 
 
 def resolved_int(value: int | Auto | None) -> int:
-    """The number that an `auto` or null setting has become."""
-    assert isinstance(value, int), "used before it was settled"
+    """Narrows the type of a setting whose `auto` or null has been replaced by a number."""
+    assert isinstance(value, int), "used before it was resolved"
     return value

@@ -8,11 +8,14 @@ from typing import Any, NamedTuple
 from lmstream.config import values
 
 Sources = str | list[str] | list[dict[str, Any]]
+Given = str | dict[str, Any] | list[str | dict[str, Any]]  # what a user may write for them
 
 _FORM = "a path, a list of paths, or a list of sources such as {path: books/, name: books, weight: 3}"
 
 
 class Source(NamedTuple):
+    """One set of files in a mix, and its weight there."""
+
     name: str
     entries: str | list[str]
     weight: float

@@ -1,25 +1,35 @@
-"""Settings that were given, and that this run does not use."""
+"""Finds the settings that the user gave and that this run would ignore."""
 
 from collections.abc import Iterable
 
 from lmstream.config import dotted
 from lmstream.config.schema import Config
+from lmstream.config.traits import Tasks
+from lmstream.errors import InputError
 
-_SUPERVISED = ("classify", "qa", "chat")
 _ARCHIVES = {"tar", "zip"}  # they may hold files of any kind
 _FOR_READING = ["data.split", "data.encoding", "data.text_field"]
 
-_Reason = tuple[object, str, list[str]]  # whether it holds, its words, and the settings that it leaves unused
+_Reason = tuple[object, str, list[str]]  # a condition, its description, and the settings that it makes unused
+
+
+def refuse_settings_of_other_tasks(config: Config) -> None:
+    """Raises InputError, because the usual cause is a forgotten `task`, and the run would learn the wrong thing."""
+    given = dotted.settings_of(config)
+    for key, tasks in _for_other_tasks(config.task).items():
+        if not tasks.warn_only and given[key] != dotted.FIELDS[key].default:
+            raise InputError(
+                f"{key} has no effect on task={config.task}",
+                f"leave it out, or set task to {' or '.join(tasks.names)}",
+            )
 
 
 def unused_settings(config: Config, kinds_of_file: Iterable[str], has_dropout: bool) -> list[str]:
-    """A warning for each that differs from its default. `config` has its `auto`s settled."""
-    train, task = config.train, f"task={config.task} does not use it"
+    """Returns a warning for each unused setting that is not at its default. `config` must have no `auto` left."""
+    train = config.train
     given = dotted.differences(dotted.build(dotted.PLACEHOLDERS), config)
     reasons: list[_Reason] = [
-        (config.task != "masked", task, ["data.mask_rate"]),
-        (config.task in _SUPERVISED, task, ["data.split", "data.short_texts"]),
-        (config.task not in ("causal", "chat"), task, ["sample.tokens"]),
+        (True, f"task={config.task} does not use it", list(_for_other_tasks(config.task))),
         (not has_dropout, "this model has no dropout", ["model.dropout"]),
         (config.model.from_scratch, "model.from_scratch draws every weight anew", ["model.embeddings"]),
         (config.unfreeze.at != "plateau", "unfreeze.at is not plateau", ["unfreeze.min_gain"]),
@@ -32,11 +42,17 @@ def unused_settings(config: Config, kinds_of_file: Iterable[str], has_dropout: b
         (config.eval.blocks == 0, "eval.blocks is 0", ["data.eval", "eval.micro_batch"]),
         (config.sample.every == "off", "sample.every is off", ["sample.prompts", "sample.tokens"]),
     ]
-    # The files of data.eval may be of other kinds; and going through a million names takes a second.
+    # Skipped with data.eval, whose files may be of other kinds, and unless needed: a million names take a second.
     if given.keys() & _FOR_READING and not config.data.eval:
-        reasons += _reasons_in_files(set(kinds_of_file), config.task in _SUPERVISED)
+        reasons += _reasons_in_files(
+            set(kinds_of_file), is_supervised="data.split" in _for_other_tasks(config.task)
+        )
     unused = {key: why for applies, why, keys in reversed(reasons) if applies for key in keys if key in given}
     return [f"{key} has no effect: {why}" for key, why in sorted(unused.items())]
+
+
+def _for_other_tasks(task: str) -> dict[str, Tasks]:
+    return {key: tasks for key, tasks in dotted.metadata(Tasks).items() if task not in tasks.names}
 
 
 def _reasons_in_files(kinds: set[str], is_supervised: bool) -> list[_Reason]:

@@ -1,4 +1,4 @@
-"""The kinds of value that a setting takes. Each arrives as text or as a Python value."""
+"""Parsers for the values of settings. Each takes text or a Python value, and its error says what it wants."""
 
 import codecs
 import math
@@ -10,7 +10,10 @@ from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any
 
-RU_TRANSFORMERS = "ru_transformers:"  # before a tokenizer's path, it asks for that project's conventions
+from pydantic import BeforeValidator
+from pydantic_core import PydanticUndefined
+
+RU_TRANSFORMERS = "ru_transformers:"  # a prefix for a tokenizer's path: use that project's conventions
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?) ?([smhd]) ?")
@@ -22,8 +25,13 @@ _NOT_CODE_PAGES = ("iso2022", "hz", "idna", "utf-7", "raw")
 Parser = Callable[[Any], Any]
 
 
+def parsed(parse: Parser, accepted: Any = PydanticUndefined) -> BeforeValidator:
+    """Attaches a parser to a setting. `accepted` is the type that it takes, if wider than the setting's."""
+    return BeforeValidator(parse, accepted)
+
+
 def whole(least: int, *words: str | None) -> Parser:
-    """A whole number (`1000`, `1_000` or `1e3`), or one of `words`."""
+    """Parses a whole number (`1000`, `1_000` or `1e3`), or one of `words`."""
 
     def parse(value: Any) -> Any:
         if value in words:
@@ -130,7 +138,7 @@ def name(value: Any) -> str:
 
 
 def field(value: Any) -> str:
-    """A name, or a column's number."""
+    """Parses a field's name, or a column's number."""
     text = str(value) if type(value) is int else value
     if not isinstance(text, str) or not text:
         raise ValueError("a field's name, or a column's number")
@@ -148,7 +156,7 @@ def labels(value: Any) -> Any:
 
 
 def template(value: Any) -> str:
-    """A file becomes its text, so that the run keeps it."""
+    """Replaces a template's file name by its text, so that the run keeps the template."""
     text = name(os.fspath(value) if isinstance(value, os.PathLike) else value)
     with suppress(OSError, ValueError):
         text = text if "{{" in text else Path(text).expanduser().read_text("utf-8-sig")
@@ -158,7 +166,7 @@ def template(value: Any) -> str:
 
 
 def path(value: Any) -> str:
-    """Absolute, so that the run resumes from any working directory."""
+    """Makes a path absolute, so that the run resumes from any working directory."""
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str) or not text or "\0" in text:
         raise ValueError("a path")
@@ -177,7 +185,7 @@ def location(value: Any) -> str:
 
 
 def url(value: Any) -> str:
-    """Of any file system that fsspec knows; a plain path is on this machine."""
+    """Parses a URL of any file system that fsspec knows, or a local path."""
     if isinstance(value, str) and re.match(r"(?!file:)[a-z0-9]+://.", value):
         return value.rstrip("/")
     return path(value.removeprefix("file://") if isinstance(value, str) else value)
@@ -196,7 +204,7 @@ def size(value: Any) -> str:
 
 
 def size_bytes(text: str) -> int:
-    """0 for anything that is not a size."""
+    """The bytes in `500MB` or `2GiB`; 0 for anything that is not a size."""
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.lower())
     return (
         int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")) if match else 0
@@ -204,7 +212,7 @@ def size_bytes(text: str) -> int:
 
 
 def encoding(value: Any) -> str:
-    """Readers look for ASCII's line ends and spaces, or know the width of UTF-16 and UTF-32."""
+    """Accepts Unicode, and code pages that keep ASCII's bytes: the readers search for ASCII line ends."""
     try:
         name = codecs.lookup(value).name
         is_wide = name.startswith(("utf-16", "utf-32", "utf-8"))

@@ -1,9 +1,7 @@
 """Choosing a device and a precision, and the few things that differ between devices."""
 
-import operator
 import os
 import re
-import socket
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -16,7 +14,6 @@ from lmstream import phrases
 from lmstream.data.shard import Arrays
 from lmstream.device.gpus import datasheet_peak, missing_code
 from lmstream.device.host_memory import host_memory_limit, main_memory
-from lmstream.distributed.context import DistContext
 from lmstream.errors import InputError, LmstreamError, LostProcessError
 
 Tensors = dict[str, torch.Tensor]
@@ -52,30 +49,15 @@ class Device:
     makes: str | None = None  # of them all, so that every process describes the hardware alike
 
     @classmethod
-    def choose(cls, device: str, precision: str, dist: DistContext | None = None) -> Self:
-        where = _find(device)
-        if not dist or dist.world_size == 1:
-            _check_has_code(where)
-            return cls(where, _best_precision(where) if precision == "auto" else precision)
-        _check_has_code(where := _own_device(where, dist))
-        own = (
-            socket.gethostname(),
-            where.type,
-            _make(where),
-            cls(where, precision).memory(),
-            _best_precision(where),
-        )
-        hosts, kinds, makes, memories, best = zip(*dist.all_gather(own, "devices"), strict=True)
-        if len(set(kinds)) > 1:
-            raise NoDeviceError(
-                f"{hosts[kinds.index('cpu')]} has no GPU, and other machines have",
-                "set train.device=cpu, or leave it out",
-            )
-        if precision == "auto":
-            precision = best[0] if len(set(best)) == 1 else "fp32" if where.type == "cpu" else "fp16"
-        sharers = [hosts.count(host) if where.type == "cpu" else 1 for host in hosts]
-        least = min(map(operator.floordiv, memories, sharers))
-        return cls(where, precision, dist.world_size, least, " or ".join(sorted(set(makes))))
+    def choose(cls, device: str, precision: str) -> Self:
+        """Resolves `train.device` and `train.precision` for one process."""
+        _check_has_code(where := find_device(device))
+        return cls(where, _best_precision(where) if precision == "auto" else precision)
+
+    @property
+    def make(self) -> str:
+        """The name of the card or processor, such as "NVIDIA A10"."""
+        return self.makes or _make(self.torch_device)
 
     @property
     def name(self) -> str:
@@ -89,7 +71,7 @@ class Device:
     @property
     def hardware(self) -> str:
         """Differs between machines on which an `auto` may come out differently."""
-        each = f"{self.makes or _make(self.torch_device)} with {self.memory() / 2**30:.1f} GiB"
+        each = f"{self.make} with {self.memory() / 2**30:.1f} GiB"
         return each if self.processes == 1 else f"{self.processes} processes, each on {each}"
 
     @property
@@ -104,7 +86,7 @@ class Device:
     @property
     def datasheet_peak(self) -> float | None:
         """Operations a second, where the card is known."""
-        return datasheet_peak(self.makes or _make(self.torch_device), self.precision)
+        return datasheet_peak(self.make, self.precision)
 
     @property
     def width_multiple(self) -> int:
@@ -204,16 +186,6 @@ class Device:
                 torch.cuda.set_device(self.torch_device.index or 0)
             torch.backends.cuda.matmul.allow_tf32 = tf32
 
-    def connect(self, dist: DistContext) -> None:
-        """NCCL sets itself up at its first use. Within a step, its failure would pass for the step's."""
-        if dist.world_size > 1:
-            with self.explaining_oom("CUDA"):
-                token = torch.zeros(1, device=self.torch_device)
-            dist.all_gather(None, "connecting the devices")
-            with dist.tensor_collective(f"cannot set up {'gloo' if self.is_cpu else 'NCCL'}"):
-                torch.distributed.all_reduce(token)
-                self.synchronize()
-
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
@@ -253,7 +225,7 @@ def _check_has_code(where: torch.device) -> None:
         )
 
 
-def _find(device: str) -> torch.device:
+def find_device(device: str) -> torch.device:
     # The count comes from the driver, and includes GPUs that this torch cannot use.
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if device == "auto" and torch.cuda.device_count() > gpus:
@@ -275,20 +247,6 @@ def _make(where: torch.device) -> str:
     if where.type == "cuda":
         return torch.cuda.get_device_name(where)
     return str(torch.cpu.get_capabilities().get("cpu_name") or "CPU")
-
-
-def _own_device(where: torch.device, dist: DistContext) -> torch.device:
-    if where.type != "cuda":
-        return torch.device("cpu")  # there is no way to share an Apple GPU
-    gpus = torch.cuda.device_count()
-    if gpus == 1 and "SLURM_PROCID" in os.environ:  # which may show each task its own alone
-        return torch.device("cuda", 0)
-    if dist.local_rank >= gpus:
-        raise NoDeviceError(
-            f"{socket.gethostname()} has more processes than GPUs, of which it has {gpus}",
-            f"set train.processes={gpus}, or train.device=cpu",
-        )
-    return torch.device("cuda", dist.local_rank)
 
 
 def _best_precision(where: torch.device) -> str:

@@ -40,12 +40,15 @@ class DistContext:
 
     @contextmanager
     def sync_errors(self) -> Iterator[None]:
-        """What one process raises within this, all raise."""
-        yield
+        """If any process raises within this block, every process raises."""
+        with self.sharing_errors():
+            yield
+        self.all_gather(None, "the end of shared work")
 
-    def gather_from(self, work: Callable[[], Value], about: str) -> list[Value]:
-        """Every process does the work. One meeting shares their results, or what one of them raised."""
-        return [work()]
+    @contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """Like `sync_errors`, for a caller that ends the block with an `all_gather` of its own."""
+        yield
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -63,9 +64,9 @@ class FSDP(ParallelStrategy):
             self._root(lambda: None)
         super().__init__(model)
 
-    def run(self, work: Callable[[], Result]) -> Result:
-        result: Result = self._root(work)
-        return result
+    def wrap(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        # The arguments stay inside the closure, or FSDP would move and hook their tensors.
+        return lambda *arguments: self._root(partial(function, *arguments))
 
     @contextmanager
     def syncing_gradients(self, layout: Hashable) -> Iterator[None]:

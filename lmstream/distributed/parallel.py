@@ -20,8 +20,9 @@ class ParallelStrategy:
     def __init__(self, model: nn.Module) -> None:
         self.weights = dict(model.named_parameters())
 
-    def run(self, work: Callable[[], Result]) -> Result:
-        return work()
+    def wrap(self, function: Callable[..., Result]) -> Callable[..., Result]:
+        """Every function that calls the model must be wrapped in this, so that FSDP gathers the weights."""
+        return function
 
     @contextmanager
     def syncing_gradients(self, layout: Hashable) -> Iterator[None]:

@@ -8,9 +8,9 @@ from datetime import timedelta
 from typing import Any
 
 from lmstream import phrases
-from lmstream.distributed import errors
+from lmstream.distributed import failures
 from lmstream.distributed.context import DistContext, Value
-from lmstream.distributed.errors import CRASH, STOP, Failure
+from lmstream.distributed.failures import CRASH, STOP, Failure
 from lmstream.distributed.rank_info import RankInfo
 from lmstream.distributed.watchdog import RankHeartbeat, Watchdog
 from lmstream.errors import LostProcessError, StopRequested
@@ -70,17 +70,6 @@ class ProcessGroup(DistContext):
         return self._clock
 
     @contextmanager
-    def sync_errors(self) -> Iterator[None]:
-        with self._telling_failure():
-            yield
-        self.all_gather(None, "the end of shared work")
-
-    def gather_from(self, work: Callable[[], Value], about: str) -> list[Value]:
-        with self._telling_failure():
-            value = work()
-        return self.all_gather(value, about)
-
-    @contextmanager
     def waiting(self) -> Iterator[None]:
         self._waiting = True
         try:
@@ -127,7 +116,7 @@ class ProcessGroup(DistContext):
             raise own
 
     @contextmanager
-    def _telling_failure(self) -> Iterator[None]:
+    def sharing_errors(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
@@ -142,7 +131,7 @@ class ProcessGroup(DistContext):
         self, about: str, value: Any, error: BaseException | None
     ) -> tuple[list[dict[str, Any]], BaseException | None]:
         """Everyone's message, and what this process must raise."""
-        own = None if error is None else errors.describe(error, self.rank, self._signals.stop_reason)
+        own = None if error is None else failures.describe(error, self.rank, self._signals.stop_reason)
         message = {"about": about, "value": value, "failure": own, "clock": time.monotonic()}
         try:
             with self.tensor_collective():
@@ -156,8 +145,8 @@ class ProcessGroup(DistContext):
         self._clock, self._voted = messages[0]["clock"], any(each["vote"] for each in messages)
         if not (found := [Failure(*each["failure"]) for each in messages if each["failure"]]):
             return messages, None
-        worst = errors.gravest(found)
-        agreed = error if error and own and own.gravity == worst.gravity else errors.as_exception(worst)
+        worst = failures.gravest(found)
+        agreed = error if error and own and own.gravity == worst.gravity else failures.as_exception(worst)
         # A mark on it, as a reference to it would keep its frames alive, and a model with them.
         setattr(agreed, _AGREED, True)
         if worst.gravity == STOP:

@@ -1,15 +1,16 @@
-"""From a blueprint to an engine: weights, a new vocabulary's start, adapters, freezing and sharding."""
+"""Builds an engine from the settings: loads the weights, then applies LoRA, freezing, and DDP or FSDP."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from lmstream import phrases
-from lmstream.config.schema import Config
+from lmstream.config.registry import OPTIMIZERS
+from lmstream.config.schema import Config, TrainSettings
 from lmstream.data.loader import DataLoader, Position
 from lmstream.data.order import seed_for
 from lmstream.data.shard import rows
@@ -20,18 +21,17 @@ from lmstream.engine.memory import MemoryEstimate, usable_memory
 from lmstream.errors import InputError
 from lmstream.formats import SeedTag
 from lmstream.model import freezing, lora
-from lmstream.model.freezing import train_only
 from lmstream.model.loss import NO_TARGET
 from lmstream.model.spec import ModelSpec, load_model_spec
 from lmstream.model.transfer import PROBE_ROWS, ProbeBatch, match_frequencies, token_weights
 from lmstream.model.types import PreTrainedModel
 from lmstream.model.vocabulary import frozen_untrained_tokens
+from lmstream.optimizers.spec import optimizer_spec
 from lmstream.progress import ProgressCallback
 from lmstream.tasks.task import Task
-from lmstream.training.optimizer import optimizer_class
 
 _TOKENS_COUNTED = 500_000
-_STATE_SHARE = 0.75  # of a device's usable memory; with more, replicas leave the activations too little
+_STATE_SHARE = 0.75  # of a device's usable memory; above it, DDP leaves too little for the activations
 
 
 def model_spec_for(config: Config, checkpoint: Path | None = None) -> ModelSpec:
@@ -41,97 +41,94 @@ def model_spec_for(config: Config, checkpoint: Path | None = None) -> ModelSpec:
     return load_model_spec(model.name, model.tokenizer, model.embeddings, model.from_scratch)
 
 
-@dataclass(frozen=True)
-class Assembly:
-    config: Config
-    task: Task
-    device: Device
-    dist: DistContext
-    checkpoint: Path | None = None
+def load_weights(
+    config: Config, task: Task, device: Device, checkpoint: Path | None = None
+) -> PreTrainedModel:
+    """Loads the model into main memory. It needs no data, so tokenizing can run at the same time."""
+    optimizer_spec(config.train.optimizer).check(device.torch_device)
+    device.seed(seed_for(SeedTag.WEIGHTS, config.seed))
+    if checkpoint:  # the run's own adapters are trained further; only a base model's are merged on loading
+        task = replace(task, spec=replace(task.spec, adapter=None))
+    with device.explaining_oom(config.model.name):
+        return task.load(config.model.dropout, new_head=not checkpoint)
 
-    def load_model(self) -> Any:
-        """It needs no data, so tokenizing can go on meanwhile."""
-        optimizer_class(self.config.train.optimizer, self.device.torch_device.type)
-        self.device.seed(seed_for(SeedTag.WEIGHTS, self.config.seed))
-        # A run's own adapters are trained on; any others are merged into the weights.
-        task = (
-            replace(self.task, spec=replace(self.task.spec, adapter=None)) if self.checkpoint else self.task
+
+def build_engine(
+    config: Config,
+    task: Task,
+    model: PreTrainedModel,
+    device: Device,
+    dist: DistContext,
+    loader: DataLoader,
+    on_progress: ProgressCallback,
+    checkpoint: Path | None = None,
+    save_base: Callable[[PreTrainedModel], None] = lambda _: None,
+) -> Engine:
+    """Prepares a loaded model for training. `save_base` is called just before new LoRA adapters are added.
+
+    The weights of the last stage of unfreezing are left trainable, because that stage must fit in memory.
+    """
+    settings, source_vocab = config.train, task.spec.source_vocab
+    with device.explaining_oom(config.model.name):
+        if source_vocab and source_vocab.embeddings == "transfer" and model.get_output_embeddings():
+            _match_token_frequencies(model, task, device, loader, on_progress)
+        if config.lora.rank:
+            fully_trained = _fully_trained_under_lora(model, task)
+            if not checkpoint:
+                save_base(model)
+            torch.manual_seed(seed_for(SeedTag.ADAPTERS, config.seed))
+            lora.add_adapters(model, config.lora, fully_trained)
+            if checkpoint:
+                lora.load_adapters(model, checkpoint)
+        else:
+            freezing.train_only(model, freezing.trained_in(None, model, config.unfreeze))
+        # Found now, because FSDP may spread the embedding rows over the processes.
+        model.untrained_tokens = frozen_untrained_tokens(model, task.spec.tokenizer, task.template_ids)
+        sharded = dist.world_size > 1 and _needs_sharding(model, settings, device)
+        if device.held_by_others():
+            _check_could_fit(model, settings.optimizer, device, dist.world_size if sharded else 1)
+        engine = Engine.of(model, task, device, dist, sharded=sharded, fast=settings.fast_path)
+    engine.checkpoint_activations(settings.activation_checkpointing)
+    return engine
+
+
+def _match_token_frequencies(
+    model: PreTrainedModel, task: Task, device: Device, loader: DataLoader, on_progress: ProgressCallback
+) -> None:
+    blocks = loader.batch_at(Position(), max(1, _TOKENS_COUNTED // task.block_size)).arrays
+    tokens, (shown, targets) = blocks["tokens"], task.token_targets(task.augment(rows(blocks, 0, PROBE_ROWS)))
+    if "lengths" in blocks:  # leave the padding out
+        real = np.arange(tokens.shape[1]) < blocks["lengths"][:, None]
+        tokens, targets = tokens[real], np.where(real[:PROBE_ROWS, 1:], targets.astype(int), NO_TARGET)
+    given = device.to_tensors({"tokens": tokens, "shown": shown, "targets": targets})
+    if 8 * model.num_parameters() < usable_memory(device):
+        model.to(device.torch_device)
+    probe = ProbeBatch(given["shown"], given["targets"])
+    match_frequencies(model, given["tokens"], probe, partial(on_progress, "fitting the vocabulary"))
+
+
+def _fully_trained_under_lora(model: PreTrainedModel, task: Task) -> set[str]:
+    """The names of new weights, of a new vocabulary's embeddings, and of a task's own small head."""
+    names = {*model.new_weights, *(token_weights(model) if task.spec.source_vocab else [])}
+    if not model.get_output_embeddings():
+        body = set(map(id, model.base_model.parameters()))
+        names |= {name for name, each in model.named_parameters() if id(each) not in body}
+    return names
+
+
+def _needs_sharding(model: PreTrainedModel, settings: TrainSettings, device: Device) -> bool:
+    if settings.parallel != "auto" or not OPTIMIZERS[settings.optimizer].supports_fsdp:
+        return settings.parallel == "fsdp"
+    state = MemoryEstimate.of_model(model, settings.optimizer, device.precision).state_bytes
+    return state > _STATE_SHARE * usable_memory(device)
+
+
+def _check_could_fit(model: PreTrainedModel, optimizer: str, device: Device, shards: int) -> None:
+    """Refuses a model that is too large even for an empty GPU, so the run is not restarted for ever."""
+    memory = MemoryEstimate.of_model(model, optimizer, device.precision, shards)
+    if memory.minimum_bytes > device.memory():
+        raise InputError(
+            f"out of memory on {device.torch_device}, even if no other program used it",
+            f"the weights, gradients and optimizer state alone take {phrases.size(memory.state_bytes)}",
+            "; ".join(memory.remedies(device)),
         )
-        with self.device.explaining_oom(self.config.model.name):
-            return task.load(self.config.model.dropout, new_head=not self.checkpoint)
-
-    def engine_for(
-        self,
-        model: PreTrainedModel,
-        loader: DataLoader,
-        on_progress: ProgressCallback,
-        keep_base: Callable[[Any], None] = lambda _: None,
-    ) -> Engine:
-        """With the weights of the last stage of unfreezing marked as trained, as that is what must fit."""
-        settings, source_vocab = self.config.train, self.task.spec.source_vocab
-        with self.device.explaining_oom(self.config.model.name):
-            if source_vocab and source_vocab.embeddings == "transfer" and model.get_output_embeddings():
-                self._match_frequencies(model, loader, on_progress)
-            if self.config.lora.rank:
-                self._add_adapters(model, keep_base)
-            else:
-                train_only(model, freezing.trained_in(None, model, self.config.unfreeze))
-            # Looked for now, as the rows may be spread over processes afterwards.
-            model.untrained_tokens = frozen_untrained_tokens(
-                model, self.task.spec.tokenizer, self.task.template_ids
-            )
-            sharded = self._needs_sharding(model)
-            if self.device.held_by_others():
-                self._check_could_fit(model, self.dist.world_size if sharded else 1)
-            return Engine.of(
-                model, self.task, self.device, self.dist, sharded=sharded, fast=settings.fast_path
-            )
-
-    def _check_could_fit(self, model: PreTrainedModel, shards: int) -> None:
-        """Or the other programs would be blamed, and the run restarted for ever."""
-        footprint = MemoryEstimate.of_model(model, self.config.train.optimizer, self.device.precision, shards)
-        if footprint.kept_bytes > self.device.memory():
-            state = phrases.size(footprint.state_bytes)
-            raise InputError(
-                f"out of memory on {self.device.torch_device}, even if no other program used it",
-                f"the weights, gradients and optimizer state alone take {state}",
-                "; ".join(footprint.remedies(self.device)),
-            )
-
-    def _match_frequencies(
-        self, model: PreTrainedModel, loader: DataLoader, on_progress: ProgressCallback
-    ) -> None:
-        blocks = loader.batch_at(Position(), max(1, _TOKENS_COUNTED // self.task.block_size)).arrays
-        shown, targets = self.task.token_targets(self.task.augment(rows(blocks, 0, PROBE_ROWS)))
-        tokens = blocks["tokens"]
-        if "lengths" in blocks:  # padding is no text
-            real = np.arange(tokens.shape[1]) < blocks["lengths"][:, None]
-            tokens, targets = tokens[real], np.where(real[:PROBE_ROWS, 1:], targets.astype(int), NO_TARGET)
-        given = self.device.to_tensors({"tokens": tokens, "shown": shown, "targets": targets})
-        if 8 * model.num_parameters() < usable_memory(self.device):
-            model.to(self.device.torch_device)
-        match_frequencies(
-            model,
-            given["tokens"],
-            ProbeBatch(given["shown"], given["targets"]),
-            lambda along: on_progress("fitting the vocabulary", along),
-        )
-
-    def _add_adapters(self, model: PreTrainedModel, keep_base: Callable[[Any], None]) -> None:
-        also = {*model.new_weights, *(token_weights(model) if self.task.spec.source_vocab else [])}
-        if not model.get_output_embeddings():  # a task's own head is small, and always trained
-            body = set(map(id, model.base_model.parameters()))
-            also |= {name for name, each in model.named_parameters() if id(each) not in body}
-        if not self.checkpoint:
-            keep_base(model)
-        torch.manual_seed(seed_for(SeedTag.ADAPTERS, self.config.seed))
-        lora.add_adapters(model, self.config.lora, also)
-        if self.checkpoint:
-            lora.load_adapters(model, self.checkpoint)
-
-    def _needs_sharding(self, model: PreTrainedModel) -> bool:
-        settings = self.config.train
-        if self.dist.world_size == 1 or settings.optimizer != "adamw" or settings.parallel != "auto":
-            return self.dist.world_size > 1 and settings.parallel == "fsdp"
-        state = MemoryEstimate.of_model(model, settings.optimizer, self.device.precision).state_bytes
-        return state > _STATE_SHARE * usable_memory(self.device)

@@ -1,13 +1,15 @@
-"""A model on its device, with the task that it does. Its passes are shared out over the cluster."""
+"""The forward and backward passes of a model on its devices, split into micro-batches."""
 
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Self, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from lmstream.data.shard import Arrays, rows
 from lmstream.device.device import Device, SharedGpuError, Tensors, is_out_of_memory, without_tf32
@@ -27,11 +29,16 @@ from lmstream.model.types import PreTrainedModel
 from lmstream.tasks.task import Task
 
 Result = TypeVar("Result")
-Show = Callable[[float], None]  # hears how far along the work is, from 0 to 1
+OnFraction = Callable[[float], None]  # is told how much of the work is done, from 0 to 1
 
 
 @dataclass
 class Engine:
+    """A model on its device, with its task, its loss function and its parallel strategy.
+
+    Every process calls each method with the whole batch, and the engine picks out this process's rows.
+    """
+
     model: PreTrainedModel
     task: Task
     loss_fn: LossFn
@@ -39,12 +46,12 @@ class Engine:
     dist: DistContext
     parallel: ParallelStrategy
     layers: LayerProgress
-    fast: bool
+    fast: bool  # train.fast_path
     compiled: bool = False
     flops: float = 0.0  # of this process's training passes so far
     _checkpointing: bool = False
     _has_compiled_layers: bool = False
-    _held_at_failure: int = 0  # by other programs, when memory last ran out
+    _held_at_failure: int = 0  # the GPU memory that other programs held when memory last ran out
     _costs: dict[tuple[bool, ...], ModelFlops] = field(default_factory=dict)  # by which weights are trained
 
     @classmethod
@@ -58,8 +65,9 @@ class Engine:
         sharded: bool = False,
         fast: bool = True,
     ) -> Self:
+        """Moves a loaded model to its device, checks that it suits the task, and applies DDP or FSDP."""
         model.eval()
-        if not sharded:  # otherwise it may fit the device only in shards, and is checked where it lies
+        if not sharded:  # a model for FSDP may only fit as shards, so it is checked on the CPU
             model.to(device.torch_device)
         with without_tf32(), explaining_forward_errors(model, task.spec.name):
             task.check(model)
@@ -86,36 +94,42 @@ class Engine:
         return self._costs[trained]
 
     def forward_backward(
-        self, blocks: Arrays, micro_batch: int, factor: float, seed_of: Callable[[int], int], show: Show
-    ) -> torch.Tensor:
-        """Leaves the gradient of `factor` times the drawn blocks' total loss.
+        self, blocks: Arrays, micro_batch: int, factor: float, seed_of: Callable[[int], int], show: OnFraction
+    ) -> Tensor:
+        """Accumulates the gradient of `factor` times the summed loss of `blocks`, over micro-batches.
 
-        Returns this process's part of that total, on the device: nothing here waits for it.
+        Returns this process's part of the summed loss. It stays on the device, so the host does not wait.
         """
-        parts = self._parts(blocks, micro_batch)
+        micro_batches = self._split(blocks, micro_batch)
         with (
-            self.parallel.syncing_gradients((len(parts), self._checkpointing, self.compiled)),
-            self._passes(True, 2 * len(parts), show),
+            self.parallel.syncing_gradients((len(micro_batches), self._checkpointing, self.compiled)),
+            self._passes(True, 2 * len(micro_batches), show),
         ):
-            totals, cost = [torch.zeros((), device=self.device.torch_device)], self.cost
-            for number, (start, part) in enumerate(parts, 1):
+            losses, cost = [torch.zeros((), device=self.device.torch_device)], self.cost
+            for number, (start, part) in enumerate(micro_batches, 1):
                 self.device.seed(seed_of(start))
-                inputs = self._inputs(part or rows(blocks, 0, 1))
-                if number == len(parts):
+                inputs = self._collate(part or rows(blocks, 0, 1))
+                if number == len(micro_batches):
                     self.parallel.before_last_pass()
-                total = self._backward(inputs, factor * self.parallel.shards * bool(part))
+                self.loss_fn.factor = factor * self.parallel.shards * bool(part)
+                with self.device.autocast():
+                    loss = self._forward(inputs)["loss"].sum()
+                self._check_has_gradient(loss)
+                (loss * self.loss_fn.factor).backward()
                 if part:
-                    totals.append(total)
+                    losses.append(loss.detach())
                     size, length = next(each.shape for each in inputs.values() if each.ndim == 2)
                     self.flops += cost.of_pass(size, length, int(self.task.count_targets(part).sum()))
-        return torch.stack(totals).sum()
+                del loss, inputs  # before the next pass allocates
+        return torch.stack(losses).sum()
 
-    def infer(self, blocks: Arrays, micro_batch: int, show: Show) -> Arrays:
-        """The task's outputs for each drawn block, holding no more than one micro-batch's tensors."""
-        parts, found = self._parts(blocks, micro_batch), []
-        with torch.no_grad(), self._passes(False, len(parts), show):
-            for _, part in parts:
-                outputs = self._forward(self._inputs(part or rows(blocks, 0, 1)))
+    def infer(self, blocks: Arrays, micro_batch: int, show: OnFraction) -> Arrays:
+        """Runs the forward pass without gradients, and gathers the task's outputs for each block."""
+        micro_batches, found = self._split(blocks, micro_batch), []
+        with torch.no_grad(), self._passes(False, len(micro_batches), show):
+            for _, part in micro_batches:
+                with self.device.autocast():
+                    outputs = self._forward(self._collate(part or rows(blocks, 0, 1)))
                 found += [{name: each.tolist() for name, each in outputs.items()}] if part else []
         found = [each for shares in self.dist.all_gather(found, "outputs") for each in shares]
         if not found:
@@ -125,81 +139,91 @@ class Engine:
     def sample(self, prompt: str, tokens: int) -> str:
         self._set_training(False)
         with torch.no_grad(), self._compiling(False):
-            return self.parallel.run(
-                lambda: self._in_step(lambda: self.task.sample(self.model, prompt, tokens))
-            )
+            return self.parallel.wrap(self._sample_in_lockstep)(prompt, tokens)
 
     def probe(self) -> LogitProbe | None:
-        """What an export must reproduce. A sharded model has none, as it is never whole and in fp32."""
+        """The logits that an export must reproduce. A sharded model has none, as it is never whole in fp32."""
         if self.parallel.shards > 1 or not self.dist.is_main:
             return None
         self._set_training(False)
         try:
             with self._compiling(False):
                 return LogitProbe.of(self.model, self.task.spec.tokenizer)
-        except Exception:  # such as a lack of memory: nothing is worth a checkpoint, and the export says so
+        except (
+            Exception
+        ):  # such as out of memory; the checkpoint matters more, and the export reports the gap
             return None
 
-    def dry_run(self, blocks: Arrays, show: Show) -> None:
-        """A pass there and back in each process, which changes no weight."""
+    def dry_run(self, blocks: Arrays, show: OnFraction) -> None:
+        """Runs one forward and backward pass over all of `blocks`, and discards the gradient."""
+        self.loss_fn.factor = 1 / blocks["tokens"].size
         with self._passes(True, 2, show):
-            self._backward(self._inputs(blocks), 1 / blocks["tokens"].size)
+            with self.device.autocast():
+                loss = self._forward(self._collate(blocks))["loss"].sum()
+            self._check_has_gradient(loss)
+            (loss * self.loss_fn.factor).backward()
         self.device.synchronize()
         self.parallel.zero_grad()
 
-    def activation_bytes(self, blocks: Arrays, show: Show) -> int:
-        """The bytes that a forward pass would keep. Nothing is really kept."""
+    def activation_bytes(self, blocks: Arrays, show: OnFraction) -> int:
+        """Measures what a forward pass would save for the backward pass, without saving it."""
         sizes: list[int] = []
         with (
-            torch.autograd.graph.saved_tensors_hooks(lambda kept: sizes.append(kept.nbytes), _never),
+            torch.autograd.graph.saved_tensors_hooks(lambda saved: sizes.append(saved.nbytes), _never),
             self._passes(True, 1, show, measuring=True),
+            self.device.autocast(),
         ):
-            self._forward(self._inputs(blocks))
+            self._forward(self._collate(blocks))
         self.parallel.zero_grad()
         return sum(sizes)
 
     def if_it_fits(self, work: Callable[[], Result]) -> Result | None:
-        """None, in every process, if memory runs out in any."""
+        """Returns the result of `work`, or None in every process if any of them runs out of memory."""
         results: list[Result] = []
         return results[0] if self.gather_if_it_fits(lambda: results.append(work())) else None
 
-    def gather_if_it_fits(self, work: Callable[[], Result]) -> list[Result] | None:
-        """Each process's result, by rank; or None, in every process, if memory runs out in any."""
+    def gather_if_it_fits(
+        self, work: Callable[[], Result], context: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> list[Result] | None:
+        """Returns every process's result of `work` by rank, or None if any of them runs out of memory.
 
-        def attempt() -> Result:
-            try:
-                return work()
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                self._held_at_failure = self.device.held_by_others()
-            # Only out here is the error gone, and with it the tensors of the failed pass.
-            raise PassFailedError("out of memory")
-
-        self._held_at_failure = 0
+        `work` runs within `context`, which may raise PassFailedError to have another failure retried too.
+        """
+        results, self._held_at_failure = [], 0
         with suppress(PassFailedError):
-            return self.dist.gather_from(attempt, "the end of a pass")
+            with self.dist.sharing_errors():
+                try:
+                    with context():
+                        results.append(work())
+                except Exception as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    self._held_at_failure = self.device.held_by_others()
+                # Outside `except`, so that the error and the failed pass's tensors have been freed.
+                if not results:
+                    raise PassFailedError("out of memory")
+            return self.dist.all_gather(results[0], "the end of a pass")
         self.parallel.zero_grad()
         gc.collect()
         self.device.empty_cache()
         return None
 
     def held_by_others(self) -> int:
-        """The most that other programs hold of any process's GPU."""
+        """The most memory that other programs hold on any process's GPU."""
         return max(self.dist.all_gather(self.device.held_by_others(), "other programs"))
 
     def held_at_failure(self) -> int:
-        """The same, for work that has just not fitted. They may have left while it was cleared away."""
+        """Like `held_by_others`, but also counts programs that have left since memory ran out."""
         own = max(self._held_at_failure, self.device.held_by_others())
         return max(self.dist.all_gather(own, "other programs"))
 
     def check_gpu_not_shared(self) -> None:
-        """After memory has run out, and before the settings are blamed for it."""
+        """Call this after running out of memory, before blaming the settings."""
         if held := self.held_at_failure():
             raise SharedGpuError(self.device.torch_device, held)
 
     def weights_are_finite(self) -> bool:
-        # The largest magnitude is NaN or infinite if any is, and takes no second copy of a weight.
+        # A tensor's minimum or maximum is NaN or infinite if any element is, and needs no copy of it.
         parts = [
             part for each in self.parallel.weights.values() if (part := local_part(each.detach())).numel()
         ]
@@ -218,7 +242,7 @@ class Engine:
                 f"a {type(self.model).__name__} cannot checkpoint its activations",
                 "set train.activation_checkpointing=false",
             )
-        # transformers has renamed these; both names are in the versions that are allowed.
+        # transformers has renamed these methods, and the supported versions have either name.
         word = "activation" if hasattr(self.model, "activation_checkpointing_enable") else "gradient"
         if wanted:
             getattr(self.model, f"{word}_checkpointing_enable")({"use_reentrant": False})
@@ -227,40 +251,52 @@ class Engine:
         self._checkpointing = wanted
 
     def compile(self, wanted: bool) -> None:
-        """Takes effect, and its time, in the next training pass."""
+        """Turns torch.compile on or off. The compiling itself happens in the next training pass."""
         if wanted and not self._has_compiled_layers:
             compile_layers(self.model)
             self._has_compiled_layers = True
         self.compiled = wanted
 
-    def _in_step(self, work: Callable[[], Result]) -> Result:
-        """Devices that round differently may end a text at different tokens, and all must gather weights."""
+    @property
+    def _forward(self) -> Callable[[Tensors], Tensors]:
+        """The task's forward pass, from collated inputs to its outputs."""
+        return self.parallel.wrap(partial(self.task.forward, self.model, self.loss_fn))
+
+    def _collate(self, blocks: Arrays) -> Tensors:
+        one_width = self.compiled and self.task.fills_blocks  # each new width would be compiled again
+        multiple = self.task.block_size if one_width else self.device.width_multiple
+        return self.device.to_tensors(self.task.collate(blocks, multiple))
+
+    def _split(self, blocks: Arrays, micro_batch: int) -> list[tuple[int, Arrays | None]]:
+        """This process's micro-batches, each with the index of its first row. None is a dummy pass."""
+        size = len(blocks["tokens"])
+        own = self.dist.local_range(size)
+        parts: list[tuple[int, Arrays | None]] = [
+            (start, rows(blocks, start, min(start + micro_batch, own.stop))) for start in own[::micro_batch]
+        ]
+        # Under FSDP all processes gather each layer together, so all must make the same number of passes.
+        most = -(-size // (self.dist.world_size * micro_batch)) if self.parallel.shards > 1 else 0
+        return parts + [(0, None)] * (most - len(parts))
+
+    def _sample_in_lockstep(self, prompt: str, tokens: int) -> str:
+        """Under FSDP, a process whose text ends early makes dummy passes until the others have finished."""
         if self.parallel.shards == 1:
-            return work()
+            return self.task.sample(self.model, prompt, tokens)
 
         def announce(*_: object) -> None:
             self.dist.any(True)
 
         with self.model.register_forward_pre_hook(announce):
-            result = work()
+            text = self.task.sample(self.model, prompt, tokens)
         while self.dist.any(False):
             self.model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.device.torch_device))
-        return result
-
-    def _parts(self, blocks: Arrays, micro_batch: int) -> list[tuple[int, Arrays | None]]:
-        """This process's micro-batches, each with its first row. None is a pass that only keeps step."""
-        size = len(blocks["tokens"])
-        share = self.dist.local_range(size)
-        parts: list[tuple[int, Arrays | None]] = [
-            (start, rows(blocks, start, min(start + micro_batch, share.stop)))
-            for start in share[::micro_batch]
-        ]
-        # A sharded model's layers are gathered by all processes at once, so all make as many passes.
-        most = -(-size // (self.dist.world_size * micro_batch)) if self.parallel.shards > 1 else 0
-        return parts + [(0, None)] * (most - len(parts))
+        return text
 
     @contextmanager
-    def _passes(self, training: bool, number: int, show: Show, measuring: bool = False) -> Iterator[None]:
+    def _passes(
+        self, training: bool, number: int, show: OnFraction, measuring: bool = False
+    ) -> Iterator[None]:
+        """Sets the mode, the kernels and the progress reports for `number` forward or backward passes."""
         self._set_training(training)
         compiled = self.compiled and training and not measuring
         # The fused softmax is tuned by timing, and each tuning sums in another order.
@@ -282,31 +318,18 @@ class Engine:
             return cpu_kernels(self.model.get_input_embeddings().weight.shape[1])
         return nullcontext()
 
-    def _inputs(self, blocks: Arrays) -> Arrays:
-        one_width = self.compiled and self.task.fills_blocks  # each width would be compiled anew
-        return self.task.collate(blocks, self.task.block_size if one_width else self.device.width_multiple)
-
-    def _forward(self, inputs: Arrays) -> Tensors:
-        tensors = self.device.to_tensors(inputs)
-        with self.device.autocast():
-            return self.parallel.run(lambda: self.task.forward(self.model, self.loss_fn, tensors))
-
-    def _backward(self, inputs: Arrays, factor: float) -> torch.Tensor:
-        self.loss_fn.factor = factor
-        total = self._forward(inputs)["loss"].sum()
-        if not total.requires_grad:
+    def _check_has_gradient(self, loss: Tensor) -> None:
+        if not loss.requires_grad:
             name, kind = self.task.spec.name, type(self.model).__name__
             raise InputError(
                 f"{name} is a {kind}, whose loss gives no gradient to the weights that this run trains",
                 "leave lora.rank out, to train all of them",
             )
-        (total * factor).backward()
-        return total.detach()
 
     def _set_training(self, training: bool) -> None:
         if self.model.training != training:
             self.model.train(training)
 
 
-def _never(_: object) -> torch.Tensor:
+def _never(_: object) -> Tensor:
     raise AssertionError("the measured pass has no backward pass")

@@ -1,28 +1,30 @@
-"""The memory that weights, gradients and optimizer state take on a device, and what would take less."""
+"""Estimates the device memory of weights, gradients and optimizer state, and suggests how to need less."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from lmstream import phrases
 from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.model.layers import weights_by_layer
-from lmstream.model.types import PreTrainedModel
+from lmstream.optimizers.spec import TrainedSizes, optimizer_spec
 
-_LORA_SHARE = 0.02  # of the weights: more than adapters of rank 16 come to in a model too large to fit
+_LORA_SHARE = 0.02  # of the weights; adapters of rank 16 are less than that in any model too large to fit
 _MOST_PROCESSES = 1024
+_USABLE_SHARE = 0.85  # the rest is lost to the allocator's fragmentation and to libraries
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
+    """The memory that a model needs on each device for training, apart from its activations."""
+
     weights: int
-    trained: int
-    factored: int  # the numbers that Adafactor keeps: one for each row and each column
-    largest: int  # of the trained tensors
-    gathered: int  # the weights that FSDP holds whole: those outside the layers, and two layers
+    trained: TrainedSizes
+    gathered: int  # the weights that FSDP holds unsharded: those outside the layers, and two layers
     optimizer: str
     half_precision: bool
     shards: int
@@ -32,52 +34,44 @@ class MemoryEstimate:
         return cls.of_model(engine.model, optimizer, engine.device.precision, engine.parallel.shards)
 
     @classmethod
-    def of_model(cls, model: PreTrainedModel, optimizer: str, precision: str, shards: int = 1) -> Self:
-        trained = [each for each in model.parameters() if each.requires_grad]
-        weights, layers = _count(model.parameters()), sorted(map(_count, weights_by_layer(model)))
-        return cls(
-            weights,
-            _count(trained),
-            sum(
-                sum(each.numel() // size for size in each.shape[-2:]) if each.ndim > 1 else each.numel()
-                for each in trained
-                if each.numel()  # MobileBERT may have an empty matrix
-            ),
-            max((each.numel() for each in trained), default=0),
-            weights - sum(layers[:-2]),
-            optimizer,
-            precision != "fp32",
-            shards,
+    def of_model(cls, model: nn.Module, optimizer: str, precision: str, shards: int = 1) -> Self:
+        # MobileBERT may have an empty matrix.
+        trained = [each for each in model.parameters() if each.requires_grad and each.numel()]
+        sizes = TrainedSizes(
+            _count(trained), max(map(torch.numel, trained), default=0), sum(map(_rows_and_columns, trained))
         )
+        weights, layers = _count(model.parameters()), sorted(map(_count, weights_by_layer(model)))
+        return cls(weights, sizes, weights - sum(layers[:-2]), optimizer, precision != "fp32", shards)
 
     @property
     def optimizer_bytes(self) -> int:
-        return 4 * (self.factored if self.optimizer == "adafactor" else 2 * self.trained)
+        return optimizer_spec(self.optimizer).state_bytes(self.trained)
 
     @property
-    def kept_bytes(self) -> int:
-        """What each device must hold for an update, whatever else a step needs."""
-        return (4 * (self.weights + self.trained) + self.optimizer_bytes) // self.shards
+    def minimum_bytes(self) -> int:
+        """The fp32 weights, gradients and optimizer state on each device."""
+        return (4 * (self.weights + self.trained.total) + self.optimizer_bytes) // self.shards
 
     @property
     def state_bytes(self) -> int:
-        """On each device."""
+        """`minimum_bytes`, plus the temporary copies that a step makes."""
         if self.shards > 1:  # the gathered weights and their gradients
-            return self.kept_bytes + (4 if self.half_precision else 8) * self.gathered
-        passing = 8 * self.largest * (self.optimizer == "adafactor")  # an update, and the square behind it
-        # Autocast's copies of the weights are gone before the update.
-        return self.kept_bytes + max(passing, 2 * self.weights * self.half_precision)
+            return self.minimum_bytes + (4 if self.half_precision else 8) * self.gathered
+        # Autocast's copies of the weights are freed before the optimizer steps.
+        temporary = optimizer_spec(self.optimizer).temporary_bytes(self.trained)
+        return self.minimum_bytes + max(temporary, 2 * self.weights * self.half_precision)
 
     def remedies(self, device: Device) -> list[str]:
-        """What would fit, the smallest sacrifice first."""
-        room, adapters = usable_memory(device), int(self.weights * _LORA_SHARE)
+        """Describes the settings under which the model would fit, starting with the mildest change."""
+        room = usable_memory(device)
+        adapters = self.trained._replace(total=int(self.weights * _LORA_SHARE), largest=0)
         sharded = (
             replace(self, optimizer="adamw", shards=count)
             for count in range(max(2, self.shards), _MOST_PROCESSES)
         )
         choices = {
             "train.optimizer=adafactor": replace(self, optimizer="adafactor", shards=1),
-            "a new run with lora.rank=16": replace(self, trained=adapters, largest=0),
+            "a new run with lora.rank=16": replace(self, trained=adapters),
         }
         if not device.is_cpu and (
             fewest := next((each for each in sharded if each.state_bytes <= room), None)
@@ -91,9 +85,12 @@ class MemoryEstimate:
 
 
 def usable_memory(device: Device) -> int:
-    """What is left covers the allocator's waste and the libraries."""
-    return int(device.memory() * 0.85)
+    return int(device.memory() * _USABLE_SHARE)
 
 
 def _count(tensors: Iterable[Tensor]) -> int:
     return sum(each.numel() for each in tensors)
+
+
+def _rows_and_columns(weight: Tensor) -> int:
+    return sum(weight.numel() // size for size in weight.shape[-2:]) if weight.ndim > 1 else weight.numel()

@@ -1,24 +1,91 @@
 """Writes a trained model as a folder, and proves with plain `transformers` that the folder is that model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from torch import Tensor
 
-from lmstream import phrases
-from lmstream.device.device import is_out_of_memory
-from lmstream.errors import InputError
+from lmstream import atomic, phrases
+from lmstream.checkpoint.contents import left_out_of, read_probe
+from lmstream.config.schema import Config
+from lmstream.device.device import DTYPES, is_out_of_memory
+from lmstream.errors import InputError, LmstreamError
 from lmstream.model.probe import PROBE_TEXTS, LogitProbe
 from lmstream.model.side_files import as_ids, stopping_at
 from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
-from lmstream.model.weights import write_model
+from lmstream.model.weights import dropout_rates, write_model
 
+DTYPE_NAMES = DTYPES | {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
+_MOST_NAMED = 30
+_MUCH_ROUNDING = 0.25
 _TOLERANCE = 1e-3  # all is compared in fp32, where devices differ by about 1e-5
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    dtype: str
+    left_out: list[str]  # of what the base model had
+    rounding: float  # how far `dtype` moved the logits
+    dropout: set[float]  # the rates in its config
+    has_probe: bool
+    missed_by_peft: list[str]
+
+    def tell(self, config: Config, info: Callable[[str], None], warn: Callable[[str], None]) -> None:
+        if self.left_out:
+            named = ", ".join(phrases.first_few(self.left_out, _MOST_NAMED))
+            info(f"the export leaves out these parts of the base model: {named}")
+        if not self.has_probe:
+            info("the export was compared with the saved weights only, as the run left no logits with them")
+        if self.rounding > _MUCH_ROUNDING:
+            warn(
+                f"rounding to {self.dtype} moves the export's logits by up to {self.rounding:.0%} of their"
+                " usual size; `lmstream export --dtype fp32` keeps them"
+            )
+        if self.missed_by_peft:
+            warn(
+                f"peft alone fails to load {phrases.count(len(self.missed_by_peft), 'weight')} of the"
+                f" checkpoint, such as {self.missed_by_peft[0]}; use the merged export, which has them all"
+            )
+        if config.data.version < 2 and self.dropout == {config.model.dropout}:
+            warn(
+                f"the export has model.dropout={config.model.dropout} in its config.json, as this run did not"
+                " keep the base model's rates; a new run does"
+            )
+
+
+def write_export(
+    model: PreTrainedModel,
+    spec: ModelSpec,
+    dtype: str,
+    to: Path,
+    stop_ids: Sequence[int] = (),
+    keep_alive: Callable[[], None] = lambda: None,
+) -> ExportReport:
+    """Uses up `model`, which was loaded from `blueprint`. The export stops at each of `stop_ids`.
+
+    The folder appears only once it has been loaded back, and has given the run's logits.
+    """
+    largest = max(each.detach().abs().max().item() for each in model.parameters() if each.numel())
+    if dtype not in DTYPE_NAMES or largest > torch.finfo(DTYPE_NAMES[dtype]).max:
+        dtype = "float32"  # rather than weights that are infinite
+    probe, left_out = read_probe(Path(spec.adapter or spec.name)), left_out_of(model, spec)
+    try:
+        with atomic.new_folder(to, keep_alive) as folder:
+            rounding = _write_verified(model, spec, DTYPE_NAMES[dtype], folder, probe, stop_ids, keep_alive)
+    except (OSError, SafetensorError) as error:
+        raise LmstreamError(
+            f"cannot write {to}: {phrases.first_line(error)}",
+            "check the space and permissions there, and run again",
+        ) from error
+    rates = dropout_rates(model.config.get_text_config())
+    dropout = {rate for name, rate in rates.items() if "layerdrop" not in name}
+    return ExportReport(dtype, left_out, rounding, dropout, probe is not None, model.missed_by_peft)
 
 
 class ExportMismatchError(InputError):
@@ -32,7 +99,7 @@ class ExportMismatchError(InputError):
         )
 
 
-def write_verified(
+def _write_verified(
     model: PreTrainedModel,
     spec: ModelSpec,
     dtype: torch.dtype,

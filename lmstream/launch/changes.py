@@ -1,141 +1,22 @@
 """Which settings a run that has begun is asked to change, and which it cannot."""
 # MERGED: """A run's config.yaml: what a user has edited in it, told apart from a file that is cut short."""
 
-import json
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Self
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from lmstream import atomic
 from lmstream.config import dotted
 from lmstream.config.load import read_settings, to_yaml
-from lmstream.config.schema import Config, TrainSettings
+from lmstream.config.schema import Config
+from lmstream.config.traits import Trait
 from lmstream.disk import mount_errors_explained
 from lmstream.errors import InputError
-from lmstream.formats import RUN_FORMAT, read_document, to_json
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 
-# These decide what the blocks are, or what the model is.
-FIXED = (
-    "task",
-    "seed",
-    "model.name",
-    "model.tokenizer",
-    "model.embeddings",
-    "model.from_scratch",
-    "model.dropout",
-    "lora.rank",
-    "lora.alpha",
-    "lora.dropout",
-    "lora.targets",
-    "data.text_field",
-    "data.pair_field",
-    "data.label_field",
-    "data.labels",
-    "data.overlap",
-    "data.unanswerable",
-    "data.chat_template",
-    "data.isolate_texts",
-    "data.split",
-    "data.encoding",
-    "data.block_size",
-    "data.short_texts",
-    "data.mask_rate",
-    "data.version",
-    "eval.blocks",
-)
-FITTED_TO_HARDWARE = (
-    "train.device",
-    "train.precision",
-    "train.micro_batch",
-    "train.processes",
-    "train.parallel",
-)
-_AUTOMATIC = (
-    *FITTED_TO_HARDWARE,
-    "train.compile",
-    "train.warmup_steps",
-    "eval.blocks",
-    "data.block_size",
-    "data.labels",
-    "data.unanswerable",
-)
-_COMPILE_DEFAULT = "compile_default"  # a field of request.json, which lacks it where that default was false
+_FIXED = dotted.keys_with(Trait.FIXED)
 _KEY = re.compile(r"^( *)(\w+):", re.MULTILINE)
-
-
-@dataclass(frozen=True)
-class Request:
-    """A `train` or `resume` command, as it was given."""
-
-    run: RunDirectory
-    given: Config | None  # to `train`
-    overrides: Mapping[str, Any] = field(default_factory=dict)
-    replan: bool = False
-
-    def to_json(self) -> str:
-        return json.dumps([self.run.path, _stored(self.given), self.overrides, self.replan], default=str)
-
-    @classmethod
-    def from_json(cls, text: str) -> Self:
-        run, given, overrides, replan = json.loads(text)
-        return cls(RunDirectory.at(run), given and dotted.build(given), overrides, replan)
-
-
-@dataclass(frozen=True)
-class ResolvedRequest:
-    """What a request means for the run as it stands."""
-
-    config: Config  # with the changes applied
-    changed: Collection[str] = ()
-    named: Collection[str] = ()  # all that the command names, even at the value that it has
-    given: Config | None = None  # to `train`
-    replan: bool = False
-    begin_again: bool = False  # the run has taken no step, so it is planned as a new one is
-    warnings: Collection[str] = ()
-
-    def to_json(self) -> str:
-        return to_json([_stored(self.config), list(self.changed), list(self.named), self.replan])
-
-    @classmethod
-    def from_json(cls, text: str) -> Self:
-        config, changed, named, replan = json.loads(text)
-        return cls(dotted.build(config), changed, named, None, replan)
-
-
-def _stored(config: Config | None) -> dotted.Settings | None:
-    return dotted.settings_of(config) | {"run": config.run} if config else None
-
-
-def automatic_settings(config: Config, journal: Journal, changed: Collection[str]) -> list[str]:
-    settings = dotted.settings_of(config)
-    still = set(journal.automatic) - set(changed)
-    return [key for key in _AUTOMATIC if settings[key] in ("auto", None) or key in still]
-
-
-def describe_length(settings: TrainSettings) -> str:
-    limits = {"train.steps": settings.steps, "train.tokens": settings.tokens}
-    return (
-        " or ".join(f"{key}={limit}" for key, limit in limits.items() if limit)
-        or f"train.epochs={settings.epochs:g}"
-    )
-
-
-def read_request(run: RunDirectory) -> Config:
-    """The settings that `train` was last given."""
-    document = read_document(run.request, RUN_FORMAT)
-    settings = document["settings"] | {"run": str(run.path)}
-    if _COMPILE_DEFAULT not in document and settings.get("train.compile") is False:
-        settings["train.compile"] = "auto"  # false was the default then, so the same command is no change
-    return dotted.build(settings)
-
-
-def write_request(run: RunDirectory, config: Config) -> None:
-    document = {"format": RUN_FORMAT, _COMPILE_DEFAULT: "auto", "settings": dotted.settings_of(config)}
-    atomic.update_file(run.request, to_json(document, indent=2) + "\n")
 
 
 def requested_changes(run: RunDirectory, journal: Journal, overrides: Mapping[str, Any]) -> dotted.Settings:
@@ -143,11 +24,11 @@ def requested_changes(run: RunDirectory, journal: Journal, overrides: Mapping[st
     current = journal.config
     wanted = _overridden(run, edited_config(run, journal), overrides)
     changes = dotted.differences(current, wanted)
-    for key in FIXED:
+    for key in _FIXED:
         if key in changes and _is_as_before(key, changes[key], journal):
             del changes[key]
     before = dotted.settings_of(current)
-    if refused := [key for key in FIXED if key in changes]:
+    if refused := [key for key in _FIXED if key in changes]:
         raise InputError(
             f"the run in {run.path} cannot change {', '.join(refused)}",
             *(
@@ -165,7 +46,7 @@ def requested_changes(run: RunDirectory, journal: Journal, overrides: Mapping[st
     given = {
         key: value
         for key, value in dotted.settings_of(wanted).items()
-        if key in overrides and key not in FIXED
+        if key in overrides and key not in _FIXED
     }
     return changes | {key: value for key, value in given.items() if key in journal.automatic}
 

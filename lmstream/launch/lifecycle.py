@@ -1,6 +1,7 @@
-"""Stays with a run from its first word to its last, and says how it ended."""
+"""Reports a run's start and its end: finished, stopped or failed. In between, it keeps the heartbeat going."""
 
 import errno
+import math
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,7 +17,9 @@ from lmstream.distributed.context import DistContext
 from lmstream.errors import LmstreamError, StopRequested
 from lmstream.run.console import NullConsole, open_console
 from lmstream.run.directory import NULL_RUN, RunDirectory
+from lmstream.run.folder_watcher import FolderWatcher
 from lmstream.run.heartbeat import BY_COMMAND, Heartbeat
+from lmstream.run.live import LiveRun
 from lmstream.run.log_writer import BufferedLogWriter, NullLogWriter
 from lmstream.run.records import RecordFile
 from lmstream.run.report import (
@@ -31,52 +34,56 @@ from lmstream.run.signals import CTRL_C, Signals
 from lmstream.run.status import LIVE_STATES, UNKNOWN, Status
 from lmstream.run.systemd import notify_systemd
 from lmstream.run.time_limit import MAX_TIME, TimeLimit
-from lmstream.training.schedule import Progress, progress
-
-BY_A_PERSON = (CTRL_C, BY_COMMAND)  # who does not want the scheduler to start the run again
+from lmstream.training.schedule import Progress, fraction_done
 
 
 @contextmanager
-def attended(
-    run: RunDirectory | None, config: Config, status: Status, signals: Signals, dist: DistContext
-) -> Iterator[StatusReporter]:
-    """Without a `run`, it is for a process that follows: all is kept track of, and nothing is said."""
+def live_run(
+    run: RunDirectory, config: Config, status: Status, signals: Signals, dist: DistContext
+) -> Iterator[LiveRun]:
+    """Absorbs a StopRequested, and records any other exception as a failure. Only rank 0 writes or prints."""
     status.restarts += status.pid is not None
-    earlier = replace(status)
-    notify, log_writer = (config.notify.command, BufferedLogWriter()) if run else (None, NullLogWriter())
-    with open_console() if run else NullConsole() as console:
-        run = run or NULL_RUN
-        reporter = StatusReporter(run, status, console, signals, notify, log_writer)
-        if config.train.max_time:
-            reporter.time_limit = TimeLimit(duration_seconds(config.train.max_time))
-        _report_on_the_last_process(earlier, reporter)
-        timeout = duration_seconds(config.train.process_timeout)
-        dist.set_watchdog(timeout, lambda: status.progress_time, partial(_fail_at_once, run, reporter))
+    earlier, settings = replace(status), config.train
+    run, notify = (run, config.notify.command) if dist.is_main else (NULL_RUN, None)
+    log_writer = BufferedLogWriter() if dist.is_main else NullLogWriter()
+    with open_console() if dist.is_main else NullConsole() as console:
+        reporter = StatusReporter(run, status, console, signals.check, notify, log_writer)
+        time_limit = TimeLimit(duration_seconds(settings.max_time) if settings.max_time else math.inf)
+        live = LiveRun(run, reporter, log_writer, signals, time_limit, FolderWatcher(run))
+        live.folder.on_move.append(lambda moved: log_writer.follow(run.path, moved.path))
+        _report_previous_process(earlier, reporter)
+        timeout = duration_seconds(settings.process_timeout)
+        dist.set_watchdog(timeout, lambda: status.progress_time, partial(_report_lost_process, live))
         try:
-            heartbeat = Heartbeat(run, config.train, reporter)
             with (
-                _folder_loss_explained(reporter),
-                heartbeat.beating(),
+                _explaining_lost_folder(live.folder),
+                Heartbeat(live, duration_seconds(settings.stall_after)).beating(),
                 dist.sync_errors(),
                 disk_errors_explained(),
             ):
                 reporter.set_state("starting")
                 notify_systemd("READY=1", f"STATUS={describe_briefly(status)}")
-                yield reporter
+                yield live
         except StopRequested:
-            _note_stop(run, config, reporter)
-            code = 0 if signals.stop_reason in BY_A_PERSON else config.train.stop_exit_code
-            _end(run, reporter, "stopped", code, f"go on with: {resume_command(run.path)}")
+            _record_stop(live, config)
+            _report_end(
+                live, "stopped", stop_exit_code(signals, config), f"go on with: {resume_command(run.path)}"
+            )
         except Exception as error:
-            _fail(run, reporter, error)
+            _report_failure(live, error)
             raise
         else:
             reporter.update(eta_seconds=0.0)
-            _end(run, reporter, "finished", 0, f"the model is in {run.model}")
+            _report_end(live, "finished", 0, f"the model is in {run.model}")
             reporter.alert("finish")
         finally:
             notify_systemd(f"STATUS={describe_briefly(status)}")
             reporter.close()
+
+
+def stop_exit_code(signals: Signals, config: Config | None) -> int:
+    """A stop that a person asked for exits 0, so that a scheduler does not start the run again."""
+    return config.train.stop_exit_code if config and signals.stop_reason not in (CTRL_C, BY_COMMAND) else 0
 
 
 @contextmanager
@@ -93,61 +100,43 @@ def disk_errors_explained() -> Iterator[None]:
         ) from error
 
 
-def note_metrics_gaps(run: RunDirectory, step: int, reporter: StatusReporter) -> None:
-    """For a run that goes on from the checkpoint of `step`."""
-    _note_gaps(run, consistency.metrics_gaps(run, reporter.status.metrics_gaps, step), reporter)
-
-
-def _note_gaps(run: RunDirectory, gaps: list[list[int]], reporter: StatusReporter) -> None:
-    reporter.update(metrics_gaps=gaps)
-    reporter.set_warning("metrics", None)
-    reporter.set_warning("metrics", consistency.describe_gaps(run, gaps))
-
-
-def _note_unwritten_metrics(run: RunDirectory, reporter: StatusReporter) -> None:
-    """They wait in memory, and end with the process."""
-    if not reporter.folder.is_gone() and reporter.log_writer.is_behind(run.metrics):
-        status, there = reporter.status, -1
-        with suppress(OSError):
-            there = RecordFile(run.metrics).last_step()
-        _note_gaps(run, consistency.with_gap(status.metrics_gaps, there + 1, status.step), reporter)
-
-
 @contextmanager
-def _folder_loss_explained(reporter: StatusReporter) -> Iterator[None]:
-    """Whatever fails once the run's folder is gone, that is the cause."""
+def _explaining_lost_folder(folder: FolderWatcher) -> Iterator[None]:
+    """If the run's folder is gone, reports that in place of whatever error it has caused."""
     try:
         yield
     except (Exception, StopRequested):
-        reporter.folder.check()
+        folder.check()
         raise
-    reporter.folder.check()
+    folder.check()
 
 
-def _report_on_the_last_process(earlier: Status, reporter: StatusReporter) -> None:
-    said = list(earlier.warnings) if earlier.state == UNKNOWN else []
+def _report_previous_process(earlier: Status, reporter: StatusReporter) -> None:
+    """Warns if the run's last process was killed, or could not write its status."""
+    messages = list(earlier.warnings) if earlier.state == UNKNOWN else []
     if earlier.pid is not None and earlier.state in LIVE_STATES:
-        said.append(f"the last process {describe_death(earlier)} at step {earlier.step:,}")
+        messages.append(f"the last process {describe_death(earlier)} at step {earlier.step:,}")
         if earlier.stop_reason != CTRL_C:
-            reporter.update(state="dead", error=said[-1])
+            reporter.update(state="dead", error=messages[-1])
             reporter.alert("failure")
             reporter.update(error=None)
     if earlier.write_error:
-        said.append(f"the last process could not keep its status: {earlier.write_error}")
-    for message in said:
+        messages.append(f"the last process could not keep its status: {earlier.write_error}")
+    for message in messages:
         reporter.warn(message)
         reporter.set_warning(message, None)
 
 
-def _note_stop(run: RunDirectory, config: Config, reporter: StatusReporter) -> None:
-    status = reporter.status
-    reporter.update(stop_reason=reporter.signals.stop_reason)
+def _record_stop(live: LiveRun, config: Config) -> None:
+    reporter, status = live.reporter, live.reporter.status
+    reporter.update(stop_reason=live.signals.stop_reason)
     if not status.steps_since_start:
-        # The figures may still be those of a process that was killed past its checkpoint.
+        # The status may still have the counters of a process that was killed after its last checkpoint.
+        saved = consistency.saved_progress(live.directory)
+        reporter.update(**saved or ({} if status.checkpoint else Progress()._asdict()))
         reporter.update(
-            **consistency.saved_progress(run) or ({} if status.checkpoint else Progress()._asdict())
+            progress=fraction_done(Progress(status.step, status.tokens, status.epoch), config.train)
         )
-        reporter.update(progress=progress(Progress(status.step, status.tokens, status.epoch), config.train))
     elif status.stop_reason == MAX_TIME and config.eval.every != "off":
         last = status.evaluation
         if last and last["step"] != status.step:
@@ -157,10 +146,21 @@ def _note_stop(run: RunDirectory, config: Config, reporter: StatusReporter) -> N
             )
 
 
-def _end(run: RunDirectory, reporter: StatusReporter, state: str, exit_code: int, what_next: str) -> None:
-    status = reporter.status
+def _record_unwritten_metrics(live: LiveRun) -> None:
+    """Records that the disk has refused are only in memory, so they become a gap when the process ends."""
+    if not live.folder.is_gone() and live.log_writer.is_behind(live.directory.metrics):
+        status, written = live.reporter.status, -1
+        with suppress(OSError):
+            written = RecordFile(live.directory.metrics).last_step()
+        consistency.set_metrics_gaps(
+            live, consistency.with_gap(status.metrics_gaps, written + 1, status.step)
+        )
+
+
+def _report_end(live: LiveRun, state: str, exit_code: int, what_next: str) -> None:
+    reporter, status = live.reporter, live.reporter.status
     reporter.set_warning("stall", None)
-    _note_unwritten_metrics(run, reporter)
+    _record_unwritten_metrics(live)
     reporter.store_warning("worse than the base model", describe_regression(status))
     reporter.update(exit_code=exit_code, stalled=False)
     reporter.set_state(state)
@@ -175,8 +175,9 @@ def _end(run: RunDirectory, reporter: StatusReporter, state: str, exit_code: int
         reporter.info(f"{state} at step {status.step:,}, epoch {status.epoch:.4f}; {what_next}")
 
 
-def _fail(run: RunDirectory, reporter: StatusReporter, error: Exception) -> None:
-    _note_unwritten_metrics(run, reporter)
+def _report_failure(live: LiveRun, error: Exception) -> None:
+    reporter = live.reporter
+    _record_unwritten_metrics(live)
     if isinstance(error, LmstreamError):
         reporter.log_to_file(f"error: {error}")
         reporter.update(error=str(error), exit_code=error.exit_code)
@@ -188,6 +189,7 @@ def _fail(run: RunDirectory, reporter: StatusReporter, error: Exception) -> None
     reporter.alert("failure")
 
 
-def _fail_at_once(run: RunDirectory, reporter: StatusReporter, error: LmstreamError) -> None:
-    _fail(run, reporter, error)
-    reporter.close()
+def _report_lost_process(live: LiveRun, error: LmstreamError) -> None:
+    """Runs in the watchdog's thread, just before it ends this process."""
+    _report_failure(live, error)
+    live.reporter.close()

@@ -8,16 +8,17 @@ from functools import partial
 from pathlib import Path
 
 from lmstream import atomic, phrases
-from lmstream.checkpoint.store import Retention, read_state
+from lmstream.checkpoint.store import TRAIN_STATE, Retention, read_state
 from lmstream.config import dotted, values
 from lmstream.config.load import read_settings
 from lmstream.config.schema import Config
+from lmstream.config.traits import Trait
 from lmstream.corpus.remote_errors import is_expired
 from lmstream.data.corpora import is_planned_corpus
 from lmstream.distributed.context import DistContext
 from lmstream.errors import InputError, LmstreamError, RunBusyError, StopRequested
-from lmstream.launch.changes import Request, edited_config, read_request
-from lmstream.launch.lifecycle import BY_A_PERSON, attended
+from lmstream.launch.changes import edited_config
+from lmstream.launch.lifecycle import live_run, stop_exit_code
 from lmstream.mirror.download import Downloader, marker_of
 from lmstream.mirror.layout import LocalCheckpoints, MirrorState, RemoteRun
 from lmstream.mirror.lease import InUseError, Lease
@@ -26,20 +27,16 @@ from lmstream.mirror.thread import MirrorThread
 from lmstream.mirror.upload import ForeignMirrorError, Uploader
 from lmstream.run.console import Console, open_console
 from lmstream.run.directory import RunDirectory, is_run
-from lmstream.run.journal import Journal
+from lmstream.run.journal import HEALTHY_THROUGH, Journal
+from lmstream.run.live import LiveRun
 from lmstream.run.reporter import StatusReporter
+from lmstream.run.request import Request, read_request
 from lmstream.run.signals import Signals
 from lmstream.run.status import Status
 from lmstream.run.systemd import notify_systemd
 
 _SETTING = "checkpoint.remote"
 _SHOW_SECONDS = 0.5
-# In another folder, a change to the corpus or to one of these is another experiment.
-_EXPERIMENT = (
-    *("task", "seed", "model.", "lora.", "unfreeze.", "data.block_size"),
-    *("train.batch_size", "train.lr", "train.optimizer", "train.epsilon", "train.schedule"),
-    *("train.warmup_steps", "train.weight_decay", "train.clip_norm"),
-)
 
 
 def check_mirror(run: RunDirectory, url: str) -> MirrorState:
@@ -77,26 +74,25 @@ def restore_if_behind(
 
 def stopped_early(request: Request, signals: Signals) -> Status:
     """For a stop that came before the run was read, and so is written nowhere."""
-    code = request.given and signals.stop_reason not in BY_A_PERSON and request.given.train.stop_exit_code
-    return Status(str(request.run.path), "stopped", exit_code=code or 0)
+    return Status(str(request.run.path), "stopped", exit_code=stop_exit_code(signals, request.given))
 
 
 @contextmanager
-def attended_and_mirrored(
+def mirrored_live_run(
     run: RunDirectory, config: Config, status: Status, signals: Signals, dist: DistContext
-) -> Iterator[StatusReporter]:
+) -> Iterator[LiveRun]:
     level: list[Uploader] = []
     status.mirrored_step = None
     with ExitStack() as leasing:
         try:
-            with attended(run, config, status, signals, dist) as reporter:
+            with live_run(run, config, status, signals, dist) as live:
                 if config.checkpoint.remote:
                     remote = _open(run, config.checkpoint.remote)
-                    lease = leasing.enter_context(_leased(remote, reporter))
-                    with _mirrored(remote, lease, config, reporter, level):
-                        yield reporter
+                    lease = leasing.enter_context(_leased(remote, live.reporter))
+                    with _mirrored(remote, lease, config, live.reporter, level):
+                        yield live
                 else:
-                    yield reporter
+                    yield live
         finally:
             for uploader in level:
                 with suppress(Exception):  # all that this adds is the last word of the status and the log
@@ -211,7 +207,7 @@ def _refuse_another_experiment(remote: RemoteRun, given: Config) -> None:
     differing = [
         key
         for key, value in ours.items()
-        if key.startswith(_EXPERIMENT)
+        if key in dotted.keys_with(Trait.EXPERIMENT)
         and value not in (theirs.get(key, value), current.get(key, theirs.get(key)))
     ]
     if plan and not differing:
@@ -245,12 +241,12 @@ def _restore(remote: RemoteRun, console: Console) -> None:
 
 
 def _healthy_through(run: RunDirectory, checkpoint: Path) -> int | None:
-    from lmstream.training.rollbacks import is_void  # too slow an import for every start
+    from lmstream.training.rollback_rules import is_void  # too slow an import for every start
 
     state = read_state(checkpoint)
     if is_void(state["step"], state["rollbacks"], Journal(run).rollbacks):
         return None
-    return int(state["learner"]["health"]["well_through"])
+    return int(state[TRAIN_STATE]["health"][HEALTHY_THROUGH])
 
 
 class _Progress:

@@ -14,9 +14,9 @@ from lmstream import atomic, errors
 from lmstream.config.schema import resolved_int
 from lmstream.distributed.launcher import Launcher, count_gpus
 from lmstream.errors import InputError, LmstreamError, LostProcessError
-from lmstream.launch.changes import Request, ResolvedRequest, automatic_settings
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
+from lmstream.run.request import Request, ResolvedRequest, automatic_settings
 from lmstream.run.signals import Signals
 from lmstream.run.status import Status, read_stored_status
 
@@ -24,8 +24,11 @@ REQUEST = "request.json"
 _REMEDY = "start the job again: it resumes by itself"
 
 
-def processes_wanted(orders: ResolvedRequest, journal: Journal) -> int:
-    settings, automatic = orders.config.train, automatic_settings(orders.config, journal, orders.changed)
+def processes_wanted(resolved: ResolvedRequest, journal: Journal) -> int:
+    settings, automatic = (
+        resolved.config.train,
+        automatic_settings(resolved.config, journal, resolved.changed),
+    )
     device = "auto" if "train.device" in automatic else settings.device
     if "train.processes" in automatic:
         return max(1, count_gpus()) if device in ("auto", "cuda") else 1
@@ -45,13 +48,13 @@ def leave_outcome(folder: Path, rank: int, outcome: LmstreamError | dict[str, An
 
 
 @dataclass(frozen=True)
-class Launch:
+class LocalProcesses:
     launcher: Launcher
     folder: Path
 
     @classmethod
     @contextmanager
-    def prepared(cls, request: Request, processes: int) -> Iterator["Launch"]:
+    def prepared(cls, request: Request, processes: int) -> Iterator["LocalProcesses"]:
         with tempfile.TemporaryDirectory(prefix="lmstream-", ignore_cleanup_errors=True) as name:
             (Path(name) / REQUEST).write_text(request.to_json())
             yield cls(Launcher(processes, Path(name) / "logs"), Path(name))

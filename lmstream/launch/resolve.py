@@ -10,39 +10,25 @@ from lmstream.checkpoint.store import CheckpointStore, find_damage
 from lmstream.config import dotted
 from lmstream.config.combinations import check_combinations
 from lmstream.config.schema import Config
+from lmstream.config.traits import Trait
 from lmstream.corpus.search import NoCorpusError
 from lmstream.corpus.storage import AccessLostError
 from lmstream.data.corpora import Corpora
 from lmstream.formats import DATA_VERSION, unreadable
-from lmstream.launch.changes import (
-    FITTED_TO_HARDWARE,
-    Request,
-    ResolvedRequest,
-    describe_cut,
-    describe_length,
-    read_request,
-    requested_changes,
-    settings_to_begin_again,
-    write_request,
-)
+from lmstream.launch.changes import describe_cut, requested_changes, settings_to_begin_again
 from lmstream.run.console import open_console
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.report import describe_regression, resume_command
+from lmstream.run.request import Request, ResolvedRequest, read_request, write_request
 from lmstream.run.status import UNKNOWN, Status, StatusMarker, read_stored_status, status_text
 from lmstream.run.systemd import notify_systemd
-from lmstream.training.schedule import Progress, progress
+from lmstream.training.schedule import Progress, describe_length, fraction_done
 
 _OF_STEPS = ("train.", "unfreeze.")
-_LENGTHS = ("train.epochs", "train.steps", "train.tokens")
-# A process needs these even if it only evaluates, exports or mirrors.
-_OF_THE_PROCESS = (
-    *FITTED_TO_HARDWARE,
-    *("train.max_time", "train.stop_exit_code", "train.stall_after", "train.process_timeout"),
-)
 
 
-def orders_for(request: Request, journal: Journal, status: Status) -> ResolvedRequest | None:
+def resolve(request: Request, journal: Journal, status: Status) -> ResolvedRequest | None:
     """None if the run is finished, and nothing more is asked of it."""
     run, given = request.run, request.given
     if not journal.started:
@@ -50,16 +36,16 @@ def orders_for(request: Request, journal: Journal, status: Status) -> ResolvedRe
         write_request(run, config := dotted.with_changes(given or read_request(run), request.overrides))
         check_combinations(config)
         return ResolvedRequest(config)
-    orders = _for_a_begun_run(request, journal, status)
-    if orders.begin_again or orders.changed or orders.replan or not _is_finished(run, status):
-        check_combinations(orders.config)
-        return orders
+    resolved = _for_a_begun_run(request, journal, status)
+    if resolved.begin_again or resolved.changed or resolved.replan or not _is_finished(run, status):
+        check_combinations(resolved.config)
+        return resolved
     # Other files in the same place are another corpus, and must not pass for finished.
     with suppress(NoCorpusError, AccessLostError):
-        Corpora.reopen(run, orders.config.data, orders.config.data, sampling=True)
+        Corpora.reopen(run, resolved.config.data, resolved.config.data, sampling=True)
     if status.write_error:
         _store_status_at_last(run, status)
-    _say_it_is_finished(run, status, orders.warnings)
+    _say_it_is_finished(run, status, resolved.warnings)
     return None
 
 
@@ -69,8 +55,8 @@ def check_could_resume(run: RunDirectory, config: Config) -> None:
     if not journal.started:
         if not config.checkpoint.remote:  # which would bring the journal back
             consistency.check_journal_is_there(run, status)
-    elif not (orders := _for_a_begun_run(Request(run, config), journal, status)).begin_again:
-        Corpora.reopen(run, journal.config.data, orders.config.data)
+    elif not (resolved := _for_a_begun_run(Request(run, config), journal, status)).begin_again:
+        Corpora.reopen(run, journal.config.data, resolved.config.data)
 
 
 def _for_a_begun_run(request: Request, journal: Journal, status: Status) -> ResolvedRequest:
@@ -86,20 +72,20 @@ def _for_a_begun_run(request: Request, journal: Journal, status: Status) -> Reso
         return ResolvedRequest(config, given=given, begin_again=True, warnings=describe_cut(run, journal))
     changes = requested_changes(run, journal, asked)
     config = dotted.with_changes(journal.config, changes)
-    orders = ResolvedRequest(
+    resolved = ResolvedRequest(
         config, changes, asked, given, request.replan, warnings=describe_cut(run, journal)
     )
-    if not (idle := _without_effect(run, journal.config, orders, status)):
-        return orders
+    if not (idle := _without_effect(run, journal.config, resolved, status)):
+        return resolved
     # Stored, they would pass for the settings that the model was trained with.
     kept, as_given = {key: changes[key] for key in changes if key not in idle}, dotted.settings_of(earlier)
     return replace(
-        orders,
+        resolved,
         config=dotted.with_changes(journal.config, kept),
         changed=kept,
         named=[key for key in asked if key not in idle],
         given=given and dotted.with_changes(given, {key: as_given[key] for key in idle}),
-        warnings=[*orders.warnings, _describe_idle(run, journal.config, config, idle)],
+        warnings=[*resolved.warnings, _describe_idle(run, journal.config, config, idle)],
     )
 
 
@@ -115,23 +101,27 @@ def has_trained(run: RunDirectory, journal: Journal, status: Status) -> bool:
     return bool(journalled or status.state == UNKNOWN or consistency.sign_of_training(run, status))
 
 
-def _without_effect(run: RunDirectory, current: Config, orders: ResolvedRequest, status: Status) -> list[str]:
+def _without_effect(
+    run: RunDirectory, current: Config, resolved: ResolvedRequest, status: Status
+) -> list[str]:
     """The changes that only a step could obey, if the run has no step left."""
     store, idle = (
         CheckpointStore(run.checkpoints),
-        [key for key in orders.changed if key.startswith(_OF_STEPS)],
+        [key for key in resolved.changed if key.startswith(_OF_STEPS)],
     )
     finished = _is_finished(run, status)
     saved = consistency.saved_progress(run) or (vars(status) if finished else {})
     if not idle or "tokens" not in saved:
         return []
     done = Progress(saved["step"], saved["tokens"], saved["epoch"])
-    if progress(done, orders.config.train) < 1 or (not finished and find_damage(store.path(done.step))):
+    if fraction_done(done, resolved.config.train) < 1 or (
+        not finished and find_damage(store.path(done.step))
+    ):
         return []
-    if finished and len(idle) == len(orders.changed) and not orders.replan:
+    if finished and len(idle) == len(resolved.changed) and not resolved.replan:
         return idle
-    ends_the_run = _LENGTHS if progress(done, current.train) < 1 else ()
-    return [key for key in idle if key not in (*_OF_THE_PROCESS, *ends_the_run)]
+    ends_the_run = dotted.keys_with(Trait.LENGTH) if fraction_done(done, current.train) < 1 else ()
+    return [key for key in idle if key not in (*dotted.keys_with(Trait.PROCESS), *ends_the_run)]
 
 
 def _describe_idle(run: RunDirectory, current: Config, wanted: Config, idle: Collection[str]) -> str:

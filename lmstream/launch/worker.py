@@ -14,10 +14,10 @@ from lmstream.run.signals import CAUGHT, Signals
 def main(folder: Path, launcher: int) -> int:
     with Signals().caught(to_the_end=True) as signals, exit_with_parent(launcher):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, CAUGHT)  # the launcher has held them back until now
-        from lmstream.commands.train import take
         from lmstream.errors import LmstreamError, LostProcessError
-        from lmstream.launch.changes import Request
+        from lmstream.launch.launch import launch
         from lmstream.launch.processes import REQUEST, leave_outcome
+        from lmstream.run.request import Request
 
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
@@ -25,7 +25,7 @@ def main(folder: Path, launcher: int) -> int:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
         tell = partial(leave_outcome, folder, rank)
         try:
-            tell(take(Request.from_json((folder / REQUEST).read_text()), signals, tell))
+            tell(launch(Request.from_json((folder / REQUEST).read_text()), signals, tell))
         except LmstreamError as error:
             tell(error)
             return int(isinstance(error, LostProcessError))  # only then must the others be ended

@@ -70,9 +70,9 @@ class Downloader:
                 "restore one there from a copy, or start again with a new `run` and checkpoint.remote",
             )
         if newest is not None:
-            well_through = self.healthy_through(self.remote.checkpoint(newest)) or 0
-            if well_through < newest:
-                self._newest_good([step for step in steps if step <= well_through], damaged)
+            healthy_through = self.healthy_through(self.remote.checkpoint(newest)) or 0
+            if healthy_through < newest:
+                self._newest_good([step for step in steps if step <= healthy_through], damaged)
             losses = evaluation_losses(RecordFile(self.remote.run.metrics).of_kind("eval"))
             if (best := best_step([step for step in steps if step <= newest], losses)) not in (None, newest):
                 self._newest_good([step for step in steps if step == best], damaged)

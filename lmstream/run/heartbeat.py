@@ -9,12 +9,9 @@ from queue import Empty
 import psutil
 
 from lmstream import phrases
-from lmstream.config.schema import TrainSettings
-from lmstream.config.values import duration_seconds
-from lmstream.run.directory import RunDirectory
 from lmstream.run.folder_watcher import FOLDER_GONE
+from lmstream.run.live import LiveRun
 from lmstream.run.report import describe_briefly, describe_stopping
-from lmstream.run.reporter import StatusReporter
 from lmstream.run.systemd import notify_systemd
 from lmstream.run.time_limit import MAX_TIME
 
@@ -25,11 +22,10 @@ _STOP_EXTENSION = "EXTEND_TIMEOUT_USEC=300000000"
 
 
 class Heartbeat:
-    def __init__(self, run: RunDirectory, settings: TrainSettings, reporter: StatusReporter) -> None:
-        self._run = run
-        self._reporter = reporter
+    def __init__(self, live: LiveRun, stall_seconds: float) -> None:
+        self._live, self._run, self._reporter = live, live.directory, live.reporter
         self._process = psutil.Process()
-        self._stall_seconds = duration_seconds(settings.stall_after)
+        self._stall_seconds = stall_seconds
         self._advanced = time.monotonic()
         self._signs = (0, self._transferred())
         self._stopping = False
@@ -45,7 +41,7 @@ class Heartbeat:
             yield
         finally:
             self._ended.set()
-            self._reporter.signals.wake_ups.put(None)
+            self._live.signals.wake_ups.put(None)
             thread.join()
             self._run.stop_request.unlink(missing_ok=True)
 
@@ -60,23 +56,23 @@ class Heartbeat:
     def _wait(self) -> bool:
         """For the next beat, or a signal to stop. Returns whether to go on."""
         with suppress(Empty):
-            self._reporter.signals.wake_ups.get(timeout=_BEAT_SECONDS)
+            self._live.signals.wake_ups.get(timeout=_BEAT_SECONDS)
         return not self._ended.is_set()
 
     def _take_stop_request(self) -> None:
         # Files, not signals: they also reach a run on another machine, or in a container.
         if self._run.stop_request.exists():
-            self._reporter.signals.request_stop(BY_COMMAND)
+            self._live.signals.request_stop(BY_COMMAND)
 
     def _take_requests(self) -> None:
-        reporter, signals = self._reporter, self._reporter.signals
+        reporter, signals = self._reporter, self._live.signals
         self._take_stop_request()
         if self._run.save_request.exists():
             signals.save_wanted = True
             self._run.save_request.unlink()
-        if reporter.time_limit.must_stop(reporter.status):
+        if self._live.time_limit.must_stop(reporter.status):
             signals.request_stop(MAX_TIME)
-        if reporter.folder.is_gone():
+        if self._live.folder.is_gone():
             signals.request_stop(FOLDER_GONE)
         if signals.stop_reason and not self._stopping:
             self._stopping = True

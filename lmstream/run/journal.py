@@ -16,13 +16,14 @@ from lmstream.formats import to_json, unreadable
 from lmstream.run.directory import RunDirectory
 
 Entry = dict[str, Any]
+HEALTHY_THROUGH = "well_through"  # the stored name of the last healthy step, here and in checkpoints
 _BEFORE_IT_WAS_STORED = {"data.version": 1}
 _FIELDS: dict[str, dict[str, type]] = {
     "start": {"settings": dict},
     "change": {"settings": dict},
     "out of memory": {"settings": dict},
     "plan": {"number": int},
-    "rollback": {"from_step": int, "well_through": int, "passed_over": list, "gave_up": bool},
+    "rollback": {"from_step": int, HEALTHY_THROUGH: int, "passed_over": list, "gave_up": bool},
 }
 
 
@@ -108,7 +109,7 @@ class Journal:
                 if key in now
             }
             settings = dotted.differences(self.config, config) | early
-        if settings or automatic != self.automatic or hardware != self.hardware:
+        if settings or set(automatic) != set(self.automatic) or hardware != self.hardware:
             kind = "change" if self.started else "start"
             self.add(kind, step, settings=settings, automatic=automatic, hardware=hardware)
         elif not self._is_copy:

@@ -1,17 +1,34 @@
 """Keeps metrics.jsonl, sample.txt and TensorBoard saying the same, with each step once."""
 
-from itertools import takewhile
+from itertools import product, takewhile
+from pkgutil import resolve_name
+from typing import Protocol
 
 from lmstream import phrases
+from lmstream.config.registry import LOGGERS
 from lmstream.formats import to_json
-from lmstream.run.directory import RunDirectory
+from lmstream.run.directory import NULL_RUN, RunDirectory
 from lmstream.run.log_writer import BufferedLogWriter
 from lmstream.run.records import Record, RecordFile, evaluation_losses
 from lmstream.run.status import Status, losses_in
-from lmstream.run.tensorboard import TensorBoardLogger
+
+
+class MetricsLogger(Protocol):
+    """A destination for metrics, such as TensorBoard. To add one, register it in `config/registry.py`."""
+
+    def __init__(self, run: RunDirectory, from_step: int, log_writer: BufferedLogWriter) -> None:
+        """Opens it on rank 0, at each start and rollback. It should drop what it has from `from_step` on."""
+
+    def add(self, record: Record) -> None:
+        """Takes a record of the kind "train", "eval" or "sample". It must not block or raise."""
+
+    def sync(self) -> None:
+        """Makes the records so far durable. It is called before each checkpoint, perhaps from a thread."""
 
 
 class MetricsLog:
+    """Writes each record to metrics.jsonl or samples.jsonl, and to every logger, with each step once."""
+
     def __init__(self, run: RunDirectory, step: int, log_writer: BufferedLogWriter) -> None:
         """Opens the run's history at `step`, dropping what a killed process recorded after it."""
         self._run = run
@@ -19,8 +36,8 @@ class MetricsLog:
         log_writer.retry()
         log_writer.forget(run.metrics, run.samples, run.sample_text)
         self._metrics, self._samples = RecordFile(run.metrics), RecordFile(run.samples)
-        # The board first: once the files are cut, nothing tells what it must forget.
-        self._board = self._rewind_board(step)
+        # The loggers first: once the files are cut, nothing shows which steps they must forget.
+        self._loggers = [] if run is NULL_RUN else self._open_loggers(step)
         self._metrics.cut_after(step)
         self._samples.cut_after(step)
         evaluations, samples = self._metrics.of_kind("eval"), self._samples.of_kind("sample")
@@ -51,18 +68,21 @@ class MetricsLog:
         if record["kind"] == "eval":
             self.first_evaluation = self.first_evaluation or record
             self.losses |= evaluation_losses([record])
-        self._board.add(record)
+        for logger in self._loggers:
+            logger.add(record)
 
     def sync(self) -> None:
-        self._log_writer.sync(self._metrics.path, self._samples.path, self._board.path)
+        self._log_writer.sync(self._metrics.path, self._samples.path)
+        for logger in self._loggers:
+            logger.sync()
 
-    def _rewind_board(self, step: int) -> TensorBoardLogger:
-        """TensorBoard's default loader forgets a tag's later points only when an earlier one comes again.
+    def _open_loggers(self, step: int) -> list[MetricsLogger]:
+        """Opens each logger a little before `step`, and sends it the records from there to `step` again.
 
-        So the last kept record of each abandoned kind is sent again, and all that followed it.
+        TensorBoard's default loader drops a tag's later points only when it receives an earlier one. So
+        the replay starts at the last kept record of each kind that has records after `step`.
         """
-        files = (self._metrics, self._samples)
-        from_step = step
+        files, from_step = (self._metrics, self._samples), step
         for file in files:
             abandoned = set()
             for record, _ in file.backwards():
@@ -73,16 +93,16 @@ class MetricsLog:
                 elif record["kind"] in abandoned:
                     abandoned.remove(record["kind"])
                     from_step = min(from_step, record["step"])
-        board = TensorBoardLogger(self._run.tensorboard, from_step, self._log_writer)
+        loggers = [resolve_name(path)(self._run, from_step, self._log_writer) for path in LOGGERS.values()]
         recent = [
             record
             for file in files
             for record, _ in takewhile(lambda each: each[0]["step"] >= from_step, file.backwards())
+            if record["step"] <= step
         ]
-        for record in sorted(recent, key=lambda record: record["step"]):
-            if record["step"] <= step:
-                board.add(record)
-        return board
+        for record, logger in product(sorted(recent, key=lambda record: record["step"]), loggers):
+            logger.add(record)
+        return loggers
 
 
 def _as_text(samples: Record) -> str:

@@ -13,11 +13,8 @@ from typing import Any
 from lmstream.run.alerts import Alerts
 from lmstream.run.console import Console, stamped
 from lmstream.run.directory import RunDirectory
-from lmstream.run.folder_watcher import FolderWatcher
 from lmstream.run.log_writer import BufferedLogWriter
-from lmstream.run.signals import Signals
 from lmstream.run.status import Status, StatusMarker, status_text
-from lmstream.run.time_limit import TimeLimit
 
 _RECENT_WARNINGS = 5
 
@@ -28,20 +25,15 @@ class StatusReporter:
         run: RunDirectory,
         status: Status,
         console: Console,
-        signals: Signals,
+        check_stop: Callable[[], None],
         notify: str | None,
         log_writer: BufferedLogWriter,
     ) -> None:
         self.status = console.status = status
         self.console = console
-        self.signals = signals
-        self.log_writer = log_writer
-        self.time_limit = TimeLimit()
-        self.folder = FolderWatcher(run)
-        self.folder.on_move.append(lambda moved: log_writer.follow(run.path, moved.path))
         self.work_count = 0  # rises whenever work has really moved
         self.on_write_error: Callable[[OSError], None] = lambda error: None
-        self._run = run
+        self._run, self._check_stop, self._log_writer = run, check_stop, log_writer
         self._alerts = Alerts(notify, partial(self.warn, topic="notify"))
         self._warnings: dict[str, str] = {}
         self._writing = threading.Lock()
@@ -80,7 +72,7 @@ class StatusReporter:
 
     def progress(self, activity: str, fraction: float) -> None:
         """Shows the work in hand, and leaves it if a stop was requested."""
-        self.signals.check()
+        self._check_stop()
         self.work_count += (activity, fraction) != (self.status.activity, self.status.activity_progress)
         self.update(activity=activity, activity_progress=fraction)
         self.console.progress(activity, fraction)
@@ -114,7 +106,7 @@ class StatusReporter:
         self._alerts.send(event, copy.copy(self.status))
 
     def log_to_file(self, text: str) -> None:
-        self.log_writer.append(self._run.log, stamped(text).encode())
+        self._log_writer.append(self._run.log, stamped(text).encode())
 
     def keep_alive(self) -> None:
         """For work that has moved, and that must not be left."""
@@ -124,7 +116,7 @@ class StatusReporter:
         with self._writing:
             self.update(time=time.time())
             now, folder = copy.copy(self.status), self._run.path
-            if error := self.log_writer.replace(self._run.status, status_text(now), durable):
+            if error := self._log_writer.replace(self._run.status, status_text(now), durable):
                 progressed = now.progress_time or time.time()
                 StatusMarker(now.state, now.step, os.getpid(), error.errno or errno.EIO, progressed).leave(
                     folder
@@ -134,9 +126,9 @@ class StatusReporter:
             self._may_have_marker = bool(error)
 
     def flush(self) -> None:
-        self.log_writer.retry()
+        self._log_writer.retry()
         self.write_status(durable=False)  # an fsync would queue behind a checkpoint's
-        failure = self.log_writer.failure
+        failure = self._log_writer.failure
         if failure and "log" not in self._warnings:
             self.on_write_error(failure.error)
         cause = f"cannot write {failure.path}: {failure.error.strerror}; trying again" if failure else None

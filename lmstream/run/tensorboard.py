@@ -2,7 +2,6 @@
 
 import io
 import time
-from pathlib import Path
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -11,6 +10,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
 from lmstream import phrases
+from lmstream.run.directory import RunDirectory
 from lmstream.run.log_writer import BufferedLogWriter
 from lmstream.run.records import Record
 
@@ -46,9 +46,9 @@ _SCALARS = {
 
 
 class TensorBoardLogger:
-    def __init__(self, folder: Path, from_step: int, log_writer: BufferedLogWriter) -> None:
+    def __init__(self, run: RunDirectory, from_step: int, log_writer: BufferedLogWriter) -> None:
         """Opens a new event file, and tells TensorBoard to forget what it has from `from_step` on."""
-        self._log_writer = log_writer
+        self._log_writer, folder = log_writer, run.tensorboard
         log_writer.may_make(folder)
         # Files are read in the order of their names, and a number, unlike a clock, never goes back.
         numbers = [
@@ -71,6 +71,9 @@ class TensorBoardLogger:
                 if value is not None
             ]
         self._write(Event(wall_time=record["time"], step=record["step"], summary=Summary(value=values)))
+
+    def sync(self) -> None:
+        self._log_writer.sync(self.path)
 
     def _write(self, event: Event) -> None:
         framed = io.BytesIO()

@@ -7,7 +7,8 @@ from pkgutil import resolve_name
 from lmstream.config import dotted
 from lmstream.config.dotted import Settings
 from lmstream.config.registry import TASKS
-from lmstream.config.schema import Config, DataSettings
+from lmstream.config.schema import Config
+from lmstream.config.unused import refuse_settings_of_other_tasks
 from lmstream.corpus.records import ReadOptions, RecordParser
 from lmstream.data.corpora import Corpus
 from lmstream.data.scan import TextScanner
@@ -17,17 +18,6 @@ from lmstream.progress import ProgressCallback
 from lmstream.tasks.head_task import HeadTask, has_head
 from lmstream.tasks.task import Task
 
-_ONLY_FOR = {
-    "text_field": ("causal", "masked", "classify", "chat"),
-    "pair_field": ("classify",),
-    "label_field": ("classify",),
-    "labels": ("classify",),
-    "overlap": ("qa",),
-    "unanswerable": ("qa",),
-    "chat_template": ("chat",),
-    "isolate_texts": ("causal", "chat"),
-}
-
 
 def task_class(name: str) -> type[Task]:
     found: type[Task] = resolve_name(TASKS[name])
@@ -35,7 +25,7 @@ def task_class(name: str) -> type[Task]:
 
 
 def build_task(config: Config, spec: ModelSpec) -> Task:
-    _refuse_other_tasks_settings(config)
+    refuse_settings_of_other_tasks(config)
     kind, block_size = task_class(config.task), spec.block_size(config.data.block_size)
     if not config.data.block_size:
         block_size = min(block_size, kind.default_block_size or block_size)
@@ -69,13 +59,3 @@ def settings_of_model(spec: ModelSpec, task: str | None = None) -> Settings:
             f"{spec.name} has no head for task={task}", "train one first, or name a model that has one"
         )
     return {"task": own, **heads[own].settings_of_head(spec)} if own and task in (own, None) else {}
-
-
-def _refuse_other_tasks_settings(config: Config) -> None:
-    """The usual cause is a forgotten `task`, and the run would learn something else without a word."""
-    for name, tasks in _ONLY_FOR.items():
-        if config.task not in tasks and getattr(config.data, name) != DataSettings.model_fields[name].default:
-            raise InputError(
-                f"data.{name} has no effect on task={config.task}",
-                f"leave it out, or set task to {' or '.join(tasks)}",
-            )

@@ -1,11 +1,10 @@
-"""Warnings for the start of a run: what it cannot learn, or learns wrongly under data version 1."""
+"""Warns a run with data.version=1 of text that it reads wrongly, and that a new run would read correctly."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import islice
 
-from lmstream.config.schema import Config
-from lmstream.corpus.conversations import Conversation
+from lmstream.config.schema import DataSettings
+from lmstream.corpus.conversations import Conversation, ConversationParser
 from lmstream.corpus.csv_files import NOT_A_ROW
 from lmstream.corpus.file_types import format_of
 from lmstream.corpus.messages import function_of
@@ -15,10 +14,8 @@ from lmstream.corpus.records import BadText, ReadOptions, Record, Text
 from lmstream.corpus.storage import CorpusFile
 from lmstream.data.corpora import Corpus
 from lmstream.data.target_counts import NO_CALLS
-from lmstream.engine.engine import Engine
 from lmstream.formats import DATA_VERSION
 from lmstream.progress import no_progress
-from lmstream.tasks.chat import ChatTask
 from lmstream.tasks.task import Task
 
 _FILES_TRIED = 4
@@ -26,41 +23,33 @@ _BYTES_TRIED = 1 << 17  # of each
 _CALLS_TRIED = 4
 
 
-def unlearnable(config: Config, engine: Engine, corpora: Sequence[Corpus]) -> list[str]:
-    found = []
-    if tokens := getattr(engine.model, "untrained_tokens", None):
-        found.append(
-            f"{config.model.name} was never trained on {', '.join(tokens)}, and LoRA leaves the embeddings"
-            " frozen, so the model may never learn to end its turn: set lora.rank=null, start from an"
-            " instruction-tuned model, or end turns with {{ eos_token }} in data.chat_template"
-        )
-    if config.data.version < 2:
-        places: dict[str, str] = {}
-        for corpus in corpora:
-            for cause, place in _misreadings(config, engine.task, corpus):
-                places.setdefault(cause, place)
-        found += [
-            f"this run has data.version=1, which {cause} ({place}); a new run corrects that"
-            for cause, place in places.items()
-        ]
-    return found
+def version1_warnings(data: DataSettings, task: Task, corpora: Sequence[Corpus]) -> list[str]:
+    places: dict[str, str] = {}
+    for corpus in corpora if data.version < 2 else ():
+        for cause, place in _misreadings(data, task, corpus):
+            places.setdefault(cause, place)
+    return [
+        f"this run has data.version=1, which {cause} ({place}); a new run corrects that"
+        for cause, place in places.items()
+    ]
 
 
-def _misreadings(config: Config, task: Task, corpus: Corpus) -> Iterator[tuple[str, str]]:
-    """Each cause with a place, from the beginnings of a few files read under both versions."""
-    files = (each for each in corpus.plan.files if isinstance(task, ChatTask) or _is_table(each))
-    chat = replace(task, version=DATA_VERSION) if isinstance(task, ChatTask) else None
-    newest = replace((chat or task).read_options(config.data), version=DATA_VERSION)
-    for file in islice(files, _FILES_TRIED):
-        old, new = (_beginning(corpus, file, reading) for reading in (task.read_options(config.data), newest))
+def _misreadings(data: DataSettings, task: Task, corpus: Corpus) -> Iterator[tuple[str, str]]:
+    """Reads the start of a few files under both versions, and yields the cause and place of each difference."""
+    data_now = data.model_copy(update={"version": DATA_VERSION})
+    is_chat = isinstance(task.read_options(data).parser, ConversationParser)
+    task_now = task.from_settings(task.spec, task.block_size, data_now) if is_chat else task
+    options = (task.read_options(data), task_now.read_options(data_now))
+    for file in islice((each for each in corpus.plan.files if is_chat or _is_table(each)), _FILES_TRIED):
+        old, new = (_beginning(corpus, file, each) for each in options)
         passed_over = any(isinstance(each, BadText) and each.reason == NOT_A_ROW for each in new)
-        if passed_over or (not chat and _texts_in(old) != _texts_in(new)):
+        if passed_over or (not is_chat and _texts_in(old) != _texts_in(new)):
             yield "may take a row of data for a table's header, and lose rows uncounted", file.name
-        if chat:
-            yield from _misread_conversations(chat, old, new)
+        if is_chat:
+            yield from _misread_conversations(task_now, old, new)
 
 
-def _misread_conversations(chat: ChatTask, old: list[Record], new: list[Record]) -> Iterator[tuple[str, str]]:
+def _misread_conversations(chat: Task, old: list[Record], new: list[Record]) -> Iterator[tuple[str, str]]:
     before = {each.place: each for each in old if isinstance(each, Conversation)}
     conversations = [each for each in new if isinstance(each, Conversation)]
     for each in conversations:

@@ -1,298 +1,268 @@
-"""Builds the parts of a run, from a checkpoint or from the base model, and hands them to the loop."""
+"""Builds a `Trainer` from the newest good checkpoint, or from the base model."""
 
-import gc
-import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from lmstream import disk, phrases
+from lmstream import phrases
 from lmstream.checkpoint.checkpointer import Checkpointer
-from lmstream.checkpoint.contents import Stateful, restore_parts, write_base
-from lmstream.checkpoint.store import CheckpointStore, Retention, find_damage, read_state
-from lmstream.checkpoint.writer import AsyncCheckpointWriter, Snapshot
-from lmstream.commands.export import write_export
+from lmstream.checkpoint.consistency import report_metrics_gaps
+from lmstream.checkpoint.contents import Snapshot, Stateful, restore_parts, write_base
+from lmstream.checkpoint.store import (
+    LOADER_STATE,
+    OPTIMIZER_STATE,
+    TRAIN_STATE,
+    UNFREEZER_STATE,
+    Retention,
+    find_damage,
+    read_state,
+)
+from lmstream.checkpoint.writer import AsyncCheckpointWriter
 from lmstream.config import dotted
+from lmstream.config.dotted import with_changes
 from lmstream.config.schema import Config
-from lmstream.data.cache import open_cache
-from lmstream.data.corpora import Corpora, check_tokenizer
-from lmstream.data.loader import DataLoader
-from lmstream.device.device import Device, NoDeviceError
-from lmstream.distributed.context import DistContext
-from lmstream.engine.build import Assembly, model_spec_for
-from lmstream.engine.engine import Engine
+from lmstream.config.traits import Trait
+from lmstream.data.corpora import check_tokenizer
+from lmstream.device.device import NoDeviceError
+from lmstream.distributed.devices import choose_device, connect_devices
+from lmstream.engine.auto_settings import device_settings, stale_settings, step_settings
+from lmstream.engine.build import build_engine, load_weights, model_spec_for
 from lmstream.errors import InputError, LmstreamError
 from lmstream.evaluation.eval_set import EvaluationSet
-from lmstream.launch.changes import ResolvedRequest, automatic_settings
-from lmstream.launch.lifecycle import note_metrics_gaps
 from lmstream.model.load_errors import silence_libraries
 from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
 from lmstream.model.weights import stored_dtype
-from lmstream.run.directory import NULL_RUN, RunDirectory
-from lmstream.run.journal import Entry, Journal
 from lmstream.run.metrics_log import MetricsLog
-from lmstream.run.reporter import StatusReporter
+from lmstream.run.request import automatic_settings, write_request
 from lmstream.tasks.build import resolve_task
-from lmstream.tasks.task import Task
-from lmstream.training import auto_settings, recovery
+from lmstream.training import schedule
 from lmstream.training.cadence import Cadences
+from lmstream.training.context import RunContext
 from lmstream.training.data_pipeline import DataPipeline
-from lmstream.training.divergence import Diagnosis, DivergedError, DivergenceDetector
-from lmstream.training.estimate import Workload
+from lmstream.training.divergence import DivergenceDetector
+from lmstream.training.estimate import Workload, estimate_run, measure_block
 from lmstream.training.eval_runner import EvalRunner
 from lmstream.training.metrics import MetricsProcessor
 from lmstream.training.oom_retry import OomRetry
 from lmstream.training.optimizer import Optimizer
-from lmstream.training.preflight import Announcement
+from lmstream.training.rollback import choose_checkpoint
 from lmstream.training.state import TrainState
+from lmstream.training.summary import report_plan, report_times
 from lmstream.training.trainer import Trainer
 from lmstream.training.unfreezing import Unfreezer
 
 
-@dataclass
-class Job:
-    """Every process builds the same parts. Only the leader writes to the run."""
+@contextmanager
+def build_trainer(context: RunContext) -> Iterator[Trainer]:
+    """Builds every part of the trainer, restores its state, and prints the plan. Every process calls this.
 
-    run: RunDirectory
-    journal: Journal
-    orders: ResolvedRequest
-    corpora: Corpora
-    reporter: StatusReporter
-    dist: DistContext
-    config: Config = field(init=False)  # its `auto`s are settled as the parts are built
-    store: CheckpointStore = field(init=False)
+    This is also where each `auto` setting gets its value, as soon as the part that decides it exists.
+    """
+    journal, store, dist, live = context.journal, context.store, context.dist, context.live
+    config, reporter, automatic = context.request.config, live.reporter, _automatic_settings(context)
 
-    def train(self) -> None:
-        """After a rollback, the parts are built again just as they are after a restart."""
-        self.reporter.on_write_error = lambda error: self._make_room() if disk.is_full(error) else None
-        self.store = CheckpointStore(self.run.checkpoints)
-        self.reporter.folder.on_move.append(self.store.move_into)
-        self._check_all_have_the_corpus()
-        while True:
-            try:
-                task, step = self._train_from_checkpoint()
-                break
-            except DivergedError as error:
-                diagnosis = error.diagnosis
-            gc.collect()  # frees the diverged model
-            self.journal.entries = self.dist.run_on_main(partial(self._roll_back, diagnosis))
-            self.orders = ResolvedRequest(self.journal.config)
-        gc.collect()
-        if self.dist.is_main:
-            self._export(task, step)
+    # The device.
+    with _explaining_lost_gpu(context):
+        config = with_changes(config, stale_settings(config, journal, context.request.changed, dist))
+        device = choose_device(config.train.device, config.train.precision, dist)
+        if device.is_cpu and context.request.config.train.device not in ("cpu", "auto"):
+            raise NoDeviceError(f"torch {torch.__version__} finds no GPU")
+    device.set_up(config.train.deterministic, config.train.tf32)
+    connect_devices(device, dist)
+    config = with_changes(config, device_settings(config, device))
 
-    def _train_from_checkpoint(self) -> tuple[Task, int]:
-        """Returns the task, and the last step."""
-        reporter = self.reporter
-        self.config = self.orders.config
-        automatic = self._left_to_lmstream()
-        device = self._choose_device()
-        reporter.signals.check()
-        reporter.set_state("starting", "verifying checkpoints")
-        chosen = self.dist.run_on_main(self._choose_checkpoint)
-        checkpoint = self.run.checkpoints / chosen if chosen else None
-        task = self._settle_task(checkpoint)
-        assembly = Assembly(self.config, task, device, self.dist, checkpoint)
-        with DataPipeline.open(
-            self.corpora, task, self.config, reporter.progress, reporter.set_warning
-        ) as pipeline:
-            if not checkpoint:  # tokenizing goes on while the weights load
-                pipeline.prefetch_first_window()
-            with reporter.signals.at_once():
-                model = assembly.load_model()
-            evaluation_set = self._evaluation_set(pipeline, task.spec)
-            loader = pipeline.loader(evaluation_set)
-            engine = assembly.engine_for(
-                model, loader, reporter.progress, partial(self._keep_base, task.spec)
-            )
-            return task, self._train(engine, loader, evaluation_set, checkpoint, automatic)
+    # The checkpoint, and the task.
+    checkpoint = _find_checkpoint(context)
+    spec = _load_spec(context, checkpoint)
+    task, task_settings = resolve_task(config, spec, context.corpora.train, reporter.progress)
+    config = with_changes(config, task_settings)
 
-    def _train(
-        self,
-        engine: Engine,
-        loader: DataLoader,
-        evaluation_set: EvaluationSet,
-        checkpoint: Path | None,
-        automatic: list[str],
-    ) -> int:
-        journal, reporter, spec = self.journal, self.reporter, engine.task.spec
-        optimizer = Optimizer(engine, self.config.train.optimizer, self.config.train.epsilon)
-        learner = TrainState(engine, optimizer, journal, self.corpora.number, reporter.progress)
-        unfreezer = Unfreezer(engine, optimizer, journal, reporter)
-        parts: dict[str, Stateful] = {"learner": learner, "stream": loader, "unfreezer": unfreezer}
+    with DataPipeline.open(
+        context.corpora, task, config, reporter.progress, reporter.set_warning
+    ) as pipeline:
+        # The data and the model. Tokenizing runs in the background while the weights load.
+        if not checkpoint:
+            pipeline.prefetch_first_window()
+        with live.signals.at_once():
+            model = load_weights(config, task, device, checkpoint)
+        eval_set = _eval_set(context, pipeline)
+        loader, save_base = pipeline.loader(eval_set), partial(_save_base, context, task.spec)
+        engine = build_engine(
+            config, task, model, device, dist, loader, reporter.progress, checkpoint, save_base
+        )
+
+        # The state that a checkpoint stores. To store more, add a part with state_dict and load_state_dict.
+        optimizer = Optimizer(engine, config.train.optimizer, config.train.epsilon)
+        state, unfreezer = (
+            TrainState(journal, context.corpora.number),
+            Unfreezer(engine, optimizer, journal, reporter),
+        )
+        parts: dict[str, Stateful] = {TRAIN_STATE: state, LOADER_STATE: loader, UNFREEZER_STATE: unfreezer}
         restore_parts(checkpoint, parts)
-        workload = Workload.of(self.config, engine.task, loader, learner.upcoming, len(evaluation_set))
-        announcement = Announcement(
-            self.run, journal, self.orders, reporter, engine, learner, evaluation_set, workload
-        )
-        with engine.device.raising_on_oom(), engine.device.detecting_shared_gpu():
-            speed = announcement.known_speed()
-            self.config, estimate = announcement.settle(self.config, automatic)
-            self._adopt_new_plan(spec, learner.done.step)
-            announcement.tell(self.config, estimate, self.corpora.train, timed=bool(speed))
-            tell_times = partial(announcement.tell_times, self.config, estimate)
+        workload = Workload.of(config.train, task, loader, state.next_position, len(eval_set))
+
+        with device.raising_on_oom(), device.detecting_shared_gpu():
+            # The settings that depend on the size of the model and the run, and then the plan.
+            speed = reporter.status.tokens_per_second if device.hardware == journal.hardware else None
+            measuring = config.train.micro_batch == "auto"
+            block_bytes = measure_block(engine, workload, reporter.progress) if measuring else None
+            picked = step_settings(config.train, engine, workload.steps, block_bytes)
+            config = with_changes(config, picked | schedule.warmup_settings(config.train, workload.steps))
+            estimate = estimate_run(config, engine, workload, block_bytes)
+            _journal_the_start(context, state.step, config, automatic, device.hardware, spec)
+            report_plan(config, context, engine, eval_set, estimate, state, timed=bool(speed))
+
+            def on_speed(tokens_per_second: float) -> None:
+                report_times(
+                    config, workload.at_speed(estimate, tokens_per_second), state.fraction_done, reporter
+                )
+
             if speed:
-                tell_times(speed)
-            # Only now does the optimizer take its memory, so a run that cannot fit has said why.
-            unfreezer.apply(learner.done.step)
-            restore_parts(checkpoint, {"optimizer": optimizer})
-            base_dtype = read_state(checkpoint)["base_dtype"] if checkpoint else stored_dtype(spec)
-            snapshot = Snapshot(engine, self.run.base, base_dtype, parts | {"optimizer": optimizer}, journal)
-            self._loop(snapshot, loader, learner, unfreezer, evaluation_set, None if speed else tell_times)
-        return learner.done.step
+                on_speed(speed)
 
-    def _loop(
-        self,
-        snapshot: Snapshot,
-        loader: DataLoader,
-        learner: TrainState,
-        unfreezer: Unfreezer,
-        evaluation_set: EvaluationSet,
-        on_speed: Callable[[float], None] | None,
-    ) -> None:
-        engine, reporter, dist, step = snapshot.engine, self.reporter, self.dist, learner.done.step
-        metrics_log = MetricsLog(self.run if dist.is_main else NULL_RUN, step, reporter.log_writer)
-        note_metrics_gaps(self.run if dist.is_main else NULL_RUN, step, reporter)
-        writer = AsyncCheckpointWriter(
-            self.store, snapshot, metrics_log, self._make_room, reporter.keep_alive
+            # The optimizer's state is allocated last, so that a run that cannot fit has already said why.
+            unfreezer.apply(state.step)
+            restore_parts(checkpoint, {OPTIMIZER_STATE: optimizer})
+
+            # Logging, checkpoints and evaluation.
+            metrics_log = MetricsLog(live.directory, state.step, live.log_writer)
+            report_metrics_gaps(live, state.step)
+            base_dtype = read_state(checkpoint)["base_dtype"] if checkpoint else stored_dtype(task.spec)
+            snapshot = Snapshot(
+                engine, context.run.base, base_dtype, parts | {OPTIMIZER_STATE: optimizer}, journal
+            )
+            divergence = DivergenceDetector(state, engine, loader, reporter)
+            checkpointer = Checkpointer(
+                store,
+                Retention(config.checkpoint.keep, config.checkpoint.milestones),
+                config.checkpoint.background,
+                AsyncCheckpointWriter(store, snapshot, metrics_log, context.make_room, reporter.keep_alive),
+                metrics_log,
+                live,
+                dist,
+                healthy_through=lambda: state.health.healthy_through,
+                check_weights=divergence.check_weights,
+            )
+            oom_retry = OomRetry(state, engine, journal, reporter, checkpointer)
+            yield Trainer(
+                engine,
+                optimizer,
+                loader,
+                state,
+                unfreezer,
+                oom_retry,
+                divergence,
+                MetricsProcessor(state, engine, loader, metrics_log, live, None if speed else on_speed),
+                EvalRunner(engine, eval_set, journal, oom_retry, metrics_log, live),
+                checkpointer,
+                Cadences.resumed(
+                    config, state.step, dist.broadcast(metrics_log.last), bool(eval_set), dist.clock
+                ),
+                live,
+            )
+
+
+def _automatic_settings(context: RunContext) -> list[str]:
+    request, world_size = context.request, context.dist.world_size
+    automatic, asked = (
+        automatic_settings(request.config, context.journal, request.changed),
+        request.config.train.processes,
+    )
+    if "train.processes" in automatic or asked == world_size:
+        return automatic
+    context.live.reporter.warn(f"the launcher decides: train.processes is {world_size}, not {asked}")
+    return [*automatic, "train.processes"]
+
+
+@contextmanager
+def _explaining_lost_gpu(context: RunContext) -> Iterator[None]:
+    """A GPU that has disappeared is worth a restart, unlike a wrong setting: the driver may be late to load."""
+    try:
+        yield
+    except NoDeviceError as error:
+        if not context.journal.started or {"train.device", "train.processes"} & set(context.request.changed):
+            raise
+        lost = LmstreamError(
+            f"the run trained on {context.request.config.train.device}, but {phrases.first_line(error)}",
+            "check the driver with nvidia-smi, and start again",
+            "or resume on other devices, as with train.device=cpu or train.processes=auto",
         )
-        doctor, saving = DivergenceDetector(learner, engine, loader, reporter), self.config.checkpoint
-        retention = Retention(saving.keep, saving.milestones)
-        saver = Checkpointer(
-            self.store, retention, saving.background, writer, learner, doctor, metrics_log, reporter, dist
-        )
-        shrinker = OomRetry(learner, engine, self.journal, reporter, saver)
-        recorder = MetricsProcessor(learner, engine, loader, metrics_log, reporter, on_speed)
-        examiner = EvalRunner(engine, evaluation_set, self.journal, shrinker, metrics_log, reporter)
-        last = dist.broadcast(metrics_log.last)
-        when = Cadences.resumed(self.config, step, last, bool(evaluation_set), dist.clock)
-        reporter.set_state("training")
-        loop = Trainer(learner, loader, shrinker, unfreezer, doctor, recorder, examiner, saver)
-        loop.train(when, dist, reporter.signals)
+        context.live.reporter.set_warning("device", phrases.first_line(lost), alert="lost GPU")
+        raise lost from error
 
-    def _export(self, task: Task, step: int) -> None:
-        """From the last checkpoint, which is whole however the model was spread or adapted."""
-        self.reporter.set_state("saving", "writing the finished model")
-        checkpoint = self.store.path(step)
-        task = replace(task, spec=task.spec.saved_in(checkpoint))
-        model = task.load()
-        if disk.free_bytes(self.run.path) < 8 * model.num_parameters():
-            self._make_room()
-        dtype, reporter = read_state(checkpoint)["base_dtype"], self.reporter
-        reporter.folder.check()  # or the export would make the old folder again
-        written = write_export(model, task.spec, dtype, self.run.model, task.stop_ids, reporter.keep_alive)
-        written.tell(self.config, reporter.info, reporter.warn)
-        self.reporter.update(model_step=step)
 
-    def _check_all_have_the_corpus(self) -> None:
-        if self.dist.world_size == 1:
-            return
-        listing = [(file.name, file.size) for corpus in self.corpora.train for file in corpus.plan.files]
-        digests = self.dist.all_gather(hashlib.sha256(repr(listing).encode()).hexdigest(), "the corpus")
-        if other := next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None):
-            raise InputError(
-                f"process {other} finds other files in data.train than process 0 does",
-                "give every machine the same corpus, at the same path",
-            )
+def _find_checkpoint(context: RunContext) -> Path | None:
+    """Rank 0 verifies the checkpoints, and broadcasts the name of the newest good one."""
+    run, reporter = context.run, context.live.reporter
 
-    def _left_to_lmstream(self) -> list[str]:
-        automatic = automatic_settings(self.config, self.journal, self.orders.changed)
-        if "train.processes" in automatic or self.config.train.processes == self.dist.world_size:
-            return automatic
-        self.reporter.warn(
-            f"the launcher decides: train.processes is {self.dist.world_size}, not {self.config.train.processes}"
-        )
-        return [*automatic, "train.processes"]
-
-    def _choose_device(self) -> Device:
-        with self._expecting_its_gpus():
-            config = auto_settings.reopen_for_hardware(
-                self.config, self.journal, self.orders.changed, self.dist
-            )
-            device = Device.choose(config.train.device, config.train.precision, self.dist)
-            if device.is_cpu and self.config.train.device not in ("cpu", "auto"):
-                raise NoDeviceError(f"torch {torch.__version__} finds no GPU")
-        device.set_up(config.train.deterministic, config.train.tf32)
-        device.connect(self.dist)
-        self.config = auto_settings.settle_for_device(config, device)
-        return device
-
-    @contextmanager
-    def _expecting_its_gpus(self) -> Iterator[None]:
-        """A GPU that has gone is no mistake in the settings: after a reboot, the driver may be late."""
-        try:
-            yield
-        except NoDeviceError as error:
-            if not self.journal.started or {"train.device", "train.processes"} & set(self.orders.changed):
-                raise
-            lost = LmstreamError(
-                f"the run trained on {self.config.train.device}, but {phrases.first_line(error)}",
-                "check the driver with nvidia-smi, and start again",
-                "or resume on other devices, as with train.device=cpu or train.processes=auto",
-            )
-            self.reporter.set_warning("device", phrases.first_line(lost), alert="lost GPU")
-            raise lost from error
-
-    def _choose_checkpoint(self) -> str | None:
-        checkpoint = recovery.choose_checkpoint(self.store, self.journal, self.reporter)
-        if checkpoint and self.config.lora.rank and (damage := find_damage(self.run.base)):
-            raise InputError(
-                f"the base model in {self.run.base} is damaged: {damage}", "restore it from a copy"
-            )
+    def choose() -> str | None:
+        checkpoint = choose_checkpoint(context.store, context.journal, reporter)
+        if checkpoint and context.request.config.lora.rank and (damage := find_damage(run.base)):
+            raise InputError(f"the base model in {run.base} is damaged: {damage}", "restore it from a copy")
         return checkpoint.name if checkpoint else None
 
-    def _roll_back(self, diagnosis: Diagnosis) -> list[Entry]:
-        recovery.roll_back(diagnosis, self.store, self.journal, self.reporter)
-        return self.journal.entries
+    context.live.signals.check()
+    reporter.set_state("starting", "verifying checkpoints")
+    name = context.dist.run_on_main(choose)
+    return run.checkpoints / name if name else None
 
-    def _settle_task(self, checkpoint: Path | None) -> Task:
-        self.reporter.set_state("starting", "loading the model")
-        self.reporter.info(f"loading {checkpoint or self.config.model.name}")
-        silence_libraries(download_bars=self.reporter.console.is_terminal)
-        with self.reporter.signals.at_once():
-            spec = model_spec_for(self.config, checkpoint)
-        if self.journal.started:
-            check_tokenizer(self.run, spec.tokenizer.fingerprint)
-        task, resolved = resolve_task(self.config, spec, self.corpora.train, self.reporter.progress)
-        self.config = dotted.with_changes(self.config, resolved)
-        return task
 
-    def _evaluation_set(self, pipeline: DataPipeline, spec: ModelSpec) -> EvaluationSet:
-        if self.journal.started:
-            if not self.corpora.is_stored:
-                pipeline.read_first_windows()
-            return EvaluationSet.read(self.run.evaluation_set)
-        drawn = pipeline.first_evaluation_set()
-        if self.dist.is_main:
-            drawn.write(self.run.evaluation_set)
-        self._store_plan(spec)
-        return drawn
+def _load_spec(context: RunContext, checkpoint: Path | None) -> ModelSpec:
+    config, reporter = context.request.config, context.live.reporter
+    reporter.set_state("starting", "loading the model")
+    reporter.info(f"loading {checkpoint or config.model.name}")
+    silence_libraries(download_bars=reporter.console.is_terminal)
+    with context.live.signals.at_once():
+        spec = model_spec_for(config, checkpoint)
+    if context.journal.started:
+        check_tokenizer(context.run, spec.tokenizer.fingerprint)
+    return spec
 
-    def _adopt_new_plan(self, spec: ModelSpec, step: int) -> None:
-        if not self.corpora.is_stored:
-            # The journal first: a start that finds it ahead of plan.json plans anew by itself.
-            self.journal.add("plan", step, number=self.corpora.number)
-            self._store_plan(spec)
-            self.reporter.info(f"after step {step:,}, a fresh pass begins over the corpus as it is now")
 
-    def _store_plan(self, spec: ModelSpec) -> None:
-        if self.dist.is_main:
-            self.corpora.store(self.run, spec.tokenizer.fingerprint)
-        self.corpora = replace(self.corpora, is_stored=True)
+def _eval_set(context: RunContext, pipeline: DataPipeline) -> EvaluationSet:
+    """Reads the run's evaluation set. A new run draws it, and stores it along with the list of files."""
+    if context.journal.started:
+        if not context.corpora.is_stored:  # after --replan, refuse a corpus without blocks now
+            pipeline.read_first_windows()
+        return EvaluationSet.read(context.run.evaluation_set)
+    eval_set = pipeline.first_evaluation_set()
+    if context.dist.is_main:
+        eval_set.write(context.run.evaluation_set)
+    _store_plan(context, pipeline.task.spec)
+    return eval_set
 
-    def _keep_base(self, spec: ModelSpec, model: PreTrainedModel) -> None:
-        if self.dist.is_main:
-            self.reporter.set_state("starting", "storing the base model")
-            write_base(model, spec, self.run.base)
 
-    def _make_room(self) -> None:
-        cache = open_cache(self.config.data)
-        if disk.same_volume(cache.folder, self.run.path) and cache.clear():
-            self.reporter.warn(
-                f"the disk is full, so the shard cache {cache.folder} was emptied", topic="room"
-            )
+def _save_base(context: RunContext, spec: ModelSpec, model: PreTrainedModel) -> None:
+    if context.dist.is_main:
+        context.live.reporter.set_state("starting", "storing the base model")
+        write_base(model, spec, context.run.base)
+
+
+def _journal_the_start(
+    context: RunContext, step: int, config: Config, automatic: list[str], hardware: str, spec: ModelSpec
+) -> None:
+    """Writes this start's settings, and any new plan, to the journal, and prints what has changed."""
+    journal, request, info = context.journal, context.request, context.live.reporter.info
+    before = journal.config_after(step) if journal.started else config
+    journal.record(step, config, [*request.named, *dotted.keys_with(Trait.AT_START)], automatic, hardware)
+    if request.given:
+        write_request(context.run, request.given)
+    old = dotted.settings_of(before)
+    for key, value in dotted.differences(before, journal.config_after(step)).items():
+        info(f"after step {step:,}, {key} changes from {dotted.shown(old[key])} to {dotted.shown(value)}")
+    if not context.corpora.is_stored:
+        # The journal first: if a kill leaves it ahead of plan.json, the next start plans anew by itself.
+        journal.add("plan", step, number=context.corpora.number)
+        _store_plan(context, spec)
+        info(f"after step {step:,}, a fresh pass begins over the corpus as it is now")
+
+
+def _store_plan(context: RunContext, spec: ModelSpec) -> None:
+    if context.dist.is_main:
+        context.corpora.store(context.run, spec.tokenizer.fingerprint)
+    context.corpora = replace(context.corpora, is_stored=True)

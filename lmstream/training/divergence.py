@@ -1,111 +1,116 @@
-"""Decides whether a run has diverged."""
+"""Decides whether a run has diverged. `loss_health.py` raises the alarm, and `rollback.py` recovers."""
 
 import math
 import statistics
 from dataclasses import dataclass
+from functools import partial
 
 from lmstream.data.loader import DataLoader, Position
 from lmstream.engine.engine import Engine
 from lmstream.errors import DivergenceError, UnrecoverableError
+from lmstream.formats import SeedTag
 from lmstream.run.reporter import StatusReporter
 from lmstream.training.loss_health import NOT_FINITE, SPIKE, ReferenceBatch, spike_margin
 from lmstream.training.state import TrainState
 
-_MOST_FORGOTTEN = 10  # margins; without a limit, the higher a broken loss, the more would be excused
+# In spike margins: the most that a healthy model's loss on the reference batch may rise.
+_MOST_FORGOTTEN = 10
 _BLOCKS_AHEAD = 32
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class Divergence:
+    """What went wrong and where, for the rollback."""
+
     symptom: str
     step: int
-    well_through: int
-    offending: tuple[Position, Position]  # from the last batch that looked well, whose update did the harm
+    healthy_through: int
+    skipped: tuple[Position, Position]  # from the last batch with a normal loss, whose update did the harm
 
 
 class DivergedError(DivergenceError):
-    def __init__(self, diagnosis: Diagnosis) -> None:
-        self.diagnosis = diagnosis
+    """Ends the training loop, so that `run_training` can roll back."""
+
+    def __init__(self, divergence: Divergence) -> None:
+        self.divergence = divergence
 
 
+@dataclass(frozen=True)
 class DivergenceDetector:
-    def __init__(
-        self, learner: TrainState, engine: Engine, loader: DataLoader, reporter: StatusReporter
-    ) -> None:
-        self._learner = learner
-        self._engine = engine
-        self._loader = loader
-        self._reporter = reporter
+    """Confirms or dismisses an alarm, by scoring the model again on a batch that it did well on."""
 
-    def examine(self, final: bool) -> None:
-        """Raises DivergedError. At the end there is no later loss to go by, so the model is always tested."""
-        learner, health = self._learner, self._learner.health
-        if not (health.alarm or (final and health.well_through < learner.done.step)):
+    state: TrainState
+    engine: Engine
+    loader: DataLoader
+    reporter: StatusReporter
+
+    def check(self) -> None:
+        """Raises DivergedError. After the last step no later loss can tell, so the model is always scored."""
+        state, health = self.state, self.state.health
+        if not (health.alarm or (state.finished and health.healthy_through < state.step)):
             return
-        now = learner.last.loss if health.alarm and learner.last else None
+        now = state.last.loss if health.alarm and state.last else None
         if symptom := self._confirm(now):
-            if learner.settings.rollback:
+            if state.settings.rollback:
                 raise self._diverged(symptom)
-            self._reporter.set_warning(
+            self.reporter.set_warning(
                 "diverged",
-                f"at step {learner.done.step:,} {symptom}, so the model may be broken;"
+                f"at step {state.step:,} {symptom}, so the model may be broken;"
                 " it is not rolled back, as train.rollback is false",
                 alert="divergence",
             )
-        learner.health = health.cleared(learner.done.step, now)
+        state.health = health.cleared(state.step, now)
 
     def check_weights(self) -> None:
-        if self._engine.weights_are_finite():
+        """Raises if any weight is NaN or infinite."""
+        if self.engine.weights_are_finite():
             return
-        if self._learner.settings.rollback:
+        if self.state.settings.rollback:
             raise self._diverged("some weights are not finite")
         raise UnrecoverableError(
-            f"at step {self._learner.done.step:,} some weights are not finite, and train.rollback is false",
+            f"at step {self.state.step:,} some weights are not finite, and train.rollback is false",
             "resume with a lower train.lr, or with train.rollback=true",
         )
 
     def _confirm(self, now: float | None) -> str | None:
-        """The symptom, unless the model still does well on the last batch that went well."""
-        health = self._learner.health
-        if health.alarm not in (None, SPIKE) or health.witness is None:
+        """Returns the symptom, or None if the model still does well on the reference batch."""
+        health = self.state.health
+        if health.alarm not in (None, SPIKE) or (reference := health.reference) is None:
             return health.symptom or NOT_FINITE
         # A broken model is as bad on old text as on new. One that has met harder text forgets only a little.
-        then, margin = health.witness.loss, spike_margin(health.witness.loss)
-        forgotten = min(((now or 0) - then) / 2, _MOST_FORGOTTEN * margin)
-        loss = self._score(health.witness.start, health.witness.size)
-        if loss <= then + max(margin, forgotten) or self._may_be_chance(loss, health.witness):
-            return SPIKE if now and self._is_broken_only_in_training(then) else None
+        margin = spike_margin(reference.loss)
+        forgotten = min(((now or 0) - reference.loss) / 2, _MOST_FORGOTTEN * margin)
+        loss = self._score(reference.start, reference.size)
+        if loss <= reference.loss + max(margin, forgotten) or self._may_be_noise(loss, reference):
+            return SPIKE if now and self._is_broken_only_in_training(reference.loss) else None
         return SPIKE if math.isfinite(loss) else NOT_FINITE
 
-    def _may_be_chance(self, loss: float, witness: ReferenceBatch) -> bool:
-        """Within the scatter of recent steps. That has a limit, or a broken model's own would excuse it."""
-        if not loss <= (witness.loss + spike_margin(witness.loss)) * self._learner.health.noise:
+    def _may_be_noise(self, loss: float, reference: ReferenceBatch) -> bool:
+        """Whether `loss` is within the scatter of recent steps. It is capped, as a broken model scatters too."""
+        if not loss <= (reference.loss + spike_margin(reference.loss)) * self.state.health.noise:
             return False
-        places = [(witness.start, witness.size), (witness.start, _BLOCKS_AHEAD)]
-        units = [self._engine.task.loss_unit(self._loader.batch_at(*each).arrays) for each in places]
-        return loss <= witness.loss + _MOST_FORGOTTEN * spike_margin(max(witness.loss, *units))
+        batches = [self.loader.batch_at(reference.start, size) for size in (reference.size, _BLOCKS_AHEAD)]
+        units = [self.engine.task.loss_unit(batch.arrays) for batch in batches]
+        return loss <= reference.loss + _MOST_FORGOTTEN * spike_margin(max(reference.loss, *units))
 
-    def _is_broken_only_in_training(self, then: float) -> bool:
-        """Without dropout, huge weights can give a flat, harmless output. Harder text is bad either way."""
-        level = statistics.median(self._learner.health.recent)
+    def _is_broken_only_in_training(self, reference_loss: float) -> bool:
+        """Catches huge weights that look harmless without dropout. Harder text scores badly in both modes."""
+        level = statistics.median(self.state.health.recent)
 
         def is_far_above(loss: float) -> bool:
             return level > loss + _MOST_FORGOTTEN * spike_margin(loss)
 
-        return is_far_above(then) and is_far_above(self._score(self._learner.upcoming, _BLOCKS_AHEAD))
+        return is_far_above(reference_loss) and is_far_above(
+            self._score(self.state.next_position, _BLOCKS_AHEAD)
+        )
 
     def _score(self, start: Position, size: int) -> float:
-        batch = self._loader.batch_at(start, size)
-        blocks = self._learner.drawn(batch)
-        losses = self._engine.infer(
-            blocks, 1, lambda along: self._reporter.progress("testing the model", along)
-        )["loss"]
-        return float(losses.sum() / max(1, self._engine.task.count_targets(blocks).sum()))
+        batch, task = self.loader.batch_at(start, size), self.engine.task
+        blocks = task.augment(batch.arrays, self.state.seeds(SeedTag.AUGMENT, batch))
+        losses = self.engine.infer(blocks, 1, partial(self.reporter.progress, "testing the model"))["loss"]
+        return float(losses.sum() / max(1, task.count_targets(blocks).sum()))
 
     def _diverged(self, symptom: str) -> DivergedError:
-        learner, health = self._learner, self._learner.health
-        offending = (
-            health.witness.start if health.witness else Position(learner.position.plan),
-            learner.position,
-        )
-        return DivergedError(Diagnosis(symptom, learner.done.step, health.well_through, offending))
+        state, health = self.state, self.state.health
+        start = health.reference.start if health.reference else Position(state.position.plan)
+        return DivergedError(Divergence(symptom, state.step, health.healthy_through, (start, state.position)))

@@ -1,30 +1,35 @@
-"""Tells a diverging run from a healthy one, by its steps' losses alone."""
+"""Follows the loss from step to step, and raises an alarm when it looks like a divergence."""
 
 import math
 import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from lmstream.data.loader import Position
+from lmstream.run.journal import HEALTHY_THROUGH
 
+# The journal and checkpoints store these sentences, and later runs compare with them.
 NOT_FINITE = "the loss or gradient keeps being non-finite"
 COLLAPSE = "the fp16 loss scale has collapsed"
 SPIKE = "the loss has jumped and stays high"
 
-# Strain builds with each bad step and eases by 1 with each good one.
-_STRAIN = {NOT_FINITE: 2, SPIKE: 1, COLLAPSE: 20}
-_MOST_STRAIN = 20
+# The alarm level rises by this much with each bad step, and falls by 1 with each good one.
+_PENALTIES = {NOT_FINITE: 2, SPIKE: 1, COLLAPSE: 20}
+_ALARM_AT = 20
 _LOWEST_LOSS_SCALE = 1.0
-# The usual loss follows a fall quickly, and a rise so slowly that a climb still stands out.
+# The typical loss follows a fall quickly, and a rise so slowly that a steady climb still stands out.
 _FALL, _RISE = 0.1, 0.01
 _RECENT_STEPS = 20
 _DEVIATIONS = 3
 _LEAST_LOSS = 1e-6
+# The names that checkpoints store for LossHealth's fields, in the order of the fields.
+_STORED = (HEALTHY_THROUGH, "usual_loss", "witness", "strain", "symptom", "recent")
 
 
 class ReferenceBatch(NamedTuple):
-    """The last batch that went well. Scoring it again tells a broken model from harder text."""
+    """The last batch with a normal loss. Scoring it again tells a broken model from harder text."""
 
     start: Position
     size: int
@@ -32,70 +37,66 @@ class ReferenceBatch(NamedTuple):
 
 
 def spike_margin(loss: float) -> float:
+    """How far above `loss` another loss must be to count as a spike."""
     return max(1.0, loss / 4)
 
 
 @dataclass(frozen=True)
 class LossHealth:
-    well_through: int = 0  # the last step whose weights went on to give a normal loss
-    usual_loss: float | None = None
-    witness: ReferenceBatch | None = None
-    strain: int = 0
+    """What the losses so far say about the run. `after` gives the value for the next step."""
+
+    healthy_through: int = 0  # the last step whose weights went on to give a normal loss
+    typical_loss: float | None = None
+    reference: ReferenceBatch | None = None
+    alarm_level: int = 0
     symptom: str | None = None
     recent: tuple[float, ...] = ()  # the last finite losses
 
+    @classmethod
+    def parse(cls, stored: Mapping[str, Any]) -> Self:
+        healthy_through, typical, reference, level, symptom, recent = map(stored.get, _STORED)
+        reference = reference and ReferenceBatch(Position.parse(reference[0]), *reference[1:])
+        return cls(healthy_through or 0, typical, reference, level or 0, symptom, tuple(recent or ()))
+
+    def stored(self) -> dict[str, Any]:
+        return dict(zip(_STORED, vars(self).values(), strict=True))
+
     @property
     def alarm(self) -> str | None:
-        return self.symptom if self.strain >= _MOST_STRAIN else None
+        return self.symptom if self.alarm_level >= _ALARM_AT else None
 
     @property
     def noise(self) -> float:
         """The factor by which chance may move a batch's loss: near 1 for text, and large for a few labels."""
         logs = [math.log(max(loss, _LEAST_LOSS)) for loss in self.recent]
-        # A median, so that a jump is not taken for noise. The 0 sees to that even in a run of two steps.
-        usual_move = statistics.median_low([0.0, *(abs(b - a) for a, b in pairwise(logs))])
-        return math.exp(_DEVIATIONS * usual_move)
+        # The median keeps one jump from counting as noise. The added 0 does so even after only two steps.
+        typical_move = statistics.median_low([0.0, *(abs(b - a) for a, b in pairwise(logs))])
+        return math.exp(_DEVIATIONS * typical_move)
 
     def after(
-        self,
-        step: int,
-        start: Position,
-        size: int,
-        loss: float | None,
-        skipped: bool,
-        loss_scale: float | None,
+        self, step: int, start: Position, size: int, loss: float | None, skipped: bool, scale: float | None
     ) -> Self:
-        recent = self.recent if loss is None else (*self.recent, loss)[-_RECENT_STEPS:]
-        return replace(self._judged(step, start, size, loss, skipped, loss_scale), recent=recent)
+        """Takes in a step on the `size` blocks from `start`. `scale` is the fp16 loss scale, if any."""
+        if loss is None:
+            return self._penalized(NOT_FINITE)
+        health = replace(self, recent=(*self.recent, loss)[-_RECENT_STEPS:])
+        if skipped and (scale is None or scale <= _LOWEST_LOSS_SCALE):
+            return health._penalized(NOT_FINITE if scale is None else COLLAPSE)
+        typical = loss if self.typical_loss is None else self.typical_loss
+        if loss > typical + spike_margin(typical):
+            return health._penalized(SPIKE)
+        if skipped and self.reference:
+            return health  # an fp16 overflow is how loss scaling finds its scale, so it is not a bad sign
+        if self.alarm_level and self.reference:
+            return replace(health, alarm_level=self.alarm_level - 1)
+        typical += (loss - typical) * (_FALL if loss < typical else _RISE)
+        return type(self)(step - 1, typical, ReferenceBatch(start, size, loss), recent=health.recent)
 
     def cleared(self, step: int, loss: float | None) -> Self:
-        """The model has proved sound after `step`, so `loss` is what its text is like now."""
-        return type(self)(step, loss or self.usual_loss, self.witness, recent=self.recent)
+        """Ends a false alarm: the model is healthy after `step`, and `loss` is typical of its text now."""
+        return type(self)(step, loss or self.typical_loss, self.reference, recent=self.recent)
 
-    def _judged(
-        self,
-        step: int,
-        start: Position,
-        size: int,
-        loss: float | None,
-        skipped: bool,
-        loss_scale: float | None,
-    ) -> Self:
-        if loss is None or (skipped and loss_scale is None):
-            return self._strained(NOT_FINITE)
-        if skipped and loss_scale is not None and loss_scale <= _LOWEST_LOSS_SCALE:
-            return self._strained(COLLAPSE)
-        usual = loss if self.usual_loss is None else self.usual_loss
-        if loss > usual + spike_margin(usual):
-            return self._strained(SPIKE)
-        if skipped and self.witness:
-            return self  # an overflow, by which loss scaling finds its scale: neither good nor bad
-        if self.strain and self.witness:
-            return replace(self, strain=self.strain - 1)
-        usual += (loss - usual) * (_FALL if loss < usual else _RISE)
-        return type(self)(step - 1, usual, ReferenceBatch(start, size, loss))
-
-    def _strained(self, symptom: str) -> Self:
-        # A stray NaN amid high losses must not spare the alarm its test on the witness.
+    def _penalized(self, symptom: str) -> Self:
+        # One NaN among high losses stays a spike, so that the alarm is still tested on the reference batch.
         named = SPIKE if symptom == NOT_FINITE and self.symptom == SPIKE else symptom
-        return replace(self, strain=self.strain + _STRAIN[symptom], symptom=named)
+        return replace(self, alarm_level=self.alarm_level + _PENALTIES[symptom], symptom=named)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import asdict
 from typing import Any
@@ -13,10 +13,10 @@ from lmstream.data.report import TOPICS, describe_counts, warnings_for
 from lmstream.engine.engine import Engine
 from lmstream.errors import LmstreamError
 from lmstream.model.flops import matrix_peak
+from lmstream.run.live import LiveRun
 from lmstream.run.metrics_log import MetricsLog
 from lmstream.run.records import StepRecord, as_record
 from lmstream.run.report import describe_step
-from lmstream.run.reporter import StatusReporter
 from lmstream.training.state import TrainState
 
 _LONGEST_LOG_FAILURE = 3600.0  # the records wait in memory meanwhile
@@ -38,76 +38,73 @@ def _numbers_of(counts: Counts) -> dict[str, Any]:
 class MetricsProcessor:
     def __init__(
         self,
-        learner: TrainState,
+        state: TrainState,
         engine: Engine,
         loader: DataLoader,
         metrics_log: MetricsLog,
-        reporter: StatusReporter,
+        live: LiveRun,
         on_speed: Callable[[float], None] | None = None,
     ) -> None:
         """`on_speed` hears the tokens a second of the second step, as the first also warms up or compiles."""
         self._on_speed, self._datasheet_peak = on_speed, engine.device.datasheet_peak
         self._engine, self._peak, self._flops = engine, matrix_peak(engine.device), engine.flops
-        self._learner = learner
+        self._state = state
         self._loader = loader
         self._metrics_log = metrics_log
-        self._reporter = reporter
-        self._logged_step = self._noted_step = learner.done.step
+        self._live, self._reporter = live, live.reporter
+        self._logged_step = self._noted_step = state.step
         self._tokens, self._seconds = 0, 0.0  # since the last record
         self._began: tuple[float, float] | None = None  # the time and progress that the estimate counts from
         self._texts_read = -1
         self._publish()
 
     @contextmanager
-    def step(self) -> Iterator[None]:
-        learner, started = self._learner, time.monotonic()
-        tokens, skipped_steps, first = learner.done.tokens, learner.skipped_steps, self._began is None
-        began, progress_then = self._began = self._began or (started, learner.progress)
+    def timing_step(self) -> Iterator[None]:
+        state, started = self._state, time.monotonic()
+        tokens, skipped_steps, first = state.progress.tokens, state.skipped_steps, self._began is None
+        began, progress_then = self._began = self._began or (started, state.fraction_done)
         seconds = self._reporter.status.seconds
         waited = seconds["data"] + seconds["saving"]
         yield
         now = time.monotonic()
         seconds["training"] += now - started - (seconds["data"] + seconds["saving"] - waited)
-        self._tokens += learner.done.tokens - tokens
+        self._tokens += state.progress.tokens - tokens
         self._seconds += now - started
         # By the wall clock, so that evaluations and saves are in the estimate.
-        gained = learner.progress - progress_then
-        eta = (now - began) * (1 - learner.progress) / gained if gained > 0 else None
+        gained = state.fraction_done - progress_then
+        eta = (now - began) * (1 - state.fraction_done) / gained if gained > 0 else None
         self._reporter.status.steps_since_start += 1
         self._publish(tokens_per_second=self._tokens / self._seconds, eta_seconds=eta)
-        if learner.skipped_steps > skipped_steps:
+        if state.skipped_steps > skipped_steps:
             self._note_skip()
             self.log()
         elif first:
             self._note_step()
         if first:
-            self._began = (now, learner.progress)
+            self._began = (now, state.fraction_done)
         else:
-            self._reporter.time_limit.step_seconds = now - started
-        if self._on_speed and (not first or learner.progress == 1):
-            self._on_speed((learner.done.tokens - tokens) / (now - started))
+            self._live.time_limit.step_seconds = now - started
+        if self._on_speed and (not first or state.fraction_done == 1):
+            self._on_speed((state.progress.tokens - tokens) / (now - started))
             self._on_speed = None
-        failure = self._reporter.log_writer.failure
+        failure = self._live.log_writer.failure
         if failure and now - failure.since > _LONGEST_LOG_FAILURE:
             raise LmstreamError(
                 f"cannot write {failure.path}, for an hour now: {failure.error.strerror}",
                 "check the space and the permissions there, and resume",
             )
 
-    def waiting_for_data(self) -> AbstractContextManager[None]:
-        return self._reporter.timing("data")
-
     def log(self) -> None:
-        learner = self._learner
-        if learner.last is None or learner.done.step == self._logged_step:
+        state = self._state
+        if state.last is None or state.step == self._logged_step:
             return
         operations = (self._engine.flops - self._flops) / self._seconds
         step = StepRecord(
-            **learner.done._asdict(),
-            **asdict(learner.last),
+            **state.progress._asdict(),
+            **asdict(state.last),
             tokens_per_second=self._tokens / self._seconds,
-            skipped_steps=learner.skipped_steps,
-            position=learner.position,
+            skipped_steps=state.skipped_steps,
+            position=state.position,
             mfu=operations / self._peak,
             datasheet_mfu=self._datasheet_peak and operations / self._datasheet_peak,
             time_shares=time_shares(self._reporter.status.seconds),
@@ -119,18 +116,18 @@ class MetricsProcessor:
         self._flops = self._engine.flops
 
     def _publish(self, **pace: float | None) -> None:
-        learner, result = self._learner, self._learner.last
+        state, result = self._state, self._state.last
         last = {
             "loss": result and result.loss,
             "lr": result and result.lr,
             "epochs": result.epochs if result else {},
         }
         self._reporter.update(
-            **learner.done._asdict(),
+            **state.progress._asdict(),
             **last,
             **pace,
-            progress=learner.progress,
-            skipped_steps=learner.skipped_steps,
+            progress=state.fraction_done,
+            skipped_steps=state.skipped_steps,
         )
         if self._texts_read != self._loader.texts_read:
             self._texts_read, counts = self._loader.texts_read, self._loader.counts
@@ -142,12 +139,12 @@ class MetricsProcessor:
                 self._reporter.set_warning(topic, warnings.get(topic))
 
     def _note_step(self) -> None:
-        if self._noted_step != self._learner.done.step:
-            self._noted_step = self._learner.done.step
+        if self._noted_step != self._state.step:
+            self._noted_step = self._state.step
             self._reporter.routine(describe_step(self._reporter.status))
 
     def _note_skip(self) -> None:
-        last, step = self._learner.last, self._learner.done.step
+        last, step = self._state.last, self._state.step
         if last and last.loss is not None and last.loss_scale:
             # Routine: this is how dynamic loss scaling finds its scale.
             self._reporter.routine(

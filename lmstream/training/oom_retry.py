@@ -1,8 +1,9 @@
-"""When memory runs out: the same work in smaller parts, remembered in the journal."""
+"""Recovers from running out of memory, by changing the settings in the journal so that the step fits."""
 
 import time
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from lmstream import phrases
@@ -16,18 +17,19 @@ from lmstream.engine import sizing
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate
 from lmstream.errors import InputError, PassFailedError
+from lmstream.formats import SeedTag
 from lmstream.model.compilation import CompileError
 from lmstream.run.journal import Entry, Journal
 from lmstream.run.reporter import StatusReporter
-from lmstream.training.state import Share, TrainState
+from lmstream.training.state import TrainState
 
 _POLL_SECONDS = 0.2
 
 
 def settings_to_restore(entries: Sequence[Entry], step: int) -> dotted.Settings:
-    """The former values of settings that are lowered only while another program is on the GPU."""
+    """The former values of the settings that were lowered because another program was on the GPU."""
     former: dotted.Settings = {}
-    replayed = set()  # a resumed run takes these steps again, and the journal says what they used
+    replayed = set()  # changed after `step`: a resumed run repeats those steps with the journal's values
     for entry in entries:
         for key in entry.get("settings", ()):
             if entry["step"] > step:
@@ -39,86 +41,86 @@ def settings_to_restore(entries: Sequence[Entry], step: int) -> dotted.Settings:
     return {key: value for key, value in former.items() if key not in replayed}
 
 
+@dataclass
 class OomRetry:
-    def __init__(
-        self,
-        learner: TrainState,
-        engine: Engine,
-        journal: Journal,
-        reporter: StatusReporter,
-        saver: Checkpointer,
-    ) -> None:
-        self._saver = saver
-        self._learner = learner
-        self._engine = engine
-        self._journal = journal
-        self._reporter = reporter
-        self._compile_failure: str | None = None
+    """Halves the micro-batch, then turns on activation checkpointing, then waits for other programs or gives up."""
 
-    def step(self, batch: Batch) -> None:
-        """Takes the step, in as many parts as it needs."""
-        engine, began = self._engine, self._engine.dist.clock()
-        self._grow_back()
-        while (shares := engine.gather_if_it_fits(partial(self._accumulate, batch))) is None:
-            held = engine.held_at_failure()
-            if failure := next(filter(None, engine.dist.all_gather(self._compile_failure)), None):
-                self._stop_compiling(failure)
-            # A save in the background holds memory for a moment, and the clock must not shrink a step.
-            elif not engine.dist.any(self._saver.wait()):
-                self._shrink(batch, held, began)
-        self._saver.wait_for_the_copy()
-        self._learner.update(batch, shares)
+    state: TrainState
+    engine: Engine
+    journal: Journal
+    reporter: StatusReporter
+    checkpointer: Checkpointer
+    _compile_failure: str | None = None
 
-    def remember(self, key: str, value: Any, held: int = 0) -> None:
-        """If other programs have `held` some of the GPU, the change lasts only while they do."""
-        step = self._learner.done.step
-        former = {"former": dotted.settings_of(self._journal.config_after(step))[key]} if held else {}
-        self._journal.add("out of memory", step, settings={key: value}, **former)
-        until = f" while other programs hold {phrases.size(held)} of the GPU" if held else ""
-        self._reporter.warn(
-            f"out of memory after step {step:,}: going on with {key}={dotted.shown(value)}{until}", topic=key
-        )
-
-    def _accumulate(self, batch: Batch) -> Share:
+    @contextmanager
+    def catching_compile_errors(self) -> Iterator[None]:
+        """Under train.compile=auto, a failure to compile is retried like a lack of memory, without compiling."""
         try:
-            return self._learner.accumulate(batch)
+            yield
         except CompileError as error:
-            if "train.compile" not in self._journal.automatic:
+            if "train.compile" not in self.journal.automatic:
                 raise
             self._compile_failure = error.advice
             raise PassFailedError(error.advice) from None
 
-    def _stop_compiling(self, failure: str) -> None:
-        self._compile_failure = None
-        self._journal.add("change", self._learner.done.step, settings={"train.compile": False})
-        self._reporter.warn(failure, topic="train.compile")
+    def prepare_retry(self, batch: Batch, started: float) -> None:
+        """Changes something after a step's passes have failed, or raises if nothing is left to change."""
+        engine = self.engine
+        held = engine.held_at_failure()
+        if failure := next(filter(None, engine.dist.all_gather(self._compile_failure)), None):
+            self._compile_failure = None
+            self.journal.add("change", self.state.step, settings={"train.compile": False})
+            self.reporter.warn(failure, topic="train.compile")
+        # A background save holds memory only briefly, and its timing must not change the micro-batch.
+        elif not engine.dist.any(self.checkpointer.wait()):
+            self._use_less_memory(batch, held, started)
 
-    def _shrink(self, batch: Batch, held: int, began: float) -> None:
-        settings, engine = self._learner.settings, self._engine
+    def change_setting(self, key: str, value: Any, held: int = 0) -> None:
+        """Journals the change. If other programs have `held` GPU memory, it lasts only while they do."""
+        step = self.state.step
+        former = {"former": dotted.settings_of(self.journal.config_after(step))[key]} if held else {}
+        self.journal.add("out of memory", step, settings={key: value}, **former)
+        until = f" while other programs hold {phrases.size(held)} of the GPU" if held else ""
+        self.reporter.warn(
+            f"out of memory after step {step:,}: going on with {key}={dotted.shown(value)}{until}", topic=key
+        )
+
+    def restore_settings(self) -> None:
+        """Undoes the changes that were made for other programs, once those have left the GPU."""
+        step = self.state.step
+        if (former := settings_to_restore(self.journal.entries, step)) and not self.engine.held_by_others():
+            self.journal.add("change", step, settings=former)
+            for key, value in former.items():
+                self.reporter.set_warning(key, None)
+                self.reporter.info(f"after step {step:,}, the GPU is free again: {key}={dotted.shown(value)}")
+
+    def _use_less_memory(self, batch: Batch, held: int, started: float) -> None:
+        settings, engine = self.state.settings, self.engine
         micro_batch = min(resolved_int(settings.micro_batch), -(-len(batch.blocks) // engine.dist.world_size))
         if micro_batch > 1:
-            return self.remember("train.micro_batch", micro_batch // 2, held)
+            return self.change_setting("train.micro_batch", micro_batch // 2, held)
         if not settings.activation_checkpointing and engine.can_checkpoint_activations:
-            return self.remember("train.activation_checkpointing", True, held)
+            return self.change_setting("train.activation_checkpointing", True, held)
         if held:
-            return self._wait_for_memory(held, began, duration_seconds(settings.stall_after))
-        length = sizing.longest_fitting(engine, self._learner.drawn(batch), self._reporter.progress)
-        footprint = MemoryEstimate.of(engine, settings.optimizer)
+            return self._wait_for_memory(held, started, duration_seconds(settings.stall_after))
+        blocks = engine.task.augment(batch.arrays, self.state.seeds(SeedTag.AUGMENT, batch))
+        length = sizing.longest_fitting(engine, blocks, self.reporter.progress)
+        memory, device = MemoryEstimate.of(engine, settings.optimizer), engine.device
         raise InputError(
-            f"out of memory on {engine.device.torch_device}, even for a block of {engine.task.block_size:,} tokens",
-            f"the weights, gradients and optimizer state alone take {phrases.size(footprint.state_bytes)}",
+            f"out of memory on {device.torch_device}, even for a block of {engine.task.block_size:,} tokens",
+            f"the weights, gradients and optimizer state alone take {phrases.size(memory.state_bytes)}",
             f"a new run with data.block_size={length} would fit"
             if length
-            else "; ".join(footprint.remedies(engine.device)),
+            else "; ".join(memory.remedies(device)),
             "or resume with more memory",
         )
 
-    def _wait_for_memory(self, held: int, began: float, patience: float) -> None:
-        """Returns once other programs hold less. If that takes too long, the run saves and exits 1."""
-        engine, reporter = self._engine, self._reporter
+    def _wait_for_memory(self, held: int, started: float, timeout: float) -> None:
+        """Returns once other programs hold less. After `timeout`, it raises, and the run saves and exits 1."""
+        engine, reporter = self.engine, self.reporter
         reporter.set_warning("crowded", f"waiting for other programs to free {phrases.size(held)} of the GPU")
         try:
-            while (waited := (engine.dist.clock() - began) / patience) < 1:
+            while (waited := (engine.dist.clock() - started) / timeout) < 1:
                 reporter.progress("waiting for GPU memory", waited)
                 time.sleep(_POLL_SECONDS)
                 if engine.held_by_others() < held:
@@ -126,13 +128,3 @@ class OomRetry:
         finally:
             reporter.set_warning("crowded", None)
         raise SharedGpuError(engine.device.torch_device, held)
-
-    def _grow_back(self) -> None:
-        step = self._learner.done.step
-        if (former := settings_to_restore(self._journal.entries, step)) and not self._engine.held_by_others():
-            self._journal.add("change", step, settings=former)
-            for key, value in former.items():
-                self._reporter.set_warning(key, None)
-                self._reporter.info(
-                    f"after step {step:,}, the GPU is free again: {key}={dotted.shown(value)}"
-                )

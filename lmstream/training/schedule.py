@@ -25,7 +25,7 @@ class Progress(NamedTuple):
         return Progress(self.step + 1, self.tokens + batch.tokens, batch.epoch)
 
 
-def progress(done: Progress, settings: TrainSettings) -> float:
+def fraction_done(done: Progress, settings: TrainSettings) -> float:
     """From 0 to 1. With both `steps` and `tokens` set, the run ends at whichever comes first."""
     limits = [(done.step, settings.steps), (done.tokens, settings.tokens)]
     shares = [amount / limit for amount, limit in limits if limit]
@@ -38,8 +38,10 @@ def expected_steps(settings: TrainSettings, blocks_per_epoch: int, block_size: i
     return min((steps for steps in (settings.steps, by_tokens) if steps), default=by_epochs)
 
 
-def automatic_warmup(steps: int) -> int:
-    return min(_LONGEST_WARMUP, math.ceil(steps * _WARMUP_SHARE))
+def warmup_settings(settings: TrainSettings, steps: int) -> dict[str, int]:
+    """Picks the value of train.warmup_steps=auto, for a run of `steps` steps."""
+    warmup = min(_LONGEST_WARMUP, math.ceil(steps * _WARMUP_SHARE))
+    return {"train.warmup_steps": warmup} if settings.warmup_steps == "auto" else {}
 
 
 def learning_rate(done: Progress, warmed_up: Progress, settings: TrainSettings) -> float:
@@ -47,5 +49,13 @@ def learning_rate(done: Progress, warmed_up: Progress, settings: TrainSettings) 
     warmup = resolved_int(settings.warmup_steps)
     if done.step < warmup:
         return settings.lr * ((done.step + 1) / warmup)
-    start = progress(warmed_up, settings)
-    return settings.lr * _DECAYS[settings.schedule]((progress(done, settings) - start) / (1 - start))
+    start = fraction_done(warmed_up, settings)
+    return settings.lr * _DECAYS[settings.schedule]((fraction_done(done, settings) - start) / (1 - start))
+
+
+def describe_length(settings: TrainSettings) -> str:
+    limits = {"train.steps": settings.steps, "train.tokens": settings.tokens}
+    return (
+        " or ".join(f"{key}={limit}" for key, limit in limits.items() if limit)
+        or f"train.epochs={settings.epochs:g}"
+    )

@@ -4,24 +4,24 @@ import getpass
 import shlex
 import socket
 from collections.abc import Sequence
-from typing import Any
 
 from lmstream import phrases
+from lmstream.config import dotted
 from lmstream.config.schema import Config, resolved_int
-from lmstream.config.unused import unused_settings
-from lmstream.corpus.file_types import format_of
+from lmstream.config.traits import Trait
 from lmstream.data.corpora import Corpus, describe_corpora
-from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate
 from lmstream.evaluation.eval_set import EvaluationSet
-from lmstream.launch.changes import describe_length as describe_length
-from lmstream.model.freezing import earliest_last_stage
-from lmstream.model.layers import layers_of
 from lmstream.model.lora import describe_adapters
 from lmstream.run.directory import RunDirectory
-from lmstream.tasks.version1 import unlearnable
-from lmstream.training.estimate import RunEstimate, worries
+from lmstream.run.report import table
+from lmstream.run.reporter import StatusReporter
+from lmstream.training.context import RunContext
+from lmstream.training.estimate import RunEstimate
+from lmstream.training.preflight import blockers, cadence_warnings, start_warnings
+from lmstream.training.schedule import describe_length
+from lmstream.training.state import TrainState
 
 Rows = list[tuple[str, str | None]]
 
@@ -34,6 +34,38 @@ _STARTS = {
     "reuse": "each takes the embedding that its id had",
     "random": "their embeddings start at random",
 }
+
+
+def report_plan(
+    config: Config,
+    context: RunContext,
+    engine: Engine,
+    eval_set: EvaluationSet,
+    estimate: RunEstimate,
+    state: TrainState,
+    timed: bool,
+) -> None:
+    """Prints the table of the run, and its warnings. `timed` says that `report_times` follows at once."""
+    reporter, request, corpora = context.live.reporter, context.request, context.corpora.train
+    reporter.update(save_seconds=reporter.status.save_seconds or estimate.save_seconds)
+    plan = describe_plan(config, engine, corpora, len(eval_set), estimate)
+    later = ("time", None if timed else "the expected duration follows the second step")
+    reporter.info(table(*plan, later, *describe_watching(context.run)))
+    found = start_warnings(config, engine, corpora, eval_set, estimate, len(context.store.steps()))
+    if state.finished and (request.replan or set(dotted.keys_with(Trait.LENGTH)) & set(request.changed)):
+        found.append(f"the run has reached its length already: {describe_length(config.train)}")
+    for number, warning in enumerate([*blockers(config, engine, estimate), *found]):
+        reporter.set_warning(f"caution {number}", warning)
+
+
+def report_times(
+    config: Config, estimate: RunEstimate, fraction_done: float, reporter: StatusReporter
+) -> None:
+    """Prints the expected duration, once the speed is known, and warns of cadences that cost much time."""
+    reporter.update(eta_seconds=seconds_left(estimate, fraction_done))
+    reporter.info(table(*describe_times(estimate, fraction_done)))
+    for number, warning in enumerate(cadence_warnings(config, estimate)):
+        reporter.set_warning(f"cadence {number}", warning)
 
 
 def seconds_left(estimate: RunEstimate, progress: float) -> float | None:
@@ -94,71 +126,6 @@ def describe_watching(run: RunDirectory) -> Rows:
     ]
 
 
-def cautions(
-    config: Config,
-    engine: Engine,
-    corpora: Sequence[Corpus],
-    evaluation_set: EvaluationSet,
-    estimate: RunEstimate,
-    stored_checkpoints: int,
-) -> list[str]:
-    device, spec = engine.device, engine.task.spec
-    found = [
-        *(each for corpus in corpora for each in corpus.warnings()),
-        *evaluation_set.warnings,
-        *unlearnable(config, engine, corpora),
-        *worries(config, estimate, stored_checkpoints),
-        *_unused(config, engine, corpora),
-    ]
-    thawed = earliest_last_stage(config.unfreeze, len(layers_of(engine.model)), config.eval.every)
-    if thawed >= estimate.steps:
-        lower = "eval.every" if config.unfreeze.at == "plateau" else "unfreeze.at"
-        found.append(
-            f"some layers will never be trained: the last stage of unfreezing cannot begin before step"
-            f" {thawed:,}, and the run has about {estimate.steps:,}; lower {lower}, or set unfreeze.at=null"
-        )
-    if engine.loss_fn.fallback:
-        found.append(
-            f"{engine.loss_fn.fallback}, so its own loss is used, which is slower and takes more memory"
-        )
-    if spec.borrowed_tokenizer and not spec.from_scratch:
-        found.append(f"{config.model.name} has no tokenizer files, so model.tokenizer is taken to be its own")
-    # An encoder's tokenizer may flatten the layout; a model that writes text would learn to write without it.
-    if engine.model.can_generate() and (lost := spec.tokenizer.round_trip_loss()):
-        found.append(f"the tokenizer drops {lost}, so the model cannot learn them: see model.tokenizer")
-    if not evaluation_set and config.eval.blocks:
-        found.append("the corpus is too small to hold a block out, so nothing is evaluated: set data.eval")
-    if resolved_int(config.train.warmup_steps) > estimate.steps:
-        found.append(
-            f"train.warmup_steps is more than the run's {estimate.steps:,} steps: train.lr is never reached"
-        )
-    if device.is_cpu and device.precision not in ("fp32", device.native_precision):
-        found.append(
-            f"{device.precision} can be many times slower than fp32 on this CPU: see train.precision"
-        )
-    if device.torch_device.type == "cuda" and not device.is_ampere_or_later:
-        found += _slow_on_older_gpus(device, engine.model.config.get_text_config())
-    return found
-
-
-def _unused(config: Config, engine: Engine, corpora: Sequence[Corpus]) -> list[str]:
-    kinds = (format_of(file.name).kind for corpus in corpora for file in corpus.plan.files)
-    has_dropout = engine.task.model_config(0.0).to_dict() != engine.task.model_config(0.5).to_dict()
-    return unused_settings(config, kinds, has_dropout)
-
-
-def _slow_on_older_gpus(device: Device, model: Any) -> list[str]:
-    found, heads = [], getattr(model, "num_attention_heads", None)
-    if device.precision == "bf16":
-        found.append("this GPU only emulates bf16, which is several times slower: set train.precision=fp16")
-    if (getattr(model, "num_key_value_heads", None) or heads) != heads:
-        found.append(
-            "this GPU has no fast kernel for the model's grouped-query attention, so time and memory grow"
-            " with the square of a block: keep data.block_size low, or use an RTX 30, an A100 or later"
-        )
-    return found
-
-
 def _describe_vocabulary(config: Config, engine: Engine) -> str | None:
     spec = engine.task.spec
     start = f"; {_STARTS[spec.source_vocab.embeddings]}" if spec.source_vocab else ""
@@ -166,7 +133,7 @@ def _describe_vocabulary(config: Config, engine: Engine) -> str | None:
 
 
 def _describe_trained(config: Config, engine: Engine) -> str | None:
-    trained = f"{MemoryEstimate.of(engine, config.train.optimizer).trained:,} parameters"
+    trained = f"{MemoryEstimate.of(engine, config.train.optimizer).trained.total:,} parameters"
     if config.lora.rank:
         return f"{describe_adapters(engine.model)}: {trained}"
     if config.unfreeze.at is not None:

@@ -1,77 +1,186 @@
-"""The training loop."""
+"""The training loop, and the two halves of a step. `build.py` builds the trainer's parts."""
 
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
 
 from lmstream.checkpoint.checkpointer import Checkpointer
-from lmstream.data.loader import DataLoader
-from lmstream.distributed.context import DistContext
-from lmstream.errors import LmstreamError, StopRequested
-from lmstream.run.signals import Signals
+from lmstream.config.schema import resolved_int
+from lmstream.data.loader import Batch, DataLoader
+from lmstream.engine.engine import Engine
+from lmstream.errors import InputError, LmstreamError, StopRequested
+from lmstream.formats import SeedTag
+from lmstream.progress import ProgressCallback
+from lmstream.run.live import LiveRun
 from lmstream.run.time_limit import MAX_TIME
+from lmstream.training import schedule
 from lmstream.training.cadence import Cadences
 from lmstream.training.divergence import DivergenceDetector
 from lmstream.training.eval_runner import EvalRunner
 from lmstream.training.metrics import MetricsProcessor
 from lmstream.training.oom_retry import OomRetry
-from lmstream.training.state import TrainState
+from lmstream.training.optimizer import Optimizer
+from lmstream.training.state import StepResult, TrainState
 from lmstream.training.unfreezing import Unfreezer
+
+
+class LocalResult(NamedTuple):
+    """One process's result of the forward and backward passes."""
+
+    loss: float  # its part of the batch's mean loss
+    grad_norm: float  # of the gradient that it holds, which is the whole gradient except under FSDP
 
 
 @dataclass(frozen=True)
 class Trainer:
-    learner: TrainState
-    loader: DataLoader
-    shrinker: OomRetry
-    unfreezer: Unfreezer
-    doctor: DivergenceDetector
-    recorder: MetricsProcessor
-    examiner: EvalRunner
-    saver: Checkpointer
+    """Trains a model to the end of its run, logging, evaluating and saving on schedule.
 
-    def train(self, when: Cadences, dist: DistContext, signals: Signals) -> None:
-        """Trains to the end. Short of a crash or a divergence, the last whole step is always saved."""
+    Every process runs the same loop, and only rank 0 writes to the run directory.
+    """
+
+    engine: Engine
+    optimizer: Optimizer
+    loader: DataLoader
+    state: TrainState
+    unfreezer: Unfreezer
+    oom_retry: OomRetry
+    divergence: DivergenceDetector
+    metrics: MetricsProcessor
+    eval_runner: EvalRunner
+    checkpointer: Checkpointer
+    cadences: Cadences
+    live: LiveRun
+
+    def train(self) -> None:
+        """Returns when the run is finished. Raises StopRequested on a stop, and DivergedError to roll back."""
+        state = self.state
+        self.live.reporter.set_state("training")
+        with self._saving_before_exit(), self.engine.dist.sync_errors():
+            self.log_evaluate_save()  # a new run evaluates the base model here
+            while not state.finished:
+                self.unfreezer.update(state.step, self.eval_runner.losses)
+                with self.metrics.timing_step():
+                    with self.live.reporter.timing("data"):
+                        batch = self.loader.batch_at(state.next_position, state.settings.batch_size)
+                    self.train_step(batch)
+                self.log_evaluate_save()
+
+    def train_step(self, batch: Batch) -> None:
+        """Takes one optimizer step. If memory runs out, it redoes the passes with a smaller micro-batch."""
+        engine, started = self.engine, self.engine.dist.clock()
+        self.oom_retry.restore_settings()
+        passes = partial(
+            forward_backward, engine, self.optimizer, self.state, batch, self.live.reporter.progress
+        )
+        while (results := engine.gather_if_it_fits(passes, self.oom_retry.catching_compile_errors)) is None:
+            self.oom_retry.prepare_retry(batch, started)
+        self.checkpointer.wait_for_copy()
+        self.state.advance(batch, optimizer_step(engine, self.optimizer, self.state, batch, results))
+
+    def log_evaluate_save(self) -> None:
+        """Does whatever is due after a step. After the last step, everything is due."""
+        step, final, cadences, checkpointer = (
+            self.state.step,
+            self.state.finished,
+            self.cadences,
+            self.checkpointer,
+        )
+        if cadences.log.due(step, final):
+            with cadences.log.doing(step):
+                self.metrics.log()
+        self.divergence.check()
+        checkpointer.rotate_if_proven()
+        self._evaluate_if_due(final)
+        if cadences.sample.due(step, final):
+            with cadences.sample.doing(step):
+                self.eval_runner.sample(step)
+        if final:
+            self.unfreezer.warn_if_unfinished()
+            checkpointer.save_final(step)
+            return
+        if (
+            cadences.checkpoint.due(step)
+            or checkpointer.retention.is_milestone(step)
+            or checkpointer.is_requested()
+        ):
+            with cadences.checkpoint.doing(step):
+                checkpointer.save(step)
+        self._stop_if_out_of_time()
+
+    def _evaluate_if_due(self, final: bool) -> None:
+        if self.cadences.evaluation.due(step := self.state.step, final):
+            with self.cadences.evaluation.doing(step):
+                self.eval_runner.evaluate(step)
+                self.checkpointer.save_if_best(step)
+
+    def _stop_if_out_of_time(self) -> None:
+        """Evaluates and stops when train.max_time leaves time for nothing more."""
+        # `is_requested` is true whenever time is short, and testing it first spares other steps a collective.
+        live = self.live
+        if self.checkpointer.is_requested() and self.engine.dist.any(
+            live.time_limit.must_evaluate(live.reporter.status)
+        ):
+            self.metrics.log()
+            self._evaluate_if_due(final=True)
+            live.signals.request_stop(MAX_TIME)
+            raise StopRequested
+
+    @contextmanager
+    def _saving_before_exit(self) -> Iterator[None]:
+        """Saves the last whole step after a stop or an expected error, but not after a crash or a divergence."""
         try:
-            with dist.sync_errors():
-                self._run(when, signals)
+            yield
         except (StopRequested, LmstreamError, OSError):
-            self.recorder.log()
-            self.saver.save_before_leaving(self.learner.done.step)
+            self.metrics.log()
+            self.checkpointer.save_before_exit(self.state.step)
             raise
         finally:
-            self.saver.wait()
+            self.checkpointer.wait()
 
-    def _run(self, when: Cadences, signals: Signals) -> None:
-        learner, recorder, examiner, saver = self.learner, self.recorder, self.examiner, self.saver
-        while True:
-            step, final = learner.done.step, learner.progress == 1
-            if when.log.due(step, final):
-                with when.log.doing(step):
-                    recorder.log()
-            self.doctor.examine(final)
-            saver.rotate_once_proven()
-            self._evaluate_if_due(when, step, final)
-            if when.sample.due(step, final):
-                with when.sample.doing(step):
-                    examiner.sample(step)
-            if final:
-                self.unfreezer.warn_if_unfinished()
-                return saver.save_at_the_end(step)
-            if when.checkpoint.due(step) or saver.is_wanted(step):
-                with when.checkpoint.doing(step):
-                    saver.save(step)
-            if saver.time_is_short():
-                recorder.log()
-                self._evaluate_if_due(when, step, final=True)
-                signals.request_stop(MAX_TIME)
-                raise StopRequested
-            self.unfreezer.examine(step, examiner.losses)
-            with recorder.step():
-                with recorder.waiting_for_data():
-                    batch = self.loader.batch_at(learner.upcoming, learner.settings.batch_size)
-                self.shrinker.step(batch)
 
-    def _evaluate_if_due(self, when: Cadences, step: int, final: bool) -> None:
-        if when.evaluation.due(step, final):
-            with when.evaluation.doing(step):
-                self.examiner.evaluate(step)
-                self.saver.save_if_best(step)
+def forward_backward(
+    engine: Engine, optimizer: Optimizer, state: TrainState, batch: Batch, on_progress: ProgressCallback
+) -> LocalResult:
+    """Computes the batch's loss and gradient. It changes no state, so it can be abandoned or repeated."""
+    settings, activity = state.settings, f"step {state.step + 1:,}"
+    blocks = engine.task.augment(batch.arrays, state.seeds(SeedTag.AUGMENT, batch))
+    engine.checkpoint_activations(settings.activation_checkpointing)
+    engine.compile(settings.compile is True)
+    if len(set(engine.dist.all_gather(batch.digest, "the batch"))) > 1:
+        raise InputError(
+            f"the processes have different blocks for {activity}", "give every machine the same corpus"
+        )
+    # Dividing by the whole batch's targets makes the gradient the same however the batch is split.
+    targets, scale = max(1, int(engine.task.count_targets(blocks).sum())), optimizer.loss_scale or 1
+    micro_batch, seeds = resolved_int(settings.micro_batch), state.seeds(SeedTag.DROPOUT, batch)
+    loss = engine.forward_backward(
+        blocks, micro_batch, scale / targets, seeds, partial(on_progress, activity)
+    )
+    optimizer.check_step_fits()
+    results = torch.stack([loss, optimizer.gradient_norm()])
+    # This is the only place in a step where the host waits for the GPU, and for the collectives queued on it.
+    with engine.dist.waiting():
+        summed_loss, norm = results.tolist()
+    return LocalResult(summed_loss / targets, norm / scale)
+
+
+def optimizer_step(
+    engine: Engine, optimizer: Optimizer, state: TrainState, batch: Batch, results: Sequence[LocalResult]
+) -> StepResult:
+    """Updates the weights from every process's result, unless the loss or the gradient is not finite."""
+    settings, scale = state.settings, optimizer.loss_scale
+    lr = schedule.learning_rate(state.progress, state.warmed_up, settings)
+    losses, norms = zip(*results, strict=True)
+    loss, norm = sum(losses), math.hypot(*norms[: engine.parallel.shards])
+    skip = not math.isfinite(loss + norm)
+    optimizer.step(lr, settings.weight_decay, settings.clip_norm, norm, skip)
+    return StepResult(_if_finite(loss), lr, _if_finite(norm), scale, skip, batch.digest, dict(batch.epochs))
+
+
+def _if_finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -23,7 +23,7 @@ class Unfreezer:
         self._applied: object = None
         self._trained: set[str] = set()
 
-    def examine(self, step: int, losses: Mapping[int, float]) -> None:
+    def update(self, step: int, losses: Mapping[int, float]) -> None:
         """Between a step's evaluation and the next step. A resume may come to the same step again."""
         config, (judged, before) = self._journal.config_after(step), self._judged
         every = config.eval.every
@@ -46,10 +46,10 @@ class Unfreezer:
         if self._trained == before:
             return
         engine.parallel.zero_grad()
-        self._optimizer.follow()
-        footprint = MemoryEstimate.of(engine, config.train.optimizer)
-        if before or (footprint.trained < footprint.weights and not has_adapters(engine.model)):
-            share = f"{footprint.trained:,} of {footprint.weights:,} parameters"
+        self._optimizer.allocate_state()
+        memory = MemoryEstimate.of(engine, config.train.optimizer)
+        if before or (memory.trained.total < memory.weights and not has_adapters(engine.model)):
+            share = f"{memory.trained.total:,} of {memory.weights:,} parameters"
             self._reporter.info(f"after step {step:,}, {share} are unfrozen")
 
     def warn_if_unfinished(self) -> None:

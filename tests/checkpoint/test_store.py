@@ -31,7 +31,7 @@ def test_the_newest_the_best_the_milestones_and_the_last_healthy_are_kept(steps,
 
 def test_rotation_goes_by_step_number(tmp_path):
     save(store := CheckpointStore(tmp_path), 100_000_000, 99_999_999, 5, 7)
-    store.rotate(Retention(1), {5: 1.0, 7: 2.0}, well_through=10**9)
+    store.rotate(Retention(1), {5: 1.0, 7: 2.0}, healthy_through=10**9)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["step-00000005", "step-100000000"]
 
 

@@ -12,9 +12,9 @@ import yaml
 
 import lmstream
 from lmstream import atomic
+from lmstream.engine.engine import Engine
 from lmstream.run.metrics_log import MetricsLog
 from lmstream.run.signals import Signals
-from lmstream.training.state import TrainState
 from tests.kit import (
     ENDLESS,
     NOTIFY,
@@ -128,7 +128,7 @@ def test_a_run_that_failed_before_its_first_step_may_change_any_setting(bench, m
 
     recipe = [*STEADY, "train.steps=2", "sample.every=off", "checkpoint.remote=mirror"]
     with monkeypatch.context() as patch:
-        patch.setattr(TrainState, "accumulate", fail)
+        patch.setattr(Engine, "forward_backward", fail)
         bench.cli("train", *bench.settings(*recipe, "lora.rank=2")).refused("out of memory")
     assert (len(journal(bench.run)), column(bench.run, "step", "eval")) == (1, [0])
 
@@ -241,7 +241,7 @@ def test_a_command_that_was_stopped_at_its_start_does_not_outlast_the_next(bench
         if steps_taken:
             interrupted(bench.train(*QUICK, "train.steps=1"), state="stopped")
         else:
-            patch.setattr(TrainState, "accumulate", fail)
+            patch.setattr(Engine, "forward_backward", fail)
             bench.cli("train", *first).refused("out of memory")
     other = lmstream.load_config(None, [*first, "train.lr=5e-4"])
     assert lmstream.train(other, signals=told_to_stop())["state"] == "stopped"

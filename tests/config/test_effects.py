@@ -245,6 +245,6 @@ def test_settings_that_others_make_void_are_warned_of_and_change_nothing(observe
 
 
 def test_a_setting_that_is_no_longer_passed_on_is_caught(observe, monkeypatch):
-    update = Optimizer.update
-    monkeypatch.setattr(Optimizer, "update", lambda self, lr, _, *rest: update(self, lr, 0.01, *rest))
+    step = Optimizer.step
+    monkeypatch.setattr(Optimizer, "step", lambda self, lr, _, *rest: step(self, lr, 0.01, *rest))
     assert observe.has_no_effect("train.weight_decay", 0.5)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmstream.distributed import errors
+from lmstream.distributed import failures
 from lmstream.distributed.context import rank_range
 from lmstream.distributed.process_group import ProcessGroup
 from lmstream.distributed.rank_info import RankInfo, first_host, rank_info_from_env
@@ -74,8 +74,8 @@ def test_an_error_outranks_a_stop_and_a_stop_a_retry():
         InputError("wrong", "mend it"),
         KeyError("bug"),
     ]
-    found = [errors.describe(error, rank, "SIGTERM") for rank, error in enumerate(raised)]
-    told = [errors.as_exception(errors.gravest(found[:count])) for count in range(1, 5)]
+    found = [failures.describe(error, rank, "SIGTERM") for rank, error in enumerate(raised)]
+    told = [failures.as_exception(failures.gravest(found[:count])) for count in range(1, 5)]
     assert list(map(type, told)) == [PassFailedError, StopRequested, InputError, RuntimeError]
     assert (str(told[2]), "KeyError: 'bug'" in str(told[3])) == ("in process 2: wrong\n  mend it", True)
 

@@ -19,13 +19,13 @@ def train(settings):
 @contextmanager
 def after_each_step(action):
     """`action` is given the number of steps that have been taken within this."""
-    update, steps = TrainState.update, count(1)
+    update, steps = TrainState.advance, count(1)
 
     def update_and_act(*arguments, **options):
         update(*arguments, **options)
         action(next(steps))
 
-    with mock.patch.object(TrainState, "update", update_and_act):
+    with mock.patch.object(TrainState, "advance", update_and_act):
         yield
 
 

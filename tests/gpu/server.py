@@ -21,7 +21,7 @@ from tests import simulated_cuda
 
 _PRELOADED = [
     "lmstream.cli.app",
-    "lmstream.training.build",
+    "lmstream.training.run",
     "lmstream.commands.train",
     "peft",
     "tests.gpu.harness",

@@ -72,9 +72,9 @@ def crowded_from(function, *arguments):
     "function",
     [
         "lmstream.device.device.Device.set_up",
-        "lmstream.engine.build.Assembly.load_model",
-        "lmstream.engine.sizing.bytes_a_block",
-        "lmstream.training.optimizer.Optimizer.follow",
+        "lmstream.training.build.load_weights",
+        "lmstream.engine.sizing.bytes_per_block",
+        "lmstream.training.optimizer.Optimizer.allocate_state",
         "lmstream.training.metrics.matrix_peak",
         "lmstream.training.eval_runner.EvalRunner.evaluate",
         "lmstream.training.divergence.DivergenceDetector.check_weights",

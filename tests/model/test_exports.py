@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file
 
 import lmstream
-from lmstream.commands.export import write_export
+from lmstream.export.model_folder import write_export
 from lmstream.model.spec import load_model_spec
 from lmstream.tasks.causal import CausalTask
 from tests.kit import STEADY, edit_weights

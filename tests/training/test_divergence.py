@@ -13,7 +13,7 @@ import lmstream
 from lmstream.corpus.plan import Plan
 from lmstream.data.loader import Position
 from lmstream.data.source import SourcePosition
-from lmstream.training import rollbacks
+from lmstream.training import rollback_rules
 from lmstream.training.loss_health import NOT_FINITE, SPIKE, LossHealth
 from tests.kit import (
     NOTIFY,
@@ -205,7 +205,7 @@ def health_after(losses):
 @given(st.lists(st.floats(2.5, 3.5), min_size=1, max_size=200), st.integers(0, 9))
 def test_noise_and_a_short_upset_raise_no_alarm(losses, upset):
     health = health_after([*losses, *[None] * upset, *[3.0] * 30])
-    assert (health.alarm, health.well_through) == (None, len(losses) + upset + 29)
+    assert (health.alarm, health.healthy_through) == (None, len(losses) + upset + 29)
 
 
 @pytest.mark.parametrize(
@@ -219,7 +219,7 @@ def test_noise_and_a_short_upset_raise_no_alarm(losses, upset):
 )
 def test_lasting_trouble_is_traced_to_the_update_before_it(trouble, symptom):
     health = health_after([3.0] * 50 + trouble)
-    assert (health.alarm, health.well_through, health.witness.start.blocks) == (symptom, 49, 50)
+    assert (health.alarm, health.healthy_through, health.reference.start.blocks) == (symptom, 49, 50)
 
 
 def test_a_slow_climb_is_a_spike_too():
@@ -230,9 +230,9 @@ def test_rollbacks_count_as_futile_only_without_progress_between_them():
     def entry(from_step):
         return {"gave_up": False, "from_step": from_step, "well_through": from_step - 20}
 
-    assert rollbacks.without_progress([entry(100), entry(110), entry(150)], 160) == 3
-    assert rollbacks.without_progress([entry(100), entry(5000), entry(5010)], 5000) == 2
-    assert rollbacks.without_progress([entry(100), entry(110), entry(150)], 9000) == 0
+    assert rollback_rules.without_progress([entry(100), entry(110), entry(150)], 160) == 3
+    assert rollback_rules.without_progress([entry(100), entry(5000), entry(5010)], 5000) == 2
+    assert rollback_rules.without_progress([entry(100), entry(110), entry(150)], 9000) == 0
 
 
 def test_futile_rollbacks_never_eat_into_the_good_checkpoints(bench):

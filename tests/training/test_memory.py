@@ -49,7 +49,7 @@ def test_memory_for_adafactors_update_runs_out_while_the_step_can_still_be_redon
     new_empty, refusals = torch.Tensor.new_empty, [10**15]
 
     def too_much_once(self, *shape, **options):
-        is_for_the_update = shape == (2, tiny.VOCABULARY, 32) and refusals
+        is_for_the_update = shape == (4 * 2 * tiny.VOCABULARY * 32,) and refusals
         return new_empty(self, *([refusals.pop()] if is_for_the_update else shape), **options)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", too_much_once)

@@ -160,7 +160,7 @@ def _prepare_to_fork() -> None:
     torch.set_num_threads(1)
     silence_libraries(download_bars=False)
     for module in (
-        "lmstream.training.build",
+        "lmstream.training.run",
         "peft",
         "torch._dynamo",
         "transformers.models.llama.modeling_llama",

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from lmstream.checkpoint.store import CheckpointStore, read_state
 from lmstream.errors import InputError, UnrecoverableError
-from lmstream.run.journal import Journal
+from lmstream.run.journal import HEALTHY_THROUGH, Journal
 from lmstream.run.reporter import StatusReporter
-from lmstream.training import rollbacks
-from lmstream.training.divergence import Diagnosis
+from lmstream.training import rollback_rules
+from lmstream.training.divergence import Divergence
 
 
 def choose_checkpoint(store: CheckpointStore, journal: Journal, reporter: StatusReporter) -> Path | None:
@@ -24,40 +24,41 @@ def choose_checkpoint(store: CheckpointStore, journal: Journal, reporter: Status
 
 
 def roll_back(
-    diagnosis: Diagnosis, store: CheckpointStore, journal: Journal, reporter: StatusReporter
+    divergence: Divergence, store: CheckpointStore, journal: Journal, reporter: StatusReporter
 ) -> None:
     """Leaves the run at its last healthy checkpoint. Raises if rolling back has not been helping."""
-    well_through = diagnosis.well_through
+    healthy_through = divergence.healthy_through
     step = (
-        store.newest_good(reporter.warn, among=[each for each in store.steps() if each <= well_through]) or 0
+        store.newest_good(reporter.warn, among=[each for each in store.steps() if each <= healthy_through])
+        or 0
     )
-    futile = rollbacks.without_progress(journal.rollbacks, well_through)
-    gave_up = futile >= rollbacks.MOST_IN_A_ROW
+    futile = rollback_rules.without_progress(journal.rollbacks, healthy_through)
+    gave_up = futile >= rollback_rules.MOST_IN_A_ROW
     if not futile and not any(entry["gave_up"] for entry in journal.rollbacks[-1:]):
         store.forget_set_aside("rolled-back")  # the run got over that one, and they would fill the disk
     journal.add(
         "rollback",
         step,
-        from_step=diagnosis.step,
-        well_through=well_through,
-        reason=diagnosis.symptom,
-        passed_over=diagnosis.offending,
+        from_step=divergence.step,
+        reason=divergence.symptom,
+        passed_over=divergence.skipped,
         gave_up=gave_up,
+        **{HEALTHY_THROUGH: healthy_through},
     )
-    _settle_on(step or None, [later for later in store.steps() if later > well_through], store, reporter)
+    _settle_on(step or None, [later for later in store.steps() if later > healthy_through], store, reporter)
     reporter.update(rollbacks=sum(not entry["gave_up"] for entry in journal.rollbacks))
     place = f"step {step:,}" if step else "the base model"
     if gave_up:
         settings = journal.config.train
         other = "train.precision=bf16 or fp32" if settings.precision == "fp16" else "train.clip_norm=0.5"
         raise UnrecoverableError(
-            f"training diverged at step {diagnosis.step:,}: {diagnosis.symptom}",
-            f"{rollbacks.MOST_IN_A_ROW} rollbacks in a row did not help; the run is back at {place}",
+            f"training diverged at step {divergence.step:,}: {divergence.symptom}",
+            f"{rollback_rules.MOST_IN_A_ROW} rollbacks in a row did not help; the run is back at {place}",
             f"resume with a lower learning rate, such as train.lr={settings.lr / 10:.2g}, or with {other}",
         )
     reporter.warn(
-        f"at step {diagnosis.step:,} {diagnosis.symptom}: rolling back to {place}, and passing over"
-        f" the batches of steps {well_through + 1:,} to {diagnosis.step:,}",
+        f"at step {divergence.step:,} {divergence.symptom}: rolling back to {place}, and passing over"
+        f" the batches of steps {healthy_through + 1:,} to {divergence.step:,}",
         topic="rollback",
     )
     reporter.alert("rollback")
@@ -77,6 +78,6 @@ def _settle_on(
 
 def _is_void(store: CheckpointStore, step: int, journal: Journal) -> bool:
     try:
-        return rollbacks.is_void(step, read_state(store.path(step))["rollbacks"], journal.rollbacks)
+        return rollback_rules.is_void(step, read_state(store.path(step))["rollbacks"], journal.rollbacks)
     except (InputError, KeyError, TypeError):
         return False  # damaged, which verifying will find and name

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from lmstream.data.loader import Position
-from lmstream.run.journal import Entry
+from lmstream.run.journal import HEALTHY_THROUGH, Entry
 
 MOST_IN_A_ROW = 3
 _PROGRESS_STEPS = 100  # healthy steps past the last divergence that count as getting over it
@@ -17,7 +17,7 @@ def next_position(position: Position, plan: int, epoch: float, rollbacks: Sequen
     for entry in rollbacks:
         if entry["gave_up"]:
             # The batches were not to blame, so those that still lie ahead come back.
-            in_force = [each for each in in_force if each["well_through"] < entry["step"]]
+            in_force = [each for each in in_force if each[HEALTHY_THROUGH] < entry["step"]]
         else:
             in_force.append(entry)
     for first, after in sorted(tuple(map(Position.parse, entry["passed_over"])) for entry in in_force):
@@ -26,13 +26,13 @@ def next_position(position: Position, plan: int, epoch: float, rollbacks: Sequen
     return position
 
 
-def without_progress(rollbacks: Sequence[Entry], well_through: int) -> int:
+def without_progress(rollbacks: Sequence[Entry], healthy_through: int) -> int:
     """How many rollbacks in a row have led to a divergence that came after `well_through`."""
     number = 0
     for entry in reversed(rollbacks):
-        if entry["gave_up"] or well_through >= entry["from_step"] + _PROGRESS_STEPS:
+        if entry["gave_up"] or healthy_through >= entry["from_step"] + _PROGRESS_STEPS:
             break
-        number, well_through = number + 1, entry["well_through"]
+        number, healthy_through = number + 1, entry[HEALTHY_THROUGH]
     return number
 
 

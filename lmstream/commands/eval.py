@@ -7,44 +7,24 @@ from operator import attrgetter
 
 from lmstream.checkpoint.model_source import ModelSource, started_journal
 from lmstream.config import dotted
-from lmstream.config.schema import Config, resolved_int
+from lmstream.config.schema import Config
+from lmstream.config.traits import Trait
 from lmstream.data.corpora import Corpus
 from lmstream.data.counts import Counts
 from lmstream.data.report import warnings_for
 from lmstream.data.scan import every_shard
 from lmstream.device.device import Device
-from lmstream.engine.engine import Engine
+from lmstream.engine.auto_settings import device_settings
 from lmstream.errors import InputError
 from lmstream.evaluation.eval_set import EvaluationSet
-from lmstream.evaluation.evaluator import Evaluator
+from lmstream.evaluation.standalone import build_evaluator, config_for
 from lmstream.model.load_errors import silence_libraries
 from lmstream.model.spec import load_model_spec
 from lmstream.run.console import Console
 from lmstream.run.records import Record, as_record
-from lmstream.tasks.build import resolve_task, task_class
+from lmstream.tasks.build import resolve_task
 from lmstream.tasks.task import Task
-from lmstream.training import auto_settings
-from lmstream.training.auto_settings import config_for
 from lmstream.training.data_pipeline import draw_evaluation_set, open_builder
-
-_DECIDE_THE_SET = {
-    "task",
-    "seed",
-    "eval.blocks",
-    "data.eval",
-    "data.text_field",
-    "data.pair_field",
-    "data.label_field",
-    "data.labels",
-    "data.overlap",
-    "data.chat_template",
-    "data.split",
-    "data.encoding",
-    "data.block_size",
-    "data.short_texts",
-    "data.version",
-}
-_TOKENS_AT_ONCE = 1024
 
 
 def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: Console) -> Record:
@@ -57,7 +37,7 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
     spec = load_model_spec(source.name, None if source.run else settings.get("model.tokenizer"))
     config = config_for(source, spec, settings)
     device = Device.choose(config.train.device, config.train.precision)
-    config = auto_settings.settle_for_device(config, device)
+    config = dotted.with_changes(config, device_settings(config, device))
     setting = "data.eval" if config.data.eval else "data.train"
     sources, version = config.data.eval or config.data.train, config.data.version
     find = cache(lambda: Corpus.find_all(setting, sources, console.progress, version=version))
@@ -86,23 +66,10 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
     return as_record(evaluator().evaluate(sets_drawn, source.step))
 
 
-def build_evaluator(task: Task, device: Device, config: Config, console: Console) -> Evaluator:
-    micro_batch = config.eval.micro_batch or config.train.micro_batch
-    if micro_batch == "auto":
-        micro_batch = max(task_class(config.task).eval_scale, _TOKENS_AT_ONCE // task.block_size)
-    with device.explaining_oom(task.spec.name):
-        engine = Engine.of(task.load(), task, device)
-    return Evaluator(engine, resolved_int(micro_batch), console.progress, partial(_say_shrunk, console))
-
-
-def _say_shrunk(console: Console, micro_batch: int) -> None:
-    console.warn(f"out of memory: going on with eval.micro_batch={micro_batch}")
-
-
 def _evaluation_set(
     source: ModelSource, config: Config, task: Task, find: Callable[[], list[Corpus]], console: Console
 ) -> EvaluationSet:
-    deciding = _DECIDE_THE_SET if config.data.eval else {*_DECIDE_THE_SET, "data.train"}
+    deciding = {*dotted.keys_with(Trait.EVAL_SET), *([] if config.data.eval else ["data.train"])}
     changed = source.run and deciding & dotted.differences(started_journal(source.run).config, config).keys()
     if source.run and not changed:
         blocks = EvaluationSet.read(source.run.evaluation_set)

@@ -1,0 +1,43 @@
+"""The metadata that a setting in `schema.py` can carry. `dotted.keys_with` finds the settings with a trait."""
+
+from dataclasses import dataclass
+from enum import Flag, auto
+
+
+class Trait(Flag):
+    """What a setting bears on. A setting with no trait may change on resume, and applies from that step."""
+
+    FIXED = auto()  # A run that has trained cannot change it: it decides what the blocks or the model are.
+    MOVABLE = auto()  # On resume, it may only name a new location of the same files.
+    AT_START = auto()  # A process applies it when it starts, even if it resumes from an older checkpoint.
+    AUTO = auto()  # lmstream picks the value for `auto` or null, and the journal stores it.
+    HARDWARE = auto()  # An `auto` value is picked again on other hardware.
+    MEMORY = (
+        auto()
+    )  # It changes the memory of a step, so an `auto` micro-batch and strategy are picked again.
+    LENGTH = auto()  # It sets the length of the run.
+    PROCESS = auto()  # A process needs it even when the run has no step left to take.
+    EVAL_SET = auto()  # It decides which blocks are in the evaluation set.
+    EXPERIMENT = auto()  # Runs that differ in it are different experiments, and cannot share a mirror.
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """The tasks that read a setting. Other tasks refuse it, or with `warn_only`, warn and ignore it."""
+
+    names: tuple[str, ...]
+    warn_only: bool = False
+
+
+@dataclass(frozen=True)
+class Aliases:
+    """What other trainers call a setting. The error for an unknown key uses this to suggest ours."""
+
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Required:
+    """A setting that the user must give, with the hint that is shown when it is missing."""
+
+    hint: str

@@ -1,0 +1,46 @@
+"""Sets up a trained model outside training, for `eval`, `predict` and `sample`."""
+
+from lmstream.checkpoint.model_source import ModelSource, started_journal
+from lmstream.config import dotted
+from lmstream.config.schema import Config, resolved_int
+from lmstream.device.device import Device
+from lmstream.distributed.context import DistContext
+from lmstream.engine.auto_settings import stale_settings
+from lmstream.engine.engine import Engine
+from lmstream.evaluation.evaluator import Evaluator
+from lmstream.model.spec import ModelSpec
+from lmstream.run.console import Console
+from lmstream.tasks.build import settings_of_model
+from lmstream.tasks.task import Task
+
+_TOKENS_AT_ONCE = 1024
+
+
+def config_for(source: ModelSource, spec: ModelSpec, settings: dotted.Settings) -> Config:
+    """The settings of the model's run, or those stored with the model, overridden by the user's `settings`."""
+    if not source.run:
+        own = settings_of_model(spec, settings.get("task"))
+        given = {key: value for key, value in settings.items() if not (key in own and value == "auto")}
+        return dotted.build(dotted.PLACEHOLDERS | own | given | {"run": ".", "model.name": source.name})
+    journal = started_journal(source.run)
+    # An `auto` in the user's settings file stands for the value that this run picked.
+    automatic = {*journal.automatic, "data.labels", "data.unanswerable"}
+    given = {
+        key: value for key, value in settings.items() if not (key in automatic and value in ("auto", None))
+    }
+    config = dotted.with_changes(journal.config, given)
+    return dotted.with_changes(config, stale_settings(config, journal, given, DistContext()))
+
+
+def build_evaluator(task: Task, device: Device, config: Config, console: Console) -> Evaluator:
+    """Loads the task's model onto the device."""
+
+    def warn_of_retry(smaller: int) -> None:
+        console.warn(f"out of memory: going on with eval.micro_batch={smaller}")
+
+    micro_batch = config.eval.micro_batch or config.train.micro_batch
+    if micro_batch == "auto":
+        micro_batch = max(task.eval_scale, _TOKENS_AT_ONCE // task.block_size)
+    with device.explaining_oom(task.spec.name):
+        engine = Engine.of(task.load(), task, device)
+    return Evaluator(engine, resolved_int(micro_batch), console.progress, warn_of_retry)

@@ -1,0 +1,261 @@
+"""Carries out a `train` or `resume` command: opens the run, and trains it here or in new processes."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lmstream import atomic, phrases
+from lmstream.checkpoint import consistency
+from lmstream.checkpoint.store import CheckpointStore
+from lmstream.config.load import to_yaml
+from lmstream.config.schema import TrainSettings
+from lmstream.config.values import duration_seconds
+from lmstream.data.corpora import Corpora
+from lmstream.distributed.context import DistContext
+from lmstream.distributed.launcher import exit_with_parent
+from lmstream.distributed.process_group import ProcessGroup
+from lmstream.distributed.rank_info import rank_info_from_env, under_torchrun
+from lmstream.errors import InputError, LmstreamError, LostProcessError, StopRequested
+from lmstream.formats import RUN_FORMAT, read_document
+from lmstream.launch.lifecycle import disk_errors_explained, live_run
+from lmstream.launch.mirroring import mirrored_live_run, restore_if_behind, stopped_early
+from lmstream.launch.processes import LocalProcesses, processes_wanted
+from lmstream.launch.resolve import resolve
+from lmstream.progress import ProgressCallback
+from lmstream.run.console import open_console
+from lmstream.run.directory import RunDirectory
+from lmstream.run.heartbeat import BY_COMMAND
+from lmstream.run.journal import Journal
+from lmstream.run.live import LiveRun
+from lmstream.run.lock import lock_run
+from lmstream.run.reporter import StatusReporter
+from lmstream.run.request import Request, ResolvedRequest, write_request
+from lmstream.run.save_retry import JournalWriter
+from lmstream.run.signals import Signals
+from lmstream.run.status import Status, read_stored_status, status_text
+from lmstream.training.context import RunContext
+
+
+def _print_error(error: LmstreamError) -> None:
+    phrases.write(sys.stderr, f"error: {phrases.printable(str(error))}\n")
+
+
+def launch(
+    request: Request, signals: Signals, on_abort: Callable[[LmstreamError], None] | None = None
+) -> dict[str, Any]:
+    """Returns the run's status once it has finished or stopped. Only `worker.py` passes `on_abort`.
+
+    Two errors end the process from another thread, and are printed or given to `on_abort` instead of raised:
+    the loss of a process that this one is waiting for, and the loss of the run's lock to a successor.
+    """
+
+    def abort(error: LmstreamError) -> None:
+        try:
+            (on_abort or _print_error)(error)
+        finally:
+            os._exit(error.exit_code)
+
+    rank_info, dist = rank_info_from_env(), DistContext()
+    if rank_info and rank_info.world_size > 1:
+        timeout = (request.given.train if request.given else TrainSettings()).process_timeout
+        dist = ProcessGroup(rank_info, signals, duration_seconds(timeout), abort)
+    parent = os.getppid() if under_torchrun() and not on_abort else None  # a worker watches its parent itself
+    opener = _RunOpener(request, dist, signals, Status(str(request.run.path)))
+    try:
+        with signals.caught(), exit_with_parent(parent), dist.lifetime(), ExitStack() as stack:
+            if dist.is_main:
+                context = opener.open_on_main(stack, abort, may_spawn=not rank_info)
+            else:
+                context = opener.open_on_other_rank(stack)
+            if context:
+                context.live.reporter.set_state("starting", "loading torch")
+                from lmstream.training.run import run_training  # takes seconds, so the run has reported first
+
+                run_training(context)
+    except StopRequested:  # before the processes had found each other
+        return asdict(stopped_early(request, signals))
+    except LmstreamError as error:
+        error.reported_elsewhere = not (dist.is_main or isinstance(error, LostProcessError))
+        raise
+    return asdict(opener.status)
+
+
+@dataclass
+class _RunOpener:
+    """Opens a run for training, leaving on `stack` whatever must be closed after it.
+
+    Its methods return None if this process has nothing to train. `status` then has the outcome.
+    """
+
+    request: Request
+    dist: DistContext
+    signals: Signals
+    status: Status
+
+    def open_on_main(
+        self, stack: ExitStack, abort: Callable[[LmstreamError], None], may_spawn: bool
+    ) -> RunContext | None:
+        """Locks the run, restores it from its mirror, and works out what the request changes."""
+        request, run = self.request, self.request.run
+        stack.enter_context(disk_errors_explained())
+        lock = stack.enter_context(ExitStack())
+        existed, was_run = run.path.exists(), run.request.exists()
+        run.check_is_ours()
+        has_flock = lock.enter_context(lock_run(run, abort))
+        if stopped := restore_if_behind(request, self.signals, partial(self.dist.broadcast, None)):
+            self.status = stopped
+            return self._end_without_training()
+        journal, self.status = Journal(run), consistency.rebuilt(run, read_stored_status(run))
+        if not was_run:
+            stack.enter_context(_removed_if_refused(run, self.status, keep_folder=existed))
+        atomic.clear_leftovers(run.path)
+        atomic.clear_leftovers(run.checkpoints)
+        if not (resolved := resolve(request, journal, self.status)):
+            return self._end_without_training()
+        guard = _unchanged_if_refused(run, self.status) if journal.started else nullcontext()
+        if resolved.begin_again:
+            journal.begin_again()
+        if may_spawn and (processes := processes_wanted(resolved, journal)) > 1:
+            self.status = self._train_in_new_processes(processes, lock.close)
+            return None
+        stack.enter_context(guard)
+        return self._start(stack, journal, resolved, has_flock)
+
+    def open_on_other_rank(self, stack: ExitStack) -> RunContext | None:
+        """Receives the resolved request and the journal from rank 0, and writes nothing."""
+        os.environ.pop("NOTIFY_SOCKET", None)
+        run, message = self.request.run, dict[str, Any]()
+        while not message:  # rank 0 first sends None if it has a run to restore
+            message = self.dist.broadcast(message)
+        if "status" in message:
+            self.status = Status(**message["status"])
+            return None
+        resolved = ResolvedRequest.from_json(message["request"])
+        live = stack.enter_context(live_run(run, resolved.config, self.status, self.signals, self.dist))
+        if not run.request.exists():
+            raise InputError(
+                f"{run.path} is not on this machine", "set `run` to a folder that all machines share"
+            )
+        return self._context(Journal(run, message["journal"]), resolved, live)
+
+    def _end_without_training(self) -> RunContext | None:
+        self.dist.broadcast({"status": asdict(self.status)})
+        return None
+
+    def _train_in_new_processes(self, count: int, unlock: Callable[[], None]) -> Status:
+        run = self.request.run
+        open_console().info(f"starting {count} processes for {run.path}")
+        with LocalProcesses.prepared(self.request, count) as processes:
+            if run.stop_request.exists():  # the new processes would discard it as an old one
+                self.signals.request_stop(BY_COMMAND)
+                return stopped_early(self.request, self.signals)
+            unlock()  # their rank 0 takes the lock
+            return processes.run(run, self.signals)
+
+    def _start(
+        self, stack: ExitStack, journal: Journal, resolved: ResolvedRequest, has_flock: bool
+    ) -> RunContext:
+        run = self.request.run
+        if resolved.changed or resolved.replan or resolved.begin_again:
+            # config.yaml holds the changes until the journal has them, so a stop or a kill cannot lose them.
+            atomic.update_file(run.config, to_yaml(resolved.config))
+            if resolved.given:  # otherwise, repeating the previous command would look like no change
+                write_request(run, resolved.given)
+        if resolved.begin_again:
+            _forget_start(run, self.status)
+        live = stack.enter_context(
+            mirrored_live_run(run, resolved.config, self.status, self.signals, self.dist)
+        )
+        live.reporter.info(f"{'resuming' if journal.started else 'starting'} {run.path}")
+        for warning in resolved.warnings:
+            live.reporter.warn(warning)
+        _warn_of_file_system(run, has_flock, live.reporter)
+        journal.persist = JournalWriter(run, live.reporter).persist
+        if self.dist.world_size > 1:
+            live.reporter.set_state("starting", "waiting for the other processes")
+            self.dist.broadcast({"request": resolved.to_json(), "journal": journal.entries})
+        return self._context(journal, resolved, live)
+
+    def _context(self, journal: Journal, resolved: ResolvedRequest, live: LiveRun) -> RunContext:
+        run = self.request.run
+        live.reporter.set_state("starting", "listing the corpus")
+        corpora = _corpora_for(run, journal, resolved, live.reporter.progress)
+        return RunContext(run, journal, resolved, corpora, CheckpointStore(run.checkpoints), live, self.dist)
+
+
+def _warn_of_file_system(run: RunDirectory, has_flock: bool, reporter: StatusReporter) -> None:
+    limits = []
+    if not has_flock:
+        limits.append(
+            "has no flock, so a second start is refused only while this process shows signs of life"
+        )
+    if not atomic.sync(run.path):
+        limits.append("cannot fsync a folder, so a power cut may lose the newest checkpoint")
+    for limit in limits:
+        reporter.warn(text := f"the file system of {run.path} {limit}")
+        reporter.set_warning(text, None)  # or it would be said again at the end
+
+
+def _corpora_for(
+    run: RunDirectory, journal: Journal, resolved: ResolvedRequest, on_progress: ProgressCallback
+) -> Corpora:
+    data = resolved.config.data
+    if not journal.started:
+        return Corpora.find(data, on_progress)
+    if resolved.replan or (journal.plan and journal.plan > read_document(run.plan, RUN_FORMAT)["number"]):
+        return Corpora.replan(run, journal.config.data, data, on_progress)
+    return Corpora.reopen(run, journal.config.data, data, on_progress)
+
+
+@contextmanager
+def _unchanged_if_refused(run: RunDirectory, status: Status) -> Iterator[None]:
+    """A resume that is refused before it has done anything is no restart. Only train.log tells of it."""
+
+    def history() -> tuple[bytes | None, list[int]]:
+        return _content(run.journal), CheckpointStore(run.checkpoints).steps()
+
+    before, files = history(), {path: _content(path) for path in (run.config, run.request, run.status)}
+    if status.write_error:  # the file is older than what is known
+        files[run.status] = status_text(status).encode()
+    try:
+        yield
+    except InputError:
+        with suppress(OSError):  # the refusal is what must be told
+            if not status.steps_since_start and history() == before:
+                for path, content in files.items():
+                    path.unlink(missing_ok=True) if content is None else atomic.write_file(path, content)
+        raise
+
+
+def _content(path: Path) -> bytes | None:
+    return path.read_bytes() if path.exists() else None
+
+
+def _forget_start(run: RunDirectory, status: Status) -> None:
+    """Removes what a start that took no step has recorded, as the model or the texts may be others now."""
+    for path in (run.metrics, run.samples):
+        path.unlink(missing_ok=True)
+    if run.base.exists():
+        atomic.remove_folder(run.base)
+    status.evaluation = status.first_evaluation = status.texts = None
+
+
+@contextmanager
+def _removed_if_refused(run: RunDirectory, status: Status, keep_folder: bool) -> Iterator[None]:
+    """After a mistake in a run's first command, leaves nothing behind that would obstruct the corrected one."""
+    try:
+        yield
+    except InputError:
+        if not (Journal(run).started or consistency.sign_of_training(run, status)):
+            for path in [*run.contents(), run.lock]:
+                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            if not keep_folder:
+                with suppress(OSError):
+                    run.path.rmdir()
+        raise

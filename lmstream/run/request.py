@@ -1,0 +1,76 @@
+"""A `train` or `resume` command as a value, and run.json, which stores the last `train` command's settings."""
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from lmstream import atomic
+from lmstream.config import dotted
+from lmstream.config.schema import Config
+from lmstream.config.traits import Trait
+from lmstream.formats import RUN_FORMAT, read_document, to_json
+from lmstream.run.directory import RunDirectory
+from lmstream.run.journal import Journal
+
+_COMPILE_DEFAULT = "compile_default"  # a field of run.json; runs from when that default was false lack it
+
+
+@dataclass(frozen=True)
+class Request:
+    """A `train` or `resume` command, as the user gave it."""
+
+    run: RunDirectory
+    given: Config | None  # the settings of `train`; None for `resume`
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    replan: bool = False
+
+    def to_json(self) -> str:
+        given = self.given and dotted.settings_of(self.given)
+        return json.dumps([self.run.path, given, self.overrides, self.replan], default=str)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        run, given, overrides, replan = json.loads(text)
+        return cls(RunDirectory.at(run), given and dotted.build(given), overrides, replan)
+
+
+@dataclass(frozen=True)
+class ResolvedRequest:
+    """A request after comparing it with the stored run: the settings to train with, and which have changed."""
+
+    config: Config
+    changed: Collection[str] = ()
+    named: Collection[str] = ()  # every key that the command names, even with an unchanged value
+    given: Config | None = None  # the settings of `train`, to store in run.json
+    replan: bool = False
+    begin_again: bool = False  # the run has taken no step, so it is planned like a new one
+    warnings: Collection[str] = ()
+
+    def to_json(self) -> str:
+        return to_json([dotted.settings_of(self.config), list(self.changed), list(self.named), self.replan])
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        config, changed, named, replan = json.loads(text)
+        return cls(dotted.build(config), changed, named, None, replan)
+
+
+def automatic_settings(config: Config, journal: Journal, changed: Collection[str]) -> list[str]:
+    """The keys that the user leaves to lmstream: `auto` now, or `auto` earlier and not `changed` since."""
+    settings, earlier = dotted.settings_of(config), set(journal.automatic) - set(changed)
+    return [key for key in dotted.keys_with(Trait.AUTO) if settings[key] in ("auto", None) or key in earlier]
+
+
+def read_request(run: RunDirectory) -> Config:
+    """The settings that `train` was last given."""
+    document = read_document(run.request, RUN_FORMAT)
+    settings = document["settings"] | {"run": str(run.path)}
+    if _COMPILE_DEFAULT not in document and settings.get("train.compile") is False:
+        settings["train.compile"] = "auto"  # false was the default then, so the same command is no change
+    return dotted.build(settings)
+
+
+def write_request(run: RunDirectory, config: Config) -> None:
+    document = {"format": RUN_FORMAT, _COMPILE_DEFAULT: "auto", "settings": dotted.settings_of(config)}
+    atomic.update_file(run.request, to_json(document, indent=2) + "\n")

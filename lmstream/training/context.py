@@ -1,0 +1,33 @@
+"""What `launch` hands to `run_training`. Importing this does not import torch."""
+
+from dataclasses import dataclass
+
+from lmstream import disk
+from lmstream.checkpoint.store import CheckpointStore
+from lmstream.data.cache import open_cache
+from lmstream.data.corpora import Corpora
+from lmstream.distributed.context import DistContext
+from lmstream.run.directory import RunDirectory
+from lmstream.run.journal import Journal
+from lmstream.run.live import LiveRun
+from lmstream.run.request import ResolvedRequest
+
+
+@dataclass
+class RunContext:
+    """An open run: its files, the request to carry out, and this process's place among the others."""
+
+    run: RunDirectory
+    journal: Journal
+    request: ResolvedRequest
+    corpora: Corpora
+    store: CheckpointStore
+    live: LiveRun
+    dist: DistContext
+
+    def make_room(self) -> None:
+        """Empties the shard cache, if that is on the same disk as the run."""
+        cache = open_cache(self.request.config.data)
+        if disk.same_volume(cache.folder, self.run.path) and cache.clear():
+            emptied = f"the disk is full, so the shard cache {cache.folder} was emptied"
+            self.live.reporter.warn(emptied, topic="room")

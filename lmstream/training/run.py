@@ -1,0 +1,75 @@
+"""Trains an open run to its end: builds the trainer, rolls back after a divergence, and exports the model."""
+
+import gc
+import hashlib
+from dataclasses import replace
+from functools import partial
+
+from lmstream import disk
+from lmstream.checkpoint.store import read_state
+from lmstream.data.corpora import Corpora
+from lmstream.distributed.context import DistContext
+from lmstream.errors import InputError
+from lmstream.export.model_folder import write_export
+from lmstream.run.journal import Entry
+from lmstream.run.request import ResolvedRequest
+from lmstream.tasks.task import Task
+from lmstream.training.build import build_trainer
+from lmstream.training.context import RunContext
+from lmstream.training.divergence import DivergedError, Divergence
+from lmstream.training.rollback import roll_back
+
+
+def run_training(context: RunContext) -> None:
+    """After a rollback, the trainer is built again from a checkpoint, exactly as after a restart."""
+    context.live.reporter.on_write_error = lambda error: context.make_room() if disk.is_full(error) else None
+    context.live.folder.on_move.append(context.store.move_into)
+    _check_same_corpus(context.corpora, context.dist)
+    while True:
+        try:
+            with build_trainer(context) as trainer:
+                try:
+                    trainer.train()
+                    task, step = trainer.engine.task, trainer.state.step
+                finally:
+                    del trainer  # the model must be freed before the next one is loaded
+            break
+        except DivergedError as error:
+            divergence = error.divergence
+        gc.collect()
+        context.journal.entries = context.dist.run_on_main(partial(_roll_back, context, divergence))
+        context.request = ResolvedRequest(context.journal.config)
+    gc.collect()
+    if context.dist.is_main:
+        _export(context, task, step)
+
+
+def _check_same_corpus(corpora: Corpora, dist: DistContext) -> None:
+    if dist.world_size == 1:
+        return
+    listing = [(file.name, file.size) for corpus in corpora.train for file in corpus.plan.files]
+    digests = dist.all_gather(hashlib.sha256(repr(listing).encode()).hexdigest(), "the corpus")
+    if other := next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None):
+        raise InputError(
+            f"process {other} finds other files in data.train than process 0 does",
+            "give every machine the same corpus, at the same path",
+        )
+
+
+def _roll_back(context: RunContext, divergence: Divergence) -> list[Entry]:
+    roll_back(divergence, context.store, context.journal, context.live.reporter)
+    return context.journal.entries
+
+
+def _export(context: RunContext, task: Task, step: int) -> None:
+    """Exports from the last checkpoint, which holds the whole model even after FSDP or LoRA."""
+    run, reporter, checkpoint = context.run, context.live.reporter, context.store.path(step)
+    reporter.set_state("saving", "writing the finished model")
+    task = replace(task, spec=task.spec.saved_in(checkpoint))
+    model, dtype = task.load(), read_state(checkpoint)["base_dtype"]
+    if disk.free_bytes(run.path) < 8 * model.num_parameters():
+        context.make_room()
+    context.live.folder.check()  # if the run was renamed, the export would create the old folder again
+    report = write_export(model, task.spec, dtype, run.model, task.stop_ids, reporter.keep_alive)
+    report.tell(context.request.config, reporter.info, reporter.warn)
+    reporter.update(model_step=step)
