@@ -1,1 +1,1 @@
-"""From files to pieces to texts."""
+"""Finds a corpus's files, cuts them into pieces, and reads the texts of each piece."""

@@ -1,4 +1,4 @@
-"""Tar and zip archives, member by member, without unpacking anything."""
+"""Reads tar and zip archives one member at a time, without unpacking them to disk."""
 
 import io
 import lzma
@@ -20,7 +20,7 @@ from lmstream.corpus.records import (
     ReadOptions,
     Record,
     Text,
-    too_expansive,
+    expands_too_much,
 )
 from lmstream.corpus.splits import find_surplus
 from lmstream.corpus.storage import StoredFile
@@ -28,69 +28,61 @@ from lmstream.corpus.streams import stream_records
 
 _MEMBER_KINDS = ("plain", "jsonl", "json", "csv", "tsv")
 _SIDECAR_BYTES = 1 << 20
-_NAMES_JUDGED = 1000  # members whose names are searched for splits
-_ZIP_ERRORS = (
-    zipfile.BadZipFile,
-    zlib.error,
-    lzma.LZMAError,
-    OSError,
-    EOFError,
-    RuntimeError,
-    ValueError,
-    OverflowError,
-)
+_MAX_NAMES_CHECKED = 1000  # how many members' names are checked for splits
+_DECOMPRESSION_ERRORS = (zlib.error, lzma.LZMAError, OSError, EOFError)
+_ZIP_ERRORS = (zipfile.BadZipFile, *_DECOMPRESSION_ERRORS, RuntimeError, ValueError, OverflowError)
 
 
 def tar_records(
-    name: str, chunks: Iterable[bytes], reading: ReadOptions, meter: ReadMeter
+    name: str, chunks: Iterator[bytes], options: ReadOptions, meter: ReadMeter
 ) -> Iterator[Record]:
-    """In a WebDataset sample that has a plain text, the JSON beside it is only its metadata."""
-    source = _ChunkStream(chunks)
+    """Yields each member's records. A WebDataset sample's JSON is skipped if the sample has plain text."""
     sample, has_text, sidecar, names = "", False, list[Record](), list[str]()
     try:
-        with tarfile.open(fileobj=source, mode="r|") as tar:
+        with tarfile.open(fileobj=_ChunkStream(chunks), mode="r|") as tar:
             while member := tar.next():
-                tar.members.clear()  # type: ignore[attr-defined]  # it would keep every header
+                tar.members.clear()  # type: ignore[attr-defined]  # or tarfile keeps every header
                 if not member.isreg() or _is_hidden(member.name):
                     continue
                 if member.issparse():
                     yield BadText(BINARY, member.size, f"{name}/{member.name}: it is a sparse file")
                     continue
-                if len(names) < _NAMES_JUDGED:
+                if len(names) < _MAX_NAMES_CHECKED:
                     names.append(member.name)
                 folder, _, base = member.name.rpartition("/")
                 if sample != (key := f"{folder}/{base.partition('.')[0]}"):
                     yield from () if has_text else sidecar
                     sample, has_text, sidecar = key, False, []
-                stream, form = tar.extractfile(member), known_format(base, reading.version)
+                stream, fmt = tar.extractfile(member), known_format(base, options.version)
                 assert stream
                 content = iter(partial(stream.read, CHUNK_BYTES), b"")
-                records = _member_records(f"{name}/{member.name}", member.size, content, reading, meter)
-                if form and form.kind == "json" and member.size <= _SIDECAR_BYTES:
-                    held: list[Record] = []
+                records = _member_records(f"{name}/{member.name}", member.size, content, options, meter)
+                if fmt and fmt.kind == "json" and member.size <= _SIDECAR_BYTES:
+                    parsed: list[Record] = []
                     for record in records:
                         if isinstance(record, BadText) and record.reason == DOUBTFUL:
                             yield record
                         else:
-                            held.append(record)
-                    yield from held if len(held) > 1 else ()  # metadata is a single object
-                    sidecar += held if len(held) == 1 else ()
+                            parsed.append(record)
+                    yield from parsed if len(parsed) > 1 else ()  # metadata is a single object
+                    sidecar += parsed if len(parsed) == 1 else ()
                 else:
-                    has_text |= bool(form and form.kind == "plain")
+                    has_text |= bool(fmt and fmt.kind == "plain")
                     yield from records
             yield from () if has_text else sidecar
-            yield from _held_out_splits(name, names)
-            # tarfile takes a break or a bad header between members for the end, which is zero blocks.
+            yield from _split_warnings(name, names)
+            # tarfile also stops silently at a truncated or bad header. A real end is blocks of zeros.
             rest = tar.fileobj.read(tarfile.BLOCKSIZE)
             if len(rest) < tarfile.BLOCKSIZE or any(rest):
                 raise tarfile.ReadError("it has no proper end")
     except (tarfile.TarError, ValueError, RecursionError) as error:
         raise BadFileError(DAMAGED, f"not a whole tar file ({error}); fetch it again") from None
-    source.drain()  # a compressed file's checksum comes last
+    for _ in chunks:  # read to the end, where a compressed file has its checksum
+        pass
 
 
-def zip_records(stored: StoredFile, start: int, reading: ReadOptions, meter: ReadMeter) -> Iterator[Record]:
-    """Begins at the member that holds the stored byte `start`."""
+def zip_records(stored: StoredFile, start: int, options: ReadOptions, meter: ReadMeter) -> Iterator[Record]:
+    """Yields each member's records, beginning with the member that holds byte `start` of the archive."""
     name = stored.file.name
     try:
         archive = zipfile.ZipFile(stored)
@@ -98,16 +90,16 @@ def zip_records(stored: StoredFile, start: int, reading: ReadOptions, meter: Rea
         raise BadFileError(DAMAGED, f"not a whole zip file ({error}); fetch it again") from None
     members = sorted(archive.infolist(), key=lambda member: member.header_offset)
     if not start:
-        yield from _held_out_splits(name, [member.filename for member in members[:_NAMES_JUDGED]])
-    edges = [min(max(0, member.header_offset), stored.file.size - 1) for member in members]
-    for member, first, after in zip(members, edges, [*edges[1:], stored.file.size], strict=False):
+        yield from _split_warnings(name, [member.filename for member in members[:_MAX_NAMES_CHECKED]])
+    offsets = [min(max(0, member.header_offset), stored.file.size - 1) for member in members]
+    for member, first, after in zip(members, offsets, [*offsets[1:], stored.file.size], strict=False):
         if after >= start and not member.filename.endswith("/") and not _is_hidden(member.filename):
             meter.move_to(first)
             chunks = _unzipped(archive, member, first, min(member.compress_size, after - first - 1), meter)
-            yield from _member_records(f"{name}/{member.filename}", member.file_size, chunks, reading, meter)
+            yield from _member_records(f"{name}/{member.filename}", member.file_size, chunks, options, meter)
 
 
-def _held_out_splits(archive: str, members: list[str]) -> Iterator[BadText]:
+def _split_warnings(archive: str, members: list[str]) -> Iterator[BadText]:
     names = [name.removeprefix("./") for name in members if not (name.endswith("/") or _is_hidden(name))]
     surplus = find_surplus(names, (), "data.train")
     if others := sorted(surplus.other_splits | surplus.doubtful):
@@ -119,11 +111,10 @@ def _unzipped(
     archive: zipfile.ZipFile, member: zipfile.ZipInfo, first: int, extent: int, meter: ReadMeter
 ) -> Iterator[bytes]:
     try:
-        # zipfile bounds the output of deflate alone.
-        if member.compress_type > zipfile.ZIP_DEFLATED and member.file_size > 1000 * member.compress_size + (
-            1 << 20
-        ):
-            raise too_expansive()
+        # zipfile limits the size of a read only for deflate, so the other methods are checked beforehand.
+        is_bomb = member.file_size > 1000 * member.compress_size + (1 << 20)
+        if member.compress_type > zipfile.ZIP_DEFLATED and is_bomb:
+            raise expands_too_much()
         with archive.open(member) as stream:
             done = 0
             while chunk := stream.read(CHUNK_BYTES):
@@ -136,21 +127,21 @@ def _unzipped(
 
 
 def _member_records(
-    name: str, size: int, chunks: Iterable[bytes], reading: ReadOptions, meter: ReadMeter
+    name: str, size: int, chunks: Iterable[bytes], options: ReadOptions, meter: ReadMeter
 ) -> Iterator[Record]:
-    form, counted = known_format(name, reading.version), 0
-    if not form or form.kind not in _MEMBER_KINDS:
+    fmt, counted = known_format(name, options.version), 0
+    if not fmt or fmt.kind not in _MEMBER_KINDS:
         yield BadText(BINARY, size, f"{name}: of no format that is read within an archive")
         return
     try:
-        for record in stream_records(name, form, chunks, reading, meter):
+        for record in stream_records(name, fmt, chunks, options, meter):
             counted += len(record.content) if isinstance(record, Text) else 0
             yield record
     except BadFileError as error:
-        if error.reason != BINARY and reading.version < 2:
+        if error.reason != BINARY and options.version < 2:
             yield error.at(name, 0)
         else:
-            is_lost = form.compression and error.taints and not counted
+            is_lost = fmt.compression and error.discard and not counted
             yield replace(error.at(name, max(0, size - counted)), stored=size if is_lost else 0)
 
 
@@ -159,16 +150,12 @@ def _is_hidden(member: str) -> bool:
 
 
 class _ChunkStream(io.RawIOBase):
-    def __init__(self, chunks: Iterable[bytes]) -> None:
-        self._chunks = iter(chunks)
-        self._held = memoryview(b"")
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self._buffer = memoryview(b"")
 
     def read(self, size: int = -1) -> bytes:
-        while not self._held and (chunk := next(self._chunks, None)) is not None:
-            self._held = memoryview(chunk)
-        data, self._held = self._held[:size], self._held[size:]
+        while not self._buffer and (chunk := next(self._chunks, None)) is not None:
+            self._buffer = memoryview(chunk)
+        data, self._buffer = self._buffer[:size], self._buffer[size:]
         return bytes(data)
-
-    def drain(self) -> None:
-        for _ in self._chunks:
-            pass

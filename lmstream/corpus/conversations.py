@@ -1,4 +1,4 @@
-"""Conversations: lists of messages, a prompt and its completion, or Alpaca's instruction and output."""
+"""Parses conversations from lists of messages, prompt and completion pairs, or Alpaca records."""
 
 import json
 import re
@@ -20,28 +20,30 @@ from lmstream.corpus.messages import (
 from lmstream.corpus.records import MALFORMED, NO_TEXT, BadRecordError, Example, Origin
 from lmstream.formats import DATA_VERSION, stored_repr
 
-_LISTS = ("messages", "conversations")
-_ASKED = ("instruction", "input", "context")
-_ALPACA = (*_ASKED, "output", "history")
+_MESSAGE_FIELDS = ("messages", "conversations")
+_ALPACA_INPUTS = ("instruction", "input", "context")
+_ALPACA_FIELDS = (*_ALPACA_INPUTS, "output", "history")
 _MESSAGES_IN_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"\s*:')
 
-Read = tuple[list[Message], list[int], list[Any] | None]  # the messages, those to learn, and the tools
+_Parsed = tuple[list[Message], list[int], list[Any] | None]  # the messages, `learned` and the tools
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Conversation(Example):
-    """Its content is that of all its messages, and only measures it."""
+    """A chat example. Its `content` joins all the messages, and is used only to measure its size."""
 
     messages: list[Message]
-    learned: list[int]  # the places of the messages that carry loss
+    learned: list[int]  # the indices of the messages that carry loss
     tools: list[Any] | None = None
 
 
 @stored_repr("ConversationShape")
 @dataclass(frozen=True)
 class ConversationParser:
+    """Turns a record in any of the supported chat forms into a Conversation."""
+
     answered: bool = True  # False where replies are to be predicted
-    list_field: str | None = None  # of the messages, if it is not a usual one
+    list_field: str | None = None  # the field that holds the messages, if it has an unusual name
     version: int = DATA_VERSION
 
     @property
@@ -50,17 +52,17 @@ class ConversationParser:
 
     @property
     def forms(self) -> list[dict[str, str]]:
-        """Each is a set of columns that a table may have; the first that it has is read."""
+        """The sets of columns that a chat table may have. The first set that a table has is read."""
         if self.version < 2:
             return [self.columns]
         alpaca = dict.fromkeys(["instruction", *["output"] * self.answered], "")
-        return [*({name: ""} for name in self._lists), self.columns, alpaca]
+        return [*({name: ""} for name in self._message_fields), self.columns, alpaca]
 
     @property
     def fields(self) -> tuple[str, ...]:
-        later = (*_ALPACA, "functions") if self.version >= 2 else ()
+        later = (*_ALPACA_FIELDS, "functions") if self.version >= 2 else ()
         named = filter(None, [self.list_field])
-        return (*self.columns, *_LISTS, *named, "system", "tools", *later, *ID_FIELDS)
+        return (*self.columns, *_MESSAGE_FIELDS, *named, "system", "tools", *later, *ID_FIELDS)
 
     def examples(self, record: Any, origin: Origin) -> Iterator[Conversation]:
         record = record if isinstance(record, dict) else {"messages": record}
@@ -76,25 +78,27 @@ class ConversationParser:
         )
 
     @property
-    def _lists(self) -> tuple[str, ...]:
-        return (self.list_field,) if self.list_field else _LISTS
+    def _message_fields(self) -> tuple[str, ...]:
+        return (self.list_field,) if self.list_field else _MESSAGE_FIELDS
 
-    def _read(self, record: dict[str, Any]) -> Read:
+    def _read(self, record: dict[str, Any]) -> _Parsed:
         prompt: list[Any] = []
-        # Where a table's rows have different forms, each row has the others' columns, empty.
-        if listed := self._listed(record, next((name for name in _LISTS if record.get(name)), None)):
-            rest = _list_in(from_json(value_of(record, listed, ""), listed), listed)
+        # In a table that mixes forms, each row also has the columns of the other forms, left empty.
+        if listed := self._message_field(
+            record, next((name for name in _MESSAGE_FIELDS if record.get(name)), None)
+        ):
+            rest = _require_list(from_json(value_of(record, listed, ""), listed), listed)
         elif self._is_alpaca(record):
             rest = self._alpaca(record)
         elif "prompt" in record:
             prompt, rest = self._prompt_and_completion(record)
-        elif empty := next((name for name in (*_LISTS, "instruction") if name in record), None):
+        elif empty := next((name for name in (*_MESSAGE_FIELDS, "instruction") if name in record), None):
             raise BadRecordError(MALFORMED, f'"{empty}" is empty')
         else:
             raise _no_conversation(record, ' or "prompt" or "instruction";')
         before, after = read_messages(prompt), read_messages(rest)
         if record.get("system") and (before or after)[0]["role"] != "system":
-            before = read_messages(_template(record, "system", "system")) + before
+            before = read_messages(_field_as_messages(record, "system", "system")) + before
         learned = [
             place
             for place, each in enumerate(after, len(before))
@@ -104,19 +108,21 @@ class ConversationParser:
         tools = read_tools(record.get("tools"), "tools", bare=is_sharegpt)
         return before + after, learned, tools or read_tools(record.get("functions"), "functions", bare=True)
 
-    def _listed(self, record: dict[str, Any], usual: str | None) -> str | None:
-        """The field that has the messages. A line of plain text is a prompt, whatever that is called."""
+    def _message_field(self, record: dict[str, Any], usual: str | None) -> str | None:
+        """Returns the field that holds the messages. A line of plain text has none: it is a prompt."""
         return None if not self.answered and list(record) == ["prompt"] else self.list_field or usual
 
     def _prompt_and_completion(self, record: dict[str, Any]) -> tuple[list[Any], list[Any]]:
-        # Beside a plain prompt, a completion in JSON is the reply's own text.
-        if isinstance(_messages_in(record["prompt"]), list):
-            record = record | {name: _messages_in(record[name]) for name in self.columns if name in record}
-        asked = _template(record, "prompt", "user")
-        return asked, _template(record, "completion", ASSISTANT) if self.answered else []
+        # The completion is parsed as JSON only if the prompt is. Otherwise JSON is the reply's own text.
+        if isinstance(_parse_if_messages(record["prompt"]), list):
+            record = record | {
+                name: _parse_if_messages(record[name]) for name in self.columns if name in record
+            }
+        request = _field_as_messages(record, "prompt", "user")
+        return request, _field_as_messages(record, "completion", ASSISTANT) if self.answered else []
 
     def _is_alpaca(self, record: dict[str, Any]) -> bool:
-        """Some Alpaca files also have a `prompt`, which is the same exchange written out."""
+        """Whether to read the record as Alpaca's. A `prompt` that repeats the exchange takes priority."""
         prompted = record.get("prompt") and (record.get("completion") or not self.answered)
         return "instruction" in record and bool(record["instruction"] or record.get("input")) and not prompted
 
@@ -124,21 +130,23 @@ class ConversationParser:
         history = from_json(record.get("history") or [], "history")
         if not isinstance(history, list) or any(not isinstance(x, list) or len(x) != 2 for x in history):
             raise BadRecordError(MALFORMED, 'write "history" as a list of [instruction, output] pairs')
-        asked = "\n\n".join(as_text(record[name], name) for name in _ASKED if record.get(name))
-        said = [as_text(value_of(record, "output", ""), "output")] if self.answered else []
-        texts = [*(text for pair in history for text in pair), asked, *said]
+        request = "\n\n".join(as_text(record[name], name) for name in _ALPACA_INPUTS if record.get(name))
+        reply = [as_text(value_of(record, "output", ""), "output")] if self.answered else []
+        texts = [*(text for pair in history for text in pair), request, *reply]
         return [{"role": ASSISTANT if turn % 2 else "user", "content": x} for turn, x in enumerate(texts)]
 
-    def _read_version_1(self, record: dict[str, Any]) -> Read:
-        listed = self._listed(record, next((name for name in _LISTS if record.get(name) is not None), None))
+    def _read_version_1(self, record: dict[str, Any]) -> _Parsed:
+        listed = self._message_field(
+            record, next((name for name in _MESSAGE_FIELDS if record.get(name) is not None), None)
+        )
         if not listed and "prompt" not in record:
             raise _no_conversation(record, ' or "prompt";')
-        messages = read_messages_of_version_1(_template(record, listed or "prompt", "user"))
+        messages = read_messages_of_version_1(_field_as_messages(record, listed or "prompt", "user"))
         if record.get("system") and messages[0]["role"] != "system":
-            messages = read_messages_of_version_1(_template(record, "system", "system")) + messages
+            messages = read_messages_of_version_1(_field_as_messages(record, "system", "system")) + messages
         first = 0 if listed else len(messages)
         if self.answered and not listed:
-            messages += read_messages_of_version_1(_template(record, "completion", ASSISTANT))
+            messages += read_messages_of_version_1(_field_as_messages(record, "completion", ASSISTANT))
         tools = from_json(record.get("tools") or None, "tools")
         if tools and not isinstance(tools, list):
             raise BadRecordError(MALFORMED, f'"tools" holds {kind_of(tools)}, not a list')
@@ -146,21 +154,21 @@ class ConversationParser:
         return messages, learned, tools or None
 
 
-def _template(record: dict[str, Any], field: str, role: str) -> list[Any]:
+def _field_as_messages(record: dict[str, Any], field: str, role: str) -> list[Any]:
     given = value_of(record, field, "")
     if isinstance(given, str) and field in ("system", "prompt", "completion"):
         return [{"role": role, "content": as_text(given, field)}]
-    return _list_in(given, field)
+    return _require_list(given, field)
 
 
-def _list_in(given: Any, field: str) -> list[Any]:
+def _require_list(given: Any, field: str) -> list[Any]:
     if not isinstance(given, list) or not given:
         raise BadRecordError(MALFORMED, f'"{field}" holds {kind_of(given)} with no message in it')
     return given
 
 
-def _messages_in(given: Any) -> Any:
-    """A prompt is a text, unless that text is a list of messages in JSON."""
+def _parse_if_messages(given: Any) -> Any:
+    """Parses a text that is a list of messages in JSON. Returns anything else unchanged."""
     if isinstance(given, str) and _MESSAGES_IN_JSON.match(given):
         with suppress(ValueError, RecursionError):
             listed = json.loads(given)

@@ -1,4 +1,4 @@
-"""CSV and TSV, as spreadsheets and people really save them."""
+"""Reads the rows of CSV and TSV files, allowing for titles, repeated headers and stray quotes."""
 
 import csv
 import re
@@ -6,43 +6,30 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import Self
 
 from lmstream.corpus.csv_headers import DELIMITERS, NO_DELIMITER, Header, find_header, is_title
-from lmstream.corpus.plain_text import Stretch, lines_of
-from lmstream.corpus.records import (
-    LONGEST_RECORD,
-    MALFORMED,
-    BadRecordError,
-    BadText,
-    Origin,
-    Record,
-    Text,
-    too_long,
-)
+from lmstream.corpus.plain_text import NumberedLine, Section
+from lmstream.corpus.records import LONGEST_RECORD, MALFORMED, BadRecordError, BadText, Record, too_long
 
 NOT_A_ROW = "taken for a table's header or title"
 
-_ROWS_ABOVE_THE_HEADER = 50
+_MAX_HEADER_ROW = 50
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 
 csv.field_size_limit(max(LONGEST_RECORD, csv.field_size_limit()))
 
 
-class _Lines:
-    """Feeds the CSV reader, and can give back the lines that a stray quote swallowed."""
+class _Lines(Iterator[str]):
+    """The line iterator for `csv.reader`. Lines that a stray quote consumed can be pushed back."""
 
-    def __init__(self, stretch: Stretch) -> None:
-        self.taken: list[tuple[int, str | None]] = []
-        self._fresh = enumerate(lines_of(stretch.chunks), 1)
-        self._returned: deque[tuple[int, str | None]] = deque()
-
-    def __iter__(self) -> Self:
-        return self
+    def __init__(self, section: Section) -> None:
+        self.consumed: list[NumberedLine] = []
+        self._unread = section.lines()
+        self._pushed_back: deque[NumberedLine] = deque()
 
     def __next__(self) -> str:
-        self.taken.append(self._returned.popleft() if self._returned else next(self._fresh))
-        if (line := self.taken[-1][1]) is None:
+        self.consumed.append(self._pushed_back.popleft() if self._pushed_back else next(self._unread))
+        if (line := self.consumed[-1][1]) is None:
             raise csv.Error
         return line + "\n"
 
@@ -50,80 +37,75 @@ class _Lines:
         with suppress(csv.Error):
             for line in self:
                 if line.strip():
-                    yield self.taken[-1][0], line
-                elif len(self.taken) == 1:
-                    self.taken.clear()
+                    yield self.consumed[-1][0], line
+                elif len(self.consumed) == 1:
+                    self.consumed.clear()
 
-    def give_back_after(self, number: int) -> None:
-        self._returned.extendleft(reversed([each for each in self.taken if each[0] > number]))
-        self.taken = [each for each in self.taken if each[0] <= number]
+    def push_back_after(self, number: int) -> None:
+        self._pushed_back.extendleft(reversed([each for each in self.consumed if each[0] > number]))
+        self.consumed = [each for each in self.consumed if each[0] <= number]
 
 
-def table_records(stretch: Stretch, tabs: bool) -> Iterator[Record]:
-    lines, parser = _Lines(stretch), stretch.reading.parser
-    top = [
-        (number, _recoded(line, stretch))
-        for number, line in islice(lines.not_blank(), _ROWS_ABOVE_THE_HEADER)
-    ]
+def table_records(section: Section, tabs: bool) -> Iterator[Record]:
+    lines, parser = _Lines(section), section.options.parser
+    first_lines = islice(lines.not_blank(), _MAX_HEADER_ROW)
+    top = [(number, _try_validate(line, section)) for number, line in first_lines]
     if not top:
         return
-    above, header = find_header([line for _, line in top], stretch.reading, "\t" * tabs + DELIMITERS)
-    counting = stretch.reading.version >= 2
-    for index, (number, text) in enumerate(top[:above] if counting else ()):
+    above, header = find_header([line for _, line in top], section.options, "\t" * tabs + DELIMITERS)
+    counts_skipped = section.options.version >= 2
+    for index, (number, text) in enumerate(top[:above] if counts_skipped else ()):
         if header.doubtful if index == above - 1 else not is_title(text, header):
-            yield _passed_over(stretch.place(number), text, top[above - 1][0])
-    lines.give_back_after(top[above - 1][0] if above else 0)
+            yield _skipped_row(section.place(number), text, top[above - 1][0])
+    lines.push_back_after(top[above - 1][0] if above else 0)
     rows = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
     while True:
-        lines.taken.clear()
+        lines.consumed.clear()
         try:
             row: list[str] | None = next(rows)
         except StopIteration:
             return
         except csv.Error:
             row = None
-        bare = _bare_row(lines.taken, header) if parser else None
-        if bare or row is None or _swallowed_rows(row, lines.taken, header):
-            lines.give_back_after(lines.taken[0][0])
-            row = bare
-        number, line = lines.taken[0]
+        unquoted = _unquoted_row(lines.consumed, header) if parser else None
+        if unquoted or row is None or _merges_rows(row, lines.consumed, header):
+            lines.push_back_after(lines.consumed[0][0])
+            row = unquoted
+        number, line = lines.consumed[0]
         try:
             if line is None:
                 raise too_long()
-            row = _as_written(line, header) if row is None else row
-            # A table of one column spells an empty text as "", and predictions must stay in step with it.
-            spelt_empty = parser and row == [""] and len(header.cells) == 1
-            if not (spelt_empty or any(cell.strip() for cell in row)):
+            row = _split_literally(line, header) if row is None else row
+            # A one-column table writes an empty text as "". Keep it, so predictions line up with the rows.
+            is_empty_text = parser and row == [""] and len(header.cells) == 1
+            if not (is_empty_text or any(cell.strip() for cell in row)):
                 continue
-            # pandas writes the columns' numbers as a header, but further down they are data.
-            if row == header.cells and (above or not counting or number == top[0][0]):
-                if counting and above and (header.doubtful or len(row) == 1):
-                    yield _passed_over(stretch.place(number), line, top[above - 1][0])
+            # Skip a repeated header. pandas writes column numbers as a header, but lower down they are data.
+            if row == header.cells and (above or not counts_skipped or number == top[0][0]):
+                if counts_skipped and above and (header.doubtful or len(row) == 1):
+                    yield _skipped_row(section.place(number), line, top[above - 1][0])
                 continue
-            cells = {field: stretch.codec.finish(cell) for field, cell in _cells(row, header).items()}
-            if parser:
-                yield from parser.examples(cells, Origin(stretch.file, stretch.place(number), len(line)))
-            else:
-                yield Text(stretch.file, cells[stretch.reading.text_field])
+            cells = {field: section.codec.validate(cell) for field, cell in _fields_of(row, header).items()}
+            yield from section.parse(cells, number, len(line))
         except BadRecordError as error:
-            yield error.at(stretch.place(number), len(line) if line else LONGEST_RECORD)
+            yield section.reject(error, number, line)
 
 
-def _passed_over(place: str, line: str, header_line: int) -> BadText:
+def _skipped_row(place: str, line: str, header_line: int) -> BadText:
     advice = "if the table has no header, add one, or give each field as a column's number, from 0"
     return BadText(NOT_A_ROW, len(line), f"{place}: not read, as line {header_line} is the header; {advice}")
 
 
-def _recoded(line: str, stretch: Stretch) -> str:
+def _try_validate(line: str, section: Section) -> str:
     try:
-        return stretch.codec.finish(line)
+        return section.codec.validate(line)
     except BadRecordError:
         return line
 
 
-def _bare_row(taken: list[tuple[int, str | None]], header: Header) -> list[str] | None:
-    """GLUE's files quote nothing, so a full row between tabs is one, whatever its quotes seem to open."""
-    split = [(line or "").split("\t") for _, line in taken if line != ""][:2]
+def _unquoted_row(consumed: list[NumberedLine], header: Header) -> list[str] | None:
+    """Splits a full TSV row at its tabs, whatever quotes it seems to open. GLUE's files quote nothing."""
+    split = [(line or "").split("\t") for _, line in consumed if line != ""][:2]
     if header.delimiter != "\t" or header.quoted or not split:
         return None
     if any(len(cells) != len(header.cells) for cells in split):
@@ -135,35 +117,30 @@ def _bare_row(taken: list[tuple[int, str | None]], header: Header) -> list[str] 
     ]
 
 
-def _swallowed_rows(row: list[str], taken: list[tuple[int, str | None]], header: Header) -> bool:
-    """Whether a cell of several lines is really rows between two stray quotes."""
-    if len(taken) == 1:
+def _merges_rows(row: list[str], consumed: list[NumberedLine], header: Header) -> bool:
+    """Whether a multi-line cell is really several rows that lie between two stray quotes."""
+    if len(consumed) == 1:
         return False
     if not header.needed[-1] < len(row) <= len(header.cells) + 1:
         return True
-    # It is well formed, so only strong evidence counts: each line is a full row that begins with a number.
-    split = [(line or "").split("\t") for _, line in taken] if header.delimiter == "\t" else [[""]]
+    # The row is well formed, so demand strong evidence: each line is a full row that begins with a number.
+    split = [(line or "").split("\t") for _, line in consumed] if header.delimiter == "\t" else [[""]]
     return all(len(cells) == len(header.cells) and cells[0].isdigit() for cells in split)
 
 
-def _as_written(line: str, header: Header) -> list[str]:
-    """For a line whose quotes do not pair up. Many TSV files do not quote at all."""
+def _split_literally(line: str, header: Header) -> list[str]:
+    """Splits a line whose quotes do not pair up, keeping them as text. Many TSV files use no quoting."""
     cells = line.split(header.delimiter)
     if header.delimiter not in ("\t", NO_DELIMITER) or len(cells) != len(header.cells):
         raise BadRecordError(MALFORMED, 'its quotes do not pair up; write a quote within a cell as ""')
     return cells
 
 
-def _cells(row: list[str], header: Header) -> dict[str, str]:
-    # A lone cell under several columns is a note or a total, not a text.
+def _fields_of(row: list[str], header: Header) -> dict[str, str]:
     extra = row[len(header.cells) :]
-    if (
-        any(extra)
-        or (extra and header.needed[0] < len(header.cells) - 1)
-        or len(row) <= header.needed[-1]
-        or len(row) == 1 < len(header.cells)
-    ):
-        raise BadRecordError(
-            MALFORMED, f"it has {len(row)} cells, and the first row {len(header.cells)}; quote its text"
-        )
+    too_many = any(extra) or (extra and header.needed[0] < len(header.cells) - 1)
+    is_note = len(row) == 1 < len(header.cells)  # a lone cell under several columns is a note or a total
+    if too_many or is_note or len(row) <= header.needed[-1]:
+        advice = f"it has {len(row)} cells, and the first row {len(header.cells)}; quote its text"
+        raise BadRecordError(MALFORMED, advice)
     return {field: row[column] for field, column in header.columns.items() if column < len(row)}

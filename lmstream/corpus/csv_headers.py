@@ -1,4 +1,4 @@
-"""Which columns of a table hold which fields: by its header or, where it has none, by their numbers."""
+"""Finds a table's header and delimiter, and the column that holds each field, by name or by number."""
 
 import csv
 import re
@@ -14,20 +14,24 @@ from lmstream.corpus.records import NO_TEXT, BadFileError, ReadOptions
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"
-# No row of data has one of these as a whole cell.
-_HEADINGS = frozenset({"label", "gold_label", "sentence", "sentence1", "premise", "question1", "sentiment"})
-_NUMBER_THE_COLUMNS = "in a table with no header, give each field as a column's number, from 0"
+# A row that has one of these as a whole cell is a header.
+_USUAL_COLUMNS = frozenset(
+    {"label", "gold_label", "sentence", "sentence1", "premise", "question1", "sentiment"}
+)
+_NO_HEADER_ADVICE = "in a table with no header, give each field as a column's number, from 0"
 _NAME = re.compile(r"(?![\d.]+$)[\w#.-]+( [\w#()]+)?")
 
 
 @dataclass(frozen=True)
 class Header:
+    """A table's header, or a row that may be one, with the way in which the table is written."""
+
     cells: list[str]
     delimiter: str
     padded: bool  # a space follows each delimiter
     quoted: bool  # the file puts quotes even around cells that need none
-    columns: Mapping[str, int] = field(default_factory=dict)  # by field
-    needed: Sequence[int] = ()  # those that each row must have, in rising order
+    columns: Mapping[str, int] = field(default_factory=dict)  # each field's column
+    needed: Sequence[int] = ()  # the columns that every row must have, in ascending order
     doubtful: bool = False  # it may be a row of data that happens to hold a field's name
 
     @classmethod
@@ -52,33 +56,35 @@ class Header:
         return names.index(name.casefold()) if name.casefold() in names else None
 
 
-def find_header(top: Sequence[str], reading: ReadOptions, delimiters: str) -> tuple[int, Header]:
-    """Also says how many of the table's `top` lines come before its first row of data."""
-    parser, wary = reading.parser, reading.version >= 2
-    settings = parser.columns if parser else {reading.text_field: "data.text_field"}
+def find_header(top: Sequence[str], options: ReadOptions, delimiters: str) -> tuple[int, Header]:
+    """Returns how many of the table's `top` lines come before its first row of data, and the header."""
+    parser, verify = options.parser, options.version >= 2
+    settings = parser.columns if parser else {options.text_field: "data.text_field"}
     if isinstance(parser, ConversationParser):
-        settings = _form_of(top, parser.forms, delimiters) or settings
+        settings = _find_chat_form(top, parser.forms, delimiters) or settings
     numbered = all(name.isdecimal() for name in settings)
-    if numbered and (parser or (wary and not _is_a_heading(top, reading.text_field, delimiters))):
-        above, header, needed = _by_number(top, settings, delimiters, wary)
+    if numbered and (parser or (verify and not _is_column_name(top, options.text_field, delimiters))):
+        above, header, needed = _find_by_number(top, settings, delimiters, verify)
     else:
         name, setting = next(iter(settings.items()))
-        above, header = _by_name(top, name, setting, delimiters)
+        above, header = _find_by_name(top, name, setting, delimiters)
         needed = {each: _column(header, each, settings[each]) for each in settings}
-        if wary and len(settings) == 1:  # two names in one row are no accident
-            header = _scrutinised(top, above - 1, header, name, setting)
+        if verify and len(settings) == 1:  # a row with two of the names is surely the header
+            header = _check_header(top, above - 1, header, name, setting)
     optional = [name for name in parser.fields if not name.isdecimal()] if parser and above else []
     columns = {name: column for name in optional if (column := header.find(name)) is not None} | needed
     return above, replace(header, columns=columns, needed=sorted(needed.values()))
 
 
 def is_title(line: str, header: Header) -> bool:
-    """Of a line above the header. Any other may be a row of data."""
+    """Whether a line above the header is a title or a `sep=` line. Any other may be a row of data."""
     return line.startswith("sep=") or Header.of(line, header.delimiter).width <= (header.width > 1)
 
 
-def _form_of(top: Sequence[str], forms: Sequence[dict[str, str]], delimiters: str) -> dict[str, str] | None:
-    """The one whose columns the topmost header has; failing that, one whose first column it has."""
+def _find_chat_form(
+    top: Sequence[str], forms: Sequence[dict[str, str]], delimiters: str
+) -> dict[str, str] | None:
+    """Returns the chat form whose columns all appear in a top row, or else one whose first column does."""
     for wanted in (forms, [dict([next(iter(form.items()))]) for form in forms]):
         for line in top:
             folded = line.casefold()
@@ -90,52 +96,45 @@ def _form_of(top: Sequence[str], forms: Sequence[dict[str, str]], delimiters: st
     return None
 
 
-def _is_a_heading(top: Sequence[str], number: str, delimiters: str) -> bool:
-    """A column may be called 0, as pandas calls it, or 2019. Then it has text beneath it."""
+def _is_column_name(top: Sequence[str], number: str, delimiters: str) -> bool:
+    """Whether a number is a column's name, like pandas' 0 or the year 2019: such a column holds text."""
     try:
-        above, header = _by_name(top, number, "", delimiters)
+        above, header = _find_by_name(top, number, "", delimiters)
     except BadFileError:
         return False
     column = header.find(number)
-    beneath = [row[column or 0] for row in _beneath(top, above - 1, header)]
+    beneath = [row[column or 0] for row in _rows_below(top, above - 1, header)]
     return 2 * sum(as_number(cell) is None for cell in beneath) > len(beneath)
 
 
-def _scrutinised(top: Sequence[str], index: int, header: Header, name: str, setting: str) -> Header:
-    """In a table with no header, a cell that says `Text` makes its row look like one."""
+def _check_header(top: Sequence[str], index: int, header: Header, name: str, setting: str) -> Header:
+    """Rejects, or marks as doubtful, a header that may be a row of data with a cell such as `Text`."""
     above, recurs, numbers = _signs_of_data(top, index, header, name)
     if above + recurs + bool(numbers) > 1:
-        advice = f'no field "{name}": the row that says so is like the other rows; {_NUMBER_THE_COLUMNS}'
+        advice = f'no field "{name}": the row that says so is like the other rows; {_NO_HEADER_ADVICE}'
         raise BadFileError(NO_TEXT, advice if setting else advice.partition(";")[0])
     is_exact = name in (cell.strip() for cell in header.cells)
     return replace(header, doubtful=0 in numbers if is_exact else above or recurs or bool(numbers))
 
 
 def _signs_of_data(top: Sequence[str], index: int, row: Header, name: str) -> tuple[bool, bool, list[int]]:
-    """Whether the row lies under its like; whether others have its word; where it has a number as they do."""
-    column, others = row.find(name) or 0, _beneath(top, index, row)
-    return (
-        bool(index)
-        and len(Header.of(top[index - 1], row.delimiter).cells) == len(row.cells)
-        and not is_title(top[index - 1], row),
-        any(cells[column].strip() == row.cells[column].strip() for cells in others),
-        _numbers_in(row.cells, others),
-    )
+    """Returns three signs that a supposed header, which has the cell `name`, is really a row of data."""
+    column, others = row.find(name) or 0, _rows_below(top, index, row)
+    same_width_above = index > 0 and len(Header.of(top[index - 1], row.delimiter).cells) == len(row.cells)
+    name_recurs = any(cells[column].strip() == row.cells[column].strip() for cells in others)
+    columns = zip(row.cells, *others, strict=True) if others else ()
+    numeric_columns = [place for place, cells in enumerate(columns) if None not in map(as_number, cells)]
+    return same_width_above and not is_title(top[index - 1], row), name_recurs, numeric_columns
 
 
-def _beneath(top: Sequence[str], index: int, header: Header) -> list[list[str]]:
-    """The full rows, but for repeats of the header."""
+def _rows_below(top: Sequence[str], index: int, header: Header) -> list[list[str]]:
+    """Returns the full rows below the header, except for repeats of the header."""
     cells = [cell.strip() for cell in header.cells]
     rows = ([cell.strip() for cell in row] for row in _rows(top[index + 1 :], header.delimiter))
     return [row for row in rows if len(row) == len(cells) and row != cells]
 
 
-def _numbers_in(first: list[str], rows: list[list[str]]) -> list[int]:
-    columns = zip(first, *rows, strict=True) if rows else ()
-    return [place for place, cells in enumerate(columns) if None not in map(as_number, cells)]
-
-
-def _by_name(top: Sequence[str], name: str, setting: str, delimiters: str) -> tuple[int, Header]:
+def _find_by_name(top: Sequence[str], name: str, setting: str, delimiters: str) -> tuple[int, Header]:
     found = [
         (index, header)
         for index, line in enumerate(top)
@@ -147,9 +146,9 @@ def _by_name(top: Sequence[str], name: str, setting: str, delimiters: str) -> tu
         tabbed = [rows[0]] if delimiters[0] == "\t" and rows[0].width > 1 else []
         cells = max(tabbed or rows, key=lambda row: row.width).cells
         unnamed = setting and any(as_number(cell) is not None for cell in cells)
-        hint = f"; {_NUMBER_THE_COLUMNS}" if unnamed else ""
+        hint = f"; {_NO_HEADER_ADVICE}" if unnamed else ""
         raise BadFileError(NO_TEXT, no_such_field(name, cells, setting) + hint)
-    # A title may be the very word, just above a fuller header.
+    # A title may consist of the field's name alone, just above the real, wider header.
     near = [each for each in found if each[0] <= found[0][0] + 2] if found[0][1].width == 1 else found[:1]
     index, header = max(near, key=lambda each: each[1].width)
     return index + 1, header
@@ -158,9 +157,9 @@ def _by_name(top: Sequence[str], name: str, setting: str, delimiters: str) -> tu
 def _is_header(row: Header, above: str, name: str, delimiter: str) -> bool:
     if row.find(name) is None:
         return False
-    # A row of data may hold the word too. It lies under a row as full as itself.
-    under_its_like = Header.of(above, delimiter).width >= row.width > 1
-    return not (under_its_like and (row.width > 2 or any(cell.strip().isdigit() for cell in row.cells)))
+    # A row of data may hold the name too. It shows by lying under a row that is at least as wide.
+    under_full_row = Header.of(above, delimiter).width >= row.width > 1
+    return not (under_full_row and (row.width > 2 or any(cell.strip().isdigit() for cell in row.cells)))
 
 
 def _column(header: Header, name: str, setting: str) -> int:
@@ -174,34 +173,38 @@ def _column(header: Header, name: str, setting: str) -> int:
     return column
 
 
-def _by_number(
-    top: Sequence[str], settings: Mapping[str, str], delimiters: str, wary: bool
+def _find_by_number(
+    top: Sequence[str], settings: Mapping[str, str], delimiters: str, verify: bool
 ) -> tuple[int, Header, dict[str, int]]:
-    """One run may read files with a header and files without, so the top row has to tell."""
-    delimiter, width = _layout(top, delimiters)
+    """Finds columns by number. Files with and without a header may be mixed, so each top row is checked."""
+    delimiter, width = _find_delimiter(top, delimiters)
     first, columns = Header.of(top[0], delimiter), {name: int(name) for name in settings}
     usual = {name: first.find(USUAL_FIELDS[setting]) for name, setting in settings.items()}
-    is_data = wary and _is_like_the_rest(top, first, [USUAL_FIELDS[each] for each in settings.values()])
+    is_data = verify and _top_row_is_data(top, first, [USUAL_FIELDS[each] for each in settings.values()])
     if None not in usual.values() and not is_data:
         return 1, first, {name: column or 0 for name, column in usual.items()}
     for name, setting in settings.items():
         if columns[name] >= width:
             advice = f"{setting} is {name}, but its columns are numbered from 0 to {width - 1}"
             raise BadFileError(NO_TEXT, advice)
-    if len(first.cells) == width and _heads(first.cells, _rows(top[1:], delimiter)) and not is_data:
+    if (
+        len(first.cells) == width
+        and _top_row_is_header(first.cells, _rows(top[1:], delimiter))
+        and not is_data
+    ):
         return 1, first, columns
     numbers = [str(number) for number in range(width)]
     return 0, Header(numbers, delimiter if width > 1 else NO_DELIMITER, first.padded, first.quoted), columns
 
 
-def _is_like_the_rest(top: Sequence[str], first: Header, usual: list[str]) -> bool:
-    """Whether a top row that holds one usual heading is data all the same."""
-    names = [name for name in {*usual, *_HEADINGS} if first.find(name) is not None]
+def _top_row_is_data(top: Sequence[str], first: Header, usual: list[str]) -> bool:
+    """Whether the top row is data, although it holds one of the usual column names."""
+    names = [name for name in {*usual, *_USUAL_COLUMNS} if first.find(name) is not None]
     return len(names) == 1 and any(_signs_of_data(top, 0, first, names[0]))
 
 
-def _layout(top: Sequence[str], delimiters: str) -> tuple[str, int]:
-    """The first delimiter that cuts the most rows into the same number of cells, and that number."""
+def _find_delimiter(top: Sequence[str], delimiters: str) -> tuple[str, int]:
+    """Returns the first delimiter that splits most rows into equally many cells, and that number of cells."""
     best = (0.5, NO_DELIMITER, 1)
     for delimiter in delimiters:
         rows = _rows(top, delimiter)
@@ -218,9 +221,9 @@ def _rows(lines: Sequence[str], delimiter: str) -> list[list[str]]:
     return [line.split(delimiter) for line in lines]
 
 
-def _heads(first: list[str], rows: list[list[str]]) -> bool:
-    """Whether the top row is a header: it has a usual heading, or only names above a column of numbers."""
-    if any(cell.strip().casefold() in _HEADINGS for cell in first):
+def _top_row_is_header(first: list[str], rows: list[list[str]]) -> bool:
+    """Whether the top row is a header: it has a usual column name, or only names above a numeric column."""
+    if any(cell.strip().casefold() in _USUAL_COLUMNS for cell in first):
         return True
     columns = zip(*(row for row in rows if len(row) == len(first)), strict=True)
     numeric = any(all(as_number(cell) is not None for cell in column) for column in columns)

@@ -1,4 +1,4 @@
-"""From bytes to characters. A byte-order mark decides, then data.encoding; with neither, it is Unicode."""
+"""Decodes a file's bytes: by its byte-order mark, or else by data.encoding, or else as UTF-8 or UTF-16."""
 
 import codecs
 import re
@@ -10,173 +10,134 @@ from typing import Self
 from lmstream.corpus.records import DOUBTFUL, UNDECODABLE, BadRecordError, BadText, ReadOptions, Record, Text
 from lmstream.formats import stored_repr
 
-HEAD_BYTES = 1 << 16
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
-_NOT_CONTROLS = bytes([*range(7, 14), 26, 27, *range(32, 256)])
+HEAD_BYTES = 1 << 16  # the start of a file, from which its encoding is chosen
+_UNICODE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")  # UTF-32's mark begins with UTF-16's
+_TEXT_BYTES = bytes([*range(7, 14), 26, 27, *range(32, 256)])
 _CONTROL = re.compile("[\x00-\x06\x0e-\x19]")
-_ESCAPED = re.compile("[\ud800-\udfff]")
-_BEYOND_ASCII = re.compile("[^\x00-\x7f\ud800-\udfff]")
-_SOME_LETTERS = 2000
-_BY_CHANCE = 3  # letters; so few in a code page may happen to be valid UTF-8
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_NON_ASCII = re.compile("[^\x00-\x7f\ud800-\udfff]")
+_UTF8_BY_CHANCE = 3  # this many letters of a code page may happen to be valid UTF-8
 
 codecs.register_error("lmstream.mark", lambda error: ("\udcff", error.end))
 
 
-@stored_repr("Codec")
+@stored_repr("Codec", code_page="legacy", cr_newlines="bare_returns", warning="doubt")
 @dataclass(frozen=True)
 class Codec:
-    """Bytes that do not decode become lone surrogates, which `finish` deals with text by text."""
+    """How one file is decoded. Invalid bytes become lone surrogates, which `validate` finds in each text."""
 
     name: str
-    legacy: str | None
-    bare_returns: bool  # lines end in a carriage return alone
+    code_page: str | None  # data.encoding, if it applies to this file and is not a Unicode encoding
+    cr_newlines: bool  # lines end in a carriage return alone
     binary: bool
-    doubt: str = ""  # why the user may have meant another encoding
+    warning: str = ""  # why the user may have meant another encoding
 
     @classmethod
-    def detect(cls, head: bytes, reading: ReadOptions) -> Self:
-        head, given = head[:HEAD_BYTES], codecs.lookup(reading.encoding).name if reading.encoding else ""
-        marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
-        controls = len(head.translate(None, _NOT_CONTROLS))
-        name = marked or _named(given, head) or _unmarked_utf16(head) or "utf-8"
-        legacy, doubt = None if name.startswith("utf-") else reading.encoding, ""
-        passes_for_utf8 = bool(given and not marked and name != "utf-8") and _passes_for_utf8(head, name)
-        if reading.version < 2 and given and not marked:
-            name, legacy = _unicode_first(head, name, controls), None if _unmarked_utf16(head) else legacy
-            if passes_for_utf8 and name == "utf-8":
-                doubt = (
-                    f"read as UTF-8 under data.version=1; a new run obeys data.encoding={reading.encoding}"
-                )
-        elif passes_for_utf8:
-            doubt = _may_be_utf8(reading)
-        text = head.decode("utf-8" if legacy else name, "ignore")
-        binary = bool(name == "utf-8" or legacy) and not marked and controls > max(1, len(head) // 50)
-        return cls(name, legacy, "\r" in text[:-1] and "\n" not in text, binary, doubt)
+    def detect(cls, head: bytes, options: ReadOptions) -> Self:
+        head = head[:HEAD_BYTES]
+        bom = next((name for name in _UNICODE if head.startswith("\ufeff".encode(name))), None)
+        name, code_page, warning = (bom, None, "") if bom else _choose_encoding(head, options)
+        text = head.decode("utf-8" if code_page else name, "ignore")
+        has_controls = len(head.translate(None, _TEXT_BYTES)) > max(1, len(head) // 50)
+        binary = has_controls and not bom and bool(name == "utf-8" or code_page)
+        return cls(name, code_page, "\r" in text[:-1] and "\n" not in text, binary, warning)
 
-    def doubts(self, file: str) -> list[BadText]:
-        return [BadText(DOUBTFUL, 0, f"{file}: {self.doubt}")] if self.doubt else []
+    def warnings(self, file: str) -> list[BadText]:
+        return [BadText(DOUBTFUL, 0, f"{file}: {self.warning}")] if self.warning else []
 
     @property
-    def unit(self) -> int:
+    def unit_bytes(self) -> int:
         return len("a".encode(self.name))
 
     @property
     def is_multibyte(self) -> bool:
-        """In such a code page, only a space or a line end shows where a character begins."""
-        return self.legacy is not None and len(b"\xb0\xa1\x88\x9f".decode(self.legacy, "replace")) < 4
+        """Whether this is a code page like GBK, where only a space or line end marks a character's start."""
+        return self.code_page is not None and len(b"\xb0\xa1\x88\x9f".decode(self.code_page, "replace")) < 4
 
     def view(self, data: bytes) -> str:
-        """Characters for finding a cut; `size` turns any beginning of them back into a number of bytes."""
-        text = data[: len(data) - len(data) % self.unit].decode(self._viewed_as, self._errors)
-        return text.replace("\r", "\n") if self.bare_returns else text
+        """Decodes just well enough to find a cut. `byte_length` maps a prefix of the result back to bytes."""
+        if self.unit_bytes == 1:
+            text = data.decode("utf-8", "surrogateescape")
+        else:
+            text = data[: len(data) - len(data) % self.unit_bytes].decode(self.name, "lmstream.mark")
+        return text.replace("\r", "\n") if self.cr_newlines else text
 
-    def size(self, viewed: str) -> int:
-        return len(viewed.encode(self._viewed_as, "surrogateescape" if self.unit == 1 else "surrogatepass"))
+    def byte_length(self, viewed: str) -> int:
+        if self.unit_bytes == 1:
+            return len(viewed.encode("utf-8", "surrogateescape"))
+        return len(viewed.encode(self.name, "surrogatepass"))
 
     def decode(self, chunks: Iterable[bytes], begins: bool = True) -> Iterator[str]:
-        """With every kind of line ending as a line feed, and without the byte-order mark."""
+        """Yields the text, with line feeds for all line endings and without the byte-order mark."""
         errors = "surrogateescape" if self.name == "utf-8" else "lmstream.mark"
-        decoder, held = codecs.getincrementaldecoder(self.name)(errors), ""
-        for chunk in chunks:
-            text = held + decoder.decode(chunk)
-            if begins and text:
-                text, begins = text.removeprefix("\ufeff"), False
-            text, held = (text[:-1], "\r") if text.endswith("\r") else (text, "")
-            yield self._with_line_feeds(text)
-        yield self._with_line_feeds(held + decoder.decode(b"", final=True))
+        lone_cr, pending = "\n" if self.cr_newlines else "\r", ""
+        for decoded in codecs.iterdecode(chunks, self.name, errors):
+            text, begins = decoded.removeprefix("\ufeff") if begins else pending + decoded, False
+            pending = "\r" if text.endswith("\r") else ""  # the next chunk may begin with its line feed
+            yield text.removesuffix("\r").replace("\r\n", "\n").replace("\r", lone_cr)
+        yield lone_cr if pending else ""
 
-    def finish(self, text: str) -> str:
-        """The text as it was meant. Raises BadRecordError rather than guess."""
-        try:
+    def validate(self, text: str) -> str:
+        """Returns a decoded text, or raises BadRecordError if some of its bytes were invalid."""
+        with suppress(UnicodeEncodeError):
             text.isascii() or text.encode()
-        except UnicodeEncodeError:
-            return self._recode(text)
-        return text
-
-    @property
-    def _viewed_as(self) -> str:
-        return "utf-8" if self.unit == 1 else self.name
-
-    @property
-    def _errors(self) -> str:
-        return "surrogateescape" if self.unit == 1 else "lmstream.mark"
-
-    def _with_line_feeds(self, text: str) -> str:
-        if "\r" not in text:
             return text
-        return (
-            text.replace("\r\n", "\n").replace("\r", "\n")
-            if self.bare_returns
-            else text.replace("\r\n", "\n")
-        )
-
-    def _recode(self, text: str) -> str:
-        # Mostly good UTF-8 is damaged UTF-8: a code page would turn all of it into nonsense.
-        if self.name != "utf-8" or len(_ESCAPED.findall(text)) <= len(_BEYOND_ASCII.findall(text)):
-            raise BadRecordError(
-                UNDECODABLE, f"some bytes are not {self.name}; repair the file, or check data.encoding"
-            )
-        data = text.encode(errors="surrogateescape")
-        if not self.legacy:
-            raise BadRecordError(
-                UNDECODABLE, f"not UTF-8; set data.encoding to its code page{_guess(text, data)}"
-            )
-        try:
-            return data.decode(self.legacy)
-        except UnicodeDecodeError:
-            raise BadRecordError(
-                UNDECODABLE, f"neither UTF-8 nor {self.legacy}; correct data.encoding"
-            ) from None
+        # Text that is mostly valid UTF-8 is damaged UTF-8: a code page would turn all of it into nonsense.
+        if self.name != "utf-8" or len(_SURROGATE.findall(text)) <= len(_NON_ASCII.findall(text)):
+            advice = f"some bytes are not {self.name}; repair the file, or check data.encoding"
+        elif not self.code_page:
+            advice = "not UTF-8; set data.encoding to its code page, such as cp1252 or cp1251"
+        else:  # data version 1 falls back on the code page for each text that is not UTF-8
+            with suppress(UnicodeDecodeError):
+                return text.encode(errors="surrogateescape").decode(self.code_page)
+            advice = f"neither UTF-8 nor {self.code_page}; correct data.encoding"
+        raise BadRecordError(UNDECODABLE, advice)
 
 
-def later_doubts(records: Sequence[Record], reading: ReadOptions) -> list[BadText]:
-    """For UTF-8 that a file's head did not show, as after a long English preface or among other lines."""
-    if reading.version < 2 or not reading.encoding or codecs.lookup(reading.encoding).name.startswith("utf"):
+def utf8_warnings(records: Sequence[Record], options: ReadOptions) -> list[BadText]:
+    """Warns of UTF-8 that was read in a code page, where a file's head did not show it (all ASCII, say)."""
+    if options.version < 2 or not options.encoding or codecs.lookup(options.encoding).name.startswith("utf"):
         return []
     for record in records:
         if isinstance(record, Text) and not record.content.isascii():
             with suppress(UnicodeError):
-                if len(_BEYOND_ASCII.findall(record.content.encode(reading.encoding).decode())) > _BY_CHANCE:
-                    return [BadText(DOUBTFUL, 0, f"{record.file}: {_may_be_utf8(reading)}")]
+                as_utf8 = record.content.encode(options.encoding).decode()
+                if len(_NON_ASCII.findall(as_utf8)) > _UTF8_BY_CHANCE:
+                    return [BadText(DOUBTFUL, 0, f"{record.file}: {_may_be_utf8(options)}")]
     return []
 
 
-def _may_be_utf8(reading: ReadOptions) -> str:
-    return f"valid UTF-8, but read as {reading.encoding}; if it is UTF-8, leave data.encoding unset"
+def _may_be_utf8(options: ReadOptions) -> str:
+    return f"valid UTF-8, but read as {options.encoding}; if it is UTF-8, leave data.encoding unset"
 
 
-def _named(given: str, head: bytes) -> str:
-    """The codec for a file that has no byte-order mark."""
-    if given == "utf-16":
-        return _unmarked_utf16(head) or "utf-16-le"
-    return {"utf-32": "utf-32-le", "utf-8-sig": "utf-8"}.get(given, given)
-
-
-def _unicode_first(head: bytes, named: str, controls: int) -> str:
-    """Under data.version 1, a named encoding applies only to what does not pass for Unicode."""
-    is_wide = named.startswith(("utf-16", "utf-32"))
-    applies = controls or not _is_utf8(head) if is_wide else _is_mostly_not_utf8(head)
-    return _unmarked_utf16(head) or (named if applies else "utf-8")
-
-
-def _passes_for_utf8(head: bytes, name: str) -> bool:
-    """And would then be another text."""
+def _choose_encoding(head: bytes, options: ReadOptions) -> tuple[str, str | None, str]:
+    """Returns a Codec's name, code page and warning for a file that has no byte-order mark."""
+    utf16 = _unmarked_utf16(head)
+    if not options.encoding:
+        return utf16 or "utf-8", None, ""
+    name = codecs.lookup(options.encoding).name
+    name = {"utf-16": utf16 or "utf-16-le", "utf-32": "utf-32-le", "utf-8-sig": "utf-8"}.get(name, name)
+    code_page = None if name.startswith("utf-") else options.encoding
+    as_utf8 = codecs.utf_8_decode(head, "surrogateescape", len(head) < HEAD_BYTES)[0]
     if name.startswith(("utf-16", "utf-32")):
-        return _is_utf8(head) and not _CONTROL.search(head.decode("latin-1"))
-    try:
-        return not codecs.utf_8_decode(head, None, len(head) < HEAD_BYTES)[0].isascii()
-    except UnicodeDecodeError:
-        return False
+        is_utf8 = "\ufffd" not in head.decode(errors="replace")[:-1]
+        ambiguous = is_utf8 and not _CONTROL.search(as_utf8)
+        looks_like_utf8 = is_utf8 and not head.translate(None, _TEXT_BYTES)
+    else:
+        ambiguous = name != "utf-8" and not as_utf8.isascii() and not _SURROGATE.search(as_utf8)
+        looks_like_utf8 = options.version < 2 and _is_mostly_utf8(head)
+    # Under data version 1, data.encoding applies only to a file that does not look like UTF-16 or UTF-8.
+    if options.version < 2 and utf16:
+        return utf16, None, ""
+    if options.version < 2 and looks_like_utf8:
+        warning = f"read as UTF-8 under data.version=1; a new run obeys data.encoding={options.encoding}"
+        return "utf-8", code_page, warning if ambiguous else ""
+    return name, code_page, _may_be_utf8(options) if ambiguous and options.version >= 2 else ""
 
 
 def _unmarked_utf16(head: bytes) -> str | None:
-    """Spaces and line ends leave their zero bytes all on one side."""
+    """Recognises UTF-16 by the zero bytes of its spaces and line ends: all at even offsets, or all at odd."""
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) <= max(1, len(head) // 100) or min(even, odd) * 10 > max(even, odd):
         return None
@@ -185,20 +146,6 @@ def _unmarked_utf16(head: bytes) -> str | None:
     return None if _CONTROL.search(text) or "\ufffd" in text else name
 
 
-def _is_mostly_not_utf8(head: bytes) -> bool:
+def _is_mostly_utf8(head: bytes) -> bool:
     text = head.decode(errors="surrogateescape")
-    return len(_ESCAPED.findall(text)) > max(3, len(_BEYOND_ASCII.findall(text)) // 4)
-
-
-def _is_utf8(head: bytes) -> bool:
-    return "\ufffd" not in head.decode(errors="replace")[:-1]
-
-
-def _guess(text: str, data: bytes) -> str:
-    """Only a hint, and only where there is enough to go on; it costs milliseconds."""
-    if len(data) < _SOME_LETTERS or len(_ESCAPED.findall(text, 0, 4 * _SOME_LETTERS)) < _SOME_LETTERS // 4:
-        return ", such as cp1252 or cp1251"
-    from charset_normalizer import from_bytes
-
-    best = from_bytes(data[: 4 * _SOME_LETTERS]).best()
-    return f", perhaps {best.encoding}" if best else ""
+    return len(_SURROGATE.findall(text)) <= max(3, len(_NON_ASCII.findall(text)) // 4)

@@ -1,4 +1,4 @@
-"""A file's bytes in chunks, decompressed in bounded steps, with a meter of how far they have come."""
+"""Decompresses a file in chunks of bounded size, and tracks how far into the file reading has come."""
 
 import bz2
 import lzma
@@ -9,24 +9,27 @@ from typing import Any
 
 import zstandard
 
-from lmstream.corpus.records import DAMAGED, MOST_EXPANSION, OVER_LIMIT, BadFileError, too_expansive
+from lmstream.corpus.records import DAMAGED, MAX_EXPANSION, OVER_LIMIT, BadFileError, expands_too_much
 
 CHUNK_BYTES = 1 << 16
-_MOST_AT_ONCE = 1 << 22
-_MOST_MEMORY = 1 << 31
-_TOO_MUCH_MEMORY = ("requires too much memory", "Memory usage limit")  # as zstd and xz say it
-# Each format, and the most that it is fed at once: zlib and zstd cannot be told to hold their output back.
+_MAX_OUTPUT_BYTES = 1 << 22
+_MAX_MEMORY = 1 << 31
+_TOO_MUCH_MEMORY = ("requires too much memory", "Memory usage limit")  # in the errors of zstd and xz
+# Each format's decompressor, and the most input to give it at once: zlib and zstd cannot limit their output.
 _DECOMPRESSORS: dict[str, tuple[Callable[[], Any], int]] = {
     "gzip": (lambda: zlib.decompressobj(16 + zlib.MAX_WBITS), 1 << 14),
-    "zstd": (lambda: zstandard.ZstdDecompressor(max_window_size=_MOST_MEMORY).decompressobj(), 1 << 10),
-    "xz": (lambda: lzma.LZMADecompressor(memlimit=_MOST_MEMORY), CHUNK_BYTES),
+    "zstd": (lambda: zstandard.ZstdDecompressor(max_window_size=_MAX_MEMORY).decompressobj(), 1 << 10),
+    "xz": (lambda: lzma.LZMADecompressor(memlimit=_MAX_MEMORY), CHUNK_BYTES),
     "bzip2": (bz2.BZ2Decompressor, CHUNK_BYTES),
 }
 
 
 @dataclass
 class ReadMeter:
-    """A record of a sequential file belongs to the piece that this stands in when the record is complete."""
+    """Tracks the offset in a file that is read in order, and limits the text that one piece may expand to.
+
+    A record belongs to the piece that holds `offset` at the moment when the record is complete.
+    """
 
     piece_bytes: int
     offset: int = 0
@@ -40,58 +43,54 @@ class ReadMeter:
 
     def expand(self, amount: int) -> None:
         self._expanded += amount
-        if self._expanded > MOST_EXPANSION:
-            raise too_expansive()
+        if self._expanded > MAX_EXPANSION:
+            raise expands_too_much()
 
 
 def decompressed(chunks: Iterable[bytes], compression: str | None, meter: ReadMeter) -> Iterator[bytes]:
     if not compression:
         yield from chunks
         return
-    make, mouthful = _DECOMPRESSORS[compression]
+    new_decompressor, step = _DECOMPRESSORS[compression]
     state, consumed, produced = None, 0, 0
     for chunk in chunks:
         if state and not state.eof and chunk.count(0) == CHUNK_BYTES:
-            # A download that reserved its space and broke off. gzip would make up text from the zeros.
-            raise BadFileError(
-                DAMAGED, f"this {compression} file runs into zeros; fetch it again", taints=True
-            )
+            # An interrupted download may have reserved its space. gzip would invent text from the zeros.
+            advice = f"this {compression} file runs into zeros; fetch it again"
+            raise BadFileError(DAMAGED, advice, discard=True)
         parts: list[bytes] = []
-        for start in range(0, len(chunk), mouthful):
-            data = chunk[start : start + mouthful]
+        for start in range(0, len(chunk), step):
+            data = chunk[start : start + step]
             # A file may hold several streams, and be padded with zeros.
             while data := data.lstrip(b"\0") if state and state.eof else data:
-                state = make() if state is None or state.eof else state
-                for part in _drain(state, data, compression):
+                state = new_decompressor() if state is None or state.eof else state
+                for part in _feed(state, data, compression):
                     meter.expand(len(part))
                     produced += len(part)
                     parts.append(part)
-                    if sum(map(len, parts)) >= _MOST_AT_ONCE:
+                    if sum(map(len, parts)) >= _MAX_OUTPUT_BYTES:
                         yield b"".join(parts)
                         parts = []
                 data = state.unused_data if state.eof else b""
-            consumed += min(mouthful, len(chunk) - start)
+            consumed += min(step, len(chunk) - start)
             meter.expansion = max(1, produced / consumed)
         yield b"".join(parts)
     if state and not state.eof:
         raise BadFileError(DAMAGED, f"this {compression} file is cut short; fetch it again")
 
 
-def _drain(state: Any, data: bytes, compression: str) -> Iterator[bytes]:
+def _feed(state: Any, data: bytes, compression: str) -> Iterator[bytes]:
     try:
         if not hasattr(state, "needs_input"):
             yield state.decompress(data)
             return
-        yield state.decompress(data, _MOST_AT_ONCE)
+        yield state.decompress(data, _MAX_OUTPUT_BYTES)
         while not (state.eof or state.needs_input):
-            yield state.decompress(b"", _MOST_AT_ONCE)
+            yield state.decompress(b"", _MAX_OUTPUT_BYTES)
     except (zlib.error, zstandard.ZstdError, lzma.LZMAError, OSError) as error:
         if any(words in str(error) for words in _TOO_MUCH_MEMORY):
-            advice = (
-                f"this {compression} file needs a window of over {_MOST_MEMORY >> 30} GiB;"
-                " compress it again with a smaller one"
-            )
-            raise BadFileError(OVER_LIMIT, advice, taints=True) from None
-        raise BadFileError(
-            DAMAGED, f"not a whole {compression} file ({error}); fetch it again", taints=True
-        ) from None
+            cause = f"this {compression} file needs a window of over {_MAX_MEMORY >> 30} GiB"
+            advice = f"{cause}; compress it again with a smaller one"
+            raise BadFileError(OVER_LIMIT, advice, discard=True) from None
+        advice = f"not a whole {compression} file ({error}); fetch it again"
+        raise BadFileError(DAMAGED, advice, discard=True) from None

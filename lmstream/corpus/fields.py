@@ -1,4 +1,4 @@
-"""The fields of a record."""
+"""Reads a record's fields, checks their types, and words the error for a missing field."""
 
 import math
 from typing import Any
@@ -7,14 +7,14 @@ from lmstream import phrases
 from lmstream.corpus.records import NO_TEXT, UNDECODABLE, BadRecordError
 
 ID_FIELDS = ("id", "idx", "index")
-_SIGNS_OF_A_TASK = {
+_TASK_BY_FIELD = {
     **dict.fromkeys(["messages", "conversations", "completion", "instruction"], "chat"),
     "answers": "qa",
 }
 
 
 def value_of(record: Any, field: str, setting: str = "data.text_field") -> Any:
-    """A field may be a dotted path into nested objects. `setting` is the one that names it, if any does."""
+    """Returns a field, which may be a dotted path. `setting` is the setting that names it, for errors."""
     if not isinstance(record, dict):
         raise BadRecordError(NO_TEXT, f'not an object; write each record as {{"{field}": "…"}}')
     if field in record:
@@ -26,7 +26,7 @@ def value_of(record: Any, field: str, setting: str = "data.text_field") -> Any:
 
 
 def text_of(record: Any, field: str, setting: str = "data.text_field") -> str:
-    """A record that is a string is its own text."""
+    """Returns the record's text field, or the record itself if it is a string."""
     return as_text(record if isinstance(record, str) else value_of(record, field, setting), field)
 
 
@@ -41,7 +41,7 @@ def as_text(value: Any, field: str) -> str:
 
 
 def as_number(text: str) -> float | None:
-    """Only a finite one, written as a program would write it."""
+    """Parses a finite number that has no underscores. Returns None for anything else."""
     try:
         number = float(text)
     except ValueError:
@@ -62,7 +62,6 @@ def no_such_field(field: str, fields: list[str], setting: str = "data.text_field
     listed = ", ".join(name[:40] for name in phrases.first_few(fields, 12)) or "none"
     if not setting:
         return f'no field "{field}"; its fields are: {listed}'
-    task = next((task for sign, task in _SIGNS_OF_A_TASK.items() if sign in fields), None)
-    return f'no field "{field}"; {setting} can be one of: {listed}' + (
-        f"; or set task={task}" if task else ""
-    )
+    task = next((task for name, task in _TASK_BY_FIELD.items() if name in fields), None)
+    hint = f"; or set task={task}" if task else ""
+    return f'no field "{field}"; {setting} can be one of: {listed}{hint}'

@@ -1,4 +1,4 @@
-"""What a file's name says about its format."""
+"""Tells a file's format and compression from its name."""
 
 import re
 from typing import NamedTuple
@@ -15,15 +15,17 @@ _KINDS = {
     **{ending: ending for ending in ("json", "csv", "tar", "zip")},
 }
 _INDEXED = ("parquet", "arrow", "zip")
-# What `datasets` and `transformers` put beside their data.
+# The metadata files that `datasets` and `transformers` save beside their data.
 DATASET_DICT, DATASET_STATE = "dataset_dict.json", "state.json"
 METADATA_NAMES = ("dataset_info.json", "dataset_infos.json", DATASET_DICT, DATASET_STATE)
-# What follows a dot and is no ending, as in `2001.03`, `2001.03456v2` and `Mr. Smith`.
+# Text after a dot that is not a file ending, as in `2001.03`, `2001.03456v2` and `Mr. Smith`.
 _NO_ENDING = re.compile(r"\d[\d_-]*(v\d+)?| .*")
 PORTABLE_ENDING = ".tokens.tar"
 
 
 class Format(NamedTuple):
+    """A file's kind, such as "plain", "jsonl" or "parquet", and its compression."""
+
     kind: str
     compression: str | None = None
 
@@ -52,7 +54,7 @@ def known_format(name: str, version: int = DATA_VERSION) -> Format | None:
 
 
 def format_of(name: str, version: int = DATA_VERSION) -> Format:
-    """A file that the user names outright is plain text, if its name says nothing else."""
+    """Returns the format of a file that the user named. An unknown ending means plain text."""
     plain = name.partition("?")[0] if "://" in name else name
     if plain.rpartition("/")[2].lower() in METADATA_NAMES:
         return Format("json")

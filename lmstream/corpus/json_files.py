@@ -1,4 +1,4 @@
-"""JSON Lines, and JSON arrays read an element at a time."""
+"""Reads JSON Lines files, and JSON arrays one element at a time."""
 
 import json
 import re
@@ -6,10 +6,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
-from lmstream.corpus.fields import text_of
-from lmstream.corpus.plain_text import Stretch, lines_of
+from lmstream.corpus.plain_text import Section
 from lmstream.corpus.records import (
-    DEEPEST_NESTING,
     DOUBTFUL,
     LONGEST_RECORD,
     MALFORMED,
@@ -17,133 +15,134 @@ from lmstream.corpus.records import (
     BadFileError,
     BadRecordError,
     BadText,
-    Origin,
     Record,
-    Text,
     too_long,
 )
 
+_MAX_NESTING = 200
 _DECODER = json.JSONDecoder(strict=False)
-_BETWEEN = re.compile(r"[\s,\ufeff]*")
-# How SQuAD's files begin.
+_SEPARATORS = re.compile(r"[\s,\ufeff]*")
+# The start of a SQuAD file: an object that wraps the array of records in its "data" field.
 _ENVELOPE = re.compile(r'\s*\{\s*("\w+"\s*:\s*("[^"\\]*"|[\w.]+)\s*,\s*)*"data"\s*:\s*(?=\[)')
 _STRUCTURE = re.compile(r'["\[\]{}]')
 _WITHIN_A_STRING = re.compile(r'(?:[^"\\]++|\\.)*+', re.DOTALL)
 _LONGEST_TOKEN = 16  # such as `-Infinity`, or a pair of escapes
-_TOO_DEEP = f"it nests deeper than {DEEPEST_NESTING} levels"
+_TOO_DEEP = f"it nests deeper than {_MAX_NESTING} levels"
 
 
 def is_json_lines(head: str) -> bool:
-    """Names mislead both ways: `.json` files often hold lines, and `.jsonl` files an array."""
+    """Whether text begins like JSON Lines. A `.json` file may hold lines, and a `.jsonl` file an array."""
     first, _, rest = (part.strip() for part in head.lstrip().partition("\n"))
     if first.endswith("]") and rest.startswith("{"):
         return True  # only its first line is an array
     return first != "{" and not re.match(r'\[\s*($|[{"\]])', first)
 
 
-def line_records(stretch: Stretch) -> Iterator[Record]:
-    for number, line in enumerate(lines_of(stretch.chunks), 1):
+def line_records(section: Section) -> Iterator[Record]:
+    for number, line in section.lines():
         try:
             if line is None:
                 raise too_long()
-            if line := line.strip().lstrip("\ufeff"):  # files joined with `cat` keep their marks
-                yield from _texts(stretch, _parse(line := stretch.codec.finish(line)), line, number)
+            if line := line.strip().lstrip("\ufeff"):  # `cat` leaves each file's byte-order mark
+                yield from _records_of(section, _parse(line := section.codec.validate(line)), line, number)
         except BadRecordError as error:
-            yield error.at(stretch.place(number), len(line) if line else LONGEST_RECORD)
+            yield section.reject(error, number, line)
 
 
-def json_records(stretch: Stretch, head: str) -> Iterator[Record]:
-    parser = stretch.reading.parser
+def json_records(section: Section, head: str) -> Iterator[Record]:
+    parser = section.options.parser
     if parser and "data" in parser.fields and (envelope := _ENVELOPE.match(head)):
-        return _values(stretch, envelope[0])
-    return line_records(stretch) if is_json_lines(head) else _values(stretch)
+        return _value_records(section, envelope[0])
+    return line_records(section) if is_json_lines(head) else _value_records(section)
 
 
-def _values(stretch: Stretch, envelope: str = "") -> Iterator[Record]:
-    """The elements of an array, or objects that follow one another over many lines.
+def _value_records(section: Section, envelope: str = "") -> Iterator[Record]:
+    """Yields the records of a JSON array, or of objects that follow one another over many lines.
 
-    `envelope` is how the stretch begins, where the array lies within one huge object.
+    If the array lies inside one huge object, `envelope` is the text that comes before the array.
     """
-    chunks, held, place, line = chain(stretch.chunks, [None]), "", len(envelope), 1 + envelope.count("\n")
-    while len(held) < place:
-        held += next(chunks) or ""
+    chunks, buffer, pos, line = chain(section.chunks, [None]), "", len(envelope), 1 + envelope.count("\n")
+    while len(buffer) < pos:
+        buffer += next(chunks) or ""
     ended = in_array = False
     while True:
-        after = _BETWEEN.match(held, place).end()  # type: ignore[union-attr]
-        line, place = line + held.count("\n", place, after), after
-        if held[place : place + 1] == ("]" if in_array else "["):
-            in_array, place = not in_array, place + 1
+        after = _SEPARATORS.match(buffer, pos).end()  # type: ignore[union-attr]
+        line, pos = line + buffer.count("\n", pos, after), after
+        if buffer[pos : pos + 1] == ("]" if in_array else "["):
+            in_array, pos = not in_array, pos + 1
             if envelope and not in_array:
-                return _close_envelope(held[place:], chunks, line)
+                return _close_envelope(buffer[pos:], chunks, line)
             continue
         try:
-            value, after = _DECODER.raw_decode(held, place)
+            value, after = _DECODER.raw_decode(buffer, pos)
         except RecursionError:
             raise BadFileError(OVER_LIMIT, f"at line {line} {_TOO_DEEP}") from None
         except ValueError as error:
             value, after = None, -1
-            if len(held) - place > LONGEST_RECORD and stretch.reading.version >= 2 and _is_unfinished(error):
-                held, lines = _pass_over(held[place:], chunks, line)
-                yield too_long().at(stretch.place(line), LONGEST_RECORD)
-                line, place = line + lines, 0
+            if len(buffer) - pos > LONGEST_RECORD and section.options.version >= 2 and _is_unfinished(error):
+                buffer, lines = _skip_value(buffer[pos:], chunks, line)
+                yield too_long().at(section.place(line), LONGEST_RECORD)
+                line, pos = line + lines, 0
                 continue
-        if after < 0 or (after == len(held) and not ended):
-            if ended and place == len(held) and not in_array:
+        if after < 0 or (after == len(buffer) and not ended):
+            if ended and pos == len(buffer) and not in_array:
                 return
-            if ended or len(held) - place > LONGEST_RECORD:
-                cause = (
-                    "it is cut short, or"
-                    if ended
-                    else f"a record has over {LONGEST_RECORD:,} characters, or it is"
-                )
-                raise BadFileError(MALFORMED, f"from line {line} on, {cause} not JSON")
-            # Doubling keeps a long record from being parsed over and over.
-            held, place, wanted = held[place:], 0, 2 * (len(held) - place)
-            while len(held) <= wanted and not ended:
+            if ended:
+                raise _cut_short(line)
+            if len(buffer) - pos > LONGEST_RECORD:
+                cause = f"a record has over {LONGEST_RECORD:,} characters, or it is not JSON"
+                raise BadFileError(MALFORMED, f"from line {line} on, {cause}")
+            # Double the buffer, so that a long record is not parsed again for every chunk.
+            buffer, pos, wanted = buffer[pos:], 0, 2 * (len(buffer) - pos)
+            while len(buffer) <= wanted and not ended:
                 ended = (chunk := next(chunks, None)) is None
-                held += chunk or ""
+                buffer += chunk or ""
             continue
-        source = held[place:after]
+        source = buffer[pos:after]
         try:
             if len(source) > LONGEST_RECORD:
-                if stretch.reading.version >= 2:
+                if section.options.version >= 2:
                     raise too_long()
                 note = "a record over the limit is read under data.version=1; a new run rejects it"
-                yield BadText(DOUBTFUL, 0, f"{stretch.place(line)}: {note}")
-            finished = stretch.codec.finish(source)
-            yield from _texts(stretch, value if finished is source else _parse(finished), source, line)
+                yield BadText(DOUBTFUL, 0, f"{section.place(line)}: {note}")
+            valid = section.codec.validate(source)
+            yield from _records_of(section, value if valid is source else _parse(valid), source, line)
         except BadRecordError as error:
-            yield error.at(stretch.place(line), len(source))
-        line, place = line + source.count("\n"), after
+            yield section.reject(error, line, source)
+        line, pos = line + source.count("\n"), after
+
+
+def _cut_short(line: int) -> BadFileError:
+    return BadFileError(MALFORMED, f"from line {line} on, it is cut short, or not JSON")
 
 
 def _is_unfinished(error: ValueError) -> bool:
-    """Whether the JSON is sound as far as it goes."""
+    """Whether parsing failed only because the text ended too early."""
     return isinstance(error, json.JSONDecodeError) and (
         error.msg.startswith("Unterminated string") or error.pos >= len(error.doc) - _LONGEST_TOKEN
     )
 
 
-def _pass_over(held: str, chunks: Iterator[str | None], line: int) -> tuple[str, int]:
-    """Skips the value that `held` begins with, a chunk at a time. Returns what follows, and its lines."""
-    depth = lines = place = 0
+def _skip_value(buffer: str, chunks: Iterator[str | None], line: int) -> tuple[str, int]:
+    """Skips the value at the start of `buffer`. Returns the text after it and how many lines it had."""
+    depth = lines = pos = 0
     in_string = False
     while True:
         if in_string:
-            place = _WITHIN_A_STRING.match(held, place).end()  # type: ignore[union-attr]
-            mark = held[place : place + 1].strip("\\")  # an escape may straddle two chunks
+            pos = _WITHIN_A_STRING.match(buffer, pos).end()  # type: ignore[union-attr]
+            mark = buffer[pos : pos + 1].strip("\\")  # an escape may straddle two chunks
         else:
-            match = _STRUCTURE.search(held, place)
-            place, mark = (match.start(), match[0]) if match else (len(held), "")
+            match = _STRUCTURE.search(buffer, pos)
+            pos, mark = (match.start(), match[0]) if match else (len(buffer), "")
         if mark:
             in_string ^= mark == '"'
-            depth, place = depth + (mark in "[{") - (mark in "]}"), place + 1
+            depth, pos = depth + (mark in "[{") - (mark in "]}"), pos + 1
             if not (depth or in_string):
-                return held[place:], lines + held.count("\n", 0, place)
+                return buffer[pos:], lines + buffer.count("\n", 0, pos)
         elif (chunk := next(chunks, None)) is None:
-            raise BadFileError(MALFORMED, f"from line {line} on, it is cut short, or not JSON")
+            raise _cut_short(line)
         else:
-            held, lines, place = held[place:] + chunk, lines + held.count("\n", 0, place), 0
+            buffer, lines, pos = buffer[pos:] + chunk, lines + buffer.count("\n", 0, pos), 0
 
 
 def _close_envelope(rest: str, chunks: Iterable[str | None], line: int) -> None:
@@ -152,7 +151,7 @@ def _close_envelope(rest: str, chunks: Iterable[str | None], line: int) -> None:
     try:
         _DECODER.decode('{"data": []' + rest)
     except (ValueError, RecursionError):
-        raise BadFileError(MALFORMED, f"from line {line} on, it is cut short, or not JSON") from None
+        raise _cut_short(line) from None
 
 
 def _parse(source: str) -> Any:
@@ -164,24 +163,18 @@ def _parse(source: str) -> Any:
         raise BadRecordError(MALFORMED, "not JSON; write one whole object a line") from None
 
 
-def _texts(stretch: Stretch, record: Any, source: str, line: int) -> Iterable[Record]:
-    # Python's own limit differs between versions, and skipping must not.
-    if len(source) > 2 * DEEPEST_NESTING and _is_too_deep(record):
+def _records_of(section: Section, record: Any, source: str, line: int) -> Iterable[Record]:
+    # Python's recursion limit differs between versions, and the rejected records must not.
+    if len(source) > 2 * _MAX_NESTING and _is_too_deep(record):
         raise BadRecordError(OVER_LIMIT, _TOO_DEEP)
-    if parser := stretch.reading.parser:
-        return parser.examples(record, Origin(stretch.file, stretch.place(line), len(source)))
-    return [Text(stretch.file, text_of(record, stretch.reading.text_field))]
+    return section.parse(record, line, len(source))
 
 
 def _is_too_deep(record: Any) -> bool:
     level = [record]
-    for _ in range(DEEPEST_NESTING + 1):
-        containers = [
-            each.values() if isinstance(each, dict) else each
-            for each in level
-            if isinstance(each, dict | list)
-        ]
+    for _ in range(_MAX_NESTING + 1):
+        containers = [each for each in level if isinstance(each, dict | list)]
         if not containers:
             return False
-        level = list(chain.from_iterable(containers))
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
     return True

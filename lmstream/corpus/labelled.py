@@ -1,4 +1,4 @@
-"""Records to classify: a text or a pair of texts, and a label."""
+"""Parses classification records: a text or a pair of texts, and a label."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from lmstream.corpus.fields import ID_FIELDS, as_text, id_of, kind_of, value_of
 from lmstream.corpus.records import MALFORMED, BadRecordError, Example, Origin
 from lmstream.formats import stored_repr
 
-# A column's number means nothing in a file that names its fields, so there it stands for these.
+# If a setting gives a column number but the file names its fields, these names are read instead.
 USUAL_FIELDS = {"data.text_field": "text", "data.pair_field": "text_pair", "data.label_field": "label"}
 # What programs and spreadsheets write into a cell that has no value.
 MISSING = re.compile(r"|(?i:nan|null|#?n/a|-?inf(inity)?)|#[A-Z/0]+[!?]")
@@ -19,6 +19,8 @@ _DECIMAL = re.compile(r"-?\d+(\.\d*|(\.\d*)?[eE][-+]\d\d?)")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Labelled(Example):
+    """A classification example: a text, perhaps a second text, and the label if it is known."""
+
     pair: str | None
     label: str | None
 
@@ -26,6 +28,8 @@ class Labelled(Example):
 @stored_repr("LabelledShape")
 @dataclass(frozen=True)
 class LabelledParser:
+    """Turns a record into a Labelled example, taking each field by name or by column number."""
+
     text_field: str
     pair_field: str | None
     label_field: str | None  # None where labels are to be predicted
@@ -65,7 +69,7 @@ def as_label(value: Any, field: str) -> str:
 
 
 def spelling_of(label: str) -> str:
-    """One whatever the format: 1, 1.0 and "1" are the same label."""
+    """Normalises a label, so that 1, 1.0 and "1" are the same label in every file format."""
     if label.lower() in ("true", "false"):
         return label.lower()
     return str(int(float(label))) if _DECIMAL.fullmatch(label) and float(label).is_integer() else label

@@ -1,4 +1,4 @@
-"""Why a file of a folder is left out, and what to tell the user of it."""
+"""The reasons for leaving a file out of a corpus, and the warnings that report them."""
 
 from collections.abc import Collection, Mapping
 
@@ -14,78 +14,66 @@ OTHER_SPLIT = "of another split"
 DOCUMENTATION = "documentation"
 METADATA = "a saved dataset's metadata or cache"
 
-_MEANT_AS_TEXT = (UNKNOWN, HIDDEN, POINTER)  # or may be, so their bytes count as lost
-_MOST = 0.5
+_MAY_BE_TEXT = (UNKNOWN, HIDDEN, POINTER)  # these may hold text, so their bytes count as lost
+_MAX_SILENT_SHARE = 0.5  # of the bytes; a greater loss is always warned of
 _HOW_TO_READ = "name a file or a glob to read it"
 
-Names = Mapping[str, Collection[str]]  # by reason
+Names = Mapping[str, Collection[str]]  # file names, by the reason for leaving them out
 
 
 def describe_left_out(left_out: Names, in_full: bool = False) -> list[str]:
     return [
-        f"{len(names):,} left out as {reason}: {_listed(names, in_full)}"
+        f"{len(names):,} left out as {reason}: {_join_names(names, in_full)}"
         for reason, names in left_out.items()
     ]
 
 
 def lost_bytes(sizes: Mapping[str, int]) -> int:
-    return sum(sizes.get(reason, 0) for reason in _MEANT_AS_TEXT)
+    return sum(sizes.get(reason, 0) for reason in _MAY_BE_TEXT)
 
 
 def left_out_warnings(
     setting: str, place: str, left_out: Names, sizes: Mapping[str, int], bytes_kept: int
 ) -> list[str]:
-    """`sizes` are the bytes left out for each reason."""
+    """Returns the warnings about the files left out. `sizes` gives their bytes, by reason."""
 
     def lines(*reasons: str) -> list[str]:
         return describe_left_out({reason: left_out[reason] for reason in reasons if reason in left_out})
 
-    found, lost = [], lost_bytes(sizes)
+    warnings, lost = [], lost_bytes(sizes)
     share = lost / (lost + bytes_kept)
-    if UNKNOWN in left_out or POINTER in left_out or share > _MOST:
-        remedies = [lfs.REMEDY] * (POINTER in left_out)
-        found.append(
-            [
-                f"{phrases.share(share)} of the bytes in {place} are left out ({phrases.size(lost)})",
-                *lines(*_MEANT_AS_TEXT),
-                "; ".join([*(remedies or [_HOW_TO_READ]), "`lmstream prepare` lists them all"]),
-            ]
-        )
+    if UNKNOWN in left_out or POINTER in left_out or share > _MAX_SILENT_SHARE:
+        headline = f"{phrases.share(share)} of the bytes in {place} are left out ({phrases.size(lost)})"
+        remedy = lfs.REMEDY if POINTER in left_out else _HOW_TO_READ
+        warnings.append([headline, *lines(*_MAY_BE_TEXT), f"{remedy}; `lmstream prepare` lists them all"])
     if OTHER_SPLIT in left_out:
-        split = "train split" if setting == "data.train" else "validation split, or else its test split,"
-        evaluate = ["as data.eval, the same folder gives its validation or test split"]
-        found.append(
-            [
-                f"{place} holds a dataset's splits, and only its {split} is read",
-                *lines(OTHER_SPLIT, DOCUMENTATION),
-                "; ".join([_HOW_TO_READ, *evaluate * (setting == "data.train")]),
-            ]
-        )
+        split, remedy = "validation split, or else its test split,", _HOW_TO_READ
+        if setting == "data.train":
+            split = "train split"
+            remedy += "; as data.eval, the same folder gives its validation or test split"
+        headline = f"{place} holds a dataset's splits, and only its {split} is read"
+        warnings.append([headline, *lines(OTHER_SPLIT, DOCUMENTATION), remedy])
     elif DOCUMENTATION in left_out:
-        found.append([f"{lines(DOCUMENTATION)[0]}; {_HOW_TO_READ}"])
-    return ["\n  ".join(each) for each in found]
+        warnings.append([f"{lines(DOCUMENTATION)[0]}; {_HOW_TO_READ}"])
+    return ["\n  ".join(each) for each in warnings]
 
 
 def included_warning(place: str, included: Names, remedy: str) -> list[str]:
-    """For files that are read, though they seem to be no part of the corpus."""
-    kinds = [
-        f"{len(names):,} that look like {_kind(reason)}: {_listed(names)}"
-        for reason, names in included.items()
-    ]
-    return ["\n  ".join([f"these files in {place} are read as its text:", *kinds, remedy])] if kinds else []
+    """Warns of files that are read although they do not seem to belong to the corpus."""
+    lines = [f"these files in {place} are read as its text:"]
+    for reason, names in included.items():
+        kind = "another split" if reason == OTHER_SPLIT else reason
+        lines.append(f"{len(names):,} that look like {kind}: {_join_names(names)}")
+    return ["\n  ".join([*lines, remedy])] if included else []
 
 
 def numbered_warning(left_out: Names) -> list[str]:
-    """For data.version 1, which takes the `03` of `2001.03` for an ending."""
+    """Warns of files that data version 1 leaves out because it takes the `03` of `2001.03` for an ending."""
     names = [name for name in left_out.get(UNKNOWN, ()) if known_format(name)]
     cause = "data.version=1 leaves out files whose names end in a number, and a new run reads them"
-    return [f"{cause}: {_listed(names)}"] if names else []
+    return [f"{cause}: {_join_names(names)}"] if names else []
 
 
-def _kind(reason: str) -> str:
-    return "another split" if reason == OTHER_SPLIT else reason
-
-
-def _listed(names: Collection[str], in_full: bool = False) -> str:
+def _join_names(names: Collection[str], in_full: bool = False) -> str:
     ordered = sorted(names)
     return phrases.one_line(", ".join(ordered if in_full else phrases.first_few(ordered)))

@@ -1,4 +1,4 @@
-"""Which files a corpus setting names, and which of them are left out."""
+"""Lists the files that data.train or data.eval names, and decides which of them are left out."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,25 +19,25 @@ from lmstream.corpus.left_out import (
     lost_bytes,
     numbered_warning,
 )
-from lmstream.corpus.search import CACHE_TAG, AccessDeniedError, FileSearch, Found, Match, NoCorpusError
+from lmstream.corpus.search import EntryMatch, FileSearch, FoundFile
 from lmstream.corpus.splits import find_surplus
 from lmstream.corpus.storage import CorpusFile, is_remote, locate
 from lmstream.errors import InputError, LmstreamError
 from lmstream.formats import DATA_VERSION
 from lmstream.progress import ProgressCallback, no_progress
 
-__all__ = ["CACHE_TAG", "AccessDeniedError", "Listing", "NoCorpusError", "describe_entries", "list_corpus"]
-
-_Locations = dict[str, set[str]]  # by reason
+_Locations = dict[str, set[str]]  # paths or URLs, by reason
 
 
 @dataclass
 class Listing:
+    """The files of a corpus, the files that were left out, and the warnings to show about them."""
+
     root: str = ""
     files: list[CorpusFile] = field(default_factory=list)
     left_out: dict[str, list[str]] = field(default_factory=dict)  # by reason
     commits: dict[str, str] = field(default_factory=dict)  # by hf:// repository
-    lost_bytes: int = 0  # of the files left out that may have been meant as text
+    lost_bytes: int = 0  # of the files left out that may hold text
     warnings: list[str] = field(default_factory=list)
 
 
@@ -48,10 +48,10 @@ def list_corpus(
     commits: Mapping[str, str] | None = None,
     version: int = DATA_VERSION,
 ) -> Listing:
-    """The files of absolute paths, globs and URLs, sorted by name.
+    """Lists the files that absolute paths, globs and URLs name, sorted by name.
 
     `setting` decides which split of a dataset's folder is taken, and `version` is data.version.
-    An hf:// repository is listed at its commit in `commits`, or else at its newest.
+    An hf:// repository is listed at its commit in `commits`, or else at its newest commit.
     """
     entries = [entries] if isinstance(entries, str) else entries
     search, place = FileSearch(setting, on_progress, dict(commits or {}), version), describe_entries(entries)
@@ -63,12 +63,12 @@ def list_corpus(
             raise LmstreamError(cause, "check the mount, and run again") from None
         raise InputError(cause, "make it readable, or move it away") from None
     root, surplus = _common_root([match.folder for match in matches]), _Locations()
-    skip = len(root.rstrip("/")) + 1 if root else 0
-    taken = [found for match in matches for found in _select(match, setting, version, search, surplus)]
+    root_length = len(root.rstrip("/")) + 1 if root else 0
+    taken = [found for match in matches for found in _select(match, search, surplus)]
     # A file reached twice would be trained on twice, and held out only once.
     by_real_path: dict[str, CorpusFile] = {}
     for found in sorted(taken):
-        file = CorpusFile(found.location[skip:], found.size, found.version, found.pinned)
+        file = CorpusFile(found.location[root_length:], found.size, found.version, found.pinned)
         by_real_path.setdefault(found.real, file)
     files = list(by_real_path.values())
     if search.left_out:  # one entry may name what another leaves out
@@ -76,17 +76,19 @@ def list_corpus(
         for sizes in search.left_out.values():
             for location in sizes.keys() & locations:
                 del sizes[location]
-    pointed = lfs.find_pointers(root, files, on_progress)
-    if pointed and version >= 2:
-        files = [file for file in files if file.name not in pointed]
-        search.left_out[POINTER] = {locate(root, name): size for name, size in pointed.items()}
-    elif pointed:
-        surplus[POINTER] = {locate(root, name) for name in pointed}
-    left_out = {why: sorted(path[skip:] for path in paths) for why, paths in search.left_out.items() if paths}
+    pointers = lfs.find_pointers(root, files, on_progress)
+    if pointers and version >= 2:
+        files = [file for file in files if file.name not in pointers]
+        search.left_out[POINTER] = {locate(root, name): size for name, size in pointers.items()}
+    elif pointers:
+        surplus[POINTER] = {locate(root, name) for name in pointers}
+    left_out = {
+        why: sorted(path[root_length:] for path in paths) for why, paths in search.left_out.items() if paths
+    }
     if not (kept := sum(file.size for file in files)):
-        raise _no_text(setting, place, bool(files), left_out)
+        raise _no_text_error(setting, place, bool(files), left_out)
     totals = {reason: sum(sizes.values()) for reason, sizes in search.left_out.items()}
-    included = {reason: [path[skip:] for path in paths] for reason, paths in surplus.items()}
+    included = {reason: [path[root_length:] for path in paths] for reason, paths in surplus.items()}
     warnings = [
         *left_out_warnings(setting, place, left_out, totals, kept),
         *included_warning(place, included, _remedy_for(surplus, matches, version)),
@@ -99,19 +101,16 @@ def describe_entries(entries: Sequence[str]) -> str:
     return phrases.one_line(", ".join(phrases.first_few(entries, 3)))
 
 
-def _select(
-    match: Match, setting: str, version: int, search: FileSearch, included: _Locations
-) -> list[Found]:
-    """A folder gives only what the setting asks for. A glob gives all, and its surplus joins `included`."""
+def _select(match: EntryMatch, search: FileSearch, included: _Locations) -> list[FoundFile]:
+    """Drops a folder's other splits, documentation and caches. A glob keeps them, noted in `included`."""
     if match.kind == "file":
         return match.files
     start = f"{match.folder.rstrip('/')}/"
     names = [found.location.removeprefix(start) for found in match.files]
-    metadata = {
-        path.removeprefix(start) for path in search.left_out.get(METADATA, ()) if path.startswith(start)
-    }
+    metadata_paths = search.left_out.get(METADATA, ())
+    metadata = {path.removeprefix(start) for path in metadata_paths if path.startswith(start)}
     dataset_dicts = {name.rpartition("/")[0] for name in metadata if name.endswith(DATASET_DICT)}
-    surplus = find_surplus(names, dataset_dicts, setting)
+    surplus = find_surplus(names, dataset_dicts, search.setting)
     reasons = {
         **dict.fromkeys(_cache_files(names, metadata), METADATA),
         **dict.fromkeys(surplus.other_splits, OTHER_SPLIT),
@@ -121,7 +120,7 @@ def _select(
         return match.files
     taken = []
     for name, found in zip(names, match.files, strict=True):
-        if name in reasons and match.kind == "folder" and version >= 2:
+        if name in reasons and match.kind == "folder" and search.version >= 2:
             search.leave_out(found.location, reasons[name], found.size)
             continue
         taken.append(found)
@@ -131,13 +130,13 @@ def _select(
 
 
 def _cache_files(names: Sequence[str], metadata: set[str]) -> list[str]:
-    """`Dataset.map` leaves another copy of the rows beside a saved dataset."""
+    """Returns the `cache-*.arrow` files, copies of the rows that `Dataset.map` leaves in a saved dataset."""
     saved = [name.removesuffix(DATASET_STATE) for name in metadata if name.endswith(DATASET_STATE)]
     starts = tuple(f"{folder}cache-" for folder in saved)
     return [name for name in names if name.startswith(starts) and name.endswith(".arrow")] if saved else []
 
 
-def _remedy_for(included: _Locations, matches: Sequence[Match], version: int) -> str:
+def _remedy_for(included: _Locations, matches: Sequence[EntryMatch], version: int) -> str:
     if version >= 2:
         return "if that is not meant, name the files that are, as with a narrower glob"
     by_folder = "" if all(match.kind == "folder" for match in matches) else " when it is given their folder"
@@ -145,18 +144,17 @@ def _remedy_for(included: _Locations, matches: Sequence[Match], version: int) ->
     return f"this run keeps data.version=1, and a new run leaves such files out{by_folder}{pull}"
 
 
-def _no_text(setting: str, place: str, has_files: bool, left_out: Names) -> InputError:
+def _no_text_error(setting: str, place: str, has_files: bool, left_out: Names) -> InputError:
     cause = "its files are empty" if has_files else "it has no file of a known format"
     remedy = f"point {setting} at files that hold text; docs/formats.md lists the formats"
     if POINTER in left_out:
         cause, remedy = "its files are only git-lfs pointers", lfs.REMEDY
-    return InputError(
-        f"{setting}: there is no text in {place}: {cause}", *describe_left_out(left_out), remedy
-    )
+    headline = f"{setting}: there is no text in {place}: {cause}"
+    return InputError(headline, *describe_left_out(left_out), remedy)
 
 
 def _common_root(folders: Sequence[str]) -> str:
-    """Empty where they share no machine, and names are then whole locations."""
+    """Returns the folders' common parent, or "" across hosts, in which case file names are full URLs."""
     columns = zip(*(folder.split("/") for folder in folders), strict=False)
     shared = "/".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, columns))
     if any(map(is_remote, folders)):

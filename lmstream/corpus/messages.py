@@ -1,4 +1,4 @@
-"""Messages and tools as OpenAI and ShareGPT write them, in the one form that chat templates take."""
+"""Converts OpenAI's and ShareGPT's messages and tools to the form that chat templates take."""
 
 import json
 from typing import Any
@@ -10,29 +10,29 @@ Message = dict[str, Any]
 
 ASSISTANT, TOOL = "assistant", "tool"
 ROLES = frozenset({"system", "developer", "user", ASSISTANT, TOOL, "ipython"})
-# Logs of real models have such calls in sound files, so they do not count as bad.
+# Logs of real models hold such calls even in undamaged files, so they do not count as bad texts.
 BROKEN_CALL = "with a tool call whose arguments are not JSON"
 
 _CALL = "function_call"
-_FIRST_NAMES = {"human": "user", "gpt": ASSISTANT, "model": ASSISTANT, "bot": ASSISTANT}
-_ALSO_CALLED = {
-    **_FIRST_NAMES,
+_VERSION_1_ALIASES = {"human": "user", "gpt": ASSISTANT, "model": ASSISTANT, "bot": ASSISTANT}
+_ROLE_ALIASES = {
+    **_VERSION_1_ALIASES,
     **dict.fromkeys(["chatgpt", "bard", "bing", "ai"], ASSISTANT),
     **dict.fromkeys(["observation", "function", "function_response", "tool_response"], TOOL),
     "tool_call": _CALL,
 }
-_WEIGHTS = ("weight", "train", "loss")  # OpenAI's name, and those of other trainers
+_WEIGHT_FIELDS = ("weight", "train", "loss")  # OpenAI's name, and those of other trainers
 _HOW_TO_WRITE = 'write each message as {"role": "user", "content": "…"}'
 
 
 def read_messages(given: list[Any]) -> list[Message]:
     messages: list[Message] = []
-    for message in map(_message, given):
+    for message in map(_read_message, given):
         if message["role"] == _CALL:
-            calls = _calls(from_json(message["content"], _CALL))
+            calls = _read_calls(from_json(message["content"], _CALL))
             message |= {"role": ASSISTANT, "content": "", "tool_calls": calls}
             last = messages[-1] if messages else {}
-            # As a turn of its own, it would follow an end token, at which the model has stopped.
+            # Join the call to the reply before it. The model would stop at an end token between them.
             if last.get("role") == ASSISTANT and weight_of(last) == weight_of(message):
                 last["tool_calls"] = [*last.get("tool_calls", ()), *calls]
                 continue
@@ -41,34 +41,33 @@ def read_messages(given: list[Any]) -> list[Message]:
 
 
 def read_messages_of_version_1(given: list[Any]) -> list[Message]:
-    return [_named(_present(each), _FIRST_NAMES) for each in given]
+    return [_normalise(_without_nulls(each), _VERSION_1_ALIASES) for each in given]
 
 
 def read_tools(given: Any, field: str, bare: bool) -> list[Any] | None:
-    """`bare` ones may be only a function's description, as ShareGPT and OpenAI's `functions` have it."""
+    """Parses a list of tools. With `bare`, it wraps plain function descriptions, as ShareGPT writes them."""
     if not given or not (tools := from_json(given, field)):
         return None
     if not isinstance(tools, list):
         raise BadRecordError(MALFORMED, f'"{field}" holds {kind_of(tools)}, not a list')
-    tools = [_object_in(each, field) for each in tools]
+    tools = [_parse_object(each, field) for each in tools]
     return [_as_function(each) for each in tools] if bare else tools
 
 
 def from_json(given: Any, field: str, reason: str = MALFORMED) -> Any:
-    """A table's cell, and OpenAI's `arguments`, hold their lists and objects as JSON text."""
+    """Parses a value if it is JSON text, as table cells and OpenAI's `arguments` are."""
     if not isinstance(given, str):
         return given
     try:
         return json.loads(given, strict=False)
     except (ValueError, RecursionError):
-        raise BadRecordError(
-            reason, f'"{field}" holds text that is not JSON; write it with json.dumps'
-        ) from None
+        advice = f'"{field}" holds text that is not JSON; write it with json.dumps'
+        raise BadRecordError(reason, advice) from None
 
 
 def weight_of(message: Message) -> float | None:
-    """None if it is no number."""
-    for name in _WEIGHTS:
+    """Returns the message's loss weight: 1 if it has none, and None if the weight is not a number."""
+    for name in _WEIGHT_FIELDS:
         if name in message:
             weight = message[name]
             return float(weight) if isinstance(weight, bool) else as_number(str(weight))
@@ -76,7 +75,7 @@ def weight_of(message: Message) -> float | None:
 
 
 def function_of(call: Any) -> dict[str, Any]:
-    """The name and the rest of a tool, or of a call to one."""
+    """Returns the dict with the function's name and other details, from a tool or a tool call."""
     function = call.get("function", call) if isinstance(call, dict) else None
     return function if isinstance(function, dict) else {"name": call}
 
@@ -86,29 +85,29 @@ def with_arguments(call: Any, arguments: Any) -> Any:
     return call | {"function": function} if "function" in call else function
 
 
-def _message(given: Any) -> Message:
-    message = _present(_object_in(given, "messages"))
+def _read_message(given: Any) -> Message:
+    message = _without_nulls(_parse_object(given, "messages"))
     if calls := message.pop("tool_calls", None):
-        calls = [_with_parsed_arguments(each) for each in _listed(from_json(calls, "tool_calls"))]
+        calls = [_with_parsed_arguments(each) for each in _as_list(from_json(calls, "tool_calls"))]
     elif call := message.pop(_CALL, None):
-        calls = _calls(from_json(call, _CALL))
+        calls = _read_calls(from_json(call, _CALL))
     if calls:
         message["tool_calls"] = calls
-    role, said = message.get("role") or message.get("from"), "content" if "content" in message else "value"
-    if not isinstance(content := message.get(said, ""), str) and not _is_in_parts(content):
+    role, key = message.get("role") or message.get("from"), "content" if "content" in message else "value"
+    if not isinstance(content := message.get(key, ""), str) and not _is_text_parts(content):
         role = as_text(role, "role").strip().lower()
-        if _ALSO_CALLED.get(role, role) in (TOOL, _CALL):
-            message[said] = json.dumps(content, ensure_ascii=False)
-    return _named(message, _ALSO_CALLED)
+        if _ROLE_ALIASES.get(role, role) in (TOOL, _CALL):
+            message[key] = json.dumps(content, ensure_ascii=False)
+    return _normalise(message, _ROLE_ALIASES)
 
 
-def _present(given: Any) -> Message:
+def _without_nulls(given: Any) -> Message:
     if not isinstance(given, dict):
         raise BadRecordError(MALFORMED, _HOW_TO_WRITE)
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _named(message: Message, roles: dict[str, str]) -> Message:
+def _normalise(message: Message, roles: dict[str, str]) -> Message:
     role = as_text(message.pop("role", None) or message.pop("from", None), "role").strip().lower()
     content = message.pop("content", message.pop("value", "" if "tool_calls" in message else None))
     if isinstance(content, list):
@@ -116,20 +115,20 @@ def _named(message: Message, roles: dict[str, str]) -> Message:
     return {"role": roles.get(role, role), "content": as_text(content, "content"), **message}
 
 
-def _is_in_parts(content: Any) -> bool:
+def _is_text_parts(content: Any) -> bool:
     parts = content if isinstance(content, list) else []
     return bool(parts) and all(isinstance(each, dict) and each.keys() <= {"type", "text"} for each in parts)
 
 
-def _calls(given: Any) -> list[Any]:
-    calls = _listed(given)
+def _read_calls(given: Any) -> list[Any]:
+    calls = _as_list(given)
     if not calls or not all(isinstance(each, dict) and "name" in function_of(each) for each in calls):
         raise BadRecordError(MALFORMED, f'write a {_CALL} as {{"name": "…", "arguments": {{…}}}}')
     return [_with_parsed_arguments(_as_function(each)) for each in calls]
 
 
 def _with_parsed_arguments(call: Any) -> Any:
-    call = _object_in(call, "tool_calls")
+    call = _parse_object(call, "tool_calls")
     arguments = function_of(call).get("arguments")
     if not isinstance(arguments, str):
         return call
@@ -143,10 +142,10 @@ def _as_function(given: Any) -> Any:
     return {"type": "function", "function": given} if is_bare else given
 
 
-def _object_in(given: Any, field: str) -> Any:
-    """A Parquet list may hold each of its objects as JSON text."""
+def _parse_object(given: Any, field: str) -> Any:
+    """Parses an object that is stored as JSON text, as the items of a Parquet list may be."""
     return from_json(given, field) if isinstance(given, str) and given.startswith("{") else given
 
 
-def _listed(given: Any) -> list[Any]:
+def _as_list(given: Any) -> list[Any]:
     return given if isinstance(given, list) else [given]

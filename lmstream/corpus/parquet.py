@@ -1,4 +1,4 @@
-"""Parquet and Arrow files: only the columns that are needed, a part at a time."""
+"""Reads Parquet and Arrow files a batch at a time, and only the columns that are needed."""
 
 import math
 from bisect import bisect_right
@@ -15,7 +15,7 @@ from lmstream.corpus.fields import no_such_field, text_of
 from lmstream.corpus.records import (
     DAMAGED,
     LONGEST_RECORD,
-    MOST_EXPANSION,
+    MAX_EXPANSION,
     NO_TEXT,
     OVER_LIMIT,
     UNDECODABLE,
@@ -26,31 +26,31 @@ from lmstream.corpus.records import (
     ReadOptions,
     Record,
     Text,
-    too_expansive,
+    expands_too_much,
     too_long,
 )
 from lmstream.corpus.storage import StoredFile, is_remote, retrying
 
-_ROWS_AT_ONCE = 64
+_BATCH_ROWS = 64
 _READ_BYTES = 1 << 20
-_LARGEST_REMOTE_STREAM = 1 << 30
-_MOST_MEASURED = 16 * MOST_EXPANSION  # of what is over the limit; a bomb is not unpacked to its end
+_MAX_REMOTE_STREAM = 1 << 30
+_MAX_MEASURED = 16 * MAX_EXPANSION  # of rejected rows, so that a decompression bomb is not unpacked in full
 
 
 class ColumnFile:
-    """A span of the file's bytes stands for the same share of its rows."""
+    """A Parquet or Arrow file. A span of its bytes is mapped to the same fraction of its rows."""
 
-    def __init__(self, stored: StoredFile, kind: str, reading: ReadOptions) -> None:
-        self._name, self._size, self._reading = stored.file.name, stored.file.size, reading
-        with _damage_named(kind):
+    def __init__(self, stored: StoredFile, kind: str, options: ReadOptions) -> None:
+        self._name, self._size, self._options = stored.file.name, stored.file.size, options
+        with _as_bad_file(kind):
             self._source = _Parquet(stored) if kind == "parquet" else _Arrow(stored)
             names = self._source.names
         self._kind = kind
-        parser = reading.parser
-        fields = parser.fields if parser else [reading.text_field]
+        parser = options.parser
+        fields = parser.fields if parser else [options.text_field]
         wanted = {field if field in names else field.partition(".")[0] for field in fields}
         self._columns = [name for name in names if name in wanted]
-        # A shape may read one of several fields, and its complaint about a record should list them all.
+        # A parser's error about a record lists its fields, so the unread columns are included as None.
         self._unread = dict.fromkeys(names) if parser else {}
         self._is_chat = isinstance(parser, ConversationParser) and parser.version >= 2
         if not self._columns:
@@ -62,41 +62,40 @@ class ColumnFile:
         try:
             found.extend(self._within_the_limit(start, stop))
         except BadFileError as error:
-            if error.reason == OVER_LIMIT and self._reading.version >= 2:
-                yield self._lost_rows(start, stop, error)
-                return
-            yield from found
-            raise
+            if error.reason != OVER_LIMIT or self._options.version < 2:
+                yield from found
+                raise
+            found = [self._lost_rows(start, stop, error)]
         yield from found
 
     def _lost_rows(self, start: int, stop: int, error: BadFileError) -> BadText:
-        """They count as they would in a file that is not compressed."""
+        """Counts the rows of a span that is over the limit, as an uncompressed file would count them."""
         rows = size = 0
-        with _damage_named(self._kind):
-            for _, batch in self._source.parts(self._columns, start, stop, self._size):
+        with _as_bad_file(self._kind):
+            for *_, batch in self._source.batches_in(self._columns, start, stop, self._size):
                 rows, size = rows + len(batch), size + batch.nbytes
-                if size > _MOST_MEASURED:
+                if size > _MAX_MEASURED:
                     break
-        return replace(error.at(self._name, max(size, MOST_EXPANSION)), number=rows)
+        return replace(error.at(self._name, max(size, MAX_EXPANSION)), number=rows)
 
     def _within_the_limit(self, start: int, stop: int) -> Iterator[Record]:
         expanded = 0
-        with _damage_named(self._kind):
-            for (words, first), batch in self._source.parts(self._columns, start, stop, self._size):
+        with _as_bad_file(self._kind):
+            for label, first, batch in self._source.batches_in(self._columns, start, stop, self._size):
                 for number, values in enumerate(zip(*batch.columns, strict=True), first):
-                    for record in self._records(zip(batch.schema.names, values, strict=True), words, number):
+                    for record in self._records(zip(batch.schema.names, values, strict=True), label, number):
                         expanded += len(record.content) if isinstance(record, Text) else 0
-                        if expanded > MOST_EXPANSION:
-                            raise too_expansive()
+                        if expanded > MAX_EXPANSION:
+                            raise expands_too_much()
                         yield record
 
-    def _records(self, cells: Iterable[tuple[str, Any]], words: str, number: int) -> Iterator[Record]:
-        place = f"{self._name}, {words} {number}"
+    def _records(self, cells: Iterable[tuple[str, Any]], label: str, number: int) -> Iterator[Record]:
+        place = f"{self._name}, {label} {number}"
         try:
-            row = self._unread | {name: _plain(value, self._is_chat) for name, value in cells}
-            if parser := self._reading.parser:
+            row = self._unread | {name: _to_python(value, self._is_chat) for name, value in cells}
+            if parser := self._options.parser:
                 yield from parser.examples(row, Origin(self._name, place, 0))
-            elif len(content := text_of(row, self._reading.text_field)) > LONGEST_RECORD:
+            elif len(content := text_of(row, self._options.text_field)) > LONGEST_RECORD:
                 raise too_long()
             else:
                 yield Text(self._name, content)
@@ -104,7 +103,7 @@ class ColumnFile:
             yield error.at(place, 0)
 
 
-def _plain(value: Any, as_json: bool) -> Any:
+def _to_python(value: Any, as_json: bool) -> Any:
     try:
         found = _as_json(value.as_py(maps_as_pydicts="lossy")) if as_json else value.as_py()
         return found.decode() if isinstance(found, bytes) else found
@@ -113,7 +112,7 @@ def _plain(value: Any, as_json: bool) -> Any:
 
 
 def _as_json(value: Any) -> Any:
-    """A column gives each object the keys of all the others, as nulls, and may have taken text for a date."""
+    """Restores a value's JSON form. Arrow adds other rows' keys as nulls, and may have made text a date."""
     match value:
         case str():
             return value
@@ -130,8 +129,8 @@ def _as_json(value: Any) -> Any:
     return value
 
 
-# Where some rows begin, in words and as a number; and those rows.
-Parts = Iterator[tuple[tuple[str, int], Any]]
+# Batches of rows, each with its position for messages: a label such as "row", and the first row's number.
+_Batches = Iterator[tuple[str, int, Any]]
 
 
 class _Parquet:
@@ -141,25 +140,24 @@ class _Parquet:
         self._file = pyarrow.parquet.ParquetFile(stored, buffer_size=_READ_BYTES, pre_buffer=False)
         self.names = self._file.schema_arrow.names
         groups = (self._file.metadata.row_group(index).num_rows for index in range(self._file.num_row_groups))
-        self._edges = [0, *accumulate(groups)]
-        self._cursor: tuple[int, int, Any, Iterator[Any]] | None = (
-            None  # a group, a row, its batch, the later ones
-        )
+        self._group_starts = [0, *accumulate(groups)]
+        # A row group can only be read from its start, so keep the place: group, row, batch, later batches.
+        self._cursor: tuple[int, int, Any, Iterator[Any]] | None = None
 
-    def parts(self, columns: list[str], start: int, stop: int, size: int) -> Parts:
-        row, after = (self._edges[-1] * edge // size for edge in (start, stop))
+    def batches_in(self, columns: list[str], start: int, stop: int, size: int) -> _Batches:
+        row, after = (self._group_starts[-1] * edge // size for edge in (start, stop))
         while row < after:
             first, values = self._batch_with(columns, row)
             taken = values.slice(row - first, after - row)
-            yield ("row", row + 1), taken
+            yield "row", row + 1, taken
             row += len(taken)
 
     def _batch_with(self, columns: list[str], row: int) -> tuple[int, Any]:
-        """A row group can only be read from its start, so the place in it is kept."""
-        group, cursor, self._cursor = bisect_right(self._edges, row) - 1, self._cursor, None
+        """Returns the index of the first row of the batch that holds `row`, and that batch."""
+        group, cursor, self._cursor = bisect_right(self._group_starts, row) - 1, self._cursor, None
         if cursor is None or cursor[0] != group or cursor[1] > row:
-            batches = self._file.iter_batches(_ROWS_AT_ONCE, [group], columns, use_threads=False)
-            cursor = (group, self._edges[group], (), batches)
+            batches = self._file.iter_batches(_BATCH_ROWS, [group], columns, use_threads=False)
+            cursor = (group, self._group_starts[group], (), batches)
         _, first, values, batches = cursor
         while first + len(values) <= row:
             if (batch := next(batches, None)) is None:
@@ -173,23 +171,20 @@ class _Arrow:
     def __init__(self, stored: StoredFile) -> None:
         import pyarrow.ipc
 
-        is_stream, remote = stored.at(0, 6) != b"ARROW1", is_remote(stored.location)
-        if is_stream and remote and stored.file.size > _LARGEST_REMOTE_STREAM:
-            raise BadFileError(
-                OVER_LIMIT, "a remote Arrow stream has no index, and this one is over 1 GiB; use Parquet"
-            )
-        source = (
-            stored
-            if remote
-            else retrying(stored.location, lambda: pyarrow.memory_map(stored.location), stored.on_progress)
-        )
+        is_stream, remote = stored.read_at(0, 6) != b"ARROW1", is_remote(stored.location)
+        if is_stream and remote and stored.file.size > _MAX_REMOTE_STREAM:
+            advice = "a remote Arrow stream has no index, and this one is over 1 GiB; use Parquet"
+            raise BadFileError(OVER_LIMIT, advice)
+        source, path = stored, stored.location
+        if not remote:
+            source = retrying(path, lambda: pyarrow.memory_map(path), stored.on_progress)
         reader = pyarrow.ipc.open_stream(source) if is_stream else pyarrow.ipc.open_file(source)
         self.names = reader.schema.names
         batches = list(reader) if is_stream else []  # views of the mapped file
         self._count = len(batches) if is_stream else reader.num_record_batches
         self._batch = batches.__getitem__ if is_stream else reader.get_batch
 
-    def parts(self, columns: list[str], start: int, stop: int, size: int) -> Parts:
+    def batches_in(self, columns: list[str], start: int, stop: int, size: int) -> _Batches:
         for index in range(self._count * start // size, math.ceil(self._count * stop / size)):
             values = self._batch(index).select(columns)
             first, after = (
@@ -198,12 +193,12 @@ class _Arrow:
             )
             taken = values.slice(first, after - first)
             values.validate()
-            taken.validate(full=True)  # damaged offsets would be read as they are
-            yield (f"batch {index + 1}, row", first + 1), taken
+            taken.validate(full=True)  # pyarrow would otherwise follow damaged offsets
+            yield f"batch {index + 1}, row", first + 1, taken
 
 
 @contextmanager
-def _damage_named(kind: str) -> Iterator[None]:
+def _as_bad_file(kind: str) -> Iterator[None]:
     import pyarrow
 
     try:

@@ -1,44 +1,60 @@
-"""Plain text, as one text or as its paragraphs or lines."""
+"""Reads plain text as one text, as paragraphs or as lines, and splits decoded text into lines."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from lmstream.corpus.decoding import Codec
+from lmstream.corpus.fields import text_of
 from lmstream.corpus.records import (
     LONGEST_RECORD,
     NO_TEXT,
     WORD_GAP,
     BadFileError,
     BadRecordError,
+    BadText,
     Origin,
     ReadOptions,
     Record,
-    RecordParser,
     Text,
     too_long,
 )
 
-REACH = 1 << 16  # how far a place to cut is sought
+LOOKAHEAD = 1 << 16  # how far ahead to look for a place to cut
 _LINE_START = re.compile(r"(?<=\n)\S")
 _WHOLE_CHARACTER = re.compile("(?<!\r)[^\n\ud800-\udfff]")
 
+NumberedLine = tuple[int, str | None]  # None stands for a line or paragraph that is over the limit
+
 
 @dataclass(frozen=True)
-class Stretch:
-    """Some of a file's characters, from a place where a record may begin."""
+class Section:
+    """The decoded text of a file, or of a part of it that starts where a record may begin."""
 
     file: str
     chunks: Iterable[str]
     codec: Codec
-    reading: ReadOptions
-    place: Callable[[int], str]  # of its Nth line, for messages
+    options: ReadOptions
+    place: Callable[[int], str]  # describes the section's Nth line for messages
     begins: bool = True
     ends: bool = True
 
+    def lines(self) -> Iterator[NumberedLine]:
+        return enumerate(_split_lines(self.chunks), 1)
+
+    def parse(self, record: Any, line: int, size: int) -> Iterable[Record]:
+        """Returns the examples that the task's parser finds in a record or, with no parser, its text."""
+        if parser := self.options.parser:
+            return parser.examples(record, Origin(self.file, self.place(line), size))
+        return [Text(self.file, text_of(record, self.options.text_field))]
+
+    def reject(self, error: BadRecordError, line: int, content: str | None) -> BadText:
+        return error.at(self.place(line), len(content) if content else LONGEST_RECORD)
+
 
 def cut_between_words(ahead: str, at_end: bool) -> int:
-    """The first place where a text can be cut at no cost to its ids, or else at the least."""
+    """Returns the first index where a cut keeps the token ids, or else the one that changes them least."""
     if gap := WORD_GAP.search(ahead):
         return gap.start()
     if at_end:
@@ -47,8 +63,8 @@ def cut_between_words(ahead: str, at_end: bool) -> int:
     return fallback.start() if fallback else 0
 
 
-def lines_of(chunks: Iterable[str]) -> Iterator[str | None]:
-    """Without their ends. None stands for a line over the limit, which is never held whole."""
+def _split_lines(chunks: Iterable[str]) -> Iterator[str | None]:
+    """Yields lines without their endings, and None for a line over the limit, which is never held whole."""
     parts: list[str] = []
     length = 0
     for chunk in chunks:
@@ -63,72 +79,65 @@ def lines_of(chunks: Iterable[str]) -> Iterator[str | None]:
         yield "".join(parts) if length <= LONGEST_RECORD else None
 
 
-def plain_records(stretch: Stretch) -> Iterator[Record]:
-    if stretch.reading.split == "file":
-        yield from _whole(stretch)
+def plain_records(section: Section) -> Iterator[Record]:
+    """Splits the text by data.split. For a supervised task, each line is a record with only a text."""
+    parser = section.options.parser
+    split = "line" if parser else section.options.split
+    if split == "file":
+        yield from _one_text(section)
         return
-    numbered = enumerate(lines_of(stretch.chunks), 1)
-    for number, content in _paragraphs(numbered) if stretch.reading.split == "paragraph" else numbered:
+    for number, content in _paragraphs(section.lines()) if split == "paragraph" else section.lines():
+        if parser and len(parser.columns) > 1:
+            needed = ", ".join(parser.columns)
+            raise BadFileError(NO_TEXT, f"plain text has no fields, and {needed} are needed")
         try:
             if content is None:
                 raise too_long()
-            if content.strip():
-                yield Text(stretch.file, stretch.codec.finish(content).removeprefix("\ufeff"))
+            if not content.strip():
+                continue
+            text = section.codec.validate(content)
+            if parser:
+                yield from section.parse(dict.fromkeys(parser.columns, text), number, len(content))
+            else:
+                yield Text(section.file, text.removeprefix("\ufeff"))
         except BadRecordError as error:
-            yield error.at(stretch.place(number), len(content) if content else LONGEST_RECORD)
+            yield section.reject(error, number, content)
 
 
-def line_examples(stretch: Stretch, parser: RecordParser) -> Iterator[Record]:
-    """Each line is a record that has a text and nothing else."""
-    for number, line in enumerate(lines_of(stretch.chunks), 1):
-        origin = Origin(stretch.file, stretch.place(number), LONGEST_RECORD if line is None else len(line))
-        if len(parser.columns) > 1:
-            raise BadFileError(
-                NO_TEXT, f"plain text has no fields, and {', '.join(parser.columns)} are needed"
-            )
-        try:
-            if line is None:
-                raise too_long()
-            if line.strip():
-                yield from parser.examples(dict.fromkeys(parser.columns, stretch.codec.finish(line)), origin)
-        except BadRecordError as error:
-            yield error.at(origin.place, origin.size)
-
-
-def _paragraphs(lines: Iterable[tuple[int, str | None]]) -> Iterator[tuple[int, str | None]]:
-    held: list[str] = []
+def _paragraphs(lines: Iterable[NumberedLine]) -> Iterator[NumberedLine]:
+    buffer: list[str] = []
     first = length = 0
     for number, line in lines:
         if line is None or line.strip(" \t\r"):
             first = first or number
             length += LONGEST_RECORD + 2 if line is None else len(line) + 1
             if line is not None and length <= LONGEST_RECORD + 1:
-                held.append(line)
+                buffer.append(line)
         elif first:
-            yield first, "\n".join(held) if length <= LONGEST_RECORD + 1 else None
-            held, first, length = [], 0, 0
+            yield first, "\n".join(buffer) if length <= LONGEST_RECORD + 1 else None
+            buffer, first, length = [], 0, 0
     if first:
-        yield first, "\n".join(held) if length <= LONGEST_RECORD + 1 else None
+        yield first, "\n".join(buffer) if length <= LONGEST_RECORD + 1 else None
 
 
-def _whole(stretch: Stretch) -> Iterator[Record]:
-    """In parts, each given as soon as a chunk shows where it can end."""
-    held, begins, lines = "", stretch.begins, 0
-    for chunk in stretch.chunks:
-        held += chunk
-        while len(held) > 4 * REACH:
-            start = len(held) - 2 * REACH
-            cut = start + cut_between_words(held[start : start + REACH], at_end=False)
-            yield _part(stretch, held[:cut], begins, False, lines)
-            held, begins, lines = held[cut:], False, lines + held.count("\n", 0, cut)
-    if held or begins:
-        yield _part(stretch, held, begins, stretch.ends, lines)
+def _one_text(section: Section) -> Iterator[Record]:
+    """Yields the section as one text, in parts that are cut between words, so that memory stays bounded."""
+    buffer, begins, lines = "", section.begins, 0
+    for chunk in section.chunks:
+        buffer += chunk
+        while len(buffer) > 4 * LOOKAHEAD:
+            start = len(buffer) - 2 * LOOKAHEAD
+            cut = start + cut_between_words(buffer[start : start + LOOKAHEAD], at_end=False)
+            yield _part(section, buffer[:cut], begins, False, lines)
+            buffer, begins, lines = buffer[cut:], False, lines + buffer.count("\n", 0, cut)
+    if buffer or begins:
+        yield _part(section, buffer, begins, section.ends, lines)
 
 
-def _part(stretch: Stretch, content: str, begins: bool, ends: bool, lines_before: int) -> Record:
+def _part(section: Section, content: str, begins: bool, ends: bool, lines_before: int) -> Record:
     try:
-        return Text(stretch.file, stretch.codec.finish(content), begins, ends)
+        return Text(section.file, section.codec.validate(content), begins, ends)
     except BadRecordError as error:
         first = re.search("[\ud800-\udfff]", content)
         line = lines_before + content.count("\n", 0, first.start() if first else 0) + 1
-        return error.at(stretch.place(line), len(content))
+        return error.at(section.place(line), len(content))

@@ -1,4 +1,4 @@
-"""Questions on a context, from SQuAD's nested files or from flat records."""
+"""Parses question-answering records, from SQuAD's nested files or from flat records."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,25 +8,29 @@ from lmstream.corpus.fields import ID_FIELDS, as_number, as_text, id_of, kind_of
 from lmstream.corpus.records import MALFORMED, BadRecordError, Example, Origin, Record
 from lmstream.formats import stored_repr
 
-_LEVELS = ("data", "paragraphs", "qas")
+_SQUAD_LEVELS = ("data", "paragraphs", "qas")
 
 
 class Answer(NamedTuple):
+    """One answer to a question, and where it begins in the context."""
+
     text: str
     start: int | None  # in characters of the context, as the file claims
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Question(Example):
-    """Its content is the context."""
+    """A question-answering example. Its `content` is the context."""
 
     question: str
-    answers: tuple[Answer, ...]  # none where the context does not answer it
+    answers: tuple[Answer, ...]  # empty if the context does not answer the question
 
 
 @stored_repr("QuestionShape")
 @dataclass(frozen=True)
 class QuestionParser:
+    """Turns a record into Questions. A nested SQuAD record may hold many."""
+
     answered: bool = True  # False where answers are to be predicted
 
     @property
@@ -35,7 +39,7 @@ class QuestionParser:
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return (*self.columns, "answers", "answer_start", "is_impossible", *_LEVELS, *ID_FIELDS)
+        return (*self.columns, "answers", "answer_start", "is_impossible", *_SQUAD_LEVELS, *ID_FIELDS)
 
     def examples(self, record: Any, origin: Origin) -> Iterator[Record]:
         found = list(_flattened(record))
@@ -56,14 +60,14 @@ class QuestionParser:
 
 
 def _flattened(record: Any) -> Iterator[Any]:
-    """Each question of a file, an article or a paragraph, with its context."""
-    held = record if isinstance(record, dict) else {}
-    level = next((name for name in _LEVELS if isinstance(held.get(name), list)), None)
+    """Yields each question of a SQuAD file, article or paragraph as a flat record with its context."""
+    fields = record if isinstance(record, dict) else {}
+    level = next((name for name in _SQUAD_LEVELS if isinstance(fields.get(name), list)), None)
     if level is None:
         yield record
         return
-    context = {"context": held["context"]} if "context" in held else {}
-    for inner in held[level]:
+    context = {"context": fields["context"]} if "context" in fields else {}
+    for inner in fields[level]:
         yield from _flattened(context | inner if isinstance(inner, dict) else inner)
 
 
@@ -75,7 +79,7 @@ def _answers(record: dict[str, Any]) -> tuple[Answer, ...]:
         given: Any = {"text": answer, "answer_start": record.get("answer_start")}
     else:
         given = value_of(record, "answers", "")
-    if isinstance(given, dict) and isinstance(texts := given.get("text"), list):  # as `datasets` has them
+    if isinstance(given, dict) and isinstance(texts := given.get("text"), list):  # as `datasets` stores them
         starts = given["answer_start"] if isinstance(given.get("answer_start"), list) else []
         pairs = list(zip(texts, [*starts, *[None] * len(texts)], strict=False))
     elif isinstance(given, list | dict):

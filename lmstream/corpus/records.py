@@ -1,4 +1,4 @@
-"""What readers give, and the limits that they keep."""
+"""The records that corpus readers yield, the errors that they raise, and their size limits."""
 
 import re
 from collections.abc import Iterator
@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, Protocol
 from lmstream import phrases
 from lmstream.formats import DATA_VERSION, stored_repr
 
-# Tokenizers begin a new token here, so text cut at this place keeps its ids.
-# The surrogates stand for the letters of a legacy code page.
+# A space between two words. Tokenizers begin a new token there, so a text cut there keeps its token ids.
+# The surrogates match the letters of a code page, which `Codec.view` leaves undecoded.
 WORD_GAP = re.compile(r" (?<=[\w\udc80-\udcff] )(?=[\w\udc80-\udcff])")
 
 LONGEST_RECORD = 32_000_000  # characters
-DEEPEST_NESTING = 200
-MOST_EXPANSION = 128 << 20  # bytes of text from one piece
+MAX_EXPANSION = 128 << 20  # bytes of text from one piece
 
+# The reasons for rejecting a text. These strings are stored in shards, so they must not change.
 DAMAGED = "in a damaged file"
 UNDECODABLE = "in an unknown encoding"
 MALFORMED = "malformed"
@@ -32,23 +32,23 @@ class Origin(NamedTuple):
     """Where a record was found."""
 
     file: str
-    place: str  # for messages
+    place: str  # the file and the line or row, as messages show them
     size: int
 
 
 class RecordParser(Protocol):
-    """What a supervised task takes from each record of a file."""
+    """Turns each record of a file into the examples of a supervised task."""
 
     @property
     def columns(self) -> dict[str, str]:
-        """The fields that a table must have, a text's first; each with the setting that names it, if any."""
+        """Maps each required field, the text's first, to the setting that names it, or to an empty string."""
 
     @property
     def fields(self) -> tuple[str, ...]:
-        """All that are read, where a file has them."""
+        """Every field that the parser reads if the file has it."""
 
     def examples(self, record: Any, origin: Origin) -> Iterator["Record"]:
-        """Raises BadRecordError if the record holds none."""
+        """Yields the record's examples. Raises BadRecordError if it holds none."""
 
 
 @stored_repr("Reading", parser="shape")
@@ -59,13 +59,13 @@ class ReadOptions:
     text_field: str = "text"
     split: str = "file"
     encoding: str | None = None
-    parser: RecordParser | None = None  # None: a record is only its text
+    parser: RecordParser | None = None  # None if only the text of each record is read
     version: int = DATA_VERSION
 
 
 @dataclass(frozen=True, slots=True)
 class Text:
-    """A text or, where a plain file spans pieces, a part of one."""
+    """A text, or a part of one if a plain file spans several pieces."""
 
     file: str
     content: str
@@ -75,7 +75,7 @@ class Text:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Example(Text):
-    """A text with whatever a supervised task needs beside it."""
+    """A text with the extra fields that a supervised task needs, such as its label."""
 
     place: str
     id: str | int | None = None
@@ -86,11 +86,13 @@ class Example(Text):
 
 @dataclass(frozen=True, slots=True)
 class BadText:
+    """A rejected text or file, or a warning about a file. Readers yield it in order with the texts."""
+
     reason: str
-    size: int  # as near as is known, in bytes of text
+    size: int  # in bytes of text, as nearly as it is known
     problem: str  # names the file, the place and the cause
-    number: int = 1  # of texts or files; 0 for a later part of one that is counted already
-    stored: int = 0  # compressed bytes that gave no text, so that `size` is only an estimate
+    number: int = 1  # how many texts or files; 0 for a later part of one that is already counted
+    stored: int = 0  # compressed bytes that gave no text; if there are any, `size` is an estimate
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "problem", phrases.one_line(self.problem))
@@ -98,7 +100,7 @@ class BadText:
 
 @dataclass(frozen=True, slots=True)
 class PortableSample:
-    """One sample of a portable shard: blocks that need no tokenizer."""
+    """One sample of a portable shard. It holds blocks that are already tokenized."""
 
     file: str
     tar: bytes
@@ -116,25 +118,24 @@ class _UnreadableError(Exception):
 
 
 class BadRecordError(_UnreadableError):
-    """One record cannot be read; the next can."""
+    """One record cannot be read. Reading continues with the next."""
 
 
 class BadFileError(_UnreadableError):
-    """Nothing further in the file can be read. With `taints`, what came just before is suspect too."""
+    """The rest of a file cannot be read. With `discard`, the piece's earlier records from it are dropped."""
 
     expansion = 1.0  # bytes of text for each stored byte, as far as the file could be read
 
-    def __init__(self, reason: str, advice: str, taints: bool = False) -> None:
+    def __init__(self, reason: str, advice: str, discard: bool = False) -> None:
         super().__init__(reason, advice)
-        self.taints = taints
+        self.discard = discard
 
 
 def too_long() -> BadRecordError:
-    return BadRecordError(
-        OVER_LIMIT, f"a record has over {LONGEST_RECORD:,} characters; split it, or see data.split"
-    )
+    advice = f"a record has over {LONGEST_RECORD:,} characters; split it, or see data.split"
+    return BadRecordError(OVER_LIMIT, advice)
 
 
-def too_expansive() -> BadFileError:
-    advice = f"1 MiB of it expands to over {MOST_EXPANSION >> 20} MiB; store it uncompressed"
-    return BadFileError(OVER_LIMIT, advice, taints=True)
+def expands_too_much() -> BadFileError:
+    advice = f"1 MiB of it expands to over {MAX_EXPANSION >> 20} MiB; store it uncompressed"
+    return BadFileError(OVER_LIMIT, advice, discard=True)

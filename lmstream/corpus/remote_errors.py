@@ -1,4 +1,4 @@
-"""Tells a server's refusal from trouble that passes, whichever library raised the error."""
+"""Classifies the errors of remote libraries: access denied, credentials expired, or a temporary outage."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ _EXPIRED = ("has expired", "ExpiredToken", "(400) when calling the HeadObject")
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The error, then what caused it, and so on."""
+    """Yields the error, then its cause, then that one's cause, and so on."""
     while error is not None:
         yield error
         error = error.__cause__
@@ -19,7 +19,7 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def http_status(error: BaseException) -> int | None:
     for each in causes(error):
-        # aiohttp keeps it on the error, and httpx on its response.
+        # aiohttp keeps the status on the error, and httpx on the error's response.
         response = getattr(each, "response", None)
         for status in (getattr(each, "status", None), getattr(response, "status_code", None)):
             if isinstance(status, int):
@@ -32,7 +32,7 @@ def is_denied(error: BaseException) -> bool:
 
 
 def is_expired(error: BaseException) -> bool:
-    """Whether credentials that were right have run out. Services say so only in words."""
+    """Whether credentials have expired. Services report this only in the text of the message."""
     return any(words in str(each) for each in causes(error) for words in _EXPIRED)
 
 
@@ -43,6 +43,6 @@ def is_outage(error: BaseException) -> bool:
     kinds = {kind.__name__ for each in causes(error) for kind in type(each).__mro__}
     if "OfflineModeIsEnabled" in kinds:  # a ConnectionError, but the user's own choice
         return False
-    # By name, as huggingface_hub's versions use different packages of httpx.
+    # Classes are matched by name, because versions of huggingface_hub use different httpx packages.
     network = {"ConnectionError", "TimeoutError", "TransportError", "ClientConnectionError"}
     return bool(kinds & network) or any(map(disk.is_unavailable, causes(error)))

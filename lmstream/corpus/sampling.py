@@ -1,4 +1,4 @@
-"""A sample of short passages from across a corpus, in memory that depends only on the sample's size."""
+"""Samples short passages from across a corpus, using memory that depends only on the sample's size."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -9,48 +9,48 @@ from lmstream.corpus.records import ReadOptions, Record, Text
 from lmstream.progress import ProgressCallback
 
 LONGEST_PASSAGE = 1000  # characters
-_SPREAD = 4  # pieces read for each piece's worth kept
-_FEWEST_PIECES = 64
+_OVERSAMPLING = 4  # this many times more text is read than kept, so that the sample covers more pieces
+_MIN_PIECES = 64
 
 
 def draw_passages(
     plan: Plan,
     root: str,
-    reading: ReadOptions,
+    options: ReadOptions,
     size: int,
     seed: int,
     seen: Callable[[Record], None],
     on_progress: ProgressCallback,
 ) -> Iterator[str]:
-    """Up to `size` bytes of UTF-8. `seen` is shown every record read, kept or not."""
-    chance = random.Random(seed)
-    pieces = spread(len(plan), max(_FEWEST_PIECES, _SPREAD * size // plan.piece_bytes), chance)
-    reader, unread = PieceReader(root, reading, plan.piece_bytes, on_progress), plan.size_of(pieces)
+    """Yields up to `size` bytes of UTF-8. `seen` is called with every record that is read, kept or not."""
+    rng = random.Random(seed)
+    pieces = _stratified(len(plan), max(_MIN_PIECES, _OVERSAMPLING * size // plan.piece_bytes), rng)
+    reader, unread = PieceReader(root, options, plan.piece_bytes, on_progress), plan.size_of(pieces)
     for done, index in enumerate(pieces):  # in order, so that a compressed file is gone through once
         on_progress("drawing the sample", done / len(pieces))
         passages: list[str] = []
         for record in reader.records(plan.piece(index)):
             seen(record)
             passages += cut(record.content) if isinstance(record, Text) else []
-        chance.shuffle(passages)
-        # What a piece cannot give passes to those after it.
+        rng.shuffle(passages)
+        # Each piece gets a share of the budget. What it does not use passes to the later pieces.
         stored = plan.size_of([index])
-        floor, unread = size - size * stored // max(1, unread), unread - stored
+        reserved, unread = size - size * stored // max(1, unread), unread - stored
         for passage in passages:
-            if size - (length := len(passage.encode())) < floor:
+            if size - (length := len(passage.encode())) < reserved:
                 break
             size -= length
             yield passage
 
 
-def spread(total: int, wanted: int, chance: random.Random) -> list[int]:
-    """One number from each of `wanted` equal parts of range(total), or all of it."""
+def _stratified(total: int, wanted: int, rng: random.Random) -> list[int]:
+    """Draws one number from each of `wanted` equal parts of range(total), or all numbers if it is short."""
     parts = min(total, wanted)
-    return [chance.randrange(total * part // parts, total * (part + 1) // parts) for part in range(parts)]
+    return [rng.randrange(total * part // parts, total * (part + 1) // parts) for part in range(parts)]
 
 
 def cut(text: str) -> Iterator[str]:
-    """Loses nothing. Cuts after a line, or else before a space, so that words stay whole."""
+    """Splits a text into passages, losing nothing. Cuts after a line, or else before a space."""
     start = 0
     while (limit := start + LONGEST_PASSAGE) < len(text):
         earliest = start + LONGEST_PASSAGE // 2

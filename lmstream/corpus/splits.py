@@ -1,4 +1,4 @@
-"""Finds the splits and the documentation of a dataset, as the Hub and `datasets` lay them out."""
+"""Finds a dataset's splits and documentation by file name, in the layouts of the Hub and `datasets`."""
 
 import re
 from collections import defaultdict
@@ -14,26 +14,29 @@ _SPLITS = {
 _SPLITS |= {word + ending: split for word, split in _SPLITS.items() for ending in ("set", "data")}
 _SPLITS["trainval"] = TRAIN
 _LETTERS = re.compile(r"[^\W\d_]+")
-_HINTS = ("train", "val", "dev", "test")  # a quick look, as a folder may have a million names
+_HINTS = ("train", "val", "dev", "test")  # a cheap filter, as a folder may have a million names
 _SHARD = re.compile(r"-\d{5}-of-\d{5}")
 _DOCUMENTS = ("readme", "license", "licence", "copying", "changelog", "citation")
 _DOCUMENTATION = re.compile(rf"({'|'.join(_DOCUMENTS)})(\.(md|markdown|rst|txt))?", re.IGNORECASE)
 
-# By the path of a folder that holds splits: the split of each file or folder in it that has one.
+# For each folder that holds splits, maps the files and folders in it to their split.
 _Layout = Mapping[str, Mapping[str, str]]
 
 
 @dataclass
 class Surplus:
-    """The files of a folder that a setting does not ask for."""
+    """The files of a folder that data.train or data.eval should not read."""
 
     other_splits: set[str] = field(default_factory=set)
     documentation: set[str] = field(default_factory=set)
-    doubtful: set[str] = field(default_factory=set)  # named like another split, among files that are not
+    doubtful: set[str] = field(default_factory=set)  # named like another split, in a folder without splits
 
 
 def find_surplus(names: Sequence[str], dataset_dicts: Collection[str], setting: str) -> Surplus:
-    """`names` are relative to one folder, as are the `dataset_dicts`, the folders of saved DatasetDicts."""
+    """Finds what `setting` should not read. `dataset_dicts` are the folders of saved DatasetDicts.
+
+    Both those and `names` are relative to the same folder.
+    """
     layout, doubtful = _find_layout(names, dataset_dicts)
     above_splits = {"", *(path for folder in layout for path in _paths_to(folder))} if layout else set()
     surplus = Surplus(documentation=_documentation(names, above_splits))
@@ -44,7 +47,7 @@ def find_surplus(names: Sequence[str], dataset_dicts: Collection[str], setting: 
             for entry, split in splits.items()
             if split != TRAIN
         }
-        surplus.other_splits, surplus.doubtful = _within(names, held_out), _within(names, doubtful)
+        surplus.other_splits, surplus.doubtful = _files_under(names, held_out), _files_under(names, doubtful)
     elif setting == "data.eval" and layout:
         surplus.other_splits = _not_for_evaluation(names, layout, above_splits)
     surplus.other_splits -= surplus.documentation
@@ -52,7 +55,7 @@ def find_surplus(names: Sequence[str], dataset_dicts: Collection[str], setting: 
 
 
 def _find_layout(names: Sequence[str], dataset_dicts: Collection[str]) -> tuple[_Layout, set[str]]:
-    """Also the paths that are named like a held-out twin of a train split, where most names tell no split."""
+    """Returns the layout, and paths like a `test.txt` beside a `train.txt` in a folder without splits."""
     layout, doubtful = {}, set[str]()
     everything = "/".join(names).lower()
     if not any(hint in everything for hint in _HINTS):
@@ -68,11 +71,11 @@ def _find_layout(names: Sequence[str], dataset_dicts: Collection[str]) -> tuple[
         if 2 * len(splits) >= len(entries) - len(_named_as_documentation(entries)):
             layout[folder] = splits
             continue
-        trained = {_without_split(entry) for entry, split in splits.items() if split == TRAIN}
+        train_stems = {_without_split(entry) for entry, split in splits.items() if split == TRAIN}
         doubtful |= {
             f"{folder}/{entry}".lstrip("/")
             for entry, split in splits.items()
-            if split != TRAIN and _without_split(entry) in trained
+            if split != TRAIN and _without_split(entry) in train_stems
         }
     return layout, doubtful
 
@@ -88,7 +91,7 @@ def _entries_by_folder(names: Sequence[str]) -> dict[str, set[str]]:
 
 
 def _split_of(entry: str, in_dataset_dict: bool) -> str | None:
-    """The last word counts, as the dataset's own name comes first: `sem_eval-train.arrow`."""
+    """Returns the split that a name gives. The last split word counts, as in `sem_eval-train.arrow`."""
     if words := [word for word in _LETTERS.findall(entry.lower()) if word in _SPLITS]:
         last = [_SPLITS[word] for word in words[-2:]]
         return TRAIN if last == [TRAIN, VALIDATION] else last[-1]  # `train_val` is both
@@ -101,27 +104,29 @@ def _without_split(entry: str) -> tuple[str, ...]:
 
 
 def _paths_to(name: str) -> Iterator[str]:
-    """`a/b/c`, `a/b` and `a`."""
+    """Yields a path and its parents: `a/b/c`, `a/b` and `a`."""
     while name:
         yield name
         name = name.rpartition("/")[0]
 
 
 def _splits_of(name: str, layout: _Layout) -> Iterator[tuple[str, str]]:
-    """Each folder above a file that puts it into a split, and that split."""
+    """Yields each parent folder that assigns the file to a split, with that split."""
     for path in _paths_to(name):
         folder, _, entry = path.rpartition("/")
         if split := layout.get(folder, {}).get(entry):
             yield folder, split
 
 
-def _within(names: Sequence[str], paths: set[str]) -> set[str]:
+def _files_under(names: Sequence[str], paths: set[str]) -> set[str]:
     return {name for name in names if not paths.isdisjoint(_paths_to(name))} if paths else set()
 
 
 def _not_for_evaluation(names: Sequence[str], layout: _Layout, above_splits: set[str]) -> set[str]:
-    """All but the validation split, or else the test split. Nothing, where there is neither."""
-    wanted = {folder: VALIDATION if VALIDATION in own.values() else TEST for folder, own in layout.items()}
+    """Returns the files outside the validation split, or else the test split. Empty if there is neither."""
+    wanted = {
+        folder: VALIDATION if VALIDATION in entries.values() else TEST for folder, entries in layout.items()
+    }
     chosen, others = False, set()
     for name in names:
         splits = list(_splits_of(name, layout))
@@ -133,7 +138,7 @@ def _not_for_evaluation(names: Sequence[str], layout: _Layout, above_splits: set
 
 
 def _documentation(names: Sequence[str], above_splits: set[str]) -> set[str]:
-    """A README is text like any other only among files of its own ending, and away from splits."""
+    """Returns the READMEs and the like that lie beside or above splits, or whose ending no other file has."""
     found = _named_as_documentation(names)
     if len(found) in (0, len(names)):
         return set()

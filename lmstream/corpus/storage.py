@@ -1,11 +1,11 @@
-"""Reads ranges of local and remote files. A read that fails is tried again, never skipped."""
+"""Reads byte ranges of local and remote files. A read that fails is retried, never skipped."""
 
 import io
 import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from lmstream import phrases
@@ -16,15 +16,17 @@ from lmstream.progress import ProgressCallback
 _PATIENCE_SECONDS = 480.0
 _DENIED_PATIENCE_SECONDS = 5.0  # enough to find renewed credentials
 _LONGEST_PAUSE = 15.0
-_REMOTE_READ = 1 << 18  # a request costs more than these bytes do
-_WHOLE_AT_MOST = 64 << 20  # from a server that cannot give ranges
-_EXTRAS = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
+_MIN_REMOTE_READ = 1 << 18  # the least to fetch at once: a request costs more than these bytes do
+_MAX_WHOLE_FETCH = 64 << 20  # the largest file to fetch whole from a server that cannot give ranges
+_PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True, slots=True)
 class CorpusFile:
+    """One file of a corpus. Two are equal if they have the same name and size."""
+
     name: str  # relative to the corpus's root, so that a moved corpus is the same corpus
     size: int
     version: str = field(default="", compare=False)  # a modification time or an ETag, where one is known
@@ -32,7 +34,7 @@ class CorpusFile:
 
 
 class AccessLostError(LmstreamError):
-    """A server refuses what it gave before, as when a token has expired."""
+    """A server refuses access that it granted before, as when a token has expired."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(cause, "renew the credentials, and run again")
@@ -53,12 +55,11 @@ def file_system(protocol: str) -> Any:
     try:
         kind = fsspec.get_filesystem_class(protocol)
     except ImportError:
-        package = _EXTRAS.get(protocol, "fsspec[full]")
+        package = _PACKAGES.get(protocol, "fsspec[full]")
         raise InputError(f"reading {protocol}:// needs another package", f"pip install {package}") from None
     except ValueError:
-        raise InputError(
-            f"{protocol}:// is no known kind of URL", "use https://, http://, s3://, gs:// or hf://"
-        ) from None
+        remedy = "use https://, http://, s3://, gs:// or hf://"
+        raise InputError(f"{protocol}:// is no known kind of URL", remedy) from None
     options = {"anon": True} if protocol == "s3" and not _has_aws_credentials() else {}
     return kind(skip_instance_cache=True, **options)
 
@@ -75,10 +76,10 @@ def retrying(
             return attempt()
         except (LmstreamError, MemoryError):
             raise
-        except Exception as error:  # each remote library has its own
+        except Exception as error:  # each remote library raises its own types
             cause = describe_failure(location, error)
             if is_remote(location):
-                file_system.cache_clear()  # a new one reads the credentials again
+                file_system.cache_clear()  # a new file system reads the credentials again
                 if denied := denied or is_denied(error) or is_expired(error):
                     patience = min(patience, _DENIED_PATIENCE_SECONDS)
             elif isinstance(error, PermissionError):
@@ -94,37 +95,34 @@ def retrying(
 
 
 def describe_failure(location: str, error: BaseException) -> str:
-    if isinstance(error, FileNotFoundError) and error.__cause__:  # over HTTP, it stands for any failure
+    if isinstance(error, FileNotFoundError) and error.__cause__:  # fsspec raises it for any HTTP failure
         error = error.__cause__
     cause = getattr(error, "strerror", None) or phrases.first_line(error)
     return f"cannot read {phrases.one_line(location)}: {cause}"
 
 
 class StoredFile(io.RawIOBase):
-    """A seekable stream. Its errors are LmstreamErrors, which no parser takes for damage in the data."""
+    """A corpus file as a seekable stream. It raises LmstreamErrors, which no parser mistakes for damage."""
 
     def __init__(self, root: str, file: CorpusFile, on_progress: ProgressCallback) -> None:
         self.file = file
         self.location = locate(root, file.name)
         self.on_progress = on_progress
         self._position = 0
-        self._held = (0, b"")  # the last range fetched
+        self._buffer = (0, b"")  # the last range fetched
 
-    def at(self, start: int, amount: int) -> bytes:
-        stop, (held_start, held) = min(start + amount, self.file.size), self._held
+    def read_at(self, start: int, amount: int) -> bytes:
+        stop, (buffer_start, buffer) = min(start + amount, self.file.size), self._buffer
         if start >= stop:
             return b""
-        if not held_start <= start < stop <= held_start + len(held):
-            further = (
-                min(max(stop, start + _REMOTE_READ), self.file.size) if is_remote(self.location) else stop
-            )
-            held_start, held = self._held = retrying(
-                self.location, lambda: self._fetch(start, further), self.on_progress
-            )
-        return held[start - held_start : stop - held_start]
+        if not buffer_start <= start < stop <= buffer_start + len(buffer):
+            ahead = _MIN_REMOTE_READ if is_remote(self.location) else 0
+            fetch = partial(self._fetch, start, min(max(stop, start + ahead), self.file.size))
+            buffer_start, buffer = self._buffer = retrying(self.location, fetch, self.on_progress)
+        return buffer[start - buffer_start : stop - buffer_start]
 
     def read(self, size: int = -1) -> bytes:
-        data = self.at(self._position, self.file.size if size < 0 else size)
+        data = self.read_at(self._position, self.file.size if size < 0 else size)
         self._position += len(data)
         return data
 
@@ -145,7 +143,7 @@ class StoredFile(io.RawIOBase):
         if is_remote(self.location):
             start, stop, data = self._fetch_remote(start, stop)
         else:
-            # Opened each time: a descriptor does not survive the loss of its mount.
+            # The file is opened for each read, because a descriptor does not survive the loss of its mount.
             with open(self.location, "rb", buffering=0) as stream:
                 self._check_size(os.fstat(stream.fileno()).st_size)
                 data = os.pread(stream.fileno(), stop - start, start)
@@ -164,11 +162,9 @@ class StoredFile(io.RawIOBase):
         except ValueError as error:
             if "range requests" not in str(error):
                 raise
-        if size > _WHOLE_AT_MOST:
-            raise InputError(
-                f"the server of {self.location} cannot give ranges of a file",
-                "download it, and train on the copy",
-            )
+        if size > _MAX_WHOLE_FETCH:
+            cause = f"the server of {self.location} cannot give ranges of a file"
+            raise InputError(cause, "download it, and train on the copy")
         return 0, size, system.cat_file(url)
 
     def _check_size(self, size: int) -> None:

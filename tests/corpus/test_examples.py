@@ -47,7 +47,7 @@ def parquet(records):
     return stream.getvalue()
 
 
-@pytest.mark.parametrize("shape", [NAMED, NUMBERED])
+@pytest.mark.parametrize("parser", [NAMED, NUMBERED])
 @pytest.mark.parametrize(
     ("name", "content"),
     [
@@ -102,7 +102,7 @@ def test_glue_rows_are_read_as_written_whatever_their_quotes(tmp_path_factory, r
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "shape", "words"),
+    ("name", "content", "parser", "words"),
     [
         (
             "a.csv",

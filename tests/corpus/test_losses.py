@@ -16,8 +16,8 @@ from tools import samples, tiny, tiny_tasks
 QUICK = [*STEADY, "train.steps=1", "sample.every=off", "eval.every=off"]
 
 
-def texts(path, **reading):
-    return [record.content for record in read_all(path, **reading) if isinstance(record, Text)]
+def texts(path, **options):
+    return [record.content for record in read_all(path, **options) if isinstance(record, Text)]
 
 
 def prepared(bench, *arguments):

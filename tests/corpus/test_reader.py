@@ -23,14 +23,14 @@ ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 VERSE = "Роза, «и» всё;\n    вторая строка\n\n\tтретья. " * 3
 
 
-def read(name, content, *how, **reading):
+def read(name, content, *how, **options):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_all(Path(folder, name), *how, **reading)
+        return read_all(Path(folder, name), *how, **options)
 
 
-def contents(*arguments, **reading):
-    return [record.content if isinstance(record, Text) else record for record in read(*arguments, **reading)]
+def contents(*arguments, **options):
+    return [record.content if isinstance(record, Text) else record for record in read(*arguments, **options)]
 
 
 @given(st.lists(st.integers(0, 50), min_size=1), st.integers(1, 20))
@@ -116,6 +116,11 @@ def test_in_the_first_data_version_a_code_page_never_spoils_utf8_nor_damaged_utf
     assert contents("a.txt", VERSE, encoding="cp1251", version=1)[1:] == [VERSE]
     [bad] = read("a.txt", VERSE.encode() + b"\xff", encoding="cp1251", version=1)
     assert "a.txt, line 10" in bad.problem
+
+
+def test_the_error_for_a_code_page_gives_an_example_and_no_guess():
+    [bad] = read("a.txt", (VERSE * 100).encode("cp1251"))
+    assert bad.problem.endswith("not UTF-8; set data.encoding to its code page, such as cp1252 or cp1251")
 
 
 def test_a_large_legacy_file_is_cut_between_words():

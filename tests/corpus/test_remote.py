@@ -82,7 +82,9 @@ def test_a_lost_mount_is_waited_for(bench):
 
     file = storage.CorpusFile("a.txt", (bench.corpus / "a.txt").stat().st_size)
     bench.corpus.rename("away")
-    assert storage.StoredFile(str(bench.corpus), file, remount).at(0, 50) == tiny.prose(3000).encode()[:50]
+    assert (
+        storage.StoredFile(str(bench.corpus), file, remount).read_at(0, 50) == tiny.prose(3000).encode()[:50]
+    )
 
 
 def test_a_run_on_s3_resumes_and_moves_to_a_local_copy(bench, monkeypatch):

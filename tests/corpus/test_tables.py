@@ -11,9 +11,9 @@ from tests.kit import read_all
 from tools import tiny
 
 
-def read(folder, content, **reading):
+def read(folder, content, **options):
     (folder / "a.csv").write_text(content)
-    found = read_all(folder / "a.csv", **reading)
+    found = read_all(folder / "a.csv", **options)
     texts = [each.content for each in found if isinstance(each, Text)]
     return texts, [each.problem for each in found if isinstance(each, BadText)]
 
@@ -41,17 +41,17 @@ def test_a_table_that_plainly_has_no_header_is_refused_with_the_remedy(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("content", "reading", "expected"),
+    ("content", "options", "expected"),
     [
         ("0,a\n1,b\n2,c\n", {"text_field": "1"}, ["a", "b", "c"]),
         ("id,2019\n1,a\n2,b\n", {"text_field": "2019"}, ["a", "b"]),
-        ("a,Text\nb,Image\nc,Text\n", {"shape": LabelledParser("0", None, None)}, ["a", "b", "c"]),
-        ("sentiment,1\nb,0\n0,1\n", {"shape": LabelledParser("0", None, "1")}, ["sentiment", "b", "0"]),
+        ("a,Text\nb,Image\nc,Text\n", {"parser": LabelledParser("0", None, None)}, ["a", "b", "c"]),
+        ("sentiment,1\nb,0\n0,1\n", {"parser": LabelledParser("0", None, "1")}, ["sentiment", "b", "0"]),
         ("Report\nId,Text\n1,a\nId,Text\n2,b\n", {}, ["a", "b"]),
     ],
 )
-def test_only_a_true_header_or_title_is_passed_over(tmp_path, content, reading, expected):
-    assert read(tmp_path, content, **reading) == (expected, [])
+def test_only_a_true_header_or_title_is_passed_over(tmp_path, content, options, expected):
+    assert read(tmp_path, content, **options) == (expected, [])
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_the_start_of_a_run_tells_of_rows_above_such_a_cell(bench, version, word
 
 @pytest.mark.parametrize("name", ["a.feather", "a.parquet"])
 def test_compressed_rows_over_the_limit_each_count(bench, monkeypatch, name):
-    monkeypatch.setattr("lmstream.corpus.parquet.MOST_EXPANSION", 100_000)
+    monkeypatch.setattr("lmstream.corpus.parquet.MAX_EXPANSION", 100_000)
     write = pyarrow.feather.write_feather if name == "a.feather" else pyarrow.parquet.write_table
     write(pyarrow.table({"text": ["a" * 96] * 3000}), bench.corpus / name, compression="zstd")
     bench.write("corpus/a.txt", tiny.prose(20_000))
