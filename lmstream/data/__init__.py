@@ -1,1 +1,1 @@
-"""Shards, their cache, the order of blocks, and batches."""
+"""The data pipeline: tokenizes pieces into shards, caches them, orders their blocks and forms batches."""

@@ -1,11 +1,10 @@
-"""Shards on disk, found by key, shared between runs, and held under a size limit."""
-# MERGED: """Lets processes that share a cache divide the tokenizing. A claim only saves work, and may always fail."""
+"""The on-disk shard cache, which runs share: lookup by key, a size limit, and locks between processes."""
 
 import fcntl
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,27 +16,30 @@ from lmstream.data.shard import UNREADABLE, Shard, read_shard, shard_bytes
 from lmstream.errors import InputError, LmstreamError
 
 KEY_LENGTH = 40
-Warn = Callable[[str, str | None], None]  # a topic, and its warning or None once it is over
+Warn = Callable[[str, str | None], None]  # takes a topic and its warning, or None to clear the warning
 
-_AFTER_EVICTION = 0.9  # of the limit, so that the cache is listed seldom
+_AFTER_EVICTION = 0.9  # evict down to this share of the limit, so that the cache is seldom listed
 _ABANDONED_SECONDS = 3600
 _LOCK_TRIES, _LOCK_PAUSE_SECONDS = 20, 0.005
 
 
 class ShardLocks:
-    """Each is a lock on one byte of an empty file, which the kernel drops when its holder dies."""
+    """Lets processes that share a cache divide the tokenizing. Locks only save work, so they may fail.
+
+    Each lock is on one byte of an empty file, and the kernel drops it when its holder dies.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._descriptor: int | None = None
 
     def take(self, key: str) -> bool:
-        """False only if another process is building that shard."""
+        """Tries to lock a shard. Returns False only if another process is building it."""
         try:
             if self._descriptor is None:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
                 self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _place(key))
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _lock_offset(key))
         except OSError as error:
             return self._descriptor is None or not isinstance(error, BlockingIOError | PermissionError)
         return True
@@ -45,7 +47,7 @@ class ShardLocks:
     def release(self, key: str) -> None:
         if self._descriptor is not None:
             with suppress(OSError):
-                fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, _place(key))
+                fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, _lock_offset(key))
 
     def close(self) -> None:
         if self._descriptor is not None:
@@ -53,53 +55,57 @@ class ShardLocks:
             self._descriptor = None
 
 
-class Entry(NamedTuple):
-    used: float
+class CacheEntry(NamedTuple):
+    """One shard file in the cache. Entries sort from the least recently used."""
+
+    last_used: float
     size: int
     path: Path
 
 
 class ShardCache:
+    """Stores shards in a folder, and evicts the least recently used once they exceed `limit` bytes."""
+
     def __init__(self, folder: str | None, limit: int, warn: Warn | None = None) -> None:
-        """With `warn`, a shard that cannot be written is used from memory; without, that is an error."""
+        """If a shard cannot be written, `store` calls `warn` and goes on. Without `warn`, it raises."""
         home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         self.folder = Path(folder or Path(home, "lmstream"))
         self.limit = limit
         self._shards = self.folder / "shards"
         self._warn = warn
-        self._has_met_damage = False
+        self._warned_of_damage = False
 
     def path(self, key: str) -> Path:
         return self._shards / key[:2] / f"{key}.tar"
 
-    def open_claims(self) -> ShardLocks:
+    def open_locks(self) -> ShardLocks:
         return ShardLocks(self._shards / ".claims")
 
     def find(self, key: str) -> Shard | None:
-        """None if it is missing or damaged."""
+        """Returns the shard with this key, or None if it is missing or damaged."""
         path = self.path(key)
         try:
             shard = read_shard(path)
         except OSError:
             return None
         except UNREADABLE:
-            self._note_damage(path)
+            self._warn_of_damage(path)
             return None
-        with suppress(OSError):  # it may be another user's
+        with suppress(OSError):  # the file may belong to another user
             os.utime(path)
         return shard
 
-    def entries(self) -> list[Entry]:
-        """Only shards count: the folder may be one of the user's own."""
+    def entries(self) -> list[CacheEntry]:
+        """Lists the shard files and nothing else, because the folder may also hold the user's own files."""
         found = []
         for path in self._shards.glob(f"??/{'[0-9a-f]' * KEY_LENGTH}.tar"):
             with suppress(FileNotFoundError):
-                facts = path.stat()
-                found.append(Entry(facts.st_mtime, facts.st_size, path))
+                stat = path.stat()
+                found.append(CacheEntry(stat.st_mtime, stat.st_size, path))
         return found
 
     def clear(self) -> int:
-        """Returns the bytes freed. A run has the shards that it is using in memory."""
+        """Deletes all shards and returns the bytes freed. Runs keep the shards they use in memory."""
         before = sum(entry.size for entry in self.entries())
         after = self._evict_to(0)
         with suppress(OSError):
@@ -110,14 +116,14 @@ class ShardCache:
         path, content = self.path(key), shard_bytes(key, shard)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            if not (tag := self._shards / CACHE_TAG).exists():  # keeps it out of corpora, and of backups
+            if not (tag := self._shards / CACHE_TAG).exists():  # corpora and backups skip a tagged folder
                 atomic.write_file(tag, "Signature: 8a477f597d28d172789f06886806bc55\n", durable=False)
             # No fsync: a shard that a power cut has damaged fails its checksum, and is built again.
             atomic.write_file(path, content, durable=False)
-            self._account_for(len(content))
+            self._add_to_total(len(content))
         except OSError as error:
             if _folder_vanished(error):
-                return  # the cache is being deleted, which must cost only time
+                return  # the cache is being deleted; that may slow a run, but must not stop it
             cause = f"cannot write to the shard cache {self.folder}: {error.strerror}"
             remedy = "set data.cache to a writable folder with free space"
             if isinstance(error, PermissionError | NotADirectoryError):
@@ -128,32 +134,27 @@ class ShardCache:
                 self.clear()
             self._warn("cache", f"{cause}; training goes on without it")
 
-    def _note_damage(self, path: Path) -> None:
-        if self._warn and not self._has_met_damage:
-            self._has_met_damage = True
+    def _warn_of_damage(self, path: Path) -> None:
+        if self._warn and not self._warned_of_damage:
+            self._warned_of_damage = True
             self._warn("damaged shard", f"the cached shard {path} is damaged, and is built again")
             self._warn("damaged shard", None)
 
-    def _account_for(self, added: int) -> None:
-        """A running total spares listing the cache, until that total passes the limit."""
-        with self._total() as descriptor:
+    def _add_to_total(self, added: int) -> None:
+        """Updates the stored total size, which avoids listing the cache until it passes the limit."""
+        descriptor = os.open(self._shards / "size", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            _lock_if_possible(descriptor)
             stored = os.pread(descriptor, 32, 0).strip()
             total = int(stored) + added if stored.isdigit() else sum(entry.size for entry in self.entries())
             if total > self.limit:
                 total = self._evict_to(int(self.limit * _AFTER_EVICTION))
             os.pwrite(descriptor, b"%-20d" % total, 0)
-
-    @contextmanager
-    def _total(self) -> Iterator[int]:
-        descriptor = os.open(self._shards / "size", os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            _lock_if_possible(descriptor)
-            yield descriptor
         finally:
             os.close(descriptor)
 
     def _evict_to(self, target: int) -> int:
-        """The least recently used go first. Returns the bytes that stay."""
+        """Deletes the least recently used shards, down to `target` bytes. Returns the bytes that remain."""
         entries = sorted(self.entries())
         total = sum(entry.size for entry in entries)
         for entry in entries:
@@ -170,7 +171,7 @@ class ShardCache:
 
 
 def _lock_if_possible(descriptor: int) -> None:
-    """A file system may have no locks, or keep a dead process's. The total is then less exact."""
+    """A file system may lack locks or keep a dead process's lock. Going on only makes the total inexact."""
     for _ in range(_LOCK_TRIES):
         try:
             return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -183,12 +184,12 @@ def _lock_if_possible(descriptor: int) -> None:
 
 def _folder_vanished(error: OSError) -> bool:
     if isinstance(error, FileExistsError):
-        # `mkdir` says so if the folder that it found is deleted before it has looked again.
+        # `mkdir` raises this if the existing folder is deleted before it can check that it is a folder.
         return not (os.path.isfile(error.filename) or os.path.islink(error.filename))
     return isinstance(error, FileNotFoundError)
 
 
-def _place(key: str) -> int:
+def _lock_offset(key: str) -> int:
     return int(key[:15], 16)
 
 

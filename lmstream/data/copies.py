@@ -1,5 +1,8 @@
-"""Finds copies of evaluation text in a shard, wherever the edges of its blocks fall."""
-# MERGED: """Finds the blocks that overlap held-out ones, after a new plan has moved every block's edges."""
+"""Finds evaluation text in a shard, wherever the edges of the shard's blocks fall.
+
+`RecordCopies` and `TextCopies` find duplicates that the corpus holds. `SameRecords` and `Overlap` find the
+held-out blocks themselves, after a new plan has moved the edges of every block.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,43 +18,46 @@ from lmstream.data.shard import Arrays, Shard
 from lmstream.data.unpadded import without_padding
 from lmstream.formats import SeedTag
 
-_GRAM = 8  # tokens; a shard is hashed in pieces of this length, side by side
-SHORTEST_PASSAGE = 2 * _GRAM - 1  # which holds such a piece, wherever it begins
-_PROBES = 4  # places in a passage that must be among a shard's hashes before it is searched for
-_SHORTEST_CUT_SHARE = 1 / 16  # of a block; the first or last words of many texts are alike
+_NGRAM = 8  # a shard is hashed in consecutive n-grams of this many tokens
+_MIN_PASSAGE = 2 * _NGRAM - 1  # tokens; long enough to hold a whole n-gram at any offset
+_PROBES = 4  # a passage is searched for only if this many spots in it match the shard's hashes
+_SHORTEST_CUT_SHARE = 1 / 16  # of a block, for a text cut by its edge: many texts begin or end alike
 _FILTER_BITS = 22
-_ANCHOR_TOKENS = 16
+_MIN_OVERLAP_TOKENS = 16
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+_WEIGHTS = random_keys(1 << 16, SeedTag.COPIES) | np.uint64(1)
 
 
 @dataclass(frozen=True)
 class Passage:
-    """A record, or as much of one text as a block holds."""
+    """Evaluation text to search for: a record, or as much of one text as a block holds."""
 
     tokens: bytes
     length: int
-    blocks: list[int]  # of the evaluation set, which hold it
-    is_short: bool  # under half of its block
+    blocks: list[int]  # the rows of the evaluation set that hold it
+    is_short: bool  # it fills less than half of its block
 
 
-Copy = tuple[Passage, list[range]]  # with the rows of a shard that each of its occurrences touches
+Copy = tuple[Passage, list[range]]  # a passage, and the shard's rows that each occurrence touches
 
 
 class CopyFinder(Protocol):
+    """Yields the evaluation passages that occur in a shard's arrays."""
+
     def __call__(self, arrays: Arrays) -> Iterator[Copy]: ...
 
 
 class RecordCopies:
-    """For blocks that hold whole records."""
+    """A `CopyFinder` for blocks that hold whole records."""
 
     def __init__(self, evaluated: Arrays) -> None:
-        tokens, edges, rows = _records(evaluated)
+        tokens, edges, rows = _split_records(evaluated)
         parts = [tokens[first:after] for first, after in pairwise(edges)]
         self._passages = _passages(parts, rows.tolist(), evaluated["lengths"].tolist())
         self._hashes = _HashSet(_record_hashes(tokens, edges))
 
     def __call__(self, arrays: Arrays) -> Iterator[Copy]:
-        tokens, edges, rows = _records(arrays)
+        tokens, edges, rows = _split_records(arrays)
         found: dict[bytes, list[range]] = {}
         for each in self._hashes.find(_record_hashes(tokens, edges))[0].tolist():
             if (record := tokens[edges[each] : edges[each + 1]].tobytes()) in self._passages:
@@ -60,7 +66,7 @@ class RecordCopies:
 
 
 class TextCopies:
-    """For running text. It lies in these `columns` of a block, with one of the `separators` between texts."""
+    """A `CopyFinder` for running text, which fills `columns` of a block with `separators` between texts."""
 
     def __init__(self, evaluated: Arrays, columns: slice, separators: Collection[int]) -> None:
         self._columns, blocks = columns, evaluated["tokens"][:, columns]
@@ -71,10 +77,10 @@ class TextCopies:
         self._passages, self._joined = list(by_tokens.values()), b"".join(by_tokens)
         if self._passages:
             lengths = np.array([each.length for each in self._passages])
-            spread = (lengths - SHORTEST_PASSAGE)[:, None] * np.arange(_PROBES) // (_PROBES - 1)
-            starts = ((np.cumsum(lengths) - lengths)[:, None] + spread)[..., None] + np.arange(_GRAM)
-            grams = sliding_window_view(np.frombuffer(self._joined, blocks.dtype), _GRAM)[starts.ravel()]
-            self._hashes = _HashSet(hashes := _gram_hashes(grams))
+            spread = (lengths - _MIN_PASSAGE)[:, None] * np.arange(_PROBES) // (_PROBES - 1)
+            starts = ((np.cumsum(lengths) - lengths)[:, None] + spread)[..., None] + np.arange(_NGRAM)
+            ngrams = sliding_window_view(np.frombuffer(self._joined, blocks.dtype), _NGRAM)[starts.ravel()]
+            self._hashes = _HashSet(hashes := _ngram_hashes(ngrams))
             self._probes = self._hashes.find(hashes)[1].reshape(starts.shape)
 
     def __call__(self, arrays: Arrays) -> Iterator[Copy]:
@@ -82,7 +88,7 @@ class TextCopies:
         if not (self._passages and blocks.size):
             return
         tokens, seen = blocks.ravel(), np.zeros(len(self._hashes), bool)
-        seen[self._hashes.find(_gram_hashes(tokens[: len(tokens) // _GRAM * _GRAM]))[1]] = True
+        seen[self._hashes.find(_ngram_hashes(tokens[: len(tokens) // _NGRAM * _NGRAM]))[1]] = True
         content, row_bytes = tokens.tobytes(), blocks[0].nbytes
         for index in np.flatnonzero(seen[self._probes].any(axis=2).all(axis=1)).tolist():
             passage = self._passages[index]
@@ -90,49 +96,47 @@ class TextCopies:
                 range(start // row_bytes, (start + len(passage.tokens) - 1) // row_bytes + 1)
                 for start in _occurrences(content, passage.tokens, tokens.itemsize)
             ]
-            yield from [(passage, rows)] if rows else []
-        yield from self._cut_by_the_shard(content, SHORTEST_PASSAGE * tokens.itemsize, len(blocks))
+            if rows:
+                yield passage, rows
+        yield from self._copies_at_edges(content, _MIN_PASSAGE * tokens.itemsize, len(blocks))
 
-    def _cut_by_the_shard(self, content: bytes, least: int, rows: int) -> Iterator[Copy]:
-        """Copies that began in the piece before, or that go on in the next."""
-        if (head := content[:least]) in self._joined:
+    def _copies_at_edges(self, content: bytes, min_bytes: int, rows: int) -> Iterator[Copy]:
+        """Yields the copies that began in the previous piece or continue in the next."""
+        if (head := content[:min_bytes]) in self._joined:
             for each in self._passages:
                 if (start := each.tokens.find(head)) > 0 and content.startswith(each.tokens[start:]):
                     yield each, [range(1)]
-        if (tail := content[-least:]) in self._joined:
+        if (tail := content[-min_bytes:]) in self._joined:
             for each in self._passages:
-                end = each.tokens.rfind(tail) + least
-                if least <= end < len(each.tokens) and content.endswith(each.tokens[:end]):
+                end = each.tokens.rfind(tail) + min_bytes
+                if min_bytes <= end < len(each.tokens) and content.endswith(each.tokens[:end]):
                     yield each, [range(rows - 1, rows)]
 
 
 class _HashSet:
-    """Nearly every hash is turned away by a table of its first bits, which is much faster than a search."""
+    """A set of hashes. A table of their top bits rejects nearly all misses, much faster than a search."""
 
     def __init__(self, hashes: NDArray[np.uint64]) -> None:
         self._sorted, self._filter = np.unique(hashes), np.zeros(1 << _FILTER_BITS, bool)
-        self._filter[self._first_bits(self._sorted)] = True
+        self._filter[self._top_bits(self._sorted)] = True
 
     def __len__(self) -> int:
         return len(self._sorted)
 
     def find(self, hashes: NDArray[np.uint64]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """Which of them are in the set, and their places in it."""
-        likely = np.flatnonzero(self._filter[self._first_bits(hashes)])
+        """Returns the indices of the `hashes` that are in the set, and their indices within the set."""
+        likely = np.flatnonzero(self._filter[self._top_bits(hashes)])
         places = np.searchsorted(self._sorted, hashes[likely]) % len(self)
         equal = self._sorted[places] == hashes[likely]
         return likely[equal], places[equal]
 
     @staticmethod
-    def _first_bits(hashes: NDArray[np.uint64]) -> NDArray[np.int64]:
+    def _top_bits(hashes: NDArray[np.uint64]) -> NDArray[np.int64]:
         return (hashes >> np.uint64(64 - _FILTER_BITS)).view(np.int64)
 
 
-_WEIGHTS = random_keys(1 << 16, SeedTag.COPIES) | np.uint64(1)
-
-
-def _gram_hashes(tokens: NDArray[Any]) -> NDArray[np.uint64]:
-    words = np.ascontiguousarray(tokens).reshape(-1, _GRAM).view("<u8")
+def _ngram_hashes(tokens: NDArray[Any]) -> NDArray[np.uint64]:
+    words = np.ascontiguousarray(tokens).reshape(-1, _NGRAM).view("<u8")
     return np.asarray(words @ _WEIGHTS[: words.shape[1]])
 
 
@@ -140,8 +144,8 @@ def _record_hashes(tokens: NDArray[Any], edges: NDArray[np.int64]) -> NDArray[np
     return np.add.reduceat(_WEIGHTS[tokens.astype(np.uint16, copy=False)], edges[:-1])
 
 
-def _records(arrays: Arrays) -> tuple[NDArray[Any], NDArray[np.int64], NDArray[np.int64]]:
-    """All tokens end to end, the edges of the records among them, and the row of each record."""
+def _split_records(arrays: Arrays) -> tuple[NDArray[Any], NDArray[np.int64], NDArray[np.int64]]:
+    """Returns all tokens end to end, the edges of the records among them, and the row of each record."""
     tokens, ends = without_padding(arrays, "tokens"), np.cumsum(arrays["lengths"])
     packed = "begins" in arrays
     starts = np.flatnonzero(without_padding(arrays, "begins")) if packed else ends - arrays["lengths"]
@@ -149,14 +153,14 @@ def _records(arrays: Arrays) -> tuple[NDArray[Any], NDArray[np.int64], NDArray[n
 
 
 def _texts_in(block: NDArray[Any], separators: Collection[int]) -> Iterator[NDArray[Any]]:
-    """Those that are long enough to be told from chance; or else the block itself."""
+    """Yields the block's texts that are too long to match by chance, or the whole block if it has none."""
     edges, found = [-1, *np.flatnonzero(np.isin(block, list(separators))).tolist(), len(block)], False
     for before, after in pairwise(edges):
         is_cut = before < 0 or after == len(block)
-        if after - before - 1 >= max(SHORTEST_PASSAGE, is_cut * _SHORTEST_CUT_SHARE * len(block)):
+        if after - before - 1 >= max(_MIN_PASSAGE, is_cut * _SHORTEST_CUT_SHARE * len(block)):
             found = True
             yield block[before + 1 : after]
-    if not found and len(block) >= SHORTEST_PASSAGE:
+    if not found and len(block) >= _MIN_PASSAGE:
         yield block
 
 
@@ -181,53 +185,50 @@ def _occurrences(content: bytes, wanted: bytes, token_bytes: int) -> Iterator[in
 
 
 class Overlap:
-    """Blocks are equally long, so one that overlaps another holds its beginning or its end."""
+    """A `HeldOut` for running text, which returns the rows that overlap a held-out block.
+
+    All blocks are equally long, so a block that overlaps another holds its beginning or its end.
+    """
 
     def __init__(self, held_out: NDArray[np.integer]) -> None:
-        self._held = held_out
-        self._anchor = min(_ANCHOR_TOKENS, held_out.shape[1])
+        self._held_out = held_out
+        self._min_overlap = min(_MIN_OVERLAP_TOKENS, held_out.shape[1])
 
     def __call__(self, piece: int, shard: Shard) -> list[int]:
         tokens = shard.arrays["tokens"]
-        forwards, backwards = (
-            self._run_into(tokens, self._held),
-            self._run_into(tokens[:, ::-1], self._held[:, ::-1]),
-        )
+        forwards = self._rows_leading_into(tokens, self._held_out)
+        backwards = self._rows_leading_into(tokens[:, ::-1], self._held_out[:, ::-1])
         return sorted(forwards | backwards)
 
-    def _run_into(self, tokens: NDArray[np.integer], held: NDArray[np.integer]) -> set[int]:
-        """The rows whose end is the beginning of a held-out block."""
-        beginnings, hashes = self._hashes(held[:, : self._anchor])[:, 0], self._hashes(tokens)
+    def _rows_leading_into(self, tokens: NDArray[np.integer], held_out: NDArray[np.integer]) -> set[int]:
+        """Returns the rows whose end is the beginning of a held-out block."""
+        beginnings, hashes = self._hashes(held_out[:, : self._min_overlap])[:, 0], self._hashes(tokens)
         found: set[int] = set()
         for row, start in np.argwhere(np.isin(hashes, beginnings)).tolist():
             if row not in found:
-                candidates = held[beginnings == hashes[row, start], : tokens.shape[1] - start]
+                candidates = held_out[beginnings == hashes[row, start], : tokens.shape[1] - start]
                 found |= {row} if (candidates == tokens[row, start:]).all(axis=1).any() else set()
         return found
 
     def _hashes(self, tokens: NDArray[np.integer]) -> NDArray[np.uint64]:
-        places = tokens.shape[1] - self._anchor + 1
+        places = tokens.shape[1] - self._min_overlap + 1
         hashes = np.zeros((len(tokens), places), np.uint64)
-        for shift in range(self._anchor):
+        for shift in range(self._min_overlap):
             hashes = hashes * _MULTIPLIER + tokens[:, shift : shift + places].astype(np.uint64)
         return hashes
 
 
 class SameRecords:
-    """For blocks that hold whole records, which a new plan may pack otherwise but never cuts."""
+    """A `HeldOut` that returns the rows with a held-out record. A new plan repacks records but cuts none."""
 
     def __init__(self, held_out: Arrays) -> None:
-        self._held = {record for records in _records_by_row(held_out) for record in records}
+        self._held_out = {record for record, _ in self._with_rows(held_out)}
 
     def __call__(self, piece: int, shard: Shard) -> list[int]:
-        return [
-            row
-            for row, records in enumerate(_records_by_row(shard.arrays))
-            if not self._held.isdisjoint(records)
-        ]
+        return sorted({row for record, row in self._with_rows(shard.arrays) if record in self._held_out})
 
-
-def _records_by_row(arrays: Arrays) -> Iterator[list[bytes]]:
-    for row, (tokens, length) in enumerate(zip(arrays["tokens"], arrays["lengths"], strict=True)):
-        edges = np.flatnonzero(arrays["begins"][row])[1:].tolist() if "begins" in arrays else []
-        yield [record.tobytes() for record in np.split(tokens[:length], edges)]
+    @staticmethod
+    def _with_rows(arrays: Arrays) -> Iterator[tuple[bytes, int]]:
+        tokens, edges, rows = _split_records(arrays)
+        for (first, after), row in zip(pairwise(edges), rows.tolist(), strict=True):
+            yield tokens[first:after].tobytes(), row

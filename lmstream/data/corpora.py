@@ -1,4 +1,4 @@
-"""The corpora that a run began with, and whether the files as they lie now are still those."""
+"""Lists a run's corpora, stores their plan in plan.json, and checks on resume that the files match it."""
 
 import hashlib
 import os
@@ -26,20 +26,22 @@ from lmstream.run.directory import RunDirectory
 _NEW_RUN = "start a new run with run=runs/another-name"
 
 
-class _OtherCorpusError(InputError):
-    """The files are not those of the plan."""
+class _CorpusChangedError(InputError):
+    """The files differ from those that the run's plan lists."""
 
 
 @dataclass(frozen=True)
 class Corpus:
+    """One source of data, with the listing of its files and their division into pieces."""
+
     source: Source
     root: str
     plan: Plan
     left_out: dict[str, list[str]] = field(default_factory=dict)
-    commits: dict[str, str] = field(default_factory=dict)  # that its hf:// repositories are pinned to
-    version: int = DATA_VERSION  # of the rules that it was listed by
-    lost_bytes: int = 0  # of the files left out that may have been meant as text
-    remarks: Sequence[str] = ()  # warnings about its files
+    commits: dict[str, str] = field(default_factory=dict)  # the pinned commit of each hf:// repository
+    version: int = DATA_VERSION  # the data version whose rules listed the files
+    lost_bytes: int = 0  # the size of the left-out files that may have been meant as text
+    file_warnings: Sequence[str] = ()
 
     @classmethod
     def find_all(
@@ -50,21 +52,14 @@ class Corpus:
         commits: Mapping[str, str] | None = None,
         version: int = DATA_VERSION,
     ) -> list[Self]:
+        """Lists the files of each source. `setting` names the sources in error messages."""
         corpora = []
         for source in sources_of(sources):
             found = list_corpus(setting, source.entries, on_progress, commits, version)
-            plan, commits = Plan(found.files), found.commits  # sources in one repository share its commit
+            commits = found.commits  # sources in one repository share its commit
+            root, plan, left_out = found.root, Plan(found.files), found.left_out
             corpora.append(
-                cls(
-                    source,
-                    found.root,
-                    plan,
-                    found.left_out,
-                    commits,
-                    version,
-                    found.lost_bytes,
-                    found.warnings,
-                )
+                cls(source, root, plan, left_out, commits, version, found.lost_bytes, found.warnings)
             )
         return corpora
 
@@ -74,22 +69,22 @@ class Corpus:
 
     @property
     def place(self) -> str:
-        """For messages."""
+        """The corpus's location, as messages show it."""
         return describe_entries(self.entries)
 
     def describe(self) -> str:
         return f"{self.place}: {phrases.count(len(self.plan.files), 'file')}, {phrases.size(self.plan.size)}"
 
     def warnings(self) -> list[str]:
-        found = list(self.remarks)
+        found = list(self.file_warnings)
         if missing := missing_parts([file.name for file in self.plan.files]):
-            found.append(
-                f"{self.place} lacks these parts of its shards: {', '.join(phrases.first_few(missing))}"
-            )
+            parts = ", ".join(phrases.first_few(missing))
+            found.append(f"{self.place} lacks these parts of its shards: {parts}")
         return found
 
     @cached_property
     def resolved(self) -> set[str]:
+        """The real path or URL of every file."""
         locations = (locate(self.root, file.name) for file in self.plan.files)
         return {each if is_remote(each) else os.path.realpath(each) for each in locations}
 
@@ -105,10 +100,12 @@ def describe_corpora(corpora: Sequence[Corpus]) -> str:
 
 @dataclass(frozen=True)
 class Corpora:
+    """The training and evaluation corpora of a run."""
+
     train: list[Corpus]
     eval: list[Corpus]  # a run needs them only to draw its evaluation set
-    number: int = 0  # of the plan: how many times the run has planned anew
-    is_stored: bool = False
+    number: int = 0  # the plan's number: how many times the run has replanned
+    is_stored: bool = False  # the plan was read from plan.json
 
     @classmethod
     def find(cls, data: DataSettings, on_progress: ProgressCallback = no_progress) -> Self:
@@ -121,8 +118,9 @@ class Corpora:
     def replan(
         cls, run: RunDirectory, before: DataSettings, now: DataSettings, on_progress: ProgressCallback
     ) -> Self:
-        stored = _read(run, before, now, on_progress)
-        with _refusal_is_passing(now.train == before.train):
+        """Makes the run's next plan from the training files as they are now."""
+        stored = _read_plan(run, before, now, on_progress)
+        with _denied_access_as_outage(now.train == before.train):
             train = Corpus.find_all("data.train", now.train, on_progress, version=now.version)
         return cls(train, [], stored["number"] + 1)
 
@@ -135,31 +133,30 @@ class Corpora:
         on_progress: ProgressCallback = no_progress,
         sampling: bool = False,
     ) -> Self:
-        """The run's own plan, over the files as they lie now. Raises if they are another corpus."""
-        stored = _read(run, before, now, on_progress)
+        """Applies the run's stored plan to the files where they are now. Raises if the files differ."""
+        stored = _read_plan(run, before, now, on_progress)
         moved = now.train != before.train
-        with _refusal_is_passing(not moved):
+        with _denied_access_as_outage(not moved):
             train = _reopen("data.train", stored, now.train, on_progress, sampling or moved)
         if train[0].version < 2:
-            train[0] = replace(train[0], remarks=[*train[0].remarks, *_splits_evaluated(stored["data.eval"])])
+            splits = _eval_split_warnings(stored["data.eval"])
+            train[0] = replace(train[0], file_warnings=[*train[0].file_warnings, *splits])
         return cls(train, [], stored["number"], is_stored=True)
 
     def store(self, run: RunDirectory, tokenizer: str) -> None:
         earlier = read_document(run.plan, RUN_FORMAT)["data.eval"] if self.number else []
-        plans = {
-            "data.train": list(map(_stored, self.train)),
-            "data.eval": earlier or list(map(_stored, self.eval)),
-        }
-        document = {"format": RUN_FORMAT, "number": self.number, "tokenizer": tokenizer, **plans}
+        document = {"format": RUN_FORMAT, "number": self.number, "tokenizer": tokenizer}
+        document["data.train"] = list(map(_plan_entry, self.train))
+        document["data.eval"] = earlier or list(map(_plan_entry, self.eval))
         atomic.write_file(run.plan, to_json(document) + "\n")
 
 
 def is_planned_corpus(plan: dict[str, Any], sources: Sources, moved: bool) -> bool:
-    """Whether `sources` hold the training files that a plan.json lists, wherever they lie."""
+    """Returns whether `sources` hold the training files that a plan.json lists, wherever they are."""
     try:
-        with _refusal_is_passing(not moved):
+        with _denied_access_as_outage(not moved):
             _reopen("data.train", plan, sources, no_progress, sampling=moved)
-    except _OtherCorpusError:
+    except _CorpusChangedError:
         return False
     return True
 
@@ -173,7 +170,8 @@ def check_tokenizer(run: RunDirectory, fingerprint: str) -> None:
 
 
 @contextmanager
-def _refusal_is_passing(was_read_before: bool) -> Iterator[None]:
+def _denied_access_as_outage(was_read_before: bool) -> Iterator[None]:
+    """Treats denied access to a corpus that was readable before as an outage, not as the user's mistake."""
     try:
         yield
     except AccessDeniedError as error:
@@ -182,7 +180,7 @@ def _refusal_is_passing(was_read_before: bool) -> Iterator[None]:
         raise AccessLostError(phrases.first_line(error)) from None
 
 
-def _read(
+def _read_plan(
     run: RunDirectory, before: DataSettings, now: DataSettings, on_progress: ProgressCallback
 ) -> dict[str, Any]:
     stored = read_document(run.plan, RUN_FORMAT)
@@ -193,15 +191,15 @@ def _read(
     return stored
 
 
-def _splits_evaluated(planned: Sequence[dict[str, Any]]) -> list[str]:
-    """From the plan alone, as a resume does not list data.eval again."""
+def _eval_split_warnings(planned: Sequence[dict[str, Any]]) -> list[str]:
+    """Warns if data.eval took in other splits. Uses only the plan, as a resume does not list data.eval."""
     sources = ([name for name, _ in each["files"]] for each in planned)
     names = [name for own in sources for name in find_surplus(own, (), "data.eval").other_splits]
     remedy = "this run keeps data.version=1, and a new run takes only one split of a folder"
     return included_warning("data.eval", {OTHER_SPLIT: names} if names else {}, remedy)
 
 
-def _stored(corpus: Corpus) -> dict[str, Any]:
+def _plan_entry(corpus: Corpus) -> dict[str, Any]:
     files = corpus.plan.files
     return {
         "name": corpus.source.name,
@@ -223,43 +221,37 @@ def _reopen(
     stored = document[setting]
     commits = {name: commit for each in stored for name, commit in each.get("commits", {}).items()}
     found = Corpus.find_all(setting, sources, on_progress, commits, stored[0].get("data_version", 1))
-    other_way = (
-        "go on over the corpus as it is now with `lmstream resume --replan`, or "
-        if setting == "data.train"
-        else ""
-    )
+    replan = "go on over the corpus as it is now with `lmstream resume --replan`, or "
+    remedy = replan + _NEW_RUN if setting == "data.train" else _NEW_RUN
     if [each["weight"] for each in stored] != [corpus.source.weight for corpus in found]:
-        raise _OtherCorpusError(
-            f"{setting} has other sources or weights than this run began with", other_way + _NEW_RUN
-        )
+        raise _CorpusChangedError(f"{setting} has other sources or weights than this run began with", remedy)
     reopened = []
     for planned, corpus in zip(stored, found, strict=True):
-        differences = describe_differences(
-            [CorpusFile(*file) for file in planned["files"]], corpus.plan.files
-        )
-        remarks: list[str] = []
+        planned_files = [CorpusFile(*file) for file in planned["files"]]
+        differences = describe_differences(planned_files, corpus.plan.files)
+        file_warnings: list[str] = []
         if not differences:
-            differences, remarks = _compare_content(corpus, planned, sampling)
+            differences, file_warnings = _compare_content(corpus, planned, sampling)
         if differences:
-            raise _OtherCorpusError(
+            raise _CorpusChangedError(
                 f"{setting}: {corpus.place} is not the corpus that this run began with",
                 *phrases.first_few(differences),
-                f"put the files back, or {other_way}{_NEW_RUN}",
+                f"put the files back, or {remedy}",
             )
         plan = Plan(corpus.plan.files, planned["piece_bytes"], planned["window_pieces"])
         source = corpus.source._replace(name=planned["name"])
-        reopened.append(replace(corpus, source=source, plan=plan, remarks=[*corpus.remarks, *remarks]))
+        file_warnings = [*corpus.file_warnings, *file_warnings]
+        reopened.append(replace(corpus, source=source, plan=plan, file_warnings=file_warnings))
     return reopened
 
 
-def _compare_content(
-    corpus: Corpus, planned: dict[str, Any], everywhere: bool
-) -> tuple[list[str], list[str]]:
-    """What the plan's digests show to differ in files that may have been written since; and warnings."""
+def _compare_content(corpus: Corpus, planned: dict[str, Any], check_all: bool) -> tuple[list[str], list[str]]:
+    """Checks the digests of files that may have been rewritten. Returns the differences and warnings."""
     root, files, digests = corpus.root, corpus.plan.files, planned.get("digests", {})
-    then = dict(zip((name for name, _ in planned["files"]), planned.get("file_versions", ()), strict=False))
+    names = [name for name, _ in planned["files"]]
+    versions = dict(zip(names, planned.get("file_versions", ()), strict=False))
     suspects = {
-        file for file in files if everywhere or not file.version or file.version != then.get(file.name)
+        file for file in files if check_all or not file.version or file.version != versions.get(file.name)
     }
     differences = [
         f"{phrases.one_line(file.name)} has the same size, but other content"
@@ -269,13 +261,12 @@ def _compare_content(
     sample = sampled_files(files)
     if not (differences or suspects.isdisjoint(sample)) and digest_of(root, sample) != planned["sample"]:
         differences = ["the files have the same names and sizes, but other content"]
-    if differences and corpus.version < 2 and not everywhere:  # such a run has always gone on
+    if differences and corpus.version < 2 and not check_all:  # version 1 never stopped for this
         cause = f"{corpus.place} has been rewritten since this run began: {differences[0]}"
         return [], [f"{cause}; a run with data.version=1 goes on over it, and a new run would stop"]
-    written = [
-        file.name for file in files if file.version and then.get(file.name) not in (None, "", file.version)
-    ]
-    if not written or planned.get("root_digest") != _root_digest(corpus):  # a copy has new times throughout
+    dated = [file for file in files if file.version and versions.get(file.name)]
+    written = [file.name for file in dated if file.version != versions[file.name]]
+    if not written or planned.get("root_digest") != _root_digest(corpus):  # every copied file has a new time
         return differences, []
     return differences, [
         f"{phrases.count(len(written), 'file')} of {corpus.place} may have been edited since this run began:"
@@ -285,5 +276,5 @@ def _compare_content(
 
 
 def _root_digest(corpus: Corpus) -> str:
-    """Not the root itself, as a URL may hold a password."""
+    """The plan stores a digest in place of the root, because a URL may hold a password."""
     return hashlib.sha256(os.fsencode(corpus.root)).hexdigest()[:16]

@@ -1,29 +1,30 @@
-"""The account of every text: kept, or rejected with a reason."""
-# MERGED: """Groups bad texts by their cause, so that thousands of one kind take a few lines."""
+"""Counts the texts that are kept or rejected, and groups bad texts by cause so that reports stay short."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Self
+from dataclasses import dataclass, field, fields
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lmstream.corpus.records import BAD_REASONS, BINARY, DOUBTFUL, UNKNOWN_LABEL, BadText, Text
 
+# Reasons to reject a text, besides those of the readers.
 SHORT = "shorter than a block"
 EMPTY = "empty"
 MISPLACED = "with an answer that cannot be placed"
 NO_REPLY = "with no reply within a block"
-# Of texts that are kept.
+# Remarks about texts that are kept.
 TRUNCATED = "truncated"
 REPAIRED = "with a repaired answer offset"
 UNCOVERED = "with an answer that no window holds whole"
-PROBLEMS_OF_A_CAUSE = 10  # that a piece names
-_CAUSES = 20
+
+PROBLEMS_PER_CAUSE = 10  # messages that one piece keeps for each cause
+_MAX_CAUSES = 20
 _FILES_NAMED = 5
-_PARTICULARS = re.compile(r"""\d[\d,.]*|"[^"]*"|'[^']*'""")
+_NUMBERS_AND_QUOTES = re.compile(r"""\d[\d,.]*|"[^"]*"|'[^']*'""")
 _LONGEST_CAUSE = 60
 _EXAMPLES_SHOWN = 3
 _CAUSES_SHOWN = 4
@@ -31,8 +32,13 @@ _CAUSES_SHOWN = 4
 
 @dataclass
 class Counts:
+    """What became of the texts of one or more pieces.
+
+    The field names are stored in shards and checkpoints, so they must not be renamed.
+    """
+
     texts: int = 0
-    later_parts: int = 0  # of texts that span pieces
+    later_parts: int = 0  # continuations of texts that began in an earlier piece
     text_bytes: int = 0
     tokens: int = 0  # of the kept texts, with their special tokens
     blocks: int = 0
@@ -40,21 +46,21 @@ class Counts:
     truncated_tokens: int = 0
     binary_files: int = 0
     binary_bytes: int = 0
-    doubtful_files: int = 0  # whose texts are kept, but perhaps misread
-    stored_bytes: int = 0  # of the pieces read
-    lost_stored_bytes: int = 0  # of those, the compressed ones that gave no text
-    noted: dict[str, int] = field(default_factory=dict)  # kept texts, by what there is to say of them
-    targets: dict[str, int] = field(default_factory=dict)  # text that should carry loss, by what became of it
+    doubtful_files: int = 0  # files whose texts are kept, but perhaps misread
+    stored_bytes: int = 0  # the size on disk of the pieces read
+    lost_stored_bytes: int = 0  # compressed bytes among those that gave no text
+    noted: dict[str, int] = field(default_factory=dict)  # kept texts, by remark
+    targets: dict[str, int] = field(default_factory=dict)  # text that should carry loss, by outcome
     rejected: dict[str, int] = field(default_factory=dict)  # texts, by reason
     rejected_bytes: dict[str, int] = field(default_factory=dict)
     short_lengths: dict[str, int] = field(default_factory=dict)  # short texts, by their number of tokens
-    texts_by_length: dict[str, int] = field(default_factory=dict)  # kept or not, by the power of two reached
+    texts_by_length: dict[str, int] = field(default_factory=dict)  # all texts, in power-of-two buckets
     tokens_by_length: dict[str, int] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)  # where the first bad texts are
-    causes: dict[str, int] = field(default_factory=dict)  # bad texts, by what their messages have in common
-    binaries: list[str] = field(default_factory=list)  # a piece names all of its own
-    doubts: list[str] = field(default_factory=list)
-    stray_labels: list[str] = field(default_factory=list)  # where the first ones outside the head are
+    problems: list[str] = field(default_factory=list)  # messages that locate the first bad texts
+    causes: dict[str, int] = field(default_factory=dict)  # bad texts, by `cause_of` their message
+    binaries: list[str] = field(default_factory=list)  # messages about binary files; a piece keeps all
+    doubts: list[str] = field(default_factory=list)  # messages about the first doubtful files
+    stray_labels: list[str] = field(default_factory=list)  # messages locating labels outside the head
 
     @property
     def rejected_texts(self) -> int:
@@ -65,8 +71,14 @@ class Counts:
         return sum(self.rejected.get(reason, 0) for reason in BAD_REASONS)
 
     @property
+    def skipped_texts(self) -> int:
+        """The number of texts that `problems` gives examples of. Short and empty texts get no message."""
+        by_reason = self.rejected_texts - self.rejected.get(SHORT, 0) - self.rejected.get(EMPTY, 0)
+        return max(by_reason, sum(self.causes.values()), len(self.problems))
+
+    @property
     def bad_share(self) -> float:
-        """By texts or by bytes, whichever is more: one damaged file may hold most of a corpus."""
+        """The bad share by texts or by bytes, whichever is more: one damaged file may hold most text."""
         bad_bytes = sum(self.rejected_bytes.get(reason, 0) for reason in BAD_REASONS)
         by_bytes = bad_bytes / max(1, self.text_bytes + sum(self.rejected_bytes.values()))
         by_texts = self.bad_texts / max(1, self.texts + self.later_parts + self.rejected_texts)
@@ -74,7 +86,7 @@ class Counts:
 
     @property
     def rejected_share(self) -> float:
-        """By bytes: a thousand rejected headlines matter less than one rejected book."""
+        """The rejected share by bytes, as a thousand headlines matter less than one book."""
         rejected = sum(self.rejected_bytes.values())
         return max(rejected / max(1, rejected + self.text_bytes), self._lost_stored_share)
 
@@ -85,7 +97,7 @@ class Counts:
 
     @property
     def _lost_stored_share(self) -> float:
-        """A compressed file that is damaged at its start shows nothing of how much text it held."""
+        """The lost share of stored bytes. A compressed file damaged at its start gives no other measure."""
         return min(1.0, self.lost_stored_bytes / self.stored_bytes) if self.stored_bytes else 0.0
 
     def reject(self, reason: str, number: int, size: int) -> None:
@@ -94,6 +106,7 @@ class Counts:
             self.rejected_bytes[reason] = self.rejected_bytes.get(reason, 0) + size
 
     def reject_bad(self, bad: BadText) -> None:
+        """Counts a bad text, binary file or doubtful file, and keeps its message as an example."""
         if bad.reason == BINARY:
             self.binary_files += bad.number
             self.binary_bytes += bad.size
@@ -106,10 +119,10 @@ class Counts:
             return
         self.reject(bad.reason, bad.number, bad.size)
         self.lost_stored_bytes += bad.stored
-        if (cause := cause_of(bad.problem)) in self.causes or len(self.causes) < _CAUSES:
+        if (cause := cause_of(bad.problem)) in self.causes or len(self.causes) < _MAX_CAUSES:
             before = self.causes.get(cause, 0)
             self.causes[cause] = before + bad.number
-            self.problems += [bad.problem] * (before < PROBLEMS_OF_A_CAUSE)
+            self.problems += [bad.problem] * (before < PROBLEMS_PER_CAUSE)
         if bad.reason == UNKNOWN_LABEL and not self.stray_labels:
             self.stray_labels.append(bad.problem)
 
@@ -118,7 +131,7 @@ class Counts:
             self.noted[remark] = self.noted.get(remark, 0) + number
 
     def keep_whole(self, texts: Sequence[Text], lengths: NDArray[np.int64], lost: NDArray[np.int64]) -> None:
-        """For records that are never joined to others. Truncation has `lost` some of their `lengths`."""
+        """Counts kept records that are never joined. `lost` has the tokens that each lost to truncation."""
         self.texts, self.text_bytes = len(texts), sum(len(text.content.encode()) for text in texts)
         self.truncated_tokens = int(lost.sum())
         self.note(TRUNCATED, int(np.count_nonzero(lost)))
@@ -127,24 +140,23 @@ class Counts:
     def measure(
         self, lengths: NDArray[np.int64], begins: NDArray[np.bool_], short: NDArray[np.bool_]
     ) -> None:
+        """Fills the length histograms. `begins` marks the start of a text, and `short` a short text."""
         powers = 2 ** np.log2(np.maximum(lengths, 1)).astype(np.int64)
         for power in np.unique(powers).tolist():
             self.texts_by_length[str(power)] = int(begins[powers == power].sum())
             self.tokens_by_length[str(power)] = int(lengths[powers == power].sum())
-        self.short_lengths = {
-            str(length): number for length, number in Counter(lengths[short].tolist()).items()
-        }
+        self.short_lengths = dict(Counter(map(str, lengths[short].tolist())))
 
     def add(self, other: Self) -> None:
-        """Keeps only a few examples of each kind, so that counts do not grow with the corpus."""
+        """Adds `other` to these counts. Keeps few examples, so that counts do not grow with the corpus."""
         for name in (each.name for each in fields(self)):
             mine, theirs = getattr(self, name), getattr(other, name)
             if isinstance(mine, dict):
                 for key, number in theirs.items():
-                    if name != "causes" or key in mine or len(mine) < _CAUSES:
+                    if name != "causes" or key in mine or len(mine) < _MAX_CAUSES:
                         mine[key] = mine.get(key, 0) + number
             elif name == "problems":
-                self.problems = ProblemSampler(causes=_CAUSES).take(mine + theirs) if theirs else mine
+                self.problems = ProblemSampler().take(mine + theirs) if theirs else mine
             elif isinstance(mine, list):
                 setattr(self, name, list(dict.fromkeys(mine + theirs))[:_FILES_NAMED])
             else:
@@ -156,19 +168,16 @@ class Counts:
         copy.add(self)
         return copy
 
-    def as_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
 
 def cause_of(problem: str) -> str:
-    """A message without its place, its numbers, its quoted values and its remedy."""
-    return _PARTICULARS.sub("", problem.partition(": ")[2]).partition(";")[0][:_LONGEST_CAUSE]
+    """Strips a message of its location, numbers, quoted values and remedy, so that similar ones match."""
+    return _NUMBERS_AND_QUOTES.sub("", problem.partition(": ")[2]).partition(";")[0][:_LONGEST_CAUSE]
 
 
 class ProblemSampler:
-    """Lets through the first few problems of each cause."""
+    """Filters messages about bad texts, passing only the first few of each cause."""
 
-    def __init__(self, of_each: int = _EXAMPLES_SHOWN, causes: int = 20) -> None:
+    def __init__(self, of_each: int = _EXAMPLES_SHOWN, causes: int = _MAX_CAUSES) -> None:
         self._of_each, self._causes = of_each, causes
         self._taken = Counter[str]()
 
@@ -183,7 +192,7 @@ class ProblemSampler:
 
 
 def describe_problems(problems: Sequence[str], numbers: Mapping[str, int], total: int) -> list[str]:
-    """Examples of the commonest causes. `numbers` has the texts of each cause, and `total` those of all."""
+    """Lists examples of the commonest causes. `numbers` counts texts by cause, and `total` all of them."""
     examples: dict[str, list[str]] = {}
     for problem in ProblemSampler().take(problems):
         examples.setdefault(cause_of(problem), []).append(problem)

@@ -1,4 +1,4 @@
-"""Batches, each a function of its position, from a mix of sources. An unmixed corpus is a mix of one."""
+"""Forms batches from a weighted mix of one or more sources. A batch is a function of its position."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from lmstream.data.counts import PROBLEMS_OF_A_CAUSE, Counts, ProblemSampler
+from lmstream.data.counts import PROBLEMS_PER_CAUSE, Counts, ProblemSampler
 from lmstream.data.shard import Arrays, Shard, gather, tokens_in
 from lmstream.data.source import SourceBlocks, SourcePosition, SourceStream
 
 
 class Position(NamedTuple):
-    """Later in the run compares as greater."""
+    """A run's position in its data. A later position compares as greater. Checkpoints store it as a list."""
 
-    plan: int = 0  # how many times the corpus has been planned anew
-    places: tuple[SourcePosition, ...] = ()  # one a source; empty at a plan's start
-    epochs_before: float = 0.0  # under earlier plans
+    plan: int = 0  # how many times the run has replanned
+    places: tuple[SourcePosition, ...] = ()  # one for each source; empty at the start of a plan
+    epochs_before: float = 0.0  # epochs trained under earlier plans
 
     @classmethod
     def parse(cls, stored: Sequence[Any]) -> "Position":
@@ -29,11 +29,13 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
+    """The blocks of one step, as (shard, row), and the positions before and after them."""
+
     blocks: Sequence[tuple[Shard, int]]
     start: Position
     end: Position
-    epoch: float  # the first source's epoch fraction, once this batch is learned
-    epochs: Mapping[str, float]  # each source's, in a mix of several
+    epoch: float  # the first source's epoch fraction, after this batch
+    epochs: Mapping[str, float]  # the epoch fraction of each source; empty if there is only one
 
     @cached_property
     def arrays(self) -> Arrays:
@@ -49,7 +51,7 @@ class Batch:
 
 
 def turns(taken: Sequence[int], weights: Sequence[float], number: int) -> list[int]:
-    """The source of each next block: the one that is furthest below its weight."""
+    """Picks the source of each of the next `number` blocks: the one that is furthest below its weight."""
     counts, total, order = list(taken), sum(weights), []
     for _ in range(number):
         due = sum(counts) + 1
@@ -59,11 +61,13 @@ def turns(taken: Sequence[int], weights: Sequence[float], number: int) -> list[i
 
 
 class DataLoader:
+    """Returns the batch at any position, mixing the blocks of its sources by weight."""
+
     def __init__(self, sources: Mapping[str, SourceStream], weights: Sequence[float], plan: int = 0) -> None:
         self.plan = plan
         self._sources = sources
         self._weights = weights
-        self._examples = ProblemSampler(PROBLEMS_OF_A_CAUSE)
+        self._problem_sampler = ProblemSampler(PROBLEMS_PER_CAUSE)
 
     @property
     def counts(self) -> Counts:
@@ -74,7 +78,7 @@ class DataLoader:
 
     @property
     def texts_read(self) -> int:
-        """Cheap to ask, and moves whenever `counts` does."""
+        """A cheap number that changes whenever `counts` does. It is not an exact count of texts."""
         counts = (source.counts for source in self._sources.values())
         return sum(
             each.tokens + each.rejected_texts + each.binary_files + each.binary_bytes + each.doubtful_files
@@ -82,36 +86,31 @@ class DataLoader:
         )
 
     def take_problems(self) -> list[str]:
-        """Those not taken before, until their cause has had its share of examples."""
-        problems = [problem for source in self._sources.values() for problem in source.new_problems]
+        """Returns the messages about bad texts that are new since the last call, up to a limit per cause."""
+        problems = []
         for source in self._sources.values():
+            problems += source.new_problems
             source.new_problems.clear()
-        return self._examples.take(problems)
+        return self._problem_sampler.take(problems)
 
     def batch_at(self, start: Position, size: int) -> Batch:
-        places, sources = self._places(start), list(self._sources.values())
+        places, sources = self._source_positions(start), list(self._sources.values())
         if len(sources) == 1:
             parts = [sources[0].take(places[0], size)]
             blocks = parts[0].blocks
         else:
             order = turns([place.taken for place in places], self._weights, size)
-            parts = [
-                _repeating(source, places[each], order.count(each)) for each, source in enumerate(sources)
-            ]
+            parts = [_take_across_epochs(each, places[i], order.count(i)) for i, each in enumerate(sources)]
             queues = [iter(part.blocks) for part in parts]
-            blocks = [next(queues[each]) for each in order]
+            blocks = [next(queues[i]) for i in order]
         end = start._replace(places=tuple(part.end for part in parts))
-        epochs = (
-            {name: part.epoch for name, part in zip(self._sources, parts, strict=True)} if sources[1:] else {}
-        )
+        epochs = {name: part.epoch for name, part in zip(self._sources, parts, strict=True) if len(parts) > 1}
         return Batch(blocks, start, end, start.epochs_before + parts[0].epoch, epochs)
 
     def blocks_per_epoch(self, position: Position) -> int:
-        """From all sources, while the first goes round once."""
-        blocks = [
-            each.blocks_per_epoch(place)
-            for each, place in zip(self._sources.values(), self._places(position), strict=True)
-        ]
+        """Estimates the blocks taken from all sources during one epoch of the first source."""
+        places = zip(self._sources.values(), self._source_positions(position), strict=True)
+        blocks = [source.blocks_per_epoch(place) for source, place in places]
         return round(blocks[0] * sum(self._weights) / self._weights[0])
 
     def state_dict(self) -> dict[str, Any]:
@@ -122,12 +121,12 @@ class DataLoader:
             for source, stored in zip(self._sources.values(), state["sources"], strict=True):
                 source.load_state_dict(stored)
 
-    def _places(self, position: Position) -> tuple[SourcePosition, ...]:
+    def _source_positions(self, position: Position) -> tuple[SourcePosition, ...]:
         return position.places or (SourcePosition(),) * len(self._sources)
 
 
-def _repeating(source: SourceStream, start: SourcePosition, number: int) -> SourceBlocks:
-    """In a mix, a source runs on into its next epoch."""
+def _take_across_epochs(source: SourceStream, start: SourcePosition, number: int) -> SourceBlocks:
+    """Takes exactly `number` blocks, running on into the source's next epoch, as a mix requires."""
     taken = source.take(start, number)
     while len(taken.blocks) < number:
         more = source.take(taken.end, number - len(taken.blocks))

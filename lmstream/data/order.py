@@ -12,55 +12,53 @@ from lmstream.formats import SeedTag
 
 Indices = NDArray[np.int64]
 
-_BLOCKS_A_HAND = 32
+_BLOCKS_PER_GROUP = 32
 
 
-def seed_for(*place: object) -> int:
-    return int.from_bytes(hashlib.sha256(repr(place).encode()).digest()[:8]) >> 1
+def seed_for(*seed_parts: object) -> int:
+    """Derives a 63-bit seed from a `SeedTag` and the values that follow it."""
+    return int.from_bytes(hashlib.sha256(repr(seed_parts).encode()).digest()[:8]) >> 1
 
 
-def random_keys(count: int, *place: object) -> NDArray[np.uint64]:
-    """From a hash, not a generator: no library upgrade may reorder a run that is under way."""
-    return np.frombuffer(hashlib.shake_128(repr(place).encode()).digest(8 * count), "<u8")
+def random_keys(count: int, *seed_parts: object) -> NDArray[np.uint64]:
+    """Returns random integers from a hash, not a generator, so no library upgrade can reorder a run."""
+    return np.frombuffer(hashlib.shake_128(repr(seed_parts).encode()).digest(8 * count), "<u8")
 
 
-def shuffled(count: int, *place: object) -> Indices:
-    return np.argsort(random_keys(count, *place), kind="stable")
+def shuffled(count: int, *seed_parts: object) -> Indices:
+    return np.argsort(random_keys(count, *seed_parts), kind="stable")
 
 
-def deal(count: int, hand_size: int, *place: object) -> Indices:
-    """The hand that each of `count` items goes to. Each hand gets one from every run of neighbours."""
-    hands = max(1, -(-count // hand_size))
-    rounds = -(-count // hands)
-    keys = random_keys(rounds * hands, *place).reshape(rounds, hands)
+def stratified_groups(count: int, group_size: int, *seed_parts: object) -> Indices:
+    """Assigns each of `count` items to a random group. Each group gets one from every run of neighbours."""
+    groups = max(1, -(-count // group_size))
+    rounds = -(-count // groups)
+    keys = random_keys(rounds * groups, *seed_parts).reshape(rounds, groups)
     return np.argsort(keys, axis=1, kind="stable").ravel()[:count]
 
 
 def windows_of(plan: Plan, seed: int, epoch: int) -> list[list[int]]:
-    """The pieces of each of the epoch's windows, in corpus order."""
-    window_of = deal(len(plan), plan.window_pieces, SeedTag.PIECES, seed, epoch)
+    """Returns the pieces of each of the epoch's windows, in corpus order within a window."""
+    window_of = stratified_groups(len(plan), plan.window_pieces, SeedTag.PIECES, seed, epoch)
     if sequential := _sequential_order(plan.sequential_files(), seed, epoch):
-        # These pieces keep their windows between them, but must come in the order they can be read in.
+        # Pieces of files that are read in order swap windows among themselves, to come in reading order.
         window_of[sequential] = np.sort(window_of[sequential])
     by_window = np.argsort(window_of, kind="stable")
     return [window.tolist() for window in np.split(by_window, np.cumsum(np.bincount(window_of))[:-1])]
 
 
 def block_order(count: int, seed: int, epoch: int, window: int) -> Indices:
-    """A shuffle of a window's blocks in which every few dozen draw from all over the window."""
-    hand_of = deal(count, _BLOCKS_A_HAND, SeedTag.BLOCKS, seed, epoch, window)
-    return np.lexsort((random_keys(count, SeedTag.HANDS, seed, epoch, window), hand_of))
+    """Shuffles a window's blocks so that every few dozen in a row come from all over the window."""
+    group_of = stratified_groups(count, _BLOCKS_PER_GROUP, SeedTag.BLOCKS, seed, epoch, window)
+    return np.lexsort((random_keys(count, SeedTag.HANDS, seed, epoch, window), group_of))
 
 
 def _sequential_order(files: Sequence[range], seed: int, epoch: int) -> list[int]:
-    """Files go into lanes. A lane reads one file at a time, and all lanes end together."""
+    """Orders the pieces of sequential files in lanes. Each reads one file at a time; all end together."""
     timed = []
     for lane in range(OPEN_SEQUENTIAL_FILES):
         first, after = (len(files) * edge // OPEN_SEQUENTIAL_FILES for edge in (lane, lane + 1))
-        pieces = [
-            piece
-            for at in shuffled(after - first, SeedTag.LANE, seed, epoch, lane)
-            for piece in files[first + at]
-        ]
-        timed += [((place + 0.5) / len(pieces), piece) for place, piece in enumerate(pieces)]
+        file_order = first + shuffled(after - first, SeedTag.LANE, seed, epoch, lane)
+        pieces = [piece for file in file_order for piece in files[file]]
+        timed += [((index + 0.5) / len(pieces), piece) for index, piece in enumerate(pieces)]
     return [piece for _, piece in sorted(timed)]

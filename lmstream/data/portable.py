@@ -1,4 +1,4 @@
-"""Portable shards: large WebDataset tars of many samples, which train without their source."""
+"""Portable shards: large WebDataset tars of tokenized pieces, which a run trains on without the corpus."""
 
 import io
 import re
@@ -16,7 +16,7 @@ from lmstream.errors import InputError
 SHARD_BYTES = 256 * 10**6
 _NAME = re.compile(r"part-(\d+)-of-(\d+)-\d+" + re.escape(PORTABLE_ENDING) + "$")
 
-ShardSettings = dict[str, str | int]  # what blocks must agree on to be of use to a run
+ShardSettings = dict[str, str | int]  # the settings that a portable shard and a run must agree on
 
 
 def write_portable(
@@ -26,15 +26,12 @@ def write_portable(
     part: tuple[int, int],
     limit: int = SHARD_BYTES,
 ) -> list[Path]:
-    """The part's files appear together, once all are written."""
+    """Writes one part, given as (number, total). Its files appear together, once all are written."""
     stem = "part-{:04d}-of-{:04d}".format(*part)
-    if any(
-        not path.name.startswith("part-") or f"-of-{part[1]:04d}-" not in path.name
-        for path in folder.glob(f"*{PORTABLE_ENDING}")
-    ):
-        raise InputError(
-            f"{folder} holds shards of another split into parts", "empty it, or name a new folder"
-        )
+    names = [path.name for path in folder.glob(f"*{PORTABLE_ENDING}")]
+    if not all(name.startswith("part-") and f"-of-{part[1]:04d}-" in name for name in names):
+        cause = f"{folder} holds shards of another split into parts"
+        raise InputError(cause, "empty it, or name a new folder")
     folder.mkdir(parents=True, exist_ok=True)
     atomic.clear_leftovers(folder, stem)
     paths: list[Path] = []
@@ -44,7 +41,7 @@ def write_portable(
             paths.append(folder / f"{stem}-{len(paths):05d}{PORTABLE_ENDING}")
             return finishing.enter_context(finishing.enter_context(atomic.new_file(paths[-1])).open("wb"))
 
-        stream = begin_file()  # even for a part with no piece, which would look missing otherwise
+        stream = begin_file()  # a part with no pieces needs a file too, or it would look missing
         for number, shard in enumerate(shards):
             if stream.tell() >= limit:
                 _close(stream)
@@ -57,37 +54,35 @@ def write_portable(
 
 
 def read_portable(sample: PortableSample, shard_settings: ShardSettings) -> Shard | BadText:
+    """Unpacks one sample, or returns a `BadText` if it is damaged. Raises if its settings differ."""
     try:
         arrays, notes = unpack_bytes(sample.tar)
-        theirs = notes["made_with"]
+        made_with = notes["made_with"]
     except UNREADABLE:
         return BadText(DAMAGED, len(sample.tar), f"{sample.file}: a sample of this portable shard is damaged")
-    if differing := [key for key in shard_settings if theirs.get(key) != shard_settings[key]]:
-        remedy = (
-            f"set data.block_size={theirs['data.block_size']}"
-            if differing == ["data.block_size"]
-            else "use the same model and settings"
-        )
+    if differing := [key for key in shard_settings if made_with.get(key) != shard_settings[key]]:
+        remedy = "use the same model and settings"
+        if differing == ["data.block_size"]:
+            remedy = f"set data.block_size={made_with['data.block_size']}"
         raise InputError(
             f"{phrases.one_line(sample.file)} was prepared with another {' and '.join(differing)}",
             f"{remedy}, or prepare it again",
         )
     shard = as_shard(arrays, notes)
-    # Shards from before data.version 2 hold no account of their targets.
-    if theirs["task"] == "chat" and shard.counts.texts and not shard.counts.targets:
+    # Shards from before data.version 2 have no target counts.
+    if made_with["task"] == "chat" and shard.counts.texts and not shard.counts.targets:
         advice = "it was prepared under data.version=1, whose targets may be wrong; prepare it again"
         shard.counts.reject_bad(BadText(DOUBTFUL, 0, f"{sample.file}: {advice}"))
     return shard
 
 
 def missing_parts(names: Sequence[str]) -> list[str]:
+    """Returns the parts, such as "2/4", that these file names imply but do not include."""
     found = {(int(match[1]), int(match[2])) for name in names if (match := _NAME.search(name))}
-    totals = {total for _, total in found}
-    return [
-        f"{part}/{total}" for total in totals for part in range(1, total + 1) if (part, total) not in found
-    ]
+    expected = [(part, total) for total in {total for _, total in found} for part in range(1, total + 1)]
+    return [f"{part}/{total}" for part, total in expected if (part, total) not in found]
 
 
 def _close(stream: io.BufferedWriter) -> None:
-    stream.write(bytes(2 * tarfile.BLOCKSIZE))  # the end of a tar
+    stream.write(bytes(2 * tarfile.BLOCKSIZE))  # a tar ends with two blocks of zeros
     stream.close()

@@ -1,4 +1,4 @@
-"""What the counts mean, and which setting would keep more of the text."""
+"""Turns `Counts` into summaries, warnings and errors that name the setting that would keep more text."""
 
 from typing import Any
 
@@ -7,20 +7,11 @@ import numpy as np
 from lmstream import phrases
 from lmstream.corpus.records import UNKNOWN_LABEL
 from lmstream.data import target_counts
-from lmstream.data.counts import (
-    MISPLACED,
-    NO_REPLY,
-    REPAIRED,
-    SHORT,
-    TRUNCATED,
-    UNCOVERED,
-    Counts,
-    describe_problems,
-)
+from lmstream.data.counts import NO_REPLY, REPAIRED, SHORT, TRUNCATED, UNCOVERED, Counts, describe_problems
 from lmstream.errors import InputError
 
-_LOSSES = ("rejected", "unreadable", "binary", "doubtful", "left over")
-TOPICS = (*_LOSSES, TRUNCATED, REPAIRED, UNCOVERED, *target_counts.TOPICS)
+_LOSS_TOPICS = ("rejected", "unreadable", "binary", "doubtful", "left over")
+TOPICS = (*_LOSS_TOPICS, TRUNCATED, REPAIRED, UNCOVERED, *target_counts.TOPICS)
 
 _REMEDIES = {
     SHORT: "set data.short_texts=pack in a new run to keep it",
@@ -31,9 +22,9 @@ _REMARKS = {
     REPAIRED: "each was moved to the only place where its text occurs",
     UNCOVERED: "a larger data.overlap would teach them",
 }
-_SMALL_SHARE = 0.05
+_WARN_ABOVE_SHARE = 0.05
 _FILES_SHOWN = 5
-_BAR = 20
+_BAR_WIDTH = 20
 
 
 def describe_counts(counts: Counts) -> str:
@@ -48,18 +39,16 @@ def describe_counts(counts: Counts) -> str:
 
 
 def warnings_for(counts: Counts) -> dict[str, str]:
-    """Warnings by topic, so that a later one replaces the earlier."""
+    """Returns warnings by topic, so that a later warning replaces an earlier one on the same topic."""
     warnings = target_counts.warnings_for(counts)
-    if counts.rejected_share > _SMALL_SHARE:
+    if counts.rejected_share > _WARN_ABOVE_SHARE:
         reason = max(counts.rejected_bytes, key=lambda each: counts.rejected_bytes[each])
-        remedy = _REMEDIES.get(reason, "correct the files")
-        warnings["rejected"] = (
-            f"{counts.rejected_share:.0%} of the text is rejected, most as {reason}: {remedy}"
-        )
+        share, remedy = counts.rejected_share, _REMEDIES.get(reason, "correct the files")
+        warnings["rejected"] = f"{share:.0%} of the text is rejected, most as {reason}: {remedy}"
     if counts.problems:
-        skipped = f"{phrases.count(_skipped(counts), 'bad text')} skipped:"
+        skipped = f"{phrases.count(counts.skipped_texts, 'bad text')} skipped:"
         warnings["unreadable"] = "\n  ".join([skipped, *problems_of(counts)])
-    if counts.blocks and (share := counts.leftover_tokens / max(1, counts.tokens)) > _SMALL_SHARE:
+    if counts.blocks and (share := counts.leftover_tokens / max(1, counts.tokens)) > _WARN_ABOVE_SHARE:
         warnings["left over"] = (
             f"{share:.0%} of the tokens are left over after the last whole block of a piece:"
             " a lower data.block_size keeps more"
@@ -68,11 +57,11 @@ def warnings_for(counts: Counts) -> dict[str, str]:
         if remark in target_counts.REMARKS:
             continue
         lost = f", losing {phrases.count(counts.truncated_tokens, 'token')}" if remark == TRUNCATED else ""
-        warnings[remark] = (
-            f"{number:,} of {phrases.count(counts.texts, 'text')} {remark}{lost}: {_REMARKS[remark]}"
-        )
+        texts = phrases.count(counts.texts, "text")
+        warnings[remark] = f"{number:,} of {texts} {remark}{lost}: {_REMARKS[remark]}"
     if counts.binaries:
-        files = max(counts.binary_files, len(set(counts.binaries)))  # a large one may have begun elsewhere
+        # A large file is counted only in its first piece, which may not be among those read.
+        files = max(counts.binary_files, len(set(counts.binaries)))
         share_read = f"{phrases.share(counts.binary_share)} of the bytes read"
         left_out = f"{phrases.count(files, 'file')} left out as binary, {share_read}:"
         warnings["binary"] = "\n  ".join([left_out, *_first_of(counts.binaries, files)])
@@ -83,14 +72,8 @@ def warnings_for(counts: Counts) -> dict[str, str]:
 
 
 def problems_of(counts: Counts) -> list[str]:
-    """A few examples of each cause of bad texts, and how many more there are."""
-    return describe_problems(counts.problems, counts.causes, _skipped(counts))
-
-
-def _skipped(counts: Counts) -> int:
-    named = (MISPLACED, NO_REPLY, *target_counts.NAMED_REASONS)
-    by_reason = counts.bad_texts + sum(counts.rejected.get(reason, 0) for reason in named)
-    return max(by_reason, sum(counts.causes.values()), len(counts.problems))
+    """Lists a few examples of each cause of bad texts, and how many more there are."""
+    return describe_problems(counts.problems, counts.causes, counts.skipped_texts)
 
 
 def _first_of(examples: list[str], total: int) -> list[str]:
@@ -108,7 +91,7 @@ def check_bad_share(corpus: str, counts: Counts, most: float) -> None:
 
 
 def check_labels(corpus: str, counts: Counts) -> None:
-    """Skipping such records would hide a whole class from training, or flatter an evaluation."""
+    """Raises on labels outside the head. Skipping them would hide a class, or flatter an evaluation."""
     if number := counts.rejected.get(UNKNOWN_LABEL):
         raise InputError(
             f"{corpus} has {phrases.count(number, 'record')} with a label outside the model's head",
@@ -118,36 +101,36 @@ def check_labels(corpus: str, counts: Counts) -> None:
 
 
 def lengths_of(counts: Counts) -> list[dict[str, Any]]:
-    """By powers of two: the texts of that length, and the share of tokens that such a block size keeps."""
+    """For each power of two: the texts of that length, and the share of tokens kept at that block size."""
     tokens = {int(length): number for length, number in counts.tokens_by_length.items()}
+    total = sum(tokens.values())
     return [
         {
             "from_tokens": length,
             "texts": counts.texts_by_length[str(length)],
-            "block_size_keeps": sum(number for other, number in tokens.items() if other >= length)
-            / sum(tokens.values()),
+            "block_size_keeps": sum(number for other, number in tokens.items() if other >= length) / total,
         }
         for length in sorted(tokens)
-        if any(tokens.values())
+        if total
     ]
 
 
 def describe_lengths(counts: Counts, joined: bool = True) -> str:
-    """A text that is `joined` to others must fill a block, and any other must fit into one."""
+    """Draws the length histogram. Texts that are `joined` must fill a block; others must fit into one."""
     rows = lengths_of(counts)
     texts = [row["texts"] for row in rows]
     most, fitting = max([1, *texts]), (np.cumsum(texts) - texts) / max(1, sum(texts))
-    lines = [
-        f"{row['from_tokens']:>9,} {row['texts']:>11,} {'#' * -(-_BAR * row['texts'] // most):{_BAR}}"
-        f" {row['block_size_keeps'] if joined else shorter:.0%}"
-        for row, shorter in zip(rows, fitting, strict=True)
-    ]
     heading = "tokens kept at that block size" if joined else "texts shorter than that"
-    return "\n".join([f"{'from':>9} {'texts':>11} {'':{_BAR}} {heading}", *lines])
+    lines = [f"{'from':>9} {'texts':>11} {'':{_BAR_WIDTH}} {heading}"]
+    for row, shorter in zip(rows, fitting, strict=True):
+        bar = "#" * -(-_BAR_WIDTH * row["texts"] // most)
+        share = row["block_size_keeps"] if joined else shorter
+        lines.append(f"{row['from_tokens']:>9,} {row['texts']:>11,} {bar:{_BAR_WIDTH}} {share:.0%}")
+    return "\n".join(lines)
 
 
 def no_blocks(corpus: str, counts: Counts, block_size: int, read: int, size: int) -> InputError:
-    """Why `read` of the corpus's `size` bytes gave not one block."""
+    """Returns the error that explains why `read` of the corpus's `size` bytes gave no block."""
     extent = "" if read == size else f" in {phrases.size(read)} of its {phrases.size(size)}"
     texts = f"{phrases.count(counts.texts + counts.rejected_texts, 'text')} read{extent}"
     block = f"one block ({block_size:,} tokens)"
@@ -165,9 +148,8 @@ def no_blocks(corpus: str, counts: Counts, block_size: int, read: int, size: int
     lengths = np.repeat([int(length) for length in counts.short_lengths], list(counts.short_lengths.values()))
     median = int(np.median(lengths))
     smaller = max(2, 1 << (median.bit_length() - 1))
-    remedies = [
-        "set data.short_texts=pack to join short texts" if lengths.sum() >= block_size else "add text"
-    ]
+    can_pack = lengths.sum() >= block_size
+    remedies = ["set data.short_texts=pack to join short texts" if can_pack else "add text"]
     if kept := float(np.mean(lengths >= smaller)):
         remedies.append(f"set data.block_size={smaller} to keep {kept:.0%} of them")
     return InputError(

@@ -1,4 +1,4 @@
-"""Ways to look at a corpus: its first window, and all of it."""
+"""Reads a corpus outside the training loop: its first window, its raw texts, or all of its shards."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -15,19 +15,19 @@ from lmstream.errors import InputError
 from lmstream.progress import ProgressCallback
 
 _WINDOWS_TRIED = 4
-_READ_WHOLE_UP_TO = 128 << 20  # bytes; beyond this, the start of a run must not grow with its corpus
-_AHEAD = 4
+_READ_WHOLE_UP_TO = 128 << 20  # bytes; a larger corpus is only sampled, so that start-up time is bounded
+_PREFETCH_PIECES = 4
 _PROBLEMS_SHOWN = 5
 
 
 @dataclass(frozen=True)
 class FirstWindow:
-    """The first window that has a block. Like any window, it draws from across the corpus."""
+    """The shards of the first window that has a block. Like any window, it draws from the whole corpus."""
 
     pieces: list[int]
     shards: list[Shard]
     counts: Counts
-    corpus_blocks: float  # an estimate
+    corpus_blocks: float  # the estimated number of blocks in the whole corpus
 
 
 def read_first_window(builder: ShardBuilder, seed: int) -> FirstWindow:
@@ -43,30 +43,28 @@ def read_first_window(builder: ShardBuilder, seed: int) -> FirstWindow:
     raise no_blocks(builder.corpus, counts, builder.encoder.block_size, read, builder.plan.size)
 
 
+@dataclass(eq=False)
 class TextScanner:
-    """Reads texts for a `setting` that must be known before any of them can be encoded."""
+    """Reads raw texts to resolve a `setting` that must be known before any text can be encoded."""
 
-    def __init__(
-        self,
-        corpus: str,
-        plan: Plan,
-        root: str,
-        reading: ReadOptions,
-        setting: str,
-        on_progress: ProgressCallback,
-    ) -> None:
-        self.corpus, self.plan = corpus, plan
-        self._reader = PieceReader(root, reading, plan.piece_bytes, on_progress)
-        self._setting, self._on_progress = setting, on_progress
+    corpus: str  # its name, for messages
+    plan: Plan
+    root: str
+    options: ReadOptions
+    setting: str
+    on_progress: ProgressCallback
+
+    def __post_init__(self) -> None:
+        self._reader = PieceReader(self.root, self.options, self.plan.piece_bytes, self.on_progress)
         self._counts = Counts()
-        self._read: set[int] = set()
+        self._pieces_read: set[int] = set()
 
     @property
     def bytes_read(self) -> int:
-        return self.plan.size_of(list(self._read))
+        return self.plan.size_of(list(self._pieces_read))
 
     def first_texts(self, seed: int) -> Iterator[Text]:
-        """Those of the first window that has any."""
+        """Yields the texts of the first window that has any."""
         for pieces in windows_of(self.plan, seed, 0)[:_WINDOWS_TRIED]:
             yield from self.texts_of(pieces)
             if self._counts.texts:
@@ -75,7 +73,7 @@ class TextScanner:
         raise no_blocks(self.corpus, self._counts, 0, self.bytes_read, self.plan.size)
 
     def further_texts(self) -> Iterator[Text]:
-        """All the rest of a small corpus. Of a large one, its two ends, if they can be reached at once."""
+        """Yields the rest of a small corpus, or a large one's first piece and, if seekable, its last."""
         last = len(self.plan) - 1
         if self.plan.size <= _READ_WHOLE_UP_TO:
             return self.texts_of(range(last + 1))
@@ -83,11 +81,11 @@ class TextScanner:
         return self.texts_of([0] if in_order else [0, last])
 
     def texts_of(self, pieces: Iterable[int]) -> Iterator[Text]:
-        """No piece is read twice."""
-        unread = [index for index in pieces if index not in self._read]
+        """Yields the texts of these pieces, skipping pieces that were read before."""
+        unread = [index for index in pieces if index not in self._pieces_read]
         for done, index in enumerate(unread):
-            self._on_progress(f"settling {self._setting}", done / len(unread))
-            self._read.add(index)
+            self.on_progress(f"settling {self.setting}", done / len(unread))
+            self._pieces_read.add(index)
             for record in self._reader.records(self.plan.piece(index)):
                 if isinstance(record, Text):
                     self._counts.texts += 1
@@ -95,21 +93,19 @@ class TextScanner:
                 elif isinstance(record, BadText):
                     self._counts.reject_bad(record)
                 else:
-                    raise InputError(
-                        f"{self._setting} cannot be settled from portable shards", "give it a value"
-                    )
+                    cause = f"{self.setting} cannot be settled from portable shards"
+                    raise InputError(cause, "give it a value")
 
 
 def every_shard(builder: ShardBuilder, counts: Counts, pieces: range | None = None) -> Iterator[Shard]:
-    """In corpus order, a few pieces ahead of the caller, adding to `counts`."""
+    """Yields the shards in corpus order, building a few ahead, and adds their counts to `counts`."""
     pieces = range(len(builder.plan)) if pieces is None else pieces
     for done, index in enumerate(pieces):
-        builder.request(pieces[done : done + _AHEAD])
+        builder.request(pieces[done : done + _PREFETCH_PIECES])
         [shard] = builder.get([index], part_of=pieces)
         counts.add(shard.counts)
         check_labels(builder.corpus, counts)
         yield shard
     if not counts.blocks and len(pieces) == len(builder.plan):
-        raise no_blocks(
-            builder.corpus, counts, builder.encoder.block_size, builder.plan.size, builder.plan.size
-        )
+        size = builder.plan.size
+        raise no_blocks(builder.corpus, counts, builder.encoder.block_size, size, size)

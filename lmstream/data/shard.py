@@ -18,19 +18,20 @@ from lmstream.data.counts import Counts
 from lmstream.data.unpadded import UnpaddedArrays
 from lmstream.formats import SHARD_FORMAT
 
-# Each has one row per block, and "tokens" is always among them. Beyond that, only three names are known
-# outside a task: "lengths", the tokens before a block's padding; "begins", the first token of each record
-# that it holds; and "continues", for a block of the same record as the one before it. An array with a value
-# for each token has one value all through a block's padding.
+# Named arrays with one row per block. "tokens" is always present. Code outside a task knows three others:
+# "lengths" counts the tokens before a block's padding, "begins" marks the first token of each record, and
+# "continues" marks a block of the same record as the one before. A per-token array is constant in padding.
 Arrays = Mapping[str, NDArray[Any]]
 Source = tuple[str, int, int]  # a file, and the range of blocks that hold its text
 
-# What reading a missing or damaged shard raises.
+# The exceptions that reading a missing or damaged shard can raise.
 UNREADABLE = (OSError, ValueError, KeyError, TypeError, SyntaxError, tokenize.TokenError, tarfile.TarError)
 
 
 @dataclass(frozen=True)
 class Shard:
+    """The blocks of one piece, with the files that they came from and the counts of its texts."""
+
     arrays: Arrays
     sources: Sequence[Source]
     counts: Counts
@@ -39,7 +40,7 @@ class Shard:
         return blocks_in(self.arrays)
 
     def unpadded(self) -> "Shard":
-        """The same blocks in less memory."""
+        """Returns the same blocks stored without their padding, which takes less memory."""
         return replace(self, arrays=UnpaddedArrays(self.arrays)) if "lengths" in self.arrays else self
 
     def sources_of(self, row: int) -> list[str]:
@@ -51,7 +52,7 @@ def shard_bytes(key: str, shard: Shard, **notes: Any) -> bytes:
 
 
 def sample_bytes(key: str, shard: Shard, **notes: Any) -> bytes:
-    """Without the tar's end, so that samples can be joined."""
+    """Serializes a shard without the end-of-tar marker, so that samples can be concatenated."""
     whole = shard_bytes(key, shard, **notes)
     with tarfile.open(fileobj=io.BytesIO(whole), mode="r:") as tar:
         last = tar.getmembers()[-1]
@@ -69,28 +70,28 @@ def as_shard(arrays: Arrays, notes: Mapping[str, Any]) -> Shard:
 def merge(shards: Sequence[Shard]) -> Shard:
     counts, sources = Counts(), []
     for shard in shards:
-        sources += [
-            (file, first + counts.blocks, after + counts.blocks) for file, first, after in shard.sources
-        ]
+        offset = counts.blocks
+        sources += [(file, first + offset, after + offset) for file, first, after in shard.sources]
         counts.add(shard.counts)
     return Shard(concatenate([shard.arrays for shard in shards]), sources, counts)
 
 
 def pack(key: str, arrays: Arrays, notes: Mapping[str, Any]) -> bytes:
+    """Serializes arrays and JSON notes as a tar, with a checksum over both."""
     from webdataset.writer import TarWriter  # imports torch, which reading does not need
 
     sample = {f"{name}.npy": array for name, array in arrays.items()}
-    described = {"format": SHARD_FORMAT, "crc32": _checksum(arrays, notes), **notes}
+    header = {"format": SHARD_FORMAT, "crc32": _checksum(arrays, notes), **notes}
     stream = io.BytesIO()
     with TarWriter(stream, user="", group="", mtime=0) as writer:
-        # By itself, as the writer sorts its members: a portable shard's samples are found by their first.
-        writer.write({"__key__": key, "json": described})
+        # The JSON member marks where a sample begins. It is written alone because the writer sorts members.
+        writer.write({"__key__": key, "json": header})
         writer.write({"__key__": key, **sample})
     return stream.getvalue()
 
 
 def unpack(path: Path) -> tuple[Arrays, dict[str, Any]]:
-    """Read, and not memory-mapped: damage to the file must not reach arrays that have been checked."""
+    """Reads a file's arrays and notes. No memory map: later damage to it must not reach checked arrays."""
     return unpack_bytes(path.read_bytes())
 
 
@@ -98,8 +99,8 @@ def unpack_bytes(content: bytes) -> tuple[Arrays, dict[str, Any]]:
     stream = io.BytesIO(content)
     with tarfile.open(fileobj=stream, mode="r:") as tar:
         members = {member.name.partition(".")[2]: member for member in tar}
-    described = members.pop("json")
-    notes = json.loads(content[described.offset_data : described.offset_data + described.size])
+    header = members.pop("json")
+    notes = json.loads(content[header.offset_data : header.offset_data + header.size])
     if "tokens.npy" not in members or notes.pop("format") > SHARD_FORMAT:
         raise ValueError(f"not a shard of format {SHARD_FORMAT}")
     arrays = {}
@@ -147,24 +148,24 @@ def blocks_in(arrays: Arrays) -> int:
 
 
 def tokens_in(arrays: Arrays) -> int:
-    """Padding does not count."""
+    """Counts the tokens, not including padding."""
     return int(arrays["lengths"].sum()) if "lengths" in arrays else arrays["tokens"].size
 
 
 def usual_row(arrays: Arrays) -> Arrays:
-    """One about as long as a micro-batch is padded to."""
+    """Returns one block of about the length that a micro-batch is padded to."""
     row = int(arrays["lengths"].argsort()[len(arrays["lengths"]) * 3 // 4]) if "lengths" in arrays else 0
     return rows(arrays, row, row + 1)
 
 
 def records_in(arrays: Arrays) -> list[range]:
-    """The runs of blocks that can only be judged together."""
+    """Returns the row ranges that must be scored together: a record may continue over several blocks."""
     size = blocks_in(arrays)
     edges = [*(np.flatnonzero(~arrays["continues"]).tolist() if "continues" in arrays else range(size)), size]
     return [range(first, after) for first, after in pairwise(edges)]
 
 
 def by_length(arrays: Arrays) -> tuple[Arrays, NDArray[np.int64]]:
-    """The longest block first; and the row that each block has gone to."""
+    """Sorts the blocks, longest first. Also returns the new row of each original block."""
     order = np.argsort(-arrays["lengths"], kind="stable")
     return {name: array[order] for name, array in arrays.items()}, np.argsort(order)

@@ -1,22 +1,19 @@
-"""The account of the text that should carry loss: it is learned, or counted under a cause."""
+"""Counts how much of the text that should carry loss is learned, and why the rest is not."""
 
 from collections.abc import Mapping
 
 from lmstream import phrases
-from lmstream.corpus.csv_files import NOT_A_ROW
-from lmstream.corpus.messages import BROKEN_CALL
 from lmstream.data.counts import NO_REPLY, Counts
 
-# What became of it: in characters for conversations, and in tokens for running text.
+# Outcomes for target text, counted in characters for conversations and in tokens for running text.
 LEARNED = "learned"
 UNKNOWN = "lost in the tokenizer"
 CUT_OFF = "beyond the end of a block"
 _LEFT_OUT = "left out by the chat template"
-# Why a conversation is rejected. Its record is sound, so these do not count as bad.
+# Reasons to reject a conversation. Its record is well formed, so it does not count as a bad text.
 NO_CALLS = "with a tool call that the chat template leaves out"
 NO_TURN = "with no turn that carries loss"
-NAMED_REASONS = (NO_CALLS, NO_TURN, BROKEN_CALL, NOT_A_ROW)
-# Of conversations that are kept.
+# Remarks about conversations that are kept.
 PART_OF_A_REPLY = "with a reply that is learned only in part"
 PART_OF_A_PROMPT = "with a message or tool that the chat template leaves out"
 EMPTY_REPLY = "with an empty reply"
@@ -24,7 +21,7 @@ ODD_ROLE = "with a role that is not known"
 ODD_WEIGHT = "with a weight that is neither 0 nor 1"
 
 REMARKS = {
-    PART_OF_A_REPLY: None,  # its share is what matters
+    PART_OF_A_REPLY: None,  # reported as a share of the text, under "unlearned"
     PART_OF_A_PROMPT: "the model is trained without it; see `lmstream peek`, and data.chat_template",
     EMPTY_REPLY: 'the model learns to answer with nothing; fill it in, or give it "weight": 0',
     ODD_ROLE: 'such a turn carries no loss; call a reply "assistant"',
@@ -32,7 +29,7 @@ REMARKS = {
 }
 TOPICS = ("unlearned", *REMARKS)
 
-_SMALL_SHARE = 0.01
+_WARN_ABOVE_SHARE = 0.01
 _CAUSES_SHOWN = 4
 _REMEDIES = {
     UNKNOWN: "use a tokenizer that can spell this text, as model.tokenizer",
@@ -47,10 +44,10 @@ def left_out(field: str) -> str:
     return f'{_LEFT_OUT}, from "{field}"'
 
 
-def count_targets(counts: Counts, fates: Mapping[str, int]) -> None:
-    for fate, amount in fates.items():
+def count_targets(counts: Counts, outcomes: Mapping[str, int]) -> None:
+    for outcome, amount in outcomes.items():
         if amount:
-            counts.targets[fate] = counts.targets.get(fate, 0) + amount
+            counts.targets[outcome] = counts.targets.get(outcome, 0) + amount
 
 
 def warnings_for(counts: Counts) -> dict[str, str]:
@@ -60,17 +57,16 @@ def warnings_for(counts: Counts) -> dict[str, str]:
         if REMARKS.get(remark)
     }
     total = sum(counts.targets.values())
-    shares = {fate: amount / total for fate, amount in counts.targets.items() if fate != LEARNED}
-    if (lost := sum(shares.values())) > _SMALL_SHARE:
-        causes = sorted(shares, key=lambda fate: -shares[fate])[:_CAUSES_SHOWN]
-        lines = [f"{shares[cause]:.1%} {_explained(cause)}" for cause in causes]
-        warnings["unlearned"] = "\n  ".join(
-            [f"{lost:.1%} of the text that should carry loss is not learned:", *lines]
-        )
+    shares = {outcome: amount / total for outcome, amount in counts.targets.items() if outcome != LEARNED}
+    if (lost := sum(shares.values())) > _WARN_ABOVE_SHARE:
+        causes = sorted(shares, key=lambda outcome: -shares[outcome])[:_CAUSES_SHOWN]
+        lines = [f"{shares[cause]:.1%} {_with_remedy(cause)}" for cause in causes]
+        heading = f"{lost:.1%} of the text that should carry loss is not learned:"
+        warnings["unlearned"] = "\n  ".join([heading, *lines])
     return warnings
 
 
-def _explained(cause: str) -> str:
+def _with_remedy(cause: str) -> str:
     remedy = _REMEDIES.get(cause.partition(",")[0], "correct those records")
-    is_of_a_record = cause not in (UNKNOWN, CUT_OFF) and not cause.startswith(_LEFT_OUT)
-    return f"{f'in rejected texts ({cause})' if is_of_a_record else cause}: {remedy}"
+    is_rejection = cause not in (UNKNOWN, CUT_OFF) and not cause.startswith(_LEFT_OUT)
+    return f"{f'in rejected texts ({cause})' if is_rejection else cause}: {remedy}"

@@ -1,1 +1,1 @@
-"""The evaluation set, its scores, and text samples."""
+"""Evaluation: choosing the evaluation set, scoring a model on it, and generating text samples."""

@@ -11,7 +11,7 @@ from lmstream.data.copies import Overlap, SameRecords
 from lmstream.data.order import random_keys
 from lmstream.data.scan import FirstWindow
 from lmstream.data.shard import UNREADABLE, Arrays, concatenate, gather, pack, records_in, rows, unpack
-from lmstream.data.source import HeldOut, nothing_held_out
+from lmstream.data.source import HeldOut
 from lmstream.formats import SeedTag, unreadable
 
 _LONGEST_STRETCH = 8
@@ -20,11 +20,12 @@ _HELD_OUT_SHARE = 0.05
 
 
 def stretch_length(blocks: int) -> int:
+    """Returns how many consecutive blocks make one stretch in an evaluation set of this size."""
     return min(_LONGEST_STRETCH, max(1, blocks // _STRETCHES_WANTED))
 
 
 def choose_stretches(available: int, wanted: int, seed: int) -> list[range]:
-    """`wanted` of `available` blocks: one stretch from each equal part, at a seeded place in it."""
+    """Picks `wanted` of `available` blocks: one stretch at a seeded offset in each equal part."""
     length = stretch_length(wanted)
     starts = range(0, wanted, length)
     stretches = []
@@ -38,33 +39,27 @@ def choose_stretches(available: int, wanted: int, seed: int) -> list[range]:
 
 @dataclass(frozen=True)
 class EvaluationSet:
-    arrays: Arrays  # part after part; in each, stretches of `stretch_length` blocks but the last
-    sizes: dict[str, int]  # the blocks of each named part
-    held_out: dict[
-        str, dict[str, list[int]]
-    ]  # by part and piece; empty for blocks from a corpus of their own
-    warnings: Sequence[str] = ()  # from reading that a resume does not do again, as of that corpus
+    """The blocks that a run evaluates on, in one named part for each source."""
+
+    arrays: Arrays  # the parts in order, each in stretches of `stretch_length` blocks (its last may be short)
+    sizes: dict[str, int]  # the number of blocks in each part
+    held_out: dict[str, dict[str, list[int]]]  # rows by part and piece; empty if drawn from data.eval
+    warnings: Sequence[str] = ()  # from reading that a resume does not repeat, such as that of data.eval
 
     @classmethod
-    def draw(cls, opening: FirstWindow, wanted: int, seed: int, hold_out: bool) -> Self:
-        """A record that takes several blocks counts as one, and is drawn whole."""
-        records = [
-            (place, own) for place, shard in enumerate(opening.shards) for own in records_in(shard.arrays)
-        ]
-        in_corpus = opening.corpus_blocks * (len(records) / opening.counts.blocks)
+    def draw(cls, window: FirstWindow, wanted: int, seed: int, hold_out: bool) -> Self:
+        """Draws a set from the first window. A record of several blocks counts as one, and is drawn whole."""
+        records = [(i, span) for i, shard in enumerate(window.shards) for span in records_in(shard.arrays)]
+        in_corpus = window.corpus_blocks * (len(records) / window.counts.blocks)
         most = min(int(in_corpus * _HELD_OUT_SHARE), len(records) // 2) if hold_out else len(records)
         stretches = choose_stretches(len(records), min(wanted, most), seed)
-        chosen = [
-            (records[index][0], row)
-            for stretch in stretches
-            for index in stretch
-            for row in records[index][1]
-        ]
+        drawn = [records[index] for stretch in stretches for index in stretch]
+        chosen = [(shard_index, row) for shard_index, span in drawn for row in span]
         held_out: dict[str, list[int]] = {}
-        for place, row in chosen if hold_out else []:
-            held_out.setdefault(str(opening.pieces[place]), []).append(row)
-        picked = [(opening.shards[place], row) for place, row in chosen]
-        arrays = gather(picked) if chosen else rows(opening.shards[0].arrays, 0, 0)
+        for shard_index, row in chosen if hold_out else []:
+            held_out.setdefault(str(window.pieces[shard_index]), []).append(row)
+        picked = [(window.shards[shard_index], row) for shard_index, row in chosen]
+        arrays = gather(picked) if chosen else rows(window.shards[0].arrays, 0, 0)
         return cls(arrays, {"": len(chosen)}, {"": held_out} if held_out else {})
 
     @classmethod
@@ -89,16 +84,17 @@ class EvaluationSet:
         return len(self.arrays["tokens"])
 
     def named(self) -> dict[str, tuple[list[Arrays], int]]:
-        """As a Scorer takes them."""
+        """Returns the non-empty parts by name, in the form that `Evaluator.evaluate` takes."""
         edges = [0, *accumulate(self.sizes.values())]
         parts = zip(self.sizes, edges, edges[1:], strict=False)
         return {name: ([rows(self.arrays, first, after)], 1) for name, first, after in parts if after > first}
 
     def by_place(self, source: str) -> HeldOut:
+        """Finds held-out rows by their stored piece and row, under the plan that the set was drawn from."""
         return lambda piece, _: self.held_out.get(source, {}).get(str(piece), ())
 
     def by_content(self) -> HeldOut:
-        """For a plan other than the one that the set was drawn under."""
+        """Finds held-out rows by their tokens, for any other plan."""
         if not self.held_out:
-            return nothing_held_out
+            return lambda piece, shard: ()
         return SameRecords(self.arrays) if "lengths" in self.arrays else Overlap(self.arrays["tokens"])

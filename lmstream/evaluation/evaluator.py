@@ -1,4 +1,4 @@
-"""Scores blocks: loss with its interval, perplexity and bits per byte."""
+"""Scores a model on blocks: the loss with its confidence interval, perplexity and bits per byte."""
 
 import math
 import time
@@ -23,13 +23,16 @@ _LARGEST_EXPONENT = 700
 
 
 def add_stretches(mean: MeanLoss, nats: NDArray[np.float64], targets: NDArray[np.int64]) -> None:
+    """Adds per-block losses and target counts to `mean`, as one observation for each stretch."""
     length = stretch_length(len(nats))
     for start in range(0, len(nats), length):
         mean.add(float(nats[start : start + length].sum()), int(targets[start : start + length].sum()))
 
 
 @dataclass
-class _Tally:
+class _Totals:
+    """Running totals for one evaluation set."""
+
     metric: Metric
     loss: MeanLoss = field(default_factory=MeanLoss)
     blocks: int = 0
@@ -43,7 +46,7 @@ class _Tally:
         self.blocks += len(outputs["loss"])
         self.text_bytes += task.target_bytes(blocks)
 
-    def figures(self) -> dict[str, Any]:
+    def metrics(self) -> dict[str, Any]:
         mean, (low, high) = self.loss.mean, self.loss.interval
         perplexity = math.inf if mean > _LARGEST_EXPONENT else math.exp(mean)
         return {
@@ -59,36 +62,37 @@ class _Tally:
 
 @dataclass
 class Evaluator:
+    """Scores the engine's model, halving the micro-batch whenever memory runs out."""
+
     engine: Engine
     micro_batch: int
     on_progress: ProgressCallback
-    on_shrink: Callable[[int], None]  # hears the smaller micro-batch after memory has run out
+    on_shrink: Callable[[int], None]  # called with the smaller micro-batch after memory has run out
 
     def evaluate(self, sets: Mapping[str, tuple[Iterable[Arrays], int]], step: int) -> EvalRecord:
-        """Scores each set, given as its parts and their number, and all of them together."""
+        """Scores each set, given as (parts, number of parts), and all of the sets together."""
         started, task = time.monotonic(), self.engine.task
-        whole, tallies = (
-            _Tally(task.metric()),
-            {name: _Tally(task.metric()) for name in sets if len(sets) > 1},
-        )
+        overall = _Totals(task.metric())
+        by_set = {name: _Totals(task.metric()) for name in sets if len(sets) > 1}
         done, number = 0, sum(number for _, number in sets.values())
         for name, (parts, _) in sets.items():
             for part in map(task.augment, parts):
-                outputs = self.outputs(part, partial(self._show, done, number))
-                for tally in filter(None, (whole, tallies.get(name))):
-                    tally.add(task, part, outputs)
+                outputs = self.outputs(part, partial(self._report_progress, done, number))
+                for totals in filter(None, (overall, by_set.get(name))):
+                    totals.add(task, part, outputs)
                 done += 1
-        each = {name: tally.figures() for name, tally in tallies.items()}
-        return EvalRecord(step, whole.figures(), time.monotonic() - started, time.time(), each)
+        each = {name: totals.metrics() for name, totals in by_set.items()}
+        return EvalRecord(step, overall.metrics(), time.monotonic() - started, time.time(), each)
 
     def outputs(self, blocks: Arrays, show: Callable[[float], None]) -> Arrays:
+        """Runs the model on `blocks`, and returns its outputs in the same order."""
         if "lengths" not in blocks:
-            return self._fitting(blocks, show)
-        # Blocks of like length share a micro-batch, so that little of it is padding.
+            return self._infer_with_retry(blocks, show)
+        # Sort by length, so that little of each micro-batch is padding.
         ordered, rows = by_length(blocks)
-        return {name: each[rows] for name, each in self._fitting(ordered, show).items()}
+        return {name: each[rows] for name, each in self._infer_with_retry(ordered, show).items()}
 
-    def _fitting(self, blocks: Arrays, show: Callable[[float], None]) -> Arrays:
+    def _infer_with_retry(self, blocks: Arrays, show: Callable[[float], None]) -> Arrays:
         engine = self.engine
         while (outputs := engine.if_it_fits(lambda: engine.infer(blocks, self.micro_batch, show))) is None:
             self.micro_batch = min(self.micro_batch, len(blocks["tokens"])) // 2
@@ -101,5 +105,5 @@ class Evaluator:
             self.on_shrink(self.micro_batch)
         return outputs
 
-    def _show(self, done: int, number: int, along: float) -> None:
-        self.on_progress("evaluating", (done + along) / number)
+    def _report_progress(self, done: int, number: int, fraction: float) -> None:
+        self.on_progress("evaluating", (done + fraction) / number)

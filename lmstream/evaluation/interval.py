@@ -1,25 +1,25 @@
-"""A mean loss per target, with its 95% interval, in constant memory."""
+"""The mean loss per target and its 95% confidence interval, computed in constant memory."""
 
 import math
 from dataclasses import dataclass
 
 _Z = 1.959964
-_T_FOR_FEW = {1: 12.7062, 2: 4.3027, 3: 3.1824, 4: 2.7764, 5: 2.5706, 6: 2.4469}
+_T_TABLE = {1: 12.7062, 2: 4.3027, 3: 3.1824, 4: 2.7764, 5: 2.5706, 6: 2.4469}
 
 
 def t_quantile(freedom: int) -> float:
-    """Student's t at 97.5%: from a table for few degrees of freedom, else by Fisher's expansion."""
+    """Returns Student's t at 97.5%: from a table for few degrees of freedom, else by Fisher's expansion."""
     terms = [
         (_Z**3 + _Z) / 4,
         (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / 96,
         (3 * _Z**7 + 19 * _Z**5 + 17 * _Z**3 - 15 * _Z) / 384,
     ]
-    return _T_FOR_FEW.get(freedom) or _Z + sum(term / freedom**power for power, term in enumerate(terms, 1))
+    return _T_TABLE.get(freedom) or _Z + sum(term / freedom**power for power, term in enumerate(terms, 1))
 
 
 @dataclass
 class MeanLoss:
-    """A stretch is one observation: neighbouring blocks are too alike to count as several."""
+    """A running mean loss. Each stretch is one observation, as neighbouring blocks are correlated."""
 
     stretches: int = 0
     nats: float = 0.0
@@ -42,13 +42,13 @@ class MeanLoss:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """No loss is below zero, however few the stretches. NaN where the margin is."""
+        """The 95% interval, clipped at zero because no loss is negative. NaN if the margin is NaN."""
         low, high = self.mean - self.margin, self.mean + self.margin
         return 0.0 if low < 0 else low, high
 
     @property
     def margin(self) -> float:
-        """Half the interval, by the ratio estimator, as stretches differ in size. NaN for one stretch."""
+        """Half the interval's width, by the ratio estimator as stretches differ in size. NaN for just one."""
         if self.stretches < 2 or not self.targets:
             return math.nan
         mean, number = self.mean, self.stretches

@@ -1,1 +1,1 @@
-"""Tokenizers."""
+"""Loads, converts and trains tokenizers, and encodes text with them."""

@@ -1,4 +1,4 @@
-"""gigatoken, where it can load the tokenizer. Its answers are checked, and may be declined."""
+"""Fast tokenizing with gigatoken, spot-checked against Hugging Face `tokenizers`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 from lmstream.corpus.records import WORD_GAP
 
 _CHECKED_CHARACTERS = 256
-_MOST_GROWTH = 250 * 10**6  # it remembers every distinct word, so it is made afresh after this much
+_MAX_MEMORY_GROWTH = 250 * 10**6  # bytes; gigatoken caches every distinct word, so it is reloaded after this
 
 
 class Encoded(NamedTuple):
-    """The ids of several texts, end to end."""
+    """The token ids of several texts, end to end, and the number of ids in each text."""
 
     ids: NDArray[np.uint32]
     lengths: NDArray[np.int64]
@@ -26,58 +26,60 @@ class Encoded(NamedTuple):
 
 
 class FastEncoder:
+    """Encodes with gigatoken, given a tokenizer.json's content and a `reference` encoder to check it by."""
+
     def __init__(self, definition: str, reference: Callable[[Sequence[str]], list[list[int]]]) -> None:
         self._definition = definition
         self._reference = reference
         self._backend: Any = None
-        self._grown = 0
-        self._refused = False
+        self._memory_growth = 0
+        self._unsupported = False
         self._process = psutil.Process()
 
     def encode(self, texts: Sequence[str], probes: Sequence[str]) -> Encoded | None:
-        """None if it cannot, or if a sample of its ids differs from the reference's.
+        """Returns the ids, or None if gigatoken fails or a sample of its ids differs from the reference.
 
-        That depends on these texts alone, so a piece's ids never depend on the pieces before it.
+        The outcome depends on these texts alone, so a piece's ids never depend on the pieces before it.
         """
         try:
-            if self._backend is None and not self._refused:
+            if self._backend is None and not self._unsupported:
                 self._load(probes)
-            if self._refused or not texts:
+            if self._unsupported or not texts:
                 return None
             before = self._memory()
             layout = self._backend.encode_batch(list(texts)).layout
             edges, ids = np.asarray(layout.offsets.data, np.int64), np.asarray(layout.content.data)
-            self._grown += self._memory() - before - ids.nbytes
+            self._memory_growth += self._memory() - before - ids.nbytes
         except BaseException as error:
             # A panic in Rust arrives as a BaseException.
-            if isinstance(error, MemoryError) or not (
-                isinstance(error, Exception) or "Panic" in type(error).__name__
-            ):
+            is_failure = isinstance(error, Exception) or "Panic" in type(error).__name__
+            if isinstance(error, MemoryError) or not is_failure:
                 raise
             self._backend = None
             return None
-        if self._grown > _MOST_GROWTH:
+        if self._memory_growth > _MAX_MEMORY_GROWTH:
             self._backend = None
         return Encoded(ids[edges[0] : edges[-1]], np.diff(edges)) if self._agrees(texts, ids, edges) else None
 
     def _load(self, probes: Sequence[str]) -> None:
-        self._refused, self._grown = True, 0
+        self._unsupported, self._memory_growth = True, 0
         import gigatoken
 
         backend = gigatoken.Tokenizer.from_json(self._definition)
         if backend.encode_batch_list(list(probes)) == self._reference(probes):
-            self._backend, self._refused = backend, False
+            self._backend, self._unsupported = backend, False
 
     def _agrees(self, texts: Sequence[str], ids: NDArray[np.uint32], edges: NDArray[np.int64]) -> bool:
-        unusual = next((index for index, text in enumerate(texts) if not text.isascii()), 0)
-        chosen = list({0, len(texts) // 2, len(texts) - 1, unusual})
+        """Compares the beginnings of up to four texts with the reference, one non-ASCII if there is any."""
+        non_ascii = next((index for index, text in enumerate(texts) if not text.isascii()), 0)
+        chosen = list({0, len(texts) // 2, len(texts) - 1, non_ascii})
         gaps = [WORD_GAP.search(texts[index], _CHECKED_CHARACTERS) for index in chosen]
-        openings = [
+        prefixes = [
             texts[index][: gap.start() if gap else None] for index, gap in zip(chosen, gaps, strict=True)
         ]
         return all(
             ids[edges[index] : edges[index + 1]][: len(expected) if gap else None].tolist() == expected
-            for index, gap, expected in zip(chosen, gaps, self._reference(openings), strict=True)
+            for index, gap, expected in zip(chosen, gaps, self._reference(prefixes), strict=True)
         )
 
     def _memory(self) -> int:

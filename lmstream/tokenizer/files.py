@@ -1,4 +1,4 @@
-"""A tokenizer together with the files that give it again."""
+"""A loaded tokenizer, together with the files that reproduce it."""
 
 import json
 import tempfile
@@ -13,49 +13,48 @@ DEFINITION = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
-# The other classes keep the vocabulary of tokenizer.json and build their own pipeline around it.
-_LITERAL_CLASS = "PreTrainedTokenizerFast"
+# This class uses tokenizer.json as it is. Others keep only its vocabulary and build their own pipeline.
+_GENERIC_CLASS = "PreTrainedTokenizerFast"
 
 
 @dataclass(frozen=True)
 class LoadedTokenizer:
+    """A transformers tokenizer and the files to save it as."""
+
     pretrained: Any
-    files: dict[str, bytes]  # in a model folder, they make AutoTokenizer give this very tokenizer
-    # The files as they were found, where `files` had to be told their class.
+    files: dict[str, bytes]  # in a model folder, these make AutoTokenizer load exactly this tokenizer
+    # The files as they were found, if a tokenizer class had to be written into `files`.
     originals: dict[str, bytes] | None = field(default=None, repr=False)
 
     @classmethod
     def from_definition(cls, definition: bytes, settings: Mapping[str, Any]) -> Self:
-        """From the content of a tokenizer.json, and what tokenizer_config.json is to say."""
-        files = {DEFINITION: definition, SETTINGS: _to_json({**settings, "tokenizer_class": _LITERAL_CLASS})}
+        """Builds a tokenizer from the content of tokenizer.json and the settings of tokenizer_config.json."""
+        files = {DEFINITION: definition, SETTINGS: _to_json({**settings, "tokenizer_class": _GENERIC_CLASS})}
         return cls(_load(files), files)
 
     @classmethod
     def from_found(cls, pretrained: Any, found: dict[str, bytes]) -> Self:
-        """Files that name no class would get the class of whichever model they are put beside."""
+        """Writes the tokenizer's class into files that lack it, or the model beside them would decide it."""
         name = type(pretrained).__name__
-        if str(_settings_in(found).get("tokenizer_class")).removesuffix("Fast") in (
-            name,
-            "PreTrainedTokenizer",
-        ):
+        stored_class = str(_settings_in(found).get("tokenizer_class")).removesuffix("Fast")
+        if stored_class in (name, "PreTrainedTokenizer"):
             return cls(pretrained, found)
         return cls(pretrained, _with_settings(found, tokenizer_class=name), found)
 
     def files_beside(self, model_type: str) -> dict[str, bytes]:
-        """The least changed files that give this tokenizer beside a config.json of that type.
+        """Returns the least changed files that load as this tokenizer beside a config.json of this type.
 
-        For a few types, qwen2 among them, AutoTokenizer overrules the class that `files` name.
+        For a few model types, such as qwen2, AutoTokenizer overrides the class that `files` name.
         """
-        # It does not overrule files that claim code of their own; nor does it look for that code.
-        insistent = _with_settings(self.files, auto_map={"AutoTokenizer": [f"none.{_LITERAL_CLASS}", None]})
         config = {"config.json": _to_json({"model_type": model_type})}
         for files in filter(None, (self.originals, self.files)):
             try:
                 if type(_load(files | config)) is type(self.pretrained):
                     return files
-            except Exception:  # the wrong class fails in any way it likes
+            except Exception:  # the wrong class can fail with any exception
                 continue
-        return insistent
+        # AutoTokenizer keeps the class of files that declare custom code, and never looks for that code.
+        return _with_settings(self.files, auto_map={"AutoTokenizer": [f"none.{_GENERIC_CLASS}", None]})
 
 
 def write_files(files: Mapping[str, bytes], folder: Path) -> None:

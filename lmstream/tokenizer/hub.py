@@ -1,7 +1,7 @@
 """Downloads a model's files from the Hub before transformers looks for them.
 
-transformers takes a file that it could not download for one that the model lacks. It would then report
-a wrong name, or build another tokenizer in silence. huggingface_hub does the retrying.
+transformers treats a failed download as a file that the model lacks. It would then report a wrong model
+name, or silently build a different tokenizer. huggingface_hub does the retrying.
 """
 
 import errno
@@ -15,10 +15,9 @@ from huggingface_hub import constants, errors
 from lmstream import disk, phrases
 from lmstream.corpus.lfs import is_pointer
 from lmstream.corpus.remote_errors import causes, http_status, is_outage
-from lmstream.disk import check_mount
 from lmstream.errors import LmstreamError, mount_unavailable
 
-# In the order in which transformers prefers them.
+# Weight file names, in the order that transformers prefers them.
 _WEIGHTS = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -26,41 +25,40 @@ _WEIGHTS = (
     "pytorch_model.bin.index.json",
 )
 _LISTING_SECONDS = 3
-_MISTAKES = (errors.EntryNotFoundError, errors.HFValidationError, PermissionError)
+_USER_ERRORS = (errors.EntryNotFoundError, errors.HFValidationError, PermissionError)
 
 
 def download(repository: str, name: str) -> Path | None:
-    """Raises only for trouble that may pass. A wrong name gives None, and is left for the loader to tell."""
-    check_mount(os.path.join(repository, name))
+    """Fetches one file. Raises only on a temporary failure; a wrong name is left for the loader to report."""
+    disk.check_mount(os.path.join(repository, name))
     if os.path.isdir(repository) or huggingface_hub.is_offline_mode():
         return None
     try:
         if (cached := huggingface_hub.try_to_load_from_cache(repository, name)) is not None:
-            return Path(cached) if isinstance(cached, str) else None  # or it is known to be absent
+            return Path(cached) if isinstance(cached, str) else None  # None: known to be absent
         return Path(huggingface_hub.hf_hub_download(repository, name))
-    except Exception as error:  # httpx, hf_xet and the disk each have their own
-        if not is_outage(error) and (isinstance(error, _MISTAKES) or http_status(error)):
+    except Exception as error:  # httpx, hf_xet and the disk each raise their own types
+        if not is_outage(error) and (isinstance(error, _USER_ERRORS) or http_status(error)):
             return None
         raise download_failed(f"{name} of {repository}", error) from error
 
 
 def download_side_files(repository: str, *names: str) -> None:
-    """For the small files that a model may lack. Each must be cached, fetched or known to be absent."""
+    """Fetches small files that a model may lack. Afterwards each is cached or known to be absent."""
     for name in names:
         download(repository, name)
 
 
 def download_weights(repository: str) -> None:
-    # The cached ones if there are any, so that a machine without a network need not ask about the others.
+    # Prefer cached files, so that a machine without a network need not ask about the others.
     names = [name for name in _WEIGHTS if is_cached(repository, name)] or _WEIGHTS
     if found := next(filter(None, (download(repository, name) for name in names)), None):
-        parts = json.loads(found.read_bytes())["weight_map"].values() if found.suffix == ".json" else []
-        for part in sorted(set(parts)):
+        for part in _parts_in_index(found) if found.suffix == ".json" else []:
             download(repository, part)
 
 
 def folder_of(repository: str) -> Path | None:
-    """Where its files lie: the folder itself, or the cache's once its config.json is there."""
+    """Returns the model's own folder, or its folder in the cache once its config.json is there."""
     if os.path.isdir(repository):
         return Path(repository)
     if not is_cached(repository, "config.json"):
@@ -69,41 +67,40 @@ def folder_of(repository: str) -> Path | None:
 
 
 def weight_files(repository: str) -> list[Path]:
-    """Those that transformers will read, once they are downloaded. An index comes before its parts."""
+    """Lists the downloaded weight files that transformers will read. An index comes before its parts."""
     folder = folder_of(repository)
     for path in [folder / name for name in _WEIGHTS] if folder else []:
         if path.is_file():
-            is_index = path.suffix == ".json" and not is_pointer(path)
-            parts = json.loads(path.read_bytes())["weight_map"].values() if is_index else []
-            return [path, *(path.parent / part for part in sorted(set(parts)))]
+            parts = _parts_in_index(path) if path.suffix == ".json" and not is_pointer(path) else []
+            return [path, *(path.parent / part for part in parts)]
     return []
 
 
+def _parts_in_index(index: Path) -> list[str]:
+    return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+
+
 def list_files(repository: str) -> list[str] | None:
-    """None if the Hub does not say. It is asked once: a model in the cache must start without it."""
+    """Lists a model's files, or returns None. Asks the Hub only once: a cached model must start offline."""
     if os.path.isdir(repository):
         return os.listdir(repository)
     try:
         info = huggingface_hub.model_info(repository, timeout=_LISTING_SECONDS)
-    except Exception:  # offline mode, httpx and the Hub each have their own
+    except Exception:  # offline mode, httpx and the Hub each raise their own types
         return None
     return [each.rfilename for each in info.siblings or []] or None
 
 
 def download_failed(what: str, error: BaseException) -> LmstreamError:
     for each in filter(disk.is_unavailable, causes(error)):
-        # A socket fails with some of the same numbers, but names no file.
-        if (path := getattr(each, "filename", None)) or getattr(each, "errno", None) in (
-            None,
-            errno.ESTALE,
-            errno.EIO,
-        ):
+        # Sockets fail with some of the same error numbers as mounts, but name no file.
+        path, number = getattr(each, "filename", None), getattr(each, "errno", None)
+        if path or number in (None, errno.ESTALE, errno.EIO):
             return mount_unavailable(path or what, each)
-    remedy = (
-        f"make room in {constants.HF_HUB_CACHE} or set HF_HOME to another disk, and run again"
-        if any(map(disk.is_full, causes(error)))
-        else "check the network and run again; to use only the files in the cache, set HF_HUB_OFFLINE=1"
-    )
+    if any(map(disk.is_full, causes(error))):
+        remedy = f"make room in {constants.HF_HUB_CACHE} or set HF_HOME to another disk, and run again"
+    else:
+        remedy = "check the network and run again; to use only the files in the cache, set HF_HUB_OFFLINE=1"
     status = http_status(error)
     cause = f"the Hub answers {status}" if status else phrases.first_line([*causes(error)][-1])
     return LmstreamError(f"cannot download {what}: {cause}", remedy)
@@ -112,5 +109,5 @@ def download_failed(what: str, error: BaseException) -> LmstreamError:
 def is_cached(repository: str, name: str) -> bool:
     try:
         return isinstance(huggingface_hub.try_to_load_from_cache(repository, name), str)
-    except errors.HFValidationError:  # a folder
+    except errors.HFValidationError:  # the name is a folder's path
         return False

@@ -17,18 +17,18 @@ from lmstream.errors import InputError
 from lmstream.tokenizer import hub, ru_transformers
 from lmstream.tokenizer.files import DEFINITION, SETTINGS, LoadedTokenizer
 from lmstream.tokenizer.sentence_piece import SentencePiece
-from lmstream.tokenizer.special import guess_roles, with_special_tokens
+from lmstream.tokenizer.special import guess_roles
 from lmstream.tokenizer.youtokentome import YouTokenToMe, is_youtokentome
 
-__all__ = ["LoadedTokenizer", "NoTokenizerError", "load_tokenizer", "with_special_tokens"]
-
 _ALWAYS_READ = (DEFINITION, SETTINGS, "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
-_COMPANIONS = (*_ALWAYS_READ, "chat_template.json", "additional_chat_templates/*.jinja")
+_SIDE_FILES = (*_ALWAYS_READ, "chat_template.json", "additional_chat_templates/*.jinja")
 _VOCABULARIES = (DEFINITION, "vocab.json", "vocab.txt", "tekken.json")
 _MODEL_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
 _WITHOUT_DEFINITION = ("vocab.json", "merges.txt", "vocab.txt", *_MODEL_FILES)
 _LARGEST_FILE = 200 * 10**6
-_FORMS = "give a hub name, a folder, a tokenizer.json, or a SentencePiece or YouTokenToMe .model file"
+_ACCEPTED_FORMS = (
+    "give a hub name, a folder, a tokenizer.json, or a SentencePiece or YouTokenToMe .model file"
+)
 
 
 class NoTokenizerError(InputError):
@@ -42,12 +42,12 @@ def load_tokenizer(name: str) -> LoadedTokenizer:
     if os.path.isdir(path):
         return _from_repository(str(path))
     if os.path.exists(path) or path.suffix in (".json", ".model") or name.startswith(("/", ".", "~")):
-        return _from_file(path, as_ru_transformers=path.name == ru_transformers.FILE_NAME)
+        return _from_file(path)
     return _from_repository(name)
 
 
 def _from_ru_transformers(path: str) -> LoadedTokenizer:
-    """A .model file, or a folder with an encoder.model, under the conventions of that project."""
+    """Loads a .model file, or a folder's encoder.model, with the conventions of ru_transformers."""
     file = Path(os.path.expanduser(path))
     if os.path.isdir(file):
         if (file / DEFINITION).exists() and not (file / ru_transformers.FILE_NAME).exists():
@@ -61,15 +61,15 @@ def _from_repository(name: str) -> LoadedTokenizer:
     hub.download_side_files(name, "config.json", *_ALWAYS_READ)
     if not hub.is_cached(name, DEFINITION):
         hub.download_side_files(name, *_WITHOUT_DEFINITION)
-    if folder := hub.folder_of(name):  # transformers would take a pointer for a vocabulary of three words
+    if folder := hub.folder_of(name):  # transformers would read a git-lfs pointer as a tiny vocabulary
         read = _ALWAYS_READ if (folder / DEFINITION).exists() else (*_ALWAYS_READ, *_WITHOUT_DEFINITION)
         refuse_pointers(folder / each for each in read)
     try:
         pretrained = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         # With no tokenizer files, transformers makes an empty tokenizer and says nothing.
         if len(pretrained.get_vocab().keys() - pretrained.get_added_vocab().keys()) > 1:
-            return _as_found(name, pretrained)
-    except Exception as error:  # of every type, for a wrong name or a damaged file
+            return _with_source_files(name, pretrained)
+    except Exception as error:  # a wrong name or a damaged file can raise any type
         if is_outage(error):
             raise hub.download_failed(f"the tokenizer {name}", error) from error
         failure = error
@@ -78,26 +78,23 @@ def _from_repository(name: str) -> LoadedTokenizer:
         refuse_pointers(path for each in ("*.model", "*.json") for path in vocabulary.parent.glob(each))
         raise InputError(cause, "restore its files, or name its tokenizer.json itself") from failure
     if file := _find(name, ru_transformers.FILE_NAME, *_MODEL_FILES):
-        return _from_file(file, as_ru_transformers=file.name == ru_transformers.FILE_NAME)
+        return _from_file(file)
     if os.path.isdir(name) or _find(name, "config.json"):
-        raise NoTokenizerError(
-            f"{name} has no tokenizer files",
-            "put a tokenizer.json there, or set model.tokenizer to a tokenizer",
-        ) from failure
-    raise InputError(
-        cause, _FORMS, "a hub name needs the network, and a gated model `hf auth login`"
-    ) from failure
+        remedy = "put a tokenizer.json there, or set model.tokenizer to a tokenizer"
+        raise NoTokenizerError(f"{name} has no tokenizer files", remedy) from failure
+    hint = "a hub name needs the network, and a gated model `hf auth login`"
+    raise InputError(cause, _ACCEPTED_FORMS, hint) from failure
 
 
-def _as_found(name: str, pretrained: Any) -> LoadedTokenizer:
+def _with_source_files(name: str, pretrained: Any) -> LoadedTokenizer:
     vocabularies = list(pretrained.vocab_files_names.values())
-    anchor = _find(name, SETTINGS, DEFINITION, *vocabularies, "config.json", downloaded=True)
-    assert anchor, "it was loaded from one of them"
-    folder = anchor.parent
-    paths = sorted({path for pattern in (*_COMPANIONS, *vocabularies) for path in folder.glob(pattern)})
+    any_file = _find(name, SETTINGS, DEFINITION, *vocabularies, "config.json", downloaded=True)
+    assert any_file, "it was loaded from one of them"
+    folder = any_file.parent
+    paths = sorted({path for pattern in (*_SIDE_FILES, *vocabularies) for path in folder.glob(pattern)})
     found = {str(path.relative_to(folder)): path.read_bytes() for path in paths if not is_pointer(path)}
     if SETTINGS not in found and DEFINITION in found and not (folder / "config.json").exists():
-        return _from_file(folder / DEFINITION, as_ru_transformers=False)  # nothing else names its roles
+        return _from_file(folder / DEFINITION)  # no other file names its special tokens
     return LoadedTokenizer.from_found(pretrained, found)
 
 
@@ -113,12 +110,13 @@ def _find(repository: str, *names: str, downloaded: bool = False) -> Path | None
     return None
 
 
-def _from_file(path: Path, as_ru_transformers: bool) -> LoadedTokenizer:
+def _from_file(path: Path, as_ru_transformers: bool = False) -> LoadedTokenizer:
+    as_ru_transformers |= path.name == ru_transformers.FILE_NAME
     try:
         with mount_errors_explained(path), path.open("rb") as file:
             content = file.read(_LARGEST_FILE + 1)
     except OSError as error:
-        raise InputError(f"cannot read the tokenizer {path}: {error.strerror}", _FORMS) from None
+        raise InputError(f"cannot read the tokenizer {path}: {error.strerror}", _ACCEPTED_FORMS) from None
     refuse_pointers([path])
     try:
         if not content or len(content) > _LARGEST_FILE:
@@ -131,11 +129,10 @@ def _from_file(path: Path, as_ru_transformers: bool) -> LoadedTokenizer:
         model = YouTokenToMe.parse(content) if is_youtokentome(content) else SentencePiece(content)
         backend = model.build(as_ru_transformers or model.has_line_break_token)
     except ValueError as error:
-        raise InputError(f"cannot load the tokenizer {path}: {error}", _FORMS) from None
-    # To both libraries, the name of a special token in a text is only text.
-    return LoadedTokenizer.from_definition(
-        backend.to_str().encode(), model.roles | {"split_special_tokens": True}
-    )
+        raise InputError(f"cannot load the tokenizer {path}: {error}", _ACCEPTED_FORMS) from None
+    # SentencePiece and YouTokenToMe both treat a special token's name in a text as ordinary text.
+    settings = model.roles | {"split_special_tokens": True}
+    return LoadedTokenizer.from_definition(backend.to_str().encode(), settings)
 
 
 def _from_json(content: bytes) -> LoadedTokenizer:

@@ -1,4 +1,4 @@
-"""Regular expressions in the dialect of `tokenizers`, which is Oniguruma's."""
+"""Builds regular expressions for `tokenizers`, which uses the Oniguruma dialect."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,7 @@ def literal(text: str) -> str:
 
 
 def any_of(texts: Iterable[str]) -> str:
-    """Matches the longest that fits."""
+    """Returns a pattern that matches any of these texts, preferring the longest."""
     return "|".join(map(literal, sorted(texts, key=lambda text: (-len(text), text))))
 
 

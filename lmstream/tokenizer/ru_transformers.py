@@ -1,4 +1,4 @@
-"""What the ru_transformers project does to a text before its tokenizer, and after it."""
+"""The text processing that the ru_transformers project applies before encoding and after decoding."""
 
 from tokenizers import Regex, decoders, normalizers
 
@@ -7,15 +7,12 @@ from lmstream.tokenizer.patterns import SPACE_MARK, literal, replacing
 FILE_NAME = "encoder.model"
 LINE_BREAK = "<|n|>"
 
-# The `regex` package's \w. Oniguruma's own takes in ² and ½.
+# \w as the `regex` package defines it. Oniguruma's \w also matches ² and ½.
 _WORD = r"\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\x{200c}\x{200d}"
 
 
-def preparation() -> list[normalizers.Normalizer]:
-    return [
-        replacing(f"(?<=[^ {_WORD}])(?=[{_WORD}])", " "),
-        normalizers.Replace("\n", f" {LINE_BREAK} "),
-    ]
+def normalizer_steps() -> list[normalizers.Normalizer]:
+    return [replacing(f"(?<=[^ {_WORD}])(?=[{_WORD}])", " "), normalizers.Replace("\n", f" {LINE_BREAK} ")]
 
 
 def decoder() -> decoders.Decoder:

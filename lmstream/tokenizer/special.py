@@ -1,4 +1,4 @@
-"""Special tokens: their roles, and the frame that they make around a text."""
+"""Special tokens: guesses their roles, adds missing ones, and wraps texts as `cls A sep`."""
 
 import copy
 import tempfile
@@ -46,7 +46,7 @@ def guess_roles(special_tokens: Collection[str]) -> dict[str, str]:
 
 
 def settings_of(pretrained: Any) -> dict[str, Any]:
-    """What tokenizer_config.json must say for a tokenizer.json to behave as this tokenizer does."""
+    """Returns the tokenizer_config.json settings that make a tokenizer.json behave like this tokenizer."""
     roles = {role: str(token) for role in ROLES if (token := getattr(pretrained, role))}
     kept = {name: value for name in _KEPT_SETTINGS if (value := getattr(pretrained, name, None))}
     extra = [token for token in pretrained.all_special_tokens if token not in roles.values()]
@@ -56,31 +56,29 @@ def settings_of(pretrained: Any) -> dict[str, Any]:
 def with_special_tokens(
     loaded: LoadedTokenizer, roles: Mapping[str, str], framed: bool = False
 ) -> LoadedTokenizer:
-    """Fills the roles that the tokenizer lacks, and with `framed` gives it `cls A sep`. No id moves."""
+    """Adds tokens for the `roles` that are unset; `framed` wraps texts as `cls A sep`. No id changes."""
     pretrained = loaded.pretrained
-    lacking = {role: token for role, token in roles.items() if getattr(pretrained, role) is None}
+    missing = {role: token for role, token in roles.items() if getattr(pretrained, role) is None}
     needs_frame = framed and not pretrained.num_special_tokens_to_add()
-    if not (lacking or needs_frame):
+    if not (missing or needs_frame):
         return loaded
     if not hasattr(pretrained, "backend_tokenizer"):
-        return _with_roles_in_python(pretrained, lacking, needs_frame)
+        return _add_to_slow_tokenizer(pretrained, missing, needs_frame)
     backend = tokenizers.Tokenizer.from_str(pretrained.backend_tokenizer.to_str())
     known = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
-    for role, token in lacking.items():
+    for role, token in missing.items():
         if token not in known:
-            # A mask stands for a word with its space.
-            backend.add_special_tokens(
-                [AddedToken(token, lstrip=role == "mask_token", normalized=False, special=True)]
-            )
-    settings = settings_of(pretrained) | lacking
-    if "mask_token" in lacking:
+            lstrip = role == "mask_token"  # a mask stands for a word and the space before it
+            backend.add_special_tokens([AddedToken(token, lstrip=lstrip, normalized=False, special=True)])
+    settings = settings_of(pretrained) | missing
+    if "mask_token" in missing:
         settings.pop("split_special_tokens", None)  # people write the mask into their text
     if needs_frame:
-        backend.post_processor = _frame(backend, settings)
+        backend.post_processor = _post_processor(backend, settings)
     return LoadedTokenizer.from_definition(backend.to_str().encode(), settings)
 
 
-def _frame(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> processors.PostProcessor:
+def _post_processor(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> processors.PostProcessor:
     first = settings.get("cls_token") or settings.get("bos_token")
     last = settings.get("sep_token") or settings.get("eos_token")
     if not (first and last):
@@ -92,17 +90,16 @@ def _frame(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> proces
     return processors.BertProcessing((last, ids[last]), (first, ids[first]))
 
 
-def _with_roles_in_python(pretrained: Any, lacking: Mapping[str, str], needs_frame: bool) -> LoadedTokenizer:
+def _add_to_slow_tokenizer(pretrained: Any, missing: Mapping[str, str], needs_frame: bool) -> LoadedTokenizer:
     if needs_frame:
         raise InputError(
             f"{type(pretrained).__name__} cannot be made to put special tokens around a text",
             "use a tokenizer that has a tokenizer.json",
         )
     pretrained = copy.deepcopy(pretrained)
-    pretrained.add_special_tokens(dict(lacking))
+    pretrained.add_special_tokens(dict(missing))
     with tempfile.TemporaryDirectory() as folder:
         pretrained.save_pretrained(folder)
         paths = [path for path in Path(folder).rglob("*") if path.is_file()]
-        return LoadedTokenizer(
-            pretrained, {str(path.relative_to(folder)): path.read_bytes() for path in paths}
-        )
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+    return LoadedTokenizer(pretrained, files)

@@ -1,4 +1,4 @@
-"""The bytes of text that each token stands for."""
+"""Works out the bytes of text that each token of a vocabulary stands for."""
 
 import json
 import re
@@ -14,7 +14,7 @@ _HIDDEN = {0x100 + index: byte for index, byte in enumerate(sorted(set(range(256
 
 
 def spell_vocabulary(pretrained: Any, anchor: Sequence[int]) -> list[bytes | None]:
-    """By id. Tokens are decoded after `anchor`, a word, so that they keep their leading space."""
+    """Returns each id's bytes. A token is decoded after the word `anchor`, to keep its leading space."""
     tokens = {token: name for name, token in pretrained.get_vocab().items()}
     spellings: list[bytes | None] = [None] * (max(tokens) + 1)
     added = pretrained.added_tokens_decoder
@@ -22,23 +22,22 @@ def spell_vocabulary(pretrained: Any, anchor: Sequence[int]) -> list[bytes | Non
     special = {*pretrained.all_special_ids, *(token for token, each in added.items() if each.special)}
     unknown = backend and getattr(backend.model, "unk_token", None)
     steps = _decoder_steps(backend)
-    undecided = []
+    to_decode = []
     for token, name in tokens.items():
         if token in special or name == unknown or _PLACEHOLDER.fullmatch(name):
             continue
-        if "WordPiece" in steps:  # its decoder tidies the space before punctuation away
-            inner = name.removeprefix(
-                (backend and getattr(backend.model, "continuing_subword_prefix", None)) or "##"
-            )
+        if "WordPiece" in steps:  # not decoded, as its decoder drops the space before punctuation
+            prefix = backend and getattr(backend.model, "continuing_subword_prefix", None)
+            inner = name.removeprefix(prefix or "##")
             spellings[token] = (inner if inner and inner != name else f" {name}").encode()
         elif "ByteLevel" in steps:
             spellings[token] = name.encode() if token in added else _byte_level(name)
         elif byte := BYTE_TOKEN.fullmatch(name):
             spellings[token] = bytes.fromhex(byte[1])
         else:
-            undecided.append(token)
-    before, *texts = _decode(pretrained, [list(anchor), *([*anchor, token] for token in undecided)])
-    for token, text in zip(undecided, texts, strict=True):
+            to_decode.append(token)
+    before, *texts = _decode(pretrained, [list(anchor), *([*anchor, token] for token in to_decode)])
+    for token, text in zip(to_decode, texts, strict=True):
         spelling, name = text.removeprefix(before).encode(), tokens[token]
         # ByT5 names a byte by the character of that number, and decodes half a character to nothing.
         is_byte = not spelling and len(name) == 1 and ord(name) < 256

@@ -1,4 +1,4 @@
-"""Learns a new tokenizer, whose special tokens follow those of the model that it is for."""
+"""Trains a new tokenizer, with the same special tokens as the model that it is for."""
 
 import io
 import os
@@ -23,9 +23,9 @@ from lmstream.tokenizer.special import settings_of, with_special_tokens
 _END = "<|endoftext|>"
 _BYTES = 256
 _LONGEST_TOKEN = 64  # bytes; a ruled line would otherwise take up a token for each of its lengths
-_MARKS_THAT_MATTER = 0.005  # of all characters
+_MIN_MARK_SHARE = 0.005  # combining marks above this share of all characters select the pattern below
 _PASSAGES_COUNTED = 2000
-# Qwen 3.5's rule, which the fast encoder knows too.
+# Qwen 3.5's pre-tokenizer pattern, which gigatoken also supports.
 _WORDS_WITH_MARKS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
     r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -34,11 +34,11 @@ _WORDS_WITH_MARKS = (
 
 @dataclass(frozen=True)
 class SpecialTokenLayout:
-    """All of a tokenizer but its words: the special tokens, in the order of their ids, and their uses."""
+    """A tokenizer's special tokens, in the order of their ids, and how it uses them."""
 
     special: list[str] = field(default_factory=lambda: [_END])
     settings: dict[str, Any] = field(default_factory=lambda: {"bos_token": _END, "eos_token": _END})
-    opens: bool = False  # a text begins with the beginning token
+    adds_bos: bool = False  # a text begins with the beginning token
     framed: bool = False  # a text lies between cls and sep
 
     @classmethod
@@ -54,16 +54,17 @@ class SpecialTokenLayout:
         ]
         frame = pretrained("")["input_ids"]
         framed = frame == [pretrained.cls_token_id, pretrained.sep_token_id]
-        # In their old order RoBERTa's keep their ids, and its positions count from the pad id.
+        # Keep the old order, so that RoBERTa's special ids do not move: its positions count from the pad id.
         special = sorted(dict.fromkeys(names), key=lambda name: ids.get(name, len(ids)))
         return cls(special, settings, not framed and frame[:1] == [pretrained.bos_token_id], framed)
 
-    def given_to(self, backend: tokenizers.Tokenizer) -> LoadedTokenizer:
+    def apply_to(self, backend: tokenizers.Tokenizer) -> LoadedTokenizer:
+        """Adds these special tokens and their post-processing to a newly trained tokenizer."""
         mask = self.settings.get("mask_token")
         backend.add_special_tokens(
             [AddedToken(name, lstrip=name == mask, normalized=False, special=True) for name in self.special]
         )
-        if self.opens:
+        if self.adds_bos:
             begin = self.settings["bos_token"]
             backend.post_processor = processors.TemplateProcessing(
                 single=[begin, "$A"],
@@ -75,42 +76,37 @@ class SpecialTokenLayout:
         return with_special_tokens(loaded, {}, self.framed)
 
 
-def train_bpe(passages: Sequence[str], size: int, manners: SpecialTokenLayout) -> LoadedTokenizer:
-    _check_size(size, _BYTES + len(manners.special))
+def train_bpe(passages: Sequence[str], size: int, layout: SpecialTokenLayout) -> LoadedTokenizer:
+    _check_size(size, _BYTES + len(layout.special))
     backend = tokenizers.Tokenizer(models.BPE())
-    # GPT-2's rule shares the most tokens with existing models, but cuts Hindi or Thai at every vowel.
-    backend.pre_tokenizer = (
-        pre_tokenizers.Sequence(
-            [
-                pre_tokenizers.Split(Regex(_WORDS_WITH_MARKS), "isolated"),
-                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-            ]
-        )
-        if _is_written_with_marks(passages)
-        else pre_tokenizers.ByteLevel(add_prefix_space=False)
-    )
+    # GPT-2's pattern shares the most tokens with existing models, but cuts Hindi or Thai at every vowel.
+    if _has_combining_marks(passages):
+        split = pre_tokenizers.Split(Regex(_WORDS_WITH_MARKS), "isolated")
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+    else:
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=size,
         min_frequency=2,
-        special_tokens=manners.special,
+        special_tokens=layout.special,
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         max_token_length=_LONGEST_TOKEN,
         show_progress=False,
     )
     backend.train_from_iterator(passages, trainer)
-    return manners.given_to(backend)
+    return layout.apply_to(backend)
 
 
-def train_sentencepiece(passages: Sequence[str], size: int, manners: SpecialTokenLayout) -> LoadedTokenizer:
-    unknown = manners.settings.get("unk_token")
-    # SentencePiece must have one, with no other role. Falling back on bytes, it never gives it.
-    if [manners.settings.get(role) for role in ROLES].count(unknown) != 1 or not unknown:
-        unknown = "<unk>" if "<unk>" not in manners.special else "<|unknown|>"
-        manners = replace(
-            manners, special=[*manners.special, unknown], settings=manners.settings | {"unk_token": unknown}
-        )
-    _check_size(size, _BYTES + len(manners.special) + 1)
+def train_sentencepiece(passages: Sequence[str], size: int, layout: SpecialTokenLayout) -> LoadedTokenizer:
+    unknown = layout.settings.get("unk_token")
+    # SentencePiece requires an unknown token with no other role, though with byte fallback it never emits it.
+    if [layout.settings.get(role) for role in ROLES].count(unknown) != 1 or not unknown:
+        unknown = "<unk>" if "<unk>" not in layout.special else "<|unknown|>"
+        settings = layout.settings | {"unk_token": unknown}
+        layout = replace(layout, special=[*layout.special, unknown], settings=settings)
+    _check_size(size, _BYTES + len(layout.special) + 1)
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.Train(
@@ -124,14 +120,14 @@ def train_sentencepiece(passages: Sequence[str], size: int, manners: SpecialToke
             add_dummy_prefix=False,
             allow_whitespace_only_pieces=True,
             user_defined_symbols=["\n"],
-            control_symbols=[name for name in manners.special if name != unknown],
-            unk_id=manners.special.index(unknown),
+            control_symbols=[name for name in layout.special if name != unknown],
+            unk_id=layout.special.index(unknown),
             unk_piece=unknown,
             bos_id=-1,
             eos_id=-1,
-            bos_piece=manners.settings.get("bos_token", "<s>"),
-            eos_piece=manners.settings.get("eos_token", "</s>"),
-            pad_piece=manners.settings.get("pad_token", "<pad>"),
+            bos_piece=layout.settings.get("bos_token", "<s>"),
+            eos_piece=layout.settings.get("eos_token", "</s>"),
+            pad_piece=layout.settings.get("pad_token", "<pad>"),
             num_threads=os.cpu_count() or 1,
             minloglevel=2,
         )
@@ -142,13 +138,13 @@ def train_sentencepiece(passages: Sequence[str], size: int, manners: SpecialToke
             f"SentencePiece cannot learn from this sample: {phrases.first_line(error)}",
             "give it more text, or use --kind bpe",
         ) from None
-    # With real spaces in its pieces, a text's own ▁ falls back on bytes instead of turning into a space.
+    # Put real spaces in the tokens, so that a ▁ in a text is encoded as bytes and does not become a space.
     definition = SentencePiece(model.getvalue()).build(as_ru_transformers=False).to_str()
-    return manners.given_to(tokenizers.Tokenizer.from_str(_with_real_spaces(definition, manners.special)))
+    return layout.apply_to(tokenizers.Tokenizer.from_str(_with_real_spaces(definition, layout.special)))
 
 
 def _with_real_spaces(definition: str, special: Sequence[str]) -> str:
-    names = [re.escape(name) for name in special if SPACE_MARK in name]  # as DeepSeek's have
+    names = [re.escape(name) for name in special if SPACE_MARK in name]  # DeepSeek's special tokens hold ▁
     pattern = "|".join([*names, SPACE_MARK])
     return re.sub(pattern, lambda match: " " if match[0] == SPACE_MARK else match[0], definition)
 
@@ -161,7 +157,7 @@ def _check_size(size: int, least: int) -> None:
         )
 
 
-def _is_written_with_marks(passages: Sequence[str]) -> bool:
+def _has_combining_marks(passages: Sequence[str]) -> bool:
     letters = Counter("".join(passages[:: len(passages) // _PASSAGES_COUNTED + 1]))
     marks = sum(number for letter, number in letters.items() if unicodedata.category(letter)[0] == "M")
-    return marks > _MARKS_THAT_MATTER * letters.total()
+    return marks > _MIN_MARK_SHARE * letters.total()

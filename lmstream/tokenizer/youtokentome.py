@@ -1,4 +1,4 @@
-"""Reads a YouTokenToMe .model file, and builds the tokenizer that encodes as that library does."""
+"""Converts a YouTokenToMe .model file to a `tokenizers` tokenizer."""
 
 import re
 import sys
@@ -21,13 +21,15 @@ def is_youtokentome(content: bytes) -> bool:
 
 @dataclass(frozen=True)
 class YouTokenToMe:
+    """A parsed YouTokenToMe model. `build` makes a tokenizer that encodes as that library does."""
+
     vocabulary: dict[str, int]
     merges: list[tuple[str, str]]
     roles: dict[str, str]
 
     @classmethod
     def parse(cls, content: bytes) -> "YouTokenToMe":
-        """Raises ValueError with the cause."""
+        """Parses a .model file. Raises ValueError with the cause if it cannot."""
         characters, merges, special = _sections(content)
         tokens: dict[int, str] = {}
 
@@ -40,16 +42,16 @@ class YouTokenToMe:
             if not 0 <= codepoint <= sys.maxunicode or 0xD800 <= codepoint <= 0xDFFF:
                 raise ValueError(f"{codepoint} is not a character")
             define(token, chr(codepoint))
-        room = 1000 * len(content)  # each merge may double a token's length
+        budget = 1000 * len(content)  # a cap on all tokens' letters, as each merge may double a length
         for left, right, token in merges:
             if left not in tokens or right not in tokens:
                 raise ValueError(f"id {token} is merged from an id that is not defined before it")
-            if (room := room - len(tokens[left]) - len(tokens[right])) < 0:
+            if (budget := budget - len(tokens[left]) - len(tokens[right])) < 0:
                 raise ValueError("its tokens are longer than any text would give")
             define(token, tokens[left] + tokens[right])
         roles, spelt = {}, set(tokens.values())
         for (role, name), token in zip(_SPECIAL.items(), special, strict=True):
-            while name in spelt:  # learned from a corpus that had it as text
+            while name in spelt:  # the model learned this name as ordinary text
                 name = f"<{name}>"
             if token != _ABSENT:
                 define(token, name)
@@ -69,8 +71,8 @@ class YouTokenToMe:
         backend = tokenizers.Tokenizer(
             models.BPE(self.vocabulary, self.merges, unk_token=self.roles["unk_token"], fuse_unk=True)
         )
-        preparation = ru_transformers.preparation() if as_ru_transformers else []
-        backend.normalizer = normalizers.Sequence([*preparation, replacing(rf"[\t-\r{SPACE_MARK}]", " ")])
+        steps = ru_transformers.normalizer_steps() if as_ru_transformers else []
+        backend.normalizer = normalizers.Sequence([*steps, replacing(rf"[\t-\r{SPACE_MARK}]", " ")])
         backend.pre_tokenizer = pre_tokenizers.Sequence(
             [pre_tokenizers.Split(Regex(" +"), "removed"), pre_tokenizers.Metaspace(split=False)]
         )
@@ -80,6 +82,7 @@ class YouTokenToMe:
 
 
 def _sections(content: bytes) -> tuple[list[list[int]], list[list[int]], list[int]]:
+    """Splits the file's numbers into characters, merges and special token ids."""
     try:
         characters, merges, *numbers = map(int, content.decode("utf-8-sig").split())
     except ValueError:

@@ -9,9 +9,9 @@ from tools import tiny
 
 HOLDER = """
 import pathlib, sys
-from lmstream.data.cache import Claims
-claims = Claims(pathlib.Path(sys.argv[1]))
-print(all([claims.take(key) for key in sys.argv[2:]]), flush=True)
+from lmstream.data.cache import ShardLocks
+locks = ShardLocks(pathlib.Path(sys.argv[1]))
+print(all([locks.take(key) for key in sys.argv[2:]]), flush=True)
 input()
 """
 
@@ -25,14 +25,14 @@ class Counting(CausalTask):
         return super().encode(texts)
 
 
-def test_a_piece_that_another_process_has_claimed_is_left_to_it_until_it_dies(spec, tmp_path):
+def test_a_piece_that_another_process_has_locked_is_left_to_it_until_it_dies(spec, tmp_path):
     (tmp_path / "a.txt").write_text(tiny.prose(1400))
     with builder_for(
         tmp_path / "a.txt", CausalTask(spec, 32, "reject"), tmp_path / "theirs", piece_bytes=2000
     ) as theirs:
         expected = theirs.get(range(4))
-    claimed, task = [theirs.path(index).stem for index in (0, 2)], Counting(spec, 32, "reject")
-    command = [sys.executable, "-c", HOLDER, tmp_path / "cache/shards/.claims", *claimed]
+    locked, task = [theirs.path(index).stem for index in (0, 2)], Counting(spec, 32, "reject")
+    command = [sys.executable, "-c", HOLDER, tmp_path / "cache/shards/.claims", *locked]
     with (
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other,
         builder_for(tmp_path / "a.txt", task, tmp_path / "cache", piece_bytes=2000) as ours,
