@@ -1,1 +1,1 @@
-"""Loading, checking and measuring a model."""
+"""Loads, adapts and measures a `transformers` model, and computes its token loss."""

@@ -1,4 +1,4 @@
-"""An output layer and its cross-entropy in chunks of tokens, so that all logits are never held at once."""
+"""Computes the output layer and its cross-entropy in chunks of tokens, to never hold all logits at once."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -10,40 +10,40 @@ from torch.nn import functional
 
 from lmstream.device.device import is_ampere_or_later
 
-# Logits at a time. Each chunk passes over the weight's whole gradient, so smaller ones are slower.
+# Logits in one chunk. Each chunk updates the weight's whole gradient, so smaller chunks are slower.
 CHUNK_LOGITS = {"cpu": 1 << 25, "mps": 1 << 26, "cuda": 1 << 27}
-FUSED_CHUNK_LOGITS = 1 << 29  # which never exist in fp32
+FUSED_CHUNK_LOGITS = 1 << 29  # larger, as the fused kernel makes no fp32 copy of the logits
 _ALIGNED_TOKENS = 64
 
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What some models do to their logits before the softmax."""
+    """The scaling and tanh soft-capping that some models apply to their logits before the softmax."""
 
     scale: float = 1.0
     cap: float | None = None
 
 
-def aligned(weight: Tensor, bias: Tensor | None, finish: LogitTransform) -> tuple[Tensor, Tensor | None]:
-    """Adds tokens that have no chance to a vocabulary of an odd size, which a GPU multiplies slowly."""
-    if not weight.is_cuda or len(weight) % 8 == 0 or finish.cap:  # a cap would give them a chance
+def aligned(weight: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor | None]:
+    """Pads the vocabulary with tokens of logit -inf, since a GPU multiplies unaligned sizes slowly."""
+    if not weight.is_cuda or len(weight) % 8 == 0 or transform.cap:  # a cap would make -inf finite
         return weight, bias
     extra, bias = -len(weight) % _ALIGNED_TOKENS, weight.new_zeros(len(weight)) if bias is None else bias
     return functional.pad(weight, (0, 0, 0, extra)), functional.pad(bias, (0, extra), value=-torch.inf)
 
 
 def token_losses(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, finish: LogitTransform
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
 ) -> Tensor:
-    """The loss of each target, with no gradient."""
-    return _in_chunks(hidden, weight, bias, targets, finish, 1.0, [None] * 3, fused=False)
+    """Returns the loss of each target, without gradients."""
+    return _chunked_losses(hidden, weight, bias, targets, transform, 1.0, [None] * 3, fused=False)
 
 
 class ChunkedLossFunction(torch.autograd.Function):
-    """The gradients are made along with the loss, while each chunk's logits are still at hand.
+    """Returns the summed loss. It computes the gradients in `forward`, while each chunk's logits exist.
 
-    `factor` is the gradient that the total will be given. Half precision needs it now, as it is the
-    loss scale that keeps the products within range. `fused` compiles the softmax and its gradient.
+    `factor` is the gradient that `backward` will be given. Half precision needs it in advance, because it
+    holds the loss scale that keeps the products in range. `fused` compiles the softmax and its gradient.
     """
 
     @staticmethod
@@ -53,67 +53,65 @@ class ChunkedLossFunction(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        finish: LogitTransform,
+        transform: LogitTransform,
         factor: float,
         fused: bool,
     ) -> Tensor:
-        ctx.factor, ctx.gradients = (
-            factor,
-            [
-                torch.empty_like(each, dtype=torch.float32) if each is not None and needed else None
-                for each, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-            ],
-        )
-        return _in_chunks(hidden, weight, bias, targets, finish, factor, ctx.gradients, fused).sum()
+        ctx.factor = factor
+        ctx.gradients = [
+            torch.empty_like(each, dtype=torch.float32) if each is not None and needed else None
+            for each, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        ]
+        return _chunked_losses(hidden, weight, bias, targets, transform, factor, ctx.gradients, fused).sum()
 
     @staticmethod
-    def backward(ctx: Any, given: Tensor) -> tuple[Tensor | None, ...]:
-        # Letting go of them allows autograd to adopt them as they are, without a copy.
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        # Dropping this reference lets autograd take the tensors without copying them.
         gradients, ctx.gradients = ctx.gradients, None
-        ratio = given / (ctx.factor or 1)
+        ratio = grad_output / (ctx.factor or 1)
         return *(None if each is None else each.mul_(ratio) for each in gradients), None, None, None, None
 
 
-def _in_chunks(
+def _chunked_losses(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     targets: Tensor,
-    finish: LogitTransform,
+    transform: LogitTransform,
     factor: float,
     gradients: list[Tensor | None],
     fused: bool,
 ) -> Tensor:
-    """Fills those of `gradients` that are not None: of the hidden states, the weight and the bias."""
-    kind, (of_hidden, of_weight, of_bias) = hidden.device.type, gradients
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
+    """Returns each target's loss, and fills any `gradients` given: of `hidden`, `weight` and `bias`."""
+    backend, (grad_hidden, grad_weight, grad_bias) = hidden.device.type, gradients
+    dtype = torch.get_autocast_dtype(backend) if torch.is_autocast_enabled(backend) else torch.float32
     hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
-    chunks = max(1, -(-len(hidden) * len(weight) // (FUSED_CHUNK_LOGITS if fused else CHUNK_LOGITS[kind])))
-    wanted = any(each is not None for each in gradients)
-    with torch.autocast(kind, enabled=False):
-        for number in range(chunks):
-            rows = slice(len(hidden) * number // chunks, len(hidden) * (number + 1) // chunks)
+    chunks = max(1, -(-len(hidden) * len(weight) // (FUSED_CHUNK_LOGITS if fused else CHUNK_LOGITS[backend])))
+    with_grad = any(each is not None for each in gradients)
+    with torch.autocast(backend, enabled=False):
+        for chunk in range(chunks):
+            rows = slice(len(hidden) * chunk // chunks, len(hidden) * (chunk + 1) // chunks)
             logits = functional.linear(hidden[rows], weight, bias)
-            if fused and len(logits) > 1:  # torch would compile anew for one row, and for none
-                losses[rows], errors = _fused_softmax(logits, targets[rows], finish, factor)
+            if fused and len(logits) > 1:  # torch would recompile for 0 rows and for 1
+                losses[rows], dlogits = _fused_softmax(logits, targets[rows], transform, factor)
             else:
                 logits = logits.float()
-                losses[rows], errors = _softmax_in_place(logits, targets[rows], finish, factor, wanted)
+                losses[rows], dlogits = _softmax_in_place(logits, targets[rows], transform, factor, with_grad)
             del logits
-            if of_bias is not None:
-                (of_bias.add_ if number else of_bias.copy_)(errors.sum(0, dtype=torch.float32))
-            errors = errors.to(dtype) if wanted else errors
-            if of_hidden is not None:
-                of_hidden[rows] = errors @ weight
-            if of_weight is not None:
-                _add_product(of_weight, errors.T, hidden[rows], first=not number)
-            del errors  # before the next chunk's are made
+            if grad_bias is not None:
+                (grad_bias.add_ if chunk else grad_bias.copy_)(dlogits.sum(0, dtype=torch.float32))
+            dlogits = dlogits.to(dtype) if with_grad else dlogits
+            if grad_hidden is not None:
+                grad_hidden[rows] = dlogits @ weight
+            if grad_weight is not None:
+                _add_product(grad_weight, dlogits.T, hidden[rows], first=not chunk)
+            del dlogits  # free it before the next chunk is computed
     return losses
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
-    """`total` is in fp32, and holds nothing yet if this is the `first`."""
+    """Adds `left @ right` to the fp32 tensor `total`, or overwrites `total` if `first` is set."""
     if left.dtype == torch.float32:
         total.addmm_(left, right, beta=1.0 - first)
     elif is_ampere_or_later(total.device) and len(right):
@@ -123,25 +121,25 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> Non
 
 
 def _softmax_in_place(
-    logits: Tensor, targets: Tensor, finish: LogitTransform, factor: float, with_gradient: bool
+    logits: Tensor, targets: Tensor, transform: LogitTransform, factor: float, with_grad: bool
 ) -> tuple[Tensor, Tensor]:
-    """The losses, and the gradient of the logits, in their place."""
-    slope, places = _finish(logits, finish), targets[:, None]
+    """Returns the losses, and `logits` overwritten with its gradient if `with_grad` is set."""
+    slope, indices = _transform_in_place(logits, transform), targets[:, None]
     torch.log_softmax(logits, 1, out=logits)
-    losses = -logits.gather(1, places)
-    if with_gradient:
-        logits.exp_().scatter_(1, places, torch.expm1(-losses)).mul_(factor * finish.scale)
+    losses = -logits.gather(1, indices)
+    if with_grad:
+        logits.exp_().scatter_(1, indices, torch.expm1(-losses)).mul_(factor * transform.scale)
         if slope is not None:
             logits.mul_(slope)
     return losses[:, 0], logits
 
 
-def _fused_softmax(logits: Tensor, targets: Tensor, finish: LogitTransform, factor: float) -> Any:
-    """The same, as one kernel. One compilation serves any number of rows and any loss scale."""
+def _fused_softmax(logits: Tensor, targets: Tensor, transform: LogitTransform, factor: float) -> Any:
+    """Runs `_softmax` as one kernel. One compilation serves any number of rows and any loss scale."""
     targets = targets.clone()  # a slice's offset would be compiled in
     for each in (logits, targets):
         torch._dynamo.mark_dynamic(each, 0)
-    return _compiled_softmax()(logits, targets, finish, logits.new_full((), factor, dtype=torch.float32))
+    return _compiled_softmax()(logits, targets, transform, logits.new_full((), factor, dtype=torch.float32))
 
 
 @cache
@@ -150,26 +148,26 @@ def _compiled_softmax() -> Any:
 
 
 def _softmax(
-    logits: Tensor, targets: Tensor, finish: LogitTransform, factor: Tensor
+    logits: Tensor, targets: Tensor, transform: LogitTransform, factor: Tensor
 ) -> tuple[Tensor, Tensor]:
-    scores, slope = logits.float() * finish.scale, factor * finish.scale
-    if finish.cap:
-        squashed = (scores / finish.cap).tanh()
-        scores, slope = squashed * finish.cap, slope * (1 - squashed.square())
-    # Spelt out, as the compiler knows this form and reads the logits once for it.
+    scores, slope = logits.float() * transform.scale, factor * transform.scale
+    if transform.cap:
+        squashed = (scores / transform.cap).tanh()
+        scores, slope = squashed * transform.cap, slope * (1 - squashed.square())
+    # logsumexp is written out, because the compiler recognizes this form and reads the logits once.
     top = scores.amax(1, keepdim=True)
     total = top + (scores - top).exp().sum(1, keepdim=True).log()
-    hit = torch.arange(scores.shape[1], device=scores.device) == targets[:, None]
-    errors = ((scores - total).exp() - hit.float()) * slope
-    return (total - scores.gather(1, targets[:, None]))[:, 0], errors.to(logits.dtype)
+    one_hot = torch.arange(scores.shape[1], device=scores.device) == targets[:, None]
+    dlogits = ((scores - total).exp() - one_hot.float()) * slope
+    return (total - scores.gather(1, targets[:, None]))[:, 0], dlogits.to(logits.dtype)
 
 
-def _finish(logits: Tensor, finish: LogitTransform) -> Tensor | None:
-    """In place. Returns the slope of the cap."""
-    if finish.scale != 1:
-        logits.mul_(finish.scale)
-    if not finish.cap:
+def _transform_in_place(logits: Tensor, transform: LogitTransform) -> Tensor | None:
+    """Scales and caps the logits in place. Returns the derivative of the cap, if there is one."""
+    if transform.scale != 1:
+        logits.mul_(transform.scale)
+    if not transform.cap:
         return None
-    slope = 1 - logits.div_(finish.cap).tanh_().square()
-    logits.mul_(finish.cap)
+    slope = 1 - logits.div_(transform.cap).tanh_().square()
+    logits.mul_(transform.cap)
     return slope

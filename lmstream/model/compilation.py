@@ -11,37 +11,36 @@ from lmstream.device.device import is_out_of_memory
 from lmstream.errors import InputError
 from lmstream.model.layers import layers_of
 
-_MOST_SHAPES = 64
+_RECOMPILE_LIMIT = 64
 
 
 class CompileError(InputError):
+    """Raised when torch.compile fails, usually because no C++ compiler is installed."""
+
     def __init__(self, cause: str) -> None:
         super().__init__(
             f"torch cannot compile the model: {cause}", "install a C++ compiler, or set train.compile=false"
         )
-        # For a run that left `train.compile` to lmstream, and goes on without.
-        self.advice = (
-            f"steps are slower, as torch cannot compile the model (is a C compiler installed?): {cause}"
-        )
+        # The warning for a run with train.compile=auto, which continues uncompiled.
+        problem = "steps are slower, as torch cannot compile the model (is a C compiler installed?)"
+        self.advice = f"{problem}: {cause}"
 
 
 def compile_layers(model: nn.Module) -> None:
-    """Layer by layer: one compilation serves them all, and the hooks between them stay outside it."""
+    """Compiles each layer separately, so that they share one compilation and their hooks stay outside it."""
     for layer in layers_of(model):
-        # For each shape anew: what shapes came before must not change the kernels, or a resume would.
+        # Static shapes: dynamic kernels depend on the shapes seen before, so a resume would differ.
         layer.forward = torch.compile(layer.forward, dynamic=False)
 
 
 @contextmanager
 def compiling(wanted: bool) -> Iterator[None]:
-    """Only training's passes are compiled. Samples alone would use up the compilations that torch allows."""
+    """Compiles only if `wanted`, as training is: sampling alone would exhaust the recompile limit."""
     from torch._dynamo import config, exc
 
+    stance = "default" if wanted else "force_eager"
     try:
-        with (
-            config.patch(recompile_limit=_MOST_SHAPES),
-            torch.compiler.set_stance("default" if wanted else "force_eager"),
-        ):
+        with config.patch(recompile_limit=_RECOMPILE_LIMIT), torch.compiler.set_stance(stance):
             yield
     except exc.TorchDynamoException as error:
         if is_out_of_memory(error):

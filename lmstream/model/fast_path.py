@@ -1,5 +1,4 @@
-"""Faster kernels for the CPU, in torch's dispatcher, so that no model's code has to change."""
-# MERGED: """Changes to a loaded model that keep its function, and its weights' names."""
+"""Speeds up a model without editing its code: CPU kernels, a fused GELU, and fewer GPU syncs."""
 
 import math
 import warnings
@@ -13,35 +12,36 @@ import torch
 from torch import Tensor, nn
 from transformers import masking_utils
 
-_LEVELS = 1 << 16  # of the random number that decides an element
-_WORTHWHILE_PRODUCT = 1 << 24  # multiplications
-_WORTHWHILE_WIDTH = 128  # under this, the way through Python costs more than these kernels save
-_AT_ONCE = 1 << 19  # elements whose mask stays in the processor's cache
-# Each is GELU's tanh approximation, spelt out in eight operations that all keep their inputs.
-_SPELT_OUT_GELUS = ("NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation", "BloomGelu")
+_LEVELS = 1 << 16  # values of the 16-bit random number that decides whether an element is dropped
+_MIN_MATMUL_SIZE = 1 << 24  # multiplications
+_MIN_WIDTH = 128  # for narrower models, the Python overhead costs more than these kernels save
+_CHUNK = 1 << 19  # elements masked at a time, so that the mask stays in the CPU's cache
+# These modules compute GELU's tanh approximation in eight operations, which all save their inputs.
+_UNFUSED_GELUS = ("NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation", "BloomGelu")
 
 
 @contextmanager
 def cpu_kernels(width: int) -> Iterator[None]:
-    """For the passes of a model with hidden states so wide."""
-    if width < _WORTHWHILE_WIDTH:
+    """Registers faster dropout and matmul kernels in torch's dispatcher, for a hidden size of `width`."""
+    if width < _MIN_WIDTH:
         yield
         return
-    library, mm, addmm = torch.library.Library("aten", "IMPL"), _original("mm"), _original("addmm")
+    library = torch.library.Library("aten", "IMPL")
+    mm, addmm = _original_kernel("mm"), _original_kernel("addmm")
 
-    def product(keys: Any, left: Tensor, right: Tensor) -> Any:
+    def fast_mm(keys: Any, left: Tensor, right: Tensor) -> Any:
         return _onednn(left, right, None) if _suits_onednn(left, right) else mm.call_boxed(keys, left, right)
 
-    def affine(keys: Any, bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
+    def fast_addmm(keys: Any, bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
         if not factors and bias.shape == right.shape[1:] and _suits_onednn(left, right):
             return _onednn(left, right, bias)
         return addmm.call_boxed(keys, bias, left, right, **factors)
 
-    with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
+    with warnings.catch_warnings(action="ignore"):  # torch warns that a kernel is being replaced
         library.impl("dropout", _dropout, "AutogradCPU")
         if _is_amd():
-            library.impl("mm", product, "CPU", with_keyset=True)
-            library.impl("addmm", affine, "CPU", with_keyset=True)
+            library.impl("mm", fast_mm, "CPU", with_keyset=True)
+            library.impl("addmm", fast_addmm, "CPU", with_keyset=True)
     try:
         yield
     finally:
@@ -51,37 +51,37 @@ def cpu_kernels(width: int) -> Iterator[None]:
 def _dropout(values: Tensor, rate: float, train: bool) -> Tensor:
     if not train or not rate:
         return values
-    # From torch's generator, which training seeds and activation checkpointing rewinds.
+    # The seed comes from torch's generator, which training seeds and activation checkpointing rewinds.
     dropped: Tensor = _Dropout.apply(values, rate, int(torch.randint(1 << 62, ())))  # type: ignore[no-untyped-call]
     return dropped
 
 
 class _Dropout(torch.autograd.Function):
-    """Takes 16 random bits an element where torch takes 64, and keeps a seed where torch keeps a mask."""
+    """Dropout that uses 16 random bits for an element, not torch's 64, and saves a seed, not a mask."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, rate: float, seed: int) -> Tensor:
         ctx.mask = (rate, seed)
-        return _masked(values, rate, seed)
+        return _apply_dropout(values, rate, seed)
 
     @staticmethod
-    def backward(ctx: Any, given: Tensor) -> tuple[Tensor, None, None]:
-        return _masked(given, *ctx.mask), None, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        return _apply_dropout(grad_output, *ctx.mask), None, None
 
 
-def _masked(values: Tensor, rate: float, seed: int) -> Tensor:
+def _apply_dropout(values: Tensor, rate: float, seed: int) -> Tensor:
     bits, dropped = np.random.SFC64(seed), min(_LEVELS - 1, round(rate * _LEVELS))
     scale = np.float32(_LEVELS / (_LEVELS - dropped))
     masked = torch.empty_like(values, memory_format=torch.contiguous_format)
-    for part, result in zip(values.reshape(-1).split(_AT_ONCE), masked.view(-1).split(_AT_ONCE), strict=True):
-        drawn = bits.random_raw(math.ceil(len(part) / 4)).view(np.uint16)[: len(part)]
-        torch.mul(part, torch.from_numpy((drawn >= dropped) * scale), out=result)
+    for part, result in zip(values.reshape(-1).split(_CHUNK), masked.view(-1).split(_CHUNK), strict=True):
+        random = bits.random_raw(math.ceil(len(part) / 4)).view(np.uint16)[: len(part)]
+        torch.mul(part, torch.from_numpy((random >= dropped) * scale), out=result)
     return masked
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    """On AMD's processors, torch's default, MKL, leaves AVX-512 unused and is slow on a transposed matrix."""
-    if left.dtype != torch.float32 or len(left) * right.numel() < _WORTHWHILE_PRODUCT:
+    """Whether oneDNN beats MKL, which on AMD CPUs skips AVX-512 and is slow on a transposed matrix."""
+    if left.dtype != torch.float32 or len(left) * right.numel() < _MIN_MATMUL_SIZE:
         return False
     return _has_avx512() or (left.is_contiguous() and right.T.is_contiguous())
 
@@ -91,7 +91,7 @@ def _onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Any:
 
 
 @cache
-def _original(name: str) -> Any:
+def _original_kernel(name: str) -> Any:
     return torch.library.get_kernel(f"aten::{name}", "CPU")
 
 
@@ -106,24 +106,25 @@ def _has_avx512() -> bool:
 
 
 def fuse_activations(model: nn.Module) -> None:
+    """Replaces hand-written GELU modules by `nn.GELU`. The function and the weights' names stay the same."""
     for parent in list(model.modules()):
         for name, child in parent.named_children():
-            if type(child).__name__ in _SPELT_OUT_GELUS:
+            if type(child).__name__ in _UNFUSED_GELUS:
                 setattr(parent, name, nn.GELU(approximate="tanh"))
 
 
 def whole_rows() -> AbstractContextManager[None]:
-    """Spares transformers its search for packed texts, for whose answer the host waits on the device."""
-    return _masking_with("find_packed_sequence_indices", lambda *_, **__: None)
+    """Stops transformers from searching the inputs for packed sequences, which forces a GPU sync."""
+    return _patch_masking_utils("find_packed_sequence_indices", lambda *_, **__: None)
 
 
 def masks_unread() -> AbstractContextManager[None]:
-    """Stops transformers from reading each mask to see whether it is needed, which waits for the device."""
-    return _masking_with("is_tracing", lambda mask=None: mask is not None)
+    """Stops transformers from reading each attention mask to see if it is needed, which forces a GPU sync."""
+    return _patch_masking_utils("is_tracing", lambda mask=None: mask is not None)
 
 
 @contextmanager
-def _masking_with(function: str, replacement: Callable[..., Any]) -> Iterator[None]:
+def _patch_masking_utils(function: str, replacement: Callable[..., Any]) -> Iterator[None]:
     original = getattr(masking_utils, function)
     setattr(masking_utils, function, replacement)
     try:

@@ -1,6 +1,5 @@
-"""Which weights are trained when only the ends of a model are, whatever its architecture."""
+"""Gradual unfreezing: which stage a step is in, and which weights each stage trains."""
 
-# MERGED: """Gradual unfreezing as values: how many layers each stage trains, and which stage a step is in."""
 from bisect import bisect_right
 from collections.abc import Collection
 
@@ -9,29 +8,8 @@ from lmstream.model.layers import layers_of, weights_by_layer
 from lmstream.model.types import PreTrainedModel
 
 
-def outer_layers(model: PreTrainedModel, each_end: int) -> set[str]:
-    """All that lies outside the layers, such as embeddings and head, and so many layers at each end."""
-    layers = weights_by_layer(model)
-    frozen = {id(each) for weights in layers[each_end : len(layers) - each_end] for each in weights}
-    return {name for name, each in model.named_parameters() if id(each) not in frozen}
-
-
-def outer_leaves(model: PreTrainedModel, level: int) -> set[str]:
-    """As ru_transformers' --unfreeze_level counts: modules that have weights and no children."""
-    leaves = [each for each in model.modules() if not list(each.children()) and list(each.parameters())]
-    chosen = [*leaves[: 3 + 3 * level], *leaves[-(1 + 3 * level) :]]
-    trained = {id(each) for leaf in chosen for each in leaf.parameters()}
-    frozen = {id(each) for leaf in leaves for each in leaf.parameters()} - trained
-    return {name for name, each in model.named_parameters() if id(each) not in frozen}
-
-
-def train_only(model: PreTrainedModel, names: Collection[str]) -> None:
-    for name, each in model.named_parameters():
-        each.requires_grad_(name in names)
-
-
 def layers_by_stage(settings: UnfreezeSettings, layers: int) -> list[int]:
-    """At each end of the model. The first stage has none: it trains embeddings and head."""
+    """Returns the layers trained at each end, by stage. Stage 0 trains only the embeddings and head."""
     if settings.layers:
         return [0, *settings.layers]
     everything = (layers + 1) // 2
@@ -40,14 +18,14 @@ def layers_by_stage(settings: UnfreezeSettings, layers: int) -> list[int]:
 
 
 def stage_after(step: int, plateaus: int, settings: UnfreezeSettings) -> int:
-    """It may be past the last stage."""
+    """Returns the stage that follows `step`. The result may be beyond the last stage."""
     if isinstance(settings.at, list):
         return bisect_right(settings.at, step)
     return step // settings.at if isinstance(settings.at, int) else plateaus
 
 
 def earliest_last_stage(settings: UnfreezeSettings, layers: int, evaluating_every: int | str) -> int:
-    """The step after which it can begin."""
+    """Returns the earliest step after which the last stage can begin."""
     stages = len(layers_by_stage(settings, layers)) - 1
     if isinstance(settings.at, list):
         return settings.at[stages - 1]
@@ -60,10 +38,31 @@ def has_levelled_off(before: float | None, now: float, min_gain: float) -> bool:
 
 
 def trained_in(stage: int | None, model: PreTrainedModel, settings: UnfreezeSettings) -> set[str]:
-    """The names of the weights. None is the last stage."""
+    """Returns the names of the weights that `stage` trains. None means the last stage."""
     if settings.level is not None:
-        return outer_leaves(model, settings.level)
+        return _outer_leaves(model, settings.level)
     if settings.at is None:
         return {name for name, _ in model.named_parameters()}
     stages = layers_by_stage(settings, len(layers_of(model)))
-    return outer_layers(model, stages[-1 if stage is None else min(stage, len(stages) - 1)])
+    return _outer_layers(model, stages[-1 if stage is None else min(stage, len(stages) - 1)])
+
+
+def train_only(model: PreTrainedModel, names: Collection[str]) -> None:
+    for name, each in model.named_parameters():
+        each.requires_grad_(name in names)
+
+
+def _outer_layers(model: PreTrainedModel, each_end: int) -> set[str]:
+    """Names the weights of `each_end` layers at each end, and all outside the layers, such as the head."""
+    layers = weights_by_layer(model)
+    frozen = {id(each) for weights in layers[each_end : len(layers) - each_end] for each in weights}
+    return {name for name, each in model.named_parameters() if id(each) not in frozen}
+
+
+def _outer_leaves(model: PreTrainedModel, level: int) -> set[str]:
+    """Names the weights that ru_transformers' --unfreeze_level trains. It counts leaf modules, not layers."""
+    leaves = [each for each in model.modules() if not list(each.children()) and list(each.parameters())]
+    chosen = [*leaves[: 3 + 3 * level], *leaves[-(1 + 3 * level) :]]
+    trained = {id(each) for leaf in chosen for each in leaf.parameters()}
+    frozen = {id(each) for leaf in leaves for each in leaf.parameters()} - trained
+    return {name for name, each in model.named_parameters() if id(each) not in frozen}

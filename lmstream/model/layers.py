@@ -1,4 +1,4 @@
-"""A model's layers. Following a pass through them lets a long step show progress, and be left."""
+"""Finds a model's transformer layers, whatever its architecture, and tracks a pass through them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
-    """The members of its largest list of modules, whatever the architecture calls that."""
+    """Returns the modules with weights in the model's largest `nn.ModuleList`."""
     stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    return [layer for layer in max(stacks, key=_weights, default=[]) if _weights(layer)]
+    return [layer for layer in max(stacks, key=_parameter_count, default=[]) if _parameter_count(layer)]
 
 
 def weights_by_layer(model: nn.Module) -> list[list[nn.Parameter]]:
@@ -18,17 +18,19 @@ def weights_by_layer(model: nn.Module) -> list[list[nn.Parameter]]:
 
 
 class LayerProgress:
+    """Calls a listener after each layer, so that a long step can show progress and be interrupted."""
+
     def __init__(self, model: nn.Module) -> None:
         layers = layers_of(model) or [model]
         for layer in layers:
-            layer.register_forward_hook(self._passed)
-        self._ticks_a_pass = len(layers)
+            layer.register_forward_hook(self._forward_hook)
+        self._ticks_per_pass = len(layers)
         self._ticks = 0
         self._listener: Callable[[float], None] | None = None
 
     @contextmanager
     def reporting(self, listener: Callable[[float], None]) -> Iterator[None]:
-        """After each layer, `listener` hears how many passes are done; a backward pass counts too."""
+        """Calls `listener` after each layer with the passes done so far, counting forward and backward."""
         self._ticks, self._listener = 0, listener
         try:
             listener(0)
@@ -36,7 +38,7 @@ class LayerProgress:
         finally:
             self._listener = None
 
-    def _passed(self, _layer: nn.Module, _inputs: object, output: Any) -> None:
+    def _forward_hook(self, _layer: nn.Module, _inputs: object, output: Any) -> None:
         hidden = output[0] if isinstance(output, tuple) else output
         if self._listener and isinstance(hidden, Tensor) and hidden.requires_grad:
             hidden.register_hook(self._tick)
@@ -45,8 +47,8 @@ class LayerProgress:
     def _tick(self, *_: object) -> None:
         if self._listener:
             self._ticks += 1
-            self._listener(self._ticks / self._ticks_a_pass)
+            self._listener(self._ticks / self._ticks_per_pass)
 
 
-def _weights(module: nn.Module) -> int:
+def _parameter_count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())

@@ -1,4 +1,4 @@
-"""Keeps the libraries that load models quiet, and puts their failures into words."""
+"""Silences the libraries that load models, and turns their exceptions into messages for the user."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ WORKING_FAMILY = "set model.name to a model of a family that docs/models.md list
 
 
 def silence_libraries(download_bars: bool) -> None:
-    """Their warnings are either checked for here or noise, and their bars would spoil a log."""
+    """Hides warnings, which are noise or are checked for by lmstream, and bars that would spoil a log."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     huggingface_hub.logging.set_verbosity_error()
@@ -27,7 +27,7 @@ def silence_libraries(download_bars: bool) -> None:
 
 @contextmanager
 def loading(what: str, *remedies: str) -> Iterator[None]:
-    """The loaders raise errors of every type for a wrong name or a damaged file. An outage is neither."""
+    """Turns any exception that a loader raises into an InputError, unless a network outage caused it."""
     try:
         yield
     except (LmstreamError, MemoryError):
@@ -40,7 +40,7 @@ def loading(what: str, *remedies: str) -> Iterator[None]:
 
 @contextmanager
 def explaining_forward_errors(model: torch.nn.Module, name: str) -> Iterator[None]:
-    """Some families load for a task, and then need sound, images or another model's states as input."""
+    """Explains a failed forward pass. Some families need audio, images or another model's states as input."""
     try:
         yield
     except (LmstreamError, OSError, torch.AcceleratorError):

@@ -1,4 +1,4 @@
-"""LoRA through peft. The model keeps its class; only some of its layers gain adapters."""
+"""Adds, loads and merges LoRA adapters through peft. The model keeps its class."""
 
 import warnings
 from collections import Counter
@@ -21,30 +21,30 @@ from lmstream.model.types import PreTrainedModel
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
-# Their kernels read the weight of `out_proj` and never call it, so peft refuses to adapt that.
+# Mamba kernels read the weight of `out_proj` and never call the module, so peft refuses to adapt it.
 _MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+# Reformer's layers have a backward pass only if their input requires a gradient.
+_NEEDS_INPUT_GRADS = ("reformer",)
+# On merging, peft unties a config whose embeddings differ. LUKE's always differ, and it ties other weights.
+_STAYS_TIED = ("luke",)
 
 
 def add_adapters(model: PreTrainedModel, settings: LoraSettings, also_trained: Collection[str]) -> None:
-    """Freezes all but the adapters and `also_trained`."""
+    """Adds the adapters, and freezes everything except them and the weights named in `also_trained`."""
     import peft  # takes a second, which only LoRA runs should pay
 
-    matrices = {
-        name: each for layer in layers_of(model) for name, each in layer.named_modules() if _is_matrix(each)
-    }
-    within = {id(each) for layer in layers_of(model) for each in layer.modules()}
-    targets = [
-        name
-        for name, each in model.named_modules()
-        if id(each) in within and _is_matrix(each) and _is_named(name, settings.targets)
-    ]
+    in_layers = [pair for layer in layers_of(model) for pair in layer.named_modules() if _is_linear(pair[1])]
+    choices = ", ".join(dict(in_layers))
+    linears = {id(each) for _, each in in_layers}
+    names = [name for name, each in model.named_modules() if id(each) in linears]
+    targets = [name for name in names if _is_target(name, settings.targets)]
     if not settings.targets and model.config.model_type in _MAMBAS:
-        targets = [name for name in targets if not _is_named(name, ["out_proj"])]
-    unknown = [each for each in settings.targets if not any(_is_named(name, [each]) for name in targets)]
+        targets = [name for name in targets if not _is_target(name, ["out_proj"])]
+    unknown = [each for each in settings.targets if not any(_is_target(name, [each]) for name in targets)]
     if unknown or not targets:
         raise InputError(
             f"lora.targets: the layers of a {type(model).__name__} have no {', '.join(unknown) or 'matrix'}",
-            f"choose among {', '.join(matrices)}",
+            f"choose among {choices}",
         )
     trained = [model.get_parameter(name) for name in also_trained]
     config = peft.LoraConfig(
@@ -54,9 +54,7 @@ def add_adapters(model: PreTrainedModel, settings: LoraSettings, also_trained: C
         target_modules=targets,
         fan_in_fan_out=not isinstance(model.get_submodule(targets[0]), nn.Linear),
     )
-    with loading(
-        f"LoRA's adapters for a {type(model).__name__}", f"set lora.targets to some of {', '.join(matrices)}"
-    ):
+    with loading(f"LoRA's adapters for a {type(model).__name__}", f"set lora.targets to some of {choices}"):
         peft.inject_adapter_in_model(config, model)
     if len(shared := _on_shared_weights(_adapted_layers(model))) == len(targets):
         raise InputError(
@@ -66,7 +64,7 @@ def add_adapters(model: PreTrainedModel, settings: LoraSettings, also_trained: C
         )
     for each in shared:
         each.requires_grad_(False)
-    if model.config.model_type == "reformer":  # its layers have a backward pass only if their input needs one
+    if model.config.model_type in _NEEDS_INPUT_GRADS:
         model.enable_input_require_grads()
     for each in trained:
         each.requires_grad_(True)
@@ -77,22 +75,22 @@ def _adapted_layers(model: PreTrainedModel) -> list[Any]:
 
 
 def _on_shared_weights(adapted: list[Any]) -> list[Any]:
-    """Zamba2's layers share matrices. Their adapters would differ, and so could not be merged."""
+    """Returns the adapted layers that share a weight, as in Zamba2. Their adapters could not be merged."""
     users = Counter(id(each.weight) for each in adapted)
     return [each for each in adapted if users[id(each.weight)] > 1]
 
 
 @torch.no_grad()
 def load_adapters(model: PreTrainedModel, folder: Path) -> None:
-    """Into a model that has adapters. Whatever else the folder holds was trained, and is so again."""
+    """Loads saved weights into a model that has adapters, and makes exactly those weights trainable."""
     weights = {stored_name(name): each for name, each in model.named_parameters()}
     model.requires_grad_(False)  # an adapter that the run began without stays at zero
     for name, stored in load_file(folder / ADAPTER_WEIGHTS).items():
         weights[name].copy_(stored).requires_grad_(True)
 
 
-def merged(model: PreTrainedModel, folder: str) -> tuple[Any, list[str]]:
-    """A plain model, with that folder's adapters added into its weights; and what peft alone would miss."""
+def merge_adapters(model: PreTrainedModel, folder: str) -> tuple[PreTrainedModel, list[str]]:
+    """Merges the adapters in `folder` into the model. Also returns the names of those that peft missed."""
     import peft
 
     with loading(f"the adapter {folder}", "name a checkpoint of a LoRA run, with the run's base/ in place"):
@@ -100,8 +98,7 @@ def merged(model: PreTrainedModel, folder: str) -> tuple[Any, list[str]]:
             raise ValueError(f"it has no {ADAPTER_WEIGHTS}")
         adapted = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
         missed = _load_missed(model, Path(folder))
-        # peft unties a config whose embeddings differ. LUKE's always do, and it ties other weights.
-        ties_others = model.config.model_type == "luke" and model.config.tie_word_embeddings
+        ties_others = model.config.model_type in _STAYS_TIED and model.config.tie_word_embeddings
         with warnings.catch_warnings(action="ignore" if ties_others else None):
             plain = adapted.merge_and_unload()
         if ties_others:
@@ -112,7 +109,7 @@ def merged(model: PreTrainedModel, folder: str) -> tuple[Any, list[str]]:
 
 @torch.no_grad()
 def _load_missed(model: PreTrainedModel, folder: Path) -> list[str]:
-    """peft renames weights as if an older transformers had stored them, and in a few families loses some."""
+    """Loads the adapters that peft skips in a few families, where it wrongly renames them as legacy keys."""
     weights, missed = {stored_name(name): each for name, each in model.named_parameters()}, []
     for name, stored in load_file(folder / ADAPTER_WEIGHTS).items():
         if name in weights and not torch.equal(weights[name], stored.to(weights[name].dtype)):
@@ -126,7 +123,7 @@ def has_adapters(model: PreTrainedModel) -> bool:
 
 
 def stored_name(name: str) -> str:
-    """As peft names a weight in its file."""
+    """Returns the name that peft gives a weight in its adapter file."""
     return f"base_model.model.{name.replace('.default.', '.')}"
 
 
@@ -140,24 +137,24 @@ def describe_adapters(model: PreTrainedModel) -> str:
     adapted = _adapted_layers(model)
     shared = sum(not each.lora_A["default"].weight.requires_grad for each in _on_shared_weights(adapted))
     weights = phrases.count(len(adapted) - shared, "weight")
-    but = f", not on {shared} that layers share" if shared else ""
-    return f"LoRA of rank {model.peft_config['default'].r} on {weights}{but}"
+    exception = f", not on {shared} that layers share" if shared else ""
+    return f"LoRA of rank {model.peft_config['default'].r} on {weights}{exception}"
 
 
-def _is_matrix(module: nn.Module) -> bool:
-    """Subclasses count if they compute the same, as Falcon's do and as many routers do not."""
+def _is_linear(module: nn.Module) -> bool:
+    """Whether the module acts as a plain linear layer. Falcon's subclass does; many MoE routers do not."""
     if type(module) is nn.Linear or type(module).__name__ == "Conv1D":
         return True
     if not isinstance(module, nn.Linear):
         return False
-    given = torch.linspace(-1, 1, module.in_features, device=module.weight.device).expand(1, 2, -1)
+    probe = torch.linspace(-1, 1, module.in_features, device=module.weight.device).expand(1, 2, -1)
     try:
         with torch.no_grad():
-            own, plain = module(given), nn.Linear.forward(module, given)
-        return isinstance(own, torch.Tensor) and own.shape == plain.shape and own.allclose(plain, atol=1e-4)
+            out, plain = module(probe), nn.Linear.forward(module, probe)
+        return isinstance(out, torch.Tensor) and out.shape == plain.shape and out.allclose(plain, atol=1e-4)
     except (RuntimeError, TypeError, ValueError):
         return False
 
 
-def _is_named(name: str, targets: Collection[str]) -> bool:
+def _is_target(name: str, targets: Collection[str]) -> bool:
     return not targets or any(f".{name}".endswith(f".{each}") for each in targets)

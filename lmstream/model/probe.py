@@ -1,4 +1,4 @@
-"""A model's logits on a few fixed tokens. They show whether two models compute the same."""
+"""Checks whether two models compute the same function, by comparing their logits on a few fixed tokens."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -17,12 +17,14 @@ PROBE_TEXTS = (
 )
 _TOKENS = 8
 _LOGITS = ("logits", "start_logits", "end_logits")
-_MASKED_OUT = 1e30  # some models give tokens that they must not write the lowest number there is
-_LEAST_SCALE = 0.1  # a regression's output may be near zero by chance
+_MASKED_OUT = 1e30  # some models give forbidden tokens the lowest float as their logit
+_MIN_SCALE = 0.1  # a regression's output may be near zero by chance
 
 
 @dataclass(frozen=True)
 class LogitProbe:
+    """A few rows of tokens, and a model's logits for them."""
+
     tokens: Tensor
     logits: Tensor  # a row for each row of tokens
 
@@ -35,7 +37,7 @@ class LogitProbe:
 
     @classmethod
     def on(cls, model: PreTrainedModel, tokens: Tensor) -> Self:
-        """`model` is in evaluation mode. Of logits for each position, only the last one's are kept."""
+        """Runs `model`, which must be in eval mode. Keeps only the last position of per-token logits."""
         options = {"use_cache": False} if model.can_generate() else {}
         with torch.no_grad(), without_tf32():
             outputs = model(input_ids=tokens.to(model.device), **options)
@@ -47,9 +49,9 @@ class LogitProbe:
         return 4 * len(PROBE_TEXTS) * int(tokenizer.size)
 
     def distance(self, other: "LogitProbe") -> float:
-        """The largest difference in a row, as a share of a usual logit.
+        """Returns the largest difference in a row, relative to a typical logit, as the median of rows.
 
-        The middle row counts: on other hardware, a router may break one near tie the other way.
+        The median ignores one outlier: on other hardware, an MoE router may break a near tie differently.
         """
         if self.logits.shape != other.logits.shape:
             return float("inf")
@@ -57,5 +59,5 @@ class LogitProbe:
             each.logits.nan_to_num(_MASKED_OUT).clamp(-_MASKED_OUT, _MASKED_OUT) for each in (self, other)
         )
         sizes = own.abs()[own.abs() < _MASKED_OUT]
-        scale = max(_LEAST_SCALE, float(sizes.median()) if len(sizes) else 0)
+        scale = max(_MIN_SCALE, float(sizes.median()) if len(sizes) else 0)
         return float((own - others).abs().amax(dim=1).median()) / scale

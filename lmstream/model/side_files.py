@@ -1,4 +1,4 @@
-"""What a base model has beside its weights and tokenizer: what exports keep, and what they leave out."""
+"""Side files are a model's files other than weights, such as its licence. Decides which an export keeps."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -6,24 +6,23 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-import transformers
+from transformers import GenerationConfig, PreTrainedConfig
 
 from lmstream.corpus.lfs import is_pointer, refuse_pointers
-from lmstream.formats import to_json
-from lmstream.model.vocabulary import GENERATION
+from lmstream.model.vocabulary import GENERATION, generation_file, read_generation_settings
 from lmstream.tokenizer import hub
 
-LEFT_OUT = "left_out.json"  # in a checkpoint, the list of what its base had and it lacks
+LEFT_OUT = "left_out.json"  # in a checkpoint, lists the base model's files that were not kept
 
-# These stay true of a trained model. A model card does not, nor do weights in another format.
+# These files still apply after training. A model card does not, nor do weights in another format.
 _KEPT = ("licen[cs]e*", "notice*", "use_policy*", "*processor_config.json")
 _REWRITTEN = ("config.json", "model*.safetensors*", "pytorch_model*.bin*")
-_LARGEST_KEPT = 10**7
+_MAX_KEPT_BYTES = 10**7
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 
 
-def read_side_files(name: str, config: Any) -> tuple[dict[str, bytes], list[str]]:
-    """The files to keep, and the names of all else that the model's folder or repository holds."""
+def read_side_files(name: str, config: PreTrainedConfig) -> tuple[dict[str, bytes], list[str]]:
+    """Returns the contents of the files to keep, and the names of the model's other files."""
     hub.download_side_files(name, GENERATION)
     if not (folder := hub.folder_of(name)):
         return {}, []
@@ -39,52 +38,48 @@ def read_side_files(name: str, config: Any) -> tuple[dict[str, bytes], list[str]
     else:
         others = [each for each in names if not each.startswith(".") and not _matches(each, _REWRITTEN)]
         others += [f"any files of {name} that were not in the cache"] if listed is None else []
-    return kept | _generation_file(folder, config), others
+    return kept | _base_generation_file(folder, config), others
 
 
-def stopping_at(side_files: Mapping[str, bytes], config: Any, stop_ids: Sequence[int]) -> dict[str, bytes]:
-    """With generation settings that end a text at each of these tokens too."""
-    try:
-        settings = dict(json.loads(side_files[GENERATION]))
-    except (KeyError, ValueError, TypeError):  # transformers then takes the ids from the model's config
-        settings = _token_ids(config)
+def stopping_at(
+    files: Mapping[str, bytes], config: PreTrainedConfig, stop_ids: Sequence[int]
+) -> dict[str, bytes]:
+    """Returns the side files with generation settings that also stop at each of `stop_ids`."""
+    if (settings := read_generation_settings(files)) is None:
+        settings = _token_ids(config)  # as transformers does
     ends = as_ids(settings.get("eos_token_id"))
     if set(stop_ids) <= set(ends):
-        return dict(side_files)
+        return dict(files)
     settings["eos_token_id"] = list(dict.fromkeys([*stop_ids, *ends]))
-    return {**side_files, GENERATION: _as_file(settings)}
+    return {**files, **generation_file(settings)}
 
 
 def as_ids(setting: int | Sequence[int] | None) -> list[int]:
     return [setting] if isinstance(setting, int) else list(setting or ())
 
 
-def _generation_file(folder: Path, config: Any) -> dict[str, bytes]:
+def _base_generation_file(folder: Path, config: PreTrainedConfig) -> dict[str, bytes]:
     if (path := folder / GENERATION).is_file():
         refuse_pointers([path])
         return {GENERATION: path.read_bytes()}
     # Older models have these settings in config.json. transformers obeys them there, but never writes them.
-    stored, known = json.loads((folder / "config.json").read_bytes()), vars(transformers.GenerationConfig())
+    stored, known = json.loads((folder / "config.json").read_bytes()), vars(GenerationConfig())
     settings = {
         key: value
         for key, value in stored.items()
         if key in known and value is not None and not hasattr(config, key) and not key.startswith("_")
     }
-    return {GENERATION: _as_file(_token_ids(config) | settings)} if settings else {}
+    return generation_file(_token_ids(config) | settings) if settings else {}
 
 
-def _token_ids(config: Any) -> dict[str, Any]:
-    # As transformers reads them: the model's own, and then those of its text part.
+def _token_ids(config: PreTrainedConfig) -> dict[str, Any]:
+    # As in transformers, the top-level config takes precedence over its text config.
     parts = (config.get_text_config(), config)
     return {key: ids for part in parts for key in _TOKEN_IDS if (ids := getattr(part, key, None)) is not None}
 
 
-def _as_file(settings: Mapping[str, Any]) -> bytes:
-    return f"{to_json(settings, indent=2)}\n".encode()
-
-
 def _can_be_kept(path: Path) -> bool:
-    return path.is_file() and path.stat().st_size <= _LARGEST_KEPT and not is_pointer(path)
+    return path.is_file() and path.stat().st_size <= _MAX_KEPT_BYTES and not is_pointer(path)
 
 
 def _matches(name: str, patterns: Collection[str]) -> bool:

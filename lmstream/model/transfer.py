@@ -1,14 +1,14 @@
-"""Moves a model's weights to another vocabulary."""
+"""Moves a model's weights to a new vocabulary, and calibrates its head to the new tokens' frequencies."""
 
-# MERGED: """Sets a head to predict each new token about as often as the corpus has it."""
 import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
+from transformers import PreTrainedConfig
 
 from lmstream.model.layers import weights_by_layer
 from lmstream.model.loss import NO_TARGET
@@ -17,44 +17,45 @@ from lmstream.model.vocabulary import SourceVocab
 from lmstream.tokenizer.tokenizer import Tokenizer
 from lmstream.tokenizer.transfer import old_spellings
 
-_USUAL_SPREAD = 0.02
+_DEFAULT_INIT_STD = 0.02
 PROBE_ROWS = 8
 _PROBE_LENGTH = 128
 _SMOOTHING = 0.5  # added to each token's count
 _ROUNDS = 3
 _RIDGE = 1e-3
-_LEVELS = sorted((tenths / 10 for tenths in range(-200, 201)), key=abs)
+_OFFSETS = sorted((tenths / 10 for tenths in range(-200, 201)), key=abs)
 
 
 def with_vocabulary(
-    model: PreTrainedModel, config: Any, source_vocab: SourceVocab, tokenizer: Tokenizer
-) -> Any:
-    """The model that `config` describes, with these weights. What was tied stays tied."""
+    model: PreTrainedModel, config: PreTrainedConfig, source: SourceVocab, tokenizer: Tokenizer
+) -> PreTrainedModel:
+    """Rebuilds the model for the vocabulary of `tokenizer`, with `config`. Tied weights stay tied."""
     text, state = config.get_text_config(), model.state_dict()
-    spelt = old_spellings(source_vocab.tokenizer, tokenizer) if source_vocab.embeddings == "transfer" else []
-    spread = getattr(text, "initializer_range", _USUAL_SPREAD)
+    spellings = old_spellings(source.tokenizer, tokenizer) if source.embeddings == "transfer" else []
+    std, old_size = getattr(text, "initializer_range", _DEFAULT_INIT_STD), source.tokenizer.size
     moved: dict[int, Tensor] = {}
     for name in token_weights(model):
         old = state[name]
         if old.data_ptr() not in moved:
-            fresh = old.new_empty(text.vocab_size, *old.shape[1:]).normal_(0, spread * (old.ndim > 1))
-            if source_vocab.embeddings == "reuse":
+            # A transfer discards these rows, but not drawing them would change later seeded values.
+            fresh = old.new_empty(text.vocab_size, *old.shape[1:]).normal_(0, std * (old.ndim > 1))
+            if source.embeddings == "reuse":
                 fresh[: len(old)], fresh[len(old) :] = old[: len(fresh)], old.mean(0)
-            moved[old.data_ptr()] = _means(old[: source_vocab.tokenizer.size], spelt) if spelt else fresh
+            moved[old.data_ptr()] = _mean_rows(old[:old_size], spellings) if spellings else fresh
         state[name] = moved[old.data_ptr()]
-    if "max_position_embeddings" in source_vocab.settings:
+    if "max_position_embeddings" in source.settings:
         name = next(name for name in state if name.endswith("position_embeddings.weight"))
-        shift = text.max_position_embeddings - source_vocab.settings["max_position_embeddings"]
+        shift = text.max_position_embeddings - source.settings["max_position_embeddings"]
         state[name] = functional.pad(state[name], (0, 0, shift, 0))
     model = type(model).from_pretrained(
         None, config=config, state_dict=state, dtype=torch.float32, use_kernels=False
     )
-    model.new_tokens = torch.tensor([len(parts) != 1 for parts in spelt], dtype=torch.bool)
+    model.new_tokens = torch.tensor([len(parts) != 1 for parts in spellings], dtype=torch.bool)
     return model
 
 
 def token_weights(model: PreTrainedModel) -> list[str]:
-    """The names of those that have a row for each token; a tied one has several."""
+    """Returns the names of the weights that have a row for each token. A tied weight has several names."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     tables = {id(each) for layer in filter(None, (embeddings, head)) for each in layer.parameters()}
     within = {id(each) for weights in weights_by_layer(model) for each in weights}
@@ -67,70 +68,74 @@ def token_weights(model: PreTrainedModel) -> list[str]:
     ]
 
 
-def _means(old: Tensor, spelt: Sequence[Sequence[int]]) -> Tensor:
+def _mean_rows(old: Tensor, spellings: Sequence[Sequence[int]]) -> Tensor:
+    """Returns for each new token the mean of the old rows that spell it, or of all rows if none do."""
     rows = old.reshape(len(old), -1)
-    ids = torch.tensor([token for parts in spelt for token in parts])
-    starts = torch.tensor([0, *accumulate(map(len, spelt[:-1]))])
+    ids = torch.tensor([token for parts in spellings for token in parts])
+    starts = torch.tensor([0, *accumulate(map(len, spellings[:-1]))])
     means = functional.embedding_bag(ids, rows, starts, mode="mean")
-    means[[token for token, parts in enumerate(spelt) if not parts]] = rows.mean(0)
-    return means.reshape(len(spelt), *old.shape[1:])
+    means[[token for token, parts in enumerate(spellings) if not parts]] = rows.mean(0)
+    return means.reshape(len(spellings), *old.shape[1:])
 
 
 class ProbeBatch(NamedTuple):
-    shown: Tensor  # a few blocks, as the model is given them
-    targets: Tensor  # what each of their positions should predict
+    """A few blocks on which `match_frequencies` measures the model's predictions."""
+
+    input_ids: Tensor
+    targets: Tensor  # the token that each position should predict
 
 
 @torch.no_grad()
 def match_frequencies(
-    model: PreTrainedModel, tokens: Tensor, probe: ProbeBatch, show: Callable[[float], None]
+    model: PreTrainedModel, tokens: Tensor, probe: ProbeBatch, on_progress: Callable[[float], None]
 ) -> None:
-    """`tokens` are blocks to count in. Only `model.new_tokens` move, and only while the probe's loss falls.
+    """Shifts the logits of `model.new_tokens` so that each is predicted as often as it occurs in `tokens`.
 
-    A head with no bias gets one all the same: its rows move along the direction in which the hidden
-    states are nearly constant. That moves tied embeddings too, and so the states; hence the rounds.
+    A head without a bias has its rows moved along the direction in which the hidden states are nearly
+    constant. That also moves tied embeddings, and so the states, which is why it takes several rounds.
+    A round that does not lower the loss on `probe` is undone.
     """
     head = model.get_output_embeddings()
     counts = torch.bincount(tokens.flatten(), minlength=len(head.weight)).to(head.weight) + _SMOOTHING
     wanted, new = (counts / counts.sum()).log(), model.new_tokens.to(counts.device)
     probe = ProbeBatch(*(each[:PROBE_ROWS, :_PROBE_LENGTH].to(model.device) for each in probe))
-    moved = head.weight if head.bias is None else head.bias
-    best, kept = math.inf, moved.clone()
-    for number in range(_ROUNDS + 1):
-        show(number / (_ROUNDS + 1))
-        hidden, predicted, loss = _look(model, head, probe)
+    parameter = head.weight if head.bias is None else head.bias
+    best, kept = math.inf, parameter.clone()
+    for attempt in range(_ROUNDS + 1):
+        on_progress(attempt / (_ROUNDS + 1))
+        hidden, predicted, loss = _run_probe(model, head, probe)
         if not loss < best:
-            moved.copy_(kept)
+            parameter.copy_(kept)
             return
-        if number < _ROUNDS:
-            best, kept = loss, kept.copy_(moved)
-            # Mean log-probabilities, not mean probabilities: a few confident places would rule those.
+        if attempt < _ROUNDS:
+            best, kept = loss, kept.copy_(parameter)
+            # Compare mean log-probabilities: a few confident positions would dominate mean probabilities.
             error = (wanted - predicted) * new
-            error += new * _level(head, hidden, error, new, float(wanted.exp()[new].sum()))
-            moved += error if head.bias is not None else torch.outer(error, _constant_direction(hidden))
+            error += new * _best_offset(head, hidden, error, new, float(wanted.exp()[new].sum()))
+            parameter += error if head.bias is not None else torch.outer(error, _constant_direction(hidden))
 
 
-def _look(model: PreTrainedModel, head: Any, probe: ProbeBatch) -> tuple[Tensor, Tensor, float]:
-    """What the head is given, the mean log-probability of each token, and the loss."""
-    caught: list[Tensor] = []
+def _run_probe(model: PreTrainedModel, head: nn.Module, probe: ProbeBatch) -> tuple[Tensor, Tensor, float]:
+    """Returns the head's inputs, the mean log-probability of each token, and the loss."""
+    captured: list[Tensor] = []
     means, loss = [], 0.0
-    with head.register_forward_pre_hook(lambda _, given: caught.append(given[0].flatten(0, -2))):
-        for shown, targets in zip(*probe, strict=True):
-            chances = functional.log_softmax(model(input_ids=shown[None]).logits[0], 1)
-            means.append(chances.mean(0))
-            loss += float(functional.nll_loss(chances, targets, ignore_index=NO_TARGET, reduction="sum"))
-    return torch.cat(caught), torch.stack(means).mean(0), loss
+    with head.register_forward_pre_hook(lambda _, args: captured.append(args[0].flatten(0, -2))):
+        for input_ids, targets in zip(*probe, strict=True):
+            log_probs = functional.log_softmax(model(input_ids=input_ids[None]).logits[0], 1)
+            means.append(log_probs.mean(0))
+            loss += float(functional.nll_loss(log_probs, targets, ignore_index=NO_TARGET, reduction="sum"))
+    return torch.cat(captured), torch.stack(means).mean(0), loss
 
 
-def _level(head: Any, hidden: Tensor, error: Tensor, new: Tensor, share: float) -> float:
-    """What to add to the new tokens' logits, for them to get their `share` of the probability."""
+def _best_offset(head: nn.Module, hidden: Tensor, error: Tensor, new: Tensor, share: float) -> float:
+    """Returns the offset to the new tokens' logits that gives them a total probability of `share`."""
     logits = (head(part) + error for part in hidden.split(_PROBE_LENGTH))
     odds = torch.cat([each[:, new].logsumexp(1) - each[:, ~new].logsumexp(1) for each in logits])
-    return min(_LEVELS, key=lambda level: abs(float((odds + level).sigmoid().mean()) - share))
+    return min(_OFFSETS, key=lambda offset: abs(float((odds + offset).sigmoid().mean()) - share))
 
 
 def _constant_direction(hidden: Tensor) -> Tensor:
-    """A short vector whose product with every hidden state is close to 1."""
+    """Returns a short vector whose dot product with every hidden state is close to 1 (ridge regression)."""
     states = hidden.cpu().double()
     moments = states.T @ states / len(states)
     ridge = _RIDGE * moments.diagonal().mean() * torch.eye(len(moments))

@@ -1,6 +1,5 @@
-"""What else must change in a model's settings when its tokenizer does."""
+"""Adapts a model's settings to a new tokenizer, and finds tokens whose embeddings were never trained."""
 
-# MERGED: """Finds a chat template's tokens that the base model never learned, and that the run leaves frozen."""
 import copy
 import json
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from lmstream.formats import to_json
 from lmstream.model.types import PreTrainedModel
@@ -18,8 +18,8 @@ from lmstream.tokenizer.special import with_special_tokens
 from lmstream.tokenizer.tokenizer import Tokenizer
 
 GENERATION = "generation_config.json"
-# Their first position is one past the pad id, so 514 in the config means 512.
-COUNTING_FROM_THE_PAD_ID = (
+# In these families position ids start at the pad id plus 1, so 514 positions in the config mean 512.
+POSITIONS_AFTER_PAD_ID = (
     "roberta",
     "xlm-roberta",
     "camembert",
@@ -30,79 +30,84 @@ COUNTING_FROM_THE_PAD_ID = (
     "luke",
 )
 _ENCODER_ROLES = {"cls_token": "<s>", "sep_token": "</s>", "pad_token": "<pad>", "mask_token": "<mask>"}
-
-_ID_SETTINGS = (
-    "bos_token_id",
-    "eos_token_id",
-    "pad_token_id",
-    "sep_token_id",
-    "cls_token_id",
-    "mask_token_id",
-)
+_GENERATION_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_ID_SETTINGS = (*_GENERATION_IDS, "sep_token_id", "cls_token_id", "mask_token_id")
 _ID_LISTS = ("bad_words_ids", "force_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias")
-# In SmolLM2-135M, the untrained <|im_end|> lies 1.4% of its length from a spare row. The added tokens that
-# it was trained on lie 21% or more from any other.
-_ALIKE = 0.05
-_NEARLY_ZERO = 1e-3  # of a usual row's length
+# An embedding this close to another, relative to its norm, is untrained. In SmolLM2-135M, the untrained
+# <|im_end|> is 1.4% from a spare row, and the trained added tokens are 21% or more from any other.
+_MAX_DISTANCE = 0.05
+_NEARLY_ZERO = 1e-3  # of the median norm of an embedding
 _ROWS_MEASURED = 1024
 
 
 @dataclass(frozen=True)
 class SourceVocab:
+    """The vocabulary that a model's stored weights belong to, when the run uses another tokenizer."""
+
     tokenizer: Tokenizer
-    settings: Mapping[str, Any]  # those of the model's config that the new tokenizer has changed
+    settings: Mapping[str, Any]  # the old values of the config entries that the new tokenizer changes
     embeddings: str  # transfer, reuse or random
 
 
-def completed_like(given: LoadedTokenizer, own: LoadedTokenizer | None, config: Any) -> LoadedTokenizer:
-    """With the special tokens that the model works with, where the new tokenizer lacks them."""
+def complete_tokenizer(
+    given: LoadedTokenizer, own: LoadedTokenizer | None, config: PreTrainedConfig
+) -> LoadedTokenizer:
+    """Adds to the new tokenizer `given` any special tokens that the model needs and it lacks."""
     old, new = own and own.pretrained, given.pretrained
     roles = {} if new.sep_token else {"eos_token": (old and old.eos_token) or "<|endoftext|>"}
-    encoder = (
-        bool(old.mask_token and old.sep_token)
-        if old
-        else type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    )
+    if old:
+        encoder = bool(old.mask_token and old.sep_token)
+    else:
+        encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     if encoder:
-        roles = {role: getattr(old, role, usual) for role, usual in _ENCODER_ROLES.items()}
-        if config.model_type.startswith(COUNTING_FROM_THE_PAD_ID) and new.unk_token:
-            roles["pad_token"] = new.unk_token  # a new id at the end would need as many unused positions
+        roles = {role: getattr(old, role, default) for role, default in _ENCODER_ROLES.items()}
+        if config.model_type.startswith(POSITIONS_AFTER_PAD_ID) and new.unk_token:
+            roles["pad_token"] = new.unk_token  # a large new pad id would waste as many positions
     return with_special_tokens(given, {role: str(name) for role, name in roles.items() if name}, encoder)
 
 
-def settings_for(config: Any, pretrained: Any) -> dict[str, Any]:
+def settings_for(config: PreTrainedConfig, pretrained: PreTrainedTokenizerBase) -> dict[str, Any]:
+    """Returns the config entries that must change for the model to use this tokenizer."""
     text = config.get_text_config()
     settings = {key: getattr(pretrained, key) for key in _ID_SETTINGS if hasattr(text, key)}
-    if config.model_type.startswith(COUNTING_FROM_THE_PAD_ID):
+    if config.model_type.startswith(POSITIONS_AFTER_PAD_ID):
         settings["pad_token_id"] = settings["pad_token_id"] or 0
-        moved = settings["pad_token_id"] - text.pad_token_id
-        settings["max_position_embeddings"] = text.max_position_embeddings + moved
+        shift = settings["pad_token_id"] - text.pad_token_id
+        settings["max_position_embeddings"] = text.max_position_embeddings + shift
     return settings | {"vocab_size": max(pretrained.get_vocab().values()) + 1}
 
 
-def with_settings(config: Any, settings: Mapping[str, Any]) -> Any:
+def with_settings(config: PreTrainedConfig, settings: Mapping[str, Any]) -> PreTrainedConfig:
     config = copy.deepcopy(config)
     for key, value in settings.items():
         setattr(config.get_text_config(), key, value)
     return config
 
 
-def generation_settings_for(files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, bytes]:
-    """Keeps the way of sampling, and no id of the old vocabulary."""
+def read_generation_settings(files: Mapping[str, bytes]) -> dict[str, Any] | None:
+    """Returns None if the file is missing or invalid. transformers then takes the ids from config.json."""
     try:
-        stored = dict(json.loads(files[GENERATION]))
+        return dict(json.loads(files[GENERATION]))
     except (KeyError, ValueError, TypeError):
-        return {}  # transformers then takes the ids from the model's config
-    kept = {
-        key: value for key, value in stored.items() if not key.endswith("_token_id") and key not in _ID_LISTS
-    }
-    ids = {key: settings[key] for key in _ID_SETTINGS[:3] if settings.get(key) is not None}
-    return {GENERATION: f"{to_json(kept | ids, indent=2)}\n".encode()}
+        return None
+
+
+def generation_file(settings: Mapping[str, Any]) -> dict[str, bytes]:
+    return {GENERATION: f"{to_json(settings, indent=2)}\n".encode()}
+
+
+def generation_settings_for(files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, bytes]:
+    """Rewrites generation_config.json for a new vocabulary: sampling settings stay, and old ids go."""
+    if (stored := read_generation_settings(files)) is None:
+        return {}
+    kept = {key: stored[key] for key in stored if not key.endswith("_token_id") and key not in _ID_LISTS}
+    ids = {key: settings[key] for key in _GENERATION_IDS if settings.get(key) is not None}
+    return generation_file(kept | ids)
 
 
 @torch.no_grad()
 def frozen_untrained_tokens(model: PreTrainedModel, tokenizer: Tokenizer, ids: list[int]) -> list[str]:
-    """The tokens among `ids` that the base model never learned, and whose embeddings stay frozen."""
+    """Returns the tokens among `ids` that the base model never learned, and whose embeddings are frozen."""
     layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
     frozen = {id(each.weight): each.weight for each in layers if not each.weight.requires_grad}
     if not (frozen and ids):
@@ -112,10 +117,10 @@ def frozen_untrained_tokens(model: PreTrainedModel, tokenizer: Tokenizer, ids: l
 
 
 def _untrained_rows(table: Tensor, ids: list[int]) -> list[int]:
-    """Those that are all zeros, or that the model cannot tell from another."""
+    """Returns the ids whose embedding is nearly zero, or nearly equal to another token's."""
     rows = table[ids]
-    lengths, usual = rows.norm(dim=1), table[:: -(-len(table) // _ROWS_MEASURED)].norm(dim=1).median()
-    squares = table.norm(dim=1).square() + lengths.square()[:, None] - 2 * rows @ table.T
+    norms, median = rows.norm(dim=1), table[:: -(-len(table) // _ROWS_MEASURED)].norm(dim=1).median()
+    squares = table.norm(dim=1).square() + norms.square()[:, None] - 2 * rows @ table.T
     nearest = squares.topk(2, largest=False).values[:, 1]  # the nearest of all is the row itself
-    untrained = (lengths <= _NEARLY_ZERO * usual) | (nearest <= (_ALIKE * lengths).square())
+    untrained = (norms <= _NEARLY_ZERO * median) | (nearest <= (_MAX_DISTANCE * norms).square())
     return [each for each, found in zip(ids, untrained.tolist(), strict=True) if found]

@@ -1,1 +1,1 @@
-"""One file a task: how texts become blocks, and what their loss is."""
+"""The training tasks: how each one turns texts into blocks, and blocks into a loss. Start with task.py."""

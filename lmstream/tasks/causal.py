@@ -21,16 +21,17 @@ from lmstream.model.types import PreTrainedModel
 from lmstream.tasks.generation import generate
 from lmstream.tasks.isolation import isolating, positions_from
 from lmstream.tasks.packing import join_and_cut
-from lmstream.tasks.task import Task
+from lmstream.tasks.task import Task, text_prompts
 
-CONTINUES_TEXT = "lmstream_continues_text"  # an entry of a model's config.json
+CONTINUES_TEXT = "lmstream_continues_text"  # a config.json entry that marks a model as not a chat model
 
-_PROMPTS = 2
 _PROMPT_TOKENS = 12
 
 
 @dataclass(frozen=True)
 class CausalTask(Task):
+    """Trains a decoder to predict the next token of running text."""
+
     short_texts: str
     isolated: bool = False  # no text attends to another in its block
 
@@ -47,21 +48,16 @@ class CausalTask(Task):
 
     @property
     def shard_settings(self) -> ShardSettings:
-        return {
-            "task": "causal",
-            "tokenizer": self.spec.tokenizer.fingerprint,
-            "data.block_size": self.block_size,
-        }
+        tokenizer = self.spec.tokenizer.fingerprint
+        return {"task": "causal", "tokenizer": tokenizer, "data.block_size": self.block_size}
 
     def encode(self, texts: Sequence[Text]) -> Shard:
-        tokenizer = self.spec.tokenizer
-        return join_and_cut(
-            texts, tokenizer, self.block_size, self.short_texts, tokenizer.opening, tokenizer.end_id
-        )
+        tokenizer, width = self.spec.tokenizer, self.block_size
+        return join_and_cut(texts, tokenizer, width, self.short_texts, tokenizer.opening, tokenizer.end_id)
 
-    def model_config(self, dropout: float | None = None) -> Any:
+    def model_config(self, dropout: float | None = None) -> transformers.PreTrainedConfig:
         config = super().model_config(dropout)
-        if self.spec.tokenizer.pretrained.chat_template:  # or its export would pass for a chat model
+        if self.spec.tokenizer.pretrained.chat_template:  # or the export would look like a chat model
             setattr(config, CONTINUES_TEXT, True)
         return config
 
@@ -77,35 +73,27 @@ class CausalTask(Task):
         return isolating(loss_fn) if self.isolated else loss_fn
 
     def collate(self, blocks: Arrays, multiple: int = 1) -> Arrays:
-        tokens, begins = blocks["tokens"], self._begins(blocks["tokens"])
-        inputs = {"tokens": tokens, "places": np.flatnonzero(~begins) - 1, "targets": tokens[~begins]}
+        tokens, begins = blocks["tokens"], self._start_mask(blocks["tokens"])
+        inputs = {"tokens": tokens, "indices": np.flatnonzero(~begins) - 1, "targets": tokens[~begins]}
         return inputs | ({"positions": positions_from(begins)} if self.isolated else {})
 
     def forward(self, model: PreTrainedModel, loss_fn: LossFn, inputs: Tensors) -> Tensors:
-        given = {"input_ids": inputs["tokens"]} | (
-            {"position_ids": inputs["positions"]} if self.isolated else {}
-        )
-        return {"loss": loss_fn.losses(inputs["places"], inputs["targets"], **given, use_cache=False)}
+        return next_token_loss(loss_fn, inputs)
 
     def count_targets(self, blocks: Arrays) -> NDArray[np.int64]:
-        return np.asarray((~self._begins(blocks["tokens"])).sum(axis=1))
+        return np.asarray((~self._start_mask(blocks["tokens"])).sum(axis=1))
 
     def target_bytes(self, blocks: Arrays) -> int:
         tokens = blocks["tokens"]
-        return self.spec.tokenizer.count_bytes(tokens[~self._begins(tokens)].tolist())
+        return self.spec.tokenizer.count_bytes(tokens[~self._start_mask(tokens)].tolist())
 
     def describe_block(self, block: Arrays) -> dict[str, Any]:
-        return (
-            {"starts": np.flatnonzero(self._begins(block["tokens"][None])).tolist()} if self.isolated else {}
-        )
+        starts = np.flatnonzero(self._start_mask(block["tokens"][None]))
+        return {"starts": starts.tolist()} if self.isolated else {}
 
     def prompts(self, blocks: Arrays | None) -> list[str]:
-        if blocks is None:
-            return [""]
-        tokens = blocks["tokens"][:, : min(_PROMPT_TOKENS, self.block_size // 2)]
-        chosen = tokens[:: -(-len(tokens) // _PROMPTS)]
-        # A block may begin or end inside a character.
-        return [self.spec.tokenizer.decode(ids.tolist(), special=False).strip("\ufffd") for ids in chosen]
+        length = min(_PROMPT_TOKENS, self.block_size // 2)
+        return [""] if blocks is None else text_prompts(self.spec, blocks, length)
 
     def sample(self, model: PreTrainedModel, prompt: str, tokens: int) -> str:
         tokenizer = self.spec.tokenizer
@@ -114,8 +102,8 @@ class CausalTask(Task):
         before = tokenizer.decode(ids, special=False)
         return prompt + tokenizer.decode(ids + generated, special=False)[len(before) :]
 
-    def _begins(self, tokens: NDArray[Any]) -> NDArray[np.bool_]:
-        """The tokens that see nothing before them, and so are not predicted."""
+    def _start_mask(self, tokens: NDArray[Any]) -> NDArray[np.bool_]:
+        """Marks the tokens that have no context to attend to, and so are not predicted."""
         begins, tokenizer = np.zeros(tokens.shape, bool), self.spec.tokenizer
         begins[:, 0] = True
         if self.isolated:
@@ -125,8 +113,14 @@ class CausalTask(Task):
         return begins
 
 
+def next_token_loss(loss_fn: LossFn, inputs: Tensors) -> Tensors:
+    positions = {"position_ids": inputs["positions"]} if "positions" in inputs else {}
+    model_inputs = {"input_ids": inputs["tokens"], **positions, "use_cache": False}
+    return {"loss": loss_fn.losses(inputs["indices"], inputs["targets"], **model_inputs)}
+
+
 def check_causal(model: PreTrainedModel, name: str) -> None:
-    # transformers loads BERT as a causal model without complaint, and it then reads its own answers.
+    # transformers loads BERT as a causal model without complaint, though it attends to later tokens.
     inputs = [torch.tensor([[1, 2, last]], device=model.device) for last in (3, 4)]
     with torch.no_grad():
         one, other = (model(input_ids=ids, use_cache=False).logits[0, 0] for ids in inputs)

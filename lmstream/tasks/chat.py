@@ -27,27 +27,23 @@ from lmstream.model.loss import LossFn, choose_loss_fn
 from lmstream.model.side_files import stopping_at
 from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
-from lmstream.tasks import chat_coverage
-from lmstream.tasks.causal import CONTINUES_TEXT, check_causal
-from lmstream.tasks.chat_template import ChatTemplate, Marked
-from lmstream.tasks.generation import generate, room_for_context
+from lmstream.tasks import chat_coverage, supervised
+from lmstream.tasks.causal import CONTINUES_TEXT, check_causal, next_token_loss
+from lmstream.tasks.chat_template import ChatTemplate, Rendered
+from lmstream.tasks.generation import generate, max_context
 from lmstream.tasks.isolation import isolating, positions_from
 from lmstream.tasks.packing import best_fit, lengths_of, padded, shard_of, tokenizer_dtype, width_of
-from lmstream.tasks.supervised import (
-    Outputs,
-    Prediction,
-    SupervisedTask,
-    record_in,
-    side_by_side,
-    spaced,
-)
+from lmstream.tasks.supervised import Outputs, Prediction, SupervisedTask, record_in, side_by_side
+from lmstream.tasks.task import evenly_spaced
 
 _PROMPTS = 2
 
 
 @dataclass(frozen=True)
 class ChatTask(SupervisedTask):
-    list_field: str | None = None  # of a record's messages, if it is not a usual one
+    """Fine-tunes a decoder on conversations, rendered by its tokenizer's chat template."""
+
+    list_field: str | None = None  # the field that holds a record's messages, if it has an unusual name
     version: int = DATA_VERSION
 
     auto_class = transformers.AutoModelForCausalLM
@@ -65,9 +61,9 @@ class ChatTask(SupervisedTask):
                 f"the tokenizer of {self.spec.name} has no chat template",
                 "set model.name to an instruction-tuned model, or data.chat_template to a Jinja file",
             )
-        # This also tries the template, before any thread needs it.
+        # Reading `stop_ids` also validates the template, before a background thread needs it.
         side_files = stopping_at(self.spec.side_files, self.spec.config, self.stop_ids)
-        object.__setattr__(self, "blueprint", replace(self.spec, side_files=side_files))
+        object.__setattr__(self, "spec", replace(self.spec, side_files=side_files))
 
     @property
     def shard_settings(self) -> ShardSettings:
@@ -83,10 +79,16 @@ class ChatTask(SupervisedTask):
 
     def encode(self, texts: Sequence[Any]) -> Shard:
         counts, kept, encoded, width = Counts(), [], [], self.block_size
-        marked = list(self._marked(texts, counts))
-        tokenized = self._template.encode([each for _, each in marked])
-        taught = chat_coverage.taught_by(tokenized, width, self._template.decode)
-        for (conversation, text), tokens, replies in zip(marked, tokenized, taught, strict=True):
+        rendered: list[tuple[Conversation, Rendered]] = []
+        for conversation in texts:
+            try:
+                rendered.append((conversation, self._render(conversation)))
+            except BadRecordError as error:
+                chat_coverage.count_rejected(counts, conversation, error.reason)
+                counts.reject_bad(conversation.rejected(error.reason, error.advice))
+        tokenized = self._template.encode([each for _, each in rendered])
+        decoded = chat_coverage.decode_replies(tokenized, width, self._template.decode)
+        for (conversation, text), tokens, replies in zip(rendered, tokenized, decoded, strict=True):
             if (mask := tokens.mask())[:width].any():
                 kept.append(conversation)
                 encoded.append((np.array(tokens.ids, np.int64), mask))
@@ -111,7 +113,7 @@ class ChatTask(SupervisedTask):
         }
         return shard_of(arrays, ([kept[each].file for each in block] for block in blocks), counts)
 
-    def model_config(self, dropout: float | None = None) -> Any:
+    def model_config(self, dropout: float | None = None) -> transformers.PreTrainedConfig:
         config = super().model_config(dropout)
         vars(config).pop(CONTINUES_TEXT, None)
         return config
@@ -122,8 +124,7 @@ class ChatTask(SupervisedTask):
 
     @property
     def template_ids(self) -> list[int]:
-        """The added tokens that mark out its turns."""
-        return self._template.own_ids()
+        return self._template.added_token_ids()
 
     def check(self, model: PreTrainedModel) -> None:
         check_causal(model, self.spec.name)
@@ -136,20 +137,13 @@ class ChatTask(SupervisedTask):
         return {**blocks, "lengths": lengths, "learned": ~blocks["begins"]}
 
     def collate(self, blocks: Arrays, multiple: int = 1) -> Arrays:
-        tokens, learned, begins = (
-            blocks[name][:, : width_of(blocks, multiple)] for name in ("tokens", "learned", "begins")
-        )
-        targets = np.flatnonzero(learned)
-        return {
-            "tokens": tokens,
-            "positions": positions_from(begins),
-            "places": targets - 1,
-            "targets": tokens[learned],
-        }
+        width = width_of(blocks, multiple)
+        tokens, learned, begins = (blocks[name][:, :width] for name in ("tokens", "learned", "begins"))
+        indices, positions = np.flatnonzero(learned) - 1, positions_from(begins)
+        return {"tokens": tokens, "positions": positions, "indices": indices, "targets": tokens[learned]}
 
     def forward(self, model: PreTrainedModel, loss_fn: LossFn, inputs: Tensors) -> Tensors:
-        given = {"input_ids": inputs["tokens"], "position_ids": inputs["positions"], "use_cache": False}
-        return {"loss": loss_fn.losses(inputs["places"], inputs["targets"], **given)}
+        return next_token_loss(loss_fn, inputs)
 
     def count_targets(self, blocks: Arrays) -> NDArray[np.int64]:
         return np.asarray(blocks["learned"].sum(axis=1))
@@ -158,35 +152,31 @@ class ChatTask(SupervisedTask):
         return self.spec.tokenizer.count_bytes(blocks["tokens"][blocks["learned"]].tolist())
 
     def describe_block(self, block: Arrays) -> dict[str, Any]:
-        learned = block["learned"][: block["lengths"]]
+        learned, decode = block["learned"][: block["lengths"]], self.spec.tokenizer.decode
         return {
             "loss_mask": learned.astype(int).tolist(),
             "starts": np.flatnonzero(block["begins"]).tolist(),
-            "parts": [{"text": self.spec.tokenizer.decode(ids), "loss": loss} for loss, ids in _runs(block)],
+            "parts": [{"text": decode(ids), "loss": loss} for loss, ids in _loss_runs(block)],
         }
 
     def prompts(self, blocks: Arrays | None) -> list[str]:
         if blocks is None:
             return ["Hello"]
         decode, prompts = self.spec.tokenizer.decode, []
-        for row in spaced(len(blocks["tokens"]), _PROMPTS):
-            (_, asked), (_, reply), *_ = _runs(block_at(blocks, row))
-            record = {"rendered": decode(asked), "completion": decode(reply, special=False)}
+        for row in evenly_spaced(len(blocks["tokens"]), _PROMPTS):
+            (_, question), (_, reply), *_ = _loss_runs(block_at(blocks, row))
+            record = {"rendered": decode(question), "completion": decode(reply, special=False)}
             prompts.append(json.dumps(record, ensure_ascii=False))
         return prompts
 
     def sample(self, model: PreTrainedModel, prompt: str, tokens: int) -> str:
         record = record_in(prompt) or {"prompt": prompt}
         try:
-            rendered = (
-                as_text(record.get("rendered", ""), "rendered")
-                or self._prompt(self.example(record, ConversationParser(answered=False)))[1]
-            )
+            if not (rendered := as_text(record.get("rendered", ""), "rendered")):
+                _, rendered = self._prompt(self.example(record, ConversationParser(answered=False)))
         except BadRecordError as error:
-            raise InputError(
-                f"the prompt: {error.advice}", "give a text, or a whole record in JSON"
-            ) from None
-        reply = self._reply(model, self._template.ids(rendered), tokens, drawn=True)[0]
+            raise InputError(f"the prompt: {error.advice}", supervised.PROMPT_REMEDY) from None
+        reply, _ = self._generate(model, rendered, tokens, do_sample=True)
         shown = rendered if "rendered" in record else record.get("prompt", rendered)
         return side_by_side(prompt=shown, predicted=reply, truth=record.get("completion"))
 
@@ -195,30 +185,21 @@ class ChatTask(SupervisedTask):
     ) -> Iterator[Prediction | BadText]:
         for conversation in examples:
             try:
-                asked, rendered = self._prompt(conversation)
+                question, rendered = self._prompt(conversation)
             except BadRecordError as error:
                 yield conversation.rejected(error.reason, error.advice)
             else:
-                reply = self._reply(model, self._template.ids(rendered), tokens, drawn=False)
-                yield dict(zip(self.columns, (asked, *reply), strict=True))
+                reply = self._generate(model, rendered, tokens, do_sample=False)
+                yield dict(zip(self.columns, (question, *reply), strict=True))
 
-    def _marked(
-        self, conversations: Sequence[Conversation], counts: Counts
-    ) -> Iterator[tuple[Conversation, Marked]]:
-        for conversation in conversations:
-            try:
-                yield conversation, self._mark(conversation)
-            except BadRecordError as error:
-                chat_coverage.count_rejected(counts, conversation, error.reason)
-                counts.reject_bad(conversation.rejected(error.reason, error.advice))
-
-    def _mark(self, conversation: Conversation) -> Marked:
-        marked = self._template.mark(conversation, self.version)
-        if self.version >= 2 and (name := chat_coverage.unwritten_call(conversation, marked)):
+    def _render(self, conversation: Conversation) -> Rendered:
+        """Renders a conversation and locates its replies. Raises BadRecordError if it cannot be learned."""
+        rendered = self._template.render_conversation(conversation, self.version)
+        if self.version >= 2 and (name := chat_coverage.missing_tool_call(conversation, rendered)):
             advice = f"the chat template leaves out its call to {name[:40]}; set data.chat_template to one"
             raise BadRecordError(NO_CALLS, f'{advice} that writes "tool_calls"')
-        if any(marked.spans):
-            return marked
+        if any(rendered.spans):
+            return rendered
         if conversation.learned:
             raise BadRecordError(MALFORMED, "the chat template leaves out all of its replies")
         if any(each["role"] == ASSISTANT and weight_of(each) == 0 for each in conversation.messages):
@@ -226,19 +207,22 @@ class ChatTask(SupervisedTask):
         raise BadRecordError(MALFORMED, 'it has no turn with the role "assistant" to learn from')
 
     def _prompt(self, conversation: Conversation) -> tuple[str, str]:
-        """The message to reply to, and all that the model is shown. A reply that is there is left off."""
-        messages = self._template.fitted(conversation).messages
+        """Returns the message to reply to, and the rendered prompt. A final assistant turn is dropped."""
+        messages = self._template.adapt_tool_calls(conversation).messages
         messages = messages[: -1 if messages[-1]["role"] == ASSISTANT else None]
         if not messages:
             raise BadRecordError(MALFORMED, "it has no message to reply to")
         return messages[-1]["content"], self._template.render(messages, conversation.tools, prompting=True)
 
-    def _reply(self, model: PreTrainedModel, ids: list[int], tokens: int, drawn: bool) -> tuple[str, bool]:
-        """Also whether it, or the prompt, was cut."""
-        tokenizer, ends = self.spec.tokenizer, [*self.stop_ids, self.spec.tokenizer.end_id]
-        reply = generate(model, ids or ends[:1], tokens, self.spec.positions, ends, drawn)
-        ended, positions = reply[-1] in ends, self.spec.positions
-        fits = not positions or len(ids) <= room_for_context(tokens, positions)
+    def _generate(
+        self, model: PreTrainedModel, prompt: str, tokens: int, do_sample: bool
+    ) -> tuple[str, bool]:
+        """Returns the generated reply, and whether it or the prompt was truncated."""
+        tokenizer, ids = self.spec.tokenizer, self._template.ids(prompt)
+        stop_ids = [*self.stop_ids, tokenizer.end_id]
+        reply = generate(model, ids or stop_ids[:1], tokens, self.spec.positions, stop_ids, do_sample)
+        ended, positions = reply[-1] in stop_ids, self.spec.positions
+        fits = not positions or len(ids) <= max_context(tokens, positions)
         return tokenizer.decode(reply[:-1] if ended else reply, special=False), not (ended and fits)
 
     @cached_property
@@ -247,12 +231,12 @@ class ChatTask(SupervisedTask):
 
 
 def with_template(spec: ModelSpec, template: str) -> ModelSpec:
-    """The trained model takes the template along."""
+    """Sets the tokenizer's chat template, and adds it to the side files that are saved with the model."""
     spec.tokenizer.pretrained.chat_template = template
     return replace(spec, side_files=spec.side_files | {"chat_template.jinja": template.encode()})
 
 
-def _runs(block: Arrays) -> list[tuple[bool, list[int]]]:
-    """The block's tokens, cut where the loss begins or ends."""
+def _loss_runs(block: Arrays) -> list[tuple[bool, list[int]]]:
+    """Splits a block's tokens into runs that do or do not carry loss."""
     pairs = zip(block["learned"].tolist(), block["tokens"][: block["lengths"]].tolist(), strict=False)
     return [(loss, [token for _, token in run]) for loss, run in groupby(pairs, lambda pair: pair[0])]

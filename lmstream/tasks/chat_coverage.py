@@ -1,6 +1,6 @@
-"""Checks that what a conversation says has reached its tokens, and counts what has not.
+"""Checks that the text of each reply reaches the training targets, and counts what is lost and why.
 
-It knows no template: it looks for the record's own text in the tokens that carry loss.
+The check works with any template: it searches for the record's own text in the tokens that carry loss.
 """
 
 import json
@@ -14,56 +14,58 @@ from lmstream.corpus.conversations import Conversation
 from lmstream.corpus.messages import ASSISTANT, ROLES, Message, function_of, weight_of
 from lmstream.data import target_counts
 from lmstream.data.counts import Counts
-from lmstream.tasks.chat_template import Marked, Tokenized
+from lmstream.tasks.chat_template import Rendered, Tokenized
 
 _REASONING = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
-# Whole words, so that a lost text is not found again letter by letter in the rest.
-_UNIT = re.compile(r"[A-Za-z]+|.", re.DOTALL)
-_MUCH_OF_A_MESSAGE = 0.1
+# Text is compared by whole words, or a lost text would be found again letter by letter in the rest.
+_WORD_OR_CHARACTER = re.compile(r"[A-Za-z]+|.", re.DOTALL)
+_MAX_LOST_SHARE = 0.1
 
-Part = tuple[str, str]  # a message's field, and some text of it
+Part = tuple[str, str]  # the name of a message's field, and a piece of its text
 
 
-class Taught(NamedTuple):
-    """One turn's targets, as text again."""
+class Decoded(NamedTuple):
+    """The target tokens of one turn, decoded: all of them, and those that fit in the block."""
 
     whole: str
     within_block: str
 
 
-def taught_by(
+def decode_replies(
     conversations: Sequence[Tokenized], width: int, decode: Callable[[list[list[int]]], list[str]]
-) -> list[list[Taught]]:
+) -> list[list[Decoded]]:
     turns = [(ids, span) for ids, spans in conversations for span in spans]
     wholes = decode([ids[span.start : span.stop] for ids, span in turns])
     cut = iter(decode([ids[span.start : width] for ids, span in turns if span.stop > width]))
-    taught = (
-        Taught(whole, next(cut) if span.stop > width else whole)
+    replies = (
+        Decoded(whole, next(cut) if span.stop > width else whole)
         for (_, span), whole in zip(turns, wholes, strict=True)
     )
-    return [list(islice(taught, len(each.spans))) for each in conversations]
+    return [list(islice(replies, len(each.spans))) for each in conversations]
 
 
-def unwritten_call(conversation: Conversation, marked: Marked) -> str | None:
-    """The name of a tool whose call should be learned, and is not in its turn."""
-    for turn, written in zip(conversation.learned, marked.replies, strict=True):
+def missing_tool_call(conversation: Conversation, rendered: Rendered) -> str | None:
+    """Returns the name of a tool whose call should be learned, but is missing from the rendered turn."""
+    for turn, written in zip(conversation.learned, rendered.replies, strict=True):
         if "tool_calls" in (message := conversation.messages[turn]):
-            said = [text for field, text in _parts(message) if field != "tool_calls" and text in written]
-            for name, calls in Counter(_names(message["tool_calls"])).items():
-                mentions = sum(text.count(name) for text in said)
+            texts = [text for field, text in _parts(message) if field != "tool_calls" and text in written]
+            for name, calls in Counter(_function_names(message["tool_calls"])).items():
+                mentions = sum(text.count(name) for text in texts)
                 if max(map(written.count, _spellings(name))) < calls + mentions:
                     return name
     return None
 
 
 def count_rejected(counts: Counts, conversation: Conversation, reason: str) -> None:
-    said = (text for turn in conversation.learned for _, text in _parts(conversation.messages[turn]))
-    target_counts.count_targets(counts, {reason: sum(map(len, said))})
+    texts = (text for turn in conversation.learned for _, text in _parts(conversation.messages[turn]))
+    target_counts.count_targets(counts, {reason: sum(map(len, texts))})
 
 
-def count_kept(counts: Counts, conversation: Conversation, marked: Marked, taught: Sequence[Taught]) -> None:
+def count_kept(
+    counts: Counts, conversation: Conversation, rendered: Rendered, replies: Sequence[Decoded]
+) -> None:
     remarks, total, lost = set(), 0, dict[str, int]()
-    for turn, rendered, reply in zip(conversation.learned, marked.replies, taught, strict=True):
+    for turn, reply_text, reply in zip(conversation.learned, rendered.replies, replies, strict=True):
         message = conversation.messages[turn]
         if not (parts := _parts(message)):
             remarks.add(target_counts.EMPTY_REPLY)
@@ -71,23 +73,23 @@ def count_kept(counts: Counts, conversation: Conversation, marked: Marked, taugh
             remarks.add(target_counts.ODD_WEIGHT)
         total += sum(len(text) for _, text in parts)
         if any(missing := _missing(parts, reply.within_block)):
-            for cause, amount in _causes(parts, missing, rendered, reply):
+            for cause, amount in _causes(parts, missing, reply_text, reply):
                 lost[cause] = lost.get(cause, 0) + amount
-    if lost.keys() - {target_counts.CUT_OFF}:  # which is noted as truncation
+    if lost.keys() - {target_counts.CUT_OFF}:  # that one is already reported as truncation
         remarks.add(target_counts.PART_OF_A_REPLY)
     if any(each["role"] not in ROLES for each in conversation.messages):
         remarks.add(target_counts.ODD_ROLE)
-    if _lacks_context(conversation, marked):
+    if _lacks_context(conversation, rendered):
         remarks.add(target_counts.PART_OF_A_PROMPT)
     target_counts.count_targets(counts, {target_counts.LEARNED: total - sum(lost.values()), **lost})
     for remark in sorted(remarks):
         counts.note(remark, 1)
 
 
-def _causes(parts: list[Part], missing: list[int], rendered: str, reply: Taught) -> Iterator[tuple[str, int]]:
-    """Each lost character is put down to the first stage that lacks it."""
-    unspelt = missing if reply.whole is reply.within_block else _missing(parts, reply.whole)
-    stages = zip(parts, _missing(parts, rendered), unspelt, missing, strict=True)
+def _causes(parts: list[Part], missing: list[int], text: str, reply: Decoded) -> Iterator[tuple[str, int]]:
+    """Attributes each lost character to the first stage that lacks it: template, tokenizer or block."""
+    after_tokenizer = missing if reply.whole is reply.within_block else _missing(parts, reply.whole)
+    stages = zip(parts, _missing(parts, text), after_tokenizer, missing, strict=True)
     for (field, _), in_text, in_tokens, in_block in stages:
         in_tokens = min(in_tokens, in_block)
         in_text = min(in_text, in_tokens)
@@ -99,39 +101,39 @@ def _causes(parts: list[Part], missing: list[int], rendered: str, reply: Taught)
         yield from ((cause, amount) for cause, amount in amounts.items() if amount)
 
 
-def _lacks_context(conversation: Conversation, marked: Marked) -> bool:
-    """Earlier replies are not looked for: templates drop their reasoning on purpose."""
+def _lacks_context(conversation: Conversation, rendered: Rendered) -> bool:
+    """Whether the template drops part of the prompt. Replies are exempt: their reasoning is often cut."""
     others = [each["content"].strip() for each in conversation.messages if each["role"] != ASSISTANT]
-    parts = [("", text) for text in [*others, *_names(conversation.tools)]]
-    edges = [0, *(edge for span in marked.spans if span for edge in (span.start, span.stop)), None]
-    shown = "".join(marked.text[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True))
+    parts = [("", text) for text in [*others, *_function_names(conversation.tools)]]
+    edges = [0, *(edge for span in rendered.spans if span for edge in (span.start, span.stop)), None]
+    shown = "".join(rendered.text[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True))
     missing = _missing(parts, shown)
-    return any(lost > _MUCH_OF_A_MESSAGE * len(text) for (_, text), lost in zip(parts, missing, strict=True))
+    return any(lost > _MAX_LOST_SHARE * len(text) for (_, text), lost in zip(parts, missing, strict=True))
 
 
 def _parts(message: Message) -> list[Part]:
-    """The text of a reply that should carry loss."""
+    """Returns the pieces of a reply's text that should carry loss."""
     parts = [("content", message["content"])]
     if len(message) > 2:
         thoughts = {text: name for name in _REASONING[::-1] if isinstance(text := message.get(name), str)}
         parts += [(name, text) for text, name in thoughts.items()]
         parts += [("refusal", text) for text in _leaves(message.get("refusal"))]
-        for function in map(function_of, _listed(message.get("tool_calls"))):
-            said = [function.get("name"), function.get("arguments", function.get("parameters"))]
-            parts += [("tool_calls", text) for text in _leaves(said)]
+        for function in map(function_of, _as_list(message.get("tool_calls"))):
+            texts = [function.get("name"), function.get("arguments", function.get("parameters"))]
+            parts += [("tool_calls", text) for text in _leaves(texts)]
     return [(field, stripped) for field, text in parts if (stripped := text.strip())]
 
 
-def _names(functions: Any) -> list[str]:
-    return [name for each in _listed(functions) if isinstance(name := function_of(each).get("name"), str)]
+def _function_names(functions: Any) -> list[str]:
+    return [name for each in _as_list(functions) if isinstance(name := function_of(each).get("name"), str)]
 
 
-def _listed(given: Any) -> list[Any]:
-    return given if isinstance(given, list) else [given] if given else []
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
 
 
 def _leaves(value: Any) -> Iterator[str]:
-    """Keys, texts and numbers. Templates spell true, false and null in many ways."""
+    """Yields a JSON value's keys, strings and numbers. Not true, false or null, whose spelling varies."""
     left = [value]
     while left:
         match each := left.pop():
@@ -144,27 +146,27 @@ def _leaves(value: Any) -> Iterator[str]:
 
 
 def _missing(parts: Sequence[Part], shown: str) -> list[int]:
-    """How many characters of each part are not in `shown`. Nothing there stands for two parts."""
-    missing, broken = [0] * len(parts), []
+    """Counts the characters of each part that `shown` lacks. Text in `shown` can match only one part."""
+    missing, unmatched = [0] * len(parts), []
     # The longest first, as a short part may also lie within a long one.
-    for place in sorted(range(len(parts)), key=lambda each: -len(parts[each][1])):
-        for spelling in _spellings(parts[place][1]):
+    for index in sorted(range(len(parts)), key=lambda each: -len(parts[each][1])):
+        for spelling in _spellings(parts[index][1]):
             if spelling in shown:
                 shown = shown.replace(spelling, "\0", 1)
                 break
         else:
-            broken.append(place)
-    if broken:
-        units = Counter(_UNIT.findall(shown))
-        for place in broken:
-            own = Counter(_UNIT.findall(parts[place][1]))
-            missing[place] = sum(len(unit) * number for unit, number in (own - units).items())
-            units -= own
+            unmatched.append(index)
+    if unmatched:
+        units = Counter(_WORD_OR_CHARACTER.findall(shown))
+        for index in unmatched:
+            needed = Counter(_WORD_OR_CHARACTER.findall(parts[index][1]))
+            missing[index] = sum(len(unit) * number for unit, number in (needed - units).items())
+            units -= needed
     return missing
 
 
 def _spellings(text: str) -> Iterator[str]:
-    """As it is, and as within a JSON string."""
+    """Yields the text as it is, and escaped as in a JSON string."""
     yield text
     for only_ascii in (False, True):
         yield json.dumps(text, ensure_ascii=only_ascii)[1:-1]

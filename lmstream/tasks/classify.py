@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 from torch.nn import functional
 
 from lmstream import phrases
@@ -26,26 +27,22 @@ from lmstream.formats import DATA_VERSION
 from lmstream.model.loss import LossFn
 from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
-from lmstream.tasks.classify_auto_labels import released_label_warnings, survey_labels
-from lmstream.tasks.classify_labels import (
-    REGRESSION,
-    LabelIds,
-    Labels,
-    decimal_commas,
-    labels_of_head,
-    may_be_thousands,
-)
+from lmstream.tasks import classify_labels
+from lmstream.tasks.classify_auto_labels import infer_labels, version1_warnings
+from lmstream.tasks.classify_labels import REGRESSION, LabelIds, Labels, decimal_commas, labels_of_head
 from lmstream.tasks.classify_metrics import ClassificationMetric, RegressionMetric
-from lmstream.tasks.head_task import HeadTask, has_head, without_spare_segments
+from lmstream.tasks.head_task import HeadTask, has_head, without_unused_token_types
 from lmstream.tasks.packing import shard_of
 from lmstream.tasks.special_tokens import longest_first
 from lmstream.tasks.supervised import Outputs, Prediction, record_in, side_by_side
-from lmstream.tasks.task import Metric, Scan
+from lmstream.tasks.task import Metric, Resolved, Scan
 
 
 @dataclass(frozen=True)
 class ClassifyTask(HeadTask):
-    fields: LabelledParser
+    """Trains a sequence classifier, or a regression head if `labels` is "regression"."""
+
+    parser: LabelledParser
     labels: Labels
     version: int = DATA_VERSION
 
@@ -57,17 +54,15 @@ class ClassifyTask(HeadTask):
     @classmethod
     def from_settings(cls, spec: ModelSpec, block_size: int, data: DataSettings) -> Self:
         labels = labels_of_head(spec.config) if data.labels == "auto" else data.labels
-        spec, warnings = without_spare_segments(spec), released_label_warnings(labels, data.version)
+        spec, warnings = without_unused_token_types(spec), version1_warnings(labels, data.version)
         return cls(spec, block_size, _parser_for(data), labels, data.version, warnings=warnings)
 
     @classmethod
-    def resolve_auto(
-        cls, spec: ModelSpec, data: DataSettings, seed: int, scan: Scan
-    ) -> tuple[Settings, list[str]]:
+    def resolve_auto(cls, spec: ModelSpec, data: DataSettings, seed: int, scan: Scan) -> Resolved:
         if data.labels != "auto":
             return {}, []
         head = labels_of_head(spec.config) if has_head(spec, cls) else None
-        labels, warnings = survey_labels(scan(_parser_for(data), "data.labels"), seed, head, data.version)
+        labels, warnings = infer_labels(scan(_parser_for(data), "data.labels"), seed, head, data.version)
         return {"data.labels": labels}, warnings
 
     @classmethod
@@ -76,36 +71,25 @@ class ClassifyTask(HeadTask):
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return (
-            "text",
-            *["text_pair"] * self.is_pair,
-            "label",
-            *["score"] * (self.labels != REGRESSION),
-            "truncated",
-        )
+        pair, score = ["text_pair"] * self.is_pair, ["score"] * (self.labels != REGRESSION)
+        return ("text", *pair, "label", *score, "truncated")
 
     @property
     def is_pair(self) -> bool:
-        return self.fields.pair_field is not None
+        return self.parser.pair_field is not None
 
     @property
     def shard_settings(self) -> ShardSettings:
-        return {
-            "task": "classify pairs" if self.is_pair else "classify",
-            "tokenizer": self.spec.tokenizer.fingerprint,
-            "special tokens": str([self.frame, self.pad_id]),
-            "data.block_size": self.block_size,
-            "data.labels": json.dumps(self.labels),
-        }
+        name = "classify pairs" if self.is_pair else "classify"
+        return {"task": name, **super().shard_settings, "data.labels": json.dumps(self.labels)}
 
     @property
-    def remembered(self) -> dict[str, Any]:
-        return {setting: field for field, setting in self.fields.columns.items()}
+    def saved_settings(self) -> dict[str, Any]:
+        return {setting: field for field, setting in self.parser.columns.items()}
 
     def record_parser(self, answered: bool) -> LabelledParser:
-        return (
-            self.fields if answered else LabelledParser(self.fields.text_field, self.fields.pair_field, None)
-        )
+        unlabelled = LabelledParser(self.parser.text_field, self.parser.pair_field, None)
+        return self.parser if answered else unlabelled
 
     def encode(self, texts: Sequence[Any]) -> Shard:
         counts, kept, targets = Counts(), [], []
@@ -114,7 +98,7 @@ class ClassifyTask(HeadTask):
             if _is_empty(example):
                 counts.reject(EMPTY, 1, len(example.content))
             elif (target := self._target(example.label, respelt.get(example.label))) is None:
-                counts.reject_bad(example.rejected(UNKNOWN_LABEL, self._outside(example.label)))
+                counts.reject_bad(example.rejected(UNKNOWN_LABEL, self._why_unknown(example.label)))
             else:
                 kept.append(example)
                 targets.append(target)
@@ -122,28 +106,28 @@ class ClassifyTask(HeadTask):
         counts.keep_whole(kept, blocks["lengths"] + lost, lost)
         return shard_of(blocks, ([example.file] for example in kept), counts)
 
-    def model_config(self, dropout: float | None = None) -> Any:
+    def model_config(self, dropout: float | None = None) -> transformers.PreTrainedConfig:
         config = super().model_config(dropout)
         config.id2label = dict(enumerate(self._names))
         config.label2id = {name: number for number, name in config.id2label.items()}
         config.problem_type = REGRESSION if self.labels == REGRESSION else "single_label_classification"
         return config
 
-    def load(self, dropout: float | None = None, new_head: bool = False) -> Any:
+    def load(self, dropout: float | None = None, new_head: bool = False) -> PreTrainedModel:
         model = super().load(dropout, new_head)
         stored = [name for _, name in sorted(self.spec.config.id2label.items())]
-        places = [str(place) for place in range(len(stored))]
-        by_place = self._names == places and all(as_number(name) is None for name in stored)
-        unnamed = stored[0] == "LABEL_0" or by_place
+        indices = [str(index) for index in range(len(stored))]
+        by_index = self._names == indices and all(as_number(name) is None for name in stored)
+        unnamed = stored[0] == "LABEL_0" or by_index
         if new_head and has_head(self.spec, ClassifyTask) and stored != self._names and not unnamed:
-            _renew_last_layer(model)  # it may fit by chance, but means something else
+            _reset_last_layer(model)  # its shape may fit by chance, but it was trained on other labels
         return model
 
     def collate(self, blocks: Arrays, multiple: int = 1) -> Arrays:
         return {**super().collate(blocks, multiple), "labels": blocks["labels"]}
 
     def forward(self, model: PreTrainedModel, loss_fn: LossFn, inputs: Tensors) -> Tensors:
-        logits = self.run(model, inputs).logits.float()
+        logits = self.call_model(model, inputs).logits.float()
         if self.labels == REGRESSION:
             return {"loss": (logits[:, 0] - inputs["labels"]).square(), "prediction": logits[:, 0]}
         score, prediction = logits.detach().softmax(dim=1).max(dim=1)
@@ -151,7 +135,7 @@ class ClassifyTask(HeadTask):
         return {"loss": loss, "prediction": prediction, "score": score}
 
     def loss_unit(self, blocks: Arrays) -> float:
-        """A new head answers about 0, so this is the loss of a model that has learned nothing."""
+        """For a regression, the loss of a new head, which predicts about 0."""
         return float(np.square(blocks["labels"], dtype=float).mean()) if self.labels == REGRESSION else 0.0
 
     def metric(self) -> Metric:
@@ -162,7 +146,7 @@ class ClassifyTask(HeadTask):
     ) -> Iterator[Prediction | BadText]:
         kept = [example for example in examples if not _is_empty(example)]
         blocks, lost = self._blocks(kept, [0] * len(kept))
-        found, rows = outputs(blocks) if kept else {}, iter(range(len(kept)))
+        result, rows = outputs(blocks) if kept else {}, iter(range(len(kept)))
         for example in examples:
             if _is_empty(example):
                 yield example.rejected(EMPTY, "its text is empty")
@@ -171,8 +155,8 @@ class ClassifyTask(HeadTask):
             yield {
                 "text": example.content,
                 **({"text_pair": example.pair} if self.is_pair else {}),
-                "label": self._shown(found["prediction"][row]),
-                **({"score": float(found["score"][row])} if "score" in found else {}),
+                "label": self._label_of(result["prediction"][row]),
+                **({"score": float(result["score"][row])} if "score" in result else {}),
                 "truncated": bool(lost[row]),
             }
 
@@ -181,42 +165,41 @@ class ClassifyTask(HeadTask):
         return {"text": text, **({"text_pair": pair} if self.is_pair else {}), **self.describe_block(block)}
 
     def describe_block(self, block: Arrays) -> dict[str, Any]:
-        return {"label": self._shown(block["labels"])}
+        return {"label": self._label_of(block["labels"])}
 
     def sample(self, model: PreTrainedModel, prompt: str, tokens: int) -> str:
-        record = record_in(prompt) or dict(
-            zip(("text", "text_pair"), prompt.split("\t", self.is_pair), strict=False)
-        )
+        parts = prompt.split("\t", self.is_pair)
+        record = record_in(prompt) or dict(zip(("text", "text_pair"), parts, strict=False))
         example = self.example(record, LabelledParser("text", "text_pair" if self.is_pair else None, None))
-        found = self.predict_one(model, example)
-        predicted = f"{found['label']} ({found['score']:.1%})" if "score" in found else found["label"]
-        return side_by_side(
-            text=example.content, pair=example.pair, predicted=predicted, truth=record.get("label")
-        )
+        result = self.predict_one(model, example)
+        predicted = f"{result['label']} ({result['score']:.1%})" if "score" in result else result["label"]
+        truth = record.get("label")
+        return side_by_side(text=example.content, pair=example.pair, predicted=predicted, truth=truth)
 
-    def _blocks(self, examples: Sequence[Labelled], targets: Sequence[float]) -> tuple[Arrays, Any]:
-        """Also the tokens that each loses to truncation."""
+    def _blocks(self, examples: Sequence[Labelled], targets: Sequence[float]) -> tuple[Arrays, NDArray[Any]]:
+        """Returns a block for each example, and the number of tokens that each lost to truncation."""
         parts = [Text("", part) for each in examples for part in (each.content, each.pair or "")]
         ids, lengths = self.spec.tokenizer.encode(parts)
         split = np.split(ids, np.cumsum(lengths)[:-1]) if parts else []
         rows, firsts, lost = [], [], []
         for first, second in zip(split[::2], split[1::2], strict=True):
             one, other = longest_first(len(first), len(second), self.room)
-            rows.append(self.frame.around(first[:one].tolist(), second[:other].tolist()) or [self.pad_id])
+            row = self.special_tokens.wrap(first[:one].tolist(), second[:other].tolist())
+            rows.append(row or [self.pad_id])
             firsts.append(one)
             lost.append(len(first) + len(second) - one - other)
         labels = np.array(targets, "<f4" if self.labels == REGRESSION else "<i4")
-        return {**self.rows(rows, firsts), "labels": labels}, np.array(lost, np.int64)
+        return {**self.pad_rows(rows, firsts), "labels": labels}, np.array(lost, np.int64)
 
     def _target(self, label: str, with_point: str | None = None) -> float | None:
         target = as_number(label) if self.labels == REGRESSION else self._id_of(label)
         return self._target(with_point) if target is None and with_point else target
 
-    def _shown(self, target: Any) -> str | float:
+    def _label_of(self, target: Any) -> str | float:
         return float(f"{target:.7g}") if self.labels == REGRESSION else self.labels[int(target)]
 
-    def _outside(self, label: str) -> str:
-        if self.labels == REGRESSION and may_be_thousands(label):
+    def _why_unknown(self, label: str) -> str:
+        if self.labels == REGRESSION and classify_labels.may_be_thousands(label):
             readings = f"{label.replace(',', '.')} or {label.replace(',', '')}"
             return f'its label "{label}" may be {readings}; write it as one of those'
         if self.labels == REGRESSION:
@@ -236,12 +219,11 @@ def _is_empty(example: Labelled) -> bool:
     return not (example.content + (example.pair or "")).strip()
 
 
-def _renew_last_layer(model: PreTrainedModel) -> None:
+def _reset_last_layer(model: PreTrainedModel) -> None:
     name, layer = [each for each in model.named_modules() if isinstance(each[1], torch.nn.Linear)][-1]
     layer.reset_parameters()
-    model.new_weights = sorted(
-        {*model.new_weights, *(f"{name}.{each}" for each, _ in layer.named_parameters())}
-    )
+    renewed = (f"{name}.{each}" for each, _ in layer.named_parameters())
+    model.new_weights = sorted({*model.new_weights, *renewed})
 
 
 def _parser_for(data: DataSettings) -> LabelledParser:

@@ -1,4 +1,4 @@
-"""Settles `data.labels=auto`: reads the labels of a corpus, and says which of them look like mistakes."""
+"""Resolves `data.labels=auto`: reads the labels of a corpus, and warns of those that look like mistakes."""
 
 import math
 import re
@@ -11,31 +11,24 @@ from typing import Any
 from lmstream import phrases
 from lmstream.corpus.fields import as_number
 from lmstream.data.scan import TextScanner
-from lmstream.tasks.classify_labels import (
-    REGRESSION,
-    Labels,
-    are_measurements,
-    choose_labels,
-    decimal_commas,
-    may_be_thousands,
-    words_among_fractions,
-)
+from lmstream.tasks import classify_labels
+from lmstream.tasks.classify_labels import REGRESSION, Labels, are_measurements, choose_labels, decimal_commas
 
-_MOST_CLASSES = 100_000  # with more, the column is no label, and reading on would only cost memory
-_USUAL_CLASS = 5  # records; beside such classes, a class of one stands out
-_RARE_SHARE = 0.05  # of the records of a label that is spelt nearly alike
-_SORTED_RUN = 100  # records of one label in a row, on average
-_FEWEST_SUMMED = 4
+_MAX_CLASSES = 100_000  # a column with more values is not a label, so reading stops to save memory
+_USUAL_CLASS = 5  # records; a class of one record is suspicious beside classes of this size
+_RARE_SHARE = 0.05  # a label this much rarer than a similar spelling is probably a typo
+_SORTED_RUN = 100  # a file is sorted if runs of one label average this many records
+_MIN_SUMMED = 4  # records above a last row that may be their total
 _NOT_A_LETTER = re.compile(r"[\W_]+")
 
 
 @dataclass
-class _File:
+class _FileLabels:
     """The labels read from one file, in the order of reading."""
 
     labels: Counter[str] = field(default_factory=Counter)
-    runs: int = 0  # of equal labels
-    last: Any = None  # record
+    runs: int = 0  # the number of runs of equal labels
+    last: Any = None  # the last record read
 
     @property
     def is_sorted(self) -> bool:
@@ -43,15 +36,17 @@ class _File:
 
 
 @dataclass
-class _Tally:
-    files: dict[tuple[str, str], _File] = field(default_factory=dict)  # by corpus and name
-    places: dict[str, str] = field(default_factory=dict)  # where each label was first met
+class _LabelCounts:
+    """The label counts of all files read so far."""
+
+    files: dict[tuple[str, str], _FileLabels] = field(default_factory=dict)  # by corpus and name
+    places: dict[str, str] = field(default_factory=dict)  # the file and line where each label first occurs
 
     def add(self, corpus: str, records: Iterable[Any]) -> None:
-        name, file = None, _File()
+        name, file = None, _FileLabels()
         for record in records:
             if record.file != name:
-                name, file = record.file, self.files.setdefault((corpus, record.file), _File())
+                name, file = record.file, self.files.setdefault((corpus, record.file), _FileLabels())
             if file.last is None or record.label != file.last.label:
                 file.runs += 1
                 self.places.setdefault(record.label, record.place)
@@ -66,46 +61,45 @@ class _Tally:
         return seen
 
 
-def survey_labels(
+def infer_labels(
     scanners: Sequence[TextScanner], seed: int, head: Labels | None, version: int
 ) -> tuple[Labels, list[str]]:
-    """The labels, and the warnings about them."""
-    tally = _Tally()
+    """Reads a sample of each corpus. Returns the labels to train on, and warnings about them."""
+    counts = _LabelCounts()
 
     def respelt() -> dict[str, str]:
         is_known = isinstance(head, list) and any("," in name for name in head)
-        return decimal_commas(tally.places) if version >= 2 and not is_known else {}
+        return decimal_commas(counts.places) if version >= 2 and not is_known else {}
 
     for scanner in scanners:
-        tally.add(scanner.corpus, scanner.first_texts(seed))
-    in_order: list[str] = []
-    if len(tally.places) <= _MOST_CLASSES and not are_measurements(tally.seen(respelt()), len(tally.files)):
+        counts.add(scanner.corpus, scanner.first_texts(seed))
+    sorted_files: list[str] = []
+    if len(counts.places) <= _MAX_CLASSES and not are_measurements(counts.seen(respelt()), len(counts.files)):
         for scanner in scanners:
-            tally.add(scanner.corpus, scanner.further_texts())
-            in_order += _read_sorted_files(scanner, tally)
+            counts.add(scanner.corpus, scanner.further_texts())
+            sorted_files += _read_sorted_files(scanner, counts)
     commas = respelt()
-    seen = tally.seen(commas)
-    labels = choose_labels(seen, head, scanners[0].corpus, len(tally.files))
-    warnings = list(_about_commas(tally.places, commas, labels))
+    seen = counts.seen(commas)
+    labels = choose_labels(seen, head, scanners[0].corpus, len(counts.files))
+    warnings = list(_comma_warnings(counts.places, commas, labels))
     if labels == REGRESSION:
-        return labels, [
-            *warnings,
-            *_listed("a label may be a total", _totals(tally, commas), "remove its row"),
-        ]
+        warnings += _warning("a label may be a total", _totals(counts, commas), "remove its row")
+        return labels, warnings
     if labels != head:
-        places = {commas.get(label, label): place for label, place in reversed(tally.places.items())}
+        places = {commas.get(label, label): place for label, place in reversed(counts.places.items())}
         remedy = "correct the file and start a new run, or list the labels in data.labels if they are meant"
-        warnings += _listed("a rare label has become a class", _rare(seen, labels, places), remedy)
-        words = (f'{places[word]}: "{word[:40]}"' for word in words_among_fractions(labels))
+        warnings += _warning("a rare label has become a class", _rare_labels(seen, labels, places), remedy)
+        strays = classify_labels.words_among_fractions(labels)
+        words = (f'{places[word]}: "{word[:40]}"' for word in strays)
         remedy = "for a regression, remove those records and start a new run"
-        warnings += _listed("numbers are learned as classes, since some labels are words", words, remedy)
-        warnings += filter(None, map(_about_the_unread, scanners))
+        warnings += _warning("numbers are learned as classes, since some labels are words", words, remedy)
+        warnings += filter(None, map(_partial_read_warning, scanners))
     heading = "a file is sorted by label, and training mixes it only within a window"
-    return labels, warnings + _listed(heading, in_order, "shuffle its records")
+    return labels, warnings + _warning(heading, sorted_files, "shuffle its records")
 
 
-def released_label_warnings(labels: Labels, version: int) -> list[str]:
-    """For a run of data.version 1, of which only the classes are known."""
+def version1_warnings(labels: Labels, version: int) -> list[str]:
+    """Warns if a run with data.version=1 learns measurements as classes. It needs only the class names."""
     if version >= 2 or labels == REGRESSION:
         return []
     commas, shown = decimal_commas(labels), ", ".join(phrases.first_few(labels))
@@ -118,32 +112,32 @@ def released_label_warnings(labels: Labels, version: int) -> list[str]:
     return []
 
 
-def _read_sorted_files(scanner: TextScanner, tally: _Tally) -> Iterator[str]:
-    """The beginning of a file that is sorted by label lacks the later ones, so it is read to its end."""
+def _read_sorted_files(scanner: TextScanner, counts: _LabelCounts) -> Iterator[str]:
+    """Reads files sorted by label to their end, to see every label. Yields those too long to shuffle."""
     for pieces in scanner.plan.sequential_files():
         name = scanner.plan.piece(pieces[0])[0].file.name
-        file = tally.files.get((scanner.corpus, name))
+        file = counts.files.get((scanner.corpus, name))
         # A file for each label is usual, and needs no more reading.
-        if file and file.is_sorted and (file.runs > 1 or len(tally.places) == 1):
-            tally.add(scanner.corpus, scanner.texts_of(pieces))
+        if file and file.is_sorted and (file.runs > 1 or len(counts.places) == 1):
+            counts.add(scanner.corpus, scanner.texts_of(pieces))
             if file.is_sorted and file.runs > 1 and len(pieces) > scanner.plan.window_pieces:
                 yield name
 
 
-def _about_commas(places: dict[str, str], commas: dict[str, str], labels: Labels) -> Iterator[str]:
+def _comma_warnings(places: dict[str, str], commas: dict[str, str], labels: Labels) -> Iterator[str]:
     if label := next(iter(commas), None):
         yield (
             f'{places[label]}: the label "{label}" is read as the number {commas[label]}, and others like it'
             " too; if they are names of classes, list them in data.labels"
         )
-    elif labels != REGRESSION and (label := next(filter(may_be_thousands, labels), None)):
+    elif labels != REGRESSION and (label := next(filter(classify_labels.may_be_thousands, labels), None)):
         yield (
             f'{places[label]}: the label "{label}" has become a class, as its comma may mark decimals or'
             " thousands; for a regression, write the numbers without commas"
         )
 
 
-def _about_the_unread(scanner: TextScanner) -> str | None:
+def _partial_read_warning(scanner: TextScanner) -> str | None:
     if scanner.bytes_read == scanner.plan.size:
         return None
     return (
@@ -153,13 +147,13 @@ def _about_the_unread(scanner: TextScanner) -> str | None:
     )
 
 
-def _rare(seen: Counter[str], labels: Sequence[str], places: dict[str, str]) -> Iterator[str]:
+def _rare_labels(seen: Counter[str], labels: Sequence[str], places: dict[str, str]) -> Iterator[str]:
     records = Counter[str]()
     for label, number in seen.items():
         records[label.casefold()] += number
     sizes = {label: records[label.casefold()] for label in labels}
     commonest = {_letters(label): label for label in sorted(labels, key=sizes.__getitem__)}
-    # Among a few classes, the strays may be the majority.
+    # With few classes, most may be mistakes, so the median would be too small.
     usual = statistics.median_high(sizes.values()) if len(labels) > 2 * _USUAL_CLASS else max(sizes.values())
     for label, size in sizes.items():
         found = f'{places[label]}: "{label[:40]}" is the label of {phrases.count(size, "record")}'
@@ -170,17 +164,17 @@ def _rare(seen: Counter[str], labels: Sequence[str], places: dict[str, str]) -> 
             yield found
 
 
-def _totals(tally: _Tally, commas: dict[str, str]) -> Iterator[str]:
-    """A spreadsheet's last row may hold the sum of its column."""
-    for file in tally.files.values():
+def _totals(counts: _LabelCounts, commas: dict[str, str]) -> Iterator[str]:
+    """Yields a finding for each file whose last label is the sum of the others, as in a spreadsheet."""
+    for file in counts.files.values():
         values = {label: as_number(commas.get(label, label)) or 0.0 for label in file.labels}
         last = values[file.last.label]
         others = math.fsum(values[label] * number for label, number in file.labels.items()) - last
-        if last and file.labels.total() > _FEWEST_SUMMED and math.isclose(last, others, rel_tol=1e-3):
+        if last and file.labels.total() > _MIN_SUMMED and math.isclose(last, others, rel_tol=1e-3):
             yield f'{file.last.place}: "{file.last.label}" is the sum of the labels above it'
 
 
-def _listed(heading: str, findings: Iterable[str], remedy: str) -> list[str]:
+def _warning(heading: str, findings: Iterable[str], remedy: str) -> list[str]:
     lines = phrases.first_few(list(findings))
     return ["\n  ".join([f"{heading}:", *lines, remedy])] if lines else []
 

@@ -1,4 +1,4 @@
-"""Lets a causal model go on from some tokens."""
+"""Generates tokens with a causal model."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ _TEMPERATURE = 0.8
 
 
 def _check_finite(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-    """On a GPU, drawing from such scores is a device-side assert, after which nothing can be saved."""
+    """On a GPU, sampling from non-finite scores is a device-side assert, after which nothing can be saved."""
     if not (scores.amax() / _TEMPERATURE).isfinite():
         raise PassFailedError(
             "the model's logits are not finite", "it has diverged: use an earlier checkpoint"
@@ -19,11 +19,11 @@ def _check_finite(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
     return scores
 
 
-_DRAWN = {"do_sample": True, "temperature": _TEMPERATURE, "top_k": 50, "logits_processor": [_check_finite]}
+_SAMPLING = {"do_sample": True, "temperature": _TEMPERATURE, "top_k": 50, "logits_processor": [_check_finite]}
 
 
-def room_for_context(tokens: int, positions: int) -> int:
-    """A longer one loses its beginning."""
+def max_context(tokens: int, positions: int) -> int:
+    """Returns the longest context that leaves room to generate `tokens`. A longer one is cut on the left."""
     return max(positions - tokens, positions // 2)
 
 
@@ -32,21 +32,21 @@ def generate(
     context: list[int],
     tokens: int,
     positions: int | None,
-    ends: Sequence[int],
-    drawn: bool = True,
+    stop_ids: Sequence[int],
+    do_sample: bool = True,
 ) -> list[int]:
-    """At most `tokens` more, up to one of `ends`. Unless they are `drawn`, each is the likeliest."""
+    """Returns up to `tokens` new ids, stopping at any of `stop_ids`. Greedy unless `do_sample` is set."""
     if positions:
-        context = context[-room_for_context(tokens, positions) :]
+        context = context[-max_context(tokens, positions) :]
         tokens = min(tokens, positions - len(context))
     inputs = torch.tensor([context], device=model.device)
     generated: list[int] = model.generate(
         input_ids=inputs,
         attention_mask=torch.ones_like(inputs),
         max_new_tokens=tokens,
-        eos_token_id=list(ends),
-        pad_token_id=ends[0],
-        synced_gpus=False,  # the engine keeps sharded processes in step, in a way that a stop can leave
-        **(_DRAWN if drawn else {"do_sample": False}),
+        eos_token_id=list(stop_ids),
+        pad_token_id=stop_ids[0],
+        synced_gpus=False,  # the engine keeps FSDP ranks in step itself, in a way that can be interrupted
+        **(_SAMPLING if do_sample else {"do_sample": False}),
     )[0, len(context) :].tolist()
     return generated

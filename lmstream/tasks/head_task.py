@@ -1,17 +1,20 @@
-"""What the tasks with a head of their own share: each block is one text or a pair, with its padding."""
+"""The base class of the tasks that put a new head on a model: classify and qa."""
 
 import json
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
+import transformers
+from numpy.typing import NDArray
 
 from lmstream.config import dotted
 from lmstream.config.dotted import Settings
+from lmstream.data.portable import ShardSettings
 from lmstream.data.shard import Arrays, block_at, by_length
 from lmstream.device.device import Device, Tensors
 from lmstream.errors import InputError
@@ -20,22 +23,27 @@ from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
 from lmstream.tasks.packing import lengths_of, padded, tokenizer_dtype, width_of
 from lmstream.tasks.special_tokens import SpecialTokens
-from lmstream.tasks.supervised import Prediction, SupervisedTask, spaced, unless_bad, with_file_settings
+from lmstream.tasks.supervised import Prediction, SupervisedTask, unless_bad
+from lmstream.tasks.task import evenly_spaced
 
-REMEMBERED = "lmstream"  # the entry of a model's config.json with the settings that predicting needs
+_CONFIG_ENTRY = "lmstream"  # the entry of config.json that stores the settings needed to predict
+_PROMPTS = 4
 
 
 @dataclass(frozen=True)
 class HeadTask(SupervisedTask):
-    """Texts are framed as their tokenizer does it. The array "firsts" has the length of each first text."""
+    """A task with its own output head. Each block is one text or a pair, with special tokens and padding.
 
-    head_name: ClassVar[str]  # how the names of such models' classes end
+    The array "firsts" holds the number of tokens in each block's first text.
+    """
+
+    head_name: ClassVar[str]  # the suffix of such models' class names
     fills_blocks = False
 
     @classmethod
     def settings_of_head(cls, spec: ModelSpec) -> Settings:
-        """The `data` settings that a model with this task's head was trained with, from its config.json."""
-        stored = getattr(spec.config, REMEMBERED, None) or {}
+        """Reads from config.json the `data` settings that a model with this head was trained with."""
+        stored = getattr(spec.config, _CONFIG_ENTRY, None) or {}
         return {key: value for key, value in stored.items() if key in dotted.KEYS and key.startswith("data.")}
 
     @property
@@ -44,20 +52,26 @@ class HeadTask(SupervisedTask):
 
     @property
     @abstractmethod
-    def remembered(self) -> dict[str, Any]:
-        """The settings that go with the trained model."""
+    def saved_settings(self) -> dict[str, Any]:
+        """The settings to store in the trained model's config.json."""
 
     @abstractmethod
     def record_of(self, block: Arrays) -> dict[str, Any]:
-        """A held-out block as a prompt, with its truth."""
+        """Turns an evaluation block back into a record with its answer, for use as a prompt."""
+
+    @property
+    @abstractmethod
+    def shard_settings(self) -> ShardSettings:
+        tokenizer, special = self.spec.tokenizer.fingerprint, str([self.special_tokens, self.pad_id])
+        return {"tokenizer": tokenizer, "special tokens": special, "data.block_size": self.block_size}
 
     @cached_property
-    def frame(self) -> SpecialTokens:
+    def special_tokens(self) -> SpecialTokens:
         return SpecialTokens.of(self.spec.tokenizer.pretrained, self.is_pair)
 
     @property
     def room(self) -> int:
-        return self.block_size - self.frame.size
+        return self.block_size - self.special_tokens.size
 
     def __post_init__(self) -> None:
         if self.room < 2 + self.is_pair:
@@ -65,11 +79,11 @@ class HeadTask(SupervisedTask):
                 f"data.block_size={self.block_size} leaves no room beside the special tokens", "raise it"
             )
 
-    def model_config(self, dropout: float | None = None) -> Any:
+    def model_config(self, dropout: float | None = None) -> transformers.PreTrainedConfig:
         config = super().model_config(dropout)
-        # By this a decoder finds a text's last token.
+        # A decoder uses the pad id to find the last token of a text.
         config.get_text_config().pad_token_id = self.pad_id
-        setattr(config, REMEMBERED, {"data.block_size": self.block_size, **self.remembered})
+        setattr(config, _CONFIG_ENTRY, {"data.block_size": self.block_size, **self.saved_settings})
         return config
 
     def check(self, model: PreTrainedModel) -> None:
@@ -79,21 +93,21 @@ class HeadTask(SupervisedTask):
                 "set model.name to another kind of model, such as FacebookAI/roberta-base",
             )
 
-    def rows(self, rows: Sequence[list[int]], firsts: Sequence[int]) -> Arrays:
+    def pad_rows(self, rows: Sequence[list[int]], firsts: Sequence[int]) -> Arrays:
         tokens = padded(rows, self.block_size, self.pad_id, tokenizer_dtype(self.spec.tokenizer))
         return {"tokens": tokens, "lengths": lengths_of(rows), "firsts": np.array(firsts, "<i4")}
 
     def augment(self, blocks: Arrays, seed_of: Callable[[int], int] | None = None) -> Arrays:
-        """Nothing is left to chance, but a step's micro-batches need less padding in order of length."""
+        """Sorts a training batch by length, so that its micro-batches need less padding."""
         return by_length(blocks)[0] if seed_of else blocks
 
     def longest(self, blocks: Arrays) -> Arrays:
         return {**blocks, "lengths": np.full_like(blocks["lengths"], self.block_size)}
 
     def truncate(self, blocks: Arrays, length: int) -> Arrays:
-        tokens = blocks["tokens"][:, :length].copy()
-        if blocks["lengths"].max() > length and self.frame.after:  # BART and T5 classify by the end token
-            tokens[:, -1] = self.frame.after[-1]
+        tokens, after = blocks["tokens"][:, :length].copy(), self.special_tokens.after
+        if blocks["lengths"].max() > length and after:  # BART and T5 classify by the end token
+            tokens[:, -1] = after[-1]
         return {**super().truncate(blocks, length), "tokens": tokens}
 
     def collate(self, blocks: Arrays, multiple: int = 1) -> Arrays:
@@ -102,35 +116,34 @@ class HeadTask(SupervisedTask):
             "input_ids": blocks["tokens"][:, :width],
             "attention_mask": (np.arange(width) < lengths[:, None]).astype(np.int64),
         }
-        if takes_segments(self.spec, self.frame):
-            types = [
-                self.frame.type_ids(*each)[:width] for each in zip(lengths, blocks["firsts"], strict=True)
-            ]
+        if self._takes_token_types:
+            lengths_and_firsts = zip(lengths, blocks["firsts"], strict=True)
+            types = [self.special_tokens.type_ids(*each)[:width] for each in lengths_and_firsts]
             inputs["token_type_ids"] = padded(types, width, 0, np.int64)
         return inputs
 
-    def run(self, model: PreTrainedModel, inputs: Tensors) -> Any:
+    def call_model(self, model: PreTrainedModel, inputs: Tensors) -> Any:
         return model(**{name: each for name, each in inputs.items() if name.endswith(("_ids", "_mask"))})
 
-    def count_targets(self, blocks: Arrays) -> Any:
+    def count_targets(self, blocks: Arrays) -> NDArray[np.int64]:
         return np.ones(len(blocks["tokens"]), np.int64)
 
     def texts_of(self, block: Arrays) -> list[str]:
-        places = self.frame.places(int(block["lengths"]), int(block["firsts"]))
-        return [self.spec.tokenizer.decode(block["tokens"][each].tolist()).strip() for each in places]
+        texts = self.special_tokens.unwrap(block["tokens"][: int(block["lengths"])], int(block["firsts"]))
+        return [self.spec.tokenizer.decode(ids.tolist()).strip() for ids in texts]
 
     def prompts(self, blocks: Arrays | None) -> list[str]:
         if blocks is None:
             return []
-        chosen = [block_at(blocks, row) for row in spaced(len(blocks["tokens"]))]
+        chosen = [block_at(blocks, row) for row in evenly_spaced(len(blocks["tokens"]), _PROMPTS)]
         return [json.dumps(self.record_of(block), ensure_ascii=False) for block in chosen]
 
     def predict_one(self, model: PreTrainedModel, example: Any) -> Prediction:
         def outputs(blocks: Arrays) -> Arrays:
             inputs = Device(model.device, "fp32").to_tensors(self.collate(blocks))
             with torch.no_grad():
-                found = self.forward(model, LossFn(model), inputs)
-            return {name: each.cpu().numpy() for name, each in found.items()}
+                results = self.forward(model, LossFn(model), inputs)
+            return {name: each.cpu().numpy() for name, each in results.items()}
 
         prediction: Prediction = unless_bad(next(self.predict(model, [example], outputs, 0)))
         return prediction
@@ -142,24 +155,26 @@ class HeadTask(SupervisedTask):
         candidates = (configured, tokenizer.pretrained.pad_token_id, tokenizer.end_id)
         return next(each for each in candidates if isinstance(each, int) and 0 <= each < tokenizer.size)
 
+    @property
+    def _takes_token_types(self) -> bool:
+        """The tokenizer must make `token_type_ids` too, or inference would give the model other inputs."""
+        types = getattr(self.spec.config, "type_vocab_size", None) or 0
+        input_names = self.spec.tokenizer.pretrained.model_input_names
+        return 0 < max(self.special_tokens.types) < types and "token_type_ids" in input_names
+
 
 def has_head(spec: ModelSpec, task: type[HeadTask]) -> bool:
     return any(name.endswith(task.head_name) for name in spec.config.architectures or ())
 
 
-def takes_segments(spec: ModelSpec, frame: SpecialTokens) -> bool:
-    """Only if the tokenizer makes them too, so that the trained model is later given what it learned on."""
-    types = getattr(spec.config, "type_vocab_size", None) or 0
-    return 0 < max(frame.types) < types and "token_type_ids" in spec.tokenizer.pretrained.model_input_names
-
-
-def without_spare_segments(spec: ModelSpec) -> ModelSpec:
-    """A model with one token type is given no segment ids, and its exported tokenizer must make none."""
-    pretrained = spec.tokenizer.pretrained
-    if getattr(spec.config, "type_vocab_size", None) != 1 or not max(
-        SpecialTokens.of(pretrained, True).types
-    ):
+def without_unused_token_types(spec: ModelSpec) -> ModelSpec:
+    """Stops the exported tokenizer from making `token_type_ids` for a model that has only one token type."""
+    has_one_type = getattr(spec.config, "type_vocab_size", None) == 1
+    if not has_one_type or not max(SpecialTokens.of(spec.tokenizer.pretrained, pair=True).types):
         return spec
-    return with_file_settings(
-        spec, "tokenizer_config.json", model_input_names=["input_ids", "attention_mask"]
-    )
+    stored = json.loads(spec.side_files.get("tokenizer_config.json", b"{}"))
+    updated = stored | {"model_input_names": ["input_ids", "attention_mask"]}
+    if updated == stored:
+        return spec
+    content = json.dumps(updated, indent=2, ensure_ascii=False).encode()
+    return replace(spec, side_files=spec.side_files | {"tokenizer_config.json": content})

@@ -1,4 +1,4 @@
-"""Masked language modelling, for BERT and its kin: some tokens of each block are hidden, and predicted."""
+"""Masked language modelling for BERT-style encoders."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -23,16 +23,17 @@ from lmstream.model.loss import NO_TARGET, LossFn, choose_loss_fn
 from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
 from lmstream.tasks.packing import join_and_cut
-from lmstream.tasks.task import Task
+from lmstream.tasks.task import Task, text_prompts
 
-# Of the chosen tokens, as in BERT (Devlin et al. 2019); the rest stay as they are.
-_HIDDEN_SHARE, _SWAPPED_SHARE = 0.8, 0.1
-_PROMPTS = 2
+# Shares of the chosen tokens that become the mask or a random token (Devlin et al. 2019). The rest stay.
+_MASK_SHARE, _RANDOM_SHARE = 0.8, 0.1
 _PROMPT_TOKENS = 32
 
 
 @dataclass(frozen=True)
 class MaskedTask(Task):
+    """Trains an encoder to predict a share `rate` of each block's tokens, chosen anew each time."""
+
     short_texts: str
     rate: float
 
@@ -48,7 +49,7 @@ class MaskedTask(Task):
                 f"the tokenizer of {self.spec.name} has no mask token",
                 "use task=causal, or set model.name to a masked model such as FacebookAI/roberta-base",
             )
-        if self._width < 1:
+        if self._text_width < 1:
             raise InputError(
                 f"data.block_size={self.block_size} leaves no room beside the special tokens", "raise it"
             )
@@ -63,16 +64,16 @@ class MaskedTask(Task):
         return {"task": "masked", "tokenizer": tokenizer, "data.block_size": self.block_size}
 
     def encode(self, texts: Sequence[Text]) -> Shard:
-        tokenizer, (before, after) = self.spec.tokenizer, self._frame
+        tokenizer, (before, after) = self.spec.tokenizer, self._prefix_and_suffix
         separator = after[-1] if after else tokenizer.end_id
-        shard = join_and_cut(texts, tokenizer, self._width, self.short_texts, [], separator)
+        shard = join_and_cut(texts, tokenizer, self._text_width, self.short_texts, [], separator)
         rows = shard.arrays["tokens"]
         first, last = (np.tile(np.array(ids, rows.dtype), (len(rows), 1)) for ids in (before, after))
         return replace(shard, arrays={"tokens": np.hstack([first, rows, last])})
 
     @property
     def text_columns(self) -> slice:
-        before, after = self._frame
+        before, after = self._prefix_and_suffix
         return slice(len(before), self.block_size - len(after))
 
     def build_loss_fn(self, model: PreTrainedModel, fast: bool) -> LossFn:
@@ -82,25 +83,25 @@ class MaskedTask(Task):
         tokens = blocks["tokens"]
         seeds = [seed_of(row) if seed_of else zlib.crc32(ids.tobytes()) for row, ids in enumerate(tokens)]
         keys = np.array([random_keys(3 * tokens.shape[1], SeedTag.MASKS, seed) for seed in seeds], np.uint64)
-        rank, fate, swap = keys.reshape(len(tokens), 3, tokens.shape[1]).transpose(1, 0, 2) / 2.0**64
+        rank, action, swap = keys.reshape(len(tokens), 3, tokens.shape[1]).transpose(1, 0, 2) / 2.0**64
         ordinary = ~np.isin(tokens, self._pretrained.all_special_ids)
-        # An exact share, and one at least: chance would leave a short block with nothing to learn.
-        number = np.maximum(1, np.round(self.rate * ordinary.sum(axis=1, keepdims=True)))
-        chosen = ordinary & (np.where(ordinary, rank, 2).argsort(axis=1).argsort(axis=1) < number)
-        others = self._ordinary_ids[(swap * (len(self._ordinary_ids) - 1)).astype(int)]
-        shown = np.where(chosen & (fate < _HIDDEN_SHARE + _SWAPPED_SHARE), others, tokens)
-        shown[chosen & (fate < _HIDDEN_SHARE)] = self._pretrained.mask_token_id
-        return {"tokens": tokens, "shown": shown, "chosen": chosen}
+        # Choose an exact count, at least 1: independent draws could leave a short block with no target.
+        count = np.maximum(1, np.round(self.rate * ordinary.sum(axis=1, keepdims=True)))
+        chosen = ordinary & (np.where(ordinary, rank, 2).argsort(axis=1).argsort(axis=1) < count)
+        random_ids = self._ordinary_ids[(swap * (len(self._ordinary_ids) - 1)).astype(int)]
+        input_ids = np.where(chosen & (action < _MASK_SHARE + _RANDOM_SHARE), random_ids, tokens)
+        input_ids[chosen & (action < _MASK_SHARE)] = self._pretrained.mask_token_id
+        return {"tokens": tokens, "shown": input_ids, "chosen": chosen}
 
     def token_targets(self, blocks: Arrays) -> tuple[NDArray[Any], NDArray[Any]]:
         return blocks["shown"], np.where(blocks["chosen"], blocks["tokens"].astype(int), NO_TARGET)
 
     def collate(self, blocks: Arrays, multiple: int = 1) -> Arrays:
-        places = np.flatnonzero(blocks["chosen"])
-        return {"shown": blocks["shown"], "places": places, "targets": blocks["tokens"].ravel()[places]}
+        indices = np.flatnonzero(blocks["chosen"])
+        return {"shown": blocks["shown"], "indices": indices, "targets": blocks["tokens"].ravel()[indices]}
 
     def forward(self, model: PreTrainedModel, loss_fn: LossFn, inputs: Tensors) -> Tensors:
-        return {"loss": loss_fn.losses(inputs["places"], inputs["targets"], input_ids=inputs["shown"])}
+        return {"loss": loss_fn.losses(inputs["indices"], inputs["targets"], input_ids=inputs["shown"])}
 
     def count_targets(self, blocks: Arrays) -> NDArray[np.int64]:
         return np.asarray(blocks["chosen"].sum(axis=1))
@@ -109,52 +110,41 @@ class MaskedTask(Task):
         return self.spec.tokenizer.count_bytes(blocks["tokens"][blocks["chosen"]].tolist())
 
     def prompts(self, blocks: Arrays | None) -> list[str]:
-        if blocks is None:
-            return [""]
-        tokens = blocks["tokens"][:, :_PROMPT_TOKENS]
-        decode = self.spec.tokenizer.decode
-        return [
-            decode(ids.tolist(), special=False).strip("\ufffd")
-            for ids in tokens[:: -(-len(tokens) // _PROMPTS)]
-        ]
+        return [""] if blocks is None else text_prompts(self.spec, blocks, _PROMPT_TOKENS)
 
     def sample(self, model: PreTrainedModel, prompt: str, tokens: int) -> str:
-        """Fills the prompt's masks. Where it has none, some are made, and a wrong guess shows the truth."""
-        tokenizer, mask, (before, after) = (
-            self.spec.tokenizer,
-            self._pretrained.mask_token_id,
-            self._frame,
-        )
-        ids = self._pretrained(prompt, add_special_tokens=False)["input_ids"][: self._width] or [mask]
+        """Fills in the prompt's masks, or masks some tokens itself and shows the truth of wrong guesses."""
+        tokenizer, mask = self.spec.tokenizer, self._pretrained.mask_token_id
+        before, after = self._prefix_and_suffix
+        ids = self._pretrained(prompt, add_special_tokens=False)["input_ids"][: self._text_width] or [mask]
         truth = np.array([*before, *ids, *after])
-        hidden = truth == mask if mask in ids else self.augment({"tokens": truth[None]})["chosen"][0]
-        shown = torch.tensor(np.where(hidden, mask, truth)[None], device=model.device)
-        guesses = model(input_ids=shown).logits[0, :, : tokenizer.size].argmax(-1).tolist()
+        masked = truth == mask if mask in ids else self.augment({"tokens": truth[None]})["chosen"][0]
+        input_ids = torch.tensor(np.where(masked, mask, truth)[None], device=model.device)
+        guesses = model(input_ids=input_ids).logits[0, :, : tokenizer.size].argmax(-1).tolist()
         text, start = "", len(before)
-        for place in [*np.flatnonzero(hidden).tolist(), len(truth) - len(after)]:
-            text += tokenizer.decode(truth[:place].tolist())[len(tokenizer.decode(truth[:start].tolist())) :]
-            if place < len(truth) - len(after):
-                words = dict.fromkeys(each for each in (guesses[place], int(truth[place])) if each != mask)
+        for index in [*np.flatnonzero(masked).tolist(), len(truth) - len(after)]:
+            text += tokenizer.decode(truth[:index].tolist())[len(tokenizer.decode(truth[:start].tolist())) :]
+            if index < len(truth) - len(after):
+                words = dict.fromkeys(each for each in (guesses[index], int(truth[index])) if each != mask)
                 text += f" [{' ≠ '.join(tokenizer.decode([each]).strip() for each in words)}]"
-            start = place + 1
+            start = index + 1
         return text.strip()
 
     @property
-    def _pretrained(self) -> Any:
+    def _pretrained(self) -> transformers.PreTrainedTokenizerBase:
         return self.spec.tokenizer.pretrained
 
     @cached_property
-    def _frame(self) -> tuple[list[int], list[int]]:
-        """The special tokens that the tokenizer puts before and after a text."""
+    def _prefix_and_suffix(self) -> tuple[list[int], list[int]]:
+        """The ids before and after a text. Unlike `SpecialTokens`, only those declared as special."""
         ids = self._pretrained(self._pretrained.mask_token)["input_ids"]
-        place, special = ids.index(self._pretrained.mask_token_id), self._pretrained.all_special_ids
-        return [each for each in ids[:place] if each in special], [
-            each for each in ids[place + 1 :] if each in special
-        ]
+        index, special = ids.index(self._pretrained.mask_token_id), self._pretrained.all_special_ids
+        before, after = ids[:index], ids[index + 1 :]
+        return [each for each in before if each in special], [each for each in after if each in special]
 
     @property
-    def _width(self) -> int:
-        return self.block_size - sum(map(len, self._frame))
+    def _text_width(self) -> int:
+        return self.block_size - sum(map(len, self._prefix_and_suffix))
 
     @cached_property
     def _ordinary_ids(self) -> NDArray[np.int64]:

@@ -1,5 +1,4 @@
-"""Running text: texts joined end to end, and cut into rows."""
-# MERGED: """Blocks that hold whole records, and are padded to the block size."""
+"""Packs tokens into blocks: running text is joined and cut, and whole records are padded to size."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Sequence
@@ -24,14 +23,16 @@ def join_and_cut(
     opening: Sequence[int],
     end_id: int,
 ) -> Shard:
-    """Each text begins with `opening` and ends with `end_id`. One under `width` tokens is short."""
+    """Joins texts, each between `opening` and `end_id`, and cuts them into blocks of `width` tokens.
+
+    A text of fewer than `width` tokens is dropped if `short_texts` is "reject".
+    """
     counts = Counts()
     ids, lengths = tokenizer.encode(texts)
     begins = np.array([text.begins for text in texts], bool)
     ends = np.array([text.ends for text in texts], bool)
-    sizes = np.array(
-        [len(text.content if text.content.isascii() else text.content.encode()) for text in texts], int
-    )
+    contents = (text.content for text in texts)
+    sizes = np.array([len(each if each.isascii() else each.encode()) for each in contents], int)
     empty = begins & ends & (lengths == 0)
     short = begins & ends & ~empty & (lengths < width) & (short_texts == "reject")
     kept = ~(empty | short)
@@ -41,13 +42,14 @@ def join_and_cut(
     ids = ids.astype(tokenizer_dtype(tokenizer))
     ids = ids if kept.all() else ids[np.repeat(kept, lengths)]
     _count_unknown(counts, ids, tokenizer)
-    joined, framed = _framed(ids, lengths[kept], begins[kept] & bool(opening), ends[kept], opening, end_id)
+    opened = begins & bool(opening)
+    joined, new_lengths = _add_special_tokens(ids, lengths[kept], opened[kept], ends[kept], opening, end_id)
     counts.texts, counts.later_parts = int((kept & begins).sum()), int((kept & ~begins).sum())
     counts.text_bytes, counts.tokens = int(sizes[kept].sum()), len(joined)
     counts.blocks, counts.leftover_tokens = divmod(counts.tokens, width)
     tokens = joined[: counts.blocks * width].reshape(-1, width)
     files = [text.file for text in compress(texts, kept)]
-    return Shard({"tokens": tokens}, _sources(files, framed, width, counts.blocks), counts)
+    return Shard({"tokens": tokens}, _sources(files, new_lengths, width, counts.blocks), counts)
 
 
 def tokenizer_dtype(tokenizer: Tokenizer) -> str:
@@ -55,14 +57,14 @@ def tokenizer_dtype(tokenizer: Tokenizer) -> str:
 
 
 def _count_unknown(counts: Counts, ids: NDArray[Any], tokenizer: Tokenizer) -> None:
-    """What the tokenizer cannot spell becomes one token, from which the text cannot be learned."""
+    """Counts the unknown tokens, since the text that they replace cannot be learned."""
     unknown_id = tokenizer.pretrained.unk_token_id
-    # A byte-level tokenizer needs no such token, and may give the name to its end token.
+    # A byte-level tokenizer needs no unknown token, and may use its end token as `unk_token`.
     unknown = 0 if unknown_id in (None, tokenizer.end_id) else int(np.count_nonzero(ids == unknown_id))
     count_targets(counts, {LEARNED: len(ids) - unknown, UNKNOWN: unknown})
 
 
-def _framed(
+def _add_special_tokens(
     ids: NDArray[Any],
     lengths: NDArray[Any],
     opened: NDArray[Any],
@@ -70,12 +72,12 @@ def _framed(
     opening: Sequence[int],
     end_id: int,
 ) -> tuple[NDArray[Any], NDArray[Any]]:
-    """With each text's special tokens; and the texts' lengths then."""
-    afters = np.cumsum(lengths)
-    # At one place, the end of a text goes in before the beginning of the next.
-    places = np.concatenate([afters[ends], (afters - lengths)[opened]])
-    marks = [end_id] * int(ends.sum()) + list(opening) * int(opened.sum())
-    return np.insert(ids, places, marks) if marks else ids, lengths + ends + opened
+    """Inserts each text's opening and end tokens. Returns the ids, and the new length of each text."""
+    stops = np.cumsum(lengths)
+    # Where two texts meet, the end token must be inserted before the next text's opening token.
+    indices = np.concatenate([stops[ends], (stops - lengths)[opened]])
+    special_ids = [end_id] * int(ends.sum()) + list(opening) * int(opened.sum())
+    return np.insert(ids, indices, special_ids) if special_ids else ids, lengths + ends + opened
 
 
 def _sources(files: list[str], lengths: NDArray[Any], width: int, blocks: int) -> list[Source]:
@@ -86,10 +88,10 @@ def _sources(files: list[str], lengths: NDArray[Any], width: int, blocks: int) -
     return sources
 
 
-def padded(rows: Sequence[Any], width: int, filler: int, dtype: DTypeLike) -> NDArray[Any]:
-    array = np.full((len(rows), width), filler, dtype)
-    for place, row in zip(array, rows, strict=True):
-        place[: len(row)] = row
+def padded(rows: Sequence[Any], width: int, pad_value: int, dtype: DTypeLike) -> NDArray[Any]:
+    array = np.full((len(rows), width), pad_value, dtype)
+    for target, row in zip(array, rows, strict=True):
+        target[: len(row)] = row
     return array
 
 
@@ -98,34 +100,34 @@ def lengths_of(rows: Sequence[Any]) -> NDArray[np.int32]:
 
 
 def width_of(blocks: Arrays, multiple: int) -> int:
-    """As much of these blocks as any of them fills, rounded up to a `multiple`."""
+    """Returns the length of the longest block, rounded up to a multiple of `multiple`."""
     return min(-(-int(blocks["lengths"].max()) // multiple) * multiple, int(blocks["tokens"].shape[1]))
 
 
 def best_fit(lengths: Sequence[int], width: int) -> list[list[int]]:
-    """The records of each block. Each goes, in turn, into the fullest block that has room for it."""
+    """Packs records by best fit, in their order. Returns the indices of the records in each block."""
     blocks: list[list[int]] = []
-    rooms: list[tuple[int, int]] = []
+    free_space: list[tuple[int, int]] = []
     for record, length in enumerate(lengths):
-        if (place := bisect_left(rooms, (length, 0))) < len(rooms):
-            room, block = rooms.pop(place)
+        if (index := bisect_left(free_space, (length, 0))) < len(free_space):
+            room, block = free_space.pop(index)
         else:
             room, block = width, len(blocks)
             blocks.append([])
         blocks[block].append(record)
-        insort(rooms, (room - length, block))
+        insort(free_space, (room - length, block))
     return blocks
 
 
 def shard_of(arrays: Arrays, files: Iterable[Iterable[str]], counts: Counts) -> Shard:
-    """`files` are those of each block."""
+    """Builds a shard from padded blocks. `files` lists the source files of each block."""
     counts.blocks, counts.tokens = len(arrays["tokens"]), int(arrays["lengths"].sum())
     runs: dict[str, list[list[int]]] = {}
     for row, names in enumerate(files):
         for name in dict.fromkeys(names):
-            if (own := runs.setdefault(name, [])) and own[-1][1] == row:
-                own[-1][1] += 1
+            if (spans := runs.setdefault(name, [])) and spans[-1][1] == row:
+                spans[-1][1] += 1
             else:
-                own.append([row, row + 1])
-    sources: list[Source] = [(name, first, after) for name, own in runs.items() for first, after in own]
+                spans.append([row, row + 1])
+    sources: list[Source] = [(name, first, after) for name, spans in runs.items() for first, after in spans]
     return Shard(arrays, sources, counts)

@@ -14,38 +14,40 @@ _ARTICLES = re.compile(r"\b(a|an|the)\b")
 
 
 def match(prediction: str, answers: Sequence[str]) -> tuple[float, float]:
-    """Exact match and F1, each against the answer that suits it best. No answer is an empty one."""
-    guess, truths = _words(prediction), [words for each in answers if (words := _words(each))] or [[]]
-    return float(guess in truths), max(_f1(guess, truth) for truth in truths)
+    """Returns exact match and F1, each against its best answer. No answers count as one empty answer."""
+    predicted, truths = _words(prediction), [words for each in answers if (words := _words(each))] or [[]]
+    return float(predicted in truths), max(_f1(predicted, truth) for truth in truths)
 
 
 class SquadMetric(Metric):
-    def __init__(self, answered: Callable[[Arrays, Arrays], Iterable[tuple[str, Sequence[str]]]]) -> None:
-        """`answered` gives the prediction and the true answers of each question among some blocks."""
-        self._answered = answered
+    """Computes exact match and F1 over the questions of an evaluation."""
+
+    def __init__(self, decode: Callable[[Arrays, Arrays], Iterable[tuple[str, Sequence[str]]]]) -> None:
+        """`decode(blocks, outputs)` yields the predicted answer and the true answers of each question."""
+        self._decode = decode
         self._questions: Counter[bool] = Counter()  # by whether they have an answer
         self._sums = {"exact_match": {True: 0.0, False: 0.0}, "f1": {True: 0.0, False: 0.0}}
 
     def update(self, blocks: Arrays, outputs: Arrays) -> None:
-        for prediction, answers in self._answered(blocks, outputs):
+        for prediction, answers in self._decode(blocks, outputs):
             self._questions[bool(answers)] += 1
             for sums, score in zip(self._sums.values(), match(prediction, answers), strict=True):
                 sums[bool(answers)] += score
 
     def compute(self) -> dict[str, Any]:
-        number = self._questions.total()
-        figures = {name: sum(sums.values()) / number for name, sums in self._sums.items()}
+        count = self._questions.total()
+        metrics = {name: sum(sums.values()) / count for name, sums in self._sums.items()}
         if len(self._questions) > 1:
-            figures["f1_answerable"] = self._sums["f1"][True] / self._questions[True]
-            figures["f1_unanswerable"] = self._sums["f1"][False] / self._questions[False]
-        return figures | {"questions": number}
+            metrics["f1_answerable"] = self._sums["f1"][True] / self._questions[True]
+            metrics["f1_unanswerable"] = self._sums["f1"][False] / self._questions[False]
+        return metrics | {"questions": count}
 
 
 def _words(text: str) -> list[str]:
     return _ARTICLES.sub(" ", text.lower().translate(_PUNCTUATION)).split()
 
 
-def _f1(guess: list[str], truth: list[str]) -> float:
-    if not (guess and truth):
-        return float(guess == truth)
-    return 2 * (Counter(guess) & Counter(truth)).total() / (len(guess) + len(truth))
+def _f1(predicted: list[str], truth: list[str]) -> float:
+    if not (predicted and truth):
+        return float(predicted == truth)
+    return 2 * (Counter(predicted) & Counter(truth)).total() / (len(predicted) + len(truth))

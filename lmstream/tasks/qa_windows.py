@@ -1,4 +1,4 @@
-"""Where an answer lies in its context, and how a long context is cut into overlapping windows."""
+"""Finds an answer in its context, and cuts a long context into overlapping windows."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ def windows_over(tokens: int, room: int, overlap: int) -> list[range]:
 
 
 def locate(context: str, answers: Sequence[Answer]) -> tuple[range, bool] | None:
-    """The characters of the first answer that can be found for sure, and whether its offset was repaired."""
+    """Returns the characters of the first unambiguous answer, and whether its offset had to be repaired."""
     for text, start in answers:
         if start is not None and start >= 0 and context.startswith(text, start):
             first = start + len(text) - len(text.lstrip())
@@ -27,6 +27,6 @@ def locate(context: str, answers: Sequence[Answer]) -> tuple[range, bool] | None
 
 
 def tokens_over(offsets: NDArray[Any], characters: range) -> range:
-    """The tokens that cover any of these characters."""
+    """Returns the tokens that cover any of these characters."""
     found = np.flatnonzero((offsets[:, 1] > characters.start) & (offsets[:, 0] < characters.stop))
     return range(found[0], found[-1] + 1) if len(found) else range(0)

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
 
 from lmstream.errors import InputError
 from lmstream.formats import stored_repr
@@ -18,39 +19,37 @@ Ids = Sequence[int] | NDArray[Any]
 @stored_repr("Frame")
 @dataclass(frozen=True)
 class SpecialTokens:
+    """A tokenizer's template for one text or a pair, such as `[CLS] first [SEP] second [SEP]`."""
+
     before: list[int]
     between: list[int]
     after: list[int]
-    types: list[int]  # of the framed texts, if each were one token
+    types: list[int]  # the token type ids of the template, with one token for each text
 
     @classmethod
-    def of(cls, pretrained: Any, pair: bool) -> Self:
-        """Learned from the tokenizer itself, so it holds for any kind."""
+    def of(cls, pretrained: PreTrainedTokenizerBase, pair: bool) -> Self:
+        """Finds the template by encoding a probe text, which works for any kind of tokenizer."""
         probe = pretrained(*["a"] * (1 + pair), return_special_tokens_mask=True, return_token_type_ids=True)
         ids, types = probe["input_ids"], probe["token_type_ids"]
-        own = [place for place, special in enumerate(probe["special_tokens_mask"]) if not special]
+        content = [index for index, special in enumerate(probe["special_tokens_mask"]) if not special]
         split = len(pretrained("a", add_special_tokens=False)["input_ids"])
-        first, second = own[:split], own[split:]
+        first, second = content[:split], content[split:]
         between = slice(first[-1] + 1, second[0] if second else 0)
-        before, after = slice(first[0]), slice(own[-1] + 1, None)
-        return cls(
-            ids[before],
-            ids[between],
-            ids[after],
-            [*types[before], types[first[0]], *types[between], types[own[-1]], *types[after]],
-        )
+        before, after = slice(first[0]), slice(content[-1] + 1, None)
+        type_ids = [*types[before], types[first[0]], *types[between], types[content[-1]], *types[after]]
+        return cls(ids[before], ids[between], ids[after], type_ids)
 
     @property
     def size(self) -> int:
         return len(self.before) + len(self.between) + len(self.after)
 
-    def around(self, first: Ids, second: Ids) -> list[int]:
+    def wrap(self, first: Ids, second: Ids) -> list[int]:
         return [*self.before, *first, *self.between, *second, *self.after]
 
-    def places(self, length: int, first: int) -> tuple[slice, slice]:
-        """Where each text lies in a row of `length` tokens, `first` of which are the first text's."""
+    def unwrap(self, row: NDArray[Any], first: int) -> tuple[NDArray[Any], NDArray[Any]]:
+        """Splits an unpadded row into its two texts, of which the first has `first` tokens."""
         end = len(self.before) + first
-        return slice(len(self.before), end), slice(end + len(self.between), length - len(self.after))
+        return row[len(self.before) : end], row[end + len(self.between) : len(row) - len(self.after)]
 
     def type_ids(self, length: int, first: int) -> NDArray[np.int64]:
         once = [[1] * len(part) for part in (self.before, self.between, self.after)]
@@ -58,14 +57,14 @@ class SpecialTokens:
 
 
 def longest_first(first: int, second: int, room: int) -> tuple[int, int]:
-    """The lengths that two texts keep. The longer gives way first, just as in `tokenizers`."""
+    """Returns the lengths that two texts keep under the "longest_first" truncation of `tokenizers`."""
     shorter = min(first, second, room // 2)
     longer = min(max(first, second), room - shorter)
     return (longer, shorter) if first > second else (shorter, longer)
 
 
-def locating_tokenizer(spec: ModelSpec, task: str) -> tokenizers.Tokenizer:
-    """A copy for the background thread, which adds nothing, cuts nothing and says where each token lies."""
+def offsets_tokenizer(spec: ModelSpec, task: str) -> tokenizers.Tokenizer:
+    """Copies the tokenizer for a background thread. The copy gives offsets, and neither adds nor cuts."""
     pretrained = spec.tokenizer.pretrained
     if not hasattr(pretrained, "backend_tokenizer"):
         raise InputError(

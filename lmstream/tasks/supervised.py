@@ -1,27 +1,27 @@
-"""What the tasks that learn from examples share: they predict, and show predictions beside the truth."""
+"""The base class of the tasks that learn from records with answers: classify, qa and chat."""
 
 import json
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from lmstream.config.schema import DataSettings
 from lmstream.corpus.records import NO_TEXT, BadRecordError, BadText, Origin, ReadOptions, RecordParser
 from lmstream.data.shard import Arrays
 from lmstream.errors import InputError
-from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
 from lmstream.tasks.task import Task
 
 Prediction = dict[str, Any]
-Outputs = Callable[[Arrays], Arrays]  # the model's, for each of some blocks
-
-_SAMPLES = 4
+Outputs = Callable[[Arrays], Arrays]  # runs the model on blocks, and returns what `Task.forward` gives
+PROMPT_REMEDY = "give a text, or a whole record in JSON"
 
 
 @dataclass(frozen=True)
 class SupervisedTask(Task):
+    """A task that learns from records with known answers, and can `predict` them for new records."""
+
     @property
     @abstractmethod
     def columns(self) -> tuple[str, ...]:
@@ -29,44 +29,34 @@ class SupervisedTask(Task):
 
     @abstractmethod
     def record_parser(self, answered: bool) -> RecordParser:
-        """Of the records to learn from, or of those to answer."""
+        """Returns the parser of training records if `answered`, and otherwise of records to predict."""
 
     @abstractmethod
     def predict(
         self, model: PreTrainedModel, examples: Sequence[Any], outputs: Outputs, tokens: int
     ) -> Iterator[Prediction | BadText]:
-        """One for each example, in their order. `tokens` limits what is generated."""
+        """Yields a prediction or a rejection for each example, in order. `tokens` limits generation."""
 
     @property
     def cache_key(self) -> str:
         return f"{self.spec.tokenizer.cache_key} {self.shard_settings}"
 
     def read_options(self, data: DataSettings) -> ReadOptions:
-        return ReadOptions(
-            encoding=data.encoding, parser=self.record_parser(answered=True), version=data.version
-        )
+        parser = self.record_parser(answered=True)
+        return ReadOptions(encoding=data.encoding, parser=parser, version=data.version)
 
     def example(self, record: Mapping[str, Any], parser: RecordParser) -> Any:
-        """From a prompt."""
+        """Parses a prompt's record into an example. Raises InputError if it is not valid."""
         try:
             nothing = BadText(NO_TEXT, 0, "the prompt: it holds no record")
-            found = next(parser.examples(record, Origin("", "the prompt", 0)), nothing)
+            parsed = next(parser.examples(record, Origin("", "the prompt", 0)), nothing)
         except BadRecordError as error:
-            found = error.at("the prompt", 0)
-        return unless_bad(found)
-
-
-def with_file_settings(spec: ModelSpec, name: str, **settings: Any) -> ModelSpec:
-    """With these entries in one of the JSON files that lie beside the weights."""
-    document = json.loads(spec.side_files.get(name, b"{}"))
-    if document | settings == document:
-        return spec
-    content = json.dumps(document | settings, indent=2, ensure_ascii=False).encode()
-    return replace(spec, side_files=spec.side_files | {name: content})
+            parsed = error.at("the prompt", 0)
+        return unless_bad(parsed)
 
 
 def record_in(prompt: str) -> dict[str, Any] | None:
-    """A prompt may be a whole record, in JSON."""
+    """Returns the record if the prompt is a JSON object, and otherwise None."""
     try:
         record = json.loads(prompt)
     except (ValueError, RecursionError):
@@ -74,16 +64,11 @@ def record_in(prompt: str) -> dict[str, Any] | None:
     return record if isinstance(record, dict) else None
 
 
-def unless_bad(found: Any) -> Any:
-    if isinstance(found, BadText):
-        raise InputError(found.problem, "give a text, or a whole record in JSON")
-    return found
+def unless_bad(parsed: Any) -> Any:
+    if isinstance(parsed, BadText):
+        raise InputError(parsed.problem, PROMPT_REMEDY)
+    return parsed
 
 
-def spaced(size: int, most: int = _SAMPLES) -> range:
-    return range(0, size, max(1, -(-size // most)))
-
-
-def side_by_side(**parts: object) -> str:
-    shown = {name: str(part) for name, part in parts.items() if part is not None}
-    return "\n".join(f"{name + ':':<11}{part}" for name, part in shown.items())
+def side_by_side(**fields: object) -> str:
+    return "\n".join(f"{name + ':':<11}{value!s}" for name, value in fields.items() if value is not None)

@@ -1,4 +1,4 @@
-"""What the stream, the loop and the evaluation need from a task."""
+"""The `Task` interface: everything that the data loader, the trainer and the evaluator ask of a task."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import transformers
 from numpy.typing import NDArray
 
 from lmstream.config.dotted import Settings
@@ -24,13 +25,14 @@ from lmstream.model.weights import load_model, set_dropout
 
 # Opens a scanner on each training corpus, given a parser and the name of the setting that is being resolved.
 Scan = Callable[[RecordParser, str], list[TextScanner]]
+Resolved = tuple[Settings, list[str]]  # the values chosen for `auto` settings, and any warnings
 
 
 class Metric:
-    """Gathers a task's own figures over an evaluation. This one has none."""
+    """Accumulates a task's metrics, such as accuracy, over one evaluation. The base class reports none."""
 
     def update(self, blocks: Arrays, outputs: Arrays) -> None:
-        """`outputs` are the task's, with one row for each block."""
+        """Adds a batch. `outputs` is what `Task.forward` returned for it, with one row for each block."""
 
     def compute(self) -> dict[str, Any]:
         return {}
@@ -38,15 +40,27 @@ class Metric:
 
 @dataclass(frozen=True)
 class Task(ABC):
+    """A training objective: how texts become blocks (rows of `block_size` tokens), and their loss.
+
+    Data passes through five methods, in this order:
+    1. `encode` tokenizes texts into a shard of blocks, on a background thread. Shards are cached.
+    2. `augment` applies random changes, such as masking, to a batch of blocks.
+    3. `collate` turns a micro-batch into the arrays that are copied to the device.
+    4. `forward` runs the model on them, and returns the loss and any predictions.
+    5. `metric` returns the `Metric` that scores those predictions during an evaluation.
+
+    A new task is one subclass, plus a line in `TASKS` in config/registry.py.
+    """
+
     spec: ModelSpec
     block_size: int
-    warnings: Sequence[str] = field(default=(), kw_only=True)  # about its settings, for the start of a run
+    warnings: Sequence[str] = field(default=(), kw_only=True)  # shown at the start of a run
 
     auto_class: ClassVar[Any]  # the `transformers` class that loads a model for this task
     may_train_new_head: ClassVar[bool] = True
-    fills_blocks: ClassVar[bool] = True  # so that nearly all of its passes have one shape
-    default_block_size: ClassVar[int | None] = None  # where it is less than a language model's
-    eval_scale: ClassVar[int] = 1  # how many of its blocks tell as much as one block of running text
+    fills_blocks: ClassVar[bool] = True  # blocks have no padding, so nearly all batches have one shape
+    default_block_size: ClassVar[int | None] = None  # set if it is smaller than a language model's
+    eval_scale: ClassVar[int] = 1  # multiplies the default eval.blocks, for blocks with few targets
 
     # From settings to a task.
 
@@ -56,10 +70,8 @@ class Task(ABC):
         """Builds the task from the `data` settings that it reads."""
 
     @classmethod
-    def resolve_auto(
-        cls, spec: ModelSpec, data: DataSettings, seed: int, scan: Scan
-    ) -> tuple[Settings, list[str]]:
-        """Reads the corpus to give values to the task's `auto` settings. Returns them, and any warnings."""
+    def resolve_auto(cls, spec: ModelSpec, data: DataSettings, seed: int, scan: Scan) -> Resolved:
+        """Chooses values for the task's `auto` settings by reading the corpus."""
         return {}, []
 
     # From texts to blocks.
@@ -67,12 +79,12 @@ class Task(ABC):
     @property
     @abstractmethod
     def cache_key(self) -> str:
-        """Covers the tokenizer, and every setting that changes the blocks."""
+        """Identifies cached shards. It must cover the tokenizer and every setting that changes blocks."""
 
     @property
     @abstractmethod
     def shard_settings(self) -> ShardSettings:
-        """What portable shards must have been made with."""
+        """The settings that portable shards must have been made with for this task to use them."""
 
     def read_options(self, data: DataSettings) -> ReadOptions:
         return ReadOptions(data.text_field, data.split, data.encoding, version=data.version)
@@ -81,7 +93,7 @@ class Task(ABC):
     def encode(self, texts: Sequence[Text]) -> Shard: ...
 
     def eval_only_rows(self, blocks: Arrays) -> list[int]:
-        """The rows that have nothing to learn from, but count in an evaluation."""
+        """Returns the rows that have no training target, but are still scored in an evaluation."""
         return []
 
     def copy_finder(self, eval_blocks: Arrays) -> CopyFinder:
@@ -99,13 +111,13 @@ class Task(ABC):
 
     # The model.
 
-    def model_config(self, dropout: float | None = None) -> Any:
+    def model_config(self, dropout: float | None = None) -> transformers.PreTrainedConfig:
         config = copy.deepcopy(self.spec.config)
         if dropout is not None:
             set_dropout(config.get_text_config(), dropout)
         return config
 
-    def load(self, dropout: float | None = None, new_head: bool = False) -> Any:
+    def load(self, dropout: float | None = None, new_head: bool = False) -> PreTrainedModel:
         config = self.model_config(dropout)
         return load_model(self.spec, self.auto_class, config, new_head and self.may_train_new_head)
 
@@ -113,12 +125,12 @@ class Task(ABC):
         """Raises InputError if the model cannot learn this task."""
 
     def build_loss_fn(self, model: PreTrainedModel, fast: bool) -> LossFn:
-        """The way from hidden states to the loss, for a task that predicts tokens."""
+        """Builds the `loss_fn` that `forward` is given. Only tasks that predict tokens need one."""
         return LossFn(model)
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
-        """The tokens that end its targets, so generation must stop on each. Empty if it does not generate."""
+        """The tokens that end a target, at which generation must stop. Empty if nothing is generated."""
         return ()
 
     @property
@@ -129,15 +141,15 @@ class Task(ABC):
     # From blocks to a loss.
 
     def loss_unit(self, blocks: Arrays) -> float:
-        """The size of an ordinary loss on them, where that depends on the units of the labels."""
+        """Returns the size of a typical loss on `blocks` if it depends on the labels' units, else 0."""
         return 0.0
 
     def augment(self, blocks: Arrays, seed_of: Callable[[int], int] | None = None) -> Arrays:
-        """Adds what is left to chance: by each row's seed in training, and always the same without one."""
+        """Applies random changes, seeded by `seed_of(row)`. Without `seed_of` they are always the same."""
         return blocks
 
     def longest(self, blocks: Arrays) -> Arrays:
-        """Blocks like these that cost as much as any can, for sizing a step."""
+        """Returns the most expensive blocks of this shape, for estimating a step's time and memory."""
         return blocks
 
     def truncate(self, blocks: Arrays, length: int) -> Arrays:
@@ -145,32 +157,32 @@ class Task(ABC):
         return {name: array[:, :length] if array.ndim == 2 else array for name, array in blocks.items()}
 
     def token_targets(self, blocks: Arrays) -> tuple[NDArray[Any], NDArray[Any]]:
-        """The model's input ids for augmented blocks, and the token that each position should predict."""
+        """Returns the input ids of augmented blocks, and the token that each position should predict."""
         return blocks["tokens"][:, :-1], blocks["tokens"][:, 1:]
 
     def collate(self, blocks: Arrays, multiple: int = 1) -> Arrays:
-        """What one pass needs of these drawn blocks. It runs on the host, so a GPU is never waited for.
+        """Builds the inputs of `forward` from augmented blocks, on the host to avoid a GPU sync.
 
-        Padding is cut off, down to a width that is a `multiple`.
+        Padding is trimmed, to a width that is a multiple of `multiple`.
         """
         return blocks
 
     @abstractmethod
     def forward(self, model: PreTrainedModel, loss_fn: LossFn, inputs: Tensors) -> Tensors:
-        """A few numbers for each block. "loss" is the sum over its targets; training uses only its total."""
+        """Returns outputs by block. "loss" is summed over a block's targets; training uses its total."""
 
     @abstractmethod
     def count_targets(self, blocks: Arrays) -> NDArray[np.int64]:
-        """The number of targets in each drawn block."""
+        """Returns the number of targets in each augmented block."""
 
-    # Looking at the model.
+    # Evaluation and samples.
 
     def target_bytes(self, blocks: Arrays) -> int:
-        """The bytes of text that the drawn blocks' targets stand for."""
+        """Returns the bytes of text that the targets of augmented blocks stand for."""
         return 0
 
     def describe_block(self, block: Arrays) -> dict[str, Any]:
-        """What `peek` shows of one block, beside its text."""
+        """Returns what `lmstream peek` shows of one block, beside its text."""
         return {}
 
     def metric(self) -> Metric:
@@ -178,7 +190,17 @@ class Task(ABC):
 
     @abstractmethod
     def prompts(self, blocks: Arrays | None) -> list[str]:
-        """What to show samples of, when the user names nothing. `blocks` is the evaluation set."""
+        """Returns the prompts to sample from if the user gives none. `blocks` is the evaluation set."""
 
     @abstractmethod
     def sample(self, model: PreTrainedModel, prompt: str, tokens: int) -> str: ...
+
+
+def evenly_spaced(size: int, limit: int) -> range:
+    return range(0, size, max(1, -(-size // limit)))
+
+
+def text_prompts(spec: ModelSpec, blocks: Arrays, length: int) -> list[str]:
+    """Decodes the first `length` tokens of two blocks, dropping any partial character at either end."""
+    rows = (blocks["tokens"][row, :length] for row in evenly_spaced(len(blocks["tokens"]), 2))
+    return [spec.tokenizer.decode(ids.tolist(), special=False).strip("\ufffd") for ids in rows]

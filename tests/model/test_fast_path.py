@@ -53,14 +53,16 @@ def both_ways(task, precision, blocks=5, length=128, scale=1.0):
     """The loss and gradient of lmstream's step, of the model's own, and the engine."""
     model, device = task.load(dropout=0), Device.choose("cpu", precision)
     own = copy.deepcopy(model).train()
-    drawn = task.augment({"tokens": np.random.default_rng(0).integers(1, 400, (blocks, length))})
-    tokens, targets = torch.from_numpy(drawn["tokens"]), task.count_targets(drawn).sum()
-    labels = tokens.where(torch.from_numpy(drawn["chosen"]), -100) if "chosen" in drawn else tokens
+    augmented = task.augment({"tokens": np.random.default_rng(0).integers(1, 400, (blocks, length))})
+    tokens, targets = torch.from_numpy(augmented["tokens"]), task.count_targets(augmented).sum()
+    labels = tokens.where(torch.from_numpy(augmented["chosen"]), -100) if "chosen" in augmented else tokens
     with device.autocast():
-        loss = own(input_ids=torch.from_numpy(drawn.get("shown", drawn["tokens"])), labels=labels).loss
+        loss = own(
+            input_ids=torch.from_numpy(augmented.get("shown", augmented["tokens"])), labels=labels
+        ).loss
     (loss * scale).backward()
     engine = Engine.of(model, task, device)
-    total = engine.forward_backward(drawn, 3, scale / targets, lambda _: 0, lambda _: None)
+    total = engine.forward_backward(augmented, 3, scale / targets, lambda _: 0, lambda _: None)
     return (total.item() / targets, gradient(model)), (loss.item(), gradient(own)), engine
 
 
@@ -84,19 +86,19 @@ def test_in_half_precision_it_is_as_accurate_as_the_plain_path(tmp_path, family,
 
 
 @pytest.mark.parametrize(
-    "finish", [chunked_loss.LogitTransform(), chunked_loss.LogitTransform(scale=0.5, cap=2.0)], ids=str
+    "transform", [chunked_loss.LogitTransform(), chunked_loss.LogitTransform(scale=0.5, cap=2.0)], ids=str
 )
-def test_the_fused_softmax_gives_the_loss_and_gradients_of_cross_entropy(finish, monkeypatch):
+def test_the_fused_softmax_gives_the_loss_and_gradients_of_cross_entropy(transform, monkeypatch):
     monkeypatch.setattr(chunked_loss, "FUSED_CHUNK_LOGITS", 1000)
     # Traced as on a GPU, without the seconds that building its kernel takes.
     traced = torch.compile(chunked_loss._softmax, dynamic=False, fullgraph=True, backend="eager")
     monkeypatch.setattr(chunked_loss, "_compiled_softmax", lambda: traced)
     torch.manual_seed(0)
     given = [torch.randn(shape, requires_grad=True) for shape in [(25, 8), (101, 8), (101,)]]
-    targets, logits = torch.randint(101, (25,)), torch.nn.functional.linear(*given) * finish.scale
-    logits = (logits / finish.cap).tanh() * finish.cap if finish.cap else logits
+    targets, logits = torch.randint(101, (25,)), torch.nn.functional.linear(*given) * transform.scale
+    logits = (logits / transform.cap).tanh() * transform.cap if transform.cap else logits
     own = torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
-    fused = chunked_loss.ChunkedLossFunction.apply(*given, targets, finish, 8.0, True)
+    fused = chunked_loss.ChunkedLossFunction.apply(*given, targets, transform, 8.0, True)
     torch.testing.assert_close(fused, own)
     torch.testing.assert_close(torch.autograd.grad(fused, given), torch.autograd.grad(own, given))
 

@@ -31,7 +31,7 @@ def plain_logits(folder, rows, pair=False):
         ), model.config
 
 
-def judged(metric, truth, guesses):
+def computed(metric, truth, guesses):
     for part in (slice(2), slice(2, None)):
         metric.update({"labels": np.array(truth[part])}, {"prediction": np.array(guesses[part])})
     return metric.compute()
@@ -43,7 +43,7 @@ def pairs(bert):
 
 
 @given(st.integers(1, 14), st.integers(1, 14))
-def test_a_pair_is_framed_and_truncated_as_by_its_tokenizer(pairs, first, second):
+def test_a_pair_gets_its_tokenizers_special_tokens_and_truncation(pairs, first, second):
     texts = "good " * first, "bad " * second
     shard = pairs.encode([Labelled("f", texts[0], place="", pair=texts[1], label="yes")])
     plain = pairs.spec.tokenizer.pretrained(*texts, truncation=True, max_length=12)
@@ -54,7 +54,7 @@ def test_a_pair_is_framed_and_truncated_as_by_its_tokenizer(pairs, first, second
 
 def test_label_figures_follow_their_definitions():
     truth, guesses = [0, 0, 0, 1, 1, 2], [0, 0, 1, 1, 2, 2]
-    figures = judged(ClassificationMetric(["a", "b", "c", "unseen"]), truth, guesses)
+    figures = computed(ClassificationMetric(["a", "b", "c", "unseen"]), truth, guesses)
     assert figures["confusion"] == [[2, 1, 0, 0], [0, 1, 1, 0], [0, 0, 1, 0], [0, 0, 0, 0]]
     assert figures["f1_per_class"] == pytest.approx({"a": 4 / 5, "b": 1 / 2, "c": 2 / 3})
     assert (figures["accuracy"], figures["f1"]) == pytest.approx((4 / 6, (4 / 5 + 1 / 2 + 2 / 3) / 3))
@@ -67,7 +67,7 @@ def test_label_figures_follow_their_definitions():
 
 def test_correlations_follow_their_definitions():
     truth, guesses = [1.0, 2.0, 2.0, 9.0], [0.3, 0.1, 0.7, 0.8]
-    assert judged(RegressionMetric(), truth, guesses) == pytest.approx(
+    assert computed(RegressionMetric(), truth, guesses) == pytest.approx(
         {
             "pearson": statistics.correlation(truth, guesses),
             "spearman": statistics.correlation([1, 2.5, 2.5, 4], [2, 1, 3, 4]),

@@ -15,16 +15,16 @@ def encoder(tmp_path_factory):
     return tiny.write_encoder(tmp_path_factory.mktemp("encoder"))
 
 
-def test_blocks_are_framed_and_masked_as_in_bert(encoder):
+def test_blocks_have_special_tokens_and_masks_as_in_bert(encoder):
     task = MaskedTask(load_model_spec(str(encoder)), 102, "pack", 0.15)
     tokenizer, blocks = task.spec.tokenizer.pretrained, task.encode([Text("a", tiny.prose(9000))]).arrays
-    tokens, drawn = blocks["tokens"], task.augment(blocks, lambda row: row)
+    tokens, augmented = blocks["tokens"], task.augment(blocks, lambda row: row)
     assert (set(tokens[:, 0]), set(tokens[:, -1]), tokens.shape[1]) == (
         {tokenizer.cls_token_id},
         {tokenizer.sep_token_id},
         102,
     )
-    chosen, shown = drawn["chosen"], drawn["shown"]
+    chosen, shown = augmented["chosen"], augmented["shown"]
     assert (set(chosen.sum(axis=1)), chosen[:, [0, -1]].any()) == ({15}, False)
     assert np.array_equal(shown[~chosen], tokens[~chosen])
     assert (shown[chosen] == tokenizer.mask_token_id).mean() == pytest.approx(0.8, abs=0.03)
