@@ -23,7 +23,7 @@ class SeedTag:
 
     WEIGHTS, ADAPTERS, DROPOUT, SAMPLE = "weights", "adapters", "dropout", "sample"
     AUGMENT, MASKS, EVAL_SET, COPIES = "draw", "masks", "stretches", "copies"
-    PLAN, PIECES, LANE, BLOCKS, HANDS = "plan", "pieces", "lane", "blocks", "hands"
+    PLAN, PIECES, LANE, BLOCKS, BLOCK_GROUPS = "plan", "pieces", "lane", "blocks", "hands"
 
 
 def stored_repr(name: str, **stored_fields: str) -> Callable[[type[_T]], type[_T]]:

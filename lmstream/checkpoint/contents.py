@@ -17,7 +17,7 @@ from lmstream.distributed.parallel import full_tensor
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate
 from lmstream.formats import CHECKPOINT_FORMAT, to_json
-from lmstream.model.lora import ADAPTER_WEIGHTS, adapter_settings, has_adapters, stored_name
+from lmstream.model.lora import ADAPTER_WEIGHTS, adapter_settings, has_adapters, peft_key
 from lmstream.model.probe import LogitProbe
 from lmstream.model.side_files import LEFT_OUT
 from lmstream.model.spec import ADAPTER_SETTINGS, ModelSpec
@@ -141,7 +141,7 @@ def model_contents(
 
 
 def adapter_contents(model: PreTrainedModel, base: Path) -> CheckpointContents:
-    trained = {stored_name(name): each for name, each in model.named_parameters() if each.requires_grad}
+    trained = {peft_key(name): each for name, each in model.named_parameters() if each.requires_grad}
     return CheckpointContents({ADAPTER_SETTINGS: adapter_settings(model, base)}, {ADAPTER_WEIGHTS: trained})
 
 
@@ -183,7 +183,7 @@ def _distinct_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
 
 def checkpoint_bytes(engine: Engine, optimizer: str) -> int:
     memory, side_files = MemoryEstimate.of(engine, optimizer), engine.task.spec.side_files
-    others = memory.optimizer_bytes + LogitProbe.most_bytes(engine.task.spec.tokenizer) + _OTHER_BYTES
+    others = memory.optimizer_bytes + LogitProbe.max_bytes(engine.task.spec.tokenizer) + _OTHER_BYTES
     if has_adapters(engine.model):
         return 4 * memory.trained.total + others
     return 4 * memory.weights + sum(map(len, side_files.values())) + others

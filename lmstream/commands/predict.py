@@ -38,7 +38,7 @@ def predict(
     console: Console,
 ) -> None:
     form, [corpus] = choose_format(to, form), Corpus.find_all("FILE", _location(file), console.progress)
-    if to and str(to.expanduser().resolve()) in corpus.resolved:
+    if to and str(to.expanduser().resolve()) in corpus.real_paths:
         raise InputError(f"{to} is a file that is being read", "give --to another name")
     source = ModelSource.find(model, console.warn)
     silence_libraries(download_bars=console.is_terminal)

@@ -111,7 +111,7 @@ def prepare(
         "leftover_tokens": total.leftover_tokens,
         "blocks": total.blocks,
         "block_size": task.block_size,
-        "lengths": report.lengths_of(total),
+        "lengths": report.length_histogram(total),
         "seconds": seconds,
         "warnings": warnings,
         "shards": list(map(str, paths)),

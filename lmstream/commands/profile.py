@@ -9,7 +9,7 @@ import torch
 from lmstream import atomic, disk, phrases
 from lmstream.config.schema import Config
 from lmstream.errors import InputError
-from lmstream.model.flops import matrix_peak
+from lmstream.model.flops import measure_peak_flops
 from lmstream.run.console import Console
 from lmstream.run.directory import NULL_RUN
 from lmstream.run.journal import Journal
@@ -63,7 +63,7 @@ def profile(config: Config, console: Console, steps: int, to: Path) -> dict[str,
         "trace": str(to),
         "steps": steps,
         "tokens_per_second": (state.progress.tokens - tokens) / seconds,
-        "mfu": (engine.flops - flops) / seconds / matrix_peak(engine.device),
+        "mfu": (engine.flops - flops) / seconds / measure_peak_flops(engine.device),
         "datasheet_mfu": peak and (engine.flops - flops) / seconds / peak,
         "operations": operations,
     }

@@ -11,7 +11,7 @@ from lmstream.config import dotted
 from lmstream.config.schema import Config
 from lmstream.config.values import size_bytes
 from lmstream.corpus.records import BadText, ReadOptions, Record, Text
-from lmstream.corpus.sampling import draw_passages
+from lmstream.corpus.sampling import sample_passages
 from lmstream.data import report
 from lmstream.data.corpora import Corpus, describe_corpora
 from lmstream.data.counts import Counts
@@ -129,7 +129,7 @@ def _draw_from(
             counts.reject_bad(record)
 
     reading = ReadOptions(data.text_field, data.split, data.encoding, version=data.version)
-    yield from draw_passages(corpus.plan, corpus.root, reading, size, config.seed, count, console.progress)
+    yield from sample_passages(corpus.plan, corpus.root, reading, size, config.seed, count, console.progress)
     total = counts.trimmed()
     report.check_bad_share(corpus.place, total, data.max_bad_fraction)
     warnings += [*corpus.warnings(), *report.warnings_for(total).values()]

@@ -14,7 +14,7 @@ from lmstream.corpus.file_types import known_format
 from lmstream.corpus.records import (
     BINARY,
     DAMAGED,
-    DOUBTFUL,
+    MAYBE_MISREAD,
     BadFileError,
     BadText,
     ReadOptions,
@@ -22,7 +22,7 @@ from lmstream.corpus.records import (
     Text,
     expands_too_much,
 )
-from lmstream.corpus.splits import find_surplus
+from lmstream.corpus.splits import find_extra_files
 from lmstream.corpus.storage import StoredFile
 from lmstream.corpus.streams import stream_records
 
@@ -60,7 +60,7 @@ def tar_records(
                 if fmt and fmt.kind == "json" and member.size <= _SIDECAR_BYTES:
                     parsed: list[Record] = []
                     for record in records:
-                        if isinstance(record, BadText) and record.reason == DOUBTFUL:
+                        if isinstance(record, BadText) and record.reason == MAYBE_MISREAD:
                             yield record
                         else:
                             parsed.append(record)
@@ -101,10 +101,10 @@ def zip_records(stored: StoredFile, start: int, options: ReadOptions, meter: Rea
 
 def _split_warnings(archive: str, members: list[str]) -> Iterator[BadText]:
     names = [name.removeprefix("./") for name in members if not (name.endswith("/") or _is_hidden(name))]
-    surplus = find_surplus(names, (), "data.train")
+    surplus = find_extra_files(names, (), "data.train")
     if others := sorted(surplus.other_splits | surplus.doubtful):
         advice = f"all of its splits are read, {others[0]} too; unpack it to read only one"
-        yield BadText(DOUBTFUL, 0, f"{archive}: {advice}")
+        yield BadText(MAYBE_MISREAD, 0, f"{archive}: {advice}")
 
 
 def _unzipped(

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from lmstream.corpus.decoding import Codec
 from lmstream.corpus.plain_text import LOOKAHEAD, cut_between_words
-from lmstream.corpus.records import DAMAGED, LONGEST_RECORD, WORD_GAP, BadFileError, BadText, PortableSample
+from lmstream.corpus.records import DAMAGED, MAX_RECORD_CHARS, WORD_GAP, BadFileError, BadText, PortableSample
 from lmstream.corpus.storage import StoredFile
 
 _SEPARATORS = {"line": re.compile("\n"), "paragraph": re.compile("\n[ \t\r]*\n")}
 _OVERLAP = 1 << 10  # between two reads, because a separator may straddle them
-_MAX_RECORD_BYTES = 4 * LONGEST_RECORD + 8  # a record that is longer than this must be over the limit
+_MAX_RECORD_BYTES = 4 * MAX_RECORD_CHARS + 8  # a record that is longer than this must be over the limit
 _READ_BYTES = 1 << 22
 
 

@@ -9,14 +9,14 @@ from itertools import islice
 
 from lmstream.corpus.csv_headers import DELIMITERS, NO_DELIMITER, Header, find_header, is_title
 from lmstream.corpus.plain_text import NumberedLine, Section
-from lmstream.corpus.records import LONGEST_RECORD, MALFORMED, BadRecordError, BadText, Record, too_long
+from lmstream.corpus.records import MALFORMED, MAX_RECORD_CHARS, BadRecordError, BadText, Record, too_long
 
-NOT_A_ROW = "taken for a table's header or title"
+SKIPPED_AS_HEADER = "taken for a table's header or title"
 
 _MAX_HEADER_ROW = 50
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 
-csv.field_size_limit(max(LONGEST_RECORD, csv.field_size_limit()))
+csv.field_size_limit(max(MAX_RECORD_CHARS, csv.field_size_limit()))
 
 
 class _Lines(Iterator[str]):
@@ -93,7 +93,9 @@ def table_records(section: Section, tabs: bool) -> Iterator[Record]:
 
 def _skipped_row(place: str, line: str, header_line: int) -> BadText:
     advice = "if the table has no header, add one, or give each field as a column's number, from 0"
-    return BadText(NOT_A_ROW, len(line), f"{place}: not read, as line {header_line} is the header; {advice}")
+    return BadText(
+        SKIPPED_AS_HEADER, len(line), f"{place}: not read, as line {header_line} is the header; {advice}"
+    )
 
 
 def _try_validate(line: str, section: Section) -> str:

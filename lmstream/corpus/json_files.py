@@ -8,9 +8,9 @@ from typing import Any
 
 from lmstream.corpus.plain_text import Section
 from lmstream.corpus.records import (
-    DOUBTFUL,
-    LONGEST_RECORD,
     MALFORMED,
+    MAX_RECORD_CHARS,
+    MAYBE_MISREAD,
     OVER_LIMIT,
     BadFileError,
     BadRecordError,
@@ -79,9 +79,13 @@ def _value_records(section: Section, envelope: str = "") -> Iterator[Record]:
             raise BadFileError(OVER_LIMIT, f"at line {line} {_TOO_DEEP}") from None
         except ValueError as error:
             value, after = None, -1
-            if len(buffer) - pos > LONGEST_RECORD and section.options.version >= 2 and _is_unfinished(error):
+            if (
+                len(buffer) - pos > MAX_RECORD_CHARS
+                and section.options.version >= 2
+                and _is_unfinished(error)
+            ):
                 buffer, lines = _skip_value(buffer[pos:], chunks, line)
-                yield too_long().at(section.place(line), LONGEST_RECORD)
+                yield too_long().at(section.place(line), MAX_RECORD_CHARS)
                 line, pos = line + lines, 0
                 continue
         if after < 0 or (after == len(buffer) and not ended):
@@ -89,8 +93,8 @@ def _value_records(section: Section, envelope: str = "") -> Iterator[Record]:
                 return
             if ended:
                 raise _cut_short(line)
-            if len(buffer) - pos > LONGEST_RECORD:
-                cause = f"a record has over {LONGEST_RECORD:,} characters, or it is not JSON"
+            if len(buffer) - pos > MAX_RECORD_CHARS:
+                cause = f"a record has over {MAX_RECORD_CHARS:,} characters, or it is not JSON"
                 raise BadFileError(MALFORMED, f"from line {line} on, {cause}")
             # Double the buffer, so that a long record is not parsed again for every chunk.
             buffer, pos, wanted = buffer[pos:], 0, 2 * (len(buffer) - pos)
@@ -100,11 +104,11 @@ def _value_records(section: Section, envelope: str = "") -> Iterator[Record]:
             continue
         source = buffer[pos:after]
         try:
-            if len(source) > LONGEST_RECORD:
+            if len(source) > MAX_RECORD_CHARS:
                 if section.options.version >= 2:
                     raise too_long()
                 note = "a record over the limit is read under data.version=1; a new run rejects it"
-                yield BadText(DOUBTFUL, 0, f"{section.place(line)}: {note}")
+                yield BadText(MAYBE_MISREAD, 0, f"{section.place(line)}: {note}")
             valid = section.codec.validate(source)
             yield from _records_of(section, value if valid is source else _parse(valid), source, line)
         except BadRecordError as error:
@@ -147,7 +151,7 @@ def _skip_value(buffer: str, chunks: Iterator[str | None], line: int) -> tuple[s
 
 def _close_envelope(rest: str, chunks: Iterable[str | None], line: int) -> None:
     for chunk in chunks:
-        rest += (chunk or "") if len(rest) <= LONGEST_RECORD else ""
+        rest += (chunk or "") if len(rest) <= MAX_RECORD_CHARS else ""
     try:
         _DECODER.decode('{"data": []' + rest)
     except (ValueError, RecursionError):

@@ -18,7 +18,7 @@ _DECIMAL = re.compile(r"-?\d+(\.\d*|(\.\d*)?[eE][-+]\d\d?)")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Labelled(Example):
+class LabelledExample(Example):
     """A classification example: a text, perhaps a second text, and the label if it is known."""
 
     pair: str | None
@@ -44,13 +44,13 @@ class LabelledParser:
         usual = [USUAL_FIELDS[setting] for field, setting in self.columns.items() if field.isdecimal()]
         return (*self.columns, *usual, *ID_FIELDS)
 
-    def examples(self, record: Any, origin: Origin) -> Iterator[Labelled]:
+    def examples(self, record: Any, origin: Origin) -> Iterator[LabelledExample]:
         if isinstance(record, str):
             record = {self.text_field: record}
         elif isinstance(record, list):
             record = {str(number): value for number, value in enumerate(record)}
         values = {field: _value(record, field, setting) for field, setting in self.columns.items()}
-        yield Labelled(
+        yield LabelledExample(
             origin.file,
             as_text(values[self.text_field], self.text_field),
             place=origin.place,
@@ -65,10 +65,10 @@ def as_label(value: Any, field: str) -> str:
         raise BadRecordError(MALFORMED, f'"{field}" holds {kind_of(value)}, not one label')
     if MISSING.fullmatch(label := as_text(str(value), field).strip()):
         raise BadRecordError(MALFORMED, f'"{field}" is {label or "empty"}; give it a label')
-    return spelling_of(label)
+    return normalise_label(label)
 
 
-def spelling_of(label: str) -> str:
+def normalise_label(label: str) -> str:
     """Normalises a label, so that 1, 1.0 and "1" are the same label in every file format."""
     if label.lower() in ("true", "false"):
         return label.lower()

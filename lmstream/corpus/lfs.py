@@ -44,7 +44,7 @@ def is_pointer(path: Path) -> bool:
     return False
 
 
-def refuse_pointers(needed: Iterable[Path]) -> None:
+def check_no_lfs_pointers(needed: Iterable[Path]) -> None:
     """Raises if a needed file is a pointer. Names the folder's other pointers too: one pull fetches all."""
     if not (first := next(filter(is_pointer, needed), None)):
         return

@@ -20,7 +20,7 @@ from lmstream.corpus.left_out import (
     numbered_warning,
 )
 from lmstream.corpus.search import EntryMatch, FileSearch, FoundFile
-from lmstream.corpus.splits import find_surplus
+from lmstream.corpus.splits import find_extra_files
 from lmstream.corpus.storage import CorpusFile, is_remote, locate
 from lmstream.errors import InputError, LmstreamError
 from lmstream.formats import DATA_VERSION
@@ -110,7 +110,7 @@ def _select(match: EntryMatch, search: FileSearch, included: _Locations) -> list
     metadata_paths = search.left_out.get(METADATA, ())
     metadata = {path.removeprefix(start) for path in metadata_paths if path.startswith(start)}
     dataset_dicts = {name.rpartition("/")[0] for name in metadata if name.endswith(DATASET_DICT)}
-    surplus = find_surplus(names, dataset_dicts, search.setting)
+    surplus = find_extra_files(names, dataset_dicts, search.setting)
     reasons = {
         **dict.fromkeys(_cache_files(names, metadata), METADATA),
         **dict.fromkeys(surplus.other_splits, OTHER_SPLIT),

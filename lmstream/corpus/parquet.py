@@ -14,8 +14,8 @@ from lmstream.corpus.conversations import ConversationParser
 from lmstream.corpus.fields import no_such_field, text_of
 from lmstream.corpus.records import (
     DAMAGED,
-    LONGEST_RECORD,
     MAX_EXPANSION,
+    MAX_RECORD_CHARS,
     NO_TEXT,
     OVER_LIMIT,
     UNDECODABLE,
@@ -95,7 +95,7 @@ class ColumnFile:
             row = self._unread | {name: _to_python(value, self._is_chat) for name, value in cells}
             if parser := self._options.parser:
                 yield from parser.examples(row, Origin(self._name, place, 0))
-            elif len(content := text_of(row, self._options.text_field)) > LONGEST_RECORD:
+            elif len(content := text_of(row, self._options.text_field)) > MAX_RECORD_CHARS:
                 raise too_long()
             else:
                 yield Text(self._name, content)

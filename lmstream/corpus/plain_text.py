@@ -8,7 +8,7 @@ from typing import Any
 from lmstream.corpus.decoding import Codec
 from lmstream.corpus.fields import text_of
 from lmstream.corpus.records import (
-    LONGEST_RECORD,
+    MAX_RECORD_CHARS,
     NO_TEXT,
     WORD_GAP,
     BadFileError,
@@ -50,7 +50,7 @@ class Section:
         return [Text(self.file, text_of(record, self.options.text_field))]
 
     def reject(self, error: BadRecordError, line: int, content: str | None) -> BadText:
-        return error.at(self.place(line), len(content) if content else LONGEST_RECORD)
+        return error.at(self.place(line), len(content) if content else MAX_RECORD_CHARS)
 
 
 def cut_between_words(ahead: str, at_end: bool) -> int:
@@ -70,13 +70,13 @@ def _split_lines(chunks: Iterable[str]) -> Iterator[str | None]:
     for chunk in chunks:
         first, *others = chunk.split("\n")
         length += len(first)
-        parts = [*parts, first] if length <= LONGEST_RECORD else []
+        parts = [*parts, first] if length <= MAX_RECORD_CHARS else []
         if others:
-            yield "".join(parts) if length <= LONGEST_RECORD else None
+            yield "".join(parts) if length <= MAX_RECORD_CHARS else None
             parts, length = [others[-1]], len(others[-1])
             yield from others[:-1]
     if length:
-        yield "".join(parts) if length <= LONGEST_RECORD else None
+        yield "".join(parts) if length <= MAX_RECORD_CHARS else None
 
 
 def plain_records(section: Section) -> Iterator[Record]:
@@ -110,14 +110,14 @@ def _paragraphs(lines: Iterable[NumberedLine]) -> Iterator[NumberedLine]:
     for number, line in lines:
         if line is None or line.strip(" \t\r"):
             first = first or number
-            length += LONGEST_RECORD + 2 if line is None else len(line) + 1
-            if line is not None and length <= LONGEST_RECORD + 1:
+            length += MAX_RECORD_CHARS + 2 if line is None else len(line) + 1
+            if line is not None and length <= MAX_RECORD_CHARS + 1:
                 buffer.append(line)
         elif first:
-            yield first, "\n".join(buffer) if length <= LONGEST_RECORD + 1 else None
+            yield first, "\n".join(buffer) if length <= MAX_RECORD_CHARS + 1 else None
             buffer, first, length = [], 0, 0
     if first:
-        yield first, "\n".join(buffer) if length <= LONGEST_RECORD + 1 else None
+        yield first, "\n".join(buffer) if length <= MAX_RECORD_CHARS + 1 else None
 
 
 def _one_text(section: Section) -> Iterator[Record]:

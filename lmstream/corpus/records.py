@@ -12,7 +12,7 @@ from lmstream.formats import DATA_VERSION, stored_repr
 # The surrogates match the letters of a code page, which `Codec.view` leaves undecoded.
 WORD_GAP = re.compile(r" (?<=[\w\udc80-\udcff] )(?=[\w\udc80-\udcff])")
 
-LONGEST_RECORD = 32_000_000  # characters
+MAX_RECORD_CHARS = 32_000_000  # characters
 MAX_EXPANSION = 128 << 20  # bytes of text from one piece
 
 # The reasons for rejecting a text. These strings are stored in shards, so they must not change.
@@ -24,8 +24,8 @@ OVER_LIMIT = "over a limit"
 UNKNOWN_LABEL = "with a label outside the head"
 BAD_REASONS = (DAMAGED, UNDECODABLE, MALFORMED, NO_TEXT, OVER_LIMIT, UNKNOWN_LABEL)
 BINARY = "left out as binary"
-DOUBTFUL = "perhaps misread"  # a warning about a file whose texts are kept
-NOT_RECORDS = (BINARY, DOUBTFUL)
+MAYBE_MISREAD = "perhaps misread"  # a warning about a file whose texts are kept
+NOT_RECORDS = (BINARY, MAYBE_MISREAD)
 
 
 class Origin(NamedTuple):
@@ -132,7 +132,7 @@ class BadFileError(_UnreadableError):
 
 
 def too_long() -> BadRecordError:
-    advice = f"a record has over {LONGEST_RECORD:,} characters; split it, or see data.split"
+    advice = f"a record has over {MAX_RECORD_CHARS:,} characters; split it, or see data.split"
     return BadRecordError(OVER_LIMIT, advice)
 
 

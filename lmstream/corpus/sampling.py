@@ -8,12 +8,12 @@ from lmstream.corpus.reader import PieceReader
 from lmstream.corpus.records import ReadOptions, Record, Text
 from lmstream.progress import ProgressCallback
 
-LONGEST_PASSAGE = 1000  # characters
+MAX_PASSAGE_CHARS = 1000  # characters
 _OVERSAMPLING = 4  # this many times more text is read than kept, so that the sample covers more pieces
 _MIN_PIECES = 64
 
 
-def draw_passages(
+def sample_passages(
     plan: Plan,
     root: str,
     options: ReadOptions,
@@ -52,8 +52,8 @@ def _stratified(total: int, wanted: int, rng: random.Random) -> list[int]:
 def cut(text: str) -> Iterator[str]:
     """Splits a text into passages, losing nothing. Cuts after a line, or else before a space."""
     start = 0
-    while (limit := start + LONGEST_PASSAGE) < len(text):
-        earliest = start + LONGEST_PASSAGE // 2
+    while (limit := start + MAX_PASSAGE_CHARS) < len(text):
+        earliest = start + MAX_PASSAGE_CHARS // 2
         places = (text.rfind("\n", earliest, limit) + 1, text.rfind(" ", earliest, limit), limit)
         stop = next(place for place in places if place > 0)
         yield text[start:stop]

@@ -24,7 +24,7 @@ _Layout = Mapping[str, Mapping[str, str]]
 
 
 @dataclass
-class Surplus:
+class ExtraFiles:
     """The files of a folder that data.train or data.eval should not read."""
 
     other_splits: set[str] = field(default_factory=set)
@@ -32,14 +32,14 @@ class Surplus:
     doubtful: set[str] = field(default_factory=set)  # named like another split, in a folder without splits
 
 
-def find_surplus(names: Sequence[str], dataset_dicts: Collection[str], setting: str) -> Surplus:
+def find_extra_files(names: Sequence[str], dataset_dicts: Collection[str], setting: str) -> ExtraFiles:
     """Finds what `setting` should not read. `dataset_dicts` are the folders of saved DatasetDicts.
 
     Both those and `names` are relative to the same folder.
     """
     layout, doubtful = _find_layout(names, dataset_dicts)
     above_splits = {"", *(path for folder in layout for path in _paths_to(folder))} if layout else set()
-    surplus = Surplus(documentation=_documentation(names, above_splits))
+    surplus = ExtraFiles(documentation=_documentation(names, above_splits))
     if setting == "data.train":
         held_out = {
             f"{folder}/{entry}".lstrip("/")

@@ -184,7 +184,7 @@ def _occurrences(content: bytes, wanted: bytes, token_bytes: int) -> Iterator[in
             start = content.find(wanted, start + len(wanted))
 
 
-class Overlap:
+class OverlappingRows:
     """A `HeldOut` for running text, which returns the rows that overlap a held-out block.
 
     All blocks are equally long, so a block that overlaps another holds its beginning or its end.
@@ -218,7 +218,7 @@ class Overlap:
         return hashes
 
 
-class SameRecords:
+class SameRecordRows:
     """A `HeldOut` that returns the rows with a held-out record. A new plan repacks records but cuts none."""
 
     def __init__(self, held_out: Arrays) -> None:

@@ -15,7 +15,7 @@ from lmstream.corpus.left_out import OTHER_SPLIT, included_warning
 from lmstream.corpus.listing import describe_entries, list_corpus
 from lmstream.corpus.plan import Plan, describe_differences, digest_of, file_digests, sampled_files
 from lmstream.corpus.search import AccessDeniedError
-from lmstream.corpus.splits import find_surplus
+from lmstream.corpus.splits import find_extra_files
 from lmstream.corpus.storage import AccessLostError, CorpusFile, is_remote, locate
 from lmstream.data.portable import missing_parts
 from lmstream.errors import InputError
@@ -83,7 +83,7 @@ class Corpus:
         return found
 
     @cached_property
-    def resolved(self) -> set[str]:
+    def real_paths(self) -> set[str]:
         """The real path or URL of every file."""
         locations = (locate(self.root, file.name) for file in self.plan.files)
         return {each if is_remote(each) else os.path.realpath(each) for each in locations}
@@ -194,7 +194,7 @@ def _read_plan(
 def _eval_split_warnings(planned: Sequence[dict[str, Any]]) -> list[str]:
     """Warns if data.eval took in other splits. Uses only the plan, as a resume does not list data.eval."""
     sources = ([name for name, _ in each["files"]] for each in planned)
-    names = [name for own in sources for name in find_surplus(own, (), "data.eval").other_splits]
+    names = [name for own in sources for name in find_extra_files(own, (), "data.eval").other_splits]
     remedy = "this run keeps data.version=1, and a new run takes only one split of a folder"
     return included_warning("data.eval", {OTHER_SPLIT: names} if names else {}, remedy)
 

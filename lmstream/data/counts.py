@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from lmstream.corpus.records import BAD_REASONS, BINARY, DOUBTFUL, UNKNOWN_LABEL, BadText, Text
+from lmstream.corpus.records import BAD_REASONS, BINARY, MAYBE_MISREAD, UNKNOWN_LABEL, BadText, Text
 
 # Reasons to reject a text, besides those of the readers.
 SHORT = "shorter than a block"
@@ -112,7 +112,7 @@ class Counts:
             self.binary_bytes += bad.size
             self.binaries.append(bad.problem)
             return
-        if bad.reason == DOUBTFUL:
+        if bad.reason == MAYBE_MISREAD:
             if bad.problem not in self.doubts:
                 self.doubtful_files += 1
                 self.doubts = [*self.doubts, bad.problem][:_FILES_NAMED]
@@ -130,7 +130,9 @@ class Counts:
         if number:
             self.noted[remark] = self.noted.get(remark, 0) + number
 
-    def keep_whole(self, texts: Sequence[Text], lengths: NDArray[np.int64], lost: NDArray[np.int64]) -> None:
+    def count_records(
+        self, texts: Sequence[Text], lengths: NDArray[np.int64], lost: NDArray[np.int64]
+    ) -> None:
         """Counts kept records that are never joined. `lost` has the tokens that each lost to truncation."""
         self.texts, self.text_bytes = len(texts), sum(len(text.content.encode()) for text in texts)
         self.truncated_tokens = int(lost.sum())

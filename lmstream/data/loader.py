@@ -45,12 +45,12 @@ class Batch:
     def tokens(self) -> int:
         return tokens_in(self.arrays)
 
-    @property
+    @cached_property
     def digest(self) -> str:
         return hashlib.sha256(self.arrays["tokens"].astype("<u4").tobytes()).hexdigest()[:16]
 
 
-def turns(taken: Sequence[int], weights: Sequence[float], number: int) -> list[int]:
+def pick_sources(taken: Sequence[int], weights: Sequence[float], number: int) -> list[int]:
     """Picks the source of each of the next `number` blocks: the one that is furthest below its weight."""
     counts, total, order = list(taken), sum(weights), []
     for _ in range(number):
@@ -77,7 +77,7 @@ class DataLoader:
         return total
 
     @property
-    def texts_read(self) -> int:
+    def counts_version(self) -> int:
         """A cheap number that changes whenever `counts` does. It is not an exact count of texts."""
         counts = (source.counts for source in self._sources.values())
         return sum(
@@ -99,7 +99,7 @@ class DataLoader:
             parts = [sources[0].take(places[0], size)]
             blocks = parts[0].blocks
         else:
-            order = turns([place.taken for place in places], self._weights, size)
+            order = pick_sources([place.taken for place in places], self._weights, size)
             parts = [_take_across_epochs(each, places[i], order.count(i)) for i, each in enumerate(sources)]
             queues = [iter(part.blocks) for part in parts]
             blocks = [next(queues[i]) for i in order]

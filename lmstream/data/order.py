@@ -50,7 +50,7 @@ def windows_of(plan: Plan, seed: int, epoch: int) -> list[list[int]]:
 def block_order(count: int, seed: int, epoch: int, window: int) -> Indices:
     """Shuffles a window's blocks so that every few dozen in a row come from all over the window."""
     group_of = stratified_groups(count, _BLOCKS_PER_GROUP, SeedTag.BLOCKS, seed, epoch, window)
-    return np.lexsort((random_keys(count, SeedTag.HANDS, seed, epoch, window), group_of))
+    return np.lexsort((random_keys(count, SeedTag.BLOCK_GROUPS, seed, epoch, window), group_of))
 
 
 def _sequential_order(files: Sequence[range], seed: int, epoch: int) -> list[int]:

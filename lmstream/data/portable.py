@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lmstream import atomic, phrases
 from lmstream.corpus.file_types import PORTABLE_ENDING
-from lmstream.corpus.records import DAMAGED, DOUBTFUL, BadText, PortableSample
+from lmstream.corpus.records import DAMAGED, MAYBE_MISREAD, BadText, PortableSample
 from lmstream.data.shard import UNREADABLE, Shard, as_shard, sample_bytes, unpack_bytes
 from lmstream.errors import InputError
 
@@ -46,7 +46,7 @@ def write_portable(
             if stream.tell() >= limit:
                 _close(stream)
                 stream = begin_file()
-            stream.write(sample_bytes(f"{stem}-{number:08d}", shard, shard_settings=shard_settings))
+            stream.write(sample_bytes(f"{stem}-{number:08d}", shard, made_with=shard_settings))
         _close(stream)
     for stale in set(folder.glob(f"{stem}-*{PORTABLE_ENDING}")) - set(paths):
         stale.unlink()
@@ -72,7 +72,7 @@ def read_portable(sample: PortableSample, shard_settings: ShardSettings) -> Shar
     # Shards from before data.version 2 have no target counts.
     if made_with["task"] == "chat" and shard.counts.texts and not shard.counts.targets:
         advice = "it was prepared under data.version=1, whose targets may be wrong; prepare it again"
-        shard.counts.reject_bad(BadText(DOUBTFUL, 0, f"{sample.file}: {advice}"))
+        shard.counts.reject_bad(BadText(MAYBE_MISREAD, 0, f"{sample.file}: {advice}"))
     return shard
 
 

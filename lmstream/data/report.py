@@ -100,7 +100,7 @@ def check_labels(corpus: str, counts: Counts) -> None:
         )
 
 
-def lengths_of(counts: Counts) -> list[dict[str, Any]]:
+def length_histogram(counts: Counts) -> list[dict[str, Any]]:
     """For each power of two: the texts of that length, and the share of tokens kept at that block size."""
     tokens = {int(length): number for length, number in counts.tokens_by_length.items()}
     total = sum(tokens.values())
@@ -117,7 +117,7 @@ def lengths_of(counts: Counts) -> list[dict[str, Any]]:
 
 def describe_lengths(counts: Counts, joined: bool = True) -> str:
     """Draws the length histogram. Texts that are `joined` must fill a block; others must fit into one."""
-    rows = lengths_of(counts)
+    rows = length_histogram(counts)
     texts = [row["texts"] for row in rows]
     most, fitting = max([1, *texts]), (np.cumsum(texts) - texts) / max(1, sum(texts))
     heading = "tokens kept at that block size" if joined else "texts shorter than that"
@@ -129,7 +129,7 @@ def describe_lengths(counts: Counts, joined: bool = True) -> str:
     return "\n".join(lines)
 
 
-def no_blocks(corpus: str, counts: Counts, block_size: int, read: int, size: int) -> InputError:
+def no_blocks_error(corpus: str, counts: Counts, block_size: int, read: int, size: int) -> InputError:
     """Returns the error that explains why `read` of the corpus's `size` bytes gave no block."""
     extent = "" if read == size else f" in {phrases.size(read)} of its {phrases.size(size)}"
     texts = f"{phrases.count(counts.texts + counts.rejected_texts, 'text')} read{extent}"

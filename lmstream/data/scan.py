@@ -9,7 +9,7 @@ from lmstream.corpus.records import BadText, ReadOptions, Text
 from lmstream.data.builder import ShardBuilder
 from lmstream.data.counts import Counts
 from lmstream.data.order import windows_of
-from lmstream.data.report import check_labels, no_blocks
+from lmstream.data.report import check_labels, no_blocks_error
 from lmstream.data.shard import Shard
 from lmstream.errors import InputError
 from lmstream.progress import ProgressCallback
@@ -40,7 +40,7 @@ def read_first_window(builder: ShardBuilder, seed: int) -> FirstWindow:
         check_labels(builder.corpus, counts)
         if counts.blocks:
             return FirstWindow(pieces, shards, counts, counts.blocks * builder.plan.size / read)
-    raise no_blocks(builder.corpus, counts, builder.encoder.block_size, read, builder.plan.size)
+    raise no_blocks_error(builder.corpus, counts, builder.encoder.block_size, read, builder.plan.size)
 
 
 @dataclass(eq=False)
@@ -70,9 +70,9 @@ class TextScanner:
             if self._counts.texts:
                 return
         del self._counts.problems[_PROBLEMS_SHOWN:]
-        raise no_blocks(self.corpus, self._counts, 0, self.bytes_read, self.plan.size)
+        raise no_blocks_error(self.corpus, self._counts, 0, self.bytes_read, self.plan.size)
 
-    def further_texts(self) -> Iterator[Text]:
+    def remaining_texts(self) -> Iterator[Text]:
         """Yields the rest of a small corpus, or a large one's first piece and, if seekable, its last."""
         last = len(self.plan) - 1
         if self.plan.size <= _READ_WHOLE_UP_TO:
@@ -108,4 +108,4 @@ def every_shard(builder: ShardBuilder, counts: Counts, pieces: range | None = No
         yield shard
     if not counts.blocks and len(pieces) == len(builder.plan):
         size = builder.plan.size
-        raise no_blocks(builder.corpus, counts, builder.encoder.block_size, size, size)
+        raise no_blocks_error(builder.corpus, counts, builder.encoder.block_size, size, size)

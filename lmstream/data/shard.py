@@ -22,7 +22,7 @@ from lmstream.formats import SHARD_FORMAT
 # "lengths" counts the tokens before a block's padding, "begins" marks the first token of each record, and
 # "continues" marks a block of the same record as the one before. A per-token array is constant in padding.
 Arrays = Mapping[str, NDArray[Any]]
-Source = tuple[str, int, int]  # a file, and the range of blocks that hold its text
+FileSpan = tuple[str, int, int]  # a file, and the range of blocks that hold its text
 
 # The exceptions that reading a missing or damaged shard can raise.
 UNREADABLE = (OSError, ValueError, KeyError, TypeError, SyntaxError, tokenize.TokenError, tarfile.TarError)
@@ -33,7 +33,7 @@ class Shard:
     """The blocks of one piece, with the files that they came from and the counts of its texts."""
 
     arrays: Arrays
-    sources: Sequence[Source]
+    sources: Sequence[FileSpan]
     counts: Counts
 
     def __len__(self) -> int:
@@ -152,20 +152,20 @@ def tokens_in(arrays: Arrays) -> int:
     return int(arrays["lengths"].sum()) if "lengths" in arrays else arrays["tokens"].size
 
 
-def usual_row(arrays: Arrays) -> Arrays:
+def typical_block(arrays: Arrays) -> Arrays:
     """Returns one block of about the length that a micro-batch is padded to."""
     row = int(arrays["lengths"].argsort()[len(arrays["lengths"]) * 3 // 4]) if "lengths" in arrays else 0
     return rows(arrays, row, row + 1)
 
 
-def records_in(arrays: Arrays) -> list[range]:
+def record_ranges(arrays: Arrays) -> list[range]:
     """Returns the row ranges that must be scored together: a record may continue over several blocks."""
     size = blocks_in(arrays)
     edges = [*(np.flatnonzero(~arrays["continues"]).tolist() if "continues" in arrays else range(size)), size]
     return [range(first, after) for first, after in pairwise(edges)]
 
 
-def by_length(arrays: Arrays) -> tuple[Arrays, NDArray[np.int64]]:
+def sort_by_length(arrays: Arrays) -> tuple[Arrays, NDArray[np.int64]]:
     """Sorts the blocks, longest first. Also returns the new row of each original block."""
     order = np.argsort(-arrays["lengths"], kind="stable")
     return {name: array[order] for name, array in arrays.items()}, np.argsort(order)

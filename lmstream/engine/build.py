@@ -81,7 +81,7 @@ def build_engine(
             if checkpoint:
                 lora.load_adapters(model, checkpoint)
         else:
-            freezing.train_only(model, freezing.trained_in(None, model, config.unfreeze))
+            freezing.train_only(model, freezing.trainable_names(None, model, config.unfreeze))
         # Found now, because FSDP may spread the embedding rows over the processes.
         model.untrained_tokens = frozen_untrained_tokens(model, task.spec.tokenizer, task.template_ids)
         sharded = dist.world_size > 1 and _needs_sharding(model, settings, device)

@@ -19,7 +19,7 @@ from lmstream.distributed.fsdp import FSDP
 from lmstream.distributed.parallel import ParallelStrategy, local_part
 from lmstream.errors import InputError, PassFailedError
 from lmstream.model.compilation import compile_layers, compiling
-from lmstream.model.fast_path import cpu_kernels, fuse_activations, masks_unread
+from lmstream.model.fast_path import cpu_kernels, fuse_activations, skip_mask_checks
 from lmstream.model.flops import ModelFlops
 from lmstream.model.layers import LayerProgress, layers_of
 from lmstream.model.load_errors import explaining_forward_errors
@@ -119,7 +119,7 @@ class Engine:
                 if part:
                     losses.append(loss.detach())
                     size, length = next(each.shape for each in inputs.values() if each.ndim == 2)
-                    self.flops += cost.of_pass(size, length, int(self.task.count_targets(part).sum()))
+                    self.flops += cost.for_batch(size, length, int(self.task.count_targets(part).sum()))
                 del loss, inputs  # before the next pass allocates
         return torch.stack(losses).sum()
 
@@ -304,7 +304,7 @@ class Engine:
         self.loss_fn.fused = compiled and self.device.torch_device.type == "cuda" and not repeatable
         with (
             self._kernels(),
-            nullcontext() if self.device.is_cpu else masks_unread(),
+            nullcontext() if self.device.is_cpu else skip_mask_checks(),
             self._compiling(compiled),
             self.layers.reporting(lambda passes: show(min(1, passes / max(1, number)))),
         ):

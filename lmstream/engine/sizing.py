@@ -45,7 +45,7 @@ def bytes_per_block(engine: Engine, block: Arrays, on_progress: ProgressCallback
 def worth_compiling(engine: Engine, blocks: int, deterministic: bool) -> bool:
     """What `train.compile=auto` becomes in a run of so many blocks."""
     length = engine.task.block_size
-    operations = engine.cost.of_pass(blocks, length, blocks * length) / engine.dist.world_size
+    operations = engine.cost.for_batch(blocks, length, blocks * length) / engine.dist.world_size
     suits = engine.fast and engine.task.fills_blocks and not deterministic  # it picks kernels by timing them
     return suits and engine.device.is_ampere_or_later and operations > _WORTH_COMPILING
 

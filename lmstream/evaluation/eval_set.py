@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Self
 
 from lmstream import atomic
-from lmstream.data.copies import Overlap, SameRecords
+from lmstream.data.copies import OverlappingRows, SameRecordRows
 from lmstream.data.order import random_keys
 from lmstream.data.scan import FirstWindow
-from lmstream.data.shard import UNREADABLE, Arrays, concatenate, gather, pack, records_in, rows, unpack
+from lmstream.data.shard import UNREADABLE, Arrays, concatenate, gather, pack, record_ranges, rows, unpack
 from lmstream.data.source import HeldOut
 from lmstream.formats import SeedTag, unreadable
 
@@ -49,7 +49,7 @@ class EvaluationSet:
     @classmethod
     def draw(cls, window: FirstWindow, wanted: int, seed: int, hold_out: bool) -> Self:
         """Draws a set from the first window. A record of several blocks counts as one, and is drawn whole."""
-        records = [(i, span) for i, shard in enumerate(window.shards) for span in records_in(shard.arrays)]
+        records = [(i, span) for i, shard in enumerate(window.shards) for span in record_ranges(shard.arrays)]
         in_corpus = window.corpus_blocks * (len(records) / window.counts.blocks)
         most = min(int(in_corpus * _HELD_OUT_SHARE), len(records) // 2) if hold_out else len(records)
         stretches = choose_stretches(len(records), min(wanted, most), seed)
@@ -89,12 +89,16 @@ class EvaluationSet:
         parts = zip(self.sizes, edges, edges[1:], strict=False)
         return {name: ([rows(self.arrays, first, after)], 1) for name, first, after in parts if after > first}
 
-    def by_place(self, source: str) -> HeldOut:
+    def held_out_by_position(self, source: str) -> HeldOut:
         """Finds held-out rows by their stored piece and row, under the plan that the set was drawn from."""
         return lambda piece, _: self.held_out.get(source, {}).get(str(piece), ())
 
-    def by_content(self) -> HeldOut:
+    def held_out_by_content(self) -> HeldOut:
         """Finds held-out rows by their tokens, for any other plan."""
         if not self.held_out:
             return lambda piece, shard: ()
-        return SameRecords(self.arrays) if "lengths" in self.arrays else Overlap(self.arrays["tokens"])
+        return (
+            SameRecordRows(self.arrays)
+            if "lengths" in self.arrays
+            else OverlappingRows(self.arrays["tokens"])
+        )

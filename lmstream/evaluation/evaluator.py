@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lmstream.data.shard import Arrays, by_length
+from lmstream.data.shard import Arrays, sort_by_length
 from lmstream.engine.engine import Engine
 from lmstream.errors import InputError
 from lmstream.evaluation.eval_set import stretch_length
@@ -89,7 +89,7 @@ class Evaluator:
         if "lengths" not in blocks:
             return self._infer_with_retry(blocks, show)
         # Sort by length, so that little of each micro-batch is padding.
-        ordered, rows = by_length(blocks)
+        ordered, rows = sort_by_length(blocks)
         return {name: each[rows] for name, each in self._infer_with_retry(ordered, show).items()}
 
     def _infer_with_retry(self, blocks: Arrays, show: Callable[[float], None]) -> Arrays:

@@ -16,7 +16,7 @@ from lmstream.config.schema import Config
 from lmstream.device.device import DTYPES, is_out_of_memory
 from lmstream.errors import InputError, LmstreamError
 from lmstream.model.probe import PROBE_TEXTS, LogitProbe
-from lmstream.model.side_files import as_ids, stopping_at
+from lmstream.model.side_files import as_ids, with_stop_ids
 from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
 from lmstream.model.weights import dropout_rates, write_model
@@ -123,7 +123,7 @@ def _write_verified(
         each.data = each.data.to(dtype)
     keep_alive()
     if stop_ids:
-        spec = replace(spec, side_files=stopping_at(spec.side_files, model.config, stop_ids))
+        spec = replace(spec, side_files=with_stop_ids(spec.side_files, model.config, stop_ids))
     write_model(model, spec, folder)
     for each in model.parameters():
         each.data = each.data.new_empty(0)

@@ -24,7 +24,9 @@ class LogitTransform:
     cap: float | None = None
 
 
-def aligned(weight: Tensor, bias: Tensor | None, transform: LogitTransform) -> tuple[Tensor, Tensor | None]:
+def pad_vocabulary(
+    weight: Tensor, bias: Tensor | None, transform: LogitTransform
+) -> tuple[Tensor, Tensor | None]:
     """Pads the vocabulary with tokens of logit -inf, since a GPU multiplies unaligned sizes slowly."""
     if not weight.is_cuda or len(weight) % 8 == 0 or transform.cap:  # a cap would make -inf finite
         return weight, bias

@@ -113,12 +113,12 @@ def fuse_activations(model: nn.Module) -> None:
                 setattr(parent, name, nn.GELU(approximate="tanh"))
 
 
-def whole_rows() -> AbstractContextManager[None]:
+def skip_packing_check() -> AbstractContextManager[None]:
     """Stops transformers from searching the inputs for packed sequences, which forces a GPU sync."""
     return _patch_masking_utils("find_packed_sequence_indices", lambda *_, **__: None)
 
 
-def masks_unread() -> AbstractContextManager[None]:
+def skip_mask_checks() -> AbstractContextManager[None]:
     """Stops transformers from reading each attention mask to see if it is needed, which forces a GPU sync."""
     return _patch_masking_utils("is_tracing", lambda mask=None: mask is not None)
 

@@ -39,12 +39,12 @@ class ModelFlops:
             _flops_per_token(head.weight) if isinstance(head, nn.Linear) else 0,
         )
 
-    def of_pass(self, blocks: int, length: int, targets: int) -> float:
+    def for_batch(self, blocks: int, length: int, targets: int) -> float:
         return blocks * length * (self.per_token + self.per_pair * length) + targets * self.per_target
 
 
 @cache
-def matrix_peak(device: Device) -> float:
+def measure_peak_flops(device: Device) -> float:
     """Measures the device's FLOP/s, as the best of a few large matmuls at its precision."""
     best, dtype = 0.0, DTYPES[device.precision]
     with cpu_kernels(max(_SIZES["cpu"])) if device.is_cpu else nullcontext():

@@ -33,11 +33,11 @@ def earliest_last_stage(settings: UnfreezeSettings, layers: int, evaluating_ever
     return stages * every if isinstance(every, int) else 0
 
 
-def has_levelled_off(before: float | None, now: float, min_gain: float) -> bool:
+def has_plateaued(before: float | None, now: float, min_gain: float) -> bool:
     return before is not None and now > before * (1 - min_gain)
 
 
-def trained_in(stage: int | None, model: PreTrainedModel, settings: UnfreezeSettings) -> set[str]:
+def trainable_names(stage: int | None, model: PreTrainedModel, settings: UnfreezeSettings) -> set[str]:
     """Returns the names of the weights that `stage` trains. None means the last stage."""
     if settings.level is not None:
         return _outer_leaves(model, settings.level)

@@ -11,7 +11,7 @@ from lmstream import phrases
 from lmstream.corpus.remote_errors import is_outage
 from lmstream.device.device import is_out_of_memory
 from lmstream.errors import InputError, LmstreamError
-from lmstream.tokenizer.hub import download_failed
+from lmstream.tokenizer.hub import download_error
 
 WORKING_FAMILY = "set model.name to a model of a family that docs/models.md lists as working"
 
@@ -34,7 +34,7 @@ def loading(what: str, *remedies: str) -> Iterator[None]:
         raise
     except Exception as error:
         if is_outage(error):
-            raise download_failed(what, error) from error
+            raise download_error(what, error) from error
         raise InputError(f"cannot load {what}: {phrases.first_line(error)}", *remedies) from error
 
 

@@ -83,7 +83,7 @@ def _on_shared_weights(adapted: list[Any]) -> list[Any]:
 @torch.no_grad()
 def load_adapters(model: PreTrainedModel, folder: Path) -> None:
     """Loads saved weights into a model that has adapters, and makes exactly those weights trainable."""
-    weights = {stored_name(name): each for name, each in model.named_parameters()}
+    weights = {peft_key(name): each for name, each in model.named_parameters()}
     model.requires_grad_(False)  # an adapter that the run began without stays at zero
     for name, stored in load_file(folder / ADAPTER_WEIGHTS).items():
         weights[name].copy_(stored).requires_grad_(True)
@@ -110,7 +110,7 @@ def merge_adapters(model: PreTrainedModel, folder: str) -> tuple[PreTrainedModel
 @torch.no_grad()
 def _load_missed(model: PreTrainedModel, folder: Path) -> list[str]:
     """Loads the adapters that peft skips in a few families, where it wrongly renames them as legacy keys."""
-    weights, missed = {stored_name(name): each for name, each in model.named_parameters()}, []
+    weights, missed = {peft_key(name): each for name, each in model.named_parameters()}, []
     for name, stored in load_file(folder / ADAPTER_WEIGHTS).items():
         if name in weights and not torch.equal(weights[name], stored.to(weights[name].dtype)):
             weights[name].copy_(stored)
@@ -122,7 +122,7 @@ def has_adapters(model: PreTrainedModel) -> bool:
     return hasattr(model, "peft_config")
 
 
-def stored_name(name: str) -> str:
+def peft_key(name: str) -> str:
     """Returns the name that peft gives a weight in its adapter file."""
     return f"base_model.model.{name.replace('.default.', '.')}"
 

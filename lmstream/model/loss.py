@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from lmstream.model import chunked_loss
-from lmstream.model.chunked_loss import CHUNK_LOGITS, ChunkedLossFunction, LogitTransform, aligned
-from lmstream.model.fast_path import whole_rows
+from lmstream.model.chunked_loss import CHUNK_LOGITS, ChunkedLossFunction, LogitTransform, pad_vocabulary
+from lmstream.model.fast_path import skip_packing_check
 from lmstream.model.types import PreTrainedModel
 
 NO_TARGET = -100
@@ -76,11 +76,14 @@ class ChunkedCrossEntropy(LossFn):
             captured.append(hidden)
             return hidden[:, :0]
 
-        with _mapping_input(layer, capture), nullcontext() if "position_ids" in inputs else whole_rows():
+        with (
+            _mapping_input(layer, capture),
+            nullcontext() if "position_ids" in inputs else skip_packing_check(),
+        ):
             self.model(**inputs)
         [(blocks, length, _)] = [each.shape for each in captured]
         hidden = captured[0].flatten(0, 1).index_select(0, indices)
-        args = (hidden, *aligned(layer.weight, layer.bias, self.transform), targets, self.transform)
+        args = (hidden, *pad_vocabulary(layer.weight, layer.bias, self.transform), targets, self.transform)
         if torch.is_grad_enabled():
             total: Tensor = ChunkedLossFunction.apply(*args, self.factor, self.fused)  # type: ignore[no-untyped-call]
             return total[None]

@@ -45,7 +45,7 @@ class LogitProbe:
         return cls(tokens, (logits[:, -1] if logits.ndim == 3 else logits).float().cpu().contiguous())
 
     @staticmethod
-    def most_bytes(tokenizer: Tokenizer) -> int:
+    def max_bytes(tokenizer: Tokenizer) -> int:
         return 4 * len(PROBE_TEXTS) * int(tokenizer.size)
 
     def distance(self, other: "LogitProbe") -> float:

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedConfig
 
-from lmstream.corpus.lfs import is_pointer, refuse_pointers
+from lmstream.corpus.lfs import check_no_lfs_pointers, is_pointer
 from lmstream.model.vocabulary import GENERATION, generation_file, read_generation_settings
 from lmstream.tokenizer import hub
 
@@ -41,7 +41,7 @@ def read_side_files(name: str, config: PreTrainedConfig) -> tuple[dict[str, byte
     return kept | _base_generation_file(folder, config), others
 
 
-def stopping_at(
+def with_stop_ids(
     files: Mapping[str, bytes], config: PreTrainedConfig, stop_ids: Sequence[int]
 ) -> dict[str, bytes]:
     """Returns the side files with generation settings that also stop at each of `stop_ids`."""
@@ -60,7 +60,7 @@ def as_ids(setting: int | Sequence[int] | None) -> list[int]:
 
 def _base_generation_file(folder: Path, config: PreTrainedConfig) -> dict[str, bytes]:
     if (path := folder / GENERATION).is_file():
-        refuse_pointers([path])
+        check_no_lfs_pointers([path])
         return {GENERATION: path.read_bytes()}
     # Older models have these settings in config.json. transformers obeys them there, but never writes them.
     stored, known = json.loads((folder / "config.json").read_bytes()), vars(GenerationConfig())

@@ -8,7 +8,7 @@ from typing import Self
 
 import transformers
 
-from lmstream.corpus.lfs import refuse_pointers
+from lmstream.corpus.lfs import check_no_lfs_pointers
 from lmstream.disk import check_mount
 from lmstream.errors import InputError
 from lmstream.model import vocabulary
@@ -96,7 +96,9 @@ def load_model_spec(
         config, side_files = with_settings(config, settings), side_files | generation
     chosen = given or own
     assert chosen
-    side_files |= chosen.files_beside(config.model_type) if given else chosen.originals or chosen.files
+    side_files |= (
+        chosen.files_for_model_type(config.model_type) if given else chosen.originals or chosen.files
+    )
     wrapped = _with_end_id(chosen, tokenizer or name, config)
     others += [f"the generation setting {key}" for key in generation_keys - _generation_keys(side_files)]
     if own and own.pretrained.chat_template and not chosen.pretrained.chat_template:
@@ -110,7 +112,7 @@ def _base_and_adapter(name: str) -> tuple[str, str | None]:
     check_mount(folder / "config.json")
     if not (folder / ADAPTER_SETTINGS).is_file() or (folder / "config.json").exists():
         return name, None
-    refuse_pointers(folder.glob("adapter_*"))
+    check_no_lfs_pointers(folder.glob("adapter_*"))
     # Prefer the run's own base model: the path in the adapter's config is stale if the run has moved.
     if is_run(run := folder.parent.parent) and (base := RunDirectory.at(run).base).is_dir():
         return str(base), name
@@ -126,7 +128,7 @@ def _load_config(name: str) -> transformers.PreTrainedConfig:
             cause, remedy = "is a run", f"set model.name to {name}/model, or to one of its checkpoints"
         raise InputError(f"cannot load the model: {name} {cause}", remedy)
     hub.download(name, "config.json")
-    refuse_pointers([Path(name, "config.json")])
+    check_no_lfs_pointers([Path(name, "config.json")])
     access = "a hub name needs the network, and a gated model `hf auth login`"
     with loading(f"the model {name}", remedy, access):
         stored, _ = transformers.PreTrainedConfig.get_config_dict(name)

@@ -15,7 +15,7 @@ from lmstream.model.loss import NO_TARGET
 from lmstream.model.types import PreTrainedModel
 from lmstream.model.vocabulary import SourceVocab
 from lmstream.tokenizer.tokenizer import Tokenizer
-from lmstream.tokenizer.transfer import old_spellings
+from lmstream.tokenizer.transfer import map_to_old_ids
 
 _DEFAULT_INIT_STD = 0.02
 PROBE_ROWS = 8
@@ -31,7 +31,7 @@ def with_vocabulary(
 ) -> PreTrainedModel:
     """Rebuilds the model for the vocabulary of `tokenizer`, with `config`. Tied weights stay tied."""
     text, state = config.get_text_config(), model.state_dict()
-    spellings = old_spellings(source.tokenizer, tokenizer) if source.embeddings == "transfer" else []
+    spellings = map_to_old_ids(source.tokenizer, tokenizer) if source.embeddings == "transfer" else []
     std, old_size = getattr(text, "initializer_range", _DEFAULT_INIT_STD), source.tokenizer.size
     moved: dict[int, Tensor] = {}
     for name in token_weights(model):

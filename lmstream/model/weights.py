@@ -12,7 +12,7 @@ from safetensors import safe_open
 from transformers import GenerationConfig, PreTrainedConfig
 
 from lmstream import phrases
-from lmstream.corpus.lfs import refuse_pointers
+from lmstream.corpus.lfs import check_no_lfs_pointers
 from lmstream.errors import InputError
 from lmstream.model.load_errors import WORKING_FAMILY, loading
 from lmstream.model.lora import merge_adapters
@@ -87,7 +87,7 @@ def _load_pretrained(
 ) -> tuple[PreTrainedModel, list[str], list[str]]:
     with loading(f"the weights of {name}", _WHOLE_MODEL):
         hub.download_weights(name)
-        refuse_pointers(files := hub.weight_files(name))
+        check_no_lfs_pointers(files := hub.weight_files(name))
         model, report = auto_class.from_pretrained(
             name,
             config=config,

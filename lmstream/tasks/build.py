@@ -58,4 +58,4 @@ def settings_of_model(spec: ModelSpec, task: str | None = None) -> Settings:
         raise InputError(
             f"{spec.name} has no head for task={task}", "train one first, or name a model that has one"
         )
-    return {"task": own, **heads[own].settings_of_head(spec)} if own and task in (own, None) else {}
+    return {"task": own, **heads[own].settings_from_head(spec)} if own and task in (own, None) else {}

@@ -24,7 +24,7 @@ from lmstream.device.device import Tensors
 from lmstream.errors import InputError
 from lmstream.formats import DATA_VERSION
 from lmstream.model.loss import LossFn, choose_loss_fn
-from lmstream.model.side_files import stopping_at
+from lmstream.model.side_files import with_stop_ids
 from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
 from lmstream.tasks import chat_coverage, supervised
@@ -62,7 +62,7 @@ class ChatTask(SupervisedTask):
                 "set model.name to an instruction-tuned model, or data.chat_template to a Jinja file",
             )
         # Reading `stop_ids` also validates the template, before a background thread needs it.
-        side_files = stopping_at(self.spec.side_files, self.spec.config, self.stop_ids)
+        side_files = with_stop_ids(self.spec.side_files, self.spec.config, self.stop_ids)
         object.__setattr__(self, "spec", replace(self.spec, side_files=side_files))
 
     @property
@@ -98,7 +98,7 @@ class ChatTask(SupervisedTask):
                 advice = f"its first reply begins at token {mask.argmax() + 1:,}; raise data.block_size"
                 counts.reject_bad(conversation.rejected(NO_REPLY, advice))
         lengths = np.array([len(ids) for ids, _ in encoded], np.int64)
-        counts.keep_whole(kept, lengths, np.maximum(0, lengths - width))
+        counts.count_records(kept, lengths, np.maximum(0, lengths - width))
         blocks = best_fit(np.minimum(lengths, width).tolist(), width)
         parts = [(ids[:width], learned[:width], np.arange(len(ids))[:width] == 0) for ids, learned in encoded]
         rows, learned, begins = (
@@ -132,7 +132,7 @@ class ChatTask(SupervisedTask):
     def build_loss_fn(self, model: PreTrainedModel, fast: bool) -> LossFn:
         return isolating(choose_loss_fn(model, fast, shifted=True))
 
-    def longest(self, blocks: Arrays) -> Arrays:
+    def worst_case_blocks(self, blocks: Arrays) -> Arrays:
         lengths = np.full_like(blocks["lengths"], self.block_size)
         return {**blocks, "lengths": lengths, "learned": ~blocks["begins"]}
 

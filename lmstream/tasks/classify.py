@@ -16,7 +16,7 @@ from lmstream import phrases
 from lmstream.config.dotted import Settings
 from lmstream.config.schema import DataSettings
 from lmstream.corpus.fields import as_number
-from lmstream.corpus.labelled import Labelled, LabelledParser
+from lmstream.corpus.labelled import LabelledExample, LabelledParser
 from lmstream.corpus.records import UNKNOWN_LABEL, BadText, Text
 from lmstream.data.counts import EMPTY, Counts
 from lmstream.data.portable import ShardSettings
@@ -66,8 +66,8 @@ class ClassifyTask(HeadTask):
         return {"data.labels": labels}, warnings
 
     @classmethod
-    def settings_of_head(cls, spec: ModelSpec) -> Settings:
-        return super().settings_of_head(spec) | {"data.labels": labels_of_head(spec.config)}
+    def settings_from_head(cls, spec: ModelSpec) -> Settings:
+        return super().settings_from_head(spec) | {"data.labels": labels_of_head(spec.config)}
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -103,7 +103,7 @@ class ClassifyTask(HeadTask):
                 kept.append(example)
                 targets.append(target)
         blocks, lost = self._blocks(kept, targets)
-        counts.keep_whole(kept, blocks["lengths"] + lost, lost)
+        counts.count_records(kept, blocks["lengths"] + lost, lost)
         return shard_of(blocks, ([example.file] for example in kept), counts)
 
     def model_config(self, dropout: float | None = None) -> transformers.PreTrainedConfig:
@@ -134,7 +134,7 @@ class ClassifyTask(HeadTask):
         loss = functional.cross_entropy(logits, inputs["labels"], reduction="none")
         return {"loss": loss, "prediction": prediction, "score": score}
 
-    def loss_unit(self, blocks: Arrays) -> float:
+    def typical_loss(self, blocks: Arrays) -> float:
         """For a regression, the loss of a new head, which predicts about 0."""
         return float(np.square(blocks["labels"], dtype=float).mean()) if self.labels == REGRESSION else 0.0
 
@@ -176,7 +176,9 @@ class ClassifyTask(HeadTask):
         truth = record.get("label")
         return side_by_side(text=example.content, pair=example.pair, predicted=predicted, truth=truth)
 
-    def _blocks(self, examples: Sequence[Labelled], targets: Sequence[float]) -> tuple[Arrays, NDArray[Any]]:
+    def _blocks(
+        self, examples: Sequence[LabelledExample], targets: Sequence[float]
+    ) -> tuple[Arrays, NDArray[Any]]:
         """Returns a block for each example, and the number of tokens that each lost to truncation."""
         parts = [Text("", part) for each in examples for part in (each.content, each.pair or "")]
         ids, lengths = self.spec.tokenizer.encode(parts)
@@ -215,7 +217,7 @@ class ClassifyTask(HeadTask):
         return LabelIds(self._names)
 
 
-def _is_empty(example: Labelled) -> bool:
+def _is_empty(example: LabelledExample) -> bool:
     return not (example.content + (example.pair or "")).strip()
 
 

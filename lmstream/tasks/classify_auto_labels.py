@@ -76,7 +76,7 @@ def infer_labels(
     sorted_files: list[str] = []
     if len(counts.places) <= _MAX_CLASSES and not are_measurements(counts.seen(respelt()), len(counts.files)):
         for scanner in scanners:
-            counts.add(scanner.corpus, scanner.further_texts())
+            counts.add(scanner.corpus, scanner.remaining_texts())
             sorted_files += _read_sorted_files(scanner, counts)
     commas = respelt()
     seen = counts.seen(commas)

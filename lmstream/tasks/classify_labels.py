@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 
 from lmstream import phrases
 from lmstream.corpus.fields import as_number
-from lmstream.corpus.labelled import spelling_of
+from lmstream.corpus.labelled import normalise_label
 from lmstream.errors import InputError
 
 Labels = list[str] | Literal["regression"]
@@ -30,7 +30,7 @@ class LabelIds:
     def __init__(self, names: Sequence[str]) -> None:
         are_words = all(as_number(name) is None for name in names)
         self._ids = {str(index): index for index in range(len(names)) if are_words}
-        self._ids |= {spelling_of(name).casefold(): index for index, name in enumerate(names)}
+        self._ids |= {normalise_label(name).casefold(): index for index, name in enumerate(names)}
         self._ids |= {name: index for index, name in enumerate(names)}
 
     def __call__(self, label: str) -> int | None:
@@ -56,7 +56,7 @@ def decimal_commas(labels: Collection[str]) -> dict[str, str]:
     numbers = [label for label in with_comma if _DECIMAL_COMMA.fullmatch(label)]
     if all(map(_THOUSANDS.fullmatch, numbers)) or any(map(_LIST.fullmatch, with_comma)):
         return {}
-    return {label: spelling_of(label.replace(",", ".")) for label in numbers}
+    return {label: normalise_label(label.replace(",", ".")) for label in numbers}
 
 
 def may_be_thousands(label: str) -> bool:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from lmstream.config import dotted
 from lmstream.config.dotted import Settings
 from lmstream.data.portable import ShardSettings
-from lmstream.data.shard import Arrays, block_at, by_length
+from lmstream.data.shard import Arrays, block_at, sort_by_length
 from lmstream.device.device import Device, Tensors
 from lmstream.errors import InputError
 from lmstream.model.loss import LossFn
@@ -41,7 +41,7 @@ class HeadTask(SupervisedTask):
     fills_blocks = False
 
     @classmethod
-    def settings_of_head(cls, spec: ModelSpec) -> Settings:
+    def settings_from_head(cls, spec: ModelSpec) -> Settings:
         """Reads from config.json the `data` settings that a model with this head was trained with."""
         stored = getattr(spec.config, _CONFIG_ENTRY, None) or {}
         return {key: value for key, value in stored.items() if key in dotted.KEYS and key.startswith("data.")}
@@ -99,9 +99,9 @@ class HeadTask(SupervisedTask):
 
     def augment(self, blocks: Arrays, seed_of: Callable[[int], int] | None = None) -> Arrays:
         """Sorts a training batch by length, so that its micro-batches need less padding."""
-        return by_length(blocks)[0] if seed_of else blocks
+        return sort_by_length(blocks)[0] if seed_of else blocks
 
-    def longest(self, blocks: Arrays) -> Arrays:
+    def worst_case_blocks(self, blocks: Arrays) -> Arrays:
         return {**blocks, "lengths": np.full_like(blocks["lengths"], self.block_size)}
 
     def truncate(self, blocks: Arrays, length: int) -> Arrays:

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from lmstream.corpus.records import Text
 from lmstream.data.counts import EMPTY, SHORT, Counts
-from lmstream.data.shard import Arrays, Shard, Source
+from lmstream.data.shard import Arrays, FileSpan, Shard
 from lmstream.data.target_counts import LEARNED, UNKNOWN, count_targets
 from lmstream.tokenizer.tokenizer import Tokenizer
 
@@ -80,7 +80,7 @@ def _add_special_tokens(
     return np.insert(ids, indices, special_ids) if special_ids else ids, lengths + ends + opened
 
 
-def _sources(files: list[str], lengths: NDArray[Any], width: int, blocks: int) -> list[Source]:
+def _sources(files: list[str], lengths: NDArray[Any], width: int, blocks: int) -> list[FileSpan]:
     sources, first = [], 0
     for file, after in dict(zip(files, np.cumsum(lengths).tolist(), strict=True)).items():
         sources.append((file, first // width, min(blocks, -(-after // width))))
@@ -129,5 +129,5 @@ def shard_of(arrays: Arrays, files: Iterable[Iterable[str]], counts: Counts) -> 
                 spans[-1][1] += 1
             else:
                 spans.append([row, row + 1])
-    sources: list[Source] = [(name, first, after) for name, spans in runs.items() for first, after in spans]
+    sources: list[FileSpan] = [(name, first, after) for name, spans in runs.items() for first, after in spans]
     return Shard(arrays, sources, counts)

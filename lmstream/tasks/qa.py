@@ -19,7 +19,7 @@ from lmstream.corpus.questions import Question, QuestionParser
 from lmstream.corpus.records import NO_TEXT, OVER_LIMIT, BadText
 from lmstream.data.counts import MISPLACED, REPAIRED, UNCOVERED, Counts
 from lmstream.data.portable import ShardSettings
-from lmstream.data.shard import Arrays, Shard, records_in
+from lmstream.data.shard import Arrays, Shard, record_ranges
 from lmstream.device.device import Tensors
 from lmstream.errors import InputError
 from lmstream.formats import DATA_VERSION
@@ -86,7 +86,7 @@ class QATask(HeadTask):
         unanswered = any(
             isinstance(question, Question) and not question.answers
             for scanner in scan(QuestionParser(), "data.unanswerable")
-            for question in chain(scanner.first_texts(seed), scanner.further_texts())
+            for question in chain(scanner.first_texts(seed), scanner.remaining_texts())
         )
         return {"data.unanswerable": unanswered}, []
 
@@ -131,7 +131,7 @@ class QATask(HeadTask):
             files += [[question.file]] * len(group)
             kept.append(question)
             sizes.append((len(query) + len(context) + self.special_tokens.size, len(query) - group[0].first))
-        counts.keep_whole(kept, *np.array(sizes, np.int64).reshape(-1, 2).T)
+        counts.count_records(kept, *np.array(sizes, np.int64).reshape(-1, 2).T)
         return shard_of(self._blocks(windows), files, counts)
 
     def eval_only_rows(self, blocks: Arrays) -> list[int]:
@@ -167,7 +167,7 @@ class QATask(HeadTask):
         return SquadMetric(
             lambda blocks, outputs: (
                 (self._answer(blocks, outputs, rows).text, json.loads(blocks["notes"][rows[0]])["answers"])
-                for rows in records_in(blocks)
+                for rows in record_ranges(blocks)
             )
         )
 
@@ -178,7 +178,7 @@ class QATask(HeadTask):
         grouped = [self._windows(one, *ids, range(0)) for one, ids in zip(examples, tokenized, strict=True)]
         windows = [window for group in grouped if not isinstance(group, BadText) for window in group]
         blocks = self._blocks(windows)
-        results, records = outputs(blocks) if windows else {}, iter(records_in(blocks))
+        results, records = outputs(blocks) if windows else {}, iter(record_ranges(blocks))
         for question, group, (query, *_) in zip(examples, grouped, tokenized, strict=True):
             if isinstance(group, BadText):
                 yield group
@@ -191,7 +191,7 @@ class QATask(HeadTask):
         """Picks from each question the window that holds its answer, as a prompt is a single window."""
         if blocks is None:
             return []
-        rows = [max(rows, key=lambda row: blocks["spans"][row, 1]) for rows in records_in(blocks)]
+        rows = [max(rows, key=lambda row: blocks["spans"][row, 1]) for rows in record_ranges(blocks)]
         return super().prompts({name: each[rows] for name, each in blocks.items()})
 
     def record_of(self, block: Arrays) -> dict[str, Any]:

@@ -13,7 +13,7 @@ _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
 
 
-def match(prediction: str, answers: Sequence[str]) -> tuple[float, float]:
+def squad_scores(prediction: str, answers: Sequence[str]) -> tuple[float, float]:
     """Returns exact match and F1, each against its best answer. No answers count as one empty answer."""
     predicted, truths = _words(prediction), [words for each in answers if (words := _words(each))] or [[]]
     return float(predicted in truths), max(_f1(predicted, truth) for truth in truths)
@@ -31,7 +31,7 @@ class SquadMetric(Metric):
     def update(self, blocks: Arrays, outputs: Arrays) -> None:
         for prediction, answers in self._decode(blocks, outputs):
             self._questions[bool(answers)] += 1
-            for sums, score in zip(self._sums.values(), match(prediction, answers), strict=True):
+            for sums, score in zip(self._sums.values(), squad_scores(prediction, answers), strict=True):
                 sums[bool(answers)] += score
 
     def compute(self) -> dict[str, Any]:

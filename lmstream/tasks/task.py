@@ -140,7 +140,7 @@ class Task(ABC):
 
     # From blocks to a loss.
 
-    def loss_unit(self, blocks: Arrays) -> float:
+    def typical_loss(self, blocks: Arrays) -> float:
         """Returns the size of a typical loss on `blocks` if it depends on the labels' units, else 0."""
         return 0.0
 
@@ -148,7 +148,7 @@ class Task(ABC):
         """Applies random changes, seeded by `seed_of(row)`. Without `seed_of` they are always the same."""
         return blocks
 
-    def longest(self, blocks: Arrays) -> Arrays:
+    def worst_case_blocks(self, blocks: Arrays) -> Arrays:
         """Returns the most expensive blocks of this shape, for estimating a step's time and memory."""
         return blocks
 

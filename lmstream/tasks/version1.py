@@ -5,7 +5,7 @@ from itertools import islice
 
 from lmstream.config.schema import DataSettings
 from lmstream.corpus.conversations import Conversation, ConversationParser
-from lmstream.corpus.csv_files import NOT_A_ROW
+from lmstream.corpus.csv_files import SKIPPED_AS_HEADER
 from lmstream.corpus.file_types import format_of
 from lmstream.corpus.messages import function_of
 from lmstream.corpus.plan import Span
@@ -42,7 +42,7 @@ def _misreadings(data: DataSettings, task: Task, corpus: Corpus) -> Iterator[tup
     options = (task.read_options(data), task_now.read_options(data_now))
     for file in islice((each for each in corpus.plan.files if is_chat or _is_table(each)), _FILES_TRIED):
         old, new = (_beginning(corpus, file, each) for each in options)
-        passed_over = any(isinstance(each, BadText) and each.reason == NOT_A_ROW for each in new)
+        passed_over = any(isinstance(each, BadText) and each.reason == SKIPPED_AS_HEADER for each in new)
         if passed_over or (not is_chat and _texts_in(old) != _texts_in(new)):
             yield "may take a row of data for a table's header, and lose rows uncounted", file.name
         if is_chat:

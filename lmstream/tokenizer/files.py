@@ -41,7 +41,7 @@ class LoadedTokenizer:
             return cls(pretrained, found)
         return cls(pretrained, _with_settings(found, tokenizer_class=name), found)
 
-    def files_beside(self, model_type: str) -> dict[str, bytes]:
+    def files_for_model_type(self, model_type: str) -> dict[str, bytes]:
         """Returns the least changed files that load as this tokenizer beside a config.json of this type.
 
         For a few model types, such as qwen2, AutoTokenizer overrides the class that `files` name.

@@ -40,7 +40,7 @@ def download(repository: str, name: str) -> Path | None:
     except Exception as error:  # httpx, hf_xet and the disk each raise their own types
         if not is_outage(error) and (isinstance(error, _USER_ERRORS) or http_status(error)):
             return None
-        raise download_failed(f"{name} of {repository}", error) from error
+        raise download_error(f"{name} of {repository}", error) from error
 
 
 def download_side_files(repository: str, *names: str) -> None:
@@ -91,7 +91,7 @@ def list_files(repository: str) -> list[str] | None:
     return [each.rfilename for each in info.siblings or []] or None
 
 
-def download_failed(what: str, error: BaseException) -> LmstreamError:
+def download_error(what: str, error: BaseException) -> LmstreamError:
     for each in filter(disk.is_unavailable, causes(error)):
         # Sockets fail with some of the same error numbers as mounts, but name no file.
         path, number = getattr(each, "filename", None), getattr(each, "errno", None)

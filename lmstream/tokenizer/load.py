@@ -10,7 +10,7 @@ import transformers
 
 from lmstream import phrases
 from lmstream.config.values import RU_TRANSFORMERS
-from lmstream.corpus.lfs import is_pointer, refuse_pointers
+from lmstream.corpus.lfs import check_no_lfs_pointers, is_pointer
 from lmstream.corpus.remote_errors import is_outage
 from lmstream.disk import mount_errors_explained
 from lmstream.errors import InputError
@@ -63,7 +63,7 @@ def _from_repository(name: str) -> LoadedTokenizer:
         hub.download_side_files(name, *_WITHOUT_DEFINITION)
     if folder := hub.folder_of(name):  # transformers would read a git-lfs pointer as a tiny vocabulary
         read = _ALWAYS_READ if (folder / DEFINITION).exists() else (*_ALWAYS_READ, *_WITHOUT_DEFINITION)
-        refuse_pointers(folder / each for each in read)
+        check_no_lfs_pointers(folder / each for each in read)
     try:
         pretrained = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         # With no tokenizer files, transformers makes an empty tokenizer and says nothing.
@@ -71,11 +71,11 @@ def _from_repository(name: str) -> LoadedTokenizer:
             return _with_source_files(name, pretrained)
     except Exception as error:  # a wrong name or a damaged file can raise any type
         if is_outage(error):
-            raise hub.download_failed(f"the tokenizer {name}", error) from error
+            raise hub.download_error(f"the tokenizer {name}", error) from error
         failure = error
     cause = f"cannot load the tokenizer {name}: {phrases.first_line(failure)}"
     if vocabulary := _find(name, *_VOCABULARIES):
-        refuse_pointers(path for each in ("*.model", "*.json") for path in vocabulary.parent.glob(each))
+        check_no_lfs_pointers(path for each in ("*.model", "*.json") for path in vocabulary.parent.glob(each))
         raise InputError(cause, "restore its files, or name its tokenizer.json itself") from failure
     if file := _find(name, ru_transformers.FILE_NAME, *_MODEL_FILES):
         return _from_file(file)
@@ -117,7 +117,7 @@ def _from_file(path: Path, as_ru_transformers: bool = False) -> LoadedTokenizer:
             content = file.read(_LARGEST_FILE + 1)
     except OSError as error:
         raise InputError(f"cannot read the tokenizer {path}: {error.strerror}", _ACCEPTED_FORMS) from None
-    refuse_pointers([path])
+    check_no_lfs_pointers([path])
     try:
         if not content or len(content) > _LARGEST_FILE:
             raise ValueError("it is too large to be one" if content else "it is empty")

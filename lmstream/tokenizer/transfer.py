@@ -7,7 +7,7 @@ from lmstream.tokenizer.files import ROLES
 from lmstream.tokenizer.tokenizer import Tokenizer
 
 
-def old_spellings(old: Tokenizer, new: Tokenizer) -> list[list[int]]:
+def map_to_old_ids(old: Tokenizer, new: Tokenizer) -> list[list[int]]:
     """Returns the old ids for each new id: one if shared, several if new, none if nothing spells it."""
     old_bytes, new_bytes = old.spellings(), new.spellings()
     # If a byte token and an ordinary token spell the same bytes, encoding uses the later one.

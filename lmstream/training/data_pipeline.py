@@ -13,7 +13,7 @@ from lmstream.data.corpora import Corpora, Corpus
 from lmstream.data.counts import MISPLACED
 from lmstream.data.loader import DataLoader
 from lmstream.data.order import seed_for, windows_of
-from lmstream.data.report import no_blocks, warnings_for
+from lmstream.data.report import no_blocks_error, warnings_for
 from lmstream.data.scan import FirstWindow, read_first_window
 from lmstream.data.shard import Shard
 from lmstream.data.source import HeldOut, SourceStream, trainable_blocks
@@ -110,7 +110,7 @@ class DataPipeline:
         for builder, opening in zip(self.builders, openings, strict=True):
             if all(len(self.task.eval_only_rows(shard.arrays)) == len(shard) for shard in opening.shards):
                 read, size = builder.plan.size_of(opening.pieces), builder.plan.size
-                raise no_blocks(builder.corpus, opening.counts, self.task.block_size, read, size)
+                raise no_blocks_error(builder.corpus, opening.counts, self.task.block_size, read, size)
         return openings
 
     def first_evaluation_set(self) -> EvaluationSet:
@@ -124,7 +124,7 @@ class DataPipeline:
             *([] if corpora.eval else combinations(corpora.train, 2)),
         ]
         warnings = [*drawn.warnings, *self.task.warnings]
-        if any(not one.resolved.isdisjoint(other.resolved) for one, other in pairs):
+        if any(not one.real_paths.isdisjoint(other.real_paths) for one, other in pairs):
             sharing = "data.eval shares files with data.train" if corpora.eval else "two sources share files"
             warnings.append(f"{sharing}, so evaluation is on text that is trained on")
         if not self.warn:  # a run says this itself, as it reads on
@@ -152,9 +152,9 @@ class DataPipeline:
 
     def _held_out(self, evaluation_set: EvaluationSet, corpus: Corpus) -> HeldOut:
         drawn = (
-            evaluation_set.by_content()
+            evaluation_set.held_out_by_content()
             if self.corpora.number
-            else evaluation_set.by_place(corpus.source.name)
+            else evaluation_set.held_out_by_position(corpus.source.name)
         )
         return lambda piece, shard: [*drawn(piece, shard), *self.task.eval_only_rows(shard.arrays)]
 

@@ -90,7 +90,7 @@ class DivergenceDetector:
         if not loss <= (reference.loss + spike_margin(reference.loss)) * self.state.health.noise:
             return False
         batches = [self.loader.batch_at(reference.start, size) for size in (reference.size, _BLOCKS_AHEAD)]
-        units = [self.engine.task.loss_unit(batch.arrays) for batch in batches]
+        units = [self.engine.task.typical_loss(batch.arrays) for batch in batches]
         return loss <= reference.loss + _MOST_FORGOTTEN * spike_margin(max(reference.loss, *units))
 
     def _is_broken_only_in_training(self, reference_loss: float) -> bool:

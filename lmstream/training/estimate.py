@@ -8,7 +8,7 @@ from lmstream.checkpoint.store import Retention
 from lmstream.config.schema import Config, TrainSettings, resolved_int
 from lmstream.data.cache import open_cache
 from lmstream.data.loader import DataLoader, Position
-from lmstream.data.shard import Arrays, rows, tokens_in, usual_row
+from lmstream.data.shard import Arrays, rows, tokens_in, typical_block
 from lmstream.engine import sizing
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate
@@ -64,7 +64,7 @@ class Workload:
 
     def longest_block(self, task: Task) -> Arrays:
         """The block that a step is sized for: if blocks are padded, the longest must fit."""
-        return task.longest(rows(self.sample, 0, 1))
+        return task.worst_case_blocks(rows(self.sample, 0, 1))
 
     def timed(
         self, estimate: RunEstimate, engine: Engine, micro_batch: int, on_progress: ProgressCallback
@@ -72,7 +72,7 @@ class Workload:
         """With the times of a rehearsal in one process. Of padded blocks, the usual one takes the time."""
         size = min(micro_batch, self.batch_size)
         return self._timed(
-            estimate, sizing.seconds_per_block(engine, usual_row(self.sample), size, on_progress)
+            estimate, sizing.seconds_per_block(engine, typical_block(self.sample), size, on_progress)
         )
 
     def at_speed(self, estimate: RunEstimate, tokens_per_second: float) -> RunEstimate:

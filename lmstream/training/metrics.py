@@ -12,7 +12,7 @@ from lmstream.data.loader import DataLoader
 from lmstream.data.report import TOPICS, describe_counts, warnings_for
 from lmstream.engine.engine import Engine
 from lmstream.errors import LmstreamError
-from lmstream.model.flops import matrix_peak
+from lmstream.model.flops import measure_peak_flops
 from lmstream.run.live import LiveRun
 from lmstream.run.metrics_log import MetricsLog
 from lmstream.run.records import StepRecord, as_record
@@ -47,7 +47,7 @@ class MetricsProcessor:
     ) -> None:
         """`on_speed` hears the tokens a second of the second step, as the first also warms up or compiles."""
         self._on_speed, self._datasheet_peak = on_speed, engine.device.datasheet_peak
-        self._engine, self._peak, self._flops = engine, matrix_peak(engine.device), engine.flops
+        self._engine, self._peak, self._flops = engine, measure_peak_flops(engine.device), engine.flops
         self._state = state
         self._loader = loader
         self._metrics_log = metrics_log
@@ -55,7 +55,7 @@ class MetricsProcessor:
         self._logged_step = self._noted_step = state.step
         self._tokens, self._seconds = 0, 0.0  # since the last record
         self._began: tuple[float, float] | None = None  # the time and progress that the estimate counts from
-        self._texts_read = -1
+        self._counts_version = -1
         self._publish()
 
     @contextmanager
@@ -129,8 +129,8 @@ class MetricsProcessor:
             progress=state.fraction_done,
             skipped_steps=state.skipped_steps,
         )
-        if self._texts_read != self._loader.texts_read:
-            self._texts_read, counts = self._loader.texts_read, self._loader.counts
+        if self._counts_version != self._loader.counts_version:
+            self._counts_version, counts = self._loader.counts_version, self._loader.counts
             self._reporter.update(texts=describe_counts(counts), **_numbers_of(counts))
             for problem in self._loader.take_problems():
                 self._reporter.log_to_file(f"skipped {problem}")

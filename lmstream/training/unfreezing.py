@@ -30,7 +30,7 @@ class Unfreezer:
         # Only evaluations on the cadence count: the one at a run's end is missing from a longer run.
         counts = config.unfreeze.at == "plateau" and isinstance(every, int) and step % every == 0
         if counts and step > judged and (loss := self._engine.dist.broadcast(losses.get(step))) is not None:
-            self._plateaus += freezing.has_levelled_off(before, loss, config.unfreeze.min_gain)
+            self._plateaus += freezing.has_plateaued(before, loss, config.unfreeze.min_gain)
             self._judged = (step, loss)
         self.apply(step)
 
@@ -41,7 +41,7 @@ class Unfreezer:
             return
         self._applied = (stage, config.unfreeze)
         if not has_adapters(engine.model):
-            train_only(engine.model, freezing.trained_in(stage, engine.model, config.unfreeze))
+            train_only(engine.model, freezing.trainable_names(stage, engine.model, config.unfreeze))
         before, self._trained = self._trained, {name for name, each in weights.items() if each.requires_grad}
         if self._trained == before:
             return
@@ -54,7 +54,7 @@ class Unfreezer:
 
     def warn_if_unfinished(self) -> None:
         settings = self._journal.config.unfreeze
-        if settings.at is not None and self._trained < freezing.trained_in(
+        if settings.at is not None and self._trained < freezing.trainable_names(
             None, self._engine.model, settings
         ):
             self._reporter.warn(

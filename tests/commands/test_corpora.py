@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lmstream
-from lmstream.data.copies import Overlap
+from lmstream.data.copies import OverlappingRows
 from lmstream.data.counts import Counts
-from lmstream.data.loader import turns
+from lmstream.data.loader import pick_sources
 from lmstream.data.portable import write_portable
 from lmstream.data.shard import Shard, read_shard, unpack
 from tests.kit import STEADY, column, journal, records, same_weights, stored_status
@@ -84,9 +84,9 @@ def test_bad_records_are_logged_and_stop_a_run_only_past_their_fraction(bench):
 
 @given(st.lists(st.floats(0.01, 100), min_size=2, max_size=5), st.integers(0, 300))
 def test_a_mix_keeps_to_its_weights_at_every_block_however_it_is_cut(weights, cut):
-    order = turns([0] * len(weights), weights, 300)
+    order = pick_sources([0] * len(weights), weights, 300)
     taken = [order[:cut].count(source) for source in range(len(weights))]
-    assert turns(taken, weights, 300 - cut) == order[cut:]
+    assert pick_sources(taken, weights, 300 - cut) == order[cut:]
     assert all(
         abs(count - cut * weight / sum(weights)) < 1.5 for count, weight in zip(taken, weights, strict=True)
     )
@@ -149,7 +149,7 @@ def test_a_new_plan_passes_over_the_new_corpus_with_no_jump_and_no_held_out_text
 def test_overlap_is_found_from_either_side_and_not_by_a_common_phrase():
     text = np.arange(400, dtype="<u2")
     blocks = np.stack([text[80:120], text[120:160], text[200:240], np.r_[text[100:118], text[300:322]]])
-    assert Overlap(text[None, 100:140])(0, Shard({"tokens": blocks}, [], Counts())) == [0, 1]
+    assert OverlappingRows(text[None, 100:140])(0, Shard({"tokens": blocks}, [], Counts())) == [0, 1]
 
 
 def test_the_cache_keeps_to_its_limit_and_evicts_what_was_used_longest_ago(bench):

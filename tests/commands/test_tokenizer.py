@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from lmstream.corpus.listing import list_corpus
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.records import ReadOptions, Text
-from lmstream.corpus.sampling import LONGEST_PASSAGE, cut, draw_passages
+from lmstream.corpus.sampling import MAX_PASSAGE_CHARS, cut, sample_passages
 from lmstream.progress import no_progress
 from lmstream.tokenizer.files import write_files
 from lmstream.tokenizer.load import load_tokenizer
@@ -75,7 +75,7 @@ def test_the_sample_comes_from_across_the_corpus_in_memory_that_does_not_grow_wi
         plan = Plan(listing.files, 1 << 14)
         tracemalloc.start()
         passages = list(
-            draw_passages(plan, listing.root, ReadOptions(), 100_000, 0, lambda _: None, no_progress)
+            sample_passages(plan, listing.root, ReadOptions(), 100_000, 0, lambda _: None, no_progress)
         )
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
@@ -90,7 +90,7 @@ def test_the_sample_comes_from_across_the_corpus_in_memory_that_does_not_grow_wi
 def test_passages_are_short_and_lose_nothing(runs):
     passages = list(cut(text := "".join(part * times for part, times in runs)))
     assert "".join(passages) == text
-    assert all(0 < len(passage) <= LONGEST_PASSAGE for passage in passages)
+    assert all(0 < len(passage) <= MAX_PASSAGE_CHARS for passage in passages)
 
 
 @pytest.mark.parametrize(

@@ -161,8 +161,8 @@ def test_squad_in_many_pieces_gives_each_question_once(tmp_path, form):
 
 
 def test_a_squad_file_may_be_larger_than_any_record(tmp_path, monkeypatch):
-    monkeypatch.setattr("lmstream.corpus.json_files.LONGEST_RECORD", 1000)
-    monkeypatch.setattr("lmstream.corpus.plain_text.LONGEST_RECORD", 1000)
+    monkeypatch.setattr("lmstream.corpus.json_files.MAX_RECORD_CHARS", 1000)
+    monkeypatch.setattr("lmstream.corpus.plain_text.MAX_RECORD_CHARS", 1000)
     found = read(
         tmp_path, "a.json", json.dumps({"data": squad(questions(40))}), QuestionParser(), piece_bytes=256
     )

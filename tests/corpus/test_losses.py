@@ -9,7 +9,7 @@ import pytest
 import zstandard
 
 from lmstream.corpus.decoding import HEAD_BYTES
-from lmstream.corpus.records import LONGEST_RECORD, BadText, Text
+from lmstream.corpus.records import MAX_RECORD_CHARS, BadText, Text
 from tests.kit import STEADY, read_all, stored_status
 from tools import samples, tiny, tiny_tasks
 
@@ -100,7 +100,7 @@ def test_a_damaged_member_of_an_archive_counts_with_its_bytes(bench):
 
 @pytest.mark.parametrize("times", [1.01, 2.2], ids=["parsed", "never-held"])
 def test_a_record_over_the_limit_in_an_array_is_skipped_alone(bench, times):
-    filler = ("a" * 993 + '\\"]}\\\\ ') * int(times * LONGEST_RECORD / 1000)
+    filler = ("a" * 993 + '\\"]}\\\\ ') * int(times * MAX_RECORD_CHARS / 1000)
     path = bench.write("a.json", f'[{{"text": "first"}},\n{{"text": "{filler}",\n"a": [{{}}]}},\n7, "last"]')
     first, long, number, last = read_all(path, 1 << 27)
     assert (first.content, last.content) == ("first", "last")

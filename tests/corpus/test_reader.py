@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import LONGEST_RECORD, BadText, ReadOptions, Text
+from lmstream.corpus.records import MAX_RECORD_CHARS, BadText, ReadOptions, Text
 from lmstream.corpus.storage import CorpusFile, StoredFile
 from lmstream.progress import no_progress
 from tests.kit import read_all
@@ -224,7 +224,7 @@ def test_a_decompression_bomb_is_refused(ending):
 
 
 def test_a_record_over_the_limit_is_skipped_alone():
-    content = samples.json_lines(["first", "a" * LONGEST_RECORD, "last"])
+    content = samples.json_lines(["first", "a" * MAX_RECORD_CHARS, "last"])
     first, bad, last = contents("a.jsonl", content, 1 << 23)
     assert (first, bad.reason, "line 2" in bad.problem, last) == ("first", "over a limit", True, "last")
 

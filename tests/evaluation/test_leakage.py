@@ -45,7 +45,7 @@ def runs_in(blocks, separator):
     return {run for run in runs if separator not in run}
 
 
-def records_in(blocks):
+def record_ranges(blocks):
     return [
         tuple(tokens[first:after].tolist())
         for row, (tokens, length) in enumerate(zip(blocks["tokens"], blocks["lengths"], strict=True))
@@ -77,7 +77,7 @@ def test_copies_of_held_out_records_are_not_trained_on(bench, task_settings, tas
     labelled = [{"text": f"{number} good", "label": number % 2} for number in range(100)]
     rows = {"classify": labelled, "qa": questions(100), "chat": conversations(100)}[task]
     evaluated, trained, said = an_epoch(bench, *task_settings(task, rows + rows[::-1]))
-    held, learned = set(records_in(evaluated)), set(records_in(trained))
+    held, learned = set(record_ranges(evaluated)), set(record_ranges(trained))
     assert (len(held) >= 4, len(learned) > 70, held & learned) == (True, True, set())
     assert "holds copies of held-out text" in said
 

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from lmstream.model.chunked_loss import CHUNK_LOGITS, ChunkedLossFunction, LogitTransform, aligned
+from lmstream.model.chunked_loss import CHUNK_LOGITS, ChunkedLossFunction, LogitTransform, pad_vocabulary
 from tests.gpu.inside import ONLY_STEPS, after_each_step, train
 from tests.kit import STEADY, checkpoint_steps, column, journal
 from tools import tiny
@@ -73,7 +73,7 @@ def errors_of_the_loss_in_three_chunks(vocabulary, dtype, fused):
         torch.autocast("cuda", dtype),
     ):
         loss = ChunkedLossFunction.apply(
-            hidden, *aligned(weight, None, LogitTransform()), targets, LogitTransform(), factor, fused
+            hidden, *pad_vocabulary(weight, None, LogitTransform()), targets, LogitTransform(), factor, fused
         )
     return [
         ((one - other).norm() / other.norm()).item()

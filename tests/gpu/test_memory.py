@@ -75,7 +75,7 @@ def crowded_from(function, *arguments):
         "lmstream.training.build.load_weights",
         "lmstream.engine.sizing.bytes_per_block",
         "lmstream.training.optimizer.Optimizer.allocate_state",
-        "lmstream.training.metrics.matrix_peak",
+        "lmstream.training.metrics.measure_peak_flops",
         "lmstream.training.eval_runner.EvalRunner.evaluate",
         "lmstream.training.divergence.DivergenceDetector.check_weights",
     ],

@@ -158,7 +158,7 @@ def test_the_cost_of_a_pass_is_what_torch_counts(spec):
     model.set_attn_implementation("eager")
     with FlopCounterMode(display=False) as counter:
         model(tokens, labels=tokens).loss.backward()
-    assert ModelFlops.of(model).of_pass(3, 32, 3 * 32) == counter.get_total_flops()
+    assert ModelFlops.of(model).for_batch(3, 32, 3 * 32) == counter.get_total_flops()
 
 
 def test_tensorboard_shows_where_the_time_goes(bench):

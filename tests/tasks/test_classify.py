@@ -8,7 +8,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmstream.corpus.labelled import Labelled, LabelledParser
+from lmstream.corpus.labelled import LabelledExample, LabelledParser
 from lmstream.errors import InputError
 from lmstream.model.spec import load_model_spec
 from lmstream.tasks.classify import ClassifyTask
@@ -45,7 +45,7 @@ def pairs(bert):
 @given(st.integers(1, 14), st.integers(1, 14))
 def test_a_pair_gets_its_tokenizers_special_tokens_and_truncation(pairs, first, second):
     texts = "good " * first, "bad " * second
-    shard = pairs.encode([Labelled("f", texts[0], place="", pair=texts[1], label="yes")])
+    shard = pairs.encode([LabelledExample("f", texts[0], place="", pair=texts[1], label="yes")])
     plain = pairs.spec.tokenizer.pretrained(*texts, truncation=True, max_length=12)
     inputs = pairs.collate(shard.arrays)
     assert {name: inputs[name][0].tolist() for name in plain} == dict(plain)

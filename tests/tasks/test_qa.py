@@ -10,7 +10,7 @@ from lmstream.corpus.questions import Answer, Question
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.model.spec import load_model_spec
 from lmstream.tasks.qa import QATask
-from lmstream.tasks.qa_metrics import match
+from lmstream.tasks.qa_metrics import squad_scores
 from tests.kit import column, records
 from tools import tiny_tasks
 from tools.tiny_tasks import as_lines, questions
@@ -74,7 +74,7 @@ def plain_answers(folder, rows):
     ],
 )
 def test_answers_are_scored_by_the_official_definitions(prediction, answers, scores):
-    assert match(prediction, answers) == pytest.approx(scores)
+    assert squad_scores(prediction, answers) == pytest.approx(scores)
 
 
 @given(st.integers(0, 40), st.integers(0, 40))

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lmstream.tasks.qa_metrics import match
+from lmstream.tasks.qa_metrics import squad_scores
 from tests.kit import records, stored_status
 from tools.tiny_tasks import as_lines, questions
 
@@ -22,7 +22,7 @@ def test_it_is_scored_as_by_the_official_script_and_adds_no_loss(bench, task_set
     dev = bench.write("dev.jsonl", as_lines(rows))
     run = bench.train(*task_settings("qa"), *QUICK, f"data.eval={dev}")
     predicted = [json.loads(line)["answer"] for line in bench.cli("predict", run, dev).out.splitlines()]
-    assert [match(*each)[0] for each in zip(predicted, [["gold"], ["Copper"]] * 2, strict=True)] == [
+    assert [squad_scores(*each)[0] for each in zip(predicted, [["gold"], ["Copper"]] * 2, strict=True)] == [
         1,
         0,
         1,

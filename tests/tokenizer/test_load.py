@@ -50,7 +50,7 @@ def loaded_from(content, name="a.model", prefix=""):
 
 def plainly_loaded(loaded, folder, model_type="gpt2"):
     transformers.AutoConfig.for_model(model_type).save_pretrained(folder)
-    write_files(loaded.files_beside(model_type), folder)
+    write_files(loaded.files_for_model_type(model_type), folder)
     return transformers.AutoTokenizer.from_pretrained(folder)
 
 
