@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all: write aside, fsync, rename."""
+"""Writes files and folders atomically: under a temporary name, then fsync, then rename."""
 
 import errno
 import os
@@ -11,32 +11,32 @@ _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EBADF, errno.EA
 
 
 def write_file(path: Path, content: bytes | str, durable: bool = True) -> None:
-    """Without `durable`, a power cut may leave it damaged: that is for files that can be made again."""
-    with new_file(path, durable) as aside:
-        aside.write_bytes(content.encode() if isinstance(content, str) else content)
+    """Writes a file atomically. `durable=False` skips the fsync, so a power cut may damage the file."""
+    with new_file(path, durable) as temporary:
+        temporary.write_bytes(content.encode() if isinstance(content, str) else content)
 
 
 @contextmanager
 def new_file(path: Path, durable: bool = True) -> Iterator[Path]:
-    """Yields a file to write, which then takes the place of `path`."""
-    aside = _aside(path)
+    """Yields a temporary path to write to, which replaces `path` when the block ends."""
+    temporary = _temporary_path(path)
     try:
-        yield aside
+        yield temporary
         if durable:
-            sync(aside)
-        aside.replace(path)
+            sync(temporary)
+        temporary.replace(path)
     except OSError as error:
-        if error.errno and error.filename in (None, str(aside)):  # a failed write names no file
+        if error.errno and error.filename in (None, str(temporary)):  # a failed write has no filename
             error.filename = str(path)
         raise
     finally:
-        aside.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     if durable:
         sync(path.parent)
 
 
 def update_file(path: Path, content: str) -> None:
-    """Writes only what differs, so that a full disk does not stop a start that changes nothing."""
+    """Writes the file only if it differs, so a full disk does not stop a start that changes nothing."""
     if not path.exists() or path.read_bytes() != content.encode():
         write_file(path, content)
 
@@ -45,33 +45,33 @@ def update_file(path: Path, content: str) -> None:
 def new_folder(
     path: Path, on_synced: Callable[[], None] = lambda: None, parents: bool = True
 ) -> Iterator[Path]:
-    """Yields a folder to fill, which then takes the place of `path`."""
-    aside = _aside(path)
-    aside.mkdir(parents=parents)
+    """Yields a temporary folder to fill, which replaces `path` when the block ends."""
+    temporary = _temporary_path(path)
+    temporary.mkdir(parents=parents)
     try:
-        yield aside
-        for written in [*aside.rglob("*"), aside]:
+        yield temporary
+        for written in [*temporary.rglob("*"), temporary]:
             if written.is_file():  # safetensors makes its files private, whatever the umask
                 with suppress(OSError):
-                    written.chmod(aside.stat().st_mode & 0o666)
+                    written.chmod(temporary.stat().st_mode & 0o666)
             sync(written)
             on_synced()
-        old = path.rename(_aside(path)) if path.exists() else None
-        aside.rename(path)
+        old = path.rename(_temporary_path(path)) if path.exists() else None
+        temporary.rename(path)
         sync(path.parent)
         if old:
             shutil.rmtree(old, ignore_errors=True)
     finally:
-        shutil.rmtree(aside, ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def remove_folder(path: Path) -> None:
     # Rename first: a kill must not leave half a folder under its real name.
-    shutil.rmtree(path.rename(_aside(path)), ignore_errors=True)
+    shutil.rmtree(path.rename(_temporary_path(path)), ignore_errors=True)
 
 
 def clear_leftovers(folder: Path, stem: str = "") -> None:
-    """Removes what killed writers left aside. Only for names that nobody else is writing."""
+    """Deletes the temporary files of killed writers. No live process may be writing those names."""
     for leftover in folder.glob(f".{stem}*.partial"):
         if leftover.is_dir():
             shutil.rmtree(leftover)
@@ -80,7 +80,7 @@ def clear_leftovers(folder: Path, stem: str = "") -> None:
 
 
 def sync(path: Path) -> bool:
-    """False if the file system has no such thing, as many network ones have none for folders."""
+    """Calls fsync. Returns False if it is unsupported, as it is for folders on many network file systems."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -93,5 +93,5 @@ def sync(path: Path) -> bool:
     return True
 
 
-def _aside(path: Path) -> Path:
+def _temporary_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")

@@ -1,5 +1,7 @@
-"""Questions about disks, for paths that may not exist yet."""
-# MERGED: """Tells a mount that is stale or away from a file that is missing or wrong."""
+"""Checks disks and mounts: free space, write access, and whether a mount is unavailable.
+
+The paths need not exist yet. An unavailable mount is told apart from a file that is missing or invalid.
+"""
 
 import errno
 import os
@@ -11,6 +13,7 @@ from pathlib import Path
 from lmstream.errors import InputError, mount_unavailable
 
 _UNAVAILABLE = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.EHOSTUNREACH)
+_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def nearest_existing(path: Path) -> Path:
@@ -44,13 +47,13 @@ def same_volume(one: Path, other: Path) -> bool:
 
 
 def is_unavailable(error: BaseException) -> bool:
-    """As a network file system is while its server is away."""
+    """Whether the error means that a mount is unavailable, as when an NFS server is down."""
     # safetensors passes on only the text of an error.
     return getattr(error, "errno", None) in _UNAVAILABLE or os.strerror(errno.ESTALE) in str(error)
 
 
 def check_available(path: str) -> None:
-    """Raises if the path's mount is away, which `os.path.exists` would take for a missing file."""
+    """Raises OSError if the path's mount is unavailable. `os.path.exists` would just return False."""
     try:
         os.stat(path)
     except (OSError, ValueError) as error:
@@ -59,16 +62,16 @@ def check_available(path: str) -> None:
 
 
 def is_full(error: BaseException) -> bool:
-    numbers = (errno.ENOSPC, errno.EDQUOT)
     # safetensors passes on only the text of an error.
-    return getattr(error, "errno", None) in numbers or any(
-        os.strerror(each) in str(error) for each in numbers
-    )
+    return any(getattr(error, "errno", None) == code or os.strerror(code) in str(error) for code in _FULL)
 
 
 @contextmanager
 def mount_errors_explained(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Also for a reader that has taken the failure for bad input. `path` is for errors that name none."""
+    """Turns an error from an unavailable mount into one that tells the user to check the mount.
+
+    That includes an InputError caused by such an error. `path` is shown if the error names no file.
+    """
     try:
         yield
     except (OSError, InputError) as error:
@@ -79,6 +82,6 @@ def mount_errors_explained(path: str | os.PathLike[str]) -> Iterator[None]:
 
 
 def check_mount(path: str | os.PathLike[str]) -> None:
-    """Call it before `os.path.exists` and its like, which take a mount that is away for a missing file."""
+    """Like `check_available`, but raises an error for the user. Call it before `os.path.exists`."""
     with mount_errors_explained(path):
         check_available(os.fspath(path))

@@ -1,18 +1,18 @@
-"""Errors that are told to the user in words, each with its exit code."""
+"""The errors that lmstream explains to the user, each with its exit code."""
 
 
 class LmstreamError(Exception):
-    """A cause on the first line, then details and the remedy."""
+    """An expected failure. Its message gives the cause on the first line, then details and the remedy."""
 
     exit_code = 1
-    reported_elsewhere = False  # every process raises it, and the first one prints it
+    reported_elsewhere = False  # true if every process raises it and another one prints it
 
     def __init__(self, cause: str, *details: str) -> None:
         super().__init__("\n  ".join([cause, *details]))
 
 
 class InputError(LmstreamError):
-    """Wrong settings or input: a restart cannot help."""
+    """The settings or the input are wrong, so a restart cannot help."""
 
     exit_code = 2
 
@@ -34,15 +34,15 @@ class LostProcessError(LmstreamError):
 
 
 class PassFailedError(LmstreamError):
-    """Work failed that can be left out, or done again in smaller parts."""
+    """A pass through the model failed, and can be skipped or retried in smaller parts."""
 
 
 class DivergenceError(Exception):
-    """Unwinds training, to be rolled back."""
+    """Training has diverged. Raising this leaves the loop so that the run can be rolled back."""
 
 
 class StopRequested(BaseException):
-    """Unwinds the work in hand. Not an Exception, so that no library's `except` swallows it."""
+    """Abandons the current work on a stop. It is no Exception, so a library's `except` cannot swallow it."""
 
 
 def mount_unavailable(path: object, error: BaseException) -> LmstreamError:
@@ -51,10 +51,11 @@ def mount_unavailable(path: object, error: BaseException) -> LmstreamError:
 
 
 def kind_of(error: LmstreamError) -> str:
-    """The nearest of this module's classes, by name, so that another process can raise its like."""
+    """Returns the name of the error's nearest class in this module, to send to another process."""
     return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == __name__)
 
 
 def of_kind(kind: str, message: str) -> LmstreamError:
+    """Rebuilds another process's error from its message and the name that `kind_of` gave."""
     error: LmstreamError = globals()[kind](message)
     return error

@@ -1,4 +1,4 @@
-"""Stored JSON, and the version of each format that lmstream writes."""
+"""The version of each format that lmstream stores, and functions that read and write stored JSON."""
 
 import json
 import math
@@ -13,13 +13,13 @@ from lmstream.errors import InputError, LmstreamError, mount_unavailable
 RUN_FORMAT = 1
 CHECKPOINT_FORMAT = 1
 SHARD_FORMAT = 1
-DATA_VERSION = 2  # of the rules that turn files into blocks; a run keeps the version that it began with
+DATA_VERSION = 2  # versions the rules that turn files into blocks; a run keeps the one that it began with
 
 _T = TypeVar("_T")
 
 
 class SeedTag:
-    """What random numbers are drawn for. Each tag is hashed into seeds, so a new value changes every run."""
+    """Names each use of random numbers. Tags are hashed into seeds, so changing one changes every run."""
 
     WEIGHTS, ADAPTERS, DROPOUT, SAMPLE = "weights", "adapters", "dropout", "sample"
     AUGMENT, MASKS, EVAL_SET, COPIES = "draw", "masks", "stretches", "copies"
@@ -44,15 +44,15 @@ def stored_repr(name: str, **stored_fields: str) -> Callable[[type[_T]], type[_T
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: a number that is not finite becomes null."""
+    """Returns strict JSON, in which a number that is not finite becomes null."""
     try:
         return json.dumps(value, indent=indent, allow_nan=False)
     except ValueError:
-        return json.dumps(_finite(value), indent=indent)
+        return json.dumps(_null_if_not_finite(value), indent=indent)
 
 
 def read_document(path: Path, newest_format: int) -> dict[str, Any]:
-    """A stored JSON object, refused if it is damaged or comes from a later release."""
+    """Reads a stored JSON object. Raises InputError if it is damaged or comes from a later release."""
     try:
         document: dict[str, Any] = json.loads(path.read_bytes())
         found = int(document["format"])
@@ -75,11 +75,11 @@ def unreadable(path: Path, error: Exception) -> LmstreamError:
     )
 
 
-def _finite(value: Any) -> Any:
+def _null_if_not_finite(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: _null_if_not_finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
+        return [_null_if_not_finite(item) for item in value]
     return value

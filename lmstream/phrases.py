@@ -1,26 +1,26 @@
-"""Numbers and users' text, made fit for a person to read."""
+"""Formats numbers and untrusted text for a person to read."""
 
 import re
 from collections.abc import Sequence
 from typing import TextIO
 
-# All but tab and line feed; the surrogates stand for undecodable bytes in file names.
+# Control characters except tab and line feed, and the surrogates that undecodable file names contain.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _LINE_BREAK = re.compile("[\n\r\u2028\u2029]")
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, so that text cannot steer a terminal."""
+    """Escapes control characters, so that the text cannot send commands to a terminal."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def one_line(text: str) -> str:
-    """Spells out line breaks, so that a file's name cannot pass for a message of its own."""
+    """Escapes line breaks, so that a file name cannot look like a separate message."""
     return _LINE_BREAK.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def write(stream: TextIO, text: str) -> None:
-    """Never fails for a character that the stream's encoding lacks."""
+    """Writes and flushes the text, escaping any character that the stream's encoding lacks."""
     encoding = stream.encoding or "utf-8"
     stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
     stream.flush()
@@ -31,16 +31,16 @@ def count(number: int, noun: str) -> str:
 
 
 def share(fraction: float) -> str:
-    """Never rounded to nothing or to all."""
+    """Formats a fraction as a percentage, without rounding it to 0% or 100%."""
     if 0 < fraction < 0.01:
         return "under 1%"
     return "over 99%" if 0.99 < fraction < 1 else f"{fraction:.0%}"
 
 
 def size(amount: float) -> str:
-    for unit, worth in [("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)]:
-        if amount >= worth:
-            return f"{amount / worth:.1f} {unit}"
+    for unit, unit_bytes in [("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)]:
+        if amount >= unit_bytes:
+            return f"{amount / unit_bytes:.1f} {unit}"
     return count(round(amount), "byte")
 
 

@@ -1,4 +1,4 @@
-"""How slow work says where it is."""
+"""The callback through which slow work reports its progress."""
 
 from typing import Protocol
 
@@ -10,4 +10,4 @@ class ProgressCallback(Protocol):
 
 
 def no_progress(activity: str, fraction: float, /) -> None:
-    """For work that nobody is waiting on."""
+    """A ProgressCallback that does nothing."""

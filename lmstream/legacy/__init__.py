@@ -1,1 +1,1 @@
-"""The command line of ru_transformers' run_lm_finetuning.py, and the folders that it leaves."""
+"""Accepts the command line of ru_transformers' run_lm_finetuning.py, called "the script" here."""

@@ -1,4 +1,4 @@
-"""The script's flags, read as it reads them: with argparse, and so with its abbreviations."""
+"""Parses the flags of run_lm_finetuning.py. Like that script, it uses argparse, so abbreviations work."""
 
 import argparse
 import difflib
@@ -14,7 +14,7 @@ _CHOICES = {"fp16_opt_level": ["O0", "O1", "O2", "O3"]}
 
 @dataclass(frozen=True)
 class Flags:
-    """With the script's defaults."""
+    """The flags of run_lm_finetuning.py, with that script's defaults."""
 
     train_data_file: str = ""
     eval_data_file: str = ""
@@ -46,7 +46,7 @@ class Flags:
     adam_epsilon: float = 1e-6
     max_grad_norm: float = 1.0
     warmup_samples: int = 0
-    warmup_steps: int = 0  # of its earlier versions
+    warmup_steps: int = 0  # a flag of the script's earlier versions
     lr_decay: bool = False
     num_train_epochs: float = 1.0
     max_steps: int = -1
@@ -65,9 +65,9 @@ class Flags:
     server_ip: str = ""
     server_port: str = ""
 
-    print_yaml: bool = False  # lmstream's own, as are the overrides
+    print_yaml: bool = False  # this and the overrides are lmstream's additions
     overrides: list[str] = field(default_factory=list)
-    given: list[str] = field(default_factory=list)  # the flags that the command line has
+    given: list[str] = field(default_factory=list)  # the names of the flags on the command line
 
 
 class _Parser(argparse.ArgumentParser):
@@ -94,7 +94,7 @@ def parse_flags(arguments: Sequence[str]) -> Flags:
         if argument.startswith("-"):
             [nearest] = difflib.get_close_matches(name := argument.partition("=")[0], known, 1, 0)
             raise InputError(f"unknown flag {name}", f"the nearest is {nearest}; {_REMEDY}")
-    # The whole old command may follow `lmstream legacy`.
+    # Ignore the script's name, so that the whole old command can follow `lmstream legacy`.
     overrides = [each for each in rest if "=" in each or not each.endswith(".py")]
     flags = Flags(**vars(found), overrides=overrides, given=list(vars(found)))
     _check(flags)

@@ -1,42 +1,34 @@
-"""eval_results.txt, which the script writes anew at each evaluation."""
+"""Writes eval_results.txt, which run_lm_finetuning.py rewrites at each evaluation."""
 
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from lmstream import atomic
 from lmstream.run.directory import RunDirectory
 from lmstream.run.status import read_stored_status
+from lmstream.threads import repeating
 
 _NAME = "eval_results.txt"
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
 def write_results(run: RunDirectory, results: Mapping[str, float | None]) -> None:
-    """A figure that is not finite comes as None."""
+    """Writes one line for each figure. None stands for a figure that is not finite."""
     lines = (f"{name} = {'nan' if value is None else value}\n" for name, value in results.items())
     atomic.update_file(run.path / _NAME, "".join(lines))
 
 
 @contextmanager
 def results_kept_up(run: RunDirectory) -> Iterator[None]:
-    """From the status, so that training need not know of the file, in however many processes it runs."""
-    ended, written = threading.Event(), read_stored_status(run).evaluation
+    """Keeps the file up to date by polling the status, so that no training process needs to know of it."""
+    written = read_stored_status(run).evaluation
 
-    def follow() -> None:
+    def update() -> None:
         nonlocal written
-        is_last = False
-        while not is_last:
-            is_last = ended.wait(_LOOK_SECONDS)
-            with suppress(OSError):  # the run itself says that the disk is full
-                if (evaluation := read_stored_status(run).evaluation) and evaluation != written:
-                    write_results(run, {"perplexity": evaluation["perplexity"]})
-                    written = evaluation
+        with suppress(OSError):  # the run itself reports a full disk
+            if (evaluation := read_stored_status(run).evaluation) and evaluation != written:
+                write_results(run, {"perplexity": evaluation["perplexity"]})
+                written = evaluation
 
-    thread = threading.Thread(target=follow, name="results", daemon=True)
-    thread.start()
-    try:
+    with repeating(update, _POLL_SECONDS, "results", at_end=update):
         yield
-    finally:
-        ended.set()
-        thread.join()

@@ -1,4 +1,4 @@
-"""The settings that the script's flags amount to, and the flags that amount to nothing."""
+"""Translates the flags of run_lm_finetuning.py into settings, and lists the flags that have no effect."""
 
 import os
 from collections.abc import Iterator
@@ -8,8 +8,7 @@ from lmstream.config import values
 from lmstream.config.dotted import Settings
 from lmstream.legacy.flags import Flags
 
-_ITS_OWN_ENCODERS = ("YTEncoder", "SPEncoder")
-_RARELY = "15m"
+_RARE_LOG_INTERVAL = "15m"
 _NEVER_ANY_EFFECT = {
     "model_type": "the model's config.json names its architecture",
     "config_name": "the model's own config.json is used",
@@ -26,6 +25,7 @@ def settings_for(flags: Flags, devices: int) -> Settings:
     batch_size = flags.per_gpu_train_batch_size * devices * flags.gradient_accumulation_steps
     keep = max(0, flags.save_total_limit or 0)
     saving = flags.save_steps > 0
+    final_evaluation = "auto" if flags.do_eval else "off"
     settings = {
         "run": flags.output_dir,
         "task": "masked" if flags.mlm else "causal",
@@ -52,20 +52,16 @@ def settings_for(flags: Flags, devices: int) -> Settings:
         "checkpoint.every": flags.save_steps if saving else "off",
         "checkpoint.keep": keep or None,
         "checkpoint.milestones": flags.save_steps if saving and not keep else None,
-        "eval.every": flags.eval_steps
-        if flags.evaluate_during_training
-        else "auto"
-        if flags.do_eval
-        else "off",
+        "eval.every": flags.eval_steps if flags.evaluate_during_training else final_evaluation,
         "eval.blocks": None if _evaluates(flags) or flags.eval_data_file else 0,
         "eval.micro_batch": flags.per_gpu_eval_batch_size,
-        "log.every": flags.logging_steps if flags.logging_steps > 0 else _RARELY,
+        "log.every": flags.logging_steps if flags.logging_steps > 0 else _RARE_LOG_INTERVAL,
     }
     return {key: value for key, value in settings.items() if value is not None}
 
 
 def without_effect(flags: Flags) -> Iterator[str]:
-    """A sentence for each such flag of the command line."""
+    """Yields a warning for each given flag that has no effect."""
     only_when = {
         "mlm_probability": (flags.mlm, "there is no --mlm"),
         "fp16_opt_level": (flags.fp16, "there is no --fp16"),
@@ -75,12 +71,9 @@ def without_effect(flags: Flags) -> Iterator[str]:
         "per_gpu_eval_batch_size": (_evaluates(flags), "there is no --do_eval or --evaluate_during_training"),
         "num_train_epochs": (flags.max_steps <= 0, "--max_steps is the length"),
         "warmup_steps": (not flags.warmup_samples, "--warmup_samples is the warm-up"),
-        "tokenizer_class": (
-            flags.tokenizer_class in _ITS_OWN_ENCODERS,
-            "the tokenizer's files name its class",
-        ),
+        "tokenizer_class": (_has_script_encoder(flags), "the tokenizer's files name its class"),
     }
-    reasons = _NEVER_ANY_EFFECT | {name: why for name, (counts, why) in only_when.items() if not counts}
+    reasons = _NEVER_ANY_EFFECT | {name: why for name, (applies, why) in only_when.items() if not applies}
     for name in flags.given:
         if name in reasons:
             yield f"--{name} has no effect: {reasons[name]}"
@@ -92,15 +85,19 @@ def _evaluates(flags: Flags) -> bool:
     return flags.do_eval or flags.evaluate_during_training
 
 
+def _has_script_encoder(flags: Flags) -> bool:
+    return flags.tokenizer_class in ("YTEncoder", "SPEncoder")
+
+
 def _tokenizer(flags: Flags) -> str | None:
-    """None for the model's own, which an encoder.model in its folder is."""
+    """Returns `model.tokenizer`, or None to use the model's own, such as an encoder.model in its folder."""
     if flags.tokenizer_name in ("", flags.model_name_or_path):
         return None
-    prefix = values.RU_TRANSFORMERS if flags.tokenizer_class in _ITS_OWN_ENCODERS else ""
+    prefix = values.RU_TRANSFORMERS if _has_script_encoder(flags) else ""
     return prefix + flags.tokenizer_name
 
 
 def _texts_in(location: str) -> str:
-    """The script reads only these, and leaves pickles that are also called *.txt in a folder beside them."""
+    """Narrows a folder to its own *.txt files, as the script does: its subfolder has pickles named *.txt."""
     has_texts = os.path.isdir(location) and any(Path(location).glob("*.txt"))
     return os.path.join(location, "*.txt") if has_texts else location

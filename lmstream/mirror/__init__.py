@@ -1,1 +1,1 @@
-"""A run's copy on other storage, for machines that vanish."""
+"""The mirror: a copy of a run on other storage, from which the run is restored if its machine is lost."""

@@ -1,4 +1,4 @@
-"""Fills a run directory from its mirror. A marker says that it is under way, so a kill costs only time."""
+"""Restores a run directory from its mirror. A marker file lets a killed restore be continued later."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from lmstream import atomic
 from lmstream.checkpoint.store import CheckpointStore, best_step, find_damage
 from lmstream.config.load import to_yaml
 from lmstream.errors import InputError
-from lmstream.mirror.layout import RemoteRun, own_files
+from lmstream.mirror.layout import RemoteRun, small_files
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.records import RecordFile, evaluation_losses
@@ -16,33 +16,35 @@ from lmstream.run.status import UNKNOWN, read_stored_status, status_text
 
 
 def marker_of(run: RunDirectory) -> Path:
-    """Holds the mirror's URL until the run is whole."""
+    """Returns the path of the file that holds the mirror's URL until the restore is complete."""
     return run.path / "restoring"
 
 
 @dataclass(frozen=True)
 class Downloader:
+    """Downloads a run's files, and the checkpoints that it needs, from its mirror."""
+
     remote: RemoteRun
-    # Of a checkpoint here: the last step that it knows to be healthy, or None if it has been rolled back.
+    # Returns the last step that a local checkpoint knows to be healthy, or None if it was rolled back.
     healthy_through: Callable[[Path], int | None]
-    announce: Callable[[str, int], None]  # a folder that is about to come, and its bytes
+    announce: Callable[[str, int], None]  # called with a folder's name and size before it is downloaded
     warn: Callable[[str], None]
 
     def restore(self) -> int | None:
-        """Returns the step of the checkpoint to go on from; None if the run had not mirrored one."""
+        """Restores the run. Returns the step to resume from, or None if the mirror has no checkpoint."""
         run = self.remote.run
-        if marker_of(run).exists():  # a restart loop must not fill the disk with them
+        if marker_of(run).exists():  # a restart loop must not fill the disk with damaged checkpoints
             CheckpointStore(run.checkpoints).forget_set_aside("damaged")
         atomic.write_file(marker_of(run), self.remote.folder.url)
-        self._fetch_own_files()
-        # The mirror's may hold a change that was refused a moment after it was sent.
+        self._fetch_small_files()
+        # The mirror's config.yaml may hold a change that was refused a moment after it was sent.
         atomic.write_file(run.config, to_yaml(Journal(run).config))
-        if self.remote.manifest(run.base) is not None and (damage := self._fetch_sealed(run.base)):
+        if self.remote.manifest(run.base) is not None and (damage := self._fetch_verified(run.base)):
             raise InputError(f"the base model is damaged in {damage}", "restore it there from a copy")
         step = self._fetch_checkpoints()
         store, status = CheckpointStore(run.checkpoints), read_stored_status(run)
         store.set_aside([later for later in store.steps() if later > (step or 0)], "superseded")
-        # The finished model is written again from its checkpoint.
+        # A finished run is marked as stopped, so that resuming it exports the model again.
         state = "stopped" if status.state in ("finished", UNKNOWN) else status.state
         checkpoint = str(store.path(step)) if step else None
         atomic.write_file(run.status, status_text(replace(status, state=state, checkpoint=checkpoint)))
@@ -50,19 +52,23 @@ class Downloader:
         atomic.sync(run.path)
         return step
 
-    def _fetch_own_files(self) -> None:
+    def _fetch_small_files(self) -> None:
         run, folder = self.remote.run, self.remote.folder
         names = folder.names()
-        paths = [path for path in own_files(run) if path.name in names and path != run.tensorboard]
+        paths = [path for path in small_files(run) if path.name in names and path != run.tensorboard]
         events = [run.tensorboard / name for name in folder.sizes(run.tensorboard.name) if name[0] != "."]
-        for path in sorted([*paths, *events], key=lambda path: path != run.request):  # which makes it a run
-            with atomic.new_file(path) as aside:
-                folder.get(self.remote.name_of(path), aside)
+        # run.json comes first, because it marks the folder as a run.
+        for path in sorted([*paths, *events], key=lambda path: path != run.request):
+            with atomic.new_file(path) as temporary:
+                folder.get(self.remote.name_of(path), temporary)
 
     def _fetch_checkpoints(self) -> int | None:
-        """The newest good one; and the healthy one and the best, for a rollback and for `export --best`."""
-        steps, damaged = list(self.remote.whole_steps()), list[str]()
-        newest = self._newest_good(steps, damaged)
+        """Downloads the newest good checkpoint and returns its step.
+
+        It also downloads the last healthy one, for a rollback, and the best one, for `export --best`.
+        """
+        steps, damaged = list(self.remote.complete_steps()), list[str]()
+        newest = self._fetch_newest_good(steps, damaged)
         if newest is None and damaged:
             raise InputError(
                 "every checkpoint of the mirror is damaged",
@@ -72,35 +78,35 @@ class Downloader:
         if newest is not None:
             healthy_through = self.healthy_through(self.remote.checkpoint(newest)) or 0
             if healthy_through < newest:
-                self._newest_good([step for step in steps if step <= healthy_through], damaged)
+                self._fetch_newest_good([step for step in steps if step <= healthy_through], damaged)
             losses = evaluation_losses(RecordFile(self.remote.run.metrics).of_kind("eval"))
             if (best := best_step([step for step in steps if step <= newest], losses)) not in (None, newest):
-                self._newest_good([step for step in steps if step == best], damaged)
+                self._fetch_newest_good([step for step in steps if step == best], damaged)
         for each in damaged:
             self.warn(f"passing over the damaged checkpoint {each}")
         return newest
 
-    def _newest_good(self, steps: list[int], damaged: list[str]) -> int | None:
+    def _fetch_newest_good(self, steps: list[int], damaged: list[str]) -> int | None:
         store = CheckpointStore(self.remote.run.checkpoints)
         for step in steps:
-            if damage := self._fetch_sealed(store.path(step)):
+            if damage := self._fetch_verified(store.path(step)):
                 damaged.append(damage)
-                store.set_aside([step], "damaged")  # which tells the uploader not to trust it there
+                store.set_aside([step], "damaged")  # this tells the uploader not to trust the mirror's copy
             elif self.healthy_through(store.path(step)) is None:
                 store.set_aside([step], "rolled-back")
             else:
                 return step
         return None
 
-    def _fetch_sealed(self, path: Path) -> str | None:
-        """Returns what is wrong with it, if anything is."""
-        if self.remote.has_same(path) and not find_damage(path):
+    def _fetch_verified(self, path: Path) -> str | None:
+        """Downloads a folder unless an intact copy is here. Returns a description of any damage, or None."""
+        if self.remote.has_same_manifest(path) and not find_damage(path):
             return None
         name = self.remote.name_of(path)
         sizes = self.remote.folder.sizes(name)
         self.announce(name, sum(sizes.values()))
-        with atomic.new_folder(path) as aside:
+        with atomic.new_folder(path) as temporary:
             for file in sizes:
-                self.remote.folder.get(f"{name}/{file}", aside / file)
-            damage = find_damage(aside)
+                self.remote.folder.get(f"{name}/{file}", temporary / file)
+            damage = find_damage(temporary)
         return damage and f"{self.remote.folder.url}/{name}: {damage}"

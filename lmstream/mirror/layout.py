@@ -1,4 +1,7 @@
-"""What a mirror holds, and how it stands to the run here. A folder there counts once it has its manifest."""
+"""Reads what a mirror holds, and compares it with the local run.
+
+A folder in the mirror counts as complete only once it has its manifest.
+"""
 
 import json
 import re
@@ -18,13 +21,15 @@ _SET_ASIDE = re.compile(r"(.+)-\d+-step-(\d+)")
 
 
 class MirrorState(Enum):
-    FOLLOWS = auto()  # the mirror holds nothing that the run here does not know of
+    """How a mirror's contents relate to the local run."""
+
+    FOLLOWS = auto()  # the mirror holds nothing that the local run does not know of
     AHEAD = auto()  # the same run has gone further somewhere else
-    FOREIGN = auto()  # another run, or this one taken another way
+    FOREIGN = auto()  # the mirror holds another run, or a copy of this one with a different history
 
 
 def mirror_state(ours: Sequence[object], theirs: Sequence[object], has_later_step: bool) -> MirrorState:
-    """From the two journals. A journal only grows, and its first entry is like no other run's."""
+    """Compares the local journal with the mirror's. A journal only grows, and its first entry is unique."""
     shared = min(len(ours), len(theirs))
     if ours[:shared] != theirs[:shared] or (has_later_step and (len(ours) > len(theirs) or not theirs)):
         return MirrorState.FOREIGN
@@ -33,25 +38,29 @@ def mirror_state(ours: Sequence[object], theirs: Sequence[object], has_later_ste
 
 @dataclass(frozen=True)
 class LocalCheckpoints:
+    """The steps of the local run's checkpoints, and of those that it has set aside."""
+
     steps: list[int]
     set_aside: dict[str, set[int]]  # by reason
 
     @classmethod
     def of(cls, run: RunDirectory) -> Self:
-        folders = list(run.checkpoints.glob("*step-*"))  # once: they may be renamed meanwhile
+        folders = list(run.checkpoints.glob("*step-*"))  # listed once, as they may be renamed meanwhile
         set_aside: dict[str, set[int]] = {}
         for match in filter(None, (_SET_ASIDE.fullmatch(folder.name) for folder in folders)):
             set_aside.setdefault(match[1], set()).add(int(match[2]))
         return cls(sorted(step for step in map(step_of, folders) if step is not None), set_aside)
 
-    def all_come_before(self, step: int) -> bool:
+    def is_unknown_later_step(self, step: int) -> bool:
         return step > max(self.steps, default=0) and not any(step in each for each in self.set_aside.values())
 
 
 @dataclass(frozen=True)
 class RemoteRun:
+    """A run's copy in its mirror. Methods take local paths, and look at the same place in the mirror."""
+
     folder: RemoteFolder
-    run: RunDirectory  # its twin here, which gives it its layout
+    run: RunDirectory  # the local run, whose layout the mirror shares
 
     def name_of(self, path: Path) -> str:
         return path.relative_to(self.run.path).as_posix()
@@ -60,33 +69,33 @@ class RemoteRun:
         return CheckpointStore(self.run.checkpoints).path(step)
 
     def steps(self) -> list[int]:
-        """Whole or not, newest first."""
+        """Returns the steps of the mirror's checkpoints, complete or not, newest first."""
         names = self.folder.names(self.name_of(self.run.checkpoints))
         return sorted((step for name in names if (step := step_of(Path(name))) is not None), reverse=True)
 
-    def whole_steps(self) -> Iterator[int]:
+    def complete_steps(self) -> Iterator[int]:
         return (step for step in self.steps() if self.manifest(self.checkpoint(step)) is not None)
 
     def manifest(self, folder: Path) -> bytes | None:
         return self.folder.read(f"{self.name_of(folder)}/{MANIFEST}")
 
-    def has_same(self, folder: Path) -> bool:
+    def has_same_manifest(self, folder: Path) -> bool:
         return (folder / MANIFEST).exists() and (folder / MANIFEST).read_bytes() == self.manifest(folder)
 
     def settings(self) -> dict[str, Any]:
-        """Those that `train` was last given there, `run` among them. Empty if they cannot be read."""
+        """Returns the settings in the mirror's run.json, including `run`, or {} if it is unreadable."""
         try:
             return dict(json.loads(self.folder.read(self.run.request.name) or b"")["settings"])
         except (ValueError, TypeError, KeyError):
             return {}
 
     def current_settings(self) -> dict[str, Any]:
-        """With every change that its journal holds."""
+        """Returns the mirrored run's settings, with every change in its journal applied."""
         entries = _entries(self.folder.read(self.run.journal.name))
         return {key: value for entry in entries for key, value in entry.get("settings", {}).items()}
 
     def plan(self) -> dict[str, Any]:
-        """Empty if it is damaged or of a later format, which the start that reads it reports."""
+        """Returns the mirror's plan, or {} if it is damaged or of a later format. A start reports that."""
         try:
             document = dict(json.loads(self.folder.read(self.run.plan.name) or b""))
         except (ValueError, TypeError):
@@ -94,22 +103,23 @@ class RemoteRun:
         return document if document.get("format") == RUN_FORMAT else {}
 
     def standing(self, local: LocalCheckpoints) -> MirrorState:
+        """Compares the mirror with the local run."""
         run, names = self.run, set(self.folder.names())
-        ours = {path.name for path in (*own_files(run), run.checkpoints, run.model)}
+        ours = {path.name for path in (*small_files(run), run.checkpoints, run.model)}
         if run.request.name not in names and names & ours:
             return MirrorState.FOREIGN
         try:
             theirs = _entries(self.folder.read(run.journal.name))
         except ValueError:
             return MirrorState.FOREIGN
-        later = (step for step in self.steps() if local.all_come_before(step))
+        later = (step for step in self.steps() if local.is_unknown_later_step(step))
         has_later_step = any(self.manifest(self.checkpoint(step)) is not None for step in later)
         journal = Journal(run)
         return mirror_state([*journal.superseded, *journal.entries], theirs, has_later_step)
 
 
-def own_files(run: RunDirectory) -> list[Path]:
-    """All but weights and what belongs to one process. Of these, tensorboard/ is a folder."""
+def small_files(run: RunDirectory) -> list[Path]:
+    """Returns the paths to mirror, except weights. One of them, tensorboard/, is a folder."""
     others = (run.path, run.lock, run.stop_request, run.save_request, run.checkpoints, run.model, run.base)
     return [path for path in vars(run).values() if path not in others]
 

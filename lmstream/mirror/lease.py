@@ -1,31 +1,34 @@
-"""One writer a mirror. The writer names itself in a file there, and rewrites it as a sign of life."""
+"""The lease that allows only one process at a time to write to a mirror."""
 
 import json
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from lmstream.errors import InputError, LmstreamError, RunBusyError
 from lmstream.mirror.layout import RemoteRun
 from lmstream.run.lock import LockHolder
+from lmstream.threads import repeating
 
 LEASE = "writer.json"
 _RENEW_SECONDS = 15.0
-_SILENT_RENEWALS = 3  # a writer that misses so many is taken for dead
-_STALE_SECONDS = 900.0  # more than two machines' clocks differ by
+_MAX_MISSED_RENEWALS = 3  # a writer that misses more than this is presumed dead
+_STALE_SECONDS = 900.0  # longer than any likely difference between two machines' clocks
 _POLL_SECONDS = 1.0
 _SETTLE_SECONDS = 0.05
 
 
 class InUseError(InputError):
-    """A run of another name is writing to the mirror."""
+    """A run with a different name is writing to the mirror."""
 
 
 class _Writer(NamedTuple):
+    """The contents of the lease file."""
+
     pid: int
     host: str
     run: str
@@ -38,35 +41,37 @@ class _Writer(NamedTuple):
         return LockHolder(self.pid, self.host)
 
     def is_alive(self) -> bool | None:
-        """None if that cannot be seen from here: containers can share a host's name and a process id."""
+        """Returns None in another pid namespace, since containers can share a host name and a pid."""
         return self.holder.is_alive(self.time) if self.pid_namespace == _pid_namespace() else None
 
 
 class Lease:
+    """A file in the mirror that names its writer, who rewrites it regularly to show that it is alive."""
+
     def __init__(self, remote: RemoteRun) -> None:
         self._remote = remote
         self._run = str(remote.run.path)
         self._token = os.urandom(8).hex()
-        self._watched: tuple[_Writer, float] | None = None  # another's lease, and when it was first seen
+        self._watched: tuple[_Writer, float] | None = None  # another writer, and when it was first seen
         self._lock = threading.Lock()
 
     def wait_until_free(self, info: Callable[[str], None]) -> None:
-        """Raises if another process is writing there. Clears the lease of one that has died."""
+        """Raises if another process is writing to the mirror. Removes the lease of one that has died."""
         if not (first := self._read()):
             return
-        said = False
+        announced = False
         while (other := self._read()) and not self._is_dead(other):
             if other != first or other.is_alive():
-                raise self._refusal(other)
-            if not said:
+                raise self._in_use_error(other)
+            if not announced:
                 info(f"waiting to see whether {other.holder} still writes to {self._remote.folder.url}")
-                said = True
+                announced = True
             time.sleep(min(_POLL_SECONDS, _RENEW_SECONDS))
         if other:
             self._remote.folder.remove(LEASE)
 
     def take(self, info: Callable[[str], None]) -> None:
-        """Of two processes that take it together, the last to write keeps it, and the other raises."""
+        """Takes the lease. If two processes try together, the last to write keeps it and the other raises."""
         self.wait_until_free(info)
         started = time.monotonic()
         self.renew()
@@ -76,38 +81,30 @@ class Lease:
     def renew(self) -> None:
         with self._lock:
             self.check()
-            writer = _Writer(
-                *LockHolder.this_process(), self._run, _pid_namespace(), self._token, time.time()
-            )
+            pid, host = LockHolder.this_process()
+            writer = _Writer(pid, host, self._run, _pid_namespace(), self._token, time.time())
             self._remote.folder.write(LEASE, json.dumps(writer._asdict()).encode())
 
     def check(self) -> None:
-        """Raises if another process has it, as after this one was cut off for long."""
+        """Raises if another process holds the lease, as can happen after this one was long disconnected."""
         if (writer := self._read()) and writer.token != self._token and not self._is_dead(writer):
-            raise self._refusal(writer)
+            raise self._in_use_error(writer)
 
-    @contextmanager
-    def kept(self) -> Iterator[None]:
-        """Renews it on a thread of its own, since one upload may take many minutes."""
-        ended = threading.Event()
+    def kept(self) -> AbstractContextManager[None]:
+        """Renews the lease on its own thread, as one upload may take many minutes, and then releases it."""
+        # The timeout keeps a mirror that hangs from stopping the process's exit.
+        return repeating(self._renew_if_ours, _RENEW_SECONDS, "lease", self._release, _RENEW_SECONDS)
 
-        def keep() -> None:
-            while not ended.wait(_RENEW_SECONDS):
-                with suppress(Exception):  # the uploader meets the same trouble, and reports it
-                    # Once replaced, only the uploader may take it again: it first checks whose run is there.
-                    if self._is_ours():
-                        self.renew()
-            with suppress(Exception):  # a lease that stays costs the next start only a wait
-                if self._is_ours():
-                    self._remote.folder.remove(LEASE)
+    def _renew_if_ours(self) -> None:
+        # Only the uploader may retake a lost lease, because it first checks whose run the mirror holds.
+        with suppress(Exception):  # the uploader meets the same error, and reports it
+            if self._is_ours():
+                self.renew()
 
-        thread = threading.Thread(target=keep, name="lease", daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            ended.set()
-            thread.join(_RENEW_SECONDS)  # a mirror that hangs must not keep the process from ending
+    def _release(self) -> None:
+        with suppress(Exception):  # a lease that is left behind only makes the next start wait
+            if self._is_ours():
+                self._remote.folder.remove(LEASE)
 
     def _is_ours(self) -> bool:
         return (writer := self._read()) is not None and writer.token == self._token
@@ -128,9 +125,9 @@ class Lease:
         if not self._watched or self._watched[0] != other:
             self._watched = (other, time.monotonic())
         silence = time.monotonic() - self._watched[1]
-        return silence > _SILENT_RENEWALS * _RENEW_SECONDS or time.time() - other.time > _STALE_SECONDS
+        return silence > _MAX_MISSED_RENEWALS * _RENEW_SECONDS or time.time() - other.time > _STALE_SECONDS
 
-    def _refusal(self, other: _Writer) -> LmstreamError:
+    def _in_use_error(self, other: _Writer) -> LmstreamError:
         cause = f"{self._remote.folder.url} is the mirror of {other.run}, which {other.holder} is training"
         if Path(other.run).name == self._remote.run.path.name:
             return RunBusyError(cause, "stop that process first, or set checkpoint.remote to a new folder")

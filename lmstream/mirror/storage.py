@@ -1,7 +1,8 @@
-"""A folder on any file system that fsspec knows. Names are never patterns, and a failure is never absence."""
+"""Reads and writes a folder on any file system that fsspec supports."""
 
 import os
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,16 @@ _PROBE = ".probe"
 
 
 class RemoteFolder:
+    """A mirror's folder. It never treats a name as a glob pattern, or a failure as a missing file."""
+
     def __init__(self, url: str) -> None:
-        import fsspec  # only a run that has a mirror waits for it
+        import fsspec  # slow to import, and only a run with a mirror needs it
 
         self.url = url
         self.traffic = fsspec.Callback()  # its value rises as bytes move
+        self._connect = partial(fsspec.url_to_fs, url, use_listings_cache=False, skip_instance_cache=True)
         try:
-            self._system, root = _connect(url)
+            self._system, root = self._connect()
         except (ImportError, ValueError) as error:
             raise InputError(
                 f"checkpoint.remote cannot be {url}: {phrases.first_line(error)}",
@@ -26,20 +30,20 @@ class RemoteFolder:
             ) from None
         self._root: str = root.rstrip("/")
         self._is_local = url.startswith("/")
-        # fsspec's asynchronous file systems are the object stores: no folders, and a file appears whole.
+        # fsspec's asynchronous file systems are object stores, which have no folders and write atomically.
         self._has_folders = not self._system.async_impl
         # The local file system's own copying shows no progress.
         self._copier = fsspec.AbstractFileSystem if self._is_local else type(self._system)
 
     def reconnect(self) -> None:
         """Reads the credentials again, which may have been renewed."""
-        self._system, _ = _connect(self.url)
+        self._system, _ = self._connect()
 
     def names(self, folder: str = "") -> list[str]:
         return list(self._entries(folder))
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """Of every file below the folder, by its name within it."""
+        """Returns the size of every file below `folder`, keyed by its path relative to that folder."""
         found: dict[str, int] = {}
         for name, entry in self._entries(folder).items():
             if entry["type"] == "directory":
@@ -65,22 +69,23 @@ class RemoteFolder:
             return
         folder, _, last = target.rpartition("/")
         self._make_folder(folder)
-        self._copier.put_file(self._system, str(path), aside := f"{folder}/.{last}.sending", self.traffic)
+        temporary = f"{folder}/.{last}.sending"
+        self._copier.put_file(self._system, str(path), temporary, self.traffic)
         if self._is_local:
-            atomic.sync(Path(aside))
-            os.replace(aside, target)
+            atomic.sync(Path(temporary))
+            os.replace(temporary, target)
             atomic.sync(Path(folder))
         else:
-            self._system.mv(aside, target)
+            self._system.mv(temporary, target)
 
     def write(self, name: str, content: bytes) -> None:
-        """For a small file at the top, which several processes may write at once."""
+        """Writes a small top-level file atomically, even if several processes write it at once."""
         if not self._has_folders:
             self._system.pipe_file(self._path(name), content)
             return
         self._make_folder(self._root)
-        self._system.pipe_file(aside := self._path(f".{name}.{os.urandom(4).hex()}.sending"), content)
-        (os.replace if self._is_local else self._system.mv)(aside, self._path(name))
+        self._system.pipe_file(temporary := self._path(f".{name}.{os.urandom(4).hex()}.sending"), content)
+        (os.replace if self._is_local else self._system.mv)(temporary, self._path(name))
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
@@ -98,16 +103,14 @@ class RemoteFolder:
         self.remove(_PROBE)
 
     def _make_folder(self, path: str) -> None:
-        # Only below what is there: a volume that is not mounted must not be filled in on the wrong disk.
+        # The mirror's parent must exist, or an unmounted volume's folders would be made on the wrong disk.
         self._system.info(self._root.rpartition("/")[0] or "/")
         self._system.makedirs(path, exist_ok=True)
 
     def _entries(self, folder: str) -> dict[str, Any]:
         path = self._path(folder)
         try:
-            entries = self._system.ls(
-                path, detail=True
-            )  # `find` would pass over a folder that it cannot read
+            entries = self._system.ls(path, detail=True)  # `find` would silently skip an unreadable folder
         except FileNotFoundError:
             return {}
         named = {each["name"].rstrip("/"): each for each in entries}
@@ -116,10 +119,3 @@ class RemoteFolder:
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}".rstrip("/")
-
-
-def _connect(url: str) -> tuple[Any, str]:
-    import fsspec
-
-    system, root = fsspec.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
-    return system, root

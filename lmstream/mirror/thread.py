@@ -1,4 +1,4 @@
-"""The thread that keeps a mirror level while the run trains, and the wait for it at the end."""
+"""Runs the uploader in the background while the run trains."""
 
 import threading
 import time
@@ -6,22 +6,24 @@ from collections.abc import Callable
 
 from lmstream.mirror.upload import Uploader
 
-_LOOK_SECONDS = 0.25
-_LONGEST_PAUSE = 60.0
-_LAST_TRIES = 3
+_POLL_SECONDS = 0.25
+_MAX_PAUSE_SECONDS = 60.0
+_FINAL_TRIES = 3
 
 
 class MirrorThread:
+    """Uploads whenever the run has changed, backing off after failures. Each try calls `on_outcome`."""
+
     def __init__(self, uploader: Uploader, on_outcome: Callable[[Exception | None], None]) -> None:
         self._uploader = uploader
         self._on_outcome = on_outcome
         self._ending = threading.Event()
         self._failure: Exception | None = None
-        self._thread = threading.Thread(target=self._follow, name="mirror", daemon=True)
+        self._thread = threading.Thread(target=self._upload_until_ended, name="mirror", daemon=True)
         self._thread.start()
 
     def finish(self, on_progress: Callable[[], None], patience: float) -> Exception | None:
-        """Catches up for the last time. Returns what kept it from that, if anything did."""
+        """Waits for a final upload, and returns any error. Gives up after `patience` idle seconds."""
         self._ending.set()
         traffic, moved, since = self._uploader.remote.folder.traffic, None, time.monotonic()
         while self._thread.is_alive():
@@ -30,23 +32,23 @@ class MirrorThread:
                 on_progress()
             elif time.monotonic() - since > patience:
                 return TimeoutError("nothing has moved for train.stall_after")
-            self._thread.join(_LOOK_SECONDS)
+            self._thread.join(_POLL_SECONDS)
         return self._failure
 
-    def _follow(self) -> None:
-        pause = _LOOK_SECONDS
+    def _upload_until_ended(self) -> None:
+        pause = _POLL_SECONDS
         while not self._ending.wait(pause):
-            self._try(self._catch_up_if_due)
-            pause = min(2 * pause, _LONGEST_PAUSE) if self._failure else _LOOK_SECONDS
-        for tries in range(_LAST_TRIES):
-            time.sleep(tries * 2 * _LOOK_SECONDS)
-            self._try(self._uploader.catch_up)
+            self._try(self._upload_if_due)
+            pause = min(2 * pause, _MAX_PAUSE_SECONDS) if self._failure else _POLL_SECONDS
+        for tries in range(_FINAL_TRIES):
+            time.sleep(tries * 2 * _POLL_SECONDS)
+            self._try(self._uploader.upload_changes)
             if not self._failure:
                 return
 
-    def _catch_up_if_due(self) -> None:
+    def _upload_if_due(self) -> None:
         if self._failure or self._uploader.is_due:
-            self._uploader.catch_up()
+            self._uploader.upload_changes()
 
     def _try(self, work: Callable[[], None]) -> None:
         try:

@@ -1,4 +1,4 @@
-"""Brings a mirror level with the run here. Killed at any moment, it leaves one that can be restored."""
+"""Uploads a run to its mirror, in an order that leaves the mirror restorable after a kill at any moment."""
 
 import os
 import shutil
@@ -11,16 +11,18 @@ from tempfile import TemporaryDirectory
 
 from lmstream.checkpoint.store import MANIFEST, Retention, best_step, checkpoints_to_keep, find_damage, seal
 from lmstream.errors import InputError
-from lmstream.mirror.layout import LocalCheckpoints, MirrorState, RemoteRun, own_files
+from lmstream.mirror.layout import LocalCheckpoints, MirrorState, RemoteRun, small_files
 from lmstream.mirror.lease import Lease
 from lmstream.run.records import RecordFile, evaluation_losses
 
-Stamp = tuple[int, int, int]
+FileVersion = tuple[int, int, int]  # inode, size and modification time
 
-_SENT_IN_A_TURN = 2  # the newest, and the one before it, which is known to be healthy
+_CHECKPOINTS_PER_ROUND = 2  # the newest, and the one before it, which is known to be healthy
 
 
 class ForeignMirrorError(InputError):
+    """The mirror holds another run, or a copy of this run with a different history."""
+
     def __init__(self, remote: RemoteRun) -> None:
         super().__init__(
             f"{remote.folder.url} holds another run than {remote.run.path}, or this one as it went elsewhere",
@@ -30,92 +32,98 @@ class ForeignMirrorError(InputError):
 
 @dataclass
 class Uploader:
+    """Copies a run's changed files and checkpoints to its mirror, and deletes old checkpoints there."""
+
     remote: RemoteRun
     lease: Lease
     retention: Retention
     info: Callable[[str], None]
     warn: Callable[[str], None]
     newest: int | None = None  # the step that a restore would go on from
-    _sent: dict[Path, Stamp | None] = field(default_factory=dict)
-    _damaged: set[tuple[Path, Stamp | None]] = field(default_factory=set)
-    _news: list[Stamp | None] | None = None
+    _sent: dict[Path, FileVersion | None] = field(default_factory=dict)
+    _damaged: set[tuple[Path, FileVersion | None]] = field(default_factory=set)
+    _uploaded_versions: list[FileVersion | None] | None = None
 
     @property
     def is_due(self) -> bool:
-        return self.remote.run.journal.exists() and self._look() != self._news
+        return self.remote.run.journal.exists() and self._watched_versions() != self._uploaded_versions
 
-    def catch_up(self) -> None:
+    def upload_changes(self) -> None:
         remote, run = self.remote, self.remote.run
-        news, local = self._look(), LocalCheckpoints.of(run)
+        versions, local = self._watched_versions(), LocalCheckpoints.of(run)
         if not run.journal.exists():
             return
         if remote.standing(local) != MirrorState.FOLLOWS:
             raise ForeignMirrorError(remote)
         self.lease.renew()
         if not remote.folder.read(run.journal.name):
-            self._sent.clear()  # it is new, or has been emptied
-        # After the listing, so that the records reach as far as each checkpoint in it.
+            self._sent.clear()  # the mirror is new, or has been emptied
+        # Sent after the checkpoints were listed, so that the records cover every listed checkpoint.
         self.send_own_files()
         if run.base.exists():
-            self._send_sealed(run.base)
+            self._send_verified(run.base)
         sent = 0
         for step in reversed(local.steps):
-            if sent >= _SENT_IN_A_TURN and self._look() != news:
-                break  # a newer one need not wait for all the old
-            sent += self._send_sealed(remote.checkpoint(step), step in local.set_aside.get("damaged", ()))
+            if sent >= _CHECKPOINTS_PER_ROUND and self._watched_versions() != versions:
+                break  # a new checkpoint should not wait for all the old ones
+            sent += self._send_verified(remote.checkpoint(step), step in local.set_aside.get("damaged", ()))
         self._send_model()
         self._rotate(local)
-        self._news = news
+        self._uploaded_versions = versions
 
     def send_own_files(self) -> None:
-        """The journal is read last and sent first: a start copes with files that lag it, not the reverse."""
+        """Uploads the run's small files that have changed.
+
+        The journal is read last and sent first: a start copes with files older than it, but not newer.
+        """
         self.lease.check()
         run, folder = self.remote.run, self.remote.folder
-        there = folder.sizes(run.tensorboard.name)
-        # These only grow, and there is one for each restart.
-        events = [path for path in run.tensorboard.glob("*") if there.get(path.name) != path.stat().st_size]
+        sizes = folder.sizes(run.tensorboard.name)
+        # There is an event file for each restart. They only grow, so comparing sizes is enough.
+        events = [path for path in run.tensorboard.glob("*") if sizes.get(path.name) != path.stat().st_size]
         ordered = [run.journal, run.request]
-        paths = [*ordered, *(path for path in own_files(run) if path not in ordered), *events]
+        paths = [*ordered, *(path for path in small_files(run) if path not in ordered), *events]
         with self._stage() as stage:
             copies = {}
             for number, path in enumerate(reversed(paths)):
-                if path.is_file() and (stamp := _stamp(path)) != self._sent.get(path):
-                    copies[path] = (shutil.copyfile(path, stage / str(number)), stamp)
-            if run.journal.name not in folder.names():  # the mark that it is a run; last, that it has begun
+                if path.is_file() and (version := _file_version(path)) != self._sent.get(path):
+                    copies[path] = (shutil.copyfile(path, stage / str(number)), version)
+            if run.journal.name not in folder.names():
+                # A new mirror gets run.json (it is a run) first, and the journal (it has begun) last.
                 paths.sort(key=lambda path: (path != run.request, path == run.journal))
             for path in filter(copies.__contains__, paths):
-                copy, stamp = copies[path]
+                copy, version = copies[path]
                 folder.put(copy, self.remote.name_of(path))
-                self._sent[path] = stamp
+                self._sent[path] = version
 
-    def _send_sealed(self, path: Path, distrusted: bool = False) -> bool:
-        """Returns whether it was sent now."""
-        started, stamp = time.monotonic(), _stamp(path / MANIFEST)
-        if (not distrusted or stamp == self._sent.get(path)) and self.remote.has_same(path):
+    def _send_verified(self, path: Path, distrusted: bool = False) -> bool:
+        """Uploads a folder unless it is damaged or already mirrored. Returns whether it uploaded it."""
+        started, version = time.monotonic(), _file_version(path / MANIFEST)
+        if (not distrusted or version == self._sent.get(path)) and self.remote.has_same_manifest(path):
             return False
         with self._linked(path) as linked:
-            if not linked or (path, stamp) in self._damaged:
+            if not linked or (path, version) in self._damaged:
                 return False
             if damage := find_damage(linked):
-                self._damaged.add((path, stamp))
+                self._damaged.add((path, version))
                 self.warn(f"{path} is not mirrored: {damage}")
                 return False
             self._replace(path, linked)
-        self._sent[path] = stamp
+        self._sent[path] = version
         self.info(f"mirrored {path.name} in {time.monotonic() - started:.1f}s")
         return True
 
     def _send_model(self) -> None:
         path = self.remote.run.model
-        if (stamp := _stamp(path)) == self._sent.get(path):
+        if (version := _file_version(path)) == self._sent.get(path):
             return
         with self._linked(path) as linked:
             if linked:
-                (linked / MANIFEST).unlink(missing_ok=True)  # writing through a link would change the run's
+                (linked / MANIFEST).unlink(missing_ok=True)  # or sealing would change the run's own file
                 seal(linked)
                 if (linked / MANIFEST).read_bytes() != self.remote.manifest(path):
                     self._replace(path, linked)
-        self._sent[path] = stamp
+        self._sent[path] = version
 
     def _replace(self, path: Path, linked: Path) -> None:
         self._remove(path)
@@ -129,18 +137,18 @@ class Uploader:
         self.remote.folder.remove_folder(self.remote.name_of(path))
 
     def _rotate(self, local: LocalCheckpoints) -> None:
-        """By the policy too: a restored run has left its older checkpoints there."""
-        void = local.set_aside.get("rolled-back", set()) - set(local.steps)
-        whole = [step for step in self.remote.whole_steps() if step not in void]
-        self.newest = max(whole, default=None)
+        """Deletes mirrored checkpoints that are neither local nor retained. A restored run lacks old ones."""
+        rolled_back = local.set_aside.get("rolled-back", set()) - set(local.steps)
+        complete = [step for step in self.remote.complete_steps() if step not in rolled_back]
+        self.newest = max(complete, default=None)
         losses = evaluation_losses(RecordFile(self.remote.run.metrics).of_kind("eval"))
-        kept = checkpoints_to_keep(whole, best_step(whole, losses), 0, self.retention)
+        kept = checkpoints_to_keep(complete, best_step(complete, losses), 0, self.retention)
         for step in set(self.remote.steps()) - kept - set(local.steps):
             self._remove(self.remote.checkpoint(step))
 
     @contextmanager
     def _linked(self, path: Path) -> Iterator[Path | None]:
-        """The folder's files, out of rotation's reach; None if it has gone already."""
+        """Yields a hard-linked copy of the folder, which rotation cannot delete, or None if it is gone."""
         with self._stage() as stage:
             try:
                 linked = shutil.copytree(path, stage / path.name, copy_function=_link)
@@ -151,17 +159,17 @@ class Uploader:
 
     @contextmanager
     def _stage(self) -> Iterator[Path]:
-        # Named so that the next start clears what a kill leaves.
+        # The name makes the next start delete this folder if a kill leaves it behind.
         with TemporaryDirectory(".partial", ".mirror.", self.remote.run.path, True) as folder:
             yield Path(folder)
 
-    def _look(self) -> list[Stamp | None]:
+    def _watched_versions(self) -> list[FileVersion | None]:
         run = self.remote.run
-        folders = sorted(run.checkpoints.glob("step-*"))
-        return [_stamp(path) for path in (run.journal, run.base, *(each / MANIFEST for each in folders))]
+        manifests = [folder / MANIFEST for folder in sorted(run.checkpoints.glob("step-*"))]
+        return [_file_version(path) for path in (run.journal, run.base, *manifests)]
 
 
-def _stamp(path: Path) -> Stamp | None:
+def _file_version(path: Path) -> FileVersion | None:
     try:
         found = path.stat()
     except FileNotFoundError:

@@ -1,1 +1,1 @@
-"""The run directory: lock, journal, status, metrics, TensorBoard and the console."""
+"""The files of a run directory (lock, journal, status, metrics) and the reporting of a live run."""

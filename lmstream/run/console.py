@@ -1,4 +1,4 @@
-"""What a person sees: live bars in a terminal, plain timestamped lines anywhere else."""
+"""Console output: live progress bars in a terminal, and plain timestamped lines anywhere else."""
 
 import sys
 import time
@@ -12,30 +12,28 @@ from rich.table import Table
 from rich.text import Text
 
 from lmstream import phrases
-from lmstream.run.report import describe_checkpoint, describe_left, describe_pace
+from lmstream.run.report import describe_checkpoint, describe_eta, describe_pace
 from lmstream.run.status import Status
 
-_LONGEST_SILENCE = 20.0
+_PROGRESS_LINE_SECONDS = 20.0
 _BAR_WIDTH = 30
 
 
 def open_console(stream: TextIO | None = None) -> "Console":
     stream = stream or sys.stdout
-    terminal = rich.console.Console(file=cast(TextIO, _Forgiving(stream)))
-    return (
-        TerminalConsole(terminal)
-        if stream and stream.isatty() and not terminal.is_dumb_terminal
-        else Console(stream)
-    )
+    terminal = rich.console.Console(file=cast(TextIO, _ErrorIgnoringStream(stream)))
+    if stream and stream.isatty() and not terminal.is_dumb_terminal:
+        return TerminalConsole(terminal)
+    return Console(stream)
 
 
-def stamped(text: str) -> str:
+def timestamped(text: str) -> str:
     stamp = time.strftime("%Y-%m-%d %H:%M:%S")
     return "".join(f"{stamp} {line}\n" for line in phrases.printable(text).split("\n"))
 
 
-class _Forgiving:
-    """A closed terminal or pipe, such as `tee` after a Ctrl-C, must not cost the run anything."""
+class _ErrorIgnoringStream:
+    """Ignores failed writes, so a closed terminal or pipe (`tee` after a Ctrl-C) cannot harm the run."""
 
     def __init__(self, stream: TextIO | None) -> None:
         self._stream = stream
@@ -53,12 +51,14 @@ class _Forgiving:
 
 
 class Console:
+    """Prints messages as timestamped lines, for output that goes to a file or a pipe."""
+
     is_terminal = False
 
     def __init__(self, stream: TextIO) -> None:
-        self.status: Status | None = None  # of the run on show
+        self.status: Status | None = None  # the status of the run being shown
         self._stream = stream
-        self._spoke = time.monotonic()
+        self._last_write = time.monotonic()
 
     def __enter__(self) -> Self:
         return self
@@ -70,22 +70,24 @@ class Console:
         self._write(self._stream, text)
 
     def routine(self, text: str) -> None:
-        """Routine progress, which a terminal shows in its bars instead."""
+        """Prints a routine progress line. A terminal omits these, because its bars show the same."""
         self.info(text)
 
     def warn(self, text: str) -> None:
         self._write(sys.stderr, f"warning: {text}")
 
     def progress(self, activity: str, fraction: float | None) -> None:
-        if fraction is not None and time.monotonic() - self._spoke > _LONGEST_SILENCE:
+        if fraction is not None and time.monotonic() - self._last_write > _PROGRESS_LINE_SECONDS:
             self.info(f"{activity}: {fraction:.0%}")
 
     def _write(self, stream: TextIO, text: str) -> None:
-        self._spoke = time.monotonic()
-        _Forgiving(stream).write(stamped(text))
+        self._last_write = time.monotonic()
+        _ErrorIgnoringStream(stream).write(timestamped(text))
 
 
 class NullConsole(Console):
+    """Prints nothing. Ranks other than 0 use it."""
+
     def __init__(self) -> None:
         super().__init__(sys.stdout)
 
@@ -94,6 +96,8 @@ class NullConsole(Console):
 
 
 class TerminalConsole(Console):
+    """Prints messages above live progress bars."""
+
     is_terminal = True
 
     def __init__(self, terminal: rich.console.Console) -> None:
@@ -115,7 +119,7 @@ class TerminalConsole(Console):
 
     def progress(self, activity: str, fraction: float | None) -> None:
         self._activity = (activity, fraction)
-        # The bars wait for the first measurable work, and so leave the screen to a download's own.
+        # The bars start only with the first measurable work, so that a download can show its own until then.
         if fraction is not None and not self._live.is_started:
             self._live.start()
             self._live.console.show_cursor()  # a kill would leave it hidden
@@ -125,13 +129,12 @@ class TerminalConsole(Console):
         bars.add_column(min_width=14, no_wrap=True)
         status = self.status if self.status and self.status.state != "starting" else None
         if status:
-            left = f"{status.progress:.1%}  {describe_left(status)}"
+            left = f"{status.progress:.1%}  {describe_eta(status)}"
             bars.add_row("run", ProgressBar(1, status.progress, _BAR_WIDTH), left)
         if self._activity:
             activity, fraction = self._activity
             bar = ProgressBar(None if fraction is None else 1, fraction or 0, _BAR_WIDTH)
-            bars.add_row(
-                Text(phrases.printable(activity)), bar, "" if fraction is None else f"{fraction:.0%}"
-            )
+            percentage = "" if fraction is None else f"{fraction:.0%}"
+            bars.add_row(Text(phrases.printable(activity)), bar, percentage)
         figures = [Text(f"{describe_pace(status)}  {describe_checkpoint(status)}")] if status else []
         return rich.console.Group(bars, *figures)

@@ -21,6 +21,7 @@ def send_request(request: Path) -> None:
 
 
 def next_status(run: RunDirectory) -> Status:
+    """Waits briefly, then reads the run's status. Raises if the run is stalled."""
     time.sleep(_POLL_SECONDS)
     status = read_status(run)
     if status.stalled:

@@ -1,72 +1,54 @@
-"""Where things lie in a run directory, and how one is found."""
+"""The layout of a run directory, and how a command finds one."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Self
 
 from lmstream.disk import check_mount
 from lmstream.errors import InputError
 
-_MARK = "run.json"
-_LOCK = "run.lock"
+_REQUEST, _LOCK, _STATUS = "run.json", "run.lock", "status.json"
 
 
 def is_run(folder: Path) -> bool:
-    check_mount(folder / _MARK)
-    return os.path.isfile(folder / _MARK) and any(
-        os.path.isfile(folder / name) for name in (_LOCK, "status.json")
-    )
+    check_mount(folder / _REQUEST)
+    has_request = os.path.isfile(folder / _REQUEST)
+    return has_request and any(os.path.isfile(folder / name) for name in (_LOCK, _STATUS))
 
 
 @dataclass(frozen=True)
 class RunDirectory:
+    """The path of each file of a run. docs/run-directory.md describes the files."""
+
     path: Path
-    request: Path  # the settings that `train` was last given
-    lock: Path
-    stop_request: Path
-    save_request: Path
-    journal: Path
-    config: Path
-    plan: Path
-    evaluation_set: Path
-    status: Path
-    metrics: Path
-    samples: Path
-    sample_text: Path
-    log: Path
-    tensorboard: Path
-    checkpoints: Path
-    model: Path
-    base: Path  # what a LoRA run's adapters go on top of
+    request: Path = field(metadata={"name": _REQUEST})  # the settings that `train` was last given
+    lock: Path = field(metadata={"name": _LOCK})
+    stop_request: Path = field(metadata={"name": "stop.request"})
+    save_request: Path = field(metadata={"name": "save.request"})
+    journal: Path = field(metadata={"name": "journal.jsonl"})
+    config: Path = field(metadata={"name": "config.yaml"})
+    plan: Path = field(metadata={"name": "plan.json"})
+    evaluation_set: Path = field(metadata={"name": "evaluation.tar"})
+    status: Path = field(metadata={"name": _STATUS})
+    metrics: Path = field(metadata={"name": "metrics.jsonl"})
+    samples: Path = field(metadata={"name": "samples.jsonl"})
+    sample_text: Path = field(metadata={"name": "sample.txt"})
+    log: Path = field(metadata={"name": "train.log"})
+    tensorboard: Path = field(metadata={"name": "tensorboard"})
+    checkpoints: Path = field(metadata={"name": "checkpoints"})
+    model: Path = field(metadata={"name": "model"})
+    base: Path = field(metadata={"name": "base"})  # the model that a LoRA run's adapters apply to
 
     @classmethod
     def at(cls, folder: str | os.PathLike[str]) -> Self:
         path = Path(os.path.abspath(os.path.expanduser(folder)))
-        return cls(
-            path,
-            request=path / _MARK,
-            lock=path / _LOCK,
-            stop_request=path / "stop.request",
-            save_request=path / "save.request",
-            journal=path / "journal.jsonl",
-            config=path / "config.yaml",
-            plan=path / "plan.json",
-            evaluation_set=path / "evaluation.tar",
-            status=path / "status.json",
-            metrics=path / "metrics.jsonl",
-            samples=path / "samples.jsonl",
-            sample_text=path / "sample.txt",
-            log=path / "train.log",
-            tensorboard=path / "tensorboard",
-            checkpoints=path / "checkpoints",
-            model=path / "model",
-            base=path / "base",
-        )
+        files = {each.name: path / each.metadata["name"] for each in fields(cls) if each.metadata}
+        return cls(path, **files)
 
     @classmethod
     def find(cls, folder: str | os.PathLike[str] | None) -> Self:
-        """The named run; else the current directory; else the most recently active under runs/."""
+        """Returns the named run, or else the current directory, or else the last active run under runs/."""
         if folder is not None:
             if is_run((run := cls.at(folder)).path):
                 return run
@@ -86,14 +68,15 @@ class RunDirectory:
         return max(runs, key=lambda run: (run.status if run.status.exists() else run.request).stat().st_mtime)
 
     def check_is_ours(self) -> None:
-        if not self.request.exists() and (theirs := self.contents()):
+        """Raises InputError if the folder is not a run but holds files that a run would overwrite."""
+        if not self.request.exists() and (existing := self.contents()):
             raise InputError(
-                f"{self.path} is not a run, and holds {theirs[0].name}, which a run would overwrite",
+                f"{self.path} is not a run, and holds {existing[0].name}, which a run would overwrite",
                 "set `run` to a new folder",
             )
 
     def contents(self) -> list[Path]:
-        """What is there now of all that lmstream writes, apart from the lock."""
+        """Returns those of the run's files and folders that exist now, apart from the lock."""
         return [path for path in vars(self).values() if path not in (self.path, self.lock) and path.exists()]
 
 

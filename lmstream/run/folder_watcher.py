@@ -16,18 +16,19 @@ FOLDER_GONE = "the loss of its folder"
 
 
 class FolderWatcher:
+    """Watches the folder of a run whose lock this process holds. In other processes it never fires."""
+
     def __init__(self, run: RunDirectory) -> None:
-        """For the holder of the run's lock. For any other process, the folder is never gone."""
         self.on_move: list[Callable[[RunDirectory], None]] = []
         self._run = run
         self._lock_file = os.stat(run.lock) if os.path.exists(run.lock) else None
         self._gone = False
         self._moved_to: RunDirectory | None = None
-        self._looking = threading.Lock()
+        self._mutex = threading.Lock()
 
     def is_gone(self) -> bool:
-        """The first time that it is, `on_move` hears of its new place, if it has one."""
-        with self._looking:
+        """Whether the folder has left its path. If it was renamed, calls each of `on_move` once."""
+        with self._mutex:
             run = self._run
             if self._lock_file and not self._gone and _is_missing(run.lock) and _is_missing(run.request):
                 self._gone, self._moved_to = True, _folder_of(self._lock_file)
@@ -59,7 +60,7 @@ def _is_missing(path: Path) -> bool:
 
 
 def _folder_of(lock_file: os.stat_result) -> RunDirectory | None:
-    """The process keeps that file open, and the kernel knows its present path."""
+    """Finds the lock file's folder. This process keeps the file open, so the kernel knows its new path."""
     with suppress(psutil.Error, OSError):
         for opened in psutil.Process().open_files():
             with suppress(OSError):

@@ -1,4 +1,4 @@
-"""The thread that keeps watch over a live run, whatever the training thread is stuck in."""
+"""A background thread that supervises a live run, even while the training thread is stuck."""
 
 import threading
 import time
@@ -17,17 +17,19 @@ from lmstream.run.time_limit import MAX_TIME
 
 BY_COMMAND = "lmstream stop"
 _BEAT_SECONDS = 0.5
-_REAL_TRANSFER = 1 << 15  # bytes a beat; well above what the status and the bars come to
+_MIN_TRANSFER_BYTES = 1 << 15  # per beat; well above what the status and the progress bars write
 _STOP_EXTENSION = "EXTEND_TIMEOUT_USEC=300000000"
 
 
 class Heartbeat:
+    """Twice a second, picks up stop and save requests, checks for a stall, and writes status.json."""
+
     def __init__(self, live: LiveRun, stall_seconds: float) -> None:
         self._live, self._run, self._reporter = live, live.directory, live.reporter
         self._process = psutil.Process()
         self._stall_seconds = stall_seconds
-        self._advanced = time.monotonic()
-        self._signs = (0, self._transferred())
+        self._last_progress = time.monotonic()
+        self._counters = (0, self._io_bytes())  # the work count and the I/O total at the last beat
         self._stopping = False
         self._ended = threading.Event()
 
@@ -47,20 +49,20 @@ class Heartbeat:
 
     def _beat(self) -> None:
         while self._wait():
-            with suppress(OSError, MemoryError):  # both pass, and the watch must outlast them
+            with suppress(OSError, MemoryError):  # both can be temporary, and this thread must survive them
                 self._take_requests()
-                self._look_for_progress()
+                self._check_for_stall()
                 self._reporter.flush()
                 notify_systemd(f"STATUS={describe_briefly(self._reporter.status)}")
 
     def _wait(self) -> bool:
-        """For the next beat, or a signal to stop. Returns whether to go on."""
+        """Waits for the next beat or for a stop signal. Returns whether the thread should continue."""
         with suppress(Empty):
             self._live.signals.wake_ups.get(timeout=_BEAT_SECONDS)
         return not self._ended.is_set()
 
     def _take_stop_request(self) -> None:
-        # Files, not signals: they also reach a run on another machine, or in a container.
+        # Requests are files because, unlike signals, files reach a run on another machine or in a container.
         if self._run.stop_request.exists():
             self._live.signals.request_stop(BY_COMMAND)
 
@@ -81,31 +83,29 @@ class Heartbeat:
             notify_systemd("STOPPING=1")
             reporter.info(describe_stopping(reporter.status))
 
-    def _look_for_progress(self) -> None:
+    def _check_for_stall(self) -> None:
         reporter, now = self._reporter, time.monotonic()
-        (work_count, transferred), self._signs = self._signs, (reporter.work_count, self._transferred())
-        # Saves and downloads are single library calls; moving bytes is how they show that they are alive.
-        transferring = (
-            reporter.status.state in ("starting", "saving") and self._signs[1] - transferred > _REAL_TRANSFER
-        )
-        if self._signs[0] != work_count or transferring:
-            self._advanced = now
+        old_work, old_bytes = self._counters
+        new_work, new_bytes = self._counters = (reporter.work_count, self._io_bytes())
+        # A save or a download is a single library call, so only its I/O shows that it is making progress.
+        may_transfer = reporter.status.state in ("starting", "saving")
+        if new_work != old_work or (may_transfer and new_bytes - old_bytes > _MIN_TRANSFER_BYTES):
+            self._last_progress = now
             reporter.update(progress_time=time.time(), stalled=False)
             reporter.set_warning("stall", None)
             notify_systemd("WATCHDOG=1", *([_STOP_EXTENSION] if self._stopping else []))
-        elif now - self._advanced > self._stall_seconds and not reporter.status.stalled:
+        elif now - self._last_progress > self._stall_seconds and not reporter.status.stalled:
             reporter.update(stalled=True)
             reporter.alert("stall")
             doing = reporter.status.activity or reporter.status.state
-            reporter.set_warning(
-                "stall", f"no progress for {phrases.duration(now - self._advanced)}, in: {doing}"
-            )
+            stalled_for = phrases.duration(now - self._last_progress)
+            reporter.set_warning("stall", f"no progress for {stalled_for}, in: {doing}")
 
-    def _transferred(self) -> int:
+    def _io_bytes(self) -> int:
         if not psutil.LINUX:
             return 0
         try:
             counters = self._process.io_counters()
-        except (psutil.Error, AttributeError, OSError):  # a kernel may be built without them
+        except (psutil.Error, AttributeError, OSError):  # a kernel may be built without I/O counters
             return 0
         return counters.read_chars + counters.write_chars + counters.read_bytes

@@ -1,4 +1,4 @@
-"""The journal: the settings that a run began with, and each intervention with the step it follows."""
+"""The journal: a run's initial settings, and each later intervention with the step after which it applies."""
 
 import json
 import time
@@ -17,8 +17,8 @@ from lmstream.run.directory import RunDirectory
 
 Entry = dict[str, Any]
 HEALTHY_THROUGH = "well_through"  # the stored name of the last healthy step, here and in checkpoints
-_BEFORE_IT_WAS_STORED = {"data.version": 1}
-_FIELDS: dict[str, dict[str, type]] = {
+_OLD_RUN_DEFAULTS = {"data.version": 1}  # for journals from before these settings were stored
+_REQUIRED_FIELDS: dict[str, dict[str, type]] = {
     "start": {"settings": dict},
     "change": {"settings": dict},
     "out of memory": {"settings": dict},
@@ -28,16 +28,18 @@ _FIELDS: dict[str, dict[str, type]] = {
 
 
 class Journal:
+    """Reads and extends journal.jsonl, keeps config.yaml in step with it, and gives any step's settings."""
+
     def __init__(self, run: RunDirectory, copied: Sequence[Entry] | None = None) -> None:
-        """With `copied` entries, it is kept in memory alone."""
+        """Reads the run's journal. Given `copied` entries, it uses those and never touches the disk."""
         self._run, self._is_copy = run, copied is not None
         self._configs: dict[tuple[int, ...], Config] = {}
         stored = _read(run) if copied is None else list(copied)
-        # A run that had taken no step may have begun again. The file keeps all, as a mirror's only grows.
+        # A run with no steps can start over. Older entries stay, because a mirrored journal may only grow.
         start = max((index for index, entry in enumerate(stored) if entry["kind"] == "start"), default=0)
         self.superseded: list[Entry] = stored[:start]
         self.entries: list[Entry] = stored[start:]
-        # Carries out a write. A live run gives one that waits for room on the disk.
+        # Performs each write. A live run replaces this with a function that retries while the disk is full.
         self.persist: Callable[[Callable[[], None]], None] = lambda write: write()
 
     @property
@@ -46,7 +48,7 @@ class Journal:
 
     @property
     def config(self) -> Config:
-        """With every change."""
+        """The settings with every recorded change applied."""
         return self.config_after(max(entry["step"] for entry in self.entries))
 
     @property
@@ -64,7 +66,7 @@ class Journal:
 
     @property
     def plan(self) -> int:
-        """How many times the corpus has been planned anew."""
+        """The number of times that the corpus has been replanned."""
         return int(self._latest("number") or 0)
 
     @property
@@ -74,40 +76,38 @@ class Journal:
 
     @property
     def as_asked(self) -> Config:
-        """Without what lmstream chose by itself: the values of the `auto`s, and smaller micro-batches."""
-        return self._fold([each for each in self.entries if each["kind"] != "out of memory"], self.automatic)
+        """The settings without lmstream's own choices: resolved `auto` values and smaller micro-batches."""
+        by_user = [entry for entry in self.entries if entry["kind"] != "out of memory"]
+        return self._config_from(by_user, self.automatic)
 
     def check_settings(self) -> None:
-        """Call it once the run's format is known to be readable, as a later release has other settings."""
+        """Raises on invalid settings. Check the run's format first: a later release has other settings."""
         try:
             if self.started:
-                self._fold(self.entries)
+                self._config_from(self.entries)
         except InputError as error:
             raise unreadable(self._run.journal, ValueError(phrases.first_line(error))) from error
 
     def begin_again(self) -> None:
-        """The next `record` makes a new start. Until then, the file stays as it is."""
+        """Makes the next `record` write a new start entry. The file is unchanged until then."""
         self.superseded, self.entries = [*self.superseded, *self.entries], []
         self._configs.clear()
 
     def config_after(self, step: int) -> Config:
-        """What holds for the step after `step`. From an older checkpoint, changes recur where they were."""
+        """Returns the settings for the step after `step`, so a replay meets each change at the same step."""
         in_force = tuple(index for index, entry in enumerate(self.entries) if entry["step"] <= step)
         if in_force not in self._configs:
-            self._configs[in_force] = self._fold([self.entries[index] for index in in_force])
+            self._configs[in_force] = self._config_from([self.entries[index] for index in in_force])
         return self._configs[in_force]
 
     def record(
         self, step: int, config: Config, now: Collection[str], automatic: list[str], hardware: str
     ) -> None:
-        """Makes `config` the run's settings. Those in `now` do not wait for a change at a later step."""
+        """Records `config` as the settings. Keys in `now` apply at once, not at a later recorded step."""
         settings = dotted.settings_of(config)
         if self.started:
-            early = {
-                key: value
-                for key, value in dotted.differences(self.config_after(step), config).items()
-                if key in now
-            }
+            pending = dotted.differences(self.config_after(step), config)
+            early = {key: value for key, value in pending.items() if key in now}
             settings = dotted.differences(self.config, config) | early
         if settings or set(automatic) != set(self.automatic) or hardware != self.hardware:
             kind = "change" if self.started else "start"
@@ -123,15 +123,15 @@ class Journal:
 
     def _write(self, entries: Sequence[Entry]) -> None:
         if "settings" in entries[-1]:
-            # First: if a kill comes between the two writes, this reads as an edit still to be applied.
-            atomic.update_file(self._run.config, to_yaml(self._fold(entries)))
+            # config.yaml goes first: after a kill between the two writes, it looks like an edit to apply.
+            atomic.update_file(self._run.config, to_yaml(self._config_from(entries)))
         lines = (to_json(entry) + "\n" for entry in [*self.superseded, *entries])
         atomic.write_file(self._run.journal, "".join(lines))
 
-    def _fold(self, entries: Sequence[Entry], defaults: Collection[str] = ()) -> Config:
+    def _config_from(self, entries: Sequence[Entry], defaults: Collection[str] = ()) -> Config:
         changes = (change for entry in entries for change in entry.get("settings", {}).items())
         settings = {key: value for key, value in changes if key not in defaults}
-        return dotted.build(_BEFORE_IT_WAS_STORED | settings | {"run": str(self._run.path)})
+        return dotted.build(_OLD_RUN_DEFAULTS | settings | {"run": str(self._run.path)})
 
     def _latest(self, field: str) -> Any:
         return next((entry[field] for entry in reversed(self.entries) if field in entry), None)
@@ -149,11 +149,11 @@ def _read(run: RunDirectory) -> list[Entry]:
 def _parse(line: bytes, number: int) -> Entry:
     try:
         entry = dict(json.loads(line))
-        fields = {"kind": str, "step": int} | _FIELDS.get(entry["kind"], {})
-        is_whole = all(isinstance(entry[name], kind) for name, kind in fields.items())
+        fields = {"kind": str, "step": int} | _REQUIRED_FIELDS.get(entry["kind"], {})
+        is_valid = all(isinstance(entry[name], kind) for name, kind in fields.items())
     except (ValueError, TypeError, KeyError):
-        is_whole = False
-    if not is_whole:
+        is_valid = False
+    if not is_valid:
         raise ValueError(f"line {number} is not an entry")
     if number == 1 and entry["kind"] != "start":
         raise ValueError("the run's start is missing")

@@ -1,4 +1,4 @@
-"""The objects through which a training process reports on its run, and hears requests to stop or save."""
+"""The objects through which a training process reports on its run and receives stop and save requests."""
 
 from dataclasses import dataclass
 

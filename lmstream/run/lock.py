@@ -1,15 +1,13 @@
-"""One process a run.
+"""The lock that allows only one process at a time to work on a run.
 
-The kernel drops a `flock` when its holder dies. A network file system may keep it for longer, or have
-none, so the holder also touches the lock file every second, as a sign of life.
+The kernel releases a `flock` when its holder dies. A network file system may keep it for longer, or have
+no locks, so the holder also touches the lock file every second to show that it is alive.
 """
-# MERGED: """The process that holds a run or a mirror, as it writes itself down for others."""
 
 import fcntl
 import os
 import re
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -23,17 +21,20 @@ from lmstream import disk
 from lmstream.disk import mount_errors_explained
 from lmstream.errors import InputError, LmstreamError, RunBusyError
 from lmstream.run.directory import RunDirectory
+from lmstream.threads import repeating
 
 _TOUCH_SECONDS = 1.0
-_SILENCE_SECONDS = 10.0  # how long a start watches for a sign of life
-_STALE_SECONDS = 60.0  # for `status`, which cannot wait, and so compares two machines' clocks
+_SILENCE_SECONDS = 10.0  # how long a starting process waits for the holder to touch the file
+_STALE_SECONDS = 60.0  # the limit for `status`, which cannot wait and so must compare two machines' clocks
 _PAUSE_SECONDS = 0.1
-_TRIES = 3  # `status` holds the lock for an instant to test it, which must not turn a start away
+_TRIES = 3  # `status` holds the lock for an instant to test it, which must not make a start fail
 _NO_FLOCK = " (without flock)"
 _CLOCK_ERROR_SECONDS = 5.0
 
 
 class LockHolder(NamedTuple):
+    """The process that holds a run's lock or a mirror's lease. Its `str` goes into the lock file."""
+
     pid: int
     host: str
 
@@ -50,7 +51,7 @@ class LockHolder(NamedTuple):
         return f"process {self.pid} on {self.host}"
 
     def is_alive(self, last_seen: float) -> bool | None:
-        """None if it is on another machine. A process that began after `last_seen` only has the same id."""
+        """Returns None for another machine's process. One begun after `last_seen` merely reuses the pid."""
         if self.host != socket.gethostname():
             return None
         try:
@@ -61,28 +62,28 @@ class LockHolder(NamedTuple):
             return False
 
 
-class _Record(NamedTuple):
-    """The lock file's content, and when its holder last showed life."""
+class _LockFile(NamedTuple):
+    """The lock file's text, and when its holder was last known to be alive."""
 
     text: str
     last_seen: float
 
     @classmethod
-    def of(cls, run: RunDirectory) -> "_Record":
+    def of(cls, run: RunDirectory) -> "_LockFile":
         text, touched = _read(run.lock)
         return cls(text, max(touched, _read(run.status)[1]))  # older releases write only the status
 
     def holder_is_alive(self) -> bool | None:
-        """None if that cannot be seen from this machine."""
+        """Returns None if this machine cannot tell."""
         holder = LockHolder.parse(self.text)
         return holder and holder.is_alive(self.last_seen)
 
 
 @contextmanager
 def lock_run(run: RunDirectory, on_replaced: Callable[[LmstreamError], None]) -> Iterator[bool]:
-    """Yields whether the file system has locks.
+    """Holds the run's lock for the block, and yields whether the file system supports `flock`.
 
-    Another thread calls `on_replaced` if the run is taken over.
+    A background thread calls `on_replaced` if another process takes the run over.
     """
     try:
         run.path.mkdir(parents=True, exist_ok=True)
@@ -94,32 +95,33 @@ def lock_run(run: RunDirectory, on_replaced: Callable[[LmstreamError], None]) ->
         raise InputError(cause, "set `run` to a writable folder") from None
     with stream:
         descriptor = stream.fileno()
-        has_flock = _wait_for_turn(run, descriptor)
+        has_flock = _acquire(run, descriptor)
         for request in (run.stop_request, run.save_request):
             request.unlink(missing_ok=True)  # meant for an earlier process
         # The time tells two containers apart that have the same name and process id.
         text = f"{LockHolder.this_process()}{'' if has_flock else f' since {datetime.now()}{_NO_FLOCK}'}"
-        with suppress(OSError):  # a full disk costs only the name in the message
+        with suppress(OSError):  # on a full disk, error messages just cannot name the holder
             os.truncate(descriptor, 0)
             os.write(descriptor, f"{text}\n".encode())
             os.fsync(descriptor)  # or other machines may not see it for many seconds
         if not has_flock:
-            time.sleep(_PAUSE_SECONDS)  # of two that start together, the last to write goes on
-        if (written := _last_name(run)) and written != text and not has_flock:
-            raise _busy(run, written)
+            time.sleep(_PAUSE_SECONDS)  # if two processes start together, the last to write wins
+        if (written := _last_holder(run)) and written != text and not has_flock:
+            raise _busy_error(run, written)
 
-        def show_life() -> None:
-            # A successor that has already ended leaves the file empty.
-            if (name := _last_name(run)) in (None, text, written):
-                os.utime(descriptor)
-            else:
-                on_replaced(_replaced(run, name))
+        def touch() -> None:
+            with suppress(OSError, MemoryError):
+                # An empty file also means a takeover, by a process that has already ended.
+                if (name := _last_holder(run)) in (None, text, written):
+                    os.utime(descriptor)
+                else:
+                    on_replaced(_takeover_error(run, name))
 
         try:
-            with _repeating(show_life):
+            with repeating(touch, _TOUCH_SECONDS, "lock"):
                 yield has_flock
         finally:
-            if not has_flock and _last_name(run) == text:
+            if not has_flock and _last_holder(run) == text:
                 with suppress(OSError):
                     os.truncate(descriptor, 0)
 
@@ -127,83 +129,65 @@ def lock_run(run: RunDirectory, on_replaced: Callable[[LmstreamError], None]) ->
 def is_locked(run: RunDirectory) -> bool:
     try:
         with mount_errors_explained(run.lock), run.lock.open() as stream:
-            if _try(stream.fileno(), fcntl.LOCK_SH) is False:
+            if _try_flock(stream.fileno(), fcntl.LOCK_SH) is False:
                 return True
     except FileNotFoundError:
         return False
-    if not (record := _Record.of(run)).text.endswith(_NO_FLOCK):
+    if not (current := _LockFile.of(run)).text.endswith(_NO_FLOCK):
         return False
-    alive = record.holder_is_alive()
-    return time.time() - record.last_seen < _STALE_SECONDS if alive is None else alive
+    alive = current.holder_is_alive()
+    return time.time() - current.last_seen < _STALE_SECONDS if alive is None else alive
 
 
 def live_holder(run: RunDirectory) -> LockHolder | None:
-    """The process that the lock file names, if it has touched that lately and is not known to be dead."""
-    record = _Record(*_read(run.lock))
-    is_recent = time.time() - record.last_seen < _STALE_SECONDS
-    return LockHolder.parse(record.text) if is_recent and record.holder_is_alive() is not False else None
+    """Returns the process named in the lock file, unless it is dead or has not touched the file lately."""
+    current = _LockFile(*_read(run.lock))
+    is_recent = time.time() - current.last_seen < _STALE_SECONDS
+    return LockHolder.parse(current.text) if is_recent and current.holder_is_alive() is not False else None
 
 
-def _wait_for_turn(run: RunDirectory, descriptor: int) -> bool:
-    """Returns whether it has a `flock`. Raises if another process has the run."""
-    first, deadline, tries = _Record.of(run), time.monotonic() + _SILENCE_SECONDS, 0
+def _acquire(run: RunDirectory, descriptor: int) -> bool:
+    """Waits until the run is free, and returns whether it got a `flock`. Raises if the run stays held."""
+    first, deadline, tries = _LockFile.of(run), time.monotonic() + _SILENCE_SECONDS, 0
     while True:
-        locked, record, tries = _try(descriptor, fcntl.LOCK_EX), _Record.of(run), tries + 1
-        if (locked and not record.text.endswith(_NO_FLOCK)) or (locked is None and not record.text):
+        locked, current, tries = _try_flock(descriptor, fcntl.LOCK_EX), _LockFile.of(run), tries + 1
+        if (locked and not current.text.endswith(_NO_FLOCK)) or (locked is None and not current.text):
             return bool(locked)
-        # A container that is started again has its last process's name and id.
-        is_another = LockHolder.parse(record.text) != LockHolder.this_process()
-        shows_life = record != first or (is_another and record.holder_is_alive())
-        # A holder names itself just after it takes the lock, so one without a name has only begun.
-        if tries > _TRIES and (shows_life or not record.text):
-            raise _busy(run, record.text)
+        # A restarted container has the same host name and pid as its previous process.
+        is_another = LockHolder.parse(current.text) != LockHolder.this_process()
+        is_active = current != first or (is_another and current.holder_is_alive())
+        # A holder writes its name just after it takes the lock, so an empty file means that it just started.
+        if tries > _TRIES and (is_active or not current.text):
+            raise _busy_error(run, current.text)
         if time.monotonic() > deadline:
             break
         time.sleep(_PAUSE_SECONDS)
     if locked is False:
-        # Never broken from here: a holder that is only cut off would go on writing when it came back.
+        # Never break the lock: a holder that is only disconnected would go on writing when it came back.
         raise LmstreamError(
-            f"{run.lock} is still locked by {record.text}, which shows no sign of life",
+            f"{run.lock} is still locked by {current.text}, which shows no sign of life",
             "a network file system frees a dead process's lock after a while, so run again",
             f"if the lock stays and that process is gone, delete {run.lock}",
         )
     return bool(locked)
 
 
-@contextmanager
-def _repeating(show_life: Callable[[], None]) -> Iterator[None]:
-    ended = threading.Event()
-
-    def touch() -> None:
-        while not ended.wait(_TOUCH_SECONDS):
-            with suppress(OSError, MemoryError):
-                show_life()
-
-    thread = threading.Thread(target=touch, name="lock", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        ended.set()
-        thread.join()
-
-
-def _busy(run: RunDirectory, holder: str) -> RunBusyError:
+def _busy_error(run: RunDirectory, holder: str) -> RunBusyError:
     return RunBusyError(
         f"{run.path} is held by {holder or 'another process'}",
         "watch it with `lmstream status`, or stop that process first",
     )
 
 
-def _replaced(run: RunDirectory, successor: str | None) -> LmstreamError:
+def _takeover_error(run: RunDirectory, successor: str | None) -> LmstreamError:
     return LmstreamError(
         f"{successor or 'another process'} has taken over {run.path}, so this one leaves without saving",
         "this process was paused or cut off for too long; see where the run is with `lmstream status`",
     )
 
 
-def _last_name(run: RunDirectory) -> str | None:
-    """The last holder that wrote itself down. None if the lock file cannot be read."""
+def _last_holder(run: RunDirectory) -> str | None:
+    """Returns the last name written to the lock file, or None if the file cannot be read."""
     text, touched = _read(run.lock)
     return text.rpartition("\n")[2] if touched else None
 
@@ -216,11 +200,11 @@ def _read(path: Path) -> tuple[str, float]:
         return "", 0.0
 
 
-def _try(descriptor: int, kind: int) -> bool | None:
-    """None on a file system without locks."""
+def _try_flock(descriptor: int, kind: int) -> bool | None:
+    """Returns whether it got the lock, or None on a file system without locks."""
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):  # SMB says that it is locked with EACCES
+    except (BlockingIOError, PermissionError):  # SMB reports a held lock as EACCES
         return False
     except OSError:
         return None

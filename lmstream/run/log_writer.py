@@ -1,4 +1,4 @@
-"""Log writes that may fail without costing any training: what fails is kept, and tried again."""
+"""Writes a run's log files so that a failed write never interrupts training."""
 
 import os
 import threading
@@ -12,33 +12,38 @@ from lmstream import atomic
 
 @dataclass(frozen=True)
 class WriteFailure:
+    """A file that cannot be written, with the first error and its time."""
+
     path: Path
     error: OSError
     since: float
 
 
 class BufferedLogWriter:
+    """Appends to log files. Whatever cannot be written is kept in memory and tried again later."""
+
     def __init__(self) -> None:
         self._unwritten: dict[Path, bytearray] = {}
         self._failures: dict[Path, WriteFailure] = {}
-        self._folders: set[Path] = set()
+        self._creatable_folders: set[Path] = set()
         self._moved: tuple[Path, Path] | None = None
         self._lock = threading.RLock()
 
     @property
     def failure(self) -> WriteFailure | None:
-        """The oldest failure that still lasts."""
+        """The oldest write failure that has not cleared yet."""
         return next(iter(self._failures.copy().values()), None)
 
-    def may_make(self, folder: Path) -> None:
-        """It makes no other: a run's own folder must not come back after it was renamed."""
-        self._folders.add(folder)
+    def allow_creating(self, folder: Path) -> None:
+        """Lets the writer create `folder`. It creates no others, so a renamed run cannot reappear."""
+        self._creatable_folders.add(folder)
 
     def follow(self, old: Path, new: Path) -> None:
-        """From now on, what is meant for the old folder goes into the new one."""
+        """Redirects all later writes from the folder `old` to the folder `new`."""
         self._moved = (old, new)
 
     def is_behind(self, path: Path) -> bool:
+        """Retries the failed writes, and returns whether `path` still has unwritten content."""
         self.retry()
         return path in self._unwritten
 
@@ -49,9 +54,9 @@ class BufferedLogWriter:
                 self._flush(path)
 
     def replace(self, path: Path, content: str, durable: bool = True) -> OSError | None:
-        """Returns its failure, and keeps nothing: the caller comes again with newer content."""
+        """Replaces a file, and returns any error. It buffers nothing: the caller will send newer content."""
         try:
-            atomic.write_file(self._place(path), content, durable)
+            atomic.write_file(self._current_path(path), content, durable)
         except OSError as error:
             self._failures.setdefault(path, WriteFailure(path, error, time.monotonic()))
             return error
@@ -59,16 +64,16 @@ class BufferedLogWriter:
         return None
 
     def rewrite(self, path: Path, content: str) -> None:
-        """Gives new content to a file that is appended to."""
+        """Replaces the content of a file that is otherwise appended to, buffering it if that fails."""
         try:
-            atomic.update_file(self._place(path), content)
+            atomic.update_file(self._current_path(path), content)
         except OSError:
             with suppress(OSError):
-                self._place(path).unlink()
+                self._current_path(path).unlink()
             self.append(path, content.encode())
 
-    def forget(self, *paths: Path) -> None:
-        """Drops what is still unwritten, which a rollback has made untrue."""
+    def discard_unwritten(self, *paths: Path) -> None:
+        """Drops the buffered content of these files, which a rollback has made obsolete."""
         with self._lock:
             for path in paths:
                 self._unwritten.pop(path, None)
@@ -83,16 +88,16 @@ class BufferedLogWriter:
         self.retry()
         for path in paths:
             with suppress(OSError):
-                atomic.sync(self._place(path))
+                atomic.sync(self._current_path(path))
 
-    def _place(self, path: Path) -> Path:
+    def _current_path(self, path: Path) -> Path:
         return self._moved[1] / path.relative_to(self._moved[0]) if self._moved else path
 
     def _flush(self, path: Path) -> None:
         try:
-            if path.parent in self._folders:
-                self._place(path).parent.mkdir(exist_ok=True)
-            _append_whole(self._place(path), self._unwritten[path])
+            if path.parent in self._creatable_folders:
+                self._current_path(path).parent.mkdir(exist_ok=True)
+            _append_whole(self._current_path(path), self._unwritten[path])
         except OSError as error:
             self._failures.setdefault(path, WriteFailure(path, error, time.monotonic()))
         else:
@@ -101,6 +106,8 @@ class BufferedLogWriter:
 
 
 class NullLogWriter(BufferedLogWriter):
+    """Writes nothing. Ranks other than 0 use it."""
+
     def append(self, path: Path, content: bytes) -> None:
         pass
 

@@ -1,4 +1,4 @@
-"""Keeps metrics.jsonl, sample.txt and TensorBoard saying the same, with each step once."""
+"""Keeps metrics.jsonl, sample.txt and TensorBoard consistent with each other across restarts."""
 
 from itertools import product, takewhile
 from pkgutil import resolve_name
@@ -17,7 +17,7 @@ class MetricsLogger(Protocol):
     """A destination for metrics, such as TensorBoard. To add one, register it in `config/registry.py`."""
 
     def __init__(self, run: RunDirectory, from_step: int, log_writer: BufferedLogWriter) -> None:
-        """Opens it on rank 0, at each start and rollback. It should drop what it has from `from_step` on."""
+        """Called on rank 0 at each start and rollback. It should drop its records from `from_step` on."""
 
     def add(self, record: Record) -> None:
         """Takes a record of the kind "train", "eval" or "sample". It must not block or raise."""
@@ -34,9 +34,9 @@ class MetricsLog:
         self._run = run
         self._log_writer = log_writer
         log_writer.retry()
-        log_writer.forget(run.metrics, run.samples, run.sample_text)
+        log_writer.discard_unwritten(run.metrics, run.samples, run.sample_text)
         self._metrics, self._samples = RecordFile(run.metrics), RecordFile(run.samples)
-        # The loggers first: once the files are cut, nothing shows which steps they must forget.
+        # Open the loggers first: once the files are truncated, nothing shows which steps they must forget.
         self._loggers = [] if run is NULL_RUN else self._open_loggers(step)
         self._metrics.cut_after(step)
         self._samples.cut_after(step)
@@ -49,7 +49,7 @@ class MetricsLog:
         self._opened_at = step
 
     def recall(self, status: Status) -> None:
-        """Takes back what the status knows of earlier evaluations, in case metrics.jsonl has lost it."""
+        """Recovers the first and the best evaluation from the status, in case metrics.jsonl lost them."""
         firsts = filter(None, (self.first_evaluation, status.first_evaluation))
         first = min(firsts, key=lambda record: record["step"], default=None)
         self.first_evaluation = first if first and first["step"] <= self._opened_at else None
@@ -58,9 +58,8 @@ class MetricsLog:
 
     def add(self, record: Record) -> None:
         is_sample = record["kind"] == "sample"
-        self._log_writer.append(
-            self._run.samples if is_sample else self._run.metrics, f"{to_json(record)}\n".encode()
-        )
+        file = self._samples if is_sample else self._metrics
+        self._log_writer.append(file.path, f"{to_json(record)}\n".encode())
         if is_sample:
             self._log_writer.append(self._run.sample_text, _as_text(record).encode())
         else:

@@ -1,4 +1,4 @@
-"""What a run records, and the files of one JSON object a line that hold it."""
+"""The records of steps, evaluations and samples, and the JSON Lines files that hold them."""
 
 import json
 import math
@@ -13,11 +13,13 @@ from lmstream.formats import to_json
 
 Record = dict[str, Any]
 
-_GLANCE_BYTES = 1 << 13
+_CURVE_WINDOW_BYTES = 1 << 13  # how much of the file is read for each point of a loss curve
 
 
 @dataclass(frozen=True)
 class StepRecord:
+    """A logged training step in metrics.jsonl. docs/run-directory.md describes the fields."""
+
     kind: ClassVar = "train"
     step: int
     loss: float | None
@@ -33,23 +35,27 @@ class StepRecord:
     skipped_steps: int
     position: Sequence[Any]
     mfu: float
-    datasheet_mfu: float | None  # where the card is known
-    time_shares: Mapping[str, float]  # of the whole run so far
-    epochs: Mapping[str, float] = field(default_factory=dict)  # each source's, in a mix
+    datasheet_mfu: float | None  # None if the GPU model is unknown
+    time_shares: Mapping[str, float]  # how the whole run's time has been spent so far
+    epochs: Mapping[str, float] = field(default_factory=dict)  # the epoch of each source, in a mix
 
 
 @dataclass(frozen=True)
 class EvalRecord:
+    """An evaluation in metrics.jsonl."""
+
     kind: ClassVar = "eval"
     step: int
-    figures: Record  # the loss and what follows from it, and the task's own; each is a field of the record
+    figures: Record  # the loss, figures derived from it, and the task's metrics; stored as top-level fields
     seconds: float
     time: float
-    sets: Mapping[str, Record] = field(default_factory=dict)  # where there are several
+    sets: Mapping[str, Record] = field(default_factory=dict)  # each set's figures, if there are several
 
 
 @dataclass(frozen=True)
 class SampleRecord:
+    """The texts generated at one step, in samples.jsonl."""
+
     kind: ClassVar = "sample"
     step: int
     prompts: list[str]
@@ -58,7 +64,7 @@ class SampleRecord:
 
 
 def as_record(what: StepRecord | EvalRecord | SampleRecord) -> Record:
-    """As it reads back from its file."""
+    """Converts a record to the dict that reading it back from its file would give."""
     fields = asdict(what)
     figures = fields.pop("figures", {})
     record: Record = json.loads(to_json({"kind": what.kind, "step": what.step, **figures, **fields}))
@@ -67,20 +73,20 @@ def as_record(what: StepRecord | EvalRecord | SampleRecord) -> Record:
 
 @dataclass(frozen=True)
 class RecordFile:
-    """Steps never fall from one line to the next. A line that a kill left torn is passed over."""
+    """A JSON Lines file of records in step order. Reading skips a line that a kill left incomplete."""
 
     path: Path
 
     def of_kind(self, kind: str) -> list[Record]:
         if not self.path.exists():
             return []
-        mark = f'"{kind}"'.encode()  # spares parsing weeks of other records
+        mark = f'"{kind}"'.encode()  # searching for this avoids parsing every line of a long run
         with self.path.open("rb") as stream:
             records = (_parse(line) for line in stream if mark in line)
             return [record for record in records if record and record["kind"] == kind]
 
     def backwards(self) -> Iterator[tuple[Record, int]]:
-        """Each record from the last, with the offset at which its line ends."""
+        """Yields the records from last to first, each with the offset at which its line ends."""
         if not self.path.exists() or not self.path.stat().st_size:
             return
         with self.path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
@@ -92,23 +98,21 @@ class RecordFile:
                 end = start
 
     def last_step(self, at_most: float = math.inf) -> int:
-        """Of any record; -1 if there is none."""
+        """Returns the highest recorded step up to `at_most`, or -1 if there is none."""
         return next((record["step"] for record, _ in self.backwards() if record["step"] <= at_most), -1)
 
     def loss_curve(self, points: int) -> list[float]:
-        """Mean training losses at evenly spread places, without reading the whole file."""
+        """Returns the mean training loss at evenly spaced points, without reading the whole file."""
         size, curve = self.path.stat().st_size if self.path.exists() else 0, []
         if not size:
             return []
         with self.path.open("rb") as stream:
             for point in range(1, points + 1):
                 end = size * point // points
-                if stream.tell() < end - _GLANCE_BYTES:
-                    stream.seek(end - _GLANCE_BYTES)
+                if stream.tell() < end - _CURVE_WINDOW_BYTES:
+                    stream.seek(end - _CURVE_WINDOW_BYTES)
                 lines = stream.readlines(end - stream.tell()) if stream.tell() < end else []
-                records = [
-                    record for record in map(_parse, lines) if record and record.get("kind") == "train"
-                ]
+                records = [each for each in map(_parse, lines) if each and each["kind"] == "train"]
                 if losses := [record["loss"] for record in records if record["loss"] is not None]:
                     curve.append(sum(losses) / len(losses))
         return curve
@@ -120,12 +124,10 @@ class RecordFile:
 
 
 def add_changes(evaluation: Record, first: Record) -> None:
-    """How far each loss has moved since the run's first evaluation, so that forgetting shows."""
+    """Adds to `evaluation` each loss's change since the `first` evaluation, which shows any forgetting."""
     evaluation["change_since"] = first["step"]
-    for now, then in [
-        (evaluation, first),
-        *((each, first["sets"][name]) for name, each in evaluation["sets"].items()),
-    ]:
+    named_sets = [(figures, first["sets"][name]) for name, figures in evaluation["sets"].items()]
+    for now, then in [(evaluation, first), *named_sets]:
         now["change"] = None if None in (now["loss"], then["loss"]) else now["loss"] - then["loss"]
 
 
@@ -138,6 +140,5 @@ def _parse(line: bytes) -> Record | None:
         record = dict(json.loads(line))
     except (ValueError, TypeError):
         return None
-    return (
-        record if line.endswith(b"\n") and "kind" in record and isinstance(record.get("step"), int) else None
-    )
+    is_complete = line.endswith(b"\n") and "kind" in record and isinstance(record.get("step"), int)
+    return record if is_complete else None

@@ -1,4 +1,4 @@
-"""A run's figures, in words."""
+"""Describes a run's status and evaluations in words, for the console and `lmstream status`."""
 
 import shlex
 import time
@@ -22,7 +22,7 @@ _FIGURES = {
     "spearman": ("Spearman {}", 4),
     "questions": ("{} questions", 0),
 }
-_MOST_CLASSES, _LONGEST_LABEL = 10, 14
+_MAX_CLASSES, _MAX_LABEL_CHARS = 10, 14
 
 
 def describe_pace(status: Status) -> str:
@@ -31,10 +31,9 @@ def describe_pace(status: Status) -> str:
     return f"step {status.step:,}  epoch {status.epoch:.4f}  loss {loss}  {speed} tokens/s"
 
 
-def describe_left(status: Status) -> str:
-    return (
-        "time left unknown" if status.eta_seconds is None else f"{phrases.duration(status.eta_seconds)} left"
-    )
+def describe_eta(status: Status) -> str:
+    eta = status.eta_seconds
+    return "time left unknown" if eta is None else f"{phrases.duration(eta)} left"
 
 
 def describe_checkpoint(status: Status) -> str:
@@ -43,7 +42,7 @@ def describe_checkpoint(status: Status) -> str:
 
 def describe_step(status: Status) -> str:
     mix = f"  epochs: {_describe_epochs(status)}" if status.epochs else ""
-    return f"{describe_pace(status)}  lr {status.lr:.2e}  {status.progress:.1%}  {describe_left(status)}{mix}"
+    return f"{describe_pace(status)}  lr {status.lr:.2e}  {status.progress:.1%}  {describe_eta(status)}{mix}"
 
 
 def describe_evaluation(record: Record) -> str:
@@ -54,7 +53,7 @@ def describe_evaluation(record: Record) -> str:
 
 
 def describe_regression(status: Status) -> str | None:
-    """None unless the latest evaluation is worse than that of the base model."""
+    """Returns a warning if the latest evaluation is worse than the base model's, and otherwise None."""
     last, base = status.evaluation, _base_loss(status)
     if not last or base is None or not _is_worse(last["loss"], base):
         return None
@@ -70,7 +69,7 @@ def describe_regression(status: Status) -> str | None:
 
 
 def describe_stopping(status: Status) -> str:
-    """The first Ctrl-C only asks for a stop, even if something else has asked already."""
+    """Announces a stop. Quitting at once takes two Ctrl-Cs, even if something else requested the stop."""
     keys = "a second Ctrl-C" if status.stop_reason == CTRL_C else "Ctrl-C twice"
     cost = "and loses the steps that are not saved yet" if status.steps_since_start else "and loses no step"
     return f"stopping for {_describe_reason(status)}; {keys} leaves at once, {cost}"
@@ -107,7 +106,7 @@ def _base_loss(status: Status) -> float | None:
 
 
 def _is_worse(loss: float | None, base: float) -> bool:
-    """By enough to show. None is a loss that is not finite."""
+    """Whether `loss` exceeds `base` at the four decimals shown. None stands for a loss that is not finite."""
     return loss is None or round(loss, 4) > round(base, 4)
 
 
@@ -125,10 +124,10 @@ def _describe_figures(record: Record, since: str) -> str:
 
 
 def _describe_classes(record: Record) -> str:
-    """The confusion matrix with each class's F1, if it is small enough to read."""
-    if not record.get("confusion") or len(record["labels"]) > _MOST_CLASSES:
+    """Formats the confusion matrix with each class's F1, if it is small enough to read."""
+    if not record.get("confusion") or len(record["labels"]) > _MAX_CLASSES:
         return ""
-    names = [" ".join(label.split())[:_LONGEST_LABEL] for label in record["labels"]]
+    names = [" ".join(label.split())[:_MAX_LABEL_CHARS] for label in record["labels"]]
     rows = [["truth \\ predicted", *names, "F1"]] + [
         [name, *(f"{number:,}" for number in numbers), phrases.decimal(record["f1_per_class"].get(label))]
         for name, label, numbers in zip(names, record["labels"], record["confusion"], strict=True)
@@ -140,27 +139,23 @@ def _describe_classes(record: Record) -> str:
 def describe_briefly(status: Status) -> str:
     if status.state == "starting":
         return f"starting: {phrases.printable(status.activity or '')}"
-    return (
-        f"{'stalled' if status.stalled else status.state}: {describe_pace(status)}  {describe_left(status)}"
-    )
+    state = "stalled" if status.stalled else status.state
+    return f"{state}: {describe_pace(status)}  {describe_eta(status)}"
 
 
 def describe_status(status: Status, losses: Sequence[float]) -> str:
-    evaluation = status.evaluation
+    latest = status.evaluation
     counted = {"restart": status.restarts, "rollback": status.rollbacks, "skipped step": status.skipped_steps}
     earlier = [each for each in status.recent_warnings if each["text"] not in status.warnings]
     return table(
         ("run", status.run),
         ("state", _describe_state(status)),
         ("updated", _ago(status.time) if status.time else None),
-        ("progress", f"{status.progress:.1%}, {describe_left(status)}"),
+        ("progress", f"{status.progress:.1%}, {describe_eta(status)}"),
         ("at", describe_pace(status)),
         ("epochs", _describe_epochs(status)),
         ("loss", f"{losses[0]:.3f} {sparkline(losses)} {losses[-1]:.3f}" if losses else None),
-        (
-            "evaluation",
-            f"step {evaluation['step']:,}: {describe_evaluation(evaluation)}" if evaluation else None,
-        ),
+        ("evaluation", f"step {latest['step']:,}: {describe_evaluation(latest)}" if latest else None),
         ("checkpoint", status.checkpoint or "none yet"),
         ("best", _describe_best(status)),
         ("mirrored", f"step {status.mirrored_step:,}" if status.mirrored_step else None),
@@ -192,8 +187,8 @@ def table(*rows: tuple[str, str | None]) -> str:
 def _describe_state(status: Status) -> str:
     if status.state == "dead":
         return f"dead: the process {describe_death(status)}"
-    along = "" if status.activity_progress is None else f", {status.activity_progress:.0%}"
-    doing = f"{status.state} ({status.activity}{along})" if status.activity else status.state
+    percentage = "" if status.activity_progress is None else f", {status.activity_progress:.0%}"
+    doing = f"{status.state} ({status.activity}{percentage})" if status.activity else status.state
     if status.stalled and status.progress_time:
         return f"stalled while {doing}: process {status.pid} last made progress {_ago(status.progress_time)}"
     return doing
@@ -202,9 +197,8 @@ def _describe_state(status: Status) -> str:
 def _describe_shares(seconds: Mapping[str, float]) -> str | None:
     if not (total := sum(seconds.values())):
         return None
-    return f"{phrases.duration(total)}: " + ", ".join(
-        f"{part / total:.0%} {kind}" for kind, part in seconds.items()
-    )
+    shares = ", ".join(f"{part / total:.0%} {kind}" for kind, part in seconds.items())
+    return f"{phrases.duration(total)}: {shares}"
 
 
 def _ago(moment: float) -> str:

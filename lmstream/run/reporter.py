@@ -1,4 +1,4 @@
-"""Says where a live run is: on the console, in train.log, in status.json and to `notify.command`."""
+"""Reports a live run's progress: on the console, in train.log, in status.json and to `notify.command`."""
 
 import copy
 import errno
@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from lmstream.run.alerts import Alerts
-from lmstream.run.console import Console, stamped
+from lmstream.run.console import Console, timestamped
 from lmstream.run.directory import RunDirectory
 from lmstream.run.log_writer import BufferedLogWriter
 from lmstream.run.status import Status, StatusMarker, status_text
@@ -20,6 +20,8 @@ _RECENT_WARNINGS = 5
 
 
 class StatusReporter:
+    """Owns a live run's Status, and passes messages, warnings and progress on to the user."""
+
     def __init__(
         self,
         run: RunDirectory,
@@ -31,22 +33,23 @@ class StatusReporter:
     ) -> None:
         self.status = console.status = status
         self.console = console
-        self.work_count = 0  # rises whenever work has really moved
+        self.work_count = 0  # rises whenever work makes progress; the heartbeat uses it to detect a stall
         self.on_write_error: Callable[[OSError], None] = lambda error: None
         self._run, self._check_stop, self._log_writer = run, check_stop, log_writer
         self._alerts = Alerts(notify, partial(self.warn, topic="notify"))
         self._warnings: dict[str, str] = {}
-        self._writing = threading.Lock()
-        self._warning = threading.RLock()
+        self._write_lock = threading.Lock()
+        self._warning_lock = threading.RLock()
         self._may_have_marker = True
         self.update(pid=os.getpid(), error=None, exit_code=None, save_error=None, write_error=None)
         self.update(warnings=[], stop_reason=None, steps_since_start=0)
 
     def update(self, **fields: Any) -> None:
-        """Reaches status.json at the next heartbeat, all fields together."""
+        """Sets fields of the status, all at once. They reach status.json at the next heartbeat."""
         vars(self.status).update(fields)
 
     def set_state(self, state: str, activity: str | None = None) -> None:
+        """Sets the run's state, and writes status.json immediately."""
         self.work_count += 1
         self.update(state=state, activity=activity, activity_progress=None)
         self.console.progress(activity or state, None)
@@ -54,6 +57,7 @@ class StatusReporter:
 
     @contextmanager
     def in_state(self, state: str, spent_on: str) -> Iterator[None]:
+        """Sets the state for the duration of the block, and adds the time to `status.seconds[spent_on]`."""
         before = self.status.state
         self.set_state(state)
         try:
@@ -71,23 +75,25 @@ class StatusReporter:
             self.status.seconds[kind] += time.monotonic() - started
 
     def progress(self, activity: str, fraction: float) -> None:
-        """Shows the work in hand, and leaves it if a stop was requested."""
+        """Shows how far the current activity has got. Raises StopRequested if a stop was requested."""
         self._check_stop()
         self.work_count += (activity, fraction) != (self.status.activity, self.status.activity_progress)
         self.update(activity=activity, activity_progress=fraction)
         self.console.progress(activity, fraction)
 
     def info(self, text: str) -> None:
+        """Writes a message to train.log and the console."""
         self.log_to_file(text)
         self.console.info(text)
 
     def routine(self, text: str) -> None:
+        """Like `info`, but a terminal omits the message, because its progress bars show the same."""
         self.log_to_file(text)
         self.console.routine(text)
 
     def warn(self, text: str, topic: str | None = None) -> None:
-        """The status keeps this process's latest warning on each topic, and the run's last few."""
-        with self._warning:
+        """Logs and prints a warning. The status keeps the latest on each topic, and the run's last few."""
+        with self._warning_lock:
             earlier = [each for each in self.status.recent_warnings if each["text"] != text]
             self.update(recent_warnings=[*earlier, {"time": time.time(), "text": text}][-_RECENT_WARNINGS:])
             self.store_warning(topic or text, text)
@@ -95,7 +101,7 @@ class StatusReporter:
         self.console.warn(text)
 
     def set_warning(self, topic: str, text: str | None, alert: str | None = None) -> None:
-        """A warning about a lasting condition: said when it begins, and in the status until it ends."""
+        """Warns once when a lasting condition begins, and keeps it in the status until `text` is None."""
         if text and topic not in self._warnings:
             self.warn(text, topic)
             if alert:
@@ -103,29 +109,31 @@ class StatusReporter:
         self.store_warning(topic, text)
 
     def alert(self, event: str) -> None:
+        """Sends the event and the current status to `notify.command`, in the background."""
         self._alerts.send(event, copy.copy(self.status))
 
     def log_to_file(self, text: str) -> None:
-        self._log_writer.append(self._run.log, stamped(text).encode())
+        self._log_writer.append(self._run.log, timestamped(text).encode())
 
     def keep_alive(self) -> None:
-        """For work that has moved, and that must not be left."""
+        """Tells the stall check that work is advancing. Unlike `progress`, it never raises for a stop."""
         self.work_count += 1
 
     def write_status(self, durable: bool = True) -> None:
-        with self._writing:
+        """Writes status.json. If that fails, leaves a StatusMarker instead."""
+        with self._write_lock:
             self.update(time=time.time())
             now, folder = copy.copy(self.status), self._run.path
             if error := self._log_writer.replace(self._run.status, status_text(now), durable):
                 progressed = now.progress_time or time.time()
-                StatusMarker(now.state, now.step, os.getpid(), error.errno or errno.EIO, progressed).leave(
-                    folder
-                )
+                marker = StatusMarker(now.state, now.step, os.getpid(), error.errno or errno.EIO, progressed)
+                marker.leave(folder)
             elif self._may_have_marker:
                 StatusMarker.clear(folder)
             self._may_have_marker = bool(error)
 
     def flush(self) -> None:
+        """Retries failed log writes, writes status.json, and warns while any write is still failing."""
         self._log_writer.retry()
         self.write_status(durable=False)  # an fsync would queue behind a checkpoint's
         failure = self._log_writer.failure
@@ -140,7 +148,7 @@ class StatusReporter:
         self.write_status()
 
     def store_warning(self, topic: str, text: str | None) -> None:
-        """Puts a warning into the status, or takes it out, and says nothing."""
-        with self._warning:
-            self._warnings = {about: said for about, said in (self._warnings | {topic: text}).items() if said}
+        """Sets the topic's warning in the status, or removes it if `text` is None. It prints nothing."""
+        with self._warning_lock:
+            self._warnings = {key: value for key, value in (self._warnings | {topic: text}).items() if value}
             self.update(warnings=list(self._warnings.values()))

@@ -1,4 +1,4 @@
-"""A `train` or `resume` command as a value, and run.json, which stores the last `train` command's settings."""
+"""A `train` or `resume` command as a value, and run.json, which stores the settings of the last `train`."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -13,7 +13,7 @@ from lmstream.formats import RUN_FORMAT, read_document, to_json
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 
-_COMPILE_DEFAULT = "compile_default"  # a field of run.json; runs from when that default was false lack it
+_COMPILE_DEFAULT = "compile_default"  # missing from run.json if train.compile then defaulted to false
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Request:
 
 @dataclass(frozen=True)
 class ResolvedRequest:
-    """A request after comparing it with the stored run: the settings to train with, and which have changed."""
+    """A request after comparison with the stored run: the settings to train with, and which changed."""
 
     config: Config
     changed: Collection[str] = ()
@@ -57,13 +57,13 @@ class ResolvedRequest:
 
 
 def automatic_settings(config: Config, journal: Journal, changed: Collection[str]) -> list[str]:
-    """The keys that the user leaves to lmstream: `auto` now, or `auto` earlier and not `changed` since."""
+    """Returns the keys left to lmstream: those that are `auto` now, or were and have not `changed` since."""
     settings, earlier = dotted.settings_of(config), set(journal.automatic) - set(changed)
     return [key for key in dotted.keys_with(Trait.AUTO) if settings[key] in ("auto", None) or key in earlier]
 
 
 def read_request(run: RunDirectory) -> Config:
-    """The settings that `train` was last given."""
+    """Reads the settings that `train` was last given."""
     document = read_document(run.request, RUN_FORMAT)
     settings = document["settings"] | {"run": str(run.path)}
     if _COMPILE_DEFAULT not in document and settings.get("train.compile") is False:

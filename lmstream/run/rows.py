@@ -1,4 +1,4 @@
-"""Writes rows as JSON Lines or CSV, to a file or to standard output. Users' text stays text in both."""
+"""Writes rows as JSON Lines or CSV, escaping text that a terminal or a spreadsheet would act on."""
 
 import json
 import re
@@ -15,10 +15,10 @@ from lmstream.formats import to_json
 Write = Callable[[Mapping[str, Any]], None]
 
 _FORMATS = ("jsonl", "csv")
-# What JSON leaves as it is, and a terminal or a reader of lines would act on.
+# Characters that JSON does not escape, but that a terminal or a line-based reader would act on.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _FORMULA = re.compile(r"(?![-+]?[\d.]+\Z)\s*[-+=@]|[\t\r]")
-# Not only the comma: a spreadsheet may split at these too, and the csv module would leave them bare.
+# A spreadsheet may split a cell at any of these, and the csv module would not quote them all.
 _NEEDS_QUOTES = re.compile('[,;|\t\n"]')
 
 
@@ -36,14 +36,14 @@ def choose_format(to: Path | None, named: str | None) -> str:
 
 @contextmanager
 def writing_rows(to: Path | None, form: str, columns: Sequence[str]) -> Iterator[Write]:
-    """A file appears only once it is whole."""
+    """Yields a function that writes one row to `to`, or to stdout. The file appears only when complete."""
     if to is None:
         yield _writer(sys.stdout, form, columns)
         return
     path = to.expanduser().resolve()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic.new_file(path) as aside, aside.open("w", encoding="utf-8", newline="") as stream:
+        with atomic.new_file(path) as temporary, temporary.open("w", encoding="utf-8", newline="") as stream:
             yield _writer(stream, form, columns)
     except OSError as error:
         raise LmstreamError(
@@ -68,7 +68,7 @@ def _writer(stream: TextIO, form: str, columns: Sequence[str]) -> Write:
 
 
 def _cell(value: Any) -> str:
-    """A spreadsheet would run a text that looks like a formula, but not after an apostrophe."""
+    """Formats a CSV cell. Text that looks like a formula gets an apostrophe, so no spreadsheet runs it."""
     if not isinstance(value, str):
         return "" if value is None else str(value)
     text = "'" * bool(_FORMULA.match(value)) + phrases.printable(value)

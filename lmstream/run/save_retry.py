@@ -1,5 +1,4 @@
-"""How long to go on trying to save."""
-# MERGED: """Writes a live run's journal, and waits for room on the disk as long as a checkpoint would."""
+"""Decides how long to retry a failing save, and retries writes of the journal by the same rule."""
 
 import os
 import time
@@ -11,14 +10,14 @@ from lmstream.errors import LmstreamError
 from lmstream.run.directory import RunDirectory
 from lmstream.run.reporter import StatusReporter
 
-_SHORTEST, _LONGEST = 30.0, 6 * 3600.0
-_TIMES_THE_WORK = 4
-_LONGEST_PAUSE = 60.0
-_PAUSE_SECONDS = 0.2
+_MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 30.0, 6 * 3600.0
+_RETRY_FACTOR = 4  # retrying lasts this many times as long as the unsaved work took
+_MAX_PAUSE_SECONDS = 60.0
+_POLL_SECONDS = 0.2
 
 
 class SaveRetryPolicy:
-    """Giving up loses the unsaved work, so the more of that there is, the longer it lasts."""
+    """Says when to retry a failed save and when to give up. More unsaved work means retrying for longer."""
 
     def __init__(self, clock: Callable[[], float], unsaved_seconds: float = 0.0) -> None:
         self._clock = clock
@@ -36,21 +35,24 @@ class SaveRetryPolicy:
 
     @property
     def used(self) -> float | None:
-        """From 0, and out at 1. None while saves succeed."""
-        return None if self._first_failure is None else (self._clock() - self._first_failure) / self._span
+        """The share of the retry time that is spent: at 1, give up. None while saves succeed."""
+        return None if self._first_failure is None else (self._clock() - self._first_failure) / self._budget
 
     @property
     def retry_due(self) -> bool:
-        return self.used is not None and self._clock() - self._tried >= min(_LONGEST_PAUSE, self._span / 10)
+        if self.used is None:
+            return False
+        return self._clock() - self._tried >= min(_MAX_PAUSE_SECONDS, self._budget / 10)
 
     @property
-    def _span(self) -> float:
+    def _budget(self) -> float:
         assert self._first_failure is not None
-        return min(_LONGEST, max(_SHORTEST, _TIMES_THE_WORK * (self._first_failure - self._saved)))
+        unsaved_seconds = self._first_failure - self._saved
+        return min(_MAX_RETRY_SECONDS, max(_MIN_RETRY_SECONDS, _RETRY_FACTOR * unsaved_seconds))
 
 
 class JournalWriter:
-    """Training waits meanwhile: a change must be in the journal before it takes effect."""
+    """Retries a journal write while training waits, since a change must be recorded before it applies."""
 
     def __init__(self, run: RunDirectory, reporter: StatusReporter) -> None:
         self._run = run
@@ -58,23 +60,23 @@ class JournalWriter:
         self._started = time.time()
 
     def persist(self, write: Callable[[], None]) -> None:
-        reporter, patience = self._reporter, SaveRetryPolicy(time.monotonic, self._unsaved_seconds())
+        reporter, retry = self._reporter, SaveRetryPolicy(time.monotonic, self._unsaved_seconds())
         while True:
             try:
                 write()
                 break
             except OSError as error:
                 cause = f"cannot write {self._run.journal}: {error.strerror}"
-                patience.failed()
-                if (patience.used or 0) >= 1:
+                retry.failed()
+                if (retry.used or 0) >= 1:
                     suspect = "the mount" if disk.is_unavailable(error) else "that folder"
                     remedy = "make room there" if disk.is_full(error) else f"check {suspect}"
                     raise LmstreamError(cause, f"{remedy}, and resume") from None
                 reporter.set_warning("journal", f"{cause}; trying again", alert="failed save")
                 reporter.on_write_error(error)
-            while not patience.retry_due:
-                reporter.progress("waiting to write the journal", min(1, patience.used or 0))
-                time.sleep(_PAUSE_SECONDS)
+            while not retry.retry_due:
+                reporter.progress("waiting to write the journal", min(1, retry.used or 0))
+                time.sleep(_POLL_SECONDS)
         reporter.set_warning("journal", None)
 
     def _unsaved_seconds(self) -> float:

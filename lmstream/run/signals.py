@@ -1,4 +1,4 @@
-"""Requests to stop or to save. A signal only sets a flag; work looks at it where it is safe to leave."""
+"""Turns signals into requests to stop or to save."""
 
 import signal
 import threading
@@ -14,16 +14,18 @@ CAUGHT = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 
 
 class Signals:
+    """Holds the stop and save flags. A signal only sets a flag, and work checks it at safe points."""
+
     def __init__(self) -> None:
         self.stop_reason: str | None = None
         self.save_wanted = False
         self.wake_ups: SimpleQueue[None] = SimpleQueue()  # unlike an Event, it is safe in a signal handler
         self._installed = False
-        self._at_once = False
+        self._interrupting = False
 
     @contextmanager
     def caught(self, to_the_end: bool = False) -> Iterator[Self]:
-        """`to_the_end` ignores them afterwards, so that a late one cannot spoil the exit code."""
+        """Handles signals in the block. `to_the_end` ignores later ones, which could change the exit code."""
         if self._installed or threading.current_thread() is not threading.main_thread():
             yield self
             return
@@ -40,9 +42,9 @@ class Signals:
                 signal.signal(number, signal.SIG_IGN if to_the_end else handler)
 
     def request_stop(self, reason: str) -> None:
-        """For other threads."""
+        """Requests a stop without a signal. Any thread may call it."""
         self.stop_reason = self.stop_reason or reason
-        if self._at_once and self._installed:
+        if self._interrupting and self._installed:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     def check(self) -> None:
@@ -51,26 +53,26 @@ class Signals:
 
     @contextmanager
     def at_once(self) -> Iterator[None]:
-        """For a long library call that never looks at the flag and has nothing to save: a download."""
-        self._at_once = True
+        """Lets a stop interrupt the block. It is for a long call with nothing to save, like a download."""
+        self._interrupting = True
         try:
             self.check()
             yield
         except Exception:
-            self.check()  # an import that is broken off comes out as some other error
+            self.check()  # an interrupted import raises some other error instead of StopRequested
             raise
         finally:
-            self._at_once = False
+            self._interrupting = False
 
     def _receive(self, number: int, _: object) -> None:
         if number == signal.SIGUSR1:
             self.save_wanted = True
             return
         if number == signal.SIGINT:
-            signal.signal(number, signal.SIG_DFL)  # the kernel acts on a second one, even inside a C call
+            signal.signal(number, signal.SIG_DFL)  # a second Ctrl-C then kills, even inside a C call
         if not self.stop_reason:
             self.stop_reason = signal.Signals(number).name
-            self.wake_ups.put(None)  # so that the stop is on record before a second Ctrl-C
-        if self._at_once:
-            self._at_once = False
+            self.wake_ups.put(None)  # makes the heartbeat record the stop before a second Ctrl-C
+        if self._interrupting:
+            self._interrupting = False
             raise StopRequested

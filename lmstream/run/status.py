@@ -1,5 +1,4 @@
-"""status.json: where a run is."""
-# MERGED: """What a run can still say when status.json cannot be written: the name of an empty file needs no room."""
+"""The contents of status.json, and how another process reads a run's status."""
 
 import errno
 import json
@@ -20,29 +19,30 @@ from lmstream.run.records import Record, evaluation_losses
 LIVE_STATES = ("starting", "training", "evaluating", "saving")
 UNKNOWN = "unknown"  # the state of a run whose status.json is damaged or gone
 _SPENT_ON = ("training", "data", "evaluation", "samples", "saving")
-_AT_A_START: dict[str, Any] = {
+_STARTING_FIELDS: dict[str, Any] = {
     **dict.fromkeys(["activity", "activity_progress", "stop_reason", "error", "exit_code", "write_error"]),
     **{"state": "starting", "stalled": False, "steps_since_start": 0},
 }
-_PATTERN = ".unwritten-status.*"
-_NAME = re.compile(r"\.unwritten-status\.([a-z]+)\.step-(\d+)\.pid-(\d+)\.(E[A-Z0-9]+)")
+_MARKER_GLOB = ".unwritten-status.*"
+_MARKER_NAME = re.compile(r"\.unwritten-status\.([a-z]+)\.step-(\d+)\.pid-(\d+)\.(E[A-Z0-9]+)")
 
 
 class StatusMarker(NamedTuple):
+    """Replaces a status.json that cannot be written. It is the name of an empty file, so needs no space."""
+
     state: str
     step: int
     pid: int
     error_number: int
-    progress_time: float  # kept as the file's time
+    progress_time: float  # stored as the file's modification time
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
         with suppress(OSError):
-            for path in folder.glob(_PATTERN):
-                if match := _NAME.fullmatch(path.name):
-                    number = getattr(
-                        errno, match[4], errno.EIO
-                    )  # by name, as systems number them differently
+            for path in folder.glob(_MARKER_GLOB):
+                if match := _MARKER_NAME.fullmatch(path.name):
+                    # The error is stored by name, because systems number errors differently.
+                    number = getattr(errno, match[4], errno.EIO)
                     return cls(match[1], int(match[2]), int(match[3]), number, path.stat().st_mtime)
         return None
 
@@ -50,7 +50,7 @@ class StatusMarker(NamedTuple):
         error = errno.errorcode.get(self.error_number, "EIO")
         path = folder / f".unwritten-status.{self.state}.step-{self.step}.pid-{self.pid}.{error}"
         with suppress(OSError):
-            if earlier := next(folder.glob(_PATTERN), None):
+            if earlier := next(folder.glob(_MARKER_GLOB), None):
                 earlier.rename(path)
             else:
                 path.touch()
@@ -59,12 +59,14 @@ class StatusMarker(NamedTuple):
     @staticmethod
     def clear(folder: Path) -> None:
         with suppress(OSError):
-            for path in folder.glob(_PATTERN):
+            for path in folder.glob(_MARKER_GLOB):
                 path.unlink()
 
 
 @dataclass
 class Status:
+    """A run's state and progress, as stored in status.json. docs/run-directory.md describes the fields."""
+
     run: str
     state: str = "starting"
     stalled: bool = False
@@ -72,7 +74,7 @@ class Status:
     activity_progress: float | None = None
     stop_reason: str | None = None
     step: int = 0
-    steps_since_start: int = 0  # of this process
+    steps_since_start: int = 0  # the steps that this process has taken
     epoch: float = 0.0
     epochs: dict[str, float] = field(default_factory=dict)
     progress: float = 0.0
@@ -118,7 +120,7 @@ class Status:
 
 
 def losses_in(status: Status) -> dict[int, float]:
-    """Of the first evaluation and the best, by step, for when metrics.jsonl has lost them."""
+    """Returns the first and the best evaluation's loss by step, for when metrics.jsonl has lost them."""
     best = {status.best_step: status.best_loss} if status.best_step and status.best_loss is not None else {}
     return evaluation_losses([status.first_evaluation] if status.first_evaluation else []) | best
 
@@ -128,6 +130,7 @@ def status_text(status: Status) -> str:
 
 
 def read_stored_status(run: RunDirectory) -> Status:
+    """Reads what the run last wrote, without checking whether its process is still alive."""
     try:
         with mount_errors_explained(run.status):
             status = _parse(run, run.status.read_bytes())
@@ -136,7 +139,7 @@ def read_stored_status(run: RunDirectory) -> Status:
     except (ValueError, TypeError, KeyError):
         status = _unknown(run, "damaged")
     if marker := StatusMarker.read(run.path):
-        _update_from(marker, status, run)
+        _apply_marker(marker, status, run)
     # The run may have been moved.
     status.checkpoint, status.best_checkpoint = (
         path and str(run.checkpoints / Path(path).name)
@@ -146,17 +149,18 @@ def read_stored_status(run: RunDirectory) -> Status:
 
 
 def read_status(run: RunDirectory) -> Status:
+    """Reads the run's status, and corrects it if the process has died, stalled or just been replaced."""
     # The lock is tested on both sides of the read, as the run may start or end meanwhile.
     held = is_locked(run)
     status = read_stored_status(run)
     if held and (holder := live_holder(run)) and holder.pid != status.pid:
-        # A start has taken the run, and the file is still the last process's.
-        return replace(status, **_AT_A_START, pid=holder.pid)
+        # A new process holds the lock, but has not yet overwritten the previous process's status.
+        return replace(status, **_STARTING_FIELDS, pid=holder.pid)
     if status.state in LIVE_STATES and not held and not is_locked(run):
         status.state, status.activity, status.activity_progress = "dead", None, None
         status.stalled = False
     elif status.state in LIVE_STATES and status.progress_time and status.stall_seconds:
-        # Judged here too, as a frozen process cannot say so itself.
+        # The reader checks for a stall too, because a frozen process cannot report its own.
         status.stalled = time.time() - status.progress_time > status.stall_seconds
     return status
 
@@ -173,7 +177,7 @@ def _unknown(run: RunDirectory, how: str) -> Status:
     return Status(str(run.path), UNKNOWN, warnings=[warning])
 
 
-def _update_from(marker: StatusMarker, status: Status, run: RunDirectory) -> None:
+def _apply_marker(marker: StatusMarker, status: Status, run: RunDirectory) -> None:
     status.write_error = f"cannot write {run.status}: {os.strerror(marker.error_number)}"
     status.warnings.append(
         f"{status.write_error}; only the state and the step are up to date: check the space on that disk"

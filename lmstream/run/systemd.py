@@ -1,5 +1,4 @@
-"""Tells systemd how the service is doing, by the sd_notify protocol."""
-# MERGED: """The text of a systemd unit. Each kind of setting there has its own rules for quoting."""
+"""Writes a systemd unit for a run, and reports to systemd by the sd_notify protocol."""
 
 import os
 import re
@@ -13,7 +12,7 @@ from lmstream.phrases import printable
 
 
 def notify_systemd(*assignments: str) -> None:
-    """Does nothing outside a `Type=notify` service."""
+    """Sends assignments such as `READY=1` to systemd. Does nothing outside a `Type=notify` service."""
     address = os.environ.get("NOTIFY_SOCKET")
     if address:
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
@@ -25,24 +24,23 @@ def notify_systemd(*assignments: str) -> None:
 
 @dataclass(frozen=True)
 class Unit:
+    """The unit file of a training service. Each kind of setting in it has its own quoting rules."""
+
     description: str
     command: Sequence[str]
     directory: str
     environment: Mapping[str, str]
-    mounts: Sequence[str]  # each exists only once its volume is mounted
+    mounts: Sequence[str]  # paths that exist only once their volumes are mounted
     watchdog_seconds: int
     user: str | None  # None for a user unit
-    secrets_file: str  # of variables that must not be in the unit; it need not exist
+    secrets_file: str  # holds the variables that must not be in the unit; it need not exist
 
     def text(self) -> str:
+        network = ["Wants=network-online.target", "After=network-online.target remote-fs.target"]
         lines = [
             "[Unit]",
             f"Description={_plain(self.description)}",
-            *(
-                ["Wants=network-online.target", "After=network-online.target remote-fs.target"]
-                if self.user
-                else []
-            ),
+            *(network if self.user else []),
             f"RequiresMountsFor={' '.join(_quoted(_one_line(path)) for path in self.mounts)}",
             "StartLimitIntervalSec=0",
             "",
@@ -72,7 +70,7 @@ class Unit:
 
 
 def _command(words: Sequence[str]) -> str:
-    # systemd takes no escapes in the program's own path, so an odd one becomes an argument.
+    # systemd takes no escapes in the program's own path, so a path that needs them is run through env.
     program = ["/usr/bin/env"] if re.search(r"""[$"'\\]""", words[0]) else []
     return " ".join(_quoted(word.replace("$", "$$")) for word in [*program, *words])
 
@@ -85,7 +83,7 @@ def _quoted(word: str) -> str:
 
 
 def _plain(text: str) -> str:
-    """For a value that runs to the line's end, where a last space or backslash would be lost."""
+    """Escapes an unquoted value. A final space or backslash would be lost, so a slash is put after it."""
     return _one_line(text).replace("%", "%%") + ("/" if text.endswith((" ", "\\")) else "")
 
 

@@ -1,4 +1,4 @@
-"""`train.max_time`: when a process must evaluate for the last time, and when it must stop."""
+"""Enforces `train.max_time`."""
 
 import math
 import time
@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from lmstream.run.status import Status
 
 MAX_TIME = "train.max_time"
-_SLOWER = 1.5  # than the last time, which the work may be
-_SLACK_SECONDS = 0.5  # as long as the heartbeat takes to notice
+_SLOWDOWN_FACTOR = 1.5  # allows for work that is slower than it was last time
+_SLACK_SECONDS = 0.5  # the time that the heartbeat takes to notice
 
 
 @dataclass
 class TimeLimit:
+    """Decides when a process must evaluate for the last time, and when it must stop, to end in time."""
+
     seconds: float = math.inf
     step_seconds: float = 0.0
     sample_seconds: float = 0.0
@@ -26,10 +28,10 @@ class TimeLimit:
         if not (status.evaluation and status.steps_since_start):
             return False
         work = status.evaluation["seconds"] + self.step_seconds + self.sample_seconds + status.save_seconds
-        needed: float = _SLOWER * work + _SLACK_SECONDS
-        # A job that mostly evaluated would be requeued for ever.
+        needed: float = _SLOWDOWN_FACTOR * work + _SLACK_SECONDS
+        # Skip it if it needs over half the limit: a job that mostly evaluated would be requeued for ever.
         return self._seconds_for_work(status) <= needed <= self.seconds / 2
 
     def _seconds_for_work(self, status: Status) -> float:
-        """It leaves time for a save that is under way, and for the last one."""
+        """Returns the time left, less the time for a save that is under way and for the final save."""
         return self._began + self.seconds - time.monotonic() - 2 * status.save_seconds - _SLACK_SECONDS

@@ -207,7 +207,7 @@ def test_a_lost_mirror_costs_no_training_but_is_no_clean_end(bench, mirror):
 def test_a_checkpoint_that_was_rolled_back_is_not_gone_on_from(bench, mirror):
     train(bench, mirror, 4)
     shutil.rmtree(bench.run)
-    # As a machine leaves it that vanished between sending the journal and rotating.
+    # This is what a machine leaves if it vanishes between sending the journal and rotating.
     details = {
         "from_step": 4,
         "well_through": 2,
@@ -223,9 +223,9 @@ def test_a_checkpoint_that_was_rolled_back_is_not_gone_on_from(bench, mirror):
 
 @given(st.lists(st.integers(0, 1), max_size=3), st.lists(st.integers(0, 1), max_size=3), st.booleans())
 def test_only_a_history_that_holds_all_of_the_other_may_replace_it(ours, theirs, has_later_step):
-    standing = mirror_state(ours, theirs, has_later_step)
-    assert (standing == MirrorState.FOLLOWS) == (ours[: len(theirs)] == theirs and not has_later_step)
-    assert standing != MirrorState.AHEAD or theirs[: len(ours)] == ours
+    state = mirror_state(ours, theirs, has_later_step)
+    assert (state == MirrorState.FOLLOWS) == (ours[: len(theirs)] == theirs and not has_later_step)
+    assert state != MirrorState.AHEAD or theirs[: len(ours)] == ours
 
 
 def test_a_mirror_that_was_added_later_brings_a_lost_journal_back(bench, mirror):

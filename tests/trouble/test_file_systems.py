@@ -225,14 +225,14 @@ def fill_disk_for_the_journal(monkeypatch, times):
 
 
 def test_the_journal_waits_for_room_and_gives_up_as_a_checkpoint_does(bench, monkeypatch):
-    monkeypatch.setattr(save_retry, "_LONGEST_PAUSE", 0)
+    monkeypatch.setattr(save_retry, "_MAX_PAUSE_SECONDS", 0)
     fill_disk_for_the_journal(monkeypatch, times=2)
     outcome = bench.cli("train", *bench.settings(*QUICK, "train.steps=1", NOTIFY))
     assert (outcome.code, len(journal(bench.run))) == (0, 1), outcome.err
     assert ("shard cache" in outcome.err, alerts(bench.folder)[0]["event"]) == (True, "failed save")
 
     with monkeypatch.context() as patch:
-        patch.setattr(save_retry, "_LONGEST", 0.1)
+        patch.setattr(save_retry, "_MAX_RETRY_SECONDS", 0.1)
         fill_disk_for_the_journal(patch, times=-1)
         outcome = bench.cli("resume", "train.steps=2")
     assert (outcome.code, "journal.jsonl: No space" in outcome.err) == (1, True)
