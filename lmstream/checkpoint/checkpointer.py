@@ -1,4 +1,4 @@
-"""Saves a run's checkpoints, retries when the disk refuses one, and deletes those that are no longer needed."""
+"""Saves a run's checkpoints, retries a save that fails, and deletes those that are no longer needed."""
 
 import time
 from collections.abc import Callable
@@ -22,7 +22,7 @@ _PAUSE_SECONDS = 0.2
 class Checkpointer:
     """Decides whether and how each checkpoint is saved. `AsyncCheckpointWriter` writes the files.
 
-    Every process calls these methods. Only rank 0 reads the checkpoint folder, and it broadcasts what it finds.
+    Every process calls these methods. Only rank 0 reads the checkpoint folder. It broadcasts what it finds.
     """
 
     store: CheckpointStore
@@ -33,8 +33,8 @@ class Checkpointer:
     live: LiveRun
     dist: DistContext
     healthy_through: Callable[[], int]  # the last step that is known not to have diverged
-    check_weights: Callable[[], None]  # raises if they must not be saved
-    # Whether a save is wanted off the cadence, as of the last collective: by request, as a retry, or for lack of time.
+    check_weights: Callable[[], None]  # raises if the weights must not be saved
+    # Whether a request, a retry or the time limit calls for an unscheduled save, as of the last collective.
     is_requested: Callable[[], bool] = field(init=False)
     _retry: SaveRetryPolicy = field(default_factory=lambda: SaveRetryPolicy(time.monotonic))
     _failure: Failure = ()
@@ -42,7 +42,7 @@ class Checkpointer:
     _unproven: int | None = 0  # the newest checkpoint, until it is known to be healthy
 
     def __post_init__(self) -> None:
-        live, retry = self.live, self._retry  # the vote outlives this object, and must not hold the model
+        live, retry = self.live, self._retry  # not `self`: the vote outlives it, and would keep the model
         self.is_requested = self.dist.vote(
             lambda: (
                 live.signals.save_wanted
@@ -75,7 +75,7 @@ class Checkpointer:
                 self.save(step, blocking=True)
 
     def save_before_exit(self, step: int) -> None:
-        """Tries once, after a stop or an error."""
+        """Makes one attempt to save after a stop or an error, and raises if it fails."""
         self._try_to_save(step, background=False)
         if self._failure:
             raise LmstreamError(*self._failure)

@@ -12,47 +12,45 @@ from lmstream.run.status import UNKNOWN, Status
 
 
 def sign_of_training(run: RunDirectory, status: Status) -> str | None:
-    """What shows that the run has taken a step, apart from its journal."""
+    """Returns a phrase naming evidence, other than the journal, that the run has taken a step."""
     if steps := CheckpointStore(run.checkpoints).steps():
         return f"it has a checkpoint of step {steps[-1]:,}"
-    for name, step in [
-        (run.metrics.name, RecordFile(run.metrics).last_step()),
-        (run.status.name, status.step),
-    ]:
-        if step > 0:
-            return f"its {name} reaches step {step:,}"
+    if (step := RecordFile(run.metrics).last_step()) > 0:
+        return f"its {run.metrics.name} reaches step {step:,}"
+    if status.step > 0:
+        return f"its {run.status.name} reaches step {status.step:,}"
     if run.model.exists():
         return "it has a finished model"
     return "it has had checkpoints" if status.checkpoint or any(run.checkpoints.glob("*step-*")) else None
 
 
 def check_journal_is_there(run: RunDirectory, status: Status) -> None:
-    """For a run whose journal has no entry. It must not pass for a new one, which would overwrite it."""
-    if sign := sign_of_training(run, status):
+    """Given an empty journal, raises if the run has trained. Treating it as new would overwrite it."""
+    if evidence := sign_of_training(run, status):
         how = "empty" if run.journal.exists() else "gone"
         raise InputError(
-            f"{run.journal} is {how}, but the run has trained: {sign}",
+            f"{run.journal} is {how}, but the run has trained: {evidence}",
             "restore it from a copy, or start a new `run` with one of this run's checkpoints as model.name",
         )
 
 
 def check_checkpoints_are_there(run: RunDirectory, status: Status) -> None:
-    """Only the status tells lost checkpoints from none yet."""
-    if status.state == UNKNOWN and not status.checkpoint and (sign := sign_of_training(run, status)):
+    """Given no checkpoints, raises if the run has trained and no status says whether it ever saved."""
+    if status.state == UNKNOWN and not status.checkpoint and (evidence := sign_of_training(run, status)):
         raise InputError(
             f"{run.checkpoints} holds no checkpoint and {run.status.name} is damaged or gone,"
-            f" but the run has trained: {sign}",
+            f" but the run has trained: {evidence}",
             "restore the checkpoints from a copy, or start again from the base model in a new `run`",
         )
 
 
 def newest_state(run: RunDirectory) -> dict[str, Any]:
-    """Of the newest checkpoint, unverified. Empty if there is none, or if it cannot be read."""
+    """Returns the newest checkpoint's state.json, unverified, or {} if it is missing or unreadable."""
     return _state_at(run, max(CheckpointStore(run.checkpoints).steps(), default=0))
 
 
 def saved_progress(run: RunDirectory) -> dict[str, Any]:
-    """The status's fields, as the newest checkpoint has them. Empty if there is none."""
+    """Returns the status fields that the newest checkpoint records, or {} if there is no checkpoint."""
     store = CheckpointStore(run.checkpoints)
     if not (step := max(store.steps(), default=0)):
         return {}
@@ -64,19 +62,19 @@ def saved_progress(run: RunDirectory) -> dict[str, Any]:
 
 
 def rebuilt(run: RunDirectory, status: Status) -> Status:
-    """A status whose file is damaged gets what the checkpoints know."""
+    """Returns `status`, filled in from the newest checkpoint if status.json is damaged."""
     if status.state == UNKNOWN:
         vars(status).update(saved_progress(run))
     return status
 
 
 def metrics_gaps(run: RunDirectory, known: list[list[int]], step: int) -> list[list[int]]:
-    """The first and last steps of each stretch that metrics.jsonl lacks, up to the checkpoint of `step`."""
+    """Returns the [first, last] ranges of steps that metrics.jsonl lacks, up to the checkpoint of `step`."""
     gaps = [[first, min(last, step)] for first, last in known if first <= step]
-    state, there = _state_at(run, step), RecordFile(run.metrics).last_step(step)
-    # Older checkpoints do not say how far the records went, so only an empty file shows.
-    logged = state.get("logged_step", step if there < 0 else there) if state else there
-    return with_gap(gaps, there + 1, logged)
+    state, written = _state_at(run, step), RecordFile(run.metrics).last_step(step)
+    # Older checkpoints lack `logged_step`, so with them only an empty metrics.jsonl is detected.
+    logged = state.get("logged_step", step if written < 0 else written) if state else written
+    return with_gap(gaps, written + 1, logged)
 
 
 def with_gap(gaps: list[list[int]], first: int, last: int) -> list[list[int]]:
@@ -84,15 +82,8 @@ def with_gap(gaps: list[list[int]], first: int, last: int) -> list[list[int]]:
 
 
 def describe_gaps(run: RunDirectory, gaps: list[list[int]]) -> str | None:
-    stretches = ", ".join(f"{first:,} to {last:,}" for first, last in gaps)
-    return f"{run.metrics} is incomplete: it lacks the records of steps {stretches}" if gaps else None
-
-
-def _state_at(run: RunDirectory, step: int) -> dict[str, Any]:
-    try:
-        return read_state(CheckpointStore(run.checkpoints).path(step)) if step else {}
-    except InputError:  # verifying the checkpoint names the damage
-        return {}
+    ranges = ", ".join(f"{first:,} to {last:,}" for first, last in gaps)
+    return f"{run.metrics} is incomplete: it lacks the records of steps {ranges}" if gaps else None
 
 
 def report_metrics_gaps(live: LiveRun, step: int) -> None:
@@ -104,3 +95,10 @@ def set_metrics_gaps(live: LiveRun, gaps: list[list[int]]) -> None:
     live.reporter.update(metrics_gaps=gaps)
     live.reporter.set_warning("metrics", None)  # so that a changed warning is printed again
     live.reporter.set_warning("metrics", describe_gaps(live.directory, gaps))
+
+
+def _state_at(run: RunDirectory, step: int) -> dict[str, Any]:
+    try:
+        return read_state(CheckpointStore(run.checkpoints).path(step)) if step else {}
+    except InputError:  # the damage is reported later, when the checkpoint is verified
+        return {}

@@ -1,7 +1,9 @@
-"""What a checkpoint's files will hold, ready to be written now or from a copy."""
+"""Collects a checkpoint's files in memory, and restores the trainer's parts from them.
 
-# MERGED: """A model's part of a checkpoint, as `transformers` or peft loads it."""
-# MERGED: """Saves and restores a named map of stateful parts: tensors in safetensors, the rest in JSON."""
+The model is stored as `transformers` or peft loads it. Every other part stores its tensors in safetensors
+files, and the rest of its state in state.json.
+"""
+
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from lmstream.checkpoint.store import STATE, read_state, sealed
+from lmstream.checkpoint.store import STATE, new_checkpoint, read_state
 from lmstream.distributed.context import DistContext
 from lmstream.distributed.parallel import full_tensor
 from lmstream.engine.engine import Engine
@@ -26,88 +28,110 @@ from lmstream.model.weights import config_to_save, stored_dtype
 from lmstream.run.journal import Journal
 from lmstream.tokenizer.files import write_files
 
-FILE_BYTES = 2 * 10**9  # bounds what is gathered, or leaves the device, at one time
-
-TensorFile = tuple[str, dict[str, Tensor]]
-Copy = Callable[[Sequence[Tensor]], list[Tensor]]
-_OTHER_BYTES = 1 << 18  # an allowance for state.json and the other small files
 PROBE = "probe.safetensors"
+FILE_BYTES = 2 * 10**9  # the most in one file, which limits how much is gathered or moved to the CPU at once
+_OTHER_BYTES = 1 << 18  # an allowance for state.json and the other small files
+
+TensorFiles = Iterator[tuple[str, dict[str, Tensor]]]  # each file's name, and its tensors
+Copy = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
-def plain_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
+def cpu_copies(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [each.detach().to("cpu", copy=True) for each in tensors]
 
 
 @dataclass(frozen=True)
 class CheckpointContents:
+    """The files of a checkpoint, by name, before they are written. `|` combines two sets of files."""
+
     documents: dict[str, bytes] = field(default_factory=dict)
     tensor_files: dict[str, dict[str, Tensor]] = field(default_factory=dict)
-    dtype: torch.dtype | None = None  # that floating-point tensors are written in, if not their own
+    dtype: torch.dtype | None = None  # if set, floating-point tensors are cast to it when written
 
     def __or__(self, other: "CheckpointContents") -> "CheckpointContents":
         return CheckpointContents(self.documents | other.documents, self.tensor_files | other.tensor_files)
 
-    def copied(self, sizes: range, copy: Copy = plain_copies) -> Self:
-        """With the tensors of so many bytes in main memory, where training cannot change them."""
+    def copied(self, sizes: range, copy: Copy = cpu_copies) -> Self:
+        """Copies the tensors whose size in bytes is in `sizes` to the CPU, so training cannot alter them."""
         files = {name: dict(tensors) for name, tensors in self.tensor_files.items()}
-        places = [
-            (file, key) for file in files.values() for key, each in file.items() if each.nbytes in sizes
-        ]
-        for (file, key), each in zip(places, copy([file[key] for file, key in places]), strict=True):
+        slots = [(file, key) for file in files.values() for key in file if file[key].nbytes in sizes]
+        for (file, key), each in zip(slots, copy([file[key] for file, key in slots]), strict=True):
             file[key] = each
         return replace(self, tensor_files=files)
 
-    def gathered(self, dist: DistContext) -> Iterator[TensorFile]:
-        """Whole tensors, a file at a time. Every process must go through all; the leader gets them."""
+    def gathered(self, dist: DistContext) -> TensorFiles:
+        """Gathers the full tensors on rank 0, one file at a time. Every rank must iterate to the end."""
         for name, tensors in self.tensor_files.items():
-            wholes = ((key, full_tensor(each.detach(), dist)) for key, each in tensors.items())
-            yield name, {key: self._stored(each) for key, each in wholes if dist.is_main}
+            full = ((key, full_tensor(each.detach(), dist)) for key, each in tensors.items())
+            yield name, {key: self._to_cpu(each) for key, each in full if dist.is_main}
 
-    def write(self, folder: Path, gathered: Iterator[TensorFile]) -> None:
+    def write(self, folder: Path, gathered: TensorFiles) -> None:
         for name, tensors in gathered:
             save_file(tensors, folder / name, metadata={"format": "pt"})
-            tensors.clear()  # before the next are gathered
+            tensors.clear()  # free this file's tensors before gathering the next
         write_files(self.documents, folder)
 
-    def _stored(self, tensor: Tensor) -> Tensor:
-        return tensor.to(
-            "cpu", self.dtype if self.dtype and tensor.is_floating_point() else tensor.dtype
-        ).contiguous()
-
-
-def bounded_groups(tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-    groups: list[dict[str, Tensor]] = []
-    room = -1
-    for key, tensor in tensors.items():
-        size = tensor.numel() * tensor.element_size()
-        if size > room:
-            groups.append({})
-            room = FILE_BYTES
-        groups[-1][key], room = tensor, room - size
-    return groups
+    def _to_cpu(self, tensor: Tensor) -> Tensor:
+        dtype = self.dtype if self.dtype and tensor.is_floating_point() else tensor.dtype
+        return tensor.to("cpu", dtype).contiguous()
 
 
 class Stateful(Protocol):
+    """A part of the trainer, such as the optimizer, whose state is saved in checkpoints."""
+
     def state_dict(self) -> dict[str, Any]:
-        """Each value is a tensor, or something that JSON holds."""
+        """Each value must be a tensor, or serializable as JSON."""
 
     def load_state_dict(self, state: dict[str, Any], /) -> None:
-        """The tensors are views of files that rotation deletes: copy them."""
+        """Must copy the tensors, which are memory-mapped from files that rotation will delete."""
 
 
-def parts_contents(parts: Mapping[str, Stateful], facts: Mapping[str, Any]) -> CheckpointContents:
-    document, files = {"format": CHECKPOINT_FORMAT, **facts}, {}
+@dataclass(frozen=True)
+class Snapshot:
+    """Holds everything that a checkpoint stores, and collects its current state for each save."""
+
+    engine: Engine
+    base: Path  # the folder of a LoRA run's base model
+    base_dtype: str
+    parts: Mapping[str, Stateful]
+    journal: Journal
+
+    @property
+    def size(self) -> int:
+        return checkpoint_bytes(self.engine, self.journal.config.train.optimizer)
+
+    def contents(self, step: int, logged_step: int) -> CheckpointContents:
+        """Returns the files for `step`. They refer to the live tensors, which the next step will change."""
+        model, spec = self.engine.model, self.engine.task.spec
+        self.engine.parallel.zero_grad()
+        metadata = {"step": step, "base_dtype": self.base_dtype, "rollbacks": len(self.journal.rollbacks)}
+        metadata["logged_step"] = logged_step  # lets a resume detect that metrics.jsonl has lost records
+        weights = adapter_contents(model, self.base) if has_adapters(model) else model_contents(model, spec)
+        return weights | probe_contents(self.engine.probe()) | parts_contents(self.parts, metadata)
+
+
+def checkpoint_bytes(engine: Engine, optimizer: str) -> int:
+    """Estimates the size of one checkpoint on disk."""
+    memory, side_files = MemoryEstimate.of(engine, optimizer), engine.task.spec.side_files
+    others = memory.optimizer_bytes + LogitProbe.max_bytes(engine.task.spec.tokenizer) + _OTHER_BYTES
+    if has_adapters(engine.model):
+        return 4 * memory.trained.total + others
+    return 4 * memory.weights + sum(map(len, side_files.values())) + others
+
+
+def parts_contents(parts: Mapping[str, Stateful], metadata: Mapping[str, Any]) -> CheckpointContents:
+    document, files = {"format": CHECKPOINT_FORMAT, **metadata}, {}
     for name, part in parts.items():
         state = part.state_dict()
         tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
         document[name] = {key: value for key, value in state.items() if key not in tensors}
-        for number, group in enumerate(bounded_groups(tensors), 1):
+        for number, group in enumerate(_split_into_files(tensors), 1):
             files[f"{name}-{number:05d}.safetensors"] = group
     return CheckpointContents({STATE: to_json(document, indent=2).encode()}, files)
 
 
 def restore_parts(folder: Path | None, parts: Mapping[str, Stateful]) -> None:
-    """Without a checkpoint, they stay as they were made."""
+    """Loads each part's state from the checkpoint in `folder`. Does nothing if `folder` is None."""
     if not folder:
         return
     document = read_state(folder)
@@ -123,9 +147,9 @@ def model_contents(
 ) -> CheckpointContents:
     config, tensors = config_to_save(model, spec, dtype), _distinct_tensors(model)
     documents = spec.side_files | {"config.json": config.to_json_string().encode()}
-    if left_out := left_out_of(model, spec):
+    if left_out := left_out_parts(model, spec):
         documents[LEFT_OUT] = to_json(left_out, indent=2).encode()
-    groups = bounded_groups(tensors)
+    groups = _split_into_files(tensors)
     if len(groups) == 1:
         return CheckpointContents(documents, {"model.safetensors": tensors}, dtype)
     files = {
@@ -135,9 +159,8 @@ def model_contents(
         "metadata": {"total_size": dtype.itemsize * sum(each.numel() for each in tensors.values())},
         "weight_map": {key: name for name, group in files.items() for key in group},
     }
-    return CheckpointContents(
-        documents | {"model.safetensors.index.json": to_json(index, indent=2).encode()}, files, dtype
-    )
+    documents["model.safetensors.index.json"] = to_json(index, indent=2).encode()
+    return CheckpointContents(documents, files, dtype)
 
 
 def adapter_contents(model: PreTrainedModel, base: Path) -> CheckpointContents:
@@ -145,8 +168,8 @@ def adapter_contents(model: PreTrainedModel, base: Path) -> CheckpointContents:
     return CheckpointContents({ADAPTER_SETTINGS: adapter_settings(model, base)}, {ADAPTER_WEIGHTS: trained})
 
 
-def left_out_of(model: PreTrainedModel, spec: ModelSpec) -> list[str]:
-    """What the base model had, and this one's checkpoints and exports lack."""
+def left_out_parts(model: PreTrainedModel, spec: ModelSpec) -> list[str]:
+    """Lists the base model's weights and files that checkpoints and exports leave out."""
     parts = [*(f"the weights {name}" for name in model.unused_weights), *spec.left_out]
     return [each for each in dict.fromkeys(parts) if each not in spec.side_files]
 
@@ -160,56 +183,31 @@ def read_probe(checkpoint: Path) -> LogitProbe | None:
 
 
 def write_base(model: PreTrainedModel, spec: ModelSpec, to: Path) -> None:
-    """What LoRA's adapters go on top of: in the dtype that it came in, unless that would round it."""
+    """Writes a LoRA run's base model, in its original dtype if that is lossless, and otherwise in fp32."""
     name = stored_dtype(spec)
     dtype = getattr(torch, name)
-    lossless = all(
-        torch.equal(each, each.to(dtype).float())
-        for each in model.state_dict().values()
-        if each.is_floating_point()
-    )
+    weights = (each for each in model.state_dict().values() if each.is_floating_point())
+    lossless = all(torch.equal(each, each.to(dtype).float()) for each in weights)
     contents = model_contents(model, spec, dtype if lossless else torch.float32)
-    with sealed(to) as folder:
+    with new_checkpoint(to) as folder:
         contents.write(folder, contents.gathered(DistContext()))
         (folder / STATE).write_text(to_json({"format": CHECKPOINT_FORMAT, "step": 0, "base_dtype": name}))
 
 
 def _distinct_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
-    """A tied weight is stored once, under its first name."""
+    """Returns the state dict, with each tied weight only under its first name."""
     weights = dict(model.named_parameters())
     aliases = dict(model.named_parameters(remove_duplicate=False)).keys() - weights.keys()
     return {name: each for name, each in model.state_dict().items() if name not in aliases}
 
 
-def checkpoint_bytes(engine: Engine, optimizer: str) -> int:
-    memory, side_files = MemoryEstimate.of(engine, optimizer), engine.task.spec.side_files
-    others = memory.optimizer_bytes + LogitProbe.max_bytes(engine.task.spec.tokenizer) + _OTHER_BYTES
-    if has_adapters(engine.model):
-        return 4 * memory.trained.total + others
-    return 4 * memory.weights + sum(map(len, side_files.values())) + others
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    engine: Engine
-    base: Path  # of a LoRA run
-    base_dtype: str
-    parts: Mapping[str, Stateful]
-    journal: Journal
-
-    @property
-    def size(self) -> int:
-        return checkpoint_bytes(self.engine, self.journal.config.train.optimizer)
-
-    def contents(self, step: int, logged_step: int) -> CheckpointContents:
-        """Of the live tensors, and so good only until the next step."""
-        model = self.engine.model
-        self.engine.parallel.zero_grad()
-        facts = {"step": step, "base_dtype": self.base_dtype, "rollbacks": len(self.journal.rollbacks)}
-        facts["logged_step"] = logged_step  # by which a later start sees that metrics.jsonl has lost records
-        weights = (
-            adapter_contents(model, self.base)
-            if has_adapters(model)
-            else model_contents(model, self.engine.task.spec)
-        )
-        return weights | probe_contents(self.engine.probe()) | parts_contents(self.parts, facts)
+def _split_into_files(tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+    groups: list[dict[str, Tensor]] = []
+    room = -1
+    for key, tensor in tensors.items():
+        size = tensor.numel() * tensor.element_size()
+        if size > room:
+            groups.append({})
+            room = FILE_BYTES
+        groups[-1][key], room = tensor, room - size
+    return groups

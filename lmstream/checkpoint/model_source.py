@@ -1,4 +1,4 @@
-"""What a MODEL argument names: a run, a checkpoint, a model folder or a hub name."""
+"""Resolves a MODEL argument, which names a run, a checkpoint, a model folder or a Hub model."""
 
 import os
 from collections.abc import Callable
@@ -17,9 +17,11 @@ from lmstream.run.status import read_stored_status
 
 @dataclass(frozen=True)
 class ModelSource:
-    name: str  # what `transformers` loads
+    """Where to load a model from, and which run and step it comes from, if any."""
+
+    name: str  # the path or Hub name for `from_pretrained`
     step: int = 0
-    run: RunDirectory | None = None  # the run that it belongs to
+    run: RunDirectory | None = None
 
     @classmethod
     def find(cls, model: str, warn: Callable[[str], None]) -> Self:
@@ -38,11 +40,8 @@ class ModelSource:
                 raise InputError(f"the checkpoint {path} is damaged: {damage}", "use another one")
             owner = path.parent.parent
             return cls(name, read_state(path)["step"], RunDirectory.at(owner) if is_run(owner) else None)
-        if (
-            is_run(path.parent)
-            and (run := RunDirectory.at(path.parent)).model == path
-            and os.path.isdir(path)
-        ):
+        run = RunDirectory.at(path.parent)
+        if is_run(path.parent) and run.model == path and os.path.isdir(path):
             return cls(name, read_stored_status(run).model_step, run)
         return cls(name)
 
@@ -59,6 +58,7 @@ class ModelSource:
 
 
 def started_journal(run: RunDirectory) -> Journal:
+    """Returns the run's journal. Raises InputError if the run has not started, or has lost its journal."""
     journal = Journal(run)
     journal.check_settings()
     if not journal.started:

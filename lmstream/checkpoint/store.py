@@ -1,4 +1,4 @@
-"""A run's checkpoints as folders: list, seal, verify, rotate. Needs no torch."""
+"""Lists, creates, verifies and deletes a run's checkpoint folders. Needs no torch."""
 
 import errno
 import hashlib
@@ -24,14 +24,16 @@ _NAME = re.compile(r"step-(\d{8,})")
 
 
 def best_step(steps: Sequence[int], losses: Mapping[int, float]) -> int | None:
-    """Of these steps, the one with the lowest evaluation loss; the earlier of equals."""
+    """Returns the step with the lowest evaluation loss, and the earliest such step in a tie."""
     return min((step for step in sorted(steps) if step in losses), key=losses.__getitem__, default=None)
 
 
 @dataclass(frozen=True)
 class Retention:
+    """Says which checkpoints to keep: the `keep` newest, and the milestones."""
+
     keep: int
-    milestones: int | Sequence[int] | None = None  # every so many steps, or these steps
+    milestones: int | Sequence[int] | None = None  # an interval in steps, or a list of steps
 
     def is_milestone(self, step: int) -> bool:
         if isinstance(self.milestones, int):
@@ -47,7 +49,7 @@ class Retention:
 def checkpoints_to_keep(
     steps: Sequence[int], best: int | None, healthy_through: int, policy: Retention
 ) -> set[int]:
-    """The newest, the milestones, the best, and the newest that is known to be healthy."""
+    """Keeps the newest checkpoints, the milestones, the best, and the newest known to be healthy."""
     healthy = max((step for step in steps if step <= healthy_through), default=None)
     special = [step for step in steps if step in (best, healthy) or policy.is_milestone(step)]
     return {*sorted(steps)[-policy.keep :], *special}
@@ -63,7 +65,7 @@ def read_state(folder: Path) -> dict[str, Any]:
 
 
 def find_damage(folder: Path) -> str | None:
-    """What is wrong with a checkpoint, or None if every file matches the manifest."""
+    """Returns what is wrong with a checkpoint, or None if every file matches the manifest."""
     name = MANIFEST
     try:
         files = dict(json.loads((folder / name).read_bytes())["files"])
@@ -82,25 +84,28 @@ def find_damage(folder: Path) -> str | None:
 
 
 @contextmanager
-def sealed(path: Path, on_synced: Callable[[], None] = lambda: None) -> Iterator[Path]:
-    """Yields a folder to fill, which gains a manifest and then takes the place of `path`."""
+def new_checkpoint(path: Path, on_synced: Callable[[], None] = lambda: None) -> Iterator[Path]:
+    """Yields a temporary folder to fill, then adds a manifest to it and renames it to `path`."""
     with atomic.new_folder(path, on_synced, parents=False) as folder:
         yield folder
         seal(folder)
 
 
 def seal(folder: Path) -> None:
+    """Writes manifest.json, which holds the checksum of every file in the folder."""
     written = sorted(each for each in folder.rglob("*") if each.is_file())
     files = {str(each.relative_to(folder)): _checksum(each) for each in written}
     (folder / MANIFEST).write_text(to_json({"format": CHECKPOINT_FORMAT, "files": files}, indent=2))
 
 
 class CheckpointStore:
+    """A run's `checkpoints/` folder, which holds one `step-N` folder for each checkpoint."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def move_into(self, run: RunDirectory) -> None:
-        """After the run's folder has been renamed."""
+        """Points the store at the run's new location, after its folder has been renamed."""
         self.folder = run.checkpoints
 
     def path(self, step: int) -> Path:
@@ -112,18 +117,17 @@ class CheckpointStore:
     def writing(
         self, step: int, on_synced: Callable[[], None] = lambda: None
     ) -> AbstractContextManager[Path]:
-        self.folder.mkdir(exist_ok=True)  # never its parent: a run that was renamed must not come back
-        return sealed(self.path(step), on_synced)
+        self.folder.mkdir(exist_ok=True)  # no parents, which would recreate a renamed run's old folder
+        return new_checkpoint(self.path(step), on_synced)
 
     def rotate(self, policy: Retention, losses: Mapping[int, float], healthy_through: int) -> None:
         steps = self.steps()
-        for step in set(steps) - checkpoints_to_keep(
-            steps, best_step(steps, losses), healthy_through, policy
-        ):
+        keep = checkpoints_to_keep(steps, best_step(steps, losses), healthy_through, policy)
+        for step in set(steps) - keep:
             atomic.remove_folder(self.path(step))
 
     def newest_good(self, warn: Callable[[str], None], among: Sequence[int] | None = None) -> int | None:
-        """None only if there is no checkpoint at all."""
+        """Returns the newest undamaged step, or None if there is no checkpoint. Raises if all are damaged."""
         damaged: list[str] = []
         for step in reversed(self.steps() if among is None else among):
             if not (damage := find_damage(self.path(step))):
@@ -140,10 +144,10 @@ class CheckpointStore:
         return None
 
     def set_aside(self, steps: Sequence[int], why: str) -> None:
-        """Out of the way of rotation and of later saves, but there for a person to look at."""
+        """Renames checkpoints so that rotation and later saves ignore them, but a person can inspect them."""
         for step in steps:
-            places = (self.folder / f"{why}-{number}-{self.path(step).name}" for number in count(1))
-            self.path(step).rename(next(place for place in places if not place.exists()))
+            names = (self.folder / f"{why}-{number}-{self.path(step).name}" for number in count(1))
+            self.path(step).rename(next(name for name in names if not name.exists()))
 
     def forget_set_aside(self, why: str) -> None:
         for folder in self.folder.glob(f"{why}-*-step-*"):

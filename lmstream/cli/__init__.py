@@ -1,1 +1,1 @@
-"""The command line: parse, call, print."""
+"""The command line. `app.py` parses the arguments, calls a function in `commands/` and prints its result."""

@@ -1,19 +1,38 @@
-"""The commands. Each imports its own code, so that `--help` and `status` answer at once."""
+"""Defines every command's arguments, in the order that `--help` lists the commands.
+
+Each command imports its implementation late. That keeps `--help` and `status` fast, and reports a mistake in
+the settings before the slow import of torch.
+"""
 
 import os
 import sys
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
 
 import typer
+from typer import Argument, Option
 
 from lmstream import __version__
-from lmstream.cli import language, models
-from lmstream.cli.terminal import RUN_HELP, Json, Run, Settings, caught_signals, leave, show
 from lmstream.errors import LmstreamError
 from lmstream.formats import to_json
+from lmstream.phrases import printable, write
+from lmstream.run.directory import RunDirectory
+from lmstream.run.signals import Signals
+
+if TYPE_CHECKING:
+    from lmstream.config.schema import Config
+    from lmstream.run.console import Console
+
+RUN_HELP = "A run directory. Left out: the current directory, or the latest under runs/."
+Settings = Annotated[
+    list[str] | None, Argument(metavar="[FILE.yaml] [KEY=VALUE]...", help="A YAML file, then overrides.")
+]
+Run = Annotated[str | None, Argument(metavar="[RUN]", help=RUN_HELP)]
+Model = Annotated[str, Argument(metavar="MODEL", help="A run, a checkpoint, a model folder or a hub name.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON document; all else goes to standard error.")]
+NewFolder = Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")]
 
 app = typer.Typer(
     help="Fine-tune language models for weeks on corpora far larger than memory.",
@@ -23,11 +42,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.add_typer(models.app)
-app.add_typer(language.app)
+tokenizer = typer.Typer(help="Make a tokenizer for a corpus.", no_args_is_help=True)
+app.add_typer(tokenizer, name="tokenizer")
 
 
-class _ListsSettings(typer.core.TyperCommand):
+class _CommandWithSettingsHelp(typer.core.TyperCommand):
     """A command whose help ends with every setting. The schema is imported only if help is asked for."""
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
@@ -38,155 +57,140 @@ class _ListsSettings(typer.core.TyperCommand):
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        show(f"lmstream {__version__}")
+        _print(f"lmstream {__version__}")
         raise typer.Exit
 
 
 @app.callback()
 def _options(
-    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+    _: Annotated[bool, Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
     pass
 
 
-@app.command(cls=_ListsSettings)
+@app.command(cls=_CommandWithSettingsHelp)
 def train(settings: Settings = None) -> None:
     """Start a run, or resume it if it exists.
 
     Example: lmstream train model.name=openai-community/gpt2 data.train=corpus/
     """
-    with caught_signals() as signals:
+    with _catch_signals() as signals:
         from lmstream.commands.train import train
-        from lmstream.config.load import load_config, split_arguments
 
-        leave(train(load_config(*split_arguments(settings or [])), signals=signals))
+        _exit_with(train(_load_config(settings), signals=signals))
 
 
 @app.command()
 def resume(
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[RUN] [KEY=VALUE]...", help=RUN_HELP)
-    ] = None,
+    arguments: Annotated[list[str] | None, Argument(metavar="[RUN] [KEY=VALUE]...", help=RUN_HELP)] = None,
     replan: Annotated[
-        bool, typer.Option("--replan", help="Begin a fresh pass over the corpus as it is now.")
+        bool, Option("--replan", help="Begin a fresh pass over the corpus as it is now.")
     ] = False,
 ) -> None:
     """Resume a run with its stored settings."""
-    with caught_signals() as signals:
+    with _catch_signals() as signals:
         from lmstream.commands.resume import resume
         from lmstream.config.load import split_arguments
 
-        leave(resume(*split_arguments(arguments or []), replan=replan, signals=signals))
+        _exit_with(resume(*split_arguments(arguments or []), replan=replan, signals=signals))
 
 
 @app.command()
-def demo(overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None) -> None:
+def demo(overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...")] = None) -> None:
     """Fine-tune distilgpt2 on Python's reference, in runs/demo."""
-    with caught_signals() as signals:
+    with _catch_signals() as signals:
         from lmstream.commands.demo import demo
 
-        leave(demo(overrides or [], signals))
+        _exit_with(demo(overrides or [], signals))
 
 
 @app.command()
 def check(settings: Settings = None, as_json: Json = False) -> None:
     """Find what would fail, and estimate time, memory and disk."""
-    _report_on("check", settings, as_json)
+    _run_report("check", settings, as_json)
 
 
 @app.command()
 def profile(
     settings: Settings = None,
-    steps: Annotated[int, typer.Option(min=1, help="How many steps to trace.")] = 3,
-    to: Annotated[Path, typer.Option(metavar="FILE", help="Where the trace goes.")] = Path("trace.json"),
+    steps: Annotated[int, Option(min=1, help="How many steps to trace.")] = 3,
+    to: Annotated[Path, Option(metavar="FILE", help="Where the trace goes.")] = Path("trace.json"),
     as_json: Json = False,
 ) -> None:
     """Write a torch profiler trace of a few steps."""
-    _report_on("profile", settings, as_json, steps=steps, to=to)
+    _run_report("profile", settings, as_json, steps=steps, to=to)
 
 
 @app.command()
 def prepare(
     settings: Settings = None,
-    part: Annotated[str | None, typer.Option(metavar="I/N", help="Only the Ith of N parts, from 1.")] = None,
-    to: Annotated[Path | None, typer.Option(metavar="DIR", help="Write portable shards there.")] = None,
+    part: Annotated[str | None, Option(metavar="I/N", help="Only the Ith of N parts, from 1.")] = None,
+    to: Annotated[Path | None, Option(metavar="DIR", help="Write portable shards there.")] = None,
     as_json: Json = False,
 ) -> None:
     """Tokenize the whole corpus now, and report on it. Optional."""
-    _report_on("prepare", settings, as_json, part=part, to=to)
+    _run_report("prepare", settings, as_json, part=part, to=to)
 
 
 @app.command()
 def cache(
     settings: Settings = None,
-    clear: Annotated[bool, typer.Option("--clear", help="Delete every shard. That costs only time.")] = False,
+    clear: Annotated[bool, Option("--clear", help="Delete every shard. That costs only time.")] = False,
     as_json: Json = False,
 ) -> None:
     """Show the shard cache, or clear it."""
     from lmstream.commands.cache import cache
-    from lmstream.config.load import read_settings, split_arguments
 
-    report, text = cache(read_settings(*split_arguments(settings or [])), clear)
-    show(to_json(report, indent=2) if as_json else text)
+    report, text = cache(_read_settings(settings), clear)
+    _print(to_json(report, indent=2) if as_json else text)
 
 
 @app.command()
 def status(
     run: Run = None,
     as_json: Json = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Follow the run until it ends.")] = False,
+    watch: Annotated[bool, Option("--watch", help="Follow the run until it ends.")] = False,
 ) -> None:
     """Say where a run is."""
-    from lmstream.commands.status import follow
-    from lmstream.run.directory import RunDirectory
+    from lmstream.commands.status import poll_status
 
-    for status, text, last in follow(RunDirectory.find(run), watch):
+    for status, text, last in poll_status(RunDirectory.find(run), watch):
         if last and as_json:
-            show(to_json(status, indent=2))
+            _print(to_json(status, indent=2))
         else:
-            show(text if last else f"{text}\n", to_error=as_json, clear=watch)
+            _print(text if last else f"{text}\n", to_stderr=as_json, clear=watch)
 
 
 @app.command()
 def stop(run: Run = None) -> None:
     """Ask a live run to save and stop, and wait until it has."""
     from lmstream.commands.stop import stop
-    from lmstream.run.console import open_console
-    from lmstream.run.directory import RunDirectory
 
-    stop(RunDirectory.find(run), open_console())
+    stop(RunDirectory.find(run), _open_console())
 
 
 @app.command()
 def save(run: Run = None) -> None:
     """Ask a live run to save and go on, and wait until it has."""
     from lmstream.commands.save import save
-    from lmstream.run.console import open_console
-    from lmstream.run.directory import RunDirectory
 
-    save(RunDirectory.find(run), open_console())
+    save(RunDirectory.find(run), _open_console())
 
 
 @app.command()
 def service(
-    arguments: Annotated[
-        list[str] | None, typer.Argument(metavar="[RUN | SETTINGS...]", help=RUN_HELP)
-    ] = None,
-    install: Annotated[
-        bool, typer.Option("--install", help="Write the unit where systemd finds it.")
-    ] = False,
-    system: Annotated[
-        bool | None, typer.Option("--system/--user", help="Left out: --system for root.")
-    ] = None,
-    name: Annotated[str | None, typer.Option(help="Left out: lmstream- and the run's name.")] = None,
+    arguments: Annotated[list[str] | None, Argument(metavar="[RUN | SETTINGS...]", help=RUN_HELP)] = None,
+    install: Annotated[bool, Option("--install", help="Write the unit where systemd finds it.")] = False,
+    system: Annotated[bool | None, Option("--system/--user", help="Left out: --system for root.")] = None,
+    name: Annotated[str | None, Option(help="Left out: lmstream- and the run's name.")] = None,
 ) -> None:
     """Print or install a systemd unit."""
     from lmstream.commands.service import plan_service
 
-    planned = plan_service(arguments or [], system, name)
-    show(planned.install() if install else planned.unit.text().rstrip())
-    for warning in planned.warnings:
-        show(f"warning: {warning}", to_error=True)
+    service = plan_service(arguments or [], system, name)
+    _print(service.install() if install else service.unit.text().rstrip())
+    for warning in service.warnings():
+        _print(f"warning: {warning}", to_stderr=True)
 
 
 @app.command()
@@ -194,7 +198,142 @@ def schema() -> None:
     """Print a JSON Schema of the settings file, for editors."""
     from lmstream.commands.schema import schema
 
-    show(schema())
+    _print(schema())
+
+
+@app.command("eval")
+def evaluate(
+    model: Model,
+    settings: Settings = None,
+    every_block: Annotated[bool, Option("--all", help="Score every block of data.eval.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Score a model on the evaluation sample."""
+    given = _read_settings(settings)
+    from lmstream.commands.eval import evaluate
+    from lmstream.run.report import describe_evaluation
+
+    with _open_console(sys.stderr) as console:
+        record = evaluate(model, given, every_block, console)
+    _print(to_json(record, indent=2) if as_json else describe_evaluation(record))
+
+
+@app.command()
+def sample(
+    model: Model,
+    prompt: Annotated[str, Option(help="The text to continue.")] = "",
+    tokens: Annotated[int, Option(min=1, help="The most tokens to generate.")] = 100,
+    seed: Annotated[int | None, Option(help="Gives the same text each time.")] = None,
+    device: Annotated[str, Option(help="As train.device; cpu leaves a busy GPU alone.")] = "auto",
+    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
+) -> None:
+    """Generate text."""
+    from lmstream.commands.sample import sample
+
+    with _open_console(sys.stderr) as console:
+        text = sample(model, prompt, tokens, seed, device, console, raw)
+    _print(text)
+
+
+@app.command()
+def predict(
+    model: Model,
+    file: Annotated[str, Argument(metavar="FILE", help="The records: a file, folder, glob or URL.")],
+    settings: Settings = None,
+    to: Annotated[
+        Path | None, Option(metavar="FILE", help="A .jsonl or .csv file. Left out: standard output.")
+    ] = None,
+    form: Annotated[str | None, Option("--format", help="jsonl or csv. Left out: by --to.")] = None,
+    tokens: Annotated[int, Option(min=1, help="The most tokens of a chat model's reply.")] = 256,
+) -> None:
+    """Label, answer or reply to each record of a file."""
+    given = _read_settings(settings)
+    from lmstream.commands.predict import predict
+    from lmstream.run.console import Console
+
+    # Draw no progress bars if the predictions are printed to the same terminal.
+    with (_open_console if to or not sys.stdout.isatty() else Console)(sys.stderr) as console:
+        predict(model, file, given, to, form, tokens, console)
+
+
+@app.command()
+def peek(
+    step: Annotated[int, Option(min=1, help="The step to show, from 1.")],
+    run: Run = None,
+    as_json: Json = False,
+) -> None:
+    """Show the blocks of a step as text, with their files."""
+    directory = RunDirectory.find(run)
+    from lmstream.commands.peek import describe_blocks, peek
+
+    with _open_console(sys.stderr) as console:
+        batch = peek(directory, step, console)
+    _print(to_json(batch) if as_json else describe_blocks(batch))
+
+
+@app.command()
+def export(
+    to: NewFolder,
+    run: Run = None,
+    best: Annotated[
+        bool, Option("--best", help="The best checkpoint by evaluation, not the newest.")
+    ] = False,
+    dtype: Annotated[str | None, Option(help="fp32, bf16 or fp16. Left out: the base model's.")] = None,
+) -> None:
+    """Write a model folder for from_pretrained."""
+    directory = RunDirectory.find(run)
+    from lmstream.commands.export import export
+
+    with _open_console() as console:
+        export(directory, to, best, dtype, console)
+
+
+@app.command(
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True}, options_metavar="FLAGS"
+)
+def legacy(context: typer.Context) -> None:
+    """Run a command line of ru_transformers' run_lm_finetuning.py.
+
+    It takes that script's flags, which docs/legacy.md lists, and any dotted.key=value.
+    With --print_yaml it prints the equal settings instead.
+
+    Example: lmstream legacy --output_dir=out --model_name_or_path=gpt2 --do_train --train_data_file=corpus
+    """
+    with _catch_signals() as signals:
+        from lmstream.commands.legacy import equivalent_yaml, run_legacy
+        from lmstream.legacy.flags import parse_flags
+        from lmstream.run.console import Console
+
+        flags = parse_flags(context.args)
+        if flags.print_yaml:
+            _print(equivalent_yaml(flags, Console(sys.stderr)).rstrip())
+        else:
+            _exit_with(run_legacy(flags, Console(sys.stdout), signals))
+
+
+@tokenizer.command("train")
+def train_tokenizer(
+    to: NewFolder,
+    settings: Settings = None,
+    kind: Annotated[str, Option(help="bpe (byte-level) or sentencepiece (unigram).")] = "bpe",
+    size: Annotated[
+        int | None,
+        Option(metavar="N", min=1, max=10**7, help="Tokens. Left out: as many as the base model has."),
+    ] = None,
+    sample: Annotated[str, Option(metavar="SIZE", help="The most text to learn from.")] = "100MB",
+    as_json: Json = False,
+) -> None:
+    """Train a tokenizer on a sample of the corpus.
+
+    Example: lmstream tokenizer train model.name=openai-community/gpt2 data.train=corpus/ --to tokenizer/
+    """
+    given = _read_settings(settings)
+    from lmstream.commands.tokenizer import train_tokenizer
+
+    with _open_console(sys.stderr if as_json else sys.stdout) as console:
+        report = train_tokenizer(given, to, kind, size, sample, console)
+    if as_json:
+        _print(to_json(report, indent=2))
 
 
 def main() -> None:
@@ -203,26 +342,57 @@ def main() -> None:
     except LmstreamError as error:
         with suppress(OSError):  # the exit code matters more than a closed terminal
             if not error.reported_elsewhere:
-                show(f"error: {error}", to_error=True)
+                _print(f"error: {error}", to_stderr=True)
         sys.exit(error.exit_code)
     finally:
-        _release_closed_output()
+        _redirect_closed_output()
 
 
-def _report_on(command: str, settings: list[str] | None, as_json: bool, **options: Any) -> None:
+def _load_config(arguments: list[str] | None) -> "Config":
     from lmstream.config.load import load_config, split_arguments
+
+    return load_config(*split_arguments(arguments or []))
+
+
+def _read_settings(arguments: list[str] | None) -> dict[str, Any]:
+    from lmstream.config.load import read_settings, split_arguments
+
+    return read_settings(*split_arguments(arguments or []))
+
+
+def _open_console(stream: TextIO | None = None) -> "Console":
     from lmstream.run.console import open_console
 
-    config = load_config(*split_arguments(settings or []))  # a mistake is told before torch is imported
-    report_on = getattr(import_module(f"lmstream.commands.{command}"), command)
-    with open_console(sys.stderr if as_json else sys.stdout) as console:
-        report = report_on(config, console, **options)
+    return open_console(stream)
+
+
+def _catch_signals() -> AbstractContextManager[Signals]:
+    """Enter this before the slow imports, because a signal may arrive during them."""
+    return Signals().caught(to_the_end=True)
+
+
+def _exit_with(status: dict[str, Any]) -> None:
+    raise typer.Exit(status["exit_code"] or 0)
+
+
+def _print(text: str, to_stderr: bool = False, clear: bool = False) -> None:
+    stream = sys.stderr if to_stderr else sys.stdout
+    clear_screen = "\x1b[H\x1b[J" if clear and stream.isatty() else ""
+    write(stream, f"{clear_screen}{printable(text)}\n")
+
+
+def _run_report(command: str, settings: list[str] | None, as_json: bool, **options: Any) -> None:
+    """Runs `check`, `profile` or `prepare`, and prints its report as JSON if asked."""
+    config = _load_config(settings)
+    run_command = getattr(import_module(f"lmstream.commands.{command}"), command)
+    with _open_console(sys.stderr if as_json else sys.stdout) as console:
+        report = run_command(config, console, **options)
     if as_json:
-        show(to_json(report, indent=2))
+        _print(to_json(report, indent=2))
 
 
-def _release_closed_output() -> None:
-    """Python exits 120 if its last flush fails, which would turn a clean stop into a failure."""
+def _redirect_closed_output() -> None:
+    """Points a closed stdout or stderr at /dev/null, or Python's last flush would fail and exit 120."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

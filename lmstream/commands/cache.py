@@ -9,7 +9,7 @@ from lmstream.run.report import table
 
 
 def cache(settings: dotted.Settings, clear: bool) -> tuple[dict[str, Any], str]:
-    """The cache's figures, and the same in words."""
+    """Returns the cache's statistics, both as a dictionary and as a table."""
     shards = open_cache(dotted.build(dotted.PLACEHOLDERS | settings).data)
     freed = shards.clear() if clear else 0
     sizes = [entry.size for entry in shards.entries()]
@@ -20,11 +20,7 @@ def cache(settings: dotted.Settings, clear: bool) -> tuple[dict[str, Any], str]:
         "limit": shards.limit,
         "freed": freed,
     }
+    usage = f"{len(sizes):,} shards, {phrases.size(sum(sizes))} of {phrases.size(shards.limit)}"
     return report, table(
-        ("folder", str(shards.folder)),
-        ("freed", phrases.size(freed) if clear else None),
-        (
-            "holds",
-            f"{len(sizes):,} shards, {phrases.size(sum(sizes))} of {phrases.size(shards.limit)}",
-        ),
+        ("folder", str(shards.folder)), ("freed", phrases.size(freed) if clear else None), ("holds", usage)
     )

@@ -1,4 +1,4 @@
-"""`check`: finds what would fail, and estimates time, memory and disk. It writes no run."""
+"""`check`: finds what would fail, and estimates time, memory and disk. It does not create a run."""
 
 from dataclasses import asdict
 from typing import Any
@@ -26,31 +26,30 @@ def check(config: Config, console: Console) -> dict[str, Any]:
     run = RunDirectory.at(config.run)
     config = _check_run(run, config)
     processes = processes_wanted(ResolvedRequest(config), Journal(NULL_RUN, []))
-    with dry_run(config, console) as trial:
-        config, engine, estimate, counts = trial.config, trial.engine, trial.estimate, trial.loader.counts
+    with dry_run(config, console) as dry:
+        config, engine, estimate, counts = dry.config, dry.engine, dry.estimate, dry.loader.counts
     if processes > 1:
         console.info(f"these figures are for one process; the run will have {processes}")
-    corpora, evaluation_set = trial.corpora.train, trial.evaluation_set
-    rows = describe_plan(config, engine, corpora, len(evaluation_set), estimate)
-    console.info(
-        table(*rows, *describe_times(estimate, progress=0), ("first window", describe_counts(counts)))
-    )
-    stored = len(CheckpointStore(run.checkpoints).steps())
+    corpora, eval_set = dry.corpora.train, dry.evaluation_set
+    plan = describe_plan(config, engine, corpora, len(eval_set), estimate)
+    times = describe_times(estimate, progress=0)
+    console.info(table(*plan, *times, ("first window", describe_counts(counts))))
+    checkpoints = len(CheckpointStore(run.checkpoints).steps())
     warnings = [
         *warnings_for(counts).values(),
-        *start_warnings(config, engine, corpora, evaluation_set, estimate, stored),
+        *start_warnings(config, engine, corpora, eval_set, estimate, checkpoints),
         *cadence_warnings(config, estimate),
     ]
     for warning in warnings:
         console.warn(warning)
-    if found := blockers(config, engine, estimate, processes):
-        raise InputError("this run would fail", *found)
+    if problems := blockers(config, engine, estimate, processes):
+        raise InputError("this run would fail", *problems)
     console.info("nothing stands in the way of this run")
     return asdict(estimate) | {"rejected_share": counts.rejected_share, "warnings": warnings}
 
 
 def _check_run(run: RunDirectory, config: Config) -> Config:
-    """Returns the settings with the data.version that the run keeps, if it has begun."""
+    """Checks that the run could start or resume. A started run's data.version replaces that in `config`."""
     run.check_is_ours()
     if not disk.can_write(run.path):
         raise InputError(f"cannot write to {run.path}", "set `run` to a writable folder")

@@ -1,4 +1,4 @@
-"""`demo`: a real fine-tune on the reference text that ships with Python."""
+"""`demo`: fine-tunes distilgpt2 on the language reference that ships with Python."""
 
 import re
 import shlex
@@ -36,19 +36,19 @@ _SETTINGS = {
 
 def demo(overrides: Sequence[str], signals: Signals) -> dict[str, Any]:
     given = parse_overrides(overrides)
-    own_length = {"train.steps": None} if given.keys() & {"train.epochs", "train.tokens"} else {}
-    config = dotted.build(dotted.PLACEHOLDERS | _SETTINGS | own_length | given)
+    unset_steps = {"train.steps": None} if given.keys() & {"train.epochs", "train.tokens"} else {}
+    config = dotted.build(dotted.PLACEHOLDERS | _SETTINGS | unset_steps | given)
     run = RunDirectory.at(config.run)
     if "data.train" not in given:
         config = dotted.with_changes(config, {"data.train": _write_corpus(run.path / "python-topics.txt")})
     status = train(config, signals=signals)
     if status["state"] == "finished":
-        open_console().info(_outcome(run, status["step"]))
+        open_console().info(_describe_outcome(run, status["step"]))
     return status
 
 
 def python_topics() -> str:
-    """Topics quote each other at length. Each paragraph is kept once, or held-out text would leak."""
+    """Returns Python's reference without its many repeated paragraphs, which would leak held-out text."""
     from pydoc_data.topics import topics
 
     paragraphs: dict[str, str] = {}
@@ -68,11 +68,9 @@ def _write_corpus(path: Path) -> Path:
     return path
 
 
-def _outcome(run: RunDirectory, step: int) -> str:
+def _describe_outcome(run: RunDirectory, step: int) -> str:
     losses = [phrases.decimal(record["loss"], 3) for record in RecordFile(run.metrics).of_kind("eval")]
-    samples = [
-        textwrap.indent(record["texts"][0], "    ") for record in RecordFile(run.samples).of_kind("sample")
-    ]
+    samples = [textwrap.indent(row["texts"][0], "    ") for row in RecordFile(run.samples).of_kind("sample")]
     folder = shlex.quote(str(run.path))
     lines = [f"\nheld-out loss: {losses[0]} before, {losses[-1]} after"] if losses else []
     lines += [f"\nsample before:\n{samples[0]}", f"\nsample after:\n{samples[-1]}"] if samples else []

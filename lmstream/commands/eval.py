@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
-from operator import attrgetter
 
 from lmstream.checkpoint.model_source import ModelSource, started_journal
 from lmstream.config import dotted
@@ -40,21 +39,19 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
     config = dotted.with_changes(config, device_settings(config, device))
     setting = "data.eval" if config.data.eval else "data.train"
     sources, version = config.data.eval or config.data.train, config.data.version
-    find = cache(lambda: Corpus.find_all(setting, sources, console.progress, version=version))
-    task, resolved = resolve_task(config, spec, [] if source.run else find(), console.progress)
+    get_corpora = cache(partial(Corpus.find_all, setting, sources, console.progress, version=version))
+    task, resolved = resolve_task(config, spec, [] if source.run else get_corpora(), console.progress)
     config = dotted.with_changes(config, resolved)
     evaluator = partial(build_evaluator, task, device, config, console)
     if every_block and config.data.eval:
-        corpora, counts = find(), []
+        corpora, counts = get_corpora(), []
         with ExitStack() as stack:
             sets = {}
             for corpus in corpora:
                 builder = stack.enter_context(open_builder(corpus, task, config.data, console.progress))
                 counts.append(Counts())
-                sets[corpus.source.name] = (
-                    map(attrgetter("arrays"), every_shard(builder, counts[-1])),
-                    len(corpus.plan),
-                )
+                arrays = (shard.arrays for shard in every_shard(builder, counts[-1]))
+                sets[corpus.source.name] = (arrays, len(corpus.plan))
             result = evaluator().evaluate(sets, source.step)
         for corpus, counted in zip(corpora, counts, strict=True):
             for warning in [*corpus.warnings(), *warnings_for(counted).values()]:
@@ -62,26 +59,26 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
         return as_record(result)
     if every_block:
         console.info("data.eval is not set, so --all scores all the blocks that are held out of data.train")
-    sets_drawn = _evaluation_set(source, config, task, find, console).named()
-    return as_record(evaluator().evaluate(sets_drawn, source.step))
+    eval_set = _evaluation_set(source, config, task, get_corpora, console)
+    return as_record(evaluator().evaluate(eval_set.named(), source.step))
 
 
 def _evaluation_set(
-    source: ModelSource, config: Config, task: Task, find: Callable[[], list[Corpus]], console: Console
+    source: ModelSource, config: Config, task: Task, get_corpora: Callable[[], list[Corpus]], console: Console
 ) -> EvaluationSet:
-    deciding = {*dotted.keys_with(Trait.EVAL_SET), *([] if config.data.eval else ["data.train"])}
-    changed = source.run and deciding & dotted.differences(started_journal(source.run).config, config).keys()
+    """Reads the run's stored evaluation set, or draws one if there is no run or the settings differ."""
+    keys = {*dotted.keys_with(Trait.EVAL_SET), *([] if config.data.eval else ["data.train"])}
+    changed = source.run and keys & dotted.differences(started_journal(source.run).config, config).keys()
     if source.run and not changed:
         blocks = EvaluationSet.read(source.run.evaluation_set)
     else:
-        blocks = draw_evaluation_set(find(), task, config, console.progress)
+        blocks = draw_evaluation_set(get_corpora(), task, config, console.progress)
         warnings = list(blocks.warnings)
-        if not config.data.eval:  # whose warnings the set has
-            warnings += [warning for corpus in find() for warning in corpus.warnings()]
+        if not config.data.eval:  # a set drawn from data.eval already has the corpus's warnings
+            warnings += [warning for corpus in get_corpora() for warning in corpus.warnings()]
         if changed and not config.data.eval:
-            warnings.append(
-                f"with another {', '.join(sorted(changed))}, these blocks may have been trained on"
-            )
+            names = ", ".join(sorted(changed))
+            warnings.append(f"with another {names}, these blocks may have been trained on")
         for warning in warnings:
             console.warn(warning)
     if not blocks:

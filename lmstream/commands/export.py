@@ -1,4 +1,4 @@
-"""`export`: a run's model as a folder for `from_pretrained`."""
+"""`export`: writes a run's model as a folder that `from_pretrained` loads."""
 
 from pathlib import Path
 
@@ -21,18 +21,17 @@ def export(run: RunDirectory, to: Path, best: bool, dtype: str | None, console: 
     if dtype and dtype not in DTYPE_NAMES:
         raise InputError(f"--dtype cannot be {dtype}", f"choose one of {', '.join(DTYPE_NAMES)}")
     to = disk.new_folder_path(to)
-    source = _best_of(run, console) if best else ModelSource.newest_of(run, console.warn)
+    source = _best_checkpoint(run, console) if best else ModelSource.newest_of(run, console.warn)
     silence_libraries(download_bars=False)
     config, folder = started_journal(run).config, Path(source.name)
     task = build_task(config, load_model_spec(source.name))
-    spec = task.spec
-    base_dtype = read_state(folder)["base_dtype"] if (folder / STATE).exists() else stored_dtype(spec)
-    written = write_export(task.load(), spec, dtype or base_dtype, to, task.stop_ids)
-    console.info(f"exported step {source.step:,} of {run.path} to {to}, in {written.dtype}")
-    written.tell(config, console.info, console.warn)
+    base_dtype = read_state(folder)["base_dtype"] if (folder / STATE).exists() else stored_dtype(task.spec)
+    report = write_export(task.load(), task.spec, dtype or base_dtype, to, task.stop_ids)
+    console.info(f"exported step {source.step:,} of {run.path} to {to}, in {report.dtype}")
+    report.tell(config, console.info, console.warn)
 
 
-def _best_of(run: RunDirectory, console: Console) -> ModelSource:
+def _best_checkpoint(run: RunDirectory, console: Console) -> ModelSource:
     store = CheckpointStore(run.checkpoints)
     losses = losses_in(read_stored_status(run)) | evaluation_losses(RecordFile(run.metrics).of_kind("eval"))
     step = best_step(store.steps(), losses)

@@ -1,4 +1,4 @@
-"""`peek`: the blocks of one step, as text."""
+"""`peek`: shows the blocks of one training step as text."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ from lmstream.training.data_pipeline import DataPipeline
 from lmstream.training.rollback_rules import next_position
 from lmstream.training.schedule import Progress
 
-_LOSS = "⟦{}⟧"
+_LOSS_MARK = "⟦{}⟧"
 
 
 def peek(run: RunDirectory, step: int, console: Console) -> dict[str, Any]:
@@ -37,50 +37,48 @@ def peek(run: RunDirectory, step: int, console: Console) -> dict[str, Any]:
     with DataPipeline.open(corpora, build_task(config, spec), config, console.progress) as pipeline:
         loader = pipeline.loader(EvaluationSet.read(run.evaluation_set))
         batch = _batch_of(step, run, journal, loader, console.progress)
-    blocks = [_block(pipeline.task, shard, row) for shard, row in batch.blocks]
+    blocks = [_decode_block(pipeline.task, shard, row) for shard, row in batch.blocks]
     return {"step": step, "epoch": batch.epoch, "batch": batch.digest, "blocks": blocks}
 
 
 def describe_blocks(batch: dict[str, Any]) -> str:
     blocks = "\n\n".join(
         f"===== step {batch['step']}, block {number}: {phrases.one_line(', '.join(block['sources']))} =====\n"
-        f"{_describe(block)}"
+        f"{_describe_block(block)}"
         for number, block in enumerate(batch["blocks"], 1)
     )
-    return (
-        f"{_LOSS.format('This')} marks the tokens that carry loss.\n\n" * ("parts" in batch["blocks"][0])
-        + blocks
-    )
+    legend = f"{_LOSS_MARK.format('This')} marks the tokens that carry loss.\n\n"
+    return legend + blocks if "parts" in batch["blocks"][0] else blocks
 
 
-def _block(task: Task, shard: Shard, row: int) -> dict[str, Any]:
+def _decode_block(task: Task, shard: Shard, row: int) -> dict[str, Any]:
     block = block_at(shard.arrays, row)
     tokens = block["tokens"][: block.get("lengths")].tolist()
     text = task.spec.tokenizer.decode(tokens)
     return {"tokens": tokens, "text": text, "sources": shard.sources_of(row), **task.describe_block(block)}
 
 
-def _describe(block: dict[str, Any]) -> str:
-    parts = [_LOSS.format(part["text"]) if part["loss"] else part["text"] for part in block.get("parts", ())]
-    truths = [
+def _describe_block(block: dict[str, Any]) -> str:
+    parts = [
+        _LOSS_MARK.format(part["text"]) if part["loss"] else part["text"] for part in block.get("parts", ())
+    ]
+    targets = [
         f"\n{name}: {'(none in this block)' if block[name] is None else block[name]}"
         for name in ("label", "answer")
         if name in block
     ]
-    return "".join([*(parts or [block["text"]]), *truths])
+    return "".join([*(parts or [block["text"]]), *targets])
 
 
 def _batch_of(
     step: int, run: RunDirectory, journal: Journal, loader: DataLoader, on_progress: ProgressCallback
 ) -> Batch:
-    """Walks from the last logged step before it, so that little of the corpus is read."""
+    """Replays the loader from the last logged step before `step`, so that little of the corpus is read."""
     done, position = Progress(), Position()
     for record, _ in RecordFile(run.metrics).backwards():
         if record["kind"] == "train" and record["step"] < step:
-            done, position = (
-                Progress(record["step"], record["tokens"], record["epoch"]),
-                Position.parse(record["position"]),
-            )
+            done = Progress(record["step"], record["tokens"], record["epoch"])
+            position = Position.parse(record["position"])
             break
     if step <= journal.planned_after:
         raise InputError(
@@ -89,9 +87,8 @@ def _batch_of(
         )
     first = done.step
     while schedule.fraction_done(done, settings := journal.config_after(done.step).train) < 1:
-        batch = loader.batch_at(
-            next_position(position, loader.plan, done.epoch, journal.rollbacks), settings.batch_size
-        )
+        start = next_position(position, loader.plan, done.epoch, journal.rollbacks)
+        batch = loader.batch_at(start, settings.batch_size)
         done, position = done.after(batch), batch.end
         if done.step == step:
             return batch

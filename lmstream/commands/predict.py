@@ -1,4 +1,4 @@
-"""`predict`: labels, answers or replies for the records of a file, in their order."""
+"""`predict`: writes a label, an answer or a reply for each record of a file, in the file's order."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -25,7 +25,7 @@ from lmstream.run.rows import choose_format, writing_rows
 from lmstream.tasks.build import build_task, settings_of_model
 from lmstream.tasks.supervised import Prediction, SupervisedTask
 
-_RECORDS_AT_ONCE = 256
+_BATCH_RECORDS = 256
 
 
 def predict(
@@ -43,10 +43,10 @@ def predict(
     source = ModelSource.find(model, console.warn)
     silence_libraries(download_bars=console.is_terminal)
     spec = load_model_spec(source.name)
-    chats = spec.tokenizer.pretrained.chat_template and not (source.run or settings_of_model(spec))
-    # In full precision unless asked, so that the answers are those that plain `transformers` gives.
-    usual = {"train.precision": "fp32"} | ({"task": "chat"} if chats else {})
-    config = config_for(source, spec, usual | settings)
+    is_chat = spec.tokenizer.pretrained.chat_template and not (source.run or settings_of_model(spec))
+    # Default to fp32, so that the predictions equal those of plain `transformers`.
+    defaults = {"train.precision": "fp32"} | ({"task": "chat"} if is_chat else {})
+    config = config_for(source, spec, defaults | settings)
     if not isinstance(task := build_task(config, spec), SupervisedTask):
         raise InputError(
             f"{model} is a {config.task} language model, which has nothing to predict",
@@ -54,19 +54,22 @@ def predict(
         )
     device = Device.choose(config.train.device, config.train.precision)
     predictor = _Predictor(task, build_evaluator(task, device, config, console), tokens, console)
-    reading = replace(task.read_options(config.data), parser=task.record_parser(answered=False))
+    options = replace(task.read_options(config.data), parser=task.record_parser(answered=False))
     with writing_rows(to, form, ["id", *task.columns, "error"]) as write:
-        for row in predictor.rows(corpus, reading):
+        for row in predictor.rows(corpus, options):
             write(row)
         predictor.check(corpus, config.data.max_bad_fraction)
     for warning in [*corpus.warnings(), *warnings_for(predictor.counts).values()]:
         console.warn(warning)
-    cut = f", {predictor.truncated:,} of them truncated" if predictor.truncated else ""
-    console.info(f"{phrases.count(predictor.counts.texts, 'prediction')}{f' in {to}' if to else ''}{cut}")
+    predictions = phrases.count(predictor.counts.texts, "prediction")
+    truncated = f", {predictor.truncated:,} of them truncated" if predictor.truncated else ""
+    console.info(f"{predictions}{f' in {to}' if to else ''}{truncated}")
 
 
 @dataclass
 class _Predictor:
+    """Predicts for a corpus's records in batches, and counts the records that it could not read."""
+
     task: SupervisedTask
     evaluator: Evaluator
     tokens: int
@@ -74,17 +77,17 @@ class _Predictor:
     counts: Counts = field(default_factory=Counts)
     truncated: int = 0
 
-    def rows(self, corpus: Corpus, reading: ReadOptions) -> Iterator[Prediction]:
-        """A record that cannot be read has a row too, so that rows and records stay in step."""
+    def rows(self, corpus: Corpus, options: ReadOptions) -> Iterator[Prediction]:
+        """Yields a row for each record. An unreadable record gets an error row, so that the two line up."""
         plan = corpus.plan
-        reader = PieceReader(corpus.root, reading, plan.piece_bytes, self.console.progress)
+        reader = PieceReader(corpus.root, options, plan.piece_bytes, self.console.progress)
         for index in range(len(plan)):
             records = reader.records(plan.piece(index))
             if not self.counts.texts and not any(isinstance(each, Example) for each in records):
-                self._refuse(corpus, [each for each in records if isinstance(each, BadText)])
+                self._fail_early(corpus, [each for each in records if isinstance(each, BadText)])
             remaining, done = iter(records), 0
-            while some := list(islice(remaining, _RECORDS_AT_ONCE)):
-                for row in self._rows_of(some):
+            while batch := list(islice(remaining, _BATCH_RECORDS)):
+                for row in self._rows_of(batch):
                     self.console.progress("predicting", (index + done / len(records)) / len(plan))
                     done += 1
                     yield row
@@ -105,19 +108,20 @@ class _Predictor:
             self.tokens,
         )
         for record in records:
-            found = next(predictions) if isinstance(record, Example) else record
-            named = {"id": record.id} if isinstance(record, Example) and record.id is not None else {}
-            if isinstance(found, dict):
+            result = next(predictions) if isinstance(record, Example) else record
+            id_column = {"id": record.id} if isinstance(record, Example) and record.id is not None else {}
+            if isinstance(result, dict):
                 self.counts.texts += 1
                 self.counts.text_bytes += len(record.content)
-                self.truncated += found["truncated"]
-                yield named | found
-            elif isinstance(found, BadText):
-                self.counts.reject_bad(found)
-                yield from [named | {"error": found.problem}] if found.reason not in NOT_RECORDS else []
+                self.truncated += result["truncated"]
+                yield id_column | result
+            elif isinstance(result, BadText):
+                self.counts.reject_bad(result)
+                if result.reason not in NOT_RECORDS:
+                    yield id_column | {"error": result.problem}
 
-    def _refuse(self, corpus: Corpus, bad: list[BadText]) -> None:
-        """A wrong field should not cost a pass over a huge file, nor print a row for each record."""
+    def _fail_early(self, corpus: Corpus, bad: list[BadText]) -> None:
+        """Raises with the records' problems, so a wrong field costs no full pass and no flood of rows."""
         counts = Counts()
         for each in bad:
             counts.reject_bad(each)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,30 +33,25 @@ _BINARY = "binary"
 def prepare(
     config: Config, console: Console, part: str | None = None, to: Path | None = None
 ) -> dict[str, Any]:
-    share = _parse_part(part)
+    part_of = _parse_part(part)
     to = to and to.expanduser().resolve()
     if to and not disk.can_write(to):
         raise InputError(f"cannot write to {to}", "give --to a place where you may make a folder")
     corpora = Corpus.find_all("data.train", config.data.train, console.progress, version=config.data.version)
-    if to and any(
-        Path(os.path.realpath(entry)) in [to, *to.parents] for corpus in corpora for entry in corpus.entries
-    ):
-        raise InputError(
-            f"{to} lies within data.train, which would then hold its text twice", "name a folder outside it"
-        )
+    if to:
+        check_outside_corpus(to, corpora, "which would then hold its text twice")
     silence_libraries(download_bars=console.is_terminal)
     spec, total = model_spec_for(config), Counts()
     task, resolved = resolve_task(config, spec, corpora, console.progress)
     config = dotted.with_changes(config, resolved)
     paths: list[Path] = []
     left_out: dict[str, list[str]] = {}
+    max_bad = config.data.max_bad_fraction
     started = time.monotonic()
     for corpus in corpora:
         folder = to / corpus.source.name if to and len(corpora) > 1 else to
         with open_builder(corpus, task, config.data, console.progress) as builder:
-            shards, binaries = _prepare(
-                builder, share, folder, counts := Counts(), config.data.max_bad_fraction, console
-            )
+            shards, counts, binaries = _tokenize(builder, part_of, folder, max_bad, console)
         paths += shards
         total.add(counts)
         for reason, names in (corpus.left_out | ({_BINARY: binaries} if binaries else {})).items():
@@ -72,30 +67,28 @@ def prepare(
         warnings.append(
             f"{evicted:,} of the shards did not fit the cache's {limit}: raise data.cache_size, or use --to"
         )
-    listed = describe_left_out(left_out, in_full=True)
+    left_out_lines = describe_left_out(left_out, in_full=True)
     lost = sum(corpus.lost_bytes for corpus in corpora)
     lost_share = lost / (lost + sum(corpus.plan.size for corpus in corpora))
+    tokens_per_byte = total.tokens / max(1, total.text_bytes)
     console.info(
         table(
             ("corpus", describe_corpora(corpora)),
-            ("left out", "\n".join(listed)),
+            ("left out", "\n".join(left_out_lines)),
             ("texts", report.describe_counts(total)),
-            (
-                "tokens",
-                f"{total.tokens:,}, in blocks of {task.block_size:,}; {_tokens_per_byte(total):.3f} a byte",
-            ),
+            ("tokens", f"{total.tokens:,}, in blocks of {task.block_size:,}; {tokens_per_byte:.3f} a byte"),
             ("lengths", report.describe_lengths(total, joined=not isinstance(task, SupervisedTask))),
             ("shards", f"{len(paths):,} in {to or 'the cache'}, in {phrases.duration(seconds)}"),
         )
     )
     for warning in warnings:
         console.warn(warning)
+    files = sum(len(corpus.plan.files) for corpus in corpora)
+    skipped_files = sum(len(names) for corpus in corpora for names in corpus.left_out.values())
     return {
-        "files": sum(len(corpus.plan.files) for corpus in corpora)
-        - len(left_out.get(_BINARY, ())) * (not part),
-        "left_out_files": sum(len(names) for each in corpora for names in each.left_out.values())
-        + total.binary_files,
-        "left_out": [*listed, *total.binaries],
+        "files": files if part else files - len(left_out.get(_BINARY, ())),
+        "left_out_files": skipped_files + total.binary_files,
+        "left_out": [*left_out_lines, *total.binaries],
         "left_out_names": left_out,
         "left_out_share": lost_share + (1 - lost_share) * total.binary_share,
         "texts": total.texts,
@@ -107,7 +100,7 @@ def prepare(
         "truncated_texts": total.noted.get(TRUNCATED, 0),
         "truncated_tokens": total.truncated_tokens,
         "tokens": total.tokens,
-        "tokens_per_byte": _tokens_per_byte(total),
+        "tokens_per_byte": tokens_per_byte,
         "leftover_tokens": total.leftover_tokens,
         "blocks": total.blocks,
         "block_size": task.block_size,
@@ -118,25 +111,26 @@ def prepare(
     }
 
 
-def _prepare(
-    builder: ShardBuilder,
-    part: tuple[int, int],
-    to: Path | None,
-    counts: Counts,
-    max_bad: float,
-    console: Console,
-) -> tuple[list[Path], list[str]]:
-    """Returns the shards, and the files that turned out to be binary."""
+def check_outside_corpus(to: Path, corpora: Sequence[Corpus], why: str) -> None:
+    entries = (Path(os.path.realpath(entry)) for corpus in corpora for entry in corpus.entries)
+    if any(to.is_relative_to(entry) for entry in entries):
+        raise InputError(f"{to} lies within data.train, {why}", "name a folder outside it")
+
+
+def _tokenize(
+    builder: ShardBuilder, part: tuple[int, int], to: Path | None, max_bad: float, console: Console
+) -> tuple[list[Path], Counts, list[str]]:
+    """Tokenizes one part of a corpus. Returns the shards, their counts, and the files found to be binary."""
     pieces = range(len(builder.plan) * (part[0] - 1) // part[1], len(builder.plan) * part[0] // part[1])
-    cached: list[Path] = []
+    counts, cached = Counts(), list[Path]()
     binaries: dict[str, None] = {}
 
     def shards() -> Iterator[Shard]:
-        first_of_its_cause = ProblemSampler(of_each=1, causes=5)
+        sampler = ProblemSampler(of_each=1, causes=5)
         for shard in every_shard(builder, counts, pieces):
             index = pieces[len(cached)]
             cached.append(builder.path(index))
-            for problem in first_of_its_cause.take(shard.counts.problems):
+            for problem in sampler.take(shard.counts.problems):
                 console.info(f"skipped {problem}")
             if named := {problem.rpartition(": ")[0] for problem in shard.counts.binaries}:
                 files = (span.file.name for span in builder.plan.piece(index))
@@ -147,9 +141,9 @@ def _prepare(
     if not to:
         for _ in shards():
             pass
-        return cached, list(binaries)
+        return cached, counts, list(binaries)
     try:
-        return write_portable(shards(), builder.encoder.shard_settings, to, part), list(binaries)
+        return write_portable(shards(), builder.encoder.shard_settings, to, part), counts, list(binaries)
     except OSError as error:
         raise LmstreamError(
             f"cannot write to {to}: {error.strerror}", "make room there, and run again"
@@ -163,7 +157,3 @@ def _parse_part(part: str | None) -> tuple[int, int]:
             f"--part cannot be {part}", "write it as 3/16: the third of sixteen, counting from 1"
         )
     return int(number), int(total)
-
-
-def _tokens_per_byte(counts: Counts) -> float:
-    return counts.tokens / max(1, counts.text_bytes)

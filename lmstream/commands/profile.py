@@ -1,4 +1,4 @@
-"""`profile`: a torch profiler trace of a few steps. It writes no run."""
+"""`profile`: writes a torch profiler trace of a few steps. It does not create a run."""
 
 import time
 from pathlib import Path
@@ -28,58 +28,53 @@ def profile(config: Config, console: Console, steps: int, to: Path) -> dict[str,
         raise InputError(
             f"cannot write the trace to {to}", "give --to a file in a folder that you may write to"
         )
-    with dry_run(config, console) as trial:
-        engine, settings, journal = trial.engine, trial.config.train, Journal(NULL_RUN, [])
-        journal.record(0, trial.config, [], [], engine.device.hardware)
+    with dry_run(config, console) as dry:
+        engine, device, settings = dry.engine, dry.engine.device, dry.config.train
+        journal = Journal(NULL_RUN, [])
+        journal.record(0, dry.config, [], [], device.hardware)
         optimizer = Optimizer(engine, settings.optimizer, settings.epsilon)
         state = TrainState(journal, plan=0)
 
         def step() -> None:
             with torch.profiler.record_function("data"):
-                batch = trial.loader.batch_at(state.next_position, settings.batch_size)
+                batch = dry.loader.batch_at(state.next_position, settings.batch_size)
             with torch.profiler.record_function("forward and backward"):
                 result = forward_backward(engine, optimizer, state, batch, console.progress)
             with torch.profiler.record_function("update"):
                 state.advance(batch, optimizer_step(engine, optimizer, state, batch, [result]))
 
-        with (
-            engine.device.raising_on_oom(),
-            engine.device.explaining_oom("a step", "lower train.micro_batch"),
-        ):
+        with device.raising_on_oom(), device.explaining_oom("a step", "lower train.micro_batch"):
             optimizer.allocate_state()
-            step()  # the first is slower than the rest
+            step()  # warm up: the first step is slower than the rest
             tokens, flops = state.progress.tokens, engine.flops
             with torch.profiler.profile() as profiler:
                 started = time.monotonic()
                 for _ in range(steps):
                     step()
-                engine.device.synchronize()
+                device.synchronize()
                 seconds = time.monotonic() - started
-    with atomic.new_file(to) as aside:
-        profiler.export_chrome_trace(str(aside))
-    operations = _shares(profiler.key_averages(), engine.device.torch_device.type == "cuda")
-    peak = engine.device.datasheet_peak
+    with atomic.new_file(to) as temporary:
+        profiler.export_chrome_trace(str(temporary))
+    operations = _time_shares(profiler.key_averages(), device.torch_device.type == "cuda")
+    peak = device.datasheet_peak
     report = {
         "trace": str(to),
         "steps": steps,
         "tokens_per_second": (state.progress.tokens - tokens) / seconds,
-        "mfu": (engine.flops - flops) / seconds / measure_peak_flops(engine.device),
+        "mfu": (engine.flops - flops) / seconds / measure_peak_flops(device),
         "datasheet_mfu": peak and (engine.flops - flops) / seconds / peak,
         "operations": operations,
     }
     console.info(table(*((f"{share:.1%}", name) for name, share in operations.items())))
-    pace = f"{report['tokens_per_second']:,.0f} tokens/s, {report['mfu']:.0%} of the matrix peak"
-    console.info(f"{phrases.count(steps, 'step')} at {pace}; open {to} in Perfetto or chrome://tracing")
+    speed = f"{report['tokens_per_second']:,.0f} tokens/s, {report['mfu']:.0%} of the matrix peak"
+    console.info(f"{phrases.count(steps, 'step')} at {speed}; open {to} in Perfetto or chrome://tracing")
     return report
 
 
-def _shares(events: Any, on_gpu: bool) -> dict[str, float]:
-    # An operator's time on the GPU is listed again under its kernels, and a named range's under both.
-    events = [
-        each
-        for each in events
-        if not on_gpu or (each.device_type.name == "CUDA" and not each.is_user_annotation)
-    ]
+def _time_shares(events: Any, on_gpu: bool) -> dict[str, float]:
+    """Returns the share of the time that each of the costliest operations took."""
+    if on_gpu:  # count only kernels, because operators and named ranges repeat their kernels' time
+        events = [each for each in events if each.device_type.name == "CUDA" and not each.is_user_annotation]
     times = {each.key: each.self_device_time_total if on_gpu else each.self_cpu_time_total for each in events}
     longest = sorted(times, key=times.__getitem__, reverse=True)[:_OPERATIONS_SHOWN]
     return {name: times[name] / sum(times.values()) for name in longest}

@@ -21,7 +21,7 @@ from lmstream.tasks.task import Task
 def sample(
     model: str, prompt: str, tokens: int, seed: int | None, device: str, console: Console, raw: bool = False
 ) -> str:
-    """With `raw`, a chat model too continues the prompt as it is."""
+    """Returns the generated text. With `raw`, a chat model continues the prompt without its template."""
     source = ModelSource.find(model, console.warn)
     silence_libraries(download_bars=console.is_terminal)
     spec = load_model_spec(source.name)
@@ -30,14 +30,14 @@ def sample(
     if raw and isinstance(task, ChatTask):
         task = CausalTask(task.spec, task.block_size, config.data.short_texts)
     elif not raw and not source.run and isinstance(task, CausalTask):
-        task = _as_it_was_trained(task, console)
+        task = _chat_task_if_templated(task, console)
     engine = Engine.of(task.load(), task, Device.choose(config.train.device, "fp32"))
     seed = secrets.randbits(63) if seed is None else seed
     return generate_samples(engine, config.sample.prompts, tokens, seed, console.progress)[0]
 
 
-def _as_it_was_trained(task: CausalTask, console: Console) -> Task:
-    """Outside a run, a model with a chat template is a chat model, unless its config says otherwise."""
+def _chat_task_if_templated(task: CausalTask, console: Console) -> Task:
+    """Treats a model with a chat template as a chat model, unless its config says it continues text."""
     spec = task.spec
     if not spec.tokenizer.pretrained.chat_template or getattr(spec.config, CONTINUES_TEXT, False):
         return task

@@ -9,7 +9,7 @@ from lmstream.run.status import LIVE_STATES, read_status
 
 
 def save(run: RunDirectory, console: Console) -> None:
-    status = asked = read_status(run)
+    status = before = read_status(run)
     if status.state not in LIVE_STATES:
         raise InputError(
             f"{run.path} is not running: it is {status.state}", f"start it with {resume_command(run.path)}"
@@ -17,20 +17,18 @@ def save(run: RunDirectory, console: Console) -> None:
     console.info(f"asking {run.path} to save when its step ends")
     send_request(run.save_request)
     while (
-        status.saves_requested == asked.saves_requested
+        status.saves_requested == before.saves_requested
         and status.state in LIVE_STATES
-        and status.pid == asked.pid
+        and status.pid == before.pid
         and not status.write_error
     ):
         status = next_status(run)
     if status.write_error:
         raise LmstreamError(f"{run.path} cannot say whether it saved", status.write_error)
-    if status.save_error or status.state in ("failed", "dead") or status.pid != asked.pid:
+    if status.save_error or status.state in ("failed", "dead") or status.pid != before.pid:
         raise LmstreamError(
             f"{run.path} did not save", status.save_error or status.error or "its process vanished"
         )
-    console.info(
-        f"saved {status.checkpoint}"
-        if status.checkpoint
-        else "there is nothing to save before the first step"
-    )
+    if not status.checkpoint:
+        return console.info("there is nothing to save before the first step")
+    return console.info(f"saved {status.checkpoint}")

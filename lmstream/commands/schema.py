@@ -1,4 +1,4 @@
-"""`schema`: a JSON Schema of the settings file, for editors."""
+"""`schema`: prints a JSON Schema of the settings file, for editors."""
 
 from lmstream.config.reference import json_schema
 from lmstream.formats import to_json

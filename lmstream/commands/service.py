@@ -1,11 +1,11 @@
-"""`service`: a systemd unit that keeps a run going."""
+"""`service`: prints or installs a systemd unit that keeps a run going."""
 
 import getpass
 import math
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,55 +22,43 @@ from lmstream.run.journal import Journal
 from lmstream.run.request import read_request
 from lmstream.run.systemd import Unit
 
-_LINGERING = Path("/var/lib/systemd/linger")
+_LINGER_DIR = Path("/var/lib/systemd/linger")
 
 
 @dataclass(frozen=True)
 class Service:
+    """A systemd unit for a run, with the file name that it is installed under."""
+
     name: str
     unit: Unit
-    secrets: Sequence[str]  # the variables that were left out of the unit
+    secrets: Sequence[str]  # the environment variables that were left out of the unit
 
-    @property
-    def warnings(self) -> list[str]:
-        return [*self._about_secrets(), *self._about_the_alert(), *self._about_the_user()]
-
-    def _about_secrets(self) -> list[str]:
-        if not self.secrets:
-            return []
-        return [
-            f"anyone may read a unit, so these possible secrets are left out: {', '.join(self.secrets)}\n"
-            f"  if the run needs them, put NAME=value lines in {self.unit.secrets_file}, with mode 600"
-        ]
-
-    def _about_the_alert(self) -> list[str]:
-        settings = parse_overrides(
-            word for word in self.unit.command if word.startswith("notify") and "=" in word
-        )
-        if not may_hold_secret(str(settings.get("notify.command", ""))):
-            return []
-        return [
-            "anyone may read a unit, and notify.command holds a URL or a header that may be a secret\n"
-            "  put that setting in a YAML file that only you can read, and name the file instead"
-        ]
-
-    def _about_the_user(self) -> list[str]:
+    def warnings(self) -> Iterator[str]:
+        if self.secrets:
+            yield (
+                f"anyone may read a unit, so these possible secrets are left out: {', '.join(self.secrets)}\n"
+                f"  if the run needs them, put NAME=value lines in {self.unit.secrets_file}, with mode 600"
+            )
+        notify = parse_overrides(arg for arg in self.unit.command if arg.startswith("notify") and "=" in arg)
+        if may_hold_secret(str(notify.get("notify.command", ""))):
+            yield (
+                "anyone may read a unit, and notify.command holds a URL or a header that may be a secret\n"
+                "  put that setting in a YAML file that only you can read, and name the file instead"
+            )
         user = getpass.getuser()
         if self.unit.user and "SUDO_USER" in os.environ:
-            return [
+            yield (
                 "sudo drops variables such as HF_HOME and CUDA_VISIBLE_DEVICES: check the unit's Environment"
-            ]
-        if self.unit.user or (_LINGERING / user).exists():
-            return []
-        return [
-            f"lingering is off, so the run ends at logout and misses boots: loginctl enable-linger {user}"
-        ]
+            )
+        if not self.unit.user and not (_LINGER_DIR / user).exists():
+            yield (
+                f"lingering is off, so the run ends at logout and misses boots: loginctl enable-linger {user}"
+            )
 
     def install(self) -> str:
-        """Writes the unit, and returns what to do next."""
-        path = (
-            Path("/etc/systemd/system") if self.unit.user else _config_home() / "systemd/user"
-        ) / self.name
+        """Writes the unit file, and returns the instructions for starting it."""
+        folder = Path("/etc/systemd/system") if self.unit.user else _config_home() / "systemd/user"
+        path = folder / self.name
         text = self.unit.text()
         try:
             description = text.splitlines()[1]
@@ -105,8 +93,8 @@ def plan_service(arguments: Sequence[str], system: bool | None, name: str | None
         command=[sys.executable, "-m", "lmstream", *command],
         directory=directory,
         environment=environment,
-        mounts=_signs_of_mounts(config),
-        # Twice the stall's threshold, so that the alert goes out before the kill.
+        mounts=_mounted_paths(config),
+        # Twice train.stall_after, so that the stall alert is sent before systemd kills the run.
         watchdog_seconds=math.ceil(2 * duration_seconds(config.train.stall_after)),
         user=(os.environ.get("SUDO_USER") or getpass.getuser()) if system else None,
         secrets_file=str((Path("/etc") if system else _config_home()) / "lmstream" / f"{name}.env"),
@@ -119,6 +107,7 @@ def _config_home() -> Path:
 
 
 def _what_to_run(arguments: Sequence[str]) -> tuple[Config, list[str], str]:
+    """Returns the run's settings, the arguments for lmstream, and the working directory."""
     path, overrides = split_arguments(arguments)
     if os.path.isdir(path) if path else not overrides:
         run = RunDirectory.find(path)
@@ -137,19 +126,15 @@ def _what_to_run(arguments: Sequence[str]) -> tuple[Config, list[str], str]:
     return config, ["train", *([os.path.abspath(path)] if path else []), *overrides], os.getcwd()
 
 
-def _signs_of_mounts(config: Config) -> list[str]:
-    """A mount point is there before its volume is, so where it can, this names a file."""
+def _mounted_paths(config: Config) -> list[str]:
+    """Returns paths that the unit waits for: files if possible, as a mount point exists while unmounted."""
     run = RunDirectory.at(config.run)
-    corpora = Corpora.find(
-        config.data.model_copy(update={"eval": None}) if run.plan.exists() else config.data
-    )
-    ends = [
-        locate(each.root, each.plan.files[end].name)
-        for each in corpora.train + corpora.eval
-        for end in (0, -1)
-    ]
+    data = config.data.model_copy(update={"eval": None}) if run.plan.exists() else config.data
+    corpora = Corpora.find(data)
+    sources = corpora.train + corpora.eval
+    ends = [locate(each.root, each.plan.files[end].name) for each in sources for end in (0, -1)]
     files = [location for location in ends if not is_remote(location)]
-    # Not the cache itself, which may be deleted at any time; nor the default one, which is root's under sudo.
+    # Use the cache's parent, as the cache may be deleted. Skip the default cache: under sudo it is root's.
     cache = [Path(config.data.cache).parent] if config.data.cache else []
-    places = [disk.nearest_existing(path) for path in (run.request, *cache)]
-    return list(dict.fromkeys(map(str, [*places, *files])))
+    paths = [disk.nearest_existing(path) for path in (run.request, *cache)]
+    return list(dict.fromkeys(map(str, [*paths, *files])))

@@ -1,4 +1,4 @@
-"""`status`: where a run is."""
+"""`status`: shows a run's state and progress, without importing torch."""
 
 import os
 import time
@@ -18,36 +18,33 @@ _CURVE_POINTS = 40
 
 
 def status(run: str | os.PathLike[str] | None = None) -> dict[str, Any]:
-    """What `lmstream status --json` prints."""
-    return asdict(_examined(RunDirectory.find(run)))
+    """Returns the run's status, as `lmstream status --json` prints it."""
+    return asdict(_checked_status(RunDirectory.find(run)))
 
 
-def follow(run: RunDirectory, to_the_end: bool) -> Iterator[tuple[dict[str, Any], str, bool]]:
-    """The status, the same in words, and whether this is the last of them."""
+def poll_status(run: RunDirectory, watch: bool) -> Iterator[tuple[dict[str, Any], str, bool]]:
+    """Yields (status, its text, is_last) once, or with `watch` until the run ends."""
     while True:
-        current = _examined(run)
-        last = not to_the_end or current.state not in LIVE_STATES
-        yield (
-            asdict(current),
-            describe_status(current, RecordFile(run.metrics).loss_curve(_CURVE_POINTS)),
-            last,
-        )
+        current = _checked_status(run)
+        last = not watch or current.state not in LIVE_STATES
+        loss_curve = RecordFile(run.metrics).loss_curve(_CURVE_POINTS)
+        yield asdict(current), describe_status(current, loss_curve), last
         if last:
             return
         time.sleep(_WATCH_SECONDS)
 
 
-def _examined(run: RunDirectory) -> Status:
-    """With warnings of what the run's process could not know, or could not write down."""
-    status, found = consistency.rebuilt(run, read_status(run)), list[str | None]()
+def _checked_status(run: RunDirectory) -> Status:
+    """Reads the status, and adds warnings that the run's process could not know of or could not write."""
+    status = consistency.rebuilt(run, read_status(run))
     if status.state not in LIVE_STATES:
         saved = consistency.saved_progress(run).get("step", 0)
         for gap in consistency.metrics_gaps(run, [], saved):
             status.metrics_gaps = consistency.with_gap(status.metrics_gaps, *gap)
-    if status.write_error and (there := RecordFile(run.metrics).last_step()) < status.step:
-        status.metrics_gaps = consistency.with_gap(status.metrics_gaps, there + 1, status.step)
-    found.append(consistency.describe_gaps(run, status.metrics_gaps))
+    if status.write_error and (written := RecordFile(run.metrics).last_step()) < status.step:
+        status.metrics_gaps = consistency.with_gap(status.metrics_gaps, written + 1, status.step)
+    warnings = [consistency.describe_gaps(run, status.metrics_gaps)]
     if (status.stalled or status.state == "dead") and not (status.write_error or disk.free_bytes(run.path)):
-        found.append(f"the disk of {run.path} is full, so this status may be out of date")
-    status.warnings += [each for each in found if each and each not in status.warnings]
+        warnings.append(f"the disk of {run.path} is full, so this status may be out of date")
+    status.warnings += [each for each in warnings if each and each not in status.warnings]
     return status

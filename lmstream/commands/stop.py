@@ -10,14 +10,14 @@ from lmstream.run.status import LIVE_STATES, read_status
 
 
 def stop(run: RunDirectory, console: Console) -> None:
-    status = asked = read_status(run)
+    status = before = read_status(run)
     if status.state not in LIVE_STATES:
         return console.info(f"{run.path} is not running: it is {status.state}")
     console.info(f"asking {run.path} to save and stop")
     send_request(run.stop_request)
-    while (status := next_status(run)).pid == asked.pid and (status.state in LIVE_STATES or is_locked(run)):
+    while (status := next_status(run)).pid == before.pid and (status.state in LIVE_STATES or is_locked(run)):
         pass
-    if status.pid != asked.pid and status.state not in LIVE_STATES:  # it never wrote a status of its own
+    if status.pid != before.pid and status.state not in LIVE_STATES:  # it ended before writing a status
         return console.info(f"ended during start-up, so nothing was lost; {describe_checkpoint(status)}")
     if status.state in ("failed", "dead"):
         raise LmstreamError(

@@ -1,12 +1,14 @@
-"""`tokenizer train`: a new tokenizer from a sample of the corpus, measured against the base model's."""
+"""`tokenizer train`: trains a tokenizer on a sample of the corpus, and compares it with the base model's."""
 
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lmstream import atomic, disk, phrases
+from lmstream.commands.prepare import check_outside_corpus
 from lmstream.config import dotted
 from lmstream.config.schema import Config
 from lmstream.config.values import size_bytes
@@ -24,8 +26,8 @@ from lmstream.tokenizer.load import NoTokenizerError, load_tokenizer
 from lmstream.tokenizer.train import SpecialTokenLayout, train_bpe, train_sentencepiece
 
 _KINDS = {"bpe": train_bpe, "sentencepiece": train_sentencepiece}
-_USUAL_SIZE = 32_000
-_SMALLEST_SAMPLE = 100_000
+_DEFAULT_SIZE = 32_000
+_MIN_SAMPLE_BYTES = 100_000
 _HELD_OUT_SHARE = 0.05
 _HELD_OUT_BYTES = 1_000_000
 
@@ -36,28 +38,27 @@ def train_tokenizer(
     config = dotted.build({"run": ".", "model.name": "."} | settings)
     if kind not in _KINDS:
         raise InputError(f"--kind cannot be {kind}", f"choose {' or '.join(_KINDS)}")
-    if (sample_bytes := size_bytes(sample)) < _SMALLEST_SAMPLE:
+    if (sample_bytes := size_bytes(sample)) < _MIN_SAMPLE_BYTES:
         raise InputError(f"--sample cannot be {sample}", "give a size of 100kB or more, such as 200MB")
-    corpora = Corpus.find_all("data.train", config.data.train, console.progress, version=config.data.version)
-    to = _destination(to, corpora)
+    find_corpora = partial(Corpus.find_all, on_progress=console.progress, version=config.data.version)
+    corpora = find_corpora("data.train", config.data.train)
+    to = disk.new_folder_path(to)
+    check_outside_corpus(to, corpora, "where its files would be read as text")
     silence_libraries(download_bars=False)
-    # Not model.tokenizer: in a file that serves both commands, that is the one about to be made.
+    # Ignore model.tokenizer: in a settings file shared with `train`, it names the tokenizer being made.
     base = _base_tokenizer(config.model.name, console) if "model.name" in settings else None
-    size = size or (len(base.pretrained) if base else _USUAL_SIZE)
+    size = size or (len(base.pretrained) if base else _DEFAULT_SIZE)
 
     started, warnings = time.monotonic(), list[str]()
-    passages = _draw(corpora, config, sample_bytes, warnings, console)
+    passages = _sample(corpora, config, sample_bytes, warnings, console)
     if config.data.eval:
-        evaluation = Corpus.find_all(
-            "data.eval", config.data.eval, console.progress, version=config.data.version
-        )
-        held_out = _draw(evaluation, config, _HELD_OUT_BYTES, warnings, console)
+        evaluation = find_corpora("data.eval", config.data.eval)
+        held_out = _sample(evaluation, config, _HELD_OUT_BYTES, warnings, console)
     else:
         passages, held_out = _hold_out(passages)
     console.info(f"learning {size:,} tokens from {phrases.size(_bytes_in(passages))} of text")
-    learned = _KINDS[kind](
-        passages, size, SpecialTokenLayout.of(base.pretrained) if base else SpecialTokenLayout()
-    )
+    layout = SpecialTokenLayout.of(base.pretrained) if base else SpecialTokenLayout()
+    learned = _KINDS[kind](passages, size, layout)
     _write(learned, to)
     if len(learned.pretrained) < size:
         warnings.append(
@@ -82,15 +83,6 @@ def train_tokenizer(
     return report
 
 
-def _destination(to: Path, corpora: Sequence[Corpus]) -> Path:
-    to = disk.new_folder_path(to)
-    if any(Path(entry).resolve() in [to, *to.parents] for corpus in corpora for entry in corpus.entries):
-        raise InputError(
-            f"{to} lies within data.train, where its files would be read as text", "name a folder outside it"
-        )
-    return to
-
-
 def _base_tokenizer(name: str, console: Console) -> LoadedTokenizer | None:
     try:
         return load_tokenizer(name)
@@ -99,14 +91,22 @@ def _base_tokenizer(name: str, console: Console) -> LoadedTokenizer | None:
         return None
 
 
-def _draw(
+def _sample(
     corpora: Sequence[Corpus], config: Config, size: int, warnings: list[str], console: Console
 ) -> list[str]:
-    """The sources of a mix share the sample by their weights."""
-    passages, total = list[str](), sum(corpus.source.weight for corpus in corpora)
+    """Samples about `size` bytes of text, divided among the sources of a mix by their weights."""
+    data, passages = config.data, list[str]()
+    options = ReadOptions(data.text_field, data.split, data.encoding, version=data.version)
     for corpus in corpora:
-        share = int(size * corpus.source.weight / total)
-        passages += _draw_from(corpus, config, share, warnings, console)
+        share = int(size * corpus.source.weight / sum(each.source.weight for each in corpora))
+        counts = Counts()
+        count = partial(_count_record, counts)
+        passages += sample_passages(
+            corpus.plan, corpus.root, options, share, config.seed, count, console.progress
+        )
+        counts = counts.trimmed()
+        report.check_bad_share(corpus.place, counts, data.max_bad_fraction)
+        warnings += [*corpus.warnings(), *report.warnings_for(counts).values()]
     if not any(passage.strip() for passage in passages):
         raise InputError(
             f"{', '.join(corpus.place for corpus in corpora)} has no readable text",
@@ -116,27 +116,16 @@ def _draw(
     return passages
 
 
-def _draw_from(
-    corpus: Corpus, config: Config, size: int, warnings: list[str], console: Console
-) -> Iterator[str]:
-    counts, data = Counts(), config.data
-
-    def count(record: Record) -> None:
-        if isinstance(record, Text):
-            counts.texts += 1
-            counts.text_bytes += len(record.content.encode())
-        elif isinstance(record, BadText):
-            counts.reject_bad(record)
-
-    reading = ReadOptions(data.text_field, data.split, data.encoding, version=data.version)
-    yield from sample_passages(corpus.plan, corpus.root, reading, size, config.seed, count, console.progress)
-    total = counts.trimmed()
-    report.check_bad_share(corpus.place, total, data.max_bad_fraction)
-    warnings += [*corpus.warnings(), *report.warnings_for(total).values()]
+def _count_record(counts: Counts, record: Record) -> None:
+    if isinstance(record, Text):
+        counts.texts += 1
+        counts.text_bytes += len(record.content.encode())
+    elif isinstance(record, BadText):
+        counts.reject_bad(record)
 
 
 def _hold_out(passages: Sequence[str]) -> tuple[list[str], list[str]]:
-    """By content, so that a passage that occurs twice is not on both sides."""
+    """Splits the passages into (training, held out) by content, so that a duplicate is never in both."""
     share = min(_HELD_OUT_SHARE, _HELD_OUT_BYTES / _bytes_in(passages))
     distinct = sorted(dict.fromkeys(passages), key=lambda passage: zlib.crc32(passage.encode()))
     if len(distinct) < 2:

@@ -1,4 +1,4 @@
-"""Writes a trained model as a folder, and proves with plain `transformers` that the folder is that model."""
+"""Exports a trained model as a folder, and verifies it by loading it with plain `transformers`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from lmstream import atomic, phrases
-from lmstream.checkpoint.contents import left_out_of, read_probe
+from lmstream.checkpoint.contents import left_out_parts, read_probe
 from lmstream.config.schema import Config
 from lmstream.device.device import DTYPES, is_out_of_memory
 from lmstream.errors import InputError, LmstreamError
@@ -22,27 +22,29 @@ from lmstream.model.types import PreTrainedModel
 from lmstream.model.weights import dropout_rates, write_model
 
 DTYPE_NAMES = DTYPES | {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
-_MOST_NAMED = 30
-_MUCH_ROUNDING = 0.25
-_TOLERANCE = 1e-3  # all is compared in fp32, where devices differ by about 1e-5
+_MAX_NAMES_SHOWN = 30
+_ROUNDING_WARNING = 0.25
+_TOLERANCE = 1e-3  # logits are compared in fp32, where devices differ by about 1e-5
 
 
 @dataclass(frozen=True)
 class ExportReport:
+    """What the user should know about a finished export."""
+
     dtype: str
-    left_out: list[str]  # of what the base model had
-    rounding: float  # how far `dtype` moved the logits
-    dropout: set[float]  # the rates in its config
-    has_probe: bool
+    left_out: list[str]  # the base model's weights and files that the export lacks
+    rounding: float  # how far rounding to `dtype` moved the logits
+    dropout: set[float]  # the dropout rates in the export's config
+    has_probe: bool  # whether the run saved logits to compare with
     missed_by_peft: list[str]
 
     def tell(self, config: Config, info: Callable[[str], None], warn: Callable[[str], None]) -> None:
         if self.left_out:
-            named = ", ".join(phrases.first_few(self.left_out, _MOST_NAMED))
+            named = ", ".join(phrases.first_few(self.left_out, _MAX_NAMES_SHOWN))
             info(f"the export leaves out these parts of the base model: {named}")
         if not self.has_probe:
             info("the export was compared with the saved weights only, as the run left no logits with them")
-        if self.rounding > _MUCH_ROUNDING:
+        if self.rounding > _ROUNDING_WARNING:
             warn(
                 f"rounding to {self.dtype} moves the export's logits by up to {self.rounding:.0%} of their"
                 " usual size; `lmstream export --dtype fp32` keeps them"
@@ -59,6 +61,17 @@ class ExportReport:
             )
 
 
+class ExportMismatchError(InputError):
+    """The export does not reproduce the trained model. It is an InputError because a retry cannot help."""
+
+    def __init__(self, cause: str, spec: ModelSpec) -> None:
+        super().__init__(
+            f"the export is not the model that was trained, so it was not written: {cause}",
+            f"{spec.adapter or spec.name} is as it was",
+            "export with the versions of transformers and peft that trained it; if these are, report a bug",
+        )
+
+
 def write_export(
     model: PreTrainedModel,
     spec: ModelSpec,
@@ -67,14 +80,14 @@ def write_export(
     stop_ids: Sequence[int] = (),
     keep_alive: Callable[[], None] = lambda: None,
 ) -> ExportReport:
-    """Uses up `model`, which was loaded from `blueprint`. The export stops at each of `stop_ids`.
+    """Exports `model`, which was loaded from `spec`, and frees its weights. `stop_ids` will end generation.
 
-    The folder appears only once it has been loaded back, and has given the run's logits.
+    The folder appears only after it has been loaded back and has reproduced the run's logits.
     """
     largest = max(each.detach().abs().max().item() for each in model.parameters() if each.numel())
     if dtype not in DTYPE_NAMES or largest > torch.finfo(DTYPE_NAMES[dtype]).max:
-        dtype = "float32"  # rather than weights that are infinite
-    probe, left_out = read_probe(Path(spec.adapter or spec.name)), left_out_of(model, spec)
+        dtype = "float32"  # the weights would overflow in the requested dtype, or it is unknown
+    probe, left_out = read_probe(Path(spec.adapter or spec.name)), left_out_parts(model, spec)
     try:
         with atomic.new_folder(to, keep_alive) as folder:
             rounding = _write_verified(model, spec, DTYPE_NAMES[dtype], folder, probe, stop_ids, keep_alive)
@@ -88,32 +101,21 @@ def write_export(
     return ExportReport(dtype, left_out, rounding, dropout, probe is not None, model.missed_by_peft)
 
 
-class ExportMismatchError(InputError):
-    """Trying again would give the same."""
-
-    def __init__(self, cause: str, spec: ModelSpec) -> None:
-        super().__init__(
-            f"the export is not the model that was trained, so it was not written: {cause}",
-            f"{spec.adapter or spec.name} is as it was",
-            "export with the versions of transformers and peft that trained it; if these are, report a bug",
-        )
-
-
 def _write_verified(
     model: PreTrainedModel,
     spec: ModelSpec,
     dtype: torch.dtype,
     folder: Path,
-    trained: LogitProbe | None,
+    saved: LogitProbe | None,  # the logits that the run saved, if any
     stop_ids: Sequence[int],
     keep_alive: Callable[[], None],
 ) -> float:
-    """Returns how far rounding to `dtype` moved the logits. `trained` is the run's probe, if it left one.
+    """Writes and verifies the folder. Returns how far rounding to `dtype` moved the logits.
 
-    `model` gives up its weights before the folder is loaded, so that only one model is ever in memory.
+    It frees `model`'s weights before loading the folder, so that only one model is ever in memory.
     """
-    exact = LogitProbe.on(model, trained.tokens) if trained else LogitProbe.of(model, spec.tokenizer)
-    _check_logits(trained or exact, exact, "the saved model", spec)
+    exact = LogitProbe.on(model, saved.tokens) if saved else LogitProbe.of(model, spec.tokenizer)
+    _check_logits(saved or exact, exact, "the saved model", spec)
     keep_alive()
     weights = _weights_to_round(model, dtype)
     for each in weights:
@@ -130,7 +132,7 @@ def _write_verified(
     keep_alive()
     try:
         _check_folder(folder, model.auto_class, spec, rounded, stop_ids)
-    except Exception as error:  # the loaders raise every type
+    except Exception as error:  # transformers' loaders raise exceptions of any type
         if isinstance(error, ExportMismatchError) or is_out_of_memory(error) or getattr(error, "errno", None):
             raise
         cause = f"transformers cannot load it: {phrases.first_line(error)}"
@@ -139,7 +141,7 @@ def _write_verified(
 
 
 def _weights_to_round(model: PreTrainedModel, dtype: torch.dtype) -> list[Tensor]:
-    """Not those that transformers keeps in fp32 whatever the dtype, such as a router's bias."""
+    """Returns the weights to cast, without those that transformers keeps in fp32, such as a router's bias."""
     kept = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
     weights = {
         id(each): each
@@ -152,11 +154,11 @@ def _weights_to_round(model: PreTrainedModel, dtype: torch.dtype) -> list[Tensor
 def _check_folder(
     folder: Path, auto_class: Any, spec: ModelSpec, expected: LogitProbe, stop_ids: Sequence[int]
 ) -> None:
-    own = spec.tokenizer.pretrained
+    original = spec.tokenizer.pretrained
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    if any(tokenizer(text)["input_ids"] != own(text)["input_ids"] for text in PROBE_TEXTS):
+    if any(tokenizer(text)["input_ids"] != original(text)["input_ids"] for text in PROBE_TEXTS):
         raise ExportMismatchError("its tokenizer gives other ids", spec)
-    if own.chat_template and _default_template(tokenizer) != _default_template(own):
+    if original.chat_template and _default_template(tokenizer) != _default_template(original):
         raise ExportMismatchError("its tokenizer has another chat template", spec)
     model, report = auto_class.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, use_kernels=False
@@ -164,15 +166,15 @@ def _check_folder(
     if missing := sorted(report["missing_keys"]):
         raise ExportMismatchError(f"it lacks {', '.join(phrases.first_few(missing))}", spec)
     _check_logits(expected, LogitProbe.on(model, expected.tokens), "loaded back, it", spec)
-    if stop_ids and (passed := sorted(set(stop_ids) - set(as_ids(model.generation_config.eos_token_id)))):
-        names = ", ".join(own.convert_ids_to_tokens(passed))
+    if stop_ids and (ignored := sorted(set(stop_ids) - set(as_ids(model.generation_config.eos_token_id)))):
+        names = ", ".join(original.convert_ids_to_tokens(ignored))
         raise ExportMismatchError(f"it would not stop at {names}", spec)
 
 
 def _default_template(tokenizer: Any) -> Any:
     templates = tokenizer.chat_template
     template = templates.get("default") if isinstance(templates, dict) else templates
-    return template and template.splitlines()  # a file is read with its line ends changed
+    return template and template.splitlines()  # reading the template's file changes its line endings
 
 
 def _check_logits(expected: LogitProbe, found: LogitProbe, subject: str, spec: ModelSpec) -> None:

@@ -58,7 +58,7 @@ def test_a_new_rate_on_a_finished_run_is_not_stored_until_a_step_can_use_it(benc
         for words in ("nothing was trained", "train.lr stays 0.001", "a greater train.steps"):
             assert words in outcome.err
 
-    # A change that needs no step still takes effect, and takes the rate with it no more than before.
+    # A change that needs no step takes effect, but the new learning rate is still not stored.
     assert "train.lr stays 0.001" in bench.cli("train", *faster, "checkpoint.remote=mirror").err
     assert (checkpoint_steps(bench.folder / "mirror"), stored_settings(run)["train"]["lr"]) == ([1], 1e-3)
     assert bench.cli("train", *faster, "train.steps=2").code == 0
@@ -144,7 +144,7 @@ def test_a_run_that_failed_before_its_first_step_may_change_any_setting(bench, m
 
 
 def interrupted(run, **fields):
-    """As a kill leaves the status of a run that has steps to go."""
+    """Rewrites status.json as if the run had been killed with steps left."""
     (run / "status.json").write_text(json.dumps(stored_status(run) | {"state": "training"} | fields))
 
 

@@ -1,7 +1,5 @@
 import csv
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -30,23 +28,10 @@ def test_each_task_on_two_processes_learns_and_scores_as_on_one(bench, task_sett
     short = ["train.steps=3", "train.batch_size=5", "model.dropout=0", "eval.blocks=3"]
     settings = {task: [*task_settings(task), *short] for task in TASKS}
     spread = [
-        bench.settings(*settings[task], f"train.parallel={parallel}", f"run={task}")
+        [*settings[task], f"train.parallel={parallel}", f"run={task}"]
         for task, parallel in zip(TASKS, ["ddp", "fsdp", "ddp"], strict=True)
     ]
-    # One launch for all of them, as starting it takes longer than they do.
-    script = bench.write(
-        "all.py", f"import lmstream as lm\nfor each in {spread}: lm.train(lm.load_config(None, each))"
-    )
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=localhost",
-        "--nproc-per-node=2",
-    ]
-    done = subprocess.run([*launch, script], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
+    assert bench.on_processes(2, *spread) == [0] * len(TASKS), bench.output()
     for task in TASKS:
         one, two = (
             bench.train(*settings[task], "train.micro_batch=1", f"run={task}-alone"),
