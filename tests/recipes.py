@@ -1,4 +1,4 @@
-"""Run by torchrun for `Bench.on_processes`: starting processes takes far longer than a tiny run does."""
+"""Trains many recipes in one torchrun job for `Bench.on_processes`, because starting processes is slow."""
 
 import json
 import os
@@ -19,7 +19,7 @@ from tests.kit import OTHER_DRAWS, OTHER_MAKE, SHORT_OF_MEMORY, STOPPED_IN_A_SAM
 @contextmanager
 def stopped_in_a_sample():
     def terminate(module, given, _):
-        # Within the last layer, after which a token has no other meeting.
+        # Signals in the last layer, after which generating this token needs no more collectives.
         if (
             getattr(module, "layer_idx", None) == 1
             and given[0].shape[1] == 1
@@ -31,7 +31,7 @@ def stopped_in_a_sample():
         yield
 
 
-TROUBLES = IN_STEPS | {
+FAULTS = IN_STEPS | {
     SHORT_OF_MEMORY: lambda: room_for(400),
     STOPPED_IN_A_SAMPLE: stopped_in_a_sample,
     OTHER_MAKE: lambda: patch("torch.cpu.get_capabilities", lambda: {"cpu_name": "another"}),
@@ -45,10 +45,10 @@ ddp.BUCKET_BYTES = 10_000
 
 codes = []
 for settings in json.loads(Path("recipes.json").read_text()):
-    config = lmstream.load_config(None, [each for each in settings if each not in TROUBLES])
-    with ExitStack() as troubles:
-        for each in TROUBLES.keys() & settings if os.environ["RANK"] == "1" else ():
-            troubles.enter_context(TROUBLES[each]())
+    config = lmstream.load_config(None, [each for each in settings if each not in FAULTS])
+    with ExitStack() as faults:
+        for each in FAULTS.keys() & settings if os.environ["RANK"] == "1" else ():
+            faults.enter_context(FAULTS[each]())
         try:
             codes.append(lmstream.train(config)["exit_code"])
         except lmstream.LmstreamError as error:

@@ -1,1 +1,1 @@
-"""One device: choosing it and its precision, and what is known of its memory and speed."""
+"""Chooses one process's device and precision, and describes the device's memory and speed."""

@@ -1,4 +1,4 @@
-"""Choosing a device and a precision, and the few things that differ between devices."""
+"""Chooses a device and a precision, and hides the differences between CPU, CUDA and MPS."""
 
 import os
 import re
@@ -12,7 +12,7 @@ import torch
 
 from lmstream import phrases
 from lmstream.data.shard import Arrays
-from lmstream.device.gpus import datasheet_peak, missing_code
+from lmstream.device.gpus import datasheet_peak, torch_build_needed
 from lmstream.device.host_memory import host_memory_limit, main_memory
 from lmstream.errors import InputError, LmstreamError, LostProcessError
 
@@ -20,9 +20,9 @@ Tensors = dict[str, torch.Tensor]
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-# What a process holds on a GPU outside torch's allocator, at most: its context, libraries and NCCL.
+# The most that a process holds on a GPU outside torch's allocator: its context, libraries and NCCL.
 _OVERHEAD_SHARE, _OVERHEAD_BYTES = 0.15, 4 * 2**30
-# Only torch's allocator for GPUs raises OutOfMemoryError. The rest raise a RuntimeError with such words.
+# Only torch's GPU allocator raises OutOfMemoryError. Other allocators raise a RuntimeError with these words.
 _OUT_OF_MEMORY = re.compile(r"allocate memory|out.of.memory|bad_alloc|ALLOC(ATION)?_FAILED", re.IGNORECASE)
 
 
@@ -31,7 +31,7 @@ class NoDeviceError(InputError):
 
 
 class SharedGpuError(LmstreamError):
-    """Memory has run out on a GPU that another program is using. That may pass, so a restart can help."""
+    """Memory has run out on a GPU that another program is using. It may end, so a restart can help."""
 
     def __init__(self, where: torch.device, held: int) -> None:
         super().__init__(
@@ -42,26 +42,28 @@ class SharedGpuError(LmstreamError):
 
 @dataclass(frozen=True)
 class Device:
+    """The device that this process computes on, and its precision."""
+
     torch_device: torch.device
     precision: str
-    processes: int = 1  # each with a device like this
-    allowance: int | None = None  # the memory of the one that has least
-    makes: str | None = None  # of them all, so that every process describes the hardware alike
+    processes: int = 1  # the world size; each process has a device like this one
+    allowance: int | None = None  # the bytes of memory on the rank that has least
+    products: str | None = None  # the product names on all ranks, so that `hardware` is the same on each
 
     @classmethod
     def choose(cls, device: str, precision: str) -> Self:
         """Resolves `train.device` and `train.precision` for one process."""
-        _check_has_code(where := find_device(device))
+        _check_torch_supports(where := find_device(device))
         return cls(where, _best_precision(where) if precision == "auto" else precision)
 
     @property
-    def make(self) -> str:
+    def product(self) -> str:
         """The name of the card or processor, such as "NVIDIA A10"."""
-        return self.makes or _make(self.torch_device)
+        return self.products or _product(self.torch_device)
 
     @property
     def name(self) -> str:
-        """As `train.device` has it."""
+        """The device as a value of `train.device`."""
         return str(self.torch_device) if self.processes == 1 else self.torch_device.type
 
     @property
@@ -70,8 +72,8 @@ class Device:
 
     @property
     def hardware(self) -> str:
-        """Differs between machines on which an `auto` may come out differently."""
-        each = f"{self.make} with {self.memory() / 2**30:.1f} GiB"
+        """A description that differs between machines on which an `auto` setting may resolve differently."""
+        each = f"{self.product} with {self.memory() / 2**30:.1f} GiB"
         return each if self.processes == 1 else f"{self.processes} processes, each on {each}"
 
     @property
@@ -80,21 +82,21 @@ class Device:
 
     @property
     def is_ampere_or_later(self) -> bool:
-        """Such a GPU has bf16, TF32 and flash attention."""
+        """Whether this is a GPU with bf16, TF32 and flash attention."""
         return is_ampere_or_later(self.torch_device)
 
     @property
     def datasheet_peak(self) -> float | None:
-        """Operations a second, where the card is known."""
-        return datasheet_peak(self.make, self.precision)
+        """The card's peak FLOP/s in this precision, if it is known."""
+        return datasheet_peak(self.product, self.precision)
 
     @property
     def width_multiple(self) -> int:
-        """Padded blocks are cut to a multiple of this: tensor cores like it, and it leaves few shapes."""
+        """Padded blocks are cut to a multiple of this, which suits tensor cores and leaves few shapes."""
         return 64 if self.torch_device.type == "cuda" else 1
 
     def held_by_others(self) -> int:
-        """The bytes of a GPU that other programs hold; 0 if they are too few to tell from this one's own."""
+        """Returns the GPU bytes that other programs hold, or 0 if they could be this process's overhead."""
         if self.torch_device.type != "cuda":
             return 0
         try:
@@ -102,12 +104,12 @@ class Device:
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise
-            return self.memory()  # there is not even room to ask
+            return self.memory()  # the GPU is too full even for this query
         held = total - free - torch.cuda.memory_reserved(self.torch_device)
         return held if held > min(_OVERHEAD_SHARE * total, _OVERHEAD_BYTES) else 0
 
     def memory(self) -> int:
-        """All of it, not what is free: that changes by the minute, and two equal runs must settle alike."""
+        """Returns the total memory. Free memory varies, and equal runs must choose equal `auto` settings."""
         if self.allowance:
             return self.allowance
         if self.torch_device.type == "cuda":
@@ -117,12 +119,12 @@ class Device:
         return main_memory()
 
     def raising_on_oom(self) -> AbstractContextManager[None]:
-        """Within this, running out of memory raises an error on every device."""
+        """Makes running out of memory raise an error on a CPU too, as it does on a GPU."""
         return host_memory_limit() if self.is_cpu else nullcontext()
 
     @contextmanager
     def detecting_shared_gpu(self) -> Iterator[None]:
-        """Within this, running out of memory on a GPU that they are using is a CrowdedError."""
+        """Turns running out of memory into a SharedGpuError if other programs are using the GPU."""
         try:
             yield
         except Exception as error:
@@ -132,7 +134,7 @@ class Device:
 
     @contextmanager
     def explaining_oom(self, model: str, *remedies: str) -> Iterator[None]:
-        """For loading a model or its optimizer state, which cannot be done in smaller parts."""
+        """Turns running out of memory into an InputError, for loading that cannot be done in parts."""
         try:
             with self.detecting_shared_gpu():
                 yield
@@ -163,21 +165,18 @@ class Device:
             torch.mps.manual_seed(seed)
 
     def to_tensors(self, arrays: Arrays) -> Tensors:
-        """To a GPU from pinned memory, so that the copy queues behind the work instead of waiting for it."""
+        """Copies arrays to the device. Copies to a GPU use pinned memory, so that the host does not wait."""
         tensors = {
             name: torch.from_numpy(array.astype(np.int64 if array.dtype.kind in "iu" else array.dtype))
             for name, array in arrays.items()
         }
-        if self.torch_device.type == "cuda":
-            return {
-                name: each.pin_memory().to(self.torch_device, non_blocking=True)
-                for name, each in tensors.items()
-            }
-        return {name: each.to(self.torch_device) for name, each in tensors.items()}
+        if is_cuda := self.torch_device.type == "cuda":
+            tensors = {name: each.pin_memory() for name, each in tensors.items()}
+        return {name: each.to(self.torch_device, non_blocking=is_cuda) for name, each in tensors.items()}
 
     def set_up(self, deterministic: bool, tf32: bool) -> None:
         if deterministic:
-            # cuBLAS reads this when it starts, and repeats itself only with a fixed workspace.
+            # cuBLAS reads this when it starts, and is deterministic only with a fixed workspace.
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         if deterministic != torch.are_deterministic_algorithms_enabled():
             torch.use_deterministic_algorithms(deterministic)
@@ -189,7 +188,7 @@ class Device:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """For probes of a model: TF32 rounds far more than the differences that they look for."""
+    """Turns TF32 off for a probe of a model, whose differences are far smaller than TF32's rounding."""
     matmul = torch.backends.cuda.matmul
     before, matmul.allow_tf32 = matmul.allow_tf32, False
     try:
@@ -203,7 +202,7 @@ def is_ampere_or_later(where: torch.device) -> bool:
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """Also where a loader or torch.compile has wrapped it in an error of its own."""
+    """Also recognizes an out-of-memory error that a loader or torch.compile has wrapped in another error."""
     if error is None or isinstance(error, LostProcessError):
         return False
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
@@ -213,13 +212,13 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return is_out_of_memory(getattr(error, "inner_exception", None) or error.__cause__)
 
 
-def _check_has_code(where: torch.device) -> None:
+def _check_torch_supports(where: torch.device) -> None:
     if where.type != "cuda":
         return
     major, minor = torch.cuda.get_device_capability(where)
-    if remedy := missing_code((major, minor), torch.cuda.get_arch_list()):
+    if remedy := torch_build_needed((major, minor), torch.cuda.get_arch_list()):
         raise InputError(
-            f"torch {torch.__version__} has no code for the {_make(where)}"
+            f"torch {torch.__version__} has no code for the {_product(where)}"
             f" (compute capability {major}.{minor})",
             f"{remedy}; or set train.device=cpu",
         )
@@ -229,7 +228,7 @@ def find_device(device: str) -> torch.device:
     # The count comes from the driver, and includes GPUs that this torch cannot use.
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if device == "auto" and torch.cuda.device_count() > gpus:
-        raise LmstreamError(  # at boot, the driver may only be late
+        raise LmstreamError(  # at boot, the driver may not have loaded yet
             f"there is a GPU, but torch {torch.__version__} cannot use it",
             "update the driver, install a build of torch that suits it, or set train.device=cpu",
         )
@@ -243,7 +242,7 @@ def find_device(device: str) -> torch.device:
     return where
 
 
-def _make(where: torch.device) -> str:
+def _product(where: torch.device) -> str:
     if where.type == "cuda":
         return torch.cuda.get_device_name(where)
     return str(torch.cpu.get_capabilities().get("cpu_name") or "CPU")
@@ -251,6 +250,6 @@ def _make(where: torch.device) -> str:
 
 def _best_precision(where: torch.device) -> str:
     if where.type == "cpu":
-        abilities = torch.cpu.get_capabilities()
-        return "bf16" if any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")) else "fp32"
+        flags = torch.cpu.get_capabilities()
+        return "bf16" if any(flags.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")) else "fp32"
     return "bf16" if is_ampere_or_later(where) else "fp16"

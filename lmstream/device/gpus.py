@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-# Dense TFLOP/s in bf16 or fp16 with fp32 sums, by the card's whole name. A MIG slice or a laptop's has none.
+# Dense TFLOP/s in bf16 or fp16 with fp32 accumulation, by full name. MIG slices and laptop GPUs do not match.
 _DATASHEET_TFLOPS = {
     r"B200": 2250,
     r"H[12]00 NVL": 835,
@@ -25,14 +25,14 @@ _DATASHEET_TFLOPS = {
 
 
 def datasheet_peak(name: str, precision: str) -> float | None:
-    """Operations a second. None for a card that is not known, and in fp32."""
+    """Returns the card's peak FLOP/s, or None for an unknown card or for fp32."""
     model = re.sub(r"^(NVIDIA |Tesla |GeForce )+", "", name)
     rates = [rate for pattern, rate in _DATASHEET_TFLOPS.items() if re.fullmatch(pattern, model)]
     return rates[0] * 1e12 if rates and precision != "fp32" else None
 
 
-def missing_code(capability: tuple[int, int], architectures: Sequence[str]) -> str | None:
-    """The torch to install, if one built for `architectures` (as sm_80) cannot run on this card."""
+def torch_build_needed(capability: tuple[int, int], architectures: Sequence[str]) -> str | None:
+    """Says which torch to install, if a build for `architectures` (such as sm_80) cannot run on this card."""
     found = (re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", each) for each in architectures)
     built = [(each[1], (int(each[2]), int(each[3]))) for each in found if each]
     # Machine code runs on later cards of its generation; PTX is compiled by the driver for any later card.

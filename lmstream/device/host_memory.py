@@ -1,4 +1,4 @@
-"""How much main memory this process may use, and making its end an error that can be caught."""
+"""Finds how much main memory this process may use, and makes running out of it a catchable error."""
 
 import ctypes
 import resource
@@ -8,24 +8,21 @@ from pathlib import Path
 
 import psutil
 
-_GUARDED_SHARE = 0.95  # the rest is for the kernel, and for the libraries' code
+_USABLE_SHARE = 0.95  # the rest is for the kernel, and for the libraries' code
 _M_MMAP_THRESHOLD, _LARGE_BLOCK = -3, 2 * 2**20  # an option of glibc's mallopt, and its value
 
 
 def cgroup_limit(
     membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
 ) -> int | None:
-    """The lowest memory limit of this process's control group and those above it, version 1 or 2."""
+    """Returns the lowest memory limit of this process's cgroup and its ancestors, in cgroup v1 or v2."""
     limits = []
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        top, names = (
-            (root / "memory", ["memory.limit_in_bytes"])
-            if controllers
-            else (root, ["memory.max", "memory.high"])
-        )
+        top = root / "memory" if controllers else root
+        names = ["memory.limit_in_bytes"] if controllers else ["memory.max", "memory.high"]
         inner = Path(group.lstrip("/"))
         for path in (top / folder / name for folder in [inner, *inner.parents] for name in names):
             with suppress(OSError, ValueError):  # absent, or "max"
@@ -39,7 +36,7 @@ def main_memory() -> int:
 
 
 def spare_memory() -> int:
-    """What this process could take right now."""
+    """Returns the bytes that this process could allocate right now."""
     held = psutil.Process().memory_info()
     spare = min(psutil.virtual_memory().available, main_memory() - held.rss)
     limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
@@ -48,7 +45,7 @@ def spare_memory() -> int:
 
 @contextmanager
 def host_memory_limit() -> Iterator[None]:
-    """Linux grants any allocation, and kills whoever touches too much. A data limit makes it fail."""
+    """Sets RLIMIT_DATA so that a huge allocation fails. Otherwise Linux grants it and kills the process."""
     if not psutil.LINUX:
         yield
         return
@@ -57,7 +54,7 @@ def host_memory_limit() -> Iterator[None]:
         memory += psutil.swap_memory().total
     untouched = held.data - (held.rss - held.shared)  # thread stacks and pools count against the limit too
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    wanted = int(memory * _GUARDED_SHARE) + untouched
+    wanted = int(memory * _USABLE_SHARE) + untouched
     if soft != resource.RLIM_INFINITY and soft < wanted:
         _unmap_freed_blocks()
     else:
@@ -69,9 +66,9 @@ def host_memory_limit() -> Iterator[None]:
 
 
 def _unmap_freed_blocks() -> None:
-    """What glibc keeps for reuse counts against `ulimit -d`, and would leave no room for the export.
+    """Makes glibc unmap large freed blocks, which count against `ulimit -d` and leave no room for the export.
 
-    Steps are about a tenth slower for it, so it is only for runs under such a limit.
+    This slows steps by about a tenth, so it is only for runs under such a limit.
     """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)

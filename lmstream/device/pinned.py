@@ -1,4 +1,4 @@
-"""Copies a GPU's tensors to main memory on a stream of their own, so that training goes on beside it."""
+"""Copies GPU tensors to main memory on a separate CUDA stream, so that training continues meanwhile."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,26 +11,26 @@ _ALIGNMENT = 64
 
 
 class PinnedCopier:
-    """Keeps its page-locked buffer from one copy to the next, as locking it takes longer than a copy.
+    """Copies tensors into one pinned buffer, which it reuses because pinning takes longer than a copy.
 
-    It locks the buffer itself: torch's allocator would round each tensor up to a power of two.
+    It pins the buffer itself, because torch's allocator would round each tensor up to a power of two.
     """
 
-    def __init__(self, where: torch.device) -> None:
-        self._where, self._stream = where, torch.cuda.Stream(where)
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
         self._buffer = torch.empty(0, dtype=torch.uint8)
-        self._unlock: Callable[[], object] = lambda: None
+        self._unpin: Callable[[], object] = lambda: None
 
     @property
     def nbytes(self) -> int:
         return self._buffer.nbytes
 
     def follow_training(self) -> None:
-        """From the training thread: the next copy waits for the work that is queued now, and for no more."""
-        self._stream.wait_stream(torch.cuda.current_stream(self._where))
+        """Makes the next copy wait only for the GPU work queued so far. Call it in the training thread."""
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
 
     def copy(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """From any thread. The copies are good until the next call."""
+        """Returns copies that are valid until the next call. Any thread may call it."""
         starts = [0, *accumulate(-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors)]
         with torch.cuda.stream(self._stream):
             if starts[-1] > self.nbytes:
@@ -45,13 +45,13 @@ class PinnedCopier:
         return copies
 
     def _grow(self, size: int) -> None:
-        self._unlock()
+        self._unpin()
         self._buffer = torch.empty(0, dtype=torch.uint8)
-        buffer = torch.zeros(size, dtype=torch.uint8)  # pages that exist already are quick to lock
-        # Where the system will not lock so much, the copy works all the same, only more slowly.
+        buffer = torch.zeros(size, dtype=torch.uint8)  # pages that exist already are quick to pin
+        # If the system refuses to pin this much, the copy still works, only more slowly.
         if not int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size, 0)):
-            self._unlock = unlock = weakref.finalize(self, _unregister, buffer)
-            unlock.atexit = False
+            self._unpin = unpin = weakref.finalize(self, _unregister, buffer)
+            unpin.atexit = False
         self._buffer = buffer
 
 

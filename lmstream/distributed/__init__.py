@@ -1,1 +1,1 @@
-"""The devices and processes that a run trains on."""
+"""Training on several processes: starting and coordinating them, DDP and FSDP2."""

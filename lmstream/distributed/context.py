@@ -1,5 +1,6 @@
-"""The processes of a run, as one of them sees them. This class is a cluster of one; `Team` is of several."""
+"""The interface through which training code talks to the other processes of its run."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,31 +12,33 @@ Value = TypeVar("Value")
 
 
 class DistContext:
+    """A process's rank and its collectives. This class serves one process, and `ProcessGroup` several."""
+
     rank = 0
     world_size = 1
     local_rank = 0
 
     @property
     def is_main(self) -> bool:
-        """The leader alone writes to the run."""
+        """Whether this is rank 0, the only rank that writes to the run directory."""
         return self.rank == 0
 
     def all_gather(self, value: Value, about: str = "") -> list[Value]:
-        """Meets the others, and returns everyone's value, by rank. Values travel as JSON."""
+        """Returns every rank's value, sent as JSON. All ranks must pass the same label in `about`."""
         return [value]
 
     def broadcast(self, value: Value) -> Value:
         return self.all_gather(value, "the leader's word")[0]
 
     def run_on_main(self, work: Callable[[], Value]) -> Value:
-        """Only the leader does it, and all get the result."""
+        """Calls `work` on rank 0 only, and returns its result on every rank."""
         return cast(Value, self.broadcast(work() if self.is_main else None))
 
     def any(self, flag: bool) -> bool:
         return any(self.all_gather(flag, "a vote"))
 
     def clock(self) -> float:
-        """Reads the same in every process, so that all find the same things due."""
+        """Returns the same time on every rank, so that timed work is due at the same step on all of them."""
         return time.monotonic()
 
     @contextmanager
@@ -52,37 +55,33 @@ class DistContext:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Around work that cannot end before the others get on, so a hang is not blamed on this process."""
+        """Marks a block that waits for other ranks, so that the watchdog does not blame this rank."""
         yield
 
     @contextmanager
     def tensor_collective(self, what: str = "cannot reach the others") -> Iterator[None]:
-        """Around a collective on tensors. If that fails, no meeting can follow, so the process must end."""
+        """Wraps a collective on tensors. If it fails, no other can run, so the process must end."""
         yield
 
-    def vote(self, ballot: Callable[[], bool]) -> Callable[[], bool]:
-        """Returns a function that says whether `ballot` was true in any process, at the last meeting."""
-        return ballot
+    def vote(self, flag: Callable[[], bool]) -> Callable[[], bool]:
+        """Returns a function that says whether `flag()` was true on any rank at the last `all_gather`."""
+        return flag
 
     def raised_on_all_ranks(self, error: BaseException) -> bool:
-        """Whether all are raising it already."""
+        """Whether every rank is already raising this error."""
         return False
 
     @contextmanager
     def lifetime(self) -> Iterator[None]:
-        """Around all that the process does."""
+        """Wraps all of the process's work, and shuts the process group down after it."""
         yield
 
     def set_watchdog(
         self, timeout: float, progress: Callable[[], Any], on_lost: Callable[[LostProcessError], None]
     ) -> None:
-        """`progress` changes while this process gets on; `on_lost` hears if another has hung."""
+        """Calls `on_lost` if a rank hangs. `progress()` must keep changing while this rank makes progress."""
 
     def local_range(self, count: int) -> range:
-        """This process's part of so many things."""
-        return rank_range(count, self.rank, self.world_size)
-
-
-def rank_range(count: int, rank: int, size: int) -> range:
-    """Shares differ by one at most, and the first is never the smaller."""
-    return range(-(-count * rank // size), -(-count * (rank + 1) // size))
+        """Returns this rank's share of `count` items. Rank 0 gets the most, and others at most one fewer."""
+        start, stop = (math.ceil(count * rank / self.world_size) for rank in (self.rank, self.rank + 1))
+        return range(start, stop)

@@ -1,4 +1,4 @@
-"""FSDP2: each process has a share of the weights, and gathers a layer while it works on it."""
+"""FSDP2: each process holds a shard of the weights, and all-gathers a layer while it computes with it."""
 
 import gc
 import traceback
@@ -17,9 +17,11 @@ from lmstream.distributed.context import DistContext
 from lmstream.distributed.parallel import ParallelStrategy, Result
 from lmstream.errors import InputError
 
+_COLLECTIVES_DIFFER = "under train.parallel=fsdp, a model must use the same weights in every step"
+
 
 class _Root(nn.Module):
-    """All work on the model is this module's forward pass, during which FSDP holds the embeddings."""
+    """Runs any function as its forward pass, so that FSDP keeps the embeddings gathered during the call."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -30,11 +32,11 @@ class _Root(nn.Module):
 
 
 class FSDP(ParallelStrategy):
-    """Keeps the processes in step even when one of them leaves a pass in the middle.
+    """Shards the model with `fully_shard`, and keeps the ranks in sync even if one fails during a pass.
 
-    The first step of each layout holds a meeting before every collective, where a process that has
-    failed says so, and records the collectives. Later steps hold none: a process that fails goes through
-    the rest of the record with zeros, and tells the others at the meeting that follows.
+    The first step of each layout records FSDP's collectives, and precedes each with a `dist.all_gather` in
+    which a rank can report a failure. Later steps skip those. There, a rank that fails runs the rest of the
+    recorded collectives on zeros, and reports its failure in the next `dist.all_gather`.
     """
 
     name = "fsdp"
@@ -50,17 +52,17 @@ class FSDP(ParallelStrategy):
         mesh = distributed.device_mesh.init_device_mesh(device.torch_device.type, (dist.world_size,))
         policy = MixedPrecisionPolicy(DTYPES[device.precision], torch.float32, cast_forward_inputs=False)
         self._root: Any = _Root(model)
-        self._dist, self._collectives = dist, _Collectives(dist)
+        self._dist, self._hook = dist, _CollectiveHook(dist)
         self._records: dict[Hashable, list[_Call]] = {}
         for module in [*layers, self._root]:
             sharded: Any = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
-            sharded.set_custom_all_gather(self._collectives)
-            sharded.set_custom_reduce_scatter(self._collectives)
+            sharded.set_custom_all_gather(self._hook)
+            sharded.set_custom_reduce_scatter(self._hook)
         for layer, following in pairwise(layers):  # FSDP prefetches in the backward pass by itself
             layer.set_modules_to_forward_prefetch([following])
         self.shards = dist.world_size
         with torch.no_grad():
-            # Its first pass settles how gradients are reduced, for the layers that are not frozen then.
+            # FSDP's first forward pass fixes how gradients are reduced, for the layers not frozen by then.
             self._root(lambda: None)
         super().__init__(model)
 
@@ -71,12 +73,12 @@ class FSDP(ParallelStrategy):
     @contextmanager
     def syncing_gradients(self, layout: Hashable) -> Iterator[None]:
         key = (layout, tuple(each.requires_grad for each in self.weights.values()))
-        with self._following(self._records[key]) if key in self._records else self._recording(key):
+        with self._replaying(self._records[key]) if key in self._records else self._recording(key):
             self.zero_grad()
             yield
 
     def zero_grad(self) -> None:
-        for each in self._root.parameters():  # after a broken pass, some are whole and have a gradient
+        for each in self._root.parameters():  # a failed pass leaves gradients on unsharded parameters
             each.grad = None
         self._root.reset_iter_state()
         super().zero_grad()
@@ -84,35 +86,32 @@ class FSDP(ParallelStrategy):
     @contextmanager
     def _recording(self, key: Hashable) -> Iterator[None]:
         record: list[_Call] = []
-        self._collectives.made = record
+        self._hook.recorded = record
         try:
             yield
         finally:
-            self._collectives.made = None
-        self._dist.all_gather(None, "recording a step")  # all keep the record, or none does
+            self._hook.recorded = None
+        self._dist.all_gather(None, "recording a step")  # every rank keeps the record, or none does
         self._records[key] = record
 
     @contextmanager
-    def _following(self, record: Sequence["_Call"]) -> Iterator[None]:
-        self._collectives.expected = left = deque(record)
+    def _replaying(self, record: Sequence["_Call"]) -> Iterator[None]:
+        self._hook.expected = remaining = deque(record)
         try:
             yield
-            if left:
-                raise RuntimeError(_IRREGULAR)
+            if remaining:
+                raise RuntimeError(_COLLECTIVES_DIFFER)
         except BaseException as error:
             with self._dist.tensor_collective():
-                # The failed pass gives its memory back first, as that may be what it lacked.
+                # Frees the failed pass's memory first, because it may have run out of memory.
                 traceback.clear_frames(error.__traceback__)
                 self.zero_grad()
                 gc.collect()
-                for call in left:
-                    call.with_zeros()
+                for call in remaining:
+                    call.run_with_zeros()
             raise
         finally:
-            self._collectives.expected = None
-
-
-_IRREGULAR = "under train.parallel=fsdp, a model must use the same weights in every step"
+            self._hook.expected = None
 
 
 class _Call(NamedTuple):
@@ -130,18 +129,18 @@ class _Call(NamedTuple):
             return distributed.all_gather_single(output, given, group=self.group, async_op=async_op)
         return distributed.reduce_scatter_single(output, given, self.op, self.group, async_op)
 
-    def with_zeros(self) -> None:
+    def run_with_zeros(self) -> None:
         sizes = (self.output_size, self.input_size)
         output, given = (torch.zeros(size, dtype=self.dtype, device=self.device) for size in sizes)
         self.run(output, given)
 
 
-class _Collectives:
-    """What FSDP calls for its all-gathers and reduce-scatters."""
+class _CollectiveHook:
+    """Runs FSDP's all-gathers and reduce-scatters, and records them or checks them against a record."""
 
     def __init__(self, dist: DistContext) -> None:
         self._dist = dist
-        self.made: list[_Call] | None = None
+        self.recorded: list[_Call] | None = None
         self.expected: deque[_Call] | None = None
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -157,8 +156,8 @@ class _Collectives:
         elif self.expected and self.expected[0][:3] == call[:3]:
             self.expected.popleft()
         else:
-            raise RuntimeError(_IRREGULAR)
-        if self.made is not None:
-            self.made.append(call)
+            raise RuntimeError(_COLLECTIVES_DIFFER)
+        if self.recorded is not None:
+            self.recorded.append(call)
         with self._dist.tensor_collective():
             return call.run(output_tensor, input_tensor, async_op)

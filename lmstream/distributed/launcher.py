@@ -1,15 +1,13 @@
-"""Starts one process for each device of this machine, through torchrun's launcher."""
-# MERGED: """Ends a process whose launcher has been killed: if it lingered, it would hold the run against a restart."""
+"""Starts this machine's worker processes through torchrun's launcher, and ends them if the launcher dies."""
 
 import logging
 import os
 import signal
 import sys
-import threading
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -18,14 +16,15 @@ from typing import Any
 import psutil
 
 from lmstream.run.signals import CAUGHT, Signals
+from lmstream.threads import repeating
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
-_SHUTDOWN_SECONDS = 10  # only after a failure, when there is nothing to save
+_SHUTDOWN_SECONDS = 10  # applies only after a failure, when there is nothing to save
 _POLL_SECONDS = 0.05
 
 
 def count_gpus() -> int:
-    """Imports torch only where there is a driver."""
+    """Counts the visible GPUs. It skips the slow import of torch on a machine with no GPU driver."""
     if not any(map(os.path.exists, _GPU_DRIVERS)):
         return 0
     import torch
@@ -34,11 +33,13 @@ def count_gpus() -> int:
 
 
 class Launcher:
+    """Runs worker processes on this machine as torchrun would, and forwards signals to them."""
+
     def __init__(self, processes: int, logs: Path) -> None:
         from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
         from torch.distributed.launcher.api import LaunchConfig
 
-        # Its report of a failure is a page of traceback that says only which process ended.
+        # torchrun's report of a failure is a page of traceback that says only which process ended.
         logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
         for name in [each for each in logging.root.manager.loggerDict if ".distributed.elastic." in each]:
             logging.getLogger(name).setLevel(logging.CRITICAL)
@@ -57,7 +58,7 @@ class Launcher:
         )
 
     def run(self, arguments: Sequence[str], signals: Signals) -> dict[int, int]:
-        """Runs Python with these arguments. Returns, by rank, the exit codes of the first to fail.
+        """Runs Python with `arguments` in each worker. Returns the exit codes of the first ranks to fail.
 
         The processes begin with their signals blocked, so that none is lost before they can handle it.
         """
@@ -71,17 +72,17 @@ class Launcher:
             launched = thread.submit(elastic_launch(self._config, sys.executable), *arguments)
             while not wait([launched], _POLL_SECONDS).done:
                 with suppress(psutil.Error):
-                    _pass_on(signals, arguments, stopped)
+                    _forward_signals(signals, arguments, stopped)
         try:
             launched.result()
         except ChildFailedError as error:
-            # Later ones were ended by the launcher itself.
-            soon = min(each.timestamp for each in error.failures.values()) + _SHUTDOWN_SECONDS / 2
-            return {rank: each.exitcode for rank, each in error.failures.items() if each.timestamp < soon}
+            # Workers that failed later than this were killed by the launcher itself.
+            cutoff = min(each.timestamp for each in error.failures.values()) + _SHUTDOWN_SECONDS / 2
+            return {rank: each.exitcode for rank, each in error.failures.items() if each.timestamp < cutoff}
         return {}
 
 
-def _pass_on(signals: Signals, arguments: Sequence[str], stopped: set[psutil.Process]) -> None:
+def _forward_signals(signals: Signals, arguments: Sequence[str], stopped: set[psutil.Process]) -> None:
     if not (signals.stop_reason or signals.save_wanted):
         return
     for each in psutil.Process().children():
@@ -94,18 +95,11 @@ def _pass_on(signals: Signals, arguments: Sequence[str], stopped: set[psutil.Pro
                 signals.save_wanted = False
 
 
-@contextmanager
-def exit_with_parent(parent: int | None) -> Iterator[None]:
-    ended = threading.Event()
+def exit_with_parent(parent: int | None) -> AbstractContextManager[None]:
+    """Exits if the process `parent` dies, because an orphaned worker would keep the run locked."""
 
-    def watch() -> None:
-        while not ended.wait(_POLL_SECONDS):
-            if os.getppid() != parent:
-                os._exit(1)
+    def check() -> None:
+        if os.getppid() != parent:
+            os._exit(1)
 
-    if parent:
-        threading.Thread(target=watch, name="lifeline", daemon=True).start()
-    try:
-        yield
-    finally:
-        ended.set()
+    return repeating(check, _POLL_SECONDS, "parent check") if parent else nullcontext()

@@ -1,4 +1,4 @@
-"""How a model is spread over the processes. Here it is not; `ddp` and `fsdp` have the two ways."""
+"""The interface that DDP and FSDP implement, and functions for tensors that may be sharded."""
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -12,10 +12,10 @@ Result = TypeVar("Result")
 
 
 class ParallelStrategy:
-    """One process, with the whole model."""
+    """How a model is spread over the processes. This base class is for one process with the whole model."""
 
     name = "ddp"
-    shards = 1  # that the weights, gradients and optimizer state are divided into
+    shards = 1  # the number of parts that the weights, gradients and optimizer state are divided into
 
     def __init__(self, model: nn.Module) -> None:
         self.weights = dict(model.named_parameters())
@@ -26,19 +26,19 @@ class ParallelStrategy:
 
     @contextmanager
     def syncing_gradients(self, layout: Hashable) -> Iterator[None]:
-        """Starts from no gradient, and leaves the sum of the processes' gradients, divided by `shards`.
+        """Zeroes the gradients. After the block they hold the sum over all ranks, split into `shards` parts.
 
-        Steps with the same `layout` make the same passes. All processes enter this straight from a
-        meeting, and hold another after it, at which they hear if one of them has failed within.
+        Steps with the same `layout` must make the same passes. Every rank must call `dist.all_gather` just
+        before the block, and again after it to learn whether a rank has failed inside it.
         """
         self.zero_grad()
         yield
 
     def before_last_pass(self) -> None:
-        """Each gradient that the next backward pass reaches is complete, and may be exchanged."""
+        """Announces the step's last backward pass, in which each gradient can be reduced once it is ready."""
 
     def zero_grad(self) -> None:
-        """Drops the gradients, and whatever a pass that was broken off has left."""
+        """Drops the gradients, and any state that an interrupted pass has left."""
         for each in self.weights.values():
             each.grad = None
 
@@ -49,7 +49,7 @@ def local_part(tensor: Tensor) -> Tensor:
 
 
 def full_tensor(tensor: Tensor, dist: DistContext) -> Tensor:
-    """Every process must ask for a sharded tensor, in the same order."""
+    """All-gathers a tensor if it is sharded. Every rank must ask for the same tensors in the same order."""
     if not hasattr(tensor, "full_tensor"):
         return tensor
     dist.all_gather(None, "gathering a tensor")
@@ -58,7 +58,7 @@ def full_tensor(tensor: Tensor, dist: DistContext) -> Tensor:
 
 
 def copy_local_part(tensor: Tensor, stored: Tensor) -> None:
-    """Copies this process's part of a whole tensor."""
+    """Copies this rank's shard of the full tensor `stored` into `tensor`."""
     if mesh := getattr(tensor, "device_mesh", None):
         rows = -(-len(stored) // mesh.size())
         stored = stored[rows * mesh.get_local_rank() :][:rows]

@@ -1,4 +1,4 @@
-"""Finds the other processes, and a corner of their store that no earlier attempt has used."""
+"""Connects the ranks to their shared store, under a key prefix that no earlier attempt has used."""
 
 import os
 import threading
@@ -21,16 +21,16 @@ _GRACE_SECONDS = 10
 
 
 def open_store(rank_info: RankInfo, timeout: float, signals: Signals) -> Any:
-    """A stop gives the others a moment to come, so that they hear of it, and then gives up on them."""
+    """Waits for all ranks. After a stop request it waits only briefly, so that late ranks can learn of it."""
     opened: Future[Any] = Future()
 
-    def work() -> None:
+    def connect() -> None:
         try:
             opened.set_result(_open(rank_info, timeout))
         except Exception as error:
             opened.set_exception(error)
 
-    threading.Thread(target=work, name="rendezvous", daemon=True).start()
+    threading.Thread(target=connect, name="rendezvous", daemon=True).start()
     while not wait([opened], _GRACE_SECONDS).done:
         if signals.stop_reason and not wait([opened], _GRACE_SECONDS).done:
             raise StopRequested
@@ -38,29 +38,26 @@ def open_store(rank_info: RankInfo, timeout: float, signals: Signals) -> Any:
 
 
 def _open(rank_info: RankInfo, timeout: float) -> Any:
-    """torchrun keeps its store over restarts, and with it the addresses of processes that are gone."""
+    """Agrees on a new prefix, because torchrun's store keeps dead processes' addresses over restarts."""
     os.environ.update(MASTER_ADDR=rank_info.address, MASTER_PORT=str(rank_info.port))
-    shared, _, _ = next(
-        rendezvous("env://", rank_info.rank, rank_info.world_size, timeout=timedelta(seconds=timeout))
-    )
-    store, own = PrefixStore("lmstream", shared), uuid.uuid4().hex
-    if rank_info.rank:
-        store.set(f"hello/{rank_info.rank}", own)
-        attempt = store.get(f"reply/{own}").decode()
-        store.set(f"{attempt}/came/{rank_info.rank}", "")
+    rank, world_size = rank_info.rank, rank_info.world_size
+    shared, _, _ = next(rendezvous("env://", rank, world_size, timeout=timedelta(seconds=timeout)))
+    store, token = PrefixStore("lmstream", shared), uuid.uuid4().hex
+    if rank:
+        store.set(f"hello/{rank}", token)
+        attempt = store.get(f"reply/{token}").decode()
+        store.set(f"{attempt}/came/{rank}", "")
         return PrefixStore(attempt, store)
     deadline = time.monotonic() + timeout
-    while missing := [
-        rank for rank in range(1, rank_info.world_size) if not store.check([f"{own}/came/{rank}"])
-    ]:
+    while missing := [peer for peer in range(1, world_size) if not store.check([f"{token}/came/{peer}"])]:
         if time.monotonic() > deadline:
             raise LostProcessError(
                 f"process {', '.join(phrases.first_few(list(map(str, missing))))} did not come within"
                 f" {phrases.duration(timeout)} (train.process_timeout)",
                 "see that all have started, and start the job again",
             )
-        for rank in missing:
-            if store.check([f"hello/{rank}"]):
-                store.set(f"reply/{store.get(f'hello/{rank}').decode()}", own)
+        for peer in missing:
+            if store.check([f"hello/{peer}"]):
+                store.set(f"reply/{store.get(f'hello/{peer}').decode()}", token)
         time.sleep(_POLL_SECONDS)
-    return PrefixStore(own, store)
+    return PrefixStore(token, store)

@@ -23,14 +23,12 @@ from lmstream.distributed.process_group import ProcessGroup
 from lmstream.distributed.rank_info import rank_info_from_env, under_torchrun
 from lmstream.errors import InputError, LmstreamError, LostProcessError, StopRequested
 from lmstream.formats import RUN_FORMAT, read_document
-from lmstream.launch.lifecycle import disk_errors_explained, live_run
-from lmstream.launch.mirroring import mirrored_live_run, restore_if_behind, stopped_early
-from lmstream.launch.processes import LocalProcesses, processes_wanted
+from lmstream.launch.lifecycle import disk_errors_explained, live_run, stopped_early
+from lmstream.launch.mirroring import mirrored_live_run, restore_if_behind
+from lmstream.launch.processes import processes_wanted, train_in_workers
 from lmstream.launch.resolve import resolve
 from lmstream.progress import ProgressCallback
-from lmstream.run.console import open_console
 from lmstream.run.directory import RunDirectory
-from lmstream.run.heartbeat import BY_COMMAND
 from lmstream.run.journal import Journal
 from lmstream.run.live import LiveRun
 from lmstream.run.lock import lock_run
@@ -41,9 +39,7 @@ from lmstream.run.signals import Signals
 from lmstream.run.status import Status, read_stored_status, status_text
 from lmstream.training.context import RunContext
 
-
-def _print_error(error: LmstreamError) -> None:
-    phrases.write(sys.stderr, f"error: {phrases.printable(str(error))}\n")
+_NO_FLOCK = "has no flock, so a second start is refused only while this process shows signs of life"
 
 
 def launch(
@@ -57,7 +53,10 @@ def launch(
 
     def abort(error: LmstreamError) -> None:
         try:
-            (on_abort or _print_error)(error)
+            if on_abort:
+                on_abort(error)
+            else:
+                phrases.write(sys.stderr, f"error: {phrases.printable(str(error))}\n")
         finally:
             os._exit(error.exit_code)
 
@@ -122,7 +121,7 @@ class _RunOpener:
         if resolved.begin_again:
             journal.begin_again()
         if may_spawn and (processes := processes_wanted(resolved, journal)) > 1:
-            self.status = self._train_in_new_processes(processes, lock.close)
+            self.status = train_in_workers(request, processes, self.signals, lock.close)
             return None
         stack.enter_context(guard)
         return self._start(stack, journal, resolved, has_flock)
@@ -148,34 +147,22 @@ class _RunOpener:
         self.dist.broadcast({"status": asdict(self.status)})
         return None
 
-    def _train_in_new_processes(self, count: int, unlock: Callable[[], None]) -> Status:
-        run = self.request.run
-        open_console().info(f"starting {count} processes for {run.path}")
-        with LocalProcesses.prepared(self.request, count) as processes:
-            if run.stop_request.exists():  # the new processes would discard it as an old one
-                self.signals.request_stop(BY_COMMAND)
-                return stopped_early(self.request, self.signals)
-            unlock()  # their rank 0 takes the lock
-            return processes.run(run, self.signals)
-
     def _start(
         self, stack: ExitStack, journal: Journal, resolved: ResolvedRequest, has_flock: bool
     ) -> RunContext:
-        run = self.request.run
+        run, config = self.request.run, resolved.config
         if resolved.changed or resolved.replan or resolved.begin_again:
             # config.yaml holds the changes until the journal has them, so a stop or a kill cannot lose them.
-            atomic.update_file(run.config, to_yaml(resolved.config))
+            atomic.update_file(run.config, to_yaml(config))
             if resolved.given:  # otherwise, repeating the previous command would look like no change
                 write_request(run, resolved.given)
         if resolved.begin_again:
             _forget_start(run, self.status)
-        live = stack.enter_context(
-            mirrored_live_run(run, resolved.config, self.status, self.signals, self.dist)
-        )
+        live = stack.enter_context(mirrored_live_run(run, config, self.status, self.signals, self.dist))
         live.reporter.info(f"{'resuming' if journal.started else 'starting'} {run.path}")
         for warning in resolved.warnings:
             live.reporter.warn(warning)
-        _warn_of_file_system(run, has_flock, live.reporter)
+        _warn_about_file_system(run, has_flock, live.reporter)
         journal.persist = JournalWriter(run, live.reporter).persist
         if self.dist.world_size > 1:
             live.reporter.set_state("starting", "waiting for the other processes")
@@ -189,17 +176,13 @@ class _RunOpener:
         return RunContext(run, journal, resolved, corpora, CheckpointStore(run.checkpoints), live, self.dist)
 
 
-def _warn_of_file_system(run: RunDirectory, has_flock: bool, reporter: StatusReporter) -> None:
-    limits = []
-    if not has_flock:
-        limits.append(
-            "has no flock, so a second start is refused only while this process shows signs of life"
-        )
+def _warn_about_file_system(run: RunDirectory, has_flock: bool, reporter: StatusReporter) -> None:
+    limits = [] if has_flock else [_NO_FLOCK]
     if not atomic.sync(run.path):
         limits.append("cannot fsync a folder, so a power cut may lose the newest checkpoint")
     for limit in limits:
         reporter.warn(text := f"the file system of {run.path} {limit}")
-        reporter.set_warning(text, None)  # or it would be said again at the end
+        reporter.set_warning(text, None)  # otherwise it would be repeated at the end of the run
 
 
 def _corpora_for(
@@ -215,18 +198,18 @@ def _corpora_for(
 
 @contextmanager
 def _unchanged_if_refused(run: RunDirectory, status: Status) -> Iterator[None]:
-    """A resume that is refused before it has done anything is no restart. Only train.log tells of it."""
+    """Restores the run's files if a resume is refused before it does anything. Only train.log records it."""
 
     def history() -> tuple[bytes | None, list[int]]:
         return _content(run.journal), CheckpointStore(run.checkpoints).steps()
 
     before, files = history(), {path: _content(path) for path in (run.config, run.request, run.status)}
-    if status.write_error:  # the file is older than what is known
+    if status.write_error:  # status.json is out of date
         files[run.status] = status_text(status).encode()
     try:
         yield
     except InputError:
-        with suppress(OSError):  # the refusal is what must be told
+        with suppress(OSError):  # a disk error must not hide the refusal
             if not status.steps_since_start and history() == before:
                 for path, content in files.items():
                     path.unlink(missing_ok=True) if content is None else atomic.write_file(path, content)
@@ -238,7 +221,7 @@ def _content(path: Path) -> bytes | None:
 
 
 def _forget_start(run: RunDirectory, status: Status) -> None:
-    """Removes what a start that took no step has recorded, as the model or the texts may be others now."""
+    """Removes the records of a start that took no step, because the model or the texts may have changed."""
     for path in (run.metrics, run.samples):
         path.unlink(missing_ok=True)
     if run.base.exists():
@@ -248,7 +231,7 @@ def _forget_start(run: RunDirectory, status: Status) -> None:
 
 @contextmanager
 def _removed_if_refused(run: RunDirectory, status: Status, keep_folder: bool) -> Iterator[None]:
-    """After a mistake in a run's first command, leaves nothing behind that would obstruct the corrected one."""
+    """Removes a new run whose first command is refused, so that it cannot obstruct the corrected one."""
     try:
         yield
     except InputError:

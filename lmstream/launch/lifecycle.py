@@ -1,4 +1,4 @@
-"""Reports a run's start and its end: finished, stopped or failed. In between, it keeps the heartbeat going."""
+"""Reports a run's start and its end (finished, stopped or failed), and runs the heartbeat in between."""
 
 import errno
 import math
@@ -30,6 +30,7 @@ from lmstream.run.report import (
     resume_command,
 )
 from lmstream.run.reporter import StatusReporter
+from lmstream.run.request import Request
 from lmstream.run.signals import CTRL_C, Signals
 from lmstream.run.status import LIVE_STATES, UNKNOWN, Status
 from lmstream.run.systemd import notify_systemd
@@ -41,7 +42,7 @@ from lmstream.training.schedule import Progress, fraction_done
 def live_run(
     run: RunDirectory, config: Config, status: Status, signals: Signals, dist: DistContext
 ) -> Iterator[LiveRun]:
-    """Absorbs a StopRequested, and records any other exception as a failure. Only rank 0 writes or prints."""
+    """Swallows a StopRequested, and records other exceptions as a failure. Only rank 0 writes or prints."""
     status.restarts += status.pid is not None
     earlier, settings = replace(status), config.train
     run, notify = (run, config.notify.command) if dist.is_main else (NULL_RUN, None)
@@ -66,9 +67,8 @@ def live_run(
                 yield live
         except StopRequested:
             _record_stop(live, config)
-            _report_end(
-                live, "stopped", stop_exit_code(signals, config), f"go on with: {resume_command(run.path)}"
-            )
+            what_next = f"go on with: {resume_command(run.path)}"
+            _report_end(live, "stopped", stop_exit_code(signals, config), what_next)
         except Exception as error:
             _report_failure(live, error)
             raise
@@ -84,6 +84,11 @@ def live_run(
 def stop_exit_code(signals: Signals, config: Config | None) -> int:
     """A stop that a person asked for exits 0, so that a scheduler does not start the run again."""
     return config.train.stop_exit_code if config and signals.stop_reason not in (CTRL_C, BY_COMMAND) else 0
+
+
+def stopped_early(request: Request, signals: Signals) -> Status:
+    """Returns the status for a stop that came before the run was read. It is not written to disk."""
+    return Status(str(request.run.path), "stopped", exit_code=stop_exit_code(signals, request.given))
 
 
 @contextmanager
@@ -134,9 +139,8 @@ def _record_stop(live: LiveRun, config: Config) -> None:
         # The status may still have the counters of a process that was killed after its last checkpoint.
         saved = consistency.saved_progress(live.directory)
         reporter.update(**saved or ({} if status.checkpoint else Progress()._asdict()))
-        reporter.update(
-            progress=fraction_done(Progress(status.step, status.tokens, status.epoch), config.train)
-        )
+        done = Progress(status.step, status.tokens, status.epoch)
+        reporter.update(progress=fraction_done(done, config.train))
     elif status.stop_reason == MAX_TIME and config.eval.every != "off":
         last = status.evaluation
         if last and last["step"] != status.step:
@@ -147,14 +151,13 @@ def _record_stop(live: LiveRun, config: Config) -> None:
 
 
 def _record_unwritten_metrics(live: LiveRun) -> None:
-    """Records that the disk has refused are only in memory, so they become a gap when the process ends."""
+    """Records a gap for metrics that could not be written, because they are lost when the process ends."""
     if not live.folder.is_gone() and live.log_writer.is_behind(live.directory.metrics):
         status, written = live.reporter.status, -1
         with suppress(OSError):
             written = RecordFile(live.directory.metrics).last_step()
-        consistency.set_metrics_gaps(
-            live, consistency.with_gap(status.metrics_gaps, written + 1, status.step)
-        )
+        gaps = consistency.with_gap(status.metrics_gaps, written + 1, status.step)
+        consistency.set_metrics_gaps(live, gaps)
 
 
 def _report_end(live: LiveRun, state: str, exit_code: int, what_next: str) -> None:

@@ -1,7 +1,6 @@
-"""`checkpoint.remote`: restores a run before it starts, and mirrors it while it is attended."""
+"""Restores a run from its mirror (`checkpoint.remote`) at the start, and updates the mirror as it trains."""
 
 import os
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -17,8 +16,8 @@ from lmstream.corpus.remote_errors import is_expired
 from lmstream.data.corpora import is_planned_corpus
 from lmstream.distributed.context import DistContext
 from lmstream.errors import InputError, LmstreamError, RunBusyError, StopRequested
-from lmstream.launch.changes import edited_config
-from lmstream.launch.lifecycle import live_run, stop_exit_code
+from lmstream.launch.lifecycle import live_run, stopped_early
+from lmstream.launch.resolve import edited_config
 from lmstream.mirror.download import Downloader, marker_of
 from lmstream.mirror.layout import LocalCheckpoints, MirrorState, RemoteRun
 from lmstream.mirror.lease import InUseError, Lease
@@ -34,15 +33,16 @@ from lmstream.run.request import Request, read_request
 from lmstream.run.signals import Signals
 from lmstream.run.status import Status
 from lmstream.run.systemd import notify_systemd
+from lmstream.threads import repeating
 
 _SETTING = "checkpoint.remote"
 _SHOW_SECONDS = 0.5
 
 
 def check_mirror(run: RunDirectory, url: str) -> MirrorState:
-    """Raises unless the mirror can be read and written, and is this run's."""
+    """Raises unless the mirror can be read and written, and belongs to this run."""
     remote = _open(run, url)
-    with _explained(url):
+    with _remote_errors_explained(url):
         if (standing := remote.standing(LocalCheckpoints.of(run))) == MirrorState.FOREIGN:
             raise ForeignMirrorError(remote)
         remote.folder.try_writing()
@@ -50,16 +50,16 @@ def check_mirror(run: RunDirectory, url: str) -> MirrorState:
 
 
 def restore_if_behind(
-    request: Request, signals: Signals, tell_the_others: Callable[[], object]
+    request: Request, signals: Signals, notify_other_ranks: Callable[[], object]
 ) -> Status | None:
-    """For the holder of the lock, before it reads the run. Returns a status only if it was told to stop."""
+    """Downloads the run if its mirror is ahead. Needs the run's lock. Returns a status only if stopped."""
     run = request.run
     unfinished = marker_of(run).read_text("utf-8") if marker_of(run).exists() else None
-    if not (url := _url_asked_for(request) or unfinished):
+    if not (url := _requested_url(request) or unfinished):
         return None
     with open_console() as console:
         try:
-            tell_the_others()  # who then wait for as long as it takes
+            notify_other_ranks()  # they then wait for as long as the download takes
             with signals.at_once():
                 if _is_behind(run, url, bool(unfinished), console):
                     remote = _open(run, url)
@@ -72,31 +72,20 @@ def restore_if_behind(
     return None
 
 
-def stopped_early(request: Request, signals: Signals) -> Status:
-    """For a stop that came before the run was read, and so is written nowhere."""
-    return Status(str(request.run.path), "stopped", exit_code=stop_exit_code(signals, request.given))
-
-
 @contextmanager
 def mirrored_live_run(
     run: RunDirectory, config: Config, status: Status, signals: Signals, dist: DistContext
 ) -> Iterator[LiveRun]:
-    level: list[Uploader] = []
+    """Like `live_run`, but also keeps the mirror up to date if the run has one."""
     status.mirrored_step = None
-    with ExitStack() as leasing:
-        try:
-            with live_run(run, config, status, signals, dist) as live:
-                if config.checkpoint.remote:
-                    remote = _open(run, config.checkpoint.remote)
-                    lease = leasing.enter_context(_leased(remote, live.reporter))
-                    with _mirrored(remote, lease, config, live.reporter, level):
-                        yield live
-                else:
-                    yield live
-        finally:
-            for uploader in level:
-                with suppress(Exception):  # all that this adds is the last word of the status and the log
-                    uploader.send_own_files()
+    with ExitStack() as after_run, live_run(run, config, status, signals, dist) as live:
+        if config.checkpoint.remote:
+            remote = _open(run, config.checkpoint.remote)
+            lease = after_run.enter_context(_leased(remote, live.reporter))
+            with _mirrored(remote, lease, config, live.reporter, after_run):
+                yield live
+        else:
+            yield live
 
 
 @contextmanager
@@ -107,16 +96,19 @@ def _leased(remote: RemoteRun, reporter: StatusReporter) -> Iterator[Lease]:
             lease.take(reporter.info)
         except LmstreamError:
             raise
-        except Exception:  # the mirror is away; the uploader says so, and takes the lease when it is back
+        except Exception:  # the mirror is unreachable: the uploader warns of that, and takes the lease later
             pass
         yield lease
 
 
 @contextmanager
 def _mirrored(
-    remote: RemoteRun, lease: Lease, config: Config, reporter: StatusReporter, level: list[Uploader]
+    remote: RemoteRun, lease: Lease, config: Config, reporter: StatusReporter, after_run: ExitStack
 ) -> Iterator[None]:
-    """A clean end waits for the mirror, and fails without it: the machine may be given up next."""
+    """Uploads in the background. A finish or a stop waits for the mirror, and fails if it cannot catch up.
+
+    The failure matters because the machine and its disk may be given up next.
+    """
     url = remote.folder.url
 
     def on_outcome(failure: Exception | None) -> None:
@@ -124,12 +116,16 @@ def _mirrored(
         reporter.update(mirrored_step=uploader.newest)
         reporter.set_warning("mirror", text or None, alert="failed mirror")
 
-    def finish(must: bool) -> None:
+    def upload_final_status() -> None:
+        with suppress(Exception):  # only the final status and the end of the log would be missing
+            uploader.send_own_files()
+
+    def finish(required: bool) -> None:
         reporter.set_state("saving", f"mirroring to {url}")
-        failure = follower.finish(reporter.keep_alive, values.duration_seconds(config.train.stall_after))
+        failure = thread.finish(reporter.keep_alive, values.duration_seconds(config.train.stall_after))
         if not failure:
-            level.append(uploader)
-        elif must:
+            after_run.callback(upload_final_status)
+        elif required:
             raise LmstreamError(
                 f"cannot mirror to {url}: {_cause(failure)}",
                 f"{remote.run.path} is whole, and the mirror is behind it: keep this disk, and run again",
@@ -137,16 +133,16 @@ def _mirrored(
 
     retention = Retention(config.checkpoint.keep, config.checkpoint.milestones)
     uploader = Uploader(remote, lease, retention, reporter.info, reporter.warn)
-    follower = MirrorThread(uploader, on_outcome)
+    thread = MirrorThread(uploader, on_outcome)
     try:
         yield
     except BaseException as error:
-        finish(must=isinstance(error, StopRequested))
+        finish(required=isinstance(error, StopRequested))
         raise
-    finish(must=True)
+    finish(required=True)
 
 
-def _url_asked_for(request: Request) -> str | None:
+def _requested_url(request: Request) -> str | None:
     run, given = request.run, request.given
     if not run.request.exists() or (given and not run.journal.exists()):
         return given.checkpoint.remote if given else None
@@ -154,9 +150,8 @@ def _url_asked_for(request: Request) -> str | None:
     journal = Journal(run)
     journal.check_settings()
     stored = dotted.settings_of(edited_config(run, journal) if journal.started else earlier)
-    if (
-        not journal.started and run.config.exists()
-    ):  # the journal is lost, and `resume` may have added a mirror
+    # If the journal is lost, only config.yaml knows of a mirror that `resume` has added.
+    if not journal.started and run.config.exists():
         with suppress(InputError):
             stored |= read_settings(run.config, None)
     asked = {**stored, **(dotted.differences(earlier, given) if given else request.overrides)}
@@ -166,24 +161,24 @@ def _url_asked_for(request: Request) -> str | None:
 def _open(run: RunDirectory, url: str) -> RemoteRun:
     if url.startswith("/") and run.path.resolve() in [Path(url).resolve(), *Path(url).resolve().parents]:
         raise InputError(f"{_SETTING} lies within {run.path}", "name a folder on other storage")
-    with _explained(url):
+    with _remote_errors_explained(url):
         return RemoteRun(RemoteFolder(url), run)
 
 
 def _is_behind(run: RunDirectory, url: str, unfinished: bool, console: Console) -> bool:
     journal = Journal(run)
     try:
-        with _explained(url):
+        with _remote_errors_explained(url):
             Lease(_open(run, url)).wait_until_free(console.info)
         standing = check_mirror(run, url)
     except LmstreamError as error:
-        # A mirror that the run has had before may fail without stopping it, unless the run needs it now.
-        is_its_own = journal.started and not unfinished and journal.config.checkpoint.remote == url
-        if not is_its_own or isinstance(error, ForeignMirrorError | InUseError | RunBusyError):
+        # The run continues if a mirror that it has used before fails, unless it is half restored.
+        used_before = journal.started and not unfinished and journal.config.checkpoint.remote == url
+        if not used_before or isinstance(error, ForeignMirrorError | InUseError | RunBusyError):
             raise
         console.warn(f"{phrases.first_line(error)}; going on from {run.path}")
         return False
-    with _explained(url):
+    with _remote_errors_explained(url):
         holds_no_run = unfinished and not _open(run, url).folder.read(run.journal.name)
     if holds_no_run:
         raise InputError(
@@ -194,9 +189,9 @@ def _is_behind(run: RunDirectory, url: str, unfinished: bool, console: Console) 
 
 
 def _refuse_another_experiment(remote: RemoteRun, given: Config) -> None:
-    """As when the runs of a sweep share a settings file, and with it a mirror."""
+    """Raises if the mirror holds another experiment, as when the runs of a sweep share a settings file."""
     url, ours = remote.folder.url, dotted.settings_of(given)
-    with _explained(url):
+    with _remote_errors_explained(url):
         theirs, current, plan = remote.settings(), remote.current_settings(), remote.plan()
     other = Path(theirs.get("run", given.run))
     if _is_same_run(remote.run.path, other):
@@ -222,7 +217,7 @@ def _refuse_another_experiment(remote: RemoteRun, given: Config) -> None:
 
 
 def _is_same_run(ours: Path, theirs: Path) -> bool:
-    """The same path, or the same relative `run` from the working directory of another machine."""
+    """Whether the paths are equal, or are the same relative `run` in another machine's working directory."""
     if ours == theirs:
         return True
     relative = Path(os.path.relpath(ours)).parts
@@ -234,8 +229,8 @@ def _restore(remote: RemoteRun, console: Console) -> None:
     console.info(f"restoring {run.path} from {url}")
     for folder in (run.path, run.checkpoints, run.tensorboard):
         atomic.clear_leftovers(folder)
-    with _explained(url), _Progress(remote.folder, console) as progress:
-        step = Downloader(remote, partial(_healthy_through, run), progress.begin, console.warn).restore()
+    with _remote_errors_explained(url), _download_progress(remote.folder, console) as on_begin:
+        step = Downloader(remote, partial(_healthy_through, run), on_begin, console.warn).restore()
     if step is None:
         console.warn(f"no checkpoint had reached {url}, so the run starts again from its base model")
 
@@ -249,42 +244,33 @@ def _healthy_through(run: RunDirectory, checkpoint: Path) -> int | None:
     return int(state[TRAIN_STATE]["health"][HEALTHY_THROUGH])
 
 
-class _Progress:
-    """Shows a download, and keeps systemd patient: the run has no heartbeat yet."""
+@contextmanager
+def _download_progress(folder: RemoteFolder, console: Console) -> Iterator[Callable[[str, int], None]]:
+    """Shows a download's progress, and pings systemd's watchdog, because the run has no heartbeat yet."""
+    current = ("restoring", 0, 1)
 
-    def __init__(self, folder: RemoteFolder, console: Console) -> None:
-        self._traffic, self._console = folder.traffic, console
-        self._doing = ("restoring", 0, 1)
-        self._ended = threading.Event()
-        self._thread = threading.Thread(target=self._show, name="restoring", daemon=True)
+    def begin(name: str, size: int) -> None:
+        nonlocal current
+        console.info(f"fetching {name}, {phrases.size(size)}")
+        current = (f"fetching {name}", folder.traffic.value, max(1, size))
 
-    def __enter__(self) -> "_Progress":
-        notify_systemd("READY=1")
-        self._thread.start()
-        return self
+    def show() -> None:
+        activity, before, size = current
+        console.progress(activity, min(1, (folder.traffic.value - before) / size))
+        notify_systemd("WATCHDOG=1", f"STATUS={activity}")
 
-    def __exit__(self, *_: object) -> None:
-        self._ended.set()
-        self._thread.join()
-
-    def begin(self, name: str, size: int) -> None:
-        self._console.info(f"fetching {name}, {phrases.size(size)}")
-        self._doing = (f"fetching {name}", self._traffic.value, max(1, size))
-
-    def _show(self) -> None:
-        while not self._ended.wait(_SHOW_SECONDS):
-            activity, before, size = self._doing
-            self._console.progress(activity, min(1, (self._traffic.value - before) / size))
-            notify_systemd("WATCHDOG=1", f"STATUS={activity}")
+    notify_systemd("READY=1")
+    with repeating(show, _SHOW_SECONDS, "restoring"):
+        yield begin
 
 
 @contextmanager
-def _explained(url: str) -> Iterator[None]:
+def _remote_errors_explained(url: str) -> Iterator[None]:
     try:
         yield
     except LmstreamError:
         raise
-    except Exception as error:  # each remote library has its own
+    except Exception as error:  # each storage library has its own exception classes
         cause = f"cannot use {_SETTING}, {url}: {_cause(error)}"
         mistakes = (PermissionError, FileNotFoundError, NotADirectoryError, NotImplementedError)
         if isinstance(error, mistakes) and not is_expired(error):

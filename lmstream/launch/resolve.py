@@ -1,21 +1,26 @@
-"""Decides what a `train` or `resume` command means for the run as it stands."""
+"""Decides what a `train` or `resume` command changes in a run, from its settings and edits to config.yaml."""
 
-from collections.abc import Collection
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from lmstream import atomic
 from lmstream.checkpoint import consistency
 from lmstream.checkpoint.store import CheckpointStore, find_damage
 from lmstream.config import dotted
 from lmstream.config.combinations import check_combinations
+from lmstream.config.load import read_settings, to_yaml
 from lmstream.config.schema import Config
 from lmstream.config.traits import Trait
 from lmstream.corpus.search import NoCorpusError
 from lmstream.corpus.storage import AccessLostError
 from lmstream.data.corpora import Corpora
+from lmstream.disk import mount_errors_explained
+from lmstream.errors import InputError
 from lmstream.formats import DATA_VERSION, unreadable
-from lmstream.launch.changes import describe_cut, requested_changes, settings_to_begin_again
 from lmstream.run.console import open_console
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
@@ -25,113 +30,192 @@ from lmstream.run.status import UNKNOWN, Status, StatusMarker, read_stored_statu
 from lmstream.run.systemd import notify_systemd
 from lmstream.training.schedule import Progress, describe_length, fraction_done
 
-_OF_STEPS = ("train.", "unfreeze.")
+_FIXED = dotted.keys_with(Trait.FIXED)
+_KEY = re.compile(r"^( *)(\w+):", re.MULTILINE)
+_STEP_SECTIONS = ("train.", "unfreeze.")
 
 
 def resolve(request: Request, journal: Journal, status: Status) -> ResolvedRequest | None:
-    """None if the run is finished, and nothing more is asked of it."""
+    """Returns the resolved request, or None if the run is finished and the request changes nothing."""
     run, given = request.run, request.given
     if not journal.started:
         consistency.check_journal_is_there(run, status)
         write_request(run, config := dotted.with_changes(given or read_request(run), request.overrides))
         check_combinations(config)
         return ResolvedRequest(config)
-    resolved = _for_a_begun_run(request, journal, status)
+    resolved = _resolve_started_run(request, journal, status)
     if resolved.begin_again or resolved.changed or resolved.replan or not _is_finished(run, status):
         check_combinations(resolved.config)
         return resolved
-    # Other files in the same place are another corpus, and must not pass for finished.
+    # Raises if other files have replaced the corpus, because the run has not been trained on those.
     with suppress(NoCorpusError, AccessLostError):
         Corpora.reopen(run, resolved.config.data, resolved.config.data, sampling=True)
     if status.write_error:
-        _store_status_at_last(run, status)
-    _say_it_is_finished(run, status, resolved.warnings)
+        _write_missing_status(run, status)
+    _report_already_finished(run, status, resolved.warnings)
     return None
 
 
 def check_could_resume(run: RunDirectory, config: Config) -> None:
-    """Raises what `train` would raise for the run that is there, if there is one. It writes nothing."""
+    """Raises any error that `train` would raise about an existing run, without writing anything."""
     journal, status = Journal(run), consistency.rebuilt(run, read_stored_status(run))
     if not journal.started:
-        if not config.checkpoint.remote:  # which would bring the journal back
+        if not config.checkpoint.remote:  # a mirror would restore the journal
             consistency.check_journal_is_there(run, status)
-    elif not (resolved := _for_a_begun_run(Request(run, config), journal, status)).begin_again:
+    elif not (resolved := _resolve_started_run(Request(run, config), journal, status)).begin_again:
         Corpora.reopen(run, journal.config.data, resolved.config.data)
 
 
-def _for_a_begun_run(request: Request, journal: Journal, status: Status) -> ResolvedRequest:
+def _resolve_started_run(request: Request, journal: Journal, status: Status) -> ResolvedRequest:
     run, given = request.run, request.given
     earlier = read_request(run)  # refuses a run of a later format
-    _check_journal(run, journal)
+    journal.check_settings()
+    if consistency.newest_state(run).get("rollbacks", 0) > len(journal.rollbacks):
+        raise unreadable(run.journal, ValueError("it lacks a rollback that the newest checkpoint knows of"))
     consistency.check_checkpoints_are_there(run, status)
     asked = dotted.differences(earlier, given) if given else request.overrides
     if given and given.data.version == DATA_VERSION:  # the default, which is for new runs only
         asked = {key: value for key, value in asked.items() if key != "data.version"}
     if not has_trained(run, journal, status):
-        config = settings_to_begin_again(run, journal, asked)
-        return ResolvedRequest(config, given=given, begin_again=True, warnings=describe_cut(run, journal))
-    changes = requested_changes(run, journal, asked)
+        config = _begin_again_config(run, journal, asked)
+        warnings = _truncation_warnings(run, journal)
+        return ResolvedRequest(config, given=given, begin_again=True, warnings=warnings)
+    changes = _requested_changes(run, journal, asked)
     config = dotted.with_changes(journal.config, changes)
-    resolved = ResolvedRequest(
-        config, changes, asked, given, request.replan, warnings=describe_cut(run, journal)
-    )
-    if not (idle := _without_effect(run, journal.config, resolved, status)):
+    warnings = _truncation_warnings(run, journal)
+    resolved = ResolvedRequest(config, changes, asked, given, request.replan, warnings=warnings)
+    if not (ignored := _changes_without_effect(run, journal.config, resolved, status)):
         return resolved
-    # Stored, they would pass for the settings that the model was trained with.
-    kept, as_given = {key: changes[key] for key in changes if key not in idle}, dotted.settings_of(earlier)
+    # If these changes were stored, they would look like settings that the model was trained with.
+    kept, as_given = {key: changes[key] for key in changes if key not in ignored}, dotted.settings_of(earlier)
     return replace(
         resolved,
         config=dotted.with_changes(journal.config, kept),
         changed=kept,
-        named=[key for key in asked if key not in idle],
-        given=given and dotted.with_changes(given, {key: as_given[key] for key in idle}),
-        warnings=[*resolved.warnings, _describe_idle(run, journal.config, config, idle)],
+        named=[key for key in asked if key not in ignored],
+        given=given and dotted.with_changes(given, {key: as_given[key] for key in ignored}),
+        warnings=[*resolved.warnings, _describe_ignored(run, journal.config, config, ignored)],
     )
 
 
-def _check_journal(run: RunDirectory, journal: Journal) -> None:
-    journal.check_settings()
-    if consistency.newest_state(run).get("rollbacks", 0) > len(journal.rollbacks):
-        raise unreadable(run.journal, ValueError("it lacks a rollback that the newest checkpoint knows of"))
-
-
 def has_trained(run: RunDirectory, journal: Journal, status: Status) -> bool:
-    """In doubt it has, and its settings stay as they are."""
+    """Whether the run has taken a step. Returns True if that is unknown, so that its settings stay fixed."""
     journalled = any(entry["step"] for entry in journal.entries) or journal.rollbacks
     return bool(journalled or status.state == UNKNOWN or consistency.sign_of_training(run, status))
 
 
-def _without_effect(
+def _requested_changes(run: RunDirectory, journal: Journal, overrides: Mapping[str, Any]) -> dotted.Settings:
+    """Returns the settings that the overrides and config.yaml change. Raises if a change is not allowed."""
+    current = journal.config
+    wanted = _with_overrides(run, edited_config(run, journal), overrides)
+    changes = dotted.differences(current, wanted)
+    for key in _FIXED:
+        if key in changes and _is_unchanged(key, changes[key], journal):
+            del changes[key]
+    if refused := [key for key in _FIXED if key in changes]:
+        before, shown = dotted.settings_of(current), dotted.shown
+        raise InputError(
+            f"the run in {run.path} cannot change {', '.join(refused)}",
+            *(f"{key} was {shown(before[key])} and would be {shown(changes[key])}" for key in refused),
+            "leave it as it was, or start a new run with run=runs/another-name",
+        )
+    if "train.epochs" in changes and (wanted.train.steps or wanted.train.tokens):
+        limit = "train.steps" if wanted.train.steps else "train.tokens"
+        remedy = f"change {limit}, or add {limit}=null"
+        raise InputError(f"train.epochs has no effect while {limit} is set", remedy)
+    # A value given for an `auto` is a change even where it equals what the `auto` became.
+    pinned = {key for key in overrides if key in journal.automatic and key not in _FIXED}
+    return changes | {key: value for key, value in dotted.settings_of(wanted).items() if key in pinned}
+
+
+def _begin_again_config(run: RunDirectory, journal: Journal, overrides: Mapping[str, Any]) -> Config:
+    """Returns the settings for a run that has taken no step, and so may change any of them."""
+    edits = dotted.differences(journal.config, edited_config(run, journal))
+    return _with_overrides(run, dotted.with_changes(journal.as_asked, edits), overrides)
+
+
+def _with_overrides(run: RunDirectory, config: Config, overrides: Mapping[str, Any]) -> Config:
+    wanted = dotted.with_changes(config, overrides)
+    if "run" in overrides and wanted.run != str(run.path):
+        remedy = f"move {run.path} yourself, and resume it there"
+        raise InputError("`run` cannot be overridden on resume", remedy)
+    return wanted
+
+
+def _is_unchanged(key: str, value: Any, journal: Journal) -> bool:
+    if key in ("model.name", "model.tokenizer"):  # a relative folder that is gone now looks like a hub name
+        return bool(value and os.path.abspath(value) == dotted.settings_of(journal.config)[key])
+    return key in journal.automatic and value in ("auto", None)
+
+
+def edited_config(run: RunDirectory, journal: Journal) -> Config:
+    """Returns the journal's settings with the edits in config.yaml. Truncation does not count as an edit."""
+    if not run.config.exists():
+        return journal.config
+    if not _is_truncated(run, journal):
+        return dotted.with_changes(journal.config, read_settings(run.config, None))
+    try:
+        # The last value may be truncated too: `steps: 6` from `steps: 6000`.
+        return dotted.with_changes(journal.config, dict(list(read_settings(run.config, None).items())[:-1]))
+    except InputError as error:
+        raise InputError(
+            f"{run.config} is incomplete, and what is left of it cannot be read",
+            f"delete it, and it is written again from {run.journal.name}",
+        ) from error
+
+
+def _truncation_warnings(run: RunDirectory, journal: Journal) -> list[str]:
+    if not (run.config.exists() and _is_truncated(run, journal)):
+        return []
+    last = next(reversed(read_settings(run.config, None)), None)
+    extent = f"it ends at {last}, so that and the later settings" if last else "it is empty, so the settings"
+    return [f"{run.config} is incomplete: {extent} are taken from {run.journal.name}"]
+
+
+def _is_truncated(run: RunDirectory, journal: Journal) -> bool:
+    """Whether config.yaml lists the settings in the order that lmstream writes them, but ends early."""
+    with mount_errors_explained(run.config):
+        text = run.config.read_text("utf-8", "replace")
+    written = list(journal.entries[0]["settings"])  # by the release that began the run
+    found = [key for key in _keys_in(text) if key in written]
+    if text.startswith("run:") and found == written[: len(found)] != written:
+        return True
+    whole = to_yaml(journal.config)
+    return whole.startswith(text) and whole.rstrip() != text.rstrip()
+
+
+def _keys_in(text: str) -> Iterator[str]:
+    section = ""
+    for indent, name in _KEY.findall(text):
+        section = section if indent else name
+        yield f"{section}.{name}" if indent else name
+
+
+def _changes_without_effect(
     run: RunDirectory, current: Config, resolved: ResolvedRequest, status: Status
 ) -> list[str]:
-    """The changes that only a step could obey, if the run has no step left."""
-    store, idle = (
-        CheckpointStore(run.checkpoints),
-        [key for key in resolved.changed if key.startswith(_OF_STEPS)],
-    )
+    """Returns the changed settings that affect only training steps, if the run has no step left to take."""
+    ignored = [key for key in resolved.changed if key.startswith(_STEP_SECTIONS)]
     finished = _is_finished(run, status)
     saved = consistency.saved_progress(run) or (vars(status) if finished else {})
-    if not idle or "tokens" not in saved:
+    if not ignored or "tokens" not in saved:
         return []
     done = Progress(saved["step"], saved["tokens"], saved["epoch"])
-    if fraction_done(done, resolved.config.train) < 1 or (
-        not finished and find_damage(store.path(done.step))
-    ):
+    checkpoint = CheckpointStore(run.checkpoints).path(done.step)
+    if fraction_done(done, resolved.config.train) < 1 or (not finished and find_damage(checkpoint)):
         return []
-    if finished and len(idle) == len(resolved.changed) and not resolved.replan:
-        return idle
+    if finished and len(ignored) == len(resolved.changed) and not resolved.replan:
+        return ignored
     ends_the_run = dotted.keys_with(Trait.LENGTH) if fraction_done(done, current.train) < 1 else ()
-    return [key for key in idle if key not in (*dotted.keys_with(Trait.PROCESS), *ends_the_run)]
+    return [key for key in ignored if key not in (*dotted.keys_with(Trait.PROCESS), *ends_the_run)]
 
 
-def _describe_idle(run: RunDirectory, current: Config, wanted: Config, idle: Collection[str]) -> str:
+def _describe_ignored(run: RunDirectory, current: Config, wanted: Config, ignored: Collection[str]) -> str:
     before, settings = dotted.settings_of(current), wanted.train
-    limits = [
-        key for key, limit in [("train.steps", settings.steps), ("train.tokens", settings.tokens)] if limit
-    ]
+    limits = [f"train.{name}" for name in ("steps", "tokens") if getattr(settings, name)]
     lines = [
         f"nothing was trained, since the run has reached its length already: {describe_length(settings)}",
-        ", ".join(f"{key} stays {dotted.shown(before[key])}" for key in idle),
+        ", ".join(f"{key} stays {dotted.shown(before[key])}" for key in ignored),
         f"to train on, give the change with a greater {' and '.join(limits) or 'train.epochs'}"
         f" to `{resume_command(run.path)}`; to train anew, set another `run`",
     ]
@@ -143,19 +227,18 @@ def _is_finished(run: RunDirectory, status: Status) -> bool:
     return status.state == "finished" and newest == status.step and run.model.exists()
 
 
-def _store_status_at_last(run: RunDirectory, status: Status) -> None:
-    """The run ended on a full disk, and no later process of it will write the file."""
+def _write_missing_status(run: RunDirectory, status: Status) -> None:
+    """Writes status.json for a run that finished on a full disk, because no later process will."""
     warnings = [each for each in status.warnings if not each.startswith(str(status.write_error))]
     with suppress(OSError):
         atomic.write_file(run.status, status_text(replace(status, write_error=None, warnings=warnings)))
         StatusMarker.clear(run.path)
 
 
-def _say_it_is_finished(run: RunDirectory, status: Status, warnings: Collection[str]) -> None:
-    notify_systemd("READY=1")  # a service that never says so counts as failed
+def _report_already_finished(run: RunDirectory, status: Status, warnings: Collection[str]) -> None:
+    notify_systemd("READY=1")  # systemd counts a service that never sends this as failed
     console, gaps = open_console(), consistency.metrics_gaps(run, status.metrics_gaps, status.step)
-    for warning in filter(
-        None, [consistency.describe_gaps(run, gaps), describe_regression(status), *warnings]
-    ):
+    found = [consistency.describe_gaps(run, gaps), describe_regression(status)]
+    for warning in filter(None, [*found, *warnings]):
         console.warn(warning)
     console.info(f"{run.path} is already finished, at step {status.step:,}; its model is in {run.model}")

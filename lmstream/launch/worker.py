@@ -1,4 +1,4 @@
-"""One of the processes that `lmstream train` starts itself."""
+"""The entry point of each worker process that `lmstream train` starts."""
 
 import os
 import signal
@@ -13,26 +13,26 @@ from lmstream.run.signals import CAUGHT, Signals
 
 def main(folder: Path, launcher: int) -> int:
     with Signals().caught(to_the_end=True) as signals, exit_with_parent(launcher):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, CAUGHT)  # the launcher has held them back until now
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, CAUGHT)  # the launcher started it with these blocked
         from lmstream.errors import LmstreamError, LostProcessError
         from lmstream.launch.launch import launch
-        from lmstream.launch.processes import REQUEST, leave_outcome
+        from lmstream.launch.processes import REQUEST, write_outcome
         from lmstream.run.request import Request
 
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // size)))
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-        tell = partial(leave_outcome, folder, rank)
+        report = partial(write_outcome, folder, rank)
         try:
-            tell(launch(Request.from_json((folder / REQUEST).read_text()), signals, tell))
+            report(launch(Request.from_json((folder / REQUEST).read_text()), signals, report))
         except LmstreamError as error:
-            tell(error)
-            return int(isinstance(error, LostProcessError))  # only then must the others be ended
+            report(error)
+            return int(isinstance(error, LostProcessError))  # 1 makes the launcher end the other workers
         except Exception:
-            if not rank:  # the leader's holds that of whichever process crashed
+            if not rank:  # rank 0's traceback includes that of whichever rank crashed
                 traceback.print_exc()
-            tell(LmstreamError("training crashed", "the cause is above, and in the run's train.log"))
+            report(LmstreamError("training crashed", "the cause is above, and in the run's train.log"))
     return 0
 
 

@@ -2,12 +2,14 @@ import pytest
 import torch
 
 from lmstream.device.device import Device, is_out_of_memory
-from lmstream.device.gpus import datasheet_peak, missing_code
+from lmstream.device.gpus import datasheet_peak, torch_build_needed
 
 
-@pytest.mark.parametrize(("abilities", "expected"), [({"avx2": True}, "fp32"), ({"amx_bf16": True}, "bf16")])
-def test_a_cpu_gets_bf16_only_where_it_is_native(monkeypatch, abilities, expected):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: abilities)
+@pytest.mark.parametrize(
+    ("capabilities", "expected"), [({"avx2": True}, "fp32"), ({"amx_bf16": True}, "bf16")]
+)
+def test_a_cpu_gets_bf16_only_where_it_is_native(monkeypatch, capabilities, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
     assert Device.choose("cpu", "auto").precision == expected
 
 
@@ -50,8 +52,8 @@ def test_a_cards_peak_is_known_by_its_whole_name(name, precision, tflops):
     [((8, 9), ["sm_86"]), ((9, 0), ["sm_90a"]), ((12, 0), ["compute_90"]), ((9, 4), ["gfx942"])],
 )
 def test_a_card_is_not_refused_when_older_code_runs_on_it(capability, built):
-    assert missing_code(capability, built) is None
+    assert torch_build_needed(capability, built) is None
 
 
 def test_a_card_newer_than_torch_is_told_to_upgrade():
-    assert "newest torch" in missing_code((12, 0), ["sm_80", "sm_90"])
+    assert "newest torch" in torch_build_needed((12, 0), ["sm_80", "sm_90"])

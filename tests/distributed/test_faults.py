@@ -30,7 +30,7 @@ RECIPE = [*STEADY, "train.batch_size=3", "eval.every=off", "sample.every=off"]
 
 
 def training(bench, *launchers):
-    """Waits until the run has gone on, and returns the launchers' processes by rank."""
+    """Waits until the run has logged a few steps, and returns the worker processes by rank."""
     logged = len(bench.output())
     bench.wait_for(lambda: bench.output()[logged:].count("tokens/s") > 3, launchers[0])
     workers = [each for launcher in launchers for each in psutil.Process(launcher.pid).children()]
@@ -75,7 +75,7 @@ def test_each_fault_ends_all_processes_with_its_exit_code_and_the_run_resumes_bi
     assert "Traceback" not in bench.output()
 
 
-def test_a_mistake_is_told_once_with_exit_code_two_and_leaves_nothing(bench):
+def test_a_mistake_is_reported_once_with_exit_code_two_and_leaves_nothing(bench):
     assert bench.spawn("train", *bench.settings("train.processes=2", "data.train=absent")).wait() == 2
     assert (bench.output().count("error:"), "absent" in bench.output(), bench.run.exists()) == (
         1,

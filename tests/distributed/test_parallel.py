@@ -1,4 +1,4 @@
-"""Real processes, over gloo, against one process."""
+"""Compares training on several real processes, over gloo, with training on one."""
 
 import json
 
@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from lmstream.run.records import RecordFile
-from tests.distributed.second_process import FULL_GOING_BACK, FULL_GOING_FORWARD, STOPPED_GOING_BACK, TRACED
+from tests.distributed.second_process import OOM_IN_BACKWARD, OOM_IN_FORWARD, STOPPED_IN_BACKWARD, TRACED
 from tests.kit import (
     OTHER_DRAWS,
     OTHER_MAKE,
@@ -24,7 +24,7 @@ from tests.kit import (
 )
 from tools import tiny
 
-# No count divides five blocks evenly.
+# Five blocks do not divide evenly among two or three processes.
 PLAIN = ["model.dropout=0", "train.batch_size=5", "train.micro_batch=2", "train.clip_norm=0.5", *STEADY]
 STRATEGIES = ("ddp", "fsdp")
 
@@ -73,14 +73,14 @@ def test_any_count_and_strategy_takes_the_same_steps_and_resumes_from_any_other(
     torch.testing.assert_close(spread, whole, atol=1e-3, rtol=0)
 
 
-def test_a_steady_step_holds_two_meetings_overlaps_its_exchanges_and_can_still_be_left(bench):
+def test_a_steady_step_synchronizes_twice_overlaps_its_collectives_and_survives_a_failed_pass(bench):
     recipe = [*PLAIN, "train.steps=5", "eval.every=1000", "sample.every=off", "checkpoint.every=1h"]
     cases = {
         "traced": [TRACED, "train.batch_size=8"],
         # With one pass, some buckets have been sent when the process fails.
-        "forward": [FULL_GOING_FORWARD, "train.micro_batch=3"],
-        "back": [FULL_GOING_BACK, "train.micro_batch=3"],
-        "stopped": [STOPPED_GOING_BACK],
+        "forward": [OOM_IN_FORWARD, "train.micro_batch=3"],
+        "back": [OOM_IN_BACKWARD, "train.micro_batch=3"],
+        "stopped": [STOPPED_IN_BACKWARD],
     }
     recipes = [
         [*recipe, *case, f"train.parallel={strategy}", f"run=runs/{name}-{strategy}"]
@@ -90,11 +90,11 @@ def test_a_steady_step_holds_two_meetings_overlaps_its_exchanges_and_can_still_b
     assert not any(bench.on_processes(2, *recipes)), bench.output()
 
     ddp, fsdp = map(json.loads, (bench.folder / "steps.jsonl").read_text().splitlines())
-    assert [step.count("meeting") for step in ddp[2:] + fsdp[2:]] == [2] * 6
+    assert [step.count("sync") for step in ddp[2:] + fsdp[2:]] == [2] * 6
     second_pass = ddp[-1][ddp[-1].index("back 0") + 1 :]
     assert ddp[-1].count("reduce") == second_pass.count("reduce") > 2
     assert second_pass.index("reduce") < second_pass.index("back 0")
-    # The embeddings, the first layer, and ahead of its turn the second.
+    # FSDP gathers the embeddings and the first layer, and prefetches the second.
     assert fsdp[-1][: fsdp[-1].index("forward 0")].count("gather") == 3
 
     alone = bench.train(*recipe)
