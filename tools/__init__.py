@@ -1,1 +1,1 @@
-"""Benchmarks and checks. Run them from the checkout: python -m tools.NAME."""
+"""Scripts for developers: `benchmarks/` measures, `checks/` has long trials, and the rest makes test data."""

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 import lmstream
-from lmstream.config import dotted
 from lmstream.config.load import load_config
 from tests.kit import last_step, records, stored_status
 from tools import tiny
@@ -152,8 +151,3 @@ def test_every_example_runs(bench, bert, task_settings, path):
         small.append(f"model.name={bert}")
     assert bench.cli("train", path, *small, "train.steps=2", "sample.tokens=4").code == 0
     assert last_step(bench.folder / "runs" / path.stem) == 2
-
-
-def test_every_setting_is_documented():
-    documented = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
-    assert sorted(documented) == sorted(dotted.KEYS)

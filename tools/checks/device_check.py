@@ -1,4 +1,4 @@
-"""Runs the checks of tools/device_checks.py on a CUDA GPU, with no downloads, and writes one JSON report.
+"""Runs the checks of device_checks.py on a CUDA GPU, with no downloads, and writes one JSON report.
 
 Usage: tools/gpu_check [--only NAME ...] [--device cuda] [--pairs 1] [--report gpu-report.json]
 

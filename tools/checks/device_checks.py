@@ -1,4 +1,7 @@
-"""What tools/gpu_check checks. It runs each as: python -m tools.checks.device_checks NAME FOLDER DEVICE PAIRS"""
+"""The checks of tools/gpu_check, which runs each in a process of its own.
+
+Usage: python -m tools.checks.device_checks NAME FOLDER DEVICE PAIRS
+"""
 
 import json
 import resource

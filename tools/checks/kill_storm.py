@@ -1,6 +1,7 @@
 """Kills a run with SIGKILL again and again, and compares it with one that was left alone.
 
-Usage: python -m tools.checks.kill_storm [--kills 100] [--seed 0] [--precision fp32] [--processes 1] [KEY=VALUE ...]
+Usage: python -m tools.checks.kill_storm [--kills 100] [--seed 0] [--precision fp32] [--processes 1]
+           [KEY=VALUE ...]
 
 Kills fall in turn within a save, at any moment of training, and now and then during the start. With several
 processes, they fall in turn on each of them and on their launcher, and none may be left behind.

@@ -39,7 +39,7 @@ from tools import tiny, tiny_tasks
 from tools.checks.public_interface import describe_interface, field_names
 
 RELEASE = "841ddd7"
-REPOSITORY = Path(__file__).resolve().parents[1]
+REPOSITORY = Path(__file__).resolve().parents[2]
 FIXTURES = REPOSITORY / "tests/release/fixtures"
 
 _SHAPE: dict[str, Any] = {"hidden_size": 8, "max_position_embeddings": 64}
@@ -107,8 +107,7 @@ def main() -> None:
             fileobj=io.BytesIO(subprocess.check_output(["git", "archive", RELEASE], cwd=REPOSITORY))
         ) as archive:
             archive.extractall(code, filter="data")
-        for name in ("pin_release.py", "public_interface.py"):
-            shutil.copy(REPOSITORY / "tools" / name, code / "tools")
+        shutil.copytree(REPOSITORY / "tools/checks", code / "tools/checks")
         environment = {
             "PYTHONPATH": str(code),
             "XDG_CACHE_HOME": f"{folder}/cache",

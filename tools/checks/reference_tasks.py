@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-CONFIGS = Path(__file__).parent.parent / "configs"
+CONFIGS = Path(__file__).parents[2] / "configs"
 BASE = "distilbert/distilbert-base-uncased"
 # Measured with plain transformers in fp32.
 SST2_ACCURACY, XQUAD_EXACT_MATCH, XQUAD_F1, TOLERANCE = 794 / 872, 0.700, 0.815, 0.002
