@@ -57,7 +57,7 @@ class Checkpointer:
             return
         self._last_started = step
         self._try_to_save(step, background=self.background and not blocking)
-        if self._failure and (self._retry.used or 0) >= 1:
+        if self._failure and (self._retry.fraction_used or 0) >= 1:
             raise LmstreamError(*self._failure)
 
     def save_if_best(self, step: int) -> None:
@@ -68,7 +68,7 @@ class Checkpointer:
     def save_final(self, step: int) -> None:
         """Saves the run's last checkpoint, and waits for room on the disk if it must."""
         self.save(step, blocking=True)
-        while (used := self.dist.broadcast(self._retry.used)) is not None:
+        while (used := self.dist.broadcast(self._retry.fraction_used)) is not None:
             self.live.reporter.progress("waiting for room to save", min(1, used))
             time.sleep(_PAUSE_SECONDS)
             if self.dist.broadcast(self._retry.retry_due):
@@ -90,7 +90,7 @@ class Checkpointer:
         with self.live.reporter.timing("saving"):
             self.writer.copied.wait()
 
-    def rotate_if_proven(self) -> None:
+    def rotate_if_healthy(self) -> None:
         """Once the newest checkpoint has proved healthy, deletes an older one that was kept as a fallback."""
         if self.dist.is_main and not self.writer.is_busy:
             self.writer.wait()

@@ -11,7 +11,7 @@ from lmstream.run.records import RecordFile
 from lmstream.run.status import UNKNOWN, Status
 
 
-def sign_of_training(run: RunDirectory, status: Status) -> str | None:
+def evidence_of_training(run: RunDirectory, status: Status) -> str | None:
     """Returns a phrase naming evidence, other than the journal, that the run has taken a step."""
     if steps := CheckpointStore(run.checkpoints).steps():
         return f"it has a checkpoint of step {steps[-1]:,}"
@@ -24,9 +24,9 @@ def sign_of_training(run: RunDirectory, status: Status) -> str | None:
     return "it has had checkpoints" if status.checkpoint or any(run.checkpoints.glob("*step-*")) else None
 
 
-def check_journal_is_there(run: RunDirectory, status: Status) -> None:
+def check_journal_not_lost(run: RunDirectory, status: Status) -> None:
     """Given an empty journal, raises if the run has trained. Treating it as new would overwrite it."""
-    if evidence := sign_of_training(run, status):
+    if evidence := evidence_of_training(run, status):
         how = "empty" if run.journal.exists() else "gone"
         raise InputError(
             f"{run.journal} is {how}, but the run has trained: {evidence}",
@@ -34,9 +34,9 @@ def check_journal_is_there(run: RunDirectory, status: Status) -> None:
         )
 
 
-def check_checkpoints_are_there(run: RunDirectory, status: Status) -> None:
+def check_checkpoints_not_lost(run: RunDirectory, status: Status) -> None:
     """Given no checkpoints, raises if the run has trained and no status says whether it ever saved."""
-    if status.state == UNKNOWN and not status.checkpoint and (evidence := sign_of_training(run, status)):
+    if status.state == UNKNOWN and not status.checkpoint and (evidence := evidence_of_training(run, status)):
         raise InputError(
             f"{run.checkpoints} holds no checkpoint and {run.status.name} is damaged or gone,"
             f" but the run has trained: {evidence}",
@@ -61,7 +61,7 @@ def saved_progress(run: RunDirectory) -> dict[str, Any]:
     return progress
 
 
-def rebuilt(run: RunDirectory, status: Status) -> Status:
+def recover_status(run: RunDirectory, status: Status) -> Status:
     """Returns `status`, filled in from the newest checkpoint if status.json is damaged."""
     if status.state == UNKNOWN:
         vars(status).update(saved_progress(run))

@@ -87,7 +87,7 @@ class Stateful(Protocol):
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class CheckpointSource:
     """Holds everything that a checkpoint stores, and collects its current state for each save."""
 
     engine: Engine
@@ -182,7 +182,7 @@ def read_probe(checkpoint: Path) -> LogitProbe | None:
     return LogitProbe(**load_file(checkpoint / PROBE)) if (checkpoint / PROBE).exists() else None
 
 
-def write_base(model: PreTrainedModel, spec: ModelSpec, to: Path) -> None:
+def write_lora_base(model: PreTrainedModel, spec: ModelSpec, to: Path) -> None:
     """Writes a LoRA run's base model, in its original dtype if that is lossless, and otherwise in fp32."""
     name = stored_dtype(spec)
     dtype = getattr(torch, name)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from lmstream.checkpoint.consistency import check_journal_is_there
+from lmstream.checkpoint.consistency import check_journal_not_lost
 from lmstream.checkpoint.store import MANIFEST, STATE, CheckpointStore, find_damage, read_state
 from lmstream.config import values
 from lmstream.errors import InputError
@@ -62,6 +62,6 @@ def started_journal(run: RunDirectory) -> Journal:
     journal = Journal(run)
     journal.check_settings()
     if not journal.started:
-        check_journal_is_there(run, read_stored_status(run))
+        check_journal_not_lost(run, read_stored_status(run))
         raise InputError(f"{run.path} has not got through its start yet", "wait for it, or resume it")
     return journal

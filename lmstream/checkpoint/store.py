@@ -88,10 +88,10 @@ def new_checkpoint(path: Path, on_synced: Callable[[], None] = lambda: None) -> 
     """Yields a temporary folder to fill, then adds a manifest to it and renames it to `path`."""
     with atomic.new_folder(path, on_synced, parents=False) as folder:
         yield folder
-        seal(folder)
+        write_manifest(folder)
 
 
-def seal(folder: Path) -> None:
+def write_manifest(folder: Path) -> None:
     """Writes manifest.json, which holds the checksum of every file in the folder."""
     written = sorted(each for each in folder.rglob("*") if each.is_file())
     files = {str(each.relative_to(folder)): _checksum(each) for each in written}
@@ -104,7 +104,7 @@ class CheckpointStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def move_into(self, run: RunDirectory) -> None:
+    def follow_rename(self, run: RunDirectory) -> None:
         """Points the store at the run's new location, after its folder has been renamed."""
         self.folder = run.checkpoints
 
@@ -149,7 +149,7 @@ class CheckpointStore:
             names = (self.folder / f"{why}-{number}-{self.path(step).name}" for number in count(1))
             self.path(step).rename(next(name for name in names if not name.exists()))
 
-    def forget_set_aside(self, why: str) -> None:
+    def delete_set_aside(self, why: str) -> None:
         for folder in self.folder.glob(f"{why}-*-step-*"):
             atomic.remove_folder(folder)
 

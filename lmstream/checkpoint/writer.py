@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from safetensors import SafetensorError
 
 from lmstream import disk, phrases
-from lmstream.checkpoint.contents import CheckpointContents, Copy, Snapshot, TensorFiles, cpu_copies
+from lmstream.checkpoint.contents import CheckpointContents, CheckpointSource, Copy, TensorFiles, cpu_copies
 from lmstream.checkpoint.store import CheckpointStore
 from lmstream.device.device import is_out_of_memory
 from lmstream.device.host_memory import spare_memory
@@ -30,7 +30,7 @@ class AsyncCheckpointWriter:
     """Writes one checkpoint at a time, either blocking or in a thread while training continues."""
 
     store: CheckpointStore
-    snapshot: Snapshot
+    source: CheckpointSource
     metrics_log: MetricsLog
     make_room: Callable[[], None]  # frees disk space
     keep_alive: Callable[[], None]
@@ -39,7 +39,7 @@ class AsyncCheckpointWriter:
         self._pending: Future[None] | None = None
         self.copied = threading.Event()  # clear while the thread is still reading the live tensors
         self.copied.set()
-        device = self.snapshot.engine.device.torch_device
+        device = self.source.engine.device.torch_device
         self._pinned = PinnedCopier(device) if device.type == "cuda" else None
 
     @property
@@ -55,8 +55,8 @@ class AsyncCheckpointWriter:
 
     def write(self, step: int, background: bool, on_done: Callable[[Failure], None]) -> None:
         """Every process calls this. Only rank 0 calls `on_done`, perhaps from the background thread."""
-        engine, size = self.snapshot.engine, self.snapshot.size
-        contents = self.snapshot.contents(step, self.metrics_log.logged_step)
+        engine, size = self.source.engine, self.source.size
+        contents = self.source.contents(step, self.metrics_log.logged_step)
         sharded = engine.parallel.shards > 1
         free_memory = spare_memory() + (self._pinned.nbytes if self._pinned else 0)
         # A sharded model is never saved in the background: its whole copy would be in one process.
@@ -64,7 +64,7 @@ class AsyncCheckpointWriter:
             # Copy the small tensors now, because the next forward pass may change a buffer.
             contents, thread = contents.copied(range(_SMALL_BYTES)), ThreadPoolExecutor(1, "saving")
             if self._pinned:
-                self._pinned.follow_training()
+                self._pinned.wait_for_current_stream()
             self.copied.clear()
             self._pending = thread.submit(self._copy_and_write, step, size, contents, on_done)
             thread.shutdown(wait=False)

@@ -211,7 +211,7 @@ def evaluate(
     """Score a model on the evaluation sample."""
     given = _read_settings(settings)
     from lmstream.commands.eval import evaluate
-    from lmstream.run.report import describe_evaluation
+    from lmstream.run.describe import describe_evaluation
 
     with _open_console(sys.stderr) as console:
         record = evaluate(model, given, every_block, console)
@@ -368,7 +368,7 @@ def _open_console(stream: TextIO | None = None) -> "Console":
 
 def _catch_signals() -> AbstractContextManager[Signals]:
     """Enter this before the slow imports, because a signal may arrive during them."""
-    return Signals().caught(to_the_end=True)
+    return Signals().installed(ignore_afterwards=True)
 
 
 def _exit_with(status: dict[str, Any]) -> None:

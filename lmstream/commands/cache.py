@@ -5,7 +5,7 @@ from typing import Any
 from lmstream import phrases
 from lmstream.config import dotted
 from lmstream.data.cache import open_cache
-from lmstream.run.report import table
+from lmstream.run.describe import table
 
 
 def cache(settings: dotted.Settings, clear: bool) -> tuple[dict[str, Any], str]:

@@ -10,39 +10,35 @@ from lmstream.config.schema import Config
 from lmstream.data.report import describe_counts, warnings_for
 from lmstream.errors import InputError
 from lmstream.launch.mirroring import check_mirror
-from lmstream.launch.processes import processes_wanted
+from lmstream.launch.processes import process_count
 from lmstream.launch.resolve import check_could_resume
 from lmstream.run.console import Console
+from lmstream.run.describe import table
 from lmstream.run.directory import NULL_RUN, RunDirectory
 from lmstream.run.journal import Journal
-from lmstream.run.report import table
 from lmstream.run.request import ResolvedRequest
 from lmstream.training.dry_run import dry_run
-from lmstream.training.preflight import blockers, cadence_warnings, start_warnings
-from lmstream.training.summary import describe_plan, describe_times
+from lmstream.training.preflight import cadence_warnings, describe_times
 
 
 def check(config: Config, console: Console) -> dict[str, Any]:
     run = RunDirectory.at(config.run)
     config = _check_run(run, config)
-    processes = processes_wanted(ResolvedRequest(config), Journal(NULL_RUN, []))
-    with dry_run(config, console) as dry:
-        config, engine, estimate, counts = dry.config, dry.engine, dry.estimate, dry.loader.counts
+    processes = process_count(ResolvedRequest(config), Journal(NULL_RUN, []))
+    with dry_run(config, console) as (preflight, loader):
+        estimate, counts = preflight.estimate, loader.counts
     if processes > 1:
         console.info(f"these figures are for one process; the run will have {processes}")
-    corpora, eval_set = dry.corpora.train, dry.evaluation_set
-    plan = describe_plan(config, engine, corpora, len(eval_set), estimate)
-    times = describe_times(estimate, progress=0)
-    console.info(table(*plan, *times, ("first window", describe_counts(counts))))
-    checkpoints = len(CheckpointStore(run.checkpoints).steps())
+    times = describe_times(estimate, fraction_done=0)
+    console.info(table(*preflight.describe(), *times, ("first window", describe_counts(counts))))
     warnings = [
         *warnings_for(counts).values(),
-        *start_warnings(config, engine, corpora, eval_set, estimate, checkpoints),
+        *preflight.warnings(len(CheckpointStore(run.checkpoints).steps())),
         *cadence_warnings(config, estimate),
     ]
     for warning in warnings:
         console.warn(warning)
-    if problems := blockers(config, engine, estimate, processes):
+    if problems := preflight.blockers(processes):
         raise InputError("this run would fail", *problems)
     console.info("nothing stands in the way of this run")
     return asdict(estimate) | {"rejected_share": counts.rejected_share, "warnings": warnings}
@@ -50,7 +46,7 @@ def check(config: Config, console: Console) -> dict[str, Any]:
 
 def _check_run(run: RunDirectory, config: Config) -> Config:
     """Checks that the run could start or resume. A started run's data.version replaces that in `config`."""
-    run.check_is_ours()
+    run.check_no_foreign_files()
     if not disk.can_write(run.path):
         raise InputError(f"cannot write to {run.path}", "set `run` to a writable folder")
     if config.checkpoint.remote:

@@ -13,9 +13,9 @@ from lmstream.config import dotted
 from lmstream.config.load import parse_overrides
 from lmstream.errors import InputError
 from lmstream.run.console import open_console
+from lmstream.run.describe import resume_command, table
 from lmstream.run.directory import RunDirectory
 from lmstream.run.records import RecordFile
-from lmstream.run.report import resume_command, table
 from lmstream.run.signals import Signals
 
 _SETTINGS = {

@@ -28,7 +28,7 @@ def export(run: RunDirectory, to: Path, best: bool, dtype: str | None, console: 
     base_dtype = read_state(folder)["base_dtype"] if (folder / STATE).exists() else stored_dtype(task.spec)
     report = write_export(task.load(), task.spec, dtype or base_dtype, to, task.stop_ids)
     console.info(f"exported step {source.step:,} of {run.path} to {to}, in {report.dtype}")
-    report.tell(config, console.info, console.warn)
+    report.log(config, console.info, console.warn)
 
 
 def _best_checkpoint(run: RunDirectory, console: Console) -> ModelSource:

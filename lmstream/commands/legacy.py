@@ -19,8 +19,8 @@ from lmstream.distributed.rank_info import rank_info_from_env
 from lmstream.errors import InputError, StopRequested
 from lmstream.launch.resolve import has_trained
 from lmstream.legacy.flags import Flags
-from lmstream.legacy.results import results_kept_up, write_results
-from lmstream.legacy.settings import settings_for, without_effect
+from lmstream.legacy.results import updating_results, write_results
+from lmstream.legacy.settings import ignored_flag_warnings, settings_for
 from lmstream.run.console import Console
 from lmstream.run.directory import RunDirectory, is_run
 from lmstream.run.journal import Journal
@@ -49,13 +49,13 @@ def run_legacy(flags: Flags, console: Console, signals: Signals) -> dict[str, An
     if flags.do_train and is_main:
         _prepare_output_dir(run, flags, console)
         _warn_if_finished(run, config, console)
-        with results_kept_up(run):
+        with updating_results(run):
             status = train(config, signals=signals)
     elif flags.do_train:
         status = train(config, signals=signals)
     if flags.do_eval and is_main and status["state"] == "finished":
         try:
-            with signals.at_once():
+            with signals.interruptible():
                 _evaluate(run, config, flags, status, console)
         except StopRequested:
             console.info("stopped before the evaluation was over")
@@ -64,7 +64,7 @@ def run_legacy(flags: Flags, console: Console, signals: Signals) -> dict[str, An
 
 def _settings(flags: Flags, console: Console) -> dotted.Settings:
     settings = settings_for(flags, _count_devices(flags)) | parse_overrides(flags.overrides)
-    for sentence in without_effect(flags):
+    for sentence in ignored_flag_warnings(flags):
         console.warn(sentence)
     run = RunDirectory.at(settings["run"])
     if run.request.exists():

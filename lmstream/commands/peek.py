@@ -21,7 +21,7 @@ from lmstream.tasks.build import build_task
 from lmstream.tasks.task import Task
 from lmstream.training import schedule
 from lmstream.training.data_pipeline import DataPipeline
-from lmstream.training.rollback_rules import next_position
+from lmstream.training.rollback import next_position
 from lmstream.training.schedule import Progress
 
 _LOSS_MARK = "⟦{}⟧"
@@ -34,7 +34,7 @@ def peek(run: RunDirectory, step: int, console: Console) -> dict[str, Any]:
     silence_libraries(download_bars=console.is_terminal)
     spec = model_spec_for(config, store.path(steps[-1]) if steps else None)
     check_tokenizer(run, spec.tokenizer.fingerprint)
-    with DataPipeline.open(corpora, build_task(config, spec), config, console.progress) as pipeline:
+    with DataPipeline(corpora, build_task(config, spec), config, console.progress) as pipeline:
         loader = pipeline.loader(EvaluationSet.read(run.evaluation_set))
         batch = _batch_of(step, run, journal, loader, console.progress)
     blocks = [_decode_block(pipeline.task, shard, row) for shard, row in batch.blocks]

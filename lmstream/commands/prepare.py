@@ -22,7 +22,7 @@ from lmstream.engine.build import model_spec_for
 from lmstream.errors import InputError, LmstreamError
 from lmstream.model.load_errors import silence_libraries
 from lmstream.run.console import Console
-from lmstream.run.report import table
+from lmstream.run.describe import table
 from lmstream.tasks.build import resolve_task
 from lmstream.tasks.supervised import SupervisedTask
 from lmstream.training.data_pipeline import open_builder

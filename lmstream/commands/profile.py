@@ -11,9 +11,9 @@ from lmstream.config.schema import Config
 from lmstream.errors import InputError
 from lmstream.model.flops import measure_peak_flops
 from lmstream.run.console import Console
+from lmstream.run.describe import table
 from lmstream.run.directory import NULL_RUN
 from lmstream.run.journal import Journal
-from lmstream.run.report import table
 from lmstream.training.dry_run import dry_run
 from lmstream.training.optimizer import Optimizer
 from lmstream.training.state import TrainState
@@ -28,16 +28,16 @@ def profile(config: Config, console: Console, steps: int, to: Path) -> dict[str,
         raise InputError(
             f"cannot write the trace to {to}", "give --to a file in a folder that you may write to"
         )
-    with dry_run(config, console) as dry:
-        engine, device, settings = dry.engine, dry.engine.device, dry.config.train
+    with dry_run(config, console) as (preflight, loader):
+        engine, device, settings = preflight.engine, preflight.engine.device, preflight.config.train
         journal = Journal(NULL_RUN, [])
-        journal.record(0, dry.config, [], [], device.hardware)
+        journal.record(0, preflight.config, [], [], device.hardware)
         optimizer = Optimizer(engine, settings.optimizer, settings.epsilon)
         state = TrainState(journal, plan=0)
 
         def step() -> None:
             with torch.profiler.record_function("data"):
-                batch = dry.loader.batch_at(state.next_position, settings.batch_size)
+                batch = loader.batch_at(state.next_position, settings.batch_size)
             with torch.profiler.record_function("forward and backward"):
                 result = forward_backward(engine, optimizer, state, batch, console.progress)
             with torch.profiler.record_function("update"):

@@ -3,8 +3,8 @@
 from lmstream.errors import InputError, LmstreamError
 from lmstream.run.console import Console
 from lmstream.run.control import next_status, send_request
+from lmstream.run.describe import resume_command
 from lmstream.run.directory import RunDirectory
-from lmstream.run.report import resume_command
 from lmstream.run.status import LIVE_STATES, read_status
 
 

@@ -17,10 +17,9 @@ from lmstream.corpus.storage import is_remote, locate
 from lmstream.data.corpora import Corpora
 from lmstream.errors import InputError
 from lmstream.run.directory import RunDirectory
-from lmstream.run.environment import has_secret_url, may_hold_secret, split_environment
 from lmstream.run.journal import Journal
 from lmstream.run.request import read_request
-from lmstream.run.systemd import Unit
+from lmstream.run.systemd import Unit, has_secret_url, may_hold_secret, split_environment
 
 _LINGER_DIR = Path("/var/lib/systemd/linger")
 

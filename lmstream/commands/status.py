@@ -8,9 +8,9 @@ from typing import Any
 
 from lmstream import disk
 from lmstream.checkpoint import consistency
+from lmstream.run.describe import describe_status
 from lmstream.run.directory import RunDirectory
 from lmstream.run.records import RecordFile
-from lmstream.run.report import describe_status
 from lmstream.run.status import LIVE_STATES, Status, read_status
 
 _WATCH_SECONDS = 2.0
@@ -36,7 +36,7 @@ def poll_status(run: RunDirectory, watch: bool) -> Iterator[tuple[dict[str, Any]
 
 def _checked_status(run: RunDirectory) -> Status:
     """Reads the status, and adds warnings that the run's process could not know of or could not write."""
-    status = consistency.rebuilt(run, read_status(run))
+    status = consistency.recover_status(run, read_status(run))
     if status.state not in LIVE_STATES:
         saved = consistency.saved_progress(run).get("step", 0)
         for gap in consistency.metrics_gaps(run, [], saved):

@@ -3,9 +3,9 @@
 from lmstream.errors import LmstreamError
 from lmstream.run.console import Console
 from lmstream.run.control import next_status, send_request
+from lmstream.run.describe import describe_checkpoint, describe_death, describe_stop
 from lmstream.run.directory import RunDirectory
 from lmstream.run.lock import is_locked
-from lmstream.run.report import describe_checkpoint, describe_death, describe_stop
 from lmstream.run.status import LIVE_STATES, read_status
 
 

@@ -20,7 +20,7 @@ from lmstream.data.counts import Counts
 from lmstream.errors import InputError, LmstreamError
 from lmstream.model.load_errors import silence_libraries
 from lmstream.run.console import Console
-from lmstream.run.report import table
+from lmstream.run.describe import table
 from lmstream.tokenizer.files import LoadedTokenizer, write_files
 from lmstream.tokenizer.load import NoTokenizerError, load_tokenizer
 from lmstream.tokenizer.train import SpecialTokenLayout, train_bpe, train_sentencepiece

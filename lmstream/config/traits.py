@@ -1,4 +1,4 @@
-"""The metadata that a setting in `schema.py` can carry. `dotted.keys_with` finds the settings with a trait."""
+"""The metadata that a setting in `schema.py` can carry. `dotted.keys_with` lists a trait's settings."""
 
 from dataclasses import dataclass
 from enum import Flag, auto

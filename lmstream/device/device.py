@@ -47,7 +47,7 @@ class Device:
     torch_device: torch.device
     precision: str
     processes: int = 1  # the world size; each process has a device like this one
-    allowance: int | None = None  # the bytes of memory on the rank that has least
+    min_memory: int | None = None  # the bytes of memory on the rank that has least
     products: str | None = None  # the product names on all ranks, so that `hardware` is the same on each
 
     @classmethod
@@ -110,8 +110,8 @@ class Device:
 
     def memory(self) -> int:
         """Returns the total memory. Free memory varies, and equal runs must choose equal `auto` settings."""
-        if self.allowance:
-            return self.allowance
+        if self.min_memory:
+            return self.min_memory
         if self.torch_device.type == "cuda":
             return int(torch.cuda.get_device_properties(self.torch_device).total_memory)
         if self.torch_device.type == "mps":

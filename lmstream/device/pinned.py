@@ -25,7 +25,7 @@ class PinnedCopier:
     def nbytes(self) -> int:
         return self._buffer.nbytes
 
-    def follow_training(self) -> None:
+    def wait_for_current_stream(self) -> None:
         """Makes the next copy wait only for the GPU work queued so far. Call it in the training thread."""
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
 

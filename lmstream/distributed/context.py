@@ -28,7 +28,7 @@ class DistContext:
         return [value]
 
     def broadcast(self, value: Value) -> Value:
-        return self.all_gather(value, "the leader's word")[0]
+        return self.all_gather(value, "a broadcast from rank 0")[0]
 
     def run_on_main(self, work: Callable[[], Value]) -> Value:
         """Calls `work` on rank 0 only, and returns its result on every rank."""

@@ -43,7 +43,7 @@ class ParallelStrategy:
             each.grad = None
 
 
-def local_part(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     part: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
     return part
 
@@ -57,9 +57,9 @@ def full_tensor(tensor: Tensor, dist: DistContext) -> Tensor:
     return gathered
 
 
-def copy_local_part(tensor: Tensor, stored: Tensor) -> None:
+def copy_local_shard(tensor: Tensor, stored: Tensor) -> None:
     """Copies this rank's shard of the full tensor `stored` into `tensor`."""
     if mesh := getattr(tensor, "device_mesh", None):
         rows = -(-len(stored) // mesh.size())
         stored = stored[rows * mesh.get_local_rank() :][:rows]
-    local_part(tensor.detach()).copy_(stored)
+    local_shard(tensor.detach()).copy_(stored)

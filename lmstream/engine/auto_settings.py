@@ -31,7 +31,7 @@ def stale_settings(config: Config, journal: Journal, changed: Collection[str], d
         stale = dotted.keys_with(Trait.HARDWARE)
     elif set(changed) & set(dotted.keys_with(Trait.MEMORY)):
         stale = ["train.micro_batch", "train.parallel"]
-    # Whether compiling pays depends on the run's length, and on a compiler that may have been installed since.
+    # Whether compiling pays depends on the run's length, and on a compiler that may be newly installed.
     return {key: "auto" for key in [*stale, "train.compile"] if key in automatic}
 
 

@@ -16,7 +16,7 @@ from lmstream.device.device import Device, SharedGpuError, Tensors, is_out_of_me
 from lmstream.distributed.context import DistContext
 from lmstream.distributed.ddp import DDP
 from lmstream.distributed.fsdp import FSDP
-from lmstream.distributed.parallel import ParallelStrategy, local_part
+from lmstream.distributed.parallel import ParallelStrategy, local_shard
 from lmstream.errors import InputError, PassFailedError
 from lmstream.model.compilation import compile_layers, compiling
 from lmstream.model.fast_path import cpu_kernels, fuse_activations, skip_mask_checks
@@ -142,7 +142,7 @@ class Engine:
             return self.parallel.wrap(self._sample_in_lockstep)(prompt, tokens)
 
     def probe(self) -> LogitProbe | None:
-        """The logits that an export must reproduce. A sharded model has none, as it is never whole in fp32."""
+        """The logits that an export must reproduce. None under FSDP, where the model is never whole."""
         if self.parallel.shards > 1 or not self.dist.is_main:
             return None
         self._set_training(False)
@@ -225,7 +225,7 @@ class Engine:
     def weights_are_finite(self) -> bool:
         # A tensor's minimum or maximum is NaN or infinite if any element is, and needs no copy of it.
         parts = [
-            part for each in self.parallel.weights.values() if (part := local_part(each.detach())).numel()
+            part for each in self.parallel.weights.values() if (part := local_shard(each.detach())).numel()
         ]
         extremes = torch.stack([torch.stack(part.aminmax()) for part in parts])
         return not self.dist.any(not extremes.isfinite().all())

@@ -17,7 +17,7 @@ _TOKENS_AT_ONCE = 1024
 
 
 def config_for(source: ModelSource, spec: ModelSpec, settings: dotted.Settings) -> Config:
-    """The settings of the model's run, or those stored with the model, overridden by the user's `settings`."""
+    """The settings of the model's run, or those stored with it, overridden by the user's `settings`."""
     if not source.run:
         own = settings_of_model(spec, settings.get("task"))
         given = {key: value for key, value in settings.items() if not (key in own and value == "auto")}

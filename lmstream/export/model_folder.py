@@ -38,7 +38,7 @@ class ExportReport:
     has_probe: bool  # whether the run saved logits to compare with
     missed_by_peft: list[str]
 
-    def tell(self, config: Config, info: Callable[[str], None], warn: Callable[[str], None]) -> None:
+    def log(self, config: Config, info: Callable[[str], None], warn: Callable[[str], None]) -> None:
         if self.left_out:
             named = ", ".join(phrases.first_few(self.left_out, _MAX_NAMES_SHOWN))
             info(f"the export leaves out these parts of the base model: {named}")

@@ -25,7 +25,7 @@ from lmstream.errors import InputError, LmstreamError, LostProcessError, StopReq
 from lmstream.formats import RUN_FORMAT, read_document
 from lmstream.launch.lifecycle import disk_errors_explained, live_run, stopped_early
 from lmstream.launch.mirroring import mirrored_live_run, restore_if_behind
-from lmstream.launch.processes import processes_wanted, train_in_workers
+from lmstream.launch.processes import process_count, train_in_workers
 from lmstream.launch.resolve import resolve
 from lmstream.progress import ProgressCallback
 from lmstream.run.directory import RunDirectory
@@ -67,7 +67,7 @@ def launch(
     parent = os.getppid() if under_torchrun() and not on_abort else None  # a worker watches its parent itself
     opener = _RunOpener(request, dist, signals, Status(str(request.run.path)))
     try:
-        with signals.caught(), exit_with_parent(parent), dist.lifetime(), ExitStack() as stack:
+        with signals.installed(), exit_with_parent(parent), dist.lifetime(), ExitStack() as stack:
             if dist.is_main:
                 context = opener.open_on_main(stack, abort, may_spawn=not rank_info)
             else:
@@ -105,12 +105,12 @@ class _RunOpener:
         stack.enter_context(disk_errors_explained())
         lock = stack.enter_context(ExitStack())
         existed, was_run = run.path.exists(), run.request.exists()
-        run.check_is_ours()
+        run.check_no_foreign_files()
         has_flock = lock.enter_context(lock_run(run, abort))
         if stopped := restore_if_behind(request, self.signals, partial(self.dist.broadcast, None)):
             self.status = stopped
             return self._end_without_training()
-        journal, self.status = Journal(run), consistency.rebuilt(run, read_stored_status(run))
+        journal, self.status = Journal(run), consistency.recover_status(run, read_stored_status(run))
         if not was_run:
             stack.enter_context(_removed_if_refused(run, self.status, keep_folder=existed))
         atomic.clear_leftovers(run.path)
@@ -120,7 +120,7 @@ class _RunOpener:
         guard = _unchanged_if_refused(run, self.status) if journal.started else nullcontext()
         if resolved.begin_again:
             journal.begin_again()
-        if may_spawn and (processes := processes_wanted(resolved, journal)) > 1:
+        if may_spawn and (processes := process_count(resolved, journal)) > 1:
             self.status = train_in_workers(request, processes, self.signals, lock.close)
             return None
         stack.enter_context(guard)
@@ -235,7 +235,7 @@ def _removed_if_refused(run: RunDirectory, status: Status, keep_folder: bool) ->
     try:
         yield
     except InputError:
-        if not (Journal(run).started or consistency.sign_of_training(run, status)):
+        if not (Journal(run).started or consistency.evidence_of_training(run, status)):
             for path in [*run.contents(), run.lock]:
                 shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
             if not keep_folder:

@@ -16,25 +16,24 @@ from lmstream.disk import mount_errors_explained
 from lmstream.distributed.context import DistContext
 from lmstream.errors import LmstreamError, StopRequested
 from lmstream.run.console import NullConsole, open_console
-from lmstream.run.directory import NULL_RUN, RunDirectory
-from lmstream.run.folder_watcher import FolderWatcher
-from lmstream.run.heartbeat import BY_COMMAND, Heartbeat
-from lmstream.run.live import LiveRun
-from lmstream.run.log_writer import BufferedLogWriter, NullLogWriter
-from lmstream.run.records import RecordFile
-from lmstream.run.report import (
+from lmstream.run.describe import (
     describe_briefly,
     describe_death,
     describe_regression,
     describe_stop,
     resume_command,
 )
+from lmstream.run.directory import NULL_RUN, RunDirectory
+from lmstream.run.folder_watcher import FolderWatcher
+from lmstream.run.heartbeat import BY_COMMAND, Heartbeat
+from lmstream.run.live import MAX_TIME, LiveRun, TimeLimit
+from lmstream.run.log_writer import BufferedLogWriter, NullLogWriter
+from lmstream.run.records import RecordFile
 from lmstream.run.reporter import StatusReporter
 from lmstream.run.request import Request
 from lmstream.run.signals import CTRL_C, Signals
 from lmstream.run.status import LIVE_STATES, UNKNOWN, Status
 from lmstream.run.systemd import notify_systemd
-from lmstream.run.time_limit import MAX_TIME, TimeLimit
 from lmstream.training.schedule import Progress, fraction_done
 
 
@@ -51,14 +50,14 @@ def live_run(
         reporter = StatusReporter(run, status, console, signals.check, notify, log_writer)
         time_limit = TimeLimit(duration_seconds(settings.max_time) if settings.max_time else math.inf)
         live = LiveRun(run, reporter, log_writer, signals, time_limit, FolderWatcher(run))
-        live.folder.on_move.append(lambda moved: log_writer.follow(run.path, moved.path))
+        live.folder.on_move.append(lambda moved: log_writer.redirect(run.path, moved.path))
         _report_previous_process(earlier, reporter)
         timeout = duration_seconds(settings.process_timeout)
         dist.set_watchdog(timeout, lambda: status.progress_time, partial(_report_lost_process, live))
         try:
             with (
                 _explaining_lost_folder(live.folder),
-                Heartbeat(live, duration_seconds(settings.stall_after)).beating(),
+                Heartbeat(live, duration_seconds(settings.stall_after)).running(),
                 dist.sync_errors(),
                 disk_errors_explained(),
             ):
@@ -152,7 +151,7 @@ def _record_stop(live: LiveRun, config: Config) -> None:
 
 def _record_unwritten_metrics(live: LiveRun) -> None:
     """Records a gap for metrics that could not be written, because they are lost when the process ends."""
-    if not live.folder.is_gone() and live.log_writer.is_behind(live.directory.metrics):
+    if not live.folder.is_gone() and live.log_writer.has_unwritten(live.directory.metrics):
         status, written = live.reporter.status, -1
         with suppress(OSError):
             written = RecordFile(live.directory.metrics).last_step()

@@ -18,12 +18,11 @@ from lmstream.distributed.context import DistContext
 from lmstream.errors import InputError, LmstreamError, RunBusyError, StopRequested
 from lmstream.launch.lifecycle import live_run, stopped_early
 from lmstream.launch.resolve import edited_config
-from lmstream.mirror.download import Downloader, marker_of
+from lmstream.mirror.download import Downloader, restore_marker
 from lmstream.mirror.layout import LocalCheckpoints, MirrorState, RemoteRun
 from lmstream.mirror.lease import InUseError, Lease
 from lmstream.mirror.storage import RemoteFolder
-from lmstream.mirror.thread import MirrorThread
-from lmstream.mirror.upload import ForeignMirrorError, Uploader
+from lmstream.mirror.upload import ForeignMirrorError, MirrorThread, Uploader
 from lmstream.run.console import Console, open_console
 from lmstream.run.directory import RunDirectory, is_run
 from lmstream.run.journal import HEALTHY_THROUGH, Journal
@@ -43,7 +42,7 @@ def check_mirror(run: RunDirectory, url: str) -> MirrorState:
     """Raises unless the mirror can be read and written, and belongs to this run."""
     remote = _open(run, url)
     with _remote_errors_explained(url):
-        if (standing := remote.standing(LocalCheckpoints.of(run))) == MirrorState.FOREIGN:
+        if (standing := remote.compare_with(LocalCheckpoints.of(run))) == MirrorState.FOREIGN:
             raise ForeignMirrorError(remote)
         remote.folder.try_writing()
     return standing
@@ -54,13 +53,13 @@ def restore_if_behind(
 ) -> Status | None:
     """Downloads the run if its mirror is ahead. Needs the run's lock. Returns a status only if stopped."""
     run = request.run
-    unfinished = marker_of(run).read_text("utf-8") if marker_of(run).exists() else None
+    unfinished = restore_marker(run).read_text("utf-8") if restore_marker(run).exists() else None
     if not (url := _requested_url(request) or unfinished):
         return None
     with open_console() as console:
         try:
             notify_other_ranks()  # they then wait for as long as the download takes
-            with signals.at_once():
+            with signals.interruptible():
                 if _is_behind(run, url, bool(unfinished), console):
                     remote = _open(run, url)
                     if request.given and not run.request.exists():
@@ -91,7 +90,7 @@ def mirrored_live_run(
 @contextmanager
 def _leased(remote: RemoteRun, reporter: StatusReporter) -> Iterator[Lease]:
     lease = Lease(remote)
-    with lease.kept():
+    with lease.renewing():
         try:
             lease.take(reporter.info)
         except LmstreamError:
@@ -118,7 +117,7 @@ def _mirrored(
 
     def upload_final_status() -> None:
         with suppress(Exception):  # only the final status and the end of the log would be missing
-            uploader.send_own_files()
+            uploader.send_small_files()
 
     def finish(required: bool) -> None:
         reporter.set_state("saving", f"mirroring to {url}")
@@ -236,10 +235,10 @@ def _restore(remote: RemoteRun, console: Console) -> None:
 
 
 def _healthy_through(run: RunDirectory, checkpoint: Path) -> int | None:
-    from lmstream.training.rollback_rules import is_void  # too slow an import for every start
+    from lmstream.training.rollback import is_rolled_back  # too slow an import for every start
 
     state = read_state(checkpoint)
-    if is_void(state["step"], state["rollbacks"], Journal(run).rollbacks):
+    if is_rolled_back(state["step"], state["rollbacks"], Journal(run).rollbacks):
         return None
     return int(state[TRAIN_STATE]["health"][HEALTHY_THROUGH])
 

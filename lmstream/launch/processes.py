@@ -26,7 +26,7 @@ REQUEST = "request.json"
 _REMEDY = "start the job again: it resumes by itself"
 
 
-def processes_wanted(resolved: ResolvedRequest, journal: Journal) -> int:
+def process_count(resolved: ResolvedRequest, journal: Journal) -> int:
     settings = resolved.config.train
     automatic = automatic_settings(resolved.config, journal, resolved.changed)
     device = "auto" if "train.device" in automatic else settings.device

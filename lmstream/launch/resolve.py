@@ -11,7 +11,7 @@ from lmstream import atomic
 from lmstream.checkpoint import consistency
 from lmstream.checkpoint.store import CheckpointStore, find_damage
 from lmstream.config import dotted
-from lmstream.config.combinations import check_combinations
+from lmstream.config.checks import check_combinations
 from lmstream.config.load import read_settings, to_yaml
 from lmstream.config.schema import Config
 from lmstream.config.traits import Trait
@@ -22,9 +22,9 @@ from lmstream.disk import mount_errors_explained
 from lmstream.errors import InputError
 from lmstream.formats import DATA_VERSION, unreadable
 from lmstream.run.console import open_console
+from lmstream.run.describe import describe_regression, resume_command
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
-from lmstream.run.report import describe_regression, resume_command
 from lmstream.run.request import Request, ResolvedRequest, read_request, write_request
 from lmstream.run.status import UNKNOWN, Status, StatusMarker, read_stored_status, status_text
 from lmstream.run.systemd import notify_systemd
@@ -39,7 +39,7 @@ def resolve(request: Request, journal: Journal, status: Status) -> ResolvedReque
     """Returns the resolved request, or None if the run is finished and the request changes nothing."""
     run, given = request.run, request.given
     if not journal.started:
-        consistency.check_journal_is_there(run, status)
+        consistency.check_journal_not_lost(run, status)
         write_request(run, config := dotted.with_changes(given or read_request(run), request.overrides))
         check_combinations(config)
         return ResolvedRequest(config)
@@ -58,10 +58,10 @@ def resolve(request: Request, journal: Journal, status: Status) -> ResolvedReque
 
 def check_could_resume(run: RunDirectory, config: Config) -> None:
     """Raises any error that `train` would raise about an existing run, without writing anything."""
-    journal, status = Journal(run), consistency.rebuilt(run, read_stored_status(run))
+    journal, status = Journal(run), consistency.recover_status(run, read_stored_status(run))
     if not journal.started:
         if not config.checkpoint.remote:  # a mirror would restore the journal
-            consistency.check_journal_is_there(run, status)
+            consistency.check_journal_not_lost(run, status)
     elif not (resolved := _resolve_started_run(Request(run, config), journal, status)).begin_again:
         Corpora.reopen(run, journal.config.data, resolved.config.data)
 
@@ -72,7 +72,7 @@ def _resolve_started_run(request: Request, journal: Journal, status: Status) -> 
     journal.check_settings()
     if consistency.newest_state(run).get("rollbacks", 0) > len(journal.rollbacks):
         raise unreadable(run.journal, ValueError("it lacks a rollback that the newest checkpoint knows of"))
-    consistency.check_checkpoints_are_there(run, status)
+    consistency.check_checkpoints_not_lost(run, status)
     asked = dotted.differences(earlier, given) if given else request.overrides
     if given and given.data.version == DATA_VERSION:  # the default, which is for new runs only
         asked = {key: value for key, value in asked.items() if key != "data.version"}
@@ -101,7 +101,7 @@ def _resolve_started_run(request: Request, journal: Journal, status: Status) -> 
 def has_trained(run: RunDirectory, journal: Journal, status: Status) -> bool:
     """Whether the run has taken a step. Returns True if that is unknown, so that its settings stay fixed."""
     journalled = any(entry["step"] for entry in journal.entries) or journal.rollbacks
-    return bool(journalled or status.state == UNKNOWN or consistency.sign_of_training(run, status))
+    return bool(journalled or status.state == UNKNOWN or consistency.evidence_of_training(run, status))
 
 
 def _requested_changes(run: RunDirectory, journal: Journal, overrides: Mapping[str, Any]) -> dotted.Settings:
@@ -131,7 +131,7 @@ def _requested_changes(run: RunDirectory, journal: Journal, overrides: Mapping[s
 def _begin_again_config(run: RunDirectory, journal: Journal, overrides: Mapping[str, Any]) -> Config:
     """Returns the settings for a run that has taken no step, and so may change any of them."""
     edits = dotted.differences(journal.config, edited_config(run, journal))
-    return _with_overrides(run, dotted.with_changes(journal.as_asked, edits), overrides)
+    return _with_overrides(run, dotted.with_changes(journal.requested_config, edits), overrides)
 
 
 def _with_overrides(run: RunDirectory, config: Config, overrides: Mapping[str, Any]) -> Config:

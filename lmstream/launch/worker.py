@@ -12,7 +12,7 @@ from lmstream.run.signals import CAUGHT, Signals
 
 
 def main(folder: Path, launcher: int) -> int:
-    with Signals().caught(to_the_end=True) as signals, exit_with_parent(launcher):
+    with Signals().installed(ignore_afterwards=True) as signals, exit_with_parent(launcher):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, CAUGHT)  # the launcher started it with these blocked
         from lmstream.errors import LmstreamError, LostProcessError
         from lmstream.launch.launch import launch

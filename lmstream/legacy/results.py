@@ -19,7 +19,7 @@ def write_results(run: RunDirectory, results: Mapping[str, float | None]) -> Non
 
 
 @contextmanager
-def results_kept_up(run: RunDirectory) -> Iterator[None]:
+def updating_results(run: RunDirectory) -> Iterator[None]:
     """Keeps the file up to date by polling the status, so that no training process needs to know of it."""
     written = read_stored_status(run).evaluation
 

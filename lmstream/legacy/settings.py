@@ -60,7 +60,7 @@ def settings_for(flags: Flags, devices: int) -> Settings:
     return {key: value for key, value in settings.items() if value is not None}
 
 
-def without_effect(flags: Flags) -> Iterator[str]:
+def ignored_flag_warnings(flags: Flags) -> Iterator[str]:
     """Yields a warning for each given flag that has no effect."""
     only_when = {
         "mlm_probability": (flags.mlm, "there is no --mlm"),

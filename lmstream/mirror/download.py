@@ -15,7 +15,7 @@ from lmstream.run.records import RecordFile, evaluation_losses
 from lmstream.run.status import UNKNOWN, read_stored_status, status_text
 
 
-def marker_of(run: RunDirectory) -> Path:
+def restore_marker(run: RunDirectory) -> Path:
     """Returns the path of the file that holds the mirror's URL until the restore is complete."""
     return run.path / "restoring"
 
@@ -33,9 +33,9 @@ class Downloader:
     def restore(self) -> int | None:
         """Restores the run. Returns the step to resume from, or None if the mirror has no checkpoint."""
         run = self.remote.run
-        if marker_of(run).exists():  # a restart loop must not fill the disk with damaged checkpoints
-            CheckpointStore(run.checkpoints).forget_set_aside("damaged")
-        atomic.write_file(marker_of(run), self.remote.folder.url)
+        if restore_marker(run).exists():  # a restart loop must not fill the disk with damaged checkpoints
+            CheckpointStore(run.checkpoints).delete_set_aside("damaged")
+        atomic.write_file(restore_marker(run), self.remote.folder.url)
         self._fetch_small_files()
         # The mirror's config.yaml may hold a change that was refused a moment after it was sent.
         atomic.write_file(run.config, to_yaml(Journal(run).config))
@@ -48,7 +48,7 @@ class Downloader:
         state = "stopped" if status.state in ("finished", UNKNOWN) else status.state
         checkpoint = str(store.path(step)) if step else None
         atomic.write_file(run.status, status_text(replace(status, state=state, checkpoint=checkpoint)))
-        marker_of(run).unlink()
+        restore_marker(run).unlink()
         atomic.sync(run.path)
         return step
 

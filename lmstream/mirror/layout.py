@@ -23,7 +23,7 @@ _SET_ASIDE = re.compile(r"(.+)-\d+-step-(\d+)")
 class MirrorState(Enum):
     """How a mirror's contents relate to the local run."""
 
-    FOLLOWS = auto()  # the mirror holds nothing that the local run does not know of
+    NOT_AHEAD = auto()  # the mirror holds nothing that the local run does not know of
     AHEAD = auto()  # the same run has gone further somewhere else
     FOREIGN = auto()  # the mirror holds another run, or a copy of this one with a different history
 
@@ -33,7 +33,7 @@ def mirror_state(ours: Sequence[object], theirs: Sequence[object], has_later_ste
     shared = min(len(ours), len(theirs))
     if ours[:shared] != theirs[:shared] or (has_later_step and (len(ours) > len(theirs) or not theirs)):
         return MirrorState.FOREIGN
-    return MirrorState.AHEAD if has_later_step or len(theirs) > len(ours) else MirrorState.FOLLOWS
+    return MirrorState.AHEAD if has_later_step or len(theirs) > len(ours) else MirrorState.NOT_AHEAD
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class RemoteRun:
             return {}
         return document if document.get("format") == RUN_FORMAT else {}
 
-    def standing(self, local: LocalCheckpoints) -> MirrorState:
+    def compare_with(self, local: LocalCheckpoints) -> MirrorState:
         """Compares the mirror with the local run."""
         run, names = self.run, set(self.folder.names())
         ours = {path.name for path in (*small_files(run), run.checkpoints, run.model)}

@@ -90,7 +90,7 @@ class Lease:
         if (writer := self._read()) and writer.token != self._token and not self._is_dead(writer):
             raise self._in_use_error(writer)
 
-    def kept(self) -> AbstractContextManager[None]:
+    def renewing(self) -> AbstractContextManager[None]:
         """Renews the lease on its own thread, as one upload may take many minutes, and then releases it."""
         # The timeout keeps a mirror that hangs from stopping the process's exit.
         return repeating(self._renew_if_ours, _RENEW_SECONDS, "lease", self._release, _RENEW_SECONDS)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from lmstream.checkpoint.store import MANIFEST, Retention, best_step, checkpoints_to_keep, find_damage, seal
+from lmstream.checkpoint.store import (
+    MANIFEST,
+    Retention,
+    best_step,
+    checkpoints_to_keep,
+    find_damage,
+    write_manifest,
+)
 from lmstream.errors import InputError
 from lmstream.mirror.layout import LocalCheckpoints, MirrorState, RemoteRun, small_files
 from lmstream.mirror.lease import Lease
@@ -18,6 +26,9 @@ from lmstream.run.records import RecordFile, evaluation_losses
 FileVersion = tuple[int, int, int]  # inode, size and modification time
 
 _CHECKPOINTS_PER_ROUND = 2  # the newest, and the one before it, which is known to be healthy
+_POLL_SECONDS = 0.25
+_MAX_PAUSE_SECONDS = 60.0
+_FINAL_TRIES = 3
 
 
 class ForeignMirrorError(InputError):
@@ -53,13 +64,13 @@ class Uploader:
         versions, local = self._watched_versions(), LocalCheckpoints.of(run)
         if not run.journal.exists():
             return
-        if remote.standing(local) != MirrorState.FOLLOWS:
+        if remote.compare_with(local) != MirrorState.NOT_AHEAD:
             raise ForeignMirrorError(remote)
         self.lease.renew()
         if not remote.folder.read(run.journal.name):
             self._sent.clear()  # the mirror is new, or has been emptied
         # Sent after the checkpoints were listed, so that the records cover every listed checkpoint.
-        self.send_own_files()
+        self.send_small_files()
         if run.base.exists():
             self._send_verified(run.base)
         sent = 0
@@ -71,7 +82,7 @@ class Uploader:
         self._rotate(local)
         self._uploaded_versions = versions
 
-    def send_own_files(self) -> None:
+    def send_small_files(self) -> None:
         """Uploads the run's small files that have changed.
 
         The journal is read last and sent first: a start copes with files older than it, but not newer.
@@ -120,7 +131,7 @@ class Uploader:
         with self._linked(path) as linked:
             if linked:
                 (linked / MANIFEST).unlink(missing_ok=True)  # or sealing would change the run's own file
-                seal(linked)
+                write_manifest(linked)
                 if (linked / MANIFEST).read_bytes() != self.remote.manifest(path):
                     self._replace(path, linked)
         self._sent[path] = version
@@ -182,3 +193,53 @@ def _link(source: str, target: str) -> None:
         os.link(source, target)
     except OSError:  # some file systems have no hard links
         shutil.copyfile(source, target)
+
+
+class MirrorThread:
+    """Uploads whenever the run has changed, backing off after failures. Each try calls `on_outcome`."""
+
+    def __init__(self, uploader: Uploader, on_outcome: Callable[[Exception | None], None]) -> None:
+        self._uploader = uploader
+        self._on_outcome = on_outcome
+        self._ending = threading.Event()
+        self._failure: Exception | None = None
+        self._thread = threading.Thread(target=self._upload_until_ended, name="mirror", daemon=True)
+        self._thread.start()
+
+    def finish(self, on_progress: Callable[[], None], patience: float) -> Exception | None:
+        """Waits for a final upload, and returns any error. Gives up after `patience` idle seconds."""
+        self._ending.set()
+        traffic, moved, since = self._uploader.remote.folder.traffic, None, time.monotonic()
+        while self._thread.is_alive():
+            if traffic.value != moved:
+                moved, since = traffic.value, time.monotonic()
+                on_progress()
+            elif time.monotonic() - since > patience:
+                return TimeoutError("nothing has moved for train.stall_after")
+            self._thread.join(_POLL_SECONDS)
+        return self._failure
+
+    def _upload_until_ended(self) -> None:
+        pause = _POLL_SECONDS
+        while not self._ending.wait(pause):
+            self._try(self._upload_if_due)
+            pause = min(2 * pause, _MAX_PAUSE_SECONDS) if self._failure else _POLL_SECONDS
+        for tries in range(_FINAL_TRIES):
+            time.sleep(tries * 2 * _POLL_SECONDS)
+            self._try(self._uploader.upload_changes)
+            if not self._failure:
+                return
+
+    def _upload_if_due(self) -> None:
+        if self._failure or self._uploader.is_due:
+            self._uploader.upload_changes()
+
+    def _try(self, work: Callable[[], None]) -> None:
+        try:
+            if self._failure:
+                self._uploader.remote.folder.reconnect()
+            work()
+            self._failure = None
+        except Exception as error:  # each remote library has its own
+            self._failure = error
+        self._on_outcome(self._failure)

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lmstream import phrases
-from lmstream.run.report import describe_checkpoint, describe_eta, describe_pace
+from lmstream.run.describe import describe_checkpoint, describe_eta, describe_pace
 from lmstream.run.status import Status
 
 _PROGRESS_LINE_SECONDS = 20.0

@@ -67,7 +67,7 @@ class RunDirectory:
             )
         return max(runs, key=lambda run: (run.status if run.status.exists() else run.request).stat().st_mtime)
 
-    def check_is_ours(self) -> None:
+    def check_no_foreign_files(self) -> None:
         """Raises InputError if the folder is not a run but holds files that a run would overwrite."""
         if not self.request.exists() and (existing := self.contents()):
             raise InputError(

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 
 from lmstream.errors import InputError, LmstreamError
+from lmstream.run.describe import resume_command
 from lmstream.run.directory import RunDirectory
-from lmstream.run.report import resume_command
 
 FOLDER_GONE = "the loss of its folder"
 

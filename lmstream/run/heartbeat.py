@@ -9,11 +9,10 @@ from queue import Empty
 import psutil
 
 from lmstream import phrases
+from lmstream.run.describe import describe_briefly, describe_stopping
 from lmstream.run.folder_watcher import FOLDER_GONE
-from lmstream.run.live import LiveRun
-from lmstream.run.report import describe_briefly, describe_stopping
+from lmstream.run.live import MAX_TIME, LiveRun
 from lmstream.run.systemd import notify_systemd
-from lmstream.run.time_limit import MAX_TIME
 
 BY_COMMAND = "lmstream stop"
 _BEAT_SECONDS = 0.5
@@ -34,7 +33,7 @@ class Heartbeat:
         self._ended = threading.Event()
 
     @contextmanager
-    def beating(self) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         self._reporter.update(stall_seconds=self._stall_seconds, progress_time=time.time(), stalled=False)
         self._take_stop_request()  # it may have come while the run was being opened
         thread = threading.Thread(target=self._beat, name="heartbeat", daemon=True)

@@ -75,7 +75,7 @@ class Journal:
         return next((entry["step"] for entry in reversed(self.entries) if entry["kind"] == "plan"), 0)
 
     @property
-    def as_asked(self) -> Config:
+    def requested_config(self) -> Config:
         """The settings without lmstream's own choices: resolved `auto` values and smaller micro-batches."""
         by_user = [entry for entry in self.entries if entry["kind"] != "out of memory"]
         return self._config_from(by_user, self.automatic)

@@ -38,11 +38,11 @@ class BufferedLogWriter:
         """Lets the writer create `folder`. It creates no others, so a renamed run cannot reappear."""
         self._creatable_folders.add(folder)
 
-    def follow(self, old: Path, new: Path) -> None:
+    def redirect(self, old: Path, new: Path) -> None:
         """Redirects all later writes from the folder `old` to the folder `new`."""
         self._moved = (old, new)
 
-    def is_behind(self, path: Path) -> bool:
+    def has_unwritten(self, path: Path) -> bool:
         """Retries the failed writes, and returns whether `path` still has unwritten content."""
         self.retry()
         return path in self._unwritten

@@ -48,7 +48,7 @@ class MetricsLog:
         self.logged_step = self._metrics.last_step()
         self._opened_at = step
 
-    def recall(self, status: Status) -> None:
+    def recover_from_status(self, status: Status) -> None:
         """Recovers the first and the best evaluation from the status, in case metrics.jsonl lost them."""
         firsts = filter(None, (self.first_evaluation, status.first_evaluation))
         first = min(firsts, key=lambda record: record["step"], default=None)

@@ -34,13 +34,13 @@ class SaveRetryPolicy:
             self._first_failure = self._tried
 
     @property
-    def used(self) -> float | None:
+    def fraction_used(self) -> float | None:
         """The share of the retry time that is spent: at 1, give up. None while saves succeed."""
         return None if self._first_failure is None else (self._clock() - self._first_failure) / self._budget
 
     @property
     def retry_due(self) -> bool:
-        if self.used is None:
+        if self.fraction_used is None:
             return False
         return self._clock() - self._tried >= min(_MAX_PAUSE_SECONDS, self._budget / 10)
 
@@ -68,14 +68,14 @@ class JournalWriter:
             except OSError as error:
                 cause = f"cannot write {self._run.journal}: {error.strerror}"
                 retry.failed()
-                if (retry.used or 0) >= 1:
+                if (retry.fraction_used or 0) >= 1:
                     suspect = "the mount" if disk.is_unavailable(error) else "that folder"
                     remedy = "make room there" if disk.is_full(error) else f"check {suspect}"
                     raise LmstreamError(cause, f"{remedy}, and resume") from None
                 reporter.set_warning("journal", f"{cause}; trying again", alert="failed save")
                 reporter.on_write_error(error)
             while not retry.retry_due:
-                reporter.progress("waiting to write the journal", min(1, retry.used or 0))
+                reporter.progress("waiting to write the journal", min(1, retry.fraction_used or 0))
                 time.sleep(_POLL_SECONDS)
         reporter.set_warning("journal", None)
 

@@ -24,7 +24,7 @@ class Signals:
         self._interrupting = False
 
     @contextmanager
-    def caught(self, to_the_end: bool = False) -> Iterator[Self]:
+    def installed(self, ignore_afterwards: bool = False) -> Iterator[Self]:
         """Handles signals in the block. `to_the_end` ignores later ones, which could change the exit code."""
         if self._installed or threading.current_thread() is not threading.main_thread():
             yield self
@@ -39,7 +39,7 @@ class Signals:
         finally:
             self._installed = False
             for number, handler in before.items():
-                signal.signal(number, signal.SIG_IGN if to_the_end else handler)
+                signal.signal(number, signal.SIG_IGN if ignore_afterwards else handler)
 
     def request_stop(self, reason: str) -> None:
         """Requests a stop without a signal. Any thread may call it."""
@@ -52,7 +52,7 @@ class Signals:
             raise StopRequested
 
     @contextmanager
-    def at_once(self) -> Iterator[None]:
+    def interruptible(self) -> Iterator[None]:
         """Lets a stop interrupt the block. It is for a long call with nothing to save, like a download."""
         self._interrupting = True
         try:

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pkgutil import resolve_name
 
 from lmstream.config import dotted
+from lmstream.config.checks import refuse_settings_of_other_tasks
 from lmstream.config.dotted import Settings
 from lmstream.config.registry import TASKS
 from lmstream.config.schema import Config
-from lmstream.config.unused import refuse_settings_of_other_tasks
 from lmstream.corpus.records import ReadOptions, RecordParser
 from lmstream.data.corpora import Corpus
 from lmstream.data.scan import TextScanner

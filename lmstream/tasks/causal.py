@@ -78,7 +78,7 @@ class CausalTask(Task):
         return inputs | ({"positions": positions_from(begins)} if self.isolated else {})
 
     def forward(self, model: PreTrainedModel, loss_fn: LossFn, inputs: Tensors) -> Tensors:
-        return next_token_loss(loss_fn, inputs)
+        return {"loss": loss_fn.losses(inputs["indices"], inputs["targets"], **causal_model_inputs(inputs))}
 
     def count_targets(self, blocks: Arrays) -> NDArray[np.int64]:
         return np.asarray((~self._start_mask(blocks["tokens"])).sum(axis=1))
@@ -113,10 +113,9 @@ class CausalTask(Task):
         return begins
 
 
-def next_token_loss(loss_fn: LossFn, inputs: Tensors) -> Tensors:
+def causal_model_inputs(inputs: Tensors) -> dict[str, Any]:
     positions = {"position_ids": inputs["positions"]} if "positions" in inputs else {}
-    model_inputs = {"input_ids": inputs["tokens"], **positions, "use_cache": False}
-    return {"loss": loss_fn.losses(inputs["indices"], inputs["targets"], **model_inputs)}
+    return {"input_ids": inputs["tokens"], **positions, "use_cache": False}
 
 
 def check_causal(model: PreTrainedModel, name: str) -> None:

@@ -28,7 +28,7 @@ from lmstream.model.side_files import with_stop_ids
 from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
 from lmstream.tasks import chat_coverage, supervised
-from lmstream.tasks.causal import CONTINUES_TEXT, check_causal, next_token_loss
+from lmstream.tasks.causal import CONTINUES_TEXT, causal_model_inputs, check_causal
 from lmstream.tasks.chat_template import ChatTemplate, Rendered
 from lmstream.tasks.generation import generate, max_context
 from lmstream.tasks.isolation import isolating, positions_from
@@ -143,7 +143,7 @@ class ChatTask(SupervisedTask):
         return {"tokens": tokens, "positions": positions, "indices": indices, "targets": tokens[learned]}
 
     def forward(self, model: PreTrainedModel, loss_fn: LossFn, inputs: Tensors) -> Tensors:
-        return next_token_loss(loss_fn, inputs)
+        return {"loss": loss_fn.losses(inputs["indices"], inputs["targets"], **causal_model_inputs(inputs))}
 
     def count_targets(self, blocks: Arrays) -> NDArray[np.int64]:
         return np.asarray(blocks["learned"].sum(axis=1))

@@ -28,7 +28,7 @@ from lmstream.model.loss import LossFn
 from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
 from lmstream.tasks import classify_labels
-from lmstream.tasks.classify_auto_labels import infer_labels, version1_warnings
+from lmstream.tasks.classify_auto_labels import infer_labels, version1_label_warnings
 from lmstream.tasks.classify_labels import REGRESSION, LabelIds, Labels, decimal_commas, labels_of_head
 from lmstream.tasks.classify_metrics import ClassificationMetric, RegressionMetric
 from lmstream.tasks.head_task import HeadTask, has_head, without_unused_token_types
@@ -54,7 +54,7 @@ class ClassifyTask(HeadTask):
     @classmethod
     def from_settings(cls, spec: ModelSpec, block_size: int, data: DataSettings) -> Self:
         labels = labels_of_head(spec.config) if data.labels == "auto" else data.labels
-        spec, warnings = without_unused_token_types(spec), version1_warnings(labels, data.version)
+        spec, warnings = without_unused_token_types(spec), version1_label_warnings(labels, data.version)
         return cls(spec, block_size, _parser_for(data), labels, data.version, warnings=warnings)
 
     @classmethod

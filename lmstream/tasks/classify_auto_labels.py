@@ -98,7 +98,7 @@ def infer_labels(
     return labels, warnings + _warning(heading, sorted_files, "shuffle its records")
 
 
-def version1_warnings(labels: Labels, version: int) -> list[str]:
+def version1_label_warnings(labels: Labels, version: int) -> list[str]:
     """Warns if a run with data.version=1 learns measurements as classes. It needs only the class names."""
     if version >= 2 or labels == REGRESSION:
         return []

@@ -35,7 +35,7 @@ def version1_warnings(data: DataSettings, task: Task, corpora: Sequence[Corpus])
 
 
 def _misreadings(data: DataSettings, task: Task, corpus: Corpus) -> Iterator[tuple[str, str]]:
-    """Reads the start of a few files under both versions, and yields the cause and place of each difference."""
+    """Reads the start of a few files under both versions. Yields the cause and place of each difference."""
     data_now = data.model_copy(update={"version": DATA_VERSION})
     is_chat = isinstance(task.read_options(data).parser, ConversationParser)
     task_now = task.from_settings(task.spec, task.block_size, data_now) if is_chat else task

@@ -1,1 +1,1 @@
-"""The loop, one step, the schedule and the cadences."""
+"""The trainer and its parts. Start with `trainer.py`, the loop, and `build.py`, which builds the parts."""

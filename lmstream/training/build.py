@@ -11,7 +11,7 @@ import torch
 from lmstream import phrases
 from lmstream.checkpoint.checkpointer import Checkpointer
 from lmstream.checkpoint.consistency import report_metrics_gaps
-from lmstream.checkpoint.contents import Snapshot, Stateful, restore_parts, write_base
+from lmstream.checkpoint.contents import CheckpointSource, Stateful, restore_parts, write_lora_base
 from lmstream.checkpoint.store import (
     LOADER_STATE,
     OPTIMIZER_STATE,
@@ -45,14 +45,14 @@ from lmstream.training.cadence import Cadences
 from lmstream.training.context import RunContext
 from lmstream.training.data_pipeline import DataPipeline
 from lmstream.training.divergence import DivergenceDetector
-from lmstream.training.estimate import Workload, estimate_run, measure_block
+from lmstream.training.estimate import Workload
 from lmstream.training.eval_runner import EvalRunner
 from lmstream.training.metrics import MetricsProcessor
 from lmstream.training.oom_retry import OomRetry
 from lmstream.training.optimizer import Optimizer
+from lmstream.training.preflight import Preflight, report_plan, report_times
 from lmstream.training.rollback import choose_checkpoint
 from lmstream.training.state import TrainState
-from lmstream.training.summary import report_plan, report_times
 from lmstream.training.trainer import Trainer
 from lmstream.training.unfreezing import Unfreezer
 
@@ -63,8 +63,8 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
 
     This is also where each `auto` setting gets its value, as soon as the part that decides it exists.
     """
-    journal, store, dist, live = context.journal, context.store, context.dist, context.live
-    config, reporter, automatic = context.request.config, live.reporter, _automatic_settings(context)
+    journal, dist, live, reporter = context.journal, context.dist, context.live, context.live.reporter
+    config, progress, automatic = context.request.config, reporter.progress, _automatic_settings(context)
 
     # The device.
     with _explaining_lost_gpu(context):
@@ -79,48 +79,42 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
     # The checkpoint, and the task.
     checkpoint = _find_checkpoint(context)
     spec = _load_spec(context, checkpoint)
-    task, task_settings = resolve_task(config, spec, context.corpora.train, reporter.progress)
+    task, task_settings = resolve_task(config, spec, context.corpora.train, progress)
     config = with_changes(config, task_settings)
 
-    with DataPipeline.open(
-        context.corpora, task, config, reporter.progress, reporter.set_warning
-    ) as pipeline:
+    with DataPipeline(context.corpora, task, config, progress, reporter.set_warning) as pipeline:
         # The data and the model. Tokenizing runs in the background while the weights load.
         if not checkpoint:
             pipeline.prefetch_first_window()
-        with live.signals.at_once():
+        with live.signals.interruptible():
             model = load_weights(config, task, device, checkpoint)
         eval_set = _eval_set(context, pipeline)
         loader, save_base = pipeline.loader(eval_set), partial(_save_base, context, task.spec)
-        engine = build_engine(
-            config, task, model, device, dist, loader, reporter.progress, checkpoint, save_base
-        )
+        engine = build_engine(config, task, model, device, dist, loader, progress, checkpoint, save_base)
 
         # The state that a checkpoint stores. To store more, add a part with state_dict and load_state_dict.
+        state = TrainState(journal, context.corpora.number)
         optimizer = Optimizer(engine, config.train.optimizer, config.train.epsilon)
-        state, unfreezer = (
-            TrainState(journal, context.corpora.number),
-            Unfreezer(engine, optimizer, journal, reporter),
-        )
+        unfreezer = Unfreezer(engine, optimizer, journal, reporter)
         parts: dict[str, Stateful] = {TRAIN_STATE: state, LOADER_STATE: loader, UNFREEZER_STATE: unfreezer}
         restore_parts(checkpoint, parts)
-        workload = Workload.of(config.train, task, loader, state.next_position, len(eval_set))
+        workload = Workload(config.train, engine, loader, state.next_position)
 
         with device.raising_on_oom(), device.detecting_shared_gpu():
             # The settings that depend on the size of the model and the run, and then the plan.
             speed = reporter.status.tokens_per_second if device.hardware == journal.hardware else None
-            measuring = config.train.micro_batch == "auto"
-            block_bytes = measure_block(engine, workload, reporter.progress) if measuring else None
+            block_bytes = workload.measure_block(progress) if config.train.micro_batch == "auto" else None
             picked = step_settings(config.train, engine, workload.steps, block_bytes)
             config = with_changes(config, picked | schedule.warmup_settings(config.train, workload.steps))
-            estimate = estimate_run(config, engine, workload, block_bytes)
+            estimate = workload.estimate(config, block_bytes)
             _journal_the_start(context, state.step, config, automatic, device.hardware, spec)
-            report_plan(config, context, engine, eval_set, estimate, state, timed=bool(speed))
+            preflight = Preflight(config, engine, context.corpora.train, eval_set, estimate)
+            report_plan(preflight, context, state.finished, timed=bool(speed))
 
             def on_speed(tokens_per_second: float) -> None:
-                report_times(
-                    config, workload.at_speed(estimate, tokens_per_second), state.fraction_done, reporter
-                )
+                seconds = workload.tokens_per_block / tokens_per_second
+                timed = workload.with_times(estimate, seconds, len(eval_set))
+                report_times(config, timed, state.fraction_done, reporter)
 
             if speed:
                 on_speed(speed)
@@ -128,21 +122,20 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
             # The optimizer's state is allocated last, so that a run that cannot fit has already said why.
             unfreezer.apply(state.step)
             restore_parts(checkpoint, {OPTIMIZER_STATE: optimizer})
+            parts[OPTIMIZER_STATE] = optimizer
 
             # Logging, checkpoints and evaluation.
-            metrics_log = MetricsLog(live.directory, state.step, live.log_writer)
+            log = MetricsLog(live.directory, state.step, live.log_writer)
             report_metrics_gaps(live, state.step)
             base_dtype = read_state(checkpoint)["base_dtype"] if checkpoint else stored_dtype(task.spec)
-            snapshot = Snapshot(
-                engine, context.run.base, base_dtype, parts | {OPTIMIZER_STATE: optimizer}, journal
-            )
+            source = CheckpointSource(engine, context.run.base, base_dtype, parts, journal)
             divergence = DivergenceDetector(state, engine, loader, reporter)
             checkpointer = Checkpointer(
-                store,
+                context.store,
                 Retention(config.checkpoint.keep, config.checkpoint.milestones),
                 config.checkpoint.background,
-                AsyncCheckpointWriter(store, snapshot, metrics_log, context.make_room, reporter.keep_alive),
-                metrics_log,
+                AsyncCheckpointWriter(context.store, source, log, context.make_room, reporter.keep_alive),
+                log,
                 live,
                 dist,
                 healthy_through=lambda: state.health.healthy_through,
@@ -157,23 +150,18 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
                 unfreezer,
                 oom_retry,
                 divergence,
-                MetricsProcessor(state, engine, loader, metrics_log, live, None if speed else on_speed),
-                EvalRunner(engine, eval_set, journal, oom_retry, metrics_log, live),
+                MetricsProcessor(state, engine, loader, log, live, None if speed else on_speed),
+                EvalRunner(engine, eval_set, journal, oom_retry, log, live),
                 checkpointer,
-                Cadences.resumed(
-                    config, state.step, dist.broadcast(metrics_log.last), bool(eval_set), dist.clock
-                ),
+                Cadences(config, state.step, dist.broadcast(log.last), bool(eval_set), dist.clock),
                 live,
             )
 
 
 def _automatic_settings(context: RunContext) -> list[str]:
     request, world_size = context.request, context.dist.world_size
-    automatic, asked = (
-        automatic_settings(request.config, context.journal, request.changed),
-        request.config.train.processes,
-    )
-    if "train.processes" in automatic or asked == world_size:
+    automatic = automatic_settings(request.config, context.journal, request.changed)
+    if "train.processes" in automatic or (asked := request.config.train.processes) == world_size:
         return automatic
     context.live.reporter.warn(f"the launcher decides: train.processes is {world_size}, not {asked}")
     return [*automatic, "train.processes"]
@@ -181,7 +169,7 @@ def _automatic_settings(context: RunContext) -> list[str]:
 
 @contextmanager
 def _explaining_lost_gpu(context: RunContext) -> Iterator[None]:
-    """A GPU that has disappeared is worth a restart, unlike a wrong setting: the driver may be late to load."""
+    """Makes a missing GPU exit 1, so that the run is restarted: after a boot, the driver may load late."""
     try:
         yield
     except NoDeviceError as error:
@@ -217,7 +205,7 @@ def _load_spec(context: RunContext, checkpoint: Path | None) -> ModelSpec:
     reporter.set_state("starting", "loading the model")
     reporter.info(f"loading {checkpoint or config.model.name}")
     silence_libraries(download_bars=reporter.console.is_terminal)
-    with context.live.signals.at_once():
+    with context.live.signals.interruptible():
         spec = model_spec_for(config, checkpoint)
     if context.journal.started:
         check_tokenizer(context.run, spec.tokenizer.fingerprint)
@@ -240,7 +228,7 @@ def _eval_set(context: RunContext, pipeline: DataPipeline) -> EvaluationSet:
 def _save_base(context: RunContext, spec: ModelSpec, model: PreTrainedModel) -> None:
     if context.dist.is_main:
         context.live.reporter.set_state("starting", "storing the base model")
-        write_base(model, spec, context.run.base)
+        write_lora_base(model, spec, context.run.base)
 
 
 def _journal_the_start(

@@ -1,10 +1,11 @@
-"""Joins a tokenizer, a task and corpora into shards, an evaluation set and batches."""
+"""Connects a task to its corpora, to make shards, the evaluation set and the data loader."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations, product
+from typing import Self
 
 from lmstream.config.schema import Config, DataSettings, resolved_int
 from lmstream.data.builder import ShardBuilder
@@ -37,125 +38,101 @@ def open_builder(
     warn: Warn | None = None,
     unpadded: bool = False,
 ) -> ShardBuilder:
-    reading, cache = task.read_options(data), open_cache(data, warn)
-    return ShardBuilder(corpus.place, corpus.plan, corpus.root, reading, task, cache, on_progress, unpadded)
+    options, cache = task.read_options(data), open_cache(data, warn)
+    return ShardBuilder(corpus.place, corpus.plan, corpus.root, options, task, cache, on_progress, unpadded)
 
 
 def draw_evaluation_set(
     corpora: Sequence[Corpus], task: Task, config: Config, on_progress: ProgressCallback
 ) -> EvaluationSet:
-    openings = []
+    windows = []
     for corpus in corpora:
-        with open_builder(
-            corpus, task, config.data, on_progress, warn=lambda *_: None, unpadded=True
-        ) as builder:
-            openings.append(read_first_window(builder, config.seed))
-    return _draw_from(corpora, openings, config)
+        with open_builder(corpus, task, config.data, on_progress, lambda *_: None, unpadded=True) as builder:
+            windows.append(read_first_window(builder, config.seed))
+    return _draw_from(corpora, windows, config)
 
 
-def _draw_from(corpora: Sequence[Corpus], openings: Sequence[FirstWindow], config: Config) -> EvaluationSet:
-    """From `data.eval` if that is set, else held out of `data.train`: a part from each of their sources."""
-    parts, warnings, hold_out = {}, [], not config.data.eval
-    for corpus, opening in zip(corpora, openings, strict=True):
-        parts[corpus.source.name] = EvaluationSet.draw(
-            opening, resolved_int(config.eval.blocks), config.seed, hold_out
-        )
-        warnings += [] if hold_out else [*corpus.warnings(), *warnings_for(opening.counts).values()]
+def _draw_from(corpora: Sequence[Corpus], windows: Sequence[FirstWindow], config: Config) -> EvaluationSet:
+    """Draws blocks from each source of `data.eval`, or if that is not set, holds them out of `data.train`."""
+    parts, warnings, size, hold_out = {}, [], resolved_int(config.eval.blocks), not config.data.eval
+    for corpus, window in zip(corpora, windows, strict=True):
+        parts[corpus.source.name] = EvaluationSet.draw(window, size, config.seed, hold_out)
+        warnings += [] if hold_out else [*corpus.warnings(), *warnings_for(window.counts).values()]
     return EvaluationSet.join(parts, [f"data.eval: {warning}" for warning in warnings])
 
 
-@dataclass(frozen=True)
+@dataclass
 class DataPipeline:
-    """The training corpora, with their builders running."""
+    """Builds a run's evaluation set and data loader. Within `with`, its threads tokenize the corpus."""
 
     corpora: Corpora
-    builders: Sequence[ShardBuilder]
     task: Task
     config: Config
     on_progress: ProgressCallback
     warn: Warn | None = None
 
-    @classmethod
-    @contextmanager
-    def open(
-        cls,
-        corpora: Corpora,
-        task: Task,
-        config: Config,
-        on_progress: ProgressCallback,
-        warn: Warn | None = None,
-    ) -> Iterator["DataPipeline"]:
+    def __enter__(self) -> Self:
+        plan, seed = self.corpora.number, self.config.seed
+        self.seed = seed_for(SeedTag.PLAN, seed, plan) if plan else seed
+        options = (self.task, self.config.data, self.on_progress, self.warn)
         with ExitStack() as stack:
-            builders = [
-                stack.enter_context(open_builder(each, task, config.data, on_progress, warn, unpadded=True))
-                for each in corpora.train
-            ]
-            yield cls(corpora, builders, task, config, on_progress, warn)
+            opened = (open_builder(corpus, *options, unpadded=True) for corpus in self.corpora.train)
+            self.builders = list(map(stack.enter_context, opened))
+            self._close = stack.pop_all().close
+        return self
 
-    @property
-    def seed(self) -> int:
-        return (
-            seed_for(SeedTag.PLAN, self.config.seed, self.corpora.number)
-            if self.corpora.number
-            else self.config.seed
-        )
+    def __exit__(self, *_: object) -> None:
+        self._close()
 
     def prefetch_first_window(self) -> None:
         for builder in self.builders:
             builder.request(windows_of(builder.plan, self.seed, 0)[0])
 
     def read_first_windows(self) -> list[FirstWindow]:
-        """Refuses a corpus that gives no block to learn from."""
-        openings = [read_first_window(builder, self.seed) for builder in self.builders]
-        for builder, opening in zip(self.builders, openings, strict=True):
-            if all(len(self.task.eval_only_rows(shard.arrays)) == len(shard) for shard in opening.shards):
-                read, size = builder.plan.size_of(opening.pieces), builder.plan.size
-                raise no_blocks_error(builder.corpus, opening.counts, self.task.block_size, read, size)
-        return openings
+        """Reads the first window of each source. Raises InputError if one has no block to learn from."""
+        windows = [read_first_window(builder, self.seed) for builder in self.builders]
+        for builder, window in zip(self.builders, windows, strict=True):
+            if all(len(self.task.eval_only_rows(shard.arrays)) == len(shard) for shard in window.shards):
+                read, size = builder.plan.size_of(window.pieces), builder.plan.size
+                raise no_blocks_error(builder.corpus, window.counts, self.task.block_size, read, size)
+        return windows
 
     def first_evaluation_set(self) -> EvaluationSet:
-        corpora, openings = self.corpora, self.read_first_windows()
+        corpora, windows = self.corpora, self.read_first_windows()
         if corpora.eval:
             drawn = draw_evaluation_set(corpora.eval, self.task, self.config, self.on_progress)
         else:
-            drawn = _draw_from(corpora.train, openings, self.config)
-        pairs = [
-            *product(corpora.eval, corpora.train),
-            *([] if corpora.eval else combinations(corpora.train, 2)),
-        ]
+            drawn = _draw_from(corpora.train, windows, self.config)
+        pairs = product(corpora.eval, corpora.train) if corpora.eval else combinations(corpora.train, 2)
         warnings = [*drawn.warnings, *self.task.warnings]
         if any(not one.real_paths.isdisjoint(other.real_paths) for one, other in pairs):
             sharing = "data.eval shares files with data.train" if corpora.eval else "two sources share files"
             warnings.append(f"{sharing}, so evaluation is on text that is trained on")
-        if not self.warn:  # a run says this itself, as it reads on
-            for opening, leakage in zip(openings, self._leakages(drawn), strict=True):
-                trainable_blocks(opening.pieces, opening.shards, leakage)
+        if not self.warn:  # `check` has no `warn`; a run reports leaks as it reads each window
+            for window, leakage in zip(windows, self._leakages(drawn), strict=True):
+                trainable_blocks(window.pieces, window.shards, leakage)
                 warnings += leakage.warnings().values()
         return replace(drawn, warnings=warnings)
 
-    def loader(self, evaluation_set: EvaluationSet) -> DataLoader:
+    def loader(self, eval_set: EvaluationSet) -> DataLoader:
         sources, bad = {}, self.config.data.max_bad_fraction
-        leakages = self._leakages(evaluation_set)
+        leakages = self._leakages(eval_set)
         for corpus, builder, leakage in zip(self.corpora.train, self.builders, leakages, strict=True):
-            on_window = partial(self._warn_of_window, evaluation_set, leakage)
+            on_window = partial(self._warn_of_window, eval_set, leakage)
             sources[corpus.source.name] = SourceStream(builder, self.seed, leakage, bad, on_window)
-        return DataLoader(
-            sources, [corpus.source.weight for corpus in self.corpora.train], self.corpora.number
-        )
+        weights = [corpus.source.weight for corpus in self.corpora.train]
+        return DataLoader(sources, weights, self.corpora.number)
 
-    def _leakages(self, evaluation_set: EvaluationSet) -> list[Leakage]:
-        find, version = self.task.copy_finder(evaluation_set.arrays), self.config.data.version
+    def _leakages(self, eval_set: EvaluationSet) -> list[Leakage]:
+        find, version = self.task.copy_finder(eval_set.arrays), self.config.data.version
         return [
-            Leakage(corpus.place, evaluation_set, find, self._held_out(evaluation_set, corpus), version)
+            Leakage(corpus.place, eval_set, find, self._held_out(eval_set, corpus), version)
             for corpus in self.corpora.train
         ]
 
-    def _held_out(self, evaluation_set: EvaluationSet, corpus: Corpus) -> HeldOut:
-        drawn = (
-            evaluation_set.held_out_by_content()
-            if self.corpora.number
-            else evaluation_set.held_out_by_position(corpus.source.name)
-        )
+    def _held_out(self, eval_set: EvaluationSet, corpus: Corpus) -> HeldOut:
+        name, replanned = corpus.source.name, self.corpora.number  # a new plan moves the blocks' edges
+        drawn = eval_set.held_out_by_content() if replanned else eval_set.held_out_by_position(name)
         return lambda piece, shard: [*drawn(piece, shard), *self.task.eval_only_rows(shard.arrays)]
 
     def _warn_of_window(self, evaluated: EvaluationSet, leakage: Leakage, shards: Sequence[Shard]) -> None:

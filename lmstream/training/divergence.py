@@ -11,21 +11,12 @@ from lmstream.errors import DivergenceError, UnrecoverableError
 from lmstream.formats import SeedTag
 from lmstream.run.reporter import StatusReporter
 from lmstream.training.loss_health import NOT_FINITE, SPIKE, ReferenceBatch, spike_margin
+from lmstream.training.rollback import Divergence
 from lmstream.training.state import TrainState
 
 # In spike margins: the most that a healthy model's loss on the reference batch may rise.
 _MOST_FORGOTTEN = 10
 _BLOCKS_AHEAD = 32
-
-
-@dataclass(frozen=True)
-class Divergence:
-    """What went wrong and where, for the rollback."""
-
-    symptom: str
-    step: int
-    healthy_through: int
-    skipped: tuple[Position, Position]  # from the last batch with a normal loss, whose update did the harm
 
 
 class DivergedError(DivergenceError):
@@ -86,7 +77,7 @@ class DivergenceDetector:
         return SPIKE if math.isfinite(loss) else NOT_FINITE
 
     def _may_be_noise(self, loss: float, reference: ReferenceBatch) -> bool:
-        """Whether `loss` is within the scatter of recent steps. It is capped, as a broken model scatters too."""
+        """Whether `loss` is within the recent scatter, which is capped: a broken model scatters too."""
         if not loss <= (reference.loss + spike_margin(reference.loss)) * self.state.health.noise:
             return False
         batches = [self.loader.batch_at(reference.start, size) for size in (reference.size, _BLOCKS_AHEAD)]

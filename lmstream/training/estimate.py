@@ -1,121 +1,96 @@
-"""What a run will need in memory, disk and time, and what is worrying about that."""
+"""Estimates the memory, disk and time that a run will need."""
 
 from dataclasses import dataclass, replace
-from typing import Self
 
 from lmstream.checkpoint.contents import checkpoint_bytes
 from lmstream.checkpoint.store import Retention
 from lmstream.config.schema import Config, TrainSettings, resolved_int
 from lmstream.data.cache import open_cache
 from lmstream.data.loader import DataLoader, Position
-from lmstream.data.shard import Arrays, rows, tokens_in, typical_block
+from lmstream.data.shard import rows, tokens_in, typical_block
 from lmstream.engine import sizing
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate
 from lmstream.progress import ProgressCallback
-from lmstream.tasks.task import Task
 from lmstream.training import schedule
 
-_FORWARD_SHARE = 1 / 3  # of a training pass
+_FORWARD_SHARE = 1 / 3  # of the time of a forward and backward pass
 _SAVE_BYTES_A_SECOND = 300e6  # written, checksummed and synced, on an ordinary disk
 _SAVE_OVERHEAD_SECONDS = 0.05
 _SAMPLED_BLOCKS = 32
-_BESIDE_THE_NEWEST = 2  # the best, and the one being written
+_EXTRA_CHECKPOINTS = 2  # the best, and the one being written
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RunEstimate:
+    """The needs of a run. `lmstream check --json` prints these fields."""
+
     steps: int
-    step_seconds: float | None  # None until a step has been timed, and if not one block fits
-    epoch_seconds: float | None
-    evaluation_seconds: float | None
+    step_seconds: float | None = None  # None until a step has been timed, and if not one block fits
+    epoch_seconds: float | None = None
+    evaluation_seconds: float | None = None
     save_seconds: float
     state_bytes: int
-    memory_bytes: int | None  # None where it was not measured
+    memory_bytes: int | None  # None if it was not measured
     device_bytes: int
     checkpoint_bytes: int
     run_bytes: int
     cache_bytes: int
 
+    def seconds_left(self, fraction_done: float) -> float | None:
+        return self.step_seconds and self.step_seconds * self.steps * (1 - fraction_done)
 
-@dataclass(frozen=True)
+
 class Workload:
-    """The blocks that a run will go through, which turn a speed into times."""
+    """How many steps and blocks a run has, with a sample of its blocks from `position` on."""
 
-    steps: int
-    batch_size: int
-    epoch_blocks: int
-    evaluation_blocks: int
-    sample: Arrays  # some of the next blocks
+    def __init__(
+        self, settings: TrainSettings, engine: Engine, loader: DataLoader, position: Position
+    ) -> None:
+        self._engine, self._batch_size = engine, settings.batch_size
+        self._epoch_blocks = loader.blocks_per_epoch(position)
+        self._sample = engine.task.augment(loader.batch_at(position, _SAMPLED_BLOCKS).arrays)
+        self._longest = engine.task.worst_case_blocks(rows(self._sample, 0, 1))
+        self.steps = schedule.expected_steps(settings, self._epoch_blocks, engine.task.block_size)
 
-    @classmethod
-    def of(
-        cls,
-        settings: TrainSettings,
-        task: Task,
-        loader: DataLoader,
-        position: Position,
-        evaluation_blocks: int,
-    ) -> Self:
-        epoch_blocks = loader.blocks_per_epoch(position)
-        sample = task.augment(loader.batch_at(position, _SAMPLED_BLOCKS).arrays)
-        steps = schedule.expected_steps(settings, epoch_blocks, task.block_size)
-        return cls(steps, settings.batch_size, epoch_blocks, evaluation_blocks, sample)
+    def measure_block(self, on_progress: ProgressCallback) -> int | None:
+        """The memory that the longest block adds to a step, as rank 0 finds it. It takes a forward pass."""
+        return self._engine.dist.broadcast(sizing.bytes_per_block(self._engine, self._longest, on_progress))
 
-    def longest_block(self, task: Task) -> Arrays:
-        """The block that a step is sized for: if blocks are padded, the longest must fit."""
-        return task.worst_case_blocks(rows(self.sample, 0, 1))
+    def time_block(self, micro_batch: int, on_progress: ProgressCallback) -> float | None:
+        """The seconds that a typical block takes, in a dry run in this process."""
+        block, size = typical_block(self._sample), min(micro_batch, self._batch_size)
+        return sizing.seconds_per_block(self._engine, block, size, on_progress)
 
-    def timed(
-        self, estimate: RunEstimate, engine: Engine, micro_batch: int, on_progress: ProgressCallback
-    ) -> RunEstimate:
-        """With the times of a rehearsal in one process. Of padded blocks, the usual one takes the time."""
-        size = min(micro_batch, self.batch_size)
-        return self._timed(
-            estimate, sizing.seconds_per_block(engine, typical_block(self.sample), size, on_progress)
+    @property
+    def tokens_per_block(self) -> float:
+        return tokens_in(self._sample) / len(self._sample["tokens"])
+
+    def estimate(self, config: Config, block_bytes: int | None) -> RunEstimate:
+        """Estimates memory and disk. `with_times` then adds the times."""
+        engine, settings, saving = self._engine, config.train, config.checkpoint
+        micro_batch = min(resolved_int(settings.micro_batch), -(-self._batch_size // engine.dist.world_size))
+        checkpoint = checkpoint_bytes(engine, settings.optimizer)
+        memory = MemoryEstimate.of(engine, settings.optimizer)
+        milestones = Retention(saving.keep, saving.milestones).milestones_within(self.steps)
+        models = 4 * memory.weights * (2 if config.lora.rank else 1)  # the finished model, and LoRA's base
+        blocks_read = min(self._epoch_blocks, (self.steps + 1) * self._batch_size)
+        stored_block = sum(array.nbytes for array in self._longest.values())
+        return RunEstimate(
+            steps=self.steps,
+            save_seconds=_SAVE_OVERHEAD_SECONDS + checkpoint / _SAVE_BYTES_A_SECOND,
+            state_bytes=memory.state_bytes,
+            memory_bytes=block_bytes and memory.state_bytes + block_bytes * micro_batch,
+            device_bytes=engine.device.memory(),
+            checkpoint_bytes=checkpoint,
+            run_bytes=checkpoint * (saving.keep + milestones + _EXTRA_CHECKPOINTS) + models,
+            cache_bytes=min(open_cache(config.data).limit, blocks_read * stored_block),
         )
 
-    def at_speed(self, estimate: RunEstimate, tokens_per_second: float) -> RunEstimate:
-        return self._timed(estimate, tokens_in(self.sample) / len(self.sample["tokens"]) / tokens_per_second)
-
-    def _timed(self, estimate: RunEstimate, a_block: float | None) -> RunEstimate:
+    def with_times(self, estimate: RunEstimate, block_seconds: float | None, eval_blocks: int) -> RunEstimate:
         return replace(
             estimate,
-            step_seconds=a_block and a_block * self.batch_size,
-            epoch_seconds=a_block and a_block * self.epoch_blocks,
-            evaluation_seconds=a_block and a_block * _FORWARD_SHARE * self.evaluation_blocks,
+            step_seconds=block_seconds and block_seconds * self._batch_size,
+            epoch_seconds=block_seconds and block_seconds * self._epoch_blocks,
+            evaluation_seconds=block_seconds and block_seconds * _FORWARD_SHARE * eval_blocks,
         )
-
-
-def measure_block(engine: Engine, workload: Workload, on_progress: ProgressCallback) -> int | None:
-    """The memory that one block adds to a step, as rank 0 finds it. It takes a forward pass."""
-    return engine.dist.broadcast(
-        sizing.bytes_per_block(engine, workload.longest_block(engine.task), on_progress)
-    )
-
-
-def estimate_run(config: Config, engine: Engine, workload: Workload, block_bytes: int | None) -> RunEstimate:
-    """Estimates memory and disk. `Workload.timed` or `Workload.at_speed` then adds the times."""
-    settings, saving, steps = config.train, config.checkpoint, workload.steps
-    micro_batch = min(resolved_int(settings.micro_batch), -(-settings.batch_size // engine.dist.world_size))
-    checkpoint, memory = (
-        checkpoint_bytes(engine, settings.optimizer),
-        MemoryEstimate.of(engine, settings.optimizer),
-    )
-    milestones = Retention(saving.keep, saving.milestones).milestones_within(steps)
-    models = 4 * memory.weights * (2 if config.lora.rank else 1)  # the finished model, and LoRA's base
-    blocks_read = min(workload.epoch_blocks, (steps + 1) * settings.batch_size)
-    stored_block = sum(array.nbytes for array in workload.longest_block(engine.task).values())
-    return RunEstimate(
-        steps=steps,
-        step_seconds=None,
-        epoch_seconds=None,
-        evaluation_seconds=None,
-        save_seconds=_SAVE_OVERHEAD_SECONDS + checkpoint / _SAVE_BYTES_A_SECOND,
-        state_bytes=memory.state_bytes,
-        memory_bytes=block_bytes and memory.state_bytes + block_bytes * micro_batch,
-        device_bytes=engine.device.memory(),
-        checkpoint_bytes=checkpoint,
-        run_bytes=checkpoint * (saving.keep + milestones + _BESIDE_THE_NEWEST) + models,
-        cache_bytes=min(open_cache(config.data).limit, blocks_read * stored_block),
-    )

@@ -10,17 +10,17 @@ from lmstream.errors import PassFailedError
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.evaluation.evaluator import Evaluator
 from lmstream.evaluation.samples import generate_samples
+from lmstream.run.describe import describe_evaluation
 from lmstream.run.journal import Journal
 from lmstream.run.live import LiveRun
 from lmstream.run.metrics_log import MetricsLog
 from lmstream.run.records import SampleRecord, add_changes, as_record
-from lmstream.run.report import describe_evaluation
 from lmstream.training.loss_health import spike_margin
 from lmstream.training.oom_retry import OomRetry
 
 
 class EvalRunner:
-    """Evaluates and samples from the model between steps, and writes the results to the metrics and the status."""
+    """Evaluates and samples from the model between steps, and writes the results to metrics and status."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class EvalRunner:
         self._prompts = journal.config.sample.prompts or engine.task.prompts(
             eval_set.arrays if eval_set else None
         )
-        metrics_log.recall(live.reporter.status)
+        metrics_log.recover_from_status(live.reporter.status)
         live.reporter.update(
             evaluation=metrics_log.last.get("eval"), first_evaluation=metrics_log.first_evaluation
         )

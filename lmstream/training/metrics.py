@@ -1,66 +1,49 @@
-"""Turns steps into status, metrics and warnings."""
+"""Turns steps into status updates, metrics and warnings."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, dataclass
 
-from lmstream.data.counts import Counts
 from lmstream.data.loader import DataLoader
 from lmstream.data.report import TOPICS, describe_counts, warnings_for
 from lmstream.engine.engine import Engine
 from lmstream.errors import LmstreamError
 from lmstream.model.flops import measure_peak_flops
+from lmstream.run.describe import describe_step
 from lmstream.run.live import LiveRun
 from lmstream.run.metrics_log import MetricsLog
 from lmstream.run.records import StepRecord, as_record
-from lmstream.run.report import describe_step
 from lmstream.training.state import TrainState
 
-_LONGEST_LOG_FAILURE = 3600.0  # the records wait in memory meanwhile
+_LONGEST_LOG_FAILURE = 3600.0  # until then, unwritten records wait in memory
+# The fields of Counts that the status has too, under the same names as in `prepare --json`.
+_COUNTS_IN_STATUS = ("rejected_texts", "rejected", "rejected_share", "noted", "blocks", "leftover_tokens")
 
 
-def time_shares(seconds: Mapping[str, float]) -> dict[str, float]:
-    total = sum(seconds.values())
-    return {
-        "compute" if kind == "training" else kind: round(each / total, 5) for kind, each in seconds.items()
-    }
-
-
-def _numbers_of(counts: Counts) -> dict[str, Any]:
-    """For the status. They are named as in `prepare --json`, except that `texts` is taken there."""
-    same = ("rejected_texts", "rejected", "rejected_share", "noted", "blocks", "leftover_tokens")
-    return {"kept_texts": counts.texts} | {name: copy(getattr(counts, name)) for name in same}
-
-
+@dataclass
 class MetricsProcessor:
-    def __init__(
-        self,
-        state: TrainState,
-        engine: Engine,
-        loader: DataLoader,
-        metrics_log: MetricsLog,
-        live: LiveRun,
-        on_speed: Callable[[float], None] | None = None,
-    ) -> None:
-        """`on_speed` hears the tokens a second of the second step, as the first also warms up or compiles."""
-        self._on_speed, self._datasheet_peak = on_speed, engine.device.datasheet_peak
-        self._engine, self._peak, self._flops = engine, measure_peak_flops(engine.device), engine.flops
-        self._state = state
-        self._loader = loader
-        self._metrics_log = metrics_log
-        self._live, self._reporter = live, live.reporter
-        self._logged_step = self._noted_step = state.step
-        self._tokens, self._seconds = 0, 0.0  # since the last record
-        self._began: tuple[float, float] | None = None  # the time and progress that the estimate counts from
+    """Times the steps, keeps the status up to date, and writes the training records."""
+
+    state: TrainState
+    engine: Engine
+    loader: DataLoader
+    metrics_log: MetricsLog
+    live: LiveRun
+    on_speed: Callable[[float], None] | None  # is told the second step's tokens a second; the first warms up
+
+    def __post_init__(self) -> None:
+        self._reporter, self._peak = self.live.reporter, measure_peak_flops(self.engine.device)
+        self._logged_step = self._printed_step = self.state.step
+        self._tokens, self._seconds, self._flops = 0, 0.0, self.engine.flops  # since the last record
+        self._began: tuple[float, float] | None = None  # the time and fraction done that the ETA counts from
         self._counts_version = -1
-        self._publish()
+        self._update_status()
 
     @contextmanager
     def timing_step(self) -> Iterator[None]:
-        state, started = self._state, time.monotonic()
+        state, started = self.state, time.monotonic()
         tokens, skipped_steps, first = state.progress.tokens, state.skipped_steps, self._began is None
         began, progress_then = self._began = self._began or (started, state.fraction_done)
         seconds = self._reporter.status.seconds
@@ -70,24 +53,24 @@ class MetricsProcessor:
         seconds["training"] += now - started - (seconds["data"] + seconds["saving"] - waited)
         self._tokens += state.progress.tokens - tokens
         self._seconds += now - started
-        # By the wall clock, so that evaluations and saves are in the estimate.
+        # The ETA uses the wall clock, so that it includes evaluations and saves.
         gained = state.fraction_done - progress_then
         eta = (now - began) * (1 - state.fraction_done) / gained if gained > 0 else None
         self._reporter.status.steps_since_start += 1
-        self._publish(tokens_per_second=self._tokens / self._seconds, eta_seconds=eta)
+        self._update_status(tokens_per_second=self._tokens / self._seconds, eta_seconds=eta)
         if state.skipped_steps > skipped_steps:
-            self._note_skip()
+            self._report_skip()
             self.log()
         elif first:
-            self._note_step()
+            self._print_step()
         if first:
             self._began = (now, state.fraction_done)
         else:
-            self._live.time_limit.step_seconds = now - started
-        if self._on_speed and (not first or state.fraction_done == 1):
-            self._on_speed((state.progress.tokens - tokens) / (now - started))
-            self._on_speed = None
-        failure = self._live.log_writer.failure
+            self.live.time_limit.step_seconds = now - started
+        if self.on_speed and (not first or state.finished):
+            self.on_speed((state.progress.tokens - tokens) / (now - started))
+            self.on_speed = None
+        failure = self.live.log_writer.failure
         if failure and now - failure.since > _LONGEST_LOG_FAILURE:
             raise LmstreamError(
                 f"cannot write {failure.path}, for an hour now: {failure.error.strerror}",
@@ -95,10 +78,12 @@ class MetricsProcessor:
             )
 
     def log(self) -> None:
-        state = self._state
+        state = self.state
         if state.last is None or state.step == self._logged_step:
             return
-        operations = (self._engine.flops - self._flops) / self._seconds
+        operations = (self.engine.flops - self._flops) / self._seconds
+        seconds, datasheet_peak = self._reporter.status.seconds, self.engine.device.datasheet_peak
+        shares = {kind: round(each / sum(seconds.values()), 5) for kind, each in seconds.items()}
         step = StepRecord(
             **state.progress._asdict(),
             **asdict(state.last),
@@ -106,51 +91,48 @@ class MetricsProcessor:
             skipped_steps=state.skipped_steps,
             position=state.position,
             mfu=operations / self._peak,
-            datasheet_mfu=self._datasheet_peak and operations / self._datasheet_peak,
-            time_shares=time_shares(self._reporter.status.seconds),
+            datasheet_mfu=datasheet_peak and operations / datasheet_peak,
+            time_shares={"compute": shares.pop("training"), **shares},
             time=time.time(),
         )
-        self._metrics_log.add(as_record(step))
-        self._note_step()
+        self.metrics_log.add(as_record(step))
+        self._print_step()
         self._logged_step, self._tokens, self._seconds = step.step, 0, 0.0
-        self._flops = self._engine.flops
+        self._flops = self.engine.flops
 
-    def _publish(self, **pace: float | None) -> None:
-        state, result = self._state, self._state.last
-        last = {
-            "loss": result and result.loss,
-            "lr": result and result.lr,
-            "epochs": result.epochs if result else {},
-        }
+    def _update_status(self, **pace: float | None) -> None:
+        state, result = self.state, self.state.last
         self._reporter.update(
             **state.progress._asdict(),
-            **last,
+            loss=result and result.loss,
+            lr=result and result.lr,
+            epochs=result.epochs if result else {},
             **pace,
             progress=state.fraction_done,
             skipped_steps=state.skipped_steps,
         )
-        if self._counts_version != self._loader.counts_version:
-            self._counts_version, counts = self._loader.counts_version, self._loader.counts
-            self._reporter.update(texts=describe_counts(counts), **_numbers_of(counts))
-            for problem in self._loader.take_problems():
+        if self._counts_version != self.loader.counts_version:
+            self._counts_version, counts = self.loader.counts_version, self.loader.counts
+            numbers = {name: copy(getattr(counts, name)) for name in _COUNTS_IN_STATUS}
+            self._reporter.update(texts=describe_counts(counts), kept_texts=counts.texts, **numbers)
+            for problem in self.loader.take_problems():
                 self._reporter.log_to_file(f"skipped {problem}")
             warnings = warnings_for(counts)
             for topic in TOPICS:
                 self._reporter.set_warning(topic, warnings.get(topic))
 
-    def _note_step(self) -> None:
-        if self._noted_step != self._state.step:
-            self._noted_step = self._state.step
+    def _print_step(self) -> None:
+        if self._printed_step != self.state.step:
+            self._printed_step = self.state.step
             self._reporter.routine(describe_step(self._reporter.status))
 
-    def _note_skip(self) -> None:
-        last, step = self._state.last, self._state.step
+    def _report_skip(self) -> None:
+        last, step = self.state.last, self.state.step
         if last and last.loss is not None and last.loss_scale:
-            # Routine: this is how dynamic loss scaling finds its scale.
-            self._reporter.routine(
-                f"step {step:,}: skipped, as the gradient overflowed at loss scale {last.loss_scale:g}"
-            )
+            # This needs no warning, since overflows are how dynamic loss scaling finds its scale.
+            cause = f"the gradient overflowed at loss scale {last.loss_scale:g}"
+            self._reporter.routine(f"step {step:,}: skipped, as {cause}")
         else:
             self._reporter.warn(
-                f"step {step:,} was skipped: its loss or gradient is not finite", topic="not finite"
+                f"step {step:,} was skipped: its loss or gradient is not finite", "not finite"
             )

@@ -43,7 +43,7 @@ def settings_to_restore(entries: Sequence[Entry], step: int) -> dotted.Settings:
 
 @dataclass
 class OomRetry:
-    """Halves the micro-batch, then turns on activation checkpointing, then waits for other programs or gives up."""
+    """Halves the micro-batch, then turns on activation checkpointing, then waits for memory or gives up."""
 
     state: TrainState
     engine: Engine
@@ -54,7 +54,7 @@ class OomRetry:
 
     @contextmanager
     def catching_compile_errors(self) -> Iterator[None]:
-        """Under train.compile=auto, a failure to compile is retried like a lack of memory, without compiling."""
+        """Under train.compile=auto, a step that fails to compile is retried without compiling."""
         try:
             yield
         except CompileError as error:
@@ -116,7 +116,7 @@ class OomRetry:
         )
 
     def _wait_for_memory(self, held: int, started: float, timeout: float) -> None:
-        """Returns once other programs hold less. After `timeout`, it raises, and the run saves and exits 1."""
+        """Returns once other programs hold less. After `timeout` it raises, so the run saves and exits 1."""
         engine, reporter = self.engine, self.reporter
         reporter.set_warning("crowded", f"waiting for other programs to free {phrases.size(held)} of the GPU")
         try:

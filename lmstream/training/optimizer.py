@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lmstream.distributed.parallel import copy_local_part, local_part
+from lmstream.distributed.parallel import copy_local_shard, local_shard
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate
 from lmstream.optimizers.spec import optimizer_spec
@@ -114,7 +114,7 @@ class Optimizer:
             if name not in self._trained:  # it has been frozen since
                 continue
             if key in self._state[name]:
-                copy_local_part(self._state[name][key], value)
+                copy_local_shard(self._state[name][key], value)
             elif isinstance(value, Tensor):
                 self._state[name][key] = value.to(self._engine.device.torch_device, copy=True)
             else:
@@ -131,7 +131,7 @@ class Optimizer:
         self._torch_optimizer.state.update({each: self._state[name] for name, each in self._trained.items()})
 
     def _gradients(self) -> list[Tensor]:
-        return [local_part(each.grad) for each in self._trained.values() if each.grad is not None]
+        return [local_shard(each.grad) for each in self._trained.values() if each.grad is not None]
 
 
 def _is_bias_or_norm(model: nn.Module, name: str) -> bool:

@@ -1,167 +1,241 @@
-"""Checks a run before its first step: what will make it fail, and what deserves a warning."""
+"""What a run reports before its first step: a table of its plan, warnings, and what will make it fail."""
 
+import getpass
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+import shlex
+import socket
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import transformers
 
 from lmstream import disk, phrases
+from lmstream.config import dotted
+from lmstream.config.checks import unused_settings
 from lmstream.config.registry import OPTIMIZERS
 from lmstream.config.schema import Cadence, Config, resolved_int
-from lmstream.config.unused import unused_settings
+from lmstream.config.traits import Trait
 from lmstream.config.values import duration_seconds
 from lmstream.corpus.file_types import format_of
 from lmstream.data.cache import open_cache
-from lmstream.data.corpora import Corpus
+from lmstream.data.corpora import Corpus, describe_corpora
 from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.model.freezing import earliest_last_stage
 from lmstream.model.layers import layers_of
+from lmstream.model.lora import describe_adapters
+from lmstream.run.describe import table
+from lmstream.run.reporter import StatusReporter
 from lmstream.tasks.version1 import version1_warnings
+from lmstream.training.context import RunContext
 from lmstream.training.estimate import RunEstimate
+from lmstream.training.schedule import describe_length
 
 _TOO_MUCH_TIME = 0.2
+Rows = list[tuple[str, str | None]]
+
+_STRATEGIES = {
+    "ddp": "ddp: each process has the whole model",
+    "fsdp": "fsdp: each process has a part of the model",
+}
+_EMBEDDINGS = {
+    "transfer": "each starts from the model's own tokens that spell it",
+    "reuse": "each takes the embedding that its id had",
+    "random": "their embeddings start at random",
+}
 
 
-def start_warnings(
-    config: Config,
-    engine: Engine,
-    corpora: Sequence[Corpus],
-    evaluation_set: EvaluationSet,
-    estimate: RunEstimate,
-    stored_checkpoints: int,
-) -> list[str]:
-    device, spec = engine.device, engine.task.spec
-    found = [
-        *(each for corpus in corpora for each in corpus.warnings()),
-        *evaluation_set.warnings,
-        *_untrained_tokens(config.model.name, engine),
-        *version1_warnings(config.data, engine.task, corpora),
-        *_resource_warnings(config, estimate, stored_checkpoints),
-        *_unused(config, engine, corpora),
+@dataclass(frozen=True)
+class Preflight:
+    """A run that is ready for its first step. `train` and `check` both describe it and look for problems."""
+
+    config: Config  # with no `auto` left
+    engine: Engine
+    corpora: Sequence[Corpus]
+    eval_set: EvaluationSet
+    estimate: RunEstimate
+
+    def describe(self) -> Rows:
+        config, engine, estimate, spec = self.config, self.engine, self.estimate, self.engine.task.spec
+        settings, device, several = config.train, engine.device, engine.device.processes > 1
+        start = f"; {_EMBEDDINGS[spec.source_vocab.embeddings]}" if spec.source_vocab else ""
+        tokenizer = config.model.tokenizer
+        new_modules = dict.fromkeys(name.rpartition(".")[0] for name in engine.model.new_weights)
+        head = ", ".join(phrases.first_few(list(new_modules)))
+        batch = f"{phrases.count(settings.batch_size, 'block')} of {engine.task.block_size:,} tokens"
+        micro_batch = min(resolved_int(settings.micro_batch), settings.batch_size)
+        run_size, cache_size = phrases.size(estimate.run_bytes), phrases.size(estimate.cache_bytes)
+        origin = "of data.eval" if config.data.eval else "held out"
+        return [
+            ("model", f"{config.model.name}, {engine.parameters:,} parameters"),
+            ("vocabulary", tokenizer and f"{spec.tokenizer.size:,} tokens, of {tokenizer}{start}"),
+            ("trained", self._describe_trained()),
+            ("new head", head and f"a new head is being trained: {head}"),
+            ("corpus", describe_corpora(self.corpora)),
+            ("precision", f"{device.precision} on {device.name} ({device.hardware})"),
+            ("parallel", _STRATEGIES[engine.parallel.name] if several else None),
+            ("batch", f"{batch}, {micro_batch} at a time{' in each process' if several else ''}"),
+            ("memory", f"about {phrases.size(size)} a step" if (size := estimate.memory_bytes) else None),
+            ("disk", f"up to {run_size}, and {cache_size} of shards"),
+            ("compiled", "in the first step, which takes longer" if settings.compile else None),
+            ("evaluation", f"{phrases.count(len(self.eval_set), 'block')} {origin}"),
+            ("length", f"about {phrases.count(estimate.steps, 'step')}"),
+        ]
+
+    def blockers(self, processes: int = 1) -> list[str]:
+        """What will make the run fail. `check` builds one process, and says how many `processes` will run."""
+        config, settings, estimate = self.config, self.config.train, self.estimate
+        memory, found = MemoryEstimate.of(self.engine, settings.optimizer), []
+        if processes > 1 and settings.parallel != "ddp" and OPTIMIZERS[settings.optimizer].supports_fsdp:
+            memory = min(memory, replace(memory, shards=processes), key=lambda each: each.state_bytes)
+        if memory.state_bytes > estimate.device_bytes:
+            when = " at the last stage of unfreezing" if config.unfreeze.at is not None else ""
+            found.append(
+                f"weights, gradients and optimizer state need {phrases.size(memory.state_bytes)}{when}, and"
+                f" {settings.device} has {phrases.size(estimate.device_bytes)}:"
+                f" {'; '.join(memory.remedies(self.engine.device))}"
+            )
+        if (free := disk.free_bytes(Path(config.run))) < estimate.checkpoint_bytes:
+            found.append(
+                f"a checkpoint needs {phrases.size(estimate.checkpoint_bytes)}, and {config.run} has"
+                f" {phrases.size(free)} free: make room, or set `run` to another disk"
+            )
+        return found
+
+    def warnings(self, stored_checkpoints: int) -> Iterator[str]:
+        """What the user should know, though the run can start."""
+        config, task, model, steps = self.config, self.engine.task, self.engine.model, self.estimate.steps
+        device, name = self.engine.device, config.model.name
+        yield from (each for corpus in self.corpora for each in corpus.warnings())
+        yield from self.eval_set.warnings
+        if tokens := getattr(model, "untrained_tokens", None):
+            yield (
+                f"{name} was never trained on {', '.join(tokens)}, and LoRA leaves the embeddings"
+                " frozen, so the model may never learn to end its turn: set lora.rank=null, start from an"
+                " instruction-tuned model, or end turns with {{ eos_token }} in data.chat_template"
+            )
+        yield from version1_warnings(config.data, task, self.corpora)
+        yield from self._resource_warnings(stored_checkpoints)
+        kinds = (format_of(file.name).kind for corpus in self.corpora for file in corpus.plan.files)
+        has_dropout = task.model_config(0.0).to_dict() != task.model_config(0.5).to_dict()
+        yield from unused_settings(config, kinds, has_dropout)
+        if (last := earliest_last_stage(config.unfreeze, len(layers_of(model)), config.eval.every)) >= steps:
+            lower = "eval.every" if config.unfreeze.at == "plateau" else "unfreeze.at"
+            yield (
+                f"some layers will never be trained: the last stage of unfreezing cannot begin before step"
+                f" {last:,}, and the run has about {steps:,}; lower {lower}, or set unfreeze.at=null"
+            )
+        if fallback := self.engine.loss_fn.fallback:
+            yield f"{fallback}, so its own loss is used, which is slower and takes more memory"
+        if task.spec.borrowed_tokenizer and not task.spec.from_scratch:
+            yield f"{name} has no tokenizer files, so model.tokenizer is taken to be its own"
+        # Losing spaces and line breaks harms only a model that generates text, not an encoder.
+        if model.can_generate() and (lost := task.spec.tokenizer.round_trip_loss()):
+            yield f"the tokenizer drops {lost}, so the model cannot learn them: see model.tokenizer"
+        if not self.eval_set and config.eval.blocks:
+            yield "the corpus is too small to hold a block out, so nothing is evaluated: set data.eval"
+        if resolved_int(config.train.warmup_steps) > steps:
+            yield f"train.warmup_steps is more than the run's {steps:,} steps: train.lr is never reached"
+        if device.is_cpu and device.precision not in ("fp32", device.native_precision):
+            yield f"{device.precision} can be many times slower than fp32 on this CPU: see train.precision"
+        if device.torch_device.type == "cuda" and not device.is_ampere_or_later:
+            yield from _older_gpu_warnings(device, model.config.get_text_config())
+
+    def _resource_warnings(self, stored_checkpoints: int) -> Iterator[str]:
+        estimate, run, cache = self.estimate, Path(self.config.run), open_cache(self.config.data).folder
+        if estimate.memory_bytes and estimate.state_bytes <= estimate.device_bytes < estimate.memory_bytes:
+            need = phrases.size(estimate.memory_bytes)
+            yield f"a step needs about {need}, and will be split further to fit"
+        to_come = estimate.run_bytes - stored_checkpoints * estimate.checkpoint_bytes
+        for path, needed, remedy in [
+            (run, to_come, "lower checkpoint.keep or checkpoint.milestones"),
+            (cache, estimate.cache_bytes, "lower data.cache_size, or move data.cache"),
+        ]:
+            if needed > (free := disk.free_bytes(path)):
+                growth = phrases.size(needed)
+                yield f"{path} may grow by {growth}, and has {phrases.size(free)} free: {remedy}"
+
+    def _describe_trained(self) -> str | None:
+        trained = f"{MemoryEstimate.of(self.engine, self.config.train.optimizer).trained.total:,} parameters"
+        if self.config.lora.rank:
+            return f"{describe_adapters(self.engine.model)}: {trained}"
+        if self.config.unfreeze.at is not None:
+            return f"embeddings and head first, then layers from both ends, up to {trained}"
+        return "all parameters, from fresh weights" if self.engine.task.spec.from_scratch else None
+
+
+def report_plan(preflight: Preflight, context: RunContext, finished: bool, timed: bool) -> None:
+    """Prints the table of the run, and its warnings. `timed` says that `report_times` follows at once."""
+    reporter, request, logdir = context.live.reporter, context.request, str(context.run.tensorboard)
+    reporter.update(save_seconds=reporter.status.save_seconds or preflight.estimate.save_seconds)
+    rows = [
+        ("time", None if timed else "the expected duration follows the second step"),
+        ("watch", f"tensorboard --logdir {shlex.quote(logdir)} --port 6006"),
+        ("from afar", f"ssh -L 6006:localhost:6006 {_login()}, then open http://localhost:6006"),
     ]
-    thawed = earliest_last_stage(config.unfreeze, len(layers_of(engine.model)), config.eval.every)
-    if thawed >= estimate.steps:
-        lower = "eval.every" if config.unfreeze.at == "plateau" else "unfreeze.at"
-        found.append(
-            f"some layers will never be trained: the last stage of unfreezing cannot begin before step"
-            f" {thawed:,}, and the run has about {estimate.steps:,}; lower {lower}, or set unfreeze.at=null"
-        )
-    if engine.loss_fn.fallback:
-        found.append(
-            f"{engine.loss_fn.fallback}, so its own loss is used, which is slower and takes more memory"
-        )
-    if spec.borrowed_tokenizer and not spec.from_scratch:
-        found.append(f"{config.model.name} has no tokenizer files, so model.tokenizer is taken to be its own")
-    # An encoder's tokenizer may flatten the layout; a model that writes text would learn to write without it.
-    if engine.model.can_generate() and (lost := spec.tokenizer.round_trip_loss()):
-        found.append(f"the tokenizer drops {lost}, so the model cannot learn them: see model.tokenizer")
-    if not evaluation_set and config.eval.blocks:
-        found.append("the corpus is too small to hold a block out, so nothing is evaluated: set data.eval")
-    if resolved_int(config.train.warmup_steps) > estimate.steps:
-        found.append(
-            f"train.warmup_steps is more than the run's {estimate.steps:,} steps: train.lr is never reached"
-        )
-    if device.is_cpu and device.precision not in ("fp32", device.native_precision):
-        found.append(
-            f"{device.precision} can be many times slower than fp32 on this CPU: see train.precision"
-        )
-    if device.torch_device.type == "cuda" and not device.is_ampere_or_later:
-        found += _slow_on_older_gpus(device, engine.model.config.get_text_config())
-    return found
+    reporter.info(table(*preflight.describe(), *rows))
+    found = [*preflight.blockers(), *preflight.warnings(len(context.store.steps()))]
+    if finished and (request.replan or set(dotted.keys_with(Trait.LENGTH)) & set(request.changed)):
+        found.append(f"the run has reached its length already: {describe_length(preflight.config.train)}")
+    for number, warning in enumerate(found):
+        reporter.set_warning(f"caution {number}", warning)
 
 
-def _untrained_tokens(name: str, engine: Engine) -> list[str]:
-    if not (tokens := getattr(engine.model, "untrained_tokens", None)):
-        return []
+def report_times(config: Config, estimate: RunEstimate, done: float, reporter: StatusReporter) -> None:
+    """Prints the expected duration, once the speed is known, and warns of cadences that cost much time."""
+    reporter.update(eta_seconds=estimate.seconds_left(done))
+    reporter.info(table(*describe_times(estimate, done)))
+    for number, warning in enumerate(cadence_warnings(config, estimate)):
+        reporter.set_warning(f"cadence {number}", warning)
+
+
+def describe_times(estimate: RunEstimate, fraction_done: float) -> Rows:
+    evaluation = f", an evaluation {_about(seconds)}" if (seconds := estimate.evaluation_seconds) else ""
     return [
-        f"{name} was never trained on {', '.join(tokens)}, and LoRA leaves the embeddings"
-        " frozen, so the model may never learn to end its turn: set lora.rank=null, start from an"
-        " instruction-tuned model, or end turns with {{ eos_token }} in data.chat_template"
+        ("pace", f"an epoch takes {_about(estimate.epoch_seconds)}{evaluation}"),
+        ("time", f"expected duration from here: {_about(estimate.seconds_left(fraction_done))}"),
     ]
 
 
-def _unused(config: Config, engine: Engine, corpora: Sequence[Corpus]) -> list[str]:
-    kinds = (format_of(file.name).kind for corpus in corpora for file in corpus.plan.files)
-    has_dropout = engine.task.model_config(0.0).to_dict() != engine.task.model_config(0.5).to_dict()
-    return unused_settings(config, kinds, has_dropout)
-
-
-def _slow_on_older_gpus(device: Device, model: transformers.PreTrainedConfig) -> list[str]:
-    found, heads = [], getattr(model, "num_attention_heads", None)
-    if device.precision == "bf16":
-        found.append("this GPU only emulates bf16, which is several times slower: set train.precision=fp16")
-    if (getattr(model, "num_key_value_heads", None) or heads) != heads:
-        found.append(
-            "this GPU has no fast kernel for the model's grouped-query attention, so time and memory grow"
-            " with the square of a block: keep data.block_size low, or use an RTX 30, an A100 or later"
-        )
-    return found
+def cadence_warnings(config: Config, estimate: RunEstimate) -> Iterator[str]:
+    step = estimate.step_seconds
+    for key, every, seconds, doing in [
+        ("eval.every", config.eval.every, estimate.evaluation_seconds, "evaluating"),
+        ("checkpoint.every", config.checkpoint.every, estimate.save_seconds, "saving"),
+    ]:
+        if seconds and step and (share := time_share(every, seconds, step)) > _TOO_MUCH_TIME:
+            better = math.ceil(20 * seconds / step)
+            yield f"{key}={every} spends about {share:.0%} of the time {doing}: {key}={better} spends 5%"
 
 
 def time_share(every: Cadence, work_seconds: float, step_seconds: float) -> float:
-    """The share of the time that a cadence gives to its work; 0 for those that space themselves."""
+    """The fraction of the time that work on this cadence takes; 0 for `auto`, which limits itself."""
     if every in ("auto", "off"):
         return 0.0
     steps = every if isinstance(every, int) else math.ceil(duration_seconds(every) / step_seconds)
     return work_seconds / (work_seconds + steps * step_seconds)
 
 
-def blockers(config: Config, engine: Engine, estimate: RunEstimate, processes: int = 1) -> list[str]:
-    """What will end the run, unless it changes. The engine may stand for one of several `processes`."""
-    found, settings = [], config.train
-    memory = MemoryEstimate.of(engine, settings.optimizer)
-    if processes > 1 and settings.parallel != "ddp" and OPTIMIZERS[settings.optimizer].supports_fsdp:
-        memory = min(memory, replace(memory, shards=processes), key=lambda each: each.state_bytes)
-    if memory.state_bytes > estimate.device_bytes:
-        when = " at the last stage of unfreezing" if config.unfreeze.at is not None else ""
-        need = (
-            f"weights, gradients and optimizer state need {phrases.size(memory.state_bytes)}{when}, and"
-            f" {settings.device} has {phrases.size(estimate.device_bytes)}"
+def _older_gpu_warnings(device: Device, config: transformers.PreTrainedConfig) -> Iterator[str]:
+    if device.precision == "bf16":
+        yield "this GPU only emulates bf16, which is several times slower: set train.precision=fp16"
+    heads = getattr(config, "num_attention_heads", None)
+    if (getattr(config, "num_key_value_heads", None) or heads) != heads:
+        yield (
+            "this GPU has no fast kernel for the model's grouped-query attention, so time and memory grow"
+            " with the square of a block: keep data.block_size low, or use an RTX 30, an A100 or later"
         )
-        found.append(f"{need}: {'; '.join(memory.remedies(engine.device))}")
-    if (free := disk.free_bytes(Path(config.run))) < estimate.checkpoint_bytes:
-        found.append(
-            f"a checkpoint needs {phrases.size(estimate.checkpoint_bytes)}, and {config.run} has"
-            f" {phrases.size(free)} free: make room, or set `run` to another disk"
-        )
-    return found
 
 
-def _resource_warnings(config: Config, estimate: RunEstimate, stored_checkpoints: int) -> list[str]:
-    found = []
-    if estimate.memory_bytes and estimate.state_bytes <= estimate.device_bytes < estimate.memory_bytes:
-        found.append(
-            f"a step needs about {phrases.size(estimate.memory_bytes)}, and will be split further to fit"
-        )
-    run, cache = Path(config.run), open_cache(config.data).folder
-    to_come = estimate.run_bytes - stored_checkpoints * estimate.checkpoint_bytes
-    for path, needed, remedy in [
-        (run, to_come, "lower checkpoint.keep or checkpoint.milestones"),
-        (cache, estimate.cache_bytes, "lower data.cache_size, or move data.cache"),
-    ]:
-        if needed > (free := disk.free_bytes(path)):
-            found.append(
-                f"{path} may grow by {phrases.size(needed)}, and has {phrases.size(free)} free: {remedy}"
-            )
-    return found
+def _about(seconds: float | None) -> str:
+    return "an unknown time" if seconds is None else f"about {phrases.duration(seconds)}"
 
 
-def cadence_warnings(config: Config, estimate: RunEstimate) -> list[str]:
-    found = []
-    for key, every, seconds, doing in [
-        ("eval.every", config.eval.every, estimate.evaluation_seconds, "evaluating"),
-        ("checkpoint.every", config.checkpoint.every, estimate.save_seconds, "saving"),
-    ]:
-        if seconds and estimate.step_seconds:
-            share = time_share(every, seconds, estimate.step_seconds)
-            if share > _TOO_MUCH_TIME:
-                better = math.ceil(20 * seconds / estimate.step_seconds)
-                found.append(
-                    f"{key}={every} spends about {share:.0%} of the time {doing}: {key}={better} spends 5%"
-                )
-    return found
+def _login() -> str:
+    try:
+        return f"{getpass.getuser()}@{socket.gethostname()}"
+    except (KeyError, OSError):  # a container's user may have no name
+        return socket.gethostname()

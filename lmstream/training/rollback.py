@@ -1,26 +1,40 @@
-"""Finds the checkpoint to go on from, at a start and after a divergence."""
+"""Rolls a diverged run back, and follows past rollbacks when choosing a checkpoint or the next batch."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from lmstream.checkpoint.store import CheckpointStore, read_state
+from lmstream.data.loader import Position
 from lmstream.errors import InputError, UnrecoverableError
-from lmstream.run.journal import HEALTHY_THROUGH, Journal
+from lmstream.run.journal import HEALTHY_THROUGH, Entry, Journal
 from lmstream.run.reporter import StatusReporter
-from lmstream.training import rollback_rules
-from lmstream.training.divergence import Divergence
+
+_MOST_IN_A_ROW = 3
+_PROGRESS_STEPS = 100  # this many healthy steps past a divergence count as a recovery
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """What went wrong and where, for the rollback."""
+
+    symptom: str
+    step: int
+    healthy_through: int
+    skipped: tuple[Position, Position]  # from the last batch with a normal loss, whose update did the harm
 
 
 def choose_checkpoint(store: CheckpointStore, journal: Journal, reporter: StatusReporter) -> Path | None:
-    """The newest that verifies and that no rollback has made void; later ones are set aside."""
+    """Finds the newest checkpoint that is intact and not rolled back, and sets the later ones aside."""
     steps, status = store.steps(), reporter.status
     if status.checkpoint and not steps:
         raise InputError(
             f"the checkpoints of {status.run} are gone; it was at step {status.step:,}",
             "restore one from a copy, or start again from the base model in a new `run`",
         )
-    void = [step for step in steps if journal.rollbacks and _is_void(store, step, journal)]
-    step = store.newest_good(reporter.warn, among=[step for step in steps if step not in void])
-    return _settle_on(step, void, store, reporter)
+    undone = [step for step in steps if journal.rollbacks and _is_rolled_back(store, step, journal)]
+    step = store.newest_good(reporter.warn, among=[step for step in steps if step not in undone])
+    return _resume_from(step, undone, store, reporter)
 
 
 def roll_back(
@@ -28,14 +42,12 @@ def roll_back(
 ) -> None:
     """Leaves the run at its last healthy checkpoint. Raises if rolling back has not been helping."""
     healthy_through = divergence.healthy_through
-    step = (
-        store.newest_good(reporter.warn, among=[each for each in store.steps() if each <= healthy_through])
-        or 0
-    )
-    futile = rollback_rules.without_progress(journal.rollbacks, healthy_through)
-    gave_up = futile >= rollback_rules.MOST_IN_A_ROW
+    healthy = [each for each in store.steps() if each <= healthy_through]
+    step = store.newest_good(reporter.warn, among=healthy) or 0
+    futile = failed_rollbacks(journal.rollbacks, healthy_through)
+    gave_up = futile >= _MOST_IN_A_ROW
     if not futile and not any(entry["gave_up"] for entry in journal.rollbacks[-1:]):
-        store.forget_set_aside("rolled-back")  # the run got over that one, and they would fill the disk
+        store.delete_set_aside("rolled-back")  # the run recovered from the last one, so free the disk
     journal.add(
         "rollback",
         step,
@@ -45,7 +57,7 @@ def roll_back(
         gave_up=gave_up,
         **{HEALTHY_THROUGH: healthy_through},
     )
-    _settle_on(step or None, [later for later in store.steps() if later > healthy_through], store, reporter)
+    _resume_from(step or None, [later for later in store.steps() if later > healthy_through], store, reporter)
     reporter.update(rollbacks=sum(not entry["gave_up"] for entry in journal.rollbacks))
     place = f"step {step:,}" if step else "the base model"
     if gave_up:
@@ -53,7 +65,7 @@ def roll_back(
         other = "train.precision=bf16 or fp32" if settings.precision == "fp16" else "train.clip_norm=0.5"
         raise UnrecoverableError(
             f"training diverged at step {divergence.step:,}: {divergence.symptom}",
-            f"{rollback_rules.MOST_IN_A_ROW} rollbacks in a row did not help; the run is back at {place}",
+            f"{_MOST_IN_A_ROW} rollbacks in a row did not help; the run is back at {place}",
             f"resume with a lower learning rate, such as train.lr={settings.lr / 10:.2g}, or with {other}",
         )
     reporter.warn(
@@ -64,20 +76,52 @@ def roll_back(
     reporter.alert("rollback")
 
 
-def _settle_on(
-    step: int | None, void: list[int], store: CheckpointStore, reporter: StatusReporter
+def _resume_from(
+    step: int | None, undone: list[int], store: CheckpointStore, reporter: StatusReporter
 ) -> Path | None:
     chosen = None if step is None else store.path(step)
-    # The status first: it is how a later start tells lost checkpoints from none yet.
+    # Write the status first: a later start uses it to tell lost checkpoints from none having been saved.
     reporter.update(checkpoint=chosen and str(chosen), step=step or 0)
     reporter.write_status()
-    store.set_aside(void, "rolled-back")
+    store.set_aside(undone, "rolled-back")
     store.set_aside([later for later in store.steps() if later > (step or 0)], "damaged")
     return chosen
 
 
-def _is_void(store: CheckpointStore, step: int, journal: Journal) -> bool:
+def _is_rolled_back(store: CheckpointStore, step: int, journal: Journal) -> bool:
     try:
-        return rollback_rules.is_void(step, read_state(store.path(step))["rollbacks"], journal.rollbacks)
+        return is_rolled_back(step, read_state(store.path(step))["rollbacks"], journal.rollbacks)
     except (InputError, KeyError, TypeError):
-        return False  # damaged, which verifying will find and name
+        return False  # it is damaged, and verifying it will report that
+
+
+def next_position(position: Position, plan: int, epoch: float, rollbacks: Sequence[Entry]) -> Position:
+    """Where the batch after `position` starts: in the current plan, past batches that a rollback skips."""
+    if position.plan < plan:
+        position = Position(plan, (), epoch)
+    in_force: list[Entry] = []
+    for entry in rollbacks:
+        if entry["gave_up"]:
+            # Skipping did not help, so the skipped batches that still lie ahead are trained on after all.
+            in_force = [each for each in in_force if each[HEALTHY_THROUGH] < entry["step"]]
+        else:
+            in_force.append(entry)
+    for first, after in sorted(tuple(map(Position.parse, entry["passed_over"])) for entry in in_force):
+        if first <= position < after:
+            position = after
+    return position
+
+
+def failed_rollbacks(rollbacks: Sequence[Entry], healthy_through: int) -> int:
+    """Counts the latest rollbacks in a row that were soon followed by another divergence."""
+    number = 0
+    for entry in reversed(rollbacks):
+        if entry["gave_up"] or healthy_through >= entry["from_step"] + _PROGRESS_STEPS:
+            break
+        number, healthy_through = number + 1, entry[HEALTHY_THROUGH]
+    return number
+
+
+def is_rolled_back(step: int, rollbacks_then: int, rollbacks: Sequence[Entry]) -> bool:
+    """Whether a later rollback has undone the checkpoint that was saved after `rollbacks_then` rollbacks."""
+    return any(step > entry["step"] for entry in rollbacks[rollbacks_then:])

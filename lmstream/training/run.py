@@ -16,14 +16,14 @@ from lmstream.run.request import ResolvedRequest
 from lmstream.tasks.task import Task
 from lmstream.training.build import build_trainer
 from lmstream.training.context import RunContext
-from lmstream.training.divergence import DivergedError, Divergence
-from lmstream.training.rollback import roll_back
+from lmstream.training.divergence import DivergedError
+from lmstream.training.rollback import Divergence, roll_back
 
 
 def run_training(context: RunContext) -> None:
     """After a rollback, the trainer is built again from a checkpoint, exactly as after a restart."""
     context.live.reporter.on_write_error = lambda error: context.make_room() if disk.is_full(error) else None
-    context.live.folder.on_move.append(context.store.move_into)
+    context.live.folder.on_move.append(context.store.follow_rename)
     _check_same_corpus(context.corpora, context.dist)
     while True:
         try:
@@ -71,5 +71,5 @@ def _export(context: RunContext, task: Task, step: int) -> None:
         context.make_room()
     context.live.folder.check()  # if the run was renamed, the export would create the old folder again
     report = write_export(model, task.spec, dtype, run.model, task.stop_ids, reporter.keep_alive)
-    report.tell(context.request.config, reporter.info, reporter.warn)
+    report.log(context.request.config, reporter.info, reporter.warn)
     reporter.update(model_step=step)

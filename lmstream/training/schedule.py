@@ -1,4 +1,4 @@
-"""How far along a run is, and the learning rate there."""
+"""The length of a run, how much of it is done, and the learning-rate schedule."""
 
 import math
 from collections.abc import Callable
@@ -17,6 +17,8 @@ _LONGEST_WARMUP = 500
 
 
 class Progress(NamedTuple):
+    """How much has been trained. Checkpoints, metrics and the status store these field names."""
+
     step: int = 0
     tokens: int = 0
     epoch: float = 0.0
@@ -26,7 +28,7 @@ class Progress(NamedTuple):
 
 
 def fraction_done(done: Progress, settings: TrainSettings) -> float:
-    """From 0 to 1. With both `steps` and `tokens` set, the run ends at whichever comes first."""
+    """Goes from 0 to 1. With both `steps` and `tokens` set, the run ends at whichever comes first."""
     limits = [(done.step, settings.steps), (done.tokens, settings.tokens)]
     shares = [amount / limit for amount, limit in limits if limit]
     return min(1.0, max(shares, default=done.epoch / settings.epochs))
@@ -45,7 +47,7 @@ def warmup_settings(settings: TrainSettings, steps: int) -> dict[str, int]:
 
 
 def learning_rate(done: Progress, warmed_up: Progress, settings: TrainSettings) -> float:
-    """For the step after `done`. The decay spans what was left of the run at `warmed_up`."""
+    """The rate of the step after `done`. It decays from the end of the warm-up to the end of the run."""
     warmup = resolved_int(settings.warmup_steps)
     if done.step < warmup:
         return settings.lr * ((done.step + 1) / warmup)
@@ -55,7 +57,5 @@ def learning_rate(done: Progress, warmed_up: Progress, settings: TrainSettings) 
 
 def describe_length(settings: TrainSettings) -> str:
     limits = {"train.steps": settings.steps, "train.tokens": settings.tokens}
-    return (
-        " or ".join(f"{key}={limit}" for key, limit in limits.items() if limit)
-        or f"train.epochs={settings.epochs:g}"
-    )
+    given = [f"{key}={limit}" for key, limit in limits.items() if limit]
+    return " or ".join(given) or f"train.epochs={settings.epochs:g}"

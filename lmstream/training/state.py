@@ -10,7 +10,7 @@ from lmstream.data.order import seed_for
 from lmstream.run.journal import Journal
 from lmstream.training import schedule
 from lmstream.training.loss_health import LossHealth
-from lmstream.training.rollback_rules import next_position
+from lmstream.training.rollback import next_position
 from lmstream.training.schedule import Progress
 
 

@@ -16,8 +16,7 @@ from lmstream.engine.engine import Engine
 from lmstream.errors import InputError, LmstreamError, StopRequested
 from lmstream.formats import SeedTag
 from lmstream.progress import ProgressCallback
-from lmstream.run.live import LiveRun
-from lmstream.run.time_limit import MAX_TIME
+from lmstream.run.live import MAX_TIME, LiveRun
 from lmstream.training import schedule
 from lmstream.training.cadence import Cadences
 from lmstream.training.divergence import DivergenceDetector
@@ -57,7 +56,7 @@ class Trainer:
     live: LiveRun
 
     def train(self) -> None:
-        """Returns when the run is finished. Raises StopRequested on a stop, and DivergedError to roll back."""
+        """Returns once the run is finished. Raises StopRequested to stop, or DivergedError to roll back."""
         state = self.state
         self.live.reporter.set_state("training")
         with self._saving_before_exit(), self.engine.dist.sync_errors():
@@ -72,67 +71,51 @@ class Trainer:
 
     def train_step(self, batch: Batch) -> None:
         """Takes one optimizer step. If memory runs out, it redoes the passes with a smaller micro-batch."""
-        engine, started = self.engine, self.engine.dist.clock()
+        engine, optimizer, state, started = self.engine, self.optimizer, self.state, self.engine.dist.clock()
         self.oom_retry.restore_settings()
-        passes = partial(
-            forward_backward, engine, self.optimizer, self.state, batch, self.live.reporter.progress
-        )
+        passes = partial(forward_backward, engine, optimizer, state, batch, self.live.reporter.progress)
         while (results := engine.gather_if_it_fits(passes, self.oom_retry.catching_compile_errors)) is None:
             self.oom_retry.prepare_retry(batch, started)
         self.checkpointer.wait_for_copy()
-        self.state.advance(batch, optimizer_step(engine, self.optimizer, self.state, batch, results))
+        state.advance(batch, optimizer_step(engine, optimizer, state, batch, results))
 
     def log_evaluate_save(self) -> None:
         """Does whatever is due after a step. After the last step, everything is due."""
-        step, final, cadences, checkpointer = (
-            self.state.step,
-            self.state.finished,
-            self.cadences,
-            self.checkpointer,
-        )
+        step, final, cadences = self.state.step, self.state.finished, self.cadences
         if cadences.log.due(step, final):
-            with cadences.log.doing(step):
-                self.metrics.log()
+            cadences.log.run(step, lambda _: self.metrics.log())
         self.divergence.check()
-        checkpointer.rotate_if_proven()
-        self._evaluate_if_due(final)
+        self.checkpointer.rotate_if_healthy()
+        if cadences.evaluation.due(step, final):
+            cadences.evaluation.run(step, self._evaluate)
         if cadences.sample.due(step, final):
-            with cadences.sample.doing(step):
-                self.eval_runner.sample(step)
+            cadences.sample.run(step, self.eval_runner.sample)
         if final:
             self.unfreezer.warn_if_unfinished()
-            checkpointer.save_final(step)
+            self.checkpointer.save_final(step)
             return
-        if (
-            cadences.checkpoint.due(step)
-            or checkpointer.retention.is_milestone(step)
-            or checkpointer.is_requested()
-        ):
-            with cadences.checkpoint.doing(step):
-                checkpointer.save(step)
-        self._stop_if_out_of_time()
+        is_milestone = self.checkpointer.retention.is_milestone(step)
+        if cadences.checkpoint.due(step) or is_milestone or self.checkpointer.is_requested():
+            cadences.checkpoint.run(step, self.checkpointer.save)
+        if self.checkpointer.is_requested():  # true whenever time is short, so other steps skip a collective
+            self._stop_if_out_of_time(step)
 
-    def _evaluate_if_due(self, final: bool) -> None:
-        if self.cadences.evaluation.due(step := self.state.step, final):
-            with self.cadences.evaluation.doing(step):
-                self.eval_runner.evaluate(step)
-                self.checkpointer.save_if_best(step)
+    def _evaluate(self, step: int) -> None:
+        self.eval_runner.evaluate(step)
+        self.checkpointer.save_if_best(step)
 
-    def _stop_if_out_of_time(self) -> None:
+    def _stop_if_out_of_time(self, step: int) -> None:
         """Evaluates and stops when train.max_time leaves time for nothing more."""
-        # `is_requested` is true whenever time is short, and testing it first spares other steps a collective.
-        live = self.live
-        if self.checkpointer.is_requested() and self.engine.dist.any(
-            live.time_limit.must_evaluate(live.reporter.status)
-        ):
+        if self.engine.dist.any(self.live.time_limit.must_evaluate(self.live.reporter.status)):
             self.metrics.log()
-            self._evaluate_if_due(final=True)
-            live.signals.request_stop(MAX_TIME)
+            if self.cadences.evaluation.due(step, final=True):
+                self._evaluate(step)
+            self.live.signals.request_stop(MAX_TIME)
             raise StopRequested
 
     @contextmanager
     def _saving_before_exit(self) -> Iterator[None]:
-        """Saves the last whole step after a stop or an expected error, but not after a crash or a divergence."""
+        """Saves the last whole step after a stop or an expected error, but not a crash or a divergence."""
         try:
             yield
         except (StopRequested, LmstreamError, OSError):
@@ -149,6 +132,7 @@ def forward_backward(
     """Computes the batch's loss and gradient. It changes no state, so it can be abandoned or repeated."""
     settings, activity = state.settings, f"step {state.step + 1:,}"
     blocks = engine.task.augment(batch.arrays, state.seeds(SeedTag.AUGMENT, batch))
+    show = partial(on_progress, activity)
     engine.checkpoint_activations(settings.activation_checkpointing)
     engine.compile(settings.compile is True)
     if len(set(engine.dist.all_gather(batch.digest, "the batch"))) > 1:
@@ -158,12 +142,10 @@ def forward_backward(
     # Dividing by the whole batch's targets makes the gradient the same however the batch is split.
     targets, scale = max(1, int(engine.task.count_targets(blocks).sum())), optimizer.loss_scale or 1
     micro_batch, seeds = resolved_int(settings.micro_batch), state.seeds(SeedTag.DROPOUT, batch)
-    loss = engine.forward_backward(
-        blocks, micro_batch, scale / targets, seeds, partial(on_progress, activity)
-    )
+    loss = engine.forward_backward(blocks, micro_batch, scale / targets, seeds, show)
     optimizer.check_step_fits()
     results = torch.stack([loss, optimizer.gradient_norm()])
-    # This is the only place in a step where the host waits for the GPU, and for the collectives queued on it.
+    # The only place in a step where the host waits for the GPU, and for the collectives queued on it.
     with engine.dist.waiting():
         summed_loss, norm = results.tolist()
     return LocalResult(summed_loss / targets, norm / scale)

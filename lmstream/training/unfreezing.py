@@ -1,68 +1,69 @@
-"""Keeps the trained weights, and the optimizer, in step with the stage of unfreezing."""
+"""Gradual unfreezing during a run. `model/freezing.py` says which weights each stage trains."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate
-from lmstream.model import freezing
-from lmstream.model.freezing import train_only
+from lmstream.model.freezing import has_plateaued, stage_after, train_only, trainable_names
 from lmstream.model.lora import has_adapters
 from lmstream.run.journal import Journal
 from lmstream.run.reporter import StatusReporter
 from lmstream.training.optimizer import Optimizer
 
 
+@dataclass
 class Unfreezer:
-    def __init__(
-        self, engine: Engine, optimizer: Optimizer, journal: Journal, reporter: StatusReporter
-    ) -> None:
-        self._engine, self._optimizer, self._journal, self._reporter = engine, optimizer, journal, reporter
-        self._plateaus = 0
-        self._judged: tuple[int, float | None] = (-1, None)  # the last evaluation that counted: step and loss
-        self._applied: object = None
-        self._trained: set[str] = set()
+    """Makes the weights of the current stage trainable, and has the optimizer allocate their state."""
+
+    engine: Engine
+    optimizer: Optimizer
+    journal: Journal
+    reporter: StatusReporter
+    _plateaus: int = 0
+    _compared: tuple[int, float | None] = (-1, None)  # the step and loss of the last evaluation that counted
+    _applied: object = None
+    _trained: set[str] = field(default_factory=set)
 
     def update(self, step: int, losses: Mapping[int, float]) -> None:
-        """Between a step's evaluation and the next step. A resume may come to the same step again."""
-        config, (judged, before) = self._journal.config_after(step), self._judged
+        """Looks for a plateau after a step's evaluation. After a resume, it may see the same step again."""
+        config, (compared, before) = self.journal.config_after(step), self._compared
         every = config.eval.every
-        # Only evaluations on the cadence count: the one at a run's end is missing from a longer run.
+        # Only evaluations on the cadence count, since a longer run would not have the final one.
         counts = config.unfreeze.at == "plateau" and isinstance(every, int) and step % every == 0
-        if counts and step > judged and (loss := self._engine.dist.broadcast(losses.get(step))) is not None:
-            self._plateaus += freezing.has_plateaued(before, loss, config.unfreeze.min_gain)
-            self._judged = (step, loss)
+        if counts and step > compared and (loss := self.engine.dist.broadcast(losses.get(step))) is not None:
+            self._plateaus += has_plateaued(before, loss, config.unfreeze.min_gain)
+            self._compared = (step, loss)
         self.apply(step)
 
     def apply(self, step: int) -> None:
-        engine, config = self._engine, self._journal.config_after(step)
-        stage, weights = freezing.stage_after(step, self._plateaus, config.unfreeze), engine.parallel.weights
+        engine, config = self.engine, self.journal.config_after(step)
+        stage, weights = stage_after(step, self._plateaus, config.unfreeze), engine.parallel.weights
         if self._applied == (stage, config.unfreeze):
             return
         self._applied = (stage, config.unfreeze)
         if not has_adapters(engine.model):
-            train_only(engine.model, freezing.trainable_names(stage, engine.model, config.unfreeze))
+            train_only(engine.model, trainable_names(stage, engine.model, config.unfreeze))
         before, self._trained = self._trained, {name for name, each in weights.items() if each.requires_grad}
         if self._trained == before:
             return
         engine.parallel.zero_grad()
-        self._optimizer.allocate_state()
+        self.optimizer.allocate_state()
         memory = MemoryEstimate.of(engine, config.train.optimizer)
         if before or (memory.trained.total < memory.weights and not has_adapters(engine.model)):
             share = f"{memory.trained.total:,} of {memory.weights:,} parameters"
-            self._reporter.info(f"after step {step:,}, {share} are unfrozen")
+            self.reporter.info(f"after step {step:,}, {share} are unfrozen")
 
     def warn_if_unfinished(self) -> None:
-        settings = self._journal.config.unfreeze
-        if settings.at is not None and self._trained < freezing.trainable_names(
-            None, self._engine.model, settings
-        ):
-            self._reporter.warn(
+        settings = self.journal.config.unfreeze
+        if settings.at is not None and self._trained < trainable_names(None, self.engine.model, settings):
+            self.reporter.warn(
                 "the run ended with layers still frozen: resume with a greater length and unfreeze.at=null"
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"plateaus": self._plateaus, "judged": self._judged}
+        return {"plateaus": self._plateaus, "judged": self._compared}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._plateaus, self._judged = state["plateaus"], tuple(state["judged"])
+        self._plateaus, self._compared = state["plateaus"], tuple(state["judged"])

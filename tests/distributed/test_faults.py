@@ -88,7 +88,7 @@ def test_a_stop_ends_the_wait_for_processes_that_never_come(monkeypatch):
     monkeypatch.setattr(rendezvous, "_GRACE_SECONDS", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as free:
         first_of_two = RankInfo(0, 2, 0, *free.getsockname())
-    with patch.dict(os.environ), (signals := Signals()).caught(), pytest.raises(StopRequested):
+    with patch.dict(os.environ), (signals := Signals()).installed(), pytest.raises(StopRequested):
         signal.raise_signal(signal.SIGTERM)
         rendezvous.open_store(first_of_two, 10, signals)
 

@@ -67,7 +67,7 @@ def copy_three_times():
     for size in (30, 10, 300):
         square = torch.randn(size, size, device="cuda")
         tensors = [square[0, :3] > 0, square.T, square[0].bfloat16(), square.sum(), square[:0].long()]
-        copier.follow_training()
+        copier.wait_for_current_stream()
         copies = copier.copy(tensors)
         assert all(torch.equal(copy, each.cpu()) for copy, each in zip(copies, tensors, strict=True))
         assert copies[1].is_pinned()

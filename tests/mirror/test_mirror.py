@@ -224,7 +224,7 @@ def test_a_checkpoint_that_was_rolled_back_is_not_gone_on_from(bench, mirror):
 @given(st.lists(st.integers(0, 1), max_size=3), st.lists(st.integers(0, 1), max_size=3), st.booleans())
 def test_only_a_history_that_holds_all_of_the_other_may_replace_it(ours, theirs, has_later_step):
     state = mirror_state(ours, theirs, has_later_step)
-    assert (state == MirrorState.FOLLOWS) == (ours[: len(theirs)] == theirs and not has_later_step)
+    assert (state == MirrorState.NOT_AHEAD) == (ours[: len(theirs)] == theirs and not has_later_step)
     assert state != MirrorState.AHEAD or theirs[: len(ours)] == ours
 
 

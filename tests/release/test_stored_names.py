@@ -40,9 +40,9 @@ def test_the_seed_tags_and_the_spike_sentence():
 
 def test_the_fields_of_counts():
     stored = (
-        "texts later_parts text_bytes tokens blocks leftover_tokens truncated_tokens binary_files binary_bytes"
-        " doubtful_files stored_bytes lost_stored_bytes noted targets rejected rejected_bytes short_lengths"
-        " texts_by_length tokens_by_length problems causes binaries doubts stray_labels"
+        "texts later_parts text_bytes tokens blocks leftover_tokens truncated_tokens binary_files"
+        " binary_bytes doubtful_files stored_bytes lost_stored_bytes noted targets rejected rejected_bytes"
+        " short_lengths texts_by_length tokens_by_length problems causes binaries doubts stray_labels"
     )
     assert vars(Counts()).keys() >= set(stored.split())
 

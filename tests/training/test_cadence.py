@@ -6,11 +6,14 @@ from lmstream.training.cadence import Cadence
 def simulate(every, step_seconds, work_seconds, steps, last_step=0):
     """The steps at which the work was done, and its share of the time."""
     now, done = [0.0], []
+
+    def work(_):
+        now[0] += work_seconds
+
     cadence = Cadence(every, lambda: now[0], last_step)
     for step in range(steps + 1):
         if cadence.due(step, final=step == steps):
-            with cadence.doing(step):
-                now[0] += work_seconds
+            cadence.run(step, work)
             done.append(step)
         now[0] += step_seconds
     return done, len(done) * work_seconds / now[0]

@@ -13,7 +13,7 @@ import lmstream
 from lmstream.corpus.plan import Plan
 from lmstream.data.loader import Position
 from lmstream.data.source import SourcePosition
-from lmstream.training import rollback_rules
+from lmstream.training import rollback
 from lmstream.training.loss_health import NOT_FINITE, SPIKE, LossHealth
 from tests.kit import (
     NOTIFY,
@@ -230,9 +230,9 @@ def test_rollbacks_count_as_futile_only_without_progress_between_them():
     def entry(from_step):
         return {"gave_up": False, "from_step": from_step, "well_through": from_step - 20}
 
-    assert rollback_rules.without_progress([entry(100), entry(110), entry(150)], 160) == 3
-    assert rollback_rules.without_progress([entry(100), entry(5000), entry(5010)], 5000) == 2
-    assert rollback_rules.without_progress([entry(100), entry(110), entry(150)], 9000) == 0
+    assert rollback.failed_rollbacks([entry(100), entry(110), entry(150)], 160) == 3
+    assert rollback.failed_rollbacks([entry(100), entry(5000), entry(5010)], 5000) == 2
+    assert rollback.failed_rollbacks([entry(100), entry(110), entry(150)], 9000) == 0
 
 
 def test_futile_rollbacks_never_eat_into_the_good_checkpoints(bench):

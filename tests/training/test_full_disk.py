@@ -119,6 +119,6 @@ def test_patience_grows_with_the_work_at_stake():
     now[0] += 1
     assert patience.retry_due
     now[0] = 900 + 3600
-    assert patience.used == 1
+    assert patience.fraction_used == 1
     patience.succeeded()
-    assert (patience.used, patience.retry_due) == (None, False)
+    assert (patience.fraction_used, patience.retry_due) == (None, False)

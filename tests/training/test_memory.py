@@ -131,10 +131,10 @@ def test_the_lowest_limit_on_the_way_up_counts(bench):
 
 FREE_ALL_BUT_THE_LAST = """
 import psutil, resource
-from lmstream.device.host_memory import failing_before_the_kernel_kills
+from lmstream.device.host_memory import host_memory_limit
 resource.setrlimit(resource.RLIMIT_DATA, (500 * 10**6, resource.RLIM_INFINITY))
 bytearray(16 * 10**6)  # once this is freed, glibc takes smaller blocks from its heap
-with failing_before_the_kernel_kills():
+with host_memory_limit():
     last = [bytearray(8 * 10**6) for _ in range(30)][-1]
 print(psutil.Process().memory_info().data)
 """

@@ -63,7 +63,7 @@ def test_gpt2_large_needs_what_its_page_says():
     assert re.search(
         rf"\| \**{adamw.state_bytes / 1e9:.1f} GB\** \| \**{adafactor.state_bytes / 1e9:.1f} GB", page
     )
-    advice = adamw.remedies(Device(torch.device("cuda"), "fp16", allowance=11 * 2**30))
+    advice = adamw.remedies(Device(torch.device("cuda"), "fp16", min_memory=11 * 2**30))
     assert [each.split(" would")[0] for each in advice] == [
         "train.optimizer=adafactor",
         "a new run with lora.rank=16",

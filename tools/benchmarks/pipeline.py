@@ -60,7 +60,7 @@ def measure(side: str, corpus: str, model: str, cache: str) -> float:
             )
         return tokens / (time.monotonic() - started)
     started, position, epoch = time.monotonic(), Position(), 0.0
-    with DataPipeline.open(corpora, task, config, no_progress) as pipeline:
+    with DataPipeline(corpora, task, config, no_progress) as pipeline:
         batches = pipeline.loader(pipeline.first_evaluation_set())
         while epoch < 1:
             batch = batches.batch_at(position, BLOCKS_A_BATCH)

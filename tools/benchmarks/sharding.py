@@ -20,7 +20,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import lmstream
-from lmstream.distributed.parallel import local_part
+from lmstream.distributed.parallel import local_shard
 from lmstream.phrases import size
 from tools import tiny
 
@@ -33,7 +33,7 @@ def work(strategy: str, model: str, folder: Path) -> None:
         # Every parameter alive, so that a whole copy which sharding had left behind would count too.
         weights = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Parameter)]
         state = [each for weight, kept in optimizer.state.items() for each in (weight, *kept.values())]
-        storages = [local_part(each.detach()).untyped_storage() for each in [*weights, *state]]
+        storages = [local_shard(each.detach()).untyped_storage() for each in [*weights, *state]]
         held = sum({each.data_ptr(): each.nbytes() for each in storages}.values())
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         (folder / f"{strategy}-{os.environ['RANK']}.json").write_text(json.dumps([held, peak]))

@@ -3,7 +3,7 @@
 Usage: tools/gpu_check [--only NAME ...] [--device cuda] [--pairs 1] [--report gpu-report.json]
 
 Each check has a process of its own, so one that fails, hangs or breaks CUDA does not stop the others.
-`--device cpu` rehearses them with small models. It says nothing about a GPU.
+`--device cpu` tries them with small models. It says nothing about a GPU.
 """
 
 import argparse
@@ -88,7 +88,7 @@ def main() -> int:
     found = subprocess.run([sys.executable, "-c", _DESCRIBE, options.device], capture_output=True, text=True)
     if found.returncode:
         cause = "\n".join(found.stderr.splitlines()[-2:])
-        parser.error(f"cannot use {options.device}; --device cpu rehearses the checks\n{cause}")
+        parser.error(f"cannot use {options.device}; --device cpu tries the checks\n{cause}")
     versions = {"python": platform.python_version()} | {
         each: version(each) for each in ("torch", "transformers")
     }

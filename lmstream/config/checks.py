@@ -1,9 +1,11 @@
-"""Finds the settings that the user gave and that this run would ignore."""
+"""Checks between settings: those that contradict each other, and those that this run would ignore."""
 
 from collections.abc import Iterable
 
 from lmstream.config import dotted
-from lmstream.config.schema import Config
+from lmstream.config.registry import OPTIMIZERS
+from lmstream.config.schema import Config, LoraSettings
+from lmstream.config.sources import sources_of
 from lmstream.config.traits import Tasks
 from lmstream.errors import InputError
 
@@ -13,8 +15,67 @@ _FOR_READING = ["data.split", "data.encoding", "data.text_field"]
 _Reason = tuple[object, str, list[str]]  # a condition, its description, and the settings that it makes unused
 
 
+def check_combinations(config: Config) -> None:
+    settings, unfreeze = config.train, config.unfreeze
+    gradual = unfreeze.at is not None
+    for wrong, cause, remedy in [
+        (
+            len(sources_of(config.data.train)) > 1 and not (settings.steps or settings.tokens),
+            "a mix of sources has no one epoch to end at",
+            "set train.steps or train.tokens",
+        ),
+        (
+            not config.lora.rank and config.lora != LoraSettings(),
+            "the lora settings have no effect without lora.rank",
+            "set lora.rank, such as lora.rank=16, or leave them out",
+        ),
+        (
+            config.model.embeddings != "transfer" and not config.model.tokenizer,
+            "model.embeddings has no effect without model.tokenizer",
+            "name another tokenizer, or leave it out",
+        ),
+        (
+            config.lora.rank and config.model.from_scratch,
+            "lora.rank would freeze the random weights of model.from_scratch",
+            "leave out one of them",
+        ),
+        (
+            config.lora.rank and (gradual or unfreeze.level is not None),
+            "with lora.rank the layers stay frozen, so there is nothing to unfreeze",
+            "leave out lora.rank, or the unfreeze settings",
+        ),
+        (
+            gradual and unfreeze.level is not None,
+            "unfreeze.at and unfreeze.level both say what is trained",
+            "set one of them to null",
+        ),
+        (
+            unfreeze.layers and not gradual,
+            "unfreeze.layers has no effect without unfreeze.at",
+            "set unfreeze.at, or unfreeze.layers=[]",
+        ),
+        (
+            isinstance(unfreeze.at, list) and len(unfreeze.layers) not in (0, len(unfreeze.at)),
+            "unfreeze.at and unfreeze.layers have different lengths",
+            "give one number of layers for each step",
+        ),
+        (
+            unfreeze.at == "plateau" and not (isinstance(config.eval.every, int) and config.eval.blocks),
+            "unfreeze.at=plateau needs evaluations at set steps, or the clock would decide what is learned",
+            "set eval.every to a number of steps, such as eval.every=500, and eval.blocks above 0",
+        ),
+        (
+            settings.parallel == "fsdp" and not OPTIMIZERS[settings.optimizer].supports_fsdp,
+            f"train.optimizer={settings.optimizer} cannot work on the shards of train.parallel=fsdp",
+            "set train.optimizer=adamw, or train.parallel=ddp",
+        ),
+    ]:
+        if wrong:
+            raise InputError(cause, remedy)
+
+
 def refuse_settings_of_other_tasks(config: Config) -> None:
-    """Raises InputError, because the usual cause is a forgotten `task`, and the run would learn the wrong thing."""
+    """Raises InputError: the usual cause is a forgotten `task`, and the run would learn the wrong thing."""
     given = dotted.settings_of(config)
     for key, tasks in _for_other_tasks(config.task).items():
         if not tasks.warn_only and given[key] != dotted.FIELDS[key].default:
@@ -25,7 +86,7 @@ def refuse_settings_of_other_tasks(config: Config) -> None:
 
 
 def unused_settings(config: Config, kinds_of_file: Iterable[str], has_dropout: bool) -> list[str]:
-    """Returns a warning for each unused setting that is not at its default. `config` must have no `auto` left."""
+    """Returns a warning for each unused setting that is not at its default. No `auto` may be left."""
     train = config.train
     given = dotted.differences(dotted.build(dotted.PLACEHOLDERS), config)
     reasons: list[_Reason] = [
@@ -42,7 +103,7 @@ def unused_settings(config: Config, kinds_of_file: Iterable[str], has_dropout: b
         (config.eval.blocks == 0, "eval.blocks is 0", ["data.eval", "eval.micro_batch"]),
         (config.sample.every == "off", "sample.every is off", ["sample.prompts", "sample.tokens"]),
     ]
-    # Skipped with data.eval, whose files may be of other kinds, and unless needed: a million names take a second.
+    # The files of data.eval may be of other kinds. Look only if needed: a million names take a second.
     if given.keys() & _FOR_READING and not config.data.eval:
         reasons += _reasons_in_files(
             set(kinds_of_file), is_supervised="data.split" in _for_other_tasks(config.task)
