@@ -38,7 +38,7 @@ class PassFailedError(LmstreamError):
 
 
 class DivergenceError(Exception):
-    """Training has diverged. Raising this leaves the loop so that the run can be rolled back."""
+    """Leaves the training loop for a rollback. Its argument is the `Divergence` that was found."""
 
 
 class StopRequested(BaseException):

@@ -66,5 +66,9 @@ def first_few(items: Sequence[str], shown: int = 5) -> list[str]:
     return [*items[:shown], f"and {hidden:,} more"] if hidden > 0 else list(items)
 
 
+def listing(items: Sequence[str], shown: int = 5) -> str:
+    return ", ".join(first_few(items, shown))
+
+
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -10,8 +10,7 @@ from lmstream.checkpoint.store import CheckpointStore, Retention, best_step
 from lmstream.checkpoint.writer import AsyncCheckpointWriter, Failure
 from lmstream.distributed.context import DistContext
 from lmstream.errors import LmstreamError
-from lmstream.run.folder_watcher import FOLDER_GONE
-from lmstream.run.live import LiveRun
+from lmstream.run.live import FOLDER_GONE, LiveRun
 from lmstream.run.metrics_log import MetricsLog
 from lmstream.run.save_retry import SaveRetryPolicy
 
@@ -42,7 +41,7 @@ class Checkpointer:
     _unproven: int | None = 0  # the newest checkpoint, until it is known to be healthy
 
     def __post_init__(self) -> None:
-        live, retry = self.live, self._retry  # not `self`: the vote outlives it, and would keep the model
+        live, retry = self.live, self._retry  # `dist` keeps the lambda, so `self` would keep the model alive
         self.is_requested = self.dist.vote(
             lambda: (
                 live.signals.save_wanted

@@ -3,10 +3,9 @@
 from contextlib import suppress
 from typing import Any
 
-from lmstream.checkpoint.store import TRAIN_STATE, CheckpointStore, read_state
+from lmstream.checkpoint.store import CheckpointStore, StoredPart, read_state
 from lmstream.errors import InputError
 from lmstream.run.directory import RunDirectory
-from lmstream.run.live import LiveRun
 from lmstream.run.records import RecordFile
 from lmstream.run.status import UNKNOWN, Status
 
@@ -56,7 +55,7 @@ def saved_progress(run: RunDirectory) -> dict[str, Any]:
         return {}
     progress = {"step": step, "checkpoint": str(store.path(step))}
     with suppress(KeyError, TypeError):
-        done = _state_at(run, step)[TRAIN_STATE]["done"]
+        done = _state_at(run, step)[StoredPart.STATE]["done"]
         return progress | {"tokens": done["tokens"], "epoch": done["epoch"]}
     return progress
 
@@ -84,17 +83,6 @@ def with_gap(gaps: list[list[int]], first: int, last: int) -> list[list[int]]:
 def describe_gaps(run: RunDirectory, gaps: list[list[int]]) -> str | None:
     ranges = ", ".join(f"{first:,} to {last:,}" for first, last in gaps)
     return f"{run.metrics} is incomplete: it lacks the records of steps {ranges}" if gaps else None
-
-
-def report_metrics_gaps(live: LiveRun, step: int) -> None:
-    """Warns of the steps that metrics.jsonl lacks, in a run that resumes from the checkpoint of `step`."""
-    set_metrics_gaps(live, metrics_gaps(live.directory, live.reporter.status.metrics_gaps, step))
-
-
-def set_metrics_gaps(live: LiveRun, gaps: list[list[int]]) -> None:
-    live.reporter.update(metrics_gaps=gaps)
-    live.reporter.set_warning("metrics", None)  # so that a changed warning is printed again
-    live.reporter.set_warning("metrics", describe_gaps(live.directory, gaps))
 
 
 def _state_at(run: RunDirectory, step: int) -> dict[str, Any]:

@@ -131,15 +131,14 @@ def parts_contents(parts: Mapping[str, Stateful], metadata: Mapping[str, Any]) -
 
 
 def restore_parts(folder: Path | None, parts: Mapping[str, Stateful]) -> None:
-    """Loads each part's state from the checkpoint in `folder`. Does nothing if `folder` is None."""
-    if not folder:
-        return
-    document = read_state(folder)
+    """Loads each part's state from the checkpoint in `folder`. A part that it lacks stays as it is."""
+    document = read_state(folder) if folder else {}
     for name, part in parts.items():
-        state = dict(document[name])
-        for path in folder.glob(f"{name}-*.safetensors"):
-            state |= load_file(path)
-        part.load_state_dict(state)
+        if folder and name in document:
+            state = dict(document[name])
+            for path in folder.glob(f"{name}-*.safetensors"):
+                state |= load_file(path)
+            part.load_state_dict(state)
 
 
 def model_contents(
@@ -152,9 +151,7 @@ def model_contents(
     groups = _split_into_files(tensors)
     if len(groups) == 1:
         return CheckpointContents(documents, {"model.safetensors": tensors}, dtype)
-    files = {
-        f"model-{number:05d}-of-{len(groups):05d}.safetensors": each for number, each in enumerate(groups, 1)
-    }
+    files = {f"model-{n:05d}-of-{len(groups):05d}.safetensors": each for n, each in enumerate(groups, 1)}
     index = {
         "metadata": {"total_size": dtype.itemsize * sum(each.numel() for each in tensors.values())},
         "weight_map": {key: name for name, group in files.items() for key in group},

@@ -18,9 +18,13 @@ from lmstream.run.directory import RunDirectory
 
 MANIFEST = "manifest.json"
 STATE = "state.json"
-# The names under which state.json, and the tensor files beside it, store the trainer's parts.
-TRAIN_STATE, LOADER_STATE, UNFREEZER_STATE, OPTIMIZER_STATE = "learner", "stream", "unfreezer", "optimizer"
 _NAME = re.compile(r"step-(\d{8,})")
+
+
+class StoredPart:
+    """The names under which a checkpoint stores the trainer's parts."""
+
+    STATE, LOADER, UNFREEZER, OPTIMIZER = "learner", "stream", "unfreezer", "optimizer"
 
 
 def best_step(steps: Sequence[int], losses: Mapping[int, float]) -> int | None:

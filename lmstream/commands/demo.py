@@ -13,8 +13,8 @@ from lmstream.config import dotted
 from lmstream.config.load import parse_overrides
 from lmstream.errors import InputError
 from lmstream.run.console import open_console
-from lmstream.run.describe import resume_command, table
-from lmstream.run.directory import RunDirectory
+from lmstream.run.describe import table
+from lmstream.run.directory import RunDirectory, resume_command
 from lmstream.run.records import RecordFile
 from lmstream.run.signals import Signals
 

@@ -13,7 +13,7 @@ from lmstream.data.counts import Counts
 from lmstream.data.report import warnings_for
 from lmstream.data.scan import every_shard
 from lmstream.device.device import Device
-from lmstream.engine.auto_settings import device_settings
+from lmstream.engine.sizing import device_settings
 from lmstream.errors import InputError
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.evaluation.standalone import build_evaluator, config_for

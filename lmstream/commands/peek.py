@@ -59,9 +59,7 @@ def _decode_block(task: Task, shard: Shard, row: int) -> dict[str, Any]:
 
 
 def _describe_block(block: dict[str, Any]) -> str:
-    parts = [
-        _LOSS_MARK.format(part["text"]) if part["loss"] else part["text"] for part in block.get("parts", ())
-    ]
+    parts = [(_LOSS_MARK if part["loss"] else "{}").format(part["text"]) for part in block.get("parts", ())]
     targets = [
         f"\n{name}: {'(none in this block)' if block[name] is None else block[name]}"
         for name in ("label", "answer")

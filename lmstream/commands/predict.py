@@ -10,7 +10,7 @@ from lmstream import phrases
 from lmstream.checkpoint.model_source import ModelSource
 from lmstream.config import dotted, values
 from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import NOT_RECORDS, BadText, Example, ReadOptions
+from lmstream.corpus.records import BadText, Example, ReadOptions, Reason
 from lmstream.data.corpora import Corpus
 from lmstream.data.counts import Counts
 from lmstream.data.report import check_bad_share, problems_of, warnings_for
@@ -117,7 +117,7 @@ class _Predictor:
                 yield id_column | result
             elif isinstance(result, BadText):
                 self.counts.reject_bad(result)
-                if result.reason not in NOT_RECORDS:
+                if result.reason not in Reason.NOT_RECORDS:
                     yield id_column | {"error": result.problem}
 
     def _fail_early(self, corpus: Corpus, bad: list[BadText]) -> None:

@@ -17,7 +17,7 @@ from lmstream.run.journal import Journal
 from lmstream.training.dry_run import dry_run
 from lmstream.training.optimizer import Optimizer
 from lmstream.training.state import TrainState
-from lmstream.training.trainer import forward_backward, optimizer_step
+from lmstream.training.trainer import compute_gradients, optimizer_step
 
 _OPERATIONS_SHOWN = 12
 
@@ -39,7 +39,7 @@ def profile(config: Config, console: Console, steps: int, to: Path) -> dict[str,
             with torch.profiler.record_function("data"):
                 batch = loader.batch_at(state.next_position, settings.batch_size)
             with torch.profiler.record_function("forward and backward"):
-                result = forward_backward(engine, optimizer, state, batch, console.progress)
+                result = compute_gradients(engine, optimizer, state, batch, console.progress)
             with torch.profiler.record_function("update"):
                 state.advance(batch, optimizer_step(engine, optimizer, state, batch, [result]))
 

@@ -1,13 +1,13 @@
 """`sample`: generates text."""
 
 import secrets
+from functools import partial
 
 from lmstream import phrases
 from lmstream.checkpoint.model_source import ModelSource
 from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.errors import InputError
-from lmstream.evaluation.samples import generate_samples
 from lmstream.evaluation.standalone import config_for
 from lmstream.model.load_errors import silence_libraries
 from lmstream.model.spec import load_model_spec
@@ -33,7 +33,7 @@ def sample(
         task = _chat_task_if_templated(task, console)
     engine = Engine.of(task.load(), task, Device.choose(config.train.device, "fp32"))
     seed = secrets.randbits(63) if seed is None else seed
-    return generate_samples(engine, config.sample.prompts, tokens, seed, console.progress)[0]
+    return engine.generate(config.sample.prompts, tokens, seed, partial(console.progress, "sampling"))[0]
 
 
 def _chat_task_if_templated(task: CausalTask, console: Console) -> Task:

@@ -2,10 +2,8 @@
 
 from lmstream.errors import InputError, LmstreamError
 from lmstream.run.console import Console
-from lmstream.run.control import next_status, send_request
-from lmstream.run.describe import resume_command
-from lmstream.run.directory import RunDirectory
-from lmstream.run.status import LIVE_STATES, read_status
+from lmstream.run.directory import RunDirectory, resume_command
+from lmstream.run.status import LIVE_STATES, next_status, read_status, send_request
 
 
 def save(run: RunDirectory, console: Console) -> None:

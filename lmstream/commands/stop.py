@@ -2,11 +2,10 @@
 
 from lmstream.errors import LmstreamError
 from lmstream.run.console import Console
-from lmstream.run.control import next_status, send_request
 from lmstream.run.describe import describe_checkpoint, describe_death, describe_stop
 from lmstream.run.directory import RunDirectory
 from lmstream.run.lock import is_locked
-from lmstream.run.status import LIVE_STATES, read_status
+from lmstream.run.status import LIVE_STATES, next_status, read_status, send_request
 
 
 def stop(run: RunDirectory, console: Console) -> None:

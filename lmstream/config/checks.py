@@ -87,15 +87,16 @@ def refuse_settings_of_other_tasks(config: Config) -> None:
 
 def unused_settings(config: Config, kinds_of_file: Iterable[str], has_dropout: bool) -> list[str]:
     """Returns a warning for each unused setting that is not at its default. No `auto` may be left."""
-    train = config.train
+    train, optimizer = config.train, OPTIMIZERS[config.train.optimizer]
+    others = list(_for_other_tasks(config.task))
     given = dotted.differences(dotted.build(dotted.PLACEHOLDERS), config)
     reasons: list[_Reason] = [
-        (True, f"task={config.task} does not use it", list(_for_other_tasks(config.task))),
+        (True, f"task={config.task} does not use it", others),
         (not has_dropout, "this model has no dropout", ["model.dropout"]),
         (config.model.from_scratch, "model.from_scratch draws every weight anew", ["model.embeddings"]),
         (config.unfreeze.at != "plateau", "unfreeze.at is not plateau", ["unfreeze.min_gain"]),
         (train.steps or train.tokens, "train.steps or train.tokens sets the length", ["train.epochs"]),
-        (train.optimizer == "adafactor", "Adafactor does not use it", ["train.epsilon"]),
+        (not optimizer.uses_epsilon, f"{train.optimizer.capitalize()} does not use it", ["train.epsilon"]),
         (not train.device.startswith("cuda"), "only CUDA has TF32", ["train.tf32"]),
         (train.processes == 1, "the run has one process", ["train.process_timeout"]),
         (train.processes == 1 and train.parallel == "fsdp", "the run has one process", ["train.parallel"]),
@@ -105,9 +106,7 @@ def unused_settings(config: Config, kinds_of_file: Iterable[str], has_dropout: b
     ]
     # The files of data.eval may be of other kinds. Look only if needed: a million names take a second.
     if given.keys() & _FOR_READING and not config.data.eval:
-        reasons += _reasons_in_files(
-            set(kinds_of_file), is_supervised="data.split" in _for_other_tasks(config.task)
-        )
+        reasons += _reasons_in_files(set(kinds_of_file), is_supervised="data.split" in others)
     unused = {key: why for applies, why, keys in reversed(reasons) if applies for key in keys if key in given}
     return [f"{key} has no effect: {why}" for key, why in sorted(unused.items())]
 

@@ -45,9 +45,8 @@ def _excess(text: str | bytes, loader: Any) -> str | None:
     anchors: dict[str | None, _Node] = {}
     for event in yaml.parse(text, loader):
         if isinstance(event, yaml.CollectionStartEvent):
-            unfinished.append(
-                _Node(anchor=event.anchor, is_mapping=isinstance(event, yaml.MappingStartEvent))
-            )
+            is_mapping = isinstance(event, yaml.MappingStartEvent)
+            unfinished.append(_Node(anchor=event.anchor, is_mapping=is_mapping))
             anchors[event.anchor] = _Node(MOST_VALUES)  # an alias inside its own anchor is infinite
             if len(unfinished) > DEEPEST + 1:
                 return f"more than {DEEPEST} levels of nesting"

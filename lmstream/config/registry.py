@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 
 class OptimizerEntry(NamedTuple):
-    """An optimizer's class, and whether it can update the shards that FSDP gives it."""
+    """An optimizer's class, whether it can update FSDP's shards, and whether it reads `train.epsilon`."""
 
     path: str
     supports_fsdp: bool = False
+    uses_epsilon: bool = True
 
 
 # The values of `task`. Each is a subclass of lmstream.tasks.task.Task.
@@ -25,11 +26,9 @@ TASKS = {
 # The values of `train.optimizer`. Each is a subclass of lmstream.optimizers.spec.OptimizerSpec.
 OPTIMIZERS = {
     "adamw": OptimizerEntry("lmstream.optimizers.adamw:AdamW", supports_fsdp=True),
-    "adafactor": OptimizerEntry("lmstream.optimizers.adafactor:Adafactor"),
+    "adafactor": OptimizerEntry("lmstream.optimizers.adafactor:Adafactor", uses_epsilon=False),
     "apex": OptimizerEntry("lmstream.optimizers.apex:ApexAdam"),
 }
 
 # Every run writes to each of these. Each follows the protocol lmstream.run.metrics_log.MetricsLogger.
-LOGGERS = {
-    "tensorboard": "lmstream.run.tensorboard:TensorBoardLogger",
-}
+LOGGERS = {"tensorboard": "lmstream.run.tensorboard:TensorBoardLogger"}

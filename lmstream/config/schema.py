@@ -37,6 +37,10 @@ _CADENCE = parsed(values.cadence("off"))
 _DURATION = parsed(values.duration)
 _FIELD = parsed(values.field, str | int)
 _TEXTS = parsed(values.texts, list[str | float] | str | None)
+_FIELD_OR_NULL = parsed(values.optional(values.field), str | int | None)
+_SOURCES = parsed(sources.parse, sources.Given)
+_SOURCES_OR_NULL = parsed(values.optional(sources.parse), sources.Given | None)
+_LABELS = parsed(values.labels, list[str | float | bool] | Literal["auto", "regression"])
 
 _MODEL = Trait.FIXED | Trait.EXPERIMENT
 _BLOCKS = Trait.FIXED | Trait.EVAL_SET
@@ -104,34 +108,22 @@ class DataSettings(Section):
     """The corpus, and how it becomes blocks of tokens."""
 
     train: Annotated[
-        Sources,
-        parsed(sources.parse, sources.Given),
-        Trait.MOVABLE,
-        Required("a file, folder or glob, as in data.train=corpus/"),
+        Sources, _SOURCES, Trait.MOVABLE, Required("a file, folder or glob, as in data.train=corpus/")
     ]
     """The [training data](data.md): a file, folder, glob or URL; a list of them; or a list of
     [weighted sources](mixing.md)."""
-    eval: Annotated[
-        Sources | None,
-        parsed(values.optional(sources.parse), sources.Given | None),
-        Trait.MOVABLE | Trait.EVAL_SET,
-    ] = None
+    eval: Annotated[Sources | None, _SOURCES_OR_NULL, Trait.MOVABLE | Trait.EVAL_SET] = None
     """The evaluation data, in the same forms. With `null`, blocks are held out of `data.train`."""
     text_field: Annotated[str, _FIELD, _BLOCKS, Tasks(("causal", "masked", "classify", "chat"))] = "text"
     """The field or column that holds a record's text. `a.b` names a nested field. `classify` also takes a
     column's number, from 0."""
-    pair_field: Annotated[
-        str | None, parsed(values.optional(values.field), str | int | None), _BLOCKS, _CLASSIFY
-    ] = None
+    pair_field: Annotated[str | None, _FIELD_OR_NULL, _BLOCKS, _CLASSIFY] = None
     """The field or column that holds the second text of a pair."""
     label_field: Annotated[str, _FIELD, _BLOCKS, _CLASSIFY] = "label"
     """The field or column that holds the label."""
-    labels: Annotated[
-        list[str] | Literal["auto", "regression"],
-        parsed(values.labels, list[str | float | bool] | Literal["auto", "regression"]),
-        _BLOCKS | Trait.AUTO,
-        _CLASSIFY,
-    ] = "auto"
+    labels: Annotated[list[str] | Literal["auto", "regression"], _LABELS, _BLOCKS | Trait.AUTO, _CLASSIFY] = (
+        "auto"
+    )
     """The [labels](classify.md#labels) in the order of the head's outputs, or `regression`."""
     overlap: Annotated[int | None, parsed(values.whole(0, None)), _BLOCKS, _QA] = None
     """How many tokens neighbouring windows share. `null` is 128, or a third of a block if that is less."""

@@ -49,7 +49,5 @@ def _source(item: Mapping[str, Any]) -> dict[str, Any]:
     name = item.get("name") or re.sub(r"[^\w-]+", "-", stem) or "corpus"
     if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*|-[\w-]*", name)):
         raise ValueError("sources whose names have only letters, digits, dots and dashes")
-    weight = values.number(lambda number: number > 0, "sources whose weights are above 0")(
-        item.get("weight", 1)
-    )
-    return {"name": name, "path": entries, "weight": weight}
+    parse_weight = values.number(lambda number: number > 0, "sources whose weights are above 0")
+    return {"name": name, "path": entries, "weight": parse_weight(item.get("weight", 1))}

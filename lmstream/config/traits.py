@@ -12,11 +12,9 @@ class Trait(Flag):
     AT_START = auto()  # A process applies it when it starts, even if it resumes from an older checkpoint.
     AUTO = auto()  # lmstream picks the value for `auto` or null, and the journal stores it.
     HARDWARE = auto()  # An `auto` value is picked again on other hardware.
-    MEMORY = (
-        auto()
-    )  # It changes the memory of a step, so an `auto` micro-batch and strategy are picked again.
+    MEMORY = auto()  # It changes a step's memory, so an `auto` micro-batch and strategy are picked again.
     LENGTH = auto()  # It sets the length of the run.
-    PROCESS = auto()  # A process needs it even when the run has no step left to take.
+    PROCESS = auto()  # It still matters once no step is left, as the device does for a last evaluation.
     EVAL_SET = auto()  # It decides which blocks are in the evaluation set.
     EXPERIMENT = auto()  # Runs that differ in it are different experiments, and cannot share a mirror.
 

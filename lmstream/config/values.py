@@ -192,9 +192,7 @@ def url(value: Any) -> str:
 
 
 def locations(value: Any) -> str | list[str]:
-    return (
-        [location(item) for item in value] if value and isinstance(value, list | tuple) else location(value)
-    )
+    return list(map(location, value)) if value and isinstance(value, list | tuple) else location(value)
 
 
 def size(value: Any) -> str:

@@ -11,17 +11,7 @@ from functools import partial
 
 from lmstream.corpus.decompress import CHUNK_BYTES, ReadMeter
 from lmstream.corpus.file_types import known_format
-from lmstream.corpus.records import (
-    BINARY,
-    DAMAGED,
-    MAYBE_MISREAD,
-    BadFileError,
-    BadText,
-    ReadOptions,
-    Record,
-    Text,
-    expands_too_much,
-)
+from lmstream.corpus.records import BadFileError, BadText, ReadOptions, Reason, Record, Text, expands_too_much
 from lmstream.corpus.splits import find_extra_files
 from lmstream.corpus.storage import StoredFile
 from lmstream.corpus.streams import stream_records
@@ -45,7 +35,7 @@ def tar_records(
                 if not member.isreg() or _is_hidden(member.name):
                     continue
                 if member.issparse():
-                    yield BadText(BINARY, member.size, f"{name}/{member.name}: it is a sparse file")
+                    yield BadText(Reason.BINARY, member.size, f"{name}/{member.name}: it is a sparse file")
                     continue
                 if len(names) < _MAX_NAMES_CHECKED:
                     names.append(member.name)
@@ -60,7 +50,7 @@ def tar_records(
                 if fmt and fmt.kind == "json" and member.size <= _SIDECAR_BYTES:
                     parsed: list[Record] = []
                     for record in records:
-                        if isinstance(record, BadText) and record.reason == MAYBE_MISREAD:
+                        if isinstance(record, BadText) and record.reason == Reason.MAYBE_MISREAD:
                             yield record
                         else:
                             parsed.append(record)
@@ -76,7 +66,7 @@ def tar_records(
             if len(rest) < tarfile.BLOCKSIZE or any(rest):
                 raise tarfile.ReadError("it has no proper end")
     except (tarfile.TarError, ValueError, RecursionError) as error:
-        raise BadFileError(DAMAGED, f"not a whole tar file ({error}); fetch it again") from None
+        raise BadFileError(Reason.DAMAGED, f"not a whole tar file ({error}); fetch it again") from None
     for _ in chunks:  # read to the end, where a compressed file has its checksum
         pass
 
@@ -87,7 +77,7 @@ def zip_records(stored: StoredFile, start: int, options: ReadOptions, meter: Rea
     try:
         archive = zipfile.ZipFile(stored)
     except _ZIP_ERRORS as error:
-        raise BadFileError(DAMAGED, f"not a whole zip file ({error}); fetch it again") from None
+        raise BadFileError(Reason.DAMAGED, f"not a whole zip file ({error}); fetch it again") from None
     members = sorted(archive.infolist(), key=lambda member: member.header_offset)
     if not start:
         yield from _split_warnings(name, [member.filename for member in members[:_MAX_NAMES_CHECKED]])
@@ -104,7 +94,7 @@ def _split_warnings(archive: str, members: list[str]) -> Iterator[BadText]:
     surplus = find_extra_files(names, (), "data.train")
     if others := sorted(surplus.other_splits | surplus.doubtful):
         advice = f"all of its splits are read, {others[0]} too; unpack it to read only one"
-        yield BadText(MAYBE_MISREAD, 0, f"{archive}: {advice}")
+        yield BadText(Reason.MAYBE_MISREAD, 0, f"{archive}: {advice}")
 
 
 def _unzipped(
@@ -123,7 +113,7 @@ def _unzipped(
                 done += len(chunk)
                 yield chunk
     except _ZIP_ERRORS as error:
-        raise BadFileError(DAMAGED, f"cannot be unzipped ({error})") from None
+        raise BadFileError(Reason.DAMAGED, f"cannot be unzipped ({error})") from None
 
 
 def _member_records(
@@ -131,14 +121,14 @@ def _member_records(
 ) -> Iterator[Record]:
     fmt, counted = known_format(name, options.version), 0
     if not fmt or fmt.kind not in _MEMBER_KINDS:
-        yield BadText(BINARY, size, f"{name}: of no format that is read within an archive")
+        yield BadText(Reason.BINARY, size, f"{name}: of no format that is read within an archive")
         return
     try:
         for record in stream_records(name, fmt, chunks, options, meter):
             counted += len(record.content) if isinstance(record, Text) else 0
             yield record
     except BadFileError as error:
-        if error.reason != BINARY and options.version < 2:
+        if error.reason != Reason.BINARY and options.version < 2:
             yield error.at(name, 0)
         else:
             is_lost = fmt.compression and error.discard and not counted

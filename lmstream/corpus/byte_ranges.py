@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from lmstream.corpus.decoding import Codec
 from lmstream.corpus.plain_text import LOOKAHEAD, cut_between_words
-from lmstream.corpus.records import DAMAGED, MAX_RECORD_CHARS, WORD_GAP, BadFileError, BadText, PortableSample
+from lmstream.corpus.records import MAX_RECORD_CHARS, WORD_GAP, BadFileError, BadText, PortableSample, Reason
 from lmstream.corpus.storage import StoredFile
 
 _SEPARATORS = {"line": re.compile("\n"), "paragraph": re.compile("\n[ \t\r]*\n")}
@@ -33,12 +33,12 @@ def portable_samples(stored: StoredFile, start: int, stop: int) -> Iterator[Port
     size, first = tarfile.BLOCKSIZE, start + -start % tarfile.BLOCKSIZE
     body = stored.read_at(first, stop - first + size)
     if stop == stored.file.size and (stop % size or any(stored.read_at(max(0, stop - 2 * size), 2 * size))):
-        raise BadFileError(DAMAGED, "this portable shard is cut short; copy it again")
+        raise BadFileError(Reason.DAMAGED, "this portable shard is cut short; copy it again")
     for offset in range(first, stop, size):
         header = _parse_header(block := body[offset - first : offset - first + size])
         if not header and (b"ustar\x0000" in block or re.match(rb"part-[-\w]+\.json\0", block)):
             place = f"{stored.file.name}, byte {offset}"
-            yield BadText(DAMAGED, size, f"{place}: a header is damaged; copy it again")
+            yield BadText(Reason.DAMAGED, size, f"{place}: a header is damaged; copy it again")
         if header and header.name.endswith(".json"):  # the first member of each sample
             key, after = header.name.removesuffix("json"), offset
             while header and header.name.startswith(key):

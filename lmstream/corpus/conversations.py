@@ -17,7 +17,7 @@ from lmstream.corpus.messages import (
     read_tools,
     weight_of,
 )
-from lmstream.corpus.records import MALFORMED, NO_TEXT, BadRecordError, Example, Origin
+from lmstream.corpus.records import BadRecordError, Example, Origin, Reason
 from lmstream.formats import DATA_VERSION, stored_repr
 
 _MESSAGE_FIELDS = ("messages", "conversations")
@@ -93,7 +93,7 @@ class ConversationParser:
         elif "prompt" in record:
             prompt, rest = self._prompt_and_completion(record)
         elif empty := next((name for name in (*_MESSAGE_FIELDS, "instruction") if name in record), None):
-            raise BadRecordError(MALFORMED, f'"{empty}" is empty')
+            raise BadRecordError(Reason.MALFORMED, f'"{empty}" is empty')
         else:
             raise _no_conversation(record, ' or "prompt" or "instruction";')
         before, after = read_messages(prompt), read_messages(rest)
@@ -129,7 +129,7 @@ class ConversationParser:
     def _alpaca(self, record: dict[str, Any]) -> list[Any]:
         history = from_json(record.get("history") or [], "history")
         if not isinstance(history, list) or any(not isinstance(x, list) or len(x) != 2 for x in history):
-            raise BadRecordError(MALFORMED, 'write "history" as a list of [instruction, output] pairs')
+            raise BadRecordError(Reason.MALFORMED, 'write "history" as a list of [instruction, output] pairs')
         request = "\n\n".join(as_text(record[name], name) for name in _ALPACA_INPUTS if record.get(name))
         reply = [as_text(value_of(record, "output", ""), "output")] if self.answered else []
         texts = [*(text for pair in history for text in pair), request, *reply]
@@ -149,7 +149,7 @@ class ConversationParser:
             messages += read_messages_of_version_1(_field_as_messages(record, "completion", ASSISTANT))
         tools = from_json(record.get("tools") or None, "tools")
         if tools and not isinstance(tools, list):
-            raise BadRecordError(MALFORMED, f'"tools" holds {kind_of(tools)}, not a list')
+            raise BadRecordError(Reason.MALFORMED, f'"tools" holds {kind_of(tools)}, not a list')
         learned = [place for place in range(first, len(messages)) if messages[place]["role"] == ASSISTANT]
         return messages, learned, tools or None
 
@@ -163,7 +163,7 @@ def _field_as_messages(record: dict[str, Any], field: str, role: str) -> list[An
 
 def _require_list(given: Any, field: str) -> list[Any]:
     if not isinstance(given, list) or not given:
-        raise BadRecordError(MALFORMED, f'"{field}" holds {kind_of(given)} with no message in it')
+        raise BadRecordError(Reason.MALFORMED, f'"{field}" holds {kind_of(given)} with no message in it')
     return given
 
 
@@ -178,4 +178,4 @@ def _parse_if_messages(given: Any) -> Any:
 
 
 def _no_conversation(record: dict[str, Any], others: str) -> BadRecordError:
-    return BadRecordError(NO_TEXT, no_such_field("messages", list(record), "").replace(";", others, 1))
+    return BadRecordError(Reason.NO_TEXT, no_such_field("messages", list(record), "").replace(";", others, 1))

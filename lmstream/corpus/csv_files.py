@@ -9,7 +9,7 @@ from itertools import islice
 
 from lmstream.corpus.csv_headers import DELIMITERS, NO_DELIMITER, Header, find_header, is_title
 from lmstream.corpus.plain_text import NumberedLine, Section
-from lmstream.corpus.records import MALFORMED, MAX_RECORD_CHARS, BadRecordError, BadText, Record, too_long
+from lmstream.corpus.records import MAX_RECORD_CHARS, BadRecordError, BadText, Reason, Record, too_long
 
 SKIPPED_AS_HEADER = "taken for a table's header or title"
 
@@ -134,7 +134,7 @@ def _split_literally(line: str, header: Header) -> list[str]:
     """Splits a line whose quotes do not pair up, keeping them as text. Many TSV files use no quoting."""
     cells = line.split(header.delimiter)
     if header.delimiter not in ("\t", NO_DELIMITER) or len(cells) != len(header.cells):
-        raise BadRecordError(MALFORMED, 'its quotes do not pair up; write a quote within a cell as ""')
+        raise BadRecordError(Reason.MALFORMED, 'its quotes do not pair up; write a quote within a cell as ""')
     return cells
 
 
@@ -144,5 +144,5 @@ def _fields_of(row: list[str], header: Header) -> dict[str, str]:
     is_note = len(row) == 1 < len(header.cells)  # a lone cell under several columns is a note or a total
     if too_many or is_note or len(row) <= header.needed[-1]:
         advice = f"it has {len(row)} cells, and the first row {len(header.cells)}; quote its text"
-        raise BadRecordError(MALFORMED, advice)
+        raise BadRecordError(Reason.MALFORMED, advice)
     return {field: row[column] for field, column in header.columns.items() if column < len(row)}

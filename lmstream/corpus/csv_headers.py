@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from lmstream.corpus.conversations import ConversationParser
 from lmstream.corpus.fields import as_number, no_such_field
 from lmstream.corpus.labelled import MISSING, USUAL_FIELDS
-from lmstream.corpus.records import NO_TEXT, BadFileError, ReadOptions
+from lmstream.corpus.records import BadFileError, ReadOptions, Reason
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\x1f"
@@ -112,7 +112,7 @@ def _check_header(top: Sequence[str], index: int, header: Header, name: str, set
     above, recurs, numbers = _signs_of_data(top, index, header, name)
     if above + recurs + bool(numbers) > 1:
         advice = f'no field "{name}": the row that says so is like the other rows; {_NO_HEADER_ADVICE}'
-        raise BadFileError(NO_TEXT, advice if setting else advice.partition(";")[0])
+        raise BadFileError(Reason.NO_TEXT, advice if setting else advice.partition(";")[0])
     is_exact = name in (cell.strip() for cell in header.cells)
     return replace(header, doubtful=0 in numbers if is_exact else above or recurs or bool(numbers))
 
@@ -147,7 +147,7 @@ def _find_by_name(top: Sequence[str], name: str, setting: str, delimiters: str) 
         cells = max(tabbed or rows, key=lambda row: row.width).cells
         unnamed = setting and any(as_number(cell) is not None for cell in cells)
         hint = f"; {_NO_HEADER_ADVICE}" if unnamed else ""
-        raise BadFileError(NO_TEXT, no_such_field(name, cells, setting) + hint)
+        raise BadFileError(Reason.NO_TEXT, no_such_field(name, cells, setting) + hint)
     # A title may consist of the field's name alone, just above the real, wider header.
     near = [each for each in found if each[0] <= found[0][0] + 2] if found[0][1].width == 1 else found[:1]
     index, header = max(near, key=lambda each: each[1].width)
@@ -169,7 +169,7 @@ def _column(header: Header, name: str, setting: str) -> int:
     if column is None and name.isdecimal() and int(name) < len(header.cells):
         return int(name)
     if column is None:
-        raise BadFileError(NO_TEXT, no_such_field(name, header.cells, setting))
+        raise BadFileError(Reason.NO_TEXT, no_such_field(name, header.cells, setting))
     return column
 
 
@@ -186,7 +186,7 @@ def _find_by_number(
     for name, setting in settings.items():
         if columns[name] >= width:
             advice = f"{setting} is {name}, but its columns are numbered from 0 to {width - 1}"
-            raise BadFileError(NO_TEXT, advice)
+            raise BadFileError(Reason.NO_TEXT, advice)
     if (
         len(first.cells) == width
         and _top_row_is_header(first.cells, _rows(top[1:], delimiter))

@@ -7,15 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
-from lmstream.corpus.records import (
-    MAYBE_MISREAD,
-    UNDECODABLE,
-    BadRecordError,
-    BadText,
-    ReadOptions,
-    Record,
-    Text,
-)
+from lmstream.corpus.records import BadRecordError, BadText, ReadOptions, Reason, Record, Text
 from lmstream.formats import stored_repr
 
 HEAD_BYTES = 1 << 16  # the start of a file, from which its encoding is chosen
@@ -51,7 +43,7 @@ class Codec:
         return cls(name, code_page, "\r" in text[:-1] and "\n" not in text, binary, warning)
 
     def warnings(self, file: str) -> list[BadText]:
-        return [BadText(MAYBE_MISREAD, 0, f"{file}: {self.warning}")] if self.warning else []
+        return [BadText(Reason.MAYBE_MISREAD, 0, f"{file}: {self.warning}")] if self.warning else []
 
     @property
     def unit_bytes(self) -> int:
@@ -99,7 +91,7 @@ class Codec:
             with suppress(UnicodeDecodeError):
                 return text.encode(errors="surrogateescape").decode(self.code_page)
             advice = f"neither UTF-8 nor {self.code_page}; correct data.encoding"
-        raise BadRecordError(UNDECODABLE, advice)
+        raise BadRecordError(Reason.UNDECODABLE, advice)
 
 
 def utf8_warnings(records: Sequence[Record], options: ReadOptions) -> list[BadText]:
@@ -111,7 +103,7 @@ def utf8_warnings(records: Sequence[Record], options: ReadOptions) -> list[BadTe
             with suppress(UnicodeError):
                 as_utf8 = record.content.encode(options.encoding).decode()
                 if len(_NON_ASCII.findall(as_utf8)) > _UTF8_BY_CHANCE:
-                    return [BadText(MAYBE_MISREAD, 0, f"{record.file}: {_may_be_utf8(options)}")]
+                    return [BadText(Reason.MAYBE_MISREAD, 0, f"{record.file}: {_may_be_utf8(options)}")]
     return []
 
 

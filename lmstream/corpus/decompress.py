@@ -9,7 +9,7 @@ from typing import Any
 
 import zstandard
 
-from lmstream.corpus.records import DAMAGED, MAX_EXPANSION, OVER_LIMIT, BadFileError, expands_too_much
+from lmstream.corpus.records import MAX_EXPANSION, BadFileError, Reason, expands_too_much
 
 CHUNK_BYTES = 1 << 16
 _MAX_OUTPUT_BYTES = 1 << 22
@@ -57,7 +57,7 @@ def decompressed(chunks: Iterable[bytes], compression: str | None, meter: ReadMe
         if state and not state.eof and chunk.count(0) == CHUNK_BYTES:
             # An interrupted download may have reserved its space. gzip would invent text from the zeros.
             advice = f"this {compression} file runs into zeros; fetch it again"
-            raise BadFileError(DAMAGED, advice, discard=True)
+            raise BadFileError(Reason.DAMAGED, advice, discard=True)
         parts: list[bytes] = []
         for start in range(0, len(chunk), step):
             data = chunk[start : start + step]
@@ -76,7 +76,7 @@ def decompressed(chunks: Iterable[bytes], compression: str | None, meter: ReadMe
             meter.expansion = max(1, produced / consumed)
         yield b"".join(parts)
     if state and not state.eof:
-        raise BadFileError(DAMAGED, f"this {compression} file is cut short; fetch it again")
+        raise BadFileError(Reason.DAMAGED, f"this {compression} file is cut short; fetch it again")
 
 
 def _feed(state: Any, data: bytes, compression: str) -> Iterator[bytes]:
@@ -91,6 +91,6 @@ def _feed(state: Any, data: bytes, compression: str) -> Iterator[bytes]:
         if any(words in str(error) for words in _TOO_MUCH_MEMORY):
             cause = f"this {compression} file needs a window of over {_MAX_MEMORY >> 30} GiB"
             advice = f"{cause}; compress it again with a smaller one"
-            raise BadFileError(OVER_LIMIT, advice, discard=True) from None
+            raise BadFileError(Reason.OVER_LIMIT, advice, discard=True) from None
         advice = f"not a whole {compression} file ({error}); fetch it again"
-        raise BadFileError(DAMAGED, advice, discard=True) from None
+        raise BadFileError(Reason.DAMAGED, advice, discard=True) from None

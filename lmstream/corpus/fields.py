@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from lmstream import phrases
-from lmstream.corpus.records import NO_TEXT, UNDECODABLE, BadRecordError
+from lmstream.corpus.records import BadRecordError, Reason
 
 ID_FIELDS = ("id", "idx", "index")
 _TASK_BY_FIELD = {
@@ -16,13 +16,13 @@ _TASK_BY_FIELD = {
 def value_of(record: Any, field: str, setting: str = "data.text_field") -> Any:
     """Returns a field, which may be a dotted path. `setting` is the setting that names it, for errors."""
     if not isinstance(record, dict):
-        raise BadRecordError(NO_TEXT, f'not an object; write each record as {{"{field}": "…"}}')
+        raise BadRecordError(Reason.NO_TEXT, f'not an object; write each record as {{"{field}": "…"}}')
     if field in record:
         return record[field]
     outer, _, inner = field.partition(".")
     if isinstance(record.get(outer), dict):
         return value_of(record[outer], inner, setting)
-    raise BadRecordError(NO_TEXT, no_such_field(field, list(record), setting))
+    raise BadRecordError(Reason.NO_TEXT, no_such_field(field, list(record), setting))
 
 
 def text_of(record: Any, field: str, setting: str = "data.text_field") -> str:
@@ -32,11 +32,11 @@ def text_of(record: Any, field: str, setting: str = "data.text_field") -> str:
 
 def as_text(value: Any, field: str) -> str:
     if not isinstance(value, str):
-        raise BadRecordError(NO_TEXT, f'"{field}" holds {kind_of(value)}, not text')
+        raise BadRecordError(Reason.NO_TEXT, f'"{field}" holds {kind_of(value)}, not text')
     try:
         value.isascii() or value.encode()
     except UnicodeEncodeError:
-        raise BadRecordError(UNDECODABLE, "its text holds half of a surrogate pair") from None
+        raise BadRecordError(Reason.UNDECODABLE, "its text holds half of a surrogate pair") from None
     return value
 
 

@@ -6,18 +6,9 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
 
+from lmstream.corpus import records
 from lmstream.corpus.plain_text import Section
-from lmstream.corpus.records import (
-    MALFORMED,
-    MAX_RECORD_CHARS,
-    MAYBE_MISREAD,
-    OVER_LIMIT,
-    BadFileError,
-    BadRecordError,
-    BadText,
-    Record,
-    too_long,
-)
+from lmstream.corpus.records import MAX_RECORD_CHARS, BadFileError, BadRecordError, BadText, Reason, Record
 
 _MAX_NESTING = 200
 _DECODER = json.JSONDecoder(strict=False)
@@ -42,7 +33,7 @@ def line_records(section: Section) -> Iterator[Record]:
     for number, line in section.lines():
         try:
             if line is None:
-                raise too_long()
+                raise records.too_long()
             if line := line.strip().lstrip("\ufeff"):  # `cat` leaves each file's byte-order mark
                 yield from _records_of(section, _parse(line := section.codec.validate(line)), line, number)
         except BadRecordError as error:
@@ -76,7 +67,7 @@ def _value_records(section: Section, envelope: str = "") -> Iterator[Record]:
         try:
             value, after = _DECODER.raw_decode(buffer, pos)
         except RecursionError:
-            raise BadFileError(OVER_LIMIT, f"at line {line} {_TOO_DEEP}") from None
+            raise BadFileError(Reason.OVER_LIMIT, f"at line {line} {_TOO_DEEP}") from None
         except ValueError as error:
             value, after = None, -1
             if (
@@ -85,7 +76,7 @@ def _value_records(section: Section, envelope: str = "") -> Iterator[Record]:
                 and _is_unfinished(error)
             ):
                 buffer, lines = _skip_value(buffer[pos:], chunks, line)
-                yield too_long().at(section.place(line), MAX_RECORD_CHARS)
+                yield records.too_long().at(section.place(line), MAX_RECORD_CHARS)
                 line, pos = line + lines, 0
                 continue
         if after < 0 or (after == len(buffer) and not ended):
@@ -95,7 +86,7 @@ def _value_records(section: Section, envelope: str = "") -> Iterator[Record]:
                 raise _cut_short(line)
             if len(buffer) - pos > MAX_RECORD_CHARS:
                 cause = f"a record has over {MAX_RECORD_CHARS:,} characters, or it is not JSON"
-                raise BadFileError(MALFORMED, f"from line {line} on, {cause}")
+                raise BadFileError(Reason.MALFORMED, f"from line {line} on, {cause}")
             # Double the buffer, so that a long record is not parsed again for every chunk.
             buffer, pos, wanted = buffer[pos:], 0, 2 * (len(buffer) - pos)
             while len(buffer) <= wanted and not ended:
@@ -106,9 +97,9 @@ def _value_records(section: Section, envelope: str = "") -> Iterator[Record]:
         try:
             if len(source) > MAX_RECORD_CHARS:
                 if section.options.version >= 2:
-                    raise too_long()
+                    raise records.too_long()
                 note = "a record over the limit is read under data.version=1; a new run rejects it"
-                yield BadText(MAYBE_MISREAD, 0, f"{section.place(line)}: {note}")
+                yield BadText(Reason.MAYBE_MISREAD, 0, f"{section.place(line)}: {note}")
             valid = section.codec.validate(source)
             yield from _records_of(section, value if valid is source else _parse(valid), source, line)
         except BadRecordError as error:
@@ -117,7 +108,7 @@ def _value_records(section: Section, envelope: str = "") -> Iterator[Record]:
 
 
 def _cut_short(line: int) -> BadFileError:
-    return BadFileError(MALFORMED, f"from line {line} on, it is cut short, or not JSON")
+    return BadFileError(Reason.MALFORMED, f"from line {line} on, it is cut short, or not JSON")
 
 
 def _is_unfinished(error: ValueError) -> bool:
@@ -162,15 +153,15 @@ def _parse(source: str) -> Any:
     try:
         return _DECODER.decode(source.removesuffix(","))
     except RecursionError:
-        raise BadRecordError(OVER_LIMIT, _TOO_DEEP) from None
+        raise BadRecordError(Reason.OVER_LIMIT, _TOO_DEEP) from None
     except ValueError:
-        raise BadRecordError(MALFORMED, "not JSON; write one whole object a line") from None
+        raise BadRecordError(Reason.MALFORMED, "not JSON; write one whole object a line") from None
 
 
 def _records_of(section: Section, record: Any, source: str, line: int) -> Iterable[Record]:
     # Python's recursion limit differs between versions, and the rejected records must not.
     if len(source) > 2 * _MAX_NESTING and _is_too_deep(record):
-        raise BadRecordError(OVER_LIMIT, _TOO_DEEP)
+        raise BadRecordError(Reason.OVER_LIMIT, _TOO_DEEP)
     return section.parse(record, line, len(source))
 
 

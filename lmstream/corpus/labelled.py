@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from lmstream.corpus.fields import ID_FIELDS, as_text, id_of, kind_of, value_of
-from lmstream.corpus.records import MALFORMED, BadRecordError, Example, Origin
+from lmstream.corpus.records import BadRecordError, Example, Origin, Reason
 from lmstream.formats import stored_repr
 
 # If a setting gives a column number but the file names its fields, these names are read instead.
@@ -62,9 +62,9 @@ class LabelledParser:
 
 def as_label(value: Any, field: str) -> str:
     if not isinstance(value, str | int | float | Decimal):
-        raise BadRecordError(MALFORMED, f'"{field}" holds {kind_of(value)}, not one label')
+        raise BadRecordError(Reason.MALFORMED, f'"{field}" holds {kind_of(value)}, not one label')
     if MISSING.fullmatch(label := as_text(str(value), field).strip()):
-        raise BadRecordError(MALFORMED, f'"{field}" is {label or "empty"}; give it a label')
+        raise BadRecordError(Reason.MALFORMED, f'"{field}" is {label or "empty"}; give it a label')
     return normalise_label(label)
 
 

@@ -51,6 +51,6 @@ def check_no_lfs_pointers(needed: Iterable[Path]) -> None:
     others = [path.name for path in sorted(first.parent.glob("*")) if path != first and is_pointer(path)]
     raise InputError(
         f"{first} is a Git LFS pointer, not the file itself",
-        *([f"also pointers: {', '.join(phrases.first_few(others))}"] if others else []),
+        *([f"also pointers: {phrases.listing(others)}"] if others else []),
         f"install git-lfs, and run `git lfs pull` in {first.parent}",
     )

@@ -5,20 +5,9 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from lmstream import disk, phrases
-from lmstream.corpus import lfs
+from lmstream.corpus import left_out, lfs
 from lmstream.corpus.file_types import DATASET_DICT, DATASET_STATE
-from lmstream.corpus.left_out import (
-    DOCUMENTATION,
-    METADATA,
-    OTHER_SPLIT,
-    POINTER,
-    Names,
-    describe_left_out,
-    included_warning,
-    left_out_warnings,
-    lost_bytes,
-    numbered_warning,
-)
+from lmstream.corpus.left_out import DOCUMENTATION, METADATA, OTHER_SPLIT, POINTER, Names
 from lmstream.corpus.search import EntryMatch, FileSearch, FoundFile
 from lmstream.corpus.splits import find_extra_files
 from lmstream.corpus.storage import CorpusFile, is_remote, locate
@@ -82,23 +71,23 @@ def list_corpus(
         search.left_out[POINTER] = {locate(root, name): size for name, size in pointers.items()}
     elif pointers:
         surplus[POINTER] = {locate(root, name) for name in pointers}
-    left_out = {
+    omitted = {
         why: sorted(path[root_length:] for path in paths) for why, paths in search.left_out.items() if paths
     }
     if not (kept := sum(file.size for file in files)):
-        raise _no_text_error(setting, place, bool(files), left_out)
+        raise _no_text_error(setting, place, bool(files), omitted)
     totals = {reason: sum(sizes.values()) for reason, sizes in search.left_out.items()}
     included = {reason: [path[root_length:] for path in paths] for reason, paths in surplus.items()}
     warnings = [
-        *left_out_warnings(setting, place, left_out, totals, kept),
-        *included_warning(place, included, _remedy_for(surplus, matches, version)),
-        *(numbered_warning(left_out) if version < 2 else []),
+        *left_out.left_out_warnings(setting, place, omitted, totals, kept),
+        *left_out.included_warning(place, included, _remedy_for(surplus, matches, version)),
+        *(left_out.numbered_warning(omitted) if version < 2 else []),
     ]
-    return Listing(root, files, left_out, search.commits, lost_bytes(totals), warnings)
+    return Listing(root, files, omitted, search.commits, left_out.lost_bytes(totals), warnings)
 
 
 def describe_entries(entries: Sequence[str]) -> str:
-    return phrases.one_line(", ".join(phrases.first_few(entries, 3)))
+    return phrases.one_line(phrases.listing(entries, 3))
 
 
 def _select(match: EntryMatch, search: FileSearch, included: _Locations) -> list[FoundFile]:
@@ -144,13 +133,13 @@ def _remedy_for(included: _Locations, matches: Sequence[EntryMatch], version: in
     return f"this run keeps data.version=1, and a new run leaves such files out{by_folder}{pull}"
 
 
-def _no_text_error(setting: str, place: str, has_files: bool, left_out: Names) -> InputError:
+def _no_text_error(setting: str, place: str, has_files: bool, omitted: Names) -> InputError:
     cause = "its files are empty" if has_files else "it has no file of a known format"
     remedy = f"point {setting} at files that hold text; docs/formats.md lists the formats"
-    if POINTER in left_out:
+    if POINTER in omitted:
         cause, remedy = "its files are only git-lfs pointers", lfs.REMEDY
     headline = f"{setting}: there is no text in {place}: {cause}"
-    return InputError(headline, *describe_left_out(left_out), remedy)
+    return InputError(headline, *left_out.describe_left_out(omitted), remedy)
 
 
 def _common_root(folders: Sequence[str]) -> str:

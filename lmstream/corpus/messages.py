@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from lmstream.corpus.fields import as_number, as_text, kind_of, value_of
-from lmstream.corpus.records import MALFORMED, BadRecordError
+from lmstream.corpus.records import BadRecordError, Reason
 
 Message = dict[str, Any]
 
@@ -49,12 +49,12 @@ def read_tools(given: Any, field: str, bare: bool) -> list[Any] | None:
     if not given or not (tools := from_json(given, field)):
         return None
     if not isinstance(tools, list):
-        raise BadRecordError(MALFORMED, f'"{field}" holds {kind_of(tools)}, not a list')
+        raise BadRecordError(Reason.MALFORMED, f'"{field}" holds {kind_of(tools)}, not a list')
     tools = [_parse_object(each, field) for each in tools]
     return [_as_function(each) for each in tools] if bare else tools
 
 
-def from_json(given: Any, field: str, reason: str = MALFORMED) -> Any:
+def from_json(given: Any, field: str, reason: str = Reason.MALFORMED) -> Any:
     """Parses a value if it is JSON text, as table cells and OpenAI's `arguments` are."""
     if not isinstance(given, str):
         return given
@@ -103,7 +103,7 @@ def _read_message(given: Any) -> Message:
 
 def _without_nulls(given: Any) -> Message:
     if not isinstance(given, dict):
-        raise BadRecordError(MALFORMED, _HOW_TO_WRITE)
+        raise BadRecordError(Reason.MALFORMED, _HOW_TO_WRITE)
     return {name: value for name, value in given.items() if value is not None}
 
 
@@ -123,7 +123,7 @@ def _is_text_parts(content: Any) -> bool:
 def _read_calls(given: Any) -> list[Any]:
     calls = _as_list(given)
     if not calls or not all(isinstance(each, dict) and "name" in function_of(each) for each in calls):
-        raise BadRecordError(MALFORMED, f'write a {_CALL} as {{"name": "…", "arguments": {{…}}}}')
+        raise BadRecordError(Reason.MALFORMED, f'write a {_CALL} as {{"name": "…", "arguments": {{…}}}}')
     return [_with_parsed_arguments(_as_function(each)) for each in calls]
 
 

@@ -13,17 +13,14 @@ from typing import Any
 from lmstream.corpus.conversations import ConversationParser
 from lmstream.corpus.fields import no_such_field, text_of
 from lmstream.corpus.records import (
-    DAMAGED,
     MAX_EXPANSION,
     MAX_RECORD_CHARS,
-    NO_TEXT,
-    OVER_LIMIT,
-    UNDECODABLE,
     BadFileError,
     BadRecordError,
     BadText,
     Origin,
     ReadOptions,
+    Reason,
     Record,
     Text,
     expands_too_much,
@@ -55,14 +52,14 @@ class ColumnFile:
         self._is_chat = isinstance(parser, ConversationParser) and parser.version >= 2
         if not self._columns:
             field, setting = next(iter(parser.columns.items())) if parser else (fields[0], "data.text_field")
-            raise BadFileError(NO_TEXT, no_such_field(field, names, setting))
+            raise BadFileError(Reason.NO_TEXT, no_such_field(field, names, setting))
 
     def records(self, start: int, stop: int) -> Iterator[Record]:
         found: list[Record] = []
         try:
             found.extend(self._within_the_limit(start, stop))
         except BadFileError as error:
-            if error.reason != OVER_LIMIT or self._options.version < 2:
+            if error.reason != Reason.OVER_LIMIT or self._options.version < 2:
                 yield from found
                 raise
             found = [self._lost_rows(start, stop, error)]
@@ -108,7 +105,7 @@ def _to_python(value: Any, as_json: bool) -> Any:
         found = _as_json(value.as_py(maps_as_pydicts="lossy")) if as_json else value.as_py()
         return found.decode() if isinstance(found, bytes) else found
     except UnicodeDecodeError:
-        raise BadRecordError(UNDECODABLE, "its text is not UTF-8") from None
+        raise BadRecordError(Reason.UNDECODABLE, "its text is not UTF-8") from None
 
 
 def _as_json(value: Any) -> Any:
@@ -174,7 +171,7 @@ class _Arrow:
         is_stream, remote = stored.read_at(0, 6) != b"ARROW1", is_remote(stored.location)
         if is_stream and remote and stored.file.size > _MAX_REMOTE_STREAM:
             advice = "a remote Arrow stream has no index, and this one is over 1 GiB; use Parquet"
-            raise BadFileError(OVER_LIMIT, advice)
+            raise BadFileError(Reason.OVER_LIMIT, advice)
         source, path = stored, stored.location
         if not remote:
             source = retrying(path, lambda: pyarrow.memory_map(path), stored.on_progress)
@@ -207,4 +204,6 @@ def _as_bad_file(kind: str) -> Iterator[None]:
         raise
     except (pyarrow.ArrowException, OSError, ValueError, KeyError, IndexError, OverflowError) as error:
         cause = str(error).strip().partition("\n")[0][:120]
-        raise BadFileError(DAMAGED, f"not a whole {kind.title()} file ({cause}); fetch it again") from None
+        raise BadFileError(
+            Reason.DAMAGED, f"not a whole {kind.title()} file ({cause}); fetch it again"
+        ) from None

@@ -9,13 +9,13 @@ from lmstream.corpus.decoding import Codec
 from lmstream.corpus.fields import text_of
 from lmstream.corpus.records import (
     MAX_RECORD_CHARS,
-    NO_TEXT,
     WORD_GAP,
     BadFileError,
     BadRecordError,
     BadText,
     Origin,
     ReadOptions,
+    Reason,
     Record,
     Text,
     too_long,
@@ -89,7 +89,7 @@ def plain_records(section: Section) -> Iterator[Record]:
     for number, content in _paragraphs(section.lines()) if split == "paragraph" else section.lines():
         if parser and len(parser.columns) > 1:
             needed = ", ".join(parser.columns)
-            raise BadFileError(NO_TEXT, f"plain text has no fields, and {needed} are needed")
+            raise BadFileError(Reason.NO_TEXT, f"plain text has no fields, and {needed} are needed")
         try:
             if content is None:
                 raise too_long()

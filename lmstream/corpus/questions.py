@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lmstream.corpus.fields import ID_FIELDS, as_number, as_text, id_of, kind_of, value_of
-from lmstream.corpus.records import MALFORMED, BadRecordError, Example, Origin, Record
+from lmstream.corpus.records import BadRecordError, Example, Origin, Reason, Record
 from lmstream.formats import stored_repr
 
 _SQUAD_LEVELS = ("data", "paragraphs", "qas")
@@ -88,7 +88,7 @@ def _answers(record: dict[str, Any]) -> tuple[Answer, ...]:
             for each in (given if isinstance(given, list) else [given])
         ]
     else:
-        raise BadRecordError(MALFORMED, f'"answers" holds {kind_of(given)}, not a list')
+        raise BadRecordError(Reason.MALFORMED, f'"answers" holds {kind_of(given)}, not a list')
     return tuple(Answer(text, _offset(start)) for text, start in pairs if as_text(text, "answers").strip())
 
 

@@ -16,7 +16,7 @@ from lmstream.corpus.json_files import is_json_lines, line_records
 from lmstream.corpus.parquet import ColumnFile
 from lmstream.corpus.plain_text import Section, plain_records
 from lmstream.corpus.plan import Piece, Span
-from lmstream.corpus.records import BINARY, DAMAGED, BadFileError, BadText, ReadOptions, Record, Text
+from lmstream.corpus.records import BadFileError, BadText, ReadOptions, Reason, Record, Text
 from lmstream.corpus.storage import CorpusFile, StoredFile, is_remote
 from lmstream.corpus.streams import binary_file_error, stream_records
 from lmstream.progress import ProgressCallback
@@ -91,10 +91,10 @@ class PieceReader:
         """Describes a span that failed. For a compressed file, the size estimates the text that was lost."""
         fmt, stored = self._format(span.file), span.stop - span.start
         bad, size = error.at(span.file.name, stored), round(stored * error.expansion)
-        if error.reason == BINARY:
+        if error.reason == Reason.BINARY:
             return replace(bad, size=size, number=int(not span.start))
         is_compressed = fmt.compression or fmt.kind in ("parquet", "arrow", "zip")
-        if not is_compressed or (gave_text and error.reason == DAMAGED):  # cut short, after good text
+        if not is_compressed or (gave_text and error.reason == Reason.DAMAGED):  # cut short, after good text
             return bad
         if self._options.version < 2:
             note = "data.version=1 understates this loss, and a new run counts it in full"

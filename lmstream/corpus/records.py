@@ -15,17 +15,20 @@ WORD_GAP = re.compile(r" (?<=[\w\udc80-\udcff] )(?=[\w\udc80-\udcff])")
 MAX_RECORD_CHARS = 32_000_000  # characters
 MAX_EXPANSION = 128 << 20  # bytes of text from one piece
 
-# The reasons for rejecting a text. These strings are stored in shards, so they must not change.
-DAMAGED = "in a damaged file"
-UNDECODABLE = "in an unknown encoding"
-MALFORMED = "malformed"
-NO_TEXT = "without text"
-OVER_LIMIT = "over a limit"
-UNKNOWN_LABEL = "with a label outside the head"
-BAD_REASONS = (DAMAGED, UNDECODABLE, MALFORMED, NO_TEXT, OVER_LIMIT, UNKNOWN_LABEL)
-BINARY = "left out as binary"
-MAYBE_MISREAD = "perhaps misread"  # a warning about a file whose texts are kept
-NOT_RECORDS = (BINARY, MAYBE_MISREAD)
+
+class Reason:
+    """The reasons for rejecting a text. These strings are stored in shards, so they must not change."""
+
+    DAMAGED = "in a damaged file"
+    UNDECODABLE = "in an unknown encoding"
+    MALFORMED = "malformed"
+    NO_TEXT = "without text"
+    OVER_LIMIT = "over a limit"
+    UNKNOWN_LABEL = "with a label outside the head"
+    BAD = (DAMAGED, UNDECODABLE, MALFORMED, NO_TEXT, OVER_LIMIT, UNKNOWN_LABEL)
+    BINARY = "left out as binary"
+    MAYBE_MISREAD = "perhaps misread"  # a warning about a file whose texts are kept
+    NOT_RECORDS = (BINARY, MAYBE_MISREAD)
 
 
 class Origin(NamedTuple):
@@ -133,9 +136,9 @@ class BadFileError(_UnreadableError):
 
 def too_long() -> BadRecordError:
     advice = f"a record has over {MAX_RECORD_CHARS:,} characters; split it, or see data.split"
-    return BadRecordError(OVER_LIMIT, advice)
+    return BadRecordError(Reason.OVER_LIMIT, advice)
 
 
 def expands_too_much() -> BadFileError:
     advice = f"1 MiB of it expands to over {MAX_EXPANSION >> 20} MiB; store it uncompressed"
-    return BadFileError(OVER_LIMIT, advice, discard=True)
+    return BadFileError(Reason.OVER_LIMIT, advice, discard=True)

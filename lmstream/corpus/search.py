@@ -12,8 +12,16 @@ from typing import Any, NamedTuple
 from lmstream import disk, phrases
 from lmstream.corpus.file_types import METADATA_NAMES, known_format
 from lmstream.corpus.left_out import HIDDEN, METADATA, OUTPUT, UNKNOWN
-from lmstream.corpus.remote_errors import is_denied, is_expired, is_outage
-from lmstream.corpus.storage import AccessLostError, Result, describe_failure, file_system, retrying
+from lmstream.corpus.storage import (
+    AccessLostError,
+    Result,
+    describe_failure,
+    file_system,
+    is_denied,
+    is_expired,
+    is_outage,
+    retrying,
+)
 from lmstream.errors import InputError
 from lmstream.progress import ProgressCallback
 from lmstream.run.directory import RunDirectory, is_run

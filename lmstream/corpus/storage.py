@@ -3,13 +3,12 @@
 import io
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, TypeVar
 
-from lmstream import phrases
-from lmstream.corpus.remote_errors import is_denied, is_expired
+from lmstream import disk, phrases
 from lmstream.errors import InputError, LmstreamError
 from lmstream.progress import ProgressCallback
 
@@ -21,6 +20,10 @@ _MAX_WHOLE_FETCH = 64 << 20  # the largest file to fetch whole from a server tha
 _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 
 Result = TypeVar("Result")
+_DENIED = (401, 403)
+_TRY_LATER = (408, 425, 429)
+# S3's answer to a HEAD has no body, so there an expired token is a bare 400.
+_EXPIRED = ("has expired", "ExpiredToken", "(400) when calling the HeadObject")
 
 
 @dataclass(frozen=True, slots=True)
@@ -180,3 +183,41 @@ def _has_aws_credentials() -> bool:
     import botocore.session
 
     return botocore.session.get_session().get_credentials() is not None
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """Yields the error, then its cause, then that one's cause, and so on."""
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def http_status(error: BaseException) -> int | None:
+    for each in causes(error):
+        # aiohttp keeps the status on the error, and httpx on the error's response.
+        response = getattr(each, "response", None)
+        for status in (getattr(each, "status", None), getattr(response, "status_code", None)):
+            if isinstance(status, int):
+                return status
+    return None
+
+
+def is_denied(error: BaseException) -> bool:
+    return isinstance(error, PermissionError) or http_status(error) in _DENIED
+
+
+def is_expired(error: BaseException) -> bool:
+    """Whether credentials have expired. Services report this only in the text of the message."""
+    return any(words in str(each) for each in causes(error) for words in _EXPIRED)
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether a server, the network or a mount failed, so that the same request may work later."""
+    if status := http_status(error):
+        return status >= 500 or status in _TRY_LATER
+    kinds = {kind.__name__ for each in causes(error) for kind in type(each).__mro__}
+    if "OfflineModeIsEnabled" in kinds:  # a ConnectionError, but the user's own choice
+        return False
+    # Classes are matched by name, because versions of huggingface_hub use different httpx packages.
+    network = {"ConnectionError", "TimeoutError", "TransportError", "ClientConnectionError"}
+    return bool(kinds & network) or any(map(disk.is_unavailable, causes(error)))

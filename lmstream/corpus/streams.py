@@ -13,11 +13,11 @@ from lmstream.corpus.decompress import ReadMeter, decompressed
 from lmstream.corpus.file_types import Format
 from lmstream.corpus.json_files import json_records
 from lmstream.corpus.plain_text import Section, plain_records
-from lmstream.corpus.records import BINARY, DAMAGED, BadFileError, ReadOptions, Record
+from lmstream.corpus.records import BadFileError, ReadOptions, Reason, Record
 
 
 def binary_file_error() -> BadFileError:
-    return BadFileError(BINARY, "it is not text; if it is UTF-16, set data.encoding")
+    return BadFileError(Reason.BINARY, "it is not text; if it is UTF-16, set data.encoding")
 
 
 def stream_records(
@@ -32,7 +32,7 @@ def stream_records(
             raise
         chunks = _raise_when_read(error)  # the text before the damage is still good
     if options.version >= 2 and lfs.size_pointed_to(head) is not None:
-        raise BadFileError(DAMAGED, f"it is only a git-lfs pointer; {lfs.REMEDY}")
+        raise BadFileError(Reason.DAMAGED, f"it is only a git-lfs pointer; {lfs.REMEDY}")
     codec = Codec.detect(head, options)
     if fmt.kind == "plain" and codec.binary:
         raise binary_file_error()

@@ -14,8 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from lmstream.data.order import random_keys
-from lmstream.data.shard import Arrays, Shard
-from lmstream.data.unpadded import without_padding
+from lmstream.data.shard import Arrays, Shard, without_padding
 from lmstream.formats import SeedTag
 
 _NGRAM = 8  # a shard is hashed in consecutive n-grams of this many tokens

@@ -78,7 +78,7 @@ class Corpus:
     def warnings(self) -> list[str]:
         found = list(self.file_warnings)
         if missing := missing_parts([file.name for file in self.plan.files]):
-            parts = ", ".join(phrases.first_few(missing))
+            parts = phrases.listing(missing)
             found.append(f"{self.place} lacks these parts of its shards: {parts}")
         return found
 
@@ -270,7 +270,7 @@ def _compare_content(corpus: Corpus, planned: dict[str, Any], check_all: bool) -
         return differences, []
     return differences, [
         f"{phrases.count(len(written), 'file')} of {corpus.place} may have been edited since this run began:"
-        f" {phrases.one_line(', '.join(phrases.first_few(written)))}\n"
+        f" {phrases.one_line(phrases.listing(written))}\n"
         "  the times differ, though not the sizes or the few bytes that are compared"
     ]
 

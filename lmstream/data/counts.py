@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from lmstream.corpus.records import BAD_REASONS, BINARY, MAYBE_MISREAD, UNKNOWN_LABEL, BadText, Text
+from lmstream.corpus.records import BadText, Reason, Text
 
 # Reasons to reject a text, besides those of the readers.
 SHORT = "shorter than a block"
@@ -68,7 +68,7 @@ class Counts:
 
     @property
     def bad_texts(self) -> int:
-        return sum(self.rejected.get(reason, 0) for reason in BAD_REASONS)
+        return sum(self.rejected.get(reason, 0) for reason in Reason.BAD)
 
     @property
     def skipped_texts(self) -> int:
@@ -79,7 +79,7 @@ class Counts:
     @property
     def bad_share(self) -> float:
         """The bad share by texts or by bytes, whichever is more: one damaged file may hold most text."""
-        bad_bytes = sum(self.rejected_bytes.get(reason, 0) for reason in BAD_REASONS)
+        bad_bytes = sum(self.rejected_bytes.get(reason, 0) for reason in Reason.BAD)
         by_bytes = bad_bytes / max(1, self.text_bytes + sum(self.rejected_bytes.values()))
         by_texts = self.bad_texts / max(1, self.texts + self.later_parts + self.rejected_texts)
         return max(by_bytes, by_texts, self._lost_stored_share)
@@ -107,12 +107,12 @@ class Counts:
 
     def reject_bad(self, bad: BadText) -> None:
         """Counts a bad text, binary file or doubtful file, and keeps its message as an example."""
-        if bad.reason == BINARY:
+        if bad.reason == Reason.BINARY:
             self.binary_files += bad.number
             self.binary_bytes += bad.size
             self.binaries.append(bad.problem)
             return
-        if bad.reason == MAYBE_MISREAD:
+        if bad.reason == Reason.MAYBE_MISREAD:
             if bad.problem not in self.doubts:
                 self.doubtful_files += 1
                 self.doubts = [*self.doubts, bad.problem][:_FILES_NAMED]
@@ -123,7 +123,7 @@ class Counts:
             before = self.causes.get(cause, 0)
             self.causes[cause] = before + bad.number
             self.problems += [bad.problem] * (before < PROBLEMS_PER_CAUSE)
-        if bad.reason == UNKNOWN_LABEL and not self.stray_labels:
+        if bad.reason == Reason.UNKNOWN_LABEL and not self.stray_labels:
             self.stray_labels.append(bad.problem)
 
     def note(self, remark: str, number: int) -> None:

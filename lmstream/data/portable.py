@@ -9,7 +9,7 @@ from pathlib import Path
 
 from lmstream import atomic, phrases
 from lmstream.corpus.file_types import PORTABLE_ENDING
-from lmstream.corpus.records import DAMAGED, MAYBE_MISREAD, BadText, PortableSample
+from lmstream.corpus.records import BadText, PortableSample, Reason
 from lmstream.data.shard import UNREADABLE, Shard, as_shard, sample_bytes, unpack_bytes
 from lmstream.errors import InputError
 
@@ -59,7 +59,9 @@ def read_portable(sample: PortableSample, shard_settings: ShardSettings) -> Shar
         arrays, notes = unpack_bytes(sample.tar)
         made_with = notes["made_with"]
     except UNREADABLE:
-        return BadText(DAMAGED, len(sample.tar), f"{sample.file}: a sample of this portable shard is damaged")
+        return BadText(
+            Reason.DAMAGED, len(sample.tar), f"{sample.file}: a sample of this portable shard is damaged"
+        )
     if differing := [key for key in shard_settings if made_with.get(key) != shard_settings[key]]:
         remedy = "use the same model and settings"
         if differing == ["data.block_size"]:
@@ -72,7 +74,7 @@ def read_portable(sample: PortableSample, shard_settings: ShardSettings) -> Shar
     # Shards from before data.version 2 have no target counts.
     if made_with["task"] == "chat" and shard.counts.texts and not shard.counts.targets:
         advice = "it was prepared under data.version=1, whose targets may be wrong; prepare it again"
-        shard.counts.reject_bad(BadText(MAYBE_MISREAD, 0, f"{sample.file}: {advice}"))
+        shard.counts.reject_bad(BadText(Reason.MAYBE_MISREAD, 0, f"{sample.file}: {advice}"))
     return shard
 
 

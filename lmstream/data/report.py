@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from lmstream import phrases
-from lmstream.corpus.records import UNKNOWN_LABEL
+from lmstream.corpus.records import Reason
 from lmstream.data import target_counts
 from lmstream.data.counts import NO_REPLY, REPAIRED, SHORT, TRUNCATED, UNCOVERED, Counts, describe_problems
 from lmstream.errors import InputError
@@ -92,7 +92,7 @@ def check_bad_share(corpus: str, counts: Counts, most: float) -> None:
 
 def check_labels(corpus: str, counts: Counts) -> None:
     """Raises on labels outside the head. Skipping them would hide a class, or flatter an evaluation."""
-    if number := counts.rejected.get(UNKNOWN_LABEL):
+    if number := counts.rejected.get(Reason.UNKNOWN_LABEL):
         raise InputError(
             f"{corpus} has {phrases.count(number, 'record')} with a label outside the model's head",
             *counts.stray_labels,

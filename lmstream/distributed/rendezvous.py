@@ -52,7 +52,7 @@ def _open(rank_info: RankInfo, timeout: float) -> Any:
     while missing := [peer for peer in range(1, world_size) if not store.check([f"{token}/came/{peer}"])]:
         if time.monotonic() > deadline:
             raise LostProcessError(
-                f"process {', '.join(phrases.first_few(list(map(str, missing))))} did not come within"
+                f"process {phrases.listing(list(map(str, missing)))} did not come within"
                 f" {phrases.duration(timeout)} (train.process_timeout)",
                 "see that all have started, and start the job again",
             )

@@ -1,7 +1,7 @@
 """The forward and backward passes of a model on its devices, split into micro-batches."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lmstream.data.order import seed_for
 from lmstream.data.shard import Arrays, rows
 from lmstream.device.device import Device, SharedGpuError, Tensors, is_out_of_memory, without_tf32
 from lmstream.distributed.context import DistContext
@@ -18,6 +19,7 @@ from lmstream.distributed.ddp import DDP
 from lmstream.distributed.fsdp import FSDP
 from lmstream.distributed.parallel import ParallelStrategy, local_shard
 from lmstream.errors import InputError, PassFailedError
+from lmstream.formats import SeedTag
 from lmstream.model.compilation import compile_layers, compiling
 from lmstream.model.fast_path import cpu_kernels, fuse_activations, skip_mask_checks
 from lmstream.model.flops import ModelFlops
@@ -113,14 +115,12 @@ class Engine:
                     self.parallel.before_last_pass()
                 self.loss_fn.factor = factor * self.parallel.shards * bool(part)
                 with self.device.autocast():
-                    loss = self._forward(inputs)["loss"].sum()
-                self._check_has_gradient(loss)
-                (loss * self.loss_fn.factor).backward()
+                    outputs = self._forward(inputs)
+                loss = self._backward(outputs)
                 if part:
-                    losses.append(loss.detach())
+                    losses.append(loss)
                     size, length = next(each.shape for each in inputs.values() if each.ndim == 2)
                     self.flops += cost.for_batch(size, length, int(self.task.count_targets(part).sum()))
-                del loss, inputs  # before the next pass allocates
         return torch.stack(losses).sum()
 
     def infer(self, blocks: Arrays, micro_batch: int, show: OnFraction) -> Arrays:
@@ -136,10 +136,17 @@ class Engine:
             return {"loss": np.zeros(0)}
         return {name: np.concatenate([each[name] for each in found]) for name in found[0]}
 
-    def sample(self, prompt: str, tokens: int) -> str:
+    def generate(self, prompts: Sequence[str], tokens: int, seed: int, show: OnFraction) -> list[str]:
+        """Continues each prompt. Every step uses the same seeds, so samples differ only as the model does."""
         self._set_training(False)
-        with torch.no_grad(), self._compiling(False):
-            return self.parallel.wrap(self._sample_in_lockstep)(prompt, tokens)
+        texts: list[str] = []
+        for prompt in prompts:
+            # Training reseeds before every micro-batch, so seeding here does not affect it.
+            self.device.seed(seed_for(SeedTag.SAMPLE, seed, len(texts)))
+            progress = self.layers.reporting(lambda n: show(min(1, (len(texts) + n / tokens) / len(prompts))))
+            with progress, torch.no_grad(), self._compiling(False):
+                texts.append(self.parallel.wrap(self._sample_in_lockstep)(prompt, tokens))
+        return texts
 
     def probe(self) -> LogitProbe | None:
         """The logits that an export must reproduce. None under FSDP, where the model is never whole."""
@@ -149,9 +156,7 @@ class Engine:
         try:
             with self._compiling(False):
                 return LogitProbe.of(self.model, self.task.spec.tokenizer)
-        except (
-            Exception
-        ):  # such as out of memory; the checkpoint matters more, and the export reports the gap
+        except Exception:  # such as out of memory; the checkpoint matters more, and the export says so
             return None
 
     def dry_run(self, blocks: Arrays, show: OnFraction) -> None:
@@ -159,9 +164,8 @@ class Engine:
         self.loss_fn.factor = 1 / blocks["tokens"].size
         with self._passes(True, 2, show):
             with self.device.autocast():
-                loss = self._forward(self._collate(blocks))["loss"].sum()
-            self._check_has_gradient(loss)
-            (loss * self.loss_fn.factor).backward()
+                outputs = self._forward(self._collate(blocks))
+            self._backward(outputs)
         self.device.synchronize()
         self.parallel.zero_grad()
 
@@ -177,12 +181,12 @@ class Engine:
         self.parallel.zero_grad()
         return sum(sizes)
 
-    def if_it_fits(self, work: Callable[[], Result]) -> Result | None:
+    def run_unless_oom(self, work: Callable[[], Result]) -> Result | None:
         """Returns the result of `work`, or None in every process if any of them runs out of memory."""
         results: list[Result] = []
-        return results[0] if self.gather_if_it_fits(lambda: results.append(work())) else None
+        return results[0] if self.gather_unless_oom(lambda: results.append(work())) else None
 
-    def gather_if_it_fits(
+    def gather_unless_oom(
         self, work: Callable[[], Result], context: Callable[[], AbstractContextManager[None]] = nullcontext
     ) -> list[Result] | None:
         """Returns every process's result of `work` by rank, or None if any of them runs out of memory.
@@ -224,10 +228,8 @@ class Engine:
 
     def weights_are_finite(self) -> bool:
         # A tensor's minimum or maximum is NaN or infinite if any element is, and needs no copy of it.
-        parts = [
-            part for each in self.parallel.weights.values() if (part := local_shard(each.detach())).numel()
-        ]
-        extremes = torch.stack([torch.stack(part.aminmax()) for part in parts])
+        shards = (local_shard(each.detach()) for each in self.parallel.weights.values())
+        extremes = torch.stack([torch.stack(each.aminmax()) for each in shards if each.numel()])
         return not self.dist.any(not extremes.isfinite().all())
 
     @property
@@ -318,13 +320,18 @@ class Engine:
             return cpu_kernels(self.model.get_input_embeddings().weight.shape[1])
         return nullcontext()
 
-    def _check_has_gradient(self, loss: Tensor) -> None:
+    def _backward(self, outputs: Tensors) -> Tensor:
+        """Empties `outputs`, so that only this frame holds the graph: FSDP must free it after a failure."""
+        loss = outputs["loss"].sum()
+        outputs.clear()
         if not loss.requires_grad:
             name, kind = self.task.spec.name, type(self.model).__name__
             raise InputError(
                 f"{name} is a {kind}, whose loss gives no gradient to the weights that this run trains",
                 "leave lora.rank out, to train all of them",
             )
+        (loss * self.loss_fn.factor).backward()
+        return loss.detach()
 
     def _set_training(self, training: bool) -> None:
         if self.model.training != training:

@@ -65,17 +65,13 @@ class MemoryEstimate:
         """Describes the settings under which the model would fit, starting with the mildest change."""
         room = usable_memory(device)
         adapters = self.trained._replace(total=int(self.weights * _LORA_SHARE), largest=0)
-        sharded = (
-            replace(self, optimizer="adamw", shards=count)
-            for count in range(max(2, self.shards), _MOST_PROCESSES)
-        )
+        counts = () if device.is_cpu else range(max(2, self.shards), _MOST_PROCESSES)
+        sharded = (replace(self, optimizer="adamw", shards=count) for count in counts)
         choices = {
             "train.optimizer=adafactor": replace(self, optimizer="adafactor", shards=1),
             "a new run with lora.rank=16": replace(self, trained=adapters),
         }
-        if not device.is_cpu and (
-            fewest := next((each for each in sharded if each.state_bytes <= room), None)
-        ):
+        if fewest := next((each for each in sharded if each.state_bytes <= room), None):
             choices[f"train.parallel=fsdp on {fewest.shards} such devices"] = fewest
         return [
             f"{name} would need {phrases.size(each.state_bytes)}"

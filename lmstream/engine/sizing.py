@@ -1,19 +1,69 @@
-"""Measures the memory and time of a block, and finds how many blocks fit in a micro-batch."""
+"""Measures a block's memory and time, and picks the `auto` settings that depend on the hardware."""
 
 import time
+from collections.abc import Collection
 from functools import partial
 
+from lmstream.config import dotted
+from lmstream.config.dotted import Settings
+from lmstream.config.schema import Config, TrainSettings
+from lmstream.config.traits import Trait
 from lmstream.data.shard import Arrays, rows, tokens_in
-from lmstream.device.device import is_out_of_memory
+from lmstream.device.device import Device, is_out_of_memory
+from lmstream.distributed.context import DistContext
+from lmstream.distributed.devices import choose_device
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate, usable_memory
 from lmstream.progress import ProgressCallback
+from lmstream.run.journal import Journal
+from lmstream.run.request import automatic_settings
+from lmstream.tasks.build import task_class
 
 _CPU_SHARE = 0.5  # the rest of the machine needs some too
 _CPU_TOKENS = 2048  # more at once is no faster on a CPU
 _TIMED_TOKENS = 256  # keeps a CPU about as busy as a whole micro-batch does
 _WARM_UP_SECONDS = 3.0  # if the first pass takes longer than this, warming up hardly matters
 _WORTH_COMPILING = 3e16  # FLOPs, or 100 s on an H100; from here on, compiling saves more than it costs
+_CPU_EVAL_BLOCKS = 32
+_GPU_EVAL_BLOCKS = 256
+
+
+def stale_settings(config: Config, journal: Journal, changed: Collection[str], dist: DistContext) -> Settings:
+    """Sets back to `auto` the values that were picked for other hardware, or for another need of memory."""
+    automatic = automatic_settings(config, journal, changed)
+    device = choose_device("auto" if "train.device" in automatic else config.train.device, "auto", dist)
+    stale = []
+    if device.hardware != journal.hardware or "train.device" in changed:
+        stale = dotted.keys_with(Trait.HARDWARE)
+    elif set(changed) & set(dotted.keys_with(Trait.MEMORY)):
+        stale = ["train.micro_batch", "train.parallel"]
+    # Whether compiling pays depends on the run's length, and on a compiler that may be newly installed.
+    return {key: "auto" for key in [*stale, "train.compile"] if key in automatic}
+
+
+def device_settings(config: Config, device: Device) -> Settings:
+    """The device, the precision, the number of processes and the size of the evaluation set."""
+    blocks = (_CPU_EVAL_BLOCKS if device.is_cpu else _GPU_EVAL_BLOCKS) * task_class(config.task).eval_scale
+    return {
+        "train.device": device.name,
+        "train.precision": device.precision,
+        "train.processes": device.processes,
+        "eval.blocks": blocks if config.eval.blocks == "auto" else config.eval.blocks,
+    }
+
+
+def step_settings(settings: TrainSettings, engine: Engine, steps: int, block_bytes: int | None) -> Settings:
+    """The micro-batch, compiling and the parallel strategy, for a run of `steps` steps."""
+    picked: Settings = {}
+    if settings.micro_batch == "auto":
+        local_batch = -(-settings.batch_size // engine.dist.world_size)
+        picked["train.micro_batch"] = fit_micro_batch(engine, block_bytes, local_batch, settings.optimizer)
+    if settings.compile == "auto":
+        pays = worth_compiling(engine, steps * settings.batch_size, settings.deterministic)
+        picked["train.compile"] = engine.dist.broadcast(pays)
+    if engine.dist.world_size > 1:
+        picked["train.parallel"] = engine.parallel.name
+    return picked
 
 
 def even_micro_batch(batch_size: int, fitting: int) -> int:
@@ -38,7 +88,7 @@ def bytes_per_block(engine: Engine, block: Arrays, on_progress: ProgressCallback
                 raise
             return whole  # Funnel and Reformer refuse so short a block; overestimating is safe
 
-    if (size := engine.if_it_fits(measure)) is None:
+    if (size := engine.run_unless_oom(measure)) is None:
         engine.check_gpu_not_shared()  # otherwise the micro-batch would stay 1 for the rest of the run
     return size
 
@@ -94,4 +144,4 @@ def _time_dry_run(
         engine.dry_run(blocks, partial(on_progress, activity))
         return max(engine.dist.all_gather(time.monotonic() - started))
 
-    return engine.if_it_fits(timed)
+    return engine.run_unless_oom(timed)

@@ -5,8 +5,8 @@ from lmstream.config import dotted
 from lmstream.config.schema import Config, resolved_int
 from lmstream.device.device import Device
 from lmstream.distributed.context import DistContext
-from lmstream.engine.auto_settings import stale_settings
 from lmstream.engine.engine import Engine
+from lmstream.engine.sizing import stale_settings
 from lmstream.evaluation.evaluator import Evaluator
 from lmstream.model.spec import ModelSpec
 from lmstream.run.console import Console

@@ -40,7 +40,7 @@ class ExportReport:
 
     def log(self, config: Config, info: Callable[[str], None], warn: Callable[[str], None]) -> None:
         if self.left_out:
-            named = ", ".join(phrases.first_few(self.left_out, _MAX_NAMES_SHOWN))
+            named = phrases.listing(self.left_out, _MAX_NAMES_SHOWN)
             info(f"the export leaves out these parts of the base model: {named}")
         if not self.has_probe:
             info("the export was compared with the saved weights only, as the run left no logits with them")
@@ -164,7 +164,7 @@ def _check_folder(
         folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, use_kernels=False
     )
     if missing := sorted(report["missing_keys"]):
-        raise ExportMismatchError(f"it lacks {', '.join(phrases.first_few(missing))}", spec)
+        raise ExportMismatchError(f"it lacks {phrases.listing(missing)}", spec)
     _check_logits(expected, LogitProbe.on(model, expected.tokens), "loaded back, it", spec)
     if stop_ids and (ignored := sorted(set(stop_ids) - set(as_ids(model.generation_config.eos_token_id)))):
         names = ", ".join(original.convert_ids_to_tokens(ignored))

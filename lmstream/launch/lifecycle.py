@@ -16,17 +16,10 @@ from lmstream.disk import mount_errors_explained
 from lmstream.distributed.context import DistContext
 from lmstream.errors import LmstreamError, StopRequested
 from lmstream.run.console import NullConsole, open_console
-from lmstream.run.describe import (
-    describe_briefly,
-    describe_death,
-    describe_regression,
-    describe_stop,
-    resume_command,
-)
-from lmstream.run.directory import NULL_RUN, RunDirectory
-from lmstream.run.folder_watcher import FolderWatcher
+from lmstream.run.describe import describe_briefly, describe_death, describe_regression, describe_stop
+from lmstream.run.directory import NULL_RUN, RunDirectory, resume_command
 from lmstream.run.heartbeat import BY_COMMAND, Heartbeat
-from lmstream.run.live import MAX_TIME, LiveRun, TimeLimit
+from lmstream.run.live import MAX_TIME, FolderWatcher, LiveRun, TimeLimit
 from lmstream.run.log_writer import BufferedLogWriter, NullLogWriter
 from lmstream.run.records import RecordFile
 from lmstream.run.reporter import StatusReporter
@@ -34,6 +27,7 @@ from lmstream.run.request import Request
 from lmstream.run.signals import CTRL_C, Signals
 from lmstream.run.status import LIVE_STATES, UNKNOWN, Status
 from lmstream.run.systemd import notify_systemd
+from lmstream.training.context import set_metrics_gaps
 from lmstream.training.schedule import Progress, fraction_done
 
 
@@ -156,7 +150,7 @@ def _record_unwritten_metrics(live: LiveRun) -> None:
         with suppress(OSError):
             written = RecordFile(live.directory.metrics).last_step()
         gaps = consistency.with_gap(status.metrics_gaps, written + 1, status.step)
-        consistency.set_metrics_gaps(live, gaps)
+        set_metrics_gaps(live, gaps)
 
 
 def _report_end(live: LiveRun, state: str, exit_code: int, what_next: str) -> None:

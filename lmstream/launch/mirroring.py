@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from lmstream import atomic, phrases
-from lmstream.checkpoint.store import TRAIN_STATE, Retention, read_state
+from lmstream.checkpoint.store import Retention, StoredPart, read_state
 from lmstream.config import dotted, values
 from lmstream.config.load import read_settings
 from lmstream.config.schema import Config
 from lmstream.config.traits import Trait
-from lmstream.corpus.remote_errors import is_expired
+from lmstream.corpus.storage import is_expired
 from lmstream.data.corpora import is_planned_corpus
 from lmstream.distributed.context import DistContext
 from lmstream.errors import InputError, LmstreamError, RunBusyError, StopRequested
@@ -209,7 +209,7 @@ def _refuse_another_experiment(remote: RemoteRun, given: Config) -> None:
         differing = [] if is_planned_corpus(plan, given.data.train, moved) else ["data.train"]
     if differing:
         raise InputError(
-            f"{url} is the mirror of {other}, which differs in {', '.join(phrases.first_few(differing))}",
+            f"{url} is the mirror of {other}, which differs in {phrases.listing(differing)}",
             f"give each run a {_SETTING} of its own; or, to go on with that run, set run={other}",
             "to go on with it in this folder, give its old settings, and change them once it is restored",
         )
@@ -240,7 +240,7 @@ def _healthy_through(run: RunDirectory, checkpoint: Path) -> int | None:
     state = read_state(checkpoint)
     if is_rolled_back(state["step"], state["rollbacks"], Journal(run).rollbacks):
         return None
-    return int(state[TRAIN_STATE]["health"][HEALTHY_THROUGH])
+    return int(state[StoredPart.STATE]["health"][HEALTHY_THROUGH])
 
 
 @contextmanager

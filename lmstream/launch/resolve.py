@@ -22,8 +22,8 @@ from lmstream.disk import mount_errors_explained
 from lmstream.errors import InputError
 from lmstream.formats import DATA_VERSION, unreadable
 from lmstream.run.console import open_console
-from lmstream.run.describe import describe_regression, resume_command
-from lmstream.run.directory import RunDirectory
+from lmstream.run.describe import describe_regression
+from lmstream.run.directory import RunDirectory, resume_command
 from lmstream.run.journal import Journal
 from lmstream.run.request import Request, ResolvedRequest, read_request, write_request
 from lmstream.run.status import UNKNOWN, Status, StatusMarker, read_stored_status, status_text

@@ -10,14 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from lmstream.checkpoint.store import (
-    MANIFEST,
-    Retention,
-    best_step,
-    checkpoints_to_keep,
-    find_damage,
-    write_manifest,
-)
+from lmstream.checkpoint import store
+from lmstream.checkpoint.store import MANIFEST, Retention
 from lmstream.errors import InputError
 from lmstream.mirror.layout import LocalCheckpoints, MirrorState, RemoteRun, small_files
 from lmstream.mirror.lease import Lease
@@ -115,7 +109,7 @@ class Uploader:
         with self._linked(path) as linked:
             if not linked or (path, version) in self._damaged:
                 return False
-            if damage := find_damage(linked):
+            if damage := store.find_damage(linked):
                 self._damaged.add((path, version))
                 self.warn(f"{path} is not mirrored: {damage}")
                 return False
@@ -131,7 +125,7 @@ class Uploader:
         with self._linked(path) as linked:
             if linked:
                 (linked / MANIFEST).unlink(missing_ok=True)  # or sealing would change the run's own file
-                write_manifest(linked)
+                store.write_manifest(linked)
                 if (linked / MANIFEST).read_bytes() != self.remote.manifest(path):
                     self._replace(path, linked)
         self._sent[path] = version
@@ -153,7 +147,7 @@ class Uploader:
         complete = [step for step in self.remote.complete_steps() if step not in rolled_back]
         self.newest = max(complete, default=None)
         losses = evaluation_losses(RecordFile(self.remote.run.metrics).of_kind("eval"))
-        kept = checkpoints_to_keep(complete, best_step(complete, losses), 0, self.retention)
+        kept = store.checkpoints_to_keep(complete, store.best_step(complete, losses), 0, self.retention)
         for step in set(self.remote.steps()) - kept - set(local.steps):
             self._remove(self.remote.checkpoint(step))
 

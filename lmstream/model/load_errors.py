@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from lmstream import phrases
-from lmstream.corpus.remote_errors import is_outage
+from lmstream.corpus.storage import is_outage
 from lmstream.device.device import is_out_of_memory
 from lmstream.errors import InputError, LmstreamError
 from lmstream.tokenizer.hub import download_error

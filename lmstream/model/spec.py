@@ -96,9 +96,7 @@ def load_model_spec(
         config, side_files = with_settings(config, settings), side_files | generation
     chosen = given or own
     assert chosen
-    side_files |= (
-        chosen.files_for_model_type(config.model_type) if given else chosen.originals or chosen.files
-    )
+    side_files |= given.files_for_model_type(config.model_type) if given else chosen.originals or chosen.files
     wrapped = _with_end_id(chosen, tokenizer or name, config)
     others += [f"the generation setting {key}" for key in generation_keys - _generation_keys(side_files)]
     if own and own.pretrained.chat_template and not chosen.pretrained.chat_template:

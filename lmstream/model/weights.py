@@ -110,7 +110,7 @@ def _load_pretrained(
             )
         raise InputError(
             f"{name} lacks weights that a {type(model).__name__} needs",
-            ", ".join(phrases.first_few(missing)),
+            phrases.listing(missing),
             _WHOLE_MODEL,
         )
     return model, new, _unused_parts(model, files, report["unexpected_keys"])

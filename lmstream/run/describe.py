@@ -1,11 +1,11 @@
 """Describes a run's status and evaluations in words, for the console and `lmstream status`."""
 
-import shlex
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lmstream import phrases
+from lmstream.run.directory import resume_command
 from lmstream.run.records import Record
 from lmstream.run.signals import CTRL_C
 from lmstream.run.status import LIVE_STATES, Status
@@ -172,10 +172,6 @@ def describe_status(status: Status, losses: Sequence[float]) -> str:
 def sparkline(values: Sequence[float]) -> str:
     low, spread = min(values), max(values) - min(values) or 1.0
     return "".join(_SPARKS[round((value - low) / spread * (len(_SPARKS) - 1))] for value in values)
-
-
-def resume_command(run: str | Path) -> str:
-    return f"lmstream resume {shlex.quote(str(run))}"
 
 
 def table(*rows: tuple[str, str | None]) -> str:

@@ -1,6 +1,7 @@
 """The layout of a run directory, and how a command finds one."""
 
 import os
+import shlex
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Self
@@ -81,3 +82,7 @@ class RunDirectory:
 
 
 NULL_RUN = RunDirectory.at("/nonexistent/lmstream")  # for a process that must not touch the run's files
+
+
+def resume_command(run: str | Path) -> str:
+    return f"lmstream resume {shlex.quote(str(run))}"

@@ -10,8 +10,7 @@ import psutil
 
 from lmstream import phrases
 from lmstream.run.describe import describe_briefly, describe_stopping
-from lmstream.run.folder_watcher import FOLDER_GONE
-from lmstream.run.live import MAX_TIME, LiveRun
+from lmstream.run.live import FOLDER_GONE, MAX_TIME, LiveRun
 from lmstream.run.systemd import notify_systemd
 
 BY_COMMAND = "lmstream stop"

@@ -3,20 +3,54 @@
 import copy
 import errno
 import os
+import subprocess
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from lmstream.run.alerts import Alerts
+from lmstream.formats import to_json
 from lmstream.run.console import Console, timestamped
 from lmstream.run.directory import RunDirectory
 from lmstream.run.log_writer import BufferedLogWriter
 from lmstream.run.status import Status, StatusMarker, status_text
 
 _RECENT_WARNINGS = 5
+_TIMEOUT_SECONDS = 60
+# Kills its process group when its stdin closes, which also happens if this process dies, even by SIGKILL.
+_GROUP_KILLER = ["/bin/sh", "-c", "read _; kill -s KILL 0"]
+
+
+class Alerts:
+    """Sends events to `notify.command` one at a time, each with the run's status as JSON on stdin."""
+
+    def __init__(self, command: str | None, warn: Callable[[str], None]) -> None:
+        self._command = command
+        self._warn = warn
+        self._executor = ThreadPoolExecutor(1, thread_name_prefix="alerts")
+
+    def send(self, event: str, status: Status) -> None:
+        if self._command:
+            message = to_json({"event": event, **asdict(status)})
+            self._executor.submit(self._deliver, self._command, event, message)
+
+    def wait(self) -> None:
+        self._executor.shutdown()
+
+    def _deliver(self, command: str, event: str, message: str) -> None:
+        try:
+            failure = _run_command(command, event, message)
+        except subprocess.TimeoutExpired:
+            failure = f"it took over {_TIMEOUT_SECONDS} seconds"
+        except (OSError, ValueError) as error:
+            failure = str(error)
+        if failure:
+            self._warn(f"notify.command failed at the {event}: {failure}")
 
 
 class StatusReporter:
@@ -152,3 +186,26 @@ class StatusReporter:
         with self._warning_lock:
             self._warnings = {key: value for key, value in (self._warnings | {topic: text}).items() if value}
             self.update(warnings=list(self._warnings.values()))
+
+
+def _run_command(command: str, event: str, message: str) -> str | None:
+    """Runs the command. Returns a description of its failure, or None if it succeeded."""
+    environment = {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}
+    # stderr goes to a file, because a process that the command leaves behind would hold a pipe open.
+    with (
+        subprocess.Popen(_GROUP_KILLER, stdin=subprocess.PIPE, process_group=0) as group_killer,
+        tempfile.TemporaryFile() as errors,
+    ):
+        code = subprocess.run(
+            command,
+            shell=True,
+            input=f"{message}\n".encode(),
+            stdout=subprocess.DEVNULL,
+            stderr=errors,
+            env=environment | {"LMSTREAM_EVENT": event},
+            process_group=group_killer.pid,
+            timeout=_TIMEOUT_SECONDS,
+        ).returncode
+        errors.seek(0)
+        stderr = errors.read(300).decode(errors="replace").strip()
+    return f"exit code {code}. {stderr}".strip() if code else None

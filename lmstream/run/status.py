@@ -1,4 +1,4 @@
-"""The contents of status.json, and how another process reads a run's status."""
+"""The contents of status.json, and how another process reads it and sends the run requests."""
 
 import errno
 import json
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from lmstream.disk import mount_errors_explained
+from lmstream.errors import InputError, LmstreamError
 from lmstream.formats import RUN_FORMAT, to_json
 from lmstream.run.directory import RunDirectory
 from lmstream.run.lock import is_locked, live_holder
@@ -25,6 +26,7 @@ _STARTING_FIELDS: dict[str, Any] = {
 }
 _MARKER_GLOB = ".unwritten-status.*"
 _MARKER_NAME = re.compile(r"\.unwritten-status\.([a-z]+)\.step-(\d+)\.pid-(\d+)\.(E[A-Z0-9]+)")
+_POLL_SECONDS = 0.1
 
 
 class StatusMarker(NamedTuple):
@@ -186,3 +188,24 @@ def _apply_marker(marker: StatusMarker, status: Status, run: RunDirectory) -> No
     status.progress_time, status.activity, status.activity_progress = marker.progress_time, None, None
     failed = marker.state == "failed"
     status.error, status.exit_code = (status.write_error, 1) if failed else (None, None)
+
+
+def send_request(request: Path) -> None:
+    try:
+        request.touch()
+    except OSError as error:
+        raise InputError(
+            f"cannot write {request}: {error.strerror}",
+            "send the process SIGTERM to stop, or SIGUSR1 to save",
+        ) from None
+
+
+def next_status(run: RunDirectory) -> Status:
+    """Waits briefly, then reads the run's status. Raises if the run is stalled."""
+    time.sleep(_POLL_SECONDS)
+    status = read_status(run)
+    if status.stalled:
+        raise LmstreamError(
+            f"{run.path} is stalled, and does not answer", f"end it with: kill -KILL {status.pid}"
+        )
+    return status

@@ -15,7 +15,7 @@ from lmstream.config.schema import DataSettings
 from lmstream.corpus.conversations import Conversation, ConversationParser
 from lmstream.corpus.fields import as_text
 from lmstream.corpus.messages import ASSISTANT, weight_of
-from lmstream.corpus.records import MALFORMED, BadRecordError, BadText
+from lmstream.corpus.records import BadRecordError, BadText, Reason
 from lmstream.data.counts import NO_REPLY, Counts
 from lmstream.data.portable import ShardSettings
 from lmstream.data.shard import Arrays, Shard, block_at
@@ -201,17 +201,17 @@ class ChatTask(SupervisedTask):
         if any(rendered.spans):
             return rendered
         if conversation.learned:
-            raise BadRecordError(MALFORMED, "the chat template leaves out all of its replies")
+            raise BadRecordError(Reason.MALFORMED, "the chat template leaves out all of its replies")
         if any(each["role"] == ASSISTANT and weight_of(each) == 0 for each in conversation.messages):
             raise BadRecordError(NO_TURN, "each of its replies has the weight 0")
-        raise BadRecordError(MALFORMED, 'it has no turn with the role "assistant" to learn from')
+        raise BadRecordError(Reason.MALFORMED, 'it has no turn with the role "assistant" to learn from')
 
     def _prompt(self, conversation: Conversation) -> tuple[str, str]:
         """Returns the message to reply to, and the rendered prompt. A final assistant turn is dropped."""
         messages = self._template.adapt_tool_calls(conversation).messages
         messages = messages[: -1 if messages[-1]["role"] == ASSISTANT else None]
         if not messages:
-            raise BadRecordError(MALFORMED, "it has no message to reply to")
+            raise BadRecordError(Reason.MALFORMED, "it has no message to reply to")
         return messages[-1]["content"], self._template.render(messages, conversation.tools, prompting=True)
 
     def _generate(

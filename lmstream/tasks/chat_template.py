@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from lmstream import phrases
 from lmstream.corpus.conversations import Conversation
 from lmstream.corpus.messages import ASSISTANT, Message, function_of, with_arguments
-from lmstream.corpus.records import MALFORMED, BadRecordError
+from lmstream.corpus.records import BadRecordError, Reason
 from lmstream.errors import InputError
 from lmstream.model.spec import ModelSpec
 from lmstream.tasks.special_tokens import offsets_tokenizer
@@ -110,7 +110,9 @@ class ChatTemplate:
             )
             text.encode()
         except Exception as error:  # a Jinja template can raise anything
-            raise BadRecordError(MALFORMED, f"the chat template says: {phrases.first_line(error)}") from None
+            raise BadRecordError(
+                Reason.MALFORMED, f"the chat template says: {phrases.first_line(error)}"
+            ) from None
         return text
 
     def ids(self, text: str) -> list[int]:

@@ -17,7 +17,7 @@ from lmstream.config.dotted import Settings
 from lmstream.config.schema import DataSettings
 from lmstream.corpus.fields import as_number
 from lmstream.corpus.labelled import LabelledExample, LabelledParser
-from lmstream.corpus.records import UNKNOWN_LABEL, BadText, Text
+from lmstream.corpus.records import BadText, Reason, Text
 from lmstream.data.counts import EMPTY, Counts
 from lmstream.data.portable import ShardSettings
 from lmstream.data.shard import Arrays, Shard
@@ -98,7 +98,7 @@ class ClassifyTask(HeadTask):
             if _is_empty(example):
                 counts.reject(EMPTY, 1, len(example.content))
             elif (target := self._target(example.label, respelt.get(example.label))) is None:
-                counts.reject_bad(example.rejected(UNKNOWN_LABEL, self._why_unknown(example.label)))
+                counts.reject_bad(example.rejected(Reason.UNKNOWN_LABEL, self._why_unknown(example.label)))
             else:
                 kept.append(example)
                 targets.append(target)
@@ -206,7 +206,7 @@ class ClassifyTask(HeadTask):
             return f'its label "{label}" may be {readings}; write it as one of those'
         if self.labels == REGRESSION:
             return f'its label "{label[:40]}" is not a number'
-        return f'its label "{label[:40]}" is none of {", ".join(phrases.first_few(self.labels, 12))}'
+        return f'its label "{label[:40]}" is none of {phrases.listing(self.labels, 12)}'
 
     @property
     def _names(self) -> list[str]:

@@ -102,7 +102,7 @@ def version1_label_warnings(labels: Labels, version: int) -> list[str]:
     """Warns if a run with data.version=1 learns measurements as classes. It needs only the class names."""
     if version >= 2 or labels == REGRESSION:
         return []
-    commas, shown = decimal_commas(labels), ", ".join(phrases.first_few(labels))
+    commas, shown = decimal_commas(labels), phrases.listing(labels)
     all_numbers = all(as_number(label) is not None for label in labels)  # then the user has listed them
     if not all_numbers and are_measurements(Counter(commas.get(label, label) for label in labels)):
         return [

@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from lmstream.config.schema import DataSettings
 from lmstream.corpus.questions import Question, QuestionParser
-from lmstream.corpus.records import NO_TEXT, OVER_LIMIT, BadText
+from lmstream.corpus.records import BadText, Reason
 from lmstream.data.counts import MISPLACED, REPAIRED, UNCOVERED, Counts
 from lmstream.data.portable import ShardSettings
 from lmstream.data.shard import Arrays, Shard, record_ranges
@@ -229,7 +229,7 @@ class QATask(HeadTask):
         self, question: Question, query: list[int], context: list[int], offsets: NDArray[Any], answer: range
     ) -> list[_Window] | BadText:
         if not (query and context):
-            return question.rejected(NO_TEXT, f"its {'context' if query else 'question'} is empty")
+            return question.rejected(Reason.NO_TEXT, f"its {'context' if query else 'question'} is empty")
         query, windows = query[: self._max_question], list[_Window]()
         answers = list(dict.fromkeys(each.text for each in question.answers))
         about = {"question": question.question, "answers": answers}
@@ -243,7 +243,7 @@ class QATask(HeadTask):
             text = question.content[start : part_offsets.max()]
             note = json.dumps(about | {"start": start, "text": text}, ensure_ascii=False)
             if len(note) > _CHARS_PER_TOKEN * self.block_size:
-                return question.rejected(OVER_LIMIT, f"one window of it has {len(note):,} characters")
+                return question.rejected(Reason.OVER_LIMIT, f"one window of it has {len(note):,} characters")
             windows.append(_Window(row, len(query), part_offsets - start, span, bool(windows), note.encode()))
         return windows
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lmstream.config.schema import DataSettings
-from lmstream.corpus.records import NO_TEXT, BadRecordError, BadText, Origin, ReadOptions, RecordParser
+from lmstream.corpus.records import BadRecordError, BadText, Origin, ReadOptions, Reason, RecordParser
 from lmstream.data.shard import Arrays
 from lmstream.errors import InputError
 from lmstream.model.types import PreTrainedModel
@@ -48,7 +48,7 @@ class SupervisedTask(Task):
     def example(self, record: Mapping[str, Any], parser: RecordParser) -> Any:
         """Parses a prompt's record into an example. Raises InputError if it is not valid."""
         try:
-            nothing = BadText(NO_TEXT, 0, "the prompt: it holds no record")
+            nothing = BadText(Reason.NO_TEXT, 0, "the prompt: it holds no record")
             parsed = next(parser.examples(record, Origin("", "the prompt", 0)), nothing)
         except BadRecordError as error:
             parsed = error.at("the prompt", 0)

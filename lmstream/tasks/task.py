@@ -49,7 +49,7 @@ class Task(ABC):
     4. `forward` runs the model on them, and returns the loss and any predictions.
     5. `metric` returns the `Metric` that scores those predictions during an evaluation.
 
-    A new task is one subclass, plus a line in `TASKS` in config/registry.py.
+    A new task is a subclass, plus a line in `TASKS` in config/registry.py. CONTRIBUTING.md has a checklist.
     """
 
     spec: ModelSpec

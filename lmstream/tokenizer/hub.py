@@ -14,7 +14,7 @@ from huggingface_hub import constants, errors
 
 from lmstream import disk, phrases
 from lmstream.corpus.lfs import is_pointer
-from lmstream.corpus.remote_errors import causes, http_status, is_outage
+from lmstream.corpus.storage import causes, http_status, is_outage
 from lmstream.errors import LmstreamError, mount_unavailable
 
 # Weight file names, in the order that transformers prefers them.

@@ -11,7 +11,7 @@ import transformers
 from lmstream import phrases
 from lmstream.config.values import RU_TRANSFORMERS
 from lmstream.corpus.lfs import check_no_lfs_pointers, is_pointer
-from lmstream.corpus.remote_errors import is_outage
+from lmstream.corpus.storage import is_outage
 from lmstream.disk import mount_errors_explained
 from lmstream.errors import InputError
 from lmstream.tokenizer import hub, ru_transformers

@@ -10,17 +10,8 @@ import torch
 
 from lmstream import phrases
 from lmstream.checkpoint.checkpointer import Checkpointer
-from lmstream.checkpoint.consistency import report_metrics_gaps
 from lmstream.checkpoint.contents import CheckpointSource, Stateful, restore_parts, write_lora_base
-from lmstream.checkpoint.store import (
-    LOADER_STATE,
-    OPTIMIZER_STATE,
-    TRAIN_STATE,
-    UNFREEZER_STATE,
-    Retention,
-    find_damage,
-    read_state,
-)
+from lmstream.checkpoint.store import Retention, StoredPart, find_damage, read_state
 from lmstream.checkpoint.writer import AsyncCheckpointWriter
 from lmstream.config import dotted
 from lmstream.config.dotted import with_changes
@@ -29,8 +20,8 @@ from lmstream.config.traits import Trait
 from lmstream.data.corpora import check_tokenizer
 from lmstream.device.device import NoDeviceError
 from lmstream.distributed.devices import choose_device, connect_devices
-from lmstream.engine.auto_settings import device_settings, stale_settings, step_settings
 from lmstream.engine.build import build_engine, load_weights, model_spec_for
+from lmstream.engine.sizing import device_settings, stale_settings, step_settings
 from lmstream.errors import InputError, LmstreamError
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.model.load_errors import silence_libraries
@@ -42,7 +33,7 @@ from lmstream.run.request import automatic_settings, write_request
 from lmstream.tasks.build import resolve_task
 from lmstream.training import schedule
 from lmstream.training.cadence import Cadences
-from lmstream.training.context import RunContext
+from lmstream.training.context import RunContext, report_metrics_gaps
 from lmstream.training.data_pipeline import DataPipeline
 from lmstream.training.divergence import DivergenceDetector
 from lmstream.training.estimate import Workload
@@ -96,7 +87,11 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
         state = TrainState(journal, context.corpora.number)
         optimizer = Optimizer(engine, config.train.optimizer, config.train.epsilon)
         unfreezer = Unfreezer(engine, optimizer, journal, reporter)
-        parts: dict[str, Stateful] = {TRAIN_STATE: state, LOADER_STATE: loader, UNFREEZER_STATE: unfreezer}
+        parts: dict[str, Stateful] = {
+            StoredPart.STATE: state,
+            StoredPart.LOADER: loader,
+            StoredPart.UNFREEZER: unfreezer,
+        }
         restore_parts(checkpoint, parts)
         workload = Workload(config.train, engine, loader, state.next_position)
 
@@ -119,10 +114,10 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
             if speed:
                 on_speed(speed)
 
-            # The optimizer's state is allocated last, so that a run that cannot fit has already said why.
+            # This allocates the optimizer's state: last, so that a run that cannot fit has already said why.
             unfreezer.apply(state.step)
-            restore_parts(checkpoint, {OPTIMIZER_STATE: optimizer})
-            parts[OPTIMIZER_STATE] = optimizer
+            restore_parts(checkpoint, {StoredPart.OPTIMIZER: optimizer})
+            parts[StoredPart.OPTIMIZER] = optimizer
 
             # Logging, checkpoints and evaluation.
             log = MetricsLog(live.directory, state.step, live.log_writer)

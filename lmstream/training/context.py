@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from lmstream import disk
+from lmstream.checkpoint import consistency
 from lmstream.checkpoint.store import CheckpointStore
 from lmstream.data.cache import open_cache
 from lmstream.data.corpora import Corpora
@@ -31,3 +32,14 @@ class RunContext:
         if disk.same_volume(cache.folder, self.run.path) and cache.clear():
             emptied = f"the disk is full, so the shard cache {cache.folder} was emptied"
             self.live.reporter.warn(emptied, topic="room")
+
+
+def report_metrics_gaps(live: LiveRun, step: int) -> None:
+    """Warns of the steps that metrics.jsonl lacks, in a run that resumes from the checkpoint of `step`."""
+    set_metrics_gaps(live, consistency.metrics_gaps(live.directory, live.reporter.status.metrics_gaps, step))
+
+
+def set_metrics_gaps(live: LiveRun, gaps: list[list[int]]) -> None:
+    live.reporter.update(metrics_gaps=gaps)
+    live.reporter.set_warning("metrics", None)  # so that a changed warning is printed again
+    live.reporter.set_warning("metrics", consistency.describe_gaps(live.directory, gaps))

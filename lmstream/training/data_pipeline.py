@@ -18,8 +18,7 @@ from lmstream.data.report import no_blocks_error, warnings_for
 from lmstream.data.scan import FirstWindow, read_first_window
 from lmstream.data.shard import Shard
 from lmstream.data.source import HeldOut, SourceStream, trainable_blocks
-from lmstream.evaluation.eval_set import EvaluationSet
-from lmstream.evaluation.leakage import Leakage
+from lmstream.evaluation.eval_set import EvaluationSet, Leakage
 from lmstream.formats import SeedTag
 from lmstream.progress import ProgressCallback
 from lmstream.tasks.task import Task

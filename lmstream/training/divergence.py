@@ -19,13 +19,6 @@ _MOST_FORGOTTEN = 10
 _BLOCKS_AHEAD = 32
 
 
-class DivergedError(DivergenceError):
-    """Ends the training loop, so that `run_training` can roll back."""
-
-    def __init__(self, divergence: Divergence) -> None:
-        self.divergence = divergence
-
-
 @dataclass(frozen=True)
 class DivergenceDetector:
     """Confirms or dismisses an alarm, by scoring the model again on a batch that it did well on."""
@@ -36,7 +29,7 @@ class DivergenceDetector:
     reporter: StatusReporter
 
     def check(self) -> None:
-        """Raises DivergedError. After the last step no later loss can tell, so the model is always scored."""
+        """Raises DivergenceError. After the last step, the model is always scored, as no loss follows."""
         state, health = self.state, self.state.health
         if not (health.alarm or (state.finished and health.healthy_through < state.step)):
             return
@@ -88,12 +81,10 @@ class DivergenceDetector:
         """Catches huge weights that look harmless without dropout. Harder text scores badly in both modes."""
         level = statistics.median(self.state.health.recent)
 
-        def is_far_above(loss: float) -> bool:
+        def far_above(loss: float) -> bool:
             return level > loss + _MOST_FORGOTTEN * spike_margin(loss)
 
-        return is_far_above(reference_loss) and is_far_above(
-            self._score(self.state.next_position, _BLOCKS_AHEAD)
-        )
+        return far_above(reference_loss) and far_above(self._score(self.state.next_position, _BLOCKS_AHEAD))
 
     def _score(self, start: Position, size: int) -> float:
         batch, task = self.loader.batch_at(start, size), self.engine.task
@@ -101,7 +92,9 @@ class DivergenceDetector:
         losses = self.engine.infer(blocks, 1, partial(self.reporter.progress, "testing the model"))["loss"]
         return float(losses.sum() / max(1, task.count_targets(blocks).sum()))
 
-    def _diverged(self, symptom: str) -> DivergedError:
+    def _diverged(self, symptom: str) -> DivergenceError:
         state, health = self.state, self.state.health
         start = health.reference.start if health.reference else Position(state.position.plan)
-        return DivergedError(Divergence(symptom, state.step, health.healthy_through, (start, state.position)))
+        return DivergenceError(
+            Divergence(symptom, state.step, health.healthy_through, (start, state.position))
+        )

@@ -10,8 +10,8 @@ from lmstream.data.corpora import Corpora
 from lmstream.data.loader import DataLoader, Position
 from lmstream.device.device import Device
 from lmstream.distributed.context import DistContext
-from lmstream.engine.auto_settings import device_settings, step_settings
 from lmstream.engine.build import build_engine, load_weights, model_spec_for
+from lmstream.engine.sizing import device_settings, step_settings
 from lmstream.model.compilation import CompileError
 from lmstream.model.load_errors import silence_libraries
 from lmstream.run.console import Console

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from functools import partial
 
 from lmstream import phrases
 from lmstream.config.schema import resolved_int
@@ -9,7 +10,6 @@ from lmstream.engine.engine import Engine
 from lmstream.errors import PassFailedError
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.evaluation.evaluator import Evaluator
-from lmstream.evaluation.samples import generate_samples
 from lmstream.run.describe import describe_evaluation
 from lmstream.run.journal import Journal
 from lmstream.run.live import LiveRun
@@ -33,12 +33,11 @@ class EvalRunner:
     ) -> None:
         self._engine, self._journal, self._oom_retry, self._log = engine, journal, oom_retry, metrics_log
         self._reporter, self._time_limit, self._sets = live.reporter, live.time_limit, eval_set.named()
-        self._prompts = journal.config.sample.prompts or engine.task.prompts(
-            eval_set.arrays if eval_set else None
-        )
+        blocks = eval_set.arrays if eval_set else None
+        self._prompts = journal.config.sample.prompts or engine.task.prompts(blocks)
         metrics_log.recover_from_status(live.reporter.status)
         live.reporter.update(
-            evaluation=metrics_log.last.get("eval"), first_evaluation=metrics_log.first_evaluation
+            evaluation=self._log.last.get("eval"), first_evaluation=self._log.first_evaluation
         )
 
     @property
@@ -81,8 +80,8 @@ class EvalRunner:
         if not (engine.dist.is_main or engine.parallel.shards > 1):
             return []
         try:
-            tokens = config.sample.tokens
-            return generate_samples(engine, self._prompts, tokens, config.seed, self._reporter.progress)
+            show = partial(self._reporter.progress, "sampling")
+            return engine.generate(self._prompts, config.sample.tokens, config.seed, show)
         except Exception as error:  # `generate` has many ways to fail, and none of them should end a run
             if engine.dist.raised_on_all_ranks(error):
                 raise
@@ -94,6 +93,5 @@ class EvalRunner:
         loss, best = losses.get(step, 0.0), min(losses.values(), default=0.0)
         or_export = "" if best == losses.get(0) else ", or export --best"  # the base model is no checkpoint
         worse = f"the evaluation loss has risen from {best:.3f} to {loss:.3f}: lower train.lr{or_export}"
-        self._reporter.set_warning(
-            "worse", worse if loss > best + spike_margin(best) else None, "worse evaluation"
-        )
+        is_worse = loss > best + spike_margin(best)
+        self._reporter.set_warning("worse", worse if is_worse else None, alert="worse evaluation")

@@ -133,6 +133,5 @@ class MetricsProcessor:
             cause = f"the gradient overflowed at loss scale {last.loss_scale:g}"
             self._reporter.routine(f"step {step:,}: skipped, as {cause}")
         else:
-            self._reporter.warn(
-                f"step {step:,} was skipped: its loss or gradient is not finite", "not finite"
-            )
+            warning = f"step {step:,} was skipped: its loss or gradient is not finite"
+            self._reporter.warn(warning, topic="not finite")

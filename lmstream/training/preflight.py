@@ -64,7 +64,7 @@ class Preflight:
         start = f"; {_EMBEDDINGS[spec.source_vocab.embeddings]}" if spec.source_vocab else ""
         tokenizer = config.model.tokenizer
         new_modules = dict.fromkeys(name.rpartition(".")[0] for name in engine.model.new_weights)
-        head = ", ".join(phrases.first_few(list(new_modules)))
+        head = phrases.listing(list(new_modules))
         batch = f"{phrases.count(settings.batch_size, 'block')} of {engine.task.block_size:,} tokens"
         micro_batch = min(resolved_int(settings.micro_batch), settings.batch_size)
         run_size, cache_size = phrases.size(estimate.run_bytes), phrases.size(estimate.cache_bytes)

@@ -9,19 +9,18 @@ from lmstream import disk
 from lmstream.checkpoint.store import read_state
 from lmstream.data.corpora import Corpora
 from lmstream.distributed.context import DistContext
-from lmstream.errors import InputError
+from lmstream.errors import DivergenceError, InputError
 from lmstream.export.model_folder import write_export
 from lmstream.run.journal import Entry
 from lmstream.run.request import ResolvedRequest
 from lmstream.tasks.task import Task
 from lmstream.training.build import build_trainer
 from lmstream.training.context import RunContext
-from lmstream.training.divergence import DivergedError
 from lmstream.training.rollback import Divergence, roll_back
 
 
 def run_training(context: RunContext) -> None:
-    """After a rollback, the trainer is built again from a checkpoint, exactly as after a restart."""
+    """Trains to the end, then exports. After a rollback it builds the trainer again, as a restart would."""
     context.live.reporter.on_write_error = lambda error: context.make_room() if disk.is_full(error) else None
     context.live.folder.on_move.append(context.store.follow_rename)
     _check_same_corpus(context.corpora, context.dist)
@@ -34,8 +33,8 @@ def run_training(context: RunContext) -> None:
                 finally:
                     del trainer  # the model must be freed before the next one is loaded
             break
-        except DivergedError as error:
-            divergence = error.divergence
+        except DivergenceError as error:
+            [divergence] = error.args
         gc.collect()
         context.journal.entries = context.dist.run_on_main(partial(_roll_back, context, divergence))
         context.request = ResolvedRequest(context.journal.config)

@@ -46,12 +46,12 @@ def warmup_settings(settings: TrainSettings, steps: int) -> dict[str, int]:
     return {"train.warmup_steps": warmup} if settings.warmup_steps == "auto" else {}
 
 
-def learning_rate(done: Progress, warmed_up: Progress, settings: TrainSettings) -> float:
+def learning_rate(done: Progress, warmup_end: Progress, settings: TrainSettings) -> float:
     """The rate of the step after `done`. It decays from the end of the warm-up to the end of the run."""
     warmup = resolved_int(settings.warmup_steps)
     if done.step < warmup:
         return settings.lr * ((done.step + 1) / warmup)
-    start = fraction_done(warmed_up, settings)
+    start = fraction_done(warmup_end, settings)
     return settings.lr * _DECAYS[settings.schedule]((fraction_done(done, settings) - start) / (1 - start))
 
 

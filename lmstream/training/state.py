@@ -34,7 +34,7 @@ class TrainState:
     journal: Journal
     plan: int  # how many times the corpus has been planned anew
     progress: Progress = field(default_factory=Progress)
-    warmed_up: Progress = field(default_factory=Progress)  # the progress at the end of the warm-up
+    warmup_end: Progress = field(default_factory=Progress)  # the progress at the end of the warm-up
     position: Position = field(default_factory=Position)  # where the last batch ended
     last: StepResult | None = None
     skipped_steps: int = 0
@@ -74,12 +74,12 @@ class TrainState:
             self.step, batch.start, len(batch.blocks), result.loss, result.skipped, result.loss_scale
         )
         if self.step <= warmup_steps:
-            self.warmed_up = self.progress
+            self.warmup_end = self.progress
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "done": self.progress._asdict(),
-            "warmed_up": self.warmed_up._asdict(),
+            "warmed_up": self.warmup_end._asdict(),
             "position": self.position,
             "last": self.last and asdict(self.last),
             "skipped_steps": self.skipped_steps,
@@ -87,7 +87,7 @@ class TrainState:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.progress, self.warmed_up = Progress(**state["done"]), Progress(**state["warmed_up"])
+        self.progress, self.warmup_end = Progress(**state["done"]), Progress(**state["warmed_up"])
         self.position = Position.parse(state["position"])
         self.last, self.skipped_steps = StepResult(**state["last"]), state["skipped_steps"]
         self.health = LossHealth.parse(state["health"])

@@ -56,7 +56,7 @@ class Trainer:
     live: LiveRun
 
     def train(self) -> None:
-        """Returns once the run is finished. Raises StopRequested to stop, or DivergedError to roll back."""
+        """Returns once the run is finished. Raises StopRequested to stop, or DivergenceError to roll back."""
         state = self.state
         self.live.reporter.set_state("training")
         with self._saving_before_exit(), self.engine.dist.sync_errors():
@@ -73,8 +73,8 @@ class Trainer:
         """Takes one optimizer step. If memory runs out, it redoes the passes with a smaller micro-batch."""
         engine, optimizer, state, started = self.engine, self.optimizer, self.state, self.engine.dist.clock()
         self.oom_retry.restore_settings()
-        passes = partial(forward_backward, engine, optimizer, state, batch, self.live.reporter.progress)
-        while (results := engine.gather_if_it_fits(passes, self.oom_retry.catching_compile_errors)) is None:
+        passes = partial(compute_gradients, engine, optimizer, state, batch, self.live.reporter.progress)
+        while (results := engine.gather_unless_oom(passes, self.oom_retry.catching_compile_errors)) is None:
             self.oom_retry.prepare_retry(batch, started)
         self.checkpointer.wait_for_copy()
         state.advance(batch, optimizer_step(engine, optimizer, state, batch, results))
@@ -97,7 +97,7 @@ class Trainer:
         is_milestone = self.checkpointer.retention.is_milestone(step)
         if cadences.checkpoint.due(step) or is_milestone or self.checkpointer.is_requested():
             cadences.checkpoint.run(step, self.checkpointer.save)
-        if self.checkpointer.is_requested():  # true whenever time is short, so other steps skip a collective
+        if self.checkpointer.is_requested():  # also true near max_time; it spares ordinary steps a collective
             self._stop_if_out_of_time(step)
 
     def _evaluate(self, step: int) -> None:
@@ -126,10 +126,10 @@ class Trainer:
             self.checkpointer.wait()
 
 
-def forward_backward(
+def compute_gradients(
     engine: Engine, optimizer: Optimizer, state: TrainState, batch: Batch, on_progress: ProgressCallback
 ) -> LocalResult:
-    """Computes the batch's loss and gradient. It changes no state, so it can be abandoned or repeated."""
+    """Computes the batch's loss and gradient. It changes no weight or counter, so it can be redone."""
     settings, activity = state.settings, f"step {state.step + 1:,}"
     blocks = engine.task.augment(batch.arrays, state.seeds(SeedTag.AUGMENT, batch))
     show = partial(on_progress, activity)
@@ -140,15 +140,15 @@ def forward_backward(
             f"the processes have different blocks for {activity}", "give every machine the same corpus"
         )
     # Dividing by the whole batch's targets makes the gradient the same however the batch is split.
-    targets, scale = max(1, int(engine.task.count_targets(blocks).sum())), optimizer.loss_scale or 1
+    num_targets, scale = max(1, int(engine.task.count_targets(blocks).sum())), optimizer.loss_scale or 1
     micro_batch, seeds = resolved_int(settings.micro_batch), state.seeds(SeedTag.DROPOUT, batch)
-    loss = engine.forward_backward(blocks, micro_batch, scale / targets, seeds, show)
+    loss = engine.forward_backward(blocks, micro_batch, scale / num_targets, seeds, show)
     optimizer.check_step_fits()
     results = torch.stack([loss, optimizer.gradient_norm()])
     # The only place in a step where the host waits for the GPU, and for the collectives queued on it.
     with engine.dist.waiting():
         summed_loss, norm = results.tolist()
-    return LocalResult(summed_loss / targets, norm / scale)
+    return LocalResult(summed_loss / num_targets, norm / scale)
 
 
 def optimizer_step(
@@ -156,7 +156,7 @@ def optimizer_step(
 ) -> StepResult:
     """Updates the weights from every process's result, unless the loss or the gradient is not finite."""
     settings, scale = state.settings, optimizer.loss_scale
-    lr = schedule.learning_rate(state.progress, state.warmed_up, settings)
+    lr = schedule.learning_rate(state.progress, state.warmup_end, settings)
     losses, norms = zip(*results, strict=True)
     loss, norm = sum(losses), math.hypot(*norms[: engine.parallel.shards])
     skip = not math.isfinite(loss + norm)

@@ -75,7 +75,7 @@ def test_help_and_status_import_nothing_heavy(bench):
         done = subprocess.run(command, capture_output=True, text=True, check=True)
         imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
         assert "typer" in imported
-        assert imported.isdisjoint({"torch", "transformers", "numpy", "tensorboard"})
+        assert imported.isdisjoint({"torch", "transformers", "numpy", "tensorboard", "lmstream.run.reporter"})
 
 
 def test_status_watch_follows_a_run_to_its_end(bench):

@@ -22,6 +22,9 @@ class Sgd(OptimizerSpec):
     def state_bytes(self, sizes):
         return 4 * sizes.total
 
+    def initial_state(self, weight):
+        return {"momentum_buffer": torch.zeros_like(weight)}
+
 
 class Lines:
     def __init__(self, run, from_step, log_writer):

@@ -41,7 +41,7 @@ def test_the_page_says_on_resume_what_the_traits_say():
     assert [said[key] for key in ("seed", "data.train", "train.device", "train.lr")] == [
         "fixed",
         "may move",
-        "at once",
+        "at restart",
         "",
     ]
     assert set(dotted.keys_with(Trait.HARDWARE)) <= set(dotted.keys_with(Trait.AUTO))

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmstream.evaluation.eval_set import choose_stretches
-from lmstream.evaluation.interval import MeanLoss, t_quantile
+from lmstream.evaluation.evaluator import MeanLoss, t_quantile
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,24 @@
 """Real allocations that really fail."""
 
+import gc
 import subprocess
 import sys
+import threading
+import traceback
+import weakref
+from contextlib import contextmanager
 
+import numpy as np
 import psutil
 import pytest
 import torch
 import yaml
 
 import lmstream
+from lmstream.device.device import Device
 from lmstream.device.host_memory import cgroup_limit
+from lmstream.engine.engine import Engine
+from lmstream.tasks.causal import CausalTask
 from tests.kit import OWN_MOUNTS, STEADY, can_run, checkpoint_steps, column, journal, room_for, same_weights
 from tools import tiny
 
@@ -142,3 +151,29 @@ print(psutil.Process().memory_info().data)
 
 def test_under_a_users_limit_what_training_freed_no_longer_counts():
     assert int(subprocess.check_output([sys.executable, "-c", FREE_ALL_BUT_THE_LAST])) < 100 * 10**6
+
+
+def test_a_failed_backward_pass_can_be_freed_while_the_parallel_strategy_recovers(spec):
+    """FSDP clears the error's frames, and then needs memory to finish the step's collectives."""
+    task = CausalTask(spec, 16, "reject")
+    engine, saved, alive = Engine.of(task.load(), task, Device.choose("cpu", "fp32")), [], []
+
+    def fail(_):
+        raise torch.OutOfMemoryError
+
+    def note(_module, _inputs, hidden):
+        saved.append(weakref.ref(hidden.grad_fn.metadata.setdefault("probe", threading.Event())))
+        hidden.register_hook(fail)
+
+    @contextmanager
+    def recovering(_layout):
+        with pytest.raises(torch.OutOfMemoryError) as failure:
+            yield
+        traceback.clear_frames(failure.tb)
+        gc.collect()
+        alive.extend(each for each in saved if each())
+
+    engine.model.transformer.ln_f.register_forward_hook(note)
+    engine.parallel.syncing_gradients = recovering
+    engine.forward_backward({"tokens": np.ones((2, 16), int)}, 2, 1, lambda _: 0, lambda _: None)
+    assert (len(saved), alive) == (1, [])

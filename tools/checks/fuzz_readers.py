@@ -16,7 +16,7 @@ from pathlib import Path
 
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import MAYBE_MISREAD, BadText, ReadOptions, Record, Text
+from lmstream.corpus.records import BadText, ReadOptions, Reason, Record, Text
 from lmstream.corpus.storage import CorpusFile
 from lmstream.progress import no_progress
 from tools import samples
@@ -73,7 +73,7 @@ def check_accounted_for(records: list[Record], whole: list[Record]) -> None:
     def text(found: list[Record]) -> str:
         return "".join(record.content for record in found if isinstance(record, Text))
 
-    counted = any(isinstance(record, BadText) and record.reason != MAYBE_MISREAD for record in records)
+    counted = any(isinstance(record, BadText) and record.reason != Reason.MAYBE_MISREAD for record in records)
     if text(records) != text(whole) and not counted:
         raise ValueError("text is lost or changed, and nothing is counted")
 

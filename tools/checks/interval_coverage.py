@@ -17,8 +17,7 @@ from lmstream.data.scan import every_shard, read_first_window
 from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.evaluation.eval_set import EvaluationSet
-from lmstream.evaluation.evaluator import add_stretches
-from lmstream.evaluation.interval import MeanLoss
+from lmstream.evaluation.evaluator import MeanLoss, add_stretches
 from lmstream.model.load_errors import silence_libraries
 from lmstream.model.spec import load_model_spec
 from lmstream.run.console import open_console
