@@ -17,6 +17,10 @@ class InputError(LmstreamError):
     exit_code = 2
 
 
+class DoesNotFitError(InputError):
+    """The run needs more memory than its device has, however its steps are split."""
+
+
 class UnrecoverableError(LmstreamError):
     """Training diverged, and rolling back did not help."""
 

@@ -4,7 +4,7 @@ The model is stored as `transformers` or peft loads it. Every other part stores 
 files, and the rest of its state in state.json.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -46,7 +46,6 @@ class CheckpointContents:
 
     documents: dict[str, bytes] = field(default_factory=dict)
     tensor_files: dict[str, dict[str, Tensor]] = field(default_factory=dict)
-    dtype: torch.dtype | None = None  # if set, floating-point tensors are cast to it when written
 
     def __or__(self, other: "CheckpointContents") -> "CheckpointContents":
         return CheckpointContents(self.documents | other.documents, self.tensor_files | other.tensor_files)
@@ -59,21 +58,17 @@ class CheckpointContents:
             file[key] = each
         return replace(self, tensor_files=files)
 
-    def gathered(self, dist: DistContext) -> TensorFiles:
+    def gathered(self, dist: DistContext, copy: bool = False) -> TensorFiles:
         """Gathers the full tensors on rank 0, one file at a time. Every rank must iterate to the end."""
         for name, tensors in self.tensor_files.items():
             full = ((key, full_tensor(each.detach(), dist)) for key, each in tensors.items())
-            yield name, {key: self._to_cpu(each) for key, each in full if dist.is_main}
+            yield name, {key: each.to("cpu", copy=copy).contiguous() for key, each in full if dist.is_main}
 
     def write(self, folder: Path, gathered: TensorFiles) -> None:
         for name, tensors in gathered:
             save_file(tensors, folder / name, metadata={"format": "pt"})
             tensors.clear()  # free this file's tensors before gathering the next
         write_files(self.documents, folder)
-
-    def _to_cpu(self, tensor: Tensor) -> Tensor:
-        dtype = self.dtype if self.dtype and tensor.is_floating_point() else tensor.dtype
-        return tensor.to("cpu", dtype).contiguous()
 
 
 class Stateful(Protocol):
@@ -106,7 +101,11 @@ class CheckpointSource:
         self.engine.parallel.zero_grad()
         metadata = {"step": step, "base_dtype": self.base_dtype, "rollbacks": len(self.journal.rollbacks)}
         metadata["logged_step"] = logged_step  # lets a resume detect that metrics.jsonl has lost records
-        weights = adapter_contents(model, self.base) if has_adapters(model) else model_contents(model, spec)
+        metadata["weights"] = self.engine.weights.name  # the export needs it to reproduce the probe
+        if has_adapters(model):
+            weights = adapter_contents(model, self.base)
+        else:
+            weights = model_contents(model, spec, _distinct_tensors(model))
         return weights | probe_contents(self.engine.probe()) | parts_contents(self.parts, metadata)
 
 
@@ -116,7 +115,7 @@ def checkpoint_bytes(engine: Engine, optimizer: str) -> int:
     others = memory.optimizer_bytes + LogitProbe.max_bytes(engine.task.spec.tokenizer) + _OTHER_BYTES
     if has_adapters(engine.model):
         return 4 * memory.trained.total + others
-    return 4 * memory.weights + sum(map(len, side_files.values())) + others
+    return memory.weight_bytes + sum(map(len, side_files.values())) + others
 
 
 def parts_contents(parts: Mapping[str, Stateful], metadata: Mapping[str, Any]) -> CheckpointContents:
@@ -141,23 +140,22 @@ def restore_parts(folder: Path | None, parts: Mapping[str, Stateful]) -> None:
             part.load_state_dict(state)
 
 
-def model_contents(
-    model: PreTrainedModel, spec: ModelSpec, dtype: torch.dtype = torch.float32
-) -> CheckpointContents:
-    config, tensors = config_to_save(model, spec, dtype), _distinct_tensors(model)
+def model_contents(model: PreTrainedModel, spec: ModelSpec, tensors: dict[str, Tensor]) -> CheckpointContents:
+    """A folder that `transformers` loads. Its config has the dtype of the largest of the `tensors`."""
+    config = config_to_save(model, spec, max(tensors.values(), key=torch.numel).dtype)
     documents = spec.side_files | {"config.json": config.to_json_string().encode()}
     if left_out := left_out_parts(model, spec):
         documents[LEFT_OUT] = to_json(left_out, indent=2).encode()
     groups = _split_into_files(tensors)
     if len(groups) == 1:
-        return CheckpointContents(documents, {"model.safetensors": tensors}, dtype)
+        return CheckpointContents(documents, {"model.safetensors": tensors})
     files = {f"model-{n:05d}-of-{len(groups):05d}.safetensors": each for n, each in enumerate(groups, 1)}
     index = {
-        "metadata": {"total_size": dtype.itemsize * sum(each.numel() for each in tensors.values())},
+        "metadata": {"total_size": sum(each.numel() * each.element_size() for each in tensors.values())},
         "weight_map": {key: name for name, group in files.items() for key in group},
     }
     documents["model.safetensors.index.json"] = to_json(index, indent=2).encode()
-    return CheckpointContents(documents, files, dtype)
+    return CheckpointContents(documents, files)
 
 
 def adapter_contents(model: PreTrainedModel, base: Path) -> CheckpointContents:
@@ -179,13 +177,18 @@ def read_probe(checkpoint: Path) -> LogitProbe | None:
     return LogitProbe(**load_file(checkpoint / PROBE)) if (checkpoint / PROBE).exists() else None
 
 
-def write_lora_base(model: PreTrainedModel, spec: ModelSpec, to: Path) -> None:
-    """Writes a LoRA run's base model, in its original dtype if that is lossless, and otherwise in fp32."""
-    name = stored_dtype(spec)
+def write_lora_base(model: PreTrainedModel, spec: ModelSpec, trained: Collection[str], to: Path) -> None:
+    """Writes a LoRA run's base model as it was loaded, and in its original dtype wherever that loses nothing.
+
+    The `trained` weights may be rounded, since each checkpoint stores them exactly, beside the adapters.
+    """
+    name, tensors = stored_dtype(spec), _distinct_tensors(model)
     dtype = getattr(torch, name)
-    weights = (each for each in model.state_dict().values() if each.is_floating_point())
-    lossless = all(torch.equal(each, each.to(dtype).float()) for each in weights)
-    contents = model_contents(model, spec, dtype if lossless else torch.float32)
+    for key, tensor in tensors.items():
+        if tensor.is_floating_point() and tensor.element_size() > dtype.itemsize:
+            rounded = tensor.to(dtype)
+            tensors[key] = rounded if key in trained or torch.equal(tensor, rounded.float()) else tensor
+    contents = model_contents(model, spec, tensors)
     with new_checkpoint(to) as folder:
         contents.write(folder, contents.gathered(DistContext()))
         (folder / STATE).write_text(to_json({"format": CHECKPOINT_FORMAT, "step": 0, "base_dtype": name}))

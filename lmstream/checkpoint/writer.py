@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 from safetensors import SafetensorError
 
@@ -59,21 +60,31 @@ class AsyncCheckpointWriter:
         contents = self.source.contents(step, self.metrics_log.logged_step)
         sharded = engine.parallel.shards > 1
         free_memory = spare_memory() + (self._pinned.nbytes if self._pinned else 0)
-        # A sharded model is never saved in the background: its whole copy would be in one process.
-        if background and engine.dist.is_main and not sharded and free_memory > _MEMORY_MARGIN * size:
+        background = background and engine.dist.is_main and free_memory > _MEMORY_MARGIN * size
+        if sharded and engine.dist.broadcast(background):
+            # Only the gathering holds up training. It leaves rank 0 with a copy of every tensor.
+            copy = CheckpointContents(contents.documents, dict(contents.gathered(engine.dist, copy=True)))
+            if engine.dist.is_main:
+                self._in_thread(lambda: on_done(self._write(step, size, copy, copy.gathered(DistContext()))))
+            return
+        if background:
             # Copy the small tensors now, because the next forward pass may change a buffer.
-            contents, thread = contents.copied(range(_SMALL_BYTES)), ThreadPoolExecutor(1, "saving")
+            contents = contents.copied(range(_SMALL_BYTES))
             if self._pinned:
                 self._pinned.wait_for_current_stream()
             self.copied.clear()
-            self._pending = thread.submit(self._copy_and_write, step, size, contents, on_done)
-            thread.shutdown(wait=False)
+            self._in_thread(partial(self._copy_and_write, step, size, contents, on_done))
             return
         gathered = contents.gathered(engine.dist)
         if engine.dist.is_main:
             on_done(self._write(step, size, contents, gathered))
         if sharded:
             deque(gathered, maxlen=0)  # every rank must finish the gathers, even if rank 0 failed to write
+
+    def _in_thread(self, work: Callable[[], None]) -> None:
+        thread = ThreadPoolExecutor(1, "saving")
+        self._pending = thread.submit(work)
+        thread.shutdown(wait=False)
 
     def _copy_and_write(
         self, step: int, size: int, live: CheckpointContents, on_done: Callable[[Failure], None]

@@ -26,7 +26,7 @@ def export(run: RunDirectory, to: Path, best: bool, dtype: str | None, console: 
     config, folder = started_journal(run).config, Path(source.name)
     task = build_task(config, load_model_spec(source.name))
     base_dtype = read_state(folder)["base_dtype"] if (folder / STATE).exists() else stored_dtype(task.spec)
-    report = write_export(task.load(), task.spec, dtype or base_dtype, to, task.stop_ids)
+    report = write_export(task.load(merge=False), task.spec, dtype or base_dtype, to, task.stop_ids)
     console.info(f"exported step {source.step:,} of {run.path} to {to}, in {report.dtype}")
     report.log(config, console.info, console.warn)
 

@@ -32,7 +32,7 @@ def profile(config: Config, console: Console, steps: int, to: Path) -> dict[str,
         engine, device, settings = preflight.engine, preflight.engine.device, preflight.config.train
         journal = Journal(NULL_RUN, [])
         journal.record(0, preflight.config, [], [], device.hardware)
-        optimizer = Optimizer(engine, settings.optimizer, settings.epsilon)
+        optimizer = Optimizer(engine, settings)
         state = TrainState(journal, plan=0)
 
         def step() -> None:

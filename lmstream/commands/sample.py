@@ -6,9 +6,8 @@ from functools import partial
 from lmstream import phrases
 from lmstream.checkpoint.model_source import ModelSource
 from lmstream.device.device import Device
-from lmstream.engine.engine import Engine
 from lmstream.errors import InputError
-from lmstream.evaluation.standalone import config_for
+from lmstream.evaluation.standalone import config_for, load_engine
 from lmstream.model.load_errors import silence_libraries
 from lmstream.model.spec import load_model_spec
 from lmstream.run.console import Console
@@ -31,7 +30,7 @@ def sample(
         task = CausalTask(task.spec, task.block_size, config.data.short_texts)
     elif not raw and not source.run and isinstance(task, CausalTask):
         task = _chat_task_if_templated(task, console)
-    engine = Engine.of(task.load(), task, Device.choose(config.train.device, "fp32"))
+    engine = load_engine(task, Device.choose(config.train.device, "fp32"), config)
     seed = secrets.randbits(63) if seed is None else seed
     return engine.generate(config.sample.prompts, tokens, seed, partial(console.progress, "sampling"))[0]
 

@@ -10,6 +10,7 @@ from lmstream.config.traits import Tasks
 from lmstream.errors import InputError
 
 _ARCHIVES = {"tar", "zip"}  # they may hold files of any kind
+_FOR_ADAM = ["train.epsilon", "train.betas"]
 _FOR_READING = ["data.split", "data.encoding", "data.text_field"]
 
 _Reason = tuple[object, str, list[str]]  # a condition, its description, and the settings that it makes unused
@@ -65,6 +66,21 @@ def check_combinations(config: Config) -> None:
             "set eval.every to a number of steps, such as eval.every=500, and eval.blocks above 0",
         ),
         (
+            settings.min_lr > settings.lr,
+            f"train.min_lr={settings.min_lr:g} is above train.lr={settings.lr:g}",
+            "lower train.min_lr",
+        ),
+        (
+            config.lora.rank and settings.weights != "fp32",
+            "train.weights is for full training, and LoRA's adapters are always in fp32",
+            "leave it out, and set lora.base=bf16 for the frozen weights",
+        ),
+        (
+            config.lora.base == "nf4" and settings.parallel == "fsdp",
+            "train.parallel=fsdp cannot shard the packed weights of lora.base=nf4",
+            "set lora.base=bf16, or train.parallel=ddp",
+        ),
+        (
             settings.parallel == "fsdp" and not OPTIMIZERS[settings.optimizer].supports_fsdp,
             f"train.optimizer={settings.optimizer} cannot work on the shards of train.parallel=fsdp",
             "set train.optimizer=adamw, or train.parallel=ddp",
@@ -85,7 +101,9 @@ def refuse_settings_of_other_tasks(config: Config) -> None:
             )
 
 
-def unused_settings(config: Config, kinds_of_file: Iterable[str], has_dropout: bool) -> list[str]:
+def unused_settings(
+    config: Config, kinds_of_file: Iterable[str], has_dropout: bool, has_router: bool
+) -> list[str]:
     """Returns a warning for each unused setting that is not at its default. No `auto` may be left."""
     train, optimizer = config.train, OPTIMIZERS[config.train.optimizer]
     others = list(_for_other_tasks(config.task))
@@ -96,7 +114,13 @@ def unused_settings(config: Config, kinds_of_file: Iterable[str], has_dropout: b
         (config.model.from_scratch, "model.from_scratch draws every weight anew", ["model.embeddings"]),
         (config.unfreeze.at != "plateau", "unfreeze.at is not plateau", ["unfreeze.min_gain"]),
         (train.steps or train.tokens, "train.steps or train.tokens sets the length", ["train.epochs"]),
-        (not optimizer.uses_epsilon, f"{train.optimizer.capitalize()} does not use it", ["train.epsilon"]),
+        (not optimizer.is_adam, f"{train.optimizer.capitalize()} does not use it", _FOR_ADAM),
+        (train.schedule == "constant", "train.schedule is constant", ["train.min_lr"]),
+        (
+            train.router_loss is False and not has_router,
+            "this model has no router loss",
+            ["train.router_loss"],
+        ),
         (not train.device.startswith("cuda"), "only CUDA has TF32", ["train.tf32"]),
         (train.processes == 1, "the run has one process", ["train.process_timeout"]),
         (train.processes == 1 and train.parallel == "fsdp", "the run has one process", ["train.parallel"]),

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 
 class OptimizerEntry(NamedTuple):
-    """An optimizer's class, whether it can update FSDP's shards, and whether it reads `train.epsilon`."""
+    """An optimizer's class, whether it can update FSDP's shards, and whether it reads Adam's settings."""
 
     path: str
     supports_fsdp: bool = False
-    uses_epsilon: bool = True
+    is_adam: bool = True
 
 
 # The values of `task`. Each is a subclass of lmstream.tasks.task.Task.
@@ -26,7 +26,8 @@ TASKS = {
 # The values of `train.optimizer`. Each is a subclass of lmstream.optimizers.spec.OptimizerSpec.
 OPTIMIZERS = {
     "adamw": OptimizerEntry("lmstream.optimizers.adamw:AdamW", supports_fsdp=True),
-    "adafactor": OptimizerEntry("lmstream.optimizers.adafactor:Adafactor", uses_epsilon=False),
+    "adamw8bit": OptimizerEntry("lmstream.optimizers.adamw8bit:AdamW8bit"),
+    "adafactor": OptimizerEntry("lmstream.optimizers.adafactor:Adafactor", is_adam=False),
     "apex": OptimizerEntry("lmstream.optimizers.apex:ApexAdam"),
 }
 

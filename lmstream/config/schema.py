@@ -45,6 +45,7 @@ _LABELS = parsed(values.labels, list[str | float | bool] | Literal["auto", "regr
 _MODEL = Trait.FIXED | Trait.EXPERIMENT
 _BLOCKS = Trait.FIXED | Trait.EVAL_SET
 _STAGES = Trait.MEMORY | Trait.EXPERIMENT
+_WEIGHTS = Trait.AT_START | Trait.MEMORY | Trait.EXPERIMENT
 _PER_DEVICE = Trait.AUTO | Trait.HARDWARE | Trait.PROCESS
 _CLASSIFY, _QA = Tasks(("classify",)), Tasks(("qa",))
 _RUNNING_TEXT = Tasks(("causal", "masked"), warn_only=True)
@@ -88,6 +89,9 @@ class LoraSettings(Section):
     """The dropout rate on the adapters' input."""
     targets: Annotated[list[str], _TEXTS, _MODEL] = []
     """The modules to adapt, such as `[q_proj, v_proj]`. An empty list means every matrix in the layers."""
+    base: Annotated[Literal["auto", "fp32", "bf16", "fp16", "nf4"], _WEIGHTS | Trait.AUTO] = "auto"
+    """How the [frozen weights](memory.md#a-frozen-base) are held. `auto` is `train.precision`, and `nf4` is
+    4 bits."""
 
 
 class UnfreezeSettings(Section):
@@ -173,12 +177,24 @@ class TrainSettings(Section):
     """Blocks per forward pass. Gradients are [accumulated](settings.md#the-micro-batch) over the passes."""
     lr: Annotated[float, _NOT_NEGATIVE, Trait.EXPERIMENT, Aliases(("learning_rate",))] = 5.0e-5
     """The peak learning rate."""
-    optimizer: Annotated[OptimizerName, Trait.AT_START | Trait.MEMORY | Trait.EXPERIMENT] = "adamw"
-    """The optimizer. `adafactor` needs [the least memory](partial-training.md#a-smaller-optimizer)."""
+    min_lr: Annotated[float, _NOT_NEGATIVE, Trait.EXPERIMENT] = 0.0
+    """The learning rate that the schedule ends at."""
+    optimizer: Annotated[OptimizerName, _WEIGHTS, Aliases(("optim",))] = "adamw"
+    """The optimizer. `adamw8bit` and `adafactor` need [less memory](memory.md#full-training)."""
+    weights: Annotated[Literal["fp32", "bf16"], _WEIGHTS] = "fp32"
+    """The dtype of the weights and gradients in full training. `bf16` rounds each update
+    [stochastically](memory.md#full-training)."""
+    betas: Annotated[
+        list[float],
+        parsed(values.betas),
+        Trait.AT_START | Trait.EXPERIMENT,
+        Aliases(("adam_beta1", "adam_beta2")),
+    ] = [0.9, 0.999]
+    """Adam's two betas, which Adafactor does not use."""
     epsilon: Annotated[float, _POSITIVE, Trait.AT_START | Trait.EXPERIMENT] = 1e-8
-    """Adam's epsilon, which Adafactor does not use. Adam's betas are 0.9 and 0.999."""
+    """Adam's epsilon, which Adafactor does not use."""
     schedule: Annotated[Literal["cosine", "linear", "constant"], Trait.EXPERIMENT] = "cosine"
-    """The learning-rate schedule. `cosine` and `linear` fall to zero at the end of the run."""
+    """The learning-rate schedule. `cosine` and `linear` fall to `train.min_lr` at the end of the run."""
     warmup_steps: Annotated[int | Auto, parsed(values.whole(0, "auto")), Trait.AUTO | Trait.EXPERIMENT] = (
         "auto"
     )
@@ -208,6 +224,9 @@ class TrainSettings(Section):
     so for [long runs on recent GPUs](gpu.md#compiling)."""
     tf32: Annotated[bool, Trait.AT_START] = True
     """Lets CUDA multiply fp32 matrices in TF32."""
+    router_loss: Annotated[bool | None, Trait.EXPERIMENT] = True
+    """Adds the [router loss](memory.md#mixture-of-experts) of a mixture-of-experts model. With `false` or
+    `null`, it is added only if the model's config has `output_router_logits`."""
     rollback: bool = True
     """Goes back to a healthy checkpoint after a [divergence](faults.md#divergence). `false` only warns."""
     max_time: Annotated[str | None, parsed(values.optional(values.duration)), Trait.PROCESS] = None

@@ -107,6 +107,13 @@ def unfreezing(value: Any) -> Any:
         ) from None
 
 
+def betas(value: Any) -> list[float]:
+    wanted = "two numbers from 0 to below 1, such as [0.9,0.95]"
+    if not isinstance(value, list | tuple) or len(value) != 2:
+        raise ValueError(wanted)
+    return list(map(number(lambda beta: 0 <= beta < 1, wanted), value))
+
+
 def exit_code(value: Any) -> int:
     code = _as_whole(value)
     if code is None or not (code == 0 or 5 <= code <= 125):

@@ -14,7 +14,7 @@ from lmstream import phrases
 from lmstream.data.shard import Arrays
 from lmstream.device.gpus import datasheet_peak, torch_build_needed
 from lmstream.device.host_memory import host_memory_limit, main_memory
-from lmstream.errors import InputError, LmstreamError, LostProcessError
+from lmstream.errors import DoesNotFitError, InputError, LmstreamError, LostProcessError
 
 Tensors = dict[str, torch.Tensor]
 
@@ -141,7 +141,7 @@ class Device:
         except Exception as error:
             if isinstance(error, SharedGpuError) or not is_out_of_memory(error):
                 raise
-            raise InputError(
+            raise DoesNotFitError(
                 f"out of memory on {self.torch_device} while loading {model}",
                 *(remedies or [f"use a smaller model: under {self.memory() / 16e6:,.0f}M parameters fit"]),
             ) from error

@@ -1,13 +1,17 @@
 """Finds how much main memory this process may use, and makes running out of it a catchable error."""
 
 import ctypes
+import gc
+import mmap
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+from torch import Tensor
 
+_MAPS = Path("/proc/self/maps")
 _USABLE_SHARE = 0.95  # the rest is for the kernel, and for the libraries' code
 _M_MMAP_THRESHOLD, _LARGE_BLOCK = -3, 2 * 2**20  # an option of glibc's mallopt, and its value
 
@@ -72,3 +76,30 @@ def _unmap_freed_blocks() -> None:
     """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
+
+
+class MappedFiles:
+    """The files that are mapped into this process now, whose pages count as its memory once they are read."""
+
+    def __init__(self) -> None:
+        lines = _MAPS.read_text(errors="replace").splitlines() if _MAPS.exists() else []
+        spans = (
+            fields[0].split("-") for fields in map(str.split, lines) if fields[4] != "0"
+        )  # 4 is the inode
+        self._ranges = [range(int(start, 16), int(stop, 16)) for start, stop in spans]
+
+    def release(self, tensor: Tensor) -> None:
+        """Gives back the pages of a tensor that is no longer needed, if it lies in a file."""
+        if tensor.device.type != "cpu" or not tensor.is_contiguous():
+            return
+        first = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+        size = (tensor.data_ptr() + tensor.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE
+        if size > 0 and any(first in each for each in self._ranges):
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
+def free_unused_memory() -> None:
+    """Collects garbage, and makes glibc return the memory that it was keeping for reuse."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -33,7 +33,7 @@ class DDP(ParallelStrategy):
         self._all_reduces: list[Any] = []
         dist.all_gather(None, "copying the weights")
         with dist.tensor_collective():
-            for each in self.weights.values():
+            for each in filter(torch.is_floating_point, self.weights.values()):  # NF4 has its own scales
                 distributed.broadcast(each.detach(), 0)
 
     @contextmanager
@@ -99,7 +99,7 @@ def _split_into_buckets(weights: Sequence[nn.Parameter]) -> list[list[nn.Paramet
     buckets: list[list[nn.Parameter]] = []
     room = 0
     for each in weights:
-        if room <= 0:
+        if room <= 0 or each.dtype != buckets[-1][0].dtype:
             buckets.append([])
             room = BUCKET_BYTES
         buckets[-1].append(each)

@@ -41,7 +41,15 @@ class FSDP(ParallelStrategy):
 
     name = "fsdp"
 
-    def __init__(self, model: nn.Module, layers: Sequence[Any], device: Device, dist: DistContext) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        layers: Sequence[Any],
+        device: Device,
+        dist: DistContext,
+        place: Callable[[nn.Module], None],
+    ) -> None:
+        """`place` moves a module's weights to the device. Only one layer at a time is whole there."""
         from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
         if not (hasattr(distributed, "all_gather_single") and hasattr(FSDPModule, "reset_iter_state")):
@@ -55,6 +63,7 @@ class FSDP(ParallelStrategy):
         self._dist, self._hook = dist, _CollectiveHook(dist)
         self._records: dict[Hashable, list[_Call]] = {}
         for module in [*layers, self._root]:
+            place(module)
             sharded: Any = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
             sharded.set_custom_all_gather(self._hook)
             sharded.set_custom_reduce_scatter(self._hook)

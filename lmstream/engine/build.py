@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from lmstream import phrases
-from lmstream.config.registry import OPTIMIZERS
-from lmstream.config.schema import Config, TrainSettings
+from lmstream.config.schema import Config
 from lmstream.data.loader import DataLoader, Position
 from lmstream.data.order import seed_for
 from lmstream.data.shard import rows
@@ -18,10 +17,13 @@ from lmstream.device.device import Device
 from lmstream.distributed.context import DistContext
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate, usable_memory
-from lmstream.errors import InputError
+from lmstream.errors import DoesNotFitError
 from lmstream.formats import SeedTag
 from lmstream.model import freezing, lora
+from lmstream.model.fp32_math import fp32_math
 from lmstream.model.loss import NO_TARGET
+from lmstream.model.placement import WeightFormat
+from lmstream.model.quantized import import_bitsandbytes
 from lmstream.model.spec import ModelSpec, load_model_spec
 from lmstream.model.transfer import PROBE_ROWS, ProbeBatch, match_frequencies, token_weights
 from lmstream.model.types import PreTrainedModel
@@ -44,8 +46,10 @@ def model_spec_for(config: Config, checkpoint: Path | None = None) -> ModelSpec:
 def load_weights(
     config: Config, task: Task, device: Device, checkpoint: Path | None = None
 ) -> PreTrainedModel:
-    """Loads the model into main memory. It needs no data, so tokenizing can run at the same time."""
+    """Opens the model's files. It needs no data, so tokenizing can run at the same time."""
     optimizer_spec(config.train.optimizer).check(device.torch_device)
+    if config.lora.base == "nf4":
+        import_bitsandbytes("lora.base=nf4")
     device.seed(seed_for(SeedTag.WEIGHTS, config.seed))
     if checkpoint:  # the run's own adapters are trained further; only a base model's are merged on loading
         task = replace(task, spec=replace(task.spec, adapter=None))
@@ -62,20 +66,21 @@ def build_engine(
     loader: DataLoader,
     on_progress: ProgressCallback,
     checkpoint: Path | None = None,
-    save_base: Callable[[PreTrainedModel], None] = lambda _: None,
+    save_base: Callable[[PreTrainedModel, set[str]], None] = lambda *_: None,
 ) -> Engine:
     """Prepares a loaded model for training. `save_base` is called just before new LoRA adapters are added.
 
     The weights of the last stage of unfreezing are left trainable, because that stage must fit in memory.
     """
     settings, source_vocab = config.train, task.spec.source_vocab
+    weights = WeightFormat.of(config, device.precision)
     with device.explaining_oom(config.model.name):
         if source_vocab and source_vocab.embeddings == "transfer" and model.get_output_embeddings():
             _match_token_frequencies(model, task, device, loader, on_progress)
         if config.lora.rank:
             fully_trained = _fully_trained_under_lora(model, task)
             if not checkpoint:
-                save_base(model)
+                save_base(model, fully_trained)
             torch.manual_seed(seed_for(SeedTag.ADAPTERS, config.seed))
             lora.add_adapters(model, config.lora, fully_trained)
             if checkpoint:
@@ -84,10 +89,13 @@ def build_engine(
             freezing.train_only(model, freezing.trainable_names(None, model, config.unfreeze))
         # Found now, because FSDP may spread the embedding rows over the processes.
         model.untrained_tokens = frozen_untrained_tokens(model, task.spec.tokenizer, task.template_ids)
-        sharded = dist.world_size > 1 and _needs_sharding(model, settings, device)
+        memory = MemoryEstimate.of_model(model, settings.optimizer, device.precision, weights=weights)
+        sharded = dist.world_size > 1 and _needs_sharding(memory, settings.parallel, device)
         if device.held_by_others():
-            _check_could_fit(model, settings.optimizer, device, dist.world_size if sharded else 1)
-        engine = Engine.of(model, task, device, dist, sharded=sharded, fast=settings.fast_path)
+            _check_could_fit(replace(memory, shards=dist.world_size if sharded else 1), device)
+        engine = Engine.of(
+            model, task, device, dist, sharded=sharded, fast=settings.fast_path, weights=weights
+        )
     engine.checkpoint_activations(settings.activation_checkpointing)
     return engine
 
@@ -104,7 +112,8 @@ def _match_token_frequencies(
     if 8 * model.num_parameters() < usable_memory(device):
         model.to(device.torch_device)
     probe = ProbeBatch(given["shown"], given["targets"])
-    match_frequencies(model, given["tokens"], probe, partial(on_progress, "fitting the vocabulary"))
+    with fp32_math(model):
+        match_frequencies(model, given["tokens"], probe, partial(on_progress, "fitting the vocabulary"))
 
 
 def _fully_trained_under_lora(model: PreTrainedModel, task: Task) -> set[str]:
@@ -116,18 +125,16 @@ def _fully_trained_under_lora(model: PreTrainedModel, task: Task) -> set[str]:
     return names
 
 
-def _needs_sharding(model: PreTrainedModel, settings: TrainSettings, device: Device) -> bool:
-    if settings.parallel != "auto" or not OPTIMIZERS[settings.optimizer].supports_fsdp:
-        return settings.parallel == "fsdp"
-    state = MemoryEstimate.of_model(model, settings.optimizer, device.precision).state_bytes
-    return state > _STATE_SHARE * usable_memory(device)
+def _needs_sharding(memory: MemoryEstimate, parallel: str, device: Device) -> bool:
+    if parallel != "auto" or not memory.can_shard:
+        return parallel == "fsdp"
+    return memory.state_bytes > _STATE_SHARE * usable_memory(device)
 
 
-def _check_could_fit(model: PreTrainedModel, optimizer: str, device: Device, shards: int) -> None:
+def _check_could_fit(memory: MemoryEstimate, device: Device) -> None:
     """Refuses a model that is too large even for an empty GPU, so the run is not restarted for ever."""
-    memory = MemoryEstimate.of_model(model, optimizer, device.precision, shards)
     if memory.minimum_bytes > device.memory():
-        raise InputError(
+        raise DoesNotFitError(
             f"out of memory on {device.torch_device}, even if no other program used it",
             f"the weights, gradients and optimizer state alone take {phrases.size(memory.state_bytes)}",
             "; ".join(memory.remedies(device)),

@@ -23,11 +23,17 @@ from lmstream.formats import SeedTag
 from lmstream.model.compilation import compile_layers, compiling
 from lmstream.model.fast_path import cpu_kernels, fuse_activations, skip_mask_checks
 from lmstream.model.flops import ModelFlops
+from lmstream.model.fp32_math import fp32_math
 from lmstream.model.layers import LayerProgress, layers_of
 from lmstream.model.load_errors import explaining_forward_errors
+from lmstream.model.long_attention import chunked_attention
+from lmstream.model.lora import skip_input_casts
 from lmstream.model.loss import LossFn
+from lmstream.model.placement import Placement, WeightFormat
 from lmstream.model.probe import LogitProbe
+from lmstream.model.quantized import count_weights
 from lmstream.model.types import PreTrainedModel
+from lmstream.model.weights import freeze_padding_row
 from lmstream.tasks.task import Task
 
 Result = TypeVar("Result")
@@ -49,6 +55,7 @@ class Engine:
     parallel: ParallelStrategy
     layers: LayerProgress
     fast: bool  # train.fast_path
+    weights: WeightFormat
     compiled: bool = False
     flops: float = 0.0  # of this process's training passes so far
     _checkpointing: bool = False
@@ -66,12 +73,18 @@ class Engine:
         *,
         sharded: bool = False,
         fast: bool = True,
+        weights: WeightFormat | None = None,
     ) -> Self:
         """Moves a loaded model to its device, checks that it suits the task, and applies DDP or FSDP."""
         model.eval()
-        if not sharded:  # a model for FSDP may only fit as shards, so it is checked on the CPU
-            model.to(device.torch_device)
-        with without_tf32(), explaining_forward_errors(model, task.spec.name):
+        weights = weights or WeightFormat()
+        placement = Placement(model, weights, device.torch_device)
+        if not sharded:  # a model for FSDP may only fit as shards, so it is checked on the CPU, in its files
+            placement.place_all()
+        freeze_padding_row(model)
+        if weights.lora and device.precision != "fp32":
+            skip_input_casts(model)
+        with without_tf32(), explaining_forward_errors(model, task.spec.name), fp32_math(model):
             task.check(model)
             if fast:
                 fuse_activations(model)
@@ -79,14 +92,15 @@ class Engine:
         if not dist or dist.world_size == 1:
             parallel = ParallelStrategy(model)
         elif sharded:
-            parallel = FSDP(model, layers_of(model), device, dist)
+            parallel = FSDP(model, layers_of(model), device, dist, placement.place)
         else:
             parallel = DDP(model, dist)
-        return cls(model, task, loss_fn, device, dist or DistContext(), parallel, LayerProgress(model), fast)
+        layers = LayerProgress(model)
+        return cls(model, task, loss_fn, device, dist or DistContext(), parallel, layers, fast, weights)
 
     @property
     def parameters(self) -> int:
-        return sum(each.numel() for each in self.parallel.weights.values())
+        return count_weights(self.parallel.weights.values())
 
     @property
     def cost(self) -> ModelFlops:
@@ -144,7 +158,8 @@ class Engine:
             # Training reseeds before every micro-batch, so seeding here does not affect it.
             self.device.seed(seed_for(SeedTag.SAMPLE, seed, len(texts)))
             progress = self.layers.reporting(lambda n: show(min(1, (len(texts) + n / tokens) / len(prompts))))
-            with progress, torch.no_grad(), self._compiling(False):
+            autocast = nullcontext() if self.weights.dtype == "fp32" else self.device.autocast()
+            with progress, torch.no_grad(), self._compiling(False), autocast:
                 texts.append(self.parallel.wrap(self._sample_in_lockstep)(prompt, tokens))
         return texts
 
@@ -229,7 +244,7 @@ class Engine:
     def weights_are_finite(self) -> bool:
         # A tensor's minimum or maximum is NaN or infinite if any element is, and needs no copy of it.
         shards = (local_shard(each.detach()) for each in self.parallel.weights.values())
-        extremes = torch.stack([torch.stack(each.aminmax()) for each in shards if each.numel()])
+        extremes = torch.stack([torch.stack(each.aminmax()).float() for each in shards if each.numel()])
         return not self.dist.any(not extremes.isfinite().all())
 
     @property
@@ -307,6 +322,7 @@ class Engine:
         with (
             self._kernels(),
             nullcontext() if self.device.is_cpu else skip_mask_checks(),
+            chunked_attention(self.model),
             self._compiling(compiled),
             self.layers.reporting(lambda passes: show(min(1, passes / max(1, number)))),
         ):

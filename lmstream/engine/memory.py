@@ -1,16 +1,19 @@
 """Estimates the device memory of weights, gradients and optimizer state, and suggests how to need less."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lmstream import phrases
+from lmstream.config.registry import OPTIMIZERS
 from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.model.layers import weights_by_layer
+from lmstream.model.placement import WeightFormat
+from lmstream.model.quantized import NF4_BYTES, count_weights
+from lmstream.model.types import PreTrainedModel
 from lmstream.optimizers.spec import TrainedSizes, optimizer_spec
 
 _LORA_SHARE = 0.02  # of the weights; adapters of rank 16 are less than that in any model too large to fit
@@ -28,20 +31,61 @@ class MemoryEstimate:
     optimizer: str
     half_precision: bool
     shards: int
+    held: WeightFormat
+    quantized: int  # the weights that are held in 4 bits
 
     @classmethod
     def of(cls, engine: Engine, optimizer: str) -> Self:
-        return cls.of_model(engine.model, optimizer, engine.device.precision, engine.parallel.shards)
+        precision, shards = engine.device.precision, engine.parallel.shards
+        return cls.of_model(engine.model, optimizer, precision, shards, engine.weights)
 
     @classmethod
-    def of_model(cls, model: nn.Module, optimizer: str, precision: str, shards: int = 1) -> Self:
+    def of_model(
+        cls,
+        model: PreTrainedModel,
+        optimizer: str,
+        precision: str,
+        shards: int = 1,
+        weights: WeightFormat | None = None,
+    ) -> Self:
         # MobileBERT may have an empty matrix.
         trained = [each for each in model.parameters() if each.requires_grad and each.numel()]
         sizes = TrainedSizes(
-            _count(trained), max(map(torch.numel, trained), default=0), sum(map(_rows_and_columns, trained))
+            count_weights(trained),
+            max(map(torch.numel, trained), default=0),
+            sum(map(_rows_and_columns, trained)),
         )
-        weights, layers = _count(model.parameters()), sorted(map(_count, weights_by_layer(model)))
-        return cls(weights, sizes, weights - sum(layers[:-2]), optimizer, precision != "fp32", shards)
+        total, layers = count_weights(model.parameters()), sorted(map(count_weights, weights_by_layer(model)))
+        held = weights or WeightFormat()
+        matrices = [each.weight for each in held.quantized_layers(model).values()]
+        packed = count_weights(
+            [*matrices, *(each for each in model.parameters() if each.dtype == torch.uint8)]
+        )
+        return cls(
+            total, sizes, total - sum(layers[:-2]), optimizer, precision != "fp32", shards, held, packed
+        )
+
+    @property
+    def can_shard(self) -> bool:
+        return OPTIMIZERS[self.optimizer].supports_fsdp and not self.held.quantized
+
+    @property
+    def weight_bytes(self) -> int:
+        """All the weights, unsharded."""
+        trained, frozen = self.trained.total, self.weights - self.trained.total - self.quantized
+        return int(
+            self.held.trained_itemsize * trained + self.held.itemsize * frozen + NF4_BYTES * self.quantized
+        )
+
+    @property
+    def gradient_bytes(self) -> int:
+        return self.held.trained_itemsize * self.trained.total
+
+    @property
+    def update_bytes(self) -> int:
+        """The temporary memory of an optimizer step, which copies a bf16 weight and its gradient to fp32."""
+        copies = 8 * self.trained.largest * (self.held.trained_itemsize < 4)
+        return optimizer_spec(self.optimizer).temporary_bytes(self.trained) + copies
 
     @property
     def optimizer_bytes(self) -> int:
@@ -49,8 +93,8 @@ class MemoryEstimate:
 
     @property
     def minimum_bytes(self) -> int:
-        """The fp32 weights, gradients and optimizer state on each device."""
-        return (4 * (self.weights + self.trained.total) + self.optimizer_bytes) // self.shards
+        """The weights, gradients and optimizer state on each device."""
+        return (self.weight_bytes + self.gradient_bytes + self.optimizer_bytes) // self.shards
 
     @property
     def state_bytes(self) -> int:
@@ -58,18 +102,21 @@ class MemoryEstimate:
         if self.shards > 1:  # the gathered weights and their gradients
             return self.minimum_bytes + (4 if self.half_precision else 8) * self.gathered
         # Autocast's copies of the weights are freed before the optimizer steps.
-        temporary = optimizer_spec(self.optimizer).temporary_bytes(self.trained)
-        return self.minimum_bytes + max(temporary, 2 * self.weights * self.half_precision)
+        in_fp32 = (
+            self.weights - self.quantized if self.held.itemsize == 4 else self.trained.total * self.held.lora
+        )
+        return self.minimum_bytes + max(self.update_bytes, 2 * in_fp32 * self.half_precision)
 
     def remedies(self, device: Device) -> list[str]:
         """Describes the settings under which the model would fit, starting with the mildest change."""
         room = usable_memory(device)
         adapters = self.trained._replace(total=int(self.weights * _LORA_SHARE), largest=0)
-        counts = () if device.is_cpu else range(max(2, self.shards), _MOST_PROCESSES)
+        lora = WeightFormat(device.precision, lora=True, quantized=self.held.quantized)
+        counts = () if device.is_cpu or self.held.quantized else range(max(2, self.shards), _MOST_PROCESSES)
         sharded = (replace(self, optimizer="adamw", shards=count) for count in counts)
         choices = {
             "train.optimizer=adafactor": replace(self, optimizer="adafactor", shards=1),
-            "a new run with lora.rank=16": replace(self, trained=adapters),
+            "a new run with lora.rank=16": replace(self, trained=adapters, held=lora),
         }
         if fewest := next((each for each in sharded if each.state_bytes <= room), None):
             choices[f"train.parallel=fsdp on {fewest.shards} such devices"] = fewest
@@ -82,10 +129,6 @@ class MemoryEstimate:
 
 def usable_memory(device: Device) -> int:
     return int(device.memory() * _USABLE_SHARE)
-
-
-def _count(tensors: Iterable[Tensor]) -> int:
-    return sum(each.numel() for each in tensors)
 
 
 def _rows_and_columns(weight: Tensor) -> int:

@@ -1,7 +1,7 @@
 """Measures a block's memory and time, and picks the `auto` settings that depend on the hardware."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 
 from lmstream.config import dotted
@@ -38,13 +38,27 @@ def stale_settings(config: Config, journal: Journal, changed: Collection[str], d
     elif set(changed) & set(dotted.keys_with(Trait.MEMORY)):
         stale = ["train.micro_batch", "train.parallel"]
     # Whether compiling pays depends on the run's length, and on a compiler that may be newly installed.
-    return {key: "auto" for key in [*stale, "train.compile"] if key in automatic}
+    return {key: "auto" for key in [*stale, "train.compile", "lora.base"] if key in automatic}
+
+
+def precision_for(config: Config, automatic: Collection[str], warn: Callable[[str], None]) -> str:
+    """`train.precision`, except that weights in half precision always compute in their own dtype."""
+    key, dtype = (
+        ("lora.base", config.lora.base) if config.lora.rank else ("train.weights", config.train.weights)
+    )
+    if dtype not in ("bf16", "fp16"):
+        return config.train.precision
+    if config.train.precision not in ("auto", dtype) and "train.precision" not in automatic:
+        warn(f"train.precision={config.train.precision} has no effect: {key}={dtype} computes in {dtype}")
+    return dtype
 
 
 def device_settings(config: Config, device: Device) -> Settings:
     """The device, the precision, the number of processes and the size of the evaluation set."""
     blocks = (_CPU_EVAL_BLOCKS if device.is_cpu else _GPU_EVAL_BLOCKS) * task_class(config.task).eval_scale
+    base = device.precision if config.lora.rank and config.lora.base == "auto" else config.lora.base
     return {
+        "lora.base": base,
         "train.device": device.name,
         "train.precision": device.precision,
         "train.processes": device.processes,

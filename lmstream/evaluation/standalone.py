@@ -1,13 +1,20 @@
 """Sets up a trained model outside training, for `eval`, `predict` and `sample`."""
 
+from dataclasses import replace
+
+import torch
+
 from lmstream.checkpoint.model_source import ModelSource, started_journal
 from lmstream.config import dotted
 from lmstream.config.schema import Config, resolved_int
 from lmstream.device.device import Device
 from lmstream.distributed.context import DistContext
 from lmstream.engine.engine import Engine
+from lmstream.engine.memory import usable_memory
 from lmstream.engine.sizing import stale_settings
 from lmstream.evaluation.evaluator import Evaluator
+from lmstream.model.lora import has_adapters
+from lmstream.model.placement import WeightFormat
 from lmstream.model.spec import ModelSpec
 from lmstream.run.console import Console
 from lmstream.tasks.build import settings_of_model
@@ -32,8 +39,24 @@ def config_for(source: ModelSource, spec: ModelSpec, settings: dotted.Settings) 
     return dotted.with_changes(config, stale_settings(config, journal, given, DistContext()))
 
 
+def load_engine(task: Task, device: Device, config: Config) -> Engine:
+    """Loads the model in the format that `config` asks for, or in half precision if fp32 would not fit."""
+    weights = WeightFormat.of(config, device.precision)
+    with device.explaining_oom(task.spec.name):
+        model = task.load(merge=False)
+        if weights.name == "fp32" and 4 * model.num_parameters() > usable_memory(device):
+            weights = replace(weights, dtype="fp16" if device.native_precision == "fp16" else "bf16")
+        if hasattr(model, "merge_adapters") and weights.name == "fp32":
+            model.merge_adapters(torch.float32)
+        # Otherwise adapters stay apart, as in training: merging would round much of them away.
+        weights = replace(
+            weights, lora=has_adapters(model), quantized=weights.quantized and has_adapters(model)
+        )
+        device = device if weights.dtype == "fp32" else replace(device, precision=weights.dtype)
+        return Engine.of(model, task, device, weights=weights)
+
+
 def build_evaluator(task: Task, device: Device, config: Config, console: Console) -> Evaluator:
-    """Loads the task's model onto the device."""
 
     def warn_of_retry(smaller: int) -> None:
         console.warn(f"out of memory: going on with eval.micro_batch={smaller}")
@@ -41,6 +64,5 @@ def build_evaluator(task: Task, device: Device, config: Config, console: Console
     micro_batch = config.eval.micro_batch or config.train.micro_batch
     if micro_batch == "auto":
         micro_batch = max(task.eval_scale, _TOKENS_AT_ONCE // task.block_size)
-    with device.explaining_oom(task.spec.name):
-        engine = Engine.of(task.load(), task, device)
+    engine = load_engine(task, device, config)
     return Evaluator(engine, resolved_int(micro_batch), console.progress, warn_of_retry)

@@ -12,14 +12,17 @@ from torch import Tensor
 
 from lmstream import atomic, phrases
 from lmstream.checkpoint.contents import left_out_parts, read_probe
+from lmstream.checkpoint.store import read_state
 from lmstream.config.schema import Config
 from lmstream.device.device import DTYPES, is_out_of_memory
+from lmstream.device.host_memory import MappedFiles, free_unused_memory
 from lmstream.errors import InputError, LmstreamError
+from lmstream.model.placement import WeightFormat
 from lmstream.model.probe import PROBE_TEXTS, LogitProbe
 from lmstream.model.side_files import as_ids, with_stop_ids
 from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
-from lmstream.model.weights import dropout_rates, write_model
+from lmstream.model.weights import dropout_rates, map_weights, write_model
 
 DTYPE_NAMES = DTYPES | {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
 _MAX_NAMES_SHOWN = 30
@@ -34,6 +37,8 @@ class ExportReport:
     dtype: str
     left_out: list[str]  # the base model's weights and files that the export lacks
     rounding: float  # how far rounding to `dtype` moved the logits
+    from_run: float  # how far the original weights' logits are from those of the run
+    trained_in: str  # the format of the weights during training
     dropout: set[float]  # the dropout rates in the export's config
     has_probe: bool  # whether the run saved logits to compare with
     missed_by_peft: list[str]
@@ -44,6 +49,11 @@ class ExportReport:
             info(f"the export leaves out these parts of the base model: {named}")
         if not self.has_probe:
             info("the export was compared with the saved weights only, as the run left no logits with them")
+        if self.from_run > _TOLERANCE:
+            info(
+                f"the adapters trained on a base in {self.trained_in}, and are merged into the original"
+                f" weights, which moves the logits by up to {self.from_run:.1%} of their usual size"
+            )
         if self.rounding > _ROUNDING_WARNING:
             warn(
                 f"rounding to {self.dtype} moves the export's logits by up to {self.rounding:.0%} of their"
@@ -80,17 +90,24 @@ def write_export(
     stop_ids: Sequence[int] = (),
     keep_alive: Callable[[], None] = lambda: None,
 ) -> ExportReport:
-    """Exports `model`, which was loaded from `spec`, and frees its weights. `stop_ids` will end generation.
+    """Exports `model`, which was loaded from `spec` with `merge=False`, and frees its weights.
 
-    The folder appears only after it has been loaded back and has reproduced the run's logits.
+    `stop_ids` will end generation. The folder appears only after it has been loaded back and has
+    reproduced the run's logits.
     """
-    largest = max(each.detach().abs().max().item() for each in model.parameters() if each.numel())
+    largest = max(
+        abs(end.item()) for each in model.parameters() if each.numel() for end in each.detach().aminmax()
+    )
     if dtype not in DTYPE_NAMES or largest > torch.finfo(DTYPE_NAMES[dtype]).max:
         dtype = "float32"  # the weights would overflow in the requested dtype, or it is unknown
-    probe, left_out = read_probe(Path(spec.adapter or spec.name)), left_out_parts(model, spec)
+    source = Path(spec.adapter or spec.name)
+    probe, left_out = read_probe(source), left_out_parts(model, spec)
+    trained_in = read_state(source).get("weights", "fp32") if probe else "fp32"
     try:
         with atomic.new_folder(to, keep_alive) as folder:
-            rounding = _write_verified(model, spec, DTYPE_NAMES[dtype], folder, probe, stop_ids, keep_alive)
+            moved = _write_verified(
+                model, spec, DTYPE_NAMES[dtype], folder, probe, trained_in, stop_ids, keep_alive
+            )
     except (OSError, SafetensorError) as error:
         raise LmstreamError(
             f"cannot write {to}: {phrases.first_line(error)}",
@@ -98,7 +115,7 @@ def write_export(
         ) from error
     rates = dropout_rates(model.config.get_text_config())
     dropout = {rate for name, rate in rates.items() if "layerdrop" not in name}
-    return ExportReport(dtype, left_out, rounding, dropout, probe is not None, model.missed_by_peft)
+    return ExportReport(dtype, left_out, *moved, trained_in, dropout, probe is not None, model.missed_by_peft)
 
 
 def _write_verified(
@@ -107,28 +124,44 @@ def _write_verified(
     dtype: torch.dtype,
     folder: Path,
     saved: LogitProbe | None,  # the logits that the run saved, if any
+    trained_in: str,  # the format of its weights then
     stop_ids: Sequence[int],
     keep_alive: Callable[[], None],
-) -> float:
-    """Writes and verifies the folder. Returns how far rounding to `dtype` moved the logits.
+) -> tuple[float, float]:
+    """Writes and verifies the folder. Returns how far the logits moved: by rounding, and from `saved`.
 
     It frees `model`'s weights before loading the folder, so that only one model is ever in memory.
     """
     exact = LogitProbe.on(model, saved.tokens) if saved else LogitProbe.of(model, spec.tokenizer)
-    _check_logits(saved or exact, exact, "the saved model", spec)
+    # A frozen base may have trained in a coarser format than its files, which the export starts from.
+    held = (
+        WeightFormat(trained_in, lora=True).dtypes(model) if spec.adapter and trained_in in DTYPES else None
+    )
+    if saved and trained_in != "nf4":  # whose rounding differs between devices, so it cannot be repeated here
+        _check_logits(
+            saved, LogitProbe.on(model, saved.tokens, held) if held else exact, "the saved model", spec
+        )
     keep_alive()
-    weights = _weights_to_round(model, dtype)
-    for each in weights:
-        each.data.copy_(each.data.to(dtype))
-    rounded = LogitProbe.on(model, exact.tokens) if weights else exact
-    for each in weights:
+    if hasattr(model, "merge_adapters"):
+        model.merge_adapters(dtype)
+    files = MappedFiles()
+    for each in _weights_to_round(model, dtype):
+        stored, each.data = each.data, each.data.to(dtype)
+        files.release(stored)
+    for each in (buffers := [each for each in model.buffers() if each.dtype == dtype]):
+        each.data = each.data.float()  # as `map_weights` will have them
+    rounded = LogitProbe.on(model, exact.tokens)
+    for each in buffers:
         each.data = each.data.to(dtype)
+    if dtype == torch.float32:
+        _check_logits(exact, rounded, "the merged model", spec)
     keep_alive()
     if stop_ids:
         spec = replace(spec, side_files=with_stop_ids(spec.side_files, model.config, stop_ids))
     write_model(model, spec, folder)
     for each in model.parameters():
         each.data = each.data.new_empty(0)
+    free_unused_memory()
     keep_alive()
     try:
         _check_folder(folder, model.auto_class, spec, rounded, stop_ids)
@@ -137,7 +170,7 @@ def _write_verified(
             raise
         cause = f"transformers cannot load it: {phrases.first_line(error)}"
         raise ExportMismatchError(cause, spec) from error
-    return exact.distance(rounded)
+    return exact.distance(rounded), saved.distance(exact) if saved else 0.0
 
 
 def _weights_to_round(model: PreTrainedModel, dtype: torch.dtype) -> list[Tensor]:
@@ -160,9 +193,7 @@ def _check_folder(
         raise ExportMismatchError("its tokenizer gives other ids", spec)
     if original.chat_template and _default_template(tokenizer) != _default_template(original):
         raise ExportMismatchError("its tokenizer has another chat template", spec)
-    model, report = auto_class.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, use_kernels=False
-    )
+    model, report = map_weights(str(folder), auto_class)
     if missing := sorted(report["missing_keys"]):
         raise ExportMismatchError(f"it lacks {phrases.listing(missing)}", spec)
     _check_logits(expected, LogitProbe.on(model, expected.tokens), "loaded back, it", spec)

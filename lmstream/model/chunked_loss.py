@@ -87,7 +87,8 @@ def _chunked_losses(
     """Returns each target's loss, and fills any `gradients` given: of `hidden`, `weight` and `bias`."""
     backend, (grad_hidden, grad_weight, grad_bias) = hidden.device.type, gradients
     dtype = torch.get_autocast_dtype(backend) if torch.is_autocast_enabled(backend) else torch.float32
-    hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    hidden, bias = hidden.to(dtype), None if bias is None else bias.to(dtype)
+    weight = weight if weight.dtype == dtype else weight.to(dtype)
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     chunks = max(1, -(-len(hidden) * len(weight) // (FUSED_CHUNK_LOGITS if fused else CHUNK_LOGITS[backend])))
     with_grad = any(each is not None for each in gradients)

@@ -12,6 +12,7 @@ from torch import nn
 from lmstream.device.device import DTYPES, Device
 from lmstream.model.fast_path import cpu_kernels
 from lmstream.model.layers import layers_of
+from lmstream.model.quantized import count_weights
 from lmstream.model.types import PreTrainedModel
 
 _LONG_ENOUGH = 0.01  # seconds for one matmul, beyond which no larger size is tried
@@ -67,4 +68,4 @@ def _time_matmul(left: torch.Tensor, right: torch.Tensor, device: Device) -> flo
 
 def _flops_per_token(weight: torch.Tensor) -> int:
     """Each element costs 2 FLOPs for the output, 2 for the input's gradient, and 2 for its own if any."""
-    return (4 + 2 * weight.requires_grad) * weight.numel()
+    return (4 + 2 * weight.requires_grad) * count_weights([weight])

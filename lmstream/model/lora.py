@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,17 @@ from torch import nn
 
 from lmstream import phrases
 from lmstream.config.schema import LoraSettings
+from lmstream.device.host_memory import MappedFiles
 from lmstream.errors import InputError
 from lmstream.formats import to_json
+from lmstream.model.fp32_math import fp32_math
 from lmstream.model.layers import layers_of
 from lmstream.model.load_errors import loading
 from lmstream.model.types import PreTrainedModel
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
+_ADAPTER_REMEDY = "name a checkpoint of a LoRA run, with the run's base/ in place"
 # Mamba kernels read the weight of `out_proj` and never call the module, so peft refuses to adapt it.
 _MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 # Reformer's layers have a backward pass only if their input requires a gradient.
@@ -86,25 +90,50 @@ def load_adapters(model: PreTrainedModel, folder: Path) -> None:
     weights = {peft_key(name): each for name, each in model.named_parameters()}
     model.requires_grad_(False)  # an adapter that the run began without stays at zero
     for name, stored in load_file(folder / ADAPTER_WEIGHTS).items():
+        weights[name].data = weights[name].data.float()
         weights[name].copy_(stored).requires_grad_(True)
 
 
-def merge_adapters(model: PreTrainedModel, folder: str) -> tuple[PreTrainedModel, list[str]]:
-    """Merges the adapters in `folder` into the model. Also returns the names of those that peft missed."""
+def attach_adapters(model: PreTrainedModel, folder: str) -> list[str]:
+    """Loads the adapters in `folder` through peft, and returns the names of those that peft missed.
+
+    Afterwards the weights that the folder holds are the trainable ones, and `model.merge_adapters` merges.
+    """
     import peft
 
-    with loading(f"the adapter {folder}", "name a checkpoint of a LoRA run, with the run's base/ in place"):
-        if not (Path(folder) / ADAPTER_WEIGHTS).exists():
+    with loading(f"the adapter {folder}", _ADAPTER_REMEDY):
+        if not (path := Path(folder) / ADAPTER_WEIGHTS).exists():
             raise ValueError(f"it has no {ADAPTER_WEIGHTS}")
+        stored = load_file(path).keys()
+        for name, weight in model.named_parameters():
+            weight.data = weight.data.float() if peft_key(name) in stored else weight.data
         adapted = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
         missed = _load_missed(model, Path(folder))
-        ties_others = model.config.model_type in _STAYS_TIED and model.config.tie_word_embeddings
-        with warnings.catch_warnings(action="ignore" if ties_others else None):
-            plain = adapted.merge_and_unload()
-        if ties_others:
-            plain.config.tie_word_embeddings = True
-    vars(plain).pop("peft_config", None)
-    return plain.requires_grad_(True), missed
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(peft_key(name) in stored)
+    model.merge_adapters = partial(_merge, adapted, folder)
+    return missed
+
+
+def _merge(adapted: Any, folder: str, dtype: torch.dtype) -> None:
+    """Adds each adapter to its weight in fp32, and rounds the sum to `dtype`, one weight at a time."""
+    model, files = adapted.get_base_model(), MappedFiles()
+    ties_others = model.config.model_type in _STAYS_TIED and model.config.tie_word_embeddings
+    with loading(f"the adapter {folder}", _ADAPTER_REMEDY), warnings.catch_warnings(action="ignore"):
+        for layer in _adapted_layers(model):
+            base = layer.get_base_layer()
+            stored = [each.data for each in base.parameters() if each.dtype != torch.float32]
+            base.float()
+            layer.merge()
+            base.to(dtype)
+            for each in stored:
+                files.release(each)
+        adapted.merge_and_unload()
+    if ties_others:
+        model.config.tie_word_embeddings = True
+    del model.merge_adapters
+    vars(model).pop("peft_config", None)
+    model.requires_grad_(True)
 
 
 @torch.no_grad()
@@ -116,6 +145,12 @@ def _load_missed(model: PreTrainedModel, folder: Path) -> list[str]:
             weights[name].copy_(stored)
             missed.append(name)
     return missed
+
+
+def skip_input_casts(model: PreTrainedModel) -> None:
+    """Stops peft from copying each adapter's input to fp32, which autocast would only cast back."""
+    for layer in _adapted_layers(model):
+        layer.cast_input_dtype_enabled = False
 
 
 def has_adapters(model: PreTrainedModel) -> bool:
@@ -149,7 +184,7 @@ def _is_linear(module: nn.Module) -> bool:
         return False
     probe = torch.linspace(-1, 1, module.in_features, device=module.weight.device).expand(1, 2, -1)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), fp32_math(module):
             out, plain = module(probe), nn.Linear.forward(module, probe)
         return isinstance(out, torch.Tensor) and out.shape == plain.shape and out.allclose(plain, atol=1e-4)
     except (RuntimeError, TypeError, ValueError):

@@ -1,5 +1,6 @@
 """Checks whether two models compute the same function, by comparing their logits on a few fixed tokens."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lmstream.device.device import without_tf32
+from lmstream.model.fp32_math import fp32_math
 from lmstream.model.types import PreTrainedModel
 from lmstream.tokenizer.tokenizer import Tokenizer
 
@@ -36,10 +38,12 @@ class LogitProbe:
         return cls.on(model, torch.tensor([[*ids[: width - 1], ids[-1]] for ids in rows]))
 
     @classmethod
-    def on(cls, model: PreTrainedModel, tokens: Tensor) -> Self:
-        """Runs `model`, which must be in eval mode. Keeps only the last position of per-token logits."""
+    def on(
+        cls, model: PreTrainedModel, tokens: Tensor, held: Mapping[str, torch.dtype] | None = None
+    ) -> Self:
+        """Runs `model`, in eval mode, under `fp32_math`. Keeps only the last position of per-token logits."""
         options = {"use_cache": False} if model.can_generate() else {}
-        with torch.no_grad(), without_tf32():
+        with torch.no_grad(), without_tf32(), fp32_math(model, held):
             outputs = model(input_ids=tokens.to(model.device), **options)
         logits = torch.cat([each for name, each in outputs.items() if name in _LOGITS], dim=1)
         return cls(tokens, (logits[:, -1] if logits.ndim == 3 else logits).float().cpu().contiguous())

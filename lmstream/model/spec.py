@@ -29,7 +29,7 @@ _DEFAULT_BLOCK_SIZE = 1024
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """Describes a model without loading its weights. `load_model` in weights.py builds the model from it."""
+    """Describes a model without loading its weights. `open_model` in weights.py builds the model from it."""
 
     name: str  # a hub name or a folder
     config: transformers.PreTrainedConfig

@@ -35,21 +35,23 @@ def with_vocabulary(
     std, old_size = getattr(text, "initializer_range", _DEFAULT_INIT_STD), source.tokenizer.size
     moved: dict[int, Tensor] = {}
     for name in token_weights(model):
-        old = state[name]
-        if old.data_ptr() not in moved:
+        key, old = state[name].data_ptr(), state[name].float()
+        if key not in moved:
             # A transfer discards these rows, but not drawing them would change later seeded values.
             fresh = old.new_empty(text.vocab_size, *old.shape[1:]).normal_(0, std * (old.ndim > 1))
             if source.embeddings == "reuse":
                 fresh[: len(old)], fresh[len(old) :] = old[: len(fresh)], old.mean(0)
-            moved[old.data_ptr()] = _mean_rows(old[:old_size], spellings) if spellings else fresh
-        state[name] = moved[old.data_ptr()]
+            moved[key] = _mean_rows(old[:old_size], spellings) if spellings else fresh
+        state[name] = moved[key]
     if "max_position_embeddings" in source.settings:
         name = next(name for name in state if name.endswith("position_embeddings.weight"))
         shift = text.max_position_embeddings - source.settings["max_position_embeddings"]
         state[name] = functional.pad(state[name], (0, 0, shift, 0))
-    model = type(model).from_pretrained(
-        None, config=config, state_dict=state, dtype=torch.float32, use_kernels=False
-    )
+    dtypes = {each.dtype for weights in weights_by_layer(model) for each in weights}
+    dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+    model = type(model).from_pretrained(None, config=config, state_dict=state, dtype=dtype, use_kernels=False)
+    for name in token_weights(model):  # the new rows stay in fp32, whatever the rest is stored in
+        model.get_parameter(name).data = state[name]
     model.new_tokens = torch.tensor([len(parts) != 1 for parts in spellings], dtype=torch.bool)
     return model
 

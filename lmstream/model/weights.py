@@ -1,13 +1,16 @@
 """Loads a model's weights, and saves a folder that `transformers` can load."""
 
 import copy
+import math
 import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from safetensors import safe_open
 from transformers import GenerationConfig, PreTrainedConfig
 
@@ -15,7 +18,7 @@ from lmstream import phrases
 from lmstream.corpus.lfs import check_no_lfs_pointers
 from lmstream.errors import InputError
 from lmstream.model.load_errors import WORKING_FAMILY, loading
-from lmstream.model.lora import merge_adapters
+from lmstream.model.lora import attach_adapters
 from lmstream.model.spec import ModelSpec
 from lmstream.model.transfer import with_vocabulary
 from lmstream.model.types import PreTrainedModel
@@ -24,16 +27,20 @@ from lmstream.tokenizer import hub
 from lmstream.tokenizer.files import write_files
 
 _DROPOUT_SETTING = re.compile(r"dropout|pdrop|layerdrop")
+_HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}  # by their names in safetensors
 _MAX_FILE_SIZE = "2GB"
 _WHOLE_MODEL = "set model.name to a whole model of a kind that the task trains"
 # transformers zeroes these families' padding embedding at every load, so training must not change it.
 _ZEROED_PADDING_ROW = ("funnel", "youtu")
 
 
-def load_model(spec: ModelSpec, auto_class: Any, config: PreTrainedConfig, new_head: bool) -> PreTrainedModel:
-    """Loads the model in fp32, whatever its stored dtype: half-precision weights do not survive AdamW.
+def open_model(
+    spec: ModelSpec, auto_class: Any, config: PreTrainedConfig, new_head: bool, merge: bool = True
+) -> PreTrainedModel:
+    """Builds the model with its weights memory-mapped, in their stored dtype. `Placement` then copies them.
 
-    With `new_head`, weights outside the body may be missing. The model gets three lists of names:
+    With `new_head`, weights outside the body may be missing. Without `merge`, the spec's adapters stay
+    separate, and `model.merge_adapters` merges them. The model also gets three lists of names:
     `new_weights` were newly initialized, `unused_weights` are stored but have no place in this class of
     model, and `missed_by_peft` are adapters that peft alone would not have loaded.
     """
@@ -47,8 +54,12 @@ def load_model(spec: ModelSpec, auto_class: Any, config: PreTrainedConfig, new_h
         source_vocab = spec.source_vocab
         stored = with_settings(config, source_vocab.settings) if source_vocab else config
         model, new_weights, unused = _load_pretrained(spec.name, auto_class, stored, new_head)
-        model, missed = merge_adapters(model, spec.adapter) if spec.adapter else (model, [])
-        model = with_vocabulary(model, config, source_vocab, spec.tokenizer) if source_vocab else model
+        missed = attach_adapters(model, spec.adapter) if spec.adapter else []
+        if spec.adapter and merge:
+            model.merge_adapters(torch.float32)
+        if source_vocab:
+            model = with_vocabulary(model, config, source_vocab, spec.tokenizer)
+            _restore_fp32_buffers(model, auto_class)
     embeddings = _count_embeddings(model, spec.name)
     if spec.tokenizer.size > embeddings:
         raise InputError(
@@ -56,21 +67,42 @@ def load_model(spec: ModelSpec, auto_class: Any, config: PreTrainedConfig, new_h
             f" but the model has only {embeddings:,} embeddings",
             "put the tokenizer that it was trained with beside it, and name this one as model.tokenizer",
         )
-    for parameter in model.parameters():
-        # Copy out of the mapped file: checkpoint rotation deletes it, and its alignment affects rounding.
-        parameter.data = parameter.data.clone()
-    if model.config.model_type in _ZEROED_PADDING_ROW:
-        _freeze_padding_row(model.get_input_embeddings())
     # The model's own generation settings are copied as a file; transformers refuses to save some of them.
     model.generation_config, model.new_weights = GenerationConfig(), new_weights
     model.auto_class, model.unused_weights, model.missed_by_peft = auto_class, unused, missed
     return model
 
 
-def _freeze_padding_row(embeddings: torch.nn.Embedding) -> None:
-    if (row := embeddings.padding_idx) is not None:
+def freeze_padding_row(model: PreTrainedModel) -> None:
+    """Call it once the model is on its device."""
+    embeddings = model.get_input_embeddings()
+    is_trained = model.config.model_type in _ZEROED_PADDING_ROW and embeddings.weight.requires_grad
+    if is_trained and (row := embeddings.padding_idx) is not None:
         rows = torch.tensor([row])
         embeddings.weight.register_hook(lambda grad: grad.index_fill(0, rows.to(grad.device), 0))
+
+
+def _restore_fp32_buffers(model: PreTrainedModel, auto_class: Any) -> None:
+    """Building a model in half precision also rounds the tables that it computes, such as Gemma's scale."""
+    if all(each.dtype not in _HALF_DTYPES.values() for each in model.parameters()):
+        return
+    with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
+        exact = auto_class.from_config(model.config, dtype=torch.float32, trust_remote_code=False)
+    computed, stored = dict(exact.named_buffers()), exact.state_dict().keys()
+    for name, buffer in model.named_buffers():
+        if buffer.dtype in _HALF_DTYPES.values():
+            buffer.data = (buffer if name in stored else computed.get(name, buffer)).float()
+
+
+def _stored_sizes(files: Sequence[Path]) -> Counter[str]:
+    """Counts the floating-point elements in safetensors files, by their dtype."""
+    sizes = Counter[str]()
+    for path in (each for each in files if each.suffix == ".safetensors"):
+        with safe_open(path, "pt") as stored:
+            for key in (each for each in stored.keys() if not each.endswith("inv_freq")):  # noqa: SIM118
+                if (tensor := stored.get_slice(key)).get_dtype() in ("F64", "F32", *_HALF_DTYPES):
+                    sizes[tensor.get_dtype()] += math.prod(tensor.get_shape())
+    return sizes
 
 
 def _count_embeddings(model: PreTrainedModel, name: str) -> int:
@@ -85,18 +117,15 @@ def _count_embeddings(model: PreTrainedModel, name: str) -> int:
 def _load_pretrained(
     name: str, auto_class: Any, config: PreTrainedConfig, new_head: bool
 ) -> tuple[PreTrainedModel, list[str], list[str]]:
+    if quantization := getattr(config, "quantization_config", None):
+        raise InputError(
+            f"{name} is already quantized, with {dict(quantization).get('quant_method', 'bitsandbytes')}",
+            "set model.name to the model that it was made from; lora.base=nf4 holds that in 4 bits",
+        )
     with loading(f"the weights of {name}", _WHOLE_MODEL):
         hub.download_weights(name)
         check_no_lfs_pointers(files := hub.weight_files(name))
-        model, report = auto_class.from_pretrained(
-            name,
-            config=config,
-            dtype=torch.float32,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            trust_remote_code=False,
-            use_kernels=False,  # otherwise `train()` and `eval()` fetch kernel code from the Hub on a GPU
-        )
+        model, report = map_weights(name, auto_class, config=config, ignore_mismatched_sizes=True)
     new = sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
     # The body is recognized by its layers and embeddings, since T5's has no single prefix.
     body_types = (torch.nn.ModuleList, torch.nn.Embedding)
@@ -114,6 +143,21 @@ def _load_pretrained(
             _WHOLE_MODEL,
         )
     return model, new, _unused_parts(model, files, report["unexpected_keys"])
+
+
+def map_weights(name: str, auto_class: Any, **options: Any) -> tuple[PreTrainedModel, dict[str, Any]]:
+    """`from_pretrained` in the stored dtype, so that it only maps the files. Also returns its report."""
+    sizes = _stored_sizes(hub.weight_files(name))
+    # With `use_kernels`, `train()` and `eval()` would fetch kernel code from the Hub on a GPU.
+    options |= {"output_loading_info": True, "trust_remote_code": False, "use_kernels": False}
+    if (main := max(sizes, key=sizes.__getitem__, default="")) in _HALF_DTYPES:
+        model, report = auto_class.from_pretrained(name, dtype=_HALF_DTYPES[main], **options)
+        kept = sum(each.numel() for each in model.state_dict().values() if each.dtype == torch.float32)
+        if sizes.total() - sizes[main] <= kept:  # otherwise a tensor of another dtype has been rounded
+            _restore_fp32_buffers(model, auto_class)
+            return model, report
+    model, report = auto_class.from_pretrained(name, dtype=torch.float32, **options)
+    return model, report
 
 
 def _unused_parts(model: PreTrainedModel, files: Sequence[Path], unexpected: Collection[str]) -> list[str]:

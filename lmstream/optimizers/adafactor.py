@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import transformers
 
+from lmstream.config.schema import TrainSettings
 from lmstream.optimizers.spec import OptimizerSpec, TrainedSizes
 
 
@@ -13,7 +14,7 @@ class Adafactor(OptimizerSpec):
 
     state_layout = "adafactor"
 
-    def build(self, groups: list[dict[str, Any]], epsilon: float) -> torch.optim.Optimizer:
+    def build(self, groups: list[dict[str, Any]], settings: TrainSettings) -> torch.optim.Optimizer:
         # Not torch's Adafactor, which always scales the learning rate by the size of each weight.
         optimizer: torch.optim.Optimizer = transformers.Adafactor(
             groups, lr=0.0, relative_step=False, scale_parameter=False

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lmstream.config.schema import TrainSettings
 from lmstream.optimizers.spec import OptimizerSpec, TrainedSizes
 
 
@@ -13,12 +14,14 @@ class AdamW(OptimizerSpec):
 
     state_layout = "adam"
 
-    def build(self, groups: list[dict[str, Any]], epsilon: float) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(groups, eps=epsilon, fused=True)
+    def build(self, groups: list[dict[str, Any]], settings: TrainSettings) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(
+            groups, betas=(settings.betas[0], settings.betas[1]), eps=settings.epsilon, fused=True
+        )
 
     def state_bytes(self, sizes: TrainedSizes) -> int:
         return 8 * sizes.total
 
     def initial_state(self, weight: Tensor) -> dict[str, Any]:
-        moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+        moments = {name: torch.zeros_like(weight, dtype=torch.float32) for name in ("exp_avg", "exp_avg_sq")}
         return {"step": torch.zeros((), device=weight.device), **moments}

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from lmstream import phrases
+from lmstream.config.schema import TrainSettings
 from lmstream.errors import InputError
 from lmstream.optimizers.adamw import AdamW
 
@@ -35,10 +36,12 @@ class ApexAdam(AdamW):
                 _REMEDY,
             ) from None
 
-    def build(self, groups: list[dict[str, Any]], epsilon: float) -> torch.optim.Optimizer:
+    def build(self, groups: list[dict[str, Any]], settings: TrainSettings) -> torch.optim.Optimizer:
         from apex.optimizers import FusedAdam
 
-        optimizer: torch.optim.Optimizer = FusedAdam(groups, eps=epsilon)
+        optimizer: torch.optim.Optimizer = FusedAdam(
+            groups, betas=(settings.betas[0], settings.betas[1]), eps=settings.epsilon
+        )
         return optimizer
 
     def group_options(self, state: dict[str, Any]) -> dict[str, Any]:

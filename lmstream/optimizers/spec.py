@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lmstream.config.registry import OPTIMIZERS
+from lmstream.config.schema import TrainSettings
 
 
 class TrainedSizes(NamedTuple):
@@ -28,7 +29,7 @@ class OptimizerSpec(ABC):
         """Raises InputError if the optimizer cannot run here. It is called before the model loads."""
 
     @abstractmethod
-    def build(self, groups: list[dict[str, Any]], epsilon: float) -> torch.optim.Optimizer:
+    def build(self, groups: list[dict[str, Any]], settings: TrainSettings) -> torch.optim.Optimizer:
         """Makes the torch optimizer. Each group's "lr" and "weight_decay" are set before every step."""
 
     @abstractmethod
@@ -42,6 +43,7 @@ class OptimizerSpec(ABC):
     def initial_state(self, weight: Tensor) -> dict[str, Any]:
         """Allocates one weight's state in advance, since a step that runs out of memory cannot be redone.
 
+        Updates are always computed in fp32, even for a bf16 weight.
         Small state may be left out, for the optimizer to make in its first step.
         """
         return {}

@@ -17,7 +17,9 @@ from lmstream.run.directory import RunDirectory
 
 Entry = dict[str, Any]
 HEALTHY_THROUGH = "well_through"  # the stored name of the last healthy step, here and in checkpoints
-_OLD_RUN_DEFAULTS = {"data.version": 1}  # for journals from before these settings were stored
+# What a run keeps doing if it began before one of these settings existed.
+_OLD_RUN_DEFAULTS = {"data.version": 1, "train.router_loss": None}
+_OLD_LORA_DEFAULTS = {"lora.base": "fp32"}
 _REQUIRED_FIELDS: dict[str, dict[str, type]] = {
     "start": {"settings": dict},
     "change": {"settings": dict},
@@ -131,7 +133,10 @@ class Journal:
     def _config_from(self, entries: Sequence[Entry], defaults: Collection[str] = ()) -> Config:
         changes = (change for entry in entries for change in entry.get("settings", {}).items())
         settings = {key: value for key, value in changes if key not in defaults}
-        return dotted.build(_OLD_RUN_DEFAULTS | settings | {"run": str(self._run.path)})
+        first = entries[0]["settings"] if entries else {}
+        old = _OLD_RUN_DEFAULTS | (_OLD_LORA_DEFAULTS if first.get("lora.rank") else {})
+        old = {key: value for key, value in old.items() if key not in first}
+        return dotted.build(old | settings | {"run": str(self._run.path)})
 
     def _latest(self, field: str) -> Any:
         return next((entry[field] for entry in reversed(self.entries) if field in entry), None)

@@ -59,7 +59,8 @@ class ResolvedRequest:
 def automatic_settings(config: Config, journal: Journal, changed: Collection[str]) -> list[str]:
     """Returns the keys left to lmstream: those that are `auto` now, or were and have not `changed` since."""
     settings, earlier = dotted.settings_of(config), set(journal.automatic) - set(changed)
-    return [key for key in dotted.keys_with(Trait.AUTO) if settings[key] in ("auto", None) or key in earlier]
+    keys = [key for key in dotted.keys_with(Trait.AUTO) if config.lora.rank or not key.startswith("lora.")]
+    return [key for key in keys if settings[key] in ("auto", None) or key in earlier]
 
 
 def read_request(run: RunDirectory) -> Config:

@@ -113,8 +113,10 @@ class ClassifyTask(HeadTask):
         config.problem_type = REGRESSION if self.labels == REGRESSION else "single_label_classification"
         return config
 
-    def load(self, dropout: float | None = None, new_head: bool = False) -> PreTrainedModel:
-        model = super().load(dropout, new_head)
+    def load(
+        self, dropout: float | None = None, new_head: bool = False, merge: bool = True
+    ) -> PreTrainedModel:
+        model = super().load(dropout, new_head, merge)
         stored = [name for _, name in sorted(self.spec.config.id2label.items())]
         indices = [str(index) for index in range(len(stored))]
         by_index = self._names == indices and all(as_number(name) is None for name in stored)

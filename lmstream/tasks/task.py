@@ -21,7 +21,7 @@ from lmstream.device.device import Tensors
 from lmstream.model.loss import LossFn
 from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
-from lmstream.model.weights import load_model, set_dropout
+from lmstream.model.weights import open_model, set_dropout
 
 # Opens a scanner on each training corpus, given a parser and the name of the setting that is being resolved.
 Scan = Callable[[RecordParser, str], list[TextScanner]]
@@ -117,9 +117,12 @@ class Task(ABC):
             set_dropout(config.get_text_config(), dropout)
         return config
 
-    def load(self, dropout: float | None = None, new_head: bool = False) -> PreTrainedModel:
+    def load(
+        self, dropout: float | None = None, new_head: bool = False, merge: bool = True
+    ) -> PreTrainedModel:
+        """Builds the model, with its weights still memory-mapped. `Engine.of` moves them to the device."""
         config = self.model_config(dropout)
-        return load_model(self.spec, self.auto_class, config, new_head and self.may_train_new_head)
+        return open_model(self.spec, self.auto_class, config, new_head and self.may_train_new_head, merge)
 
     def check(self, model: PreTrainedModel) -> None:  # noqa: B027
         """Raises InputError if the model cannot learn this task."""

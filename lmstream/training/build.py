@@ -21,7 +21,7 @@ from lmstream.data.corpora import check_tokenizer
 from lmstream.device.device import NoDeviceError
 from lmstream.distributed.devices import choose_device, connect_devices
 from lmstream.engine.build import build_engine, load_weights, model_spec_for
-from lmstream.engine.sizing import device_settings, stale_settings, step_settings
+from lmstream.engine.sizing import device_settings, precision_for, stale_settings, step_settings
 from lmstream.errors import InputError, LmstreamError
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.model.load_errors import silence_libraries
@@ -60,7 +60,7 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
     # The device.
     with _explaining_lost_gpu(context):
         config = with_changes(config, stale_settings(config, journal, context.request.changed, dist))
-        device = choose_device(config.train.device, config.train.precision, dist)
+        device = choose_device(config.train.device, precision_for(config, automatic, reporter.warn), dist)
         if device.is_cpu and context.request.config.train.device not in ("cpu", "auto"):
             raise NoDeviceError(f"torch {torch.__version__} finds no GPU")
     device.set_up(config.train.deterministic, config.train.tf32)
@@ -85,7 +85,7 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
 
         # The state that a checkpoint stores. To store more, add a part with state_dict and load_state_dict.
         state = TrainState(journal, context.corpora.number)
-        optimizer = Optimizer(engine, config.train.optimizer, config.train.epsilon)
+        optimizer = Optimizer(engine, config.train)
         unfreezer = Unfreezer(engine, optimizer, journal, reporter)
         parts: dict[str, Stateful] = {
             StoredPart.STATE: state,
@@ -220,10 +220,10 @@ def _eval_set(context: RunContext, pipeline: DataPipeline) -> EvaluationSet:
     return eval_set
 
 
-def _save_base(context: RunContext, spec: ModelSpec, model: PreTrainedModel) -> None:
+def _save_base(context: RunContext, spec: ModelSpec, model: PreTrainedModel, trained: set[str]) -> None:
     if context.dist.is_main:
         context.live.reporter.set_state("starting", "storing the base model")
-        write_lora_base(model, spec, context.run.base)
+        write_lora_base(model, spec, trained, context.run.base)
 
 
 def _journal_the_start(

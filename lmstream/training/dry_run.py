@@ -11,7 +11,7 @@ from lmstream.data.loader import DataLoader, Position
 from lmstream.device.device import Device
 from lmstream.distributed.context import DistContext
 from lmstream.engine.build import build_engine, load_weights, model_spec_for
-from lmstream.engine.sizing import device_settings, step_settings
+from lmstream.engine.sizing import device_settings, precision_for, step_settings
 from lmstream.model.compilation import CompileError
 from lmstream.model.load_errors import silence_libraries
 from lmstream.run.console import Console
@@ -26,7 +26,8 @@ from lmstream.training.preflight import Preflight
 def dry_run(config: Config, console: Console) -> Iterator[tuple[Preflight, DataLoader]]:
     """Follows `build_trainer`, and also measures and times a forward and backward pass."""
     check_combinations(config)
-    corpora, device = Corpora.find(config.data), Device.choose(config.train.device, config.train.precision)
+    corpora = Corpora.find(config.data)
+    device = Device.choose(config.train.device, precision_for(config, (), console.warn))
     device.set_up(config.train.deterministic, config.train.tf32)
     config = with_changes(config, device_settings(config, device))
     silence_libraries(download_bars=console.is_terminal)

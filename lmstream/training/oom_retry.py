@@ -16,7 +16,7 @@ from lmstream.device.device import SharedGpuError
 from lmstream.engine import sizing
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate
-from lmstream.errors import InputError, PassFailedError
+from lmstream.errors import DoesNotFitError, PassFailedError
 from lmstream.formats import SeedTag
 from lmstream.model.compilation import CompileError
 from lmstream.run.journal import Entry, Journal
@@ -106,7 +106,7 @@ class OomRetry:
         blocks = engine.task.augment(batch.arrays, self.state.seeds(SeedTag.AUGMENT, batch))
         length = sizing.longest_fitting(engine, blocks, self.reporter.progress)
         memory, device = MemoryEstimate.of(engine, settings.optimizer), engine.device
-        raise InputError(
+        raise DoesNotFitError(
             f"out of memory on {device.torch_device}, even for a block of {engine.task.block_size:,} tokens",
             f"the weights, gradients and optimizer state alone take {phrases.size(memory.state_bytes)}",
             f"a new run with data.block_size={length} would fit"

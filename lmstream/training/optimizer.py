@@ -1,6 +1,7 @@
 """The optimizer step: unscaling, clipping and updating. `lmstream/optimizers/` has the algorithms."""
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -8,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lmstream.config.schema import TrainSettings
 from lmstream.distributed.parallel import copy_local_shard, local_shard
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate
+from lmstream.optimizers.rounding import round_into, rounding_noise
 from lmstream.optimizers.spec import optimizer_spec
 
 
@@ -46,9 +49,8 @@ class Optimizer:
 
     _torch_optimizer: torch.optim.Optimizer
 
-    def __init__(self, engine: Engine, name: str, epsilon: float) -> None:
-        self._engine, self._name, self._epsilon = engine, name, epsilon
-        self._spec = optimizer_spec(name)
+    def __init__(self, engine: Engine, settings: TrainSettings) -> None:
+        self._engine, self._settings, self._spec = engine, settings, optimizer_spec(settings.optimizer)
         self._trained: dict[str, nn.Parameter] = {}
         self._state: dict[str, dict[str, Any]] = {}
         self._temporary_bytes = 0
@@ -60,7 +62,7 @@ class Optimizer:
 
     def allocate_state(self) -> None:
         """Takes on the weights that are trainable now. Call it again whenever more are unfrozen."""
-        engine, memory = self._engine, MemoryEstimate.of(self._engine, self._name)
+        engine, memory = self._engine, MemoryEstimate.of(self._engine, self._settings.optimizer)
         trained = {name: each for name, each in engine.parallel.weights.items() if each.requires_grad}
         remedies = memory.remedies(engine.device)
         with engine.dist.sync_errors(), engine.device.explaining_oom("the optimizer's state", *remedies):
@@ -69,7 +71,7 @@ class Optimizer:
                 for name, each in trained.items()
             }
         self._trained, self._state = trained, state
-        self._temporary_bytes = self._spec.temporary_bytes(memory.trained)
+        self._temporary_bytes = memory.update_bytes // memory.shards
         self._build()
 
     def check_step_fits(self) -> None:
@@ -81,20 +83,32 @@ class Optimizer:
         """The norm of this process's part of the gradient, times the loss scale. It stays on the device."""
         gradients = self._gradients()
         if not self._engine.device.is_cpu:
-            return nn.utils.get_total_norm(gradients)
+            norm: Tensor = torch.stack(torch._foreach_norm(gradients, 2, torch.float32)).norm()
+            return norm
         # On a CPU, a dot product is several times as fast as a norm.
-        squares = sum(torch.dot(flat, flat).item() for flat in (each.reshape(-1) for each in gradients))
+        squares = sum(
+            torch.dot(flat, flat).item() for flat in (each.reshape(-1).float() for each in gradients)
+        )
         return torch.tensor(math.sqrt(squares), dtype=torch.float64)
 
-    def step(self, lr: float, weight_decay: float, clip_norm: float | None, norm: float, skip: bool) -> None:
-        """Updates the weights, unless told to `skip`. `norm` is the unscaled norm of the whole gradient."""
+    def step(
+        self, lr: float, weight_decay: float, clip_norm: float | None, norm: float, skip: bool, seed: int
+    ) -> None:
+        """Updates the weights, unless told to `skip`. `norm` is the unscaled norm of the whole gradient.
+
+        `seed` decides how the updates of bf16 weights are rounded.
+        """
         for group in self._torch_optimizer.param_groups:
             group["lr"], group["weight_decay"] = lr, weight_decay if group["decays"] else 0.0
         if not skip:
             clipping = clip_norm / (norm + 1e-6) if clip_norm and norm > clip_norm else 1
-            if (factor := clipping / (self.loss_scale or 1)) != 1:
-                torch._foreach_mul_(self._gradients(), factor)
-            self._spec.step(self._torch_optimizer)
+            factor = clipping / (self.loss_scale or 1)
+            if self._engine.weights.trained_itemsize < 4:
+                self._step_through_fp32(factor, seed)
+            else:
+                if factor != 1:
+                    torch._foreach_mul_(self._gradients(), factor)
+                self._spec.step(self._torch_optimizer)
         if self._scaling:
             self._scaling.update(overflowed=not math.isfinite(norm))
 
@@ -113,7 +127,7 @@ class Optimizer:
             name, _, key = stored_key.rpartition(".")
             if name not in self._trained:  # it has been frozen since
                 continue
-            if key in self._state[name]:
+            if isinstance(self._state[name].get(key), Tensor):
                 copy_local_shard(self._state[name][key], value)
             elif isinstance(value, Tensor):
                 self._state[name][key] = value.to(self._engine.device.torch_device, copy=True)
@@ -121,13 +135,29 @@ class Optimizer:
                 self._state[name][key] = value
         self._build()
 
+    @torch.no_grad()
+    def _step_through_fp32(self, factor: float, seed: int) -> None:
+        """Has the torch optimizer update an fp32 copy of one weight at a time, and rounds the result back."""
+        optimizer, noise = self._torch_optimizer, rounding_noise(seed, self._engine.device)
+        groups, states = optimizer.param_groups, optimizer.state
+        for group in groups:
+            for weight in (each for each in group["params"] if each.grad is not None):
+                copy, state = weight.detach().to(torch.float32, copy=True), states[weight]
+                copy.grad = weight.grad.to(torch.float32, copy=True).mul_(factor)
+                optimizer.param_groups = [group | self._spec.group_options(state) | {"params": [copy]}]
+                optimizer.state = defaultdict(dict, {copy: state})
+                self._spec.step(optimizer)
+                round_into(local_shard(weight.detach()), local_shard(copy), noise)
+                del copy, optimizer.param_groups, optimizer.state  # free it before the next is made
+        optimizer.param_groups, optimizer.state = groups, states
+
     def _build(self) -> None:
         groups: dict[Hashable, dict[str, Any]] = {}
         for name, weight in self._trained.items():
             options = self._spec.group_options(self._state[name])
             options["decays"] = not _is_bias_or_norm(self._engine.model, name)
             groups.setdefault(tuple(options.items()), {"params": [], **options})["params"].append(weight)
-        self._torch_optimizer = self._spec.build(list(groups.values()), self._epsilon)
+        self._torch_optimizer = self._spec.build(list(groups.values()), self._settings)
         self._torch_optimizer.state.update({each: self._state[name] for name, each in self._trained.items()})
 
     def _gradients(self) -> list[Tensor]:

@@ -13,7 +13,6 @@ import transformers
 from lmstream import disk, phrases
 from lmstream.config import dotted
 from lmstream.config.checks import unused_settings
-from lmstream.config.registry import OPTIMIZERS
 from lmstream.config.schema import Cadence, Config, resolved_int
 from lmstream.config.traits import Trait
 from lmstream.config.values import duration_seconds
@@ -27,6 +26,7 @@ from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.model.freezing import earliest_last_stage
 from lmstream.model.layers import layers_of
 from lmstream.model.lora import describe_adapters
+from lmstream.model.placement import WeightFormat
 from lmstream.run.describe import table
 from lmstream.run.reporter import StatusReporter
 from lmstream.tasks.version1 import version1_warnings
@@ -73,6 +73,7 @@ class Preflight:
             ("model", f"{config.model.name}, {engine.parameters:,} parameters"),
             ("vocabulary", tokenizer and f"{spec.tokenizer.size:,} tokens, of {tokenizer}{start}"),
             ("trained", self._describe_trained()),
+            ("weights", _describe_weights(engine.weights)),
             ("new head", head and f"a new head is being trained: {head}"),
             ("corpus", describe_corpora(self.corpora)),
             ("precision", f"{device.precision} on {device.name} ({device.hardware})"),
@@ -89,7 +90,7 @@ class Preflight:
         """What will make the run fail. `check` builds one process, and says how many `processes` will run."""
         config, settings, estimate = self.config, self.config.train, self.estimate
         memory, found = MemoryEstimate.of(self.engine, settings.optimizer), []
-        if processes > 1 and settings.parallel != "ddp" and OPTIMIZERS[settings.optimizer].supports_fsdp:
+        if processes > 1 and settings.parallel != "ddp" and memory.can_shard:
             memory = min(memory, replace(memory, shards=processes), key=lambda each: each.state_bytes)
         if memory.state_bytes > estimate.device_bytes:
             when = " at the last stage of unfreezing" if config.unfreeze.at is not None else ""
@@ -121,7 +122,7 @@ class Preflight:
         yield from self._resource_warnings(stored_checkpoints)
         kinds = (format_of(file.name).kind for corpus in self.corpora for file in corpus.plan.files)
         has_dropout = task.model_config(0.0).to_dict() != task.model_config(0.5).to_dict()
-        yield from unused_settings(config, kinds, has_dropout)
+        yield from unused_settings(config, kinds, has_dropout, self.engine.loss_fn.has_router_loss)
         if (last := earliest_last_stage(config.unfreeze, len(layers_of(model)), config.eval.every)) >= steps:
             lower = "eval.every" if config.unfreeze.at == "plateau" else "unfreeze.at"
             yield (
@@ -228,6 +229,12 @@ def _older_gpu_warnings(device: Device, config: transformers.PreTrainedConfig) -
             "this GPU has no fast kernel for the model's grouped-query attention, so time and memory grow"
             " with the square of a block: keep data.block_size low, or use an RTX 30, an A100 or later"
         )
+
+
+def _describe_weights(weights: WeightFormat) -> str | None:
+    if weights.lora:
+        return f"frozen in {weights.name}, with the adapters in fp32"
+    return None if weights.dtype == "fp32" else f"in {weights.dtype}, with each update rounded stochastically"
 
 
 def _about(seconds: float | None) -> str:

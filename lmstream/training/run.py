@@ -8,6 +8,7 @@ from functools import partial
 from lmstream import disk
 from lmstream.checkpoint.store import read_state
 from lmstream.data.corpora import Corpora
+from lmstream.device.host_memory import free_unused_memory
 from lmstream.distributed.context import DistContext
 from lmstream.errors import DivergenceError, InputError
 from lmstream.export.model_folder import write_export
@@ -38,7 +39,7 @@ def run_training(context: RunContext) -> None:
         gc.collect()
         context.journal.entries = context.dist.run_on_main(partial(_roll_back, context, divergence))
         context.request = ResolvedRequest(context.journal.config)
-    gc.collect()
+    free_unused_memory()
     if context.dist.is_main:
         _export(context, task, step)
 
@@ -65,7 +66,7 @@ def _export(context: RunContext, task: Task, step: int) -> None:
     run, reporter, checkpoint = context.run, context.live.reporter, context.store.path(step)
     reporter.set_state("saving", "writing the finished model")
     task = replace(task, spec=task.spec.saved_in(checkpoint))
-    model, dtype = task.load(), read_state(checkpoint)["base_dtype"]
+    model, dtype = task.load(merge=False), read_state(checkpoint)["base_dtype"]
     if disk.free_bytes(run.path) < 8 * model.num_parameters():
         context.make_room()
     context.live.folder.check()  # if the run was renamed, the export would create the old folder again

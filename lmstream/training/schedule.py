@@ -52,7 +52,8 @@ def learning_rate(done: Progress, warmup_end: Progress, settings: TrainSettings)
     if done.step < warmup:
         return settings.lr * ((done.step + 1) / warmup)
     start = fraction_done(warmup_end, settings)
-    return settings.lr * _DECAYS[settings.schedule]((fraction_done(done, settings) - start) / (1 - start))
+    decay = _DECAYS[settings.schedule]((fraction_done(done, settings) - start) / (1 - start))
+    return settings.lr * decay + settings.min_lr * (1 - decay)
 
 
 def describe_length(settings: TrainSettings) -> str:

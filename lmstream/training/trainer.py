@@ -135,6 +135,7 @@ def compute_gradients(
     show = partial(on_progress, activity)
     engine.checkpoint_activations(settings.activation_checkpointing)
     engine.compile(settings.compile is True)
+    engine.loss_fn.router_loss = bool(settings.router_loss)
     if len(set(engine.dist.all_gather(batch.digest, "the batch"))) > 1:
         raise InputError(
             f"the processes have different blocks for {activity}", "give every machine the same corpus"
@@ -159,8 +160,9 @@ def optimizer_step(
     lr = schedule.learning_rate(state.progress, state.warmup_end, settings)
     losses, norms = zip(*results, strict=True)
     loss, norm = sum(losses), math.hypot(*norms[: engine.parallel.shards])
+    seed = state.seeds(SeedTag.ROUNDING, batch)(0)
     skip = not math.isfinite(loss + norm)
-    optimizer.step(lr, settings.weight_decay, settings.clip_norm, norm, skip)
+    optimizer.step(lr, settings.weight_decay, settings.clip_norm, norm, skip, seed)
     return StepResult(_if_finite(loss), lr, _if_finite(norm), scale, skip, batch.digest, dict(batch.epochs))
 
 

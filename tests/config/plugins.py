@@ -16,7 +16,7 @@ class Backwards(CausalTask):
 class Sgd(OptimizerSpec):
     state_layout = "sgd"
 
-    def build(self, groups, epsilon):
+    def build(self, groups, settings):
         return torch.optim.SGD(groups, momentum=0.9)
 
     def state_bytes(self, sizes):

@@ -11,7 +11,7 @@ SCRIPT = """
 import json, sys
 from lmstream.config import registry
 registry.TASKS["backwards"] = "tests.config.plugins:Backwards"
-registry.OPTIMIZERS["sgd"] = registry.OptimizerEntry("tests.config.plugins:Sgd", uses_epsilon=False)
+registry.OPTIMIZERS["sgd"] = registry.OptimizerEntry("tests.config.plugins:Sgd", is_adam=False)
 registry.LOGGERS["lines"] = "tests.config.plugins:Lines"
 import lmstream
 for settings in json.loads(sys.argv[1]):

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from lmstream.errors import InputError
 from lmstream.model.spec import load_model_spec
-from lmstream.model.weights import load_model
+from lmstream.model.weights import open_model
 from tests.kit import column, edit_weights, same_weights
 from tools import tiny
 
@@ -120,7 +120,7 @@ def test_a_missing_weight_is_an_error_in_a_body_that_has_no_one_name(tmp_path):
     transformers.T5Model(config).save_pretrained(tmp_path)
     tiny.byte_level_tokenizer().save_pretrained(tmp_path)
     load = partial(
-        load_model, load_model_spec(str(tmp_path)), transformers.AutoModelForQuestionAnswering, config, True
+        open_model, load_model_spec(str(tmp_path)), transformers.AutoModelForQuestionAnswering, config, True
     )
     assert load().new_weights == ["qa_outputs.bias", "qa_outputs.weight"]
     edit_weights(tmp_path, lambda weights: weights.pop("encoder.final_layer_norm.weight"))
@@ -132,7 +132,7 @@ def test_other_labels_than_a_trained_head_has_are_named_as_the_cause(tmp_path):
     auto, base = transformers.AutoModelForSequenceClassification, tiny.write_encoder(tmp_path)
     auto.from_pretrained(base).save_pretrained(base)
     with pytest.raises(InputError, match=r"data\.labels"):
-        load_model(
+        open_model(
             load_model_spec(str(base)),
             auto,
             transformers.AutoConfig.from_pretrained(base, num_labels=3),

@@ -9,7 +9,7 @@ from torch import Tensor
 from lmstream.corpus.records import Text
 from lmstream.model.spec import load_model_spec
 from lmstream.model.transfer import ProbeBatch, match_frequencies
-from lmstream.model.weights import load_model, write_model
+from lmstream.model.weights import open_model, write_model
 
 STARTS = ("means", "norms-frequencies", "focus-frequencies")
 _WINDOW, _CONTEXTS, _WIDTH = 5, 2000, 100
@@ -23,7 +23,7 @@ def write(start: str, name: str, tokenizer: Path, text: Path, folder: Path) -> P
         return folder
     torch.manual_seed(0)
     spec = load_model_spec(name, str(tokenizer))
-    model = load_model(spec, transformers.AutoModelForCausalLM, spec.config, new_head=False)
+    model = open_model(spec, transformers.AutoModelForCausalLM, spec.config, new_head=False)
     ids = torch.tensor(spec.tokenizer.encode([Text("", text.read_text("utf-8"))]).ids.astype("int64"))
     embeddings, new = model.get_input_embeddings().weight.data, model.new_tokens
     if start.startswith("focus"):

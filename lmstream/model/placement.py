@@ -1,0 +1,100 @@
+"""Moves a loaded model to its device, a tensor at a time, in the dtypes that it will train in."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from lmstream.config.schema import Config
+from lmstream.device.device import DTYPES
+from lmstream.device.host_memory import MappedFiles
+from lmstream.model.quantized import NF4Linear, quantizable_layers
+from lmstream.model.types import PreTrainedModel
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """How a model's weights are held in memory."""
+
+    dtype: str = "fp32"  # of every weight, except as the other fields say
+    lora: bool = False  # the trained weights are in fp32
+    quantized: bool = False  # the frozen matrices of the layers are in NF4
+
+    @classmethod
+    def of(cls, config: Config, precision: str) -> Self:
+        if not config.lora.rank:
+            return cls(config.train.weights)
+        base = config.lora.base
+        return cls(precision if base in ("auto", "nf4") else base, lora=True, quantized=base == "nf4")
+
+    @property
+    def name(self) -> str:
+        return "nf4" if self.quantized else self.dtype
+
+    @property
+    def itemsize(self) -> int:
+        return DTYPES[self.dtype].itemsize
+
+    @property
+    def trained_itemsize(self) -> int:
+        return 4 if self.lora else self.itemsize
+
+    def dtypes(self, model: PreTrainedModel) -> dict[str, torch.dtype]:
+        """The dtype of each floating-point weight, by name. transformers keeps a few in fp32."""
+        kept = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
+        if self.dtype == "fp16" or self.quantized:
+            kept += getattr(model, "_keep_in_fp32_modules", None) or ()
+
+        def needs_fp32(name: str, weight: Tensor) -> bool:
+            is_adapter = self.lora and (weight.requires_grad or ".lora_" in name)
+            return is_adapter or any(f".{part}." in f".{name}." for part in kept)
+
+        return {
+            name: torch.float32 if needs_fp32(name, each) else DTYPES[self.dtype]
+            for name, each in model.named_parameters()
+            if each.is_floating_point()
+        }
+
+    def quantized_layers(self, model: PreTrainedModel) -> dict[str, Any]:
+        """The modules to replace by NF4Linear, by name."""
+        if not self.quantized:
+            return {}
+        dtypes = replace(self, dtype="bf16").dtypes(model)
+        return quantizable_layers(model, {name for name, each in dtypes.items() if each == torch.float32})
+
+
+class Placement:
+    """Copies a model's weights out of their memory-mapped files, to a device and into a format.
+
+    The CPU needs a copy too: rotation deletes a checkpoint's files, and their alignment affects rounding.
+    """
+
+    def __init__(self, model: PreTrainedModel, weights: WeightFormat, device: torch.device) -> None:
+        self._model, self._weights, self._device = model, weights, device
+        self._pending = {id(model.get_parameter(name)): each for name, each in weights.dtypes(model).items()}
+        self._files = MappedFiles()
+
+    def place_all(self) -> None:
+        for name, layer in self._weights.quantized_layers(self._model).items():
+            self._model.set_submodule(name, NF4Linear(layer, DTYPES[self._weights.dtype], self._device))
+            self._pending.pop(id(layer.weight))
+            self._files.release(layer.weight)
+        self.place(self._model)
+
+    def place(self, module: nn.Module) -> None:
+        """Places those weights of `module` that are not placed yet. FSDP calls it for one layer at a time."""
+        for each in module.modules():
+            # FSDP has replaced the weights of the layers that it has sharded.
+            if not any(hasattr(weight, "device_mesh") for weight in each.parameters(recurse=False)):
+                each._apply(self._copy, recurse=False)
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        is_weight = isinstance(tensor, nn.Parameter)
+        if is_weight and id(tensor) not in self._pending:
+            return tensor  # it is tied to one that has been placed, or it is quantized
+        dtype = self._pending.pop(id(tensor)) if is_weight else tensor.dtype
+        # It travels in its stored dtype, so the host never holds a wider copy.
+        copy = tensor.to(self._device).to(dtype, copy=tensor.device == self._device)
+        self._files.release(tensor)
+        return copy

@@ -1,0 +1,28 @@
+"""Stochastic rounding from fp32 to bf16. Rounding to the nearest value would drop most small updates."""
+
+import torch
+from torch import Tensor
+
+from lmstream.data.order import random_keys
+from lmstream.device.device import Device
+
+_NOISE_LENGTH = 65_537  # a prime, so that the rows of a matrix do not all get the same noise
+_LOW_BITS = 0xFFFF  # those that bf16 drops from an fp32 value
+
+
+def rounding_noise(seed: int, device: Device) -> Tensor:
+    """The random bits for one step. They are drawn on the host, so that every make of GPU rounds alike."""
+    bits = random_keys(-(-_NOISE_LENGTH // 4), seed).view("<u2")[:_NOISE_LENGTH]
+    return device.to_tensors({"noise": bits})["noise"].int()
+
+
+def round_into(weight: Tensor, exact: Tensor, noise: Tensor) -> None:
+    """Rounds each value of `exact` up or down, with chances that keep its mean. It overwrites `exact`."""
+    if weight.dtype == torch.bfloat16:
+        exact = exact.contiguous()
+        bits = exact.view(torch.int32).view(-1)
+        whole = len(bits) - len(bits) % len(noise)
+        bits[:whole].view(-1, len(noise)).add_(noise)
+        bits[whole:].add_(noise[: len(bits) - whole])
+        bits.bitwise_and_(~_LOW_BITS)
+    weight.copy_(exact)
