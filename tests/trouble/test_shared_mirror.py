@@ -99,7 +99,7 @@ def test_a_writer_that_has_been_replaced_does_not_keep_its_successor_from_restar
     replaced = lease_for("old/one")
     replaced.take(print)
     (bench.folder / "mirror/writer.json").unlink()  # as a successor leaves it when it stops
-    with replaced.kept():
+    with replaced.renewing():
         time.sleep(2.5 * lease._RENEW_SECONDS)
         lease_for("new/one").take(print)
 
