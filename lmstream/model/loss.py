@@ -20,6 +20,15 @@ _PROBE_TOKENS = 8
 # The probe's logits are scaled up to this size, as an untrained model's are too small to reveal a cap.
 _PROBE_LOGITS = 20.0
 _TOLERANCE = 1e-5
+_WITH_ROUTER: dict[str, Any] = {"output_router_logits": True}  # an input, so that the config stays as it is
+
+
+@dataclass(frozen=True)
+class RouterLoss:
+    """The load-balancing term that a mixture-of-experts model can add to its own loss."""
+
+    coefficient: float
+    always: bool  # the model's config asks for it
 
 
 @dataclass
@@ -30,6 +39,20 @@ class LossFn:
     factor: float = 1.0  # the gradient that `backward` will give this pass's total loss
     fallback: str | None = None  # why the fast path is not taken
     fused: bool = field(default=False, kw_only=True)  # this pass's softmax goes through torch.compile
+    router_loss: bool = field(default=False, kw_only=True)  # train with it, even if the config does not ask
+    router: RouterLoss | None = field(default=None, kw_only=True)
+
+    @property
+    def has_router_loss(self) -> bool:
+        """Whether the model has a router loss for `router_loss` to turn on."""
+        return self.router is not None
+
+    @property
+    def adds_router_loss(self) -> bool:
+        """Whether a pass that starts now adds the router loss. Evaluation never does."""
+        return (
+            self.router is not None and (self.router_loss or self.router.always) and torch.is_grad_enabled()
+        )
 
     def losses(self, indices: Tensor, targets: Tensor, **inputs: Any) -> Tensor:
         """Returns each block's summed loss. With gradients enabled, it may return only their total.
@@ -47,13 +70,14 @@ class LossFn:
 class ModelLoss(LossFn):
     """Computes the loss from the model's full logits, or uses the model's own loss if that has more terms."""
 
-    auxiliary: bool = False  # the model's loss has an extra term, such as an MoE router loss
+    auxiliary: bool = False  # the model's loss has an extra term, such as a z-loss
     shifted: bool = False  # each position predicts the next token, not its own
 
     def losses(self, indices: Tensor, targets: Tensor, **inputs: Any) -> Tensor:
         tokens = inputs["input_ids"]
         labels = torch.full_like(tokens, NO_TARGET).flatten().index_put_((indices,), targets)
-        if self.auxiliary and torch.is_grad_enabled() and len(indices):
+        if (self.auxiliary or self.adds_router_loss) and torch.is_grad_enabled() and len(indices):
+            inputs |= _WITH_ROUTER if self.adds_router_loss else {}
             loss: Tensor = self.model(**inputs, labels=labels.view_as(tokens).roll(self.shifted * 1, 1)).loss
             return loss[None] * len(indices)
         logits = self.model(**inputs).logits.flatten(0, 1).float()
@@ -71,6 +95,7 @@ class ChunkedCrossEntropy(LossFn):
 
     def losses(self, indices: Tensor, targets: Tensor, **inputs: Any) -> Tensor:
         layer, captured = self.model.get_output_embeddings(), []
+        inputs |= _WITH_ROUTER if self.adds_router_loss else {}
 
         def capture(hidden: Tensor) -> Tensor:
             captured.append(hidden)
@@ -80,12 +105,15 @@ class ChunkedCrossEntropy(LossFn):
             _mapping_input(layer, capture),
             nullcontext() if "position_ids" in inputs else skip_packing_check(),
         ):
-            self.model(**inputs)
+            outputs = self.model(**inputs)
         [(blocks, length, _)] = [each.shape for each in captured]
         hidden = captured[0].flatten(0, 1).index_select(0, indices)
         args = (hidden, *pad_vocabulary(layer.weight, layer.bias, self.transform), targets, self.transform)
         if torch.is_grad_enabled():
             total: Tensor = ChunkedLossFunction.apply(*args, self.factor, self.fused)  # type: ignore[no-untyped-call]
+            if self.router and self.adds_router_loss:
+                # The model adds it to a mean, and this is a sum. Autograd gives it `factor` as usual.
+                total = total + self.router.coefficient * len(indices) * outputs.aux_loss.float()
             return total[None]
         each = chunked_loss.token_losses(*args)
         return each.new_zeros(blocks * length).index_put_((indices,), each).view(blocks, length).sum(dim=1)
@@ -102,10 +130,15 @@ def choose_loss_fn(model: PreTrainedModel, fast: bool, shifted: bool) -> LossFn:
     indices = torch.arange(_PROBE_TOKENS - shifted, device=model.device)
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
     cap = getattr(config, "final_logit_softcapping", None)
-    chunked = ChunkedCrossEntropy(model, transform=LogitTransform(scale, cap))
+    router = _find_router_loss(model, tokens)
+    chunked = ChunkedCrossEntropy(model, transform=LogitTransform(scale, cap), router=router)
 
     def agrees(loss_fn: LossFn) -> bool:
         loss = loss_fn.losses(indices, tokens[0, shifted:], input_ids=tokens).sum() / len(indices)
+        if loss_fn.router:  # which `losses` leaves out without gradients
+            loss += loss_fn.router.coefficient * model(input_ids=tokens, **_WITH_ROUTER).aux_loss.float()
+        options = _WITH_ROUTER if loss_fn.router else {}
+        expected = model(input_ids=tokens, labels=tokens, **options).loss if options else own
         return not abs(loss - expected) > _TOLERANCE * max(1, expected)  # NaN passes: it proves nothing
 
     def amplify(hidden: Tensor) -> Tensor:
@@ -113,7 +146,7 @@ def choose_loss_fn(model: PreTrainedModel, fast: bool, shifted: bool) -> LossFn:
 
     plain = type(layer) is nn.Linear
     with torch.no_grad(), _mapping_input(layer if plain else nn.Identity(), amplify):
-        expected = model(input_ids=tokens, labels=tokens).loss
+        own = model(input_ids=tokens, labels=tokens).loss
         try:
             if fast and plain and agrees(chunked):
                 return chunked
@@ -121,7 +154,27 @@ def choose_loss_fn(model: PreTrainedModel, fast: bool, shifted: bool) -> LossFn:
             pass  # the model does not call its output layer exactly once, on all positions
         auxiliary = not agrees(ModelLoss(model))
     why = "adds a term of its own to the loss" if auxiliary else "does more than lmstream's fast loss knows"
-    return ModelLoss(model, 1.0, f"a {type(model).__name__} {why}" if fast else None, auxiliary, shifted)
+    fallback = f"a {type(model).__name__} {why}" if fast else None
+    return ModelLoss(model, 1.0, fallback, auxiliary, shifted, router=router)
+
+
+def _find_router_loss(model: PreTrainedModel, tokens: Tensor) -> RouterLoss | None:
+    """Returns None unless the model has a coefficient above 0, and computes the loss when it is asked to."""
+    owners, names = (model, model.config.get_text_config()), ("router_aux_loss_coef", "aux_loss_coef")
+    coefficient = next(
+        (getattr(owner, name) for owner in owners for name in names if hasattr(owner, name)), 0
+    )
+    if not coefficient or coefficient < 0:
+        return None
+
+    def computes_it(**options: Any) -> bool:
+        with torch.no_grad():
+            return isinstance(getattr(model(input_ids=tokens, **options), "aux_loss", None), Tensor)
+
+    try:
+        return RouterLoss(coefficient, always=computes_it()) if computes_it(**_WITH_ROUTER) else None
+    except (RuntimeError, TypeError, ValueError, IndexError, AttributeError):
+        return None  # such as a model without experts, in a family that usually has them
 
 
 @contextmanager

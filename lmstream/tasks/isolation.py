@@ -34,11 +34,18 @@ class OneTextPerRow(LossFn):
 
     inner: LossFn = field(kw_only=True)
 
+    def __post_init__(self) -> None:
+        self.router = self.inner.router
+
     def losses(self, indices: Tensor, targets: Tensor, **inputs: Any) -> Tensor:
         tokens, positions = inputs.pop("input_ids"), inputs.pop("position_ids").flatten()
         rows, width = (positions == 0).cumsum(0) - 1, int(positions.max()) + 1
         unpacked = tokens.new_zeros(int(rows[-1]) + 1, width).index_put_((rows, positions), tokens.flatten())
         self.inner.factor, self.inner.fused = self.factor, self.fused
+        self.inner.router_loss = self.router_loss
+        if self.router_loss and self.adds_router_loss:  # or the router loss would balance the padding too
+            real = torch.ones_like(positions)
+            inputs["attention_mask"] = torch.zeros_like(unpacked).index_put_((rows, positions), real)
         losses = self.inner.losses((rows * width + positions)[indices], targets, input_ids=unpacked, **inputs)
         if torch.is_grad_enabled():
             return losses
