@@ -19,11 +19,11 @@ from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate, usable_memory
 from lmstream.errors import DoesNotFitError
 from lmstream.formats import SeedTag
+from lmstream.imports import gc_paused, import_bitsandbytes
 from lmstream.model import freezing, lora
 from lmstream.model.fp32_math import fp32_math
 from lmstream.model.loss import NO_TARGET
 from lmstream.model.placement import WeightFormat
-from lmstream.model.quantized import import_bitsandbytes
 from lmstream.model.spec import ModelSpec, load_model_spec
 from lmstream.model.transfer import PROBE_ROWS, ProbeBatch, match_frequencies, token_weights
 from lmstream.model.types import PreTrainedModel
@@ -53,7 +53,7 @@ def load_weights(
     device.seed(seed_for(SeedTag.WEIGHTS, config.seed))
     if checkpoint:  # the run's own adapters are trained further; only a base model's are merged on loading
         task = replace(task, spec=replace(task.spec, adapter=None))
-    with device.explaining_oom(config.model.name):
+    with device.explaining_oom(config.model.name), gc_paused():  # it imports most of transformers
         return task.load(config.model.dropout, new_head=not checkpoint)
 
 

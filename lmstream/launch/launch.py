@@ -23,6 +23,7 @@ from lmstream.distributed.process_group import ProcessGroup
 from lmstream.distributed.rank_info import rank_info_from_env, under_torchrun
 from lmstream.errors import InputError, LmstreamError, LostProcessError, StopRequested
 from lmstream.formats import RUN_FORMAT, read_document
+from lmstream.imports import gc_paused
 from lmstream.launch.lifecycle import disk_errors_explained, live_run, stopped_early
 from lmstream.launch.mirroring import mirrored_live_run, restore_if_behind
 from lmstream.launch.processes import process_count, train_in_workers
@@ -74,7 +75,8 @@ def launch(
                 context = opener.open_on_other_rank(stack)
             if context:
                 context.live.reporter.set_state("starting", "loading torch")
-                from lmstream.training.run import run_training  # takes seconds, so the run has reported first
+                with gc_paused():  # this takes seconds, so the run has reported first
+                    from lmstream.training.run import run_training
 
                 run_training(context)
     except StopRequested:  # before the processes had found each other

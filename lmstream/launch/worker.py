@@ -1,5 +1,7 @@
 """The entry point of each worker process that `lmstream train` starts."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -37,4 +39,5 @@ def main(folder: Path, launcher: int) -> int:
 
 
 if __name__ == "__main__":
+    atexit.register(gc.freeze)  # as in the command line
     sys.exit(main(Path(sys.argv[1]), int(sys.argv[2])))

@@ -17,6 +17,7 @@ from lmstream.config.schema import LoraSettings
 from lmstream.device.host_memory import MappedFiles
 from lmstream.errors import InputError
 from lmstream.formats import to_json
+from lmstream.imports import import_peft
 from lmstream.model.fp32_math import fp32_math
 from lmstream.model.layers import layers_of
 from lmstream.model.load_errors import loading
@@ -35,8 +36,7 @@ _STAYS_TIED = ("luke",)
 
 def add_adapters(model: PreTrainedModel, settings: LoraSettings, also_trained: Collection[str]) -> None:
     """Adds the adapters, and freezes everything except them and the weights named in `also_trained`."""
-    import peft  # takes a second, which only LoRA runs should pay
-
+    peft = import_peft()  # takes a second, which only LoRA runs should pay
     in_layers = [pair for layer in layers_of(model) for pair in layer.named_modules() if _is_linear(pair[1])]
     choices = ", ".join(dict(in_layers))
     linears = {id(each) for _, each in in_layers}
@@ -53,7 +53,7 @@ def add_adapters(model: PreTrainedModel, settings: LoraSettings, also_trained: C
     trained = [model.get_parameter(name) for name in also_trained]
     config = peft.LoraConfig(
         r=settings.rank or 0,
-        lora_alpha=settings.alpha,  # type: ignore[arg-type]
+        lora_alpha=settings.alpha,
         lora_dropout=settings.dropout,
         target_modules=targets,
         fan_in_fan_out=not isinstance(model.get_submodule(targets[0]), nn.Linear),
@@ -99,8 +99,7 @@ def attach_adapters(model: PreTrainedModel, folder: str) -> list[str]:
 
     Afterwards the weights that the folder holds are the trainable ones, and `model.merge_adapters` merges.
     """
-    import peft
-
+    peft = import_peft()
     with loading(f"the adapter {folder}", _ADAPTER_REMEDY):
         if not (path := Path(folder) / ADAPTER_WEIGHTS).exists():
             raise ValueError(f"it has no {ADAPTER_WEIGHTS}")

@@ -7,23 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lmstream.errors import InputError
+from lmstream.imports import import_bitsandbytes
 from lmstream.model.layers import layers_of
 from lmstream.model.types import PreTrainedModel
 
 NF4_BYTES = 0.516  # a weight's 4 bits, and its share of the scales
-
-
-def import_bitsandbytes(setting: str) -> Any:
-    """Raises InputError, naming the `setting` that needs it, if it is not installed."""
-    try:
-        import bitsandbytes
-    except ImportError:
-        raise InputError(
-            f"{setting} needs bitsandbytes, which is not installed",
-            "install it: pip install 'lmstream[quantized]'",
-        ) from None
-    return bitsandbytes
 
 
 class NF4Linear(nn.Module):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lmstream.config.schema import TrainSettings
-from lmstream.model.quantized import import_bitsandbytes
+from lmstream.imports import import_bitsandbytes
 from lmstream.optimizers.spec import OptimizerSpec, TrainedSizes
 
 _BLOCK = 256  # elements that share a scale

@@ -103,7 +103,7 @@ def test_the_fused_softmax_gives_the_loss_and_gradients_of_cross_entropy(transfo
     torch.testing.assert_close(torch.autograd.grad(fused, given), torch.autograd.grad(own, given))
 
 
-def test_a_model_with_a_loss_of_its_own_keeps_it_and_the_run_says_so(bench):
+def test_a_router_loss_that_the_config_asks_for_is_kept(bench):
     shape = {
         "num_key_value_heads": 1,
         "num_local_experts": 3,
@@ -111,6 +111,14 @@ def test_a_model_with_a_loss_of_its_own_keeps_it_and_the_run_says_so(bench):
         "router_aux_loss_coef": 0.5,
     }
     fast, own, _ = both_ways(task_of(bench.folder / "base", "mixtral", **shape), "fp32", blocks=3)
+    assert fast[0] == pytest.approx(own[0], rel=1e-5)
+    assert distance(fast[1], own[1]) < 1e-5
+
+
+def test_a_model_with_a_loss_of_its_own_keeps_it_and_the_run_says_so(bench):
+    mamba = {"mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 8, "attn_layer_indices": [1]}
+    task = task_of(bench.folder / "base", "bamba", num_key_value_heads=1, z_loss_coefficient=0.1, **mamba)
+    fast, own, _ = both_ways(task, "fp32", blocks=3)
     assert fast[0] == pytest.approx(own[0], rel=1e-5)
     assert distance(fast[1], own[1]) < 1e-5
     run = bench.train(f"model.name={bench.folder / 'base'}", "train.steps=1")
