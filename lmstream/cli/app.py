@@ -15,7 +15,7 @@ import typer
 from typer import Argument, Option
 
 from lmstream import __version__
-from lmstream.errors import LmstreamError
+from lmstream.errors import InputError, LmstreamError
 from lmstream.formats import to_json
 from lmstream.phrases import printable, write
 from lmstream.run.directory import RunDirectory
@@ -105,9 +105,33 @@ def demo(overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...
 
 
 @app.command()
-def check(settings: Settings = None, as_json: Json = False) -> None:
-    """Find what would fail, and estimate time, memory and disk."""
-    _run_report("check", settings, as_json)
+def check(
+    settings: Settings = None,
+    gpu: Annotated[
+        str | None,
+        Option(metavar="SIZE_OR_NAME", help="Plan for this GPU, such as 24GB or H100, without weights."),
+    ] = None,
+    gpus: Annotated[int | None, Option(metavar="N", min=1, help="How many such GPUs.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Find what would fail, and estimate time, memory and disk.
+
+    Example: lmstream check model.name=Qwen/Qwen3-8B data.block_size=2048 --gpu 24GB
+    """
+    if gpu is None:
+        if gpus:
+            raise InputError("--gpus needs --gpu", f"say which GPU, as in --gpu 80GB --gpus {gpus}")
+        _run_report("check", settings, as_json)
+        return
+    from lmstream.device.gpus import find_card
+
+    card, given = find_card(gpu), _read_settings(settings)
+    from lmstream.commands.check import check_for_gpu
+
+    report, text = check_for_gpu(given, card, gpus)
+    if as_json:
+        _print(text, to_stderr=True)
+    _print(to_json(report, indent=2) if as_json else text)
 
 
 @app.command()

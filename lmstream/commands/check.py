@@ -8,10 +8,14 @@ from lmstream.checkpoint.store import CheckpointStore
 from lmstream.config import dotted
 from lmstream.config.schema import Config
 from lmstream.data.report import describe_counts, warnings_for
-from lmstream.errors import InputError
+from lmstream.device.gpus import Card
+from lmstream.errors import DoesNotFitError, InputError
 from lmstream.launch.mirroring import check_mirror
 from lmstream.launch.processes import process_count
 from lmstream.launch.resolve import check_could_resume
+from lmstream.planning.recipes import make_plan
+from lmstream.planning.report import append_plan, describe_plan, plan_fields
+from lmstream.planning.target import Target
 from lmstream.run.console import Console
 from lmstream.run.describe import table
 from lmstream.run.directory import NULL_RUN, RunDirectory
@@ -25,8 +29,12 @@ def check(config: Config, console: Console) -> dict[str, Any]:
     run = RunDirectory.at(config.run)
     config = _check_run(run, config)
     processes = process_count(ResolvedRequest(config), Journal(NULL_RUN, []))
-    with dry_run(config, console) as (preflight, loader):
-        estimate, counts = preflight.estimate, loader.counts
+    try:
+        with dry_run(config, console) as (preflight, loader):
+            estimate, counts = preflight.estimate, loader.counts
+    except DoesNotFitError as error:
+        append_plan(error, config, processes)
+        raise
     if processes > 1:
         console.info(f"these figures are for one process; the run will have {processes}")
     times = describe_times(estimate, fraction_done=0)
@@ -39,9 +47,20 @@ def check(config: Config, console: Console) -> dict[str, Any]:
     for warning in warnings:
         console.warn(warning)
     if problems := preflight.blockers(processes):
-        raise InputError("this run would fail", *problems)
+        failure = InputError("this run would fail", *problems)
+        append_plan(failure, config, processes)
+        raise failure
     console.info("nothing stands in the way of this run")
     return asdict(estimate) | {"rejected_share": counts.rejected_share, "warnings": warnings}
+
+
+def check_for_gpu(given: dotted.Settings, card: Card, gpus: int | None) -> tuple[dict[str, Any], str]:
+    """`check --gpu`: plans from the model's config alone. Returns the plan's fields, and its text."""
+    config = dotted.build(given | {key: given.get(key) or "." for key in ("run", "data.train")})
+    processes = config.train.processes
+    target = Target(card, gpus or (1 if processes == "auto" else processes))
+    plan = make_plan(config, target, list_corpus=bool(given.get("data.train")))
+    return plan_fields(plan), describe_plan(plan)
 
 
 def _check_run(run: RunDirectory, config: Config) -> Config:

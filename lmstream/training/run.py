@@ -10,8 +10,9 @@ from lmstream.checkpoint.store import read_state
 from lmstream.data.corpora import Corpora
 from lmstream.device.host_memory import free_unused_memory
 from lmstream.distributed.context import DistContext
-from lmstream.errors import DivergenceError, InputError
+from lmstream.errors import DivergenceError, DoesNotFitError, InputError
 from lmstream.export.model_folder import write_export
+from lmstream.planning.report import append_plan
 from lmstream.run.journal import Entry
 from lmstream.run.request import ResolvedRequest
 from lmstream.tasks.task import Task
@@ -36,6 +37,10 @@ def run_training(context: RunContext) -> None:
             break
         except DivergenceError as error:
             [divergence] = error.args
+        except DoesNotFitError as error:
+            # Every process plans, so that none ends long before the one that prints the error.
+            append_plan(error, context.request.config, context.dist.world_size)
+            raise
         gc.collect()
         context.journal.entries = context.dist.run_on_main(partial(_roll_back, context, divergence))
         context.request = ResolvedRequest(context.journal.config)

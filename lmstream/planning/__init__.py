@@ -1,0 +1,1 @@
+"""Calculates the memory, disk and time of a run from the model's config alone, for any GPU."""

@@ -1,0 +1,101 @@
+"""Builds a run's model from its config alone, on the meta device, where weights take no memory."""
+
+import copy
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Self, cast
+
+import torch
+import transformers
+from torch import nn
+
+from lmstream.config.schema import Config
+from lmstream.errors import InputError
+from lmstream.model import freezing, lora
+from lmstream.model.load_errors import WORKING_FAMILY, loading
+from lmstream.model.spec import ModelSpec, _base_and_adapter, _load_config
+from lmstream.model.types import PreTrainedModel
+from lmstream.model.weights import set_dropout
+from lmstream.tasks.build import task_class
+
+
+@dataclass
+class Skeletons:
+    """The model of a run, without values. It is built once for each choice of trained weights."""
+
+    model_config: transformers.PreTrainedConfig
+    block_size: int
+    _built: dict[str, PreTrainedModel] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        """Reads config.json, and no other file of the model."""
+        name, _ = _base_and_adapter(config.model.name)
+        stored = _load_config(name)
+        if quantization := getattr(stored, "quantization_config", None):
+            method = dict(quantization).get("quant_method", "bitsandbytes")
+            raise InputError(
+                f"{name} is already quantized, with {method}",
+                "set model.name to the model that it was made from; lora.base=nf4 holds that in 4 bits",
+            )
+        # The block size depends on the config only, so this spec needs no tokenizer.
+        block_size = ModelSpec(name, stored, cast(Any, None), {}).block_size(config.data.block_size)
+        if not config.data.block_size:
+            block_size = min(block_size, task_class(config.task).default_block_size or block_size)
+        text = stored.get_text_config()
+        if config.model.dropout is not None:
+            set_dropout(text, config.model.dropout)
+        if getattr(text, "pad_token_id", None) is None:
+            text.pad_token_id = 0  # a decoder that classifies needs one
+        return cls(stored, block_size)
+
+    def model_for(self, config: Config) -> PreTrainedModel:
+        """The model, with the adapters and the frozen weights that these settings give it."""
+        key = repr((config.lora.model_dump(exclude={"base"}), config.unfreeze))
+        if key not in self._built:
+            self._built[key] = self._build(config)
+        return self._built[key]
+
+    def _build(self, config: Config) -> PreTrainedModel:
+        auto_class, name = task_class(config.task).auto_class, config.model.name
+        with torch.device("meta"):
+            with loading(f"the architecture of {name} for task={config.task}", WORKING_FAMILY):
+                model = auto_class.from_config(
+                    copy.deepcopy(self.model_config), dtype=torch.float32, trust_remote_code=False
+                )
+            if config.lora.rank:
+                for each in model.modules():
+                    if type(each).__name__ == "FalconLinear":  # LoRA would need values to recognize it
+                        each.__class__ = nn.Linear
+                with _hiding_bitsandbytes():
+                    lora.add_adapters(model, config.lora, _trained_under_lora(model, config))
+            else:
+                freezing.train_only(model, freezing.trainable_names(None, model, config.unfreeze))
+        return model
+
+
+def _trained_under_lora(model: PreTrainedModel, config: Config) -> set[str]:
+    """The names of a new vocabulary's embeddings, and of a task's own small head."""
+    head, body = model.get_output_embeddings(), set(map(id, model.base_model.parameters()))
+    tables = [model.get_input_embeddings(), head] if config.model.tokenizer else []
+    embeddings = {id(weight) for table in tables if table for weight in table.parameters()}
+    return {
+        name
+        for name, each in model.named_parameters()
+        if id(each) in embeddings or not (head or id(each) in body)
+    }
+
+
+@contextmanager
+def _hiding_bitsandbytes() -> Iterator[None]:
+    """peft imports bitsandbytes if it finds it. That takes seconds, and a broken one prints errors."""
+    if "bitsandbytes" in sys.modules:
+        yield
+        return
+    sys.modules["bitsandbytes"] = cast(Any, None)
+    try:
+        yield
+    finally:
+        del sys.modules["bitsandbytes"]
