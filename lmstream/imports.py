@@ -9,6 +9,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from lmstream import phrases
 from lmstream.errors import InputError
 
 
@@ -25,21 +26,27 @@ def gc_paused() -> Iterator[None]:
 
 
 def import_bitsandbytes(setting: str) -> Any:
-    """Raises InputError, naming the `setting` that needs it, if it is not installed."""
+    """Raises InputError, naming the `setting` that needs it, if it is missing or broken."""
     try:
         with _without_hub_kernels():
             return import_module("bitsandbytes")
-    except ImportError:
+    except Exception as error:  # a build for another torch or CUDA fails in any way
+        cause = (
+            f"fails to load: {phrases.first_line(error)}" if find_spec("bitsandbytes") else "is not installed"
+        )
         raise InputError(
-            f"{setting} needs bitsandbytes, which is not installed",
-            "install it: pip install 'lmstream[quantized]'",
+            f"{setting} needs bitsandbytes, which {cause}",
+            "install it: pip install --upgrade 'lmstream[quantized]'",
         ) from None
 
 
 def import_peft() -> Any:
     """peft imports bitsandbytes wherever that is installed, so this imports it first, in the safe way."""
     if "bitsandbytes" not in sys.modules and find_spec("bitsandbytes"):
-        import_bitsandbytes("peft")
+        try:
+            import_bitsandbytes("peft")
+        except InputError:  # LoRA alone does not need it, so peft is told that it is absent
+            sys.modules["bitsandbytes"] = None  # type: ignore[assignment]
     return import_module("peft")
 
 

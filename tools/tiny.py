@@ -1,5 +1,6 @@
 """Tiny real models and generated text, for the tests and the benchmarks. Downloads nothing."""
 
+import json
 import random
 from functools import cache
 from itertools import accumulate
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 LATIN = "abcdefghijklmnop"
@@ -73,5 +75,21 @@ def write_model(folder: Path, family: str = "gpt2", dtype: torch.dtype = torch.f
     torch.manual_seed(0)
     transformers.logging.disable_progress_bar()
     transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
+    byte_level_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def write_large_llama(folder: Path, device: torch.device, **shape: Any) -> Path:
+    """A Llama in bf16, written a tensor at a time, so that it need not fit on the `device` that draws it."""
+    config = transformers.LlamaConfig(bos_token_id=0, eos_token_id=0, dtype="bfloat16", **shape)
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        weights = dict(transformers.LlamaForCausalLM(config).named_parameters())
+    files = {name: f"model-{number:05d}.safetensors" for number, name in enumerate(weights)}
+    torch.manual_seed(0)
+    for name, each in weights.items():
+        values = torch.ones(each.shape, dtype=torch.bfloat16, device=device)
+        save_file({name: (values.normal_(0, 0.02) if each.ndim > 1 else values).cpu()}, folder / files[name])
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     byte_level_tokenizer().save_pretrained(folder)
     return folder

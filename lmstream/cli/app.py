@@ -4,6 +4,8 @@ Each command imports its implementation late. That keeps `--help` and `status` f
 the settings before the slow import of torch.
 """
 
+import atexit
+import gc
 import os
 import sys
 from contextlib import AbstractContextManager, suppress
@@ -361,6 +363,7 @@ def train_tokenizer(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python spends seconds at exit, collecting torch's objects
     try:
         app(prog_name="lmstream")
     except LmstreamError as error:

@@ -14,6 +14,7 @@ from lmstream.distributed.context import DistContext, Value
 from lmstream.distributed.rank_info import RankInfo
 from lmstream.distributed.watchdog import RankHeartbeat, Watchdog
 from lmstream.errors import DivergenceError, LmstreamError, LostProcessError, PassFailedError, StopRequested
+from lmstream.imports import gc_paused
 from lmstream.run.signals import Signals
 
 CRASH, ERROR, STOP, DIVERGENCE, FAILED_PASS = range(5)  # the priorities of failures, the most serious first
@@ -208,7 +209,8 @@ class ProcessGroup(DistContext):
     def _init_process_group(self) -> None:
         """Runs at the first collective, so that the run reports its start before the slow import of torch."""
         # If imported later, this module would keep the group and its threads alive in its default arguments.
-        import torch.distributed.nn.functional
+        with gc_paused():
+            import torch.distributed.nn.functional
 
         from lmstream.distributed.rendezvous import open_store
 

@@ -90,7 +90,7 @@ def build_engine(
         # Found now, because FSDP may spread the embedding rows over the processes.
         model.untrained_tokens = frozen_untrained_tokens(model, task.spec.tokenizer, task.template_ids)
         memory = MemoryEstimate.of_model(model, settings.optimizer, device.precision, weights=weights)
-        sharded = dist.world_size > 1 and _needs_sharding(memory, settings.parallel, device)
+        sharded = dist.world_size > 1 and needs_sharding(memory, settings.parallel, device)
         if device.held_by_others():
             _check_could_fit(replace(memory, shards=dist.world_size if sharded else 1), device)
         engine = Engine.of(
@@ -125,7 +125,7 @@ def _fully_trained_under_lora(model: PreTrainedModel, task: Task) -> set[str]:
     return names
 
 
-def _needs_sharding(memory: MemoryEstimate, parallel: str, device: Device) -> bool:
+def needs_sharding(memory: MemoryEstimate, parallel: str, device: Device) -> bool:
     if parallel != "auto" or not memory.can_shard:
         return parallel == "fsdp"
     return memory.state_bytes > _STATE_SHARE * usable_memory(device)

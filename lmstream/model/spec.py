@@ -62,7 +62,7 @@ class ModelSpec:
 
     def saved_in(self, checkpoint: Path) -> Self:
         """Returns the spec of this model as it was saved in `checkpoint`."""
-        name, adapter = _base_and_adapter(str(checkpoint))
+        name, adapter = base_and_adapter(str(checkpoint))
         config = transformers.AutoConfig.from_pretrained(name)
         left_out = tuple(read_side_files(name, config)[1])
         saved = replace(self, name=name, config=config, adapter=adapter, left_out=left_out)
@@ -73,8 +73,8 @@ def load_model_spec(
     name: str, tokenizer: str | None = None, embeddings: str = "transfer", from_scratch: bool = False
 ) -> ModelSpec:
     """Loads a model's spec. With another `tokenizer`, `embeddings` says how to initialize its tokens."""
-    name, adapter = _base_and_adapter(name)
-    config, given = _load_config(name), load_tokenizer(tokenizer) if tokenizer else None
+    name, adapter = base_and_adapter(name)
+    config, given = load_model_config(name), load_tokenizer(tokenizer) if tokenizer else None
     try:
         own = load_tokenizer(name)
     except NoTokenizerError:
@@ -105,7 +105,7 @@ def load_model_spec(
     return ModelSpec(name, config, wrapped, side_files, source, adapter, from_scratch, not own, left_out)
 
 
-def _base_and_adapter(name: str) -> tuple[str, str | None]:
+def base_and_adapter(name: str) -> tuple[str, str | None]:
     folder = Path(name)
     check_mount(folder / "config.json")
     if not (folder / ADAPTER_SETTINGS).is_file() or (folder / "config.json").exists():
@@ -118,7 +118,7 @@ def _base_and_adapter(name: str) -> tuple[str, str | None]:
         return str(json.loads((folder / ADAPTER_SETTINGS).read_bytes())["base_model_name_or_path"]), name
 
 
-def _load_config(name: str) -> transformers.PreTrainedConfig:
+def load_model_config(name: str) -> transformers.PreTrainedConfig:
     remedy = "set model.name to a folder with a config.json, or to a hub name such as openai-community/gpt2"
     if os.path.isabs(name) and not os.path.isfile(os.path.join(name, "config.json")):
         cause = "has no config.json" if os.path.isdir(name) else "is not a folder"

@@ -114,14 +114,18 @@ def _count_embeddings(model: PreTrainedModel, name: str) -> int:
         ) from None
 
 
-def _load_pretrained(
-    name: str, auto_class: Any, config: PreTrainedConfig, new_head: bool
-) -> tuple[PreTrainedModel, list[str], list[str]]:
+def check_not_quantized(name: str, config: PreTrainedConfig) -> None:
     if quantization := getattr(config, "quantization_config", None):
         raise InputError(
             f"{name} is already quantized, with {dict(quantization).get('quant_method', 'bitsandbytes')}",
             "set model.name to the model that it was made from; lora.base=nf4 holds that in 4 bits",
         )
+
+
+def _load_pretrained(
+    name: str, auto_class: Any, config: PreTrainedConfig, new_head: bool
+) -> tuple[PreTrainedModel, list[str], list[str]]:
+    check_not_quantized(name, config)
     with loading(f"the weights of {name}", _WHOLE_MODEL):
         hub.download_weights(name)
         check_no_lfs_pointers(files := hub.weight_files(name))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from lmstream.checkpoint.store import Retention
 from lmstream.config.schema import Config
-from lmstream.engine.build import _needs_sharding
+from lmstream.engine.build import needs_sharding
 from lmstream.engine.memory import MemoryEstimate
 from lmstream.model.flops import ModelFlops
 from lmstream.model.placement import WeightFormat
@@ -54,7 +54,7 @@ class Forecaster:
             self._states[key] = MemoryEstimate.of_model(model, "adamw", device.precision, weights=held)
         half = device.precision != "fp32"
         whole = replace(self._states[key], optimizer=settings.optimizer, held=held, half_precision=half)
-        sharded = _needs_sharding(whole, settings.parallel, device)
+        sharded = needs_sharding(whole, settings.parallel, device)
         return replace(whole, shards=self.target.count) if sharded else whole
 
     def forecast(self, config: Config) -> Forecast:

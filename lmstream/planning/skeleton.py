@@ -1,9 +1,6 @@
 """Builds a run's model from its config alone, on the meta device, where weights take no memory."""
 
 import copy
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self, cast
 
@@ -12,12 +9,11 @@ import transformers
 from torch import nn
 
 from lmstream.config.schema import Config
-from lmstream.errors import InputError
 from lmstream.model import freezing, lora
 from lmstream.model.load_errors import WORKING_FAMILY, loading
-from lmstream.model.spec import ModelSpec, _base_and_adapter, _load_config
+from lmstream.model.spec import ModelSpec, base_and_adapter, load_model_config
 from lmstream.model.types import PreTrainedModel
-from lmstream.model.weights import set_dropout
+from lmstream.model.weights import check_not_quantized, set_dropout
 from lmstream.tasks.build import task_class
 
 
@@ -32,14 +28,9 @@ class Skeletons:
     @classmethod
     def of(cls, config: Config) -> Self:
         """Reads config.json, and no other file of the model."""
-        name, _ = _base_and_adapter(config.model.name)
-        stored = _load_config(name)
-        if quantization := getattr(stored, "quantization_config", None):
-            method = dict(quantization).get("quant_method", "bitsandbytes")
-            raise InputError(
-                f"{name} is already quantized, with {method}",
-                "set model.name to the model that it was made from; lora.base=nf4 holds that in 4 bits",
-            )
+        name, _ = base_and_adapter(config.model.name)
+        stored = load_model_config(name)
+        check_not_quantized(name, stored)
         # The block size depends on the config only, so this spec needs no tokenizer.
         block_size = ModelSpec(name, stored, cast(Any, None), {}).block_size(config.data.block_size)
         if not config.data.block_size:
@@ -69,8 +60,7 @@ class Skeletons:
                 for each in model.modules():
                     if type(each).__name__ == "FalconLinear":  # LoRA would need values to recognize it
                         each.__class__ = nn.Linear
-                with _hiding_bitsandbytes():
-                    lora.add_adapters(model, config.lora, _trained_under_lora(model, config))
+                lora.add_adapters(model, config.lora, _trained_under_lora(model, config))
             else:
                 freezing.train_only(model, freezing.trainable_names(None, model, config.unfreeze))
         return model
@@ -86,16 +76,3 @@ def _trained_under_lora(model: PreTrainedModel, config: Config) -> set[str]:
         for name, each in model.named_parameters()
         if id(each) in embeddings or not (head or id(each) in body)
     }
-
-
-@contextmanager
-def _hiding_bitsandbytes() -> Iterator[None]:
-    """peft imports bitsandbytes if it finds it. That takes seconds, and a broken one prints errors."""
-    if "bitsandbytes" in sys.modules:
-        yield
-        return
-    sys.modules["bitsandbytes"] = cast(Any, None)
-    try:
-        yield
-    finally:
-        del sys.modules["bitsandbytes"]

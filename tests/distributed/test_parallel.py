@@ -117,6 +117,8 @@ def test_both_strategies_work_with_every_way_of_training_and_resume_bit_for_bit(
         "unfreezing": ["unfreeze.at=plateau", "unfreeze.min_gain=0.5", "eval.every=2"],
         "masked": [f"model.name={encoder}", "task=masked"],
         "fp16": ["train.precision=fp16", "train.batch_size=2", "data.block_size=2"],
+        "half-base": ["lora.rank=2", "lora.base=bf16"],
+        "half-weights": ["train.weights=bf16"],
     }
     wide = tiny.write_model(bench.folder / "wide", vocab_size=80_000, hidden_size=8)
     hungry = [
@@ -139,6 +141,11 @@ def test_both_strategies_work_with_every_way_of_training_and_resume_bit_for_bit(
             [*chosen, "unfreeze.at=2", f"train.steps={steps}", f"run=runs/{name}-{strategy}"]
             for steps, name in lengths
         ]
+    lean = [*STEADY, "train.weights=bf16", "train.parallel=fsdp", "checkpoint.every=2", "eval.every=off"]
+    recipes += [[*lean, f"train.steps={steps}", f"run=runs/lean-{name}"] for steps, name in lengths]
+    recipes += [[*lean, "train.steps=6", "checkpoint.background=false", "run=runs/lean-blocking"]]
+    small = ["lora.rank=2", "lora.base=nf4", "train.optimizer=adamw8bit", "train.steps=3", *PLAIN]
+    recipes += [[*small, "run=runs/small"]]
     recipes += [
         [*hungry, SHORT_OF_MEMORY, f"train.parallel={each}", f"run=runs/hungry-{each}"] for each in STRATEGIES
     ]
@@ -172,12 +179,16 @@ def test_both_strategies_work_with_every_way_of_training_and_resume_bit_for_bit(
                 assert column(run, "loss")[:2] == pytest.approx(column(alone, "loss")[:2], abs=0.01)
                 assert not all(column(run, "skipped"))
             else:
-                assert_alike(run, alone)
+                assert_alike(run, alone, 2e-3 if name.startswith("half") else 1e-4)
     fed = records(bench.train(*hungry))[0]
     for strategy in STRATEGIES:
         assert journal(runs / f"hungry-{strategy}")[1]["settings"] == {"train.micro_batch": 2}
         assert column(runs / f"hungry-{strategy}", "grad_norm") == pytest.approx([fed["grad_norm"]], rel=1e-3)
         assert same_weights(runs / f"resumed-{strategy}/model", runs / f"whole-{strategy}/model")
+    assert same_weights(runs / "lean-resumed/model", runs / "lean-whole/model")
+    background, blocking = (runs / f"lean-{each}/checkpoints/step-00000004" for each in ("whole", "blocking"))
+    assert same_weights(background, blocking)
+    assert_alike(runs / "small", bench.train(*small, "run=runs/small-alone"))
     assert (stored_status(runs / "stopped")["state"], checkpoint_steps(runs / "stopped")) == (
         "stopped",
         [2, 3],

@@ -23,6 +23,7 @@ CASES = [
     ("qwen3", "chat", "bf16", []),
     ("llama", "chat", "fp16", LORA),
     ("gpt2", "causal", "fp32", []),
+    ("qwen3", "causal", "bf16", ["train.weights=bf16"]),
 ]
 LOADERS = {
     "causal": "AutoModelForCausalLM",
@@ -35,7 +36,7 @@ LOADERS = {
 
 @pytest.mark.parametrize(
     ("family", "task", "precision", "more"),
-    [pytest.param(*case, id="-".join(case[:3]) + "-lora" * bool(case[3])) for case in CASES],
+    [pytest.param(*case, id="-".join([*case[:3], *case[3][:1]])) for case in CASES],
 )
 def test_a_killed_run_resumes_exactly_and_exports(gpu, bench, recipe, family, task, precision, more):
     settings = recipe(

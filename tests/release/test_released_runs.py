@@ -103,6 +103,11 @@ def test_a_released_checkpoint_exports_the_same_model(bench, released, export):
     assert not any(loading.values())
 
 
+def test_a_released_lora_run_keeps_its_base_in_fp32_in_any_precision(bench, released):
+    outcome = bench.cli("resume", released("lora"), "train.precision=bf16")
+    assert (outcome.code, "frozen in fp32" in outcome.out) == (0, True), outcome.out + outcome.err
+
+
 def test_a_released_run_keeps_the_first_data_version_and_a_new_run_takes_the_newest(bench, released):
     run = released("lora", with_base_models=True)
     assert Journal(RunDirectory.at(run)).config.data.version == 1

@@ -199,6 +199,13 @@ def test_a_base_that_is_already_quantized_is_refused_by_name(bench):
     bench.cli("train", *bench.settings(f"model.name={base}", "lora.rank=2")).refused("gptq", "lora.base=nf4")
 
 
+def test_a_broken_bitsandbytes_is_named_with_its_error(bench, monkeypatch):
+    bench.write("broken/bitsandbytes.py", "raise AttributeError('built for another torch')")
+    monkeypatch.delitem(sys.modules, "bitsandbytes", raising=False)
+    monkeypatch.syspath_prepend(bench.folder / "broken")
+    bench.cli("train", *bench.settings("train.optimizer=adamw8bit")).refused("built for another torch")
+
+
 def test_the_schedule_falls_to_its_floor(bench):
     schedule = ["train.schedule=linear", "train.warmup_steps=0", "train.min_lr=2e-4", "train.steps=4"]
     assert column(bench.train(*schedule), "lr") == pytest.approx([1e-3, 8e-4, 6e-4, 4e-4])

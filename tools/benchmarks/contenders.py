@@ -17,6 +17,15 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 _LONG_RUN = 100_000  # steps
+_RANK = 8
+# The settings that lmstream gets for each way of training. `_model_for_trainer` does the same for the peer.
+METHODS: dict[str, dict[str, Any]] = {
+    "full": {},
+    "8bit": {"train.optimizer": "adamw8bit"},
+    "bf16-8bit": {"train.optimizer": "adamw8bit", "train.weights": "bf16"},
+    "lora": {"lora.rank": _RANK},
+    "nf4": {"lora.rank": _RANK, "lora.base": "nf4"},
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,7 @@ class Recipe:
     finishes: bool = True
     compiled_trainer: bool = False  # the Trainer's torch_compile
     compile: str = "auto"  # lmstream's train.compile
+    method: str = "full"  # a key of METHODS
 
     @property
     def length(self) -> int:
@@ -57,17 +67,14 @@ def trainer(recipe: Recipe) -> dict[str, Any]:
             if not recipe.finishes and len(ends) == recipe.steps:
                 _leave({"ends": ends}, recipe)
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        recipe.model, dtype=torch.float32, attn_implementation="sdpa"
-    )
-    model.config.use_cache = False
+    model = _model_for_trainer(recipe)
     arguments = transformers.TrainingArguments(
         recipe.folder,
         max_steps=recipe.length,
         torch_compile=recipe.compiled_trainer,
         per_device_train_batch_size=recipe.micro_batch,
         gradient_accumulation_steps=recipe.batch_size // recipe.micro_batch,
-        optim="adamw_torch_fused",
+        optim="adamw_bnb_8bit" if recipe.method.endswith("8bit") else "adamw_torch_fused",
         weight_decay=0.01,
         lr_scheduler_type="constant",
         bf16=recipe.precision == "bf16",
@@ -86,6 +93,33 @@ def trainer(recipe: Recipe) -> dict[str, Any]:
         resume_from_checkpoint=any(Path(recipe.folder).glob("checkpoint-*"))
     )
     return {"ends": ends}
+
+
+def _model_for_trainer(recipe: Recipe) -> Any:
+    """It skips `prepare_model_for_kbit_training`, whose fp32 copies and checkpointing would slow the peer."""
+    import torch
+    import transformers
+
+    half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(recipe.precision, torch.float32)
+    options: dict[str, Any] = {"dtype": torch.float32 if recipe.method in ("full", "8bit") else half}
+    if recipe.method == "nf4":
+        options["device_map"] = recipe.device
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=half,
+        )
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        recipe.model, attn_implementation="sdpa", **options
+    )
+    model.config.use_cache = False
+    if "lora.rank" not in METHODS[recipe.method]:
+        return model
+    import peft
+
+    adapters = peft.LoraConfig(r=_RANK, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    return peft.get_peft_model(model, adapters)
 
 
 def lmstream(recipe: Recipe) -> dict[str, Any]:
@@ -112,6 +146,7 @@ def lmstream(recipe: Recipe) -> dict[str, Any]:
         "train.warmup_steps": 0,
         "log.every": 1,
         **dict.fromkeys(("eval.every", "sample.every", "checkpoint.every"), "off"),
+        **METHODS[recipe.method],
     }
 
     def so_far() -> dict[str, Any]:

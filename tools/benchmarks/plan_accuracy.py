@@ -126,8 +126,6 @@ def main() -> int:
     options = parser.parse_args()
     silence_libraries(download_bars=False)
     if options.measure:
-        # peft imports bitsandbytes if it is installed, and that fails on the simulated device.
-        sys.modules["bitsandbytes"] = cast(Any, None)
         print(json.dumps([measure(load_config(None, each), "cuda") for each in options.measure]))
         return 0
     with tempfile.TemporaryDirectory() as folder:

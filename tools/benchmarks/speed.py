@@ -1,6 +1,7 @@
 """lmstream against the Hugging Face Trainer, in interleaved pairs of fresh processes, on a CPU or CUDA.
 
 Usage: python -m tools.benchmarks.speed [--model NAME] [--batch 4] [--block 512] [--defaults]
+           [--method full|8bit|bf16-8bit|lora|nf4]
 
 Both have the same model, dropout, precision, batch, micro-batch and threads. The Trainer has fused AdamW,
 SDPA, no key-value cache and blocks tokenized beforehand; lmstream starts from text, with a cold cache.
@@ -25,7 +26,7 @@ import torch
 import transformers
 
 from tools import tiny
-from tools.benchmarks.contenders import Recipe
+from tools.benchmarks.contenders import METHODS, Recipe
 from tools.benchmarks.spread import spread
 
 SPEED, MEMORY, START, RESUME = "tokens a second", "peak GB", "seconds to the first step", "seconds to resume"
@@ -37,6 +38,7 @@ TARGETS = {
     ("distilbert/distilgpt2", 4, 512): (1.42, 0.7, 1.0),
     ("HuggingFaceTB/SmolLM2-135M", 2, 512): (1.15, None, None),
 }
+LEAN_TARGETS = (1.15, 1.0, None)  # the same, for every method but the full one
 # Before anything imports lmstream, which sets a variable that is part of its tuning.
 ENVIRONMENT = dict(os.environ)
 
@@ -144,6 +146,9 @@ def main() -> int:
     parser.add_argument(
         "--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"]
     )
+    parser.add_argument(
+        "--method", default="full", choices=METHODS, help="the Trainer gets peft, bitsandbytes"
+    )
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--defaults", action="store_true", help="also defaults against defaults")
@@ -157,19 +162,28 @@ def main() -> int:
         parser.error("--defaults needs the Trainer at its default precision, fp32")
     if options.device == "cpu" and options.precision == "fp16":
         parser.error("the Trainer has no fp16 on a CPU")
+    if options.method == "bf16-8bit" and options.precision != "bf16":
+        parser.error("--method bf16-8bit needs --precision bf16")
     with tempfile.TemporaryDirectory() as name:
         data = write_data(Path(name), options.model, options.batch * (options.steps + 1), options.block)
         shape = (options.block, options.batch, micro_batch)
         recipe = Recipe(
             options.model, *data, f"{name}/run", *shape, options.precision, options.device, options.steps
         )
-        recipe = replace(recipe, finishes=not options.long, compiled_trainer=options.compiled_trainer)
+        recipe = replace(
+            recipe,
+            finishes=not options.long,
+            compiled_trainer=options.compiled_trainer,
+            method=options.method,
+        )
         rounds = race(recipe, options.pairs, [DEFAULTS] if options.defaults else [])
     ratios = report(rounds, "lmstream")
     if options.defaults:
         report(rounds, DEFAULTS)
     targets = TARGETS if options.device == "cpu" else {}
     speed, memory, start = targets.get((options.model, options.batch, options.block), (None, None, None))
+    if options.method != "full":
+        speed, memory, start = LEAN_TARGETS
     missed = bool(
         (speed and ratios[SPEED] < speed)
         or (memory and ratios[MEMORY] > memory)

@@ -32,7 +32,8 @@ SIDE_BY_SIDE = [
     "overflow",
     "saves",
 ]
-ALONE = ["memory", "neighbour", "llama_speed", "gpt2_speed"]  # they fill the GPU, or time it
+# They fill the GPU, or time it.
+ALONE = ["memory", "neighbour", "fits_24gb", "fits_12gb", "llama_speed", "gpt2_speed"]
 ON_REQUEST = ["compiling_gain"]  # a long measurement with no target
 
 _LIMIT_SECONDS = 1800

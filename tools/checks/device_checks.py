@@ -5,11 +5,13 @@ Usage: python -m tools.checks.device_checks NAME FOLDER DEVICE PAIRS
 
 import json
 import resource
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +41,12 @@ LLAMA_1B = {  # Llama 3.2's
     "vocab_size": 128_256,
     "tie_word_embeddings": True,
 }
+LLAMA_8B = LLAMA_1B | {  # Llama 3's
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "tie_word_embeddings": False,
+}
 GPT2_LARGE = {"hidden_size": 1280, "num_hidden_layers": 36, "num_attention_heads": 20, "vocab_size": 50257}
 SMALL = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 2000}
 GROUPED: dict[str, Any] = {
@@ -49,7 +57,9 @@ GROUPED: dict[str, Any] = {
 }
 H100_SPEED, H100_MFU = 1.3, 0.45  # the least, for the 1B Llama: times the Trainer's, and of the data sheet
 
+_CONFIGS = Path(__file__).parents[2] / "configs"
 _ROOM = 500 * 10**6
+_CONTEXT_BYTES = 750 * 10**6  # what CUDA itself takes of a card
 _HOLD_MEMORY = """
 import sys, torch
 held = torch.empty(torch.cuda.mem_get_info()[0] - int(sys.argv[1]), dtype=torch.uint8, device="cuda")
@@ -176,6 +186,14 @@ class Checks:
         _expect_alike(run, reference, 1e-3)
         return f"went on with {shrunk[-1]['settings']} beside another program, and grew back when that left"
 
+    def fits_24gb(self) -> str:
+        return self._fit("8b-24gb.yaml", 24)
+
+    def fits_12gb(self) -> str:
+        if not find_spec("bitsandbytes"):
+            raise SkippedError("it needs bitsandbytes")
+        return self._fit("8b-12gb.yaml", 12)
+
     def llama_speed(self) -> str:
         ratio, full_size = self._race("llama", LLAMA_1B, block=2048, batch=16, least_gigabytes=70)
         summary = self._describe_race(ratio, "a 1B Llama" if full_size else "a smaller Llama")
@@ -195,6 +213,39 @@ class Checks:
     def gpt2_speed(self) -> str:
         ratio, full_size = self._race("gpt2", GPT2_LARGE, block=1024, batch=8, least_gigabytes=38)
         return self._describe_race(ratio, "GPT-2-large's size" if full_size else "a smaller GPT-2")
+
+    def _fit(self, config: str, gigabytes: int) -> str:
+        """Trains, saves, resumes and exports with a ready config, in as much memory as its card has."""
+        device, shape = Device.choose(self.device, "auto"), LLAMA_8B
+        settings = ["train.batch_size=2", "train.micro_batch=1", "eval.blocks=2", "sample.tokens=4"]
+        if device.is_cpu:
+            shape, settings = SMALL | GROUPED, [*settings, "data.block_size=128"]
+        elif device.memory() < 0.95 * gigabytes * 10**9:
+            raise SkippedError(f"it needs a GPU of {gigabytes} GB")
+        else:
+            room = min(gigabytes * 2**30, device.memory()) - _CONTEXT_BYTES
+            torch.cuda.set_per_process_memory_fraction(room / device.memory())
+        model = tiny.write_large_llama(self.folder / "llama", device.torch_device, **shape)
+        device.empty_cache()
+        (corpus := self.folder / "corpus.txt").write_text(tiny.prose(60_000))
+        run = RunDirectory.at(self.folder / "run")
+        settings += [f"run={run.path}", f"model.name={model}", f"data.train={corpus}", "log.every=1"]
+        settings += [
+            f"data.cache={self.folder / 'cache'}",
+            f"train.device={self.device}",
+            "train.processes=1",
+        ]
+        lmstream.train(lmstream.load_config(_CONFIGS / config, [*settings, "train.steps=3"]))
+        shutil.rmtree(model)  # the run has its own copy, and the next export needs the space
+        lmstream.resume(run.path, ["train.steps=5"])
+        losses = _column(run, "loss")
+        expect(None not in losses and losses[-1] < losses[0], f"it did not learn: {losses}")
+        expect(not _shrinkings(run), f"memory ran out: {_shrinkings(run)}")
+        self.figures[SPEED] = _column(run, "tokens_per_second")[-1]
+        if device.is_cpu:
+            return f"a small Llama trains, resumes and exports with {config}"
+        peak = self.figures[MEMORY] = torch.cuda.max_memory_allocated() / 1e9
+        return f"an 8B Llama trains in {peak:.1f} GB, at {self.figures[SPEED]:,.0f} tokens a second"
 
     def _race(
         self,
