@@ -1,5 +1,6 @@
-# GPT-2-large on one 11 GB GPU. docs/partial-training.md works out the memory.
-#   lmstream check configs/gpt2-large-11gb.yaml data.train=/data/corpus
+# GPT-2-large on one 11 GB GPU. It is for a card without bf16.
+#   lmstream check configs/gpt2-large-11gb.yaml --gpu 11GB
+#   lmstream train configs/gpt2-large-11gb.yaml data.train=/data/corpus
 model:
   name: openai-community/gpt2-large
 data:

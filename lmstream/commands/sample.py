@@ -30,7 +30,7 @@ def sample(
         task = CausalTask(task.spec, task.block_size, config.data.short_texts)
     elif not raw and not source.run and isinstance(task, CausalTask):
         task = _chat_task_if_templated(task, console)
-    engine = load_engine(task, Device.choose(config.train.device, "fp32"), config)
+    engine = load_engine(task, Device.choose(config.train.device, "fp32"), config, console.warn)
     seed = secrets.randbits(63) if seed is None else seed
     return engine.generate(config.sample.prompts, tokens, seed, partial(console.progress, "sampling"))[0]
 

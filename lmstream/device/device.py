@@ -143,7 +143,7 @@ class Device:
                 raise
             raise DoesNotFitError(
                 f"out of memory on {self.torch_device} while loading {model}",
-                *(remedies or [f"use a smaller model: under {self.memory() / 16e6:,.0f}M parameters fit"]),
+                *(remedies or ["use a smaller model, or a device with more memory"]),
             ) from error
 
     def empty_cache(self) -> None:

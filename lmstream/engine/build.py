@@ -17,13 +17,15 @@ from lmstream.device.device import Device
 from lmstream.distributed.context import DistContext
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate, usable_memory
-from lmstream.errors import DoesNotFitError
+from lmstream.errors import DoesNotFitError, InputError
 from lmstream.formats import SeedTag
-from lmstream.imports import gc_paused, import_bitsandbytes
+from lmstream.imports import gc_paused
 from lmstream.model import freezing, lora
 from lmstream.model.fp32_math import fp32_math
+from lmstream.model.layers import layers_of
 from lmstream.model.loss import NO_TARGET
 from lmstream.model.placement import WeightFormat
+from lmstream.model.quantized import check_bitsandbytes
 from lmstream.model.spec import ModelSpec, load_model_spec
 from lmstream.model.transfer import PROBE_ROWS, ProbeBatch, match_frequencies, token_weights
 from lmstream.model.types import PreTrainedModel
@@ -49,7 +51,7 @@ def load_weights(
     """Opens the model's files. It needs no data, so tokenizing can run at the same time."""
     optimizer_spec(config.train.optimizer).check(device.torch_device)
     if config.lora.base == "nf4":
-        import_bitsandbytes("lora.base=nf4")
+        check_bitsandbytes("lora.base=nf4", device.torch_device)
     device.seed(seed_for(SeedTag.WEIGHTS, config.seed))
     if checkpoint:  # the run's own adapters are trained further; only a base model's are merged on loading
         task = replace(task, spec=replace(task.spec, adapter=None))
@@ -91,6 +93,7 @@ def build_engine(
         model.untrained_tokens = frozen_untrained_tokens(model, task.spec.tokenizer, task.template_ids)
         memory = MemoryEstimate.of_model(model, settings.optimizer, device.precision, weights=weights)
         sharded = dist.world_size > 1 and needs_sharding(memory, settings.parallel, device)
+        _check_suits_format(model, weights, sharded, config.model.name)
         if device.held_by_others():
             _check_could_fit(replace(memory, shards=dist.world_size if sharded else 1), device)
         engine = Engine.of(
@@ -129,6 +132,20 @@ def needs_sharding(memory: MemoryEstimate, parallel: str, device: Device) -> boo
     if parallel != "auto" or not memory.can_shard:
         return parallel == "fsdp"
     return memory.state_bytes > _STATE_SHARE * usable_memory(device)
+
+
+def _check_suits_format(model: PreTrainedModel, weights: WeightFormat, sharded: bool, name: str) -> None:
+    trained = {
+        dtype for key, dtype in weights.dtypes(model).items() if model.get_parameter(key).requires_grad
+    }
+    if sharded and len(trained) > 1:
+        raise InputError(
+            f"{name} keeps some weights in fp32, and FSDP cannot train those beside weights in bf16",
+            "set train.weights=fp32, or train.parallel=ddp",
+        )
+    # RWKV divides its weights in place for each evaluation, which only works on the plain fp32 ones.
+    if weights.name != "fp32" and 0 < getattr(model.config, "rescale_every", 0) < len(layers_of(model)):
+        raise InputError(f"{name} can only be held in fp32", "leave out lora.rank and train.weights")
 
 
 def _check_could_fit(memory: MemoryEstimate, device: Device) -> None:

@@ -37,6 +37,8 @@ def stale_settings(config: Config, journal: Journal, changed: Collection[str], d
         stale = dotted.keys_with(Trait.HARDWARE)
     elif set(changed) & set(dotted.keys_with(Trait.MEMORY)):
         stale = ["train.micro_batch", "train.parallel"]
+    if {"lora.base", "train.weights"} & set(changed):  # weights in half precision set the precision too
+        stale = [*stale, "train.precision"]
     # Whether compiling pays depends on the run's length, and on a compiler that may be newly installed.
     return {key: "auto" for key in [*stale, "train.compile", "lora.base"] if key in automatic}
 

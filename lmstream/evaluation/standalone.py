@@ -1,5 +1,6 @@
 """Sets up a trained model outside training, for `eval`, `predict` and `sample`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -39,19 +40,25 @@ def config_for(source: ModelSource, spec: ModelSpec, settings: dotted.Settings) 
     return dotted.with_changes(config, stale_settings(config, journal, given, DistContext()))
 
 
-def load_engine(task: Task, device: Device, config: Config) -> Engine:
-    """Loads the model in the format that `config` asks for, or in half precision if fp32 would not fit."""
-    weights = WeightFormat.of(config, device.precision)
+def load_engine(task: Task, device: Device, config: Config, warn: Callable[[str], None]) -> Engine:
+    """Loads the model in the format that `config` asks for, or in a smaller one if that would not fit."""
+    trained_in = WeightFormat.of(config, device.precision)
     with device.explaining_oom(task.spec.name):
         model = task.load(merge=False)
-        if weights.name == "fp32" and 4 * model.num_parameters() > usable_memory(device):
+        # A merged export is in the original weights, even if its run had them in 4 bits.
+        weights = asked = replace(trained_in, quantized=trained_in.quantized and has_adapters(model))
+        bytes_each = usable_memory(device) / model.num_parameters()
+        if weights.name == "fp32" and bytes_each < 4:
             weights = replace(weights, dtype="fp16" if device.native_precision == "fp16" else "bf16")
+        if trained_in.quantized and bytes_each < 2:
+            weights = replace(weights, quantized=True)
+            model.requires_grad_(False)
+        if weights != asked:
+            warn(f"the model is held in {weights.name}, as it does not fit on {device.name} in {asked.name}")
         if hasattr(model, "merge_adapters") and weights.name == "fp32":
             model.merge_adapters(torch.float32)
         # Otherwise adapters stay apart, as in training: merging would round much of them away.
-        weights = replace(
-            weights, lora=has_adapters(model), quantized=weights.quantized and has_adapters(model)
-        )
+        weights = replace(weights, lora=has_adapters(model))
         device = device if weights.dtype == "fp32" else replace(device, precision=weights.dtype)
         return Engine.of(model, task, device, weights=weights)
 
@@ -64,5 +71,5 @@ def build_evaluator(task: Task, device: Device, config: Config, console: Console
     micro_batch = config.eval.micro_batch or config.train.micro_batch
     if micro_batch == "auto":
         micro_batch = max(task.eval_scale, _TOKENS_AT_ONCE // task.block_size)
-    engine = load_engine(task, device, config)
+    engine = load_engine(task, device, config, console.warn)
     return Evaluator(engine, resolved_int(micro_batch), console.progress, warn_of_retry)

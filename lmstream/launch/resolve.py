@@ -32,7 +32,7 @@ from lmstream.training.schedule import Progress, describe_length, fraction_done
 
 _FIXED = dotted.keys_with(Trait.FIXED)
 _KEY = re.compile(r"^( *)(\w+):", re.MULTILINE)
-_STEP_SECTIONS = ("train.", "unfreeze.")
+_STEP_SECTIONS = ("train.", "unfreeze.", "lora.base")
 
 
 def resolve(request: Request, journal: Journal, status: Status) -> ResolvedRequest | None:

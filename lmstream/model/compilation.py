@@ -39,8 +39,10 @@ def compiling(wanted: bool) -> Iterator[None]:
     from torch._dynamo import config, exc
 
     stance = "default" if wanted else "force_eager"
+    # Without the second, a layer under activation checkpointing would run uncompiled, with no warning.
+    options = {"recompile_limit": _RECOMPILE_LIMIT, "skip_fwd_side_effects_in_bwd_under_checkpoint": True}
     try:
-        with config.patch(recompile_limit=_RECOMPILE_LIMIT), torch.compiler.set_stance(stance):
+        with config.patch(options), torch.compiler.set_stance(stance):
             yield
     except exc.TorchDynamoException as error:
         if is_out_of_memory(error):

@@ -48,6 +48,10 @@ def explaining_forward_errors(model: torch.nn.Module, name: str) -> Iterator[Non
     except Exception as error:
         if is_out_of_memory(error):
             raise
+        if any(each.dtype == torch.uint8 for each in model.parameters()):
+            raise InputError(
+                f"{name} fails with its weights in 4 bits: {phrases.first_line(error)}", "set lora.base=auto"
+            ) from error
         raise InputError(
             f"{name} is a {type(model).__name__}, which cannot learn from tokens alone:"
             f" {phrases.first_line(error)}",

@@ -88,6 +88,12 @@ class Placement:
             # FSDP has replaced the weights of the layers that it has sharded.
             if not any(hasattr(weight, "device_mesh") for weight in each.parameters(recurse=False)):
                 each._apply(self._copy, recurse=False)
+                if (
+                    self._device.type == "cpu"
+                    and self._weights.itemsize < 4
+                    and isinstance(each, nn.LayerNorm)
+                ):
+                    each.register_forward_pre_hook(_cast_to_weight)
 
     def _copy(self, tensor: Tensor) -> Tensor:
         is_weight = isinstance(tensor, nn.Parameter)
@@ -98,3 +104,10 @@ class Placement:
         copy = tensor.to(self._device).to(dtype, copy=tensor.device == self._device)
         self._files.release(tensor)
         return copy
+
+
+def _cast_to_weight(norm: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """A CPU's layer norm refuses fp32 input for half-precision weights, and autocast does not cast it."""
+    if inputs and isinstance(norm.weight, Tensor) and torch.is_autocast_enabled("cpu"):
+        return (inputs[0].to(norm.weight.dtype), *inputs[1:])
+    return inputs

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lmstream import phrases
+from lmstream.device.device import is_out_of_memory
+from lmstream.errors import InputError
 from lmstream.imports import import_bitsandbytes
 from lmstream.model.layers import layers_of
 from lmstream.model.types import PreTrainedModel
@@ -39,6 +42,23 @@ class NF4Linear(nn.Module):
         return outputs
 
 
+def check_bitsandbytes(setting: str, device: torch.device) -> None:
+    """Runs one kernel, because bitsandbytes imports without error even if it has none for this CUDA."""
+    quantize, values = (
+        import_bitsandbytes(setting).functional.quantize_blockwise,
+        torch.ones(256, device=device),
+    )
+    try:
+        quantize(values)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"{setting} needs bitsandbytes, which cannot run on {device}: {phrases.first_line(error)}",
+            "`python -m bitsandbytes` says what it lacks",
+        ) from error
+
+
 def quantizable_layers(model: PreTrainedModel, in_fp32: Collection[str]) -> dict[str, Any]:
     """The layers' frozen linear modules, by name, without routers, shared weights and `in_fp32`."""
     config = model.config.get_text_config()
@@ -54,6 +74,7 @@ def quantizable_layers(model: PreTrainedModel, in_fp32: Collection[str]) -> dict
         and users[id(each.weight)] == 1
         and f"{name}.weight" not in in_fp32
         and not (name.endswith(("gate", "router")) and len(each.weight) == experts)
+        and not name.endswith(".dt_proj")  # Mamba reads this weight without calling the layer
         and ".lora_" not in name
     }
 

@@ -118,9 +118,12 @@ def frozen_untrained_tokens(model: PreTrainedModel, tokenizer: Tokenizer, ids: l
 
 def _untrained_rows(table: Tensor, ids: list[int]) -> list[int]:
     """Returns the ids whose embedding is nearly zero, or nearly equal to another token's."""
-    rows = table[ids]
-    norms, median = rows.norm(dim=1), table[:: -(-len(table) // _ROWS_MEASURED)].norm(dim=1).median()
-    squares = table.norm(dim=1).square() + norms.square()[:, None] - 2 * rows @ table.T
+    rows, sample = table[ids].float(), table[:: -(-len(table) // _ROWS_MEASURED)].float()
+    norms, median = rows.norm(dim=1), sample.norm(dim=1).median()
+    # Half precision is too coarse for these distances, and the whole table in fp32 may be gigabytes.
+    parts = (each.float() for each in table.split(_ROWS_MEASURED))
+    squares = torch.cat([each.norm(dim=1).square() - 2 * rows @ each.T for each in parts], dim=1)
+    squares += norms.square()[:, None]
     nearest = squares.topk(2, largest=False).values[:, 1]  # the nearest of all is the row itself
     untrained = (norms <= _NEARLY_ZERO * median) | (nearest <= (_MAX_DISTANCE * norms).square())
     return [each for each, found in zip(ids, untrained.tolist(), strict=True) if found]

@@ -185,6 +185,11 @@ def stored_dtype(spec: ModelSpec) -> str:
     return str(spec.config.dtype or torch.float32).removeprefix("torch.")
 
 
+def stored_itemsize(config: PreTrainedConfig) -> int:
+    """The bytes of each weight in the model's files, and so in a LoRA run's base and in an export."""
+    return config.dtype.itemsize if isinstance(config.dtype, torch.dtype) else 4
+
+
 def config_to_save(model: PreTrainedModel, spec: ModelSpec, dtype: torch.dtype) -> PreTrainedConfig:
     config = copy.deepcopy(model.config)
     # Save the base model's dropout rates. The run applies its `model.dropout` again when it resumes.

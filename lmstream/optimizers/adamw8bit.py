@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lmstream.config.schema import TrainSettings
 from lmstream.imports import import_bitsandbytes
+from lmstream.model.quantized import check_bitsandbytes
 from lmstream.optimizers.spec import OptimizerSpec, TrainedSizes
 
 _BLOCK = 256  # elements that share a scale
@@ -18,7 +19,7 @@ class AdamW8bit(OptimizerSpec):
     state_layout = "adam8bit"
 
     def check(self, device: torch.device) -> None:
-        import_bitsandbytes("train.optimizer=adamw8bit")
+        check_bitsandbytes("train.optimizer=adamw8bit", device)
 
     def build(self, groups: list[dict[str, Any]], settings: TrainSettings) -> torch.optim.Optimizer:
         optimizer: torch.optim.Optimizer = _class()(groups, betas=tuple(settings.betas), eps=settings.epsilon)

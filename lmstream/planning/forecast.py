@@ -9,6 +9,7 @@ from lmstream.engine.memory import MemoryEstimate
 from lmstream.model.flops import ModelFlops
 from lmstream.model.placement import WeightFormat
 from lmstream.model.types import PreTrainedModel
+from lmstream.model.weights import stored_itemsize
 from lmstream.planning.activations import Pass, PassMemory, loss_bytes, pass_memory, rough_memory
 from lmstream.planning.skeleton import Skeletons
 from lmstream.planning.target import Target
@@ -131,7 +132,8 @@ class Forecaster:
         checkpoint = (4 * state.trained.total if lora else state.weight_bytes) + state.optimizer_bytes
         steps = (self.tokens or 0) // (config.train.batch_size * self.skeletons.block_size)
         kept = saving.keep + Retention(saving.keep, saving.milestones).milestones_within(steps)
-        models = 4 * state.weights * (2 if lora else 1)  # the finished model, and LoRA's base
+        copies = 2 if lora else 1  # the finished model, and LoRA's base
+        models = copies * state.weights * stored_itemsize(self.skeletons.model_config)
         return checkpoint, checkpoint * (kept + _EXTRA_CHECKPOINTS) + models
 
     def _tokens_per_second(self, config: Config, model: PreTrainedModel, shape: Pass) -> float | None:

@@ -94,6 +94,8 @@ def _columns(rows: list[tuple[str, ...]]) -> list[str]:
 
 
 def _advice(plan: Plan) -> Iterator[str]:
+    if plan.given.fits:
+        yield "The settings fit as given."
     if not (best := plan.best):
         yield "No recipe fits: choose a smaller model.name or data.block_size, or more memory."
         return

@@ -11,6 +11,7 @@ from lmstream.data.shard import rows, tokens_in, typical_block
 from lmstream.engine import sizing
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate
+from lmstream.model.weights import stored_itemsize
 from lmstream.progress import ProgressCallback
 from lmstream.training import schedule
 
@@ -73,7 +74,8 @@ class Workload:
         checkpoint = checkpoint_bytes(engine, settings.optimizer)
         memory = MemoryEstimate.of(engine, settings.optimizer)
         milestones = Retention(saving.keep, saving.milestones).milestones_within(self.steps)
-        models = 4 * memory.weights * (2 if config.lora.rank else 1)  # the finished model, and LoRA's base
+        copies = 2 if config.lora.rank else 1  # the finished model, and LoRA's base
+        models = copies * memory.weights * stored_itemsize(engine.task.spec.config)
         blocks_read = min(self._epoch_blocks, (self.steps + 1) * self._batch_size)
         stored_block = sum(array.nbytes for array in self._longest.values())
         return RunEstimate(

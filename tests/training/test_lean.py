@@ -4,18 +4,24 @@ import gc
 import json
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from torch._dynamo.utils import counters
 
 from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
+from lmstream.evaluation import standalone
 from lmstream.imports import import_peft
 from lmstream.model.fp32_math import fp32_math
 from lmstream.model.spec import load_model_spec
+from lmstream.model.vocabulary import _untrained_rows
 from lmstream.optimizers.rounding import round_into, rounding_noise
+from lmstream.run.directory import RunDirectory
+from lmstream.run.journal import Journal
 from lmstream.tasks.causal import CausalTask
 from lmstream.training import trainer
 from tests.kit import STEADY, column, journal, same_weights
@@ -204,6 +210,49 @@ def test_a_broken_bitsandbytes_is_named_with_its_error(bench, monkeypatch):
     monkeypatch.delitem(sys.modules, "bitsandbytes", raising=False)
     monkeypatch.syspath_prepend(bench.folder / "broken")
     bench.cli("train", *bench.settings("train.optimizer=adamw8bit")).refused("built for another torch")
+
+
+def test_fp32_embeddings_feed_layer_norms_in_half_precision(bench, bert):
+    run = bench.train(*SHORT, "lora.rank=2", "lora.base=bf16", f"model.tokenizer={bert}", "train.steps=1")
+    assert column(run, "skipped") == [False]
+
+
+def test_untrained_tokens_are_found_in_a_half_precision_table():
+    table = torch.randn(9000, 512, generator=torch.Generator().manual_seed(0)).bfloat16()
+    table[:40] = table[-40:]
+    assert _untrained_rows(table, list(range(60))) == list(range(40))
+
+
+def test_the_precision_is_picked_again_when_the_base_no_longer_sets_it(bench):
+    run = bench.train(*SHORT, "lora.rank=2", "lora.base=fp16", "train.precision=auto", "train.steps=1")
+    assert "nothing was trained" in bench.cli("resume", "lora.base=nf4").err
+    assert Journal(RunDirectory.at(run)).config.lora.base == "fp16"
+    assert bench.cli("resume", "train.steps=2", "lora.base=auto").code == 0
+    assert Journal(RunDirectory.at(run)).config.train.precision == Device.choose("cpu", "auto").precision
+
+
+@pytest.mark.parametrize(("bytes_each", "held"), [(3, "bf16"), (1, "nf4")])
+def test_a_merged_model_that_does_not_fit_is_held_in_less_with_a_warning(
+    bench, llama, monkeypatch, bytes_each, held
+):
+    run = bench.train(*SHORT, *RECIPES["lora-nf4"], f"model.name={llama}", "train.steps=1")
+    monkeypatch.setattr(standalone, "usable_memory", lambda _: bytes_each * size_of(llama) // 2)
+    outcome = bench.cli("sample", run / "model", "--tokens", 2)
+    assert (outcome.code, f"held in {held}" in outcome.err) == (0, True), outcome.err
+
+
+def test_checkpointed_layers_compile_and_keep_the_router_loss(bench, monkeypatch):
+    experts = {"num_key_value_heads": 1, "num_local_experts": 4, "router_aux_loss_coef": 0.5}
+    model = tiny.write_model(bench.folder / "moe", "mixtral", **experts)
+    settings = [f"model.name={model}", "train.activation_checkpointing=true", "train.steps=2"]
+    settings += ["eval.blocks=0", "sample.every=off"]
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    counters.clear()
+    compiled, plain = bench.train(*settings, "train.compile=true"), bench.train(*settings, "run=plain")
+    assert counters["stats"]["unique_graphs"] > 0
+    assert not [reason for reason in counters["graph_break"] if "side effect" in reason]
+    for name in ("loss", "grad_norm"):
+        assert column(compiled, name) == pytest.approx(column(plain, name), rel=1e-4)
 
 
 def test_the_schedule_falls_to_its_floor(bench):

@@ -20,7 +20,8 @@ FP32, BF16 = "train.precision=fp32", "train.precision=bf16"
 # For each recipe: its settings, its counterpart, and the least share of the counterpart's gain.
 RECIPES: dict[str, tuple[list[str], str, float]] = {
     "full, fp32": ([*FULL, FP32], "full, fp32", 1),
-    "full, 8-bit AdamW": ([*FULL, BF16, "train.optimizer=adamw8bit"], "full, fp32", 0.95),
+    "full, autocast": ([*FULL, BF16], "full, fp32", 0),  # for reference: it saves no memory
+    "full, 8-bit AdamW": ([*FULL, FP32, "train.optimizer=adamw8bit"], "full, fp32", 0.95),
     "full, bf16 weights": ([*FULL, "train.weights=bf16"], "full, fp32", 0.95),
     "full, both": ([*FULL, "train.weights=bf16", "train.optimizer=adamw8bit"], "full, fp32", 0.95),
     "LoRA, fp32": ([*LORA, FP32], "LoRA, fp32", 1),
