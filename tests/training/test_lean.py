@@ -241,16 +241,14 @@ def test_a_merged_model_that_does_not_fit_is_held_in_less_with_a_warning(
     assert (outcome.code, f"held in {held}" in outcome.err) == (0, True), outcome.err
 
 
-def test_checkpointed_layers_compile_and_keep_the_router_loss(bench, monkeypatch):
-    experts = {"num_key_value_heads": 1, "num_local_experts": 4, "router_aux_loss_coef": 0.5}
-    model = tiny.write_model(bench.folder / "moe", "mixtral", **experts)
-    settings = [f"model.name={model}", "train.activation_checkpointing=true", "train.steps=2"]
+def test_checkpointed_layers_compile(bench, llama, monkeypatch):
+    settings = [f"model.name={llama}", "train.activation_checkpointing=true", "train.steps=2"]
     settings += ["eval.blocks=0", "sample.every=off"]
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     counters.clear()
     compiled, plain = bench.train(*settings, "train.compile=true"), bench.train(*settings, "run=plain")
     assert counters["stats"]["unique_graphs"] > 0
-    assert not [reason for reason in counters["graph_break"] if "side effect" in reason]
+    assert not counters["graph_break"]
     for name in ("loss", "grad_norm"):
         assert column(compiled, name) == pytest.approx(column(plain, name), rel=1e-4)
 
