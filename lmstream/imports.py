@@ -53,7 +53,9 @@ def import_peft() -> Any:
 @contextmanager
 def _without_hub_kernels() -> Iterator[None]:
     """Importing bitsandbytes would fetch code from the Hub, for a CPU kernel that lmstream does not use."""
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    # One would say that the fetch failed. The other logs a traceback for what `check_bitsandbytes` explains.
+    for name in ("bitsandbytes.backends.cpu.ops", "bitsandbytes.cextension"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     kernels, sys.modules["kernels"] = sys.modules.get("kernels"), None  # type: ignore[assignment]
     try:
         yield

@@ -1,5 +1,6 @@
 """The command line in a real process of its own, forked from one that has paid for the imports already."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -9,6 +10,7 @@ _CONTEXT.set_forkserver_preload(["lmstream.training.run", "transformers.models.g
 
 
 def _run(arguments, environment, output):
+    gc.freeze()  # so that the collections in a run pass over the imports
     from lmstream.cli.app import main
 
     os.environ.clear()

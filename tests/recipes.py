@@ -1,5 +1,6 @@
 """Trains many recipes in one torchrun job for `Bench.on_processes`, because starting processes is slow."""
 
+import gc
 import json
 import os
 import signal
@@ -10,7 +11,7 @@ from unittest.mock import patch
 import torch
 from torch.nn.modules.module import register_module_forward_hook
 
-import lmstream
+import lmstream.training.run
 from lmstream.distributed import ddp
 from tests.distributed.second_process import IN_STEPS
 from tests.kit import OTHER_DRAWS, OTHER_MAKE, SHORT_OF_MEMORY, STOPPED_IN_A_SAMPLE, room_for
@@ -43,6 +44,7 @@ FAULTS = IN_STEPS | {
 # So small that a tiny model has several buckets, as a real one has.
 ddp.BUCKET_BYTES = 10_000
 
+gc.freeze()  # so that the collections in a run pass over the imports
 codes = []
 for settings in json.loads(Path("recipes.json").read_text()):
     config = lmstream.load_config(None, [each for each in settings if each not in FAULTS])

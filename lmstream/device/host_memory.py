@@ -7,9 +7,12 @@ import resource
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
-from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _MAPS = Path("/proc/self/maps")
 _USABLE_SHARE = 0.95  # the rest is for the kernel, and for the libraries' code
@@ -88,7 +91,7 @@ class MappedFiles:
         )  # 4 is the inode
         self._ranges = [range(int(start, 16), int(stop, 16)) for start, stop in spans]
 
-    def release(self, tensor: Tensor) -> None:
+    def release(self, tensor: "Tensor") -> None:
         """Gives back the pages of a tensor that is no longer needed, if it lies in a file."""
         if tensor.device.type != "cpu" or not tensor.is_contiguous():
             return
@@ -99,7 +102,11 @@ class MappedFiles:
 
 
 def free_unused_memory() -> None:
-    """Collects garbage, and makes glibc return the memory that it was keeping for reuse."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Makes glibc return the memory that it was keeping for reuse."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

@@ -15,7 +15,7 @@ from lmstream.checkpoint.contents import left_out_parts, read_probe
 from lmstream.checkpoint.store import read_state
 from lmstream.config.schema import Config
 from lmstream.device.device import DTYPES, is_out_of_memory
-from lmstream.device.host_memory import MappedFiles, free_unused_memory
+from lmstream.device.host_memory import MappedFiles, trim_heap
 from lmstream.errors import InputError, LmstreamError
 from lmstream.model.placement import WeightFormat
 from lmstream.model.probe import PROBE_TEXTS, LogitProbe
@@ -161,7 +161,7 @@ def _write_verified(
     write_model(model, spec, folder)
     for each in model.parameters():
         each.data = each.data.new_empty(0)
-    free_unused_memory()
+    trim_heap()
     keep_alive()
     try:
         _check_folder(folder, model.auto_class, spec, rounded, stop_ids)

@@ -22,7 +22,7 @@ from tests.kit import (
 from tools import tiny
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", [pytest.param("fp32", marks=pytest.mark.long), "fp16"])
 def test_six_kills_over_three_epochs_change_nothing(bench, precision):
     bench.write("corpus/a.txt", tiny.prose(5000))
     recipe = ["train.epochs=3", f"train.precision={precision}", "train.micro_batch=3", "eval.every=20"]

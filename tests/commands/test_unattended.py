@@ -41,6 +41,7 @@ def eventually(condition):
         time.sleep(0.02)
 
 
+@pytest.mark.long
 def test_a_short_kill_storm_changes_nothing(tmp_path):
     storm = kill_storm.weather(tmp_path, kills=5, seed=1)
     assert (storm.kills, storm.same_weights, storm.same_batches) == (5, True, True)

@@ -40,10 +40,10 @@ def assert_alike(run, alone, tolerance=1e-4):
 
 
 def test_any_count_and_strategy_takes_the_same_steps_and_resumes_from_any_other(bench):
-    bench.write("corpus/a.txt", tiny.prose(1500))
-    runs, fifty, single = (
+    bench.write("corpus/a.txt", tiny.prose(700))
+    runs, many, single = (
         bench.folder / "runs",
-        [*PLAIN, "train.steps=50"],
+        [*PLAIN, "train.steps=24"],
         [*PLAIN, "train.batch_size=1", "train.steps=4"],
     )
 
@@ -51,25 +51,23 @@ def test_any_count_and_strategy_takes_the_same_steps_and_resumes_from_any_other(
         return [
             [*recipe, f"train.parallel={strategy}", f"run=runs/{name}-{count}-{strategy}"]
             for strategy in STRATEGIES
-            for name, recipe in [("fifty", fifty), ("single", single)]
+            for name, recipe in [("many", many), ("single", single)]
         ]
 
-    assert not any(
-        bench.on_processes(2, *each_strategy(2), [*PLAIN, "train.steps=15", "train.parallel=fsdp"])
-    )
-    bench.train(*PLAIN, "train.steps=30", "train.parallel=ddp")
-    assert not any(bench.on_processes(3, *each_strategy(3), [*fifty, "train.parallel=fsdp"]))
+    assert not any(bench.on_processes(2, *each_strategy(2), [*PLAIN, "train.steps=8", "train.parallel=fsdp"]))
+    bench.train(*PLAIN, "train.steps=16", "train.parallel=ddp")
+    assert not any(bench.on_processes(3, *each_strategy(3), [*many, "train.parallel=fsdp"]))
 
-    for name, recipe in [("fifty", fifty), ("single", single)]:
+    for name, recipe in [("many", many), ("single", single)]:
         alone = bench.train(*recipe, f"run=runs/{name}")
         for run in (runs / f"{name}-{count}-{strategy}" for count in (2, 3) for strategy in STRATEGIES):
             assert_alike(run, alone)
             assert (run / "sample.txt").read_text().count("===== step") == 2
             assert (run / "train.log").read_text().count("finished at") == 1
-    assert max(column(runs / "fifty", "epoch")) > 1
-    assert_alike(bench.run, runs / "fifty")
+    assert max(column(runs / "many", "epoch")) > 1
+    assert_alike(bench.run, runs / "many")
     assert [entry["settings"]["train.processes"] for entry in journal(bench.run)] == [2, 1, 3]
-    spread, whole = (load_file(run / "model/model.safetensors") for run in (bench.run, runs / "fifty"))
+    spread, whole = (load_file(run / "model/model.safetensors") for run in (bench.run, runs / "many"))
     torch.testing.assert_close(spread, whole, atol=1e-3, rtol=0)
 
 

@@ -18,16 +18,17 @@ WORKING = """
 import torch
 
 class FusedAdam(torch.optim.Optimizer):
-    def __init__(self, params, eps=1e-8):
-        super().__init__(params, {"eps": eps})
+    def __init__(self, params, betas=(0.9, 0.999), eps=1e-8):
+        super().__init__(params, {"betas": betas, "eps": eps})
 
     @torch.no_grad()
     def step(self):
         for group in self.param_groups:
             group["step"] = step = group.get("step", 0) + 1
+            one, two = group["betas"]
             for weight in group["params"]:
-                mean = self.state[weight]["exp_avg"].lerp_(weight.grad, 0.1) / (1 - 0.9**step)
-                square = self.state[weight]["exp_avg_sq"].lerp_(weight.grad**2, 0.001) / (1 - 0.999**step)
+                mean = self.state[weight]["exp_avg"].lerp_(weight.grad, 1 - one) / (1 - one**step)
+                square = self.state[weight]["exp_avg_sq"].lerp_(weight.grad**2, 1 - two) / (1 - two**step)
                 decay = group["weight_decay"] * weight
                 weight -= group["lr"] * (mean / (square.sqrt() + group["eps"]) + decay)
 """

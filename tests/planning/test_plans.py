@@ -79,6 +79,12 @@ def test_llama_3_8b_fits_10_gb_in_4_bits(lone_config):
         ("8b-12gb", QWEN_3_8B, "12GB", 1),
         ("1b-full-12gb", TINY_LLAMA, "12GB", 1),
         ("70b-8x80gb", QWEN_72B, "80GB", 8),
+        (
+            "gpt2-large-11gb",
+            {"model_type": "gpt2", "n_embd": 1280, "n_layer": 36, "n_head": 20},
+            "1080 Ti",
+            1,
+        ),
     ],
 )
 def test_each_example_fits_its_card(lone_config, name, model, gpu, gpus):

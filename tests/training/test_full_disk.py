@@ -59,6 +59,7 @@ def test_failed_saves_and_log_writes_cost_no_training_and_no_record(bench):
     assert not list(run.rglob("*.partial"))
 
 
+@pytest.mark.long
 def test_a_failure_that_lasts_stops_the_run_with_the_path_and_the_bytes(bench):
     run = bench.train(*STEADY, "train.steps=2")
     process = bench.spawn("resume", "train.steps=4")

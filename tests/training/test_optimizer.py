@@ -1,6 +1,4 @@
 import importlib.util
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -55,14 +53,11 @@ def test_check_sizes_the_last_stage_and_names_what_would_fit(bench, monkeypatch)
     assert "train.optimizer=adafactor would need" in bench.cli("train", *recipe).err
 
 
-def test_gpt2_large_needs_what_its_page_says():
+def test_gpt2_large_needs_adafactor_lora_or_shards_on_11_gb():
     with torch.device("meta"):
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=1280, n_layer=36, n_head=20))
     adamw, adafactor = (MemoryEstimate.of_model(model, kind, "fp16") for kind in ("adamw", "adafactor"))
-    page = (Path(__file__).parents[2] / "docs/partial-training.md").read_text()
-    assert re.search(
-        rf"\| \**{adamw.state_bytes / 1e9:.1f} GB\** \| \**{adafactor.state_bytes / 1e9:.1f} GB", page
-    )
+    assert [round(each.state_bytes / 1e9, 1) for each in (adamw, adafactor)] == [13.9, 7.7]
     advice = adamw.remedies(Device(torch.device("cuda"), "fp16", min_memory=11 * 2**30))
     assert [each.split(" would")[0] for each in advice] == [
         "train.optimizer=adafactor",
