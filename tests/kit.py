@@ -40,6 +40,7 @@ STEADY = ["train.schedule=constant", "train.warmup_steps=0"]  # the length then 
 NOTIFY = "notify.command=cat >> alerts.jsonl"
 OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
 ENDLESS = "train.steps=1000000"
+OPEN_ENDED = ["train.schedule=wsd", "train.epochs=inf", "train.warmup_steps=0"]
 
 
 @dataclass

@@ -43,11 +43,12 @@ class Checkpointer:
     def __post_init__(self) -> None:
         live, retry = self.live, self._retry  # `dist` keeps the lambda, so `self` would keep the model alive
         self.is_requested = self.dist.vote(
+            "save",
             lambda: (
                 live.signals.save_wanted
                 or retry.retry_due
                 or live.time_limit.must_evaluate(live.reporter.status)
-            )
+            ),
         )
 
     def save(self, step: int, blocking: bool = False) -> None:

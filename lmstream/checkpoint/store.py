@@ -9,12 +9,15 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lmstream import atomic
 from lmstream.errors import InputError
 from lmstream.formats import CHECKPOINT_FORMAT, read_document, to_json
 from lmstream.run.directory import RunDirectory
+
+if TYPE_CHECKING:  # `lmstream status` imports this file, and must not wait for pydantic
+    from lmstream.config.schema import CheckpointSettings
 
 MANIFEST = "manifest.json"
 STATE = "state.json"
@@ -38,6 +41,10 @@ class Retention:
 
     keep: int
     milestones: int | Sequence[int] | None = None  # an interval in steps, or a list of steps
+
+    @classmethod
+    def of(cls, settings: "CheckpointSettings") -> "Retention":
+        return cls(settings.keep, settings.milestones)
 
     def is_milestone(self, step: int) -> bool:
         if isinstance(self.milestones, int):

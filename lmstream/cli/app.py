@@ -32,6 +32,7 @@ Settings = Annotated[
     list[str] | None, Argument(metavar="[FILE.yaml] [KEY=VALUE]...", help="A YAML file, then overrides.")
 ]
 Run = Annotated[str | None, Argument(metavar="[RUN]", help=RUN_HELP)]
+RunAndOverrides = Annotated[list[str] | None, Argument(metavar="[RUN] [KEY=VALUE]...", help=RUN_HELP)]
 Model = Annotated[str, Argument(metavar="MODEL", help="A run, a checkpoint, a model folder or a hub name.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document; all else goes to standard error.")]
 NewFolder = Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")]
@@ -84,7 +85,7 @@ def train(settings: Settings = None) -> None:
 
 @app.command()
 def resume(
-    arguments: Annotated[list[str] | None, Argument(metavar="[RUN] [KEY=VALUE]...", help=RUN_HELP)] = None,
+    arguments: RunAndOverrides = None,
     replan: Annotated[
         bool, Option("--replan", help="Begin a fresh pass over the corpus as it is now.")
     ] = False,
@@ -176,10 +177,19 @@ def status(
     run: Run = None,
     as_json: Json = False,
     watch: Annotated[bool, Option("--watch", help="Follow the run until it ends.")] = False,
+    every_run: Annotated[bool, Option("--all", help="List every run under the folder RUN.")] = False,
 ) -> None:
     """Say where a run is."""
-    from lmstream.commands.status import poll_status
+    from lmstream.commands.status import poll_status, status_of_all
 
+    if every_run:
+        if watch:
+            raise InputError(
+                "--watch follows one run", "leave out --all, or use `watch lmstream status --all`"
+            )
+        statuses, table = status_of_all(run)
+        _print(to_json(statuses, indent=2) if as_json else table)
+        return
     for status, text, last in poll_status(RunDirectory.find(run), watch):
         if last and as_json:
             _print(to_json(status, indent=2))
@@ -201,6 +211,45 @@ def save(run: Run = None) -> None:
     from lmstream.commands.save import save
 
     save(RunDirectory.find(run), _open_console())
+
+
+@app.command("set")
+def set_settings(arguments: RunAndOverrides = None) -> None:
+    """Change the settings of a live run, or store the change for a stopped one.
+
+    Example: lmstream set train.lr=2e-5 eval.every=1h
+    """
+    from lmstream.commands.set import set_settings
+
+    set_settings(*_run_and_overrides(arguments), _open_console())
+
+
+@app.command()
+def finish(
+    run: Run = None,
+    steps: Annotated[int | None, Option(metavar="N", min=1, help="Cool down for this many steps.")] = None,
+    duration: Annotated[
+        str | None, Option("--in", metavar="DURATION", help="Have the model by then, as in 8h.")
+    ] = None,
+    wait: Annotated[bool, Option("--wait", help="Wait until a live run has finished.")] = False,
+) -> None:
+    """Cool a run down, then evaluate and export. A stopped run is resumed for it."""
+    from lmstream.commands.finish import finish
+
+    _exit_with(finish(RunDirectory.find(run), steps, duration, wait, _open_console()))
+
+
+@app.command()
+def fork(
+    to: NewFolder,
+    arguments: RunAndOverrides = None,
+    step: Annotated[int | None, Option(metavar="N", min=1, help="Left out: the newest checkpoint.")] = None,
+) -> None:
+    """Make a new, stopped run from a checkpoint."""
+    from lmstream.commands.fork import fork
+
+    run, overrides = _run_and_overrides(arguments)
+    fork(run, to, step, overrides, _open_console())
 
 
 @app.command()
@@ -385,6 +434,13 @@ def _read_settings(arguments: list[str] | None) -> dict[str, Any]:
     from lmstream.config.load import read_settings, split_arguments
 
     return read_settings(*split_arguments(arguments or []))
+
+
+def _run_and_overrides(arguments: list[str] | None) -> tuple[RunDirectory, dict[str, Any]]:
+    from lmstream.config.load import parse_overrides, split_arguments
+
+    run, overrides = split_arguments(arguments or [])
+    return RunDirectory.find(run), parse_overrides(overrides)
 
 
 def _open_console(stream: TextIO | None = None) -> "Console":

@@ -21,6 +21,7 @@ from lmstream.tasks.build import build_task
 from lmstream.tasks.task import Task
 from lmstream.training import schedule
 from lmstream.training.data_pipeline import DataPipeline
+from lmstream.training.follower import must_wait
 from lmstream.training.rollback import next_position
 from lmstream.training.schedule import Progress
 
@@ -35,7 +36,7 @@ def peek(run: RunDirectory, step: int, console: Console) -> dict[str, Any]:
     spec = model_spec_for(config, store.path(steps[-1]) if steps else None)
     check_tokenizer(run, spec.tokenizer.fingerprint)
     with DataPipeline(corpora, build_task(config, spec), config, console.progress) as pipeline:
-        loader = pipeline.loader(EvaluationSet.read(run.evaluation_set))
+        loader = pipeline.loader(EvaluationSet.read(run.evaluation_set), journal)
         batch = _batch_of(step, run, journal, loader, console.progress)
     blocks = [_decode_block(pipeline.task, shard, row) for shard, row in batch.blocks]
     return {"step": step, "epoch": batch.epoch, "batch": batch.digest, "blocks": blocks}
@@ -84,9 +85,13 @@ def _batch_of(
             f"peek at step {journal.planned_after + 1:,} or later",
         )
     first = done.step
-    while schedule.fraction_done(done, settings := journal.config_after(done.step).train) < 1:
+    while schedule.fraction_done(done, config := journal.config_after(done.step)) < 1:
         start = next_position(position, loader.plan, done.epoch, journal.rollbacks)
-        batch = loader.batch_at(start, settings.batch_size)
+        if must_wait(start, loader, config) and not journal.cooldown_after(done.step):
+            raise InputError(
+                f"the text for step {step:,} has not arrived yet", f"peek at a step from 1 to {done.step:,}"
+            )
+        batch = loader.batch_at(start, config.train.batch_size)
         done, position = done.after(batch), batch.end
         if done.step == step:
             return batch

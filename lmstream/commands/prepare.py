@@ -112,7 +112,7 @@ def prepare(
 
 
 def check_outside_corpus(to: Path, corpora: Sequence[Corpus], why: str) -> None:
-    entries = (Path(os.path.realpath(entry)) for corpus in corpora for entry in corpus.entries)
+    entries = (Path(os.path.realpath(entry)) for corpus in corpora for entry in corpus.source.locations)
     if any(to.is_relative_to(entry) for entry in entries):
         raise InputError(f"{to} lies within data.train, {why}", "name a folder outside it")
 

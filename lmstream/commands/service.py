@@ -132,6 +132,8 @@ def _mounted_paths(config: Config) -> list[str]:
     corpora = Corpora.find(data)
     sources = corpora.train + corpora.eval
     ends = [locate(each.root, each.plan.files[end].name) for each in sources for end in (0, -1)]
+    if data.follow:  # any file of a followed corpus may vanish
+        ends = [each.root for each in sources]
     files = [location for location in ends if not is_remote(location)]
     # Use the cache's parent, as the cache may be deleted. Skip the default cache: under sudo it is root's.
     cache = [Path(config.data.cache).parent] if config.data.cache else []

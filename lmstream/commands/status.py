@@ -4,17 +4,19 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from lmstream import disk
 from lmstream.checkpoint import consistency
-from lmstream.run.describe import describe_status
-from lmstream.run.directory import RunDirectory
+from lmstream.errors import InputError, LmstreamError
+from lmstream.run.describe import describe_runs, describe_status
+from lmstream.run.directory import RunDirectory, find_runs
 from lmstream.run.records import RecordFile
-from lmstream.run.status import LIVE_STATES, Status, read_status
+from lmstream.run.status import LIVE_STATES, UNKNOWN, Status, read_status
 
 _WATCH_SECONDS = 2.0
-_CURVE_POINTS = 40
+_CURVE_POINTS, _SHORT_CURVE_POINTS = 40, 12
 
 
 def status(run: str | os.PathLike[str] | None = None) -> dict[str, Any]:
@@ -32,6 +34,21 @@ def poll_status(run: RunDirectory, watch: bool) -> Iterator[tuple[dict[str, Any]
         if last:
             return
         time.sleep(_WATCH_SECONDS)
+
+
+def status_of_all(folder: str | None) -> tuple[list[dict[str, Any]], str]:
+    """Returns the status of every run under a folder, and a table of them."""
+    top = Path(folder or ("runs" if os.path.isdir("runs") else ".")).expanduser()
+    if not top.is_dir():
+        raise InputError(f"{top} is not a folder", "name the folder that holds the runs, such as runs/")
+    rows = []
+    for path in find_runs(top.resolve()):
+        run, name = RunDirectory.at(path), str(top / path.relative_to(top.resolve()))
+        try:
+            rows.append((name, _checked_status(run), RecordFile(run.metrics).loss_curve(_SHORT_CURVE_POINTS)))
+        except (LmstreamError, OSError) as error:  # one unreadable run must not hide the others
+            rows.append((name, Status(str(run.path), UNKNOWN, error=str(error)), []))
+    return [asdict(row[1]) for row in rows], describe_runs(rows) if rows else f"there is no run under {top}"
 
 
 def _checked_status(run: RunDirectory) -> Status:

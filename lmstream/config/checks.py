@@ -1,12 +1,13 @@
 """Checks between settings: those that contradict each other, and those that this run would ignore."""
 
+import re
 from collections.abc import Iterable
 
 from lmstream.config import dotted
 from lmstream.config.registry import OPTIMIZERS
 from lmstream.config.schema import Config, LoraSettings
 from lmstream.config.sources import sources_of
-from lmstream.config.traits import Tasks
+from lmstream.config.traits import Tasks, Trait
 from lmstream.errors import InputError
 
 _ARCHIVES = {"tar", "zip"}  # they may hold files of any kind
@@ -18,12 +19,24 @@ _Reason = tuple[object, str, list[str]]  # a condition, its description, and the
 
 def check_combinations(config: Config) -> None:
     settings, unfreeze = config.train, config.unfreeze
-    gradual = unfreeze.at is not None
+    gradual, sources = unfreeze.at is not None, sources_of(config.data.train)
+    entries = [entry for source in sources for entry in source.locations]
     for wrong, cause, remedy in [
         (
-            len(sources_of(config.data.train)) > 1 and not (settings.steps or settings.tokens),
+            len(sources) > 1 and not (settings.steps or settings.tokens or config.is_endless),
             "a mix of sources has no one epoch to end at",
             "set train.steps or train.tokens",
+        ),
+        (
+            config.is_endless and settings.schedule in ("cosine", "linear"),
+            f"train.schedule={settings.schedule} needs the run's length, and with"
+            f" {'data.follow' if config.data.follow else 'train.epochs=inf'} there is none",
+            "set train.schedule=wsd, and end the run with `lmstream finish`; or set train.steps",
+        ),
+        (
+            config.data.follow and any(re.match("hf://(?!buckets/)", each) for each in entries),
+            "data.follow cannot follow an hf:// repository, because a run keeps to one commit of it",
+            "follow a folder or a bucket, or leave data.follow out",
         ),
         (
             not config.lora.rank and config.lora != LoraSettings(),
@@ -90,6 +103,36 @@ def check_combinations(config: Config) -> None:
             raise InputError(cause, remedy)
 
 
+def epochs_matter(config: Config) -> bool:
+    """Whether train.epochs is read: as the run's length, or as the passes before a following run waits."""
+    return config.data.follow or not (config.train.steps or config.train.tokens)
+
+
+def check_epochs_change(changed: Iterable[str], wanted: Config) -> None:
+    if "train.epochs" in changed and not epochs_matter(wanted):
+        limit = "train.steps" if wanted.train.steps else "train.tokens"
+        raise InputError(
+            f"train.epochs has no effect while {limit} is set", f"change {limit}, or add {limit}=null"
+        )
+
+
+def live_changes(current: Config, asked: dotted.Settings) -> dotted.Settings:
+    """Returns the parsed values of what `lmstream set` asks of a live run. Raises if one cannot apply now."""
+    wanted = dotted.with_changes(current, asked)
+    values, changed = dotted.settings_of(wanted), dotted.differences(current, wanted)
+    automatic = {key for key in dotted.keys_with(Trait.AUTO) if values[key] == "auto"}
+    live = set(dotted.keys_with(Trait.LIVE)) - automatic  # only a start can pick the value of an `auto`
+    if later := [key for key in changed if key not in live]:
+        raise InputError(
+            f"a change of {', '.join(later)} needs a restart, so nothing was changed",
+            "stop the run, give the same `lmstream set` again, and resume the run",
+        )
+    check_epochs_change(changed, wanted)
+    check_combinations(wanted)
+    refuse_settings_of_other_tasks(wanted)
+    return {key: values[key] for key in asked if key in live}
+
+
 def refuse_settings_of_other_tasks(config: Config) -> None:
     """Raises InputError: the usual cause is a forgotten `task`, and the run would learn the wrong thing."""
     given = dotted.settings_of(config)
@@ -113,9 +156,13 @@ def unused_settings(
         (not has_dropout, "this model has no dropout", ["model.dropout"]),
         (config.model.from_scratch, "model.from_scratch draws every weight anew", ["model.embeddings"]),
         (config.unfreeze.at != "plateau", "unfreeze.at is not plateau", ["unfreeze.min_gain"]),
-        (train.steps or train.tokens, "train.steps or train.tokens sets the length", ["train.epochs"]),
+        (
+            train.epochs != "inf" and not epochs_matter(config),
+            "train.steps or train.tokens sets the length",
+            ["train.epochs"],
+        ),
         (not optimizer.is_adam, f"{train.optimizer.capitalize()} does not use it", _FOR_ADAM),
-        (train.schedule == "constant", "train.schedule is constant", ["train.min_lr"]),
+        (train.schedule == "constant" and not train.patience, "train.schedule is constant", ["train.min_lr"]),
         (
             train.router_loss is False and not has_router,
             "this model has no router loss",
@@ -124,8 +171,8 @@ def unused_settings(
         (not train.device.startswith("cuda"), "only CUDA has TF32", ["train.tf32"]),
         (train.processes == 1, "the run has one process", ["train.process_timeout"]),
         (train.processes == 1 and train.parallel == "fsdp", "the run has one process", ["train.parallel"]),
-        (config.eval.every == "off", "eval.every is off", ["eval.micro_batch"]),
-        (config.eval.blocks == 0, "eval.blocks is 0", ["data.eval", "eval.micro_batch"]),
+        (config.eval.every == "off", "eval.every is off", ["eval.micro_batch", "train.patience"]),
+        (config.eval.blocks == 0, "eval.blocks is 0", ["data.eval", "eval.micro_batch", "train.patience"]),
         (config.sample.every == "off", "sample.every is off", ["sample.prompts", "sample.tokens"]),
     ]
     # The files of data.eval may be of other kinds. Look only if needed: a million names take a second.

@@ -85,6 +85,14 @@ def differences(old: Config, new: Config) -> Settings:
     return {key: value for key, value in settings_of(new).items() if key != "run" and value != before[key]}
 
 
+def describe_changes(old: Config, new: Config) -> list[str]:
+    before = settings_of(old)
+    return [
+        f"{key} changes from {shown(before[key])} to {shown(now)}"
+        for key, now in differences(old, new).items()
+    ]
+
+
 def shown(value: Any) -> str:
     return value if isinstance(value, str) and value else json.dumps(value, default=str, ensure_ascii=False)
 

@@ -10,7 +10,12 @@ from lmstream.config import dotted
 from lmstream.config.traits import Tasks, Trait
 
 _LINK = re.compile(r"\[([^][]+)\]\([^()]+\)")
-_ON_RESUME = {Trait.FIXED: "fixed", Trait.MOVABLE: "may move", Trait.AT_START: "at restart"}
+_ON_RESUME = {
+    Trait.FIXED: "fixed",
+    Trait.MOVABLE: "may move",
+    Trait.AT_START: "at restart",
+    Trait.LIVE: "live",
+}
 
 
 class SettingDoc(NamedTuple):

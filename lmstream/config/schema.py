@@ -30,6 +30,7 @@ _NOT_NEGATIVE = parsed(values.number(lambda number: number >= 0, "a number from 
 _NOT_NEGATIVE_OR_NULL = parsed(values.number(lambda number: number >= 0, "a number from 0 up", None))
 _BELOW_ONE = parsed(values.number(lambda number: 0 <= number < 1, "from 0 to below 1"))
 _RATE_OR_NULL = parsed(values.number(lambda number: 0 <= number < 1, "a rate from 0 to below 1", None))
+_SHARE = parsed(values.number(lambda number: 0 < number < 1, "above 0 and below 1"))
 _FRACTION = parsed(values.number(lambda number: 0 <= number <= 1, "from 0 to 1"))
 _MASK_RATE = parsed(values.number(lambda number: 0 < number <= 1, "above 0, up to 1"))
 _DEVICE = parsed(values.matching(r"auto|cpu|mps|cuda(:\d{1,2})?", "auto, cpu, mps, cuda or cuda:N"))
@@ -46,6 +47,8 @@ _MODEL = Trait.FIXED | Trait.EXPERIMENT
 _BLOCKS = Trait.FIXED | Trait.EVAL_SET
 _STAGES = Trait.MEMORY | Trait.EXPERIMENT
 _WEIGHTS = Trait.AT_START | Trait.MEMORY | Trait.EXPERIMENT
+_LENGTH = Trait.LENGTH | Trait.LIVE
+_RECIPE = Trait.EXPERIMENT | Trait.LIVE
 _PER_DEVICE = Trait.AUTO | Trait.HARDWARE | Trait.PROCESS
 _CLASSIFY, _QA = Tasks(("classify",)), Tasks(("qa",))
 _RUNNING_TEXT = Tasks(("causal", "masked"), warn_only=True)
@@ -118,6 +121,9 @@ class DataSettings(Section):
     [weighted sources](mixing.md)."""
     eval: Annotated[Sources | None, _SOURCES_OR_NULL, Trait.MOVABLE | Trait.EVAL_SET] = None
     """The evaluation data, in the same forms. With `null`, blocks are held out of `data.train`."""
+    follow: Annotated[bool, Trait.AT_START] = False
+    """Takes in [files that arrive](open-ended.md#following-a-corpus) during the run, and waits for more
+    when all text is used."""
     text_field: Annotated[str, _FIELD, _BLOCKS, Tasks(("causal", "masked", "classify", "chat"))] = "text"
     """The field or column that holds a record's text. `a.b` names a nested field. `classify` also takes a
     column's number, from 0."""
@@ -163,21 +169,24 @@ class DataSettings(Section):
 class TrainSettings(Section):
     """The run's length, the optimizer, and the devices."""
 
-    epochs: Annotated[float, _POSITIVE, Trait.LENGTH, Aliases(("num_train_epochs",))] = 1.0
-    """The run's length, unless `train.steps` or `train.tokens` is set. It may be a fraction."""
-    steps: Annotated[int | None, _COUNT_OR_NULL, Trait.LENGTH, Aliases(("max_steps",))] = None
+    epochs: Annotated[
+        float | Literal["inf"], parsed(values.epochs), _LENGTH, Aliases(("num_train_epochs",))
+    ] = 1.0
+    """The run's length, unless `train.steps` or `train.tokens` is set. It may be a fraction, or `inf` for a
+    run with [no fixed end](open-ended.md)."""
+    steps: Annotated[int | None, _COUNT_OR_NULL, _LENGTH, Aliases(("max_steps",))] = None
     """The run's length in optimizer steps."""
-    tokens: Annotated[int | None, _COUNT_OR_NULL, Trait.LENGTH] = None
+    tokens: Annotated[int | None, _COUNT_OR_NULL, _LENGTH] = None
     """The run's length in tokens. If `train.steps` is set too, the run ends at whichever comes first."""
     batch_size: Annotated[int, _COUNT, Trait.MEMORY | Trait.EXPERIMENT] = 8
     """Blocks per optimizer step, over all processes."""
     micro_batch: Annotated[
-        int | Auto, _COUNT_OR_AUTO, _PER_DEVICE, Aliases(("gradient_accumulation_steps",))
+        int | Auto, _COUNT_OR_AUTO, _PER_DEVICE | Trait.LIVE, Aliases(("gradient_accumulation_steps",))
     ] = "auto"
     """Blocks per forward pass. Gradients are [accumulated](settings.md#the-micro-batch) over the passes."""
-    lr: Annotated[float, _NOT_NEGATIVE, Trait.EXPERIMENT, Aliases(("learning_rate",))] = 5.0e-5
+    lr: Annotated[float, _NOT_NEGATIVE, _RECIPE, Aliases(("learning_rate",))] = 5.0e-5
     """The peak learning rate."""
-    min_lr: Annotated[float, _NOT_NEGATIVE, Trait.EXPERIMENT] = 0.0
+    min_lr: Annotated[float, _NOT_NEGATIVE, _RECIPE] = 0.0
     """The learning rate that the schedule ends at."""
     optimizer: Annotated[OptimizerName, _WEIGHTS, Aliases(("optim",))] = "adamw"
     """The optimizer. `adamw8bit` and `adafactor` need [less memory](memory.md#full-training)."""
@@ -193,17 +202,20 @@ class TrainSettings(Section):
     """Adam's two betas, which Adafactor does not use."""
     epsilon: Annotated[float, _POSITIVE, Trait.AT_START | Trait.EXPERIMENT] = 1e-8
     """Adam's epsilon, which Adafactor does not use."""
-    schedule: Annotated[Literal["cosine", "linear", "constant"], Trait.EXPERIMENT] = "cosine"
-    """The learning-rate schedule. `cosine` and `linear` fall to `train.min_lr` at the end of the run."""
-    warmup_steps: Annotated[int | Auto, parsed(values.whole(0, "auto")), Trait.AUTO | Trait.EXPERIMENT] = (
-        "auto"
-    )
-    """Steps of linear warm-up. `auto` is 5% of the expected steps, up to 500."""
-    weight_decay: Annotated[float, _NOT_NEGATIVE, Trait.EXPERIMENT] = 0.01
+    schedule: Annotated[Literal["cosine", "linear", "constant", "wsd"], _RECIPE] = "cosine"
+    """The learning-rate schedule. `cosine` and `linear` fall to `train.min_lr` over the whole run. `wsd`
+    holds the rate, and [cools down](open-ended.md#the-wsd-schedule) at the end."""
+    cooldown: Annotated[float, _SHARE, _RECIPE] = 0.1
+    """The share of the run that the cool-down takes, under `wsd` and after `lmstream finish`."""
+    patience: Annotated[int | None, _COUNT_OR_NULL, _RECIPE, Aliases(("early_stopping_patience",))] = None
+    """The run [cools down and ends](open-ended.md#stopping-when-it-no-longer-helps) after this many
+    evaluations without a new lowest loss."""
+    warmup_steps: Annotated[int | Auto, parsed(values.whole(0, "auto")), Trait.AUTO | _RECIPE] = "auto"
+    """Steps of linear warm-up. `auto` is 5% of the expected steps (of one epoch, in a run with no fixed
+    end), up to 500."""
+    weight_decay: Annotated[float, _NOT_NEGATIVE, _RECIPE] = 0.01
     """Weight decay, which is not applied to biases and norms."""
-    clip_norm: Annotated[
-        float | None, _NOT_NEGATIVE_OR_NULL, Trait.EXPERIMENT, Aliases(("max_grad_norm",))
-    ] = 1.0
+    clip_norm: Annotated[float | None, _NOT_NEGATIVE_OR_NULL, _RECIPE, Aliases(("max_grad_norm",))] = 1.0
     """The largest gradient norm. `0` or `null` turns clipping off."""
     device: Annotated[str, _DEVICE, _PER_DEVICE | Trait.AT_START] = "auto"
     """`cpu`, `mps`, `cuda` or `cuda:N`. `auto` tries CUDA, then MPS, then the CPU."""
@@ -213,7 +225,7 @@ class TrainSettings(Section):
         Aliases(("fp16", "bf16")),
     ] = "auto"
     """The precision of autocast. `auto` is bf16 where that is native, fp16 on other GPUs, or else fp32."""
-    activation_checkpointing: Annotated[bool, Aliases(("gradient_checkpointing",))] = False
+    activation_checkpointing: Annotated[bool, Trait.LIVE, Aliases(("gradient_checkpointing",))] = False
     """Recomputes activations in the backward pass. That saves memory, and takes about a third more time."""
     deterministic: Annotated[bool, Trait.AT_START] = False
     """Uses torch's deterministic algorithms. They are slower, but exact resume on CUDA needs them."""
@@ -227,7 +239,7 @@ class TrainSettings(Section):
     router_loss: Annotated[bool | None, Trait.EXPERIMENT] = True
     """Adds the [router loss](memory.md#mixture-of-experts) of a mixture-of-experts model. With `false` or
     `null`, it is added only if the model's config has `output_router_logits`."""
-    rollback: bool = True
+    rollback: Annotated[bool, Trait.LIVE] = True
     """Goes back to a healthy checkpoint after a [divergence](faults.md#divergence). `false` only warns."""
     max_time: Annotated[str | None, parsed(values.optional(values.duration)), Trait.PROCESS] = None
     """The run saves and stops after this duration, counted from each start."""
@@ -247,11 +259,11 @@ class TrainSettings(Section):
 class CheckpointSettings(Section):
     """When checkpoints are saved, and which are kept."""
 
-    every: Annotated[Cadence, _CADENCE, Aliases(("save_steps",))] = "15m"
+    every: Annotated[Cadence, _CADENCE, Trait.LIVE, Aliases(("save_steps",))] = "15m"
     """The cadence of saves. The run also saves when it stops, when it ends, and at a new best evaluation."""
-    keep: Annotated[int, _COUNT, Aliases(("save_total_limit",))] = 3
+    keep: Annotated[int, _COUNT, Trait.LIVE, Aliases(("save_total_limit",))] = 3
     """How many of the newest checkpoints are [kept](run-directory.md#checkpoints)."""
-    milestones: Annotated[int | list[int] | None, parsed(values.milestones)] = None
+    milestones: Annotated[int | list[int] | None, parsed(values.milestones), Trait.LIVE] = None
     """Checkpoints that are never deleted: one every so many steps (`10000`), or a list of steps."""
     background: bool = True
     """Training continues while a copy of the state is [written](speed.md#saving-in-the-background)."""
@@ -262,31 +274,31 @@ class CheckpointSettings(Section):
 class EvalSettings(Section):
     """Evaluation during training."""
 
-    every: Annotated[Cadence, parsed(values.cadence("auto", "off"))] = "auto"
+    every: Annotated[Cadence, parsed(values.cadence("auto", "off")), Trait.LIVE] = "auto"
     """The cadence of evaluations. `auto` keeps them under 5% of the time. `off` means none at all."""
     blocks: Annotated[int | Auto, parsed(values.whole(0, "auto")), _BLOCKS | Trait.AUTO] = "auto"
     """The size of each evaluation set. `auto` is 256 on a GPU and 32 on a CPU; 16 times as many for
     `classify`, and 4 times as many questions for `qa`. `0` holds nothing out."""
-    micro_batch: Annotated[int | None, _COUNT_OR_NULL] = None
+    micro_batch: Annotated[int | None, _COUNT_OR_NULL, Trait.LIVE] = None
     """Blocks per forward pass in an evaluation. `null` is `train.micro_batch`."""
 
 
 class SampleSettings(Section):
     """Text samples during training."""
 
-    every: Annotated[Cadence, _CADENCE] = "15m"
+    every: Annotated[Cadence, _CADENCE, Trait.LIVE] = "15m"
     """The cadence of samples. `off` means none at all."""
-    prompts: Annotated[list[str], _TEXTS] = []
+    prompts: Annotated[list[str], _TEXTS, Trait.LIVE] = []
     """Texts to continue, or [records to predict for](predict.md#samples). An empty list takes a few from
     the evaluation set."""
-    tokens: Annotated[int, _COUNT, Tasks(("causal", "chat"), warn_only=True)] = 64
+    tokens: Annotated[int, _COUNT, Trait.LIVE, Tasks(("causal", "chat"), warn_only=True)] = 64
     """The most tokens to generate per sample."""
 
 
 class LogSettings(Section):
     """Training metrics."""
 
-    every: Annotated[Cadence, parsed(values.cadence())] = 10
+    every: Annotated[Cadence, parsed(values.cadence()), Trait.LIVE] = 10
     """The cadence of records in `metrics.jsonl`, TensorBoard and the log. It cannot be `off`."""
 
 
@@ -316,6 +328,12 @@ class Config(Section):
     sample: SampleSettings = SampleSettings()
     log: LogSettings = LogSettings()
     notify: NotifySettings = NotifySettings()
+
+    @property
+    def is_endless(self) -> bool:
+        """Whether the run goes on until it is told to finish."""
+        train = self.train
+        return not (train.steps or train.tokens) and (train.epochs == "inf" or self.data.follow)
 
 
 def resolved_int(value: int | Auto | None) -> int:

@@ -20,6 +20,10 @@ class Source(NamedTuple):
     entries: str | list[str]
     weight: float
 
+    @property
+    def locations(self) -> list[str]:
+        return [self.entries] if isinstance(self.entries, str) else self.entries
+
 
 def parse(value: Any) -> Sources:
     items = [value] if isinstance(value, Mapping) else value

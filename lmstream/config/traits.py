@@ -13,6 +13,7 @@ class Trait(Flag):
     AUTO = auto()  # lmstream picks the value for `auto` or null, and the journal stores it.
     HARDWARE = auto()  # An `auto` value is picked again on other hardware.
     MEMORY = auto()  # It changes a step's memory, so an `auto` micro-batch and strategy are picked again.
+    LIVE = auto()  # `lmstream set` can change it while the run trains.
     LENGTH = auto()  # It sets the length of the run.
     PROCESS = auto()  # It still matters once no step is left, as the device does for a last evaluation.
     EVAL_SET = auto()  # It decides which blocks are in the evaluation set.

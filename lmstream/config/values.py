@@ -59,6 +59,13 @@ def number(accepts: Callable[[float], bool], wanted: str, *words: str | None) ->
     return parse
 
 
+def epochs(value: Any) -> Any:
+    """Parses a number of epochs. Infinity stays the word `inf`, because JSON has no such number."""
+    if str(value).lower().lstrip(".") in ("inf", "infinity"):
+        return "inf"
+    return number(lambda epochs: epochs > 0, "a number above 0", "inf")(value)
+
+
 def cadence(*words: str) -> Parser:
     def parse(value: Any) -> Any:
         value = "off" if value is False else value  # what a YAML 1.1 parser makes of `off`

@@ -34,6 +34,11 @@ class Format(NamedTuple):
         """Whether the pieces of a large file are best read in order."""
         return bool(self.compression) or self.kind in ("json", "csv", "tsv", "tar", "zip")
 
+    @property
+    def is_appendable(self) -> bool:
+        """Whether what is appended to such a file can be read without the rest of it."""
+        return self.kind in ("plain", "jsonl") or (self.kind in ("csv", "tsv") and not self.compression)
+
 
 def known_format(name: str, version: int = DATA_VERSION) -> Format | None:
     base = name.rpartition("/")[2].lower()

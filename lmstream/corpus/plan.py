@@ -1,10 +1,10 @@
 """Cuts a corpus into pieces by its file sizes, and detects whether its files have changed since."""
 
+import copy
 import hashlib
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
@@ -39,16 +39,32 @@ class Plan:
     def __init__(
         self, files: Sequence[CorpusFile], piece_bytes: int = PIECE_BYTES, window_pieces: int = WINDOW_PIECES
     ) -> None:
-        self.files = files
-        self.piece_bytes = piece_bytes
-        self.window_pieces = window_pieces
-        self.size = sum(file.size for file in files)
-        self._groups = _group_files(files, piece_bytes)
-        group_sizes = np.array([sum(file.size for file in group) for group in self._groups])
-        group_pieces = np.maximum(1, -(-group_sizes // piece_bytes))
-        self._first_pieces: list[int] = [0, *np.cumsum(group_pieces).tolist()]
-        self._piece_sizes = np.full(len(self), piece_bytes)
-        self._piece_sizes[np.cumsum(group_pieces) - 1] = group_sizes - (group_pieces - 1) * piece_bytes
+        self.piece_bytes, self.window_pieces = piece_bytes, window_pieces
+        self.files: list[CorpusFile] = []
+        self.size = 0
+        self._groups: list[list[CorpusFile]] = []
+        self._first_pieces = [0]
+        self._piece_sizes = np.zeros(0, np.int64)
+        self.extend(files)
+
+    def extend(self, files: Sequence[CorpusFile]) -> range:
+        """Adds files, and returns their pieces. Every earlier piece keeps its number and its content."""
+        groups, first = _group_files(files, self.piece_bytes), len(self)
+        group_sizes = np.array([sum(file.size for file in group) for group in groups], np.int64)
+        group_pieces = np.maximum(1, -(-group_sizes // self.piece_bytes))
+        ends, sizes = np.cumsum(group_pieces), np.full(group_pieces.sum(), self.piece_bytes)
+        sizes[ends - 1] = group_sizes - (group_pieces - 1) * self.piece_bytes
+        self.files += files
+        self.size += int(group_sizes.sum())
+        self._groups += groups
+        self._piece_sizes = np.concatenate([self._piece_sizes, sizes])
+        self._first_pieces += (first + ends).tolist()
+        return range(first, len(self))
+
+    def copy(self) -> "Plan":
+        plan = copy.copy(self)
+        plan.files, plan._groups, plan._first_pieces = self.files[:], self._groups[:], self._first_pieces[:]
+        return plan
 
     def __len__(self) -> int:
         return self._first_pieces[-1]
@@ -60,15 +76,17 @@ class Plan:
         return tuple(Span(file, start, min(start + self.piece_bytes, file.size)) for file in files)
 
     def size_of(self, pieces: Sequence[int]) -> int:
-        return int(self._piece_sizes[list(pieces)].sum())
+        chosen = slice(pieces.start, pieces.stop, pieces.step) if isinstance(pieces, range) else list(pieces)
+        return int(self._piece_sizes[chosen].sum())
 
-    def sequential_files(self) -> list[range]:
+    def sequential_files(self, among: range | None = None) -> list[range]:
         """Returns the piece numbers of each large file that can only be read from its start."""
-        ranges = (range(first, after) for first, after in pairwise(self._first_pieces))
+        among, edges = range(len(self)) if among is None else among, self._first_pieces
+        groups = range(bisect_left(edges, among.start), bisect_left(edges, among.stop))
         return [
-            pieces
-            for group, pieces in zip(self._groups, ranges, strict=True)
-            if len(pieces) > 1 and format_of(group[0].name).is_sequential
+            range(edges[group], edges[group + 1])
+            for group in groups
+            if edges[group + 1] - edges[group] > 1 and format_of(self._groups[group][0].name).is_sequential
         ]
 
 

@@ -2,8 +2,10 @@
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import islice
 from typing import Any
 
 from lmstream import phrases
@@ -65,6 +67,8 @@ class PieceReader:
                 records = [] if error.discard else records
                 gave_text = any(isinstance(each, Text) for each in records)
                 records.append(self._failed_span(span, error, gave_text))
+            if span.file.skipped:
+                records = [_in_appended_part(each, span.file) for each in records]
             found += [*_join_parts(records), *utf8_warnings(records, self._options)]
         self._small_files.clear()
         return found
@@ -83,6 +87,8 @@ class PieceReader:
                 part, version = seekable[0], ascii(seekable[1])
             # Otherwise the span depends on bytes elsewhere in the file, and the file's version covers those.
             digest.update(ascii((file.name, file.size, span.start, part, version)).encode())
+            if file.head or file.skipped:
+                digest.update(ascii((file.head, file.skipped)).encode())
             for chunk in byte_ranges.chunks_of(stored, part):
                 digest.update(chunk)
         return digest.hexdigest()
@@ -178,7 +184,13 @@ class PieceReader:
             tar = decompressed(chunks(), fmt.compression, meter)
             yield from tar_records(file.name, tar, self._options, meter)
         else:
-            yield from stream_records(file.name, fmt, chunks(), self._options, meter)
+            # An appended part begins with the file's head, for its header. Those rows were read before.
+            repeated = 0
+            if file.head and fmt.kind not in ("plain", "jsonl"):
+                head = [stored.read_at(0, file.head)]
+                with suppress(BadFileError):  # the head may be no more than a title above the header
+                    repeated = len(list(stream_records(file.name, fmt, head, self._options, ReadMeter(step))))
+            yield from islice(stream_records(file.name, fmt, chunks(), self._options, meter), repeated, None)
 
     def _open(self, file: CorpusFile) -> StoredFile:
         return StoredFile(self._root, file, self._on_progress)
@@ -202,6 +214,14 @@ class PieceReader:
 
     def _count_lines(self, file: CorpusFile, codec: Codec, part: range) -> int:
         return codec.view(self._open(file).read_at(part.start, len(part))).count("\n")
+
+
+def _in_appended_part(record: Record, file: CorpusFile) -> Record:
+    if not isinstance(record, BadText):
+        return record
+    return replace(
+        record, problem=f"{record.problem} (in what was appended at byte {file.head + file.skipped})"
+    )
 
 
 def _join_parts(records: list[Record]) -> list[Record]:

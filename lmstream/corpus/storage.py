@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import Any, TypeVar
 
 from lmstream import disk, phrases
+from lmstream.corpus.file_types import format_of
 from lmstream.errors import InputError, LmstreamError
 from lmstream.progress import ProgressCallback
 
@@ -18,6 +19,8 @@ _LONGEST_PAUSE = 15.0
 _MIN_REMOTE_READ = 1 << 18  # the least to fetch at once: a request costs more than these bytes do
 _MAX_WHOLE_FETCH = 64 << 20  # the largest file to fetch whole from a server that cannot give ranges
 _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
+
+VANISHED, SHRANK, REWRITTEN = "has vanished", "has shrunk", "has been rewritten"
 
 Result = TypeVar("Result")
 _DENIED = (401, 403)
@@ -34,6 +37,25 @@ class CorpusFile:
     size: int
     version: str = field(default="", compare=False)  # a modification time or an ETag, where one is known
     pinned: str = field(default="", compare=False)  # its URL at a fixed commit, where it has one
+    # With data.follow, the stored file may grow. What was appended to it is a CorpusFile of its own: the
+    # stored file's first `head` bytes, and then those from `head + skipped` on.
+    followed: bool = field(default=False, compare=False)
+    head: int = 0
+    skipped: int = 0
+
+    @property
+    def stored_size(self) -> int:
+        return self.size + self.skipped
+
+
+class FileLostError(LmstreamError):
+    """A file of a followed corpus has vanished, shrunk or been rewritten."""
+
+    def __init__(self, root: str, name: str, how: str) -> None:
+        super().__init__(
+            phrases.one_line(f"{locate(root, name)} {how}"), "resume the run, which goes on without it"
+        )
+        self.root, self.name, self.how = root, name, how
 
 
 class AccessLostError(LmstreamError):
@@ -108,19 +130,26 @@ class StoredFile(io.RawIOBase):
     """A corpus file as a seekable stream. It raises LmstreamErrors, which no parser mistakes for damage."""
 
     def __init__(self, root: str, file: CorpusFile, on_progress: ProgressCallback) -> None:
-        self.file = file
+        self.file, self._root = file, root
         self.location = locate(root, file.name)
         self.on_progress = on_progress
         self._position = 0
         self._buffer = (0, b"")  # the last range fetched
 
     def read_at(self, start: int, amount: int) -> bytes:
-        stop, (buffer_start, buffer) = min(start + amount, self.file.size), self._buffer
+        head = self._read_stored(start, min(amount, self.file.head - start))
+        rest = self._read_stored(start + len(head) + self.file.skipped, amount - len(head))
+        return head + rest if head else rest
+
+    def _read_stored(self, start: int, amount: int) -> bytes:
+        stop, (buffer_start, buffer) = min(start + amount, self.file.stored_size), self._buffer
         if start >= stop:
             return b""
         if not buffer_start <= start < stop <= buffer_start + len(buffer):
             ahead = _MIN_REMOTE_READ if is_remote(self.location) else 0
-            fetch = partial(self._fetch, start, min(max(stop, start + ahead), self.file.size))
+            fetch = partial(
+                self._fetch_or_report_loss, start, min(max(stop, start + ahead), self.file.stored_size)
+            )
             buffer_start, buffer = self._buffer = retrying(self.location, fetch, self.on_progress)
         return buffer[start - buffer_start : stop - buffer_start]
 
@@ -142,6 +171,16 @@ class StoredFile(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
+    def _fetch_or_report_loss(self, start: int, stop: int) -> tuple[int, bytes]:
+        try:
+            return self._fetch(start, stop)
+        except FileNotFoundError as error:
+            if not self.file.followed or is_outage(error) or is_denied(error):
+                raise
+            if not is_remote(self.location) and not os.listdir(self._root):  # as after the loss of a mount
+                raise
+            raise FileLostError(self._root, self.file.name, VANISHED) from None
+
     def _fetch(self, start: int, stop: int) -> tuple[int, bytes]:
         if is_remote(self.location):
             start, stop, data = self._fetch_remote(start, stop)
@@ -156,7 +195,7 @@ class StoredFile(io.RawIOBase):
 
     def _fetch_remote(self, start: int, stop: int) -> tuple[int, int, bytes]:
         url = self.file.pinned or self.location
-        system, size = file_system(url.partition("://")[0]), self.file.size
+        system, size = file_system(url.partition("://")[0]), self.file.stored_size
         try:
             with system.open(url, "rb", cache_type="none") as stream:
                 self._check_size(stream.size)
@@ -168,15 +207,25 @@ class StoredFile(io.RawIOBase):
         if size > _MAX_WHOLE_FETCH:
             cause = f"the server of {self.location} cannot give ranges of a file"
             raise InputError(cause, "download it, and train on the copy")
-        return 0, size, system.cat_file(url)
+        return 0, size, system.cat_file(url)[:size]
 
     def _check_size(self, size: int) -> None:
-        if size != self.file.size:
+        if self.file.followed:
+            if how := loss_of(self.file.name, self.file.stored_size, size):
+                raise FileLostError(self._root, self.file.name, how)
+        elif size != self.file.size:
             raise InputError(
                 f"{phrases.one_line(self.location)} changed during the run,"
                 f" from {self.file.size:,} bytes to {size:,}",
                 "put it back, or go on with `lmstream resume --replan`",
             )
+
+
+def loss_of(name: str, known_size: int, size: int | None) -> str | None:
+    """Says why a followed file, which now has `size`, can no longer be read. None if it still can."""
+    if size is None or size < known_size:
+        return VANISHED if size is None else SHRANK
+    return REWRITTEN if size > known_size and not format_of(name).is_appendable else None
 
 
 def _has_aws_credentials() -> bool:

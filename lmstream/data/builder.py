@@ -3,7 +3,7 @@
 import hashlib
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,6 +65,7 @@ class ShardBuilder:
         self._keys: dict[int, str] = {}
         self._read_progress: tuple[str, float] | None = None
         self._closed = False
+        self.gone: Collection[str] = ()  # the files that a following run has lost
 
     def __enter__(self) -> Self:
         return self
@@ -93,9 +94,22 @@ class ShardBuilder:
             del self._requested[index]
         return shards
 
+    def leave_out(self, gone: Collection[str]) -> None:
+        """Builds all later shards without these files, even those that were requested already."""
+        while wait(self._requested.values(), _POLL_SECONDS).not_done:
+            self.on_progress("tokenizing", 0)
+        self._requested, self._keys, self.gone = {}, {}, gone
+
+    def key(self, index: int) -> str:
+        """Returns the cache key of a piece's shard. Call `get` for that piece first."""
+        return self._keys[index]
+
+    def cached(self, key: str) -> Shard | None:
+        shard = self.cache.find(key)
+        return None if shard is None else self._maybe_unpad(shard)
+
     def path(self, index: int) -> Path:
-        """Returns the cache path of a piece's shard. Call `get` for that piece first."""
-        return self.cache.path(self._keys[index])
+        return self.cache.path(self.key(index))
 
     def _start(self, index: int, ignore_lock: bool) -> None:
         read = self._read_thread.submit(self._read, index, ignore_lock)
@@ -124,7 +138,7 @@ class ShardBuilder:
         # Computing a key reads the piece's files, so reuse a known key if its shard is still cached.
         if index in self._keys and (known := self.cache.find(self._keys[index])) is not None:
             return known
-        piece = self.plan.piece(index)
+        piece = tuple(span for span in self.plan.piece(index) if span.file.name not in self.gone)
         key_text = f"{SHARD_FORMAT} {self._encoder_key} {self._reader.stamp(piece)}"
         key = self._keys[index] = hashlib.sha256(key_text.encode()).hexdigest()[:KEY_LENGTH]
         # Lock first and look second, because a shard is stored before its lock is released.

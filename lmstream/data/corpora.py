@@ -14,14 +14,17 @@ from lmstream.config.sources import Source, Sources, sources_of
 from lmstream.corpus.left_out import OTHER_SPLIT, included_warning
 from lmstream.corpus.listing import describe_entries, list_corpus
 from lmstream.corpus.plan import Plan, describe_differences, digest_of, file_digests, sampled_files
+from lmstream.corpus.records import ReadOptions
 from lmstream.corpus.search import AccessDeniedError
 from lmstream.corpus.splits import find_extra_files
-from lmstream.corpus.storage import AccessLostError, CorpusFile, is_remote, locate
+from lmstream.corpus.storage import AccessLostError, CorpusFile, is_remote, locate, loss_of
+from lmstream.corpus.watcher import Changes, KnownFiles, whole_files
 from lmstream.data.portable import missing_parts
-from lmstream.errors import InputError
+from lmstream.errors import InputError, LmstreamError
 from lmstream.formats import DATA_VERSION, RUN_FORMAT, read_document, to_json
 from lmstream.progress import ProgressCallback, no_progress
 from lmstream.run.directory import RunDirectory
+from lmstream.run.journal import Journal
 
 _NEW_RUN = "start a new run with run=runs/another-name"
 
@@ -42,6 +45,7 @@ class Corpus:
     version: int = DATA_VERSION  # the data version whose rules listed the files
     lost_bytes: int = 0  # the size of the left-out files that may have been meant as text
     file_warnings: Sequence[str] = ()
+    has_changed: bool = False  # it is followed, and its files differed from the run's at the start
 
     @classmethod
     def find_all(
@@ -64,16 +68,21 @@ class Corpus:
         return corpora
 
     @property
-    def entries(self) -> list[str]:
-        return [self.source.entries] if isinstance(self.source.entries, str) else self.source.entries
-
-    @property
     def place(self) -> str:
         """The corpus's location, as messages show it."""
-        return describe_entries(self.entries)
+        return describe_entries(self.source.locations)
 
     def describe(self) -> str:
         return f"{self.place}: {phrases.count(len(self.plan.files), 'file')}, {phrases.size(self.plan.size)}"
+
+    def with_whole_files(self, data: DataSettings, on_progress: ProgressCallback) -> Self:
+        """For a following run: leaves what is still being written for later."""
+        options = ReadOptions(split=data.split, encoding=data.encoding, version=data.version)
+        files = whole_files(self.root, self.plan.files, options, on_progress)
+        if not any(file.size for file in files):
+            cause = f"data.train: every file in {self.place} is still being written"
+            raise LmstreamError(cause, "start again when one is complete")
+        return replace(self, plan=Plan(files))
 
     def warnings(self) -> list[str]:
         found = list(self.file_warnings)
@@ -110,7 +119,7 @@ class Corpora:
     @classmethod
     def find(cls, data: DataSettings, on_progress: ProgressCallback = no_progress) -> Self:
         return cls(
-            Corpus.find_all("data.train", data.train, on_progress, version=data.version),
+            _find_train(data, on_progress),
             Corpus.find_all("data.eval", data.eval, on_progress, version=data.version),
         )
 
@@ -121,7 +130,7 @@ class Corpora:
         """Makes the run's next plan from the training files as they are now."""
         stored = _read_plan(run, before, now, on_progress)
         with _denied_access_as_outage(now.train == before.train):
-            train = Corpus.find_all("data.train", now.train, on_progress, version=now.version)
+            train = _find_train(now, on_progress)
         return cls(train, [], stored["number"] + 1)
 
     @classmethod
@@ -137,7 +146,9 @@ class Corpora:
         stored = _read_plan(run, before, now, on_progress)
         moved = now.train != before.train
         with _denied_access_as_outage(not moved):
-            train = _reopen("data.train", stored, now.train, on_progress, sampling or moved)
+            train = _reopen(
+                "data.train", stored, now.train, on_progress, sampling or moved, now.follow, Journal(run)
+            )
         if train[0].version < 2:
             splits = _eval_split_warnings(stored["data.eval"])
             train[0] = replace(train[0], file_warnings=[*train[0].file_warnings, *splits])
@@ -151,11 +162,16 @@ class Corpora:
         atomic.write_file(run.plan, to_json(document) + "\n")
 
 
-def is_planned_corpus(plan: dict[str, Any], sources: Sources, moved: bool) -> bool:
-    """Returns whether `sources` hold the training files that a plan.json lists, wherever they are."""
+def _find_train(data: DataSettings, on_progress: ProgressCallback) -> list[Corpus]:
+    corpora = Corpus.find_all("data.train", data.train, on_progress, version=data.version)
+    return [corpus.with_whole_files(data, on_progress) for corpus in corpora] if data.follow else corpora
+
+
+def is_planned_corpus(plan: dict[str, Any], data: DataSettings, moved: bool) -> bool:
+    """Returns whether data.train holds the training files that a plan.json lists, wherever they are."""
     try:
         with _denied_access_as_outage(not moved):
-            _reopen("data.train", plan, sources, no_progress, sampling=moved)
+            _reopen("data.train", plan, data.train, no_progress, moved, data.follow)
     except _CorpusChangedError:
         return False
     return True
@@ -216,7 +232,13 @@ def _plan_entry(corpus: Corpus) -> dict[str, Any]:
 
 
 def _reopen(
-    setting: str, document: dict[str, Any], sources: Sources, on_progress: ProgressCallback, sampling: bool
+    setting: str,
+    document: dict[str, Any],
+    sources: Sources,
+    on_progress: ProgressCallback,
+    sampling: bool,
+    follow: bool = False,
+    journal: Journal | None = None,
 ) -> list[Corpus]:
     stored = document[setting]
     commits = {name: commit for each in stored for name, commit in each.get("commits", {}).items()}
@@ -226,11 +248,25 @@ def _reopen(
     if [each["weight"] for each in stored] != [corpus.source.weight for corpus in found]:
         raise _CorpusChangedError(f"{setting} has other sources or weights than this run began with", remedy)
     reopened = []
-    for planned, corpus in zip(stored, found, strict=True):
-        planned_files = [CorpusFile(*file) for file in planned["files"]]
-        differences = describe_differences(planned_files, corpus.plan.files)
-        file_warnings: list[str] = []
-        if not differences:
+    for index, (planned, corpus) in enumerate(zip(stored, found, strict=True)):
+        files, file_warnings = corpus.plan.files, list[str]()
+        entries = journal.file_changes(document["number"], index) if journal else []
+        known = KnownFiles.of((CorpusFile(*file) for file in planned["files"]), map(Changes.parse, entries))
+        differences = describe_differences(
+            known.present(), [file for file in files if file.name not in known.gone]
+        )
+        if follow or entries:
+            corpus = replace(corpus, has_changed=bool(differences or known.gone))
+            versions = {file.name: file.version for file in files}
+            files = [
+                CorpusFile(name, size, versions.get(name, ""), followed=True)
+                for name, size in planned["files"]
+            ]
+            # A moved corpus must have some file of the old one.
+            if follow and not (sampling and versions.keys().isdisjoint(known.sizes)):
+                differences = []
+            differences = differences or _rewritten(corpus, files, planned.get("digests", {}), known)
+        elif not differences:
             differences, file_warnings = _compare_content(corpus, planned, sampling)
         if differences:
             raise _CorpusChangedError(
@@ -238,11 +274,25 @@ def _reopen(
                 *phrases.first_few(differences),
                 f"put the files back, or {remedy}",
             )
-        plan = Plan(corpus.plan.files, planned["piece_bytes"], planned["window_pieces"])
+        plan = Plan(files, planned["piece_bytes"], planned["window_pieces"])
         source = corpus.source._replace(name=planned["name"])
         file_warnings = [*corpus.file_warnings, *file_warnings]
         reopened.append(replace(corpus, source=source, plan=plan, file_warnings=file_warnings))
     return reopened
+
+
+def _rewritten(
+    corpus: Corpus, planned: Sequence[CorpusFile], digests: Mapping[str, str], known: KnownFiles
+) -> list[str]:
+    """Checks the stored digests of a followed corpus, for those files that the run would go on reading."""
+    sizes = {file.name: file.size for file in corpus.plan.files}
+    checked = (file for file in planned if file.name in digests and file.name not in known.gone)
+    return [
+        f"{phrases.one_line(file.name)} has other content than it had"
+        for file in checked
+        if not loss_of(file.name, known.sizes[file.name], sizes.get(file.name))
+        and digest_of(corpus.root, [file]) != digests[file.name]
+    ]
 
 
 def _compare_content(corpus: Corpus, planned: dict[str, Any], check_all: bool) -> tuple[list[str], list[str]]:

@@ -107,6 +107,14 @@ class DataLoader:
         epochs = {name: part.epoch for name, part in zip(self._sources, parts, strict=True) if len(parts) > 1}
         return Batch(blocks, start, end, start.epochs_before + parts[0].epoch, epochs)
 
+    def passes_done(self, position: Position) -> int:
+        """The epochs done at `position` if the last has no text left, or else 0. A mix never runs out."""
+        [place, *others], source = self._source_positions(position), next(iter(self._sources.values()))
+        return place.epoch + 1 if not others and source.is_used_up(place) else 0
+
+    def source_at(self, index: int, position: Position) -> tuple[SourceStream, SourcePosition]:
+        return list(self._sources.values())[index], self._source_positions(position)[index]
+
     def blocks_per_epoch(self, position: Position) -> int:
         """Estimates the blocks taken from all sources during one epoch of the first source."""
         places = zip(self._sources.values(), self._source_positions(position), strict=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,14 +38,46 @@ def stratified_groups(count: int, group_size: int, *seed_parts: object) -> Indic
     return np.argsort(keys, axis=1, kind="stable").ravel()[:count]
 
 
-def windows_of(plan: Plan, seed: int, epoch: int) -> list[list[int]]:
+def windows_of(plan: Plan, seed: int, epoch: int, pieces: range | None = None) -> list[list[int]]:
     """Returns the pieces of each of the epoch's windows, in corpus order within a window."""
-    window_of = stratified_groups(len(plan), plan.window_pieces, SeedTag.PIECES, seed, epoch)
-    if sequential := _sequential_order(plan.sequential_files(), seed, epoch):
+    pieces = range(len(plan)) if pieces is None else pieces
+    window_of = stratified_groups(len(pieces), plan.window_pieces, SeedTag.PIECES, seed, epoch)
+    in_order = _sequential_order(plan.sequential_files(pieces), seed, epoch)
+    if sequential := [piece - pieces.start for piece in in_order]:
         # Pieces of files that are read in order swap windows among themselves, to come in reading order.
         window_of[sequential] = np.sort(window_of[sequential])
-    by_window = np.argsort(window_of, kind="stable")
+    by_window = pieces.start + np.argsort(window_of, kind="stable")
     return [window.tolist() for window in np.split(by_window, np.cumsum(np.bincount(window_of))[:-1])]
+
+
+class EpochOrder:
+    """The windows of one epoch. In a following run, new pieces join those that are still to come."""
+
+    def __init__(self, plan: Plan, seed: int, epoch: int, pieces: range) -> None:
+        self._plan, self._seed, self._epoch = plan, seed, epoch
+        self.windows, self.size = windows_of(plan, seed, epoch, pieces), plan.size_of(pieces)
+        self.first_new_piece = pieces.stop
+        self._sequential = [piece for file in plan.sequential_files(pieces) for piece in file]
+        self._before_join: tuple[int, list[list[int]]] = (-1, [])
+
+    def join(self, window: int, pieces: range) -> None:
+        """Spreads `pieces` evenly over the windows from `window` on, in place of an earlier join there."""
+        plan = self._plan
+        if self._before_join[0] != window:
+            self._before_join = (window, self.windows[window:])
+        self._sequential += [piece for file in plan.sequential_files(pieces) for piece in file]
+        old, new = (
+            np.fromiter(chain.from_iterable(windows), np.int64)
+            for windows in (self._before_join[1], windows_of(plan, self._seed, self._epoch, pieces))
+        )
+        along = np.concatenate([(np.arange(len(each)) + 0.5) / max(1, len(each)) for each in (old, new)])
+        in_turn = np.concatenate([old, new])
+        merged = in_turn[np.argsort(along, kind="stable")]
+        # New files that are read in order come after the old ones, so that no more of them are open at once.
+        merged[np.isin(merged, self._sequential)] = in_turn[np.isin(in_turn, self._sequential)]
+        parts = np.array_split(merged, -(-len(merged) // plan.window_pieces))
+        self.windows[window:] = [sorted(part.tolist()) for part in parts]
+        self.size = plan.size_of(range(pieces.stop))
 
 
 def block_order(count: int, seed: int, epoch: int, window: int) -> Indices:

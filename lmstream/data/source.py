@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lmstream.corpus.watcher import Changes
 from lmstream.data.builder import ShardBuilder
 from lmstream.data.counts import Counts
-from lmstream.data.order import Indices, block_order, windows_of
+from lmstream.data.order import EpochOrder, Indices, block_order
 from lmstream.data.report import check_bad_share
 from lmstream.data.shard import Shard
 from lmstream.errors import InputError
@@ -17,6 +18,7 @@ HeldOut = Callable[[int, Shard], Sequence[int]]  # returns the rows of a piece t
 
 # The next window is prefetched from this share of the current one: in time, but after a start or resume.
 _PREFETCH_FROM = 0.125
+_WINDOWS_REMEMBERED = 4
 
 
 class SourcePosition(NamedTuple):
@@ -34,6 +36,14 @@ class SourceBlocks(NamedTuple):
     blocks: list[tuple[Shard, int]]
     end: SourcePosition
     epoch: float  # the epoch fraction at `end`
+
+
+class Boundary(NamedTuple):
+    """The start of a window, where new files can join. A `files` entry of the journal stores it."""
+
+    epoch: int
+    window: int
+    after_wait: bool  # the epoch had run out of text there, which ended a batch
 
 
 @dataclass(frozen=True)
@@ -54,40 +64,63 @@ class SourceStream:
     held_out: HeldOut
     max_bad_fraction: float
     on_window: Callable[[Sequence[Shard]], None] = lambda shards: None  # called after `held_out` has seen it
+    follows: bool = False  # an epoch then stays open at its end, until the next block is taken
 
     def __post_init__(self) -> None:
-        self.counts = Counts()  # of the windows entered so far in the first epoch
+        self.counts = Counts()  # of the pieces entered so far, each in the first epoch that has it
         self.new_problems: list[str] = []  # messages about bad texts; the loader takes and clears them
         self._counted = {"windows": 0, "bytes": 0, "held_out": 0}
-        self._by_epoch: dict[int, list[list[int]]] = {}
+        self._by_epoch: dict[int, EpochOrder] = {}
         self._window: _Window | None = None
+        self._planned = len(self.builder.plan)
+        self._arrivals: dict[tuple[int, int], range] = {}  # new pieces, by the epoch and window they join at
+        self._waits: set[tuple[int, int]] = set()
+        self._shard_keys: dict[tuple[int, int], dict[int, str]] = {}  # of the latest windows, by piece
 
     def take(self, start: SourcePosition, most: int) -> SourceBlocks:
-        """Returns `most` blocks from `start` on, or fewer at the end of an epoch."""
-        blocks: list[tuple[Shard, int]] = []
-        epoch, index, offset, taken = start
-        while index < len(self._windows(epoch)):
-            window = self._load_window(epoch, index)
-            rows = window.blocks[offset : offset + most - len(blocks)]
-            blocks += [(window.shards[shard], row) for shard, row in rows.tolist()]
-            offset += len(rows)
-            # Go on until a window has a block to spare: only that shows that the epoch has not ended.
-            if offset < len(window.blocks):
-                share = offset / len(window.blocks)
-                if share >= _PREFETCH_FROM:
-                    self._prefetch(epoch, index + 1)
-                fraction = (window.bytes_before + share * window.size) / self.builder.plan.size
-                end = SourcePosition(epoch, index, offset, taken + len(blocks))
-                return SourceBlocks(blocks, end, epoch + fraction)
-            index, offset = index + 1, 0
-        if most and not blocks:
+        """Returns `most` blocks from `start` on, or fewer at the end of an epoch or where the run waited."""
+        taken = self._take_in_epoch(start, most)
+        if most and not taken.blocks and (start.window or start.offset):
+            taken = self._take_in_epoch(SourcePosition(start.epoch + 1, taken=start.taken), most)
+        if most and not taken.blocks:
+            if self.builder.gone:
+                raise InputError(
+                    f"no text is left in {self.builder.corpus}", "add files, or put lost ones back"
+                )
             cause = f"every block of {self.builder.corpus} is held out"
             raise InputError(cause, "add text, or set data.eval in a new run")
-        return SourceBlocks(blocks, SourcePosition(epoch + 1, taken=taken + len(blocks)), epoch + 1.0)
+        return taken
 
-    def _prefetch(self, epoch: int, index: int) -> None:
-        windows = self._windows(epoch)
-        self.builder.request(windows[index] if index < len(windows) else self._windows(epoch + 1)[0])
+    def is_used_up(self, position: SourcePosition) -> bool:
+        """Whether the epoch has no block after `position`, and no later epoch has gained files."""
+        return (
+            self._last_arrival[0] <= position.epoch and not self._take_in_epoch(position, 1, peek=True).blocks
+        )
+
+    def next_boundary(self, position: SourcePosition) -> Boundary:
+        """The first place where files can join without changing a batch before `position`."""
+        is_at_end = position.window >= len(self._order(position.epoch).windows)
+        boundary = Boundary(position.epoch, position.window + (not is_at_end), is_at_end)
+        # A resumed run may be behind the journal.
+        return boundary if boundary[:2] >= self._last_arrival else Boundary(*self._last_arrival, False)
+
+    def apply(self, changes: Changes, at: Boundary, position: SourcePosition | None = None) -> None:
+        """Takes in new and lost files. Give the present `position` if blocks have been taken already."""
+        if changes.gone or changes.back:
+            self.builder.leave_out({*self.builder.gone, *changes.gone} - set(changes.back))
+        if changes.added:
+            if not self._arrivals:  # the corpus keeps the plan that it began with
+                self.builder.plan, self._by_epoch = self.builder.plan.copy(), {}
+            pieces, place = self.builder.plan.extend(changes.added), at[:2]
+            pieces = self._arrivals[place] = range(self._arrivals.get(place, pieces).start, pieces.stop)
+            self._waits |= {place} if at.after_wait else set()
+            self._by_epoch = {epoch: order for epoch, order in self._by_epoch.items() if epoch <= at.epoch}
+            if at.epoch in self._by_epoch:
+                self._by_epoch[at.epoch].join(at.window, pieces)
+        if position:  # a window that is not begun may be another one now
+            first = (position.epoch, position.window + bool(position.offset))
+            self._shard_keys = {key: keys for key, keys in self._shard_keys.items() if key < first}
+            self._window = self._window if self._window and self._window.key < first else None
 
     def blocks_per_epoch(self, position: SourcePosition) -> int:
         """Estimates an epoch's blocks from the windows counted so far. Exact once all are counted."""
@@ -96,39 +129,99 @@ class SourceStream:
         return max(1, round(blocks) - self._counted["held_out"])
 
     def state_dict(self) -> dict[str, Any]:
-        return {"counts": asdict(self.counts), "counted": self._counted}
+        keys = [[*window, list(keys.items())] for window, keys in self._shard_keys.items()]
+        return {"counts": asdict(self.counts), "counted": self._counted} | ({"shards": keys} if keys else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.counts, self._counted = Counts(**state["counts"]), state["counted"]
+        self._shard_keys = {(epoch, window): dict(keys) for epoch, window, keys in state.get("shards", ())}
 
-    def _windows(self, epoch: int) -> list[list[int]]:
+    @property
+    def _last_arrival(self) -> tuple[int, int]:
+        return next(reversed(self._arrivals), (0, 0))
+
+    def _take_in_epoch(self, start: SourcePosition, most: int, peek: bool = False) -> SourceBlocks:
+        blocks: list[tuple[Shard, int]] = []
+        epoch, index, offset, taken = start
+        order = self._order(epoch)
+        while index < len(order.windows):
+            window = self._load_window(epoch, index)
+            rows = window.blocks[offset : offset + most - len(blocks)]
+            blocks += [(window.shards[shard], row) for shard, row in rows.tolist()]
+            offset += len(rows)
+            # Go on until a window has a block to spare: only that shows that the epoch has not ended.
+            if offset < len(window.blocks) or (peek and blocks):
+                share = offset / len(window.blocks)
+                if share >= _PREFETCH_FROM:
+                    self._prefetch(epoch, index + 1)
+                fraction = (window.bytes_before + share * window.size) / order.size
+                return SourceBlocks(
+                    blocks, SourcePosition(epoch, index, offset, taken + len(blocks)), epoch + fraction
+                )
+            index, offset = index + 1, 0
+            if blocks and (epoch, index) in self._waits:
+                fraction = (window.bytes_before + window.size) / order.size
+                return SourceBlocks(
+                    blocks, SourcePosition(epoch, index, 0, taken + len(blocks)), epoch + fraction
+                )
+        end = (epoch, index) if self.follows else (epoch + 1, 0)
+        return SourceBlocks(blocks, SourcePosition(*end, 0, taken + len(blocks)), epoch + 1.0)
+
+    def _prefetch(self, epoch: int, index: int) -> None:
+        if index < len(windows := self._order(epoch).windows):
+            self.builder.request(windows[index])
+        elif not self.follows:
+            self.builder.request(self._order(epoch + 1).windows[0])
+
+    def _order(self, epoch: int) -> EpochOrder:
         if epoch not in self._by_epoch:
             self._by_epoch = {near: each for near, each in self._by_epoch.items() if abs(near - epoch) == 1}
-            self._by_epoch[epoch] = windows_of(self.builder.plan, self.seed, epoch)
+            arrivals = self._arrivals.items()
+            known = max((pieces.stop for at, pieces in arrivals if at[0] < epoch), default=self._planned)
+            order = self._by_epoch[epoch] = EpochOrder(self.builder.plan, self.seed, epoch, range(known))
+            for window, pieces in ((at[1], pieces) for at, pieces in arrivals if at[0] == epoch):
+                order.join(window, pieces)
         return self._by_epoch[epoch]
 
     def _load_window(self, epoch: int, index: int) -> _Window:
         if self._window is None or self._window.key != (epoch, index):
-            plan, windows = self.builder.plan, self._windows(epoch)
-            shards, size = self.builder.get(windows[index]), plan.size_of(windows[index])
+            plan, windows = self.builder.plan, self._order(epoch).windows
+            shards, size = self._shards_of((epoch, index), windows[index]), plan.size_of(windows[index])
             blocks = trainable_blocks(windows[index], shards, self.held_out)
             self.on_window(shards)
-            # A rollback may skip windows, and in a tiny corpus the whole first epoch.
-            if (epoch == 0 and index >= self._counted["windows"]) or not self._counted["bytes"]:
-                self._count(index, shards, size, len(blocks))
+            self._count(epoch, index, shards, blocks)
             check_bad_share(self.builder.corpus, self.counts, self.max_bad_fraction)
             before = plan.size_of([piece for window in windows[:index] for piece in window])
             order = block_order(len(blocks), self.seed, epoch, index)
             self._window = _Window((epoch, index), shards, blocks[order], before, size)
         return self._window
 
-    def _count(self, index: int, shards: Sequence[Shard], size: int, trainable: int) -> None:
-        self._counted["windows"] = index + 1
-        self._counted["bytes"] += size
-        self._counted["held_out"] += sum(map(len, shards)) - trainable
-        for shard in shards:
-            self.counts.add(shard.counts)
-            self.new_problems += shard.counts.problems
+    def _shards_of(self, window: tuple[int, int], pieces: list[int]) -> list[Shard]:
+        """A window that was begun must keep its blocks even if its files are lost, so the cache is tried."""
+        if not self.follows:
+            return self.builder.get(pieces)
+        keys = self._shard_keys.pop(window, {}) if self.builder.gone else {}
+        cached = ((piece, self.builder.cached(keys[piece])) for piece in pieces if piece in keys)
+        shards = {piece: shard for piece, shard in cached if shard is not None}
+        missing = [piece for piece in pieces if piece not in shards]
+        shards |= zip(missing, self.builder.get(missing), strict=True)
+        self._shard_keys[window] = keys | {piece: self.builder.key(piece) for piece in missing}
+        self._shard_keys = dict(list(self._shard_keys.items())[-_WINDOWS_REMEMBERED:])
+        return [shards[piece] for piece in pieces]
+
+    def _count(self, epoch: int, index: int, shards: Sequence[Shard], trainable: Indices) -> None:
+        counted, order = self._counted, self._order(epoch)
+        # A rollback may skip windows, and in a tiny corpus the whole first epoch.
+        first_piece = order.first_new_piece if epoch and counted["bytes"] else 0
+        new = [row for row, piece in enumerate(order.windows[index]) if piece >= first_piece]
+        if not new or (epoch, index) < (counted.get("epoch", 0), counted["windows"]):
+            return
+        counted |= {"windows": index + 1} | ({"epoch": epoch} if epoch else {})
+        counted["bytes"] += self.builder.plan.size_of([order.windows[index][row] for row in new])
+        counted["held_out"] += sum(len(shards[row]) for row in new) - int(np.isin(trainable[:, 0], new).sum())
+        for row in new:
+            self.counts.add(shards[row].counts)
+            self.new_problems += shards[row].counts.problems
 
 
 def trainable_blocks(pieces: Sequence[int], shards: Sequence[Shard], held_out: HeldOut) -> Indices:

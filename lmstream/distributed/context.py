@@ -63,7 +63,7 @@ class DistContext:
         """Wraps a collective on tensors. If it fails, no other can run, so the process must end."""
         yield
 
-    def vote(self, flag: Callable[[], bool]) -> Callable[[], bool]:
+    def vote(self, name: str, flag: Callable[[], bool]) -> Callable[[], bool]:
         """Returns a function that says whether `flag()` was true on any rank at the last `all_gather`."""
         return flag
 

@@ -80,8 +80,8 @@ class ProcessGroup(DistContext):
         self._watchdog: Watchdog | None = None
         self._collectives_done, self._waiting, self._clock = 0, False, time.monotonic()
         self._fatal: BaseException | None = None  # an error after which no collective can run
-        self._local_flag: Callable[[], bool] = lambda: False
-        self._flag_on_any_rank = False
+        self._flags: dict[str, Callable[[], bool]] = {}
+        self._raised_flags: set[str] = set()  # on any rank
 
     def set_watchdog(
         self, timeout: float, progress: Callable[[], Any], on_lost: Callable[[LostProcessError], None]
@@ -121,9 +121,9 @@ class ProcessGroup(DistContext):
                 self._fatal = self._explain_failed_collective(error, what)
                 raise self._fatal from None
 
-    def vote(self, flag: Callable[[], bool]) -> Callable[[], bool]:
-        self._local_flag = flag
-        return lambda: self._flag_on_any_rank
+    def vote(self, name: str, flag: Callable[[], bool]) -> Callable[[], bool]:
+        self._flags[name] = flag
+        return lambda: name in self._raised_flags
 
     def raised_on_all_ranks(self, error: BaseException) -> bool:
         return hasattr(error, _RAISED_ON_ALL_RANKS) or error is self._fatal
@@ -168,14 +168,16 @@ class ProcessGroup(DistContext):
         message = {"about": about, "value": value, "failure": own, "clock": time.monotonic()}
         try:
             with self.tensor_collective():
-                content = json.dumps(message | {"vote": self._local_flag()}).encode()
+                votes = [name for name, flag in self._flags.items() if flag()]
+                content = json.dumps(message | {"votes": votes}).encode()
                 messages = list(map(json.loads, self._all_gather_bytes(content)))
         except (LostProcessError, StopRequested) as fatal:
             self._fatal = fatal
             raise
         finally:
             self._collectives_done += 1
-        self._clock, self._flag_on_any_rank = messages[0]["clock"], any(each["vote"] for each in messages)
+        self._clock = messages[0]["clock"]
+        self._raised_flags = {name for each in messages for name in each["votes"]}
         if not (failures := [Failure(*each["failure"]) for each in messages if each["failure"]]):
             return messages, None
         worst = min(failures)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import accumulate
 from pathlib import Path
 from typing import Self
@@ -14,6 +15,7 @@ from lmstream.data.shard import (
     UNREADABLE,
     Arrays,
     Shard,
+    block_at,
     concatenate,
     gather,
     pack,
@@ -105,7 +107,19 @@ class EvaluationSet:
 
     def held_out_by_position(self, source: str) -> HeldOut:
         """Finds held-out rows by their stored piece and row, under the plan that the set was drawn from."""
-        return lambda piece, _: self.held_out.get(source, {}).get(str(piece), ())
+        by_content = cache(self.held_out_by_content)
+        drawn = cache(lambda: {tokens.tobytes() for tokens in self.arrays["tokens"]})
+
+        def find(piece: int, shard: Shard) -> Sequence[int]:
+            held = self.held_out.get(source, {}).get(str(piece), ())
+            if all(
+                row < len(shard) and block_at(shard.arrays, row)["tokens"].tobytes() in drawn()
+                for row in held
+            ):
+                return held
+            return by_content()(piece, shard)  # the piece has lost a followed file, which has moved its rows
+
+        return find
 
     def held_out_by_content(self) -> HeldOut:
         """Finds held-out rows by their tokens, for any other plan."""

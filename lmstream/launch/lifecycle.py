@@ -133,7 +133,7 @@ def _record_stop(live: LiveRun, config: Config) -> None:
         saved = consistency.saved_progress(live.directory)
         reporter.update(**saved or ({} if status.checkpoint else Progress()._asdict()))
         done = Progress(status.step, status.tokens, status.epoch)
-        reporter.update(progress=fraction_done(done, config.train))
+        reporter.update(progress=None if config.is_endless else fraction_done(done, config))
     elif status.stop_reason == MAX_TIME and config.eval.every != "off":
         last = status.evaluation
         if last and last["step"] != status.step:

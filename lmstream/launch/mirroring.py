@@ -130,7 +130,10 @@ def _mirrored(
                 f"{remote.run.path} is whole, and the mirror is behind it: keep this disk, and run again",
             ) from None
 
-    retention = Retention(config.checkpoint.keep, config.checkpoint.milestones)
+    def retention() -> Retention:
+        journal = Journal(remote.run)  # read anew, because `lmstream set` may have changed it
+        return Retention.of((edited_config(remote.run, journal) if journal.started else config).checkpoint)
+
     uploader = Uploader(remote, lease, retention, reporter.info, reporter.warn)
     thread = MirrorThread(uploader, on_outcome)
     try:
@@ -206,7 +209,7 @@ def _refuse_another_experiment(remote: RemoteRun, given: Config) -> None:
     ]
     if plan and not differing:
         moved = ours["data.train"] != current.get("data.train")
-        differing = [] if is_planned_corpus(plan, given.data.train, moved) else ["data.train"]
+        differing = [] if is_planned_corpus(plan, given.data, moved) else ["data.train"]
     if differing:
         raise InputError(
             f"{url} is the mirror of {other}, which differs in {phrases.listing(differing)}",

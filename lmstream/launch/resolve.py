@@ -9,9 +9,10 @@ from typing import Any
 
 from lmstream import atomic
 from lmstream.checkpoint import consistency
+from lmstream.checkpoint.model_source import started_journal
 from lmstream.checkpoint.store import CheckpointStore, find_damage
 from lmstream.config import dotted
-from lmstream.config.checks import check_combinations
+from lmstream.config.checks import check_combinations, check_epochs_change, refuse_settings_of_other_tasks
 from lmstream.config.load import read_settings, to_yaml
 from lmstream.config.schema import Config
 from lmstream.config.traits import Trait
@@ -64,6 +65,15 @@ def check_could_resume(run: RunDirectory, config: Config) -> None:
             consistency.check_journal_not_lost(run, status)
     elif not (resolved := _resolve_started_run(Request(run, config), journal, status)).begin_again:
         Corpora.reopen(run, journal.config.data, resolved.config.data)
+
+
+def resolve_overrides(run: RunDirectory, overrides: Mapping[str, Any]) -> ResolvedRequest:
+    """Works out what `resume` would make of these overrides, without writing anything."""
+    status = consistency.recover_status(run, read_stored_status(run))
+    resolved = _resolve_started_run(Request(run, None, overrides), started_journal(run), status)
+    check_combinations(resolved.config)
+    refuse_settings_of_other_tasks(resolved.config)
+    return resolved
 
 
 def _resolve_started_run(request: Request, journal: Journal, status: Status) -> ResolvedRequest:
@@ -119,10 +129,7 @@ def _requested_changes(run: RunDirectory, journal: Journal, overrides: Mapping[s
             *(f"{key} was {shown(before[key])} and would be {shown(changes[key])}" for key in refused),
             "leave it as it was, or start a new run with run=runs/another-name",
         )
-    if "train.epochs" in changes and (wanted.train.steps or wanted.train.tokens):
-        limit = "train.steps" if wanted.train.steps else "train.tokens"
-        remedy = f"change {limit}, or add {limit}=null"
-        raise InputError(f"train.epochs has no effect while {limit} is set", remedy)
+    check_epochs_change(changes, wanted)
     # A value given for an `auto` is a change even where it equals what the `auto` became.
     pinned = {key for key in overrides if key in journal.automatic and key not in _FIXED}
     return changes | {key: value for key, value in dotted.settings_of(wanted).items() if key in pinned}
@@ -202,11 +209,11 @@ def _changes_without_effect(
         return []
     done = Progress(saved["step"], saved["tokens"], saved["epoch"])
     checkpoint = CheckpointStore(run.checkpoints).path(done.step)
-    if fraction_done(done, resolved.config.train) < 1 or (not finished and find_damage(checkpoint)):
+    if fraction_done(done, resolved.config) < 1 or (not finished and find_damage(checkpoint)):
         return []
     if finished and len(ignored) == len(resolved.changed) and not resolved.replan:
         return ignored
-    ends_the_run = dotted.keys_with(Trait.LENGTH) if fraction_done(done, current.train) < 1 else ()
+    ends_the_run = dotted.keys_with(Trait.LENGTH) if fraction_done(done, current) < 1 else ()
     return [key for key in ignored if key not in (*dotted.keys_with(Trait.PROCESS), *ends_the_run)]
 
 

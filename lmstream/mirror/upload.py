@@ -41,7 +41,7 @@ class Uploader:
 
     remote: RemoteRun
     lease: Lease
-    retention: Retention
+    retention: Callable[[], Retention]
     info: Callable[[str], None]
     warn: Callable[[str], None]
     newest: int | None = None  # the step that a restore would go on from
@@ -147,7 +147,7 @@ class Uploader:
         complete = [step for step in self.remote.complete_steps() if step not in rolled_back]
         self.newest = max(complete, default=None)
         losses = evaluation_losses(RecordFile(self.remote.run.metrics).of_kind("eval"))
-        kept = store.checkpoints_to_keep(complete, store.best_step(complete, losses), 0, self.retention)
+        kept = store.checkpoints_to_keep(complete, store.best_step(complete, losses), 0, self.retention())
         for step in set(self.remote.steps()) - kept - set(local.steps):
             self._remove(self.remote.checkpoint(step))
 

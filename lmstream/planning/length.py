@@ -21,16 +21,15 @@ def tokens_by_settings(config: Config, block_size: int) -> int | None:
 
 def tokens_by_corpus(config: Config) -> int | None:
     """Goes by the sizes of the files. Returns None unless they are on this machine."""
-    given = [source.entries for source in sources_of(config.data.train)]
-    entries = [entry for each in given for entry in ([each] if isinstance(each, str) else each)]
-    if any(map(is_remote, entries)) or not math.isfinite(config.train.epochs):
+    entries = [entry for source in sources_of(config.data.train) for entry in source.locations]
+    if any(map(is_remote, entries)) or config.is_endless:
         return None
     try:
         files = list_corpus("data.train", entries).files
     except LmstreamError:  # the corpus may be only on the machine that will train
         return None
     text = sum(file.size * (_COMPRESSION if _is_compressed(file.name) else 1) for file in files)
-    return math.ceil(config.train.epochs * text / BYTES_A_TOKEN)
+    return math.ceil(float(config.train.epochs) * text / BYTES_A_TOKEN)
 
 
 def _is_compressed(name: str) -> bool:

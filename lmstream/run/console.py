@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lmstream import phrases
-from lmstream.run.describe import describe_checkpoint, describe_eta, describe_pace
+from lmstream.run.describe import describe_checkpoint, describe_pace, describe_progress
 from lmstream.run.status import Status
 
 _PROGRESS_LINE_SECONDS = 20.0
@@ -129,8 +129,11 @@ class TerminalConsole(Console):
         bars.add_column(min_width=14, no_wrap=True)
         status = self.status if self.status and self.status.state != "starting" else None
         if status:
-            left = f"{status.progress:.1%}  {describe_eta(status)}"
-            bars.add_row("run", ProgressBar(1, status.progress, _BAR_WIDTH), left)
+            if status.progress is not None:
+                bars.add_row("run", ProgressBar(1, status.progress, _BAR_WIDTH), describe_progress(status))
+            else:  # the run has no end to measure against, but its epoch has
+                share = status.epoch % 1 or float(status.state == "waiting")
+                bars.add_row("this epoch", ProgressBar(1, share, _BAR_WIDTH), f"{share:.1%}")
         if self._activity:
             activity, fraction = self._activity
             bar = ProgressBar(None if fraction is None else 1, fraction or 0, _BAR_WIDTH)

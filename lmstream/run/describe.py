@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lmstream import phrases
+from lmstream.run.charts import chart, sparkline
 from lmstream.run.directory import resume_command
 from lmstream.run.records import Record
 from lmstream.run.signals import CTRL_C
 from lmstream.run.status import LIVE_STATES, Status
 
-_SPARKS = "▁▂▃▄▅▆▇█"
 _FIGURES = {
     "perplexity": ("perplexity {}", 2),
     "bits_per_byte": ("{} bits/byte", 4),
@@ -36,13 +36,27 @@ def describe_eta(status: Status) -> str:
     return "time left unknown" if eta is None else f"{phrases.duration(eta)} left"
 
 
+def describe_progress(status: Status, separator: str = "  ") -> str:
+    if status.progress is None:
+        return "no fixed end"
+    return f"{status.progress:.1%}{separator}{describe_eta(status)}"
+
+
+def describe_cooldown(entry: Record) -> str:
+    """Describes a `finish` entry of the journal."""
+    length, end = phrases.count(entry["steps"], "step"), entry["step"] + entry["steps"]
+    return (
+        f"after step {entry['step']:,}, the run cools down for {length}, to step {end:,} ({entry['reason']})"
+    )
+
+
 def describe_checkpoint(status: Status) -> str:
     return f"saved {Path(status.checkpoint).name}" if status.checkpoint else "no checkpoint yet"
 
 
 def describe_step(status: Status) -> str:
     mix = f"  epochs: {_describe_epochs(status)}" if status.epochs else ""
-    return f"{describe_pace(status)}  lr {status.lr:.2e}  {status.progress:.1%}  {describe_eta(status)}{mix}"
+    return f"{describe_pace(status)}  lr {status.lr:.2e}  {describe_progress(status)}{mix}"
 
 
 def describe_evaluation(record: Record) -> str:
@@ -140,21 +154,25 @@ def describe_briefly(status: Status) -> str:
     if status.state == "starting":
         return f"starting: {phrases.printable(status.activity or '')}"
     state = "stalled" if status.stalled else status.state
-    return f"{state}: {describe_pace(status)}  {describe_eta(status)}"
+    left = describe_progress(status) if status.progress is None else describe_eta(status)
+    return f"{state}: {describe_pace(status)}  {left}"
 
 
 def describe_status(status: Status, losses: Sequence[float]) -> str:
-    latest = status.evaluation
+    latest, pending = status.evaluation, status.pending_files
     counted = {"restart": status.restarts, "rollback": status.rollbacks, "skipped step": status.skipped_steps}
     earlier = [each for each in status.recent_warnings if each["text"] not in status.warnings]
     return table(
         ("run", status.run),
         ("state", _describe_state(status)),
         ("updated", _ago(status.time) if status.time else None),
-        ("progress", f"{status.progress:.1%}, {describe_eta(status)}"),
+        ("progress", describe_progress(status, ", ")),
+        ("cool-down", f"began after step {status.cooldown_from:,}" if status.cooldown_from else None),
+        ("arriving", f"{phrases.count(pending, 'file')} not ready yet" if pending else None),
         ("at", describe_pace(status)),
         ("epochs", _describe_epochs(status)),
         ("loss", f"{losses[0]:.3f} {sparkline(losses)} {losses[-1]:.3f}" if losses else None),
+        ("curve", chart(losses, status.step) if len(losses) > 1 else None),
         ("evaluation", f"step {latest['step']:,}: {describe_evaluation(latest)}" if latest else None),
         ("checkpoint", status.checkpoint or "none yet"),
         ("best", _describe_best(status)),
@@ -169,9 +187,24 @@ def describe_status(status: Status, losses: Sequence[float]) -> str:
     )
 
 
-def sparkline(values: Sequence[float]) -> str:
-    low, spread = min(values), max(values) - min(values) or 1.0
-    return "".join(_SPARKS[round((value - low) / spread * (len(_SPARKS) - 1))] for value in values)
+def describe_runs(runs: Sequence[tuple[str, Status, Sequence[float]]]) -> str:
+    """One line for each run, from its name, its status and its loss curve."""
+    rows = [["run", "state", "step", "progress", "loss", "", "evaluation", "updated"]]
+    for name, status, losses in runs:
+        rows.append(
+            [
+                phrases.one_line(name),
+                "stalled" if status.stalled else status.state,
+                f"{status.step:,}",
+                "-" if status.progress is None else f"{status.progress:.1%}",
+                phrases.decimal(status.loss),
+                sparkline(losses) if losses else "",
+                phrases.decimal(status.evaluation["loss"] if status.evaluation else None),
+                _ago(status.time) if status.time else "-",
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def table(*rows: tuple[str, str | None]) -> str:

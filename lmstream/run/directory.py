@@ -2,6 +2,8 @@
 
 import os
 import shlex
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Self
@@ -10,12 +12,23 @@ from lmstream.disk import check_mount
 from lmstream.errors import InputError
 
 _REQUEST, _LOCK, _STATUS = "run.json", "run.lock", "status.json"
+_DEEPEST_RUN = 6  # levels under the folder of `status --all`
 
 
 def is_run(folder: Path) -> bool:
     check_mount(folder / _REQUEST)
     has_request = os.path.isfile(folder / _REQUEST)
     return has_request and any(os.path.isfile(folder / name) for name in (_LOCK, _STATUS))
+
+
+def find_runs(folder: Path, depth: int = _DEEPEST_RUN) -> Iterator[Path]:
+    """Yields the runs in and under a folder. It enters no run, no hidden folder and no link."""
+    if is_run(folder):
+        yield folder
+    elif depth and not folder.is_symlink():
+        with suppress(PermissionError, FileNotFoundError), os.scandir(folder) as entries:
+            for name in sorted(each.name for each in entries if each.name[0] != "." and each.is_dir()):
+                yield from find_runs(folder / name, depth - 1)
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,7 @@ class RunDirectory:
     lock: Path = field(metadata={"name": _LOCK})
     stop_request: Path = field(metadata={"name": "stop.request"})
     save_request: Path = field(metadata={"name": "save.request"})
+    control: Path = field(metadata={"name": "requests"})  # from `set` and `finish`, until they are journalled
     journal: Path = field(metadata={"name": "journal.jsonl"})
     config: Path = field(metadata={"name": "config.yaml"})
     plan: Path = field(metadata={"name": "plan.json"})

@@ -9,6 +9,7 @@ from queue import Empty
 import psutil
 
 from lmstream import phrases
+from lmstream.run.control import has_requests
 from lmstream.run.describe import describe_briefly, describe_stopping
 from lmstream.run.live import FOLDER_GONE, MAX_TIME, LiveRun
 from lmstream.run.systemd import notify_systemd
@@ -20,7 +21,7 @@ _STOP_EXTENSION = "EXTEND_TIMEOUT_USEC=300000000"
 
 
 class Heartbeat:
-    """Twice a second, picks up stop and save requests, checks for a stall, and writes status.json."""
+    """Twice a second, picks up requests, checks for a stall, and writes status.json."""
 
     def __init__(self, live: LiveRun, stall_seconds: float) -> None:
         self._live, self._run, self._reporter = live, live.directory, live.reporter
@@ -70,6 +71,7 @@ class Heartbeat:
         if self._run.save_request.exists():
             signals.save_wanted = True
             self._run.save_request.unlink()
+        signals.has_requests = has_requests(self._run)
         if self._live.time_limit.must_stop(reporter.status):
             signals.request_stop(MAX_TIME)
         if self._live.folder.is_gone():

@@ -4,12 +4,13 @@ import json
 import time
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from lmstream import atomic, phrases
 from lmstream.config import dotted
 from lmstream.config.load import to_yaml
 from lmstream.config.schema import Config
+from lmstream.config.traits import Trait
 from lmstream.disk import mount_errors_explained
 from lmstream.errors import InputError
 from lmstream.formats import to_json, unreadable
@@ -24,9 +25,21 @@ _REQUIRED_FIELDS: dict[str, dict[str, type]] = {
     "start": {"settings": dict},
     "change": {"settings": dict},
     "out of memory": {"settings": dict},
+    "finish": {"settings": dict, "steps": int, "lr_share": float},
+    "fork": {"settings": dict},
+    "files": {"plan": int, "source": int, "at": list, "added": list, "gone": dict, "back": list},
     "plan": {"number": int},
     "rollback": {"from_step": int, HEALTHY_THROUGH: int, "passed_over": list, "gave_up": bool},
 }
+_LENGTH = frozenset(dotted.keys_with(Trait.LENGTH))
+
+
+class Cooldown(NamedTuple):
+    """The last `steps` steps of a run that was told to finish after `step`."""
+
+    step: int
+    steps: int
+    lr_share: float  # the rate that it begins at, as a share of train.lr
 
 
 class Journal:
@@ -97,10 +110,29 @@ class Journal:
 
     def config_after(self, step: int) -> Config:
         """Returns the settings for the step after `step`, so a replay meets each change at the same step."""
-        in_force = tuple(index for index, entry in enumerate(self.entries) if entry["step"] <= step)
+        in_force = tuple(
+            index for index, entry in enumerate(self.entries) if "settings" in entry and entry["step"] <= step
+        )
         if in_force not in self._configs:
             self._configs[in_force] = self._config_from([self.entries[index] for index in in_force])
         return self._configs[in_force]
+
+    def cooldown_after(self, step: float) -> Cooldown | None:
+        """Returns the cool-down in force for the step after `step`. A later change of length cancels one."""
+        for entry in reversed(self.entries):
+            if entry["step"] <= step and not _LENGTH.isdisjoint(entry.get("settings", ())):
+                is_finish = entry["kind"] == "finish"
+                return Cooldown(entry["step"], entry["steps"], entry["lr_share"]) if is_finish else None
+        return None
+
+    def file_changes(self, plan: int, source: int) -> list[Entry]:
+        """Returns the entries with the files that a followed source gained and lost under a plan."""
+        entries = (entry for entry in self.entries if entry["kind"] == "files")
+        return [entry for entry in entries if (entry["plan"], entry["source"]) == (plan, source)]
+
+    def answer_to(self, request: str) -> Entry | None:
+        """Returns the entry that carried out a request from `lmstream set` or `lmstream finish`."""
+        return next((entry for entry in self.entries if entry.get("request") == request), None)
 
     def record(
         self, step: int, config: Config, now: Collection[str], automatic: list[str], hardware: str

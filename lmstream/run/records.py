@@ -6,6 +6,7 @@ import mmap
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -84,6 +85,11 @@ class RecordFile:
         with self.path.open("rb") as stream:
             records = (_parse(line) for line in stream if mark in line)
             return [record for record in records if record and record["kind"] == kind]
+
+    def up_to(self, step: int) -> Iterator[Record]:
+        if self.path.exists():
+            with self.path.open("rb") as stream:
+                yield from takewhile(lambda record: record["step"] <= step, filter(None, map(_parse, stream)))
 
     def backwards(self) -> Iterator[tuple[Record, int]]:
         """Yields the records from last to first, each with the offset at which its line ends."""

@@ -19,6 +19,7 @@ class Signals:
     def __init__(self) -> None:
         self.stop_reason: str | None = None
         self.save_wanted = False
+        self.has_requests = False  # from `lmstream set` or `lmstream finish`
         self.wake_ups: SimpleQueue[None] = SimpleQueue()  # unlike an Event, it is safe in a signal handler
         self._installed = False
         self._interrupting = False

@@ -17,7 +17,7 @@ from lmstream.run.directory import RunDirectory
 from lmstream.run.lock import is_locked, live_holder
 from lmstream.run.records import Record, evaluation_losses
 
-LIVE_STATES = ("starting", "training", "evaluating", "saving")
+LIVE_STATES = ("starting", "training", "evaluating", "saving", "waiting")
 UNKNOWN = "unknown"  # the state of a run whose status.json is damaged or gone
 _SPENT_ON = ("training", "data", "evaluation", "samples", "saving")
 _STARTING_FIELDS: dict[str, Any] = {
@@ -79,7 +79,9 @@ class Status:
     steps_since_start: int = 0  # the steps that this process has taken
     epoch: float = 0.0
     epochs: dict[str, float] = field(default_factory=dict)
-    progress: float = 0.0
+    progress: float | None = 0.0  # None in a run with no fixed end
+    cooldown_from: int | None = None  # the step after which the run was told to finish
+    pending_files: int = 0  # new in a followed corpus, but not yet whole
     eta_seconds: float | None = None
     loss: float | None = None
     lr: float | None = None

@@ -38,6 +38,8 @@ from lmstream.training.data_pipeline import DataPipeline
 from lmstream.training.divergence import DivergenceDetector
 from lmstream.training.estimate import Workload
 from lmstream.training.eval_runner import EvalRunner
+from lmstream.training.follower import CorpusFollower
+from lmstream.training.interventions import Interventions
 from lmstream.training.metrics import MetricsProcessor
 from lmstream.training.oom_retry import OomRetry
 from lmstream.training.optimizer import Optimizer
@@ -80,7 +82,7 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
         with live.signals.interruptible():
             model = load_weights(config, task, device, checkpoint)
         eval_set = _eval_set(context, pipeline)
-        loader, save_base = pipeline.loader(eval_set), partial(_save_base, context, task.spec)
+        loader, save_base = pipeline.loader(eval_set, journal), partial(_save_base, context, task.spec)
         engine = build_engine(config, task, model, device, dist, loader, progress, checkpoint, save_base)
 
         # The state that a checkpoint stores. To store more, add a part with state_dict and load_state_dict.
@@ -93,7 +95,9 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
             StoredPart.UNFREEZER: unfreezer,
         }
         restore_parts(checkpoint, parts)
-        workload = Workload(config.train, engine, loader, state.next_position)
+        follower = CorpusFollower(state, loader, context.corpora.train, task, config, live, dist)
+        follower.catch_up()
+        workload = Workload(config, engine, loader, state.next_position)
 
         with device.raising_on_oom(), device.detecting_shared_gpu():
             # The settings that depend on the size of the model and the run, and then the plan.
@@ -127,7 +131,7 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
             divergence = DivergenceDetector(state, engine, loader, reporter)
             checkpointer = Checkpointer(
                 context.store,
-                Retention(config.checkpoint.keep, config.checkpoint.milestones),
+                Retention.of(config.checkpoint),
                 config.checkpoint.background,
                 AsyncCheckpointWriter(context.store, source, log, context.make_room, reporter.keep_alive),
                 log,
@@ -137,18 +141,20 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
                 check_weights=divergence.check_weights,
             )
             oom_retry = OomRetry(state, engine, journal, reporter, checkpointer)
+            metrics = MetricsProcessor(state, engine, loader, log, live, None if speed else on_speed)
             yield Trainer(
                 engine,
                 optimizer,
-                loader,
+                follower,
                 state,
                 unfreezer,
                 oom_retry,
                 divergence,
-                MetricsProcessor(state, engine, loader, log, live, None if speed else on_speed),
+                metrics,
                 EvalRunner(engine, eval_set, journal, oom_retry, log, live),
                 checkpointer,
-                Cadences(config, state.step, dist.broadcast(log.last), bool(eval_set), dist.clock),
+                Cadences(state.step, dist.broadcast(log.last), bool(eval_set), dist.clock),
+                Interventions(state, metrics, live, dist),
                 live,
             )
 
@@ -235,9 +241,8 @@ def _journal_the_start(
     journal.record(step, config, [*request.named, *dotted.keys_with(Trait.AT_START)], automatic, hardware)
     if request.given:
         write_request(context.run, request.given)
-    old = dotted.settings_of(before)
-    for key, value in dotted.differences(before, journal.config_after(step)).items():
-        info(f"after step {step:,}, {key} changes from {dotted.shown(old[key])} to {dotted.shown(value)}")
+    for line in dotted.describe_changes(before, journal.config_after(step)):
+        info(f"after step {step:,}, {line}")
     if not context.corpora.is_stored:
         # The journal first: if a kill leaves it ahead of plan.json, the next start plans anew by itself.
         journal.add("plan", step, number=context.corpora.number)

@@ -18,19 +18,17 @@ class Cadence:
         self, every: int | str, clock: Callable[[], float], last_step: int | None, last_seconds: float = 0.0
     ) -> None:
         """`last_step` is when the work was last done; None makes it due at once."""
-        self._every, self._clock = every, clock
+        self.every, self._clock = every, clock
         self._last_step, self._last_seconds, self._last_ended = last_step, last_seconds, clock()
 
     def due(self, step: int, final: bool = False) -> bool:
-        if self._every == "off" or step == self._last_step:
+        if self.every == "off" or step == self._last_step:
             return False
         if final or self._last_step is None:
             return True
-        if isinstance(self._every, int):
-            return step % self._every == 0
-        automatic = max(_SHORTEST_WAIT, _AUTO_FACTOR * self._last_seconds)
-        wait = automatic if self._every == "auto" else duration_seconds(self._every)
-        return self._clock() - self._last_ended >= wait
+        if isinstance(self.every, int):
+            return step % self.every == 0
+        return self._clock() - self._last_ended >= _wait_seconds(self.every, self._last_seconds)
 
     def run(self, step: int, work: Callable[[int], object]) -> None:
         """Does the work for `step`, and starts the wait for the next time."""
@@ -44,15 +42,33 @@ class Cadences:
     """The four cadences of a run that starts at `step`. `last` has its latest record of each kind."""
 
     def __init__(
-        self,
-        config: Config,
-        step: int,
-        last: Mapping[str, Record],
-        evaluates: bool,
-        clock: Callable[[], float],
+        self, step: int, last: Mapping[str, Record], evaluates: bool, clock: Callable[[], float]
     ) -> None:
-        evaluated, eval_every = last.get("eval", {}), config.eval.every if evaluates else "off"
-        self.log = Cadence(config.log.every, clock, step)
-        self.evaluation = Cadence(eval_every, clock, evaluated.get("step"), evaluated.get("seconds", 0))
-        self.sample = Cadence(config.sample.every, clock, last.get("sample", {}).get("step"))
-        self.checkpoint = Cadence(config.checkpoint.every, clock, step)
+        self._evaluates, evaluated = evaluates, last.get("eval", {})
+        self.log = Cadence("off", clock, step)
+        self.evaluation = Cadence("off", clock, evaluated.get("step"), evaluated.get("seconds", 0))
+        self.sample = Cadence("off", clock, last.get("sample", {}).get("step"))
+        self.checkpoint = Cadence("off", clock, step)
+
+    def configure(self, config: Config) -> None:
+        """Takes the cadences from the settings of the present step, since `lmstream set` may change them."""
+        self.log.every, self.checkpoint.every = config.log.every, config.checkpoint.every
+        self.evaluation.every = config.eval.every if self._evaluates else "off"
+        self.sample.every = config.sample.every
+
+
+def seconds_per_step(config: Config, step: float, evaluation: float, sample: float, save: float) -> float:
+    """The time of a step with its share of the periodic work, given the seconds that each takes once."""
+    total = step
+    for every, work in [
+        (config.eval.every, evaluation),
+        (config.sample.every, sample),
+        (config.checkpoint.every, 0.0 if config.checkpoint.background else save),
+    ]:
+        if every != "off":
+            total += work / (every if isinstance(every, int) else max(1, _wait_seconds(every, work) / step))
+    return total
+
+
+def _wait_seconds(every: str, work_seconds: float) -> float:
+    return max(_SHORTEST_WAIT, _AUTO_FACTOR * work_seconds) if every == "auto" else duration_seconds(every)

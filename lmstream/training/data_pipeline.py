@@ -8,6 +8,7 @@ from itertools import combinations, product
 from typing import Self
 
 from lmstream.config.schema import Config, DataSettings, resolved_int
+from lmstream.corpus.watcher import Changes
 from lmstream.data.builder import ShardBuilder
 from lmstream.data.cache import Warn, open_cache
 from lmstream.data.corpora import Corpora, Corpus
@@ -17,10 +18,11 @@ from lmstream.data.order import seed_for, windows_of
 from lmstream.data.report import no_blocks_error, warnings_for
 from lmstream.data.scan import FirstWindow, read_first_window
 from lmstream.data.shard import Shard
-from lmstream.data.source import HeldOut, SourceStream, trainable_blocks
+from lmstream.data.source import Boundary, HeldOut, SourceStream, trainable_blocks
 from lmstream.evaluation.eval_set import EvaluationSet, Leakage
 from lmstream.formats import SeedTag
 from lmstream.progress import ProgressCallback
+from lmstream.run.journal import Journal
 from lmstream.tasks.task import Task
 
 _UNSCORED = (
@@ -113,12 +115,18 @@ class DataPipeline:
                 warnings += leakage.warnings().values()
         return replace(drawn, warnings=warnings)
 
-    def loader(self, eval_set: EvaluationSet) -> DataLoader:
+    def loader(self, eval_set: EvaluationSet, journal: Journal | None = None) -> DataLoader:
+        """`journal` has the files that a following run has gained and lost."""
         sources, bad = {}, self.config.data.max_bad_fraction
         leakages = self._leakages(eval_set)
         for corpus, builder, leakage in zip(self.corpora.train, self.builders, leakages, strict=True):
             on_window = partial(self._warn_of_window, eval_set, leakage)
-            sources[corpus.source.name] = SourceStream(builder, self.seed, leakage, bad, on_window)
+            sources[corpus.source.name] = SourceStream(
+                builder, self.seed, leakage, bad, on_window, self.config.data.follow
+            )
+        for index, source in enumerate(sources.values()):
+            for entry in journal.file_changes(self.corpora.number, index) if journal else ():
+                source.apply(Changes.parse(entry), Boundary(*entry["at"]))
         weights = [corpus.source.weight for corpus in self.corpora.train]
         return DataLoader(sources, weights, self.corpora.number)
 

@@ -37,7 +37,7 @@ def dry_run(config: Config, console: Console) -> Iterator[tuple[Preflight, DataL
         eval_set = pipeline.first_evaluation_set()
         loader, model = pipeline.loader(eval_set), load_weights(config, task, device)
         engine = build_engine(config, task, model, device, DistContext(), loader, console.progress)
-        workload = Workload(config.train, engine, loader, Position())
+        workload = Workload(config, engine, loader, Position())
         block_bytes = workload.measure_block(console.progress)
         picked = step_settings(config.train, engine, workload.steps, block_bytes)
         config = with_changes(config, picked | schedule.warmup_settings(config.train, workload.steps))

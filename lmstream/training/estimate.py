@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from lmstream.checkpoint.contents import checkpoint_bytes
 from lmstream.checkpoint.store import Retention
-from lmstream.config.schema import Config, TrainSettings, resolved_int
+from lmstream.config.schema import Config, resolved_int
 from lmstream.data.cache import open_cache
 from lmstream.data.loader import DataLoader, Position
 from lmstream.data.shard import rows, tokens_in, typical_block
@@ -26,7 +26,7 @@ _EXTRA_CHECKPOINTS = 2  # the best, and the one being written
 class RunEstimate:
     """The needs of a run. `lmstream check --json` prints these fields."""
 
-    steps: int
+    steps: int | None  # None for an endless run
     step_seconds: float | None = None  # None until a step has been timed, and if not one block fits
     epoch_seconds: float | None = None
     evaluation_seconds: float | None = None
@@ -39,20 +39,20 @@ class RunEstimate:
     cache_bytes: int
 
     def seconds_left(self, fraction_done: float) -> float | None:
-        return self.step_seconds and self.step_seconds * self.steps * (1 - fraction_done)
+        return self.step_seconds and self.steps and self.step_seconds * self.steps * (1 - fraction_done)
 
 
 class Workload:
     """How many steps and blocks a run has, with a sample of its blocks from `position` on."""
 
-    def __init__(
-        self, settings: TrainSettings, engine: Engine, loader: DataLoader, position: Position
-    ) -> None:
-        self._engine, self._batch_size = engine, settings.batch_size
+    def __init__(self, config: Config, engine: Engine, loader: DataLoader, position: Position) -> None:
+        self._engine, self._batch_size = engine, config.train.batch_size
         self._epoch_blocks = loader.blocks_per_epoch(position)
         self._sample = engine.task.augment(loader.batch_at(position, _SAMPLED_BLOCKS).arrays)
         self._longest = engine.task.worst_case_blocks(rows(self._sample, 0, 1))
-        self.steps = schedule.expected_steps(settings, self._epoch_blocks, engine.task.block_size)
+        self._planned_steps = schedule.expected_steps(config, self._epoch_blocks, engine.task.block_size)
+        # Choices that depend on the run's length take an endless run to be one epoch long.
+        self.steps = self._planned_steps or -(-self._epoch_blocks // self._batch_size)
 
     def measure_block(self, on_progress: ProgressCallback) -> int | None:
         """The memory that the longest block adds to a step, as rank 0 finds it. It takes a forward pass."""
@@ -73,13 +73,13 @@ class Workload:
         micro_batch = min(resolved_int(settings.micro_batch), -(-self._batch_size // engine.dist.world_size))
         checkpoint = checkpoint_bytes(engine, settings.optimizer)
         memory = MemoryEstimate.of(engine, settings.optimizer)
-        milestones = Retention(saving.keep, saving.milestones).milestones_within(self.steps)
+        milestones = Retention.of(saving).milestones_within(self.steps)
         copies = 2 if config.lora.rank else 1  # the finished model, and LoRA's base
         models = copies * memory.weights * stored_itemsize(engine.task.spec.config)
         blocks_read = min(self._epoch_blocks, (self.steps + 1) * self._batch_size)
         stored_block = sum(array.nbytes for array in self._longest.values())
         return RunEstimate(
-            steps=self.steps,
+            steps=self._planned_steps,
             save_seconds=_SAVE_OVERHEAD_SECONDS + checkpoint / _SAVE_BYTES_A_SECOND,
             state_bytes=memory.state_bytes,
             memory_bytes=block_bytes and memory.state_bytes + block_bytes * micro_batch,

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 
 from lmstream import phrases
 from lmstream.config.schema import resolved_int
@@ -33,8 +33,7 @@ class EvalRunner:
     ) -> None:
         self._engine, self._journal, self._oom_retry, self._log = engine, journal, oom_retry, metrics_log
         self._reporter, self._time_limit, self._sets = live.reporter, live.time_limit, eval_set.named()
-        blocks = eval_set.arrays if eval_set else None
-        self._prompts = journal.config.sample.prompts or engine.task.prompts(blocks)
+        self._own_prompts = cache(partial(engine.task.prompts, eval_set.arrays if eval_set else None))
         metrics_log.recover_from_status(live.reporter.status)
         live.reporter.update(
             evaluation=self._log.last.get("eval"), first_evaluation=self._log.first_evaluation
@@ -59,15 +58,15 @@ class EvalRunner:
         self._warn_if_worse(step)
 
     def sample(self, step: int) -> None:
-        started = time.monotonic()
+        started, prompts = time.monotonic(), self._journal.config.sample.prompts or self._own_prompts()
         try:
             with self._reporter.timing("samples"), self._engine.dist.sync_errors():
-                texts = self._generate()
+                texts = self._generate(prompts)
         except PassFailedError as error:
             self._engine.parallel.zero_grad()
             self._reporter.warn(f"no text sample at step {step:,}: {error}", topic="sample")
         else:
-            self._log.add(as_record(SampleRecord(step, self._prompts, texts, time.time())))
+            self._log.add(as_record(SampleRecord(step, prompts, texts, time.time())))
             self._reporter.info(f"step {step:,}: wrote {phrases.count(len(texts), 'sample')} to sample.txt")
         self._time_limit.sample_seconds = time.monotonic() - started
 
@@ -75,13 +74,13 @@ class EvalRunner:
         if not self._engine.held_at_failure():  # if another program was the cause, it may be gone next time
             self._oom_retry.change_setting("eval.micro_batch", smaller)
 
-    def _generate(self) -> list[str]:
+    def _generate(self, prompts: list[str]) -> list[str]:
         engine, config = self._engine, self._journal.config
         if not (engine.dist.is_main or engine.parallel.shards > 1):
             return []
         try:
             show = partial(self._reporter.progress, "sampling")
-            return engine.generate(self._prompts, config.sample.tokens, config.seed, show)
+            return engine.generate(prompts, config.sample.tokens, config.seed, show)
         except Exception as error:  # `generate` has many ways to fail, and none of them should end a run
             if engine.dist.raised_on_all_ranks(error):
                 raise

@@ -1,6 +1,7 @@
 """Turns steps into status updates, metrics and warnings."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -18,6 +19,7 @@ from lmstream.run.records import StepRecord, as_record
 from lmstream.training.state import TrainState
 
 _LONGEST_LOG_FAILURE = 3600.0  # until then, unwritten records wait in memory
+_STEPS_TIMED = 1000
 # The fields of Counts that the status has too, under the same names as in `prepare --json`.
 _COUNTS_IN_STATUS = ("rejected_texts", "rejected", "rejected_share", "noted", "blocks", "leftover_tokens")
 
@@ -38,19 +40,21 @@ class MetricsProcessor:
         self._logged_step = self._printed_step = self.state.step
         self._tokens, self._seconds, self._flops = 0, 0.0, self.engine.flops  # since the last record
         self._began: tuple[float, float] | None = None  # the time and fraction done that the ETA counts from
-        self._counts_version = -1
+        self._counts_version, self._config = -1, self.state.config
+        self._step_times: deque[float] = deque(maxlen=_STEPS_TIMED)
         self._update_status()
 
     @contextmanager
-    def timing_step(self) -> Iterator[None]:
-        state, started = self.state, time.monotonic()
+    def timing_step(self, started: float) -> Iterator[None]:
+        """Times a step whose batch was asked for at the time `started`."""
+        state, fetched = self.state, time.monotonic()
         tokens, skipped_steps, first = state.progress.tokens, state.skipped_steps, self._began is None
         began, progress_then = self._began = self._began or (started, state.fraction_done)
         seconds = self._reporter.status.seconds
         waited = seconds["data"] + seconds["saving"]
         yield
         now = time.monotonic()
-        seconds["training"] += now - started - (seconds["data"] + seconds["saving"] - waited)
+        seconds["training"] += now - fetched - (seconds["data"] + seconds["saving"] - waited)
         self._tokens += state.progress.tokens - tokens
         self._seconds += now - started
         # The ETA uses the wall clock, so that it includes evaluations and saves.
@@ -67,6 +71,7 @@ class MetricsProcessor:
             self._began = (now, state.fraction_done)
         else:
             self.live.time_limit.step_seconds = now - started
+            self._step_times.append(now - started)
         if self.on_speed and (not first or state.finished):
             self.on_speed((state.progress.tokens - tokens) / (now - started))
             self.on_speed = None
@@ -76,6 +81,22 @@ class MetricsProcessor:
                 f"cannot write {failure.path}, for an hour now: {failure.error.strerror}",
                 "check the space and the permissions there, and resume",
             )
+
+    def step_seconds(self, timed_for: float) -> float | None:
+        """The mean time of the latest steps, once that many seconds of them have been timed."""
+        times, status = self._step_times, self._reporter.status
+        if sum(times) > timed_for or len(times) == _STEPS_TIMED:
+            return sum(times) / len(times)
+        if timed_for or not (status.step and status.tokens_per_second):
+            return None
+        return status.tokens / status.step / status.tokens_per_second  # as an earlier process measured it
+
+    def refresh(self, restart_eta: bool = False) -> None:
+        """Updates the status between steps: after a change of settings, or when told to `restart_eta`."""
+        if restart_eta or self._config is not self.state.config:
+            self._config = self.state.config
+            self._began = self._began and (time.monotonic(), self.state.fraction_done)
+            self._update_status(eta_seconds=None)
 
     def log(self) -> None:
         state = self.state
@@ -101,14 +122,15 @@ class MetricsProcessor:
         self._flops = self.engine.flops
 
     def _update_status(self, **pace: float | None) -> None:
-        state, result = self.state, self.state.last
+        state, result, cooldown = self.state, self.state.last, self.state.cooldown
         self._reporter.update(
             **state.progress._asdict(),
             loss=result and result.loss,
             lr=result and result.lr,
             epochs=result.epochs if result else {},
             **pace,
-            progress=state.fraction_done,
+            progress=None if state.config.is_endless else state.fraction_done,
+            cooldown_from=cooldown and cooldown.step,
             skipped_steps=state.skipped_steps,
         )
         if self._counts_version != self.loader.counts_version:

@@ -35,6 +35,7 @@ from lmstream.training.estimate import RunEstimate
 from lmstream.training.schedule import describe_length
 
 _TOO_MUCH_TIME = 0.2
+_NO_END = "no fixed end: `lmstream finish` cools the run down and ends it"
 Rows = list[tuple[str, str | None]]
 
 _STRATEGIES = {
@@ -83,7 +84,7 @@ class Preflight:
             ("disk", f"up to {run_size}, and {cache_size} of shards"),
             ("compiled", "in the first step, which takes longer" if settings.compile else None),
             ("evaluation", f"{phrases.count(len(self.eval_set), 'block')} {origin}"),
-            ("length", f"about {phrases.count(estimate.steps, 'step')}"),
+            ("length", f"about {phrases.count(estimate.steps, 'step')}" if estimate.steps else _NO_END),
         ]
 
     def blockers(self, processes: int = 1) -> list[str]:
@@ -108,8 +109,8 @@ class Preflight:
 
     def warnings(self, stored_checkpoints: int) -> Iterator[str]:
         """What the user should know, though the run can start."""
-        config, task, model, steps = self.config, self.engine.task, self.engine.model, self.estimate.steps
-        device, name = self.engine.device, config.model.name
+        config, task, model = self.config, self.engine.task, self.engine.model
+        device, name, steps = self.engine.device, config.model.name, self.estimate.steps or math.inf
         yield from (each for corpus in self.corpora for each in corpus.warnings())
         yield from self.eval_set.warnings
         if tokens := getattr(model, "untrained_tokens", None):
@@ -172,8 +173,9 @@ def report_plan(preflight: Preflight, context: RunContext, finished: bool, timed
     """Prints the table of the run, and its warnings. `timed` says that `report_times` follows at once."""
     reporter, request, logdir = context.live.reporter, context.request, str(context.run.tensorboard)
     reporter.update(save_seconds=reporter.status.save_seconds or preflight.estimate.save_seconds)
+    will_time = preflight.estimate.steps and not timed
     rows = [
-        ("time", None if timed else "the expected duration follows the second step"),
+        ("time", "the expected duration follows the second step" if will_time else None),
         ("watch", f"tensorboard --logdir {shlex.quote(logdir)} --port 6006"),
         ("from afar", f"ssh -L 6006:localhost:6006 {_login()}, then open http://localhost:6006"),
     ]
@@ -195,9 +197,10 @@ def report_times(config: Config, estimate: RunEstimate, done: float, reporter: S
 
 def describe_times(estimate: RunEstimate, fraction_done: float) -> Rows:
     evaluation = f", an evaluation {_about(seconds)}" if (seconds := estimate.evaluation_seconds) else ""
+    left = _about(estimate.seconds_left(fraction_done))
     return [
         ("pace", f"an epoch takes {_about(estimate.epoch_seconds)}{evaluation}"),
-        ("time", f"expected duration from here: {_about(estimate.seconds_left(fraction_done))}"),
+        ("time", f"expected duration from here: {left}" if estimate.steps else None),
     ]
 
 

@@ -7,6 +7,8 @@ from functools import partial
 
 from lmstream import disk
 from lmstream.checkpoint.store import read_state
+from lmstream.corpus.plan import Plan
+from lmstream.corpus.watcher import Changes
 from lmstream.data.corpora import Corpora
 from lmstream.device.host_memory import free_unused_memory
 from lmstream.distributed.context import DistContext
@@ -25,6 +27,8 @@ def run_training(context: RunContext) -> None:
     """Trains to the end, then exports. After a rollback it builds the trainer again, as a restart would."""
     context.live.reporter.on_write_error = lambda error: context.make_room() if disk.is_full(error) else None
     context.live.folder.on_move.append(context.store.follow_rename)
+    if context.request.config.data.follow and not context.corpora.is_stored:
+        context.corpora = _as_rank_0_found_it(context.corpora, context.dist)
     _check_same_corpus(context.corpora, context.dist)
     while True:
         try:
@@ -47,6 +51,17 @@ def run_training(context: RunContext) -> None:
     free_unused_memory()
     if context.dist.is_main:
         _export(context, task, step)
+
+
+def _as_rank_0_found_it(corpora: Corpora, dist: DistContext) -> Corpora:
+    """A followed corpus may grow between the listings of two processes."""
+    if dist.world_size == 1:
+        return corpora
+    listings = dist.run_on_main(lambda: [Changes(corpus.plan.files).stored() for corpus in corpora.train])
+    plans = (Plan(Changes.parse(listing).added) for listing in listings)
+    return replace(
+        corpora, train=[replace(each, plan=plan) for each, plan in zip(corpora.train, plans, strict=True)]
+    )
 
 
 def _check_same_corpus(corpora: Corpora, dist: DistContext) -> None:

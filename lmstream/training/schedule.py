@@ -4,13 +4,15 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lmstream.config.schema import TrainSettings, resolved_int
+from lmstream.config.schema import Config, TrainSettings, resolved_int
 from lmstream.data.loader import Batch
+from lmstream.run.journal import Cooldown
 
 _DECAYS: dict[str, Callable[[float], float]] = {
     "cosine": lambda along: (1 + math.cos(math.pi * along)) / 2,
     "linear": lambda along: 1 - along,
     "constant": lambda along: 1.0,
+    "wsd": lambda along: 1 - math.sqrt(along),  # Hägele et al. 2024, arXiv 2405.18392
 }
 _WARMUP_SHARE = 0.05
 _LONGEST_WARMUP = 500
@@ -27,17 +29,22 @@ class Progress(NamedTuple):
         return Progress(self.step + 1, self.tokens + batch.tokens, batch.epoch)
 
 
-def fraction_done(done: Progress, settings: TrainSettings) -> float:
-    """Goes from 0 to 1. With both `steps` and `tokens` set, the run ends at whichever comes first."""
+def fraction_done(done: Progress, config: Config) -> float:
+    """Goes from 0 to 1, or stays 0 in an endless run. The first limit to be met ends the run."""
+    settings = config.train
     limits = [(done.step, settings.steps), (done.tokens, settings.tokens)]
     shares = [amount / limit for amount, limit in limits if limit]
-    return min(1.0, max(shares, default=done.epoch / settings.epochs))
+    return 0.0 if config.is_endless else min(1.0, max(shares, default=done.epoch / float(settings.epochs)))
 
 
-def expected_steps(settings: TrainSettings, blocks_per_epoch: int, block_size: int) -> int:
+def expected_steps(config: Config, blocks_per_epoch: int, block_size: int) -> int | None:
+    """Returns None for an endless run."""
+    settings = config.train
     by_tokens = settings.tokens and math.ceil(settings.tokens / (settings.batch_size * block_size))
-    by_epochs = math.ceil(settings.epochs * math.ceil(blocks_per_epoch / settings.batch_size))
-    return min((steps for steps in (settings.steps, by_tokens) if steps), default=by_epochs)
+    if limits := [steps for steps in (settings.steps, by_tokens) if steps]:
+        return min(limits)
+    epoch_steps = math.ceil(blocks_per_epoch / settings.batch_size)
+    return None if config.is_endless else math.ceil(float(settings.epochs) * epoch_steps)
 
 
 def warmup_settings(settings: TrainSettings, steps: int) -> dict[str, int]:
@@ -46,17 +53,28 @@ def warmup_settings(settings: TrainSettings, steps: int) -> dict[str, int]:
     return {"train.warmup_steps": warmup} if settings.warmup_steps == "auto" else {}
 
 
-def learning_rate(done: Progress, warmup_end: Progress, settings: TrainSettings) -> float:
-    """The rate of the step after `done`. It decays from the end of the warm-up to the end of the run."""
-    warmup = resolved_int(settings.warmup_steps)
+def learning_rate(done: Progress, warmup_end: Progress, config: Config, finish: Cooldown | None) -> float:
+    """The rate of the step after `done`. A cool-down from `lmstream finish` replaces the schedule."""
+    settings, warmup = config.train, resolved_int(config.train.warmup_steps)
+    if finish:
+        peak = settings.lr * finish.lr_share
+        decay = _DECAYS["wsd"]((done.step - finish.step) / finish.steps)
+        return peak * decay + min(peak, settings.min_lr) * (1 - decay)
     if done.step < warmup:
         return settings.lr * ((done.step + 1) / warmup)
-    start = fraction_done(warmup_end, settings)
-    decay = _DECAYS[settings.schedule]((fraction_done(done, settings) - start) / (1 - start))
+    start = fraction_done(warmup_end, config)
+    if settings.schedule == "wsd":
+        start = max(start, 1 - settings.cooldown)
+    decay = _DECAYS[settings.schedule](max(0.0, fraction_done(done, config) - start) / (1 - start))
     return settings.lr * decay + settings.min_lr * (1 - decay)
+
+
+def cooldown_steps(step: int, share: float) -> int:
+    """The length of a cool-down after `step` that takes this share of the whole run."""
+    return max(1, round(step * share / (1 - share)))
 
 
 def describe_length(settings: TrainSettings) -> str:
     limits = {"train.steps": settings.steps, "train.tokens": settings.tokens}
     given = [f"{key}={limit}" for key, limit in limits.items() if limit]
-    return " or ".join(given) or f"train.epochs={settings.epochs:g}"
+    return " or ".join(given) or f"train.epochs={float(settings.epochs):g}"

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from lmstream.config.schema import TrainSettings, resolved_int
+from lmstream.config.schema import Config, TrainSettings, resolved_int
 from lmstream.data.loader import Batch, Position
 from lmstream.data.order import seed_for
-from lmstream.run.journal import Journal
+from lmstream.run.journal import Cooldown, Journal
 from lmstream.training import schedule
 from lmstream.training.loss_health import LossHealth
 from lmstream.training.rollback import next_position
@@ -45,13 +45,25 @@ class TrainState:
         return self.progress.step
 
     @property
+    def config(self) -> Config:
+        """The settings for the next step. They come from the journal, as they may change mid-run."""
+        return self.journal.config_after(self.step)
+
+    @property
     def settings(self) -> TrainSettings:
-        """The `train` settings for the next step. They come from the journal, as they may change mid-run."""
-        return self.journal.config_after(self.step).train
+        return self.config.train
+
+    @property
+    def cooldown(self) -> Cooldown | None:
+        return self.journal.cooldown_after(self.step)
+
+    @property
+    def learning_rate(self) -> float:
+        return schedule.learning_rate(self.progress, self.warmup_end, self.config, self.cooldown)
 
     @property
     def fraction_done(self) -> float:
-        return schedule.fraction_done(self.progress, self.settings)
+        return schedule.fraction_done(self.progress, self.config)
 
     @property
     def finished(self) -> bool:

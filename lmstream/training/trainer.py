@@ -1,6 +1,7 @@
 """The training loop, and the two halves of a step. `build.py` builds the trainer's parts."""
 
 import math
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,17 +11,19 @@ from typing import NamedTuple
 import torch
 
 from lmstream.checkpoint.checkpointer import Checkpointer
+from lmstream.checkpoint.store import Retention
 from lmstream.config.schema import resolved_int
-from lmstream.data.loader import Batch, DataLoader
+from lmstream.data.loader import Batch
 from lmstream.engine.engine import Engine
 from lmstream.errors import InputError, LmstreamError, StopRequested
 from lmstream.formats import SeedTag
 from lmstream.progress import ProgressCallback
 from lmstream.run.live import MAX_TIME, LiveRun
-from lmstream.training import schedule
 from lmstream.training.cadence import Cadences
 from lmstream.training.divergence import DivergenceDetector
 from lmstream.training.eval_runner import EvalRunner
+from lmstream.training.follower import CorpusFollower
+from lmstream.training.interventions import Interventions
 from lmstream.training.metrics import MetricsProcessor
 from lmstream.training.oom_retry import OomRetry
 from lmstream.training.optimizer import Optimizer
@@ -44,7 +47,7 @@ class Trainer:
 
     engine: Engine
     optimizer: Optimizer
-    loader: DataLoader
+    follower: CorpusFollower
     state: TrainState
     unfreezer: Unfreezer
     oom_retry: OomRetry
@@ -53,20 +56,23 @@ class Trainer:
     eval_runner: EvalRunner
     checkpointer: Checkpointer
     cadences: Cadences
+    interventions: Interventions
     live: LiveRun
 
     def train(self) -> None:
         """Returns once the run is finished. Raises StopRequested to stop, or DivergenceError to roll back."""
         state = self.state
         self.live.reporter.set_state("training")
-        with self._saving_before_exit(), self.engine.dist.sync_errors():
+        with self._saving_before_exit(), self.engine.dist.sync_errors(), self.follower.watching():
             self.log_evaluate_save()  # a new run evaluates the base model here
             while not state.finished:
                 self.unfreezer.update(state.step, self.eval_runner.losses)
-                with self.metrics.timing_step():
-                    with self.live.reporter.timing("data"):
-                        batch = self.loader.batch_at(state.next_position, state.settings.batch_size)
-                    self.train_step(batch)
+                started = time.monotonic()
+                if batch := self.follower.next_batch():
+                    with self.metrics.timing_step(started):
+                        self.train_step(batch)
+                else:
+                    self._wait_for_text()
                 self.log_evaluate_save()
 
     def train_step(self, batch: Batch) -> None:
@@ -81,6 +87,7 @@ class Trainer:
 
     def log_evaluate_save(self) -> None:
         """Does whatever is due after a step. After the last step, everything is due."""
+        self._apply_interventions()
         step, final, cadences = self.state.step, self.state.finished, self.cadences
         if cadences.log.due(step, final):
             cadences.log.run(step, lambda _: self.metrics.log())
@@ -100,8 +107,26 @@ class Trainer:
         if self.checkpointer.is_requested():  # also true near max_time; it spares ordinary steps a collective
             self._stop_if_out_of_time(step)
 
+    def _apply_interventions(self) -> None:
+        """Takes in requests and new files, and passes on the settings that `lmstream set` may change."""
+        self.interventions.take_requests()
+        self.follower.take_changes()
+        config = self.state.config
+        self.cadences.configure(config)
+        self.checkpointer.retention = Retention.of(config.checkpoint)
+        self.metrics.refresh()
+
+    def _wait_for_text(self) -> None:
+        """One short pause of a run that has used all its text. The first saves the run."""
+        if self.live.reporter.status.state != "waiting" or self.checkpointer.is_requested():
+            self.metrics.log()
+            self.checkpointer.save(self.state.step, blocking=True)
+        self.follower.pause()
+        self.metrics.refresh(restart_eta=True)
+
     def _evaluate(self, step: int) -> None:
         self.eval_runner.evaluate(step)
+        self.interventions.check_patience(self.eval_runner.losses)
         self.checkpointer.save_if_best(step)
 
     def _stop_if_out_of_time(self, step: int) -> None:
@@ -156,8 +181,7 @@ def optimizer_step(
     engine: Engine, optimizer: Optimizer, state: TrainState, batch: Batch, results: Sequence[LocalResult]
 ) -> StepResult:
     """Updates the weights from every process's result, unless the loss or the gradient is not finite."""
-    settings, scale = state.settings, optimizer.loss_scale
-    lr = schedule.learning_rate(state.progress, state.warmup_end, settings)
+    settings, scale, lr = state.settings, optimizer.loss_scale, state.learning_rate
     losses, norms = zip(*results, strict=True)
     loss, norm = sum(losses), math.hypot(*norms[: engine.parallel.shards])
     seed = state.seeds(SeedTag.ROUNDING, batch)(0)

@@ -68,6 +68,7 @@ TRIALS = {
     "train.weights": ["bf16", "train.precision=bf16"],
     "train.router_loss": [False],
     "train.schedule": ["linear"],
+    "train.cooldown": [0.9, "train.schedule=wsd"],
     "train.warmup_steps": [2],
     "train.weight_decay": [0.5],
     "train.clip_norm": [1e-9],
@@ -96,6 +97,8 @@ TRIALS = {
 # These need more than two steps in this process, and have a test of their own in that file.
 TESTED_IN = {
     "data.cache_size": "commands/test_corpora.py",
+    "data.follow": "training/test_following.py",
+    "train.patience": "commands/test_finish.py",
     "data.unanswerable": "tasks/test_qa.py",
     "data.version": "release/test_released_runs.py",
     "train.compile": "gpu/test_compiling.py",

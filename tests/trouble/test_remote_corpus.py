@@ -13,7 +13,7 @@ from lmstream.corpus import storage
 from lmstream.corpus.listing import list_corpus
 from lmstream.errors import LmstreamError
 from lmstream.progress import no_progress
-from tests.kit import STEADY, checkpoint_steps, column, last_step, read_all
+from tests.kit import OPEN_ENDED, STEADY, checkpoint_steps, column, last_step, read_all, stored_status
 from tools import tiny
 
 QUICK = [*STEADY, "eval.every=off", "sample.every=off"]
@@ -166,3 +166,16 @@ def test_an_expired_token_is_told_at_once_where_the_answer_has_no_words(s3):
         storage.StoredFile("s3://bucket", storage.CorpusFile("a.txt", len(TEXT)), watch).read()
     with pytest.raises(storage.AccessLostError):
         list_corpus("data.train", "s3://bucket/a.txt")
+
+
+@pytest.mark.long  # a bucket is looked at only every ten seconds
+def test_a_followed_bucket_gives_new_objects_and_appended_records(bench, s3):
+    lines = [json.dumps({"text": tiny.prose(100, seed)}).encode() + b"\n" for seed in range(10)]
+    s3.files.pipe({"bucket/texts/a.txt": TEXT, "bucket/texts/log.jsonl": b"".join(lines[:5])})
+    settings = bench.settings(*QUICK, *OPEN_ENDED, "data.follow=true", "data.train=s3://bucket/texts")
+    process = bench.fork("train", *settings)
+    bench.wait_for(lambda: stored_status(bench.run).get("state") == "waiting", process)
+    s3.files.pipe({"bucket/texts/b.txt": TEXT[::-1], "bucket/texts/log.jsonl": b"".join(lines)})
+    bench.wait_for(lambda: stored_status(bench.run)["kept_texts"] >= 12, process)
+    assert bench.cli("stop", bench.run).code == process.wait() == 0
+    assert (stored_status(bench.run)["kept_texts"], stored_status(bench.run)["rejected_texts"]) == (12, 0)

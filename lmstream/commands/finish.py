@@ -1,0 +1,80 @@
+"""`finish`: has a run cool down, evaluate and export. A live run is asked, and a stopped one is resumed."""
+
+import math
+import time
+from dataclasses import asdict
+from typing import Any
+
+from lmstream.config import values
+from lmstream.errors import InputError, LmstreamError
+from lmstream.launch.launch import launch
+from lmstream.launch.resolve import edited_config
+from lmstream.run.console import Console
+from lmstream.run.control import ControlRequest, pending_requests
+from lmstream.run.describe import describe_cooldown
+from lmstream.run.directory import RunDirectory
+from lmstream.run.journal import Journal
+from lmstream.run.request import Request
+from lmstream.run.signals import Signals
+from lmstream.run.status import LIVE_STATES, Status, next_status, read_status
+
+
+def finish(
+    run: RunDirectory, steps: int | None, duration: str | None, wait: bool, console: Console
+) -> dict[str, Any]:
+    """Returns the run's status. With `wait`, it returns only when a live run has ended."""
+    if steps and duration:
+        raise InputError("--steps and --in both set the length of the cool-down", "give one of them")
+    if duration is not None and not values.duration_seconds(duration):
+        raise InputError(
+            f"--in cannot be {duration}", "give a duration with its unit, such as 90s, 45m or 8h"
+        )
+    deadline = time.time() + values.duration_seconds(duration) if duration else None
+    request = ControlRequest(steps=steps, deadline=deadline)
+    if read_status(run).state in LIVE_STATES and _ask_live_run(run, request, console):
+        return asdict(_wait_for_end(run, console) if wait else read_status(run)) | {"exit_code": 0}
+    journal = Journal(run)
+    is_finished = read_status(run).state == "finished" and edited_config(run, journal) == journal.config
+    if not is_finished and not _is_under_way(run, request):
+        _replace_earlier(run, request)
+    try:
+        with Signals().installed(ignore_afterwards=True) as signals:
+            return launch(Request(run, None), signals)
+    except InputError:
+        request.remove(run)  # a refused start changes nothing
+        raise
+
+
+def _ask_live_run(run: RunDirectory, request: ControlRequest, console: Console) -> bool:
+    """Returns False if the run ended before it took the request."""
+    if _is_under_way(run, request):
+        console.info(f"{run.path} is cooling down already; --steps or --in changes the length")
+        return True
+    _replace_earlier(run, request)
+    console.info(f"asking {run.path} to finish")
+    if entry := request.wait_for_answer(run):
+        console.info(f"{describe_cooldown(entry)}; the model will be in {run.model}")
+    return bool(entry)
+
+
+def _is_under_way(run: RunDirectory, request: ControlRequest) -> bool:
+    """Whether the run was told the same before. Repeating the command after a kill then changes nothing."""
+    cooldown = Journal(run).cooldown_after(math.inf)
+    return bool(cooldown and not request.deadline and request.steps in (None, cooldown.steps))
+
+
+def _replace_earlier(run: RunDirectory, request: ControlRequest) -> None:
+    for earlier in pending_requests(run):
+        if not earlier.settings:
+            earlier.remove(run)
+    request.send(run)
+
+
+def _wait_for_end(run: RunDirectory, console: Console) -> Status:
+    while (status := next_status(run)).state in LIVE_STATES:
+        pass
+    if status.state != "finished":
+        cause = status.error or "it goes on cooling down when it is resumed"
+        raise LmstreamError(f"{run.path} has not finished: it is {status.state}", cause)
+    console.info(f"finished at step {status.step:,}; the model is in {run.model}")
+    return status

@@ -1,0 +1,146 @@
+"""`fork`: makes a new, stopped run from a checkpoint of another."""
+
+import os
+import shutil
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from lmstream import atomic, disk, phrases
+from lmstream.checkpoint import consistency
+from lmstream.checkpoint.model_source import started_journal
+from lmstream.checkpoint.store import CheckpointStore, find_damage, read_state
+from lmstream.config import dotted
+from lmstream.config.load import to_yaml
+from lmstream.errors import InputError
+from lmstream.formats import to_json
+from lmstream.launch.lifecycle import disk_errors_explained
+from lmstream.launch.resolve import resolve_overrides
+from lmstream.run.console import Console
+from lmstream.run.directory import RunDirectory, resume_command
+from lmstream.run.journal import Entry, Journal
+from lmstream.run.log_writer import BufferedLogWriter
+from lmstream.run.metrics_log import MetricsLog
+from lmstream.run.records import RecordFile
+from lmstream.run.request import read_request, write_request
+from lmstream.run.status import Status, read_stored_status, status_text
+from lmstream.training.schedule import Progress, fraction_done
+
+_MIRROR = "checkpoint.remote"
+
+
+def fork(run: RunDirectory, to: Path, step: int | None, overrides: dotted.Settings, console: Console) -> None:
+    journal, to = started_journal(run), disk.new_folder_path(to)
+    if "run" in overrides:
+        raise InputError("`run` cannot be set here", "name the new run with --to")
+    if run.path.resolve() in to.parents:
+        raise InputError(f"{to} lies within {run.path}", "give --to a folder beside the run")
+    step = _choose_step(run, step, console)
+    with disk_errors_explained(), atomic.new_folder(to) as folder:
+        new = RunDirectory.at(folder)
+        copied = _share_files(run, new, step)
+        entries = inherited_entries(journal.entries, step, read_state(_checkpoint(new, step))["rollbacks"])
+        atomic.write_file(new.journal, "".join(f"{to_json(entry)}\n" for entry in entries))
+        # Two runs cannot share a mirror.
+        Journal(new).add("fork", step, settings={_MIRROR: None}, parent=str(run.path))
+        write_request(new, dotted.with_changes(read_request(run), {"run": to, _MIRROR: None}))
+        status = _copy_history(run, new, step)
+        atomic.write_file(
+            new.status,
+            status_text(replace(status, run=str(to), checkpoint=str(_checkpoint(RunDirectory.at(to), step)))),
+        )
+        try:
+            resolved = resolve_overrides(new, overrides)
+        except InputError as error:
+            raise InputError(str(error).replace(str(folder), str(to))) from None
+        changes = dotted.describe_changes(Journal(new).config, resolved.config)
+        atomic.write_file(new.config, to_yaml(dotted.with_changes(resolved.config, {"run": to})))
+    sharing = f"{phrases.size(copied)} had to be copied" if copied else "the two share its files"
+    console.info(f"{to} is a fork of {run.path} at step {step:,}; {sharing}")
+    for line in changes:
+        console.info(f"after step {step:,}, {line}")
+    for warning in resolved.warnings:
+        console.warn(warning.replace(str(folder), str(to)))
+    if journal.config.checkpoint.remote and not resolved.config.checkpoint.remote:
+        console.warn(f"the fork has no mirror: give it a {_MIRROR} of its own if it needs one")
+    console.info(f"go on with `{resume_command(to)}`, or cool it down with `lmstream finish`")
+
+
+def inherited_entries(entries: list[Entry], step: int, rollbacks: int) -> list[Entry]:
+    """The journal up to the checkpoint of `step`, which was saved after so many `rollbacks`.
+
+    The fork reads the corpus as it is now, so it also takes every later change to the list of files.
+    """
+    inherited = []
+    for entry in entries:
+        kind = entry["kind"]
+        rollbacks -= kind == "rollback"
+        if kind in ("plan", "files"):
+            inherited.append(entry | {"step": min(step, entry["step"])})
+        elif entry["step"] + (kind == "finish") <= step or (kind == "rollback" and rollbacks >= 0):
+            inherited.append(entry)
+    return inherited
+
+
+def _choose_step(run: RunDirectory, step: int | None, console: Console) -> int:
+    store = CheckpointStore(run.checkpoints)
+    if step is not None and step not in (steps := store.steps()):
+        having = (
+            f"it has steps {phrases.listing([f'{each}' for each in steps], 20)}" if steps else "it has none"
+        )
+        raise InputError(f"{run.path} has no checkpoint of step {step:,}", having)
+    if not (chosen := step or store.newest_good(console.warn)):
+        raise InputError(f"{run.path} has no checkpoint yet", "ask it for one with `lmstream save`")
+    return chosen
+
+
+def _share_files(run: RunDirectory, new: RunDirectory, step: int) -> int:
+    """Links the files that no run ever changes in place. Returns the bytes that had to be copied instead."""
+    copied = 0
+
+    def share(source: str | Path, target: str | Path) -> None:
+        nonlocal copied
+        try:
+            os.link(source, target)
+        except OSError:  # another disk, or one without hard links
+            copied += os.path.getsize(shutil.copy(source, target))
+
+    for source, target in [(run.plan, new.plan), (run.evaluation_set, new.evaluation_set)]:
+        share(source, target)
+    if run.base.exists():
+        shutil.copytree(run.base, new.base, copy_function=share)
+    try:
+        shutil.copytree(_checkpoint(run, step), _checkpoint(new, step), copy_function=share)
+    except (FileNotFoundError, shutil.Error):
+        if _checkpoint(run, step).exists():
+            raise
+    if damage := find_damage(_checkpoint(new, step)):
+        how = f"is damaged: {damage}" if _checkpoint(run, step).exists() else "was rotated away just now"
+        raise InputError(f"the checkpoint {_checkpoint(run, step)} {how}", "fork from another one")
+    return copied
+
+
+def _copy_history(run: RunDirectory, new: RunDirectory, step: int) -> Status:
+    """Gives the fork the metrics, samples and TensorBoard curves up to `step`, and returns its status."""
+    log, config, last = MetricsLog(new, 0, BufferedLogWriter()), Journal(new).config, {}
+    for path in (run.metrics, run.samples):
+        for record in RecordFile(path).up_to(step):
+            log.add(record)
+            last[record["kind"]] = record
+    saved, trunk, trained = consistency.saved_progress(new), read_stored_status(run), last.get("train", {})
+    done = fraction_done(Progress(step, saved["tokens"], saved["epoch"]), config)
+    status = Status(str(new.path), "stopped", loss=trained.get("loss"), lr=trained.get("lr"), **saved)
+    return replace(
+        status,
+        progress=None if config.is_endless else done,
+        evaluation=last.get("eval"),
+        first_evaluation=log.first_evaluation,
+        tokens_per_second=trunk.tokens_per_second,
+        save_seconds=trunk.save_seconds,
+        rollbacks=len(Journal(new).rollbacks),
+        time=time.time(),
+    )
+
+
+def _checkpoint(run: RunDirectory, step: int) -> Path:
+    return CheckpointStore(run.checkpoints).path(step)

@@ -1,0 +1,58 @@
+"""`set`: changes the settings of a live run, or stores the change for a stopped one."""
+
+from lmstream import atomic
+from lmstream.config import dotted
+from lmstream.config.checks import live_changes
+from lmstream.config.load import to_yaml
+from lmstream.errors import InputError
+from lmstream.launch.lifecycle import disk_errors_explained
+from lmstream.launch.resolve import edited_config, resolve_overrides
+from lmstream.run.console import Console
+from lmstream.run.control import ControlRequest
+from lmstream.run.directory import RunDirectory, resume_command
+from lmstream.run.journal import Journal
+from lmstream.run.status import LIVE_STATES, next_status, read_status
+
+
+def set_settings(run: RunDirectory, asked: dotted.Settings, console: Console) -> None:
+    if not asked:
+        raise InputError("there is no setting to change", "name one, as in `lmstream set train.lr=1e-5`")
+    status = read_status(run)
+    while status.state == "starting":  # a start may still change the settings that this is checked against
+        status = next_status(run)
+    if status.state not in LIVE_STATES or not _ask_live_run(run, asked, console):
+        _store(run, asked, console)
+
+
+def _ask_live_run(run: RunDirectory, asked: dotted.Settings, console: Console) -> bool:
+    """Returns False if the run ended before it took the change."""
+    resolve_overrides(run, asked)  # refuses what no restart would allow either
+    before = Journal(run).config
+    if not (settings := live_changes(before, asked)):
+        console.info(f"{run.path} has these settings already")
+        return True
+    request = ControlRequest(settings)
+    request.send(run)
+    console.info(f"asking {run.path} to make the change when its step ends")
+    if not (entry := request.wait_for_answer(run)):
+        return False
+    for line in dotted.describe_changes(before, dotted.with_changes(before, settings)) or ["nothing differs"]:
+        console.info(f"after step {entry['step']:,}, {line}")
+    return True
+
+
+def _store(run: RunDirectory, asked: dotted.Settings, console: Console) -> None:
+    """Edits config.yaml, as a user could. The next start journals the edit."""
+    resolved, journal = resolve_overrides(run, asked), Journal(run)
+    before = edited_config(run, journal)
+    wanted = dotted.settings_of(resolved.config)
+    after = dotted.with_changes(before, {key: wanted[key] for key in asked})
+    for warning in resolved.warnings:
+        console.warn(warning)
+    if not (lines := dotted.describe_changes(before, after)):
+        return console.info("nothing was changed")
+    with disk_errors_explained():
+        atomic.update_file(run.config, to_yaml(after))
+    for line in lines:
+        console.info(f"at the next start, {line}")
+    return console.info(f"the run is not running; start it with: {resume_command(run.path)}")

@@ -1,0 +1,204 @@
+"""Fetches each batch. With data.follow, it also takes in new files, drops lost ones, and waits for text."""
+
+import math
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from lmstream import phrases
+from lmstream.config.schema import Config
+from lmstream.corpus.listing import list_corpus
+from lmstream.corpus.storage import FileLostError, is_remote
+from lmstream.corpus.watcher import Changes, FileWatcher, KnownFiles
+from lmstream.data.corpora import Corpus
+from lmstream.data.loader import Batch, DataLoader, Position
+from lmstream.distributed.context import DistContext
+from lmstream.errors import LmstreamError, StopRequested
+from lmstream.run.journal import Entry
+from lmstream.run.live import LiveRun
+from lmstream.tasks.task import Task
+from lmstream.training.state import TrainState
+
+_LOOK_SECONDS, _REMOTE_LOOK_SECONDS = 1.0, 10.0  # the least time between two looks at the corpus
+_REST_FACTOR = 200  # after a listing, rest this many times as long as it took: under 1% of the time
+_FAILURES_TO_WARN = 3  # a listing also fails if a file is renamed while it runs
+_PAUSE_SECONDS = 0.1
+_BYTES_A_TOKEN = 4
+
+
+def must_wait(position: Position, loader: DataLoader, config: Config) -> bool:
+    """Whether a following run has used all its text, as many times as train.epochs asks."""
+    passes = 1 if config.train.epochs == "inf" else math.ceil(config.train.epochs)
+    return config.data.follow and loader.passes_done(position) >= passes
+
+
+def rest_after_listing(seconds: float, remote: bool) -> float:
+    return max(_REMOTE_LOOK_SECONDS if remote else _LOOK_SECONDS, _REST_FACTOR * seconds)
+
+
+@dataclass
+class CorpusFollower:
+    """A thread on rank 0 watches the corpus. Between steps, every process journals what it has found."""
+
+    state: TrainState
+    loader: DataLoader
+    corpora: Sequence[Corpus]
+    task: Task
+    config: Config
+    live: LiveRun
+    dist: DistContext
+
+    def __post_init__(self) -> None:
+        self._follows, self._reporter = self.config.data.follow, self.live.reporter
+        found: list[Entry] = []
+        self._found, self._has_found = found, self.dist.vote("files", lambda: bool(found))
+        self._ended, self._looking = threading.Event(), threading.Lock()
+        watches = self._follows and self.dist.is_main
+        self._watchers = [self._watcher(*each) for each in enumerate(self.corpora)] if watches else []
+        self._reporter.update(pending_files=0)
+
+    def catch_up(self) -> None:
+        """Takes in what has changed while the run was stopped. Call it before the first batch is read."""
+        if self._follows and self.dist.broadcast(any(corpus.has_changed for corpus in self.corpora)):
+            self._look()
+            self._journal_found()
+        for corpus, watcher in zip(self.corpora, self._watchers, strict=False):
+            self._warn_of_lost(corpus, watcher.known)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        if self._watchers:
+            # Nothing waits for this thread at the end, as it may be stuck on a lost mount.
+            threading.Thread(target=self._watch, name="following", daemon=True).start()
+        try:
+            yield
+        finally:
+            self._ended.set()
+
+    def take_changes(self) -> None:
+        if self._has_found():
+            self._journal_found()
+
+    def next_batch(self) -> Batch | None:
+        """Returns None if the run must wait for more text."""
+        state = self.state
+        with self._reporter.timing("data"):
+            while True:
+                batch, lost = None, None
+                try:
+                    if state.cooldown or not must_wait(state.next_position, self.loader, state.config):
+                        batch = self.loader.batch_at(state.next_position, state.settings.batch_size)
+                except FileLostError as error:
+                    lost = [error.root, error.name, error.how]
+                if self._follows:  # another process may have read the file just before it was lost
+                    lost = next(filter(None, self.dist.all_gather(lost, "lost files")), None)
+                if not lost:
+                    break
+                self._drop(*lost)
+        if batch and self._reporter.status.state == "waiting":
+            self._reporter.set_state("training")
+        return batch
+
+    def pause(self) -> None:
+        """Waits a moment for new text. That counts as progress, so that it is no stall."""
+        if self._reporter.status.state != "waiting":
+            self._reporter.set_state("waiting", "for new text")
+            self._reporter.info(
+                f"step {self.state.step:,}: all text is used; waiting for more, or for `lmstream finish`"
+            )
+            self._reporter.alert("waiting")
+        self.live.signals.check()
+        self._reporter.keep_alive()
+        time.sleep(_PAUSE_SECONDS)
+
+    def _watcher(self, index: int, corpus: Corpus) -> FileWatcher:
+        entries = self.state.journal.file_changes(self.loader.plan, index)
+        known = KnownFiles.of(corpus.plan.files, map(Changes.parse, entries))
+        options = self.task.read_options(self.config.data)
+        least_bytes = 0 if options.parser else _BYTES_A_TOKEN * self.task.block_size
+        return FileWatcher(corpus.root, known, options, least_bytes, self._check_not_ended)
+
+    def _check_not_ended(self, activity: str, fraction: float) -> None:
+        if self._ended.is_set():
+            raise StopRequested
+
+    def _watch(self) -> None:
+        remote, failures = any(is_remote(corpus.root) for corpus in self.corpora), 0
+        rest = rest_after_listing(0, remote)
+        while not self._ended.wait(rest):
+            try:
+                rest, failures = rest_after_listing(self._look(), remote), 0
+                self._reporter.set_warning("following", None)
+            except (LmstreamError, OSError, MemoryError) as error:
+                if (failures := failures + 1) >= _FAILURES_TO_WARN:
+                    cause = f"cannot look for new files: {phrases.first_line(error)}; trying again"
+                    self._reporter.set_warning("following", cause)
+            except StopRequested:
+                return
+
+    def _look(self) -> float:
+        """Lists the corpus, and queues what has changed. Returns the seconds that the listing took."""
+        seconds = 0.0
+        for index, (corpus, watcher) in enumerate(zip(self.corpora, self._watchers, strict=False)):
+            started, entries = time.monotonic(), corpus.source.locations
+            with self._looking:  # so that an older listing never follows a newer one
+                listing = list_corpus("data.train", entries, self._check_not_ended, version=corpus.version)
+                if listing.root != corpus.root:  # the folder that a glob starts from is gone
+                    raise LmstreamError(f"{corpus.root} is gone")
+                seconds += time.monotonic() - started
+                changes = watcher.look(listing.files, time.time())
+                if any(changes):
+                    self._found.append({"source": index, **changes.stored()})
+            stuck = phrases.one_line(phrases.listing(watcher.stuck(time.time())))
+            cause = f"{corpus.place}: not trained on, as incomplete or damaged: {stuck}" if stuck else None
+            self._reporter.set_warning(f"incomplete in {corpus.place}", cause)
+            news = [warning for warning in listing.warnings if warning not in corpus.file_warnings]
+            self._reporter.set_warning(f"left out of {corpus.place}", "\n".join(news) or None)
+        self._reporter.update(pending_files=sum(len(watcher.pending) for watcher in self._watchers))
+        return seconds
+
+    def _drop(self, root: str, name: str, how: str) -> None:
+        for index, corpus in enumerate(self.corpora):
+            source, _ = self.loader.source_at(index, self.state.next_position)
+            if corpus.root == root and any(file.name == name for file in source.builder.plan.files):
+                changes = Changes(gone={name: how})
+                for watcher in self._watchers[index : index + 1]:
+                    watcher.known.apply(changes)
+                self._journal({"source": index, **changes.stored()})
+        self.dist.run_on_main(self._look_once)  # a folder of files may have gone, not just this one
+        self._journal_found()
+
+    def _look_once(self) -> None:
+        with suppress(LmstreamError):
+            self._look()
+
+    def _journal_found(self) -> None:
+        for found in self.dist.run_on_main(lambda: [self._found.pop(0) for _ in range(len(self._found))]):
+            self._journal(found)
+
+    def _journal(self, found: Entry) -> None:
+        state, changes, corpus = self.state, Changes.parse(found), self.corpora[found["source"]]
+        source, position = self.loader.source_at(found["source"], state.next_position)
+        at = source.next_boundary(position)
+        state.journal.add("files", state.step, plan=self.loader.plan, at=list(at), **found)
+        source.apply(changes, at, position)
+        if changes.added:
+            names = phrases.one_line(phrases.listing([file.name for file in changes.added], 3))
+            size = phrases.size(sum(file.size - file.head for file in changes.added))
+            self._reporter.info(f"after step {state.step:,}, {size} of new text joins the epoch: {names}")
+        for name, how in changes.gone.items():
+            self._reporter.log_to_file(phrases.one_line(f"{name} {how}"))
+        if (changes.gone or changes.back) and self._watchers:
+            self._reporter.set_warning(f"lost from {corpus.place}", None)  # so that it is printed again
+            self._warn_of_lost(corpus, self._watchers[found["source"]].known)
+
+    def _warn_of_lost(self, corpus: Corpus, known: KnownFiles) -> None:
+        lost = phrases.one_line(
+            phrases.listing([f"{name} {how}" for name, how in reversed(known.gone.items())])
+        )
+        warning = (
+            f"the run goes on without {phrases.count(len(known.gone), 'file')} of {corpus.place}: {lost}"
+        )
+        self._reporter.set_warning(f"lost from {corpus.place}", warning if lost else None)

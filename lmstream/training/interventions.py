@@ -1,0 +1,154 @@
+"""Carries out `lmstream set`, `lmstream finish` and train.patience, by writing them to the journal."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from lmstream import phrases
+from lmstream.config import dotted
+from lmstream.config.checks import live_changes
+from lmstream.config.schema import resolved_int
+from lmstream.distributed.context import DistContext
+from lmstream.errors import InputError
+from lmstream.run.control import ControlRequest, pending_requests
+from lmstream.run.describe import describe_cooldown
+from lmstream.run.journal import Entry
+from lmstream.run.live import LiveRun
+from lmstream.training import schedule
+from lmstream.training.cadence import seconds_per_step
+from lmstream.training.metrics import MetricsProcessor
+from lmstream.training.state import TrainState
+
+_AIM = 0.9  # of the time until a deadline; the rest allows for a machine that slows down
+_TIMING_SHARE, _LONGEST_TIMING = 0.03, 60.0  # steps are timed for this long before a deadline becomes steps
+_SAVES_TO_END = 4  # the last checkpoint, and an export that is written, read back and compared
+_EXPORT_SECONDS = 2.0
+
+
+def evaluations_without_gain(losses: Mapping[int, float], after: int) -> int:
+    """Counts the evaluations since the lowest loss. Those up to step `after` take no part."""
+    steps = sorted(step for step in losses if step > after)
+    return len(steps) - 1 - steps.index(min(steps, key=losses.__getitem__)) if steps else 0
+
+
+@dataclass
+class Interventions:
+    """Rank 0 decides on each intervention between two steps, and every process adds it to its journal."""
+
+    state: TrainState
+    metrics: MetricsProcessor
+    live: LiveRun
+    dist: DistContext
+
+    def __post_init__(self) -> None:
+        signals, self._has_looked = self.live.signals, False
+        self._has_requests = self.dist.vote("requests", lambda: signals.has_requests)
+
+    def take_requests(self) -> None:
+        """Carries out the requests that wait in the run's folder."""
+        if self._has_requests() or not self._has_looked or self.state.finished:
+            self._has_looked = True
+            while entry := self.dist.run_on_main(self._next_entry):
+                self._journal(entry)
+
+    def check_patience(self, losses: Mapping[int, float]) -> None:
+        """Starts the cool-down if train.patience evaluations have passed without a gain."""
+        state = self.state
+        may_finish = state.settings.patience and not (
+            state.finished or state.journal.cooldown_after(math.inf)
+        )
+        if may_finish and (entry := self.dist.run_on_main(partial(self._patience_entry, losses))):
+            self._journal(entry)
+            self.live.reporter.alert("no gain")
+
+    def _journal(self, entry: Entry) -> None:
+        state, info, before = self.state, self.live.reporter.info, self.state.config
+        state.journal.add(step=state.step, **entry)
+        if entry["kind"] == "finish":
+            info(describe_cooldown(state.journal.entries[-1]))
+        else:
+            for line in dotted.describe_changes(before, state.config):
+                info(f"after step {state.step:,}, {line}")
+
+    def _next_entry(self) -> Entry | None:
+        run, journal = self.live.directory, self.state.journal
+        for request in pending_requests(run):
+            if not journal.answer_to(request.id):
+                try:
+                    entry = self._change(request.settings) if request.settings else self._finish(request)
+                except InputError as error:
+                    self.live.reporter.warn(f"a request was not carried out: {error}", topic="request")
+                else:
+                    if entry:
+                        return entry | {"request": request.id}
+                    if not self.state.finished:
+                        continue  # it needs more steps first
+            request.remove(run)
+        return None
+
+    def _change(self, asked: dotted.Settings) -> Entry:
+        journal = self.state.journal
+        settings = live_changes(journal.config, asked)
+        automatic = [key for key in journal.automatic if key not in settings]
+        return {"kind": "change", "settings": settings, "automatic": automatic}
+
+    def _finish(self, request: ControlRequest) -> Entry | None:
+        """Returns None if it is too early to decide, or if the run has ended anyway."""
+        state = self.state
+        if not state.step or (state.finished and not request.steps):
+            return None
+        if request.steps:
+            return self._cooldown(request.steps, "lmstream finish")
+        if not request.deadline:
+            return self._cooldown(self._usual_steps(), "lmstream finish")
+        steps = self._steps_before(request.deadline)
+        return self._cooldown(self._within_length(steps), "lmstream finish") if steps else None
+
+    def _patience_entry(self, losses: Mapping[int, float]) -> Entry | None:
+        state = self.state
+        # A run that was made longer after a cool-down starts afresh, as its loss rises with the rate.
+        ends = [
+            entry["settings"]["train.steps"] for entry in state.journal.entries if entry["kind"] == "finish"
+        ]
+        after = max(
+            [resolved_int(state.settings.warmup_steps) - 1, *(end for end in ends if end < state.step)]
+        )
+        number = evaluations_without_gain(losses, after)
+        if number < resolved_int(state.settings.patience):
+            return None
+        return self._cooldown(self._usual_steps(), f"{phrases.count(number, 'evaluation')} without a gain")
+
+    def _cooldown(self, steps: int, reason: str) -> Entry:
+        state, peak = self.state, self.state.settings.lr
+        # The schedule has no rate past the end of the run, so there the last step's rate stands in.
+        rate = state.last.lr if state.finished and state.last else state.learning_rate
+        length = {"train.steps": state.step + steps, "train.tokens": None}
+        lr_share = rate / peak if peak else 1.0
+        return {"kind": "finish", "settings": length, "steps": steps, "lr_share": lr_share, "reason": reason}
+
+    def _usual_steps(self) -> int:
+        return self._within_length(schedule.cooldown_steps(self.state.step, self.state.settings.cooldown))
+
+    def _within_length(self, steps: int) -> int:
+        """Shortens a cool-down that would pass the run's planned end. An earlier cool-down is no such end."""
+        state, done = self.state, self.state.fraction_done
+        if not done or state.cooldown:
+            return steps
+        return max(1, min(steps, round(state.step / done) - state.step))
+
+    def _steps_before(self, deadline: float) -> int | None:
+        """The steps that leave time to evaluate, save and export. None until the speed is known."""
+        status, seconds_left = self.live.reporter.status, deadline - time.time()
+        timing = 0.0 if status.state == "waiting" else min(_LONGEST_TIMING, _TIMING_SHARE * seconds_left)
+        if not (step_seconds := self.metrics.step_seconds(timed_for=timing)):
+            return None
+        evaluation = status.evaluation["seconds"] if status.evaluation else 0.0
+        sample = self.live.time_limit.sample_seconds
+        ending = evaluation + sample + _SAVES_TO_END * status.save_seconds + _EXPORT_SECONDS
+        each = seconds_per_step(self.state.config, step_seconds, evaluation, sample, status.save_seconds)
+        if (steps := int((_AIM * seconds_left - ending) / each)) < 1:
+            needed = phrases.duration(ending + each)
+            self.live.reporter.warn(f"the run may miss its deadline, as ending takes about {needed}")
+        return max(1, steps)

@@ -1,0 +1,152 @@
+"""data.follow: files that arrive, grow and vanish during a run."""
+
+import shutil
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lmstream.corpus.listing import list_corpus
+from lmstream.corpus.watcher import Changes
+from lmstream.data.loader import DataLoader, Position
+from lmstream.data.source import SourceStream
+from lmstream.tasks.causal import CausalTask
+from tests.kit import (
+    NOTIFY,
+    OPEN_ENDED,
+    alerts,
+    builder_for,
+    checkpoint_steps,
+    column,
+    journal,
+    stored_status,
+)
+from tools import samples, tiny
+from tools.checks.intervention_storm import deliver, weather
+
+FOLLOWING = [*OPEN_ENDED, "data.follow=true", "sample.every=off", "sample.tokens=64", "eval.blocks=2"]
+
+
+def blocks_of(batch):
+    return [tokens.tobytes() for tokens in batch.arrays["tokens"]]
+
+
+def is_waiting(run, tokens=0):
+    status = stored_status(run)
+    return status.get("state") == "waiting" and status["tokens"] > tokens
+
+
+@pytest.fixture(scope="module")
+def arrivals(tmp_path_factory, spec):
+    """Makes a loader over the first of eleven files, whose pieces and windows are small."""
+    folder = tmp_path_factory.mktemp("arrivals")
+    for number in range(11):
+        name = f"{number:02d}.jsonl" + ".gz" * (number % 3 == 1)
+        texts = [tiny.prose(40, 100 * number + each) for each in range(8 + number % 4 * 8)]
+        deliver(folder / "corpus" / name, samples.write("a" + name[2:], texts))
+    files = list_corpus("data.train", str(folder / "corpus")).files
+
+    def loader():
+        task = CausalTask(spec, 32, "reject")
+        builder = builder_for(
+            folder / "corpus/00.*", task, folder / "cache", piece_bytes=1000, window_pieces=3
+        )
+        return builder, DataLoader({"": SourceStream(builder, 0, lambda *_: (), 0, follows=True)}, [1])
+
+    return files[1:], loader
+
+
+@settings(max_examples=12)
+@given(st.lists(st.integers(0, 14), min_size=10, max_size=10), st.integers(1, 9))
+def test_with_ten_arrivals_each_block_comes_once_an_epoch_and_a_replay_agrees(arrivals, gaps, batch_size):
+    (files, make), position, batches, entries = arrivals, Position(), [], []
+    builder, loader = make()
+    with builder:
+        for file, gap in zip([*files, None], [*gaps, 10**6], strict=True):
+            while gap and not loader.passes_done(position):
+                batches.append(loader.batch_at(position, batch_size))
+                position, gap = batches[-1].end, gap - 1
+            if file:
+                source, place = loader.source_at(0, position)
+                entries.append((Changes([file]), source.next_boundary(place)))
+                source.apply(*entries[-1], place)
+        shards = builder.get(range(len(builder.plan)))
+        every_block = Counter(tokens.tobytes() for shard in shards for tokens in shard.arrays["tokens"])
+        assert Counter(block for batch in batches for block in blocks_of(batch)) == every_block
+        assert max(batch.epoch for batch in batches) == batches[-1].epoch == 1
+        assert Counter(blocks_of(loader.batch_at(position, 10**6))) == every_block  # the next epoch
+
+    builder, loader = make()
+    with builder:
+        for entry in entries:
+            loader.source_at(0, Position())[0].apply(*entry)
+        for batch in batches:
+            assert blocks_of(loader.batch_at(batch.start, batch_size)) == blocks_of(batch)
+
+
+def test_a_run_waits_takes_in_new_text_names_lost_files_and_finishes(bench):
+    run, log = bench.run, bench.corpus / "log.jsonl"
+    texts = [tiny.prose(100, seed) for seed in range(1, 21)]
+    deliver(log, samples.json_lines(texts[:10]))
+    process = bench.fork("train", *bench.settings(*FOLLOWING, NOTIFY, "train.stall_after=30s"))
+    bench.wait_for(lambda: is_waiting(run), process)
+    first = stored_status(run)
+    assert first["epoch"] == 1
+    assert first["step"] in checkpoint_steps(run)
+    assert "waiting (for new text" in bench.cli("status", run).out
+    bench.wait_for(lambda: stored_status(run)["progress_time"] > first["progress_time"], process)
+    bench.cli("peek", run, "--step", first["step"] + 1).refused("has not arrived")
+
+    deliver(bench.corpus / "sub/b.txt", tiny.prose(1000, 30))
+    bench.wait_for(lambda: is_waiting(run, first["tokens"]), process)
+    peeked = bench.cli("peek", run, "--step", first["step"] + 1, "--json").json
+    assert peeked["batch"] == column(run, "batch")[first["step"]]
+    assert "b.txt" in str(peeked["blocks"][0]["sources"])
+
+    # While it is stopped, one file grows.
+    process.kill()
+    process.wait()
+    deliver(log, samples.json_lines(texts))
+    process, tokens = bench.fork("resume", run), stored_status(run)["tokens"]
+    bench.wait_for(lambda: is_waiting(run, tokens), process)
+    report = bench.cli("prepare", *bench.settings(), "--json").json
+    assert stored_status(run)["tokens"] == 32 * (report["blocks"] - 2)
+    assert stored_status(run)["kept_texts"] == report["texts"] == 22
+
+    (bench.corpus / "a.txt").unlink()
+    bench.wait_for(lambda: "a.txt has vanished" in str(stored_status(run)["warnings"]), process)
+    assert bench.cli("finish", run, "--steps", 3, "--wait").code == process.wait() == 0
+    assert 1 < stored_status(run)["epoch"] < 2
+    assert {alert["event"] for alert in alerts(bench.folder)} == {"waiting", "failure", "finish"}
+
+
+def test_a_run_goes_on_without_a_file_that_vanished_before_it_was_read(bench):
+    deliver(bench.corpus / "b.txt", tiny.prose(1000, 1))
+    run = bench.train(*FOLLOWING, "train.epochs=9", "train.steps=3")
+    (bench.corpus / "a.txt").unlink()
+    shutil.rmtree(bench.folder / "cache")
+    resumed = bench.cli("resume", run, "train.steps=30")
+    assert (resumed.code, stored_status(run)["step"]) == (0, 30)
+    assert "a.txt has vanished" in resumed.err
+    assert "a.txt" not in str(bench.cli("peek", run, "--step", 30, "--json").json)
+
+
+def test_following_can_be_turned_on_for_a_corpus_that_has_grown(bench):
+    run = bench.train(*OPEN_ENDED, "train.steps=3")
+    deliver(bench.corpus / "b.txt", tiny.prose(1000, 1))
+    bench.cli("resume", run, "train.steps=5").refused("b.txt", "--replan")
+    assert bench.cli("resume", run, "train.steps=5", "data.follow=true").code == 0
+    assert [entry["added"][0][0] for entry in journal(run) if entry["kind"] == "files"] == ["b.txt"]
+    assert bench.cli("resume", run, "train.steps=6", "data.follow=false").code == 0
+    deliver(bench.corpus / "c.txt", tiny.prose(1000, 2))
+    bench.cli("resume", run, "train.steps=7").refused("c.txt")
+
+
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_a_run_killed_amid_interventions_is_the_replay_of_its_journal(bench, processes):
+    start = bench.fork if processes == 1 else bench.spawn
+    outcome = weather(bench.folder, start, kills=3, seed=0, processes=processes)
+    assert outcome.same_batches and outcome.same_weights
+    assert (outcome.entries["change"], outcome.entries["finish"]) == (3, 1)
+    assert outcome.entries["files"] >= 3
