@@ -5,7 +5,8 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-from lmstream.config import values
+from lmstream.config import dotted, values
+from lmstream.config.traits import Trait
 from lmstream.errors import InputError, LmstreamError
 from lmstream.launch.launch import launch
 from lmstream.launch.resolve import edited_config
@@ -35,6 +36,8 @@ def finish(
         return asdict(_wait_for_end(run, console) if wait else read_status(run)) | {"exit_code": 0}
     journal = Journal(run)
     is_finished = read_status(run).state == "finished" and edited_config(run, journal) == journal.config
+    if is_finished and (steps or duration):
+        console.warn("the run has ended, so nothing is trained; to train on, set a greater train.steps first")
     if not is_finished and not _is_under_way(run, request):
         _replace_earlier(run, request)
     try:
@@ -59,8 +62,13 @@ def _ask_live_run(run: RunDirectory, request: ControlRequest, console: Console) 
 
 def _is_under_way(run: RunDirectory, request: ControlRequest) -> bool:
     """Whether the run was told the same before. Repeating the command after a kill then changes nothing."""
-    cooldown = Journal(run).cooldown_after(math.inf)
-    return bool(cooldown and not request.deadline and request.steps in (None, cooldown.steps))
+    journal = Journal(run)
+    if request.deadline or not (cooldown := journal.cooldown_after(math.inf)):
+        return False
+    edited = dotted.differences(journal.config, edited_config(run, journal))  # a new length cancels it
+    return request.steps in (None, cooldown.steps) and edited.keys().isdisjoint(
+        dotted.keys_with(Trait.LENGTH)
+    )
 
 
 def _replace_earlier(run: RunDirectory, request: ControlRequest) -> None:

@@ -1,6 +1,7 @@
 """`fork`: makes a new, stopped run from a checkpoint of another."""
 
 import os
+import shlex
 import shutil
 import time
 from dataclasses import replace
@@ -63,7 +64,11 @@ def fork(run: RunDirectory, to: Path, step: int | None, overrides: dotted.Settin
         console.warn(warning.replace(str(folder), str(to)))
     if journal.config.checkpoint.remote and not resolved.config.checkpoint.remote:
         console.warn(f"the fork has no mirror: give it a {_MIRROR} of its own if it needs one")
-    console.info(f"go on with `{resume_command(to)}`, or cool it down with `lmstream finish`")
+    if fraction_done(Progress(step, status.tokens, status.epoch), resolved.config) == 1:
+        console.info(f"it has reached its length; give a greater one to `{resume_command(to)}`")
+    else:
+        finish = f"lmstream finish {shlex.quote(str(to))}"
+        console.info(f"go on with `{resume_command(to)}`, or cool it down with `{finish}`")
 
 
 def inherited_entries(entries: list[Entry], step: int, rollbacks: int) -> list[Entry]:

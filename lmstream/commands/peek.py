@@ -87,7 +87,7 @@ def _batch_of(
     first = done.step
     while schedule.fraction_done(done, config := journal.config_after(done.step)) < 1:
         start = next_position(position, loader.plan, done.epoch, journal.rollbacks)
-        if must_wait(start, loader, config) and not journal.cooldown_after(done.step):
+        if must_wait(start, loader, config, journal):
             raise InputError(
                 f"the text for step {step:,} has not arrived yet", f"peek at a step from 1 to {done.step:,}"
             )

@@ -4,6 +4,7 @@ from lmstream import atomic
 from lmstream.config import dotted
 from lmstream.config.checks import live_changes
 from lmstream.config.load import to_yaml
+from lmstream.config.traits import Trait
 from lmstream.errors import InputError
 from lmstream.launch.lifecycle import disk_errors_explained
 from lmstream.launch.resolve import edited_config, resolve_overrides
@@ -11,7 +12,8 @@ from lmstream.run.console import Console
 from lmstream.run.control import ControlRequest
 from lmstream.run.directory import RunDirectory, resume_command
 from lmstream.run.journal import Journal
-from lmstream.run.status import LIVE_STATES, next_status, read_status
+from lmstream.run.status import LIVE_STATES, Status, next_status, read_status
+from lmstream.training.schedule import Progress, describe_length, fraction_done
 
 
 def set_settings(run: RunDirectory, asked: dotted.Settings, console: Console) -> None:
@@ -20,8 +22,20 @@ def set_settings(run: RunDirectory, asked: dotted.Settings, console: Console) ->
     status = read_status(run)
     while status.state == "starting":  # a start may still change the settings that this is checked against
         status = next_status(run)
+    _refuse_length_that_is_reached(run, asked, status)
     if status.state not in LIVE_STATES or not _ask_live_run(run, asked, console):
         _store(run, asked, console)
+
+
+def _refuse_length_that_is_reached(run: RunDirectory, asked: dotted.Settings, status: Status) -> None:
+    if status.state == "finished" or asked.keys().isdisjoint(dotted.keys_with(Trait.LENGTH)):
+        return
+    wanted = resolve_overrides(run, asked).config
+    if fraction_done(Progress(status.step, status.tokens, status.epoch), wanted) == 1:
+        raise InputError(
+            f"the run is past {describe_length(wanted.train)} already, and would end without cooling down",
+            "give a greater length, or end the run with `lmstream finish`",
+        )
 
 
 def _ask_live_run(run: RunDirectory, asked: dotted.Settings, console: Console) -> bool:

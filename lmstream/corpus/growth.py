@@ -19,6 +19,9 @@ from lmstream.progress import ProgressCallback
 
 _TAIL_BYTES = 1 << 16  # the end of a file is searched backwards, this much at a time
 _LINE_END, _PARAGRAPH_END = re.compile("(?s).*\n"), re.compile("(?s).*\n[ \t\r]*\n")
+# A quote opens a cell only at the cell's start. Elsewhere, as in 5" nail, it is a letter.
+_ROWS = re.compile(r"""(?:(?:[^"\n]++|(?<=[^,;|\t\n])"|"(?:[^"]++|"")*+")*+\n)++""")
+_LONGEST_ROW = 1 << 27
 _ENDINGS = {
     "parquet": (b"PAR1",),
     "arrow": (b"ARROW1", b"\xff\xff\xff\xff\0\0\0\0"),
@@ -102,16 +105,13 @@ def _last_match(stored: StoredFile, start: int, codec: Codec, ending: re.Pattern
 
 def _last_row_end(stored: StoredFile, start: int, stop: int, codec: Codec) -> int:
     """The last line end outside quotes. A cell may hold line ends, so this reads from `start` on."""
-    end, quotes = start, 0
-    for first in range(start, stop, _TAIL_BYTES):
-        text = codec.view(stored.read_at(first, min(_TAIL_BYTES, stop - first)))
-        quotes += text.count('"')
-        after, open_quotes = len(text), quotes
-        while (line_end := text.rfind("\n", 0, after)) >= 0:
-            open_quotes, after = open_quotes - text.count('"', line_end, after), line_end
-            if open_quotes % 2 == 0:
-                end = first + codec.byte_length(text[: line_end + 1])
-                break
+    end, amount = start, _TAIL_BYTES
+    while amount <= _LONGEST_ROW:
+        rows = _ROWS.match(codec.view(stored.read_at(end, min(amount, stop - end))))
+        is_last, end = end + amount >= stop, end + codec.byte_length(rows[0] if rows else "")
+        if is_last:
+            break
+        amount = _TAIL_BYTES if rows else 2 * amount
     return end
 
 

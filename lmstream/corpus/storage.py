@@ -225,7 +225,7 @@ def loss_of(name: str, known_size: int, size: int | None) -> str | None:
     """Says why a followed file, which now has `size`, can no longer be read. None if it still can."""
     if size is None or size < known_size:
         return VANISHED if size is None else SHRANK
-    return REWRITTEN if size > known_size and not format_of(name).is_appendable else None
+    return REWRITTEN if size > known_size > 0 and not format_of(name).is_appendable else None
 
 
 def _has_aws_credentials() -> bool:

@@ -14,6 +14,7 @@ from lmstream.progress import ProgressCallback
 _QUIET_SECONDS = 5.0  # a file that has not changed for this long is not being written
 _BUSY_SECONDS = 20.0  # a file that never rests gives its whole records this often
 _ENDED_SECONDS = 300.0  # after this long, a last line without its line end is taken to be whole
+_REPLACED = "is back with another size, and needs a new name to be trained on"
 
 
 class Changes(NamedTuple):
@@ -90,11 +91,11 @@ class FileWatcher:
             and name not in known.gone
             and (how := loss_of(name, size, sizes.get(name)))
         }
-        back = [
-            name
-            for name, how in known.gone.items()
-            if how == VANISHED and sizes.get(name) == known.sizes[name]
+        returned = [
+            name for name, how in known.gone.items() if how in (VANISHED, _REPLACED) and name in sizes
         ]
+        back = [name for name in returned if sizes[name] == known.sizes[name]]
+        gone |= {name: _REPLACED for name in returned if name not in back and known.gone[name] == VANISHED}
         grown = [file for file in files if file.size > known.sizes.get(file.name, 0)]
         grown = [file for file in grown if file.name not in gone and file.name not in known.gone]
         self.pending = {file.name: self._seen(file, now) for file in grown}
@@ -141,10 +142,10 @@ def whole_files(
 ) -> list[CorpusFile]:
     """The files that a following run begins with. Those written just now are cut to their whole records."""
     now, found = time.time(), []
-    for file in files:
+    for file in (each for each in files if each.size):
         # A compressed file is checked by reading all of it, which would delay the start after a fresh copy.
         recent = _QUIET_SECONDS if format_of(file.name).compression else _ENDED_SECONDS
-        if not file.size or is_remote(locate(root, file.name)) or now - _changed_at(root, file, now) > recent:
+        if is_remote(locate(root, file.name)) or now - _changed_at(root, file, now) > recent:
             found.append(replace(file, followed=True))
         elif part := whole_part(root, file, 0, Writing.PAUSED, options, on_progress):
             found.append(part)

@@ -74,6 +74,8 @@ class SourceStream:
         self._window: _Window | None = None
         self._planned = len(self.builder.plan)
         self._arrivals: dict[tuple[int, int], range] = {}  # new pieces, by the epoch and window they join at
+        self._lost: set[str] = set()
+        self._lost_from: dict[tuple[int, int], frozenset[str]] = {}  # by the window at which that began
         self._waits: set[tuple[int, int]] = set()
         self._shard_keys: dict[tuple[int, int], dict[int, str]] = {}  # of the latest windows, by piece
 
@@ -107,7 +109,8 @@ class SourceStream:
     def apply(self, changes: Changes, at: Boundary, position: SourcePosition | None = None) -> None:
         """Takes in new and lost files. Give the present `position` if blocks have been taken already."""
         if changes.gone or changes.back:
-            self.builder.leave_out({*self.builder.gone, *changes.gone} - set(changes.back))
+            self._lost = (self._lost | set(changes.gone)) - set(changes.back)
+            self._lost_from[at[:2]] = frozenset(self._lost)
         if changes.added:
             if not self._arrivals:  # the corpus keeps the plan that it began with
                 self.builder.plan, self._by_epoch = self.builder.plan.copy(), {}
@@ -198,9 +201,13 @@ class SourceStream:
 
     def _shards_of(self, window: tuple[int, int], pieces: list[int]) -> list[Shard]:
         """A window that was begun must keep its blocks even if its files are lost, so the cache is tried."""
+        # A file that has come back stays out of the windows that were begun without it.
+        began = max((place for place in self._lost_from if place <= window), default=None)
+        if (gone := self._lost | (self._lost_from[began] if began else set())) != set(self.builder.gone):
+            self.builder.leave_out(gone)
         if not self.follows:
             return self.builder.get(pieces)
-        keys = self._shard_keys.pop(window, {}) if self.builder.gone else {}
+        keys = self._shard_keys.pop(window, {}) if self._lost_from else {}
         cached = ((piece, self.builder.cached(keys[piece])) for piece in pieces if piece in keys)
         shards = {piece: shard for piece, shard in cached if shard is not None}
         missing = [piece for piece in pieces if piece not in shards]

@@ -159,13 +159,14 @@ def _report_end(live: LiveRun, state: str, exit_code: int, what_next: str) -> No
     _record_unwritten_metrics(live)
     reporter.store_warning("worse than the base model", describe_regression(status))
     reporter.update(exit_code=exit_code, stalled=False)
+    was_waiting = status.state == "waiting"
     reporter.set_state(state)
     if status.texts:
         reporter.info(f"read so far: {status.texts}")
     for warning in status.warnings:
         reporter.log_to_file(f"warning: {warning}")
         reporter.console.warn(warning)
-    if state == "stopped" and not status.steps_since_start:
+    if state == "stopped" and not (status.steps_since_start or was_waiting):
         reporter.info(f"{describe_stop(status)}; {what_next}")
     else:
         reporter.info(f"{state} at step {status.step:,}, epoch {status.epoch:.4f}; {what_next}")

@@ -16,7 +16,7 @@ from lmstream.data.corpora import Corpus
 from lmstream.data.loader import Batch, DataLoader, Position
 from lmstream.distributed.context import DistContext
 from lmstream.errors import LmstreamError, StopRequested
-from lmstream.run.journal import Entry
+from lmstream.run.journal import Entry, Journal
 from lmstream.run.live import LiveRun
 from lmstream.tasks.task import Task
 from lmstream.training.state import TrainState
@@ -28,10 +28,12 @@ _PAUSE_SECONDS = 0.1
 _BYTES_A_TOKEN = 4
 
 
-def must_wait(position: Position, loader: DataLoader, config: Config) -> bool:
+def must_wait(position: Position, loader: DataLoader, config: Config, journal: Journal) -> bool:
     """Whether a following run has used all its text, as many times as train.epochs asks."""
+    if not config.data.follow or journal.cooldown_after(math.inf):  # once told to finish, it never waits
+        return False
     passes = 1 if config.train.epochs == "inf" else math.ceil(config.train.epochs)
-    return config.data.follow and loader.passes_done(position) >= passes
+    return loader.passes_done(position) >= passes
 
 
 def rest_after_listing(seconds: float, remote: bool) -> float:
@@ -88,7 +90,7 @@ class CorpusFollower:
             while True:
                 batch, lost = None, None
                 try:
-                    if state.cooldown or not must_wait(state.next_position, self.loader, state.config):
+                    if not must_wait(state.next_position, self.loader, state.config, state.journal):
                         batch = self.loader.batch_at(state.next_position, state.settings.batch_size)
                 except FileLostError as error:
                     lost = [error.root, error.name, error.how]

@@ -82,6 +82,12 @@ def test_a_deadline_becomes_steps_once(bench):
     bench.wait_for(lambda: column(bench.run, "time")[-1:] > [resumed], process)
     assert finishes(bench.run) == [entry]
 
+    # A cancel that was only stored does not swallow the next `finish`.
+    assert bench.cli("stop", bench.run).code == process.wait() == 0
+    assert bench.cli("set", bench.run, "train.steps=null").code == 0
+    assert bench.cli("finish", bench.run).code == 0
+    assert len(finishes(bench.run)) == 2
+
 
 def test_patience_starts_the_cool_down(bench):
     run = bench.train(*QUIET, *OPEN_ENDED, "train.lr=0", "eval.every=3", "train.patience=2", NOTIFY)

@@ -29,7 +29,8 @@ def test_a_live_run_takes_a_change_at_the_step_that_is_reported(bench):
     [step] = (entry["step"] for entry in journal(run) if entry["kind"] == "change")
     assert f"after step {step:,}, train.lr changes from 0.001 to 0.0005" in told.out
     bench.wait_for(lambda: last_step(run) > step + 10, process)
-    assert bench.cli("set", run, "train.steps=3").code == process.wait() == 0
+    bench.cli("set", run, "train.steps=3").refused("without cooling down", "lmstream finish")
+    assert bench.cli("finish", run, "--steps", 1).code == process.wait() == 0
 
     assert column(run, "lr")[step - 1 : step + 1] == [1e-3, 5e-4]
     assert RecordFile(run / "samples.jsonl").of_kind("sample")[-1]["prompts"] == ["abc"]

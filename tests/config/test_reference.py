@@ -42,7 +42,7 @@ def test_the_page_says_on_resume_what_the_traits_say():
         "fixed",
         "may move",
         "at restart",
-        "",
+        "live",
     ]
     assert set(dotted.keys_with(Trait.HARDWARE)) <= set(dotted.keys_with(Trait.AUTO))
 

@@ -26,6 +26,7 @@ GROWING = {
     "bom.jsonl": samples.json_lines(TEXTS).replace("\n", "\r\n").encode("utf-8-sig"),
     "a.csv": samples.table(TEXTS).encode(),
     "titled.csv": (TITLE + samples.table(TEXTS, ";")).encode("utf-8-sig"),
+    "inches.csv": b"id,text\n" + b'1,a 5" nail\n2,"two\nlines"\n' * 6,
     "wide.tsv": samples.table(TEXTS, "\t").encode("utf-16"),
     "lines.txt": LINES.encode(),
     "wide.txt": LINES.rstrip().encode("utf-16"),
@@ -102,3 +103,22 @@ def test_lost_files_are_named_with_the_cause_and_may_come_back(tmp_path):
     folder.write("a.jsonl", GROWING["a.jsonl"])
     assert folder.look(1000) == ([], {}, ["a.jsonl"])
     assert folder.watcher.stuck(folder.now) == ["cut.jsonl.gz"]
+    (tmp_path / "a.jsonl").unlink()
+    folder.look(1)
+    folder.write("a.jsonl", GROWING["a.jsonl"] * 2)
+    assert "needs a new name" in folder.look(10).gone["a.jsonl"]
+
+
+def test_a_stray_quote_holds_back_no_row(tmp_path):
+    folder = Folder(tmp_path)
+    folder.write("a.csv", b'id,text\n1,a 5" nail\n2,plain\n3,"not\nyet')
+    folder.look(6)
+    assert folder.texts() == ['a 5" nail', "plain"]
+
+
+def test_a_file_that_is_empty_at_the_start_joins_when_it_is_written(tmp_path):
+    folder = Folder(tmp_path)
+    folder.watcher.known.sizes["a.json"] = 0
+    folder.write("a.json", GROWING["a.json"])
+    folder.look(6)
+    assert folder.texts() == TEXTS

@@ -11,6 +11,8 @@ from lmstream.corpus.listing import list_corpus
 from lmstream.corpus.watcher import Changes
 from lmstream.data.loader import DataLoader, Position
 from lmstream.data.source import SourceStream
+from lmstream.run.directory import RunDirectory
+from lmstream.run.journal import Journal
 from lmstream.tasks.causal import CausalTask
 from tests.kit import (
     NOTIFY,
@@ -83,6 +85,41 @@ def test_with_ten_arrivals_each_block_comes_once_an_epoch_and_a_replay_agrees(ar
             loader.source_at(0, Position())[0].apply(*entry)
         for batch in batches:
             assert blocks_of(loader.batch_at(batch.start, batch_size)) == blocks_of(batch)
+
+
+def test_a_file_that_comes_back_stays_out_of_the_windows_that_began_without_it(arrivals):
+    (files, make), position, batches, entries = arrivals, Position(), [], []
+    name = files[1].name
+    events = {0: Changes(files[:3]), 30: Changes(gone={name: "has vanished"}), 45: Changes(back=[name])}
+    builder, loader = make()
+    with builder:
+        for step in range(90):
+            if step in events:
+                source, place = loader.source_at(0, position)
+                entries.append((events[step], source.next_boundary(place)))
+                source.apply(*entries[-1], place)
+            batches.append(loader.batch_at(position, 5))
+            position = batches[-1].end
+    builder, loader = make()
+    with builder:
+        for entry in entries:
+            loader.source_at(0, Position())[0].apply(*entry)
+        assert [loader.batch_at(batch.start, 5).digest for batch in batches] == [
+            each.digest for each in batches
+        ]
+
+
+def test_a_run_that_was_told_to_finish_does_not_wait_for_text_that_is_gone(bench):
+    run = bench.train(*FOLLOWING, "train.steps=3", "train.batch_size=64")
+    Journal(RunDirectory.at(run)).add("change", 3, settings={"train.steps": None})
+    cooldown = {"settings": {"train.steps": 12}, "steps": 2, "lr_share": 1.0, "reason": "lmstream finish"}
+    Journal(RunDirectory.at(run)).add("finish", 10, **cooldown)
+    shutil.rmtree(run / "model")
+    process = bench.fork("resume", run)
+    bench.wait_for(
+        lambda: stored_status(run)["state"] == "waiting" or stored_status(run)["step"] == 12, process
+    )
+    assert stored_status(run)["epoch"] > 1
 
 
 def test_a_run_waits_takes_in_new_text_names_lost_files_and_finishes(bench):
