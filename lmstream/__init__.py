@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from lmstream.commands.train import train
     from lmstream.config.load import load_config
     from lmstream.config.schema import Config
+    from lmstream.training.public_loader import DataLoader
 
 __version__ = "0.1.0"
 
@@ -24,6 +25,7 @@ os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 __all__ = [
     "Config",
+    "DataLoader",
     "InputError",
     "LmstreamError",
     "RunBusyError",
@@ -37,6 +39,7 @@ __all__ = [
 # These are imported on first use, so that `--help` and `status` start quickly.
 _MODULES = {
     "Config": "lmstream.config.schema",
+    "DataLoader": "lmstream.training.public_loader",
     "load_config": "lmstream.config.load",
     "resume": "lmstream.commands.resume",
     "status": "lmstream.commands.status",

@@ -14,6 +14,7 @@ RUN_FORMAT = 1
 CHECKPOINT_FORMAT = 1
 SHARD_FORMAT = 1
 DATA_VERSION = 2  # versions the rules that turn files into blocks; a run keeps the one that it began with
+FROM_PYTHON = "from-python"  # the folder of a run that holds what `lmstream.train` was given in memory
 
 _T = TypeVar("_T")
 

@@ -25,6 +25,15 @@ def gc_paused() -> Iterator[None]:
             gc.enable()
 
 
+def require_extra(module: str, extra: str, needed_by: str) -> None:
+    """Raises InputError, with the install command, unless an optional library is there. Imports nothing."""
+    if not find_spec(module):
+        raise InputError(
+            f"{needed_by} needs the package {module}, which is not installed",
+            f"install it: pip install 'lmstream[{extra}]'",
+        )
+
+
 def import_bitsandbytes(setting: str) -> Any:
     """Raises InputError, naming the `setting` that needs it, if it is missing or broken."""
     try:

@@ -36,6 +36,16 @@ RunAndOverrides = Annotated[list[str] | None, Argument(metavar="[RUN] [KEY=VALUE
 Model = Annotated[str, Argument(metavar="MODEL", help="A run, a checkpoint, a model folder or a hub name.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document; all else goes to standard error.")]
 NewFolder = Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")]
+Tokens = Annotated[int, Option(min=1, help="The most tokens to generate.")]
+Seed = Annotated[int | None, Option(help="Gives the same text each time.")]
+DeviceName = Annotated[str, Option(help="As train.device; cpu leaves a busy GPU alone.")]
+Temperature = Annotated[
+    float | None, Option(min=0, max=10, help="0 takes the likeliest token. Left out: 0.8.")
+]
+TopP = Annotated[
+    float | None, Option(min=0, max=1, help="Draw from this much probability. Left out: the top 50.")
+]
+System = Annotated[str | None, Option(metavar="TEXT", help="A chat model's system prompt.")]
 
 app = typer.Typer(
     help="Fine-tune language models for weeks on corpora far larger than memory.",
@@ -281,10 +291,36 @@ def evaluate(
     model: Model,
     settings: Settings = None,
     every_block: Annotated[bool, Option("--all", help="Score every block of data.eval.")] = False,
+    tasks: Annotated[
+        str | None, Option(metavar="A,B", help="Run these tasks of lm-evaluation-harness.")
+    ] = None,
+    include_path: Annotated[Path | None, Option(metavar="DIR", help="A folder of tasks of your own.")] = None,
+    limit: Annotated[int | None, Option(metavar="N", min=1, help="The most examples of each task.")] = None,
+    fewshot: Annotated[int | None, Option(metavar="N", min=0, help="Solved examples in each prompt.")] = None,
+    chat_template: Annotated[bool, Option("--chat-template", help="Ask the tasks as a user would.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Score a model on the evaluation sample."""
+    """Score a model on the evaluation sample, or on benchmarks."""
     given = _read_settings(settings)
+    options = {
+        "include_path": include_path,
+        "limit": limit,
+        "fewshot": fewshot,
+        "chat_template": chat_template,
+    }
+    if tasks is not None:
+        if every_block:
+            raise InputError("--all and --tasks score different texts", "give one of them")
+        from lmstream.commands.eval import describe_scores, evaluate_tasks
+        from lmstream.run.console import Console
+
+        record = evaluate_tasks(model, given, tasks, options, Console(sys.stderr))
+        _print(to_json(record, indent=2) if as_json else describe_scores(record))
+        return
+    if unused := [name for name, value in options.items() if value is not None and value is not False]:
+        raise InputError(
+            f"--{unused[0].replace('_', '-')} needs --tasks", "name them, as in --tasks hellaswag"
+        )
     from lmstream.commands.eval import evaluate
     from lmstream.run.describe import describe_evaluation
 
@@ -297,17 +333,39 @@ def evaluate(
 def sample(
     model: Model,
     prompt: Annotated[str, Option(help="The text to continue.")] = "",
-    tokens: Annotated[int, Option(min=1, help="The most tokens to generate.")] = 100,
-    seed: Annotated[int | None, Option(help="Gives the same text each time.")] = None,
-    device: Annotated[str, Option(help="As train.device; cpu leaves a busy GPU alone.")] = "auto",
+    tokens: Tokens = 100,
+    seed: Seed = None,
+    device: DeviceName = "auto",
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
+    temperature: Temperature = None,
+    top_p: TopP = None,
+    system: System = None,
 ) -> None:
     """Generate text."""
-    from lmstream.commands.sample import sample
+    from lmstream.commands.sample import GenerationOptions, sample
 
+    options = GenerationOptions(tokens, seed, device, temperature, top_p, system)
     with _open_console(sys.stderr) as console:
-        text = sample(model, prompt, tokens, seed, device, console, raw)
+        text = sample(model, prompt, options, console, raw)
     _print(text)
+
+
+@app.command()
+def chat(
+    model: Model,
+    tokens: Tokens = 1024,
+    seed: Seed = None,
+    device: DeviceName = "auto",
+    temperature: Temperature = None,
+    top_p: TopP = None,
+    system: System = None,
+) -> None:
+    """Talk to a chat model, or to the newest checkpoint of a run."""
+    from lmstream.commands.chat import chat
+    from lmstream.commands.sample import GenerationOptions
+    from lmstream.run.console import Console
+
+    chat(model, GenerationOptions(tokens, seed, device, temperature, top_p, system), Console(sys.stderr))
 
 
 @app.command()
@@ -348,19 +406,34 @@ def peek(
 
 @app.command()
 def export(
-    to: NewFolder,
+    to: Annotated[str, Option(metavar="DIR", help="A new or empty folder, or hf://user/name.")],
     run: Run = None,
     best: Annotated[
         bool, Option("--best", help="The best checkpoint by evaluation, not the newest.")
     ] = False,
-    dtype: Annotated[str | None, Option(help="fp32, bf16 or fp16. Left out: the base model's.")] = None,
+    dtype: Annotated[
+        str | None, Option(help="fp32, bf16 or fp16; left out: the base model's. For gguf: f16 or q8_0.")
+    ] = None,
+    form: Annotated[str, Option("--format", help="hf (a model folder), adapter or gguf.")] = "hf",
+    base: Annotated[str | None, Option(metavar="NAME", help="The base model's name on the Hub.")] = None,
+    public: Annotated[bool, Option("--public", help="Upload to a public repository.")] = False,
 ) -> None:
-    """Write a model folder for from_pretrained."""
+    """Write the model for transformers, peft or llama.cpp, or upload it."""
     directory = RunDirectory.find(run)
-    from lmstream.commands.export import export
+    from lmstream.commands.export import ExportOptions, export
 
     with _open_console() as console:
-        export(directory, to, best, dtype, console)
+        export(
+            directory, ExportOptions(to, best, dtype and dtype.lower(), form.lower(), base, public), console
+        )
+
+
+@app.command()
+def sync(run: Run = None) -> None:
+    """Send a stopped run's trackers the steps that they lack."""
+    from lmstream.commands.sync import sync
+
+    sync(RunDirectory.find(run), _open_console())
 
 
 @app.command(

@@ -1,9 +1,12 @@
-"""`eval`: scores a model on the evaluation set, or on every block."""
+"""`eval`: scores a model on the evaluation set, on every block, or with lm-evaluation-harness."""
 
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
+from typing import Any
 
+from lmstream import phrases
 from lmstream.checkpoint.model_source import ModelSource, started_journal
 from lmstream.config import dotted
 from lmstream.config.schema import Config
@@ -16,12 +19,15 @@ from lmstream.device.device import Device
 from lmstream.engine.sizing import device_settings
 from lmstream.errors import InputError
 from lmstream.evaluation.eval_set import EvaluationSet
-from lmstream.evaluation.standalone import build_evaluator, config_for
+from lmstream.evaluation.standalone import build_evaluator, config_for, load_engine
+from lmstream.formats import to_json
+from lmstream.imports import require_extra
 from lmstream.model.load_errors import silence_libraries
 from lmstream.model.spec import load_model_spec
 from lmstream.run.console import Console
+from lmstream.run.describe import table
 from lmstream.run.records import Record, as_record
-from lmstream.tasks.build import resolve_task
+from lmstream.tasks.build import build_task, resolve_task
 from lmstream.tasks.task import Task
 from lmstream.training.data_pipeline import draw_evaluation_set, open_builder
 
@@ -61,6 +67,43 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
         console.info("data.eval is not set, so --all scores all the blocks that are held out of data.train")
     eval_set = _evaluation_set(source, config, task, get_corpora, console)
     return as_record(evaluator().evaluate(eval_set.named(), source.step))
+
+
+def evaluate_tasks(
+    model: str, settings: dotted.Settings, tasks: str, options: dict[str, Any], console: Console
+) -> Record:
+    """`options` are the other fields of `Harness`."""
+    require_extra("lm_eval", "harness", "--tasks")
+    from lmstream.evaluation.harness import Harness
+
+    if not (names := [name.strip() for name in tasks.split(",") if name.strip()]):
+        raise InputError("--tasks is empty", "name some, as in --tasks hellaswag,arc_easy")
+    harness, source = Harness(names, **options), ModelSource.find(model, console.warn)
+    manager = harness.find_tasks()
+    silence_libraries(download_bars=console.is_terminal)
+    spec = load_model_spec(source.name)
+    config = config_for(source, spec, settings)
+    if not (task := build_task(config, spec)).stop_ids:
+        raise InputError(f"--tasks is for models that generate text, not task={config.task}", "leave it out")
+    engine = load_engine(task, Device.choose(config.train.device, "fp32"), config, console.warn)
+    scores = harness.score(engine, manager, config.eval.micro_batch or 1)
+    used = {name: options[name] for name in ("limit", "fewshot", "chat_template")}
+    record = {"kind": "tasks", "step": source.step, "tasks": scores, **used, "time": time.time()}
+    if source.run:
+        try:
+            with source.run.benchmarks.open("a") as stream:
+                stream.write(f"{to_json(record)}\n")
+        except OSError as error:
+            console.warn(f"the scores were not recorded in {source.run.benchmarks}: {error.strerror}")
+    return record
+
+
+def describe_scores(record: Record) -> str:
+    rows = (
+        (task, "  ".join(f"{name} {phrases.decimal(value)}" for name, value in figures.items()))
+        for task, figures in record["tasks"].items()
+    )
+    return table(*rows)
 
 
 def _evaluation_set(

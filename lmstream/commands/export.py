@@ -1,13 +1,27 @@
-"""`export`: writes a run's model as a folder that `from_pretrained` loads."""
+"""`export`: writes a run's model as a model folder, an adapter or GGUF, here or on the Hub."""
 
+import re
+import shutil
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
 from lmstream import disk
 from lmstream.checkpoint.model_source import ModelSource, started_journal
 from lmstream.checkpoint.store import STATE, CheckpointStore, best_step, read_state
+from lmstream.config import values
+from lmstream.config.schema import Config
 from lmstream.errors import InputError
-from lmstream.export.model_folder import DTYPE_NAMES, write_export
+from lmstream.export.adapter import write_adapter
+from lmstream.export.base_model import BaseModel
+from lmstream.export.card import ModelCard
+from lmstream.export.model_folder import DTYPE_NAMES, new_export_folder, write_export
+from lmstream.export.modelfile import modelfile
+from lmstream.export.upload import SCHEME, HubRepository
+from lmstream.imports import require_extra
 from lmstream.model.load_errors import silence_libraries
+from lmstream.model.side_files import is_licence
 from lmstream.model.spec import load_model_spec
 from lmstream.model.weights import stored_dtype
 from lmstream.run.console import Console
@@ -15,20 +29,134 @@ from lmstream.run.directory import RunDirectory
 from lmstream.run.records import RecordFile, evaluation_losses
 from lmstream.run.status import losses_in, read_stored_status
 from lmstream.tasks.build import build_task
+from lmstream.tasks.task import Task
+from lmstream.tokenizer import hub
+
+_DTYPES = {"hf": list(DTYPE_NAMES), "adapter": ["fp32"], "gguf": ["f16", "fp16", "q8_0"]}
 
 
-def export(run: RunDirectory, to: Path, best: bool, dtype: str | None, console: Console) -> None:
-    if dtype and dtype not in DTYPE_NAMES:
-        raise InputError(f"--dtype cannot be {dtype}", f"choose one of {', '.join(DTYPE_NAMES)}")
-    to = disk.new_folder_path(to)
-    source = _best_checkpoint(run, console) if best else ModelSource.newest_of(run, console.warn)
+@dataclass(frozen=True)
+class ExportOptions:
+    """The flags of `lmstream export`."""
+
+    to: str
+    best: bool = False
+    dtype: str | None = None
+    form: str = "hf"
+    base: str | None = None
+    public: bool = False
+
+    def check(self) -> None:
+        if self.form not in _DTYPES:
+            raise InputError(f"--format cannot be {self.form}", f"choose one of {', '.join(_DTYPES)}")
+        if self.dtype and self.dtype not in _DTYPES[self.form]:
+            choices = ", ".join(_DTYPES[self.form])
+            raise InputError(
+                f"--dtype cannot be {self.dtype}", f"for --format {self.form}, choose one of {choices}"
+            )
+        if self.public and not self.to.startswith(SCHEME):
+            raise InputError(
+                "--public is only for an upload", f"leave it out, or give --to {SCHEME}user/name"
+            )
+        if not self.to.startswith(SCHEME) and re.match(r"[a-z0-9]+://", self.to):
+            raise InputError(f"--to cannot be {self.to}", f"give a folder, or {SCHEME}user/name")
+        if self.form == "gguf":
+            require_extra("gguf", "gguf", "--format gguf")
+
+
+def export(run: RunDirectory, options: ExportOptions, console: Console) -> None:
+    options.check()
+    repository = (
+        HubRepository(options.to.removeprefix(SCHEME), options.public)
+        if options.to.startswith(SCHEME)
+        else None
+    )
+    to = Path(repository.name) if repository else disk.new_folder_path(Path(options.to))
+    source = _best_checkpoint(run, console) if options.best else ModelSource.newest_of(run, console.warn)
     silence_libraries(download_bars=False)
-    config, folder = started_journal(run).config, Path(source.name)
-    task = build_task(config, load_model_spec(source.name))
-    base_dtype = read_state(folder)["base_dtype"] if (folder / STATE).exists() else stored_dtype(task.spec)
-    report = write_export(task.load(merge=False), task.spec, dtype or base_dtype, to, task.stop_ids)
-    console.info(f"exported step {source.step:,} of {run.path} to {to}, in {report.dtype}")
-    report.log(config, console.info, console.warn)
+    journal, base = started_journal(run), options.base and values.model_name(options.base)
+    task = build_task(journal.config, load_model_spec(source.name))
+    original = BaseModel(base, hub.revision_of(base)) if base else BaseModel.of(journal)
+    card = ModelCard(run, read_stored_status(run), source.step, to.name, options.form, original)
+    writer = _Writer(task, journal.config, options.dtype, card, original, console)
+    with ExitStack() as stack:
+        if repository:
+            repository.create()
+            # The run's disk has room for a model, and /tmp often has not.
+            parent = run.path if disk.can_write(run.path) else None
+            to = Path(
+                stack.enter_context(tempfile.TemporaryDirectory(prefix=".upload-", dir=parent)), "export"
+            )
+        described = {"hf": writer.folder, "adapter": writer.adapter, "gguf": writer.gguf}[options.form](to)
+        if repository:
+            repository.upload(to, f"Upload step {source.step} with lmstream")
+    place = f"{options.to} ({'public' if options.public else 'private'})" if repository else to
+    console.info(f"exported step {source.step:,} of {run.path} to {place}, {described}")
+
+
+@dataclass(frozen=True)
+class _Writer:
+    """Has a method for each format, which writes a new folder and returns a few words that describe it."""
+
+    task: Task
+    config: Config
+    dtype: str | None
+    card: ModelCard
+    base: BaseModel
+    console: Console
+
+    def folder(self, to: Path) -> str:
+        task, stored = self.task, Path(self.task.spec.adapter or self.task.spec.name)
+        base_dtype = (
+            read_state(stored)["base_dtype"] if (stored / STATE).exists() else stored_dtype(task.spec)
+        )
+        model, dtype = task.load(merge=False), self.dtype or base_dtype
+        report = write_export(model, task.spec, dtype, to, task.stop_ids, add_card=self.card.write)
+        report.log(self.config, self.console.info, self.console.warn)
+        return f"in {report.dtype}"
+
+    def adapter(self, to: Path) -> str:
+        if not self.task.spec.adapter:
+            cause = "it has no checkpoint left" if self.config.lora.rank else "it does not use lora.rank"
+            raise InputError(
+                f"the run has no adapter, as {cause}", "export the whole model, with --format hf"
+            )
+        with new_export_folder(to) as folder:
+            write_adapter(self.task, self.base, folder)
+            self.card.write(folder)
+        if self.base.is_local:
+            self.console.warn(
+                f"the adapter names {self.base.name} as its base, and loads only where that folder exists;"
+                " if the Hub has that model, name it with --base"
+            )
+        elif not self.base.revision:
+            self.console.warn(f"the revision of {self.base.name} is not known, so peft will take its newest")
+        return f"as an adapter for {self.base.name}"
+
+    def gguf(self, to: Path) -> str:
+        from lmstream.export.gguf_file import check_convertible, write_gguf
+        from lmstream.export.gguf_vocabulary import GgufVocabulary
+
+        task, dtype = self.task, "q8_0" if self.dtype == "q8_0" else "f16"
+        if not task.stop_ids:
+            raise InputError(
+                f"GGUF is for models that generate text, not task={self.config.task}", "use --format hf"
+            )
+        check_convertible(task.spec)
+        vocabulary, name = GgufVocabulary(task.spec.tokenizer, task.stop_ids), f"model-{dtype}.gguf"
+        text, warning = modelfile(task, name)
+        with new_export_folder(to) as folder:
+            merged = folder / "merged"
+            write_export(task.load(merge=False), task.spec, "fp16", merged, task.stop_ids)
+            write_gguf(merged, vocabulary, self.card.name, dtype, folder / name, self.console.progress)
+            for licence in (each for each in merged.iterdir() if is_licence(each.name)):
+                shutil.copyfile(licence, folder / licence.name)
+            shutil.rmtree(merged)
+            (folder / "Modelfile").write_text(text, "utf-8")
+            self.card.write(folder)
+        for each in filter(None, (vocabulary.warning, warning)):
+            self.console.warn(each)
+        return f"as {name}, with a Modelfile for `ollama create`"
 
 
 def _best_checkpoint(run: RunDirectory, console: Console) -> ModelSource:

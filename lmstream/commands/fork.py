@@ -112,8 +112,9 @@ def _share_files(run: RunDirectory, new: RunDirectory, step: int) -> int:
 
     for source, target in [(run.plan, new.plan), (run.evaluation_set, new.evaluation_set)]:
         share(source, target)
-    if run.base.exists():
-        shutil.copytree(run.base, new.base, copy_function=share)
+    for source, target in [(run.base, new.base), (run.from_python, new.from_python)]:
+        if source.exists():
+            shutil.copytree(source, target, copy_function=share)
     try:
         shutil.copytree(_checkpoint(run, step), _checkpoint(new, step), copy_function=share)
     except (FileNotFoundError, shutil.Error):
@@ -127,7 +128,8 @@ def _share_files(run: RunDirectory, new: RunDirectory, step: int) -> int:
 
 def _copy_history(run: RunDirectory, new: RunDirectory, step: int) -> Status:
     """Gives the fork the metrics, samples and TensorBoard curves up to `step`, and returns its status."""
-    log, config, last = MetricsLog(new, 0, BufferedLogWriter()), Journal(new).config, {}
+    config, last = Journal(new).config, {}
+    log = MetricsLog(new, 0, BufferedLogWriter(), config.log.to)
     for path in (run.metrics, run.samples):
         for record in RecordFile(path).up_to(step):
             log.add(record)

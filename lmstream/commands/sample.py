@@ -1,11 +1,15 @@
-"""`sample`: generates text."""
+"""`sample`: generates text. `chat` loads its model in the same way."""
 
 import secrets
+from dataclasses import dataclass, replace
 from functools import partial
 
 from lmstream import phrases
 from lmstream.checkpoint.model_source import ModelSource
+from lmstream.config.schema import Config
+from lmstream.corpus.records import BadRecordError
 from lmstream.device.device import Device
+from lmstream.engine.engine import Engine
 from lmstream.errors import InputError
 from lmstream.evaluation.standalone import config_for, load_engine
 from lmstream.model.load_errors import silence_libraries
@@ -14,25 +18,66 @@ from lmstream.run.console import Console
 from lmstream.tasks.build import build_task
 from lmstream.tasks.causal import CONTINUES_TEXT, CausalTask
 from lmstream.tasks.chat import ChatTask
+from lmstream.tasks.generation import Sampling
 from lmstream.tasks.task import Task
 
 
-def sample(
-    model: str, prompt: str, tokens: int, seed: int | None, device: str, console: Console, raw: bool = False
-) -> str:
+@dataclass(frozen=True)
+class GenerationOptions:
+    """The flags that `sample` and `chat` share."""
+
+    tokens: int
+    seed: int | None
+    device: str
+    temperature: float | None = None
+    top_p: float | None = None
+    system: str | None = None
+
+    def pick_seed(self) -> int:
+        return secrets.randbits(63) if self.seed is None else self.seed
+
+
+def sample(model: str, prompt: str, options: GenerationOptions, console: Console, raw: bool = False) -> str:
     """Returns the generated text. With `raw`, a chat model continues the prompt without its template."""
-    source = ModelSource.find(model, console.warn)
+    task, config = generating_task(ModelSource.find(model, console.warn), options, console, raw)
+    engine, show = generating_engine(task, config, console), partial(console.progress, "sampling")
+    return engine.generate([prompt], options.tokens, options.pick_seed(), show)[0]
+
+
+def generating_task(
+    source: ModelSource, options: GenerationOptions, console: Console, raw: bool = False
+) -> tuple[Task, Config]:
     silence_libraries(download_bars=console.is_terminal)
     spec = load_model_spec(source.name)
-    config = config_for(source, spec, {"train.device": device, "sample.prompts": [prompt]})
+    config = config_for(source, spec, {"train.device": options.device})
     task = build_task(config, spec)
     if raw and isinstance(task, ChatTask):
         task = CausalTask(task.spec, task.block_size, config.data.short_texts)
     elif not raw and not source.run and isinstance(task, CausalTask):
         task = _chat_task_if_templated(task, console)
-    engine = load_engine(task, Device.choose(config.train.device, "fp32"), config, console.warn)
-    seed = secrets.randbits(63) if seed is None else seed
-    return engine.generate(config.sample.prompts, tokens, seed, partial(console.progress, "sampling"))[0]
+    if options.system is not None:
+        task = _with_system_prompt(task, options.system)
+    if (options.temperature, options.top_p) != (None, None) and not task.stop_ids:
+        console.warn(f"--temperature and --top-p have no effect: task={config.task} generates no text")
+    temperature = Sampling.temperature if options.temperature is None else options.temperature
+    return replace(task, sampling=Sampling(temperature, options.top_p)), config
+
+
+def generating_engine(task: Task, config: Config, console: Console) -> Engine:
+    return load_engine(task, Device.choose(config.train.device, "fp32"), config, console.warn)
+
+
+def _with_system_prompt(task: Task, system: str) -> Task:
+    if not isinstance(task, ChatTask):
+        raise InputError(
+            "--system needs a chat model and its template", "put that text in the prompt instead"
+        )
+    task = replace(task, system=system)
+    try:
+        task.render_prompt([{"role": "user", "content": "Hello"}])
+    except BadRecordError as error:
+        raise InputError(f"--system is refused: {error.advice}", "leave it out") from None
+    return task
 
 
 def _chat_task_if_templated(task: CausalTask, console: Console) -> Task:

@@ -2,14 +2,18 @@
 
 import difflib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from lmstream import phrases
+from lmstream.config.other_trainers import ANSWERS
 from lmstream.config.schema import Config, Section
-from lmstream.config.traits import Aliases, Required, Trait
+from lmstream.config.traits import Required, Trait
 from lmstream.errors import InputError
+from lmstream.formats import FROM_PYTHON
 
 Settings = dict[str, Any]
 
@@ -26,7 +30,8 @@ FIELDS = {name: field for name, field in Config.model_fields.items() if name not
 KEYS = list(FIELDS)
 # For commands that need only some of the settings.
 PLACEHOLDERS = {"run": ".", "model.name": ".", "data.train": "."}
-_LONGEST_SHOWN = 200
+_LONGEST_SHOWN, _MOST_EXPLAINED = 200, 60
+_SEE_DOCS = "docs/settings.md lists all settings"
 _Metadata = TypeVar("_Metadata")
 
 
@@ -40,16 +45,20 @@ def keys_with(trait: Trait) -> list[str]:
 
 
 def flatten(nested: Mapping[str, Any], origin: str = "") -> Settings:
-    """Turns nested keys into dotted ones. Raises InputError for an unknown key."""
-    flat: Settings = {}
-    for key, value in nested.items():
-        if key in KEYS:
-            flat[key] = value
-        elif isinstance(value, Mapping) and value and "." not in str(key):
-            flat |= flatten({f"{key}.{inner}": item for inner, item in value.items()}, origin)
-        elif key not in SECTIONS or value:
-            raise _unknown(str(key), origin)
+    """Turns nested keys into dotted ones. Raises InputError for unknown keys, and names them all."""
+    flat = dict(_leaves(nested))
+    if unknown := [key for key in flat if key not in FIELDS]:
+        raise _unknown(unknown, f" in {origin}" if origin else "")
     return flat
+
+
+def _leaves(nested: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in nested.items():
+        is_group = key not in FIELDS and key not in ANSWERS and "." not in str(key)
+        if is_group and isinstance(value, Mapping) and value:
+            yield from _leaves({f"{key}.{inner}": item for inner, item in value.items()})
+        elif key not in SECTIONS or value:
+            yield str(key), value
 
 
 def settings_of(config: Config) -> Settings:
@@ -61,7 +70,7 @@ def build(settings: Mapping[str, Any]) -> Config:
         if settings.get(key) is None:
             raise InputError(f"{key} is not set", f"give it {required.hint}")
     nested: dict[str, Any] = {}
-    for key, value in settings.items():
+    for key, value in {**settings, **_relocated(settings)}.items():
         section, _, inner = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[inner] = value
     try:
@@ -104,15 +113,32 @@ def _shown_exactly(value: Any) -> str:
     return start if start.isprintable() else repr(start)
 
 
-def _unknown(key: str, origin: str) -> InputError:
-    where = f" in {origin}" if origin else ""
+def _unknown(keys: Sequence[str], where: str) -> InputError:
+    if len(keys) > 1:
+        lines = [f"{key}: {_advice(key)}" for key in keys[:_MOST_EXPLAINED]]
+        return InputError(f"{phrases.count(len(keys), 'unknown setting')}{where}", *lines, _SEE_DOCS)
+    [key] = keys
     if key in SECTIONS:
-        members = ", ".join(known for known in KEYS if known.startswith(f"{key}."))
-        return InputError(f"{key}{where} is a group of settings, not a setting", f"set one of {members}")
-    last_word = key.rpartition(".")[2]
-    nearest = [known for known in KEYS if known.rpartition(".")[2] == last_word]
-    nearest += [known for known, aliases in metadata(Aliases).items() if last_word in aliases.names]
-    nearest = difflib.get_close_matches(key, nearest or KEYS, n=1, cutoff=0)
-    return InputError(
-        f"unknown setting {key}{where}", f"the nearest is {nearest[0]}; docs/settings.md lists them all"
-    )
+        return InputError(f"{key}{where} is a group of settings, not a setting", _advice(key))
+    return InputError(f"unknown setting {key}{where}", f"{_advice(key)}; {_SEE_DOCS}")
+
+
+def _advice(key: str) -> str:
+    if key in SECTIONS:
+        return f"set one of {', '.join(known for known in KEYS if known.startswith(f'{key}.'))}"
+    word = key.rpartition(".")[2].lstrip("-").replace("-", "_").lower()
+    if word in ANSWERS:
+        return ANSWERS[word]
+    same_word = [known for known in KEYS if known.rpartition(".")[2] == word]
+    nearest = difflib.get_close_matches(key, same_word or KEYS, n=1, cutoff=0 if same_word else 0.75)
+    return f"the nearest is {nearest[0]}" if nearest else "lmstream has none like it"
+
+
+def _relocated(settings: Mapping[str, Any]) -> Settings:
+    """Finds the files that were stored from Python in the run's present folder, if the run has moved."""
+    found: Settings = {}
+    for key in ("model.name", "model.tokenizer", "data.train", "data.eval"):
+        if isinstance(old := settings.get(key), str) and (path := Path(old)).parent.name == FROM_PYTHON:
+            own = Path(str(settings.get("run")), FROM_PYTHON, path.name)
+            found |= {key: str(own)} if not path.exists() and own.exists() else {}
+    return found

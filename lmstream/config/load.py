@@ -10,12 +10,13 @@ from typing import Any, ClassVar
 import yaml
 
 from lmstream import disk
-from lmstream.config.dotted import Settings, build, flatten
+from lmstream.config.dotted import Settings, build, flatten, settings_of
 from lmstream.config.limits import MOST_BYTES, check_limits
 from lmstream.config.schema import Config
 from lmstream.errors import InputError, mount_unavailable
 
 Overrides = Iterable[str] | Mapping[str, Any] | None
+Given = Config | os.PathLike[str] | Overrides  # a string is the path of a YAML file
 # Text pasted from a web page has unusual spaces, which YAML reads as letters. This finds one next to a key.
 _ODD_SPACE = re.compile(r"^[ -]*+(?:[\w.]++ *+:?+ *+)?+([\xa0\u2000-\u200d\u202f\u2060\u3000])", re.MULTILINE)
 
@@ -40,11 +41,27 @@ _TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"),
 
 def load_config(path: str | os.PathLike[str] | None = None, overrides: Overrides = None) -> Config:
     """Loads settings. `overrides` is a list of `dotted.key=value`, or a mapping of keys to values."""
-    settings = read_settings(path, overrides)
-    if settings.get("run") is None:
-        name = Path(path).stem if path else Path(os.path.abspath(str(settings.get("model.name")))).name
-        settings["run"] = f"runs/{name}"
-    return build(settings)
+    return build(_with_run(read_settings(path, overrides), path))
+
+
+def settings_from(given: Given, model: str | os.PathLike[str] | None = None) -> Settings:
+    """Reads what a Python function was given. A run that is not named there is named after `model`."""
+    if isinstance(given, Config):
+        return settings_of(given)
+    if isinstance(given, str | os.PathLike):
+        return _with_run(read_settings(given, None), given)
+    return _with_run(parse_overrides(given), None, model)
+
+
+def _with_run(settings: Settings, path: str | os.PathLike[str] | None, model: object = None) -> Settings:
+    if settings.get("run") is not None:
+        return settings
+    name = (
+        Path(path).stem
+        if path
+        else Path(os.path.abspath(str(model or settings.get("model.name", "model")))).name
+    )
+    return settings | {"run": f"runs/{name}"}
 
 
 def read_settings(path: str | os.PathLike[str] | None, overrides: Overrides) -> Settings:

@@ -1,4 +1,4 @@
-"""The tables of tasks, optimizers and metrics loggers. To add one, write its file and add a line here.
+"""The tables of tasks, optimizers, loggers and trackers. To add one, write its file and add a line here.
 
 Each class is named by its import path, so that reading the settings does not import torch.
 """
@@ -31,5 +31,11 @@ OPTIMIZERS = {
     "apex": OptimizerEntry("lmstream.optimizers.apex:ApexAdam"),
 }
 
-# Every run writes to each of these. Each follows the protocol lmstream.run.metrics_log.MetricsLogger.
+# Values of `log.to` that write files in the run. Each follows lmstream.run.metrics_log.MetricsLogger.
 LOGGERS = {"tensorboard": "lmstream.run.tensorboard:TensorBoardLogger"}
+
+# Values of `log.to` that send to a service. Each is a subclass of lmstream.trackers.tracker.Tracker.
+TRACKERS = {
+    "wandb": "lmstream.trackers.wandb:WandbTracker",
+    "mlflow": "lmstream.trackers.mlflow:MlflowTracker",
+}

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from lmstream.config import registry, sources, values
 from lmstream.config.sources import Sources
-from lmstream.config.traits import Aliases, Required, Tasks, Trait
+from lmstream.config.traits import Required, Tasks, Trait
 from lmstream.config.values import parsed
 from lmstream.formats import DATA_VERSION
 
@@ -42,6 +42,7 @@ _FIELD_OR_NULL = parsed(values.optional(values.field), str | int | None)
 _SOURCES = parsed(sources.parse, sources.Given)
 _SOURCES_OR_NULL = parsed(values.optional(sources.parse), sources.Given | None)
 _LABELS = parsed(values.labels, list[str | float | bool] | Literal["auto", "regression"])
+_DESTINATIONS = (*registry.LOGGERS, *registry.TRACKERS)
 
 _MODEL = Trait.FIXED | Trait.EXPERIMENT
 _BLOCKS = Trait.FIXED | Trait.EVAL_SET
@@ -75,6 +76,8 @@ class ModelSettings(Section):
     `tokenizer.json` or a `.model` file."""
     embeddings: Annotated[Literal["transfer", "reuse", "random"], _MODEL] = "transfer"
     """How the embeddings for `model.tokenizer` are [initialized](new-language.md#vocabulary-transfer)."""
+    add_tokens: Annotated[list[str], parsed(values.tokens, list[str] | str | None), _MODEL] = []
+    """[New tokens](partial-training.md#new-tokens) for the vocabulary, such as `[<think>, </think>]`."""
     from_scratch: Annotated[bool, _MODEL] = False
     """Takes only the architecture from `model.name`, and starts from random weights."""
     dropout: Annotated[float | None, _RATE_OR_NULL, _MODEL] = None
@@ -169,36 +172,27 @@ class DataSettings(Section):
 class TrainSettings(Section):
     """The run's length, the optimizer, and the devices."""
 
-    epochs: Annotated[
-        float | Literal["inf"], parsed(values.epochs), _LENGTH, Aliases(("num_train_epochs",))
-    ] = 1.0
+    epochs: Annotated[float | Literal["inf"], parsed(values.epochs), _LENGTH] = 1.0
     """The run's length, unless `train.steps` or `train.tokens` is set. It may be a fraction, or `inf` for a
     run with [no fixed end](open-ended.md)."""
-    steps: Annotated[int | None, _COUNT_OR_NULL, _LENGTH, Aliases(("max_steps",))] = None
+    steps: Annotated[int | None, _COUNT_OR_NULL, _LENGTH] = None
     """The run's length in optimizer steps."""
     tokens: Annotated[int | None, _COUNT_OR_NULL, _LENGTH] = None
     """The run's length in tokens. If `train.steps` is set too, the run ends at whichever comes first."""
     batch_size: Annotated[int, _COUNT, Trait.MEMORY | Trait.EXPERIMENT] = 8
     """Blocks per optimizer step, over all processes."""
-    micro_batch: Annotated[
-        int | Auto, _COUNT_OR_AUTO, _PER_DEVICE | Trait.LIVE, Aliases(("gradient_accumulation_steps",))
-    ] = "auto"
+    micro_batch: Annotated[int | Auto, _COUNT_OR_AUTO, _PER_DEVICE | Trait.LIVE] = "auto"
     """Blocks per forward pass. Gradients are [accumulated](settings.md#the-micro-batch) over the passes."""
-    lr: Annotated[float, _NOT_NEGATIVE, _RECIPE, Aliases(("learning_rate",))] = 5.0e-5
+    lr: Annotated[float, _NOT_NEGATIVE, _RECIPE] = 5.0e-5
     """The peak learning rate."""
     min_lr: Annotated[float, _NOT_NEGATIVE, _RECIPE] = 0.0
     """The learning rate that the schedule ends at."""
-    optimizer: Annotated[OptimizerName, _WEIGHTS, Aliases(("optim",))] = "adamw"
+    optimizer: Annotated[OptimizerName, _WEIGHTS] = "adamw"
     """The optimizer. `adamw8bit` and `adafactor` need [less memory](memory.md#full-training)."""
     weights: Annotated[Literal["fp32", "bf16"], _WEIGHTS] = "fp32"
     """The dtype of the weights and gradients in full training. `bf16` rounds each update
     [stochastically](memory.md#full-training)."""
-    betas: Annotated[
-        list[float],
-        parsed(values.betas),
-        Trait.AT_START | Trait.EXPERIMENT,
-        Aliases(("adam_beta1", "adam_beta2")),
-    ] = [0.9, 0.999]
+    betas: Annotated[list[float], parsed(values.betas), Trait.AT_START | Trait.EXPERIMENT] = [0.9, 0.999]
     """Adam's two betas, which Adafactor does not use."""
     epsilon: Annotated[float, _POSITIVE, Trait.AT_START | Trait.EXPERIMENT] = 1e-8
     """Adam's epsilon, which Adafactor does not use."""
@@ -207,7 +201,7 @@ class TrainSettings(Section):
     holds the rate, and [cools down](open-ended.md#the-wsd-schedule) at the end."""
     cooldown: Annotated[float, _SHARE, _RECIPE] = 0.1
     """The share of the run that the cool-down takes, under `wsd` and after `lmstream finish`."""
-    patience: Annotated[int | None, _COUNT_OR_NULL, _RECIPE, Aliases(("early_stopping_patience",))] = None
+    patience: Annotated[int | None, _COUNT_OR_NULL, _RECIPE] = None
     """The run [cools down and ends](open-ended.md#stopping-when-it-no-longer-helps) after this many
     evaluations without a new lowest loss."""
     warmup_steps: Annotated[int | Auto, parsed(values.whole(0, "auto")), Trait.AUTO | _RECIPE] = "auto"
@@ -215,17 +209,15 @@ class TrainSettings(Section):
     end), up to 500."""
     weight_decay: Annotated[float, _NOT_NEGATIVE, _RECIPE] = 0.01
     """Weight decay, which is not applied to biases and norms."""
-    clip_norm: Annotated[float | None, _NOT_NEGATIVE_OR_NULL, _RECIPE, Aliases(("max_grad_norm",))] = 1.0
+    clip_norm: Annotated[float | None, _NOT_NEGATIVE_OR_NULL, _RECIPE] = 1.0
     """The largest gradient norm. `0` or `null` turns clipping off."""
     device: Annotated[str, _DEVICE, _PER_DEVICE | Trait.AT_START] = "auto"
     """`cpu`, `mps`, `cuda` or `cuda:N`. `auto` tries CUDA, then MPS, then the CPU."""
     precision: Annotated[
-        Literal["auto", "fp32", "bf16", "fp16"],
-        _PER_DEVICE | Trait.AT_START | Trait.MEMORY,
-        Aliases(("fp16", "bf16")),
+        Literal["auto", "fp32", "bf16", "fp16"], _PER_DEVICE | Trait.AT_START | Trait.MEMORY
     ] = "auto"
     """The precision of autocast. `auto` is bf16 where that is native, fp16 on other GPUs, or else fp32."""
-    activation_checkpointing: Annotated[bool, Trait.LIVE, Aliases(("gradient_checkpointing",))] = False
+    activation_checkpointing: Annotated[bool, Trait.LIVE] = False
     """Recomputes activations in the backward pass. That saves memory, and takes about a third more time."""
     deterministic: Annotated[bool, Trait.AT_START] = False
     """Uses torch's deterministic algorithms. They are slower, but exact resume on CUDA needs them."""
@@ -259,9 +251,9 @@ class TrainSettings(Section):
 class CheckpointSettings(Section):
     """When checkpoints are saved, and which are kept."""
 
-    every: Annotated[Cadence, _CADENCE, Trait.LIVE, Aliases(("save_steps",))] = "15m"
+    every: Annotated[Cadence, _CADENCE, Trait.LIVE] = "15m"
     """The cadence of saves. The run also saves when it stops, when it ends, and at a new best evaluation."""
-    keep: Annotated[int, _COUNT, Trait.LIVE, Aliases(("save_total_limit",))] = 3
+    keep: Annotated[int, _COUNT, Trait.LIVE] = 3
     """How many of the newest checkpoints are [kept](run-directory.md#checkpoints)."""
     milestones: Annotated[int | list[int] | None, parsed(values.milestones), Trait.LIVE] = None
     """Checkpoints that are never deleted: one every so many steps (`10000`), or a list of steps."""
@@ -300,6 +292,9 @@ class LogSettings(Section):
 
     every: Annotated[Cadence, parsed(values.cadence()), Trait.LIVE] = 10
     """The cadence of records in `metrics.jsonl`, TensorBoard and the log. It cannot be `off`."""
+    to: Annotated[list[str], parsed(values.some_of(*_DESTINATIONS), list[str] | str)] = ["tensorboard"]
+    """Where metrics go, beside `metrics.jsonl`: any of `tensorboard`, and the [trackers](trackers.md)
+    `wandb` and `mlflow`."""
 
 
 class NotifySettings(Section):
@@ -312,7 +307,7 @@ class NotifySettings(Section):
 class Config(Section):
     """All the settings of a run. `lmstream.load_config` makes one from a YAML file and overrides."""
 
-    run: Annotated[str, parsed(values.path), Aliases(("output_dir",))]
+    run: Annotated[str, parsed(values.path)]
     """The run directory. The default is `runs/NAME`, after the settings file or else after the model."""
     task: Annotated[TaskName, _BLOCKS | _MODEL] = "causal"
     """What the model learns. See [classify](classify.md), [qa](qa.md) and [chat](chat.md)."""

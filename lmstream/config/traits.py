@@ -29,13 +29,6 @@ class Tasks:
 
 
 @dataclass(frozen=True)
-class Aliases:
-    """What other trainers call a setting. The error for an unknown key uses this to suggest ours."""
-
-    names: tuple[str, ...]
-
-
-@dataclass(frozen=True)
 class Required:
     """A setting that the user must give, with the hint that is shown when it is missing."""
 

@@ -254,6 +254,23 @@ def texts(value: Any) -> list[str]:
     return list(items)
 
 
+def tokens(value: Any) -> list[str]:
+    if not all(each.strip() for each in texts(value)):
+        raise ValueError("a list of tokens that are not blank, such as [<think>,</think>]")
+    return list(dict.fromkeys(texts(value)))
+
+
+def some_of(*choices: str) -> Parser:
+    def parse(value: Any) -> list[str]:
+        items = value if isinstance(value, list | tuple) else str(value).split(",")
+        names = [str(item).strip().lower() for item in items]
+        if not set(names) <= set(choices):
+            raise ValueError(f"a list of some of {', '.join(choices)}")
+        return list(dict.fromkeys(names))
+
+    return parse
+
+
 def optional(parse: Parser) -> Parser:
     return lambda value: None if value is None else parse(value)
 

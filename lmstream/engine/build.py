@@ -29,7 +29,7 @@ from lmstream.model.quantized import check_bitsandbytes
 from lmstream.model.spec import ModelSpec, load_model_spec
 from lmstream.model.transfer import PROBE_ROWS, ProbeBatch, match_frequencies, token_weights
 from lmstream.model.types import PreTrainedModel
-from lmstream.model.vocabulary import frozen_untrained_tokens
+from lmstream.model.vocabulary import untrained_tokens
 from lmstream.optimizers.spec import optimizer_spec
 from lmstream.progress import ProgressCallback
 from lmstream.tasks.task import Task
@@ -42,7 +42,8 @@ def model_spec_for(config: Config, checkpoint: Path | None = None) -> ModelSpec:
     model = config.model
     if checkpoint:
         return load_model_spec(str(checkpoint))
-    return load_model_spec(model.name, model.tokenizer, model.embeddings, model.from_scratch)
+    vocabulary = (model.add_tokens, config.data.chat_template)
+    return load_model_spec(model.name, model.tokenizer, model.embeddings, model.from_scratch, *vocabulary)
 
 
 def load_weights(
@@ -79,18 +80,25 @@ def build_engine(
     with device.explaining_oom(config.model.name):
         if source_vocab and source_vocab.embeddings == "transfer" and model.get_output_embeddings():
             _match_token_frequencies(model, task, device, loader, on_progress)
+        model.untrained_tokens = []
         if config.lora.rank:
             fully_trained = _fully_trained_under_lora(model, task)
             if not checkpoint:
                 save_base(model, fully_trained)
+            untrained = [] if source_vocab else untrained_tokens(model, task.template_ids)
+            tokens = (
+                lora.trained_tokens(checkpoint)
+                if checkpoint
+                else sorted({*task.spec.added_tokens, *untrained})
+            )
             torch.manual_seed(seed_for(SeedTag.ADAPTERS, config.seed))
-            lora.add_adapters(model, config.lora, fully_trained)
+            lora.add_adapters(model, config.lora, fully_trained, tokens)
             if checkpoint:
                 lora.load_adapters(model, checkpoint)
+            if not model.get_input_embeddings().weight.requires_grad:  # a run from before these rows trained
+                model.untrained_tokens = task.spec.tokenizer.pretrained.convert_ids_to_tokens(untrained)
         else:
             freezing.train_only(model, freezing.trainable_names(None, model, config.unfreeze))
-        # Found now, because FSDP may spread the embedding rows over the processes.
-        model.untrained_tokens = frozen_untrained_tokens(model, task.spec.tokenizer, task.template_ids)
         memory = MemoryEstimate.of_model(model, settings.optimizer, device.precision, weights=weights)
         sharded = dist.world_size > 1 and needs_sharding(memory, settings.parallel, device)
         _check_suits_format(model, weights, sharded, config.model.name)

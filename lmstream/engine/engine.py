@@ -152,16 +152,22 @@ class Engine:
 
     def generate(self, prompts: Sequence[str], tokens: int, seed: int, show: OnFraction) -> list[str]:
         """Continues each prompt. Every step uses the same seeds, so samples differ only as the model does."""
-        self._set_training(False)
         texts: list[str] = []
         for prompt in prompts:
             # Training reseeds before every micro-batch, so seeding here does not affect it.
             self.device.seed(seed_for(SeedTag.SAMPLE, seed, len(texts)))
             progress = self.layers.reporting(lambda n: show(min(1, (len(texts) + n / tokens) / len(prompts))))
-            autocast = nullcontext() if self.weights.dtype == "fp32" else self.device.autocast()
-            with progress, torch.no_grad(), self._compiling(False), autocast:
+            with progress, self.inference():
                 texts.append(self.parallel.wrap(self._sample_in_lockstep)(prompt, tokens))
         return texts
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """For calling the model directly: in eval mode, without gradients, and with any needed autocast."""
+        self._set_training(False)
+        autocast = nullcontext() if self.weights.dtype == "fp32" else self.device.autocast()
+        with torch.no_grad(), self._compiling(False), autocast:
+            yield
 
     def probe(self) -> LogitProbe | None:
         """The logits that an export must reproduce. None under FSDP, where the model is never whole."""

@@ -1,6 +1,7 @@
 """Exports a trained model as a folder, and verifies it by loading it with plain `transformers`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from lmstream.model.weights import dropout_rates, map_weights, write_model
 DTYPE_NAMES = DTYPES | {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
 _MAX_NAMES_SHOWN = 30
 _ROUNDING_WARNING = 0.25
-_TOLERANCE = 1e-3  # logits are compared in fp32, where devices differ by about 1e-5
+TOLERANCE = 1e-3  # logits are compared in fp32, where devices differ by about 1e-5
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class ExportReport:
             info(f"the export leaves out these parts of the base model: {named}")
         if not self.has_probe:
             info("the export was compared with the saved weights only, as the run left no logits with them")
-        if self.from_run > _TOLERANCE:
+        if self.from_run > TOLERANCE:
             info(
                 f"the adapters trained on a base in {self.trained_in}, and are merged into the original"
                 f" weights, which moves the logits by up to {self.from_run:.1%} of their usual size"
@@ -89,6 +90,7 @@ def write_export(
     to: Path,
     stop_ids: Sequence[int] = (),
     keep_alive: Callable[[], None] = lambda: None,
+    add_card: Callable[[Path], None] = lambda folder: None,
 ) -> ExportReport:
     """Exports `model`, which was loaded from `spec` with `merge=False`, and frees its weights.
 
@@ -100,22 +102,47 @@ def write_export(
     )
     if dtype not in DTYPE_NAMES or largest > torch.finfo(DTYPE_NAMES[dtype]).max:
         dtype = "float32"  # the weights would overflow in the requested dtype, or it is unknown
-    source = Path(spec.adapter or spec.name)
-    probe, left_out = read_probe(source), left_out_parts(model, spec)
-    trained_in = read_state(source).get("weights", "fp32") if probe else "fp32"
+    left_out, (exact, saved, trained_in) = left_out_parts(model, spec), verified_logits(model, spec)
+    keep_alive()
+    with new_export_folder(to, keep_alive) as folder:
+        rounding = _write_verified(model, spec, DTYPE_NAMES[dtype], folder, exact, stop_ids, keep_alive)
+        add_card(folder)
+    rates = dropout_rates(model.config.get_text_config())
+    dropout = {rate for name, rate in rates.items() if "layerdrop" not in name}
+    moved = saved.distance(exact) if saved else 0.0
+    return ExportReport(
+        dtype, left_out, rounding, moved, trained_in, dropout, bool(saved), model.missed_by_peft
+    )
+
+
+@contextmanager
+def new_export_folder(to: Path, keep_alive: Callable[[], None] = lambda: None) -> Iterator[Path]:
     try:
         with atomic.new_folder(to, keep_alive) as folder:
-            moved = _write_verified(
-                model, spec, DTYPE_NAMES[dtype], folder, probe, trained_in, stop_ids, keep_alive
-            )
+            yield folder
     except (OSError, SafetensorError) as error:
         raise LmstreamError(
             f"cannot write {to}: {phrases.first_line(error)}",
             "check the space and permissions there, and run again",
         ) from error
-    rates = dropout_rates(model.config.get_text_config())
-    dropout = {rate for name, rate in rates.items() if "layerdrop" not in name}
-    return ExportReport(dtype, left_out, *moved, trained_in, dropout, probe is not None, model.missed_by_peft)
+
+
+def verified_logits(model: PreTrainedModel, spec: ModelSpec) -> tuple[LogitProbe, LogitProbe | None, str]:
+    """Checks a loaded checkpoint against the logits that its run saved.
+
+    Returns its own logits, the saved ones if there are any, and the format that the run held its weights in.
+    """
+    source = Path(spec.adapter or spec.name)
+    if not (saved := read_probe(source)):
+        return LogitProbe.of(model, spec.tokenizer), None, "fp32"
+    exact, trained_in = LogitProbe.on(model, saved.tokens), read_state(source).get("weights", "fp32")
+    if trained_in != "nf4":  # whose rounding differs between devices, so it cannot be repeated here
+        # A frozen base may have trained in a coarser format than its files, which the export starts from.
+        held = WeightFormat(trained_in, lora=True).dtypes(model) if spec.adapter else None
+        _check_logits(
+            saved, LogitProbe.on(model, saved.tokens, held) if held else exact, "the saved model", spec
+        )
+    return exact, saved, trained_in
 
 
 def _write_verified(
@@ -123,25 +150,14 @@ def _write_verified(
     spec: ModelSpec,
     dtype: torch.dtype,
     folder: Path,
-    saved: LogitProbe | None,  # the logits that the run saved, if any
-    trained_in: str,  # the format of its weights then
+    exact: LogitProbe,
     stop_ids: Sequence[int],
     keep_alive: Callable[[], None],
-) -> tuple[float, float]:
-    """Writes and verifies the folder. Returns how far the logits moved: by rounding, and from `saved`.
+) -> float:
+    """Writes and verifies the folder. Returns how far rounding has moved the logits from `exact`.
 
     It frees `model`'s weights before loading the folder, so that only one model is ever in memory.
     """
-    exact = LogitProbe.on(model, saved.tokens) if saved else LogitProbe.of(model, spec.tokenizer)
-    # A frozen base may have trained in a coarser format than its files, which the export starts from.
-    held = (
-        WeightFormat(trained_in, lora=True).dtypes(model) if spec.adapter and trained_in in DTYPES else None
-    )
-    if saved and trained_in != "nf4":  # whose rounding differs between devices, so it cannot be repeated here
-        _check_logits(
-            saved, LogitProbe.on(model, saved.tokens, held) if held else exact, "the saved model", spec
-        )
-    keep_alive()
     if hasattr(model, "merge_adapters"):
         model.merge_adapters(dtype)
     files = MappedFiles()
@@ -170,7 +186,7 @@ def _write_verified(
             raise
         cause = f"transformers cannot load it: {phrases.first_line(error)}"
         raise ExportMismatchError(cause, spec) from error
-    return exact.distance(rounded), saved.distance(exact) if saved else 0.0
+    return exact.distance(rounded)
 
 
 def _weights_to_round(model: PreTrainedModel, dtype: torch.dtype) -> list[Tensor]:
@@ -209,5 +225,5 @@ def _default_template(tokenizer: Any) -> Any:
 
 
 def _check_logits(expected: LogitProbe, found: LogitProbe, subject: str, spec: ModelSpec) -> None:
-    if (distance := expected.distance(found)) > _TOLERANCE:
+    if (distance := expected.distance(found)) > TOLERANCE:
         raise ExportMismatchError(f"{subject} gives logits that are {distance:.1%} off the run's", spec)

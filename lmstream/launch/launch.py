@@ -27,7 +27,7 @@ from lmstream.imports import gc_paused
 from lmstream.launch.lifecycle import disk_errors_explained, live_run, stopped_early
 from lmstream.launch.mirroring import mirrored_live_run, restore_if_behind
 from lmstream.launch.processes import process_count, train_in_workers
-from lmstream.launch.resolve import resolve
+from lmstream.launch.resolve import has_trained, resolve
 from lmstream.progress import ProgressCallback
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
@@ -117,6 +117,8 @@ class _RunOpener:
             stack.enter_context(_removed_if_refused(run, self.status, keep_folder=existed))
         atomic.clear_leftovers(run.path)
         atomic.clear_leftovers(run.checkpoints)
+        if request.store_inputs:
+            request.store_inputs(journal.started and has_trained(run, journal, self.status))
         if not (resolved := resolve(request, journal, self.status)):
             return self._end_without_training()
         guard = _unchanged_if_refused(run, self.status) if journal.started else nullcontext()
@@ -175,7 +177,8 @@ class _RunOpener:
         run = self.request.run
         live.reporter.set_state("starting", "listing the corpus")
         corpora = _corpora_for(run, journal, resolved, live.reporter.progress)
-        return RunContext(run, journal, resolved, corpora, CheckpointStore(run.checkpoints), live, self.dist)
+        store = CheckpointStore(run.checkpoints)
+        return RunContext(run, journal, resolved, corpora, store, live, self.dist, self.request.callbacks)
 
 
 def _warn_about_file_system(run: RunDirectory, has_flock: bool, reporter: StatusReporter) -> None:

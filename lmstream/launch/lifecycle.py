@@ -24,11 +24,15 @@ from lmstream.run.log_writer import BufferedLogWriter, NullLogWriter
 from lmstream.run.records import RecordFile
 from lmstream.run.reporter import StatusReporter
 from lmstream.run.request import Request
-from lmstream.run.signals import CTRL_C, Signals
+from lmstream.run.signals import BY_CALLBACK, CTRL_C, Signals
 from lmstream.run.status import LIVE_STATES, UNKNOWN, Status
 from lmstream.run.systemd import notify_systemd
+from lmstream.trackers.processes import SenderProcesses
+from lmstream.trackers.tracker import checked_trackers
 from lmstream.training.context import set_metrics_gaps
 from lmstream.training.schedule import Progress, fraction_done
+
+_ASKED_FOR = (CTRL_C, BY_COMMAND, BY_CALLBACK)
 
 
 @contextmanager
@@ -47,6 +51,7 @@ def live_run(
         live.folder.on_move.append(lambda moved: log_writer.redirect(run.path, moved.path))
         _report_previous_process(earlier, reporter)
         timeout = duration_seconds(settings.process_timeout)
+        senders = SenderProcesses(run, [], reporter)
         dist.set_watchdog(timeout, lambda: status.progress_time, partial(_report_lost_process, live))
         try:
             with (
@@ -57,6 +62,8 @@ def live_run(
             ):
                 reporter.set_state("starting")
                 notify_systemd("READY=1", f"STATUS={describe_briefly(status)}")
+                if dist.is_main:
+                    senders = SenderProcesses(run, checked_trackers(config), reporter)
                 yield live
         except StopRequested:
             _record_stop(live, config)
@@ -71,12 +78,13 @@ def live_run(
             reporter.alert("finish")
         finally:
             notify_systemd(f"STATUS={describe_briefly(status)}")
+            senders.close(wait=status.state == "finished")
             reporter.close()
 
 
 def stop_exit_code(signals: Signals, config: Config | None) -> int:
     """A stop that a person asked for exits 0, so that a scheduler does not start the run again."""
-    return config.train.stop_exit_code if config and signals.stop_reason not in (CTRL_C, BY_COMMAND) else 0
+    return config.train.stop_exit_code if config and signals.stop_reason not in _ASKED_FOR else 0
 
 
 def stopped_early(request: Request, signals: Signals) -> Status:

@@ -42,6 +42,11 @@ def process_count(resolved: ResolvedRequest, journal: Journal) -> int:
 
 def train_in_workers(request: Request, count: int, signals: Signals, unlock: Callable[[], None]) -> Status:
     """Hands the request to `count` new processes. Returns their final status, or raises their error."""
+    if request.callbacks:
+        raise InputError(
+            f"callbacks cannot be passed on to {count} new processes",
+            "set train.processes=1, or start your script with torchrun",
+        )
     open_console().info(f"starting {count} processes for {request.run.path}")
     with tempfile.TemporaryDirectory(prefix="lmstream-", ignore_cleanup_errors=True) as folder:
         Path(folder, REQUEST).write_text(request.to_json())

@@ -160,7 +160,9 @@ def edited_config(run: RunDirectory, journal: Journal) -> Config:
     if not run.config.exists():
         return journal.config
     if not _is_truncated(run, journal):
-        return dotted.with_changes(journal.config, read_settings(run.config, None))
+        return dotted.with_changes(
+            journal.config, read_settings(run.config, None) | {"run": journal.config.run}
+        )
     try:
         # The last value may be truncated too: `steps: 6` from `steps: 6000`.
         return dotted.with_changes(journal.config, dict(list(read_settings(run.config, None).items())[:-1]))

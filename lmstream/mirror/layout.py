@@ -120,8 +120,8 @@ class RemoteRun:
 
 def small_files(run: RunDirectory) -> list[Path]:
     """Returns the paths to mirror, except weights. One of them, tensorboard/, is a folder."""
-    others = (run.path, run.lock, run.stop_request, run.save_request, run.control)
-    weights = (run.checkpoints, run.model, run.base)
+    others = (run.path, run.lock, run.stop_request, run.save_request, run.control, run.trackers)
+    weights = (run.checkpoints, run.model, run.base, run.from_python)
     return [path for path in vars(run).values() if path not in (*others, *weights)]
 
 

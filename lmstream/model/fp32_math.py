@@ -50,9 +50,9 @@ class _Upcast(TorchFunctionMode):
             return torch.float32
         if getattr(func, "__name__", "") in _METADATA and not any(attribute is each for each in _VIEWS):
             return func(*args, **kwargs)
-        if func is functional.embedding and id(args[1]) in self._dtypes:
+        if func is functional.embedding and len(args) > 1 and id(args[1]) in self._dtypes:
             return func(*args, **kwargs).to(self._dtypes[id(args[1])]).float()
-        if func is functional.linear and id(args[1]) in self._dtypes and args[1].ndim == 2 and not kwargs:
+        if func is functional.linear and not kwargs and id(args[1]) in self._dtypes and args[1].ndim == 2:
             return self._linear(*args)
         return func(*map(self._read, args), **{name: self._read(each) for name, each in kwargs.items()})
 

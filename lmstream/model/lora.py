@@ -1,8 +1,9 @@
 """Adds, loads and merges LoRA adapters through peft. The model keeps its class."""
 
+import json
 import warnings
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from lmstream.imports import import_peft
 from lmstream.model.fp32_math import fp32_math
 from lmstream.model.layers import layers_of
 from lmstream.model.load_errors import loading
+from lmstream.model.spec import ADAPTER_SETTINGS
 from lmstream.model.types import PreTrainedModel
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -34,8 +36,10 @@ _NEEDS_INPUT_GRADS = ("reformer",)
 _STAYS_TIED = ("luke",)
 
 
-def add_adapters(model: PreTrainedModel, settings: LoraSettings, also_trained: Collection[str]) -> None:
-    """Adds the adapters, and freezes everything except them and the weights named in `also_trained`."""
+def add_adapters(
+    model: PreTrainedModel, settings: LoraSettings, also_trained: Collection[str], tokens: Sequence[int] = ()
+) -> None:
+    """Adds the adapters. Only they, the weights in `also_trained` and the embeddings of `tokens` train."""
     peft = import_peft()  # takes a second, which only LoRA runs should pay
     in_layers = [pair for layer in layers_of(model) for pair in layer.named_modules() if _is_linear(pair[1])]
     choices = ", ".join(dict(in_layers))
@@ -57,6 +61,7 @@ def add_adapters(model: PreTrainedModel, settings: LoraSettings, also_trained: C
         lora_dropout=settings.dropout,
         target_modules=targets,
         fan_in_fan_out=not isinstance(model.get_submodule(targets[0]), nn.Linear),
+        trainable_token_indices={name: list(tokens) for name in _token_tables(model)} if tokens else None,
     )
     with loading(f"LoRA's adapters for a {type(model).__name__}", f"set lora.targets to some of {choices}"):
         peft.inject_adapter_in_model(config, model)
@@ -72,6 +77,19 @@ def add_adapters(model: PreTrainedModel, settings: LoraSettings, also_trained: C
         model.enable_input_require_grads()
     for each in trained:
         each.requires_grad_(True)
+
+
+def _token_tables(model: PreTrainedModel) -> list[str]:
+    """Names the embedding layer, and the output layer unless it is tied: peft then follows the tie itself."""
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    layers = [embeddings, head] if head and head.weight is not embeddings.weight else [embeddings]
+    return [name for name, each in model.named_modules() if any(each is layer for layer in layers)]
+
+
+def trained_tokens(checkpoint: Path) -> list[int]:
+    """Returns the ids whose embeddings a LoRA checkpoint holds."""
+    stored = json.loads((checkpoint / ADAPTER_SETTINGS).read_bytes()).get("trainable_token_indices")
+    return list(next(iter(stored.values()))) if stored else []
 
 
 def _adapted_layers(model: PreTrainedModel) -> list[Any]:
@@ -127,6 +145,8 @@ def _merge(adapted: Any, folder: str, dtype: torch.dtype) -> None:
             base.to(dtype)
             for each in stored:
                 files.release(each)
+        for layer in (each for each in model.modules() if hasattr(each, "trainable_tokens_delta")):
+            layer.get_base_layer().to(dtype)  # or the trained rows would be rounded to the base's dtype
         adapted.merge_and_unload()
     if ties_others:
         model.config.tie_word_embeddings = True
@@ -158,7 +178,7 @@ def has_adapters(model: PreTrainedModel) -> bool:
 
 def peft_key(name: str) -> str:
     """Returns the name that peft gives a weight in its adapter file."""
-    return f"base_model.model.{name.replace('.default.', '.')}"
+    return f"base_model.model.{name.replace('.default.', '.').removesuffix('.default')}"
 
 
 def adapter_settings(model: PreTrainedModel, base: Path) -> bytes:
@@ -172,7 +192,10 @@ def describe_adapters(model: PreTrainedModel) -> str:
     shared = sum(not each.lora_A["default"].weight.requires_grad for each in _on_shared_weights(adapted))
     weights = phrases.count(len(adapted) - shared, "weight")
     exception = f", not on {shared} that layers share" if shared else ""
-    return f"LoRA of rank {model.peft_config['default'].r} on {weights}{exception}"
+    config = model.peft_config["default"]
+    tokens = next(iter((config.trainable_token_indices or {}).values()), ())
+    rows = f", and the embeddings of {phrases.count(len(tokens), 'token')}" if tokens else ""
+    return f"LoRA of rank {config.r} on {weights}{exception}{rows}"
 
 
 def _is_linear(module: nn.Module) -> bool:

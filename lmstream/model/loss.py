@@ -108,7 +108,8 @@ class ChunkedCrossEntropy(LossFn):
             outputs = self.model(**inputs)
         [(blocks, length, _)] = [each.shape for each in captured]
         hidden = captured[0].flatten(0, 1).index_select(0, indices)
-        args = (hidden, *pad_vocabulary(layer.weight, layer.bias, self.transform), targets, self.transform)
+        table = pad_vocabulary(layer.weight, _unwrapped(layer).bias, self.transform)
+        args = (hidden, *table, targets, self.transform)
         if torch.is_grad_enabled():
             total: Tensor = ChunkedLossFunction.apply(*args, self.factor, self.fused)  # type: ignore[no-untyped-call]
             if self.router and self.adds_router_loss:
@@ -144,7 +145,7 @@ def choose_loss_fn(model: PreTrainedModel, fast: bool, shifted: bool) -> LossFn:
     def amplify(hidden: Tensor) -> Tensor:
         return hidden * (_PROBE_LOGITS / functional.linear(hidden, layer.weight).std().clamp(min=1e-6))
 
-    plain = type(layer) is nn.Linear
+    plain = type(_unwrapped(layer)) is nn.Linear
     with torch.no_grad(), _mapping_input(layer if plain else nn.Identity(), amplify):
         own = model(input_ids=tokens, labels=tokens).loss
         try:
@@ -156,6 +157,11 @@ def choose_loss_fn(model: PreTrainedModel, fast: bool, shifted: bool) -> LossFn:
     why = "adds a term of its own to the loss" if auxiliary else "does more than lmstream's fast loss knows"
     fallback = f"a {type(model).__name__} {why}" if fast else None
     return ModelLoss(model, 1.0, fallback, auxiliary, shifted, router=router)
+
+
+def _unwrapped(layer: nn.Module) -> Any:
+    """For new tokens, peft wraps the output layer. The wrapper's `weight` has their trained rows in it."""
+    return getattr(layer, "original_module", layer)
 
 
 def _find_router_loss(model: PreTrainedModel, tokens: Tensor) -> RouterLoss | None:

@@ -15,7 +15,8 @@ from lmstream.tokenizer import hub
 LEFT_OUT = "left_out.json"  # in a checkpoint, lists the base model's files that were not kept
 
 # These files still apply after training. A model card does not, nor do weights in another format.
-_KEPT = ("licen[cs]e*", "notice*", "use_policy*", "*processor_config.json")
+_LICENCES = ("licen[cs]e*", "notice*", "use_policy*")
+_KEPT = (*_LICENCES, "*processor_config.json")
 _REWRITTEN = ("config.json", "model*.safetensors*", "pytorch_model*.bin*")
 _MAX_KEPT_BYTES = 10**7
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
@@ -52,6 +53,10 @@ def with_stop_ids(
         return dict(files)
     settings["eos_token_id"] = list(dict.fromkeys([*stop_ids, *ends]))
     return {**files, **generation_file(settings)}
+
+
+def is_licence(name: str) -> bool:
+    return _matches(name, _LICENCES)
 
 
 def as_ids(setting: int | Sequence[int] | None) -> list[int]:

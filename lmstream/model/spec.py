@@ -2,7 +2,9 @@
 
 import json
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -19,6 +21,7 @@ from lmstream.run.directory import RunDirectory, is_run
 from lmstream.tokenizer import hub
 from lmstream.tokenizer.files import LoadedTokenizer
 from lmstream.tokenizer.load import NoTokenizerError, load_tokenizer
+from lmstream.tokenizer.special import template_tokens, with_added_tokens
 from lmstream.tokenizer.tokenizer import Tokenizer
 
 ADAPTER_SETTINGS = "adapter_config.json"
@@ -40,6 +43,7 @@ class ModelSpec:
     from_scratch: bool = False
     borrowed_tokenizer: bool = False  # the model came without a tokenizer, so this one cannot be checked
     left_out: tuple[str, ...] = ()  # the base model's files and settings that `side_files` lacks
+    added_tokens: dict[int, list[int]] = field(default_factory=dict)  # the old ids that spell each new one
 
     @property
     def positions(self) -> int | None:
@@ -66,13 +70,21 @@ class ModelSpec:
         config = transformers.AutoConfig.from_pretrained(name)
         left_out = tuple(read_side_files(name, config)[1])
         saved = replace(self, name=name, config=config, adapter=adapter, left_out=left_out)
-        return replace(saved, source_vocab=None, from_scratch=False)
+        return replace(saved, source_vocab=None, from_scratch=False, added_tokens={})
 
 
 def load_model_spec(
-    name: str, tokenizer: str | None = None, embeddings: str = "transfer", from_scratch: bool = False
+    name: str,
+    tokenizer: str | None = None,
+    embeddings: str = "transfer",
+    from_scratch: bool = False,
+    add_tokens: Sequence[str] = (),
+    chat_template: str | None = None,
 ) -> ModelSpec:
-    """Loads a model's spec. With another `tokenizer`, `embeddings` says how to initialize its tokens."""
+    """Loads a model's spec. With another `tokenizer`, `embeddings` says how to initialize its tokens.
+
+    The vocabulary gains `add_tokens`, and any special tokens of `chat_template` that it lacks.
+    """
     name, adapter = base_and_adapter(name)
     config, given = load_model_config(name), load_tokenizer(tokenizer) if tokenizer else None
     try:
@@ -85,8 +97,13 @@ def load_model_spec(
         side_files, others = read_side_files(name, config)
     source, generation_keys = None, _generation_keys(side_files)
     differs = own and given and not given.pretrained.get_vocab().items() <= own.pretrained.get_vocab().items()
+    before, added = given or own, {}
+    assert before
+    extend = partial(
+        with_added_tokens, plain=add_tokens, special=template_tokens(chat_template, before.pretrained)
+    )
     if given and (differs or from_scratch):
-        given = vocabulary.complete_tokenizer(given, own, config)
+        given = extend(vocabulary.complete_tokenizer(given, own, config))
         settings = vocabulary.settings_for(config, given.pretrained)
         if own and not from_scratch:
             stored = {key: getattr(config.get_text_config(), key, None) for key in settings}
@@ -94,6 +111,8 @@ def load_model_spec(
         generation = vocabulary.generation_settings_for(side_files, settings)
         side_files.pop(GENERATION, None)
         config, side_files = with_settings(config, settings), side_files | generation
+    elif (extended := extend(before)) is not before:
+        given, added = extended, vocabulary.spell_added_tokens(before.pretrained, extended.pretrained)
     chosen = given or own
     assert chosen
     side_files |= given.files_for_model_type(config.model_type) if given else chosen.originals or chosen.files
@@ -102,7 +121,9 @@ def load_model_spec(
     if own and own.pretrained.chat_template and not chosen.pretrained.chat_template:
         others.append("chat_template.jinja")
     left_out = tuple(sorted(set(others) - {each.split("/")[0] for each in side_files}))
-    return ModelSpec(name, config, wrapped, side_files, source, adapter, from_scratch, not own, left_out)
+    return ModelSpec(
+        name, config, wrapped, side_files, source, adapter, from_scratch, not own, left_out, added
+    )
 
 
 def base_and_adapter(name: str) -> tuple[str, str | None]:

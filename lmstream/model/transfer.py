@@ -1,7 +1,7 @@
 """Moves a model's weights to a new vocabulary, and calibrates its head to the new tokens' frequencies."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -54,6 +54,17 @@ def with_vocabulary(
         model.get_parameter(name).data = state[name]
     model.new_tokens = torch.tensor([len(parts) != 1 for parts in spellings], dtype=torch.bool)
     return model
+
+
+@torch.no_grad()
+def add_token_rows(model: PreTrainedModel, spellings: Mapping[int, Sequence[int]]) -> None:
+    """Gives each new token the mean of the rows that spelled it. It takes a spare row if there is one."""
+    if max(spellings) >= len(model.get_input_embeddings().weight):
+        model.resize_token_embeddings(max(spellings) + 1, mean_resizing=False)
+    for weight in {id(each): each for each in map(model.get_parameter, token_weights(model))}.values():
+        weight.data = weight.data.clone()  # it may be mapped from a file
+        for token, parts in spellings.items():
+            weight[token] = weight[list(parts or range(min(spellings)))].float().mean(0)
 
 
 def token_weights(model: PreTrainedModel) -> list[str]:

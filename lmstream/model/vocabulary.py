@@ -66,6 +66,13 @@ def complete_tokenizer(
     return with_special_tokens(given, {role: str(name) for role, name in roles.items() if name}, encoder)
 
 
+def spell_added_tokens(old: PreTrainedTokenizerBase, new: PreTrainedTokenizerBase) -> dict[int, list[int]]:
+    """Returns the ids that the `old` tokenizer gives for each token that only the `new` one has."""
+    known = old.get_vocab()
+    added = ((token, name) for name, token in new.get_added_vocab().items() if name not in known)
+    return {token: old.encode(name, add_special_tokens=False) for token, name in sorted(added)}
+
+
 def settings_for(config: PreTrainedConfig, pretrained: PreTrainedTokenizerBase) -> dict[str, Any]:
     """Returns the config entries that must change for the model to use this tokenizer."""
     text = config.get_text_config()
@@ -106,14 +113,11 @@ def generation_settings_for(files: Mapping[str, bytes], settings: Mapping[str, A
 
 
 @torch.no_grad()
-def frozen_untrained_tokens(model: PreTrainedModel, tokenizer: Tokenizer, ids: list[int]) -> list[str]:
-    """Returns the tokens among `ids` that the base model never learned, and whose embeddings are frozen."""
-    layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
-    frozen = {id(each.weight): each.weight for each in layers if not each.weight.requires_grad}
-    if not (frozen and ids):
-        return []
-    untrained = {each for table in frozen.values() for each in _untrained_rows(table, ids)}
-    return [tokenizer.pretrained.convert_ids_to_tokens(each) for each in ids if each in untrained]
+def untrained_tokens(model: PreTrainedModel, ids: list[int]) -> list[int]:
+    """Returns those of `ids` that the model never learned."""
+    layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings())) if ids else ()
+    tables = {each.weight.data_ptr(): each.weight for each in layers}
+    return sorted({each for table in tables.values() for each in _untrained_rows(table, ids)})
 
 
 def _untrained_rows(table: Tensor, ids: list[int]) -> list[int]:

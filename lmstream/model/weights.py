@@ -20,7 +20,7 @@ from lmstream.errors import InputError
 from lmstream.model.load_errors import WORKING_FAMILY, loading
 from lmstream.model.lora import attach_adapters
 from lmstream.model.spec import ModelSpec
-from lmstream.model.transfer import with_vocabulary
+from lmstream.model.transfer import add_token_rows, with_vocabulary
 from lmstream.model.types import PreTrainedModel
 from lmstream.model.vocabulary import GENERATION, with_settings
 from lmstream.tokenizer import hub
@@ -60,6 +60,8 @@ def open_model(
         if source_vocab:
             model = with_vocabulary(model, config, source_vocab, spec.tokenizer)
             _restore_fp32_buffers(model, auto_class)
+    if spec.added_tokens and _count_embeddings(model, spec.name) >= min(spec.added_tokens):
+        add_token_rows(model, spec.added_tokens)
     embeddings = _count_embeddings(model, spec.name)
     if spec.tokenizer.size > embeddings:
         raise InputError(
@@ -162,6 +164,19 @@ def map_weights(name: str, auto_class: Any, **options: Any) -> tuple[PreTrainedM
             return model, report
     model, report = auto_class.from_pretrained(name, dtype=torch.float32, **options)
     return model, report
+
+
+@torch.no_grad()
+def copy_saved_weights(folder: Path, model: PreTrainedModel) -> bool:
+    """Copies a model folder's weights into `model`, unless any differ in shape. Returns whether it did."""
+    [name] = PreTrainedConfig.get_config_dict(folder)[0]["architectures"]
+    if name != type(model).__name__:
+        return False
+    saved, own = map_weights(str(folder), type(model))[0].state_dict(), model.state_dict()
+    if {key: each.shape for key, each in saved.items()} != {key: each.shape for key, each in own.items()}:
+        return False
+    model.load_state_dict(saved)
+    return True
 
 
 def _unused_parts(model: PreTrainedModel, files: Sequence[Path], unexpected: Collection[str]) -> list[str]:

@@ -1,8 +1,10 @@
-"""Console output: live progress bars in a terminal, and plain timestamped lines anywhere else."""
+"""Console output: live progress bars in a terminal or a notebook, and plain timestamped lines elsewhere."""
 
+import html
 import sys
 import time
 from contextlib import suppress
+from importlib import import_module
 from typing import Any, Self, TextIO, cast
 
 import rich.console
@@ -16,11 +18,14 @@ from lmstream.run.describe import describe_checkpoint, describe_pace, describe_p
 from lmstream.run.status import Status
 
 _PROGRESS_LINE_SECONDS = 20.0
+_NOTEBOOK_SECONDS = 0.5
 _BAR_WIDTH = 30
 
 
 def open_console(stream: TextIO | None = None) -> "Console":
     stream = stream or sys.stdout
+    if type(stream).__module__.startswith("ipykernel"):
+        return NotebookConsole(stream)
     terminal = rich.console.Console(file=cast(TextIO, _ErrorIgnoringStream(stream)))
     if stream and stream.isatty() and not terminal.is_dumb_terminal:
         return TerminalConsole(terminal)
@@ -93,6 +98,42 @@ class NullConsole(Console):
 
     def _write(self, stream: TextIO, text: str) -> None:
         pass
+
+
+class NotebookConsole(Console):
+    """Prints messages, and keeps one progress display up to date in a Jupyter cell."""
+
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__(stream)
+        self._display: Any = None
+        self._shown_at = 0.0
+
+    def __exit__(self, *_: object) -> None:
+        if self._display:
+            self._show("", None)
+
+    def routine(self, text: str) -> None:
+        pass
+
+    def progress(self, activity: str, fraction: float | None) -> None:
+        if time.monotonic() - self._shown_at > _NOTEBOOK_SECONDS:
+            self._show(activity, fraction)
+
+    def _show(self, activity: str, fraction: float | None) -> None:
+        status, rows = self.status, [(fraction, activity)] if activity else []
+        if status and status.state != "starting":
+            rows.insert(0, (status.progress, f"{describe_progress(status)}  {describe_pace(status)}"))
+        rows = [(share, phrases.printable(text)) for share, text in rows]
+        bars = (
+            f"<progress {'' if share is None else f'value={share:.4f}'}></progress> {html.escape(text)}"
+            for share, text in rows
+        )
+        content = {"text/html": "<br>".join(bars), "text/plain": "\n".join(text for _, text in rows)}
+        if self._display:
+            self._display.update(content, raw=True)
+        else:
+            self._display = import_module("IPython.display").display(content, raw=True, display_id=True)
+        self._shown_at = time.monotonic()
 
 
 class TerminalConsole(Console):

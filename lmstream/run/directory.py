@@ -10,6 +10,7 @@ from typing import Self
 
 from lmstream.disk import check_mount
 from lmstream.errors import InputError
+from lmstream.formats import FROM_PYTHON
 
 _REQUEST, _LOCK, _STATUS = "run.json", "run.lock", "status.json"
 _DEEPEST_RUN = 6  # levels under the folder of `status --all`
@@ -51,6 +52,9 @@ class RunDirectory:
     sample_text: Path = field(metadata={"name": "sample.txt"})
     log: Path = field(metadata={"name": "train.log"})
     tensorboard: Path = field(metadata={"name": "tensorboard"})
+    benchmarks: Path = field(metadata={"name": "benchmarks.jsonl"})  # the scores of `eval --tasks`
+    trackers: Path = field(metadata={"name": "trackers"})
+    from_python: Path = field(metadata={"name": FROM_PYTHON})
     checkpoints: Path = field(metadata={"name": "checkpoints"})
     model: Path = field(metadata={"name": "model"})
     base: Path = field(metadata={"name": "base"})  # the model that a LoRA run's adapters apply to
@@ -84,7 +88,8 @@ class RunDirectory:
 
     def check_no_foreign_files(self) -> None:
         """Raises InputError if the folder is not a run but holds files that a run would overwrite."""
-        if not self.request.exists() and (existing := self.contents()):
+        existing = [path for path in self.contents() if path != self.from_python]  # it is stored first
+        if existing and not self.request.exists():
             raise InputError(
                 f"{self.path} is not a run, and holds {existing[0].name}, which a run would overwrite",
                 "set `run` to a new folder",

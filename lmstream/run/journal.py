@@ -76,6 +76,11 @@ class Journal:
         return str(self._latest("hardware"))
 
     @property
+    def base_revision(self) -> str | None:
+        """The commit of the Hub model that the run began with, if that is known."""
+        return self.entries[0].get("base_revision")
+
+    @property
     def rollbacks(self) -> list[Entry]:
         return [entry for entry in self.entries if entry["kind"] == "rollback"]
 
@@ -135,7 +140,13 @@ class Journal:
         return next((entry for entry in self.entries if entry.get("request") == request), None)
 
     def record(
-        self, step: int, config: Config, now: Collection[str], automatic: list[str], hardware: str
+        self,
+        step: int,
+        config: Config,
+        now: Collection[str],
+        automatic: list[str],
+        hardware: str,
+        revision: str | None = None,
     ) -> None:
         """Records `config` as the settings. Keys in `now` apply at once, not at a later recorded step."""
         settings = dotted.settings_of(config)
@@ -144,8 +155,8 @@ class Journal:
             early = {key: value for key, value in pending.items() if key in now}
             settings = dotted.differences(self.config, config) | early
         if settings or set(automatic) != set(self.automatic) or hardware != self.hardware:
-            kind = "change" if self.started else "start"
-            self.add(kind, step, settings=settings, automatic=automatic, hardware=hardware)
+            kind, base = ("change", {}) if self.started else ("start", {"base_revision": revision})
+            self.add(kind, step, settings=settings, automatic=automatic, hardware=hardware, **base)
         elif not self._is_copy:
             self.persist(partial(atomic.update_file, self._run.config, to_yaml(config)))
 

@@ -1,5 +1,6 @@
 """Keeps metrics.jsonl, sample.txt and TensorBoard consistent with each other across restarts."""
 
+from collections.abc import Callable, Collection
 from itertools import product, takewhile
 from pkgutil import resolve_name
 from typing import Protocol
@@ -29,9 +30,19 @@ class MetricsLogger(Protocol):
 class MetricsLog:
     """Writes each record to metrics.jsonl or samples.jsonl, and to every logger, with each step once."""
 
-    def __init__(self, run: RunDirectory, step: int, log_writer: BufferedLogWriter) -> None:
-        """Opens the run's history at `step`, dropping what a killed process recorded after it."""
-        self._run = run
+    def __init__(
+        self,
+        run: RunDirectory,
+        step: int,
+        log_writer: BufferedLogWriter,
+        to: Collection[str] = ("tensorboard",),
+    ) -> None:
+        """Opens the run's history at `step`, dropping what a killed process recorded after it.
+
+        `to` names the loggers, as log.to does.
+        """
+        self.on_record: Callable[[Record], None] = lambda record: None  # it may add to the record
+        self._run, self._logger_paths = run, [LOGGERS[name] for name in to if name in LOGGERS]
         self._log_writer = log_writer
         log_writer.retry()
         log_writer.discard_unwritten(run.metrics, run.samples, run.sample_text)
@@ -57,6 +68,12 @@ class MetricsLog:
         self.losses = recalled | self.losses
 
     def add(self, record: Record) -> None:
+        try:
+            self.on_record(record)
+        finally:
+            self._write(record)
+
+    def _write(self, record: Record) -> None:
         is_sample = record["kind"] == "sample"
         file = self._samples if is_sample else self._metrics
         self._log_writer.append(file.path, f"{to_json(record)}\n".encode())
@@ -92,7 +109,7 @@ class MetricsLog:
                 elif record["kind"] in abandoned:
                     abandoned.remove(record["kind"])
                     from_step = min(from_step, record["step"])
-        loggers = [resolve_name(path)(self._run, from_step, self._log_writer) for path in LOGGERS.values()]
+        loggers = [resolve_name(path)(self._run, from_step, self._log_writer) for path in self._logger_paths]
         recent = [
             record
             for file in files

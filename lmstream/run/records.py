@@ -6,7 +6,7 @@ import mmap
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,7 +14,16 @@ from lmstream.formats import to_json
 
 Record = dict[str, Any]
 
+_SAMPLE_BYTES = 1 << 21  # about the most that `spread` parses
 _CURVE_WINDOW_BYTES = 1 << 13  # how much of the file is read for each point of a loss curve
+_STEP_FIGURES = ("loss", "lr", "epoch", "tokens_per_second", "grad_norm", "loss_scale", "skipped_steps")
+_LOSS_FIGURES = ("loss", "loss_low", "loss_high", "perplexity", "bits_per_byte", "change")
+_CLASSIFY_FIGURES = ("accuracy", "f1", "matthews", "pearson", "spearman")
+_QA_FIGURES = ("exact_match", "f1_answerable", "f1_unanswerable")
+_SCALARS = {
+    "train": (*_STEP_FIGURES, "mfu", "datasheet_mfu"),
+    "eval": (*_LOSS_FIGURES, *_CLASSIFY_FIGURES, *_QA_FIGURES),
+}
 
 
 @dataclass(frozen=True)
@@ -83,13 +92,15 @@ class RecordFile:
             return []
         mark = f'"{kind}"'.encode()  # searching for this avoids parsing every line of a long run
         with self.path.open("rb") as stream:
-            records = (_parse(line) for line in stream if mark in line)
+            records = (parse_record(line) for line in stream if mark in line)
             return [record for record in records if record and record["kind"] == kind]
 
     def up_to(self, step: int) -> Iterator[Record]:
         if self.path.exists():
             with self.path.open("rb") as stream:
-                yield from takewhile(lambda record: record["step"] <= step, filter(None, map(_parse, stream)))
+                yield from takewhile(
+                    lambda record: record["step"] <= step, filter(None, map(parse_record, stream))
+                )
 
     def backwards(self) -> Iterator[tuple[Record, int]]:
         """Yields the records from last to first, each with the offset at which its line ends."""
@@ -99,13 +110,21 @@ class RecordFile:
             end = len(data)
             while end:
                 start = data.rfind(b"\n", 0, end - 1) + 1
-                if record := _parse(data[start:end]):
+                if record := parse_record(data[start:end]):
                     yield record, end
                 end = start
 
     def last_step(self, at_most: float = math.inf) -> int:
         """Returns the highest recorded step up to `at_most`, or -1 if there is none."""
         return next((record["step"] for record, _ in self.backwards() if record["step"] <= at_most), -1)
+
+    def spread(self, last_step: int) -> Iterator[Record]:
+        """Yields records up to `last_step`: all of a short run, and an even sample of a long one."""
+        stride = 1 + self.path.stat().st_size // _SAMPLE_BYTES if self.path.exists() else 0
+        if stride:
+            with self.path.open("rb") as stream:
+                records = filter(None, map(parse_record, islice(stream, 0, None, stride)))
+                yield from takewhile(lambda record: record["step"] <= last_step, records)
 
     def loss_curve(self, points: int) -> list[float]:
         """Returns the mean training loss at evenly spaced points, without reading the whole file."""
@@ -118,7 +137,7 @@ class RecordFile:
                 if stream.tell() < end - _CURVE_WINDOW_BYTES:
                     stream.seek(end - _CURVE_WINDOW_BYTES)
                 lines = stream.readlines(end - stream.tell()) if stream.tell() < end else []
-                records = [each for each in map(_parse, lines) if each and each["kind"] == "train"]
+                records = [each for each in map(parse_record, lines) if each and each["kind"] == "train"]
                 if losses := [record["loss"] for record in records if record["loss"] is not None]:
                     curve.append(sum(losses) / len(losses))
         return curve
@@ -137,11 +156,28 @@ def add_changes(evaluation: Record, first: Record) -> None:
         now["change"] = None if None in (now["loss"], then["loss"]) else now["loss"] - then["loss"]
 
 
+def scalars_of(record: Record) -> dict[str, float]:
+    """The figures of a step or an evaluation, by the names that TensorBoard and the trackers show."""
+    kind = record["kind"]
+    scalars = [
+        *((f"{kind}/{name}", value) for name, value in record.get("custom", {}).items()),
+        *((f"{kind}/{name}", record.get(name)) for name in _SCALARS[kind]),
+        *((f"time/{kind}", share) for kind, share in record.get("time_shares", {}).items()),
+        *((f"epochs/{source}", epoch) for source, epoch in record.get("epochs", {}).items()),
+        *(
+            (f"eval-{label}/{name}", each.get(name))
+            for label, each in record.get("sets", {}).items()
+            for name in _SCALARS[kind]
+        ),
+    ]
+    return {tag: value for tag, value in scalars if value is not None}
+
+
 def evaluation_losses(evaluations: list[Record]) -> dict[int, float]:
     return {record["step"]: record["loss"] for record in evaluations if record["loss"] is not None}
 
 
-def _parse(line: bytes) -> Record | None:
+def parse_record(line: bytes) -> Record | None:
     try:
         record = dict(json.loads(line))
     except (ValueError, TypeError):

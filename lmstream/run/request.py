@@ -1,7 +1,7 @@
 """A `train` or `resume` command as a value, and run.json, which stores the settings of the last `train`."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from lmstream.formats import RUN_FORMAT, read_document, to_json
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 
+Callback = Callable[..., Mapping[str, Any] | None]
 _COMPILE_DEFAULT = "compile_default"  # missing from run.json if train.compile then defaulted to false
 
 
@@ -24,6 +25,10 @@ class Request:
     given: Config | None  # the settings of `train`; None for `resume`
     overrides: Mapping[str, Any] = field(default_factory=dict)
     replan: bool = False
+    callbacks: Sequence[Callback] = ()
+    store_inputs: Callable[[bool], None] | None = (
+        None  # is called under the lock, and told if the run has trained
+    )
 
     def to_json(self) -> str:
         given = self.given and dotted.settings_of(self.given)

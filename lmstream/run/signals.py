@@ -9,6 +9,7 @@ from typing import Self
 
 from lmstream.errors import StopRequested
 
+BY_CALLBACK = "a callback"
 CTRL_C = "SIGINT"
 CAUGHT = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 

@@ -21,11 +21,24 @@ _LIBRARIES = (
     *("PYTORCH_", "TORCH_", "TORCHINDUCTOR_", "TORCHDYNAMO_", "TRITON_", "TRANSFORMERS_", "TOKENIZERS_"),
     *("OMP_", "KMP_", "MKL_", "OPENBLAS_", "ONEDNN_", "DNNL_", "MALLOC_", "RAYON_"),
 )
-_CLOUDS = ("HF_", "HUGGINGFACE_", "HUGGING_FACE_", "AWS_", "S3FS_", "GOOGLE_", "GCSFS_", "AZURE_", "FSSPEC_")
+_CLOUDS = (
+    "HF_",
+    "HUGGINGFACE_",
+    "HUGGING_FACE_",
+    "AWS_",
+    "S3FS_",
+    "GOOGLE_",
+    "GCSFS_",
+    "AZURE_",
+    "FSSPEC_",
+    "WANDB_",
+    "MLFLOW_",
+)
 
 # Credentials have too many names to list, so a cloud variable is copied only if its name is known to be safe.
 _HARMLESS_NAME = re.compile(
     r"_(ENDPOINT|ENDPOINT_URL\w*|REGION|PROFILE|PROJECT|ACCOUNT_NAME|ROLE_ARN|MODE|VERBOSITY"
+    r"|ENTITY|BASE_URL|RUN_GROUP|TAGS|TRACKING_URI|EXPERIMENT_NAME|(?<=WANDB_)NAME"
     r"|TIMEOUT|BYTES|SIZE|HOME|CACHE|DIR|FILE|PATH|CA_BUNDLE|APPLICATION_CREDENTIALS)$"
 )
 _SWITCH_OR_SMALL_NUMBER = re.compile(r"true|false|yes|no|on|off|\d{0,3}", re.IGNORECASE)

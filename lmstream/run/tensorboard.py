@@ -2,26 +2,24 @@
 
 import io
 import time
+from collections.abc import Mapping
+from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.plugins.hparams import metadata as hparams
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData, SessionStartInfo
 from tensorboard.plugins.text.metadata import create_summary_metadata
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
 from lmstream import phrases
+from lmstream.config import dotted
+from lmstream.config.shareable import shareable_settings
 from lmstream.run.directory import RunDirectory
+from lmstream.run.journal import Journal
 from lmstream.run.log_writer import BufferedLogWriter
-from lmstream.run.records import Record
-
-_STEP_FIGURES = ("loss", "lr", "epoch", "tokens_per_second", "grad_norm", "loss_scale", "skipped_steps")
-_LOSS_FIGURES = ("loss", "loss_low", "loss_high", "perplexity", "bits_per_byte", "change")
-_CLASSIFY_FIGURES = ("accuracy", "f1", "matthews", "pearson", "spearman")
-_QA_FIGURES = ("exact_match", "f1_answerable", "f1_unanswerable")
-_SCALARS = {
-    "train": (*_STEP_FIGURES, "mfu", "datasheet_mfu"),
-    "eval": (*_LOSS_FIGURES, *_CLASSIFY_FIGURES, *_QA_FIGURES),
-}
+from lmstream.run.records import Record, scalars_of
 
 
 class TensorBoardLogger:
@@ -38,14 +36,16 @@ class TensorBoardLogger:
         self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
         restart = SessionLog(status=SessionLog.START)
         self._write(Event(wall_time=time.time(), step=from_step, session_log=restart))
+        if (journal := Journal(run)).started:
+            settings = Summary(value=[_hparams(shareable_settings(journal.config))])
+            self._write(Event(wall_time=time.time(), step=from_step, summary=settings))
 
     def add(self, record: Record) -> None:
         kind = record["kind"]
         if kind == "sample":
             values = [_text(f"samples/{number}", text) for number, text in enumerate(record["texts"], 1)]
         else:
-            scalars = [(tag, value) for tag, value in _scalars(record) if value is not None]
-            values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars]
+            values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars_of(record).items()]
         self._write(Event(wall_time=record["time"], step=record["step"], summary=Summary(value=values)))
 
     def sync(self) -> None:
@@ -57,18 +57,16 @@ class TensorBoardLogger:
         self._log_writer.append(self.path, framed.getvalue())
 
 
-def _scalars(record: Record) -> list[tuple[str, float | None]]:
-    kind = record["kind"]
-    return [
-        *((f"{kind}/{name}", record.get(name)) for name in _SCALARS[kind]),
-        *((f"time/{kind}", share) for kind, share in record.get("time_shares", {}).items()),
-        *((f"epochs/{source}", epoch) for source, epoch in record.get("epochs", {}).items()),
-        *(
-            (f"eval-{label}/{name}", each.get(name))
-            for label, each in record.get("sets", {}).items()
-            for name in _SCALARS[kind]
-        ),
-    ]
+def _hparams(settings: Mapping[str, Any]) -> Summary.Value:
+    """The settings, for the HParams tab."""
+    start = SessionStartInfo()
+    for key, value in settings.items():
+        if type(value) in (int, float):
+            start.hparams[key].number_value = value
+        else:
+            start.hparams[key].string_value = dotted.shown(value)
+    metadata = hparams.create_summary_metadata(HParamsPluginData(session_start_info=start))
+    return Summary.Value(tag=hparams.SESSION_START_INFO_TAG, metadata=metadata, tensor=hparams.NULL_TENSOR)
 
 
 def _text(tag: str, text: str) -> Summary.Value:

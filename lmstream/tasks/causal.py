@@ -15,7 +15,7 @@ from lmstream.data.portable import ShardSettings
 from lmstream.data.shard import Arrays, Shard
 from lmstream.device.device import Tensors
 from lmstream.errors import InputError
-from lmstream.model.loss import LossFn, choose_loss_fn
+from lmstream.model.loss import NO_TARGET, LossFn, choose_loss_fn
 from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
 from lmstream.tasks.generation import generate
@@ -77,6 +77,13 @@ class CausalTask(Task):
         inputs = {"tokens": tokens, "indices": np.flatnonzero(~begins) - 1, "targets": tokens[~begins]}
         return inputs | ({"positions": positions_from(begins)} if self.isolated else {})
 
+    def model_inputs(self, blocks: Arrays) -> Arrays:
+        if not self.isolated:
+            return super().model_inputs(blocks)
+        tokens, begins = blocks["tokens"], self._start_mask(blocks["tokens"])
+        labels = np.where(begins, NO_TARGET, tokens.astype(np.int64))
+        return {"input_ids": tokens, "position_ids": positions_from(begins), "labels": labels}
+
     def forward(self, model: PreTrainedModel, loss_fn: LossFn, inputs: Tensors) -> Tensors:
         return {"loss": loss_fn.losses(inputs["indices"], inputs["targets"], **causal_model_inputs(inputs))}
 
@@ -98,7 +105,7 @@ class CausalTask(Task):
     def sample(self, model: PreTrainedModel, prompt: str, tokens: int) -> str:
         tokenizer = self.spec.tokenizer
         ids = tokenizer.encode_prompt(prompt)
-        generated = generate(model, ids, tokens, self.spec.positions, [tokenizer.end_id])
+        generated = generate(model, ids, tokens, self.spec.positions, [tokenizer.end_id], self.sampling)
         before = tokenizer.decode(ids, special=False)
         return prompt + tokenizer.decode(ids + generated, special=False)[len(before) :]
 

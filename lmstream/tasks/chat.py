@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from lmstream.config.schema import DataSettings
 from lmstream.corpus.conversations import Conversation, ConversationParser
 from lmstream.corpus.fields import as_text
-from lmstream.corpus.messages import ASSISTANT, weight_of
+from lmstream.corpus.messages import ASSISTANT, Message, weight_of
 from lmstream.corpus.records import BadRecordError, BadText, Reason
 from lmstream.data.counts import NO_REPLY, Counts
 from lmstream.data.portable import ShardSettings
@@ -23,14 +23,14 @@ from lmstream.data.target_counts import NO_CALLS, NO_TURN
 from lmstream.device.device import Tensors
 from lmstream.errors import InputError
 from lmstream.formats import DATA_VERSION
-from lmstream.model.loss import LossFn, choose_loss_fn
+from lmstream.model.loss import NO_TARGET, LossFn, choose_loss_fn
 from lmstream.model.side_files import with_stop_ids
 from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
 from lmstream.tasks import chat_coverage, supervised
 from lmstream.tasks.causal import CONTINUES_TEXT, causal_model_inputs, check_causal
 from lmstream.tasks.chat_template import ChatTemplate, Rendered
-from lmstream.tasks.generation import generate, max_context
+from lmstream.tasks.generation import GREEDY, Sampling, generate, max_context
 from lmstream.tasks.isolation import isolating, positions_from
 from lmstream.tasks.packing import best_fit, lengths_of, padded, shard_of, tokenizer_dtype, width_of
 from lmstream.tasks.supervised import Outputs, Prediction, SupervisedTask, record_in, side_by_side
@@ -45,6 +45,7 @@ class ChatTask(SupervisedTask):
 
     list_field: str | None = None  # the field that holds a record's messages, if it has an unusual name
     version: int = DATA_VERSION
+    system: str | None = None  # the system prompt for samples
 
     auto_class = transformers.AutoModelForCausalLM
     may_train_new_head = False
@@ -142,6 +143,12 @@ class ChatTask(SupervisedTask):
         indices, positions = np.flatnonzero(learned) - 1, positions_from(begins)
         return {"tokens": tokens, "positions": positions, "indices": indices, "targets": tokens[learned]}
 
+    def model_inputs(self, blocks: Arrays) -> Arrays:
+        inputs = self.collate(blocks)
+        tokens = inputs["tokens"].astype(np.int64)
+        labels = np.where(blocks["learned"][:, : tokens.shape[1]], tokens, NO_TARGET)
+        return {"input_ids": tokens, "position_ids": inputs["positions"], "labels": labels}
+
     def forward(self, model: PreTrainedModel, loss_fn: LossFn, inputs: Tensors) -> Tensors:
         return {"loss": loss_fn.losses(inputs["indices"], inputs["targets"], **causal_model_inputs(inputs))}
 
@@ -176,7 +183,7 @@ class ChatTask(SupervisedTask):
                 _, rendered = self._prompt(self.example(record, ConversationParser(answered=False)))
         except BadRecordError as error:
             raise InputError(f"the prompt: {error.advice}", supervised.PROMPT_REMEDY) from None
-        reply, _ = self._generate(model, rendered, tokens, do_sample=True)
+        reply, _ = self._generate(model, rendered, tokens, self.sampling)
         shown = rendered if "rendered" in record else record.get("prompt", rendered)
         return side_by_side(prompt=shown, predicted=reply, truth=record.get("completion"))
 
@@ -189,8 +196,24 @@ class ChatTask(SupervisedTask):
             except BadRecordError as error:
                 yield conversation.rejected(error.reason, error.advice)
             else:
-                reply = self._generate(model, rendered, tokens, do_sample=False)
+                reply = self._generate(model, rendered, tokens, GREEDY)
                 yield dict(zip(self.columns, (question, *reply), strict=True))
+
+    def render_prompt(self, messages: list[Message], tools: Any = None) -> str:
+        """Raises BadRecordError if the template refuses the messages."""
+        system = [{"role": "system", "content": self.system}] if self.system is not None else []
+        return self._template.render([*system, *messages], tools, prompting=True)
+
+    def fits(self, messages: list[Message], tokens: int) -> bool:
+        """Whether the model can see all of `messages` while it writes a reply of so many tokens."""
+        positions, length = self.spec.positions, len(self._template.ids(self.render_prompt(messages)))
+        return not positions or length <= max_context(tokens, positions)
+
+    def reply(
+        self, model: PreTrainedModel, messages: list[Message], tokens: int, streamer: Any
+    ) -> tuple[str, bool]:
+        """Returns the assistant's next turn, and whether it or the prompt was truncated."""
+        return self._generate(model, self.render_prompt(messages), tokens, self.sampling, streamer)
 
     def _render(self, conversation: Conversation) -> Rendered:
         """Renders a conversation and locates its replies. Raises BadRecordError if it cannot be learned."""
@@ -212,15 +235,17 @@ class ChatTask(SupervisedTask):
         messages = messages[: -1 if messages[-1]["role"] == ASSISTANT else None]
         if not messages:
             raise BadRecordError(Reason.MALFORMED, "it has no message to reply to")
-        return messages[-1]["content"], self._template.render(messages, conversation.tools, prompting=True)
+        return messages[-1]["content"], self.render_prompt(messages, conversation.tools)
 
     def _generate(
-        self, model: PreTrainedModel, prompt: str, tokens: int, do_sample: bool
+        self, model: PreTrainedModel, prompt: str, tokens: int, sampling: Sampling, streamer: Any = None
     ) -> tuple[str, bool]:
         """Returns the generated reply, and whether it or the prompt was truncated."""
         tokenizer, ids = self.spec.tokenizer, self._template.ids(prompt)
         stop_ids = [*self.stop_ids, tokenizer.end_id]
-        reply = generate(model, ids or stop_ids[:1], tokens, self.spec.positions, stop_ids, do_sample)
+        reply = generate(
+            model, ids or stop_ids[:1], tokens, self.spec.positions, stop_ids, sampling, streamer
+        )
         ended, positions = reply[-1] in stop_ids, self.spec.positions
         fits = not positions or len(ids) <= max_context(tokens, positions)
         return tokenizer.decode(reply[:-1] if ended else reply, special=False), not (ended and fits)

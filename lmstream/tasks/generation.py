@@ -1,25 +1,45 @@
 """Generates tokens with a causal model."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from lmstream.errors import PassFailedError
 from lmstream.model.types import PreTrainedModel
 
-_TEMPERATURE = 0.8
+_TOP_K = 50
 
 
-def _check_finite(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-    """On a GPU, sampling from non-finite scores is a device-side assert, after which nothing can be saved."""
-    if not (scores.amax() / _TEMPERATURE).isfinite():
-        raise PassFailedError(
-            "the model's logits are not finite", "it has diverged: use an earlier checkpoint"
-        )
-    return scores
+@dataclass(frozen=True)
+class Sampling:
+    """How each token is drawn. A temperature of 0 takes the likeliest."""
+
+    temperature: float = 0.8
+    top_p: float | None = None  # None draws from the 50 likeliest tokens
+
+    def options(self) -> dict[str, Any]:
+        if not self.temperature:
+            return {"do_sample": False}
+        limit = {"top_k": 0, "top_p": self.top_p} if self.top_p is not None else {"top_k": _TOP_K}
+        return {
+            "do_sample": True,
+            "temperature": self.temperature,
+            "logits_processor": [self._check],
+            **limit,
+        }
+
+    def _check(self, _: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """On a GPU, a draw from non-finite scores is a device-side assert, which prevents any save."""
+        if not (scores.amax() / self.temperature).isfinite():
+            raise PassFailedError(
+                "the model's logits are not finite", "it has diverged: use an earlier checkpoint"
+            )
+        return scores
 
 
-_SAMPLING = {"do_sample": True, "temperature": _TEMPERATURE, "top_k": 50, "logits_processor": [_check_finite]}
+GREEDY = Sampling(temperature=0)
 
 
 def max_context(tokens: int, positions: int) -> int:
@@ -33,9 +53,10 @@ def generate(
     tokens: int,
     positions: int | None,
     stop_ids: Sequence[int],
-    do_sample: bool = True,
+    sampling: Sampling,
+    streamer: Any = None,
 ) -> list[int]:
-    """Returns up to `tokens` new ids, stopping at any of `stop_ids`. Greedy unless `do_sample` is set."""
+    """Returns up to `tokens` new ids, stopping at any of `stop_ids`. A `streamer` gets each as it comes."""
     if positions:
         context = context[-max_context(tokens, positions) :]
         tokens = min(tokens, positions - len(context))
@@ -47,6 +68,7 @@ def generate(
         eos_token_id=list(stop_ids),
         pad_token_id=stop_ids[0],
         synced_gpus=False,  # the engine keeps FSDP ranks in step itself, in a way that can be interrupted
-        **(_SAMPLING if do_sample else {"do_sample": False}),
+        streamer=streamer,
+        **sampling.options(),
     )[0, len(context) :].tolist()
     return generated

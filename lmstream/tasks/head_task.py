@@ -122,6 +122,9 @@ class HeadTask(SupervisedTask):
             inputs["token_type_ids"] = padded(types, width, 0, np.int64)
         return inputs
 
+    def model_inputs(self, blocks: Arrays) -> Arrays:
+        return self.collate(blocks)
+
     def call_model(self, model: PreTrainedModel, inputs: Tensors) -> Any:
         return model(**{name: each for name, each in inputs.items() if name.endswith(("_ids", "_mask"))})
 

@@ -100,6 +100,10 @@ class MaskedTask(Task):
         indices = np.flatnonzero(blocks["chosen"])
         return {"shown": blocks["shown"], "indices": indices, "targets": blocks["tokens"].ravel()[indices]}
 
+    def model_inputs(self, blocks: Arrays) -> Arrays:
+        labels = np.where(blocks["chosen"], blocks["tokens"].astype(np.int64), NO_TARGET)
+        return {"input_ids": blocks["shown"], "labels": labels}
+
     def forward(self, model: PreTrainedModel, loss_fn: LossFn, inputs: Tensors) -> Tensors:
         return {"loss": loss_fn.losses(inputs["indices"], inputs["targets"], input_ids=inputs["shown"])}
 

@@ -153,6 +153,13 @@ class QATask(HeadTask):
         spans = np.minimum(blocks["spans"], width - 1)
         return {**super().collate(blocks, multiple), "context": context, "spans": spans}
 
+    def model_inputs(self, blocks: Arrays) -> Arrays:
+        inputs = dict(self.collate(blocks))
+        # transformers leaves a position past the end out of the loss.
+        spans, width = inputs.pop("spans"), inputs.pop("context").shape[1]
+        spans = np.where(spans == _NO_TARGET, width, spans)
+        return inputs | {"start_positions": spans[:, 0], "end_positions": spans[:, 1]}
+
     def forward(self, model: PreTrainedModel, loss_fn: LossFn, inputs: Tensors) -> Tensors:
         output = self.call_model(model, inputs)
         # Mask padding out of the softmax, or a block's loss would depend on the others in its batch.

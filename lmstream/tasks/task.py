@@ -22,6 +22,7 @@ from lmstream.model.loss import LossFn
 from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
 from lmstream.model.weights import open_model, set_dropout
+from lmstream.tasks.generation import Sampling
 
 # Opens a scanner on each training corpus, given a parser and the name of the setting that is being resolved.
 Scan = Callable[[RecordParser, str], list[TextScanner]]
@@ -55,6 +56,7 @@ class Task(ABC):
     spec: ModelSpec
     block_size: int
     warnings: Sequence[str] = field(default=(), kw_only=True)  # shown at the start of a run
+    sampling: Sampling = field(default=Sampling(), kw_only=True)  # for the tasks that generate text
 
     auto_class: ClassVar[Any]  # the `transformers` class that loads a model for this task
     may_train_new_head: ClassVar[bool] = True
@@ -169,6 +171,10 @@ class Task(ABC):
         Padding is trimmed, to a width that is a multiple of `multiple`.
         """
         return blocks
+
+    def model_inputs(self, blocks: Arrays) -> Arrays:
+        """Returns augmented blocks as keyword arguments for which a `transformers` model gives its loss."""
+        return {"input_ids": blocks["tokens"], "labels": blocks["tokens"]}
 
     @abstractmethod
     def forward(self, model: PreTrainedModel, loss_fn: LossFn, inputs: Tensors) -> Tensors:

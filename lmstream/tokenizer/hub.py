@@ -8,6 +8,7 @@ import errno
 import json
 import os
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
@@ -64,6 +65,24 @@ def folder_of(repository: str) -> Path | None:
     if not is_cached(repository, "config.json"):
         return None
     return Path(str(huggingface_hub.try_to_load_from_cache(repository, "config.json"))).parent
+
+
+def revision_of(repository: str) -> str | None:
+    """Returns the commit of a Hub model in the cache, which names its folder there."""
+    return None if os.path.isdir(repository) or not (folder := folder_of(repository)) else folder.name
+
+
+def licence_of(repository: str) -> str | None:
+    """Reads the licence from a model's card, in its folder or else on the Hub. Returns None if that fails."""
+    try:
+        card = (folder := folder_of(repository)) and folder / "README.md"
+        if card and card.exists():
+            data: Any = huggingface_hub.metadata_load(card)
+        else:
+            data = huggingface_hub.model_info(repository, timeout=_LISTING_SECONDS).card_data
+        return str(data.get("license")) if data and data.get("license") else None
+    except Exception:  # offline mode, httpx, the Hub and YAML each raise their own types
+        return None
 
 
 def weight_files(repository: str) -> list[Path]:

@@ -1,8 +1,9 @@
 """Special tokens: guesses their roles, adds missing ones, and wraps texts as `cls A sep`."""
 
 import copy
+import re
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ _USUAL_NAMES = {
     "cls_token": ("[CLS]", "<cls>"),
     "mask_token": ("<mask>", "[MASK]"),
 }
+_TEMPLATE_TOKEN = re.compile(r"<\|\w+\|>|<(?:start|end)_of_\w+>")  # as in ChatML, Llama 3 and Gemma
 _KEPT_SETTINGS = (
     "chat_template",
     "clean_up_tokenization_spaces",
@@ -76,6 +78,30 @@ def with_special_tokens(
     if needs_frame:
         backend.post_processor = _post_processor(backend, settings)
     return LoadedTokenizer.from_definition(backend.to_str().encode(), settings)
+
+
+def with_added_tokens(
+    loaded: LoadedTokenizer, plain: Sequence[str], special: Sequence[str]
+) -> LoadedTokenizer:
+    """Makes each of these texts one token. No id changes."""
+    pretrained = loaded.pretrained
+    wanted = dict.fromkeys(plain, False) | dict.fromkeys(special, True)
+    if not (names := [name for name in wanted if name not in pretrained.get_added_vocab()]):
+        return loaded
+    if not hasattr(pretrained, "backend_tokenizer"):
+        raise InputError(
+            f"a {type(pretrained).__name__} cannot take the new token {names[0]}",
+            "use a tokenizer that has a tokenizer.json",
+        )
+    backend = tokenizers.Tokenizer.from_str(pretrained.backend_tokenizer.to_str())
+    backend.add_tokens([AddedToken(name, normalized=False, special=wanted[name]) for name in names])
+    return LoadedTokenizer.from_definition(backend.to_str().encode(), settings_of(pretrained))
+
+
+def template_tokens(template: str | None, pretrained: Any) -> list[str]:
+    """Finds a chat template's special tokens. Those that the model's own template spells out stay text."""
+    own = str(pretrained.chat_template or "")
+    return [name for name in dict.fromkeys(_TEMPLATE_TOKEN.findall(template or "")) if name not in own]
 
 
 def _post_processor(backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> processors.PostProcessor:

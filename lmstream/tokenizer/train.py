@@ -26,7 +26,7 @@ _LONGEST_TOKEN = 64  # bytes; a ruled line would otherwise take up a token for e
 _MIN_MARK_SHARE = 0.005  # combining marks above this share of all characters select the pattern below
 _PASSAGES_COUNTED = 2000
 # Qwen 3.5's pre-tokenizer pattern, which gigatoken also supports.
-_WORDS_WITH_MARKS = (
+WORDS_WITH_MARKS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
     r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -81,7 +81,7 @@ def train_bpe(passages: Sequence[str], size: int, layout: SpecialTokenLayout) ->
     backend = tokenizers.Tokenizer(models.BPE())
     # GPT-2's pattern shares the most tokens with existing models, but cuts Hindi or Thai at every vowel.
     if _has_combining_marks(passages):
-        split = pre_tokenizers.Split(Regex(_WORDS_WITH_MARKS), "isolated")
+        split = pre_tokenizers.Split(Regex(WORDS_WITH_MARKS), "isolated")
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
     else:

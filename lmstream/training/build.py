@@ -31,8 +31,10 @@ from lmstream.model.weights import stored_dtype
 from lmstream.run.metrics_log import MetricsLog
 from lmstream.run.request import automatic_settings, write_request
 from lmstream.tasks.build import resolve_task
+from lmstream.tokenizer import hub
 from lmstream.training import schedule
 from lmstream.training.cadence import Cadences
+from lmstream.training.callbacks import Callbacks
 from lmstream.training.context import RunContext, report_metrics_gaps
 from lmstream.training.data_pipeline import DataPipeline
 from lmstream.training.divergence import DivergenceDetector
@@ -124,7 +126,8 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
             parts[StoredPart.OPTIMIZER] = optimizer
 
             # Logging, checkpoints and evaluation.
-            log = MetricsLog(live.directory, state.step, live.log_writer)
+            log = MetricsLog(live.directory, state.step, live.log_writer, config.log.to)
+            log.on_record = callbacks = Callbacks(context.callbacks, engine, live)
             report_metrics_gaps(live, state.step)
             base_dtype = read_state(checkpoint)["base_dtype"] if checkpoint else stored_dtype(task.spec)
             source = CheckpointSource(engine, context.run.base, base_dtype, parts, journal)
@@ -155,6 +158,7 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
                 checkpointer,
                 Cadences(state.step, dist.broadcast(log.last), bool(eval_set), dist.clock),
                 Interventions(state, metrics, live, dist),
+                callbacks,
                 live,
             )
 
@@ -238,7 +242,9 @@ def _journal_the_start(
     """Writes this start's settings, and any new plan, to the journal, and prints what has changed."""
     journal, request, info = context.journal, context.request, context.live.reporter.info
     before = journal.config_after(step) if journal.started else config
-    journal.record(step, config, [*request.named, *dotted.keys_with(Trait.AT_START)], automatic, hardware)
+    now = [*request.named, *dotted.keys_with(Trait.AT_START)]
+    revision = None if journal.started else hub.revision_of(config.model.name)
+    journal.record(step, config, now, automatic, hardware, revision)
     if request.given:
         write_request(context.run, request.given)
     for line in dotted.describe_changes(before, journal.config_after(step)):

@@ -1,5 +1,6 @@
 """What `launch` hands to `run_training`. Importing this does not import torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lmstream import disk
@@ -11,7 +12,7 @@ from lmstream.distributed.context import DistContext
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.live import LiveRun
-from lmstream.run.request import ResolvedRequest
+from lmstream.run.request import Callback, ResolvedRequest
 
 
 @dataclass
@@ -25,6 +26,7 @@ class RunContext:
     store: CheckpointStore
     live: LiveRun
     dist: DistContext
+    callbacks: Sequence[Callback] = ()
 
     def make_room(self) -> None:
         """Empties the shard cache, if that is on the same disk as the run."""

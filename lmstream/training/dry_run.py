@@ -16,6 +16,7 @@ from lmstream.model.compilation import CompileError
 from lmstream.model.load_errors import silence_libraries
 from lmstream.run.console import Console
 from lmstream.tasks.build import resolve_task
+from lmstream.trackers.tracker import checked_trackers
 from lmstream.training import schedule
 from lmstream.training.data_pipeline import DataPipeline
 from lmstream.training.estimate import Workload
@@ -26,6 +27,7 @@ from lmstream.training.preflight import Preflight
 def dry_run(config: Config, console: Console) -> Iterator[tuple[Preflight, DataLoader]]:
     """Follows `build_trainer`, and also measures and times a forward and backward pass."""
     check_combinations(config)
+    checked_trackers(config)
     corpora = Corpora.find(config.data)
     device = Device.choose(config.train.device, precision_for(config, (), console.warn))
     device.set_up(config.train.deterministic, config.train.tf32)

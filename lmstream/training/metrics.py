@@ -116,10 +116,10 @@ class MetricsProcessor:
             time_shares={"compute": shares.pop("training"), **shares},
             time=time.time(),
         )
-        self.metrics_log.add(as_record(step))
-        self._print_step()
         self._logged_step, self._tokens, self._seconds = step.step, 0, 0.0
         self._flops = self.engine.flops
+        self.metrics_log.add(as_record(step))
+        self._print_step()
 
     def _update_status(self, **pace: float | None) -> None:
         state, result, cooldown = self.state, self.state.last, self.state.cooldown

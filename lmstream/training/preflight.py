@@ -115,9 +115,8 @@ class Preflight:
         yield from self.eval_set.warnings
         if tokens := getattr(model, "untrained_tokens", None):
             yield (
-                f"{name} was never trained on {', '.join(tokens)}, and LoRA leaves the embeddings"
-                " frozen, so the model may never learn to end its turn: set lora.rank=null, start from an"
-                " instruction-tuned model, or end turns with {{ eos_token }} in data.chat_template"
+                f"{name} was never trained on {', '.join(tokens)}, and this run leaves their embeddings"
+                " frozen, so the model may never learn to end its turn; a new run trains them"
             )
         yield from version1_warnings(config.data, task, self.corpora)
         yield from self._resource_warnings(stored_checkpoints)

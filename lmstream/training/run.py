@@ -13,6 +13,7 @@ from lmstream.data.corpora import Corpora
 from lmstream.device.host_memory import free_unused_memory
 from lmstream.distributed.context import DistContext
 from lmstream.errors import DivergenceError, DoesNotFitError, InputError
+from lmstream.export.card import ModelCard
 from lmstream.export.model_folder import write_export
 from lmstream.planning.report import append_plan
 from lmstream.run.journal import Entry
@@ -90,6 +91,7 @@ def _export(context: RunContext, task: Task, step: int) -> None:
     if disk.free_bytes(run.path) < 8 * model.num_parameters():
         context.make_room()
     context.live.folder.check()  # if the run was renamed, the export would create the old folder again
-    report = write_export(model, task.spec, dtype, run.model, task.stop_ids, reporter.keep_alive)
+    card = ModelCard(run, reporter.status, step, run.path.name)
+    report = write_export(model, task.spec, dtype, run.model, task.stop_ids, reporter.keep_alive, card.write)
     report.log(context.request.config, reporter.info, reporter.warn)
     reporter.update(model_step=step)

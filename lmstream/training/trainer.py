@@ -20,6 +20,7 @@ from lmstream.formats import SeedTag
 from lmstream.progress import ProgressCallback
 from lmstream.run.live import MAX_TIME, LiveRun
 from lmstream.training.cadence import Cadences
+from lmstream.training.callbacks import Callbacks
 from lmstream.training.divergence import DivergenceDetector
 from lmstream.training.eval_runner import EvalRunner
 from lmstream.training.follower import CorpusFollower
@@ -57,6 +58,7 @@ class Trainer:
     checkpointer: Checkpointer
     cadences: Cadences
     interventions: Interventions
+    callbacks: Callbacks
     live: LiveRun
 
     def train(self) -> None:
@@ -143,9 +145,10 @@ class Trainer:
         """Saves the last whole step after a stop or an expected error, but not a crash or a divergence."""
         try:
             yield
-        except (StopRequested, LmstreamError, OSError):
-            self.metrics.log()
-            self.checkpointer.save_before_exit(self.state.step)
+        except (StopRequested, Exception) as error:
+            if isinstance(error, StopRequested | LmstreamError | OSError) or self.callbacks.has_failed:
+                self.metrics.log()
+                self.checkpointer.save_before_exit(self.state.step)
             raise
         finally:
             self.checkpointer.wait()

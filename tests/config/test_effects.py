@@ -33,6 +33,7 @@ TRIALS = {
     "model.name": ["chat"],
     "model.tokenizer": ["chat"],
     "model.embeddings": ["reuse", "model.tokenizer=bert"],
+    "model.add_tokens": ["[<new>]"],
     "model.from_scratch": [True],
     "model.dropout": [0.5],
     "lora.rank": [4, *LORA],
@@ -98,6 +99,7 @@ TRIALS = {
 TESTED_IN = {
     "data.cache_size": "commands/test_corpora.py",
     "data.follow": "training/test_following.py",
+    "log.to": "trackers/test_sender.py",
     "train.patience": "commands/test_finish.py",
     "data.unanswerable": "tasks/test_qa.py",
     "data.version": "release/test_released_runs.py",

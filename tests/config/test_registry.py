@@ -20,7 +20,7 @@ for settings in json.loads(sys.argv[1]):
 
 
 def test_a_new_task_optimizer_and_logger_take_one_class_and_one_line_each_and_resume_exactly(bench):
-    recipe = bench.settings(*STEADY, "task=backwards", "train.optimizer=sgd", "train.steps=4")
+    recipe = bench.settings(*STEADY, "task=backwards", "train.optimizer=sgd", "train.steps=4", "log.to=lines")
     runs = [
         [*recipe, "run=whole"],
         [*recipe, "train.steps=2"],

@@ -1,5 +1,6 @@
 """Servers on loopback that can be made to fail: a stand-in for the Hub, and S3."""
 
+import base64
 import hashlib
 import json
 import re
@@ -31,7 +32,7 @@ def _sha(content):
 class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _HubHandler)
-        self.repos, self.gated = {}, set()
+        self.repos, self.gated, self.private = {}, set(), set()
         self.fault = lambda path: None  # gives a status to answer with, or "drop"
 
     def commit(self, repo, contents):
@@ -53,8 +54,14 @@ class _HubHandler(BaseHTTPRequestHandler):
         sha, contents = hub.repos[asked["repo"]][revision]
         if asked.re is _API:
             siblings = [{"rfilename": name} for name in contents]
-            info = {"id": asked["repo"], "sha": sha, "siblings": siblings}
-            if found := self._tree(contents, asked["path"]) if asked["call"] == "tree" else info:
+            info = {
+                "id": asked["repo"],
+                "sha": sha,
+                "siblings": siblings,
+                "private": asked["repo"] in hub.private,
+            }
+            found = self._tree(contents, asked["path"]) if asked["call"] == "tree" else info
+            if found or not (contents or asked["path"]):
                 return self._answer(200, json.dumps(found).encode())
         elif asked["repo"] in hub.gated:
             return self._answer(401, X_Error_Code="GatedRepo")
@@ -65,6 +72,38 @@ class _HubHandler(BaseHTTPRequestHandler):
         return self._answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit=sha)
 
     do_HEAD = do_GET
+
+    def do_POST(self):
+        path, hub = urlsplit(self.path).path, self.server
+        lines = list(map(json.loads, self.rfile.read(int(self.headers["Content-Length"])).splitlines()))
+        if fault := hub.fault(path):
+            return self._answer(fault)
+        repo, answer = "/".join(path.split("/")[3:5]), {}
+        if path == "/api/repos/create":
+            repo = f"{lines[0]['organization']}/{lines[0]['name']}"
+            if repo not in hub.repos:
+                hub.commit(repo, {})
+                hub.private |= (
+                    {repo} if lines[0].get("private") or lines[0].get("visibility") == "private" else set()
+                )
+            answer = {"url": f"https://huggingface.co/{repo}"}
+        elif "/preupload/" in path:
+            answer = {
+                "files": [
+                    {"path": each["path"], "uploadMode": "regular", "shouldIgnore": False}
+                    for each in lines[0]["files"]
+                ]
+            }
+        elif "/commit/" in path:
+            contents = dict(hub.repos[repo]["main"][1])
+            for line in lines:
+                if line["key"] == "file":
+                    contents[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "deletedFile":
+                    del contents[line["value"]["path"]]
+            sha = hub.commit(repo, contents)
+            answer = {"commitOid": sha, "commitUrl": f"https://huggingface.co/{repo}/commit/{sha}"}
+        return self._answer(200, json.dumps(answer).encode())
 
     def _tree(self, contents, folder):
         below = {name: each for name, each in contents.items() if name.startswith(folder and f"{folder}/")}
@@ -80,7 +119,7 @@ class _HubHandler(BaseHTTPRequestHandler):
         for name, value in (headers | {"Content_Length": len(body)}).items():
             self.send_header(name.replace("_", "-"), str(value))
         self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        self.wfile.write(body if self.command != "HEAD" else b"")
 
     def log_message(self, *_):
         pass

@@ -1,0 +1,152 @@
+"""Converts a model folder to GGUF for llama.cpp, a tensor at a time. The `gguf` package names the tensors."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from lmstream.errors import InputError
+from lmstream.export.gguf_vocabulary import OTHER_WAY, GgufVocabulary
+from lmstream.model.spec import ModelSpec
+from lmstream.model.types import PreTrainedModel
+from lmstream.model.weights import map_weights
+from lmstream.progress import ProgressCallback
+
+Kind = gguf.GGMLQuantizationType
+_DTYPES = {
+    "f16": (Kind.F16, gguf.LlamaFileType.MOSTLY_F16),
+    "q8_0": (Kind.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
+}
+# The families that have been compared with llama.cpp, by their `model_type`.
+_ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "mistral": gguf.MODEL_ARCH.LLAMA,
+    "qwen2": gguf.MODEL_ARCH.QWEN2,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+    "gpt2": gguf.MODEL_ARCH.GPT2,
+}
+# llama.cpp has these built in for each architecture.
+_ASSUMED = {
+    "hidden_act": "silu",
+    "activation_function": "gelu_new",
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "use_sliding_window": False,
+}
+
+
+def check_convertible(spec: ModelSpec) -> None:
+    """Raises InputError for a model that llama.cpp would not compute in the same way."""
+    config = spec.config
+    if config.model_type not in _ARCHITECTURES:
+        known = ", ".join(_ARCHITECTURES)
+        raise InputError(
+            f"lmstream writes GGUF for {known}, and this model is {config.model_type}", OTHER_WAY
+        )
+    unusual = [
+        f"{key}={getattr(config, key)}"
+        for key, value in _ASSUMED.items()
+        if getattr(config, key, value) != value
+    ]
+    rope = _rope(config).get("rope_type", "default")
+    if rope != "default" and not (rope in ("llama3", "linear") and _is_llama(config)):
+        unusual.append(f"rope_type={rope}")
+    if unusual:
+        raise InputError(f"lmstream cannot write GGUF for a model with {', '.join(unusual)}", OTHER_WAY)
+
+
+def write_gguf(
+    source: Path, vocabulary: GgufVocabulary, name: str, dtype: str, path: Path, on_progress: ProgressCallback
+) -> None:
+    model, _ = map_weights(str(source), transformers.AutoModelForCausalLM)
+    (kind, file_type), architecture = _DTYPES[dtype], _ARCHITECTURES[model.config.model_type]
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
+    writer.add_name(name)
+    writer.add_file_type(file_type)
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    _add_sizes(writer, model.config)
+    vocabulary.add_to(writer, len(model.get_input_embeddings().weight))
+    tensors = list(_tensors(model, architecture))
+    for key, shape, _ in tensors:
+        own = _kind_of(key, shape, kind)
+        size = int(np.prod(gguf.quant_shape_to_byte_shape(shape, own)))
+        writer.add_tensor_info(key, shape, np.dtype(np.float32), size, raw_dtype=own)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        for number, (key, shape, values) in enumerate(tensors):
+            on_progress("writing GGUF", number / len(tensors))
+            own, array = _kind_of(key, shape, kind), values().detach().float().contiguous().numpy()
+            if own == Kind.F16 and np.abs(array).max() > np.finfo(np.float16).max:
+                raise InputError(f"{key} is too large for f16", "export with --dtype q8_0")
+            writer.write_tensor_data(gguf.quantize(array, own))
+    finally:
+        writer.close()
+
+
+def _kind_of(name: str, shape: Sequence[int], wanted: Kind) -> Kind:
+    if len(shape) == 1 or name.startswith("position_embd"):  # llama.cpp adds these to activations in f32
+        return Kind.F32
+    return Kind.F16 if shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
+
+
+def _add_sizes(writer: gguf.GGUFWriter, config: Any) -> None:
+    # llama.cpp has no sliding window for Mistral, so it agrees only up to the window's length.
+    writer.add_context_length(
+        min(config.max_position_embeddings, getattr(config, "sliding_window", None) or 2**31)
+    )
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_head_count(config.num_attention_heads)
+    if config.model_type == "gpt2":
+        writer.add_feed_forward_length(config.n_inner or 4 * config.hidden_size)
+        writer.add_layer_norm_eps(config.layer_norm_epsilon)
+        return
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(_rope(config)["rope_theta"])
+    for add in (writer.add_key_length, writer.add_value_length, writer.add_rope_dimension_count):
+        add(_head_size(config))
+
+
+def _tensors(
+    model: PreTrainedModel, architecture: Any
+) -> Iterator[tuple[str, tuple[int, ...], Callable[[], Tensor]]]:
+    """Yields each tensor's name and shape in GGUF, and a function that makes its values."""
+    config = model.config
+    names, size = gguf.get_tensor_name_map(architecture, config.num_hidden_layers), _head_size(config)
+    for name, weight in model.named_parameters():
+        if not (key := names.get_name(name, try_suffixes=(".weight", ".bias"))):
+            raise InputError(f"GGUF has no place for the weight {name}", OTHER_WAY)
+        module = model.get_submodule(name.rpartition(".")[0])
+        weight = weight.t() if isinstance(module, transformers.Conv1D) else weight
+        is_rotated = _is_llama(config) and key.split(".")[-2] in ("attn_q", "attn_k")
+        yield key, tuple(weight.shape), partial(_interleaved, weight, size) if is_rotated else weight.detach
+    if _rope(config).get("rope_type", "default") != "default":
+        plain = _rope(config)["rope_theta"] ** -(torch.arange(0, size, 2) / size)
+        yield "rope_freqs.weight", (size // 2,), lambda: plain / model.base_model.rotary_emb.inv_freq
+
+
+def _interleaved(weight: Tensor, head_size: int) -> Tensor:
+    """transformers rotates row i of a head with row i + half. llama.cpp's Llama rotates neighbouring rows."""
+    return weight.reshape(-1, 2, head_size // 2, *weight.shape[1:]).transpose(1, 2).reshape(weight.shape)
+
+
+def _is_llama(config: Any) -> bool:
+    return _ARCHITECTURES[config.model_type] == gguf.MODEL_ARCH.LLAMA
+
+
+def _head_size(config: Any) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+
+def _rope(config: Any) -> dict[str, Any]:
+    return getattr(config, "rope_parameters", None) or {}

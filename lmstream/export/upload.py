@@ -1,0 +1,63 @@
+"""Uploads an export to a model repository on the Hugging Face Hub."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.errors import HFValidationError
+
+from lmstream import phrases
+from lmstream.corpus.storage import http_status
+from lmstream.errors import InputError, LmstreamError
+
+SCHEME = "hf://"
+
+
+@dataclass(frozen=True)
+class HubRepository:
+    """The repository of `--to hf://user/name`."""
+
+    name: str
+    public: bool
+
+    def create(self) -> None:
+        """Call it before the export, which is slow, so that a missing token is reported at once."""
+        if self.name.count("/") != 1:
+            raise InputError(f"--to cannot be {SCHEME}{self.name}", f"write it as {SCHEME}user/name")
+        with self._explaining_errors():
+            huggingface_hub.create_repo(self.name, private=not self.public, exist_ok=True)
+            is_private = huggingface_hub.model_info(self.name).private
+        if not (is_private or self.public):
+            raise InputError(
+                f"{SCHEME}{self.name} exists and is public, so nothing was uploaded",
+                "add --public to upload there, or name another repository",
+            )
+        if is_private and self.public:
+            raise InputError(
+                f"{SCHEME}{self.name} exists and is private, so nothing was uploaded",
+                "leave out --public, or first make the repository public on its settings page",
+            )
+
+    def upload(self, folder: Path, message: str) -> None:
+        # An earlier export may have split its weights into other files, which would be loaded instead.
+        stale = "model*.safetensors*" if (folder / "config.json").exists() else None
+        with self._explaining_errors():
+            huggingface_hub.upload_folder(
+                repo_id=self.name, folder_path=folder, commit_message=message, delete_patterns=stale
+            )
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # httpx, hf_xet and the Hub each raise their own types
+            cause = f"cannot upload to {SCHEME}{self.name}: {phrases.first_line(error)}"
+            if isinstance(error, HFValidationError):
+                raise InputError(cause, f"write it as {SCHEME}user/name") from None
+            if http_status(error) in (401, 403):
+                raise InputError(
+                    cause, "log in with `hf auth login`, with a token that may write there"
+                ) from None
+            raise LmstreamError(cause, "check the network and HF_HUB_OFFLINE, and run again") from error

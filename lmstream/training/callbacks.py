@@ -1,0 +1,70 @@
+"""Calls the callbacks that were given to `lmstream.train`."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from lmstream.engine.engine import Engine
+from lmstream.errors import InputError
+from lmstream.run.live import LiveRun
+from lmstream.run.records import Record
+from lmstream.run.request import Callback
+from lmstream.run.signals import BY_CALLBACK
+
+
+@dataclass(frozen=True)
+class Training:
+    """The second argument of a callback that takes two."""
+
+    model: Any  # the model that is being trained, in eval mode and without gradients
+    tokenizer: Any
+    _live: LiveRun
+
+    def stop(self) -> None:
+        """Has the run save and stop, as `lmstream stop` does."""
+        self._live.signals.request_stop(BY_CALLBACK)
+
+
+@dataclass
+class Callbacks:
+    """Shows each record to every callback, and adds the figures that they return to it, under "custom"."""
+
+    callbacks: Sequence[Callback]
+    engine: Engine
+    live: LiveRun
+    has_failed: bool = False  # the run then saves before it passes the error on, and calls no more of them
+
+    def __call__(self, record: Record) -> None:
+        for callback in () if self.has_failed else self.callbacks:
+            training = Training(self.engine.model, self.engine.task.spec.tokenizer.pretrained, self.live)
+            try:
+                with self.engine.inference():
+                    figures = callback(deepcopy(record), *([training] if _takes_two(callback) else []))
+                if figures is not None:
+                    record["custom"] = record.get("custom", {}) | _as_figures(figures, record, callback)
+            except Exception:
+                self.has_failed = True
+                raise
+
+
+def _takes_two(callback: Callback) -> bool:
+    with suppress(ValueError):  # some built-in functions have no signature
+        parameters = inspect.signature(callback).parameters.values()
+        required = [
+            each for each in parameters if each.default is each.empty and each.kind < each.VAR_POSITIONAL
+        ]
+        return len(required) > 1
+    return False
+
+
+def _as_figures(figures: Any, record: Record, callback: Callback) -> dict[str, float]:
+    with suppress(TypeError, ValueError, RuntimeError):
+        if isinstance(figures, Mapping) and record.keys().isdisjoint(figures):
+            return {str(name): float(value) for name, value in figures.items()}
+    raise InputError(
+        f"the callback {getattr(callback, '__name__', callback)} returned {figures!r:.100}",
+        'return None, or numbers under names that the record lacks, as in {"my_score": 0.5}',
+    )

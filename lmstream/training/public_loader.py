@@ -1,0 +1,140 @@
+"""`lmstream.DataLoader`: the batches of a run, for a training loop of the user's own."""
+
+import copy
+import hashlib
+import json
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from lmstream.config import dotted
+from lmstream.config.load import Given, settings_from
+from lmstream.config.schema import Config
+from lmstream.config.traits import Trait
+from lmstream.data.corpora import Corpora
+from lmstream.data.loader import Position
+from lmstream.data.order import seed_for
+from lmstream.data.report import warnings_for
+from lmstream.data.shard import Arrays, rows
+from lmstream.device.device import Device
+from lmstream.engine.build import model_spec_for
+from lmstream.engine.sizing import device_settings
+from lmstream.errors import InputError
+from lmstream.formats import RUN_FORMAT, SeedTag, to_json
+from lmstream.run.console import Console
+from lmstream.tasks.build import resolve_task
+from lmstream.training import schedule
+from lmstream.training.data_pipeline import DataPipeline
+
+Tensors = dict[str, torch.Tensor]
+
+
+class DataLoader:
+    """Yields the batches that `lmstream train` takes with these settings, as a model's keyword arguments.
+
+    It loads no weights and writes no run. With several processes, each gives its `rank` and gets its share.
+    """
+
+    def __init__(self, config: Given, *, rank: int = 0, world_size: int = 1) -> None:
+        config, self._console = dotted.build(settings_from(config)), Console(sys.stderr)
+        if config.data.follow:
+            raise InputError("data.follow needs a run's journal", "leave it out, or use lmstream.train")
+        if not 0 <= rank < world_size <= config.train.batch_size:
+            cause = f"rank {rank} of {world_size} has no share of train.batch_size={config.train.batch_size}"
+            raise InputError(cause, "count ranks from 0, and have a block for each")
+        corpora, progress = Corpora.find(config.data), self._console.progress
+        config = dotted.with_changes(
+            config, device_settings(config, Device.choose(config.train.device, "fp32"))
+        )
+        self._task, resolved = resolve_task(config, model_spec_for(config), corpora.train, progress)
+        self._config, self._rank, self._world_size = dotted.with_changes(config, resolved), rank, world_size
+        with ExitStack() as stack:
+            pipeline = stack.enter_context(DataPipeline(corpora, self._task, self._config, progress))
+            self._eval_set = pipeline.first_evaluation_set()
+            self._loader = pipeline.loader(self._eval_set)
+            self.close = weakref.finalize(self, stack.pop_all().close)
+        self._position, self._done, self._warned = Position(), schedule.Progress(), set[str]()
+        self._identity = _identity(corpora, self._task.cache_key, self._config)
+        for warning in [
+            *(each for corpus in corpora.train for each in corpus.warnings()),
+            *self._eval_set.warnings,
+        ]:
+            self._console.warn(warning)
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._task.spec.tokenizer.pretrained
+
+    @property
+    def step(self) -> int:
+        """How many batches have been taken."""
+        return self._done.step
+
+    @property
+    def epoch(self) -> float:
+        return self._done.epoch
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Tensors:
+        if schedule.fraction_done(self._done, self._config) == 1:
+            raise StopIteration
+        batch, seed = self._loader.batch_at(self._position, self._config.train.batch_size), self._config.seed
+        blocks = self._task.augment(
+            batch.arrays, lambda row: seed_for(SeedTag.AUGMENT, seed, 0, batch.start.blocks + row)
+        )
+        self._position, self._done = batch.end, self._done.after(batch)
+        self._warn_of_rejected()
+        # An epoch's last batch may be too short for all ranks. They still need one each, to stay in step.
+        size = len(blocks["tokens"])
+        first, after = (size * rank // self._world_size for rank in (self._rank, self._rank + 1))
+        return self._tensors(rows(blocks, first, max(after, first + 1)))
+
+    def evaluation_batches(self) -> Iterator[Tensors]:
+        """Yields the evaluation set, which the training batches never include."""
+        size = self._config.train.batch_size
+        for first in range(0, len(self._eval_set), size):
+            yield self._tensors(self._task.augment(rows(self._eval_set.arrays, first, first + size)))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch, in plain values that JSON and `torch.save` can store."""
+        state = {"position": self._position, "done": self._done, "loader": self._loader.state_dict()}
+        return {"format": RUN_FORMAT, "identity": self._identity, **json.loads(to_json(state))}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("identity") != self._identity:
+            raise InputError(
+                "this state is from a loader with other files, another tokenizer or other data settings",
+                "make the loader as it was made then, with the same eval.blocks",
+            )
+        self._position, self._done = Position.parse(state["position"]), schedule.Progress(*state["done"])
+        self._loader.load_state_dict(copy.deepcopy(state["loader"]))
+
+    def _tensors(self, blocks: Arrays) -> Tensors:
+        inputs = self._task.model_inputs(blocks).items()
+        return {
+            name: torch.from_numpy(each.astype(np.float32 if each.dtype.kind == "f" else np.int64))
+            for name, each in inputs
+        }
+
+    def _warn_of_rejected(self) -> None:
+        for topic, warning in warnings_for(self._loader.counts).items():
+            if topic not in self._warned:
+                self._warned.add(topic)
+                self._console.warn(warning)
+
+
+def _identity(corpora: Corpora, task_key: str, config: Config) -> str:
+    files = [[(file.name, file.size) for file in corpus.plan.files] for corpus in corpora.train]
+    settings = [
+        dotted.settings_of(config)[key]
+        for key in dotted.keys_with(Trait.FIXED)
+        if key.startswith(("data.", "eval.", "seed"))
+    ]
+    return hashlib.sha256(repr((files, task_key, settings)).encode()).hexdigest()[:16]
