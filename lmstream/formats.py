@@ -13,7 +13,8 @@ from lmstream.errors import InputError, LmstreamError, mount_unavailable
 RUN_FORMAT = 1
 CHECKPOINT_FORMAT = 1
 SHARD_FORMAT = 1
-DATA_VERSION = 2  # versions the rules that turn files into blocks; a run keeps the one that it began with
+DROP_LIST_FORMAT = 1
+DATA_VERSION = 3  # versions the rules that turn files into blocks; a run keeps the one that it began with
 FROM_PYTHON = "from-python"  # the folder of a run that holds what `lmstream.train` was given in memory
 
 _T = TypeVar("_T")
@@ -35,7 +36,9 @@ def stored_repr(name: str, **stored_fields: str) -> Callable[[type[_T]], type[_T
     """
 
     def pinned(self: Any) -> str:
-        shown = (f"{stored_fields.get(f.name, f.name)}={getattr(self, f.name)!r}" for f in fields(self))
+        shown = (
+            f"{stored_fields.get(f.name, f.name)}={getattr(self, f.name)!r}" for f in fields(self) if f.repr
+        )
         return f"{name}({', '.join(shown)})"
 
     def decorate(cls: type[_T]) -> type[_T]:

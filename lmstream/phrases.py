@@ -19,6 +19,12 @@ def one_line(text: str) -> str:
     return _LINE_BREAK.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def beginning(text: str, length: int = 100) -> str:
+    """The start of a text, on one line."""
+    words = " ".join(text[: 4 * length].split())
+    return words if len(words) <= length else f"{words[:length]}…"
+
+
 def write(stream: TextIO, text: str) -> None:
     """Writes and flushes the text, escaping any character that the stream's encoding lacks."""
     encoding = stream.encoding or "utf-8"

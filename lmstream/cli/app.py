@@ -36,6 +36,8 @@ RunAndOverrides = Annotated[list[str] | None, Argument(metavar="[RUN] [KEY=VALUE
 Model = Annotated[str, Argument(metavar="MODEL", help="A run, a checkpoint, a model folder or a hub name.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document; all else goes to standard error.")]
 NewFolder = Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")]
+Part = Annotated[str | None, Option(metavar="I/N", help="Only the Ith of N parts, from 1.")]
+Show = Annotated[int, Option(metavar="N", min=0, max=1000, help="Show N texts, and some rejected ones.")]
 Tokens = Annotated[int, Option(min=1, help="The most tokens to generate.")]
 Seed = Annotated[int | None, Option(help="Gives the same text each time.")]
 DeviceName = Annotated[str, Option(help="As train.device; cpu leaves a busy GPU alone.")]
@@ -125,6 +127,7 @@ def check(
         Option(metavar="SIZE_OR_NAME", help="Plan for this GPU, such as 24GB or H100, without weights."),
     ] = None,
     gpus: Annotated[int | None, Option(metavar="N", min=1, help="How many such GPUs.")] = None,
+    show: Show = 0,
     as_json: Json = False,
 ) -> None:
     """Find what would fail, and estimate time, memory and disk.
@@ -134,8 +137,10 @@ def check(
     if gpu is None:
         if gpus:
             raise InputError("--gpus needs --gpu", f"say which GPU, as in --gpu 80GB --gpus {gpus}")
-        _run_report("check", settings, as_json)
+        _run_report("check", settings, as_json, show=show)
         return
+    if show:
+        raise InputError("--show reads the corpus, and --gpu does not", "give one of them")
     from lmstream.device.gpus import find_card
 
     card, given = find_card(gpu), _read_settings(settings)
@@ -161,12 +166,34 @@ def profile(
 @app.command()
 def prepare(
     settings: Settings = None,
-    part: Annotated[str | None, Option(metavar="I/N", help="Only the Ith of N parts, from 1.")] = None,
+    part: Part = None,
+    show: Show = 0,
     to: Annotated[Path | None, Option(metavar="DIR", help="Write portable shards there.")] = None,
     as_json: Json = False,
 ) -> None:
     """Tokenize the whole corpus now, and report on it. Optional."""
-    _run_report("prepare", settings, as_json, part=part, to=to)
+    _run_report("prepare", settings, as_json, part=part, to=to, show=show)
+
+
+@app.command()
+def dedup(
+    to: Annotated[Path, Option(metavar="FILE", help="The list to write, for data.drop.")],
+    settings: Settings = None,
+    part: Part = None,
+    exact: Annotated[bool, Option("--exact", help="Look only for exact copies, which is faster.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Find copies in the corpus, and texts that overlap data.eval.
+
+    Example: lmstream dedup data.train=corpus/ --to drop.txt
+    """
+    given = _read_settings(settings)
+    from lmstream.commands.dedup import dedup
+
+    with _open_console(sys.stderr if as_json else sys.stdout) as console:
+        report = dedup(given, to, part, exact, console)
+    if as_json:
+        _print(to_json(report, indent=2))
 
 
 @app.command()

@@ -21,24 +21,32 @@ from lmstream.run.describe import table
 from lmstream.run.directory import NULL_RUN, RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.request import ResolvedRequest
+from lmstream.training.corpus_profile import CorpusProfile
 from lmstream.training.dry_run import dry_run
 from lmstream.training.preflight import cadence_warnings, describe_times
 
 
-def check(config: Config, console: Console) -> dict[str, Any]:
+def check(config: Config, console: Console, show: int = 0) -> dict[str, Any]:
     run = RunDirectory.at(config.run)
     config = _check_run(run, config)
     processes = process_count(ResolvedRequest(config), Journal(NULL_RUN, []))
     try:
         with dry_run(config, console) as (preflight, loader):
             estimate, counts = preflight.estimate, loader.counts
+            profile = CorpusProfile.of(
+                preflight.corpora, preflight.engine.task, preflight.config, console.progress, show
+            )
     except DoesNotFitError as error:
         append_plan(error, config, processes)
         raise
     if processes > 1:
         console.info(f"these figures are for one process; the run will have {processes}")
     times = describe_times(estimate, fraction_done=0)
-    console.info(table(*preflight.describe(), *times, ("first window", describe_counts(counts))))
+    console.info(
+        table(*preflight.describe(), *times, ("first window", describe_counts(counts)), *profile.describe())
+    )
+    for text in profile.describe_examples():
+        console.info(text)
     warnings = [
         *warnings_for(counts).values(),
         *preflight.warnings(len(CheckpointStore(run.checkpoints).steps())),
@@ -51,7 +59,9 @@ def check(config: Config, console: Console) -> dict[str, Any]:
         append_plan(failure, config, processes)
         raise failure
     console.info("nothing stands in the way of this run")
-    return asdict(estimate) | {"rejected_share": counts.rejected_share, "warnings": warnings}
+    return (
+        asdict(estimate) | {"rejected_share": counts.rejected_share, "warnings": warnings} | profile.fields()
+    )
 
 
 def check_for_gpu(given: dotted.Settings, card: Card, gpus: int | None) -> tuple[dict[str, Any], str]:

@@ -44,8 +44,8 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
     device = Device.choose(config.train.device, config.train.precision)
     config = dotted.with_changes(config, device_settings(config, device))
     setting = "data.eval" if config.data.eval else "data.train"
-    sources, version = config.data.eval or config.data.train, config.data.version
-    get_corpora = cache(partial(Corpus.find_all, setting, sources, console.progress, version=version))
+    sources = config.data.eval or config.data.train
+    get_corpora = cache(partial(Corpus.find_all, setting, sources, console.progress, data=config.data))
     task, resolved = resolve_task(config, spec, [] if source.run else get_corpora(), console.progress)
     config = dotted.with_changes(config, resolved)
     evaluator = partial(build_evaluator, task, device, config, console)

@@ -79,6 +79,7 @@ def export(run: RunDirectory, options: ExportOptions, console: Console) -> None:
     original = BaseModel(base, hub.revision_of(base)) if base else BaseModel.of(journal)
     card = ModelCard(run, read_stored_status(run), source.step, to.name, options.form, original)
     writer = _Writer(task, journal.config, options.dtype, card, original, console)
+    writer.check(options.form, uploads=bool(repository))
     with ExitStack() as stack:
         if repository:
             repository.create()
@@ -105,6 +106,27 @@ class _Writer:
     base: BaseModel
     console: Console
 
+    def check(self, form: str, uploads: bool) -> None:
+        """Refuses what cannot be written in this format, before anything is made."""
+        if form == "adapter" and not self.task.spec.adapter:
+            cause = "it has no checkpoint left" if self.config.lora.rank else "it does not use lora.rank"
+            raise InputError(
+                f"the run has no adapter, as {cause}", "export the whole model, with --format hf"
+            )
+        if form == "adapter" and uploads and self.base.is_local:
+            raise InputError(
+                f"the adapter would name a folder of this machine as its base: {self.base.name}",
+                "name that model on the Hub with --base, or upload the whole model with --format hf",
+            )
+        if form == "gguf":
+            from lmstream.export.gguf_file import check_convertible
+
+            if not self.task.stop_ids:
+                raise InputError(
+                    f"GGUF is for models that generate text, not task={self.config.task}", "use --format hf"
+                )
+            check_convertible(self.task.spec)
+
     def folder(self, to: Path) -> str:
         task, stored = self.task, Path(self.task.spec.adapter or self.task.spec.name)
         base_dtype = (
@@ -116,11 +138,6 @@ class _Writer:
         return f"in {report.dtype}"
 
     def adapter(self, to: Path) -> str:
-        if not self.task.spec.adapter:
-            cause = "it has no checkpoint left" if self.config.lora.rank else "it does not use lora.rank"
-            raise InputError(
-                f"the run has no adapter, as {cause}", "export the whole model, with --format hf"
-            )
         with new_export_folder(to) as folder:
             write_adapter(self.task, self.base, folder)
             self.card.write(folder)
@@ -134,15 +151,10 @@ class _Writer:
         return f"as an adapter for {self.base.name}"
 
     def gguf(self, to: Path) -> str:
-        from lmstream.export.gguf_file import check_convertible, write_gguf
+        from lmstream.export.gguf_file import write_gguf
         from lmstream.export.gguf_vocabulary import GgufVocabulary
 
         task, dtype = self.task, "q8_0" if self.dtype == "q8_0" else "f16"
-        if not task.stop_ids:
-            raise InputError(
-                f"GGUF is for models that generate text, not task={self.config.task}", "use --format hf"
-            )
-        check_convertible(task.spec)
         vocabulary, name = GgufVocabulary(task.spec.tokenizer, task.stop_ids), f"model-{dtype}.gguf"
         text, warning = modelfile(task, name)
         with new_export_folder(to) as folder:

@@ -1,20 +1,23 @@
 """`prepare`: tokenizes the whole corpus now, or a part of it, and reports on it."""
 
-import os
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lmstream import disk, phrases
-from lmstream.config import dotted
+from lmstream.config import dotted, values
 from lmstream.config.schema import Config
 from lmstream.corpus.left_out import describe_left_out
+from lmstream.corpus.records import Reason
 from lmstream.data import report
+from lmstream.data.accounting import CopyEstimate
 from lmstream.data.builder import ShardBuilder
 from lmstream.data.cache import open_cache
-from lmstream.data.corpora import Corpus, describe_corpora
-from lmstream.data.counts import TRUNCATED, Counts, ProblemSampler
+from lmstream.data.corpora import Corpus, check_outside_corpus, describe_corpora
+from lmstream.data.counts import KEPT, TRUNCATED, Counts, ProblemSampler
 from lmstream.data.portable import write_portable
 from lmstream.data.scan import every_shard
 from lmstream.data.shard import Shard
@@ -25,19 +28,34 @@ from lmstream.run.console import Console
 from lmstream.run.describe import table
 from lmstream.tasks.build import resolve_task
 from lmstream.tasks.supervised import SupervisedTask
+from lmstream.training.corpus_profile import CorpusProfile, left_out_bytes
 from lmstream.training.data_pipeline import open_builder
 
 _BINARY = "binary"
 
 
+@dataclass
+class _Tally:
+    """What `Counts` keeps in full only for one piece."""
+
+    stored: Counter[str] = field(default_factory=Counter)
+    documents: list[str] = field(default_factory=list)
+    copies: CopyEstimate = field(default_factory=CopyEstimate)
+
+    def add(self, counts: Counts, stored_bytes: int) -> None:
+        self.stored.update(counts.stored_by_outcome or {KEPT: stored_bytes})  # an older shard does not say
+        self.documents += counts.documents
+        self.copies.add(counts.text_hashes)
+
+
 def prepare(
-    config: Config, console: Console, part: str | None = None, to: Path | None = None
+    config: Config, console: Console, part: str | None = None, to: Path | None = None, show: int = 0
 ) -> dict[str, Any]:
-    part_of = _parse_part(part)
+    part_of = values.part_of(part)
     to = to and to.expanduser().resolve()
     if to and not disk.can_write(to):
         raise InputError(f"cannot write to {to}", "give --to a place where you may make a folder")
-    corpora = Corpus.find_all("data.train", config.data.train, console.progress, version=config.data.version)
+    corpora = Corpus.find_all("data.train", config.data.train, console.progress, data=config.data)
     if to:
         check_outside_corpus(to, corpora, "which would then hold its text twice")
     silence_libraries(download_bars=console.is_terminal)
@@ -47,11 +65,11 @@ def prepare(
     paths: list[Path] = []
     left_out: dict[str, list[str]] = {}
     max_bad = config.data.max_bad_fraction
-    started = time.monotonic()
+    started, tally = time.monotonic(), _Tally()
     for corpus in corpora:
         folder = to / corpus.source.name if to and len(corpora) > 1 else to
         with open_builder(corpus, task, config.data, console.progress) as builder:
-            shards, counts, binaries = _tokenize(builder, part_of, folder, max_bad, console)
+            shards, counts, binaries = _tokenize(builder, part_of, folder, max_bad, tally, console)
         paths += shards
         total.add(counts)
         for reason, names in (corpus.left_out | ({_BINARY: binaries} if binaries else {})).items():
@@ -71,16 +89,32 @@ def prepare(
     lost = sum(corpus.lost_bytes for corpus in corpora)
     lost_share = lost / (lost + sum(corpus.plan.size for corpus in corpora))
     tokens_per_byte = total.tokens / max(1, total.text_bytes)
+    profile = CorpusProfile.of(corpora, task, config, console.progress, show, tally.copies.share)
+    accounts: dict[str, Any] = {
+        "kept": tally.stored.pop(KEPT, 0),
+        "rejected": dict(tally.stored),
+        "left_out": left_out_bytes(corpora) if not part else {},
+    }
+    if binary := accounts["rejected"].pop(Reason.BINARY, 0):
+        accounts["left_out"][_BINARY] = binary
+    accounts["total"] = (
+        accounts["kept"] + sum(accounts["rejected"].values()) + sum(accounts["left_out"].values())
+    )
     console.info(
         table(
             ("corpus", describe_corpora(corpora)),
+            *profile.describe(),
+            ("bytes", _describe_bytes(accounts)),
             ("left out", "\n".join(left_out_lines)),
+            ("not read", "\n".join(tally.documents)),
             ("texts", report.describe_counts(total)),
             ("tokens", f"{total.tokens:,}, in blocks of {task.block_size:,}; {tokens_per_byte:.3f} a byte"),
             ("lengths", report.describe_lengths(total, joined=not isinstance(task, SupervisedTask))),
             ("shards", f"{len(paths):,} in {to or 'the cache'}, in {phrases.duration(seconds)}"),
         )
     )
+    for text in profile.describe_examples():
+        console.info(text)
     for warning in warnings:
         console.warn(warning)
     files = sum(len(corpus.plan.files) for corpus in corpora)
@@ -108,17 +142,29 @@ def prepare(
         "seconds": seconds,
         "warnings": warnings,
         "shards": list(map(str, paths)),
+        "bytes": accounts,
+        "unreadable_documents": tally.documents,
+        **profile.fields(),
     }
 
 
-def check_outside_corpus(to: Path, corpora: Sequence[Corpus], why: str) -> None:
-    entries = (Path(os.path.realpath(entry)) for corpus in corpora for entry in corpus.source.locations)
-    if any(to.is_relative_to(entry) for entry in entries):
-        raise InputError(f"{to} lies within data.train, {why}", "name a folder outside it")
+def _describe_bytes(accounts: dict[str, Any]) -> str:
+    rows = [("kept", accounts["kept"])]
+    rows += [(f"rejected as {reason}", size) for reason, size in accounts["rejected"].items()]
+    rows += [(f"left out as {reason}", size) for reason, size in accounts["left_out"].items()]
+    return "\n".join(
+        f"{size:>15,} {size / max(1, accounts['total']):6.1%}  {what}"
+        for what, size in [*rows, ("in all", accounts["total"])]
+    )
 
 
 def _tokenize(
-    builder: ShardBuilder, part: tuple[int, int], to: Path | None, max_bad: float, console: Console
+    builder: ShardBuilder,
+    part: tuple[int, int],
+    to: Path | None,
+    max_bad: float,
+    tally: _Tally,
+    console: Console,
 ) -> tuple[list[Path], Counts, list[str]]:
     """Tokenizes one part of a corpus. Returns the shards, their counts, and the files found to be binary."""
     pieces = range(len(builder.plan) * (part[0] - 1) // part[1], len(builder.plan) * part[0] // part[1])
@@ -130,6 +176,7 @@ def _tokenize(
         for shard in every_shard(builder, counts, pieces):
             index = pieces[len(cached)]
             cached.append(builder.path(index))
+            tally.add(shard.counts, builder.plan.size_of([index]))
             for problem in sampler.take(shard.counts.problems):
                 console.info(f"skipped {problem}")
             if named := {problem.rpartition(": ")[0] for problem in shard.counts.binaries}:
@@ -148,12 +195,3 @@ def _tokenize(
         raise LmstreamError(
             f"cannot write to {to}: {error.strerror}", "make room there, and run again"
         ) from None
-
-
-def _parse_part(part: str | None) -> tuple[int, int]:
-    number, _, total = (part or "1/1").partition("/")
-    if not (number.isdecimal() and total.isdecimal() and 1 <= int(number) <= int(total)):
-        raise InputError(
-            f"--part cannot be {part}", "write it as 3/16: the third of sixteen, counting from 1"
-        )
-    return int(number), int(total)

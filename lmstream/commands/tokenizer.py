@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from lmstream import atomic, disk, phrases
-from lmstream.commands.prepare import check_outside_corpus
 from lmstream.config import dotted
 from lmstream.config.schema import Config
 from lmstream.config.values import size_bytes
 from lmstream.corpus.records import BadText, ReadOptions, Record, Text
 from lmstream.corpus.sampling import sample_passages
 from lmstream.data import report
-from lmstream.data.corpora import Corpus, describe_corpora
+from lmstream.data.corpora import Corpus, check_outside_corpus, describe_corpora
 from lmstream.data.counts import Counts
 from lmstream.errors import InputError, LmstreamError
 from lmstream.model.load_errors import silence_libraries
@@ -40,7 +39,7 @@ def train_tokenizer(
         raise InputError(f"--kind cannot be {kind}", f"choose {' or '.join(_KINDS)}")
     if (sample_bytes := size_bytes(sample)) < _MIN_SAMPLE_BYTES:
         raise InputError(f"--sample cannot be {sample}", "give a size of 100kB or more, such as 200MB")
-    find_corpora = partial(Corpus.find_all, on_progress=console.progress, version=config.data.version)
+    find_corpora = partial(Corpus.find_all, on_progress=console.progress, data=config.data)
     corpora = find_corpora("data.train", config.data.train)
     to = disk.new_folder_path(to)
     check_outside_corpus(to, corpora, "where its files would be read as text")
@@ -102,7 +101,13 @@ def _sample(
         counts = Counts()
         count = partial(_count_record, counts)
         passages += sample_passages(
-            corpus.plan, corpus.root, options, share, config.seed, count, console.progress
+            corpus.plan,
+            corpus.root,
+            corpus.reading(options, data),
+            share,
+            config.seed,
+            count,
+            console.progress,
         )
         counts = counts.trimmed()
         report.check_bad_share(corpus.place, counts, data.max_bad_fraction)

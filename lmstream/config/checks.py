@@ -10,9 +10,17 @@ from lmstream.config.sources import sources_of
 from lmstream.config.traits import Tasks, Trait
 from lmstream.errors import InputError
 
+_WITHOUT_FIELDS = {"plain", "html", "pdf", "docx", "epub", "fb2", "warc"}
 _ARCHIVES = {"tar", "zip"}  # they may hold files of any kind
 _FOR_ADAM = ["train.epsilon", "train.betas"]
-_FOR_READING = ["data.split", "data.encoding", "data.text_field"]
+_FOR_READING = [
+    "data.where",
+    "data.template",
+    "data.language",
+    "data.split",
+    "data.encoding",
+    "data.text_field",
+]
 
 _Reason = tuple[object, str, list[str]]  # a condition, its description, and the settings that it makes unused
 
@@ -153,6 +161,7 @@ def unused_settings(
     given = dotted.differences(dotted.build(dotted.PLACEHOLDERS), config)
     reasons: list[_Reason] = [
         (True, f"task={config.task} does not use it", others),
+        (config.data.template, "data.template makes the text", ["data.text_field"]),
         (not has_dropout, "this model has no dropout", ["model.dropout"]),
         (config.model.from_scratch, "model.from_scratch draws every weight anew", ["model.embeddings"]),
         (config.unfreeze.at != "plateau", "unfreeze.at is not plateau", ["unfreeze.min_gain"]),
@@ -189,7 +198,8 @@ def _for_other_tasks(task: str) -> dict[str, Tasks]:
 def _reasons_in_files(kinds: set[str], is_supervised: bool) -> list[_Reason]:
     return [
         (kinds == {"portable"}, "portable shards are read and tokenized already", _FOR_READING),
-        (not kinds & {"plain", *_ARCHIVES}, "the corpus has no plain text file", ["data.split"]),
-        (kinds == {"plain"} and not is_supervised, "the corpus is plain text", ["data.text_field"]),
+        (not kinds & {*_WITHOUT_FIELDS, *_ARCHIVES}, "the corpus has no plain text file", ["data.split"]),
+        (kinds <= _WITHOUT_FIELDS and not is_supervised, "the corpus is plain text", ["data.text_field"]),
+        (kinds <= _WITHOUT_FIELDS, "the corpus has no records with fields", ["data.where", "data.template"]),
         (kinds <= {"parquet", "arrow"}, "Parquet and Arrow always hold UTF-8", ["data.encoding"]),
     ]

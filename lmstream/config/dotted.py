@@ -31,6 +31,7 @@ KEYS = list(FIELDS)
 # For commands that need only some of the settings.
 PLACEHOLDERS = {"run": ".", "model.name": ".", "data.train": "."}
 _LONGEST_SHOWN, _MOST_EXPLAINED = 200, 60
+_WHERE = "data.where"
 _SEE_DOCS = "docs/settings.md lists all settings"
 _Metadata = TypeVar("_Metadata")
 
@@ -47,6 +48,9 @@ def keys_with(trait: Trait) -> list[str]:
 def flatten(nested: Mapping[str, Any], origin: str = "") -> Settings:
     """Turns nested keys into dotted ones. Raises InputError for unknown keys, and names them all."""
     flat = dict(_leaves(nested))
+    for key in [key for key in flat if key.startswith(f"{_WHERE}.")]:  # as in data.where.lang=ru
+        others = flat[_WHERE] if isinstance(flat.get(_WHERE), Mapping) else {}
+        flat[_WHERE] = {**others, key.removeprefix(f"{_WHERE}."): flat.pop(key)}
     if unknown := [key for key in flat if key not in FIELDS]:
         raise _unknown(unknown, f" in {origin}" if origin else "")
     return flat

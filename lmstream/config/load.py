@@ -79,7 +79,7 @@ def split_arguments(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
 def parse_overrides(overrides: Overrides) -> Settings:
     if isinstance(overrides, Mapping):
         return flatten(overrides)
-    settings: Settings = {}
+    given: Settings = {}
     for override in [overrides] if isinstance(overrides, str) else overrides or []:
         key, equals, text = override.partition("=")
         if not equals:
@@ -87,10 +87,10 @@ def parse_overrides(overrides: Overrides) -> Settings:
                 f"{override} is not of the form dotted.key=value",
                 "write a value as train.lr=1e-4, and a list as 'data.train=[a.txt,b.txt]'",
             )
-        # A shell command has brackets and quotes of its own.
-        literal = key == "notify.command" and text != "null"
-        settings |= flatten({key: text if literal else _parse_value(key, text)})
-    return settings
+        # A shell command and a template have brackets and quotes of their own.
+        literal = key in ("notify.command", "data.template") and text != "null"
+        given[key] = text if literal else _parse_value(key, text)
+    return flatten(given)
 
 
 def to_yaml(config: Config) -> str:

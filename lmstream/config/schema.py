@@ -4,11 +4,11 @@ The checks on resume, `lmstream train --help`, `lmstream schema` and docs/settin
 After a change, run `python -m tools.settings_page`.
 """
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from lmstream.config import registry, sources, values
+from lmstream.config import conditions, registry, sources, values
 from lmstream.config.sources import Sources
 from lmstream.config.traits import Required, Tasks, Trait
 from lmstream.config.values import parsed
@@ -130,6 +130,22 @@ class DataSettings(Section):
     text_field: Annotated[str, _FIELD, _BLOCKS, Tasks(("causal", "masked", "classify", "chat"))] = "text"
     """The field or column that holds a record's text. `a.b` names a nested field. `classify` also takes a
     column's number, from 0."""
+    template: Annotated[
+        str | None, parsed(values.optional(conditions.parse_template)), _BLOCKS, Tasks(("causal", "masked"))
+    ] = None
+    """Makes [one text from several fields](choosing.md#several-fields), such as `{title}\\n\\n{body}`."""
+    exclude: Annotated[list[str], _TEXTS, _BLOCKS] = []
+    """[Patterns of files](choosing.md#files) to leave out, such as `[drafts, "*.pdf"]`."""
+    where: Annotated[
+        dict[str, str | list[str]], parsed(conditions.parse_where, dict[str, Any] | None), _BLOCKS
+    ] = {}
+    """Keeps only [records whose fields match](choosing.md#fields), such as `{lang: ru, score: ">=0.8"}`."""
+    language: Annotated[
+        list[str] | None, parsed(conditions.parse_languages, list[str] | str | None), _BLOCKS
+    ] = None
+    """Keeps only texts [in these languages](choosing.md#languages), such as `ru` or `[ru, uk]`."""
+    drop: Annotated[str | None, parsed(values.optional(values.path)), Trait.MOVABLE] = None
+    """A list of texts to leave out, from [`lmstream dedup`](dedup.md)."""
     pair_field: Annotated[str | None, _FIELD_OR_NULL, _BLOCKS, _CLASSIFY] = None
     """The field or column that holds the second text of a pair."""
     label_field: Annotated[str, _FIELD, _BLOCKS, _CLASSIFY] = "label"

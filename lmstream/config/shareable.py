@@ -7,7 +7,7 @@ from lmstream.config.schema import Config
 
 # A number, a word or a duration. Paths, URLs, commands and templates do not look like that.
 _PLAIN = re.compile(r"[\w+-][\w.+-]{0,39}")
-_NEVER = ("sample.prompts", "notify.command")
+_NEVER = ("sample.prompts", "notify.command", "data.labels", "data.exclude")
 
 
 def shareable_settings(config: Config) -> dotted.Settings:

@@ -13,6 +13,8 @@ from typing import Any
 from pydantic import BeforeValidator
 from pydantic_core import PydanticUndefined
 
+from lmstream.errors import InputError
+
 RU_TRANSFORMERS = "ru_transformers:"  # a prefix for a tokenizer's path: use that project's conventions
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -294,3 +296,13 @@ def _as_whole(value: Any) -> int | None:
 
 def _either(wanted: str, words: tuple[str | None, ...]) -> str:
     return ", or ".join([wanted, *(word or "null" for word in words)])
+
+
+def part_of(part: str | None) -> tuple[int, int]:
+    """Parses the flag `--part`."""
+    number, _, total = (part or "1/1").partition("/")
+    if not (number.isdecimal() and total.isdecimal() and 1 <= int(number) <= int(total)):
+        raise InputError(
+            f"--part cannot be {part}", "write it as 3/16: the third of sixteen, counting from 1"
+        )
+    return int(number), int(total)

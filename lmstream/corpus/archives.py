@@ -1,6 +1,5 @@
 """Reads tar and zip archives one member at a time, without unpacking them to disk."""
 
-import io
 import lzma
 import tarfile
 import zipfile
@@ -9,14 +8,16 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from lmstream.corpus.decompress import CHUNK_BYTES, ReadMeter
+from lmstream.config.conditions import is_excluded
+from lmstream.corpus.decompress import CHUNK_BYTES, ChunkStream, ReadMeter
 from lmstream.corpus.file_types import known_format
 from lmstream.corpus.records import BadFileError, BadText, ReadOptions, Reason, Record, Text, expands_too_much
 from lmstream.corpus.splits import find_extra_files
 from lmstream.corpus.storage import StoredFile
 from lmstream.corpus.streams import stream_records
+from lmstream.documents.kinds import EXTRACTORS
 
-_MEMBER_KINDS = ("plain", "jsonl", "json", "csv", "tsv")
+_MEMBER_KINDS = ("plain", "jsonl", "json", "csv", "tsv", "warc", *EXTRACTORS)
 _SIDECAR_BYTES = 1 << 20
 _MAX_NAMES_CHECKED = 1000  # how many members' names are checked for splits
 _DECOMPRESSION_ERRORS = (zlib.error, lzma.LZMAError, OSError, EOFError)
@@ -29,7 +30,7 @@ def tar_records(
     """Yields each member's records. A WebDataset sample's JSON is skipped if the sample has plain text."""
     sample, has_text, sidecar, names = "", False, list[Record](), list[str]()
     try:
-        with tarfile.open(fileobj=_ChunkStream(chunks), mode="r|") as tar:
+        with tarfile.open(fileobj=ChunkStream(chunks), mode="r|") as tar:
             while member := tar.next():
                 tar.members.clear()  # type: ignore[attr-defined]  # or tarfile keeps every header
                 if not member.isreg() or _is_hidden(member.name):
@@ -57,7 +58,7 @@ def tar_records(
                     yield from parsed if len(parsed) > 1 else ()  # metadata is a single object
                     sidecar += parsed if len(parsed) == 1 else ()
                 else:
-                    has_text |= bool(fmt and fmt.kind == "plain")
+                    has_text |= bool(fmt and (fmt.kind == "plain" or fmt.is_document))
                     yield from records
             yield from () if has_text else sidecar
             yield from _split_warnings(name, names)
@@ -120,6 +121,9 @@ def _member_records(
     name: str, size: int, chunks: Iterable[bytes], options: ReadOptions, meter: ReadMeter
 ) -> Iterator[Record]:
     fmt, counted = known_format(name, options.version), 0
+    if options.selection and is_excluded(name, options.selection.exclude):
+        yield BadText(Reason.EXCLUDED, size, f"{name}: its name matches")
+        return
     if not fmt or fmt.kind not in _MEMBER_KINDS:
         yield BadText(Reason.BINARY, size, f"{name}: of no format that is read within an archive")
         return
@@ -137,15 +141,3 @@ def _member_records(
 
 def _is_hidden(member: str) -> bool:
     return any(part.startswith((".", "__MACOSX")) and part not in (".", "..") for part in member.split("/"))
-
-
-class _ChunkStream(io.RawIOBase):
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = chunks
-        self._buffer = memoryview(b"")
-
-    def read(self, size: int = -1) -> bytes:
-        while not self._buffer and (chunk := next(self._chunks, None)) is not None:
-            self._buffer = memoryview(chunk)
-        data, self._buffer = self._buffer[:size], self._buffer[size:]
-        return bytes(data)

@@ -59,7 +59,7 @@ class Header:
 def find_header(top: Sequence[str], options: ReadOptions, delimiters: str) -> tuple[int, Header]:
     """Returns how many of the table's `top` lines come before its first row of data, and the header."""
     parser, verify = options.parser, options.version >= 2
-    settings = parser.columns if parser else {options.text_field: "data.text_field"}
+    settings = parser.columns if parser else options.text_columns
     if isinstance(parser, ConversationParser):
         settings = _find_chat_form(top, parser.forms, delimiters) or settings
     numbered = all(name.isdecimal() for name in settings)
@@ -73,6 +73,7 @@ def find_header(top: Sequence[str], options: ReadOptions, delimiters: str) -> tu
             header = _check_header(top, above - 1, header, name, setting)
     optional = [name for name in parser.fields if not name.isdecimal()] if parser and above else []
     columns = {name: column for name in optional if (column := header.find(name)) is not None} | needed
+    columns |= {name: _column(header, name, setting) for name, setting in options.tested_columns.items()}
     return above, replace(header, columns=columns, needed=sorted(needed.values()))
 
 

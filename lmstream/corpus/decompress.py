@@ -1,6 +1,7 @@
 """Decompresses a file in chunks of bounded size, and tracks how far into the file reading has come."""
 
 import bz2
+import io
 import lzma
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -94,3 +95,22 @@ def _feed(state: Any, data: bytes, compression: str) -> Iterator[bytes]:
             raise BadFileError(Reason.OVER_LIMIT, advice, discard=True) from None
         advice = f"not a whole {compression} file ({error}); fetch it again"
         raise BadFileError(Reason.DAMAGED, advice, discard=True) from None
+
+
+class ChunkStream(io.RawIOBase):
+    """Chunks of bytes as a file that can be read once."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self._buffer = memoryview(b"")
+        self._position = 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        while not self._buffer and (chunk := next(self._chunks, None)) is not None:
+            self._buffer = memoryview(chunk)
+        data, self._buffer = self._buffer[:size], self._buffer[size:]
+        self._position += len(data)
+        return bytes(data)

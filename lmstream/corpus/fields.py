@@ -1,10 +1,11 @@
 """Reads a record's fields, checks their types, and words the error for a missing field."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from lmstream import phrases
-from lmstream.corpus.records import BadRecordError, Reason
+from lmstream.corpus.records import BadRecordError, Origin, ReadOptions, Reason, Record, Text
 
 ID_FIELDS = ("id", "idx", "index")
 _TASK_BY_FIELD = {
@@ -28,6 +29,17 @@ def value_of(record: Any, field: str, setting: str = "data.text_field") -> Any:
 def text_of(record: Any, field: str, setting: str = "data.text_field") -> str:
     """Returns the record's text field, or the record itself if it is a string."""
     return as_text(record if isinstance(record, str) else value_of(record, field, setting), field)
+
+
+def parse_record(record: Any, options: ReadOptions, origin: Origin) -> Iterable[Record]:
+    """Returns the examples that the task's parser finds in a record or, with no parser, its text."""
+    if selection := options.selection:
+        selection.check_fields(record)
+    if options.parser:
+        return options.parser.examples(record, origin)
+    if selection and selection.template:
+        return [Text(origin.file, selection.text_from(record))]
+    return [Text(origin.file, text_of(record, options.text_field))]
 
 
 def as_text(value: Any, field: str) -> str:

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from lmstream.documents.kinds import EXTRACTORS
 from lmstream.formats import DATA_VERSION
 
 COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "zstd": "zstd", "xz": "xz", "bz2": "bzip2"}
@@ -13,6 +14,12 @@ _KINDS = {
     **dict.fromkeys(["parquet", "pq"], "parquet"),
     **dict.fromkeys(["arrow", "feather"], "arrow"),
     **{ending: ending for ending in ("json", "csv", "tar", "zip")},
+}
+# Data version 3 added these.
+_DOCUMENT_KINDS = {
+    **{ending: ending for ending in EXTRACTORS},
+    **dict.fromkeys(["htm", "xhtml"], "html"),
+    **dict.fromkeys(["warc", "wet"], "warc"),
 }
 _INDEXED = ("parquet", "arrow", "zip")
 # The metadata files that `datasets` and `transformers` save beside their data.
@@ -32,7 +39,16 @@ class Format(NamedTuple):
     @property
     def is_sequential(self) -> bool:
         """Whether the pieces of a large file are best read in order."""
-        return bool(self.compression) or self.kind in ("json", "csv", "tsv", "tar", "zip")
+        return bool(self.compression) or self.kind in ("json", "csv", "tsv", "tar", "zip", "warc")
+
+    @property
+    def is_document(self) -> bool:
+        """Whether such a file can only be read whole, by a library."""
+        return self.kind in EXTRACTORS
+
+    @property
+    def may_hold_documents(self) -> bool:
+        return self.is_document or self.kind in ("tar", "zip", "warc")
 
     @property
     def is_appendable(self) -> bool:
@@ -47,6 +63,8 @@ def known_format(name: str, version: int = DATA_VERSION) -> Format | None:
     if compression:
         stem, _, ending = stem.rpartition(".")
     kind = "portable" if base.endswith(PORTABLE_ENDING) else _KINDS.get(ending if stem else "")
+    if kind is None and stem and version >= 3:
+        kind = _DOCUMENT_KINDS.get(ending)
     if kind is None and "?" in base:  # a signed URL
         return known_format(base.partition("?")[0], version)
     if kind is None and version >= 2 and _NO_ENDING.fullmatch(ending):

@@ -138,10 +138,12 @@ def _is_complete(stored: StoredFile, fmt: Format) -> bool:
         except BadFileError:
             return False
         return True
-    if fmt.kind == "zip":
+    if fmt.kind in ("zip", "docx", "xlsx", "epub"):
         return zipfile.is_zipfile(stored)
     tail = stored.read_at(max(0, size - 1024), 1024)
     if fmt.kind == "json":
         opening = re.search(rb"[\[{]", stored.read_at(0, 1024))
         return tail.rstrip(b"\0 \t\r\n").endswith(b"]" if opening and opening[0] == b"[" else b"}")
-    return tail.endswith(_ENDINGS[fmt.kind]) and (fmt.kind != "tar" or size % tarfile.BLOCKSIZE == 0)
+    if fmt.kind == "pdf":
+        return b"%%EOF" in tail
+    return tail.endswith(_ENDINGS.get(fmt.kind, b"")) and (fmt.kind != "tar" or size % tarfile.BLOCKSIZE == 0)

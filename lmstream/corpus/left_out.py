@@ -8,6 +8,7 @@ from lmstream.corpus.file_types import known_format
 
 UNKNOWN = "of no known format"
 HIDDEN = "hidden"
+EXCLUDED = "matched by data.exclude"
 OUTPUT = "lmstream's own output"
 POINTER = "git-lfs pointers"
 OTHER_SPLIT = "of another split"
@@ -69,7 +70,7 @@ def included_warning(place: str, included: Names, remedy: str) -> list[str]:
 
 def numbered_warning(left_out: Names) -> list[str]:
     """Warns of files that data version 1 leaves out because it takes the `03` of `2001.03` for an ending."""
-    names = [name for name in left_out.get(UNKNOWN, ()) if known_format(name)]
+    names = [name for name in left_out.get(UNKNOWN, ()) if known_format(name, version=2)]
     cause = "data.version=1 leaves out files whose names end in a number, and a new run reads them"
     return [f"{cause}: {_join_names(names)}"] if names else []
 

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from lmstream import disk, phrases
+from lmstream.config.conditions import is_excluded
 from lmstream.corpus import left_out, lfs
 from lmstream.corpus.file_types import DATASET_DICT, DATASET_STATE
-from lmstream.corpus.left_out import DOCUMENTATION, METADATA, OTHER_SPLIT, POINTER, Names
+from lmstream.corpus.hub_dataset import find_dataset
+from lmstream.corpus.left_out import DOCUMENTATION, EXCLUDED, METADATA, OTHER_SPLIT, POINTER, UNKNOWN, Names
 from lmstream.corpus.search import EntryMatch, FileSearch, FoundFile
 from lmstream.corpus.splits import find_extra_files
 from lmstream.corpus.storage import CorpusFile, is_remote, locate
@@ -28,6 +30,7 @@ class Listing:
     commits: dict[str, str] = field(default_factory=dict)  # by hf:// repository
     lost_bytes: int = 0  # of the files left out that may hold text
     warnings: list[str] = field(default_factory=list)
+    left_out_bytes: dict[str, int] = field(default_factory=dict)  # by reason; a folder's are not all measured
 
 
 def list_corpus(
@@ -36,16 +39,17 @@ def list_corpus(
     on_progress: ProgressCallback = no_progress,
     commits: Mapping[str, str] | None = None,
     version: int = DATA_VERSION,
+    exclude: Sequence[str] = (),
 ) -> Listing:
     """Lists the files that absolute paths, globs and URLs name, sorted by name.
 
-    `setting` decides which split of a dataset's folder is taken, and `version` is data.version.
+    `setting` decides which split of a dataset's folder is taken. `version` and `exclude` are the settings.
     An hf:// repository is listed at its commit in `commits`, or else at its newest commit.
     """
     entries = [entries] if isinstance(entries, str) else entries
     search, place = FileSearch(setting, on_progress, dict(commits or {}), version), describe_entries(entries)
     try:
-        matches = [search.remote(entry) if is_remote(entry) else search.local(entry) for entry in entries]
+        matches = [_search(entry, search) for entry in entries]
     except OSError as error:
         cause = phrases.one_line(f"{setting}: cannot read {error.filename}: {error.strerror}")
         if disk.is_unavailable(error):
@@ -53,6 +57,9 @@ def list_corpus(
         raise InputError(cause, "make it readable, or move it away") from None
     root, surplus = _common_root([match.folder for match in matches]), _Locations()
     root_length = len(root.rstrip("/")) + 1 if root else 0
+    matches = (
+        [_without_excluded(match, search, exclude, root_length) for match in matches] if exclude else matches
+    )
     taken = [found for match in matches for found in _select(match, search, surplus)]
     # A file reached twice would be trained on twice, and held out only once.
     by_real_path: dict[str, CorpusFile] = {}
@@ -83,11 +90,32 @@ def list_corpus(
         *left_out.included_warning(place, included, _remedy_for(surplus, matches, version)),
         *(left_out.numbered_warning(omitted) if version < 2 else []),
     ]
-    return Listing(root, files, omitted, search.commits, left_out.lost_bytes(totals), warnings)
+    return Listing(root, files, omitted, search.commits, left_out.lost_bytes(totals), warnings, totals)
 
 
 def describe_entries(entries: Sequence[str]) -> str:
     return phrases.one_line(phrases.listing(entries, 3))
+
+
+def _search(entry: str, search: FileSearch) -> EntryMatch:
+    if not is_remote(entry):
+        return search.local(entry)
+    return (search.version >= 3 and find_dataset(entry, search)) or search.remote(entry)
+
+
+def _without_excluded(
+    match: EntryMatch, search: FileSearch, exclude: Sequence[str], root_length: int
+) -> EntryMatch:
+    """A file of no known format counts as excluded too, so that data.exclude can silence that warning."""
+    unknown, kept = search.left_out.get(UNKNOWN, {}), []
+    for location in [each for each in unknown if is_excluded(each[root_length:], exclude)]:
+        search.leave_out(location, EXCLUDED, unknown.pop(location))
+    for found in match.files:
+        if is_excluded(found.location[root_length:], exclude):
+            search.leave_out(found.location, EXCLUDED, found.size)
+        else:
+            kept.append(found)
+    return match._replace(files=kept)
 
 
 def _select(match: EntryMatch, search: FileSearch, included: _Locations) -> list[FoundFile]:
@@ -138,6 +166,8 @@ def _no_text_error(setting: str, place: str, has_files: bool, omitted: Names) ->
     remedy = f"point {setting} at files that hold text; docs/formats.md lists the formats"
     if POINTER in omitted:
         cause, remedy = "its files are only git-lfs pointers", lfs.REMEDY
+    if EXCLUDED in omitted and not has_files:
+        cause, remedy = "data.exclude leaves no file to read", "narrow its patterns"
     headline = f"{setting}: there is no text in {place}: {cause}"
     return InputError(headline, *left_out.describe_left_out(omitted), remedy)
 

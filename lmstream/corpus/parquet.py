@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import Any
 
 from lmstream.corpus.conversations import ConversationParser
-from lmstream.corpus.fields import no_such_field, text_of
+from lmstream.corpus.fields import no_such_field, parse_record
 from lmstream.corpus.records import (
     MAX_EXPANSION,
     MAX_RECORD_CHARS,
@@ -44,14 +44,18 @@ class ColumnFile:
             names = self._source.names
         self._kind = kind
         parser = options.parser
-        fields = parser.fields if parser else [options.text_field]
+        fields = [*(parser.fields if parser else options.text_columns), *options.tested_columns]
         wanted = {field if field in names else field.partition(".")[0] for field in fields}
         self._columns = [name for name in names if name in wanted]
         # A parser's error about a record lists its fields, so the unread columns are included as None.
         self._unread = dict.fromkeys(names) if parser else {}
         self._is_chat = isinstance(parser, ConversationParser) and parser.version >= 2
-        if not self._columns:
-            field, setting = next(iter(parser.columns.items())) if parser else (fields[0], "data.text_field")
+        needed = options.tested_columns | ({} if parser else options.text_columns)
+        missing = {
+            field: why for field, why in needed.items() if not {field, field.partition(".")[0]} & set(names)
+        }
+        if missing or not self._columns:
+            field, setting = next(iter((missing or (parser.columns if parser else {})).items()))
             raise BadFileError(Reason.NO_TEXT, no_such_field(field, names, setting))
 
     def records(self, start: int, stop: int) -> Iterator[Record]:
@@ -90,14 +94,16 @@ class ColumnFile:
         place = f"{self._name}, {label} {number}"
         try:
             row = self._unread | {name: _to_python(value, self._is_chat) for name, value in cells}
-            if parser := self._options.parser:
-                yield from parser.examples(row, Origin(self._name, place, 0))
-            elif len(content := text_of(row, self._options.text_field)) > MAX_RECORD_CHARS:
-                raise too_long()
-            else:
-                yield Text(self._name, content)
+            for record in parse_record(row, self._options, Origin(self._name, place, 0)):
+                if type(record) is Text and len(record.content) > MAX_RECORD_CHARS:
+                    raise too_long()
+                yield record
         except BadRecordError as error:
-            yield error.at(place, 0)
+            is_chosen = error.reason == Reason.OUTSIDE_WHERE
+            yield error.at(
+                place,
+                sum(len(str(value).encode(errors="replace")) for value in row.values()) if is_chosen else 0,
+            )
 
 
 def _to_python(value: Any, as_json: bool) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lmstream.corpus.decoding import Codec
-from lmstream.corpus.fields import text_of
+from lmstream.corpus.fields import parse_record
 from lmstream.corpus.records import (
     MAX_RECORD_CHARS,
     WORD_GAP,
@@ -44,10 +44,8 @@ class Section:
         return enumerate(_split_lines(self.chunks), 1)
 
     def parse(self, record: Any, line: int, size: int) -> Iterable[Record]:
-        """Returns the examples that the task's parser finds in a record or, with no parser, its text."""
-        if parser := self.options.parser:
-            return parser.examples(record, Origin(self.file, self.place(line), size))
-        return [Text(self.file, text_of(record, self.options.text_field))]
+        place = self.place(line) if self.options.parser else ""  # finding it may read the file
+        return parse_record(record, self.options, Origin(self.file, place, size))
 
     def reject(self, error: BadRecordError, line: int, content: str | None) -> BadText:
         return error.at(self.place(line), len(content) if content else MAX_RECORD_CHARS)
@@ -97,7 +95,8 @@ def plain_records(section: Section) -> Iterator[Record]:
                 continue
             text = section.codec.validate(content)
             if parser:
-                yield from section.parse(dict.fromkeys(parser.columns, text), number, len(content))
+                origin = Origin(section.file, section.place(number), len(content))
+                yield from parser.examples(dict.fromkeys(parser.columns, text), origin)
             else:
                 yield Text(section.file, text.removeprefix("\ufeff"))
         except BadRecordError as error:

@@ -11,10 +11,12 @@ import numpy as np
 from lmstream import phrases
 from lmstream.corpus.file_types import format_of
 from lmstream.corpus.storage import CorpusFile, StoredFile, is_remote, locate
+from lmstream.formats import DATA_VERSION
 from lmstream.progress import no_progress
 
 PIECE_BYTES = 1 << 20
-WINDOW_PIECES = 32
+WINDOW_PIECES, _DOCUMENT_WINDOW_PIECES = 32, 8
+_FILES_JUDGED = 4096
 _MAX_FILES = 1024  # per piece, because opening a tiny file costs more than reading it
 _BYTES_SAMPLED = 4096
 _FILES_IN_THE_SAMPLE = 8
@@ -34,12 +36,16 @@ Piece = tuple[Span, ...]
 
 
 class Plan:
-    """A corpus cut into numbered pieces. A piece is several small files, or one span of a large file."""
+    """A corpus cut into numbered pieces. A piece is several small files, a document, or a span of a file."""
 
     def __init__(
-        self, files: Sequence[CorpusFile], piece_bytes: int = PIECE_BYTES, window_pieces: int = WINDOW_PIECES
+        self,
+        files: Sequence[CorpusFile],
+        piece_bytes: int = PIECE_BYTES,
+        window_pieces: int = WINDOW_PIECES,
+        version: int = DATA_VERSION,
     ) -> None:
-        self.piece_bytes, self.window_pieces = piece_bytes, window_pieces
+        self.piece_bytes, self.window_pieces, self.version = piece_bytes, window_pieces, version
         self.files: list[CorpusFile] = []
         self.size = 0
         self._groups: list[list[CorpusFile]] = []
@@ -52,6 +58,9 @@ class Plan:
         groups, first = _group_files(files, self.piece_bytes), len(self)
         group_sizes = np.array([sum(file.size for file in group) for group in groups], np.int64)
         group_pieces = np.maximum(1, -(-group_sizes // self.piece_bytes))
+        for group in np.flatnonzero(group_pieces > 1):
+            if format_of(groups[group][0].name, self.version).is_document:
+                group_pieces[group] = 1
         ends, sizes = np.cumsum(group_pieces), np.full(group_pieces.sum(), self.piece_bytes)
         sizes[ends - 1] = group_sizes - (group_pieces - 1) * self.piece_bytes
         self.files += files
@@ -72,8 +81,8 @@ class Plan:
     def piece(self, index: int) -> Piece:
         group = bisect_right(self._first_pieces, index) - 1
         start = (index - self._first_pieces[group]) * self.piece_bytes
-        files = self._groups[group]
-        return tuple(Span(file, start, min(start + self.piece_bytes, file.size)) for file in files)
+        stop = start + int(self._piece_sizes[index])
+        return tuple(Span(file, start, min(stop, file.size)) for file in self._groups[group])
 
     def size_of(self, pieces: Sequence[int]) -> int:
         chosen = slice(pieces.start, pieces.stop, pieces.step) if isinstance(pieces, range) else list(pieces)
@@ -86,8 +95,17 @@ class Plan:
         return [
             range(edges[group], edges[group + 1])
             for group in groups
-            if edges[group + 1] - edges[group] > 1 and format_of(self._groups[group][0].name).is_sequential
+            if edges[group + 1] - edges[group] > 1
+            and format_of(self._groups[group][0].name, self.version).is_sequential
         ]
+
+
+def new_plan(files: Sequence[CorpusFile], version: int) -> Plan:
+    """Documents are slow to read, so a corpus of them has smaller windows, for an earlier first step."""
+    sample = _evenly_spaced(files, _FILES_JUDGED) if files else []
+    documents = sum(file.size for file in sample if format_of(file.name, version).is_document)
+    is_slow = 4 * documents > sum(file.size for file in sample)
+    return Plan(files, window_pieces=_DOCUMENT_WINDOW_PIECES if is_slow else WINDOW_PIECES, version=version)
 
 
 def _group_files(files: Sequence[CorpusFile], piece_bytes: int) -> list[list[CorpusFile]]:

@@ -21,6 +21,7 @@ from lmstream.corpus.plan import Piece, Span
 from lmstream.corpus.records import BadFileError, BadText, ReadOptions, Reason, Record, Text
 from lmstream.corpus.storage import CorpusFile, StoredFile, is_remote
 from lmstream.corpus.streams import binary_file_error, stream_records
+from lmstream.documents.kinds import library_versions
 from lmstream.progress import ProgressCallback
 
 OPEN_SEQUENTIAL_FILES = 16
@@ -46,7 +47,8 @@ class PieceReader:
         self, root: str, options: ReadOptions, piece_bytes: int, on_progress: ProgressCallback
     ) -> None:
         self._root = root
-        self._options = options
+        extractor = replace(options.extractor, on_wait=partial(on_progress, "reading a document", 0))
+        self._options, self.extractor = replace(options, extractor=extractor), extractor
         self._piece_bytes = piece_bytes
         self._on_progress = on_progress
         self._cursors: dict[CorpusFile, _Cursor] = {}
@@ -57,7 +59,10 @@ class PieceReader:
         self._lines_in = lru_cache(1 << 12)(self._count_lines)
 
     def records(self, piece: Piece) -> list[Record]:
-        found: list[Record] = []
+        return [record for records in self.records_by_span(piece) for record in records]
+
+    def records_by_span(self, piece: Piece) -> list[list[Record]]:
+        found, selection = [], self._options.selection
         for span in piece:
             records: list[Record] = []
             try:
@@ -69,13 +74,18 @@ class PieceReader:
                 records.append(self._failed_span(span, error, gave_text))
             if span.file.skipped:
                 records = [_in_appended_part(each, span.file) for each in records]
-            found += [*_join_parts(records), *utf8_warnings(records, self._options)]
+            records = [*_join_parts(records), *utf8_warnings(records, self._options)]
+            found.append(selection.choose(records, span.start) if selection else records)
         self._small_files.clear()
         return found
 
     def stamp(self, piece: Piece) -> str:
         """Hashes everything that the piece's records depend on, without parsing or decompressing it."""
         digest, self._small_files = hashlib.sha256(ascii((self._options, self._piece_bytes)).encode()), {}
+        if self._options.selection:
+            digest.update(self._options.selection.key.encode())
+        if self._options.version >= 3 and any(self._format(span.file).may_hold_documents for span in piece):
+            digest.update(ascii(library_versions()).encode())
         for span in piece:
             file, stored, version = span.file, self._opened(span.file), span.file.version
             part = range(span.start, span.stop)

@@ -2,11 +2,16 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from lmstream import phrases
+from lmstream.config.conditions import template_fields
+from lmstream.documents.extractor import Extractor
 from lmstream.formats import DATA_VERSION, stored_repr
+
+if TYPE_CHECKING:
+    from lmstream.corpus.selection import Selection
 
 # A space between two words. Tokenizers begin a new token there, so a text cut there keeps its token ids.
 # The surrogates match the letters of a code page, which `Codec.view` leaves undecoded.
@@ -26,9 +31,15 @@ class Reason:
     OVER_LIMIT = "over a limit"
     UNKNOWN_LABEL = "with a label outside the head"
     BAD = (DAMAGED, UNDECODABLE, MALFORMED, NO_TEXT, OVER_LIMIT, UNKNOWN_LABEL)
+    OTHER_SHEET = "in a sheet without the columns"
     BINARY = "left out as binary"
     MAYBE_MISREAD = "perhaps misread"  # a warning about a file whose texts are kept
     NOT_RECORDS = (BINARY, MAYBE_MISREAD)
+    # What the user chose to leave out. These are counted, but nothing warns of them.
+    EXCLUDED, OUTSIDE_WHERE = "matched by data.exclude", "outside data.where"
+    OTHER_LANGUAGE, NOT_A_PAGE = "in another language", "not a fetched page"
+    EXACT_COPY, NEAR_COPY, IN_EVAL = "an exact copy", "a near copy", "overlapping data.eval"
+    CHOSEN = (EXCLUDED, OUTSIDE_WHERE, OTHER_LANGUAGE, NOT_A_PAGE, EXACT_COPY, NEAR_COPY, IN_EVAL)
 
 
 class Origin(NamedTuple):
@@ -64,6 +75,20 @@ class ReadOptions:
     encoding: str | None = None
     parser: RecordParser | None = None  # None if only the text of each record is read
     version: int = DATA_VERSION
+    # These are not in the repr, which older cache keys hold. `PieceReader.stamp` adds what they change.
+    selection: "Selection | None" = field(default=None, repr=False)
+    extractor: Extractor = field(default_factory=Extractor, repr=False, compare=False)
+
+    @property
+    def text_columns(self) -> dict[str, str]:
+        """The fields that a record's text is made of, each with the setting that names it."""
+        if self.selection and self.selection.template:
+            return dict.fromkeys(template_fields(self.selection.template), "data.template")
+        return {self.text_field: "data.text_field"}
+
+    @property
+    def tested_columns(self) -> dict[str, str]:
+        return dict.fromkeys(self.selection.where if self.selection else (), "data.where")
 
 
 @dataclass(frozen=True, slots=True)

@@ -148,6 +148,13 @@ class FileSearch:
             self._request(first.location, lambda system: _first_byte(system, first.pinned or first.location))
         return EntryMatch("file" if single else "glob" if is_glob else "folder", folder, found)
 
+    def read_pinned(self, repository: str, name: str) -> bytes | None:
+        """Reads one file of an hf:// repository, at the commit that its other files will be listed at."""
+        if not (pin := self._request(repository, lambda system: _find_pin(system, repository, self.commits))):
+            return None
+        self.commits[pin.repository] = pin.commit
+        return self._request(repository, lambda system: bytes(system.cat_file(f"{pin.at_commit}/{name}")))
+
     def leave_out(self, location: str, reason: str, size: int = 0) -> None:
         self.left_out.setdefault(reason, {})[location] = size
 

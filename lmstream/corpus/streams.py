@@ -1,4 +1,4 @@
-"""Reads the records of a plain, CSV or JSON file from its start, decompressing and decoding on the way."""
+"""Reads the records of a file from its start, decompressing and decoding on the way."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -10,6 +10,7 @@ from lmstream.corpus import lfs
 from lmstream.corpus.csv_files import table_records
 from lmstream.corpus.decoding import HEAD_BYTES, Codec
 from lmstream.corpus.decompress import ReadMeter, decompressed
+from lmstream.corpus.documents import document_records, warc_records
 from lmstream.corpus.file_types import Format
 from lmstream.corpus.json_files import json_records
 from lmstream.corpus.plain_text import Section, plain_records
@@ -33,6 +34,12 @@ def stream_records(
         chunks = _raise_when_read(error)  # the text before the damage is still good
     if options.version >= 2 and lfs.size_pointed_to(head) is not None:
         raise BadFileError(Reason.DAMAGED, f"it is only a git-lfs pointer; {lfs.REMEDY}")
+    if fmt.kind == "warc":
+        yield from warc_records(name, chain([head], chunks), options)
+        return
+    if fmt.is_document:
+        yield from document_records(name, fmt.kind, chain([head], chunks), options)
+        return
     codec = Codec.detect(head, options)
     if fmt.kind == "plain" and codec.binary:
         raise binary_file_error()

@@ -7,11 +7,12 @@ from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
-from lmstream.corpus.plan import Plan
+from lmstream.corpus.plan import Piece, Plan
 from lmstream.corpus.reader import PieceReader
 from lmstream.corpus.records import BadText, PortableSample, ReadOptions, Record, Text
+from lmstream.data.accounting import sampled_hashes, stored_by_outcome
 from lmstream.data.cache import KEY_LENGTH, ShardCache
 from lmstream.data.portable import ShardSettings, read_portable
 from lmstream.data.shard import Shard, merge
@@ -39,6 +40,11 @@ class Encoder(Protocol):
         """The settings that a portable shard must have been prepared with."""
 
     def encode(self, texts: Sequence[Text]) -> Shard: ...
+
+
+class _Read(NamedTuple):
+    piece: Piece
+    records: list[list[Record]]  # of each span
 
 
 @dataclass(eq=False)
@@ -76,6 +82,7 @@ class ShardBuilder:
         for thread in (self._read_thread, self._encode_thread):
             thread.shutdown(cancel_futures=True)
         self._locks.close()
+        self._reader.extractor.close()
 
     def request(self, pieces: Sequence[int]) -> None:
         """Starts building these pieces, in this order, without waiting."""
@@ -130,7 +137,7 @@ class ShardBuilder:
             time.sleep(_POLL_SECONDS / 10)
         return self._maybe_unpad(shard)
 
-    def _read(self, index: int, ignore_lock: bool) -> Shard | list[Record] | None:
+    def _read(self, index: int, ignore_lock: bool) -> Shard | _Read | None:
         """Returns the cached shard, or the piece's records, or None if another process is building it."""
         self._free_slots.acquire()
         if self._closed:
@@ -143,14 +150,14 @@ class ShardBuilder:
         key = self._keys[index] = hashlib.sha256(key_text.encode()).hexdigest()[:KEY_LENGTH]
         # Lock first and look second, because a shard is stored before its lock is released.
         locked, shard = self._locks.take(key) or ignore_lock, self.cache.find(key)
-        found = self._reader.records(piece) if shard is None and locked else shard
+        found = _Read(piece, self._reader.records_by_span(piece)) if shard is None and locked else shard
         self._read_progress = None
         return found
 
-    def _encode_and_store(self, index: int, read: Future[Shard | list[Record] | None]) -> Shard | None:
+    def _encode_and_store(self, index: int, read: Future[Shard | _Read | None]) -> Shard | None:
         try:
             found = read.result()
-            if isinstance(found, list):
+            if isinstance(found, _Read):
                 found = self._build(found, self.plan.size_of([index]))
                 self.cache.store(self._keys[index], found)
             return None if found is None else self._maybe_unpad(found)
@@ -162,13 +169,16 @@ class ShardBuilder:
     def _maybe_unpad(self, shard: Shard) -> Shard:
         return shard.unpadded() if self.unpadded else shard
 
-    def _build(self, records: list[Record], stored_bytes: int) -> Shard:
+    def _build(self, read: _Read, stored_bytes: int) -> Shard:
+        records = [record for own in read.records for record in own]
         samples = [each for each in records if isinstance(each, PortableSample)]
         portable = [read_portable(sample, self.encoder.shard_settings) for sample in samples]
-        shard = self.encoder.encode([each for each in records if isinstance(each, Text)])
+        shard = self.encoder.encode(texts := [each for each in records if isinstance(each, Text)])
+        outcomes = stored_by_outcome(*read, shard.counts)
         shard.counts.stored_bytes = 0 if portable else stored_bytes  # portable shards carry their own count
         if portable:
             shard = merge([shard, *(each for each in portable if isinstance(each, Shard))])
+        shard.counts.stored_by_outcome, shard.counts.text_hashes = outcomes, sampled_hashes(texts)
         for each in [*records, *portable]:
             if isinstance(each, BadText):
                 shard.counts.reject_bad(each)

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -96,9 +97,9 @@ class ShardCache:
         return shard
 
     def entries(self) -> list[CacheEntry]:
-        """Lists the shard files and nothing else, because the folder may also hold the user's own files."""
+        """Lists only shards and extracted texts, because the folder may also hold the user's own files."""
         found = []
-        for path in self._shards.glob(f"??/{'[0-9a-f]' * KEY_LENGTH}.tar"):
+        for path in self._shards.glob(f"??/{'[0-9a-f]' * KEY_LENGTH}.t[ax][rt]"):
             with suppress(FileNotFoundError):
                 stat = path.stat()
                 found.append(CacheEntry(stat.st_mtime, stat.st_size, path))
@@ -112,8 +113,26 @@ class ShardCache:
             (self._shards / "size").unlink()
         return before - after
 
+    def find_text(self, key: str) -> bytes | None:
+        """Returns what was extracted from a document, or None if it is missing or damaged."""
+        with suppress(OSError, zlib.error):
+            content = zlib.decompress((path := self._text_path(key)).read_bytes())
+            with suppress(OSError):
+                os.utime(path)
+            return content
+        return None
+
+    def store_text(self, key: str, content: bytes) -> None:
+        with suppress(LmstreamError):  # storing the piece's shard reports the same trouble
+            self._store(self._text_path(key), zlib.compress(content, 1))
+
     def store(self, key: str, shard: Shard) -> None:
-        path, content = self.path(key), shard_bytes(key, shard)
+        self._store(self.path(key), shard_bytes(key, shard))
+
+    def _text_path(self, key: str) -> Path:
+        return self.path(key[:KEY_LENGTH]).with_suffix(".txt")
+
+    def _store(self, path: Path, content: bytes) -> None:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             if not (tag := self._shards / CACHE_TAG).exists():  # corpora and backups skip a tagged folder
@@ -163,7 +182,7 @@ class ShardCache:
             with suppress(OSError):
                 entry.path.unlink(missing_ok=True)
                 total -= entry.size
-        for leftover in self._shards.glob("??/.*.tar.*.partial"):
+        for leftover in self._shards.glob("??/.*.t[ax][rt].*.partial"):
             with suppress(OSError):
                 if time.time() - leftover.stat().st_mtime > _ABANDONED_SECONDS:
                     leftover.unlink()

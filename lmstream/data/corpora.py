@@ -6,20 +6,28 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 from lmstream import atomic, phrases
+from lmstream.config.conditions import is_excluded
 from lmstream.config.schema import DataSettings
 from lmstream.config.sources import Source, Sources, sources_of
-from lmstream.corpus.left_out import OTHER_SPLIT, included_warning
+from lmstream.corpus.drop_list import DropList, listing_digest
+from lmstream.corpus.extraction_check import check_extraction, extraction_record
+from lmstream.corpus.file_types import format_of
+from lmstream.corpus.left_out import EXCLUDED, OTHER_SPLIT, included_warning
 from lmstream.corpus.listing import describe_entries, list_corpus
-from lmstream.corpus.plan import Plan, describe_differences, digest_of, file_digests, sampled_files
+from lmstream.corpus.plan import Plan, describe_differences, digest_of, file_digests, new_plan, sampled_files
 from lmstream.corpus.records import ReadOptions
 from lmstream.corpus.search import AccessDeniedError
+from lmstream.corpus.selection import Selection
 from lmstream.corpus.splits import find_extra_files
 from lmstream.corpus.storage import AccessLostError, CorpusFile, is_remote, locate, loss_of
 from lmstream.corpus.watcher import Changes, KnownFiles, whole_files
+from lmstream.data.cache import open_cache
 from lmstream.data.portable import missing_parts
+from lmstream.documents.extractor import Extractor
 from lmstream.errors import InputError, LmstreamError
 from lmstream.formats import DATA_VERSION, RUN_FORMAT, read_document, to_json
 from lmstream.progress import ProgressCallback, no_progress
@@ -41,11 +49,13 @@ class Corpus:
     root: str
     plan: Plan
     left_out: dict[str, list[str]] = field(default_factory=dict)
+    left_out_bytes: dict[str, int] = field(default_factory=dict)
     commits: dict[str, str] = field(default_factory=dict)  # the pinned commit of each hf:// repository
     version: int = DATA_VERSION  # the data version whose rules listed the files
     lost_bytes: int = 0  # the size of the left-out files that may have been meant as text
     file_warnings: Sequence[str] = ()
     has_changed: bool = False  # it is followed, and its files differed from the run's at the start
+    selection: Selection | None = None
 
     @classmethod
     def find_all(
@@ -54,18 +64,47 @@ class Corpus:
         sources: Sources | None,
         on_progress: ProgressCallback = no_progress,
         commits: Mapping[str, str] | None = None,
-        version: int = DATA_VERSION,
+        data: DataSettings | None = None,
     ) -> list[Self]:
-        """Lists the files of each source. `setting` names the sources in error messages."""
-        corpora = []
+        """Lists the files of each source, as `data` says. `setting` names the sources in error messages."""
+        corpora, version, exclude = [], data.version if data else DATA_VERSION, data.exclude if data else []
         for source in sources_of(sources):
-            found = list_corpus(setting, source.entries, on_progress, commits, version)
+            found = list_corpus(setting, source.entries, on_progress, commits, version, exclude)
             commits = found.commits  # sources in one repository share its commit
-            root, plan, left_out = found.root, Plan(found.files), found.left_out
-            corpora.append(
-                cls(source, root, plan, left_out, commits, version, found.lost_bytes, found.warnings)
+            plan, left_out = new_plan(found.files, version), (found.left_out, found.left_out_bytes)
+            corpus = cls(
+                source, found.root, plan, *left_out, commits, version, found.lost_bytes, found.warnings
             )
+            corpora.append(corpus._with_selection(setting, data) if data else corpus)
         return corpora
+
+    def reading(self, options: ReadOptions, data: DataSettings) -> ReadOptions:
+        """Adds to a task's `options` the choices of what to read, and the cache of extracted texts."""
+        return replace(options, selection=self.selection, extractor=Extractor(open_cache(data)))
+
+    def _with_selection(self, setting: str, data: DataSettings) -> Self:
+        drop, warnings = DropList.open(data.drop) if data.drop and setting == "data.train" else None, []
+        if drop:
+            drop.check_fits(drop_list_settings(data), self.source.name)
+            if drop.sources[self.source.name] != listing_digest(self.plan.files):
+                warnings.append(
+                    f"{drop.path} was made from other files than {self.place} has; run `lmstream dedup` again"
+                )
+        if (
+            setting == "data.train"
+            and len(sources_of(data.train)) == 1
+            and (idle := self._idle_patterns(data.exclude))
+        ):
+            warnings.append(f"data.exclude: no file of {self.place} matches {phrases.listing(idle)}")
+        chosen = (data.where, data.template, data.language, data.exclude, drop)
+        selection = Selection(*chosen, self.source.name) if any(chosen) else None
+        return replace(self, selection=selection, file_warnings=[*self.file_warnings, *warnings])
+
+    def _idle_patterns(self, patterns: Sequence[str]) -> list[str]:
+        names = self.left_out.get(EXCLUDED, ())
+        idle = [each for each in patterns if not any(is_excluded(name, [each]) for name in names)]
+        has_archive = idle and any(format_of(file.name).kind in ("tar", "zip") for file in self.plan.files)
+        return [] if has_archive else idle
 
     @property
     def place(self) -> str:
@@ -82,7 +121,7 @@ class Corpus:
         if not any(file.size for file in files):
             cause = f"data.train: every file in {self.place} is still being written"
             raise LmstreamError(cause, "start again when one is complete")
-        return replace(self, plan=Plan(files))
+        return replace(self, plan=new_plan(files, self.version))
 
     def warnings(self) -> list[str]:
         found = list(self.file_warnings)
@@ -96,6 +135,18 @@ class Corpus:
         """The real path or URL of every file."""
         locations = (locate(self.root, file.name) for file in self.plan.files)
         return {each if is_remote(each) else os.path.realpath(each) for each in locations}
+
+
+def drop_list_settings(data: DataSettings) -> dict[str, Any]:
+    """The settings that decide what a text is. A list for data.drop fits only those it was made with."""
+    names = ("text_field", "pair_field", "label_field", "template", "split", "encoding", "version")
+    return {f"data.{name}": getattr(data, name) for name in names}
+
+
+def check_outside_corpus(to: Path, corpora: Sequence[Corpus], why: str) -> None:
+    entries = (Path(os.path.realpath(entry)) for corpus in corpora for entry in corpus.source.locations)
+    if any(to.is_relative_to(entry) for entry in entries):
+        raise InputError(f"{to} lies within data.train, {why}", "name a folder outside it")
 
 
 def describe_corpora(corpora: Sequence[Corpus]) -> str:
@@ -120,7 +171,7 @@ class Corpora:
     def find(cls, data: DataSettings, on_progress: ProgressCallback = no_progress) -> Self:
         return cls(
             _find_train(data, on_progress),
-            Corpus.find_all("data.eval", data.eval, on_progress, version=data.version),
+            Corpus.find_all("data.eval", data.eval, on_progress, data=data),
         )
 
     @classmethod
@@ -146,9 +197,7 @@ class Corpora:
         stored = _read_plan(run, before, now, on_progress)
         moved = now.train != before.train
         with _denied_access_as_outage(not moved):
-            train = _reopen(
-                "data.train", stored, now.train, on_progress, sampling or moved, now.follow, Journal(run)
-            )
+            train = _reopen("data.train", stored, now, on_progress, sampling or moved, Journal(run))
         if train[0].version < 2:
             splits = _eval_split_warnings(stored["data.eval"])
             train[0] = replace(train[0], file_warnings=[*train[0].file_warnings, *splits])
@@ -163,7 +212,7 @@ class Corpora:
 
 
 def _find_train(data: DataSettings, on_progress: ProgressCallback) -> list[Corpus]:
-    corpora = Corpus.find_all("data.train", data.train, on_progress, version=data.version)
+    corpora = Corpus.find_all("data.train", data.train, on_progress, data=data)
     return [corpus.with_whole_files(data, on_progress) for corpus in corpora] if data.follow else corpora
 
 
@@ -171,7 +220,7 @@ def is_planned_corpus(plan: dict[str, Any], data: DataSettings, moved: bool) -> 
     """Returns whether data.train holds the training files that a plan.json lists, wherever they are."""
     try:
         with _denied_access_as_outage(not moved):
-            _reopen("data.train", plan, data.train, no_progress, moved, data.follow)
+            _reopen("data.train", plan, data, no_progress, moved)
     except _CorpusChangedError:
         return False
     return True
@@ -203,7 +252,7 @@ def _read_plan(
     if now.eval != before.eval:
         if not (now.eval and before.eval):
             raise InputError("data.eval cannot be added to a run or taken from it", _NEW_RUN)
-        _reopen("data.eval", stored, now.eval, on_progress, sampling=True)
+        _reopen("data.eval", stored, now, on_progress, sampling=True)
     return stored
 
 
@@ -217,6 +266,11 @@ def _eval_split_warnings(planned: Sequence[dict[str, Any]]) -> list[str]:
 
 def _plan_entry(corpus: Corpus) -> dict[str, Any]:
     files = corpus.plan.files
+    optional = {
+        "commits": corpus.commits,
+        "drop": _drop_digest(corpus),
+        "extraction": extraction_record(corpus.root, corpus.plan),
+    }
     return {
         "name": corpus.source.name,
         "weight": corpus.source.weight,
@@ -228,21 +282,26 @@ def _plan_entry(corpus: Corpus) -> dict[str, Any]:
         "root_digest": _root_digest(corpus),
         "files": [(file.name, file.size) for file in files],
         "file_versions": [file.version for file in files],
-    } | ({"commits": corpus.commits} if corpus.commits else {})
+    } | {name: value for name, value in optional.items() if value}
+
+
+def _drop_digest(corpus: Corpus) -> str | None:
+    return corpus.selection.drop.digest if corpus.selection and corpus.selection.drop else None
 
 
 def _reopen(
     setting: str,
     document: dict[str, Any],
-    sources: Sources,
+    data: DataSettings,
     on_progress: ProgressCallback,
     sampling: bool,
-    follow: bool = False,
     journal: Journal | None = None,
 ) -> list[Corpus]:
     stored = document[setting]
     commits = {name: commit for each in stored for name, commit in each.get("commits", {}).items()}
-    found = Corpus.find_all(setting, sources, on_progress, commits, stored[0].get("data_version", 1))
+    sources, follow = (data.train, data.follow) if setting == "data.train" else (data.eval, False)
+    data = data.model_copy(update={"version": stored[0].get("data_version", 1)})
+    found = Corpus.find_all(setting, sources, on_progress, commits, data)
     replan = "go on over the corpus as it is now with `lmstream resume --replan`, or "
     remedy = replan + _NEW_RUN if setting == "data.train" else _NEW_RUN
     if [each["weight"] for each in stored] != [corpus.source.weight for corpus in found]:
@@ -268,13 +327,22 @@ def _reopen(
             differences = differences or _rewritten(corpus, files, planned.get("digests", {}), known)
         elif not differences:
             differences, file_warnings = _compare_content(corpus, planned, sampling)
+        if planned.get("drop") != _drop_digest(corpus):
+            raise _CorpusChangedError(
+                "data.drop is not the list that this run has used", f"put that back, or {remedy}"
+            )
+        if not differences and "extraction" in planned:
+            file_warnings = [
+                *file_warnings,
+                *check_extraction(planned["extraction"], corpus.root, corpus.plan.files, remedy),
+            ]
         if differences:
             raise _CorpusChangedError(
                 f"{setting}: {corpus.place} is not the corpus that this run began with",
                 *phrases.first_few(differences),
                 f"put the files back, or {remedy}",
             )
-        plan = Plan(files, planned["piece_bytes"], planned["window_pieces"])
+        plan = Plan(files, planned["piece_bytes"], planned["window_pieces"], corpus.version)
         source = corpus.source._replace(name=planned["name"])
         file_warnings = [*corpus.file_warnings, *file_warnings]
         reopened.append(replace(corpus, source=source, plan=plan, file_warnings=file_warnings))

@@ -10,12 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lmstream.corpus.records import BadText, Reason, Text
+from lmstream.documents import kinds
 
 # Reasons to reject a text, besides those of the readers.
 SHORT = "shorter than a block"
 EMPTY = "empty"
 MISPLACED = "with an answer that cannot be placed"
 NO_REPLY = "with no reply within a block"
+KEPT = "kept"
 # Remarks about texts that are kept.
 TRUNCATED = "truncated"
 REPAIRED = "with a repaired answer offset"
@@ -61,6 +63,9 @@ class Counts:
     binaries: list[str] = field(default_factory=list)  # messages about binary files; a piece keeps all
     doubts: list[str] = field(default_factory=list)  # messages about the first doubtful files
     stray_labels: list[str] = field(default_factory=list)  # messages locating labels outside the head
+    stored_by_outcome: dict[str, int] = field(default_factory=dict)  # `stored_bytes`, as KEPT or by reason
+    documents: list[str] = field(default_factory=list)  # messages about unreadable ones; a piece keeps all
+    text_hashes: list[int] = field(default_factory=list)  # of a sample of a piece's texts, to count copies
 
     @property
     def rejected_texts(self) -> int:
@@ -73,7 +78,8 @@ class Counts:
     @property
     def skipped_texts(self) -> int:
         """The number of texts that `problems` gives examples of. Short and empty texts get no message."""
-        by_reason = self.rejected_texts - self.rejected.get(SHORT, 0) - self.rejected.get(EMPTY, 0)
+        unexplained = (SHORT, EMPTY, *Reason.CHOSEN)
+        by_reason = sum(number for reason, number in self.rejected.items() if reason not in unexplained)
         return max(by_reason, sum(self.causes.values()), len(self.problems))
 
     @property
@@ -89,6 +95,16 @@ class Counts:
         """The rejected share by bytes, as a thousand headlines matter less than one book."""
         rejected = sum(self.rejected_bytes.values())
         return max(rejected / max(1, rejected + self.text_bytes), self._lost_stored_share)
+
+    @property
+    def lost_bytes(self) -> dict[str, int]:
+        """The rejected bytes by reason, apart from those that the user chose to leave out."""
+        return {reason: size for reason, size in self.rejected_bytes.items() if reason not in Reason.CHOSEN}
+
+    @property
+    def lost_share(self) -> float:
+        lost = sum(self.lost_bytes.values())
+        return max(lost / max(1, lost + self.text_bytes), self._lost_stored_share)
 
     @property
     def binary_share(self) -> float:
@@ -118,6 +134,9 @@ class Counts:
                 self.doubts = [*self.doubts, bad.problem][:_FILES_NAMED]
             return
         self.reject(bad.reason, bad.number, bad.size)
+        if bad.reason in Reason.CHOSEN:
+            return
+        self.documents += [bad.problem] * (bad.reason in kinds.REASONS)
         self.lost_stored_bytes += bad.stored
         if (cause := cause_of(bad.problem)) in self.causes or len(self.causes) < _MAX_CAUSES:
             before = self.causes.get(cause, 0)

@@ -41,9 +41,9 @@ def describe_counts(counts: Counts) -> str:
 def warnings_for(counts: Counts) -> dict[str, str]:
     """Returns warnings by topic, so that a later warning replaces an earlier one on the same topic."""
     warnings = target_counts.warnings_for(counts)
-    if counts.rejected_share > _WARN_ABOVE_SHARE:
-        reason = max(counts.rejected_bytes, key=lambda each: counts.rejected_bytes[each])
-        share, remedy = counts.rejected_share, _REMEDIES.get(reason, "correct the files")
+    if counts.lost_share > _WARN_ABOVE_SHARE:
+        reason = max(counts.lost_bytes, key=counts.lost_bytes.__getitem__)
+        share, remedy = counts.lost_share, _REMEDIES.get(reason, "correct the files")
         warnings["rejected"] = f"{share:.0%} of the text is rejected, most as {reason}: {remedy}"
     if counts.problems:
         skipped = f"{phrases.count(counts.skipped_texts, 'bad text')} skipped:"
@@ -143,7 +143,12 @@ def no_blocks_error(corpus: str, counts: Counts, block_size: int, read: int, siz
         )
     if not counts.short_lengths:
         binaries = _first_of(counts.binaries, counts.binary_files)
-        cause = problems_of(counts) or binaries or ["all of them are empty: add text"]
+        chosen = [
+            f"{number:,} {reason}: choose more widely"
+            for reason, number in counts.rejected.items()
+            if reason in Reason.CHOSEN
+        ]
+        cause = [*chosen, *problems_of(counts)] or binaries or ["all of them are empty: add text"]
         return InputError(f"{corpus} has no readable text", texts, *cause)
     lengths = np.repeat([int(length) for length in counts.short_lengths], list(counts.short_lengths.values()))
     median = int(np.median(lengths))

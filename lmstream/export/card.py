@@ -107,7 +107,9 @@ class ModelCard:
         records = (
             each for each in RecordFile(self.run.benchmarks).of_kind("tasks") if each["step"] == self.step
         )
-        scores = {task: figures for each in records for task, figures in each["tasks"].items()}
+        scores = {
+            f"{task}{_options(each)}": figures for each in records for task, figures in each["tasks"].items()
+        }
         rows = [
             (_literal(task), _literal(name), phrases.decimal(value))
             for task, figures in scores.items()
@@ -125,6 +127,16 @@ class ModelCard:
         ]
         note = "Other settings had their defaults. Paths and texts are left out."
         return ["## Settings", _table(["setting", "value"], rows), note]
+
+
+def _options(record: Record) -> str:
+    """What makes a score differ from the task's usual one."""
+    options = [
+        record["limit"] and f"only {phrases.count(record['limit'], 'example')}",
+        record["fewshot"] is not None and f"{record['fewshot']}-shot",
+        record["chat_template"] and "with the chat template",
+    ]
+    return "".join(f", {each}" for each in options if each)
 
 
 def _evaluation(evaluations: Sequence[Record]) -> list[str]:

@@ -13,6 +13,7 @@ from lmstream.corpus.storage import http_status
 from lmstream.errors import InputError, LmstreamError
 
 SCHEME = "hf://"
+_WEIGHT_FILES = ["config.json", "model*.safetensors*", "adapter_config.json", "adapter_model.*"]
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class HubRepository:
     public: bool
 
     def create(self) -> None:
-        """Call it before the export, which is slow, so that a missing token is reported at once."""
+        """Call it before the slow part of an export, so that a missing token is reported at once."""
         if self.name.count("/") != 1:
             raise InputError(f"--to cannot be {SCHEME}{self.name}", f"write it as {SCHEME}user/name")
         with self._explaining_errors():
@@ -41,8 +42,8 @@ class HubRepository:
             )
 
     def upload(self, folder: Path, message: str) -> None:
-        # An earlier export may have split its weights into other files, which would be loaded instead.
-        stale = "model*.safetensors*" if (folder / "config.json").exists() else None
+        # transformers would load what is left of an earlier model folder or adapter, in place of this one.
+        stale = _WEIGHT_FILES if any(folder.glob("*.safetensors")) else None
         with self._explaining_errors():
             huggingface_hub.upload_folder(
                 repo_id=self.name, folder_path=folder, commit_message=message, delete_patterns=stale

@@ -12,6 +12,7 @@ from typing import Any
 from lmstream import atomic, phrases
 from lmstream.config import dotted
 from lmstream.errors import InputError
+from lmstream.formats import RUN_FORMAT, read_document
 from lmstream.run.console import Console
 from lmstream.run.directory import RunDirectory
 
@@ -28,7 +29,7 @@ class PythonInputs:
     @property
     def objects(self) -> dict[str, Any]:
         """The inputs that must be stored, by their setting."""
-        return {key: value for key, value in self._given.items() if not isinstance(value, str | os.PathLike)}
+        return {key: value for key, value in self._given.items() if not _is_setting(value)}
 
     def settings(self, run: RunDirectory) -> dotted.Settings:
         settings = self._given | {key: str(self._path(run, key)) for key in self.objects}
@@ -45,7 +46,7 @@ class PythonInputs:
         if (key := "model.name" if "model.name" in self.objects else "model.tokenizer") not in self.objects:
             return
         if has_trained:
-            console.info(f"{run.path} has trained already, so it keeps its own weights and tokenizer")
+            console.info(f"{run.path} has trained already, so it goes on from its own weights")
             return
         from lmstream.model.load_errors import silence_libraries
 
@@ -61,7 +62,9 @@ class PythonInputs:
             return
         from lmstream.model.weights import copy_saved_weights
 
-        if not copy_saved_weights(run.model, self.model):
+        if copy_saved_weights(run.model, self.model):
+            console.info("the model object now has the trained weights")
+        else:
             console.info(
                 f"the trained model has another shape than the object you gave; load it from {run.model}"
             )
@@ -90,11 +93,25 @@ class PythonInputs:
         return load_tokenizer(name).pretrained
 
 
+def _is_setting(value: Any) -> bool:
+    """Whether it is a name, a path, or a list of paths that exist, and so no object to store."""
+    if isinstance(value, list | tuple) and value:
+        return all(
+            isinstance(each, os.PathLike) or (isinstance(each, str) and os.path.exists(each))
+            for each in value
+        )
+    return isinstance(value, str | os.PathLike)
+
+
 def _save_pretrained(part: Any, folder: Path) -> None:
     if not hasattr(part, "save_pretrained"):
         raise InputError(
             f"a {type(part).__name__} cannot be stored in the run",
             "pass a model and a tokenizer of transformers",
+        )
+    if hasattr(part, "merge_and_unload"):  # it would store only its adapter
+        raise InputError(
+            "model cannot be a peft model", "pass its base with lora.rank, or model.merge_and_unload()"
         )
     part.save_pretrained(folder)
 
@@ -118,11 +135,19 @@ def _store_data(data: Any, path: Path, key: str, has_trained: bool) -> None:
             _write_lines(data, temporary, name)
         if path.exists() and filecmp.cmp(temporary, path, shallow=False):
             shutil.copystat(path, temporary)  # or the run would warn that the file has been touched
-        elif path.exists() and has_trained:
+        elif has_trained and (
+            path.exists() or [path.name, temporary.stat().st_size] not in _planned(path, key)
+        ):
             raise InputError(
                 f"{name} differs from what {path.parent.parent} has trained on",
                 "set another `run` to train on it",
             )
+
+
+def _planned(path: Path, key: str) -> list[Any]:
+    """The names and sizes in the run's plan, for a run that has lost this file, as in a restore."""
+    sources = read_document(RunDirectory.at(path.parent.parent).plan, RUN_FORMAT)[key]
+    return [file for source in sources for file in source["files"]]
 
 
 def _write_lines(data: Iterable[Any], path: Path, name: str) -> None:

@@ -172,10 +172,13 @@ def copy_saved_weights(folder: Path, model: PreTrainedModel) -> bool:
     [name] = PreTrainedConfig.get_config_dict(folder)[0]["architectures"]
     if name != type(model).__name__:
         return False
-    saved, own = map_weights(str(folder), type(model))[0].state_dict(), model.state_dict()
-    if {key: each.shape for key, each in saved.items()} != {key: each.shape for key, each in own.items()}:
+    saved, own = type(model).from_pretrained(folder, use_kernels=False), model.state_dict()
+    if {key: each.shape for key, each in saved.state_dict().items()} != {
+        key: each.shape for key, each in own.items()
+    }:
         return False
-    model.load_state_dict(saved)
+    model.load_state_dict(saved.state_dict())
+    model.config.id2label, model.config.label2id = saved.config.id2label, saved.config.label2id
     return True
 
 

@@ -25,7 +25,7 @@ def tokens_by_corpus(config: Config) -> int | None:
     if any(map(is_remote, entries)) or config.is_endless:
         return None
     try:
-        files = list_corpus("data.train", entries).files
+        files = list_corpus("data.train", entries, exclude=config.data.exclude).files
     except LmstreamError:  # the corpus may be only on the machine that will train
         return None
     text = sum(file.size * (_COMPRESSION if _is_compressed(file.name) else 1) for file in files)

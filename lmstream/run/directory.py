@@ -1,6 +1,7 @@
 """The layout of a run directory, and how a command finds one."""
 
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,6 +14,7 @@ from lmstream.errors import InputError
 from lmstream.formats import FROM_PYTHON
 
 _REQUEST, _LOCK, _STATUS = "run.json", "run.lock", "status.json"
+_FROM_PYTHON_FILE = re.compile(r"model|tokenizer|(train|eval)\.(jsonl|parquet)|\..*\.partial")
 _DEEPEST_RUN = 6  # levels under the folder of `status --all`
 
 
@@ -88,7 +90,9 @@ class RunDirectory:
 
     def check_no_foreign_files(self) -> None:
         """Raises InputError if the folder is not a run but holds files that a run would overwrite."""
-        existing = [path for path in self.contents() if path != self.from_python]  # it is stored first
+        # A kill may have come between storing what Python passed, and writing the request.
+        is_ours = all(_FROM_PYTHON_FILE.fullmatch(path.name) for path in self.from_python.glob("*"))
+        existing = [path for path in self.contents() if not (path == self.from_python and is_ours)]
         if existing and not self.request.exists():
             raise InputError(
                 f"{self.path} is not a run, and holds {existing[0].name}, which a run would overwrite",

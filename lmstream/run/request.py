@@ -9,6 +9,7 @@ from lmstream import atomic
 from lmstream.config import dotted
 from lmstream.config.schema import Config
 from lmstream.config.traits import Trait
+from lmstream.errors import InputError
 from lmstream.formats import RUN_FORMAT, read_document, to_json
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
@@ -29,6 +30,10 @@ class Request:
     store_inputs: Callable[[bool], None] | None = (
         None  # is called under the lock, and told if the run has trained
     )
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.callbacks, Sequence) and all(map(callable, self.callbacks))):
+            raise InputError("callbacks is not a list of functions", "write it as callbacks=[my_function]")
 
     def to_json(self) -> str:
         given = self.given and dotted.settings_of(self.given)

@@ -40,7 +40,10 @@ def resolve_task(
 
     def scan(parser: RecordParser, setting: str) -> list[TextScanner]:
         options = ReadOptions(encoding=data.encoding, parser=parser, version=data.version)
-        return [TextScanner(c.place, c.plan, c.root, options, setting, on_progress) for c in corpora]
+        return [
+            TextScanner(c.place, c.plan, c.root, c.reading(options, data), setting, on_progress)
+            for c in corpora
+        ]
 
     resolved, warnings = task_class(config.task).resolve_auto(spec, data, config.seed, scan)
     task = build_task(dotted.with_changes(config, resolved), spec)

@@ -45,18 +45,17 @@ class Callbacks:
                     figures = callback(deepcopy(record), *([training] if _takes_two(callback) else []))
                 if figures is not None:
                     record["custom"] = record.get("custom", {}) | _as_figures(figures, record, callback)
-            except Exception:
+            except Exception as error:
                 self.has_failed = True
+                if isinstance(error, OSError):  # or it would be explained as trouble with the run's disk
+                    raise RuntimeError(f"a callback failed: {error}") from error
                 raise
 
 
 def _takes_two(callback: Callback) -> bool:
     with suppress(ValueError):  # some built-in functions have no signature
         parameters = inspect.signature(callback).parameters.values()
-        required = [
-            each for each in parameters if each.default is each.empty and each.kind < each.VAR_POSITIONAL
-        ]
-        return len(required) > 1
+        return sum(each.kind < each.VAR_POSITIONAL for each in parameters) > 1
     return False
 
 

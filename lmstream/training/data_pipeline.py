@@ -39,7 +39,7 @@ def open_builder(
     warn: Warn | None = None,
     unpadded: bool = False,
 ) -> ShardBuilder:
-    options, cache = task.read_options(data), open_cache(data, warn)
+    options, cache = corpus.reading(task.read_options(data), data), open_cache(data, warn)
     return ShardBuilder(corpus.place, corpus.plan, corpus.root, options, task, cache, on_progress, unpadded)
 
 

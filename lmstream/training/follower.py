@@ -146,7 +146,13 @@ class CorpusFollower:
         for index, (corpus, watcher) in enumerate(zip(self.corpora, self._watchers, strict=False)):
             started, entries = time.monotonic(), corpus.source.locations
             with self._looking:  # so that an older listing never follows a newer one
-                listing = list_corpus("data.train", entries, self._check_not_ended, version=corpus.version)
+                listing = list_corpus(
+                    "data.train",
+                    entries,
+                    self._check_not_ended,
+                    version=corpus.version,
+                    exclude=self.config.data.exclude,
+                )
                 if listing.root != corpus.root:  # the folder that a glob starts from is gone
                     raise LmstreamError(f"{corpus.root} is gone")
                 seconds += time.monotonic() - started

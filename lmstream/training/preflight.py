@@ -120,7 +120,9 @@ class Preflight:
             )
         yield from version1_warnings(config.data, task, self.corpora)
         yield from self._resource_warnings(stored_checkpoints)
-        kinds = (format_of(file.name).kind for corpus in self.corpora for file in corpus.plan.files)
+        kinds = (
+            format_of(file.name, corpus.version).kind for corpus in self.corpora for file in corpus.plan.files
+        )
         has_dropout = task.model_config(0.0).to_dict() != task.model_config(0.5).to_dict()
         yield from unused_settings(config, kinds, has_dropout, self.engine.loss_fn.has_router_loss)
         if (last := earliest_last_stage(config.unfreeze, len(layers_of(model)), config.eval.every)) >= steps:

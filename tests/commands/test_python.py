@@ -12,7 +12,7 @@ import transformers
 
 import lmstream
 from tests.kit import STEADY, column, records, same_weights
-from tools import tiny
+from tools import tiny, tiny_tasks
 
 TEXTS = [tiny.prose(100, seed) for seed in range(30)]
 SETTINGS = [*STEADY, "data.block_size=32", "train.steps=6", "train.lr=1e-2", "log.every=1", "eval.blocks=2"]
@@ -50,11 +50,33 @@ def test_objects_are_stored_so_that_the_command_line_resumes_even_a_moved_run(be
     assert torch.equal(model.transformer.wte.weight, loaded("whole/model").transformer.wte.weight)
 
 
+def test_a_half_precision_classifier_gets_its_weights_and_labels_back(bench, bert):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(bert, dtype=torch.bfloat16)
+    before, data = model.classifier.weight.clone(), tiny_tasks.reviews(60)
+    lmstream.train([*SETTINGS, "task=classify", "run=a"], model=model, data=data)
+    assert not torch.equal(model.classifier.weight, before)
+    assert set(model.config.label2id) == {each["label"] for each in data}
+    assert "data.labels" not in (bench.folder / "a/model/README.md").read_text()
+
+    shutil.rmtree("a/from-python")  # as after a restore from a mirror
+    with pytest.raises(lmstream.InputError, match="data differs"):
+        lmstream.train([*SETTINGS, "task=classify", "run=a"], model=model, data=data[1:])
+    assert (
+        lmstream.train([*SETTINGS, "task=classify", "run=a", "train.steps=7"], model=model, data=data)["step"]
+        == 7
+    )
+
+
 def test_mistakes_in_python_are_explained_and_lose_no_step(bench):
     for data, words in [({"train": TEXTS}, "one split"), ([1], "item 0 of data")]:
         with pytest.raises(lmstream.InputError, match=words):
             lmstream.train(SETTINGS, model=str(bench.model), data=data)
     assert not (bench.folder / "runs/tiny").exists()
+    with pytest.raises(lmstream.InputError, match="callbacks="):
+        lmstream.train(bench.settings(), callbacks=print)
+    mine = bench.write("mine/from-python/notes.txt", "mine")
+    bench.cli("train", *bench.settings("run=mine", "data.train=none")).refused("from-python")
+    assert mine.exists()
     with pytest.raises(lmstream.InputError, match="names that the record lacks"):
         lmstream.train(
             bench.settings(*SETTINGS), callbacks=[lambda record: {"loss": 0} if record["step"] == 2 else None]

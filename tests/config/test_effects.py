@@ -48,6 +48,8 @@ TRIALS = {
     "data.train": ["records.jsonl"],
     "data.eval": ["records.jsonl"],
     "data.text_field": ["other", *RECORDS],
+    "data.template": ["{other}", *RECORDS],
+    "data.where": ["{other: '>g'}", *RECORDS],
     "data.split": ["paragraph", "data.train=paragraphs.txt"],
     "data.encoding": ["koi8-r", "data.train=old.txt", "data.encoding=cp1251"],
     "data.max_bad_fraction": [0, "data.train=flawed.jsonl", "data.max_bad_fraction=0.9"],
@@ -99,6 +101,9 @@ TRIALS = {
 TESTED_IN = {
     "data.cache_size": "commands/test_corpora.py",
     "data.follow": "training/test_following.py",
+    "data.drop": "commands/test_dedup.py",
+    "data.exclude": "corpus/test_selection.py",
+    "data.language": "corpus/test_selection.py",
     "log.to": "trackers/test_sender.py",
     "train.patience": "commands/test_finish.py",
     "data.unanswerable": "tasks/test_qa.py",

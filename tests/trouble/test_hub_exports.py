@@ -47,7 +47,9 @@ def test_an_upload_is_private_unless_asked_and_replaces_stale_weights(bench, hub
     assert {"README.md", "loss.png", "tokenizer.json"} <= uploaded.keys()
     assert not list(run.glob(".upload*"))
 
-    hub.commit("me/open", {"model.safetensors.index.json": b"{}", "notes.txt": b"mine"})
+    hub.commit(
+        "me/open", {"model.safetensors.index.json": b"{}", "adapter_config.json": b"{}", "notes.txt": b"mine"}
+    )
     bench.cli("export", run, "--to", "hf://me/open").refused("is public", "--public")
     assert bench.cli("export", run, "--to", "hf://me/open", "--public").code == 0
     assert hub.repos["me/open"]["main"][1].keys() == uploaded.keys() | {"notes.txt"}

@@ -179,3 +179,37 @@ def test_a_followed_bucket_gives_new_objects_and_appended_records(bench, s3):
     bench.wait_for(lambda: stored_status(bench.run)["kept_texts"] >= 12, process)
     assert bench.cli("stop", bench.run).code == process.wait() == 0
     assert (stored_status(bench.run)["kept_texts"], stored_status(bench.run)["rejected_texts"]) == (12, 0)
+
+
+CARD = b"""---
+configs:
+- config_name: en
+  default: true
+  data_files:
+  - {split: train, path: en/a-*}
+  - {split: validation, path: [en/b.txt]}
+- config_name: ru
+  data_files: ru/*.txt
+---
+"""
+
+
+def test_a_dataset_by_name_gives_one_configuration_and_split_at_one_commit(bench, hub):
+    def names(suffix, setting="data.train", **options):
+        return [file.name for file in list_corpus(setting, URL + suffix, **options).files]
+
+    files = dict.fromkeys(["en/a-0.txt", "en/a-1.txt", "en/b.txt", "ru/test.txt"], TEXT)
+    first = hub.commit(REPO, files | {"README.md": CARD})
+    assert names("") == names(":en:train") == ["en/a-0.txt", "en/a-1.txt"]
+    assert names("", "data.eval") == names("::validation") == ["en/b.txt"]
+    assert names(":ru") == ["ru/test.txt"]
+    assert len(names("", version=2)) == 4
+    bench.cli("prepare", *bench.settings(f"data.train={URL}:de")).refused("no configuration de", "en, ru")
+    bench.cli("prepare", *bench.settings(f"data.train={URL}:en:test")).refused("no split test", "validation")
+
+    run = bench.train(*QUICK, "train.steps=1", f"data.train={URL}:ru")
+    hub.commit(REPO, files)
+    storage.file_system.cache_clear()
+    assert bench.cli("resume", run, "train.steps=2", "data.cache=cold").code == 0
+    assert json.loads((run / "plan.json").read_text())["data.train"][0]["commits"] == {URL: first}
+    assert names(":ru:test") == ["test.txt"]  # without a card, names decide

@@ -1,0 +1,144 @@
+"""Reads the records of a document, or of a web archive. `lmstream/documents/` extracts their text."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from lmstream import phrases
+from lmstream.corpus.csv_files import table_records
+from lmstream.corpus.decoding import Codec
+from lmstream.corpus.decompress import CHUNK_BYTES, ChunkStream
+from lmstream.corpus.plain_text import Section, plain_records
+from lmstream.corpus.records import BadFileError, BadText, ReadOptions, Reason, Record, Text
+from lmstream.documents.kinds import BROKEN, MAX_BYTES, TOO_LARGE, UnreadableDocumentError
+
+if TYPE_CHECKING:
+    from fastwarc.warc import WarcRecord
+
+_DECODED = Codec("utf-8", None, cr_newlines=False, binary=False)
+_OVER_THE_SIZE = f"it has over {MAX_BYTES >> 20} MiB; split it"
+_WARC_END = b"\r\n\r\n"  # of every record
+_WEB_KINDS = {"text/html": "html", "application/xhtml+xml": "html", "application/pdf": "pdf"}
+
+
+def document_records(name: str, kind: str, chunks: Iterable[bytes], options: ReadOptions) -> Iterator[Record]:
+    if options.parser and kind != "xlsx":
+        raise BadFileError(Reason.BINARY, "it is a document, and this task needs records with fields")
+    content = bytearray()
+    for chunk in chunks:
+        content += chunk
+        if len(content) > MAX_BYTES:
+            yield BadText(TOO_LARGE, len(content), f"{name}: {_OVER_THE_SIZE}")
+            return
+    try:
+        texts = options.extractor.texts(kind, bytes(content))
+    except UnreadableDocumentError as error:
+        reason, advice = error.args
+        yield BadText(reason, len(content), f"{name}: {advice}")
+        return
+    yield from (
+        _sheet_records(name, texts, options) if kind == "xlsx" else _text_records(name, texts[0], options)
+    )
+
+
+def _text_records(name: str, text: str, options: ReadOptions) -> Iterator[Record]:
+    if options.split == "file" or not text:
+        yield Text(name, text)
+    else:
+        yield from plain_records(_section(name, name, text, options))
+
+
+def _sheet_records(name: str, sheets: list[str], options: ReadOptions) -> Iterator[Record]:
+    """A sheet without the wanted columns is bad only if no sheet has them: workbooks often hold notes."""
+    failures, has_table = [], False
+    for number, sheet in enumerate(sheets, 1):
+        place = f"{name}, sheet {number}"
+        try:
+            yield from table_records(_section(name, place, sheet, options), tabs=False)
+            has_table |= bool(sheet.strip())
+        except BadFileError as error:
+            failures.append(error.at(place, len(sheet)))
+    yield from (replace(each, reason=Reason.OTHER_SHEET) if has_table else each for each in failures)
+
+
+def _section(name: str, place: str, text: str, options: ReadOptions) -> Section:
+    chunks = (text[start : start + CHUNK_BYTES] for start in range(0, len(text), CHUNK_BYTES))
+    return Section(name, chunks, _DECODED, options, lambda line: f"{phrases.one_line(place)}, line {line}")
+
+
+def warc_records(name: str, chunks: Iterator[bytes], options: ReadOptions) -> Iterator[Record]:
+    """Yields the text of each page in a WARC file, or each text in a WET file."""
+    from fastwarc.warc import ArchiveIterator, WarcRecordType
+
+    if options.parser:
+        raise BadFileError(Reason.BINARY, "it is a web archive, and this task needs records with fields")
+    wanted = WarcRecordType.response | WarcRecordType.resource | WarcRecordType.conversion
+    source = _WarcSource(chunks)
+    try:
+        for record in ArchiveIterator(
+            ChunkStream(iter(source)), wanted, parse_http=False, stream_detect=False, fsspec_args=False
+        ):
+            yield from _web_records(name, record, options)
+    except (OSError, ValueError) as error:
+        raise source.error or _not_a_whole_warc(phrases.first_line(error)) from None
+    if source.error or source.end not in (b"", _WARC_END):
+        raise source.error or _not_a_whole_warc("it is cut short")
+
+
+class _WarcSource:
+    """Feeds FastWARC, which reports neither a file that is cut short nor the errors of what it reads from."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self.end = b""
+        self.error: BaseException | None = None
+
+    def __iter__(self) -> Iterator[bytes]:
+        while True:
+            try:
+                chunk = next(self._chunks, None)
+            except BaseException as error:
+                self.error = error
+                return
+            if chunk is None:
+                return
+            self.end = (self.end + chunk[-len(_WARC_END) :])[-len(_WARC_END) :]
+            yield chunk
+
+
+def _not_a_whole_warc(cause: str) -> BadFileError:
+    return BadFileError(Reason.DAMAGED, f"not a whole WARC file ({cause}); fetch it again")
+
+
+def _web_records(name: str, record: "WarcRecord", options: ReadOptions) -> Iterator[Record]:
+    place, size = (
+        f"{name}, {(record.headers.get('WARC-Target-URI') or 'a record')[:200]}",
+        record.content_length,
+    )
+    if size > MAX_BYTES:
+        yield BadText(TOO_LARGE, size, f"{place}: it has over {MAX_BYTES >> 20} MiB")
+        return
+    record.freeze()  # or an answer that cannot be decoded would end the archive
+    try:
+        record.parse_http(auto_decode="all")
+        media = (
+            (record.http_content_type or record.headers.get("Content-Type") or "").partition(";")[0].lower()
+        )
+        if (status := record.http_headers.status_code if record.is_http else 200) != 200:
+            yield BadText(Reason.NOT_A_PAGE, size, f"{place}: the server answered {status}")
+            return
+        if media not in (*_WEB_KINDS, "text/plain"):
+            yield BadText(Reason.BINARY, size, f"{place}: it is {media or 'of no type'}")
+            return
+        content = record.reader.read(MAX_BYTES + 1)
+        if media == "text/plain" or (record.http_charset and media != "application/pdf"):
+            # The server's charset overrides the page's own, and so does a byte order mark.
+            content = content.decode(record.http_charset or "utf-8", "replace").encode("utf-8-sig")
+    except (OSError, LookupError, ValueError) as error:
+        yield BadText(BROKEN, size, f"{place}: {phrases.first_line(error)}")
+        return
+    if media == "text/plain":
+        yield from _text_records(name, content.decode("utf-8-sig"), options)
+        return
+    for found in document_records(place, _WEB_KINDS[media], [content], options):
+        yield replace(found, file=name) if isinstance(found, Text) else found

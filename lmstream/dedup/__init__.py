@@ -1,0 +1,1 @@
+"""Finds exact and near copies in a corpus, for `lmstream dedup`."""

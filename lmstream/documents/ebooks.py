@@ -1,0 +1,62 @@
+"""EPUB and FB2 books, through lxml."""
+
+import io
+import posixpath
+import re
+import zipfile
+from typing import Any
+from urllib.parse import unquote
+
+from lxml import etree
+
+from lmstream.documents.html import decoded, page_text
+from lmstream.documents.kinds import ENCRYPTED, UnreadableDocumentError
+
+_ENCRYPTION = "META-INF/encryption.xml"
+# In XHTML these may close themselves. An HTML parser would take the rest of the chapter for their content.
+_SELF_CLOSED = re.compile(r"<(title|script|style|a|span|div|textarea|iframe)\b([^<>]*)/>")
+
+
+def epub_texts(content: bytes) -> list[str]:
+    book = zipfile.ZipFile(io.BytesIO(content))
+    package_path = _parse(book.read("META-INF/container.xml")).find(".//{*}rootfile").get("full-path")
+    package = _parse(book.read(package_path))
+    items = {item.get("id"): item for item in package.iterfind(".//{*}item")}
+    # The file also lists fonts that are only obfuscated.
+    locked = _parse(book.read(_ENCRYPTION)).xpath("//@URI") if _ENCRYPTION in book.namelist() else []
+    chapters = []
+    for item in (items[each.get("idref")] for each in package.iterfind(".//{*}itemref")):
+        path = posixpath.normpath(posixpath.join(posixpath.dirname(package_path), unquote(item.get("href"))))
+        if path in map(unquote, locked):
+            raise UnreadableDocumentError(ENCRYPTED, "it is locked by DRM; get a copy without")
+        if "nav" not in item.get("properties", "").split() and "html" in item.get("media-type", ""):
+            html = decoded(book.read(path))
+            chapters.append(page_text(_SELF_CLOSED.sub(r"<\1\2></\1>", html), has_menus=False))
+    return ["\n\n".join(filter(None, chapters))]
+
+
+def fb2_texts(content: bytes) -> list[str]:
+    if not (bodies := _parse(content).findall("{*}body")):
+        raise ValueError("it has no body")
+    paragraphs = []
+    for element in (
+        each
+        for body in bodies
+        for each in body.iter("{*}p", "{*}subtitle", "{*}text-author", "{*}stanza", "{*}tr")
+    ):
+        tag = etree.QName(element).localname
+        if etree.QName(element.getparent()).localname not in ("stanza", "td", "th"):
+            parts = {"stanza": "\n", "tr": "\t"}.get(tag)
+            paragraphs.append(
+                parts.join(map(_words, element.iterchildren("*"))) if parts else _words(element)
+            )
+    return ["\n\n".join(filter(None, paragraphs))]
+
+
+def _words(element: Any) -> str:
+    return " ".join("".join(element.itertext()).split())
+
+
+def _parse(content: bytes) -> Any:
+    """Entities stay unresolved, so a book cannot pull in other files. `huge_tree` allows for pictures."""
+    return etree.fromstring(content, etree.XMLParser(resolve_entities=False, huge_tree=True))

@@ -1,0 +1,35 @@
+"""The kinds of document, the reasons why one may give no text, and the limits on extraction."""
+
+from functools import cache
+from importlib import metadata
+
+# Each kind's function, from a file's bytes to its texts. A spreadsheet gives each of its sheets as CSV.
+EXTRACTORS = {
+    "html": "lmstream.documents.html:html_texts",
+    "pdf": "lmstream.documents.pdf:pdf_texts",
+    "docx": "lmstream.documents.office:docx_texts",
+    "xlsx": "lmstream.documents.office:xlsx_sheets",
+    "epub": "lmstream.documents.ebooks:epub_texts",
+    "fb2": "lmstream.documents.ebooks:fb2_texts",
+}
+# Raise this when a change to this package changes any text. Runs then notice it as they do an upgrade.
+_RULES = "1"
+_LIBRARIES = ("resiliparse", "fastwarc", "pypdfium2", "python-docx", "openpyxl", "lxml")
+
+MAX_BYTES = 256 << 20  # of one file, and of its text
+MAX_MEMORY = 4 << 30
+MAX_SECONDS = 120.0  # of processor time
+
+# These strings are stored in shards, so they must not change.
+SCANNED, ENCRYPTED = "in a scanned document", "in an encrypted document"
+BROKEN, TOO_LARGE = "in a broken document", "in a document over a limit"
+REASONS = (SCANNED, ENCRYPTED, BROKEN, TOO_LARGE)
+
+
+class UnreadableDocumentError(Exception):
+    """A document gives no text. Its arguments are one of the `REASONS`, and what the user can do."""
+
+
+@cache
+def library_versions() -> dict[str, str]:
+    return {"lmstream's extraction": _RULES} | {name: metadata.version(name) for name in _LIBRARIES}

@@ -1,0 +1,220 @@
+"""Documents: what text they give, and what one costs that gives none."""
+
+import gzip
+import io
+import json
+import os
+import signal
+
+import docx
+import pytest
+
+import lmstream
+from lmstream.corpus import extraction_check
+from lmstream.corpus.records import Reason, Text
+from lmstream.data.cache import ShardCache
+from lmstream.documents import kinds
+from lmstream.documents.ebooks import epub_texts
+from lmstream.documents.extractor import Extractor
+from lmstream.documents.html import html_texts
+from lmstream.documents.office import docx_texts
+from lmstream.documents.pdf import pdf_texts
+from tests.kit import STEADY, column, read_all
+from tools import sample_documents as made
+from tools import samples, tiny
+
+PARAGRAPHS = [f"Café <{n}> & “{' '.join(tiny.prose(45, n).split())}” end." for n in range(24)]
+CODE = "def f(x):\n    if x:\n        return 1"
+
+
+def test_one_text_gives_the_same_words_in_every_format_and_within_archives(bench):
+    files = {name: write(PARAGRAPHS) for name, write in made.WRITERS.items()}
+    for name, content in files.items():
+        bench.write(f"documents/{name}", content)
+    bench.write("documents/all.zip", samples.zip_of(files))
+    bench.write("documents/all.tar.gz", gzip.compress(samples.tar_of(files)))
+    bench.write("documents/b.warc.gz", gzip.compress(files["a.warc"]))
+    texts = read_all(bench.folder / "documents", piece_bytes=20_000, shuffle=True)
+    assert len(texts) == 3 * len(files) + 1
+    for text in texts:
+        assert text.content.split() == " ".join(PARAGRAPHS).split(), text.file
+        if not text.file.endswith(".pdf"):  # where a page may end with a paragraph
+            assert text.content.split("\n\n") == PARAGRAPHS, text.file
+    assert len(read_all(bench.folder / "documents/a.docx", split="paragraph")) == len(PARAGRAPHS)
+
+
+def test_lists_and_code_keep_their_shape_and_navigation_goes():
+    title = "<h1>Title<a class=headerlink href=#>¶</a></h1>"
+    body = f"{title}<ul><li>one thing</li><li>another</li></ul><pre>{CODE}</pre>"
+    for page in (f"<nav>Up</nav>{body}<div class=navfooter>Next</div>", f"<p>Banner</p><main>{body}</main>"):
+        assert html_texts(page.encode()) == [f"Title\n\n  • one thing\n  • another\n{CODE}"]
+    assert html_texts(b"<main><h1>A</h1>" + b"<p><a href=b>An entry of an index</a></p>" * 9) == [""]
+    assert html_texts('<meta charset="koi8-r"><p>Привет, мир</p>'.encode("koi8-r")) == ["Привет, мир"]
+
+    document, stream = docx.Document(), io.BytesIO()
+    document.styles.add_style("Source Code", 1)
+    for text, style in [("Title", "Heading 1"), ("one", "List Bullet"), ("two", "List Bullet")]:
+        document.add_paragraph(text, style)
+    for line in CODE.splitlines():
+        document.add_paragraph(line, "Source Code")
+    for cell, text in zip(document.add_table(1, 2).rows[0].cells, "ab", strict=True):
+        cell.text = text
+    document.save(stream)
+    assert docx_texts(stream.getvalue()) == [f"Title\n\n  • one\n  • two\n\n{CODE}\n\na\tb"]
+
+    parts = [PARAGRAPHS[0], CODE, "- one\n- two", PARAGRAPHS[1]]
+    assert pdf_texts(made.pdf(parts)) == ["\n\n".join(parts)]
+    assert epub_texts(made.epub(["Привет, мир", "и пока"])) == ["Привет, мир\n\nи пока"]
+
+
+def test_a_web_archive_counts_what_is_no_page(bench):
+    page = "<p>Привет, мир</p>".encode("cp1251")
+    records = [
+        made.response(page, "text/html; charset=windows-1251"),
+        made.response(page, status="404 Not Found"),
+    ]
+    archive = made.web_archive(
+        [*records, made.response(b"GIF89a", "image/gif"), ("request", "application/http", b"")]
+    )
+    kept, *others = read_all(bench.write("a.warc", archive))
+    assert (kept.content, [each.reason for each in others]) == (
+        "Привет, мир",
+        [Reason.NOT_A_PAGE, Reason.BINARY],
+    )
+    for name, content in {
+        "cut.warc.gz": gzip.compress(archive)[:-30],
+        "cut.warc": archive[:150],
+        "no.warc": b"text",
+    }.items():
+        assert read_all(bench.write(name, content))[-1].reason == Reason.DAMAGED, name
+
+
+def test_an_odd_answer_in_a_web_archive_costs_only_itself(bench):
+    page, html = b"<p>one page</p>", "text/html\r\n"
+    answers = [
+        made.response(b"f\r\n" + page + b"\r\n0\r\n\r\n", f"{html}Transfer-Encoding: chunked"),
+        made.response(gzip.compress(page), f"{html}Content-Encoding: gzip"),
+        made.response(b"not gzip at all", f"{html}Content-Encoding: gzip"),
+        made.response(page, f"{html}Content-Encoding: unheard-of"),
+        made.response(page, "text/html; charset=unheard-of"),
+        made.response(page),
+    ]
+    records = read_all(bench.write("a.warc", made.web_archive(answers)))
+    outcomes = [getattr(each, "content", None) or each.reason for each in records]
+    assert outcomes == ["one page"] * 2 + ["in a broken document"] * 3 + ["one page"]
+
+
+def test_a_workbook_is_read_as_tables(bench, task_settings):
+    rows = [["Survey"], [], ["Label", "Text", None], [1, 'one, "two"\nthree'], [None, None], [0, 12.5]]
+    path = bench.write("a.xlsx", made.workbook([["Notes, by me"]], rows))
+    *texts, notes = read_all(path)
+    assert [each.content for each in texts] == ['one, "two"\nthree', "12.5"]
+    assert (notes.reason, "sheet 1" in notes.problem) == (Reason.OTHER_SHEET, True)
+    report = bench.cli(
+        "prepare", *bench.settings(*task_settings("classify"), f"data.train={path}"), "--json"
+    ).json
+    assert report["texts"] == 2
+
+
+def test_unreadable_documents_are_named_and_every_byte_is_accounted_for(bench):
+    files = {
+        "scan.pdf": made.pdf([]),
+        "locked.pdf": made.pdf(PARAGRAPHS, encrypted=True),
+        "cut.docx": made.word(["a"])[:900],
+    }
+    files |= {
+        "good.pdf": made.pdf(PARAGRAPHS),
+        "short.txt": b"ab",
+        "a.png": bytes(500),
+        ".git/objects/a": bytes(70),
+    }
+    files |= {
+        "drafts/b.txt": b"cd" * 99,
+        "binary.txt": bytes(range(7)) * 99,
+        "a.zip": samples.zip_of({"a.gif": bytes(99)}),
+    }
+    for name, content in files.items():
+        bench.write(f"corpus/{name}", content)
+    report = bench.cli("prepare", *bench.settings("data.exclude=[drafts]"), "--json", "--show", 9).json
+    assert [each.partition(":")[0] for each in report["unreadable_documents"]] == [
+        "cut.docx",
+        "locked.pdf",
+        "scan.pdf",
+    ]
+    size = {name: len(content) for name, content in files.items()}
+    accounts = report["bytes"]
+    assert accounts["total"] == sum(path.stat().st_size for path in bench.corpus.rglob("*") if path.is_file())
+    assert accounts["left_out"] == {
+        "of no known format": 500,
+        "hidden": 70,
+        "matched by data.exclude": 198,
+        "binary": size["binary.txt"] + size["a.zip"],
+    }
+    assert accounts["rejected"] == {
+        kinds.BROKEN: 900,
+        kinds.ENCRYPTED: size["locked.pdf"],
+        kinds.SCANNED: size["scan.pdf"],
+        "shorter than a block": pytest.approx(2, abs=3),
+    }
+    assert report["formats"]["pdf"] == size["scan.pdf"] + size["locked.pdf"] + size["good.pdf"]
+    assert {each["file"]: each["text"][:20] for each in report["shown"]} == {
+        "good.pdf": PARAGRAPHS[0][:20],
+        "a.txt": tiny.prose(3000)[:20],
+    }
+    assert {"reason": "shorter than a block", "text": "short.txt: ab"} in report["shown_rejected"]
+
+
+def test_a_document_that_hangs_crashes_or_swells_costs_only_itself():
+    def reason(extractor, kind, content):
+        with pytest.raises(kinds.UnreadableDocumentError) as failure:
+            extractor.texts(kind, content)
+        assert extractor.texts("html", b"<p>next</p>") == ["next"]
+        extractor.close()
+        return failure.value.args
+
+    slow = made.pdf(PARAGRAPHS * 300)
+    assert "takes over" in reason(Extractor(max_seconds=0.1), "pdf", slow)[1]
+    crashing = Extractor(
+        on_wait=lambda: os.kill(crashing._worker.process.pid, signal.SIGSEGV) if pdf_is_out else None
+    )
+    pdf_is_out = True
+    with pytest.raises(kinds.UnreadableDocumentError, match="crashes"):
+        crashing.texts("pdf", slow)
+    pdf_is_out = False
+    assert crashing.texts("html", b"<p>next</p>") == ["next"]
+    bomb = samples.zip_of({"META-INF/container.xml": bytes(200 << 20)})
+    assert reason(Extractor(max_memory=150 << 20), "epub", bomb)[0] == kinds.TOO_LARGE
+
+
+def test_extraction_is_cached_and_a_damaged_entry_is_made_again(tmp_path):
+    cache, content = ShardCache(str(tmp_path), 10**9), made.pdf(PARAGRAPHS)
+    expected, again = Extractor(cache).texts("pdf", content), Extractor(cache)
+    assert (again.texts("pdf", content), again._worker) == (expected, None)
+    [entry] = cache.entries()
+    entry.path.write_bytes(entry.path.read_bytes()[:-1])
+    assert again.texts("pdf", content) == expected
+    assert cache.clear() == entry.size
+
+
+def test_a_run_notices_an_upgrade_that_changes_its_text(bench, monkeypatch):
+    bench.write("corpus/b.html", made.page(PARAGRAPHS))
+    run = bench.train(*STEADY, "train.steps=1")
+    monkeypatch.setattr(
+        extraction_check, "library_versions", lambda: kinds.library_versions() | {"lxml": "99"}
+    )
+    assert "lxml was" in bench.cli("resume", run, "train.steps=2").err
+    plan = json.loads((run / "plan.json").read_text())
+    plan["data.train"][0]["extraction"]["digests"]["b.html"] = "as the old library read it"
+    (run / "plan.json").write_text(json.dumps(plan))
+    bench.cli("resume", run, "train.steps=3").refused("upgrade", "b.html", "--replan")
+    assert bench.cli("resume", run, "train.steps=3", "--replan").code == 0
+
+
+def test_a_run_of_the_release_keeps_the_files_that_it_had(bench):
+    expected = column(bench.train(*STEADY, "train.steps=3", "run=runs/alone"), "batch")
+    page = bench.write("corpus/b.html", made.page(PARAGRAPHS))
+    run = bench.train(*STEADY, "train.steps=1", "data.version=2")
+    lmstream.resume(run, ["train.steps=3"])
+    assert column(run, "batch") == expected
+    assert [type(each) for each in read_all(page, version=2)] == [Text]
+    assert read_all(page, version=2)[0].content.startswith("<html>")
