@@ -24,7 +24,7 @@ class SeedTag:
     """Names each use of random numbers. Tags are hashed into seeds, so changing one changes every run."""
 
     WEIGHTS, ADAPTERS, DROPOUT, SAMPLE = "weights", "adapters", "dropout", "sample"
-    ROUNDING = "rounding"
+    ROUNDING, RETAIN, REPLAY = "rounding", "retain", "replay"
     AUGMENT, MASKS, EVAL_SET, COPIES = "draw", "masks", "stretches", "copies"
     PLAN, PIECES, LANE, BLOCKS, BLOCK_GROUPS = "plan", "pieces", "lane", "blocks", "hands"
 

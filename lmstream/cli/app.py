@@ -7,6 +7,7 @@ the settings before the slow import of torch.
 import atexit
 import gc
 import os
+import shutil
 import sys
 from contextlib import AbstractContextManager, suppress
 from importlib import import_module
@@ -357,6 +358,30 @@ def evaluate(
 
 
 @app.command()
+def compare(
+    arguments: Annotated[
+        list[str], Argument(metavar="MODEL MODEL... [SETTINGS...]", help="Runs, checkpoints or base models.")
+    ],
+    as_json: Json = False,
+) -> None:
+    """Score models on the same text, each against the first.
+
+    Example: lmstream compare openai-community/gpt2 runs/a runs/b data.eval=valid.txt
+    """
+    settings = [each for each in arguments if each.lower().endswith((".yaml", ".yml")) or "=" in each]
+    given = _read_settings(settings)
+    from lmstream.commands.compare import compare, describe_comparison
+
+    with _open_console(sys.stderr) as console:
+        report = compare([each for each in arguments if each not in settings], given, console)
+    _print(
+        to_json(report, indent=2)
+        if as_json
+        else describe_comparison(report, shutil.get_terminal_size().columns)
+    )
+
+
+@app.command()
 def sample(
     model: Model,
     prompt: Annotated[str, Option(help="The text to continue.")] = "",
@@ -444,6 +469,9 @@ def export(
     form: Annotated[str, Option("--format", help="hf (a model folder), adapter or gguf.")] = "hf",
     base: Annotated[str | None, Option(metavar="NAME", help="The base model's name on the Hub.")] = None,
     public: Annotated[bool, Option("--public", help="Upload to a public repository.")] = False,
+    average: Annotated[
+        int | None, Option(metavar="N", min=2, help="Average the N newest checkpoints.")
+    ] = None,
 ) -> None:
     """Write the model for transformers, peft or llama.cpp, or upload it."""
     directory = RunDirectory.find(run)
@@ -451,7 +479,9 @@ def export(
 
     with _open_console() as console:
         export(
-            directory, ExportOptions(to, best, dtype and dtype.lower(), form.lower(), base, public), console
+            directory,
+            ExportOptions(to, best, dtype and dtype.lower(), form.lower(), base, public, average),
+            console,
         )
 
 
@@ -493,8 +523,14 @@ def train_tokenizer(
     kind: Annotated[str, Option(help="bpe (byte-level) or sentencepiece (unigram).")] = "bpe",
     size: Annotated[
         int | None,
-        Option(metavar="N", min=1, max=10**7, help="Tokens. Left out: as many as the base model has."),
+        Option(
+            metavar="N",
+            min=1,
+            max=10**7,
+            help="Tokens. Left out: the base model's; with --extend, 8,000 more.",
+        ),
     ] = None,
+    extend: Annotated[bool, Option("--extend", help="Add to the vocabulary of model.name.")] = False,
     sample: Annotated[str, Option(metavar="SIZE", help="The most text to learn from.")] = "100MB",
     as_json: Json = False,
 ) -> None:
@@ -506,7 +542,7 @@ def train_tokenizer(
     from lmstream.commands.tokenizer import train_tokenizer
 
     with _open_console(sys.stderr if as_json else sys.stdout) as console:
-        report = train_tokenizer(given, to, kind, size, sample, console)
+        report = train_tokenizer(given, to, kind, size, sample, console, extend)
     if as_json:
         _print(to_json(report, indent=2))
 

@@ -4,7 +4,7 @@ import re
 import shutil
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lmstream import disk
@@ -31,6 +31,7 @@ from lmstream.run.status import losses_in, read_stored_status
 from lmstream.tasks.build import build_task
 from lmstream.tasks.task import Task
 from lmstream.tokenizer import hub
+from lmstream.training.averaging import averaged_task, steps_to_average
 
 _DTYPES = {"hf": list(DTYPE_NAMES), "adapter": ["fp32"], "gguf": ["f16", "fp16", "q8_0"]}
 
@@ -45,6 +46,7 @@ class ExportOptions:
     form: str = "hf"
     base: str | None = None
     public: bool = False
+    average: int | None = None
 
     def check(self) -> None:
         if self.form not in _DTYPES:
@@ -54,6 +56,8 @@ class ExportOptions:
             raise InputError(
                 f"--dtype cannot be {self.dtype}", f"for --format {self.form}, choose one of {choices}"
             )
+        if self.best and self.average:
+            raise InputError("--best takes one checkpoint, and --average the newest", "give one of them")
         if self.public and not self.to.startswith(SCHEME):
             raise InputError(
                 "--public is only for an upload", f"leave it out, or give --to {SCHEME}user/name"
@@ -73,18 +77,24 @@ def export(run: RunDirectory, options: ExportOptions, console: Console) -> None:
     )
     to = Path(repository.name) if repository else disk.new_folder_path(Path(options.to))
     source = _best_checkpoint(run, console) if options.best else ModelSource.newest_of(run, console.warn)
+    steps = steps_to_average(run, options.average, console.warn) if options.average else []
     silence_libraries(download_bars=False)
     journal, base = started_journal(run), options.base and values.model_name(options.base)
     task = build_task(journal.config, load_model_spec(source.name))
     original = BaseModel(base, hub.revision_of(base)) if base else BaseModel.of(journal)
-    card = ModelCard(run, read_stored_status(run), source.step, to.name, options.form, original)
+    card = ModelCard(run, read_stored_status(run), source.step, to.name, options.form, original, steps)
     writer = _Writer(task, journal.config, options.dtype, card, original, console)
     writer.check(options.form, uploads=bool(repository))
     with ExitStack() as stack:
+        # The run's disk has room for a model, and /tmp often has not.
+        parent = run.path if disk.can_write(run.path) else None
+        if steps:
+            folder = Path(
+                stack.enter_context(tempfile.TemporaryDirectory(prefix=".average-", dir=parent)), "model"
+            )
+            writer = replace(writer, task=averaged_task(run, steps, folder, console))
         if repository:
             repository.create()
-            # The run's disk has room for a model, and /tmp often has not.
-            parent = run.path if disk.can_write(run.path) else None
             to = Path(
                 stack.enter_context(tempfile.TemporaryDirectory(prefix=".upload-", dir=parent)), "export"
             )
@@ -92,7 +102,8 @@ def export(run: RunDirectory, options: ExportOptions, console: Console) -> None:
         if repository:
             repository.upload(to, f"Upload step {source.step} with lmstream")
     place = f"{options.to} ({'public' if options.public else 'private'})" if repository else to
-    console.info(f"exported step {source.step:,} of {run.path} to {place}, {described}")
+    what = f"the average of {len(steps)} checkpoints" if steps else f"step {source.step:,}"
+    console.info(f"exported {what} of {run.path} to {place}, {described}")
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from lmstream.checkpoint.model_source import started_journal
 from lmstream.checkpoint.store import CheckpointStore
 from lmstream.data.corpora import Corpora, check_tokenizer
 from lmstream.data.loader import Batch, DataLoader, Position
+from lmstream.data.replay import ReplayPool
 from lmstream.data.shard import Shard, block_at
 from lmstream.engine.build import model_spec_for
 from lmstream.errors import InputError
@@ -37,6 +38,7 @@ def peek(run: RunDirectory, step: int, console: Console) -> dict[str, Any]:
     check_tokenizer(run, spec.tokenizer.fingerprint)
     with DataPipeline(corpora, build_task(config, spec), config, console.progress) as pipeline:
         loader = pipeline.loader(EvaluationSet.read(run.evaluation_set), journal)
+        loader.replay = ReplayPool.read(run.replay_pool, config)
         batch = _batch_of(step, run, journal, loader, console.progress)
     blocks = [_decode_block(pipeline.task, shard, row) for shard, row in batch.blocks]
     return {"step": step, "epoch": batch.epoch, "batch": batch.digest, "blocks": blocks}

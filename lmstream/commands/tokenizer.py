@@ -9,30 +9,33 @@ from typing import Any
 
 from lmstream import atomic, disk, phrases
 from lmstream.config import dotted
-from lmstream.config.schema import Config
 from lmstream.config.values import size_bytes
-from lmstream.corpus.records import BadText, ReadOptions, Record, Text
-from lmstream.corpus.sampling import sample_passages
-from lmstream.data import report
 from lmstream.data.corpora import Corpus, check_outside_corpus, describe_corpora
-from lmstream.data.counts import Counts
+from lmstream.data.passages import sample_corpora
 from lmstream.errors import InputError, LmstreamError
 from lmstream.model.load_errors import silence_libraries
 from lmstream.run.console import Console
 from lmstream.run.describe import table
+from lmstream.tokenizer.extend import check_extendable, extend_bpe
 from lmstream.tokenizer.files import LoadedTokenizer, write_files
 from lmstream.tokenizer.load import NoTokenizerError, load_tokenizer
 from lmstream.tokenizer.train import SpecialTokenLayout, train_bpe, train_sentencepiece
 
 _KINDS = {"bpe": train_bpe, "sentencepiece": train_sentencepiece}
-_DEFAULT_SIZE = 32_000
+_DEFAULT_SIZE, _DEFAULT_EXTENSION = 32_000, 8000
 _MIN_SAMPLE_BYTES = 100_000
 _HELD_OUT_SHARE = 0.05
 _HELD_OUT_BYTES = 1_000_000
 
 
 def train_tokenizer(
-    settings: dotted.Settings, to: Path, kind: str, size: int | None, sample: str, console: Console
+    settings: dotted.Settings,
+    to: Path,
+    kind: str,
+    size: int | None,
+    sample: str,
+    console: Console,
+    extend: bool = False,
 ) -> dict[str, Any]:
     config = dotted.build({"run": ".", "model.name": "."} | settings)
     if kind not in _KINDS:
@@ -46,18 +49,24 @@ def train_tokenizer(
     silence_libraries(download_bars=False)
     # Ignore model.tokenizer: in a settings file shared with `train`, it names the tokenizer being made.
     base = _base_tokenizer(config.model.name, console) if "model.name" in settings else None
+    if extend:
+        size = _extended_size(base, size, kind)
     size = size or (len(base.pretrained) if base else _DEFAULT_SIZE)
 
     started, warnings = time.monotonic(), list[str]()
-    passages = _sample(corpora, config, sample_bytes, warnings, console)
+    draw = partial(
+        sample_corpora, data=config.data, seed=config.seed, warnings=warnings, on_progress=console.progress
+    )
+    passages = draw(corpora, size=sample_bytes)
     if config.data.eval:
         evaluation = find_corpora("data.eval", config.data.eval)
-        held_out = _sample(evaluation, config, _HELD_OUT_BYTES, warnings, console)
+        held_out = draw(evaluation, size=_HELD_OUT_BYTES)
     else:
         passages, held_out = _hold_out(passages)
-    console.info(f"learning {size:,} tokens from {phrases.size(_bytes_in(passages))} of text")
+    new = size - len(base.pretrained) if base and extend else size
+    console.info(f"learning {new:,} tokens from {phrases.size(_bytes_in(passages))} of text")
     layout = SpecialTokenLayout.of(base.pretrained) if base else SpecialTokenLayout()
-    learned = _KINDS[kind](passages, size, layout)
+    learned = extend_bpe(base, passages, size) if base and extend else _KINDS[kind](passages, size, layout)
     _write(learned, to)
     if len(learned.pretrained) < size:
         warnings.append(
@@ -67,6 +76,7 @@ def train_tokenizer(
     report = {
         "path": str(to),
         "kind": kind,
+        "extended": extend,
         "size": len(learned.pretrained),
         "sample_bytes": _bytes_in(passages),
         "held_out_bytes": _bytes_in(held_out),
@@ -82,51 +92,27 @@ def train_tokenizer(
     return report
 
 
+def _extended_size(base: LoadedTokenizer | None, size: int | None, kind: str) -> int:
+    if not base:
+        raise InputError("--extend needs a model's tokenizer to add to", "set model.name")
+    if kind != "bpe":
+        raise InputError(f"--extend adds BPE merges, so --kind cannot be {kind}", "leave --kind out")
+    check_extendable(base)
+    known = len(base.pretrained)
+    if size and size <= known:
+        raise InputError(
+            f"--size is {size:,}, and the model has {known:,} tokens already",
+            f"give the size with the new ones, as in --size {known + _DEFAULT_EXTENSION}",
+        )
+    return size or known + _DEFAULT_EXTENSION
+
+
 def _base_tokenizer(name: str, console: Console) -> LoadedTokenizer | None:
     try:
         return load_tokenizer(name)
     except NoTokenizerError:
         console.warn(f"{name} has no tokenizer to compare with")
         return None
-
-
-def _sample(
-    corpora: Sequence[Corpus], config: Config, size: int, warnings: list[str], console: Console
-) -> list[str]:
-    """Samples about `size` bytes of text, divided among the sources of a mix by their weights."""
-    data, passages = config.data, list[str]()
-    options = ReadOptions(data.text_field, data.split, data.encoding, version=data.version)
-    for corpus in corpora:
-        share = int(size * corpus.source.weight / sum(each.source.weight for each in corpora))
-        counts = Counts()
-        count = partial(_count_record, counts)
-        passages += sample_passages(
-            corpus.plan,
-            corpus.root,
-            corpus.reading(options, data),
-            share,
-            config.seed,
-            count,
-            console.progress,
-        )
-        counts = counts.trimmed()
-        report.check_bad_share(corpus.place, counts, data.max_bad_fraction)
-        warnings += [*corpus.warnings(), *report.warnings_for(counts).values()]
-    if not any(passage.strip() for passage in passages):
-        raise InputError(
-            f"{', '.join(corpus.place for corpus in corpora)} has no readable text",
-            *warnings,
-            "name files of raw text: prepared shards hold only ids",
-        )
-    return passages
-
-
-def _count_record(counts: Counts, record: Record) -> None:
-    if isinstance(record, Text):
-        counts.texts += 1
-        counts.text_bytes += len(record.content.encode())
-    elif isinstance(record, BadText):
-        counts.reject_bad(record)
 
 
 def _hold_out(passages: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -62,6 +62,11 @@ def check_combinations(config: Config) -> None:
             "leave out one of them",
         ),
         (
+            config.data.replay and config.model.from_scratch,
+            "with model.from_scratch there is no base model to write the text of data.replay",
+            "leave out one of them",
+        ),
+        (
             config.lora.rank and (gradual or unfreeze.level is not None),
             "with lora.rank the layers stay frozen, so there is nothing to unfreeze",
             "leave out lora.rank, or the unfreeze settings",
@@ -159,6 +164,9 @@ def unused_settings(
     train, optimizer = config.train, OPTIMIZERS[config.train.optimizer]
     others = list(_for_other_tasks(config.task))
     given = dotted.differences(dotted.build(dotted.PLACEHOLDERS), config)
+    for_evaluating = ["eval.micro_batch", "train.patience", "eval.retain"]
+    if config.eval.retain == "off":
+        del given["eval.retain"]
     reasons: list[_Reason] = [
         (True, f"task={config.task} does not use it", others),
         (config.data.template, "data.template makes the text", ["data.text_field"]),
@@ -180,8 +188,9 @@ def unused_settings(
         (not train.device.startswith("cuda"), "only CUDA has TF32", ["train.tf32"]),
         (train.processes == 1, "the run has one process", ["train.process_timeout"]),
         (train.processes == 1 and train.parallel == "fsdp", "the run has one process", ["train.parallel"]),
-        (config.eval.every == "off", "eval.every is off", ["eval.micro_batch", "train.patience"]),
-        (config.eval.blocks == 0, "eval.blocks is 0", ["data.eval", "eval.micro_batch", "train.patience"]),
+        (config.eval.every == "off", "eval.every is off", for_evaluating),
+        (config.eval.blocks == 0, "eval.blocks is 0", ["data.eval", *for_evaluating]),
+        (not config.data.replay, "data.replay is 0", ["data.replay_tokens"]),
         (config.sample.every == "off", "sample.every is off", ["sample.prompts", "sample.tokens"]),
     ]
     # The files of data.eval may be of other kinds. Look only if needed: a million names take a second.

@@ -52,6 +52,7 @@ _LENGTH = Trait.LENGTH | Trait.LIVE
 _RECIPE = Trait.EXPERIMENT | Trait.LIVE
 _PER_DEVICE = Trait.AUTO | Trait.HARDWARE | Trait.PROCESS
 _CLASSIFY, _QA = Tasks(("classify",)), Tasks(("qa",))
+_GENERATING = Tasks(("causal", "chat"))
 _RUNNING_TEXT = Tasks(("causal", "masked"), warn_only=True)
 
 
@@ -127,6 +128,11 @@ class DataSettings(Section):
     follow: Annotated[bool, Trait.AT_START] = False
     """Takes in [files that arrive](open-ended.md#following-a-corpus) during the run, and waits for more
     when all text is used."""
+    replay: Annotated[float, _BELOW_ONE, _MODEL, _GENERATING] = 0.0
+    """The share of the tokens that [the base model wrote](forgetting.md#replay), which limits forgetting."""
+    replay_tokens: Annotated[int | Auto, _COUNT_OR_AUTO, Trait.FIXED, _GENERATING] = "auto"
+    """The size of the pool for `data.replay`. `auto` is what the run needs, up to 524,288 on a GPU and
+    65,536 on a CPU."""
     text_field: Annotated[str, _FIELD, _BLOCKS, Tasks(("causal", "masked", "classify", "chat"))] = "text"
     """The field or column that holds a record's text. `a.b` names a nested field. `classify` also takes a
     column's number, from 0."""
@@ -162,7 +168,7 @@ class DataSettings(Section):
         str | None, parsed(values.optional(values.template)), _BLOCKS, Tasks(("chat",))
     ] = None
     """A Jinja template, or a file that holds one, to use in place of the model's own."""
-    isolate_texts: Annotated[bool, Trait.FIXED, Tasks(("causal", "chat"))] = False
+    isolate_texts: Annotated[bool, Trait.FIXED, _GENERATING] = False
     """Texts that share a block [do not attend to each other](chat.md#packing). `chat` always does this."""
     split: Annotated[Literal["file", "paragraph", "line"], _BLOCKS, _RUNNING_TEXT] = "file"
     """What counts as one text in a plain text file."""
@@ -289,6 +295,14 @@ class EvalSettings(Section):
     `classify`, and 4 times as many questions for `qa`. `0` holds nothing out."""
     micro_batch: Annotated[int | None, _COUNT_OR_NULL, Trait.LIVE] = None
     """Blocks per forward pass in an evaluation. `null` is `train.micro_batch`."""
+    retain: Annotated[
+        str | list[str],
+        parsed(values.retain, list[str] | str | bool | None),
+        Trait.FIXED,
+        Tasks(("causal", "chat"), warn_only=True),
+    ] = "auto"
+    """General text on which each evaluation [measures forgetting](forgetting.md#measuring-it): a corpus,
+    `off`, or `auto` to have the base model write it."""
 
 
 class SampleSettings(Section):

@@ -211,6 +211,11 @@ def locations(value: Any) -> str | list[str]:
     return list(map(location, value)) if value and isinstance(value, list | tuple) else location(value)
 
 
+def retain(value: Any) -> str | list[str]:
+    word = "off" if value is None or value is False else "auto" if value is True else str(value).lower()
+    return word if word in ("auto", "off") else locations(value)
+
+
 def size(value: Any) -> str:
     if not size_bytes(str(value)):
         raise ValueError("a size with its unit, such as 500MB or 50GB")

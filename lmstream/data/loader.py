@@ -2,11 +2,12 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from lmstream.data.counts import PROBLEMS_PER_CAUSE, Counts, ProblemSampler
+from lmstream.data.replay import ReplayPool
 from lmstream.data.shard import Arrays, Shard, gather, tokens_in
 from lmstream.data.source import SourceBlocks, SourcePosition, SourceStream
 
@@ -15,7 +16,7 @@ class Position(NamedTuple):
     """A run's position in its data. A later position compares as greater. Checkpoints store it as a list."""
 
     plan: int = 0  # how many times the run has replanned
-    places: tuple[SourcePosition, ...] = ()  # one for each source; empty at the start of a plan
+    places: tuple[SourcePosition, ...] = ()  # of each source, then of data.replay; empty at a plan's start
     epochs_before: float = 0.0  # epochs trained under earlier plans
 
     @classmethod
@@ -65,6 +66,7 @@ class DataLoader:
 
     def __init__(self, sources: Mapping[str, SourceStream], weights: Sequence[float], plan: int = 0) -> None:
         self.plan = plan
+        self.replay: ReplayPool | None = None
         self._sources = sources
         self._weights = weights
         self._problem_sampler = ProblemSampler(PROBLEMS_PER_CAUSE)
@@ -94,6 +96,15 @@ class DataLoader:
         return self._problem_sampler.take(problems)
 
     def batch_at(self, start: Position, size: int) -> Batch:
+        if not self.replay:
+            return self._corpus_batch(start, size)
+        replayed = start.places[-1].taken if start.places else 0
+        number = self.replay.due(start.blocks, replayed, size)
+        batch = self._corpus_batch(start, size - number)
+        end = batch.end._replace(places=(*batch.end.places, SourcePosition(taken=replayed + number)))
+        return replace(batch, blocks=[*batch.blocks, *self.replay.take(replayed, number)], end=end)
+
+    def _corpus_batch(self, start: Position, size: int) -> Batch:
         places, sources = self._source_positions(start), list(self._sources.values())
         if len(sources) == 1:
             parts = [sources[0].take(places[0], size)]
@@ -119,7 +130,8 @@ class DataLoader:
         """Estimates the blocks taken from all sources during one epoch of the first source."""
         places = zip(self._sources.values(), self._source_positions(position), strict=True)
         blocks = [source.blocks_per_epoch(place) for source, place in places]
-        return round(blocks[0] * sum(self._weights) / self._weights[0])
+        from_corpus = 1 - self.replay.share if self.replay else 1
+        return round(blocks[0] * sum(self._weights) / self._weights[0] / from_corpus)
 
     def state_dict(self) -> dict[str, Any]:
         return {"plan": self.plan, "sources": [source.state_dict() for source in self._sources.values()]}
@@ -130,7 +142,7 @@ class DataLoader:
                 source.load_state_dict(stored)
 
     def _source_positions(self, position: Position) -> tuple[SourcePosition, ...]:
-        return position.places or (SourcePosition(),) * len(self._sources)
+        return position.places[: len(self._sources)] or (SourcePosition(),) * len(self._sources)
 
 
 def _take_across_epochs(source: SourceStream, start: SourcePosition, number: int) -> SourceBlocks:

@@ -34,6 +34,7 @@ from lmstream.model.probe import LogitProbe
 from lmstream.model.quantized import count_weights
 from lmstream.model.types import PreTrainedModel
 from lmstream.model.weights import freeze_padding_row
+from lmstream.tasks.generation import sample_rows
 from lmstream.tasks.task import Task
 
 Result = TypeVar("Result")
@@ -160,6 +161,15 @@ class Engine:
             with progress, self.inference():
                 texts.append(self.parallel.wrap(self._sample_in_lockstep)(prompt, tokens))
         return texts
+
+    def write_freely(self, rows: int, length: int, seed: int, show: OnFraction) -> list[list[int]]:
+        """Returns rows of ids that the model writes without a prompt. Each has its opening token first."""
+        self.device.seed(seed)
+        tokenizer = self.task.spec.tokenizer
+        with self.layers.reporting(lambda passes: show(min(1, passes / length))), self.inference():
+            drawn = self.parallel.wrap(sample_rows)(self.model, tokenizer.encode_prompt("")[0], rows, length)
+        # A model may have spare rows in its head, for which the tokenizer has no token.
+        return [[each if each < tokenizer.size else tokenizer.end_id for each in row] for row in drawn]
 
     @contextmanager
     def inference(self) -> Iterator[None]:

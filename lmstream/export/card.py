@@ -35,6 +35,7 @@ class ModelCard:
     name: str
     form: str = "hf"
     base: BaseModel | None = None  # left out: the run's own
+    averaged: Sequence[int] = ()  # the steps whose weights it is the mean of
 
     def write(self, folder: Path) -> None:
         journal = Journal(self.run)
@@ -52,6 +53,7 @@ class ModelCard:
             f"---\n{yaml.safe_dump(header | {'tags': ['lmstream']})}---",
             f"# {_literal(self.name)}",
             self._introduction(journal, base, licence),
+            *self._averaging(),
             *self._corpus(),
             *_evaluation(evaluations),
             *self._benchmarks(),
@@ -83,6 +85,11 @@ class ModelCard:
             else "The base model's licence is not known here"
         )
         return f"{kind} {origin}, made in {phrases.count(self.step, 'step')} with lmstream. {terms}."
+
+    def _averaging(self) -> list[str]:
+        steps = "; ".join(f"{step:,}" for step in self.averaged)
+        note = "The scores below are those of single checkpoints, not of the average."
+        return [f"Its weights are the average of those at these steps: {steps}. {note}"] if steps else []
 
     def _corpus(self) -> list[str]:
         sources, status = read_document(self.run.plan, RUN_FORMAT)["data.train"], self.status

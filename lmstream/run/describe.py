@@ -63,6 +63,9 @@ def describe_evaluation(record: Record) -> str:
     since = f"step {record['change_since']:,}" if record.get("change_since") else "the start"
     named = record.get("sets", {}).items()
     sets = "".join(f"\n  {name}: {_describe_figures(each, since)}" for name, each in named)
+    if (retain := record.get("retain")) and retain["rise"] is not None:
+        bits = phrases.decimal(retain["bits_per_byte"])
+        sets += f"\n  general text: {bits} bits/byte, {retain['rise']:+.1%} against the base model"
     return f"{_describe_figures(record, since)} in {record['seconds']:.1f}s{sets}{_describe_classes(record)}"
 
 

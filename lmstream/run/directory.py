@@ -48,6 +48,8 @@ class RunDirectory:
     config: Path = field(metadata={"name": "config.yaml"})
     plan: Path = field(metadata={"name": "plan.json"})
     evaluation_set: Path = field(metadata={"name": "evaluation.tar"})
+    retain_set: Path = field(metadata={"name": "retain.json"})
+    replay_pool: Path = field(metadata={"name": "replay.tar"})
     status: Path = field(metadata={"name": _STATUS})
     metrics: Path = field(metadata={"name": "metrics.jsonl"})
     samples: Path = field(metadata={"name": "samples.jsonl"})

@@ -20,6 +20,7 @@ _STEP_FIGURES = ("loss", "lr", "epoch", "tokens_per_second", "grad_norm", "loss_
 _LOSS_FIGURES = ("loss", "loss_low", "loss_high", "perplexity", "bits_per_byte", "change")
 _CLASSIFY_FIGURES = ("accuracy", "f1", "matthews", "pearson", "spearman")
 _QA_FIGURES = ("exact_match", "f1_answerable", "f1_unanswerable")
+_RETAIN_FIGURES = ("loss", "bits_per_byte", "rise")
 _SCALARS = {
     "train": (*_STEP_FIGURES, "mfu", "datasheet_mfu"),
     "eval": (*_LOSS_FIGURES, *_CLASSIFY_FIGURES, *_QA_FIGURES),
@@ -60,6 +61,7 @@ class EvalRecord:
     seconds: float
     time: float
     sets: Mapping[str, Record] = field(default_factory=dict)  # each set's figures, if there are several
+    retain: Record | None = None  # the figures on general text, which show forgetting
 
 
 @dataclass(frozen=True)
@@ -162,6 +164,7 @@ def scalars_of(record: Record) -> dict[str, float]:
     scalars = [
         *((f"{kind}/{name}", value) for name, value in record.get("custom", {}).items()),
         *((f"{kind}/{name}", record.get(name)) for name in _SCALARS[kind]),
+        *((f"retain/{name}", (record.get("retain") or {}).get(name)) for name in _RETAIN_FIGURES),
         *((f"time/{kind}", share) for kind, share in record.get("time_shares", {}).items()),
         *((f"epochs/{source}", epoch) for source, epoch in record.get("epochs", {}).items()),
         *(

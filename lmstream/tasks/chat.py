@@ -114,6 +114,11 @@ class ChatTask(SupervisedTask):
         }
         return shard_of(arrays, ([kept[each].file for each in block] for block in blocks), counts)
 
+    def text_blocks(self, tokens: NDArray[Any]) -> Arrays:
+        begins = np.zeros(tokens.shape, bool)
+        begins[:, 0] = True
+        return {"tokens": tokens, "lengths": lengths_of(list(tokens)), "learned": ~begins, "begins": begins}
+
     def model_config(self, dropout: float | None = None) -> transformers.PreTrainedConfig:
         config = super().model_config(dropout)
         vars(config).pop(CONTINUES_TEXT, None)

@@ -72,3 +72,21 @@ def generate(
         **sampling.options(),
     )[0, len(context) :].tolist()
     return generated
+
+
+def sample_rows(model: PreTrainedModel, first: int, rows: int, length: int) -> list[list[int]]:
+    """Draws rows that begin with the token `first`, from the model's whole distribution.
+
+    No token ends a row, so every process makes the same number of passes, as FSDP needs.
+    """
+    inputs = torch.full((rows, 1), first, device=model.device)
+    drawn: list[list[int]] = model.generate(
+        input_ids=inputs,
+        attention_mask=torch.ones_like(inputs),
+        max_new_tokens=length - 1,
+        eos_token_id=None,
+        pad_token_id=first,
+        synced_gpus=False,
+        **Sampling(temperature=1.0, top_p=1.0).options(),
+    ).tolist()
+    return drawn

@@ -94,6 +94,10 @@ class Task(ABC):
     @abstractmethod
     def encode(self, texts: Sequence[Text]) -> Shard: ...
 
+    def text_blocks(self, tokens: NDArray[Any]) -> Arrays:
+        """Returns full rows of running text as this task's blocks, for data.replay."""
+        return {"tokens": tokens}
+
     def eval_only_rows(self, blocks: Arrays) -> list[int]:
         """Returns the rows that have no training target, but are still scored in an evaluation."""
         return []

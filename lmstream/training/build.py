@@ -18,12 +18,17 @@ from lmstream.config.dotted import with_changes
 from lmstream.config.schema import Config
 from lmstream.config.traits import Trait
 from lmstream.data.corpora import check_tokenizer
+from lmstream.data.loader import DataLoader
+from lmstream.data.replay import ReplayPool
+from lmstream.data.shard import tokens_in
 from lmstream.device.device import NoDeviceError
 from lmstream.distributed.devices import choose_device, connect_devices
 from lmstream.engine.build import build_engine, load_weights, model_spec_for
+from lmstream.engine.engine import Engine
 from lmstream.engine.sizing import device_settings, precision_for, stale_settings, step_settings
 from lmstream.errors import InputError, LmstreamError
 from lmstream.evaluation.eval_set import EvaluationSet
+from lmstream.evaluation.retain import RetainSet
 from lmstream.model.load_errors import silence_libraries
 from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
@@ -33,6 +38,7 @@ from lmstream.run.request import automatic_settings, write_request
 from lmstream.tasks.build import resolve_task
 from lmstream.tokenizer import hub
 from lmstream.training import schedule
+from lmstream.training.base_text import BaseText
 from lmstream.training.cadence import Cadences
 from lmstream.training.callbacks import Callbacks
 from lmstream.training.context import RunContext, report_metrics_gaps
@@ -97,6 +103,8 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
             StoredPart.UNFREEZER: unfreezer,
         }
         restore_parts(checkpoint, parts)
+        with device.raising_on_oom(), device.detecting_shared_gpu():
+            retain_set = _base_text(context, config, engine, loader, eval_set)
         follower = CorpusFollower(state, loader, context.corpora.train, task, config, live, dist)
         follower.catch_up()
         workload = Workload(config, engine, loader, state.next_position)
@@ -154,7 +162,7 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
                 oom_retry,
                 divergence,
                 metrics,
-                EvalRunner(engine, eval_set, journal, oom_retry, log, live),
+                EvalRunner(engine, eval_set, retain_set, journal, oom_retry, log, live),
                 checkpointer,
                 Cadences(state.step, dist.broadcast(log.last), bool(eval_set), dist.clock),
                 Interventions(state, metrics, live, dist),
@@ -228,6 +236,23 @@ def _eval_set(context: RunContext, pipeline: DataPipeline) -> EvaluationSet:
         eval_set.write(context.run.evaluation_set)
     _store_plan(context, pipeline.task.spec)
     return eval_set
+
+
+def _base_text(
+    context: RunContext, config: Config, engine: Engine, loader: DataLoader, eval_set: EvaluationSet
+) -> RetainSet | None:
+    """Gives the loader its replay pool, and returns the retain set. A new run makes and stores both."""
+    run, reporter = context.run, context.live.reporter
+    if context.journal.started:
+        loader.replay = ReplayPool.read(run.replay_pool, config)
+        return RetainSet.read(run.retain_set)
+    writer = BaseText(config, engine, reporter.progress, reporter.warn)
+    retain_set = writer.retain_set(tokens_in(eval_set.arrays))
+    loader.replay = writer.replay_pool(loader) if config.data.replay else None
+    for made, path in [(retain_set, run.retain_set), (loader.replay, run.replay_pool)]:
+        if context.dist.is_main:
+            made.write(path) if made else path.unlink(missing_ok=True)
+    return retain_set
 
 
 def _save_base(context: RunContext, spec: ModelSpec, model: PreTrainedModel, trained: set[str]) -> None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, partial
 
 from lmstream import phrases
@@ -10,6 +11,7 @@ from lmstream.engine.engine import Engine
 from lmstream.errors import PassFailedError
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.evaluation.evaluator import Evaluator
+from lmstream.evaluation.retain import RetainSet
 from lmstream.run.describe import describe_evaluation
 from lmstream.run.journal import Journal
 from lmstream.run.live import LiveRun
@@ -26,6 +28,7 @@ class EvalRunner:
         self,
         engine: Engine,
         eval_set: EvaluationSet,
+        retain_set: RetainSet | None,
         journal: Journal,
         oom_retry: OomRetry,
         metrics_log: MetricsLog,
@@ -33,6 +36,7 @@ class EvalRunner:
     ) -> None:
         self._engine, self._journal, self._oom_retry, self._log = engine, journal, oom_retry, metrics_log
         self._reporter, self._time_limit, self._sets = live.reporter, live.time_limit, eval_set.named()
+        self._retain_set = retain_set
         self._own_prompts = cache(partial(engine.task.prompts, eval_set.arrays if eval_set else None))
         metrics_log.recover_from_status(live.reporter.status)
         live.reporter.update(
@@ -50,12 +54,19 @@ class EvalRunner:
         micro_batch = config.eval.micro_batch or train_micro_batch
         with reporter.in_state("evaluating", "evaluation"):
             evaluator = Evaluator(self._engine, micro_batch, reporter.progress, self._keep_micro_batch)
-            record = as_record(evaluator.evaluate(self._sets, step))
+            started, result = time.monotonic(), evaluator.evaluate(self._sets, step)
+            retain = (
+                self._retain_set.score(evaluator, self._log.first_evaluation) if self._retain_set else None
+            )
+            record = as_record(replace(result, retain=retain, seconds=time.monotonic() - started))
             add_changes(record, self._log.first_evaluation or record)
             self._log.add(record)
             reporter.update(evaluation=record, first_evaluation=self._log.first_evaluation)
         reporter.info(f"step {step:,}: evaluation {describe_evaluation(record)}")
         self._warn_if_worse(step)
+        if self._retain_set:
+            first, vocabulary = self._log.first_evaluation or record, self._engine.task.spec.tokenizer.size
+            reporter.set_warning("forgetting", self._retain_set.warning(record, first, vocabulary))
 
     def sample(self, step: int) -> None:
         started, prompts = time.monotonic(), self._journal.config.sample.prompts or self._own_prompts()

@@ -77,6 +77,12 @@ class Preflight:
             ("weights", _describe_weights(engine.weights)),
             ("new head", head and f"a new head is being trained: {head}"),
             ("corpus", describe_corpora(self.corpora)),
+            (
+                "replay",
+                f"{share:.0%} of the blocks are text that the base model wrote"
+                if (share := config.data.replay)
+                else None,
+            ),
             ("precision", f"{device.precision} on {device.name} ({device.hardware})"),
             ("parallel", _STRATEGIES[engine.parallel.name] if several else None),
             ("batch", f"{batch}, {micro_batch} at a time{' in each process' if several else ''}"),

@@ -44,6 +44,8 @@ class DataLoader:
         config, self._console = dotted.build(settings_from(config)), Console(sys.stderr)
         if config.data.follow:
             raise InputError("data.follow needs a run's journal", "leave it out, or use lmstream.train")
+        if config.data.replay:
+            raise InputError("data.replay needs the model's weights", "leave it out, or use lmstream.train")
         if not 0 <= rank < world_size <= config.train.batch_size:
             cause = f"rank {rank} of {world_size} has no share of train.batch_size={config.train.batch_size}"
             raise InputError(cause, "count ranks from 0, and have a block for each")

@@ -100,6 +100,9 @@ TRIALS = {
 # These need more than two steps in this process, and have a test of their own in that file.
 TESTED_IN = {
     "data.cache_size": "commands/test_corpora.py",
+    "data.replay": "training/test_forgetting.py",
+    "data.replay_tokens": "training/test_forgetting.py",
+    "eval.retain": "training/test_forgetting.py",
     "data.follow": "training/test_following.py",
     "data.drop": "commands/test_dedup.py",
     "data.exclude": "corpus/test_selection.py",

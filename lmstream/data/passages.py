@@ -1,0 +1,57 @@
+"""Samples passages of raw text from the sources of a setting."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from lmstream.config.schema import DataSettings
+from lmstream.corpus.records import BadText, ReadOptions, Record, Text
+from lmstream.corpus.sampling import sample_passages
+from lmstream.data import report
+from lmstream.data.corpora import Corpus
+from lmstream.data.counts import Counts
+from lmstream.errors import InputError
+from lmstream.progress import ProgressCallback
+
+
+def sample_corpora(
+    corpora: Sequence[Corpus],
+    data: DataSettings,
+    seed: int,
+    size: int,
+    warnings: list[str],
+    on_progress: ProgressCallback,
+) -> list[str]:
+    """Samples about `size` bytes of text, divided among the sources of a mix by their weights."""
+    passages = list[str]()
+    options = ReadOptions(data.text_field, data.split, data.encoding, version=data.version)
+    for corpus in corpora:
+        share = int(size * corpus.source.weight / sum(each.source.weight for each in corpora))
+        counts = Counts()
+        count = partial(_count_record, counts)
+        passages += sample_passages(
+            corpus.plan,
+            corpus.root,
+            corpus.reading(options, data),
+            share,
+            seed,
+            count,
+            on_progress,
+        )
+        counts = counts.trimmed()
+        report.check_bad_share(corpus.place, counts, data.max_bad_fraction)
+        warnings += [*corpus.warnings(), *report.warnings_for(counts).values()]
+    if not any(passage.strip() for passage in passages):
+        raise InputError(
+            f"{', '.join(corpus.place for corpus in corpora)} has no readable text",
+            *warnings,
+            "name files of raw text: prepared shards hold only ids",
+        )
+    return passages
+
+
+def _count_record(counts: Counts, record: Record) -> None:
+    if isinstance(record, Text):
+        counts.texts += 1
+        counts.text_bytes += len(record.content.encode())
+    elif isinstance(record, BadText):
+        counts.reject_bad(record)

@@ -1,0 +1,77 @@
+"""Chooses a run's newest checkpoints, averages them, and scores the average beside the last one."""
+
+import gc
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from lmstream import phrases
+from lmstream.checkpoint.average import write_average
+from lmstream.checkpoint.model_source import ModelSource, started_journal
+from lmstream.checkpoint.store import CheckpointStore, find_damage
+from lmstream.config import dotted
+from lmstream.device.device import Device
+from lmstream.engine.sizing import device_settings
+from lmstream.errors import InputError, LmstreamError
+from lmstream.evaluation.eval_set import EvaluationSet
+from lmstream.evaluation.scores import Scores
+from lmstream.evaluation.standalone import build_evaluator, config_for
+from lmstream.model.spec import load_model_spec
+from lmstream.run.console import Console
+from lmstream.run.directory import RunDirectory
+from lmstream.tasks.build import build_task
+from lmstream.tasks.task import Task
+
+
+def steps_to_average(run: RunDirectory, number: int, warn: Callable[[str], None]) -> list[int]:
+    store, steps = CheckpointStore(run.checkpoints), list[int]()
+    for step in reversed(store.steps()):
+        if damage := find_damage(store.path(step)):
+            warn(f"{store.path(step)} is damaged, and is not averaged: {damage}")
+        elif len(steps := [step, *steps]) == number:
+            return steps
+    raise InputError(
+        f"--average is {number}, and {run.path} has {phrases.count(len(steps), 'good checkpoint')}",
+        "lower it, or raise checkpoint.keep before the run saves more",
+    )
+
+
+def averaged_task(run: RunDirectory, steps: Sequence[int], folder: Path, console: Console) -> Task:
+    """Writes the average to the new `folder`, reports its score, and returns the run's task on it."""
+    checkpoints = list(map(CheckpointStore(run.checkpoints).path, steps))
+    console.info(f"averaging steps {phrases.listing([f'{step:,}' for step in steps], 10)}")
+    try:
+        write_average(checkpoints, folder, partial(console.progress, "averaging"))
+    except (OSError, SafetensorError) as error:
+        raise LmstreamError(
+            f"cannot average into {folder.parent}: {phrases.first_line(error)}",
+            "make room for one more model there, and run again",
+        ) from None
+    if blocks := EvaluationSet.read(run.evaluation_set):
+        last, average = (_score(run, each, blocks, console) for each in (checkpoints[-1], folder))
+        gap, low, high = average.difference_from(last).values()
+        figure = "bits_per_byte" if last.text_bytes.any() else "loss"
+        before, after = (phrases.decimal(each.figures()[figure]) for each in (last, average))
+        console.info(
+            f"{figure.replace('_', ' ')}: {after} for the average, {before} for step {steps[-1]:,}; the"
+            f" difference is {gap:+.4f} ({low:+.4f} to {high:+.4f})"
+        )
+        if low > 0:
+            console.warn(
+                "the average is worse than the last checkpoint: average fewer, or leave --average out"
+            )
+    else:
+        console.warn("the average is not scored, as the run has no evaluation set")
+    return build_task(started_journal(run).config, load_model_spec(str(folder)))
+
+
+def _score(run: RunDirectory, model: Path, blocks: EvaluationSet, console: Console) -> Scores:
+    gc.collect()  # the previous model must leave the device first
+    spec = load_model_spec(str(model))
+    config = config_for(ModelSource(str(model), run=run), spec, {})
+    device = Device.choose(config.train.device, config.train.precision)
+    config = dotted.with_changes(config, device_settings(config, device))
+    evaluator = build_evaluator(build_task(config, spec), device, config, console)
+    return Scores.on_blocks(evaluator, blocks.arrays, "scoring")

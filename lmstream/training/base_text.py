@@ -1,0 +1,168 @@
+"""Has the base model write the retain set and the replay pool, before a new run's first step."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import numpy as np
+
+from lmstream import phrases
+from lmstream.config.schema import Config
+from lmstream.corpus.records import Text
+from lmstream.data.cache import open_cache
+from lmstream.data.corpora import Corpus
+from lmstream.data.loader import DataLoader, Position
+from lmstream.data.order import seed_for
+from lmstream.data.passages import sample_corpora
+from lmstream.data.replay import ReplayPool
+from lmstream.engine.engine import Engine
+from lmstream.errors import PassFailedError
+from lmstream.evaluation.evaluator import Evaluator
+from lmstream.evaluation.retain import RetainSet
+from lmstream.evaluation.scores import Scores
+from lmstream.evaluation.standalone import load_engine
+from lmstream.formats import SeedTag
+from lmstream.model.probe import PROBE_TEXTS
+from lmstream.model.spec import load_model_spec
+from lmstream.progress import ProgressCallback
+from lmstream.tasks.packing import tokenizer_dtype
+from lmstream.tasks.passages import PassageTask
+from lmstream.training import schedule
+
+# Writing costs more than scoring, so the retain set is a small share of the evaluation set.
+_RETAIN_SHARE, _RETAIN_TOKENS, _RETAIN_LENGTHS, _RETAIN_ROWS = 1 / 32, (384, 8192), (24, 64), 16
+_NAMED_SHARE, _BYTES_A_TOKEN, _LEAST_NAMED_BYTES = 1 / 16, 4, 4000  # for a corpus in eval.retain
+_REPLAY_TOKENS = {"cpu": 1 << 16, "gpu": 1 << 19}
+_REPLAY_LENGTH, _REPLAY_ROWS, _TOKENS_AT_ONCE = 512, 64, 1 << 14
+_MOST_REPEATS = 20
+
+
+@dataclass
+class BaseText:
+    """Writes with the model that a run starts from. `engine` must not have taken a step."""
+
+    config: Config
+    engine: Engine
+    on_progress: ProgressCallback
+    warn: Callable[[str], None]
+
+    def retain_set(self, eval_tokens: int) -> RetainSet | None:
+        """Returns None if the run measures no forgetting."""
+        config, source = self.config, self.config.eval.retain
+        is_evaluated = eval_tokens and config.eval.every != "off" and self.engine.task.stop_ids
+        if not is_evaluated or source == "off" or (source == "auto" and config.model.from_scratch):
+            return None
+        passages = (
+            self._written_passages(eval_tokens) if source == "auto" else self._named_passages(eval_tokens)
+        )
+        if not (passages and self.engine.task.spec.source_vocab):
+            return RetainSet(passages) if passages else None
+        evaluator = Evaluator(self._base, 1, self.on_progress, lambda _: None)
+        return RetainSet(
+            passages, Scores.on_passages(evaluator, passages, "scoring the base model").figures()
+        )
+
+    def replay_pool(self, loader: DataLoader) -> ReplayPool:
+        config, task, data = self.config, self.engine.task, self.config.data
+        most = _REPLAY_TOKENS["cpu" if self.engine.device.is_cpu else "gpu"]
+        epoch_blocks = round(loader.blocks_per_epoch(Position()) / (1 - data.replay))
+        steps = schedule.expected_steps(config, epoch_blocks, task.block_size)
+        needed = data.replay * steps * config.train.batch_size * task.block_size if steps else most
+        tokens = min(most, needed) if data.replay_tokens == "auto" else data.replay_tokens
+        blocks, length = int(-(-tokens // task.block_size)), min(_REPLAY_LENGTH, self._base.task.block_size)
+        rows, ids = min(_REPLAY_ROWS, _TOKENS_AT_ONCE // length), list[int]()
+        number, wanted = 0, blocks * task.block_size
+        while len(ids) < wanted:
+            show = partial(
+                self._show_writing, len(ids) / wanted, self.engine.dist.world_size * rows * length / wanted
+            )
+            for batch in self._replay_batches(number, rows, length, show):
+                ids += self._in_run_vocabulary(batch)
+                number += 1
+        if needed > _MOST_REPEATS * wanted:
+            self.warn(
+                f"the run will repeat the text of data.replay {needed / wanted:,.0f} times, and may learn it"
+                " by heart: a new run can raise data.replay_tokens"
+            )
+        array = np.array(ids[:wanted], tokenizer_dtype(task.spec.tokenizer)).reshape(blocks, -1)
+        return ReplayPool.of(task.text_blocks(array), data.replay, config.seed)
+
+    @cached_property
+    def _base(self) -> Engine:
+        """With a new vocabulary the run's model is no longer the base model, which is then loaded too."""
+        engine = self.engine
+        if not engine.task.spec.source_vocab:
+            return engine
+        task = PassageTask(load_model_spec(self.config.model.name), engine.task.block_size)
+        return load_engine(task, engine.device, self.config, lambda _: None)
+
+    def _written_passages(self, eval_tokens: int) -> list[str]:
+        tokens = int(np.clip(eval_tokens * _RETAIN_SHARE, *_RETAIN_TOKENS))
+        length = int(np.clip(tokens // _RETAIN_ROWS, *_RETAIN_LENGTHS))
+        rows, dist = tokens // length, self.engine.dist
+        # The seed is the same in every run, so that runs from one base model can be compared.
+        seed, show = seed_for(SeedTag.RETAIN), partial(self.on_progress, "writing the retain set")
+        try:
+            with dist.sync_errors():
+                try:
+                    drawn = self._base.write_freely(rows, min(length, self._base.task.block_size), seed, show)
+                except Exception as error:  # `generate` has many ways to fail, and none should end a run
+                    if dist.raised_on_all_ranks(error):
+                        raise
+                    raise PassFailedError(phrases.first_line(error)) from None
+        except PassFailedError as error:
+            self.engine.parallel.zero_grad()
+            self.warn(
+                f"forgetting is not measured, as the base model cannot write ({error}): see eval.retain"
+            )
+            return []
+        decode = self._base.task.spec.tokenizer.decode
+        return [text for row in dist.broadcast(drawn) if (text := decode(row[1:]).strip("\ufffd"))]
+
+    def _named_passages(self, eval_tokens: int) -> list[str]:
+        data, warnings = self.config.data, list[str]()
+        size = max(_LEAST_NAMED_BYTES, int(eval_tokens * _NAMED_SHARE * _BYTES_A_TOKEN))
+        # The settings that choose among the training texts, such as data.language, do not apply to it.
+        plain = type(data)(
+            train=data.train, cache=data.cache, cache_size=data.cache_size, version=data.version
+        )
+        corpora = Corpus.find_all("eval.retain", self.config.eval.retain, self.on_progress, data=plain)
+        passages = sample_corpora(corpora, plain, 0, size, warnings, self.on_progress)
+        for warning in warnings:
+            self.warn(f"eval.retain: {warning}")
+        return passages
+
+    def _replay_batches(
+        self, first: int, rows: int, length: int, show: Callable[[float], None]
+    ) -> list[list[list[int]]]:
+        """The next batch of each process. They are cached, so that a start that is killed loses little."""
+        dist, cache = self.engine.dist, open_cache(self.config.data)
+        seed = seed_for(SeedTag.REPLAY, self.config.seed, first + dist.rank)
+        key = hashlib.sha256(repr((self._model_digest, seed, rows, length)).encode()).hexdigest()
+        with dist.sync_errors():
+            stored = cache.find_text(key)
+        with dist.sync_errors():
+            if dist.any(not stored):  # under FSDP, all processes must write if one does
+                stored = json.dumps(self._base.write_freely(rows, length, seed, show)).encode()
+                cache.store_text(key, stored)
+        return dist.all_gather(json.loads(stored or b""), "the replay pool")
+
+    @cached_property
+    def _model_digest(self) -> str:
+        """Tells models apart by their losses on a few texts, which needs no pass over their files."""
+        spec, evaluator = self._base.task.spec, Evaluator(self._base, 1, self.on_progress, lambda _: None)
+        nats = Scores.on_passages(evaluator, PROBE_TEXTS, "scoring the base model").nats
+        return repr((spec.name, spec.tokenizer.fingerprint, nats.tolist()))
+
+    def _in_run_vocabulary(self, rows: list[list[int]]) -> list[int]:
+        own, base = self.engine.task.spec.tokenizer, self._base.task.spec.tokenizer
+        if own is base:
+            return [each for row in rows for each in row]
+        ids, lengths = own.encode([Text("", base.decode(row[1:])) for row in rows])
+        parts = np.split(ids, np.cumsum(lengths)[:-1])
+        return [each for part in parts for each in [*own.encode_prompt(""), *part.tolist()]]
+
+    def _show_writing(self, done: float, share: float, fraction: float) -> None:
+        self.on_progress("writing text for data.replay", min(1, done + share * fraction))

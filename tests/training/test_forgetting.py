@@ -1,0 +1,104 @@
+"""The retain set and data.replay."""
+
+import json
+import shutil
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lmstream.data.replay import ReplayPool
+from tests.kit import STEADY, column, records, same_weights, stored_status
+from tools import tiny
+
+SHORT = [*STEADY, "train.batch_size=4", "eval.blocks=4", "sample.every=off"]
+RETAIN = "eval.retain=auto"
+
+
+@pytest.fixture
+def learned(bench, tmp_path_factory):
+    """Settings that teach Cyrillic words to a model that knows Latin ones."""
+    if not (model := tmp_path_factory.getbasetemp() / "knows-latin").exists():
+        run = bench.train(*SHORT, "run=base", "train.steps=60", "train.lr=1e-2", "log.every=100")
+        shutil.copytree(run / "model", model)
+    corpus = bench.write("other/a.txt", tiny.prose(3000, letters=tiny.CYRILLIC))
+    return [*SHORT, f"model.name={model}", f"data.train={corpus}", "train.lr=1e-2"]
+
+
+def test_forgetting_is_measured_changes_no_weight_and_replay_lessens_it(bench, learned):
+    latin = bench.write("latin.txt", tiny.prose(2000, seed=5))
+    plain, measured, named, replayed = (
+        bench.train(*learned, "train.steps=25", f"run=run{number}", *own)
+        for number, own in enumerate(
+            [["eval.retain=off"], [RETAIN], [f"eval.retain={latin}"], [RETAIN, "data.replay=0.25"]]
+        )
+    )
+    assert column(plain, "retain", "eval") == [None, None]
+    for run in (measured, named):
+        assert same_weights(plain / "model", run / "model")
+        first, last = column(run, "retain", "eval")
+        assert (first["rise"], first["change"]) == (0, 0)
+        assert last["rise"] == pytest.approx(last["bits_per_byte"] / first["bits_per_byte"] - 1)
+        assert any("is forgetting" in each for each in stored_status(run)["warnings"])
+    assert all(
+        each in latin.read_text() for each in json.loads((named / "retain.json").read_text())["passages"]
+    )
+    assert column(replayed, "retain", "eval")[-1]["rise"] < column(measured, "retain", "eval")[-1]["rise"] / 2
+
+
+def test_a_new_vocabulary_is_judged_against_the_base_model(bench, learned):
+    assert bench.cli("tokenizer", "train", *bench.settings(*learned), "--size", 400, "--to", "new").code == 0
+    own = column(bench.train(*learned, "train.steps=1", RETAIN), "retain", "eval")[0]
+    run = bench.train(*learned, "train.steps=1", RETAIN, "run=b", "model.tokenizer=./new", "data.replay=0.5")
+    first = column(run, "retain", "eval")[0]
+    assert first["base_bits_per_byte"] == pytest.approx(own["bits_per_byte"])
+    assert first["rise"] > 0.1
+    text = bench.cli("peek", run, "--step", 1, "--json").json["blocks"][-1]["text"]
+    assert sum(each in tiny.LATIN for each in text) > len(text) / 3
+
+
+@pytest.mark.parametrize("task", ["causal", "chat"])
+def test_replay_is_made_once_and_survives_a_resume_and_a_fork(bench, task_settings, task):
+    settings = [*SHORT, RETAIN, "data.replay=0.3", "data.replay_tokens=300"]
+    settings += task_settings("chat") if task == "chat" else []
+    whole = bench.train(*settings, "run=whole", "train.steps=5")
+    run = bench.train(*settings, "train.steps=2", "data.cache=own")
+    shutil.rmtree("own")
+    assert bench.cli("fork", run, "--to", "fork").code == 0
+    for each in (run, bench.folder / "fork"):
+        assert bench.cli("resume", each, "train.steps=5").code == 0
+        assert same_weights(whole / "model", each / "model")
+        assert records(each, "eval")[-1]["retain"] == records(whole, "eval")[-1]["retain"]
+    steps = [bench.cli("peek", run, "--step", step, "--json").json for step in (1, 5)]
+    assert [each["batch"] for each in steps] == column(run, "batch")[::4]
+    assert [each["sources"] for each in steps[0]["blocks"]].count(["text that the base model wrote"]) == 1
+    assert [place[-1] for place in column(run, "position")[-1][1]] == [14, 6]
+    bench.cli("resume", run, "data.replay=0.1", "train.steps=6").refused("data.replay")
+    (run / "replay.tar").write_bytes(b"damaged")
+    bench.cli("resume", run, "train.steps=6").refused("replay.tar")
+
+
+def test_an_epoch_with_replay_has_every_block_of_the_corpus(bench):
+    corpus = f"data.train={bench.write('small.txt', tiny.prose(300))}"
+    plain, mixed = (
+        bench.train(*SHORT, corpus, f"run=run{share}", f"data.replay={share}") for share in (0, 0.8)
+    )
+    [[own]], [[taken, _]] = (column(run, "position")[-1][1:2] for run in (plain, mixed))
+    assert (taken, column(mixed, "epoch")[-1]) == (own, 1)
+
+
+@given(st.floats(0.01, 0.99), st.lists(st.integers(1, 40), max_size=30), st.integers(1, 20))
+def test_the_share_holds_after_every_batch_and_the_pool_is_used_evenly(share, sizes, pooled):
+    pool, blocks, rows = ReplayPool.of({"tokens": [[0]] * pooled}, share, 0), 0, []
+    for size in sizes:
+        rows += [row for _, row in pool.take(len(rows), pool.due(blocks, len(rows), size))]
+        blocks += size
+        assert abs(len(rows) - share * blocks) <= 0.5 + 1e-9
+    uses = [rows.count(row) for row in range(pooled)]
+    assert max(uses) - min(uses) <= 1
+
+
+def test_what_cannot_be_replayed_or_read_is_refused(bench, task_settings):
+    bench.cli("train", *bench.settings("data.replay=0.1", "model.from_scratch=true")).refused("data.replay")
+    bench.cli("train", *bench.settings("data.replay=0.1", *task_settings("classify"))).refused("data.replay")
+    bench.cli("train", *bench.settings("eval.retain=absent.txt")).refused("eval.retain", "absent.txt")

@@ -1,0 +1,187 @@
+"""Judges recipes by what they learn and what they forget, with the same number of tokens for each.
+
+Usage: python -m tools.benchmarks.learning language|domain NEW ENGLISH --to FOLDER
+           [--model NAME] [--recipes NAME ...] [--seeds 0 1 2] [--steps 32]
+
+NEW is a folder: Debian's fortunes-ru for `language`, and the `_sources` of python3-doc for `domain`. ENGLISH
+is a text file. Results are kept in FOLDER, so the benchmark can be stopped, continued or run in parts.
+"""
+
+import argparse
+import io
+import json
+import shutil
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import lmstream
+from lmstream.checkpoint.average import write_average
+from lmstream.checkpoint.store import CheckpointStore
+from lmstream.commands.tokenizer import train_tokenizer
+from lmstream.config import dotted
+from lmstream.corpus.sampling import cut
+from lmstream.device.device import Device
+from lmstream.evaluation.scores import Scores
+from lmstream.evaluation.standalone import build_evaluator
+from lmstream.model.spec import load_model_spec
+from lmstream.run.console import Console
+from lmstream.run.records import RecordFile
+from lmstream.tasks.causal import CausalTask
+
+BLOCK, NEW_TOKENS, VOCABULARY = 128, 8000, 16_000
+_HELD_OUT, _PASSAGES, _LETTERS = 50, 32, 300  # one text in so many; so many passages, of about such a length
+_COMMON = {
+    **{"data.block_size": BLOCK, "train.batch_size": 4, "train.lr": 3e-4, "train.precision": "fp32"},
+    **{"train.micro_batch": 4, "eval.blocks": 2, "eval.every": 10**6, "sample.every": "off"},
+    **{"checkpoint.every": "off", "data.short_texts": "pack"},
+}
+_NEW, _EXTENDED, _LORA = {"model.tokenizer": "new"}, {"model.tokenizer": "extended"}, {"lora.rank": 16}
+RECIPES: dict[str, dict[str, dict[str, Any]]] = {
+    "language": {
+        "own": {},
+        "reuse": _NEW | {"model.embeddings": "reuse"},
+        "random": _NEW | {"model.embeddings": "random"},
+        "transfer": _NEW,
+        "transfer-half": _NEW,  # on half of the tokens
+        "extend": _EXTENDED,
+        "extend-half": _EXTENDED,
+        "extend-replay": _EXTENDED | {"data.replay": 0.25},
+    },
+    "domain": {
+        "full": {},
+        "full-replay": {"data.replay": 0.1},
+        "full-constant": {"train.schedule": "constant"},  # its last three checkpoints are also averaged
+        "lora-5e-5": _LORA | {"train.lr": 5e-5},
+        "lora-5e-4": _LORA | {"train.lr": 5e-4},
+    },
+}
+
+
+def write_corpus(kind: str, source: Path, folder: Path) -> None:
+    if kind == "language":
+        files = (path.read_text("utf-8").replace("\r\n", "\n") for path in sorted(source.glob("*.u8")))
+        texts = [each.strip("\n") for text in files for each in text.split("\n%\n")]
+    else:
+        texts = [path.read_text("utf-8") for path in sorted(source.rglob("*.rst.txt"))]
+    texts = list(dict.fromkeys(filter(None, texts)))
+    (folder / "valid.txt").write_text("\n\n".join(texts[::_HELD_OUT]), "utf-8")
+    del texts[::_HELD_OUT]
+    (folder / "train.txt").write_text("\n\n".join(texts), "utf-8")
+
+
+def passages_of(path: Path) -> list[str]:
+    passages = list(cut(path.read_text("utf-8")))
+    chosen = passages[:: max(1, len(passages) // _PASSAGES)][:_PASSAGES]
+    return [each[:_LETTERS].rpartition(" ")[0] for each in chosen]
+
+
+def score(model: str | Path, texts: dict[str, list[str]]) -> dict[str, float]:
+    """Bits per byte on each set of passages."""
+    config, task = dotted.build(dotted.PLACEHOLDERS), CausalTask(load_model_spec(str(model)), 512, "pack")
+    evaluator = build_evaluator(task, Device.choose("auto", "fp32"), config, Console(io.StringIO()))
+    return {
+        name: Scores.on_passages(evaluator, each, "scoring").figures()["bits_per_byte"]
+        for name, each in texts.items()
+    }
+
+
+def tokenizer_for(kind: str, model: str, folder: Path) -> Path:
+    if not (path := folder / f"{model.rpartition('/')[2]}-{kind}").exists():
+        size = VOCABULARY if kind == "new" else len(load_model_spec(model).tokenizer.pretrained) + NEW_TOKENS
+        settings = {"model.name": model, "data.train": folder / "train.txt"}
+        train_tokenizer(settings, path, "bpe", size, "100MB", Console(io.StringIO()), kind == "extended")
+    return path
+
+
+def measure(
+    model: str,
+    name: str,
+    recipe: dict[str, Any],
+    seed: int,
+    steps: int,
+    folder: Path,
+    texts: dict[str, list[str]],
+) -> dict[str, dict[str, float]]:
+    """Trains one run, and returns its figures by the name of the recipe."""
+    run, steps = (
+        folder / f"run-{model.rpartition('/')[2]}-{name}-{seed}",
+        steps // (1 + name.endswith("half")),
+    )
+    settings = _COMMON | recipe | {"run": run, "model.name": model, "data.train": folder / "train.txt"}
+    if kind := recipe.get("model.tokenizer"):
+        settings["model.tokenizer"] = tokenizer_for(kind, model, folder)
+    if averaged := name.endswith("constant"):
+        settings["checkpoint.milestones"] = [steps * 3 // 4, steps * 7 // 8]
+    shutil.rmtree(run, ignore_errors=True)
+    lmstream.train(dotted.build(settings | {"seed": seed, "train.steps": steps}))
+    store, last = CheckpointStore(run / "checkpoints"), RecordFile(run / "metrics.jsonl").of_kind("eval")[-1]
+    found = {name: score(store.path(steps), texts) | {"built_in": last["retain"]["rise"]}}
+    if averaged:
+        write_average(list(map(store.path, store.steps()[-3:])), run / "average", lambda _: None)
+        found[f"{name}-average"] = score(run / "average", texts)
+    shutil.rmtree(run)
+    return found
+
+
+def rank_correlation(one: Sequence[float], other: Sequence[float]) -> float:
+    return float(np.corrcoef(np.argsort(np.argsort(one)), np.argsort(np.argsort(other)))[0, 1])
+
+
+def report(results: list[dict[str, Any]]) -> None:
+    [base, *runs], pairs = sorted(results, key=lambda each: each["recipe"] != "base"), []
+    print(f"{'recipe':24}{'seeds':>6}{'new text':>28}{'English':>9}{'its rise':>10}{'built-in':>10}")
+    print(f"{'base':24}{'':6}{base['new']:28.3f}{base['english']:9.3f}")
+    for name in dict.fromkeys(each["recipe"] for each in runs):
+        own = [each for each in runs if each["recipe"] == name]
+        new, english = [each["new"] for each in own], statistics.mean(each["english"] for each in own)
+        built_in = [each["built_in"] for each in own if "built_in" in each]
+        pairs += [(each["english"], each["built_in"]) for each in own if "built_in" in each]
+        spread = f"{statistics.mean(new):.3f} ({min(new):.3f} to {max(new):.3f})"
+        shown = f"{statistics.mean(built_in):+10.1%}" if built_in else ""
+        print(f"{name:24}{len(own):6}{spread:>28}{english:9.3f}{english / base['english'] - 1:+10.1%}{shown}")
+    if len(pairs) > 2:
+        agreement = rank_correlation(*zip(*pairs, strict=True))
+        print(f"Spearman's correlation of built-in and English, in {len(pairs)} runs: {agreement:.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=list(RECIPES))
+    parser.add_argument("new", type=Path)
+    parser.add_argument("english", type=Path)
+    parser.add_argument("--to", type=Path, required=True)
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--recipes", nargs="*")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--steps", type=int, default=32)
+    options = parser.parse_args()
+    folder, model, recipes = options.to.absolute() / options.kind, options.model, RECIPES[options.kind]
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (folder / "train.txt").exists():
+        write_corpus(options.kind, options.new, folder)
+    texts = {"new": passages_of(folder / "valid.txt"), "english": passages_of(options.english)}
+    (stored := folder / f"{model.rpartition('/')[2]}-{options.steps}.jsonl").touch()
+
+    def results() -> list[dict[str, Any]]:
+        return list(map(json.loads, stored.read_text().splitlines()))
+
+    chosen = recipes if options.recipes is None else options.recipes
+    for name, seed in [("base", 0), *((name, seed) for seed in options.seeds for name in chosen)]:
+        if not any((each["recipe"], each["seed"]) == (name, seed) for each in results()):
+            if name == "base":
+                found = {name: score(model, texts)}
+            else:
+                found = measure(model, name, recipes[name], seed, options.steps, folder, texts)
+            with stored.open("a") as file:
+                file.writelines(
+                    f"{json.dumps({'recipe': key, 'seed': seed, **each})}\n" for key, each in found.items()
+                )
+    report(results())
+
+
+if __name__ == "__main__":
+    main()
