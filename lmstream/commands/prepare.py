@@ -1,7 +1,6 @@
 """`prepare`: tokenizes the whole corpus now, or a part of it, and reports on it."""
 
 import time
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,9 +10,10 @@ from lmstream import disk, phrases
 from lmstream.config import dotted, values
 from lmstream.config.schema import Config
 from lmstream.corpus.left_out import describe_left_out
+from lmstream.corpus.plan import Piece
 from lmstream.corpus.records import Reason
 from lmstream.data import report
-from lmstream.data.accounting import CopyEstimate
+from lmstream.data.accounting import ByteAccounts, CopyEstimate
 from lmstream.data.builder import ShardBuilder
 from lmstream.data.cache import open_cache
 from lmstream.data.corpora import Corpus, check_outside_corpus, describe_corpora
@@ -38,12 +38,12 @@ _BINARY = "binary"
 class _Tally:
     """What `Counts` keeps in full only for one piece."""
 
-    stored: Counter[str] = field(default_factory=Counter)
+    stored: ByteAccounts = field(default_factory=ByteAccounts)
     documents: list[str] = field(default_factory=list)
     copies: CopyEstimate = field(default_factory=CopyEstimate)
 
-    def add(self, counts: Counts, stored_bytes: int) -> None:
-        self.stored.update(counts.stored_by_outcome or {KEPT: stored_bytes})  # an older shard does not say
+    def add(self, counts: Counts, piece: Piece) -> None:
+        self.stored.add(piece, counts.stored_by_outcome)
         self.documents += counts.documents
         self.copies.add(counts.text_hashes)
 
@@ -90,9 +90,10 @@ def prepare(
     lost_share = lost / (lost + sum(corpus.plan.size for corpus in corpora))
     tokens_per_byte = total.tokens / max(1, total.text_bytes)
     profile = CorpusProfile.of(corpora, task, config, console.progress, show, tally.copies.share)
+    stored = tally.stored.totals()
     accounts: dict[str, Any] = {
-        "kept": tally.stored.pop(KEPT, 0),
-        "rejected": dict(tally.stored),
+        "kept": stored.pop(KEPT, 0),
+        "rejected": dict(stored),
         "left_out": left_out_bytes(corpora) if not part else {},
     }
     if binary := accounts["rejected"].pop(Reason.BINARY, 0):
@@ -176,7 +177,7 @@ def _tokenize(
         for shard in every_shard(builder, counts, pieces):
             index = pieces[len(cached)]
             cached.append(builder.path(index))
-            tally.add(shard.counts, builder.plan.size_of([index]))
+            tally.add(shard.counts, builder.plan.piece(index))
             for problem in sampler.take(shard.counts.problems):
                 console.info(f"skipped {problem}")
             if named := {problem.rpartition(": ")[0] for problem in shard.counts.binaries}:

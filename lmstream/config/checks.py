@@ -10,7 +10,7 @@ from lmstream.config.sources import sources_of
 from lmstream.config.traits import Tasks, Trait
 from lmstream.errors import InputError
 
-_WITHOUT_FIELDS = {"plain", "html", "pdf", "docx", "epub", "fb2", "warc"}
+WITHOUT_FIELDS = {"plain", "html", "pdf", "docx", "epub", "fb2", "warc"}
 _ARCHIVES = {"tar", "zip"}  # they may hold files of any kind
 _FOR_ADAM = ["train.epsilon", "train.betas"]
 _FOR_READING = [
@@ -207,8 +207,8 @@ def _for_other_tasks(task: str) -> dict[str, Tasks]:
 def _reasons_in_files(kinds: set[str], is_supervised: bool) -> list[_Reason]:
     return [
         (kinds == {"portable"}, "portable shards are read and tokenized already", _FOR_READING),
-        (not kinds & {*_WITHOUT_FIELDS, *_ARCHIVES}, "the corpus has no plain text file", ["data.split"]),
-        (kinds <= _WITHOUT_FIELDS and not is_supervised, "the corpus is plain text", ["data.text_field"]),
-        (kinds <= _WITHOUT_FIELDS, "the corpus has no records with fields", ["data.where", "data.template"]),
+        (not kinds & {*WITHOUT_FIELDS, *_ARCHIVES}, "the corpus has no plain text file", ["data.split"]),
+        (kinds <= WITHOUT_FIELDS and not is_supervised, "the corpus is plain text", ["data.text_field"]),
+        (kinds <= WITHOUT_FIELDS, "the corpus has no records with fields", ["data.where", "data.template"]),
         (kinds <= {"parquet", "arrow"}, "Parquet and Arrow always hold UTF-8", ["data.encoding"]),
     ]

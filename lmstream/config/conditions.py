@@ -17,6 +17,7 @@ _OPERATORS: dict[str | None, Callable[[Any, Any], bool]] = {
     **dict.fromkeys([None, "=", "=="], operator.eq),
     **{"!=": operator.ne, ">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le},
 }
+_DATE = re.compile(r"\d{4}-\d\d")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 Condition = str | list[str]
 
@@ -40,17 +41,21 @@ def parse_where(value: Any) -> dict[str, Condition]:
 
 
 def satisfies(value: Any, condition: Condition) -> bool:
-    """Whether a field meets any of the choices. A field that holds a list does if any of its items does."""
-    if isinstance(value, list):
-        return any(satisfies(item, condition) for item in value)
-    choices, own = [condition] if isinstance(condition, str) else condition, _comparable(_as_text(value))
+    """Whether a field meets any of the choices. In a list, one item must match, and none if it is `!=`."""
+    items = list(map(_as_text, value if isinstance(value, list) else [value]))
     return any(
-        all(_holds(own, sign, _comparable(bound)) for sign, bound in _comparisons(each)) for each in choices
+        (all if each.lstrip().startswith("!=") else any)(
+            all(_holds(item, sign, bound) for sign, bound in _comparisons(each)) for item in items
+        )
+        for each in ([condition] if isinstance(condition, str) else condition)
     )
 
 
-def _holds(own: float | str, sign: str | None, bound: float | str) -> bool:
-    if type(own) is not type(bound) or (own in ("", "null") and sign and sign[0] in "<>"):
+def _holds(text: str, sign: str | None, bound_text: str) -> bool:
+    own, bound = _comparable(text), _comparable(bound_text)
+    if _DATE.match(text) and _DATE.match(f"{bound_text}-01"):  # `<=2020` takes in all of that year
+        own, bound = text[: len(bound_text)], bound_text
+    if isinstance(own, str) != isinstance(bound, str) or (own in ("", "null") and sign and sign[0] in "<>"):
         return sign == "!="
     return _OPERATORS[sign](own, bound)
 
@@ -69,7 +74,7 @@ def _comparable(text: str) -> float | str:
     """A number if it is one, with either decimal mark, so that a table's cell compares as JSON's would."""
     with suppress(ValueError):
         if "_" not in text and text.strip()[-1:].isdigit():
-            return float(text.replace(",", "."))
+            return int(text) if text.strip().isdecimal() else float(text.replace(",", "."))
     return text.strip().casefold()
 
 
@@ -96,6 +101,13 @@ def parse_languages(value: Any) -> list[str] | None:
     if value is not None and not all(re.fullmatch("[a-z]{2,3}", code) for code in codes):
         raise ValueError("a language's code, such as ru, or a list of them")
     return None if value is None else codes or None
+
+
+def parse_patterns(value: Any) -> list[str]:
+    """YAML takes `[*.pdf, drafts]` for no list, because of the star."""
+    if isinstance(value, str) and (listed := re.fullmatch(r"\[([^][]*\*[^][]*)\]", value)):
+        return [each.strip(" '\"") for each in listed[1].split(",") if each.strip()]
+    return values.texts(value)
 
 
 @cache

@@ -140,7 +140,7 @@ class DataSettings(Section):
         str | None, parsed(values.optional(conditions.parse_template)), _BLOCKS, Tasks(("causal", "masked"))
     ] = None
     """Makes [one text from several fields](choosing.md#several-fields), such as `{title}\\n\\n{body}`."""
-    exclude: Annotated[list[str], _TEXTS, _BLOCKS] = []
+    exclude: Annotated[list[str], parsed(conditions.parse_patterns, list[str] | str | None), _BLOCKS] = []
     """[Patterns of files](choosing.md#files) to leave out, such as `[drafts, "*.pdf"]`."""
     where: Annotated[
         dict[str, str | list[str]], parsed(conditions.parse_where, dict[str, Any] | None), _BLOCKS

@@ -47,7 +47,7 @@ def tar_records(
                 stream, fmt = tar.extractfile(member), known_format(base, options.version)
                 assert stream
                 content = iter(partial(stream.read, CHUNK_BYTES), b"")
-                records = _member_records(f"{name}/{member.name}", member.size, content, options, meter)
+                records = _member_records(name, member.name, member.size, content, options, meter)
                 if fmt and fmt.kind == "json" and member.size <= _SIDECAR_BYTES:
                     parsed: list[Record] = []
                     for record in records:
@@ -87,7 +87,7 @@ def zip_records(stored: StoredFile, start: int, options: ReadOptions, meter: Rea
         if after >= start and not member.filename.endswith("/") and not _is_hidden(member.filename):
             meter.move_to(first)
             chunks = _unzipped(archive, member, first, min(member.compress_size, after - first - 1), meter)
-            yield from _member_records(f"{name}/{member.filename}", member.file_size, chunks, options, meter)
+            yield from _member_records(name, member.filename, member.file_size, chunks, options, meter)
 
 
 def _split_warnings(archive: str, members: list[str]) -> Iterator[BadText]:
@@ -118,10 +118,11 @@ def _unzipped(
 
 
 def _member_records(
-    name: str, size: int, chunks: Iterable[bytes], options: ReadOptions, meter: ReadMeter
+    archive: str, member: str, size: int, chunks: Iterable[bytes], options: ReadOptions, meter: ReadMeter
 ) -> Iterator[Record]:
+    name, patterns = f"{archive}/{member}", options.selection.exclude if options.selection else ()
     fmt, counted = known_format(name, options.version), 0
-    if options.selection and is_excluded(name, options.selection.exclude):
+    if is_excluded(name, patterns) or is_excluded(member.removeprefix("./"), patterns):
         yield BadText(Reason.EXCLUDED, size, f"{name}: its name matches")
         return
     if not fmt or fmt.kind not in _MEMBER_KINDS:

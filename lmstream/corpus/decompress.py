@@ -35,7 +35,12 @@ class ReadMeter:
     piece_bytes: int
     offset: int = 0
     expansion: float = 1.0  # bytes of text for each compressed byte so far
+    wanted_from: int = 0  # records that end before this offset are only passed over
     _expanded: int = 0
+
+    @property
+    def is_skipping(self) -> bool:
+        return self.offset < self.wanted_from
 
     def move_to(self, offset: int) -> None:
         if offset // self.piece_bytes > self.offset // self.piece_bytes:

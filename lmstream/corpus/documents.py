@@ -1,15 +1,16 @@
 """Reads the records of a document, or of a web archive. `lmstream/documents/` extracts their text."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from lmstream import phrases
 from lmstream.corpus.csv_files import table_records
-from lmstream.corpus.decoding import Codec
-from lmstream.corpus.decompress import CHUNK_BYTES, ChunkStream
+from lmstream.corpus.decoding import HEAD_BYTES, Codec
+from lmstream.corpus.decompress import CHUNK_BYTES, ChunkStream, ReadMeter
 from lmstream.corpus.plain_text import Section, plain_records
-from lmstream.corpus.records import BadFileError, BadText, ReadOptions, Reason, Record, Text
+from lmstream.corpus.records import BadFileError, BadRecordError, BadText, ReadOptions, Reason, Record, Text
 from lmstream.documents.kinds import BROKEN, MAX_BYTES, TOO_LARGE, UnreadableDocumentError
 
 if TYPE_CHECKING:
@@ -17,11 +18,22 @@ if TYPE_CHECKING:
 
 _DECODED = Codec("utf-8", None, cr_newlines=False, binary=False)
 _OVER_THE_SIZE = f"it has over {MAX_BYTES >> 20} MiB; split it"
+_CHARSET = re.compile(
+    rb"""<(?:meta\s[^>]*?charset|\?xml\s[^>]*?encoding)\s*=\s*["']?([\w-]+)""", re.IGNORECASE
+)
 _WARC_END = b"\r\n\r\n"  # of every record
 _WEB_KINDS = {"text/html": "html", "application/xhtml+xml": "html", "application/pdf": "pdf"}
 
 
-def document_records(name: str, kind: str, chunks: Iterable[bytes], options: ReadOptions) -> Iterator[Record]:
+def document_records(
+    name: str,
+    kind: str,
+    chunks: Iterable[bytes],
+    options: ReadOptions,
+    meter: ReadMeter,
+    charset: str | None = None,
+) -> Iterator[Record]:
+    """`charset` is what a web server said of a page."""
     if options.parser and kind != "xlsx":
         raise BadFileError(Reason.BINARY, "it is a document, and this task needs records with fields")
     content = bytearray()
@@ -30,8 +42,12 @@ def document_records(name: str, kind: str, chunks: Iterable[bytes], options: Rea
         if len(content) > MAX_BYTES:
             yield BadText(TOO_LARGE, len(content), f"{name}: {_OVER_THE_SIZE}")
             return
+    if meter.is_skipping:
+        yield BadText(Reason.EXCLUDED, 0, name)  # nobody sees it, but it lets the reader show its progress
+        return
     try:
-        texts = options.extractor.texts(kind, bytes(content))
+        whole = _page_in_utf8(bytes(content), charset, options) if kind == "html" else bytes(content)
+        texts = options.extractor.texts(kind, whole)
     except UnreadableDocumentError as error:
         reason, advice = error.args
         yield BadText(reason, len(content), f"{name}: {advice}")
@@ -39,6 +55,22 @@ def document_records(name: str, kind: str, chunks: Iterable[bytes], options: Rea
     yield from (
         _sheet_records(name, texts, options) if kind == "xlsx" else _text_records(name, texts[0], options)
     )
+
+
+def _page_in_utf8(content: bytes, charset: str | None, options: ReadOptions) -> bytes:
+    """A page's declared charset takes the place of data.encoding, unless the page is valid UTF-8."""
+    from resiliparse.parse.encoding import map_encoding_to_html5
+
+    declared = found[1].decode() if (found := _CHARSET.search(content, 0, HEAD_BYTES)) else None
+    named = (map_encoding_to_html5(each, fallback_utf8=False) for each in (charset, declared) if each)
+    is_utf8 = len(content.decode(errors="ignore").encode()) == len(content)
+    encoding = None if is_utf8 else next(filter(None, named), options.encoding)
+    if (codec := Codec.detect(content, replace(options, encoding=encoding))).binary:
+        raise UnreadableDocumentError(BROKEN, "it is not text")
+    try:
+        return codec.validate("".join(codec.decode([content]))).encode()
+    except BadRecordError as error:
+        raise UnreadableDocumentError(BROKEN, error.advice) from None
 
 
 def _text_records(name: str, text: str, options: ReadOptions) -> Iterator[Record]:
@@ -66,7 +98,9 @@ def _section(name: str, place: str, text: str, options: ReadOptions) -> Section:
     return Section(name, chunks, _DECODED, options, lambda line: f"{phrases.one_line(place)}, line {line}")
 
 
-def warc_records(name: str, chunks: Iterator[bytes], options: ReadOptions) -> Iterator[Record]:
+def warc_records(
+    name: str, chunks: Iterator[bytes], options: ReadOptions, meter: ReadMeter
+) -> Iterator[Record]:
     """Yields the text of each page in a WARC file, or each text in a WET file."""
     from fastwarc.warc import ArchiveIterator, WarcRecordType
 
@@ -78,7 +112,7 @@ def warc_records(name: str, chunks: Iterator[bytes], options: ReadOptions) -> It
         for record in ArchiveIterator(
             ChunkStream(iter(source)), wanted, parse_http=False, stream_detect=False, fsspec_args=False
         ):
-            yield from _web_records(name, record, options)
+            yield from _web_records(name, record, options, meter)
     except (OSError, ValueError) as error:
         raise source.error or _not_a_whole_warc(phrases.first_line(error)) from None
     if source.error or source.end not in (b"", _WARC_END):
@@ -110,7 +144,7 @@ def _not_a_whole_warc(cause: str) -> BadFileError:
     return BadFileError(Reason.DAMAGED, f"not a whole WARC file ({cause}); fetch it again")
 
 
-def _web_records(name: str, record: "WarcRecord", options: ReadOptions) -> Iterator[Record]:
+def _web_records(name: str, record: "WarcRecord", options: ReadOptions, meter: ReadMeter) -> Iterator[Record]:
     place, size = (
         f"{name}, {(record.headers.get('WARC-Target-URI') or 'a record')[:200]}",
         record.content_length,
@@ -131,14 +165,12 @@ def _web_records(name: str, record: "WarcRecord", options: ReadOptions) -> Itera
             yield BadText(Reason.BINARY, size, f"{place}: it is {media or 'of no type'}")
             return
         content = record.reader.read(MAX_BYTES + 1)
-        if media == "text/plain" or (record.http_charset and media != "application/pdf"):
-            # The server's charset overrides the page's own, and so does a byte order mark.
-            content = content.decode(record.http_charset or "utf-8", "replace").encode("utf-8-sig")
+        text = content.decode(record.http_charset or "utf-8", "replace") if media == "text/plain" else None
     except (OSError, LookupError, ValueError) as error:
         yield BadText(BROKEN, size, f"{place}: {phrases.first_line(error)}")
         return
-    if media == "text/plain":
-        yield from _text_records(name, content.decode("utf-8-sig"), options)
+    if text is not None:
+        yield from _text_records(name, text, options)
         return
-    for found in document_records(place, _WEB_KINDS[media], [content], options):
+    for found in document_records(place, _WEB_KINDS[media], [content], options, meter, record.http_charset):
         yield replace(found, file=name) if isinstance(found, Text) else found

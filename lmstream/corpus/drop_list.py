@@ -36,7 +36,7 @@ Hashes = NDArray[np.uint64]
 def text_ids(source: str, span_start: int, texts: Sequence[Text]) -> tuple[list[int], list[int]]:
     """Returns the id of each text of one span, and the hash of its content.
 
-    An id stands for a content in a place. It does not depend on the other texts, which filters may remove.
+    An id stands for a content in a place. It does not depend on the span's other texts.
     """
     ids, hashes, seen = [], [], dict[tuple[str, int], int]()
     for text in texts:
@@ -93,7 +93,7 @@ class DropList:
         if differing or source not in self.sources:
             cause = f"another {differing[0]}" if differing else f"no source named {source}"
             raise InputError(
-                f"data.drop: {self.path} was made with {cause}, so it would drop nothing", _REMEDY
+                f"data.drop: {self.path} was made with {cause}, so it would drop the wrong texts", _REMEDY
             )
 
     def reasons(self, ids: Sequence[int]) -> list[str | None]:

@@ -12,6 +12,7 @@ from lmstream.errors import InputError
 _DATASET = re.compile(r"(hf://datasets/[\w.-]+/[\w.-]+(?:@[^:/]+)?)/?(?::([^:]*)(?::([^:]*))?)?")
 _HEADER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
 _USUAL_SPLITS = {"data.eval": ("validation", "valid", "dev", "test")}
+_FOLDER = ""  # stands for the splits of a configuration that names only its folder
 _Splits = dict[str, list[str]]  # each split's globs
 
 
@@ -24,21 +25,14 @@ def find_dataset(entry: str, search: FileSearch) -> EntryMatch | None:
     if not configurations:
         if not (name or split):
             return None
-        # As in `datasets`, such a repository has its splits in the names of its files and folders.
-        folder = f"{repository}/{name}" if name and name != "default" else repository
-        if not split:
-            return search.remote(folder)
-        match, word = search.remote(folder), re.compile(rf"(?<![^\W\d_]){re.escape(split)}(?![^\W\d_])")
-        if files := [found for found in match.files if word.search(found.location, len(folder))]:
-            return EntryMatch("file", folder, files)
-        raise NoCorpusError(
-            f"{search.setting}: no file of {folder} has the split {split} in its name", "check the name"
-        )
+        return _by_names(f"{repository}/{name}" if name and name != "default" else repository, split, search)
     defaults = [None, "default", *(configurations if len(configurations) == 1 else ())]
     if not (splits := next(filter(None, map(configurations.get, [name] if name else defaults)), None)):
         raise _unknown(
             search, repository, "configuration", name, [each for each in configurations if each], ":NAME"
         )
+    if _FOLDER in splits:
+        return _by_names(f"{repository}/{splits[_FOLDER][0]}".rstrip("/"), split, search)
     chosen = split or next(
         (each for each in _USUAL_SPLITS.get(search.setting, ("train",)) if each in splits), None
     )
@@ -47,6 +41,19 @@ def find_dataset(entry: str, search: FileSearch) -> EntryMatch | None:
     globs = splits[chosen or ""]
     return EntryMatch(
         "file", repository, [found for glob in globs for found in search.remote(f"{repository}/{glob}").files]
+    )
+
+
+def _by_names(folder: str, split: str | None, search: FileSearch) -> EntryMatch:
+    """As in `datasets`, where a card lists no files, their names give their splits."""
+    match = search.remote(folder)
+    if not split:
+        return match
+    word = re.compile(rf"(?<![^\W\d_]){re.escape(split)}(?![^\W\d_])")
+    if files := [found for found in match.files if word.search(found.location, len(folder))]:
+        return EntryMatch("file", folder, files)
+    raise NoCorpusError(
+        f"{search.setting}: no file of {folder} has the split {split} in its name", "check the name"
     )
 
 
@@ -76,12 +83,14 @@ def _splits(files: Any) -> _Splits:
     def listed(globs: Any) -> list[str]:
         return [globs] if isinstance(globs, str) else list(globs)
 
+    if not files:
+        return {_FOLDER: [""]}
     if isinstance(files, list) and all(isinstance(each, dict) for each in files):
         return {str(each["split"]): listed(each["path"]) for each in files}
     return (
         {str(split): listed(globs) for split, globs in files.items()}
         if isinstance(files, dict)
-        else {"train": listed(files or "**")}
+        else {"train": listed(files)}
     )
 
 

@@ -158,6 +158,7 @@ class PieceReader:
             meter = ReadMeter(self._piece_bytes)
             cursor = _Cursor(meter, self._read_from_start(span, meter))
         found, activity = [], f"finding the place in {phrases.one_line(span.file.name)}"
+        cursor.meter.wanted_from = span.start
         while not cursor.failure:
             if cursor.meter.offset < span.start:
                 self._on_progress(activity, cursor.meter.offset / span.start)

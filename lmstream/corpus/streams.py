@@ -35,10 +35,10 @@ def stream_records(
     if options.version >= 2 and lfs.size_pointed_to(head) is not None:
         raise BadFileError(Reason.DAMAGED, f"it is only a git-lfs pointer; {lfs.REMEDY}")
     if fmt.kind == "warc":
-        yield from warc_records(name, chain([head], chunks), options)
+        yield from warc_records(name, chain([head], chunks), options, meter)
         return
     if fmt.is_document:
-        yield from document_records(name, fmt.kind, chain([head], chunks), options)
+        yield from document_records(name, fmt.kind, chain([head], chunks), options, meter)
         return
     codec = Codec.detect(head, options)
     if fmt.kind == "plain" and codec.binary:

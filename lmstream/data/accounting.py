@@ -5,15 +5,19 @@ from collections.abc import Mapping, Sequence
 
 from xxhash import xxh3_64_intdigest
 
-from lmstream.corpus.plan import Piece
+from lmstream.corpus.plan import Piece, Span
 from lmstream.corpus.records import BadText, Example, PortableSample, Reason, Record, Text
+from lmstream.corpus.storage import CorpusFile
 from lmstream.data.counts import EMPTY, KEPT, Counts
 
 _ONE_IN = 32  # texts has its hash kept. The hash decides which, so all copies of a text are kept or none.
 
 
 def stored_by_outcome(piece: Piece, records: Sequence[Sequence[Record]], encoded: Counts) -> dict[str, int]:
-    """Divides each span's bytes among its records by their sizes. `encoded` counts only what the task did."""
+    """Divides each file's bytes among its records by their sizes. `encoded` counts only what the task did.
+
+    For a part of a file it gives only those sizes, as a record may end far from where its bytes lie.
+    """
     found = Counter[str]()
     for span, own in zip(piece, records, strict=True):
         sizes = Counter[str]()
@@ -22,16 +26,36 @@ def stored_by_outcome(piece: Piece, records: Sequence[Sequence[Record]], encoded
                 sizes[record.reason] += record.size or record.number * (record.reason != Reason.MAYBE_MISREAD)
             else:
                 sizes[KEPT] += len(record.tar if isinstance(record, PortableSample) else record.content)
-        # A span in the middle of a long record has none of its own.
-        is_inside = not own and span.stop - span.start < span.file.size
-        found.update(
-            _divide(span.stop - span.start, sizes) or {KEPT if is_inside else EMPTY: span.stop - span.start}
-        )
+        found.update(sizes if _is_part(span) else _divide(span.file.size, sizes) or {EMPTY: span.file.size})
     by_task = _divide(found[KEPT], {KEPT: encoded.text_bytes, **encoded.rejected_bytes})
     if by_task:
         del found[KEPT]
         found.update(by_task)
     return dict(+found)
+
+
+class ByteAccounts:
+    """Adds up `stored_by_outcome` over pieces."""
+
+    def __init__(self) -> None:
+        self._whole = Counter[str]()
+        self._parts: dict[CorpusFile, tuple[int, Counter[str]]] = {}
+
+    def add(self, piece: Piece, outcomes: Mapping[str, int]) -> None:
+        size = sum(span.stop - span.start for span in piece)
+        if _is_part(piece[0]):
+            before, sizes = self._parts.get(piece[0].file, (0, Counter()))
+            self._parts[piece[0].file] = (before + size, sizes + Counter(outcomes))
+        else:
+            self._whole.update(outcomes or {KEPT: size})  # an older shard does not say
+
+    def totals(self) -> Counter[str]:
+        parts = (Counter(_divide(size, sizes) or {KEPT: size}) for size, sizes in self._parts.values())
+        return sum(parts, self._whole)
+
+
+def _is_part(span: Span) -> bool:
+    return span.stop - span.start < span.file.size
 
 
 def _divide(total: int, weights: Mapping[str, int]) -> dict[str, int]:

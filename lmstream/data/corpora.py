@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from lmstream import atomic, phrases
+from lmstream.config.checks import WITHOUT_FIELDS
 from lmstream.config.conditions import is_excluded
 from lmstream.config.schema import DataSettings
 from lmstream.config.sources import Source, Sources, sources_of
@@ -96,9 +97,24 @@ class Corpus:
             and (idle := self._idle_patterns(data.exclude))
         ):
             warnings.append(f"data.exclude: no file of {self.place} matches {phrases.listing(idle)}")
-        chosen = (data.where, data.template, data.language, data.exclude, drop)
+        if data.where and setting == "data.train" and (passing := self._file_without_fields()):
+            warnings.append(f"data.where keeps every text of a file without fields, such as {passing}")
+        # An evaluation set seldom has the fields that the training records are chosen by.
+        chosen = (
+            data.where if setting == "data.train" else {},
+            data.template,
+            data.language,
+            data.exclude,
+            drop,
+        )
         selection = Selection(*chosen, self.source.name) if any(chosen) else None
         return replace(self, selection=selection, file_warnings=[*self.file_warnings, *warnings])
+
+    def _file_without_fields(self) -> str | None:
+        """Names one, if the corpus also has records. Otherwise data.where is reported as having no effect."""
+        files = {format_of(file.name, self.version).kind: file.name for file in self.plan.files}
+        plain = sorted(files.keys() & WITHOUT_FIELDS)
+        return phrases.one_line(files[plain[0]]) if 0 < len(plain) < len(files) else None
 
     def _idle_patterns(self, patterns: Sequence[str]) -> list[str]:
         names = self.left_out.get(EXCLUDED, ())
@@ -138,9 +154,9 @@ class Corpus:
 
 
 def drop_list_settings(data: DataSettings) -> dict[str, Any]:
-    """The settings that decide what a text is. A list for data.drop fits only those it was made with."""
+    """What decides which texts there are. A list for data.drop fits only those it was made with."""
     names = ("text_field", "pair_field", "label_field", "template", "split", "encoding", "version")
-    return {f"data.{name}": getattr(data, name) for name in names}
+    return {f"data.{name}": getattr(data, name) for name in (*names, "where", "language", "exclude")}
 
 
 def check_outside_corpus(to: Path, corpora: Sequence[Corpus], why: str) -> None:
@@ -269,7 +285,9 @@ def _plan_entry(corpus: Corpus) -> dict[str, Any]:
     optional = {
         "commits": corpus.commits,
         "drop": _drop_digest(corpus),
-        "extraction": extraction_record(corpus.root, corpus.plan),
+        "extraction": extraction_record(
+            corpus.root, corpus.plan, bool(corpus.selection and corpus.selection.languages)
+        ),
     }
     return {
         "name": corpus.source.name,

@@ -104,7 +104,9 @@ class Counts:
     @property
     def lost_share(self) -> float:
         lost = sum(self.lost_bytes.values())
-        return max(lost / max(1, lost + self.text_bytes), self._lost_stored_share)
+        return max(
+            lost / max(1, sum(self.rejected_bytes.values()) + self.text_bytes), self._lost_stored_share
+        )
 
     @property
     def binary_share(self) -> float:

@@ -8,6 +8,7 @@ from lmstream import phrases
 from lmstream.corpus.records import Reason
 from lmstream.data import target_counts
 from lmstream.data.counts import NO_REPLY, REPAIRED, SHORT, TRUNCATED, UNCOVERED, Counts, describe_problems
+from lmstream.documents import kinds
 from lmstream.errors import InputError
 
 _LOSS_TOPICS = ("rejected", "unreadable", "binary", "doubtful", "left over")
@@ -46,7 +47,10 @@ def warnings_for(counts: Counts) -> dict[str, str]:
         share, remedy = counts.lost_share, _REMEDIES.get(reason, "correct the files")
         warnings["rejected"] = f"{share:.0%} of the text is rejected, most as {reason}: {remedy}"
     if counts.problems:
-        skipped = f"{phrases.count(counts.skipped_texts, 'bad text')} skipped:"
+        only_documents = sum(counts.rejected.get(each, 0) for each in kinds.REASONS) == counts.skipped_texts
+        skipped = (
+            f"{phrases.count(counts.skipped_texts, 'document' if only_documents else 'bad text')} skipped:"
+        )
         warnings["unreadable"] = "\n  ".join([skipped, *problems_of(counts)])
     if counts.blocks and (share := counts.leftover_tokens / max(1, counts.tokens)) > _WARN_ABOVE_SHARE:
         warnings["left over"] = (

@@ -4,17 +4,18 @@ import io
 import posixpath
 import re
 import zipfile
+from html import unescape
 from typing import Any
 from urllib.parse import unquote
 
 from lxml import etree
+from resiliparse.parse.encoding import bytes_to_str, detect_encoding
 
-from lmstream.documents.html import decoded, page_text
+from lmstream.documents.html import page_text
 from lmstream.documents.kinds import ENCRYPTED, UnreadableDocumentError
 
 _ENCRYPTION = "META-INF/encryption.xml"
-# In XHTML these may close themselves. An HTML parser would take the rest of the chapter for their content.
-_SELF_CLOSED = re.compile(r"<(title|script|style|a|span|div|textarea|iframe)\b([^<>]*)/>")
+_STRAY_AMPERSAND = re.compile(rb"&[a-zA-Z]\w*;|&(?![#\0])")
 
 
 def epub_texts(content: bytes) -> list[str]:
@@ -30,12 +31,18 @@ def epub_texts(content: bytes) -> list[str]:
         if path in map(unquote, locked):
             raise UnreadableDocumentError(ENCRYPTED, "it is locked by DRM; get a copy without")
         if "nav" not in item.get("properties", "").split() and "html" in item.get("media-type", ""):
-            html = decoded(book.read(path))
-            chapters.append(page_text(_SELF_CLOSED.sub(r"<\1\2></\1>", html), has_menus=False))
+            html = book.read(path)
+            chapters.append(
+                page_text(
+                    bytes_to_str(html, detect_encoding(html, from_html_meta=True) or "utf-8"), has_menus=False
+                )
+            )
     return ["\n\n".join(filter(None, chapters))]
 
 
 def fb2_texts(content: bytes) -> list[str]:
+    # Many books have HTML's entities, or a bare &, which XML does not allow.
+    content = _STRAY_AMPERSAND.sub(_as_xml, content)
     if not (bodies := _parse(content).findall("{*}body")):
         raise ValueError("it has no body")
     paragraphs = []
@@ -45,12 +52,16 @@ def fb2_texts(content: bytes) -> list[str]:
         for each in body.iter("{*}p", "{*}subtitle", "{*}text-author", "{*}stanza", "{*}tr")
     ):
         tag = etree.QName(element).localname
-        if etree.QName(element.getparent()).localname not in ("stanza", "td", "th"):
+        if next(element.iterancestors("{*}stanza", "{*}tr"), None) is None:
             parts = {"stanza": "\n", "tr": "\t"}.get(tag)
             paragraphs.append(
                 parts.join(map(_words, element.iterchildren("*"))) if parts else _words(element)
             )
     return ["\n\n".join(filter(None, paragraphs))]
+
+
+def _as_xml(found: re.Match[bytes]) -> bytes:
+    return b"".join(b"&#%d;" % ord(each) for each in unescape(found[0].decode()))
 
 
 def _words(element: Any) -> str:

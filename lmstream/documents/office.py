@@ -3,7 +3,9 @@
 import csv
 import io
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -11,6 +13,15 @@ from lmstream.documents.kinds import ENCRYPTED, UnreadableDocumentError
 
 _OLD_CONTAINER = bytes.fromhex("d0cf11e0")  # Office keeps an encrypted file in the container of .doc and .xls
 _CODE_STYLES = ("code", "preformatted", "verbatim", "macro")
+# Unlike python-docx's `text`, these have fields, tracked insertions and equations, and no hidden text.
+# The braces take how deep in text boxes the paragraph lies. Word stores each box twice.
+_RUNS = (
+    "(.//w:r[not(w:rPr/w:vanish)] | .//m:t)"
+    "[not(ancestor::w:del or ancestor::w:moveFrom) and count(ancestor::w:txbxContent) = {}]"
+)
+_TEXT_BOXES = (
+    ".//w:txbxContent[not(ancestor::*[local-name() = 'Fallback']) and count(ancestor::w:txbxContent) = {}]"
+)
 
 
 def docx_texts(content: bytes) -> list[str]:
@@ -18,42 +29,69 @@ def docx_texts(content: bytes) -> list[str]:
 
     document = docx.Document(_unless_encrypted(content))
     styles = {style.style_id: (style.name or "").lower() for style in document.styles}
-    groups = groupby(_blocks(document.element.body, styles), lambda block: block[0])
+    groups = groupby(_blocks(document.element.body, styles, _Numbering(document)), lambda block: block[0])
     # Lines of one list, table or piece of code stay together.
     return [
         "\n\n".join(("\n" if kind else "\n\n").join(text for _, text in blocks) for kind, blocks in groups)
     ]
 
 
-def _blocks(parent: Any, styles: dict[str, str]) -> Iterator[tuple[str, str]]:
+class _Numbering:
+    """Gives each item of a list its bullet or its number."""
+
+    def __init__(self, document: Any) -> None:
+        self._document, self._counts = document, dict[tuple[str, int], int]()
+
+    def mark(self, list_id: str, level: int, style: str) -> str:
+        name = list_id or style
+        self._counts = {
+            key: count for key, count in self._counts.items() if key[0] != name or key[1] <= level
+        }
+        number = self._counts[name, level] = self._counts.get((name, level), 0) + 1
+        is_numbered = self._format(list_id, level) != ["bullet"] if list_id else "number" in style
+        return f"{number}." if is_numbered else "•"
+
+    def _format(self, list_id: str, level: int) -> list[str]:
+        shared = f"../w:num[@w:numId={int(list_id)}]/w:abstractNumId/@w:val"
+        path = f"./w:abstractNum[@w:abstractNumId={shared}]/w:lvl[@w:ilvl={level}]/w:numFmt/@w:val"
+        with suppress(NotImplementedError):  # the document defines no lists
+            return list(self._document.part.numbering_part.element.xpath(path)) or ["bullet"]
+        return ["bullet"]
+
+
+def _blocks(parent: Any, styles: dict[str, str], numbering: _Numbering) -> Iterator[tuple[str, str]]:
     """Yields the kind and the text of each paragraph or table row. An ordinary paragraph has no kind."""
+    inner = partial(_blocks, styles=styles, numbering=numbering)
     for element in parent:
         tag = str(element.tag).rpartition("}")[2]
         if tag == "tbl":
-            for row in element.tr_lst:
-                yield (
-                    "table",
-                    "\t".join(" ".join(text for _, text in _blocks(cell, styles)) for cell in row.tc_lst),
-                )
+            for row in element.xpath("./w:tr | ./w:sdt/w:sdtContent/w:tr"):
+                cells = row.xpath("./w:tc | ./w:sdt/w:sdtContent/w:tc")
+                yield "table", "\t".join(" ".join(text for _, text in inner(cell)) for cell in cells)
         elif tag in ("sdt", "sdtContent", "customXml"):  # such as a form's field
-            yield from _blocks(element, styles)
+            yield from inner(element)
         elif tag == "p":
-            # Unlike `element.text`, this has the runs in fields and in tracked insertions.
-            text = "".join(
-                run.text for run in element.xpath("./w:r | ./*[not(self::w:del or self::w:moveFrom)]//w:r")
-            )
-            style, level = styles.get(element.style, ""), element.xpath("./w:pPr/w:numPr/w:ilvl/@w:val")
-            if any(word in style for word in _CODE_STYLES):
-                yield "code", text
-            elif text.strip() and not style.startswith(("toc", "contents")):
-                is_item = (
-                    level or style.startswith(("list bullet", "list number"))
-                ) and "heading" not in style
-                yield (
-                    ("list", f"{'  ' * (1 + int(level[0] if level else 0))}• {text}")
-                    if is_item
-                    else ("", text)
-                )
+            yield from _paragraph(element, styles.get(element.style, ""), numbering)
+            for box in element.xpath(_TEXT_BOXES.format(len(element.xpath("ancestor::w:txbxContent")))):
+                yield from inner(box)
+
+
+def _paragraph(element: Any, style: str, numbering: _Numbering) -> Iterator[tuple[str, str]]:
+    runs = element.xpath(_RUNS.format(len(element.xpath("ancestor::w:txbxContent"))))
+    text = "".join(run.text or "" for run in runs)
+    [list_id, *_], [level, *_] = (
+        [*element.xpath(f"./w:pPr/w:numPr/w:{name}/@w:val"), ""] for name in ("numId", "ilvl")
+    )
+    is_item = list_id not in ("", "0") or style.startswith(("list bullet", "list number"))
+    if any(word in style for word in _CODE_STYLES):
+        yield "code", text
+    elif not text.strip() or style.startswith(("toc", "contents")):
+        return
+    elif is_item and "heading" not in style:
+        depth = int(level or 0)
+        yield "list", f"{'  ' * (1 + depth)}{numbering.mark(list_id, depth, style)} {text}"
+    else:
+        yield "", text
 
 
 def xlsx_sheets(content: bytes) -> list[str]:

@@ -14,9 +14,10 @@ from lmstream.documents.kinds import ENCRYPTED, SCANNED, UnreadableDocumentError
 
 _LINE = re.compile(r"[^\s\x02\ufffe](?:[^\r\n\x02\ufffe]*[^\s\x02\ufffe])?(?P<hyphen>[\x02\ufffe]?)")
 _CONTENTS_LINE = re.compile(r"(?:\. ?){4}\s*[\divxlc]+$")  # a title, a row of dots and a page number
-_PAGE_NUMBER = re.compile(r"\d+|\b[ivxlc]+$")
+_PAGE_NUMBER = re.compile(r"[0-9]{1,9}|\b[ivxlc]+$")
+_WORD, _COMPOUND = re.compile(r"\w+"), re.compile(r"\b\w+(?:-\w+)+")
 _LIST_ITEM = re.compile(r"[•◦▪‣*–-] |\d+[.)] ")
-_LEAST_REPEATS = 3  # a line at the edge of so many pages is a running header or footer
+_LEAST_REPEATS, _NEARBY_PAGES = 3, 3  # a header is on so many of the pages within this distance
 _LETTERS_A_PAGE = 10  # with fewer, the text is no more than a scanner's stamp
 _PARAGRAPH_GAP, _FULL_LINE = 0.45, 0.85  # of a line's height, and of the longest lines' width
 
@@ -67,19 +68,26 @@ def _lines_of(page: Any) -> Iterator[_Line]:
 
 
 def _without_running_lines(pages: Sequence[Sequence[_Line]]) -> Iterator[_Line]:
-    """Drops the headers, footers and page numbers: the lines that recur at the same edge of several pages."""
-
-    def marks(page: Sequence[_Line]) -> dict[int, tuple[str, int]]:
-        edges = {index % len(page) for index in (0, 1, -2, -1)[: 4 * bool(page)]}
-        return {
-            index: (_PAGE_NUMBER.sub("", page[index].text).strip(), round(page[index].bottom))
-            for index in edges
-        }
-
-    repeats = Counter(mark for page in pages for mark in set(marks(page).values()))
-    for page in pages:
-        running = {index for index, mark in marks(page).items() if repeats[mark] >= _LEAST_REPEATS}
+    """Drops the headers, footers and page numbers: the lines that recur at the same edge of nearby pages."""
+    marks = [dict(_edge_marks(page, number)) for number, page in enumerate(pages)]
+    for number, page in enumerate(pages):
+        first = max(0, min(number - _NEARBY_PAGES, len(pages) - 2 * _NEARBY_PAGES - 1))
+        repeats = Counter(chain.from_iterable(marks[first : first + 2 * _NEARBY_PAGES + 1]))
+        running = {index for mark, index in marks[number].items() if repeats[mark] >= _LEAST_REPEATS}
         yield from (line for index, line in enumerate(page) if index not in running)
+
+
+def _edge_marks(page: Sequence[_Line], number: int) -> Iterator[tuple[tuple[object, ...], int]]:
+    """Yields what each line at an edge would share with other pages if it were a header, with its index."""
+    for index in {each % len(page) for each in (0, 1, -2, -1)[: 4 * bool(page)]}:
+        text, height = page[index].text, round(page[index].bottom)
+        yield (text, height), index
+        for found in _PAGE_NUMBER.finditer(text):  # one number may differ, if it rises with the page
+            rest, offset = (
+                text[: found.start()] + text[found.end() :],
+                found[0].isdigit() and int(found[0]) - number,
+            )
+            yield (rest.strip(), height, offset), index
 
 
 def _joined(lines: Sequence[_Line]) -> Iterator[str]:
@@ -90,11 +98,19 @@ def _joined(lines: Sequence[_Line]) -> Iterator[str]:
     usual_gap = gaps[len(gaps) // 4] if gaps else 0
     full = _FULL_LINE * sorted(line.right - line.left for line in lines)[len(lines) * 9 // 10]
     margin = lines[0].left
+    # A hyphen at a line's end stays if the document writes the word with it elsewhere.
+    compounds = {
+        "-".join(pair)
+        for line in lines
+        for word in _COMPOUND.findall(line.text.lower())
+        for pair in pairwise(word.split("-"))
+    }
     yield lines[0].text
     for previous, line in pairwise(lines):
         gap, was_full = previous.bottom - line.bottom, previous.right - previous.left >= full
         if previous.hyphenated:
-            yield ""
+            start, end = _WORD.findall(previous.text)[-1:], _WORD.findall(line.text)[:1]
+            yield "-" if "-".join(start + end).lower() in compounds or not line.text[0].islower() else ""
         elif gap > min(usual_gap, 1.6 * line.height) + _PARAGRAPH_GAP * line.height or (
             gap < -line.height and not was_full
         ):

@@ -74,6 +74,9 @@ def test_a_run_drops_the_listed_texts_keeps_one_of_each_and_holds_to_its_list(be
     assert bench.cli("resume", run, "train.steps=3", "--replan").code == 0
 
     bench.cli("prepare", *settings, "data.drop=moved.txt", "data.split=line").refused("another data.split")
+    bench.cli("prepare", *settings, "data.drop=moved.txt", "data.exclude=[*.md,x]").refused(
+        "another data.exclude"
+    )
     bench.cli("prepare", *settings, "data.drop=held.txt").refused("not a whole list")
     bench.cli("dedup", *settings, "--to", "held.txt").refused("not an earlier list")
     bench.cli("dedup", *settings, "--to", "one/drop.txt").refused("within data.train")

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import random
 import signal
 
 import docx
@@ -11,14 +12,18 @@ import pytest
 
 import lmstream
 from lmstream.corpus import extraction_check
-from lmstream.corpus.records import Reason, Text
+from lmstream.corpus.listing import list_corpus
+from lmstream.corpus.plan import Plan
+from lmstream.corpus.reader import PieceReader
+from lmstream.corpus.records import ReadOptions, Reason, Text
 from lmstream.data.cache import ShardCache
 from lmstream.documents import kinds
-from lmstream.documents.ebooks import epub_texts
+from lmstream.documents.ebooks import epub_texts, fb2_texts
 from lmstream.documents.extractor import Extractor
 from lmstream.documents.html import html_texts
 from lmstream.documents.office import docx_texts
 from lmstream.documents.pdf import pdf_texts
+from lmstream.progress import no_progress
 from tests.kit import STEADY, column, read_all
 from tools import sample_documents as made
 from tools import samples, tiny
@@ -49,22 +54,88 @@ def test_lists_and_code_keep_their_shape_and_navigation_goes():
     for page in (f"<nav>Up</nav>{body}<div class=navfooter>Next</div>", f"<p>Banner</p><main>{body}</main>"):
         assert html_texts(page.encode()) == [f"Title\n\n  • one thing\n  • another\n{CODE}"]
     assert html_texts(b"<main><h1>A</h1>" + b"<p><a href=b>An entry of an index</a></p>" * 9) == [""]
-    assert html_texts('<meta charset="koi8-r"><p>Привет, мир</p>'.encode("koi8-r")) == ["Привет, мир"]
 
     document, stream = docx.Document(), io.BytesIO()
     document.styles.add_style("Source Code", 1)
-    for text, style in [("Title", "Heading 1"), ("one", "List Bullet"), ("two", "List Bullet")]:
+    for text, style in [("Title", "Heading 1"), ("one", "List Bullet"), ("two", "List Number")]:
         document.add_paragraph(text, style)
     for line in CODE.splitlines():
         document.add_paragraph(line, "Source Code")
     for cell, text in zip(document.add_table(1, 2).rows[0].cells, "ab", strict=True):
         cell.text = text
     document.save(stream)
-    assert docx_texts(stream.getvalue()) == [f"Title\n\n  • one\n  • two\n\n{CODE}\n\na\tb"]
+    assert docx_texts(stream.getvalue()) == [f"Title\n\n  • one\n  1. two\n\n{CODE}\n\na\tb"]
 
     parts = [PARAGRAPHS[0], CODE, "- one\n- two", PARAGRAPHS[1]]
     assert pdf_texts(made.pdf(parts)) == ["\n\n".join(parts)]
     assert epub_texts(made.epub(["Привет, мир", "и пока"])) == ["Привет, мир\n\nи пока"]
+
+
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        (
+            '<div class=chapter><h2><a id="x"/>Head</h2><ul><li><a href=a>A</a> link</li></ul></div>',
+            "Head\n\n  • A link",
+        ),
+        (
+            "<main><h2><a role=doc-backlink href=#>Why?</a></h2><p>Because it is so.</p></main>",
+            "Why?\n\nBecause it is so.",
+        ),
+        ("<main><p>Text</p><footer>Imprint</footer><aside>Buy</aside><p hidden>No</p></main>", "Text"),
+        ("<main></main><p>Beside it</p>", "Beside it"),
+        ("<main><p>10<sup>3</sup>, the 2<sup>nd</sup></p></main>", "10^3, the 2nd"),
+        (
+            "<main><ul><li>Run<pre>def f():\n\n\n    pass</pre></li></ul></main>",
+            "  • Run\ndef f():\n\n\n    pass",
+        ),
+    ],
+)
+def test_what_real_pages_do(page, text):
+    assert html_texts(page.encode())[0].strip() == text.strip()
+
+
+def test_a_page_is_decoded_by_its_mark_its_server_its_meta_tag_or_the_setting(bench):
+    text = "Привет, мир"
+    bare, tagged = f"<p>{text}</p>", f'<meta charset="windows-1251"><p>{text}</p>'
+    answer = made.response(tagged.encode("cp1251"), "text/html; charset=windows-1251")
+    for name, content, encoding in [
+        ("a.html", tagged.encode("cp1251"), "koi8-r"),
+        ("a.html", tagged.encode("utf-8-sig"), None),
+        ("a.html", tagged.encode("utf-16"), None),
+        ("a.html", bare.encode("koi8-r"), "koi8-r"),
+        ("a.warc", made.web_archive([answer]), None),
+    ]:
+        assert [each.content for each in read_all(bench.write(name, content), encoding=encoding)] == [text]
+    assert "data.encoding" in read_all(bench.write("a.html", bare.encode("cp1251")))[0].problem
+    assert read_all(bench.write("a.html", bytes(range(256))))[0].reason == kinds.BROKEN
+
+
+def test_a_table_of_numbers_and_a_sloppy_book_lose_nothing():
+    rows = "\n".join(f"{7 * row} {row * row}" for row in range(200))
+    assert pdf_texts(made.pdf([rows]))[0].split() == rows.split()
+    book = made.fiction_book(["X"]).replace(b"X", b"a&nbsp;b & c &amp; d &#1103;")
+    assert fb2_texts(book) == ["a b & c & d я"]
+
+
+def test_finding_the_place_in_a_web_archive_extracts_no_earlier_page(bench):
+    pages = [made.response(made.page([f"Page {number}. {PARAGRAPHS[0]}"])) for number in range(100)]
+    path = bench.write("a.warc", made.web_archive(pages))
+    listing, extracted = list_corpus("data.train", str(path)), []
+    plan, reader = Plan(listing.files, 10_000), PieceReader(listing.root, ReadOptions(), 10_000, no_progress)
+    reader.extractor.on_outcome = extracted.append
+    last = reader.records(plan.piece(len(plan) - 1))
+    assert last == read_all(path, piece_bytes=10_000)[-len(extracted) :]
+
+
+def test_a_large_archive_is_accounted_for_by_its_members(bench):
+    noise = random.Random(0).randbytes(3 << 20)
+    bench.write("corpus/b.zip", samples.zip_of({"a.mp4": noise, "b.txt": b"words " * 99, "c.pdf": noise}))
+    found = bench.cli("prepare", *bench.settings(), "--json").json["bytes"]
+    assert found["kept"] < 20_000
+    assert [found["left_out"]["binary"], found["rejected"][kinds.BROKEN]] == pytest.approx(
+        [3 << 20] * 2, rel=0.01
+    )
 
 
 def test_a_web_archive_counts_what_is_no_page(bench):
@@ -101,7 +172,7 @@ def test_an_odd_answer_in_a_web_archive_costs_only_itself(bench):
     ]
     records = read_all(bench.write("a.warc", made.web_archive(answers)))
     outcomes = [getattr(each, "content", None) or each.reason for each in records]
-    assert outcomes == ["one page"] * 2 + ["in a broken document"] * 3 + ["one page"]
+    assert outcomes == ["one page"] * 2 + ["in a broken document"] * 2 + ["one page"] * 2
 
 
 def test_a_workbook_is_read_as_tables(bench, task_settings):

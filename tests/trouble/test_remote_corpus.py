@@ -190,6 +190,7 @@ configs:
   - {split: validation, path: [en/b.txt]}
 - config_name: ru
   data_files: ru/*.txt
+- {config_name: uk, data_dir: uk}
 ---
 """
 
@@ -198,12 +199,15 @@ def test_a_dataset_by_name_gives_one_configuration_and_split_at_one_commit(bench
     def names(suffix, setting="data.train", **options):
         return [file.name for file in list_corpus(setting, URL + suffix, **options).files]
 
-    files = dict.fromkeys(["en/a-0.txt", "en/a-1.txt", "en/b.txt", "ru/test.txt"], TEXT)
+    files = dict.fromkeys(
+        ["en/a-0.txt", "en/a-1.txt", "en/b.txt", "ru/test.txt", "uk/train.txt", "uk/test.txt"], TEXT
+    )
     first = hub.commit(REPO, files | {"README.md": CARD})
     assert names("") == names(":en:train") == ["en/a-0.txt", "en/a-1.txt"]
     assert names("", "data.eval") == names("::validation") == ["en/b.txt"]
     assert names(":ru") == ["ru/test.txt"]
-    assert len(names("", version=2)) == 4
+    assert (names(":uk"), names(":uk:test")) == (["train.txt"], ["test.txt"])
+    assert "en/b.txt" in names("", version=2)
     bench.cli("prepare", *bench.settings(f"data.train={URL}:de")).refused("no configuration de", "en, ru")
     bench.cli("prepare", *bench.settings(f"data.train={URL}:en:test")).refused("no split test", "validation")
 
