@@ -39,9 +39,10 @@ def page_text(html: str, has_menus: bool = True) -> str:
     tree = HTMLTree.parse(_SELF_CLOSED.sub(r"<\1\2></\1>", html.replace("\ufdd0", "")))
     if not (body := tree.body):
         return ""
-    root = _main_part(body) if has_menus else body
+    root: DOMNode = _main_part(body) if has_menus else body
     was_index = _is_mostly_links(root)
     tables = [each for each in root.query_selector_all("table") if _is_mostly_links(each)]
+    node: DOMNode
     for node in reversed(tables):  # children before their parents
         node.decompose()
     for node in reversed(list(root.query_selector_all(_NAVIGATION if has_menus else "nav, script, style"))):
@@ -49,7 +50,7 @@ def page_text(html: str, has_menus: bool = True) -> str:
     if _is_mostly_links(root) or (was_index and _letters(root) < _STUB_LETTERS):
         return ""
     code = _set_code_aside(root)
-    for node in root.query_selector_all("sup"):
+    for node in root.query_selector_all("sup"):  # or 10³ would read as 103
         if re.fullmatch(r"[-−]?\w+", node.text) and node.prev and node.prev.text[-1:].isdigit():
             node.text = node.text if node.text in ("st", "nd", "rd", "th") else f"^{node.text}"
     guesses = has_menus and root is body  # only then must the library guess at what is a menu
