@@ -11,7 +11,6 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lmstream.checkpoint.store import MANIFEST
 from lmstream.formats import to_json
 from lmstream.model.spec import ADAPTER_SETTINGS
 
@@ -28,7 +27,7 @@ def write_average(checkpoints: Sequence[Path], to: Path, on_progress: Callable[[
             for folder in checkpoints
         ]
         holders = [{key: file for file in files.values() for key in file.keys()} for files in opened]  # noqa: SIM118
-        shutil.copytree(last, to, ignore=shutil.ignore_patterns("*.safetensors", MANIFEST))
+        shutil.copytree(last, to, ignore=shutil.ignore_patterns("*.safetensors"))
         done = 0
         for name, file in opened[-1].items():
             tensors = {}

@@ -7,6 +7,7 @@ the settings before the slow import of torch.
 import atexit
 import gc
 import os
+import re
 import shutil
 import sys
 from contextlib import AbstractContextManager, suppress
@@ -368,7 +369,9 @@ def compare(
 
     Example: lmstream compare openai-community/gpt2 runs/a runs/b data.eval=valid.txt
     """
-    settings = [each for each in arguments if each.lower().endswith((".yaml", ".yml")) or "=" in each]
+    settings = [
+        each for each in arguments if re.search(r"=|\.ya?ml$", each.lower()) and not os.path.isdir(each)
+    ]
     given = _read_settings(settings)
     from lmstream.commands.compare import compare, describe_comparison
 

@@ -19,7 +19,7 @@ from lmstream.engine.sizing import device_settings
 from lmstream.errors import InputError
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.evaluation.evaluator import Evaluator
-from lmstream.evaluation.scores import Scores
+from lmstream.evaluation.scores import Scores, describe_interval
 from lmstream.evaluation.standalone import build_evaluator, config_for
 from lmstream.model.load_errors import silence_libraries
 from lmstream.model.spec import ModelSpec, load_model_spec
@@ -63,6 +63,8 @@ def compare(names: Sequence[str], settings: dotted.Settings, console: Console) -
     ]
     if "data.eval" not in settings and "data.train" in settings and not any(each.run for each in sources):
         settings = settings | {"data.eval": settings["data.train"]}
+    elif "data.eval" not in settings and "data.train" in settings:
+        console.warn("data.train does not choose the text that a run is scored on: name that with data.eval")
     # The first run among the models supplies the task, and the text unless the settings name one.
     leader = next((each for each in models if each.source.run), models[0])
     config = config_for(leader.source, leader.spec, settings)
@@ -121,7 +123,7 @@ def _passages(models: Sequence[_Model], leader: _Model, config: Config, console:
     return _Text(
         described,
         lambda model: CausalTask(model.spec, block_size, "pack"),
-        lambda evaluator, activity: Scores.on_passages(evaluator, passages, activity),
+        lambda evaluator, activity: Scores.on_passages(evaluator, passages, activity).in_groups(),
         [" ".join(words)[:_PROMPT_LETTERS] for words in starts],
     )
 
@@ -185,7 +187,7 @@ def describe_comparison(report: dict[str, Any], width: int) -> str:
     for number, each in enumerate(models):
         low, high = each["difference_low"], each["difference_high"]
         verdict = "better" if high < 0 else "worse" if low > 0 else "no clear difference"
-        gap = [f"{each['difference']:+.4f}", f"{low:+.4f} to {high:+.4f}", verdict] if number else [""] * 3
+        gap = [f"{each['difference']:+.4f}", describe_interval(low, high), verdict] if number else [""] * 3
         rows.append([phrases.one_line(each["name"]), phrases.decimal(each[figure]), *gap])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     scores = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,11 +1,16 @@
 """`export`: writes a run's model as a model folder, an adapter or GGUF, here or on the Hub."""
 
+import os
 import re
 import shutil
+import socket
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+import psutil
 
 from lmstream import disk
 from lmstream.checkpoint.model_source import ModelSource, started_journal
@@ -86,24 +91,32 @@ def export(run: RunDirectory, options: ExportOptions, console: Console) -> None:
     writer = _Writer(task, journal.config, options.dtype, card, original, console)
     writer.check(options.form, uploads=bool(repository))
     with ExitStack() as stack:
-        # The run's disk has room for a model, and /tmp often has not.
-        parent = run.path if disk.can_write(run.path) else None
         if steps:
-            folder = Path(
-                stack.enter_context(tempfile.TemporaryDirectory(prefix=".average-", dir=parent)), "model"
-            )
+            folder = stack.enter_context(_scratch_folder(run)) / "model"
             writer = replace(writer, task=averaged_task(run, steps, folder, console))
         if repository:
             repository.create()
-            to = Path(
-                stack.enter_context(tempfile.TemporaryDirectory(prefix=".upload-", dir=parent)), "export"
-            )
+            to = stack.enter_context(_scratch_folder(run)) / "export"
         described = {"hf": writer.folder, "adapter": writer.adapter, "gguf": writer.gguf}[options.form](to)
         if repository:
             repository.upload(to, f"Upload step {source.step} with lmstream")
     place = f"{options.to} ({'public' if options.public else 'private'})" if repository else to
     what = f"the average of {len(steps)} checkpoints" if steps else f"step {source.step:,}"
     console.info(f"exported {what} of {run.path} to {place}, {described}")
+
+
+@contextmanager
+def _scratch_folder(run: RunDirectory) -> Iterator[Path]:
+    """The run's disk has room for a model, and /tmp often has not. Also removes what killed exports left."""
+    prefix = f".export-{socket.gethostname()}-"
+    for path in run.path.glob(f"{prefix}*"):
+        if (pid := path.name.removeprefix(prefix).partition("-")[0]).isdecimal() and not psutil.pid_exists(
+            int(pid)
+        ):
+            shutil.rmtree(path, ignore_errors=True)
+    parent = run.path if disk.can_write(run.path) else None
+    with tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-", dir=parent) as name:
+        yield Path(name)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The pool of blocks that data.replay mixes into every batch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -12,6 +13,11 @@ from lmstream.data.shard import UNREADABLE, Arrays, Shard, read_shard, shard_byt
 from lmstream.formats import SeedTag, unreadable
 
 _NAME = "text that the base model wrote"  # `peek` shows it in place of a file
+_MOST_TURNS = 20
+_REPEATED = (
+    f"the run has gone through the text of data.replay over {_MOST_TURNS} times, and may learn it by heart:"
+    " give a new run more data.replay_tokens"
+)
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,7 @@ class ReplayPool:
     shard: Shard
     share: float  # of all the blocks that are trained on
     seed: int
+    warn: Callable[[str, str], None] = lambda topic, text: None
 
     @classmethod
     def of(cls, blocks: Arrays, share: float, seed: int) -> Self:
@@ -44,4 +51,6 @@ class ReplayPool:
     def take(self, start: int, number: int) -> list[tuple[Shard, int]]:
         places = [divmod(each, len(self.shard)) for each in range(start, start + number)]
         orders = {turn: shuffled(len(self.shard), SeedTag.REPLAY, self.seed, turn) for turn, _ in places}
+        if max(orders, default=0) >= _MOST_TURNS:
+            self.warn("replay", _REPEATED)
         return [(self.shard, int(orders[turn][offset])) for turn, offset in places]

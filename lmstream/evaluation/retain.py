@@ -48,7 +48,9 @@ class RetainSet:
         rise, base = evaluation["retain"]["rise"], self.base or first_evaluation.get("retain") or {}
         if (rise or 0) < WARN_FROM_RISE or (base.get("loss") or 0) > _NOISE * math.log(vocabulary):
             return None
-        return (
-            f"the model is forgetting: its bits per byte on general text are {rise:.0%} above the base"
-            " model's; if that matters, lower train.lr, or give a new run data.replay"
-        )
+        worse = f"bits per byte on general text are {rise:.0%} above the base model's"
+        if not evaluation["step"]:
+            return (
+                f"with the new vocabulary, {worse}; one from `tokenizer train --extend` keeps the old tokens"
+            )
+        return f"the model is forgetting: its {worse}; if that matters, lower train.lr, or see data.replay"

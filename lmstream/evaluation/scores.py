@@ -15,6 +15,8 @@ from lmstream.evaluation.evaluator import Evaluator, MeanLoss
 from lmstream.tasks.isolation import OneTextPerRow
 from lmstream.tasks.passages import PassageTask
 
+_GROUPS = 32  # fewer than the pieces that a large corpus is sampled from
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -55,6 +57,11 @@ class Scores:
             np.array([task.target_bytes(rows(blocks, start, start + starts.step)) for start in starts]),
         )
 
+    def in_groups(self) -> "Scores":
+        """Joins neighbouring passages, which often come from one document and are not independent."""
+        starts = range(0, len(self.nats), max(1, len(self.nats) // _GROUPS))
+        return Scores(*(np.add.reduceat(each, starts) for each in (self.nats, self.targets, self.text_bytes)))
+
     def figures(self) -> dict[str, Any]:
         nats, size = float(self.nats.sum()), int(self.text_bytes.sum())
         return {
@@ -78,3 +85,7 @@ class Scores:
             "difference_low": mean.mean - mean.margin,
             "difference_high": mean.mean + mean.margin,
         }
+
+
+def describe_interval(low: float, high: float) -> str:
+    return "too little text for an interval" if math.isnan(low) else f"{low:+.4f} to {high:+.4f}"

@@ -1,5 +1,6 @@
 """Adds tokens to a BPE tokenizer by continuing its merges on new text. Every old id keeps its meaning."""
 
+import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +10,7 @@ import tokenizers
 from tokenizers import models, pre_tokenizers, trainers
 
 from lmstream.errors import InputError
-from lmstream.tokenizer.files import LoadedTokenizer
+from lmstream.tokenizer.files import EXTENSION, LoadedTokenizer
 from lmstream.tokenizer.patterns import SPACE_MARK
 from lmstream.tokenizer.special import settings_of
 from lmstream.tokenizer.token_bytes import BYTE_TOKEN
@@ -48,7 +49,10 @@ def extend_bpe(base: LoadedTokenizer, passages: Sequence[str], size: int) -> Loa
         if next_id < size and left in vocabulary and right in vocabulary and left + right not in vocabulary:
             vocabulary[left + right], next_id = next_id, next_id + 1
             model["merges"].append([left, right])
-    return LoadedTokenizer.from_definition(json.dumps(definition).encode(), settings_of(base.pretrained))
+    mark = {EXTENSION: hashlib.sha256(json.dumps(model["merges"]).encode()).hexdigest()[:16]}
+    return LoadedTokenizer.from_definition(
+        json.dumps(definition).encode(), settings_of(base.pretrained) | mark
+    )
 
 
 def _missing_letters(definition: Mapping[str, Any], passages: Sequence[str]) -> list[str]:

@@ -11,6 +11,7 @@ import transformers
 
 DEFINITION = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
+EXTENSION = "lmstream_extension"  # a setting with a digest of the merges of an extended tokenizer
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 # This class uses tokenizer.json as it is. Others keep only its vocabulary and build their own pipeline.

@@ -11,7 +11,7 @@ import tokenizers
 from tokenizers import AddedToken, processors
 
 from lmstream.errors import InputError
-from lmstream.tokenizer.files import ROLES, LoadedTokenizer
+from lmstream.tokenizer.files import EXTENSION, ROLES, LoadedTokenizer
 
 _USUAL_NAMES = {
     "bos_token": ("<s>", "<bos>", "[BOS]", "<|begin_of_text|>", "<|startoftext|>", "<|endoftext|>"),
@@ -51,6 +51,7 @@ def settings_of(pretrained: Any) -> dict[str, Any]:
     """Returns the tokenizer_config.json settings that make a tokenizer.json behave like this tokenizer."""
     roles = {role: str(token) for role in ROLES if (token := getattr(pretrained, role))}
     kept = {name: value for name in _KEPT_SETTINGS if (value := getattr(pretrained, name, None))}
+    kept |= {EXTENSION: mark} if (mark := pretrained.init_kwargs.get(EXTENSION)) else {}
     extra = [token for token in pretrained.all_special_tokens if token not in roles.values()]
     return roles | kept | ({"extra_special_tokens": extra} if extra else {})
 

@@ -12,6 +12,7 @@ import tokenizers
 
 from lmstream.corpus.records import WORD_GAP, Text
 from lmstream.tokenizer.fast import Encoded, FastEncoder
+from lmstream.tokenizer.files import EXTENSION
 from lmstream.tokenizer.ru_transformers import LINE_BREAK
 from lmstream.tokenizer.token_bytes import BYTE_TOKEN, spell_vocabulary
 
@@ -60,7 +61,9 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """A digest that changes when the same text would get different ids."""
-        return _digest(self._ids(_PROBES), self.opening, self.end_id, self.size)
+        # Two extensions of one vocabulary may agree on every probe.
+        extension = [mark] if (mark := self.pretrained.init_kwargs.get(EXTENSION)) else []
+        return _digest(self._ids(_PROBES), self.opening, self.end_id, self.size, *extension)
 
     @cached_property
     def cache_key(self) -> str:

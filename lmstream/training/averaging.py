@@ -16,7 +16,7 @@ from lmstream.device.device import Device
 from lmstream.engine.sizing import device_settings
 from lmstream.errors import InputError, LmstreamError
 from lmstream.evaluation.eval_set import EvaluationSet
-from lmstream.evaluation.scores import Scores
+from lmstream.evaluation.scores import Scores, describe_interval
 from lmstream.evaluation.standalone import build_evaluator, config_for
 from lmstream.model.spec import load_model_spec
 from lmstream.run.console import Console
@@ -49,29 +49,33 @@ def averaged_task(run: RunDirectory, steps: Sequence[int], folder: Path, console
             f"cannot average into {folder.parent}: {phrases.first_line(error)}",
             "make room for one more model there, and run again",
         ) from None
-    if blocks := EvaluationSet.read(run.evaluation_set):
-        last, average = (_score(run, each, blocks, console) for each in (checkpoints[-1], folder))
-        gap, low, high = average.difference_from(last).values()
-        figure = "bits_per_byte" if last.text_bytes.any() else "loss"
-        before, after = (phrases.decimal(each.figures()[figure]) for each in (last, average))
-        console.info(
-            f"{figure.replace('_', ' ')}: {after} for the average, {before} for step {steps[-1]:,}; the"
-            f" difference is {gap:+.4f} ({low:+.4f} to {high:+.4f})"
-        )
-        if low > 0:
-            console.warn(
-                "the average is worse than the last checkpoint: average fewer, or leave --average out"
-            )
-    else:
-        console.warn("the average is not scored, as the run has no evaluation set")
+    try:
+        _report_scores(run, checkpoints[-1], folder, steps[-1], console)
+    except LmstreamError as error:  # such as a GPU that a live run fills
+        console.warn(f"the average is not scored: {phrases.first_line(error)}")
     return build_task(started_journal(run).config, load_model_spec(str(folder)))
+
+
+def _report_scores(run: RunDirectory, newest: Path, averaged: Path, step: int, console: Console) -> None:
+    if not (blocks := EvaluationSet.read(run.evaluation_set)):
+        raise InputError("the run has no evaluation set")
+    last, average = (_score(run, each, blocks, console) for each in (newest, averaged))
+    gap, low, high = average.difference_from(last).values()
+    figure = "bits_per_byte" if last.text_bytes.any() else "loss"
+    before, after = (phrases.decimal(each.figures()[figure]) for each in (last, average))
+    console.info(
+        f"{figure.replace('_', ' ')}: {after} for the average, {before} for step {step:,}; the difference is"
+        f" {gap:+.4f} ({describe_interval(low, high)})"
+    )
+    if low > 0:
+        console.warn("the average is worse than the last checkpoint: average fewer, or leave --average out")
 
 
 def _score(run: RunDirectory, model: Path, blocks: EvaluationSet, console: Console) -> Scores:
     gc.collect()  # the previous model must leave the device first
     spec = load_model_spec(str(model))
     config = config_for(ModelSource(str(model), run=run), spec, {})
-    device = Device.choose(config.train.device, config.train.precision)
+    device = Device.choose("auto", "auto")  # the run may have trained on another machine
     config = dotted.with_changes(config, device_settings(config, device))
     evaluator = build_evaluator(build_task(config, spec), device, config, console)
     return Scores.on_blocks(evaluator, blocks.arrays, "scoring")

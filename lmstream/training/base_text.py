@@ -5,11 +5,13 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 
 import numpy as np
 
 from lmstream import phrases
-from lmstream.config.schema import Config
+from lmstream.config.schema import Config, DataSettings
+from lmstream.config.sources import sources_of
 from lmstream.corpus.records import Text
 from lmstream.data.cache import open_cache
 from lmstream.data.corpora import Corpus
@@ -17,8 +19,9 @@ from lmstream.data.loader import DataLoader, Position
 from lmstream.data.order import seed_for
 from lmstream.data.passages import sample_corpora
 from lmstream.data.replay import ReplayPool
+from lmstream.device.device import is_out_of_memory
 from lmstream.engine.engine import Engine
-from lmstream.errors import PassFailedError
+from lmstream.errors import InputError, PassFailedError
 from lmstream.evaluation.evaluator import Evaluator
 from lmstream.evaluation.retain import RetainSet
 from lmstream.evaluation.scores import Scores
@@ -35,8 +38,8 @@ from lmstream.training import schedule
 _RETAIN_SHARE, _RETAIN_TOKENS, _RETAIN_LENGTHS, _RETAIN_ROWS = 1 / 32, (384, 8192), (24, 64), 16
 _NAMED_SHARE, _BYTES_A_TOKEN, _LEAST_NAMED_BYTES = 1 / 16, 4, 4000  # for a corpus in eval.retain
 _REPLAY_TOKENS = {"cpu": 1 << 16, "gpu": 1 << 19}
+_NO_REPLAY = "leave data.replay out, and mix in text of your own: see docs/mixing.md"
 _REPLAY_LENGTH, _REPLAY_ROWS, _TOKENS_AT_ONCE = 512, 64, 1 << 14
-_MOST_REPEATS = 20
 
 
 @dataclass
@@ -70,7 +73,7 @@ class BaseText:
         epoch_blocks = round(loader.blocks_per_epoch(Position()) / (1 - data.replay))
         steps = schedule.expected_steps(config, epoch_blocks, task.block_size)
         needed = data.replay * steps * config.train.batch_size * task.block_size if steps else most
-        tokens = min(most, needed) if data.replay_tokens == "auto" else data.replay_tokens
+        tokens = min(most, max(most // 8, needed)) if data.replay_tokens == "auto" else data.replay_tokens
         blocks, length = int(-(-tokens // task.block_size)), min(_REPLAY_LENGTH, self._base.task.block_size)
         rows, ids = min(_REPLAY_ROWS, _TOKENS_AT_ONCE // length), list[int]()
         number, wanted = 0, blocks * task.block_size
@@ -78,14 +81,13 @@ class BaseText:
             show = partial(
                 self._show_writing, len(ids) / wanted, self.engine.dist.world_size * rows * length / wanted
             )
-            for batch in self._replay_batches(number, rows, length, show):
+            if (batches := self._replay_batches(number, rows, length, show)) is None and not (
+                rows := rows // 2
+            ):
+                raise InputError("out of memory while writing the text of data.replay", _NO_REPLAY)
+            for batch in batches or ():
                 ids += self._in_run_vocabulary(batch)
                 number += 1
-        if needed > _MOST_REPEATS * wanted:
-            self.warn(
-                f"the run will repeat the text of data.replay {needed / wanted:,.0f} times, and may learn it"
-                " by heart: a new run can raise data.replay_tokens"
-            )
         array = np.array(ids[:wanted], tokenizer_dtype(task.spec.tokenizer)).reshape(blocks, -1)
         return ReplayPool.of(task.text_blocks(array), data.replay, config.seed)
 
@@ -122,32 +124,33 @@ class BaseText:
         return [text for row in dist.broadcast(drawn) if (text := decode(row[1:]).strip("\ufffd"))]
 
     def _named_passages(self, eval_tokens: int) -> list[str]:
-        data, warnings = self.config.data, list[str]()
         size = max(_LEAST_NAMED_BYTES, int(eval_tokens * _NAMED_SHARE * _BYTES_A_TOKEN))
-        # The settings that choose among the training texts, such as data.language, do not apply to it.
-        plain = type(data)(
-            train=data.train, cache=data.cache, cache_size=data.cache_size, version=data.version
-        )
-        corpora = Corpus.find_all("eval.retain", self.config.eval.retain, self.on_progress, data=plain)
-        passages = sample_corpora(corpora, plain, 0, size, warnings, self.on_progress)
-        for warning in warnings:
-            self.warn(f"eval.retain: {warning}")
-        return passages
+        return named_passages(self.config, size, self.on_progress, self.warn)
 
     def _replay_batches(
         self, first: int, rows: int, length: int, show: Callable[[float], None]
-    ) -> list[list[list[int]]]:
-        """The next batch of each process. They are cached, so that a start that is killed loses little."""
+    ) -> list[list[list[int]]] | None:
+        """The next batch of each process, or None if memory ran out. The cache keeps them through a kill."""
         dist, cache = self.engine.dist, open_cache(self.config.data)
         seed = seed_for(SeedTag.REPLAY, self.config.seed, first + dist.rank)
         key = hashlib.sha256(repr((self._model_digest, seed, rows, length)).encode()).hexdigest()
         with dist.sync_errors():
             stored = cache.find_text(key)
-        with dist.sync_errors():
-            if dist.any(not stored):  # under FSDP, all processes must write if one does
-                stored = json.dumps(self._base.write_freely(rows, length, seed, show)).encode()
-                cache.store_text(key, stored)
-        return dist.all_gather(json.loads(stored or b""), "the replay pool")
+        if not dist.any(not stored):  # under FSDP, all processes must write if one does
+            return dist.all_gather(json.loads(stored or b""), "the replay pool")
+
+        def write() -> list[list[int]]:
+            try:
+                drawn = self._base.write_freely(rows, length, seed, show)
+            except Exception as error:  # `generate` has many ways to fail
+                if is_out_of_memory(error) or dist.raised_on_all_ranks(error):
+                    raise
+                cause = f"the base model cannot write the text of data.replay: {phrases.first_line(error)}"
+                raise InputError(cause, _NO_REPLAY) from error
+            cache.store_text(key, json.dumps(drawn).encode())
+            return drawn
+
+        return self.engine.gather_unless_oom(write)
 
     @cached_property
     def _model_digest(self) -> str:
@@ -166,3 +169,19 @@ class BaseText:
 
     def _show_writing(self, done: float, share: float, fraction: float) -> None:
         self.on_progress("writing text for data.replay", min(1, done + share * fraction))
+
+
+def named_passages(
+    config: Config, size: int, on_progress: ProgressCallback, warn: Callable[[str], None]
+) -> list[str]:
+    """Samples the corpus in eval.retain. The settings that choose among the training texts do not apply."""
+    data, warnings = config.data, list[str]()
+    plain = DataSettings(train=data.train, cache=data.cache, cache_size=data.cache_size, version=data.version)
+    corpora = Corpus.find_all("eval.retain", config.eval.retain, on_progress, data=plain)
+    passages = sample_corpora(corpora, plain, 0, size, warnings, on_progress)
+    trained = [Path(each) for source in sources_of(data.train) for each in source.locations]
+    if any(Path(own).is_relative_to(each) for own in corpora[0].source.locations for each in trained):
+        warnings.append("it lies within data.train, so it cannot show what is forgotten")
+    for warning in warnings:
+        warn(f"eval.retain: {warning}")
+    return passages

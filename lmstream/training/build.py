@@ -105,6 +105,7 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
         restore_parts(checkpoint, parts)
         with device.raising_on_oom(), device.detecting_shared_gpu():
             retain_set = _base_text(context, config, engine, loader, eval_set)
+        loader.replay = loader.replay and replace(loader.replay, warn=reporter.set_warning)
         follower = CorpusFollower(state, loader, context.corpora.train, task, config, live, dist)
         follower.catch_up()
         workload = Workload(config, engine, loader, state.next_position)

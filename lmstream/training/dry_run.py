@@ -18,9 +18,12 @@ from lmstream.run.console import Console
 from lmstream.tasks.build import resolve_task
 from lmstream.trackers.tracker import checked_trackers
 from lmstream.training import schedule
+from lmstream.training.base_text import named_passages
 from lmstream.training.data_pipeline import DataPipeline
 from lmstream.training.estimate import Workload
 from lmstream.training.preflight import Preflight
+
+_RETAIN_BYTES_TRIED = 100_000
 
 
 @contextmanager
@@ -29,6 +32,8 @@ def dry_run(config: Config, console: Console) -> Iterator[tuple[Preflight, DataL
     check_combinations(config)
     checked_trackers(config)
     corpora = Corpora.find(config.data)
+    if config.eval.retain not in ("auto", "off") and config.task in ("causal", "chat"):
+        named_passages(config, _RETAIN_BYTES_TRIED, console.progress, console.warn)
     device = Device.choose(config.train.device, precision_for(config, (), console.warn))
     device.set_up(config.train.deterministic, config.train.tf32)
     config = with_changes(config, device_settings(config, device))

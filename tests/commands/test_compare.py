@@ -1,6 +1,7 @@
 """`compare`, `export --average`, and the advice of `check`."""
 
 import math
+import socket
 
 import numpy as np
 import pytest
@@ -51,7 +52,7 @@ def test_a_model_differs_from_itself_by_nothing_and_from_its_base_clearly(
 
 
 def test_compare_prints_a_table_and_says_what_is_unfair_or_missing(bench):
-    one, other = bench.train(*SHORT), bench.train(*SHORT, "seed=1", "run=other")
+    one, other = bench.train(*SHORT), bench.train(*SHORT, "seed=1", "run=seed=other")
     outcome = bench.cli("compare", bench.model, one, other)
     assert ("better" in outcome.out, " | " in outcome.out) == (True, True)
     assert "other may have trained on the text" in outcome.err
@@ -61,13 +62,14 @@ def test_compare_prints_a_table_and_says_what_is_unfair_or_missing(bench):
 
 def test_the_paired_interval_covers_the_whole_difference_95_times_in_100():
     chance = np.random.default_rng(0)
-    sizes = chance.integers(20, 1000, 20_000)
-    first = sizes * chance.gamma(9, 0.1, len(sizes))
-    second = first * chance.normal(0.98, 0.03, len(sizes))
+    sizes = chance.integers(20, 1000, (2000, 100))  # passages, in pieces that differ among themselves
+    first = sizes * chance.gamma(9, 0.1, sizes.shape)
+    second = first * (chance.normal(0.98, 0.03, sizes.shape) + chance.normal(0, 0.015, (len(sizes), 1)))
     whole, covered = (second - first).sum() / sizes.sum() / math.log(2), 0
     for _ in range(1000):
-        drawn = chance.choice(len(sizes), 40, replace=False)
-        one, other = (Scores(each[drawn], sizes[drawn], sizes[drawn]) for each in (first, second))
+        drawn = (chance.choice(len(sizes), (64, 1), replace=False), chance.choice(100, 16, replace=False))
+        size = sizes[drawn].ravel()
+        one, other = (Scores(each[drawn].ravel(), size, size).in_groups() for each in (first, second))
         found = other.difference_from(one)
         covered += found["difference_low"] <= whole <= found["difference_high"]
     assert 925 <= covered <= 970
@@ -81,13 +83,14 @@ def test_an_average_is_the_mean_of_the_exports_of_its_checkpoints(bench, recipe)
         exports.append(
             {key: each.clone() for key, each in load_file(run / "model/model.safetensors").items()}
         )
+    (run / f".export-{socket.gethostname()}-99999999-killed").mkdir()
     outcome = bench.cli("export", run, "--average", 3, "--to", "mean")
     assert outcome.code == 0, outcome.err
     assert f"{records(run, 'eval')[-1]['bits_per_byte']:.4f} for step 6" in outcome.out
     for key, found in load_file("mean/model.safetensors").items():
         torch.testing.assert_close(found, sum(each[key] for each in exports) / 3)
     assert "average of those at these steps: 2; 4; 6" in (bench.folder / "mean/README.md").read_text()
-    assert not list(run.glob(".average*"))
+    assert not list(run.glob(".export*"))
     bench.cli("export", run, "--average", 4, "--to", "more").refused("3 good checkpoints")
     if recipe:
         assert bench.cli("export", run, "--average", 3, "--format", "adapter", "--to", "adapter").code == 0

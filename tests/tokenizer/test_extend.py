@@ -12,6 +12,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from lmstream.tokenizer.extend import extend_bpe
 from lmstream.tokenizer.files import LoadedTokenizer
+from lmstream.tokenizer.tokenizer import Tokenizer
 from tools import tiny
 
 GREEK = "αβγδεζηθικλμνξοπ"
@@ -62,6 +63,12 @@ def test_no_text_is_changed_or_takes_more_tokens(pair, text):
     old, new = pair
     assert new.decode(ids := new.encode(text)) == text
     assert len(ids) <= len(old.encode(text))
+
+
+def test_two_extensions_of_one_size_are_told_apart():
+    texts = (tiny.prose(2000, letters=letters).splitlines() for letters in (GREEK, "აბგდევზთიკლმ"))
+    one, other = (Tokenizer(extend_bpe(byte_level(), each, 500).pretrained, 0) for each in texts)
+    assert (one.size, one.fingerprint != other.fingerprint) == (other.size, True)
 
 
 def test_a_run_keeps_the_embedding_of_every_old_id(bench):

@@ -4,10 +4,12 @@ import json
 import shutil
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lmstream.data.replay import ReplayPool
+from lmstream.engine import engine
 from tests.kit import STEADY, column, records, same_weights, stored_status
 from tools import tiny
 
@@ -19,7 +21,8 @@ RETAIN = "eval.retain=auto"
 def learned(bench, tmp_path_factory):
     """Settings that teach Cyrillic words to a model that knows Latin ones."""
     if not (model := tmp_path_factory.getbasetemp() / "knows-latin").exists():
-        run = bench.train(*SHORT, "run=base", "train.steps=60", "train.lr=1e-2", "log.every=100")
+        texts = [f"data.train={bench.corpus}", "data.split=line", "data.short_texts=pack"]
+        run = bench.train(*SHORT, *texts, "run=base", "train.steps=60", "train.lr=1e-2", "log.every=100")
         shutil.copytree(run / "model", model)
     corpus = bench.write("other/a.txt", tiny.prose(3000, letters=tiny.CYRILLIC))
     return [*SHORT, f"model.name={model}", f"data.train={corpus}", "train.lr=1e-2"]
@@ -102,3 +105,20 @@ def test_what_cannot_be_replayed_or_read_is_refused(bench, task_settings):
     bench.cli("train", *bench.settings("data.replay=0.1", "model.from_scratch=true")).refused("data.replay")
     bench.cli("train", *bench.settings("data.replay=0.1", *task_settings("classify"))).refused("data.replay")
     bench.cli("train", *bench.settings("eval.retain=absent.txt")).refused("eval.retain", "absent.txt")
+    bench.cli("check", *bench.settings("eval.retain=absent.txt")).refused("eval.retain", "absent.txt")
+
+
+def test_writing_the_pool_survives_too_little_memory_and_a_worn_pool_is_warned_of(bench, monkeypatch):
+    real = engine.sample_rows
+
+    def in_little_memory(model, first, rows, length):
+        if rows > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return real(model, first, rows, length)
+
+    monkeypatch.setattr(engine, "sample_rows", in_little_memory)
+    settings = [*SHORT, "data.replay=0.5", "data.replay_tokens=64", f"eval.retain={bench.corpus}/a.txt"]
+    run = bench.train(*settings, "train.steps=2")
+    assert "within data.train" in (run / "train.log").read_text()
+    assert not any("by heart" in each for each in stored_status(run)["warnings"])
+    assert "by heart" in bench.cli("resume", run, "train.steps=22").err

@@ -45,7 +45,7 @@ def test_an_upload_is_private_unless_asked_and_replaces_stale_weights(bench, hub
     assert hub.private == {"me/tuned"}
     assert uploaded["model.safetensors"] == (run / "model/model.safetensors").read_bytes()
     assert {"README.md", "loss.png", "tokenizer.json"} <= uploaded.keys()
-    assert not list(run.glob(".upload*"))
+    assert not list(run.glob(".export*"))
 
     hub.commit(
         "me/open", {"model.safetensors.index.json": b"{}", "adapter_config.json": b"{}", "notes.txt": b"mine"}
