@@ -141,10 +141,12 @@ class CorpusFollower:
                 return
 
     def _look(self) -> float:
-        """Lists the corpus, and queues what has changed. Returns the seconds that the listing took."""
+        """Lists the corpus, and queues what has changed. Returns the seconds that the listing cost."""
         seconds = 0.0
         for index, (corpus, watcher) in enumerate(zip(self.corpora, self._watchers, strict=False)):
-            started, entries = time.monotonic(), corpus.source.locations
+            # A local listing mostly waits for the training thread to yield the interpreter, which is free.
+            clock = time.monotonic if is_remote(corpus.root) else time.thread_time
+            started, entries = clock(), corpus.source.locations
             with self._looking:  # so that an older listing never follows a newer one
                 listing = list_corpus(
                     "data.train",
@@ -155,7 +157,7 @@ class CorpusFollower:
                 )
                 if listing.root != corpus.root:  # the folder that a glob starts from is gone
                     raise LmstreamError(f"{corpus.root} is gone")
-                seconds += time.monotonic() - started
+                seconds += clock() - started
                 changes = watcher.look(listing.files, time.time())
                 if any(changes):
                     self._found.append({"source": index, **changes.stored()})

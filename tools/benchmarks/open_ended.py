@@ -86,7 +86,7 @@ def looking(folder: Path, options: argparse.Namespace) -> bool:
             send_request(run.stop_request)
 
     threading.Thread(target=watch, daemon=True).start()
-    lmstream.train(lmstream.load_config(None, [*settings, "log.every=5m"]))
+    lmstream.train(lmstream.load_config(None, [*settings, "log.every=5m", *options.settings]))
     period, seconds = ((last - first) / 2 for first, last in zip(found[0], found[-1], strict=True))
     print(f"{options.files:,} files: a look of {seconds:.2f} s every {period:.0f} s, {seconds / period:.2%}")
     return seconds / period < 0.01
