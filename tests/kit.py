@@ -87,6 +87,7 @@ class Bench:
             "train.lr=1e-3",
             "sample.tokens=4",
             "log.every=1",
+            "eval.retain=off",  # it has tests of its own, and would slow down every other
             *overrides,
         ]
 
