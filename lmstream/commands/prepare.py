@@ -89,7 +89,8 @@ def prepare(
     lost = sum(corpus.lost_bytes for corpus in corpora)
     lost_share = lost / (lost + sum(corpus.plan.size for corpus in corpora))
     tokens_per_byte = total.tokens / max(1, total.text_bytes)
-    profile = CorpusProfile.of(corpora, task, config, console.progress, show, tally.copies.share)
+    samples = bool(show) or not part  # or each job of an array would read outside its part
+    profile = CorpusProfile.of(corpora, task, config, console.progress, show, tally.copies.share, samples)
     stored = tally.stored.totals()
     accounts: dict[str, Any] = {
         "kept": stored.pop(KEPT, 0),

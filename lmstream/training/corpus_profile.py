@@ -51,6 +51,7 @@ class CorpusProfile:
         on_progress: ProgressCallback,
         show: int,
         known_copies: float = 0.0,
+        samples: bool = True,
     ) -> Self:
         formats, records, sampled, chance = Counter[str](), list[Record](), 0, random.Random(config.seed)
         for corpus in corpora:
@@ -59,7 +60,7 @@ class CorpusProfile:
                 formats[format_of(file.name, plan.version).kind] += file.size
             reader, pieces = (
                 PieceReader(corpus.root, options, plan.piece_bytes, on_progress),
-                windows_of(plan, config.seed, 0)[0],
+                windows_of(plan, config.seed, 0)[0] if samples else [],
             )
             for done, index in enumerate(pieces):
                 on_progress("looking at a sample", done / len(pieces))

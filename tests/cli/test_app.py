@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[2]
         ("data.train=missing", ["missing does not exist", "data.train"]),
         ("data.train=corpus/*.jsonl", ["matches no file"]),
         ("data.train=empty.txt", ["empty.txt", "are empty"]),
-        ("data.train=bare", ["no file of a known format", "a.pdf"]),
+        ("data.train=bare", ["no file of a known format", "a.mp4"]),
         (
             "data.train=short.jsonl",
             ["200 texts read", "the longest has 20", "data.short_texts=pack", "block_size=16"],
@@ -39,7 +39,7 @@ ROOT = Path(__file__).parents[2]
 )
 def test_a_mistake_exits_two_in_words_and_leaves_nothing_in_the_way(bench, override, words):
     bench.write("empty.txt", "")
-    bench.write("bare/a.pdf", "%PDF")
+    bench.write("bare/a.mp4", "film")
     bench.write("short.jsonl", (json.dumps({"text": "~" * 20}) + "\n") * 200)
     bench.write("fields.jsonl", json.dumps({"title": "t", "body": tiny.prose(100)}))
     bench.write("legacy.txt", tiny.prose(500, letters=tiny.CYRILLIC).encode("cp1251"))
@@ -110,6 +110,7 @@ def test_piped_output_is_plain_timestamped_lines_with_the_summary_first(bench):
     )
 
 
+@pytest.mark.long
 def test_a_terminal_shows_live_bars(bench):
     bench.write("corpus/a.txt", tiny.prose(60_000))
     ours, theirs = os.openpty()

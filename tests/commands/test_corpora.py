@@ -169,6 +169,7 @@ def test_the_cache_keeps_to_its_limit_and_evicts_what_was_used_longest_ago(bench
     assert "0 shards" in bench.cli("cache").out
 
 
+@pytest.mark.long
 def test_runs_that_share_a_tiny_cache_get_the_same_batches(bench):
     bench.write("corpus/a.txt", tiny.prose(500_000))
     recipe = bench.settings("train.steps=3", "data.cache_size=1MB")

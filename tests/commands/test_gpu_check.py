@@ -4,6 +4,7 @@ import sys
 from tools.checks import device_check
 
 
+@pytest.mark.long
 def test_a_check_that_fails_is_reported_and_stops_no_other(tmp_path, monkeypatch):
     report = tmp_path / "report.json"
     monkeypatch.setattr(device_check, "SIDE_BY_SIDE", ["no_such_check"])

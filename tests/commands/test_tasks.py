@@ -24,6 +24,7 @@ def test_a_task_resumes_bit_for_bit(bench, task_settings, task):
     assert same_weights(bench.folder / "exported", whole / "model")
 
 
+@pytest.mark.long
 def test_each_task_on_two_processes_learns_and_scores_as_on_one(bench, task_settings):
     short = ["train.steps=3", "train.batch_size=5", "model.dropout=0", "eval.blocks=3"]
     settings = {task: [*task_settings(task), *short] for task in TASKS}

@@ -91,6 +91,7 @@ def test_a_second_ctrl_c_leaves_at_once(bench):
     assert lmstream.resume()["state"] == "finished"
 
 
+@pytest.mark.long
 def test_sigusr1_and_save_go_on_nohup_is_obeyed_and_stop_waits(bench):
     process = bench.spawn("train", *bench.settings(ENDLESS, "train.stop_exit_code=75"), prefix=["nohup"])
     bench.wait_for(lambda: last_step(bench.run), process)
@@ -124,6 +125,7 @@ def test_max_time_stops_with_the_exit_code_that_requeues(bench):
 
 
 @pytest.mark.skipif(not can_run("tmux", "-V"), reason="needs tmux")
+@pytest.mark.long
 def test_closing_the_tmux_pane_saves(bench):
     with tempfile.TemporaryDirectory(dir="/tmp") as short:  # a socket's path may not be long
         tmux = ["tmux", "-S", f"{short}/socket", "-f", "/dev/null"]
@@ -173,6 +175,7 @@ def test_a_failed_sample_does_not_stop_training(bench):
     assert (status["state"], "no text sample" in str(status["warnings"])) == ("finished", True)
 
 
+@pytest.mark.long
 def test_a_stall_starves_the_watchdog_and_raises_an_alert_that_cannot_outlive_the_run(bench):
     address = f"@lmstream-test-{os.getpid()}" if psutil.LINUX else str(bench.folder / "notify")
     listener = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)

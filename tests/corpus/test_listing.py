@@ -173,7 +173,7 @@ def test_a_number_after_a_dot_is_no_ending(bench):
 
 def test_the_share_that_is_left_out_is_said_and_prepare_lists_every_file(bench):
     size = (bench.corpus / "a.txt").stat().st_size
-    pages = [bench.write(f"corpus/{number}.html", "x" * size).name for number in range(9)]
+    pages = [bench.write(f"corpus/{number}.odt", "x" * size).name for number in range(9)]
     run = bench.train(*QUICK)
     assert "90% of the bytes in" in stored_status(run)["warnings"][0]
     programs = [bench.write(f"corpus/bin/{number}", bytes(range(256))) for number in range(120)]
@@ -194,17 +194,17 @@ def test_text_in_a_hidden_folder_or_unread_in_an_archive_is_given_its_share(benc
     assert prepared(bench)["warnings"] == []
     bench.write("corpus/.data/b.txt", "x" * 3 * size)
     assert "75% of the bytes in" in prepared(bench)["warnings"][0]
-    members = {"a.txt": tiny.prose(3000).encode(), "a.html": b"x" * size, "b.pdf": b"x" * 2 * size}
+    members = {"a.txt": tiny.prose(3000).encode(), "a.odt": b"x" * size, "b.mp4": b"x" * 2 * size}
     report = prepared(bench, f"data.train={bench.write('site.tar', samples.tar_of(members))}")
     assert "2 files left out as binary, 75% of the bytes read" in report["warnings"][0]
     assert report["files"] == 1
 
 
 def test_a_line_break_in_a_name_is_spelt_out_in_every_message(bench):
-    for ending, content in [("html", "x"), ("jsonl", "{broken"), ("txt", bytes(range(256)))]:
+    for ending, content in [("odt", "x"), ("jsonl", "{broken"), ("txt", bytes(range(256)))]:
         bench.write(f"corpus/a\nerror: forged.{ending}", content)
     outcome = bench.cli("prepare", *bench.settings("data.max_bad_fraction=1"))
-    assert all(f"a\\nerror: forged.{ending}" in outcome.err for ending in ("html", "jsonl", "txt"))
+    assert all(f"a\\nerror: forged.{ending}" in outcome.err for ending in ("odt", "jsonl", "txt"))
     said = outcome.out + outcome.err
     bench.train(*QUICK, "data.max_bad_fraction=1")
     bench.write("corpus/b\nerror: forged.txt", "new")

@@ -37,6 +37,7 @@ def training(bench, *launchers):
     return sorted(workers, key=lambda each: each.environ()["RANK"])
 
 
+@pytest.mark.long
 def test_each_fault_ends_all_processes_with_its_exit_code_and_the_run_resumes_bit_for_bit(bench):
     run, recipe = bench.run, bench.settings(*RECIPE, "train.processes=2", "train.stop_exit_code=75")
 
@@ -106,6 +107,7 @@ def test_a_process_ends_when_the_torchrun_that_started_it_is_killed(bench):
         pytest.fail("it trained on")
 
 
+@pytest.mark.long
 def test_two_machines_with_a_cache_each_lose_one_and_resume(bench):
     def agents(*arguments):
         with socket.create_server(("127.0.0.1", 0)) as free:

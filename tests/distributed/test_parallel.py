@@ -71,6 +71,7 @@ def test_any_count_and_strategy_takes_the_same_steps_and_resumes_from_any_other(
     torch.testing.assert_close(spread, whole, atol=1e-3, rtol=0)
 
 
+@pytest.mark.long
 def test_a_steady_step_synchronizes_twice_overlaps_its_collectives_and_survives_a_failed_pass(bench):
     recipe = [*PLAIN, "train.steps=5", "eval.every=1000", "sample.every=off", "checkpoint.every=1h"]
     cases = {
@@ -107,6 +108,7 @@ def test_a_steady_step_synchronizes_twice_overlaps_its_collectives_and_survives_
         assert_alike(bench.train(*recipe, f"run={stopped}"), alone)
 
 
+@pytest.mark.long
 def test_both_strategies_work_with_every_way_of_training_and_resume_bit_for_bit(bench):
     encoder, broken = tiny.write_encoder(bench.folder / "encoder"), tiny.write_model(bench.folder / "broken")
     edit_weights(broken, lambda weights: weights["transformer.ln_f.weight"].fill_(torch.nan))

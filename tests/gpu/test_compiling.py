@@ -74,6 +74,7 @@ def with_a_compiler_that_fails(errors, *arguments):
         command_line(*arguments)
 
 
+@pytest.mark.long
 def test_without_a_compiler_auto_goes_on_and_tries_again_at_the_next_start(gpu, bench, recipe):
     settings, errors = recipe("llama", "causal", *LONG), [RuntimeError(NO_COMPILER)] * 100
     assert gpu.start(with_a_compiler_that_fails, errors, "train", *settings).wait() == 0, bench.output()

@@ -44,6 +44,7 @@ def results(out):
     return {name: float(value) for name, value in (line.split(" = ") for line in lines)}
 
 
+@pytest.mark.long
 def test_the_typical_command_line_runs_and_resumes_after_a_kill(bench, out):
     flags = [flag.replace("gpt2-large", str(bench.model)) for flag in TYPICAL]
     process = bench.fork("legacy", *flags, "--num_train_epochs=1e6", "checkpoint.milestones=[10]")

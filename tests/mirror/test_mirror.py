@@ -81,6 +81,7 @@ def s3(monkeypatch):
     server.shutdown()
 
 
+@pytest.mark.long
 def test_killed_during_an_upload_and_deleted_a_run_resumes_from_s3(bench, s3):
     import s3fs
 

@@ -113,7 +113,7 @@ def test_a_released_run_keeps_the_first_data_version_and_a_new_run_takes_the_new
     assert Journal(RunDirectory.at(run)).config.data.version == 1
     bench.cli("resume", run, "data.version=2").refused("cannot change data.version")
     assert bench.cli(*CASES["lora"]["command"], "run=new", "train.steps=1").code == 0
-    assert Journal(RunDirectory.at("new")).config.data.version == 2
+    assert Journal(RunDirectory.at("new")).config.data.version == 3
 
 
 def test_the_original_command_still_works_after_one_that_named_the_data_version(bench, released):

@@ -165,17 +165,17 @@ def like_a_spare_row(table):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "rank", "warned"),
+    ("spoil", "rank", "trained"),
     [(zeros, 2, True), (like_a_spare_row, 2, True), (None, 2, False), (zeros, "null", False)],
 )
-def test_lora_names_a_token_that_the_base_never_learned(
-    bench, task_settings, chat_model, spoil, rank, warned
+def test_lora_trains_a_token_that_the_base_never_learned(
+    bench, task_settings, chat_model, spoil, rank, trained
 ):
     base = shutil.copytree(chat_model, bench.folder / "base")
     edit_weights(base, lambda weights: spoil and spoil(weights["lm_head.weight"]))
     settings = [*task_settings("chat"), f"model.name={base}", f"lora.rank={rank}"]
-    said = "".join(bench.cli("check", *bench.settings(*settings), "--json").json["warnings"])
-    assert ("never trained on <|im_end|>," in said, "<|im_start|>" in said) == (warned, False)
+    outcome = bench.cli("check", *bench.settings(*settings))
+    assert (outcome.code, "and the embeddings of 1 token:" in outcome.out) == (0, trained)
 
 
 def test_the_export_of_a_base_with_its_own_template_stops_and_is_sampled_with_it(

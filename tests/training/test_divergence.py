@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import lmstream
 from lmstream.corpus.plan import Plan
+from lmstream.data import corpora
 from lmstream.data.loader import Position
 from lmstream.data.source import SourcePosition
 from lmstream.training import rollback
@@ -48,7 +49,7 @@ def poisoned(bench, spec):
 @pytest.fixture
 def in_order(bench, monkeypatch):
     """Writes a corpus that trains in the order written, as one large archive does."""
-    monkeypatch.setattr(Plan.__init__, "__defaults__", (1500, 1))
+    monkeypatch.setattr(corpora, "new_plan", lambda files, version: Plan(files, 1500, 1, version))
     (bench.corpus / "a.txt").unlink()
 
     def write(*texts):

@@ -72,6 +72,7 @@ def test_a_failure_that_lasts_stops_the_run_with_the_path_and_the_bytes(bench):
 
 @pytest.mark.skipif(not can_run(*OWN_MOUNTS, "true"), reason="needs a mount namespace")
 @pytest.mark.parametrize("cache", ["small/cache", "cache"])
+@pytest.mark.long
 def test_a_disk_that_fills_frees_the_cache_only_if_that_helps(bench, cache):
     (bench.folder / "small").mkdir()
     mounted = [*OWN_MOUNTS, "sh", "-c", 'mount -t tmpfs -o size=8m tmpfs small && exec "$@"', "sh"]

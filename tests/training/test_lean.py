@@ -152,6 +152,7 @@ def test_a_model_stored_in_bf16_computes_what_it_does_when_loaded_in_fp32(tmp_pa
     assert torch.equal(engine.model(tokens).logits, expected)
 
 
+@pytest.mark.long
 def test_a_new_vocabulary_trains_in_fp32_beside_a_base_in_4_bits(bench, llama, bert):
     settings = [*SHORT, *RECIPES["lora-nf4-bf16"], f"model.name={llama}", f"model.tokenizer={bert}"]
     settings.append("train.lr=1e-3")
@@ -164,6 +165,7 @@ def test_a_new_vocabulary_trains_in_fp32_beside_a_base_in_4_bits(bench, llama, b
     assert {each.dtype for each in load_file(whole / "base/model.safetensors").values()} == {torch.bfloat16}
 
 
+@pytest.mark.long
 def test_the_base_follows_the_precision_and_may_change_on_resume(bench, llama):
     run = bench.train(*SHORT, *LORA, f"model.name={llama}", "train.precision=bf16", "train.steps=1")
     assert journal(run)[0]["settings"]["lora.base"] == "bf16"

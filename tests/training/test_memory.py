@@ -84,6 +84,7 @@ def test_evaluation_shrinks_too(bench, wide):
     assert alone["loss"] == pytest.approx(column(whole, "loss", "eval")[-1], abs=1e-5)
 
 
+@pytest.mark.long
 def test_at_one_block_activations_are_checkpointed_with_the_same_result(bench):
     shape = {
         "num_hidden_layers": 12,
@@ -116,6 +117,7 @@ def test_when_nothing_helps_it_stops_and_says_what_would_fit(bench, wide):
 
 
 @pytest.mark.skipif(not can_run(*OWN_MOUNTS, "true"), reason="needs a mount namespace")
+@pytest.mark.long
 def test_in_a_cgroup_auto_fits_its_limit_and_a_larger_choice_shrinks_before_the_kernel_kills(bench, wide):
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         bench.write(f"cgroup/{name}", str(900 * 2**20))
