@@ -1,6 +1,7 @@
 """Tells a file's format and compression from its name."""
 
 import re
+from functools import cache
 from typing import NamedTuple
 
 from lmstream.documents.kinds import EXTRACTORS
@@ -74,6 +75,16 @@ def known_format(name: str, version: int = DATA_VERSION) -> Format | None:
     if kind is None or base in METADATA_NAMES or (compression and kind in _INDEXED):
         return None
     return Format(kind, compression)
+
+
+@cache
+def known_endings(version: int) -> tuple[str, ...]:
+    """Endings that alone show a file to be known: a shortcut for listing many. A `.json` may be metadata."""
+    return tuple(
+        f".{each}"
+        for each in (*_KINDS, *_DOCUMENT_KINDS)
+        if each != "json" and each and known_format(f"a.{each}", version)
+    )
 
 
 def format_of(name: str, version: int = DATA_VERSION) -> Format:

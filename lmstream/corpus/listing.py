@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
+from operator import attrgetter
 
 from lmstream import disk, phrases
 from lmstream.config.conditions import is_excluded
@@ -63,7 +64,7 @@ def list_corpus(
     taken = [found for match in matches for found in _select(match, search, surplus)]
     # A file reached twice would be trained on twice, and held out only once.
     by_real_path: dict[str, CorpusFile] = {}
-    for found in sorted(taken):
+    for found in sorted(taken, key=attrgetter("location")):
         file = CorpusFile(found.location[root_length:], found.size, found.version, found.pinned)
         by_real_path.setdefault(found.real, file)
     files = list(by_real_path.values())

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmstream import disk, phrases
-from lmstream.corpus.file_types import METADATA_NAMES, known_format
+from lmstream.corpus.file_types import METADATA_NAMES, known_endings, known_format
 from lmstream.corpus.left_out import HIDDEN, METADATA, OUTPUT, UNKNOWN
 from lmstream.corpus.storage import (
     AccessLostError,
@@ -194,24 +194,25 @@ class FileSearch:
             self.leave_out(folder, OUTPUT)
         if real in ancestors or folder in outputs:
             return
+        endings = known_endings(self.version)
         for entry in list(os.scandir(folder)):
-            if entry.path in outputs:
-                self.leave_out(entry.path, OUTPUT)
-            elif entry.name.startswith("."):
+            if (path := entry.path) in outputs:
+                self.leave_out(path, OUTPUT)
+            elif entry.name[0] == ".":
                 self.leave_out(entry.path, HIDDEN, self._hidden_size(entry))
             elif entry.is_dir():
                 yield from self._walk(entry.path, top, ancestors | {real})
-            elif (entry.is_file() or entry.is_symlink()) and self._is_known(entry.path):
-                path = entry.path
-                real_path = os.path.realpath(path) if entry.is_symlink() else os.path.join(real, entry.name)
-                yield self._found(path, real_path)
+            elif entry.is_symlink():
+                yield from [self._found(path, os.path.realpath(path))] if self._is_known(path) else ()
+            elif entry.is_file() and (path.endswith(endings) or self._is_known(path)):
+                yield self._found(path, path if real == folder else os.path.join(real, entry.name))
 
     def _found(self, path: str, real: str) -> FoundFile:
         self._seen += 1
         if self._seen % 4096 == 0:
             self.on_progress(f"listing: {self._seen:,} files", 0)
         stat = os.stat(path)
-        return FoundFile(path, path if real == path else real, stat.st_size, str(stat.st_mtime_ns))
+        return FoundFile(path, real, stat.st_size, str(stat.st_mtime_ns))
 
     def _is_known(self, location: str, size: int | None = None) -> bool:
         """Whether the file has a known format; if not, it is left out. A remote file needs its `size`."""

@@ -29,7 +29,7 @@ _TRY_LATER = (408, 425, 429)
 _EXPIRED = ("has expired", "ExpiredToken", "(400) when calling the HeadObject")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # never changed; `frozen` would add seconds for a million files
 class CorpusFile:
     """One file of a corpus. Two are equal if they have the same name and size."""
 

@@ -328,10 +328,13 @@ def _reopen(
     for index, (planned, corpus) in enumerate(zip(stored, found, strict=True)):
         files, file_warnings = corpus.plan.files, list[str]()
         entries = journal.file_changes(document["number"], index) if journal else []
-        known = KnownFiles.of((CorpusFile(*file) for file in planned["files"]), map(Changes.parse, entries))
-        differences = describe_differences(
-            known.present(), [file for file in files if file.name not in known.gone]
-        )
+        known, differences = KnownFiles(dict(planned["files"])), list[str]()
+        for entry in entries:
+            known.apply(Changes.parse(entry))
+        if entries or planned["files"] != [[file.name, file.size] for file in files]:
+            differences = describe_differences(
+                known.present(), [file for file in files if file.name not in known.gone]
+            )
         if follow or entries:
             corpus = replace(corpus, has_changed=bool(differences or known.gone))
             versions = {file.name: file.version for file in files}
@@ -384,6 +387,8 @@ def _rewritten(
 def _compare_content(corpus: Corpus, planned: dict[str, Any], check_all: bool) -> tuple[list[str], list[str]]:
     """Checks the digests of files that may have been rewritten. Returns the differences and warnings."""
     root, files, digests = corpus.root, corpus.plan.files, planned.get("digests", {})
+    if not check_all and [file.version or None for file in files] == planned.get("file_versions"):
+        return [], []
     names = [name for name, _ in planned["files"]]
     versions = dict(zip(names, planned.get("file_versions", ()), strict=False))
     suspects = {

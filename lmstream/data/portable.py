@@ -80,7 +80,8 @@ def read_portable(sample: PortableSample, shard_settings: ShardSettings) -> Shar
 
 def missing_parts(names: Sequence[str]) -> list[str]:
     """Returns the parts, such as "2/4", that these file names imply but do not include."""
-    found = {(int(match[1]), int(match[2])) for name in names if (match := _NAME.search(name))}
+    shards = (name for name in names if name.endswith(PORTABLE_ENDING))
+    found = {(int(match[1]), int(match[2])) for name in shards if (match := _NAME.search(name))}
     expected = [(part, total) for total in {total for _, total in found} for part in range(1, total + 1)]
     return [f"{part}/{total}" for part, total in expected if (part, total) not in found]
 

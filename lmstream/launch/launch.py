@@ -190,6 +190,7 @@ def _warn_about_file_system(run: RunDirectory, has_flock: bool, reporter: Status
         reporter.set_warning(text, None)  # otherwise it would be repeated at the end of the run
 
 
+@gc_paused()  # a million files make many objects, and no garbage
 def _corpora_for(
     run: RunDirectory, journal: Journal, resolved: ResolvedRequest, on_progress: ProgressCallback
 ) -> Corpora:

@@ -44,7 +44,7 @@ def test_any_count_and_strategy_takes_the_same_steps_and_resumes_from_any_other(
     runs, many, single = (
         bench.folder / "runs",
         [*PLAIN, "train.steps=24"],
-        [*PLAIN, "train.batch_size=1", "train.steps=4"],
+        [*PLAIN, "train.batch_size=1", "train.steps=4", "eval.retain=auto"],
     )
 
     def each_strategy(count):

@@ -12,7 +12,7 @@ from tests.kit import ENDLESS, STEADY, checkpoint_steps, column, last_step, same
 LORA = ["lora.rank=2", "lora.dropout=0.1"]
 # Every model and every task meets both half precisions.
 CASES = [
-    ("llama", "causal", "bf16", []),
+    ("llama", "causal", "bf16", ["data.replay=0.25", "data.replay_tokens=64", "eval.retain=auto"]),
     ("gpt2", "causal", "fp16", []),
     ("bert", "masked", "bf16", []),
     ("bert", "masked", "fp16", []),
@@ -20,7 +20,7 @@ CASES = [
     ("qwen3", "classify", "fp16", []),
     ("bert", "qa", "bf16", LORA),
     ("bert", "qa", "fp16", []),
-    ("qwen3", "chat", "bf16", []),
+    ("qwen3", "chat", "bf16", ["eval.retain=auto"]),
     ("llama", "chat", "fp16", LORA),
     ("gpt2", "causal", "fp32", []),
     ("qwen3", "causal", "bf16", ["train.weights=bf16"]),
