@@ -11,6 +11,7 @@ from lmstream.corpus.plain_text import Section
 from lmstream.corpus.records import MAX_RECORD_CHARS, BadFileError, BadRecordError, BadText, Reason, Record
 
 _MAX_NESTING = 200
+_CONTAINERS = (dict, list)
 _DECODER = json.JSONDecoder(strict=False)
 _SEPARATORS = re.compile(r"[\s,\ufeff]*")
 # The start of a SQuAD file: an object that wraps the array of records in its "data" field.
@@ -168,7 +169,7 @@ def _records_of(section: Section, record: Any, source: str, line: int) -> Iterab
 def _is_too_deep(record: Any) -> bool:
     level = [record]
     for _ in range(_MAX_NESTING + 1):
-        containers = [each for each in level if isinstance(each, dict | list)]
+        containers = [each for each in level if isinstance(each, _CONTAINERS)]
         if not containers:
             return False
         level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
