@@ -25,6 +25,7 @@ from lmstream.commands.tokenizer import train_tokenizer
 from lmstream.config import dotted
 from lmstream.corpus.sampling import cut
 from lmstream.device.device import Device
+from lmstream.evaluation.evaluator import Evaluator
 from lmstream.evaluation.scores import Scores
 from lmstream.evaluation.standalone import build_evaluator
 from lmstream.model.spec import load_model_spec
@@ -79,10 +80,15 @@ def passages_of(path: Path) -> list[str]:
     return [each[:_LETTERS].rpartition(" ")[0] for each in chosen]
 
 
+def evaluator_of(model: str | Path) -> Evaluator:
+    spec, device = load_model_spec(str(model)), Device.choose("auto", "fp32")
+    task = CausalTask(spec, min(512, spec.block_size(None)), "pack")
+    return build_evaluator(task, device, dotted.build(dotted.PLACEHOLDERS), Console(io.StringIO()))
+
+
 def score(model: str | Path, texts: dict[str, list[str]]) -> dict[str, float]:
     """Bits per byte on each set of passages."""
-    config, task = dotted.build(dotted.PLACEHOLDERS), CausalTask(load_model_spec(str(model)), 512, "pack")
-    evaluator = build_evaluator(task, Device.choose("auto", "fp32"), config, Console(io.StringIO()))
+    evaluator = evaluator_of(model)
     return {
         name: Scores.on_passages(evaluator, each, "scoring").figures()["bits_per_byte"]
         for name, each in texts.items()
