@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,9 @@ _LONGEST_TOKEN = 64  # old tokens
 _SPARE_MERGES = 1.1  # some merges spell a token that exists, and are not used
 _LEAST_USES = 2
 _PASSAGES_AT_ONCE = 1000
+# A model's arithmetic rests on how it spells numbers, and the rule for splitting words does not always keep
+# that: transformers loads SmolLM2's without the step that parts digits.
+_DIGIT = re.compile("[0-9]")
 
 Merge = tuple[str, str]
 
@@ -66,7 +70,7 @@ def _missing_letters(definition: Mapping[str, Any], passages: Sequence[str]) -> 
     return [
         letter
         for letter, number in uses.most_common()
-        if number >= _LEAST_USES and letter not in known and not letter.isspace()
+        if number >= _LEAST_USES and letter not in known and not (letter.isspace() or _DIGIT.match(letter))
     ]
 
 
@@ -95,7 +99,7 @@ def _as_symbols(old: tokenizers.Tokenizer, passages: Sequence[str]) -> Iterator[
     apart = {*old.get_added_tokens_decoder(), old.token_to_id(old.model.unk_token or "")}
     symbols = {
         token: " "
-        if token in apart or BYTE_TOKEN.fullmatch(name)
+        if token in apart or BYTE_TOKEN.fullmatch(name) or _DIGIT.search(name)
         else " " * name.startswith(SPACE_MARK) + chr(_FIRST_SYMBOL + token)
         for name, token in old.get_vocab().items()
     }

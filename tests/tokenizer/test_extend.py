@@ -65,6 +65,13 @@ def test_no_text_is_changed_or_takes_more_tokens(pair, text):
     assert len(ids) <= len(old.encode(text))
 
 
+@pytest.mark.parametrize("make", [byte_level, byte_fallback])
+def test_numbers_are_spelt_as_before(make):
+    base, numbers = make(), "1984 20 100"
+    new = extend_bpe(base, [f"{each} {numbers}" for each in PASSAGES], len(base.pretrained) + 300)
+    assert new.pretrained.encode(numbers) == base.pretrained.encode(numbers)
+
+
 def test_two_extensions_of_one_size_are_told_apart():
     texts = (tiny.prose(2000, letters=letters).splitlines() for letters in (GREEK, "აბგდევზთიკლმ"))
     one, other = (Tokenizer(extend_bpe(byte_level(), each, 500).pretrained, 0) for each in texts)
