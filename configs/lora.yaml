@@ -6,6 +6,5 @@ data:
   train: corpus/
 lora:
   rank: 16
-  alpha: 32
 train:
-  lr: 3.0e-4
+  lr: 5.0e-4

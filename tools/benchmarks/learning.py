@@ -1,10 +1,11 @@
-"""Judges recipes by what they learn and what they forget, with the same number of tokens for each.
+"""Judges recipes by what they learn and what they forget, with the same compute for each.
 
 Usage: python -m tools.benchmarks.learning language|domain NEW ENGLISH --to FOLDER
            [--model NAME] [--recipes NAME ...] [--seeds 0 1 2] [--steps 32]
 
 NEW is a folder: Debian's fortunes-ru for `language`, and the `_sources` of python3-doc for `domain`. ENGLISH
 is a text file. Results are kept in FOLDER, so the benchmark can be stopped, continued or run in parts.
+`--steps` is the length of the cheapest recipe, and each other one takes the steps that cost as many FLOPs.
 """
 
 import argparse
@@ -17,6 +18,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import lmstream
 from lmstream.checkpoint.average import write_average
@@ -28,6 +31,7 @@ from lmstream.device.device import Device
 from lmstream.evaluation.evaluator import Evaluator
 from lmstream.evaluation.scores import Scores
 from lmstream.evaluation.standalone import build_evaluator
+from lmstream.model.flops import ModelFlops
 from lmstream.model.spec import load_model_spec
 from lmstream.run.console import Console
 from lmstream.run.records import RecordFile
@@ -41,6 +45,7 @@ _COMMON = {
     **{"checkpoint.every": "off", "data.short_texts": "pack"},
 }
 _NEW, _EXTENDED, _LORA = {"model.tokenizer": "new"}, {"model.tokenizer": "extended"}, {"lora.rank": 16}
+_REPLAY, _SLOW = {"data.replay": 0.25}, {"train.lr": 1e-4}
 RECIPES: dict[str, dict[str, dict[str, Any]]] = {
     "language": {
         "own": {},
@@ -50,12 +55,16 @@ RECIPES: dict[str, dict[str, dict[str, Any]]] = {
         "transfer-half": _NEW,  # on half of the tokens
         "extend": _EXTENDED,
         "extend-half": _EXTENDED,
-        "extend-replay": _EXTENDED | {"data.replay": 0.25},
+        "extend-replay": _EXTENDED | _REPLAY,
+        "extend-1e-4": _EXTENDED | _SLOW,
+        "extend-1e-4-replay": _EXTENDED | _SLOW | _REPLAY,
     },
     "domain": {
         "full": {},
-        "full-replay": {"data.replay": 0.1},
-        "full-constant": {"train.schedule": "constant"},  # its last three checkpoints are also averaged
+        "full-replay": _REPLAY,
+        "full-1e-4": _SLOW,
+        "full-1e-4-replay": _SLOW | _REPLAY,
+        "full-1e-4-constant": _SLOW | {"train.schedule": "constant"},  # it is also scored as an average
         "lora-5e-5": _LORA | {"train.lr": 5e-5},
         "lora-5e-4": _LORA | {"train.lr": 5e-4},
     },
@@ -95,10 +104,30 @@ def score(model: str | Path, texts: dict[str, list[str]]) -> dict[str, float]:
     }
 
 
+def vocabulary_size(kind: str, model: str) -> int:
+    return VOCABULARY if kind == "new" else AutoConfig.from_pretrained(model).vocab_size + NEW_TOKENS
+
+
+def flops_per_block(model: str, recipe: dict[str, Any]) -> float:
+    """LoRA counts as a frozen model: its adapters add about a hundredth."""
+    config = AutoConfig.from_pretrained(model)
+    if kind := recipe.get("model.tokenizer"):
+        config.vocab_size = vocabulary_size(kind, model)
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(config).requires_grad_("lora.rank" not in recipe)
+    return ModelFlops.of(skeleton).for_batch(1, BLOCK, BLOCK)
+
+
+def steps_at_equal_compute(model: str, recipes: dict[str, dict[str, Any]], most: int) -> dict[str, int]:
+    costs = {name: flops_per_block(model, recipe) for name, recipe in recipes.items()}
+    budget = most * min(costs.values())
+    return {name: round(budget / cost / (1 + name.endswith("half"))) for name, cost in costs.items()}
+
+
 def tokenizer_for(kind: str, model: str, folder: Path) -> Path:
     if not (path := folder / f"{model.rpartition('/')[2]}-{kind}").exists():
-        size = VOCABULARY if kind == "new" else len(load_model_spec(model).tokenizer.pretrained) + NEW_TOKENS
         settings = {"model.name": model, "data.train": folder / "train.txt"}
+        size = vocabulary_size(kind, model)
         train_tokenizer(settings, path, "bpe", size, "100MB", Console(io.StringIO()), kind == "extended")
     return path
 
@@ -113,10 +142,7 @@ def measure(
     texts: dict[str, list[str]],
 ) -> dict[str, dict[str, float]]:
     """Trains one run, and returns its figures by the name of the recipe."""
-    run, steps = (
-        folder / f"run-{model.rpartition('/')[2]}-{name}-{seed}",
-        steps // (1 + name.endswith("half")),
-    )
+    run = folder / f"run-{model.rpartition('/')[2]}-{name}-{seed}-{steps}"
     settings = _COMMON | recipe | {"run": run, "model.name": model, "data.train": folder / "train.txt"}
     if kind := recipe.get("model.tokenizer"):
         settings["model.tokenizer"] = tokenizer_for(kind, model, folder)
@@ -130,7 +156,7 @@ def measure(
         write_average(list(map(store.path, store.steps()[-3:])), run / "average", lambda _: None)
         found[f"{name}-average"] = score(run / "average", texts)
     shutil.rmtree(run)
-    return found
+    return {key: {"steps": steps} | each for key, each in found.items()}
 
 
 def rank_correlation(one: Sequence[float], other: Sequence[float]) -> float:
@@ -139,8 +165,10 @@ def rank_correlation(one: Sequence[float], other: Sequence[float]) -> float:
 
 def report(results: list[dict[str, Any]]) -> None:
     [base, *runs], pairs = sorted(results, key=lambda each: each["recipe"] != "base"), []
-    print(f"{'recipe':24}{'seeds':>6}{'new text':>28}{'English':>9}{'its rise':>10}{'built-in':>10}")
-    print(f"{'base':24}{'':6}{base['new']:28.3f}{base['english']:9.3f}")
+    print(
+        f"{'recipe':28}{'seeds':>6}{'steps':>6}{'new text':>28}{'English':>9}{'its rise':>10}{'built-in':>10}"
+    )
+    print(f"{'base':28}{'':12}{base['new']:28.3f}{base['english']:9.3f}")
     for name in dict.fromkeys(each["recipe"] for each in runs):
         own = [each for each in runs if each["recipe"] == name]
         new, english = [each["new"] for each in own], statistics.mean(each["english"] for each in own)
@@ -148,7 +176,8 @@ def report(results: list[dict[str, Any]]) -> None:
         pairs += [(each["english"], each["built_in"]) for each in own if "built_in" in each]
         spread = f"{statistics.mean(new):.3f} ({min(new):.3f} to {max(new):.3f})"
         shown = f"{statistics.mean(built_in):+10.1%}" if built_in else ""
-        print(f"{name:24}{len(own):6}{spread:>28}{english:9.3f}{english / base['english'] - 1:+10.1%}{shown}")
+        rise = english / base["english"] - 1
+        print(f"{name:28}{len(own):6}{own[0]['steps']:6}{spread:>28}{english:9.3f}{rise:+10.1%}{shown}")
     if len(pairs) > 2:
         agreement = rank_correlation(*zip(*pairs, strict=True))
         print(f"Spearman's correlation of built-in and English, in {len(pairs)} runs: {agreement:.2f}")
@@ -175,13 +204,14 @@ def main() -> None:
     def results() -> list[dict[str, Any]]:
         return list(map(json.loads, stored.read_text().splitlines()))
 
+    steps = steps_at_equal_compute(model, recipes, options.steps)
     chosen = recipes if options.recipes is None else options.recipes
     for name, seed in [("base", 0), *((name, seed) for seed in options.seeds for name in chosen)]:
         if not any((each["recipe"], each["seed"]) == (name, seed) for each in results()):
             if name == "base":
                 found = {name: score(model, texts)}
             else:
-                found = measure(model, name, recipes[name], seed, options.steps, folder, texts)
+                found = measure(model, name, recipes[name], seed, steps[name], folder, texts)
             with stored.open("a") as file:
                 file.writelines(
                     f"{json.dumps({'recipe': key, 'seed': seed, **each})}\n" for key, each in found.items()
