@@ -96,8 +96,9 @@ def parse_overrides(overrides: Overrides) -> Settings:
 def to_yaml(config: Config) -> str:
     settings = config.model_dump()
     readable = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-    # Unescaped, a few rare line breaks read back as spaces.
-    return readable if yaml.safe_load(readable) == settings else yaml.safe_dump(settings, sort_keys=False)
+    # Unescaped, a few rare line breaks read back as spaces. None of them is ASCII.
+    reads_back = readable.isascii() or yaml.safe_load(readable) == settings
+    return readable if reads_back else yaml.safe_dump(settings, sort_keys=False)
 
 
 def _parse_value(key: str, text: str) -> Any:
