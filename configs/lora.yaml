@@ -6,5 +6,6 @@ data:
   train: corpus/
 lora:
   rank: 16
+  alpha: 32
 train:
-  lr: 5.0e-4
+  lr: 3.0e-4

@@ -109,7 +109,7 @@ def vocabulary_size(kind: str, model: str) -> int:
 
 
 def flops_per_block(model: str, recipe: dict[str, Any]) -> float:
-    """LoRA counts as a frozen model: its adapters add about a hundredth."""
+    """LoRA counts as a frozen model: its adapters add a few percent."""
     config = AutoConfig.from_pretrained(model)
     if kind := recipe.get("model.tokenizer"):
         config.vocab_size = vocabulary_size(kind, model)
