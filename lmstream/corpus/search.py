@@ -199,11 +199,12 @@ class FileSearch:
             if (path := entry.path) in outputs:
                 self.leave_out(path, OUTPUT)
             elif entry.name[0] == ".":
-                self.leave_out(entry.path, HIDDEN, self._hidden_size(entry))
+                self.leave_out(path, HIDDEN, self._hidden_size(entry))
             elif entry.is_dir():
-                yield from self._walk(entry.path, top, ancestors | {real})
+                yield from self._walk(path, top, ancestors | {real})
             elif entry.is_symlink():
-                yield from [self._found(path, os.path.realpath(path))] if self._is_known(path) else ()
+                if self._is_known(path):
+                    yield self._found(path, os.path.realpath(path))
             elif entry.is_file() and (path.endswith(endings) or self._is_known(path)):
                 yield self._found(path, path if real == folder else os.path.join(real, entry.name))
 

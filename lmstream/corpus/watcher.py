@@ -45,8 +45,9 @@ class KnownFiles:
     gone: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, planned: Iterable[CorpusFile], changes: Iterable[Changes]) -> Self:
-        known = cls({file.name: file.size for file in planned})
+    def of(cls, planned: Iterable[tuple[str, int]], changes: Iterable[Changes]) -> Self:
+        """`planned` has the name and size of each file that the run began with."""
+        known = cls(dict(planned))
         for each in changes:
             known.apply(each)
         return known

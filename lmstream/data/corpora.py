@@ -328,9 +328,7 @@ def _reopen(
     for index, (planned, corpus) in enumerate(zip(stored, found, strict=True)):
         files, file_warnings = corpus.plan.files, list[str]()
         entries = journal.file_changes(document["number"], index) if journal else []
-        known, differences = KnownFiles(dict(planned["files"])), list[str]()
-        for entry in entries:
-            known.apply(Changes.parse(entry))
+        known, differences = KnownFiles.of(planned["files"], map(Changes.parse, entries)), list[str]()
         if entries or planned["files"] != [[file.name, file.size] for file in files]:
             differences = describe_differences(
                 known.present(), [file for file in files if file.name not in known.gone]

@@ -117,7 +117,8 @@ class CorpusFollower:
 
     def _watcher(self, index: int, corpus: Corpus) -> FileWatcher:
         entries = self.state.journal.file_changes(self.loader.plan, index)
-        known = KnownFiles.of(corpus.plan.files, map(Changes.parse, entries))
+        planned = ((file.name, file.size) for file in corpus.plan.files)
+        known = KnownFiles.of(planned, map(Changes.parse, entries))
         options = self.task.read_options(self.config.data)
         least_bytes = 0 if options.parser else _BYTES_A_TOKEN * self.task.block_size
         return FileWatcher(corpus.root, known, options, least_bytes, self._check_not_ended)
