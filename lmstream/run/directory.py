@@ -47,6 +47,7 @@ class RunDirectory:
     journal: Path = field(metadata={"name": "journal.jsonl"})
     config: Path = field(metadata={"name": "config.yaml"})
     plan: Path = field(metadata={"name": "plan.json"})
+    token_sample: Path = field(metadata={"name": "token_sample.json"})
     evaluation_set: Path = field(metadata={"name": "evaluation.tar"})
     retain_set: Path = field(metadata={"name": "retain.json"})
     replay_pool: Path = field(metadata={"name": "replay.tar"})
