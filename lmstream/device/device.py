@@ -24,6 +24,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _OVERHEAD_SHARE, _OVERHEAD_BYTES = 0.15, 4 * 2**30
 # Only torch's GPU allocator raises OutOfMemoryError. Other allocators raise a RuntimeError with these words.
 _OUT_OF_MEMORY = re.compile(r"allocate memory|out.of.memory|bad_alloc|ALLOC(ATION)?_FAILED", re.IGNORECASE)
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 
 
 class NoDeviceError(InputError):
@@ -180,21 +181,44 @@ class Device:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         if deterministic != torch.are_deterministic_algorithms_enabled():
             torch.use_deterministic_algorithms(deterministic)
+        self.make_current()
         if self.torch_device.type == "cuda":
-            with self.explaining_oom("CUDA"):
-                torch.cuda.set_device(self.torch_device.index or 0)
-            torch.backends.cuda.matmul.allow_tf32 = tf32
+            _set_tf32(tf32)
+
+    def make_current(self) -> None:
+        """Call it before the first tensor. Seeds, pinned memory and Triton's kernels use the current GPU."""
+        if self.torch_device.type != "cuda":
+            return
+        if not any(map(os.environ.get, _ALLOCATOR_VARIABLES)):
+            # Against fragmentation. A variable would come too late for a caller who has used CUDA already.
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        with self.explaining_oom("CUDA"):
+            torch.cuda.set_device(self.torch_device.index or 0)
 
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
     """Turns TF32 off for a probe of a model, whose differences are far smaller than TF32's rounding."""
-    matmul = torch.backends.cuda.matmul
-    before, matmul.allow_tf32 = matmul.allow_tf32, False
+    on_gpu = torch.backends.cuda.matmul.fp32_precision
+    on_cpu = torch.backends.mkldnn.matmul.fp32_precision
+    _set_tf32(False)
     try:
         yield
     finally:
-        matmul.allow_tf32 = before
+        _set_tf32(on_gpu == "tf32")
+        if on_cpu == "bf16":
+            torch.set_float32_matmul_precision("medium")
+        torch.backends.cuda.matmul.fp32_precision = on_gpu
+        torch.backends.mkldnn.matmul.fp32_precision = on_cpu
+
+
+def _set_tf32(wanted: bool) -> None:
+    """torch has older flags beside `fp32_precision`, and raises on reading one that disagrees with it.
+
+    Libraries still read them, and only these two setters change both kinds.
+    """
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cuda.matmul.allow_tf32 = wanted
 
 
 def is_ampere_or_later(where: torch.device) -> bool:

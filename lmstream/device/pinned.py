@@ -32,7 +32,8 @@ class PinnedCopier:
     def copy(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Returns copies that are valid until the next call. Any thread may call it."""
         starts = [0, *accumulate(-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors)]
-        with torch.cuda.stream(self._stream):
+        # A new thread begins on GPU 0, and leaving the stream there would open a context on it.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             if starts[-1] > self.nbytes:
                 self._grow(starts[-1])
             copies = [
@@ -41,7 +42,7 @@ class PinnedCopier:
             ]
             for copy, each in zip(copies, tensors, strict=True):
                 copy.copy_(each.detach(), non_blocking=True)
-        self._stream.synchronize()
+            self._stream.synchronize()
         return copies
 
     def _grow(self, size: int) -> None:
@@ -50,10 +51,11 @@ class PinnedCopier:
         buffer = torch.zeros(size, dtype=torch.uint8)  # pages that exist already are quick to pin
         # If the system refuses to pin this much, the copy still works, only more slowly.
         if not int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size, 0)):
-            self._unpin = unpin = weakref.finalize(self, _unregister, buffer)
+            self._unpin = unpin = weakref.finalize(self, _unregister, buffer, self._device)
             unpin.atexit = False
         self._buffer = buffer
 
 
-def _unregister(buffer: Tensor) -> None:
-    torch.cuda.cudart().cudaHostUnregister(buffer.data_ptr())
+def _unregister(buffer: Tensor, device: torch.device) -> None:
+    with torch.cuda.device(device):  # the garbage collector may call this in any thread
+        torch.cuda.cudart().cudaHostUnregister(buffer.data_ptr())
