@@ -16,7 +16,7 @@ from lmstream.data.shard import rows
 from lmstream.device.device import Device
 from lmstream.distributed.context import DistContext
 from lmstream.engine.engine import Engine
-from lmstream.engine.memory import MemoryEstimate, usable_memory
+from lmstream.engine.memory import USE_LESS_MEMORY, MemoryEstimate, usable_memory
 from lmstream.errors import DoesNotFitError, InputError
 from lmstream.formats import SeedTag
 from lmstream.imports import gc_paused
@@ -56,7 +56,7 @@ def load_weights(
     device.seed(seed_for(SeedTag.WEIGHTS, config.seed))
     if checkpoint:  # the run's own adapters are trained further; only a base model's are merged on loading
         task = replace(task, spec=replace(task.spec, adapter=None))
-    with device.explaining_oom(config.model.name), gc_paused():  # it imports most of transformers
+    with device.explaining_oom(config.model.name, USE_LESS_MEMORY), gc_paused():  # it imports much
         return task.load(config.model.dropout, new_head=not checkpoint)
 
 
@@ -77,7 +77,7 @@ def build_engine(
     """
     settings, source_vocab = config.train, task.spec.source_vocab
     weights = WeightFormat.of(config, device.precision)
-    with device.explaining_oom(config.model.name):
+    with device.explaining_oom(config.model.name, USE_LESS_MEMORY):
         if source_vocab and source_vocab.embeddings == "transfer" and model.get_output_embeddings():
             _match_token_frequencies(model, task, device, loader, on_progress)
         model.untrained_tokens = []
@@ -162,5 +162,5 @@ def _check_could_fit(memory: MemoryEstimate, device: Device) -> None:
         raise DoesNotFitError(
             f"out of memory on {device.torch_device}, even if no other program used it",
             f"the weights, gradients and optimizer state alone take {phrases.size(memory.state_bytes)}",
-            "; ".join(memory.remedies(device)),
+            USE_LESS_MEMORY,
         )

@@ -14,7 +14,10 @@ from lmstream.model.layers import weights_by_layer
 from lmstream.model.placement import WeightFormat
 from lmstream.model.quantized import NF4_BYTES, count_weights
 from lmstream.model.types import PreTrainedModel
-from lmstream.optimizers.spec import TrainedSizes, optimizer_spec
+from lmstream.optimizers.spec import TrainedSizes, embedding_weights, optimizer_spec
+
+# The remedy of a DoesNotFitError in training. The planner adds which recipe that is.
+USE_LESS_MEMORY = "choose a recipe that needs less memory, or a device that has more"
 
 _LORA_SHARE = 0.02  # of the weights; adapters of rank 16 are less than that in any model too large to fit
 _MOST_PROCESSES = 1024
@@ -54,6 +57,7 @@ class MemoryEstimate:
             count_weights(trained),
             max(map(torch.numel, trained), default=0),
             sum(map(_rows_and_columns, trained)),
+            count_weights(each for each in embedding_weights(model) if each.requires_grad),
         )
         total, layers = count_weights(model.parameters()), sorted(map(count_weights, weights_by_layer(model)))
         held = weights or WeightFormat()
@@ -110,7 +114,7 @@ class MemoryEstimate:
     def remedies(self, device: Device) -> list[str]:
         """Describes the settings under which the model would fit, starting with the mildest change."""
         room = usable_memory(device)
-        adapters = self.trained._replace(total=int(self.weights * _LORA_SHARE), largest=0)
+        adapters = self.trained._replace(total=int(self.weights * _LORA_SHARE), largest=0, embeddings=0)
         lora = WeightFormat(device.precision, lora=True, quantized=self.held.quantized)
         counts = () if device.is_cpu or self.held.quantized else range(max(2, self.shards), _MOST_PROCESSES)
         sharded = (replace(self, optimizer="adamw", shards=count) for count in counts)

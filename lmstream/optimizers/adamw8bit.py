@@ -1,5 +1,6 @@
 """`train.optimizer=adamw8bit`."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -11,10 +12,15 @@ from lmstream.model.quantized import check_bitsandbytes
 from lmstream.optimizers.spec import OptimizerSpec, TrainedSizes
 
 _BLOCK = 256  # elements that share a scale
+_SLICE = 2**30  # the most elements for one call of a kernel, which counts them in 32 bits
 
 
 class AdamW8bit(OptimizerSpec):
-    """bitsandbytes' AdamW, which keeps each moment in 8 bits, except for tensors under 4,096 elements."""
+    """bitsandbytes' AdamW, which keeps each moment in 8 bits.
+
+    Embeddings keep 32, as a frequent token's moments would round those of its rare neighbours to zero.
+    So do tensors of under 4,096 elements.
+    """
 
     state_layout = "adam8bit"
 
@@ -26,12 +32,58 @@ class AdamW8bit(OptimizerSpec):
         return optimizer
 
     def state_bytes(self, sizes: TrainedSizes) -> int:
-        return 2 * (sizes.total + 4 * sizes.total // _BLOCK)
+        quantized = sizes.total - sizes.embeddings
+        return 2 * (quantized + 4 * quantized // _BLOCK) + 8 * sizes.embeddings
 
     def initial_state(self, weight: Tensor) -> dict[str, Any]:
-        optimizer = _class()([weight])
-        optimizer.init_state(optimizer.param_groups[0], weight, 0, 0)
-        return dict(optimizer.state[weight])
+        return _new_state(weight)
+
+    def initial_embedding_state(self, weight: Tensor) -> dict[str, Any]:
+        return _new_state(weight, min_8bit_size=weight.numel() + 1)
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Has the torch optimizer update views of a large weight and its state, in place of the whole."""
+        groups = optimizer.param_groups
+        states = optimizer.state
+        optimizer.param_groups = []
+        optimizer.state = defaultdict(dict)
+        for group in groups:
+            parts: dict[Tensor, dict[str, Any]] = {}
+            for weight in (each for each in group["params"] if each.grad is not None):
+                if weight.numel() <= _SLICE:
+                    parts[weight] = states[weight]
+                else:
+                    parts |= _slices(weight, states[weight])
+                    states[weight]["step"] += 1  # each slice counts in a copy
+            optimizer.param_groups.append(group | {"params": list(parts)})
+            optimizer.state.update(parts)
+        optimizer.step()
+        optimizer.param_groups = groups
+        optimizer.state = states
+
+
+def _new_state(weight: Tensor, **options: int) -> dict[str, Any]:
+    optimizer = _class()([weight], **options)
+    optimizer.init_state(optimizer.param_groups[0], weight, 0, 0)
+    return dict(optimizer.state[weight])
+
+
+def _slices(weight: Tensor, state: dict[str, Any]) -> dict[Tensor, dict[str, Any]]:
+    """Flat views of a weight, each with its gradient, and the views of its state that belong to each."""
+    assert weight.grad is not None
+    sizes = {"state1": _SLICE, "state2": _SLICE, "absmax1": _SLICE // _BLOCK, "absmax2": _SLICE // _BLOCK}
+    views = {key: _split(state[key], size) for key, size in sizes.items() if key in state}
+    gradients = _split(weight.grad, _SLICE)
+    slices = {}
+    for number, part in enumerate(_split(weight, _SLICE)):
+        part.grad = gradients[number]
+        slices[part] = state | {key: each[number] for key, each in views.items()}
+    return slices
+
+
+def _split(tensor: Tensor, size: int) -> tuple[Tensor, ...]:
+    tensor.data = tensor.data.contiguous()
+    return tuple(torch.split(tensor.data.view(-1), size))
 
 
 def _class() -> Any:

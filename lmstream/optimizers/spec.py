@@ -5,7 +5,7 @@ from pkgutil import resolve_name
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lmstream.config.registry import OPTIMIZERS
 from lmstream.config.schema import TrainSettings
@@ -17,6 +17,7 @@ class TrainedSizes(NamedTuple):
     total: int
     largest: int  # in any one tensor
     rows_and_columns: int  # of all matrices, plus the elements of all vectors
+    embeddings: int  # in tables of embeddings
 
 
 class OptimizerSpec(ABC):
@@ -48,12 +49,23 @@ class OptimizerSpec(ABC):
         """
         return {}
 
+    def initial_embedding_state(self, weight: Tensor) -> dict[str, Any]:
+        """`initial_state` for a table of embeddings, most of whose rows get no gradient in a step."""
+        return self.initial_state(weight)
+
     def group_options(self, state: dict[str, Any]) -> dict[str, Any]:
         """Options for the group of a weight with this state. Weights with other options get another group."""
         return {}
 
     def step(self, optimizer: torch.optim.Optimizer) -> None:
         optimizer.step()
+
+
+def embedding_weights(model: nn.Module) -> set[nn.Parameter]:
+    """The weights of the model's embedding layers, and the rows of them that LoRA trains."""
+    tables = (each for each in model.modules() if isinstance(each, nn.Embedding))
+    rows = (each for name, each in model.named_parameters() if ".trainable_tokens_delta." in name)
+    return {*(weight for each in tables for weight in each.parameters()), *rows}
 
 
 def optimizer_spec(name: str) -> OptimizerSpec:

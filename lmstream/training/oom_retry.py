@@ -15,7 +15,7 @@ from lmstream.data.loader import Batch
 from lmstream.device.device import SharedGpuError
 from lmstream.engine import sizing
 from lmstream.engine.engine import Engine
-from lmstream.engine.memory import MemoryEstimate
+from lmstream.engine.memory import USE_LESS_MEMORY, MemoryEstimate
 from lmstream.errors import DoesNotFitError, PassFailedError
 from lmstream.formats import SeedTag
 from lmstream.model.compilation import CompileError
@@ -109,10 +109,9 @@ class OomRetry:
         raise DoesNotFitError(
             f"out of memory on {device.torch_device}, even for a block of {engine.task.block_size:,} tokens",
             f"the weights, gradients and optimizer state alone take {phrases.size(memory.state_bytes)}",
-            f"a new run with data.block_size={length} would fit"
+            f"a new run with data.block_size={length} would fit, or resume with more memory"
             if length
-            else "; ".join(memory.remedies(device)),
-            "or resume with more memory",
+            else USE_LESS_MEMORY,
         )
 
     def _wait_for_memory(self, held: int, started: float, timeout: float) -> None:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from lmstream.config.schema import TrainSettings
 from lmstream.distributed.parallel import copy_local_shard, local_shard
 from lmstream.engine.engine import Engine
-from lmstream.engine.memory import MemoryEstimate
+from lmstream.engine.memory import USE_LESS_MEMORY, MemoryEstimate
 from lmstream.optimizers.rounding import round_into, rounding_noise
-from lmstream.optimizers.spec import optimizer_spec
+from lmstream.optimizers.spec import embedding_weights, optimizer_spec
 
 
 @dataclass
@@ -64,10 +64,13 @@ class Optimizer:
         """Takes on the weights that are trainable now. Call it again whenever more are unfrozen."""
         engine, memory = self._engine, MemoryEstimate.of(self._engine, self._settings.optimizer)
         trained = {name: each for name, each in engine.parallel.weights.items() if each.requires_grad}
-        remedies = memory.remedies(engine.device)
-        with engine.dist.sync_errors(), engine.device.explaining_oom("the optimizer's state", *remedies):
+        embeddings = embedding_weights(engine.model)
+        with (
+            engine.dist.sync_errors(),
+            engine.device.explaining_oom("the optimizer's state", USE_LESS_MEMORY),
+        ):
             state = {
-                name: self._state.get(name) or self._spec.initial_state(each)
+                name: self._state.get(name) or self._initial_state(each, each in embeddings)
                 for name, each in trained.items()
             }
         self._trained, self._state = trained, state
@@ -127,13 +130,20 @@ class Optimizer:
             name, _, key = stored_key.rpartition(".")
             if name not in self._trained:  # it has been frozen since
                 continue
-            if isinstance(self._state[name].get(key), Tensor):
-                copy_local_shard(self._state[name][key], value)
+            allocated = self._state[name].get(key)
+            # A state keeps the dtype that it was stored in, such as 8 bits for an embedding's moments.
+            if isinstance(allocated, Tensor) and allocated.dtype == value.dtype:
+                copy_local_shard(allocated, value)
             elif isinstance(value, Tensor):
                 self._state[name][key] = value.to(self._engine.device.torch_device, copy=True)
             else:
                 self._state[name][key] = value
         self._build()
+
+    def _initial_state(self, weight: Tensor, is_embedding: bool) -> dict[str, Any]:
+        return (
+            self._spec.initial_embedding_state(weight) if is_embedding else self._spec.initial_state(weight)
+        )
 
     @torch.no_grad()
     def _step_through_fp32(self, factor: float, seed: int) -> None:

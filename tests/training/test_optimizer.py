@@ -8,13 +8,65 @@ from safetensors.torch import load_file
 import lmstream
 from lmstream.device.device import Device
 from lmstream.engine.memory import MemoryEstimate
+from lmstream.imports import import_bitsandbytes
+from lmstream.optimizers import adamw8bit
+from lmstream.optimizers.adamw8bit import AdamW8bit
 from tests.kit import STEADY, column, same_weights
 from tools import tiny
 
+EIGHT_BITS = ["train.optimizer=adamw8bit", "eval.every=off", "sample.every=off", *STEADY]
+
+
+def optimizer_state(run, step):
+    paths = (run / f"checkpoints/step-{step:08d}").glob("optimizer-*")
+    return {name: each for path in paths for name, each in load_file(path).items()}
+
 
 def optimizer_bytes(run, step):
-    paths = (run / f"checkpoints/step-{step:08d}").glob("optimizer-*")
-    return sum(each.nbytes for path in paths for each in load_file(path).values() if each.ndim)
+    return sum(each.nbytes for each in optimizer_state(run, step).values() if each.ndim)
+
+
+def test_8_bit_adamw_keeps_the_embeddings_moments_in_32_bits_and_the_estimate_follows(bench):
+    base = tiny.write_model(bench.folder / "base", "llama", hidden_size=128, vocab_size=4000)
+    run = bench.train(f"model.name={base}", *EIGHT_BITS, "train.steps=1")
+    state = optimizer_state(run, 1)
+    names = ["model.embed_tokens", "lm_head", "model.layers.0.mlp.up_proj"]
+    assert [state[f"{each}.weight.state2"].dtype for each in names] == [torch.float32, *[torch.uint8] * 2]
+    estimate = MemoryEstimate.of_model(
+        transformers.AutoModelForCausalLM.from_pretrained(base), "adamw8bit", "fp32"
+    )
+    assert estimate.optimizer_bytes == pytest.approx(optimizer_bytes(run, 1), rel=0.01)
+
+
+def test_embeddings_moments_that_were_stored_in_8_bits_resume_exactly(bench, monkeypatch):
+    with monkeypatch.context() as released:
+        released.setattr(AdamW8bit, "initial_embedding_state", AdamW8bit.initial_state)
+        whole = bench.train(*EIGHT_BITS, "train.steps=4", "run=whole")
+        run = bench.train(*EIGHT_BITS, "train.steps=2")
+    assert optimizer_state(run, 2)["transformer.wte.weight.state1"].dtype == torch.uint8
+    assert same_weights(bench.train(*EIGHT_BITS, "train.steps=4") / "model", whole / "model")
+
+
+@pytest.mark.parametrize("weights", ["fp32", "bf16"])
+def test_a_tensor_too_large_for_the_8_bit_kernels_is_updated_in_slices(bench, monkeypatch, weights):
+    recipe = [*EIGHT_BITS, f"train.weights={weights}", "train.steps=3"]
+    whole = bench.train(*recipe, "run=whole")
+    functional = import_bitsandbytes("the test").functional
+    largest = {}
+
+    def noting(name, kernel):
+        def noted(algorithm, gradient, *others, **options):
+            largest[name] = max(largest.get(name, 0), gradient.numel())
+            return kernel(algorithm, gradient, *others, **options)
+
+        return noted
+
+    for name in ("optimizer_update_32bit", "optimizer_update_8bit_blockwise"):
+        monkeypatch.setattr(functional, name, noting(name, getattr(functional, name)))
+    assert adamw8bit._SLICE < 2**31
+    monkeypatch.setattr(adamw8bit, "_SLICE", 1536)
+    assert same_weights(bench.train(*recipe) / "model", whole / "model")
+    assert list(largest.values()) == [1536, 1536]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
