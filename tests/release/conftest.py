@@ -3,7 +3,7 @@ import tarfile
 
 import pytest
 
-from tests.release.pinned import EXPECTED, FIXTURES
+from tests.release.pinned import EXPECTED, FIXTURES, RELEASE_OF
 
 # Checkpoints are under checksums, so they stay byte for byte as the release wrote them.
 HOLD_PATHS = ("run.json", "journal.jsonl", "config.yaml", "status.json")
@@ -12,8 +12,9 @@ HOLD_PATHS = ("run.json", "journal.jsonl", "config.yaml", "status.json")
 @pytest.fixture(scope="session")
 def written(tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(FIXTURES / "written.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
+    for commit in EXPECTED:
+        with tarfile.open(FIXTURES / commit / "written.tar.xz") as archive:
+            archive.extractall(folder / commit, filter="data")
     return folder
 
 
@@ -22,12 +23,13 @@ def released(bench, written, monkeypatch):
     """Enters a copy of a case's folder, as if the release had run there. Returns the run directory."""
 
     def enter(case, with_base_models=False):
-        folder = shutil.copytree(written / case, bench.folder / case)
+        release = RELEASE_OF[case]
+        folder = shutil.copytree(written / release["commit"] / case, bench.folder / case)
         if with_base_models:
-            shutil.copytree(written / "models", bench.folder / "models")
+            shutil.copytree(written / release["commit"] / "models", bench.folder / "models")
         for path in folder.glob("*/*"):
             if path.name in HOLD_PATHS:
-                path.write_text(path.read_text().replace(EXPECTED["made_in"], str(bench.folder)))
+                path.write_text(path.read_text().replace(release["made_in"], str(bench.folder)))
         monkeypatch.chdir(folder)
         return folder / "run"
 

@@ -1,4 +1,4 @@
-"""Whatever a script could use in the release is still there. Later code may add to it."""
+"""Whatever a script could use in a release is still there. Later code may add to it."""
 
 import fcntl
 import json
@@ -9,10 +9,10 @@ import threading
 import pytest
 
 from lmstream import atomic
-from tests.release.pinned import CASES, EXPECTED, INTERFACE, name_of
+from tests.release.pinned import CASES, INTERFACES, OUTPUTS, name_of
 from tools.checks.public_interface import describe_interface, field_names
 
-# The facts of interface.json that may differ on purpose, each with its new value.
+# The facts of an interface.json that may differ on purpose, each with its new value.
 INTENDED_CHANGES = {
     "default of train.compile": "auto",  # which is off on a CPU; true and false stay valid
     "lmstream.train(config=)": {"position": 1, "default": None},  # a model and data may be given in its place
@@ -22,13 +22,14 @@ INTENDED_CHANGES = {
 
 def test_every_command_flag_setting_and_python_name_is_as_released():
     now = describe_interface()
-    assert INTENDED_CHANGES.keys() <= INTERFACE.keys()
-    assert [name for name in INTERFACE if name not in now] == [], "removed or renamed"
-    changed = {name: now[name] for name, value in INTERFACE.items() if now[name] != value}
-    assert changed == {name: INTENDED_CHANGES.get(name, INTERFACE[name]) for name in changed}
+    assert INTENDED_CHANGES.keys() <= set().union(*INTERFACES.values())
+    for commit, facts in INTERFACES.items():
+        assert [name for name in facts if name not in now] == [], f"removed or renamed since {commit}"
+        changed = {name: now[name] for name, value in facts.items() if now[name] != value}
+        assert changed == {name: INTENDED_CHANGES.get(name, facts[name]) for name in changed}, commit
 
 
-@pytest.mark.parametrize("output", EXPECTED["outputs"], ids=name_of)
+@pytest.mark.parametrize("output", OUTPUTS, ids=name_of)
 def test_json_output_has_every_released_field(bench, released, output):
     released(output["case"], with_base_models=True)
     outcome = bench.cli(*output["command"].split())

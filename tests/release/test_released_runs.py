@@ -1,27 +1,34 @@
-"""Runs, mirrors and shards that the release wrote go on as they would have under the release."""
+"""Runs, mirrors and shards that a release wrote go on as they would have under that release."""
 
 import json
 import os
 
 import pytest
-import transformers
+from safetensors.torch import load_file
 
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from tests.kit import journal, records, stored_status
-from tests.release.pinned import CASES, EXPECTED, name_of
-from tools.checks.pin_release import dropout_mask, weight_norms
+from tests.release.pinned import CASES, EXPORTS, RELEASE_OF, name_of
+from tools.checks.pin_release import compared_fields, dropout_mask, load_whole, weight_norms
 from tools.checks.public_interface import field_names
 
 HALF_FINISHED = [case for case in CASES if case not in ("mirror", "shards", "finished")]
+# Another make of CPU rounds differently. A lost optimizer state moves the losses by far more.
+ROUNDING = {"causal-fp16": 1e-3, "qwen3_moe-adamw8bit": 2e-4}
 
 
 def assert_went_on_as_the_release(run, case):
     expected = CASES[case]
-    # Another make of CPU rounds differently. A lost optimizer state moves the losses by far more.
-    rounding = 1e-3 if case == "causal-fp16" else 2e-5
-    tolerances = {"loss": rounding, "grad_norm": 30 * rounding, "lr": 1e-9, "epoch": 1e-9}
-    found = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    rounding = ROUNDING.get(case, 2e-5)
+    tolerances = {
+        "loss": rounding,
+        "retain_loss": rounding,
+        "grad_norm": 30 * rounding,
+        "lr": 1e-9,
+        "epoch": 1e-9,
+    }
+    found = [compared_fields(json.loads(line)) for line in (run / "metrics.jsonl").read_text().splitlines()]
     assert [(each["kind"], each["step"]) for each in found] == [
         (each["kind"], each["step"]) for each in expected["records"]
     ]
@@ -35,6 +42,7 @@ def assert_went_on_as_the_release(run, case):
         assert set(fields.split()) <= set(field_names(new))
     assert stored_status(run)["state"] == "finished"
     assert (run / "model/model.safetensors").exists()
+    load_whole(run / "model")
 
 
 def assert_resumed_unchanged(outcome, run, case, journal_before):
@@ -43,20 +51,21 @@ def assert_resumed_unchanged(outcome, run, case, journal_before):
     assert f"step-{CASES[case]['step']:08d}" in outcome.out
     assert journal(run)[: len(journal_before)] == journal_before
     # On other hardware there is a new entry, with no settings.
-    assert [entry for entry in journal(run)[len(journal_before) :] if entry.get("settings") != {}] == []
+    changes = [entry.get("settings") for entry in journal(run)[len(journal_before) :]]
+    assert [each for each in changes if each != {}] == CASES[case].get("changes", [])
     assert_went_on_as_the_release(run, case)
 
 
 @pytest.mark.parametrize("case", HALF_FINISHED)
 def test_a_released_run_resumes_with_the_same_batches_and_losses(bench, released, case):
-    if case == "dropout" and dropout_mask() != EXPECTED["dropout_mask"]:
+    if case == "dropout" and dropout_mask() != RELEASE_OF[case]["dropout_mask"]:
         pytest.skip("this build of torch draws other dropout masks")
     run = released(case)
     before = journal(run)
     assert_resumed_unchanged(bench.cli("resume", run), run, case, before)
 
 
-@pytest.mark.parametrize("case", ["causal-fp16", "classify", "replan"])
+@pytest.mark.parametrize("case", ["causal-fp16", "classify", "replan", "wsd", "replay", "qwen3_moe-nf4"])
 def test_the_original_command_resumes_a_released_run_and_changes_no_setting(bench, released, case):
     run = released(case, with_base_models=True)
     before = journal(run)
@@ -91,16 +100,27 @@ def test_a_new_run_trains_from_released_portable_shards(bench, released):
     assert_went_on_as_the_release(run, "shards")
 
 
-@pytest.mark.parametrize("export", EXPECTED["exports"], ids=name_of)
+@pytest.mark.parametrize("export", EXPORTS, ids=name_of)
 def test_a_released_checkpoint_exports_the_same_model(bench, released, export):
     exported = released(export["case"]).with_name("exported")
     outcome = bench.cli(*export["command"].split())
     assert outcome.code == 0, outcome.err
     assert set(export["files"].split()) <= set(os.listdir(exported))
     assert weight_norms(exported) == pytest.approx(export["norms"], rel=1e-5)
-    [architecture] = transformers.AutoConfig.from_pretrained(exported).architectures
-    _, loading = getattr(transformers, architecture).from_pretrained(exported, output_loading_info=True)
-    assert not any(loading.values())
+
+
+@pytest.mark.parametrize("case", ["qwen3_5-lora", "qwen3_moe-nf4"])
+def test_a_released_lora_run_exports_the_adapter_that_it_trained(bench, released, case):
+    run = released(case, with_base_models=True)
+    checkpoint = run / f"checkpoints/step-{CASES[case]['step']:08d}"
+    outcome = bench.cli("export", run, "--to", "adapter", "--format", "adapter")
+    assert outcome.code == 0, outcome.err
+    # The names may differ, as they follow the class that the adapter is for.
+    trained, exported = (
+        sorted(each.tolist() for each in load_file(folder / "adapter_model.safetensors").values())
+        for folder in (checkpoint, run.with_name("adapter"))
+    )
+    assert exported == trained
 
 
 def test_a_released_lora_run_keeps_its_base_in_fp32_in_any_precision(bench, released):

@@ -1,6 +1,6 @@
 """Describes lmstream's public interface as named facts, so that two versions can be compared.
 
-`tools/pin_release.py` stores the facts of the release, and `tests/release/` looks for them in today's code.
+`pin_release` stores the facts of each release, and `tests/release/` looks for them in today's code.
 """
 
 import dataclasses
@@ -34,7 +34,7 @@ _TEXTS = [
     "'{{ messages }}'",
 ]
 # The keys of these maps are data, not fields.
-_DATA_MAPS = ["operations", "f1_per_class"]
+_DATA_MAPS = ["operations", "f1_per_class", "languages", "rejected", "settings"]
 
 
 def describe_interface() -> dict[str, Any]:
