@@ -180,8 +180,15 @@ def journal(run):
     return [json.loads(line) for line in (run / "journal.jsonl").read_text().splitlines()]
 
 
+def stored_tensors(folder):
+    return {
+        name: each for path in folder.glob("model*.safetensors") for name, each in load_file(path).items()
+    }
+
+
 def same_weights(one, other):
-    first, second = (load_file(folder / "model.safetensors") for folder in (one, other))
+    first, second = stored_tensors(one), stored_tensors(other)
+    assert first, f"{one} has no weights"
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
 
 

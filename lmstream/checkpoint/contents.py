@@ -19,18 +19,21 @@ from lmstream.distributed.parallel import full_tensor
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate
 from lmstream.formats import CHECKPOINT_FORMAT, to_json
+from lmstream.model.layout import LAYOUT
 from lmstream.model.lora import ADAPTER_WEIGHTS, adapter_settings, has_adapters, peft_key
 from lmstream.model.probe import LogitProbe
+from lmstream.model.saving import config_to_save, name_files, split_into_files
 from lmstream.model.side_files import LEFT_OUT
 from lmstream.model.spec import ADAPTER_SETTINGS, ModelSpec
 from lmstream.model.types import PreTrainedModel
-from lmstream.model.weights import config_to_save, stored_dtype
+from lmstream.model.weights import stored_dtype
 from lmstream.run.journal import Journal
 from lmstream.tokenizer.files import write_files
 
 PROBE = "probe.safetensors"
-FILE_BYTES = 2 * 10**9  # the most in one file, which limits how much is gathered or moved to the CPU at once
+INITIAL = "initial_"  # in a LoRA run's base, marks the files of the adapter that the run began from
 _OTHER_BYTES = 1 << 18  # an allowance for state.json and the other small files
+_LAYOUT_BYTES = 100  # for each tensor of the base model
 
 TensorFiles = Iterator[tuple[str, dict[str, Tensor]]]  # each file's name, and its tensors
 Copy = Callable[[Sequence[Tensor]], list[Tensor]]
@@ -91,6 +94,14 @@ class CheckpointSource:
     parts: Mapping[str, Stateful]
     journal: Journal
 
+    def __post_init__(self) -> None:
+        # The carried tensors may be mapped from a checkpoint, which rotation will delete.
+        model = self.engine.model
+        is_needed = self.engine.dist.is_main and not has_adapters(model)  # LoRA's base holds them already
+        device = "cpu" if is_needed else "meta"
+        model.carried = {name: each.to(device, copy=True) for name, each in model.carried.items()}
+        model.towers = {}
+
     @property
     def size(self) -> int:
         return checkpoint_bytes(self.engine, self.journal.config.train.optimizer)
@@ -115,7 +126,9 @@ def checkpoint_bytes(engine: Engine, optimizer: str) -> int:
     others = memory.optimizer_bytes + LogitProbe.max_bytes(engine.task.spec.tokenizer) + _OTHER_BYTES
     if has_adapters(engine.model):
         return 4 * memory.trained.total + others
-    return memory.weight_bytes + sum(map(len, side_files.values())) + others
+    carried = sum(each.nbytes for each in engine.model.carried.values())
+    layout = _LAYOUT_BYTES * len(engine.model.layout.tensors) if engine.model.layout else 0
+    return memory.weight_bytes + carried + layout + sum(map(len, side_files.values())) + others
 
 
 def parts_contents(parts: Mapping[str, Stateful], metadata: Mapping[str, Any]) -> CheckpointContents:
@@ -124,7 +137,7 @@ def parts_contents(parts: Mapping[str, Stateful], metadata: Mapping[str, Any]) -
         state = part.state_dict()
         tensors = {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
         document[name] = {key: value for key, value in state.items() if key not in tensors}
-        for number, group in enumerate(_split_into_files(tensors), 1):
+        for number, group in enumerate(split_into_files(tensors.items()), 1):
             files[f"{name}-{number:05d}.safetensors"] = group
     return CheckpointContents({STATE: to_json(document, indent=2).encode()}, files)
 
@@ -146,16 +159,12 @@ def model_contents(model: PreTrainedModel, spec: ModelSpec, tensors: dict[str, T
     documents = spec.side_files | {"config.json": config.to_json_string().encode()}
     if left_out := left_out_parts(model, spec):
         documents[LEFT_OUT] = to_json(left_out, indent=2).encode()
-    groups = _split_into_files(tensors)
-    if len(groups) == 1:
-        return CheckpointContents(documents, {"model.safetensors": tensors})
-    files = {f"model-{n:05d}-of-{len(groups):05d}.safetensors": each for n, each in enumerate(groups, 1)}
-    index = {
-        "metadata": {"total_size": sum(each.numel() * each.element_size() for each in tensors.values())},
-        "weight_map": {key: name for name, group in files.items() for key in group},
-    }
-    documents["model.safetensors.index.json"] = to_json(index, indent=2).encode()
-    return CheckpointContents(documents, files)
+    if model.layout:
+        documents[LAYOUT] = model.layout.to_bytes()
+    groups = list(split_into_files((tensors | model.carried).items()))
+    sizes = [{key: each.numel() * each.element_size() for key, each in group.items()} for group in groups]
+    names, index = name_files(sizes)
+    return CheckpointContents(documents | index, dict(zip(names, groups, strict=True)))
 
 
 def adapter_contents(model: PreTrainedModel, base: Path) -> CheckpointContents:
@@ -188,10 +197,19 @@ def write_lora_base(model: PreTrainedModel, spec: ModelSpec, trained: Collection
         if tensor.is_floating_point() and tensor.element_size() > dtype.itemsize:
             rounded = tensor.to(dtype)
             tensors[key] = rounded if key in trained or torch.equal(tensor, rounded.float()) else tensor
-    contents = model_contents(model, spec, tensors)
+    contents = model_contents(model, spec, tensors) | CheckpointContents(_initial_adapters(spec))
     with new_checkpoint(to) as folder:
         contents.write(folder, contents.gathered(DistContext()))
         (folder / STATE).write_text(to_json({"format": CHECKPOINT_FORMAT, "step": 0, "base_dtype": name}))
+
+
+def _initial_adapters(spec: ModelSpec) -> dict[str, bytes]:
+    """The adapter that was merged into this base. Each one that came before it has the prefix once more."""
+    if not spec.adapter:
+        return {}
+    paths = [Path(spec.adapter, name) for name in (ADAPTER_SETTINGS, ADAPTER_WEIGHTS)]
+    paths += Path(spec.name).glob(f"{INITIAL}*adapter_*")
+    return {INITIAL + path.name: path.read_bytes() for path in paths}
 
 
 def _distinct_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
@@ -199,15 +217,3 @@ def _distinct_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
     weights = dict(model.named_parameters())
     aliases = dict(model.named_parameters(remove_duplicate=False)).keys() - weights.keys()
     return {name: each for name, each in model.state_dict().items() if name not in aliases}
-
-
-def _split_into_files(tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-    groups: list[dict[str, Tensor]] = []
-    room = -1
-    for key, tensor in tensors.items():
-        size = tensor.numel() * tensor.element_size()
-        if size > room:
-            groups.append({})
-            room = FILE_BYTES
-        groups[-1][key], room = tensor, room - size
-    return groups

@@ -1,5 +1,6 @@
 """Writes an export's model card. It holds no path, credential or text of the corpus."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from lmstream.config.shareable import shareable_settings
 from lmstream.export.base_model import BaseModel
 from lmstream.export.loss_picture import draw_losses
 from lmstream.formats import RUN_FORMAT, read_document
+from lmstream.model.dequantize import DEQUANTIZED_FROM
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.records import Record, RecordFile
@@ -53,6 +55,7 @@ class ModelCard:
             f"---\n{yaml.safe_dump(header | {'tags': ['lmstream']})}---",
             f"# {_literal(self.name)}",
             self._introduction(journal, base, licence),
+            *_dequantizing(folder),
             *self._averaging(),
             *self._corpus(),
             *_evaluation(evaluations),
@@ -134,6 +137,14 @@ class ModelCard:
         ]
         note = "Other settings had their defaults. Paths and texts are left out."
         return ["## Settings", _table(["setting", "value"], rows), note]
+
+
+def _dequantizing(folder: Path) -> list[str]:
+    config = folder / "config.json"
+    published_in = config.exists() and json.loads(config.read_bytes()).get(DEQUANTIZED_FROM)
+    if not published_in:
+        return []
+    return [f"The base model was dequantized from {_literal(published_in)}. These weights are not quantized."]
 
 
 def _options(record: Record) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,17 @@ from lmstream.config.schema import Config
 from lmstream.device.device import DTYPES, is_out_of_memory
 from lmstream.device.host_memory import MappedFiles, trim_heap
 from lmstream.errors import InputError, LmstreamError
+from lmstream.model.dequantize import DEQUANTIZED_FROM
 from lmstream.model.placement import WeightFormat
 from lmstream.model.probe import PROBE_TEXTS, LogitProbe
+from lmstream.model.saving import write_model
 from lmstream.model.side_files import as_ids, with_stop_ids
 from lmstream.model.spec import ModelSpec
+from lmstream.model.towers import attach_towers
 from lmstream.model.types import PreTrainedModel
-from lmstream.model.weights import dropout_rates, map_weights, write_model
+from lmstream.model.weight_files import find_targets
+from lmstream.model.weights import dropout_rates, map_weights
+from lmstream.tokenizer.sample import TokenSample
 
 DTYPE_NAMES = DTYPES | {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
 _MAX_NAMES_SHOWN = 30
@@ -43,11 +49,14 @@ class ExportReport:
     dropout: set[float]  # the dropout rates in the export's config
     has_probe: bool  # whether the run saved logits to compare with
     missed_by_peft: list[str]
+    dequantized_from: str | None  # the format that the base model was published in
 
     def log(self, config: Config, info: Callable[[str], None], warn: Callable[[str], None]) -> None:
         if self.left_out:
             named = phrases.listing(self.left_out, _MAX_NAMES_SHOWN)
             info(f"the export leaves out these parts of the base model: {named}")
+        if self.dequantized_from:
+            info(f"the base was dequantized from {self.dequantized_from}, so the export is in {self.dtype}")
         if not self.has_probe:
             info("the export was compared with the saved weights only, as the run left no logits with them")
         if self.from_run > TOLERANCE:
@@ -91,12 +100,14 @@ def write_export(
     stop_ids: Sequence[int] = (),
     keep_alive: Callable[[], None] = lambda: None,
     add_card: Callable[[Path], None] = lambda folder: None,
+    sample: TokenSample | None = None,
 ) -> ExportReport:
     """Exports `model`, which was loaded from `spec` with `merge=False`, and frees its weights.
 
     `stop_ids` will end generation. The folder appears only after it has been loaded back and has
-    reproduced the run's logits.
+    reproduced the run's logits, and the ids of the run's `sample` of its corpus.
     """
+    attach_towers(model)
     largest = max(
         abs(end.item()) for each in model.parameters() if each.numel() for end in each.detach().aminmax()
     )
@@ -106,12 +117,22 @@ def write_export(
     keep_alive()
     with new_export_folder(to, keep_alive) as folder:
         rounding = _write_verified(model, spec, DTYPE_NAMES[dtype], folder, exact, stop_ids, keep_alive)
+        _check_tokenizer(folder, spec, sample)
         add_card(folder)
     rates = dropout_rates(model.config.get_text_config())
     dropout = {rate for name, rate in rates.items() if "layerdrop" not in name}
     moved = saved.distance(exact) if saved else 0.0
+    dequantized_from = getattr(spec.config, DEQUANTIZED_FROM, None)
     return ExportReport(
-        dtype, left_out, rounding, moved, trained_in, dropout, bool(saved), model.missed_by_peft
+        dtype,
+        left_out,
+        rounding,
+        moved,
+        trained_in,
+        dropout,
+        bool(saved),
+        model.missed_by_peft,
+        dequantized_from,
     )
 
 
@@ -174,48 +195,70 @@ def _write_verified(
     keep_alive()
     if stop_ids:
         spec = replace(spec, side_files=with_stop_ids(spec.side_files, model.config, stop_ids))
-    write_model(model, spec, folder)
+    write_model(model, spec, folder, dtype)
+    model.carried = {}
     for each in model.parameters():
         each.data = each.data.new_empty(0)
     trim_heap()
     keep_alive()
+    with _loading_back(spec):
+        _check_model(folder, model, spec, rounded, stop_ids)
+    return exact.distance(rounded)
+
+
+def _weights_to_round(model: PreTrainedModel, dtype: torch.dtype) -> list[Tensor]:
+    """Returns the weights to cast, without those that transformers or the base model keeps in fp32."""
+    state, kept = model.state_dict(keep_vars=True), getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    wide = {id(each) for name, each in state.items() if any(part in name for part in kept)}
+    if model.layout and dtype != torch.float32:
+        layout, targets = model.layout, find_targets(model, model.layout.tensors)
+        wide |= {id(state[targets[name].name]) for name in layout.in_fp32_by_exception() & targets.keys()}
+    weights = {id(each): each for each in state.values() if each.is_floating_point() and each.dtype != dtype}
+    return [each for key, each in weights.items() if key not in wide]
+
+
+@contextmanager
+def _loading_back(spec: ModelSpec) -> Iterator[None]:
     try:
-        _check_folder(folder, model.auto_class, spec, rounded, stop_ids)
+        yield
     except Exception as error:  # transformers' loaders raise exceptions of any type
         if isinstance(error, ExportMismatchError) or is_out_of_memory(error) or getattr(error, "errno", None):
             raise
         cause = f"transformers cannot load it: {phrases.first_line(error)}"
         raise ExportMismatchError(cause, spec) from error
-    return exact.distance(rounded)
 
 
-def _weights_to_round(model: PreTrainedModel, dtype: torch.dtype) -> list[Tensor]:
-    """Returns the weights to cast, without those that transformers keeps in fp32, such as a router's bias."""
-    kept = [*(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]
-    weights = {
-        id(each): each
-        for name, each in model.state_dict(keep_vars=True).items()
-        if each.is_floating_point() and each.dtype != dtype and not any(part in name for part in kept)
-    }
-    return list(weights.values())
-
-
-def _check_folder(
-    folder: Path, auto_class: Any, spec: ModelSpec, expected: LogitProbe, stop_ids: Sequence[int]
+def _check_model(
+    folder: Path, trained: PreTrainedModel, spec: ModelSpec, expected: LogitProbe, stop_ids: Sequence[int]
 ) -> None:
-    original = spec.tokenizer.pretrained
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    if any(tokenizer(text)["input_ids"] != original(text)["input_ids"] for text in PROBE_TEXTS):
-        raise ExportMismatchError("its tokenizer gives other ids", spec)
-    if original.chat_template and _default_template(tokenizer) != _default_template(original):
-        raise ExportMismatchError("its tokenizer has another chat template", spec)
-    model, report = map_weights(str(folder), auto_class)
-    if missing := sorted(report["missing_keys"]):
-        raise ExportMismatchError(f"it lacks {phrases.listing(missing)}", spec)
+    model, report = map_weights(str(folder), trained.auto_class)
+    if report.files.config.architectures != [name := type(trained).__name__] or type(model) is not type(
+        trained
+    ):
+        raise ExportMismatchError(f"it is not a {name}", spec)
+    if trained.layout and (difference := trained.layout.difference(report.files.headers)):
+        raise ExportMismatchError(difference, spec)
+    if report.missing:
+        raise ExportMismatchError(f"it lacks {phrases.listing(report.missing)}", spec)
     _check_logits(expected, LogitProbe.on(model, expected.tokens), "loaded back, it", spec)
     if stop_ids and (ignored := sorted(set(stop_ids) - set(as_ids(model.generation_config.eos_token_id)))):
-        names = ", ".join(original.convert_ids_to_tokens(ignored))
+        names = ", ".join(spec.tokenizer.pretrained.convert_ids_to_tokens(ignored))
         raise ExportMismatchError(f"it would not stop at {names}", spec)
+
+
+def _check_tokenizer(folder: Path, spec: ModelSpec, sample: TokenSample | None) -> None:
+    original = spec.tokenizer.pretrained
+    with _loading_back(spec):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    texts = [*PROBE_TEXTS, " and ".join(original.get_added_vocab())]
+    if any(tokenizer(text)["input_ids"] != original(text)["input_ids"] for text in texts):
+        raise ExportMismatchError("its tokenizer gives other ids", spec)
+    if sample and (
+        difference := sample.first_difference(partial(tokenizer.encode, add_special_tokens=False))
+    ):
+        raise ExportMismatchError(f"its tokenizer gives other ids: {difference}", spec)
+    if original.chat_template and _default_template(tokenizer) != _default_template(original):
+        raise ExportMismatchError("its tokenizer has another chat template", spec)
 
 
 def _default_template(tokenizer: Any) -> Any:

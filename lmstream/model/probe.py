@@ -1,4 +1,4 @@
-"""Checks whether two models compute the same function, by comparing their logits on a few fixed tokens."""
+"""Checks whether two models compute the same function, by comparing their logits on a few tokens."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,9 +18,17 @@ PROBE_TEXTS = (
     "Wo ist der Hafen ? Где здесь порт ? 港 は どこ",
 )
 _TOKENS = 8
+_ADDED_TOKENS = 16
 _LOGITS = ("logits", "start_logits", "end_logits")
 _MASKED_OUT = 1e30  # some models give forbidden tokens the lowest float as their logit
 _MIN_SCALE = 0.1  # a regression's output may be near zero by chance
+
+
+def added_ids(tokenizer: Tokenizer) -> list[int]:
+    """The ids of the added tokens, the newest last, without those that frame or pad a text."""
+    pretrained = tokenizer.pretrained
+    framing = {getattr(pretrained, f"{role}_token_id") for role in ("bos", "pad", "sep", "cls")}
+    return sorted(set(pretrained.get_added_vocab().values()) - framing)
 
 
 @dataclass(frozen=True)
@@ -34,8 +42,10 @@ class LogitProbe:
     def of(cls, model: PreTrainedModel, tokenizer: Tokenizer) -> Self:
         rows = [tokenizer.pretrained(text)["input_ids"] for text in PROBE_TEXTS]
         width = min(_TOKENS, *map(len, rows))
+        room = getattr(model.config.get_text_config(), "max_position_embeddings", 0) - width
+        added = added_ids(tokenizer)[::-1][: min(_ADDED_TOKENS, room) if room >= 0 else _ADDED_TOKENS]
         # The last token stays, as BART and T5 classify by it.
-        return cls.on(model, torch.tensor([[*ids[: width - 1], ids[-1]] for ids in rows]))
+        return cls.on(model, torch.tensor([[*ids[: width - 1], *added[::-1], ids[-1]] for ids in rows]))
 
     @classmethod
     def on(

@@ -34,7 +34,7 @@ def read_side_files(name: str, config: PreTrainedConfig) -> tuple[dict[str, byte
     kept = {each: (folder / each).read_bytes() for each in wanted if _can_be_kept(folder / each)}
     if (folder / LEFT_OUT).is_file():
         others = list(json.loads((folder / LEFT_OUT).read_bytes()))
-    elif {"manifest.json", "state.json"} <= set(names):  # a checkpoint, whose other files are the run's
+    elif is_checkpoint(folder):  # its other files are the run's
         others = []
     else:
         others = [each for each in names if not each.startswith(".") and not _matches(each, _REWRITTEN)]
@@ -53,6 +53,10 @@ def with_stop_ids(
         return dict(files)
     settings["eos_token_id"] = list(dict.fromkeys([*stop_ids, *ends]))
     return {**files, **generation_file(settings)}
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / "manifest.json").exists() and (folder / "state.json").exists()
 
 
 def is_licence(name: str) -> bool:

@@ -14,6 +14,7 @@ from lmstream.corpus.lfs import check_no_lfs_pointers
 from lmstream.disk import check_mount
 from lmstream.errors import InputError
 from lmstream.model import vocabulary
+from lmstream.model.dequantize import without_quantization
 from lmstream.model.load_errors import loading
 from lmstream.model.side_files import read_side_files
 from lmstream.model.vocabulary import GENERATION, POSITIONS_AFTER_PAD_ID, SourceVocab, with_settings
@@ -150,11 +151,17 @@ def load_model_config(name: str) -> transformers.PreTrainedConfig:
     check_no_lfs_pointers([Path(name, "config.json")])
     access = "a hub name needs the network, and a gated model `hf auth login`"
     with loading(f"the model {name}", remedy, access):
-        stored, _ = transformers.PreTrainedConfig.get_config_dict(name)
-        # ru_transformers saved GPT-2 configs without a model_type. Only the first GPT's have `afn`.
-        if "n_ctx" in stored and not stored.keys() & {"model_type", "afn"}:
-            return transformers.GPT2Config.from_dict(stored)
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = without_quantization(read_config(name))
+    config.dtype = config.dtype or config.get_text_config().dtype  # Qwen 3.5 names only its text's
+    return config
+
+
+def read_config(name: str) -> transformers.PreTrainedConfig:
+    stored, _ = transformers.PreTrainedConfig.get_config_dict(name)
+    # ru_transformers saved GPT-2 configs without a model_type. Only the first GPT's have `afn`.
+    if "n_ctx" in stored and not stored.keys() & {"model_type", "afn"}:
+        return transformers.GPT2Config.from_dict(stored)
+    return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
 def _generation_keys(side_files: dict[str, bytes]) -> set[str]:

@@ -1,37 +1,52 @@
-"""Loads a model's weights, and saves a folder that `transformers` can load."""
+"""Loads a model's weights, in the class that the model was published in."""
 
-import copy
-import math
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from accelerate import init_empty_weights
-from safetensors import safe_open
 from transformers import GenerationConfig, PreTrainedConfig
 
 from lmstream import phrases
 from lmstream.corpus.lfs import check_no_lfs_pointers
 from lmstream.errors import InputError
+from lmstream.model.dequantize import check_not_quantized as check_not_quantized
+from lmstream.model.dequantize import dequantizing, is_quantized, without_quantization
+from lmstream.model.layout import Layout
 from lmstream.model.load_errors import WORKING_FAMILY, loading
 from lmstream.model.lora import attach_adapters
-from lmstream.model.spec import ModelSpec
+from lmstream.model.side_files import is_checkpoint
+from lmstream.model.spec import ModelSpec, read_config
+from lmstream.model.towers import detach_towers, find_towers, tower_tensors
 from lmstream.model.transfer import add_token_rows, with_vocabulary
 from lmstream.model.types import PreTrainedModel
-from lmstream.model.vocabulary import GENERATION, with_settings
+from lmstream.model.vocabulary import with_settings
+from lmstream.model.weight_files import Target, WeightFiles, find_targets
 from lmstream.tokenizer import hub
-from lmstream.tokenizer.files import write_files
 
 _DROPOUT_SETTING = re.compile(r"dropout|pdrop|layerdrop")
-_HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}  # by their names in safetensors
-_MAX_FILE_SIZE = "2GB"
+_HALF_DTYPES = (torch.bfloat16, torch.float16)
 _WHOLE_MODEL = "set model.name to a whole model of a kind that the task trains"
 # transformers zeroes these families' padding embedding at every load, so training must not change it.
 _ZEROED_PADDING_ROW = ("funnel", "youtu")
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """How a model's files matched its class."""
+
+    files: WeightFiles
+    targets: Mapping[str, Target]  # by stored name; a tensor that the class has no place for is absent
+    shapes: Mapping[str, torch.Size]  # of the model's tensors
+    missing: list[str]  # the model's weights that the files lack, other than a tower's
+    mismatched: list[str]  # those that the files hold in another shape
+    missing_in_towers: list[str]  # some fine-tunes are published without their base's towers
 
 
 def open_model(
@@ -40,12 +55,17 @@ def open_model(
     """Builds the model with its weights memory-mapped, in their stored dtype. `Placement` then copies them.
 
     With `new_head`, weights outside the body may be missing. Without `merge`, the spec's adapters stay
-    separate, and `model.merge_adapters` merges them. The model also gets three lists of names:
-    `new_weights` were newly initialized, `unused_weights` are stored but have no place in this class of
-    model, and `missed_by_peft` are adapters that peft alone would not have loaded.
+    separate, and `model.merge_adapters` merges them. The model also gets these attributes:
+
+    - `new_weights` names the weights that were newly initialized.
+    - `carried` has the tensors that never train, but that checkpoints and exports hold: those of towers, and
+      those that transformers does not load.
+    - `layout` lists the base model's tensors, unless the model is of another class than its base.
+    - `unused_weights` names the stored modules that are not carried, such as another task's head.
+    - `missed_by_peft` names the adapters that peft alone would not have loaded.
     """
-    new_weights: list[str] = []
-    unused: list[str] = []
+    auto_class = model_class(auto_class, config)
+    report = None
     missed: list[str] = []
     if spec.from_scratch:
         with loading(f"the architecture of {spec.name}", _WHOLE_MODEL):
@@ -53,7 +73,7 @@ def open_model(
     else:
         source_vocab = spec.source_vocab
         stored = with_settings(config, source_vocab.settings) if source_vocab else config
-        model, new_weights, unused = _load_pretrained(spec.name, auto_class, stored, new_head)
+        model, report = _load_pretrained(spec.name, auto_class, stored, new_head)
         missed = attach_adapters(model, spec.adapter) if spec.adapter else []
         if spec.adapter and merge:
             model.merge_adapters(torch.float32)
@@ -70,9 +90,26 @@ def open_model(
             "put the tokenizer that it was trained with beside it, and name this one as model.tokenizer",
         )
     # The model's own generation settings are copied as a file; transformers refuses to save some of them.
-    model.generation_config, model.new_weights = GenerationConfig(), new_weights
-    model.auto_class, model.unused_weights, model.missed_by_peft = auto_class, unused, missed
+    model.generation_config = GenerationConfig()
+    model.auto_class, model.missed_by_peft = auto_class, missed
+    model.new_weights = sorted([*report.missing, *report.mismatched]) if report else []
+    model.layout, model.unused_weights = None, []
+    detach_towers(model)
+    if report:
+        with loading(f"the weights of {spec.name}", _WHOLE_MODEL):
+            _carry_the_rest(model, Path(spec.name), report)
     return model
+
+
+def model_class(auto_class: Any, config: PreTrainedConfig) -> Any:
+    """Returns the auto class that loads the whole model: the causal one may load only its text part."""
+    if auto_class is not transformers.AutoModelForCausalLM or config.get_text_config() is config:
+        return auto_class
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+
+    whole = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(config.model_type)
+    is_whole = whole and whole in (config.architectures or [whole]) and not config.is_encoder_decoder
+    return transformers.AutoModelForMultimodalLM if is_whole else auto_class
 
 
 def freeze_padding_row(model: PreTrainedModel) -> None:
@@ -86,25 +123,14 @@ def freeze_padding_row(model: PreTrainedModel) -> None:
 
 def _restore_fp32_buffers(model: PreTrainedModel, auto_class: Any) -> None:
     """Building a model in half precision also rounds the tables that it computes, such as Gemma's scale."""
-    if all(each.dtype not in _HALF_DTYPES.values() for each in model.parameters()):
+    if all(each.dtype not in _HALF_DTYPES for each in model.parameters()):
         return
     with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
         exact = auto_class.from_config(model.config, dtype=torch.float32, trust_remote_code=False)
     computed, stored = dict(exact.named_buffers()), exact.state_dict().keys()
     for name, buffer in model.named_buffers():
-        if buffer.dtype in _HALF_DTYPES.values():
+        if buffer.dtype in _HALF_DTYPES:
             buffer.data = (buffer if name in stored else computed.get(name, buffer)).float()
-
-
-def _stored_sizes(files: Sequence[Path]) -> Counter[str]:
-    """Counts the floating-point elements in safetensors files, by their dtype."""
-    sizes = Counter[str]()
-    for path in (each for each in files if each.suffix == ".safetensors"):
-        with safe_open(path, "pt") as stored:
-            for key in (each for each in stored.keys() if not each.endswith("inv_freq")):  # noqa: SIM118
-                if (tensor := stored.get_slice(key)).get_dtype() in ("F64", "F32", *_HALF_DTYPES):
-                    sizes[tensor.get_dtype()] += math.prod(tensor.get_shape())
-    return sizes
 
 
 def _count_embeddings(model: PreTrainedModel, name: str) -> int:
@@ -116,30 +142,22 @@ def _count_embeddings(model: PreTrainedModel, name: str) -> int:
         ) from None
 
 
-def check_not_quantized(name: str, config: PreTrainedConfig) -> None:
-    if quantization := getattr(config, "quantization_config", None):
-        raise InputError(
-            f"{name} is already quantized, with {dict(quantization).get('quant_method', 'bitsandbytes')}",
-            "set model.name to the model that it was made from; lora.base=nf4 holds that in 4 bits",
-        )
-
-
 def _load_pretrained(
     name: str, auto_class: Any, config: PreTrainedConfig, new_head: bool
-) -> tuple[PreTrainedModel, list[str], list[str]]:
+) -> tuple[PreTrainedModel, LoadReport]:
     check_not_quantized(name, config)
     with loading(f"the weights of {name}", _WHOLE_MODEL):
         hub.download_weights(name)
-        check_no_lfs_pointers(files := hub.weight_files(name))
+        check_no_lfs_pointers(hub.weight_files(name))
         model, report = map_weights(name, auto_class, config=config, ignore_mismatched_sizes=True)
-    new = sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
+    new = sorted([*report.missing, *report.mismatched])
     # The body is recognized by its layers and embeddings, since T5's has no single prefix.
     body_types = (torch.nn.ModuleList, torch.nn.Embedding)
     paths = [path for path, each in model.named_modules() if isinstance(each, body_types)]
     body = tuple({f"{path.split('.')[0]}." for path in [model.base_model_prefix, *paths]})
     if missing := [key for key in new if not new_head or (key.startswith(body) and ".pooler." not in key)]:
         in_head = not missing[0].startswith(body)
-        if report["mismatched_keys"] and not model.get_output_embeddings() and in_head:
+        if report.mismatched and not model.get_output_embeddings() and in_head:
             raise InputError(
                 f"the head of {name} has another number of labels than data.labels", "leave data.labels out"
             )
@@ -148,22 +166,86 @@ def _load_pretrained(
             phrases.listing(missing),
             _WHOLE_MODEL,
         )
-    return model, new, _unused_parts(model, files, report["unexpected_keys"])
+    return model, report
 
 
-def map_weights(name: str, auto_class: Any, **options: Any) -> tuple[PreTrainedModel, dict[str, Any]]:
-    """`from_pretrained` in the stored dtype, so that it only maps the files. Also returns its report."""
-    sizes = _stored_sizes(hub.weight_files(name))
+def map_weights(
+    name: str, auto_class: Any, config: PreTrainedConfig | None = None, **options: Any
+) -> tuple[PreTrainedModel, LoadReport]:
+    """`from_pretrained` with each tensor in its stored dtype, so that it only maps the files.
+
+    It loads the model's published class, and dequantizes MXFP4 and FP8.
+    """
+    files = WeightFiles.of(name, read_config(name))
+    config = config or without_quantization(files.config)
+    auto_class = model_class(auto_class, config)
     # With `use_kernels`, `train()` and `eval()` would fetch kernel code from the Hub on a GPU.
     options |= {"output_loading_info": True, "trust_remote_code": False, "use_kernels": False}
-    if (main := max(sizes, key=sizes.__getitem__, default="")) in _HALF_DTYPES:
-        model, report = auto_class.from_pretrained(name, dtype=_HALF_DTYPES[main], **options)
-        kept = sum(each.numel() for each in model.state_dict().values() if each.dtype == torch.float32)
-        if sizes.total() - sizes[main] <= kept:  # otherwise a tensor of another dtype has been rounded
-            _restore_fp32_buffers(model, auto_class)
-            return model, report
-    model, report = auto_class.from_pretrained(name, dtype=torch.float32, **options)
-    return model, report
+    for dtype in dict.fromkeys([_main_dtype(files), torch.float32]):
+        given = dequantizing(config, files.config) if is_quantized(files.config) else config
+        model, info = auto_class.from_pretrained(name, config=given, dtype=dtype, **options)
+        targets = find_targets(model, files.headers)
+        if _restore_stored_dtypes(model, files, targets, dtype):
+            break
+    _restore_fp32_buffers(model, auto_class)
+    missing, in_towers = set(info["missing_keys"]), tower_tensors(find_towers(model)).keys()
+    shapes = {key: each.shape for key, each in model.state_dict().items()}
+    mismatched = [key for key, *_ in info["mismatched_keys"]]
+    return model, LoadReport(
+        files, targets, shapes, sorted(missing - in_towers), mismatched, sorted(missing & in_towers)
+    )
+
+
+def _main_dtype(files: WeightFiles) -> torch.dtype:
+    sizes = Counter[torch.dtype]()
+    for each in files.headers.values():
+        sizes[each.dtype] += each.numel() * each.is_floating_point()
+    main = max(sizes, key=sizes.__getitem__, default=torch.float32)
+    return main if main in _HALF_DTYPES else torch.float32
+
+
+def _restore_stored_dtypes(
+    model: PreTrainedModel, files: WeightFiles, targets: Mapping[str, Target], dtype: torch.dtype
+) -> bool:
+    """Reads again the tensors that loading has cast to `dtype`. Returns False if one must stay rounded."""
+    state = model.state_dict(keep_vars=True)
+    cast = {
+        name: target
+        for name, target in targets.items()
+        if state[target.name].dtype == dtype != files.headers[name].dtype
+        and files.headers[name].dtype in (torch.float32, *_HALF_DTYPES)
+    }
+    for name, stored in files.read({name for name, target in cast.items() if target.is_copy}).items():
+        if stored.shape == (tensor := state[cast[name].name]).shape:
+            tensor.data = stored
+    return all(target.is_copy for target in cast.values())
+
+
+def _carry_the_rest(model: PreTrainedModel, source: Path, report: LoadReport) -> None:
+    """Gives the model its base's layout, and the stored tensors that it has no place for."""
+    files, state = report.files, model.state_dict()
+    for name in report.missing_in_towers:
+        del model.carried[name]
+    unloaded = files.headers.keys() - report.targets.keys()
+    # A new head makes another class of model, whose names and tensors are not the base's.
+    is_same_class = type(model).__name__ in (files.config.architectures or [type(model).__name__])
+    if is_same_class and (files.config.architectures or not report.missing):
+        model.layout = Layout.read(source) if is_checkpoint(source) else Layout.of(files.headers)
+    if not model.layout:
+        model.unused_weights = _outermost_modules(model, unloaded)
+        return
+    resized = {name for name, each in state.items() if report.shapes.get(name, each.shape) != each.shape}
+    old_sizes = {report.shapes[name][0] for name in resized}
+    # Such as the output layer of a head that predicts further tokens, which has the old vocabulary.
+    stale = {name for name in unloaded if old_sizes & set(files.headers[name].shape[:1])}
+    model.carried |= files.read(unloaded - stale)
+    lost = unloaded - model.carried.keys()
+    model.unused_weights = sorted(lost)
+    if resized or lost or model.new_weights:
+        targets = find_targets(model, model.layout.tensors)
+        reshaped = [name for name, each in targets.items() if each.name in {*resized, *report.mismatched}]
+        added = {name: state[name] for name in report.missing}
+        model.layout = model.layout.changed(reshaped, added, lost)
 
 
 @torch.no_grad()
@@ -182,13 +264,8 @@ def copy_saved_weights(folder: Path, model: PreTrainedModel) -> bool:
     return True
 
 
-def _unused_parts(model: PreTrainedModel, files: Sequence[Path], unexpected: Collection[str]) -> list[str]:
-    """Names the stored modules that the model lacks, such as a vision tower. transformers hides some."""
-    names, ignored = set(unexpected), getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
-    for path in files if ignored else ():
-        if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as stored:
-                names |= {key for key in stored.keys() if any(re.search(each, key) for each in ignored)}  # noqa: SIM118
+def _outermost_modules(model: PreTrainedModel, names: Collection[str]) -> list[str]:
+    """Names the modules that hold these stored tensors, which the model lacks."""
     modules = {name for part in (model, model.base_model) for name, _ in part.named_modules()}
 
     def outermost(name: str) -> str:
@@ -196,7 +273,7 @@ def _unused_parts(model: PreTrainedModel, files: Sequence[Path], unexpected: Col
         return next((path for path in paths if path not in modules), name)
 
     # Keys that do not end in "weight" are mask and position buffers, which older versions stored.
-    return sorted({outermost(name) for name in names - model.state_dict().keys() if name.endswith("weight")})
+    return sorted({outermost(name) for name in names if name.endswith("weight")})
 
 
 def stored_dtype(spec: ModelSpec) -> str:
@@ -206,26 +283,6 @@ def stored_dtype(spec: ModelSpec) -> str:
 def stored_itemsize(config: PreTrainedConfig) -> int:
     """The bytes of each weight in the model's files, and so in a LoRA run's base and in an export."""
     return config.dtype.itemsize if isinstance(config.dtype, torch.dtype) else 4
-
-
-def config_to_save(model: PreTrainedModel, spec: ModelSpec, dtype: torch.dtype) -> PreTrainedConfig:
-    config = copy.deepcopy(model.config)
-    # Save the base model's dropout rates. The run applies its `model.dropout` again when it resumes.
-    config.get_text_config().update(dropout_rates(spec.config.get_text_config()))
-    if type(config) not in model.auto_class._model_mapping:
-        # This is the text part of a larger model, such as Mllama, and loads only with the full config.
-        text, config = config, copy.deepcopy(spec.config)
-        config.text_config = text
-    config.dtype, config.architectures = dtype, [type(model).__name__]
-    return config
-
-
-def write_model(model: PreTrainedModel, spec: ModelSpec, folder: Path) -> None:
-    model.save_pretrained(folder, max_shard_size=_MAX_FILE_SIZE)
-    if type(config := config_to_save(model, spec, model.dtype)) is not type(model.config):
-        config.save_pretrained(folder)
-    (folder / GENERATION).unlink(missing_ok=True)
-    write_files(spec.side_files, folder)
 
 
 def set_dropout(config: PreTrainedConfig, rate: float) -> None:

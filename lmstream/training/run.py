@@ -19,6 +19,7 @@ from lmstream.planning.report import append_plan
 from lmstream.run.journal import Entry
 from lmstream.run.request import ResolvedRequest
 from lmstream.tasks.task import Task
+from lmstream.tokenizer.sample import TokenSample
 from lmstream.training.build import build_trainer
 from lmstream.training.context import RunContext
 from lmstream.training.rollback import Divergence, roll_back
@@ -92,6 +93,9 @@ def _export(context: RunContext, task: Task, step: int) -> None:
         context.make_room()
     context.live.folder.check()  # if the run was renamed, the export would create the old folder again
     card = ModelCard(run, reporter.status, step, run.path.name)
-    report = write_export(model, task.spec, dtype, run.model, task.stop_ids, reporter.keep_alive, card.write)
+    sample = TokenSample.read(run.token_sample)
+    report = write_export(
+        model, task.spec, dtype, run.model, task.stop_ids, reporter.keep_alive, card.write, sample
+    )
     report.log(context.request.config, reporter.info, reporter.warn)
     reporter.update(model_step=step)

@@ -9,7 +9,9 @@ import transformers
 from safetensors.torch import load_file
 
 import lmstream
+from lmstream.export import model_folder
 from lmstream.export.model_folder import write_export
+from lmstream.model.saving import write_model
 from lmstream.model.spec import load_model_spec
 from lmstream.tasks.causal import CausalTask
 from tests.kit import STEADY, edit_weights
@@ -100,9 +102,10 @@ def test_an_export_keeps_what_the_base_had_or_names_it(bench, base, train, recip
     for outcome in outcomes:
         [said] = [line for line in outcome.out.splitlines() if "leaves out" in line]
         named = said.rpartition(": ")[2].split(", ")
-        assert sorted(named) == ["README.md", "onnx", "the weights value_head", "tokenizer.model"]
+        assert sorted(named) == ["README.md", "onnx", "tokenizer.model"]
     for folder in (bench.run / "model", bench.folder / "out"):
         assert {name: (folder / name).read_text() for name in kept} == kept
+        assert load_file(folder / "model.safetensors")["value_head.out.weight"].tolist() == [1, 1]
         settings = transformers.AutoModelForCausalLM.from_pretrained(folder).generation_config
         assert (settings.do_sample, settings.temperature, settings.eos_token_id) == (True, 0.6, 0)
 
@@ -123,18 +126,25 @@ def test_an_export_stops_at_each_token_that_ended_its_targets(base, tmp_path):
 
 
 def spoil_saving(monkeypatch, spoil):
-    save = transformers.PreTrainedModel.save_pretrained
-
-    def save_and_spoil(model, folder, **options):
-        save(model, folder, **options)
+    def write_and_spoil(model, spec, folder, dtype):
+        write_model(model, spec, folder, dtype)
         spoil(folder)
 
-    monkeypatch.setattr(transformers.PreTrainedModel, "save_pretrained", save_and_spoil)
+    monkeypatch.setattr(model_folder, "write_model", write_and_spoil)
 
 
 def transpose(weights):
     name = "transformer.h.1.attn.c_proj.weight"
     weights[name] = weights[name].T.contiguous()
+
+
+def drop_prefix(weights):
+    """transformers loads either name to the same effect."""
+    weights["ln_f.bias"] = weights.pop("transformer.ln_f.bias")
+
+
+def add_tensor(weights):
+    weights["extra"] = torch.ones(1)
 
 
 @pytest.mark.parametrize(
@@ -144,8 +154,22 @@ def transpose(weights):
         (lambda folder: edit_json(folder / "config.json", activation_function="relu"), "logits"),
         (lambda folder: edit_json(folder / "config.json", tie_word_embeddings=False), "lm_head.weight"),
         (lambda folder: (folder / "added_tokens.json").write_text('{"ferry": 400}'), "other ids"),
+        (lambda folder: edit_weights(folder, drop_prefix), "the base model's transformer.ln_f.bias"),
+        (lambda folder: edit_weights(folder, add_tensor), "the base model has no extra"),
+        (
+            lambda folder: edit_json(folder / "config.json", architectures=["GPT2Model"]),
+            "not a GPT2LMHeadModel",
+        ),
     ],
-    ids=["a transposed weight", "another activation", "an untied head", "a stray token"],
+    ids=[
+        "a transposed weight",
+        "another activation",
+        "an untied head",
+        "a stray token",
+        "another name",
+        "a stray tensor",
+        "another class",
+    ],
 )
 def test_an_export_that_is_another_model_is_never_shown(bench, train, monkeypatch, spoil, words):
     spoil_saving(monkeypatch, spoil)

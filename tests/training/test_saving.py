@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from lmstream.checkpoint import contents
 from lmstream.checkpoint.store import MANIFEST
+from lmstream.model import saving
 from tests.kit import STEADY, checkpoint_steps, last_step, same_weights, stored_status
 
 
@@ -55,7 +56,7 @@ def test_when_memory_is_short_the_save_blocks(bench, writers, monkeypatch):
 
 def test_a_large_model_goes_into_bounded_files_that_load_and_resume(bench, monkeypatch):
     whole = bench.train(*STEADY, "train.steps=4", "run=runs/whole")
-    monkeypatch.setattr(contents, "FILE_BYTES", 60_000)
+    monkeypatch.setattr(saving, "FILE_BYTES", 60_000)
     bench.train(*STEADY, "train.steps=2")
     run = bench.train(*STEADY, "train.steps=4")
     assert same_weights(run / "model", whole / "model")

@@ -7,9 +7,10 @@ import transformers
 from torch import Tensor
 
 from lmstream.corpus.records import Text
+from lmstream.model.saving import write_model
 from lmstream.model.spec import load_model_spec
 from lmstream.model.transfer import ProbeBatch, match_frequencies
-from lmstream.model.weights import open_model, write_model
+from lmstream.model.weights import open_model
 
 STARTS = ("means", "norms-frequencies", "focus-frequencies")
 _WINDOW, _CONTEXTS, _WIDTH = 5, 2000, 100
@@ -34,7 +35,7 @@ def write(start: str, name: str, tokenizer: Path, text: Path, folder: Path) -> P
         blocks = ids[: len(ids) // _BLOCK * _BLOCK].view(-1, _BLOCK)
         blocks = blocks[torch.randperm(len(blocks))]
         match_frequencies(model, blocks, ProbeBatch(blocks[:, :-1], blocks[:, 1:]), lambda _: None)
-    write_model(model, spec, folder)
+    write_model(model, spec, folder, model.dtype)
     return folder
 
 

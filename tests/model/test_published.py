@@ -1,0 +1,183 @@
+"""A model goes out as it came in: with its class, its towers, and the tensor names of its files."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import lmstream
+from lmstream.export.model_folder import ExportMismatchError, write_export
+from lmstream.model import saving
+from lmstream.model.spec import load_model_spec
+from lmstream.tasks.causal import CausalTask
+from lmstream.tokenizer.sample import TokenSample
+from tests.kit import STEADY, edit_weights, stored_tensors
+from tests.model.test_exports import edit_json, spoil_saving
+from tests.published import assert_is_its_base_with_new_values
+from tools import tiny
+from tools.tiny_families import write_family
+from tools.tiny_published import PUBLISHED, quantize_to_fp8, write_published
+
+QUICK = [
+    "train.steps=1",
+    "train.batch_size=2",
+    "eval.every=off",
+    "sample.every=off",
+    "train.lr=1e-2",
+    *STEADY,
+]
+
+
+@pytest.fixture
+def base(bench):
+    return bench.folder / "base"
+
+
+@pytest.fixture
+def train(bench, base):
+    def run(*settings):
+        outcome = bench.cli("train", *bench.settings(f"model.name={base}", *QUICK, *settings))
+        assert outcome.code == 0, outcome.err
+        return outcome
+
+    return run
+
+
+@pytest.mark.parametrize("family", PUBLISHED)
+def test_an_export_is_its_base_with_new_values_though_the_base_is_gone(bench, base, train, family):
+    write_published(base, family)
+    train()
+    moved = base.rename(bench.folder / "moved")
+    lmstream.resume(bench.run, ["train.steps=2", "checkpoint.keep=1"])
+    assert_is_its_base_with_new_values(bench.run / "model", moved)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "olmoe", "glm4_moe", "gpt_neox"])
+def test_tensors_that_transformers_renames_or_fuses_get_their_names_back(bench, base, train, family):
+    write_family(base, "causal", family)
+    assert (
+        stored_tensors(base).keys()
+        != transformers.AutoModelForCausalLM.from_pretrained(base).state_dict().keys()
+    )
+    train()
+    assert_is_its_base_with_new_values(bench.run / "model", base)
+
+
+def test_an_old_pickle_without_a_prefix_and_with_a_tied_weight_twice_keeps_its_names(bench, base, train):
+    weights = load_file(tiny.write_model(base) / "model.safetensors")
+    weights = {name.removeprefix("transformer."): each.clone() for name, each in weights.items()}
+    weights |= {
+        "lm_head.weight": weights["wte.weight"],
+        "h.0.attn.bias": torch.ones(1, 1, 8, 8).bool().tril(),
+    }
+    torch.save(weights, base / "pytorch_model.bin")
+    (base / "model.safetensors").unlink()
+    train()
+    exported = stored_tensors(bench.run / "model")
+    assert exported.keys() == weights.keys()
+    assert torch.equal(exported["h.0.attn.bias"], weights["h.0.attn.bias"])
+    assert torch.equal(exported["lm_head.weight"], exported["wte.weight"])
+
+
+def test_a_large_export_is_split_into_files_with_an_index(bench, base, train, monkeypatch):
+    monkeypatch.setattr(saving, "FILE_BYTES", 50_000)
+    write_published(base, "qwen3_moe")
+    train()
+    assert len(list((bench.run / "model").glob("model-*-of-*.safetensors"))) > 2
+    assert_is_its_base_with_new_values(bench.run / "model", base)
+
+
+def test_a_tower_takes_no_part_in_training_and_a_checkpoint_loads_with_it(bench, base, train):
+    write_published(base, "gemma4")
+    train()
+    checkpoint = bench.run / "checkpoints/step-00000001"
+    trained = {name.split(".")[1] for name in load_file(checkpoint / "optimizer-00001.safetensors")}
+    assert trained == {"language_model"}
+    saved, info = transformers.Gemma4ForConditionalGeneration.from_pretrained(
+        checkpoint, output_loading_info=True
+    )
+    assert not info["missing_keys"]
+    text = [each for name, each in saved.named_parameters() if "language_model" in name]
+    loaded = CausalTask(load_model_spec(str(checkpoint)), 32, "pack").load()
+    assert loaded.num_parameters() == sum(each.numel() for each in text)
+
+
+def test_a_fine_tune_that_was_published_without_its_tower_goes_out_without_it(bench, base, train):
+    def strip(weights):
+        for name in [each for each in weights if ".visual." in each]:
+            del weights[name]
+
+    edit_weights(write_published(base, "qwen3_5"), strip)
+    train()
+    assert stored_tensors(bench.run / "model").keys() == stored_tensors(base).keys()
+
+
+def test_a_few_tensors_in_fp32_do_not_widen_the_whole_model_in_memory(base):
+    stored = stored_tensors(write_published(base, "qwen3_5"))
+    loaded = CausalTask(load_model_spec(str(base)), 32, "pack").load().state_dict()
+    assert {each.dtype for each in loaded.values()} == {torch.bfloat16, torch.float32}
+    for name in loaded:
+        torch.testing.assert_close(loaded[name], stored[name], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("recipe", [[], ["lora.rank=2"]], ids=["whole", "lora"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_moe"])
+def test_fp8_is_dequantized_and_the_export_says_so(bench, base, train, family, recipe):
+    original = stored_tensors(shutil.copytree(write_published(base, family), bench.folder / "original"))
+    quantize_to_fp8(base)
+    assert "dequantized from FP8" in train("train.lr=1e-6", *recipe).out
+    export = bench.run / "model"
+    assert "dequantized from FP8" in (export / "README.md").read_text()
+    assert "quantization_config" not in json.loads((export / "config.json").read_text())
+    torch.testing.assert_close(stored_tensors(export), original, rtol=0.08, atol=1e-4)  # FP8 keeps 3 bits
+
+
+def test_mxfp4_is_dequantized_and_the_export_says_so(bench, base, train):
+    write_published(base, "gpt_oss")
+    assert "dequantized from MXFP4" in train("train.lr=1e-6").out
+    options = {"quantization_config": transformers.Mxfp4Config(dequantize=True), "dtype": torch.bfloat16}
+    expected = transformers.AutoModelForCausalLM.from_pretrained(base, **options).state_dict()
+    torch.testing.assert_close(stored_tensors(bench.run / "model"), expected, rtol=0.01, atol=1e-5)
+
+
+def test_new_tokens_change_only_the_shapes_of_the_token_tables(bench, base, train):
+    before = stored_tensors(write_published(base, "qwen3_5"))
+    before["mtp.shared_head.weight"] = before["lm_head.weight"].clone()
+    save_file(before, base / "model.safetensors")
+    said = train(f"model.add_tokens=[{','.join(f'word{each}' for each in range(20))}]").out
+    after = stored_tensors(bench.run / "model")
+    assert before.keys() - after.keys() == {"mtp.shared_head.weight"}
+    assert "the weights mtp.shared_head.weight" in said
+    changed = {name: len(each) for name, each in after.items() if each.shape != before[name].shape}
+    assert changed == {"lm_head.weight": 422, "model.language_model.embed_tokens.weight": 422}
+
+
+def test_a_new_head_gets_the_usual_names_of_its_family(bench, base, train, task_settings):
+    before = stored_tensors(write_published(base, "qwen3_moe"))
+    said = train(*task_settings("classify"), f"model.name={base}").out
+    assert stored_tensors(bench.run / "model").keys() ^ before.keys() == {"lm_head.weight", "score.weight"}
+    assert "the weights lm_head" in said
+
+
+def test_the_probe_notices_a_wrong_embedding_of_an_added_token(bench, base, monkeypatch):
+    def spoil(weights):
+        weights["model.embed_tokens.weight"][400] *= -1
+
+    tiny.write_model(base, "llama")
+    spoil_saving(monkeypatch, lambda folder: edit_weights(folder, spoil))
+    settings = bench.settings(f"model.name={base}", *QUICK, "model.add_tokens=[harbour]")
+    bench.cli("train", *settings).refused("not the model that was trained", "logits")
+
+
+def test_a_tokenizer_that_differs_only_on_the_corpus_is_noticed(base, tmp_path, monkeypatch):
+    task = CausalTask(load_model_spec(str(tiny.write_model(base))), 32, "pack")
+    sample = TokenSample.of(["a ﬁne day"], task.spec.tokenizer.pretrained.encode)
+    spoil_saving(
+        monkeypatch, lambda folder: edit_json(folder / "tokenizer.json", normalizer={"type": "NFKC"})
+    )
+    write_export(task.load(), task.spec, "fp32", tmp_path / "unnoticed")
+    with pytest.raises(ExportMismatchError, match="other ids: token"):
+        write_export(task.load(), task.spec, "fp32", tmp_path / "out", sample=sample)
