@@ -16,6 +16,7 @@ from lmstream.data.shard import rows
 from lmstream.device.device import Device
 from lmstream.distributed.context import DistContext
 from lmstream.engine.engine import Engine
+from lmstream.engine.fp16_overflow import Fp32Modules
 from lmstream.engine.memory import USE_LESS_MEMORY, MemoryEstimate, usable_memory
 from lmstream.errors import DoesNotFitError, InputError
 from lmstream.formats import SeedTag
@@ -35,6 +36,7 @@ from lmstream.progress import ProgressCallback
 from lmstream.tasks.task import Task
 
 _TOKENS_COUNTED = 500_000
+_BLOCKS_MEASURED = 4
 _STATE_SHARE = 0.75  # of a device's usable memory; above it, DDP leaves too little for the activations
 
 
@@ -107,8 +109,18 @@ def build_engine(
         engine = Engine.of(
             model, task, device, dist, sharded=sharded, fast=settings.fast_path, weights=weights
         )
+        if device.precision == "fp16":
+            # A resume takes up its checkpoint's choice, and so need not tokenize the run's first blocks.
+            model.fp32_modules = Fp32Modules(engine, [] if checkpoint else _first_rows(task, loader))
     engine.checkpoint_activations(settings.activation_checkpointing)
     return engine
+
+
+def _first_rows(task: Task, loader: DataLoader) -> list[list[int]]:
+    """The ids of the run's first blocks, without their padding."""
+    blocks = task.augment(loader.batch_at(Position(), _BLOCKS_MEASURED).arrays)
+    lengths = blocks.get("lengths", [task.block_size] * len(blocks["tokens"]))
+    return [ids[:length].tolist() for ids, length in zip(blocks["tokens"], lengths, strict=True)]
 
 
 def _match_token_frequencies(

@@ -118,12 +118,16 @@ class Optimizer:
     def state_dict(self) -> dict[str, Any]:
         kept = {f"{name}.{key}": value for name, state in self._state.items() for key, value in state.items()}
         loss_scale, layout = self._scaling.state_dict() if self._scaling else {}, self._spec.state_layout
+        if self._scaling:
+            kept["fp32_modules"] = self._engine.model.fp32_modules.names
         return {"loss_scale": loss_scale, "factored": layout == "adafactor", "layout": layout, **kept}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        fp32_modules = state.pop("fp32_modules", [])
         # The stored loss scale is empty if the checkpoint was written in another precision.
         if (loss_scale := state.pop("loss_scale")) and self._scaling:
             self._scaling = LossScale(**loss_scale)
+            self._engine.model.fp32_modules.restore(fp32_modules)
         # Older checkpoints have no "layout", and only say whether the optimizer was Adafactor.
         layout = state.pop("layout", "adafactor" if state.pop("factored") else "adam")
         for stored_key, value in state.items() if layout == self._spec.state_layout else ():
