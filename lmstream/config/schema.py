@@ -90,8 +90,11 @@ class LoraSettings(Section):
 
     rank: Annotated[int | None, _COUNT_OR_NULL, _MODEL] = None
     """Trains [LoRA](partial-training.md#lora) adapters of this rank, and freezes the model's weights."""
+    expert_rank: Annotated[int | Auto | None, parsed(values.whole(0, "auto", None)), _MODEL] = "auto"
+    """The rank for each of a layer's [experts](partial-training.md#experts). `auto` is lower than `rank`.
+    `0` adapts no expert, and `null` also keeps them out of 4 bits."""
     alpha: Annotated[float, _POSITIVE, _MODEL] = 16.0
-    """The adapters' output is multiplied by `alpha / rank`."""
+    """An adapter's output is multiplied by `alpha`, divided by its rank."""
     dropout: Annotated[float, _BELOW_ONE, _MODEL] = 0.0
     """The dropout rate on the adapters' input."""
     targets: Annotated[list[str], _TEXTS, _MODEL] = []

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from lmstream.device.device import DTYPES, Device
+from lmstream.model.experts import experts_per_token, fused_experts
 from lmstream.model.fast_path import cpu_kernels
 from lmstream.model.layers import layers_of
 from lmstream.model.quantized import count_weights
@@ -30,12 +31,11 @@ class ModelFlops:
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> Self:
-        config, layers, head = model.config.get_text_config(), layers_of(model), model.get_output_embeddings()
-        experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None) or 1
-        active = (getattr(config, "num_experts_per_tok", None) or 1) / experts
+        layers, head = layers_of(model), model.get_output_embeddings()
+        shares = _active_shares(model)
         matrices = [each for layer in layers for each in layer.parameters() if each.ndim > 1]
         return cls(
-            sum(_flops_per_token(each) * (active if each.ndim > 2 else 1) for each in matrices),
+            sum(_flops_per_token(each) * shares.get(id(each), 1) for each in matrices),
             12 * len(layers) * model.get_input_embeddings().weight.shape[1],
             _flops_per_token(head.weight) if isinstance(head, nn.Linear) else 0,
         )
@@ -64,6 +64,16 @@ def _time_matmul(left: torch.Tensor, right: torch.Tensor, device: Device) -> flo
     torch.mm(left, right)
     device.synchronize()
     return time.perf_counter() - started
+
+
+def _active_shares(model: PreTrainedModel) -> dict[int, float]:
+    """The share of each expert tensor, or of its adapter, that one token uses, by the tensor's id."""
+    config, active = model.config.get_text_config(), experts_per_token(model)
+    count = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None)
+    shares = {id(each): active / count for each in model.parameters() if each.ndim > 2 and len(each) == count}
+    for experts in fused_experts(model):
+        shares |= {id(each): active / experts.module.num_experts for each in experts.outermost.parameters()}
+    return shares
 
 
 def _flops_per_token(weight: torch.Tensor) -> int:

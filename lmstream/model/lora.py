@@ -1,10 +1,10 @@
 """Adds, loads and merges LoRA adapters through peft. The model keeps its class."""
 
 import json
+import math
 import warnings
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from lmstream.device.host_memory import MappedFiles
 from lmstream.errors import InputError
 from lmstream.formats import to_json
 from lmstream.imports import import_peft
+from lmstream.model.experts import experts_per_token, fused_experts, lora_factors, use_grouped_products
 from lmstream.model.fp32_math import fp32_math
 from lmstream.model.layers import layers_of
 from lmstream.model.load_errors import loading
@@ -34,6 +35,8 @@ _MAMBAS = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 _NEEDS_INPUT_GRADS = ("reformer",)
 # On merging, peft unties a config whose embeddings differ. LUKE's always differ, and it ties other weights.
 _STAYS_TIED = ("luke",)
+# What the files on the Hub, and so users, call the matrices that transformers fuses into one tensor.
+_UNFUSED_NAMES = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
 
 
 def add_adapters(
@@ -41,31 +44,22 @@ def add_adapters(
 ) -> None:
     """Adds the adapters. Only they, the weights in `also_trained` and the embeddings of `tokens` train."""
     peft = import_peft()  # takes a second, which only LoRA runs should pay
-    in_layers = [pair for layer in layers_of(model) for pair in layer.named_modules() if _is_linear(pair[1])]
-    choices = ", ".join(dict(in_layers))
-    linears = {id(each) for _, each in in_layers}
-    names = [name for name, each in model.named_modules() if id(each) in linears]
-    targets = [name for name in names if _is_target(name, settings.targets)]
-    if not settings.targets and model.config.model_type in _MAMBAS:
-        targets = [name for name in targets if not _is_target(name, ["out_proj"])]
-    unknown = [each for each in settings.targets if not any(_is_target(name, [each]) for name in targets)]
-    if unknown or not targets:
-        raise InputError(
-            f"lora.targets: the layers of a {type(model).__name__} have no {', '.join(unknown) or 'matrix'}",
-            f"choose among {choices}",
-        )
+    linears, experts, choices = _find_targets(model, settings)
     trained = [model.get_parameter(name) for name in also_trained]
     config = peft.LoraConfig(
         r=settings.rank or 0,
         lora_alpha=settings.alpha,
-        lora_dropout=settings.dropout,
-        target_modules=targets,
-        fan_in_fan_out=not isinstance(model.get_submodule(targets[0]), nn.Linear),
+        lora_dropout=0.0 if experts else settings.dropout,  # peft has no dropout for experts, and refuses it
+        target_modules=list(linears),
+        target_parameters=experts or None,
+        rank_pattern=dict.fromkeys(experts, _expert_rank(model, settings)),
+        fan_in_fan_out=any(not isinstance(each, nn.Linear) for each in linears.values()),
         trainable_token_indices={name: list(tokens) for name in _token_tables(model)} if tokens else None,
     )
     with loading(f"LoRA's adapters for a {type(model).__name__}", f"set lora.targets to some of {choices}"):
         peft.inject_adapter_in_model(config, model)
-    if len(shared := _on_shared_weights(_adapted_layers(model))) == len(targets):
+    adapted = _adapted_layers(model)
+    if len(shared := _on_shared_weights(adapted)) == len(adapted):
         raise InputError(
             f"lora.targets: the layers of a {type(model).__name__} share {', '.join(settings.targets)},"
             " so adapters on them could not be merged",
@@ -73,10 +67,62 @@ def add_adapters(
         )
     for each in shared:
         each.requires_grad_(False)
+    for each in adapted if settings.dropout else ():
+        each.lora_dropout["default"] = nn.Dropout(settings.dropout)
+    for each in filter(_is_on_parameter, adapted):
+        _initialize_on_experts(each)
+    use_grouped_products(model)
     if model.config.model_type in _NEEDS_INPUT_GRADS:
         model.enable_input_require_grads()
     for each in trained:
         each.requires_grad_(True)
+
+
+def _find_targets(model: PreTrainedModel, settings: LoraSettings) -> tuple[dict[str, Any], list[str], str]:
+    """Returns the linear modules to adapt, the names of such expert tensors, and what one may name."""
+    kind = type(model).__name__
+    inside = {id(each): name for layer in layers_of(model) for name, each in layer.named_modules()}
+    linears = {name: each for name, each in model.named_modules() if id(each) in inside and _is_linear(each)}
+    if not settings.targets and model.config.model_type in _MAMBAS:
+        linears = {name: each for name, each in linears.items() if not _is_target([name], ["out_proj"])}
+    names = {name: [name] for name in linears}  # all that each candidate is known by
+    choices = [inside[id(each)] for each in linears.values()]
+    for experts in fused_experts(model) if settings.expert_rank else ():
+        for tensor in experts.weights if id(experts.module) in inside else ():
+            known_as = [f"{experts.name}.{each}" for each in (tensor, *_UNFUSED_NAMES.get(tensor, ()))]
+            names[known_as[0]] = [*known_as, experts.name]
+            choices.append(f"{inside[id(experts.module)]}.{tensor}")
+    listed = ", ".join(dict.fromkeys(choices))
+    targets = [name for name, known_as in names.items() if _is_target(known_as, settings.targets)]
+    unknown = [each for each in settings.targets if not any(_is_target(names[n], [each]) for n in targets)]
+    if unknown or not targets:
+        hint = ["for the experts, leave lora.expert_rank out"] if fused_experts(model) else []
+        raise InputError(
+            f"lora.targets: the layers of a {kind} have no {', '.join(unknown) or 'matrix'}",
+            f"choose among {listed}",
+            *([] if settings.expert_rank else hint),
+        )
+    tensors = [name for name in targets if name not in linears]
+    if settings.expert_rank not in ("auto", 0, None) and not tensors:
+        cause = "lora.targets names no expert" if fused_experts(model) else f"a {kind} has no fused experts"
+        raise InputError(f"lora.expert_rank has no effect, as {cause}", "leave lora.expert_rank out")
+    return {name: linears[name] for name in targets if name in linears}, tensors, listed
+
+
+def _expert_rank(model: PreTrainedModel, settings: LoraSettings) -> int:
+    """By default the experts that one token uses share the rank between them."""
+    if isinstance(settings.expert_rank, int):
+        return settings.expert_rank
+    return max(1, (settings.rank or 0) // max(2, experts_per_token(model)))
+
+
+@torch.no_grad()
+def _initialize_on_experts(adapter: Any) -> None:
+    """As for a linear layer, the inputs meet the random factor, whichever of the two peft calls A."""
+    first, second = lora_factors(adapter)
+    bound = 1 / math.sqrt(first.shape[1])
+    first.copy_(torch.empty(first.shape).uniform_(-bound, bound))
+    second.zero_()
 
 
 def _token_tables(model: PreTrainedModel) -> list[str]:
@@ -96,10 +142,19 @@ def _adapted_layers(model: PreTrainedModel) -> list[Any]:
     return [each for each in model.modules() if hasattr(each, "lora_A")]
 
 
+def _is_on_parameter(layer: Any) -> bool:
+    """Whether the adapter is on one tensor of a module, as for experts, rather than on a linear layer."""
+    return hasattr(layer, "parameter_name")
+
+
+def _adapted_weight(layer: Any) -> Any:
+    return layer.get_param() if _is_on_parameter(layer) else layer.weight
+
+
 def _on_shared_weights(adapted: list[Any]) -> list[Any]:
     """Returns the adapted layers that share a weight, as in Zamba2. Their adapters could not be merged."""
-    users = Counter(id(each.weight) for each in adapted)
-    return [each for each in adapted if users[id(each.weight)] > 1]
+    users = Counter(id(_adapted_weight(each)) for each in adapted)
+    return [each for each in adapted if users[id(_adapted_weight(each))] > 1]
 
 
 @torch.no_grad()
@@ -138,11 +193,15 @@ def _merge(adapted: Any, folder: str, dtype: torch.dtype) -> None:
     ties_others = model.config.model_type in _STAYS_TIED and model.config.tie_word_embeddings
     with loading(f"the adapter {folder}", _ADAPTER_REMEDY), warnings.catch_warnings(action="ignore"):
         for layer in _adapted_layers(model):
-            base = layer.get_base_layer()
-            stored = [each.data for each in base.parameters() if each.dtype != torch.float32]
-            base.float()
+            weights = (
+                [layer.get_param()] if _is_on_parameter(layer) else [*layer.get_base_layer().parameters()]
+            )
+            stored = [each.data for each in weights if each.dtype != torch.float32]
+            for each in weights:
+                each.data = each.data.float()
             layer.merge()
-            base.to(dtype)
+            for each in weights:
+                each.data = each.data.to(dtype)
             for each in stored:
                 files.release(each)
         for layer in (each for each in model.modules() if hasattr(each, "trainable_tokens_delta")):
@@ -182,20 +241,58 @@ def peft_key(name: str) -> str:
 
 
 def adapter_settings(model: PreTrainedModel, base: Path) -> bytes:
-    settings = replace(model.peft_config["default"], base_model_name_or_path=str(base)).to_dict()
+    """Names each trained adapter in full. peft's suffixes would also match in a tower, or on the experts."""
+    trained = {name: each for name, each in _adapters_by_target(model).items() if _is_trained(each)}
+    tensors = [name for name, each in trained.items() if _is_on_parameter(each)]
+    config = model.peft_config["default"]
+    settings = config.to_dict() | {
+        "base_model_name_or_path": str(base),
+        "target_modules": [name for name in trained if name not in tensors],
+        "target_parameters": tensors or None,
+        "rank_pattern": {name: trained[name].r["default"] for name in tensors},
+    }
     plain = {key: sorted(value) if isinstance(value, set) else value for key, value in settings.items()}
     return f"{to_json(plain, indent=2)}\n".encode()
 
 
+def _adapters_by_target(model: PreTrainedModel) -> dict[str, Any]:
+    """The adapted layers, by the name of their module or tensor in the model without adapters."""
+    found = {name: each for name, each in model.named_modules() if hasattr(each, "lora_A")}
+    return {
+        f"{name.replace('.base_layer', '')}.{each.parameter_name}" if _is_on_parameter(each) else name: each
+        for name, each in found.items()
+    }
+
+
+def _is_trained(layer: Any) -> bool:
+    return bool(layer.lora_A["default"].weight.requires_grad)
+
+
 def describe_adapters(model: PreTrainedModel) -> str:
     adapted = _adapted_layers(model)
-    shared = sum(not each.lora_A["default"].weight.requires_grad for each in _on_shared_weights(adapted))
-    weights = phrases.count(len(adapted) - shared, "weight")
-    exception = f", not on {shared} that layers share" if shared else ""
+    trained = [each for each in adapted if _is_trained(each)]
+    ranks = [each.r["default"] for each in trained if _is_on_parameter(each)]
     config = model.peft_config["default"]
+    parts = []
+    if linears := len(trained) - len(ranks):
+        parts.append(f"of rank {config.r} on {phrases.count(linears, 'weight')}")
+    if ranks:
+        parts.append(f"of rank {ranks[0]} on {phrases.count(len(ranks), 'expert tensor')}")
+    shared = sum(not _is_trained(each) for each in _on_shared_weights(adapted))
+    exception = f", not on {shared} that layers share" if shared else ""
+    if left := _count_experts_left(model, {id(_adapted_weight(each)) for each in trained}):
+        exception += f", not on {phrases.count(left, 'expert tensor')}"
     tokens = next(iter((config.trainable_token_indices or {}).values()), ())
     rows = f", and the embeddings of {phrases.count(len(tokens), 'token')}" if tokens else ""
-    return f"LoRA of rank {config.r} on {weights}{exception}{rows}"
+    return f"LoRA {' and '.join(parts)}{exception}{rows}"
+
+
+def _count_experts_left(model: PreTrainedModel, adapted: Collection[int]) -> int:
+    """Counts the expert tensors without an adapter. A few families stack theirs in ways of their own."""
+    known = [each for experts in fused_experts(model) for each in experts.weights.values()]
+    modules = [each for each in model.modules() if "Expert" in type(each).__name__]
+    others = [each for module in modules for each in module.parameters(recurse=False) if each.ndim == 3]
+    return len({id(each) for each in [*known, *others]} - set(adapted))
 
 
 def _is_linear(module: nn.Module) -> bool:
@@ -213,5 +310,5 @@ def _is_linear(module: nn.Module) -> bool:
         return False
 
 
-def _is_target(name: str, targets: Collection[str]) -> bool:
-    return not targets or any(f".{name}".endswith(f".{each}") for each in targets)
+def _is_target(names: Collection[str], targets: Collection[str]) -> bool:
+    return not targets or any(f".{name}".endswith(f".{each}") for name in names for each in targets)

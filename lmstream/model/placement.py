@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from lmstream.config.schema import Config
 from lmstream.device.device import DTYPES
 from lmstream.device.host_memory import MappedFiles
-from lmstream.model.quantized import NF4Linear, quantizable_layers
+from lmstream.model.experts import use_grouped_products
+from lmstream.model.quantized import NF4Experts, NF4Linear, quantizable_experts, quantizable_layers
 from lmstream.model.types import PreTrainedModel
 
 
@@ -20,13 +21,16 @@ class WeightFormat:
     dtype: str = "fp32"  # of every weight, except as the other fields say
     lora: bool = False  # the trained weights are in fp32
     quantized: bool = False  # the frozen matrices of the layers are in NF4
+    with_experts: bool = True  # those matrices include the fused experts
 
     @classmethod
     def of(cls, config: Config, precision: str) -> Self:
         if not config.lora.rank:
             return cls(config.train.weights)
         base = config.lora.base
-        return cls(precision if base in ("auto", "nf4") else base, lora=True, quantized=base == "nf4")
+        dtype = precision if base in ("auto", "nf4") else base
+        with_experts = config.lora.expert_rank is not None
+        return cls(dtype, lora=True, quantized=base == "nf4", with_experts=with_experts)
 
     @property
     def name(self) -> str:
@@ -56,12 +60,23 @@ class WeightFormat:
             if each.is_floating_point()
         }
 
+    def quantized_weights(self, model: PreTrainedModel) -> dict[str, Tensor]:
+        """Every tensor that `Placement` will put in 4 bits, by name. A pass unpacks one of them at a time."""
+        matrices = {f"{name}.weight": each.weight for name, each in self.quantized_layers(model).items()}
+        return matrices | self.quantized_experts(model)
+
     def quantized_layers(self, model: PreTrainedModel) -> dict[str, Any]:
         """The modules to replace by NF4Linear, by name."""
-        if not self.quantized:
-            return {}
+        return quantizable_layers(model, self._kept_in_fp32(model)) if self.quantized else {}
+
+    def quantized_experts(self, model: PreTrainedModel) -> dict[str, nn.Parameter]:
+        """The tensors to replace by NF4Experts, by name."""
+        is_wanted = self.quantized and self.with_experts
+        return quantizable_experts(model, self._kept_in_fp32(model)) if is_wanted else {}
+
+    def _kept_in_fp32(self, model: PreTrainedModel) -> set[str]:
         dtypes = replace(self, dtype="bf16").dtypes(model)
-        return quantizable_layers(model, {name for name, each in dtypes.items() if each == torch.float32})
+        return {name for name, each in dtypes.items() if each == torch.float32}
 
 
 class Placement:
@@ -74,12 +89,21 @@ class Placement:
         self._model, self._weights, self._device = model, weights, device
         self._pending = {id(model.get_parameter(name)): each for name, each in weights.dtypes(model).items()}
         self._files = MappedFiles()
+        use_grouped_products(model)
 
     def place_all(self) -> None:
+        dtype = DTYPES[self._weights.dtype]
         for name, layer in self._weights.quantized_layers(self._model).items():
-            self._model.set_submodule(name, NF4Linear(layer, DTYPES[self._weights.dtype], self._device))
+            self._model.set_submodule(name, NF4Linear(layer, dtype, self._device))
             self._pending.pop(id(layer.weight))
             self._files.release(layer.weight)
+        # By name, so that each tensor is freed once it is packed: loading has stacked most of them in memory.
+        for name in list(self._weights.quantized_experts(self._model)):
+            path, _, attribute = name.rpartition(".")
+            weight = self._model.get_parameter(name)
+            NF4Experts(self._model.get_submodule(path), attribute, dtype, self._device)
+            self._pending.pop(id(weight))
+            self._files.release(weight)
         self.place(self._model)
 
     def place(self, module: nn.Module) -> None:

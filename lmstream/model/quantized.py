@@ -1,4 +1,4 @@
-"""Frozen linear layers in 4 bits (NF4), through bitsandbytes."""
+"""Frozen linear layers and fused experts in 4 bits (NF4), through bitsandbytes."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -11,10 +11,12 @@ from lmstream import phrases
 from lmstream.device.device import is_out_of_memory
 from lmstream.errors import InputError
 from lmstream.imports import import_bitsandbytes
+from lmstream.model.experts import as_right_operand, compute_dtype, fused_experts, grouped_matmul
 from lmstream.model.layers import layers_of
 from lmstream.model.types import PreTrainedModel
 
 NF4_BYTES = 0.516  # a weight's 4 bits, and its share of the scales
+_MOST_AT_ONCE = 1 << 30  # elements for one kernel of bitsandbytes, which counts them in 32 bits
 
 
 class NF4Linear(nn.Module):
@@ -25,21 +27,70 @@ class NF4Linear(nn.Module):
 
     def __init__(self, layer: Any, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
-        bitsandbytes = import_bitsandbytes("lora.base=nf4")
         weight: Tensor = layer.weight if isinstance(layer, nn.Linear) else layer.weight.T  # GPT-2's Conv1D
-        packed, self._quant_state = bitsandbytes.functional.quantize_4bit(
-            weight.detach().to(device, dtype).contiguous(), quant_type="nf4", compress_statistics=True
-        )
+        packed, self._quant_state = _quantize(weight, dtype, device)
         self.out_features, self.in_features = weight.shape
         self.weight, self.bias = nn.Parameter(packed, requires_grad=False), layer.bias
-        self._matmul = bitsandbytes.matmul_4bit
+        self._matmul = import_bitsandbytes("lora.base=nf4").matmul_4bit
 
     def forward(self, inputs: Tensor) -> Tensor:
-        kind = inputs.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else inputs.dtype
+        dtype = compute_dtype(inputs)
         bias = None if self.bias is None else self.bias.to(dtype)
         outputs: Tensor = self._matmul(inputs.to(dtype), self.weight.T, self._quant_state, bias=bias)
         return outputs
+
+
+class NF4Experts:
+    """One frozen tensor of fused experts in 4 bits. It is unpacked for each product, and freed after it."""
+
+    def __init__(self, experts: Any, name: str, dtype: torch.dtype, device: torch.device) -> None:
+        """Replaces the tensor `name` of the module `experts` by its packed bytes."""
+        weight = getattr(experts, name)
+        parts = weight.split(max(1, _MOST_AT_ONCE // weight[0].numel()))
+        packed, self._states = zip(
+            *(_quantize(each.flatten(0, 1), dtype, device) for each in parts), strict=True
+        )
+        self._sizes = [len(each) for each in packed]
+        self._experts = experts
+        self._name = name
+        self._shape = weight.shape
+        self._dequantize = import_bitsandbytes("lora.base=nf4").functional.dequantize_4bit
+        setattr(experts, name, nn.Parameter(torch.cat(packed), requires_grad=False))
+        # The compiler would notice that both passes unpack the same tensor, and keep it between them.
+        product = torch.compiler.disable(self._product)
+        vars(experts).setdefault("nf4_products", {})[name] = product
+
+    def unpack(self) -> Tensor:
+        """Returns the matrices as (experts, inputs, outputs)."""
+        packed = getattr(self._experts, self._name).split(self._sizes)
+        parts = [self._dequantize(*each) for each in zip(packed, self._states, strict=True)]
+        whole = torch.cat(parts) if len(parts) > 1 else parts[0]
+        return as_right_operand(self._experts, whole.view(self._shape))
+
+    def _product(self, rows: Tensor, ends: Tensor) -> Any:
+        return _NF4GroupedMatmul.apply(rows, ends, self)  # type: ignore[no-untyped-call]
+
+
+class _NF4GroupedMatmul(torch.autograd.Function):
+    """Unpacks again in the backward pass, where autograd would keep every layer's experts unpacked."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, ends: Tensor, weight: NF4Experts) -> Tensor:
+        ctx.weight = weight
+        ctx.save_for_backward(ends)
+        return grouped_matmul(rows, weight.unpack(), ends)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
+        [ends] = ctx.saved_tensors  # activation checkpointing recomputes the layer here, so unpack afterwards
+        return grouped_matmul(grad_output, ctx.weight.unpack().mT, ends), None, None
+
+
+def _quantize(weight: Tensor, dtype: torch.dtype, device: torch.device) -> Any:
+    """Returns the packed bytes, and the scales that unpack them to `dtype`."""
+    return import_bitsandbytes("lora.base=nf4").functional.quantize_4bit(
+        weight.detach().to(device, dtype).contiguous(), quant_type="nf4", compress_statistics=True
+    )
 
 
 def check_bitsandbytes(setting: str, device: torch.device) -> None:
@@ -76,6 +127,21 @@ def quantizable_layers(model: PreTrainedModel, in_fp32: Collection[str]) -> dict
         and not (name.endswith(("gate", "router")) and len(each.weight) == experts)
         and not name.endswith(".dt_proj")  # Mamba reads this weight without calling the layer
         and ".lora_" not in name
+    }
+
+
+def quantizable_experts(model: PreTrainedModel, in_fp32: Collection[str]) -> dict[str, nn.Parameter]:
+    """The frozen tensors of fused experts, by name, without shared ones, packed ones and `in_fp32`."""
+    stacked = {id(each) for experts in fused_experts(model) for each in experts.weights.values()}
+    users = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
+    return {
+        name: each
+        for name, each in model.named_parameters()
+        if id(each) in stacked
+        and each.is_floating_point()
+        and not each.requires_grad
+        and users[id(each)] == 1
+        and name not in in_fp32
     }
 
 

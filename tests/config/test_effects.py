@@ -100,6 +100,7 @@ TRIALS = {
 # These need more than two steps in this process, and have a test of their own in that file.
 TESTED_IN = {
     "data.cache_size": "commands/test_corpora.py",
+    "lora.expert_rank": "model/test_experts.py",
     "data.replay": "training/test_forgetting.py",
     "data.replay_tokens": "training/test_forgetting.py",
     "eval.retain": "training/test_forgetting.py",
