@@ -6,7 +6,13 @@ from lmstream.model.types import PreTrainedModel
 
 
 def find_towers(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """Returns, by path, the modules that stand beside the text model and that text never passes through."""
+    """Returns, by path, the modules that text never passes through."""
+    if model.config.is_encoder_decoder:
+        return {}
+    return _beside_text_model(model) or _inside_text_model(model)
+
+
+def _beside_text_model(model: PreTrainedModel) -> dict[str, nn.Module]:
     kind = type(model.config.get_text_config())
     if kind is type(model.config):
         return {}
@@ -28,6 +34,16 @@ def find_towers(model: PreTrainedModel) -> dict[str, nn.Module]:
         f"{parent_path}.{name}".removeprefix("."): each
         for name, each in parent.named_children()
         if each is not text and is_tower(each)
+    }
+
+
+def _inside_text_model(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """Phi-4 keeps its towers in its embedding layer. They are known by their configs."""
+    kinds = {type(getattr(model.config, name, None)) for name in ("vision_config", "audio_config")}
+    return {
+        path: each
+        for path, each in model.named_modules()
+        if hasattr(each, "base_model_prefix") and type(each.config) in kinds
     }
 
 

@@ -103,7 +103,7 @@ def open_model(
 
 def model_class(auto_class: Any, config: PreTrainedConfig) -> Any:
     """Returns the auto class that loads the whole model: the causal one may load only its text part."""
-    if auto_class is not transformers.AutoModelForCausalLM or config.get_text_config() is config:
+    if auto_class is not transformers.AutoModelForCausalLM:
         return auto_class
     from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
 

@@ -6,6 +6,7 @@ import transformers
 
 from lmstream.config.schema import LoraSettings
 from lmstream.errors import InputError
+from lmstream.model import towers
 from lmstream.model.lora import add_adapters
 from tools.checks.architectures import NO_LORA, REFUSED, WORKS, Result, try_family
 from tools.tiny_families import write_family
@@ -17,6 +18,7 @@ from tools.tiny_families import write_family
         ("causal", "mamba2"),  # peft refuses one of its matrices
         ("causal", "laguna"),  # peft loses some of its adapters
         ("causal", "emu3"),  # the config of its text part does not load by itself
+        ("causal", "phi4_multimodal"),  # its towers are inside its text model
         ("masked", "funnel"),  # it takes no block of two tokens, and loses a row at each load
         ("causal", "zamba2"),  # its layers share matrices
         ("masked", "luke"),  # peft unties its weights
@@ -41,7 +43,8 @@ def test_targets_that_all_layers_share_are_refused_as_such(tmp_path):
         add_adapters(model, LoraSettings(rank=2, alpha=2, targets=["q_proj"]), [])
 
 
-def test_adapters_that_get_no_gradient_are_refused_by_name(tmp_path):
+def test_adapters_that_get_no_gradient_are_refused_by_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(towers, "find_towers", lambda model: {})  # so the adapters go on its audio tower
     result = try_family(tmp_path, "causal", "phi4_multimodal")
     assert (result.verdict, "no gradient" in result.cause) == (NO_LORA, True)
 
