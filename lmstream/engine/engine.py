@@ -25,16 +25,20 @@ from lmstream.model.fast_path import cpu_kernels, fuse_activations, skip_mask_ch
 from lmstream.model.flops import ModelFlops
 from lmstream.model.fp32_math import fp32_math
 from lmstream.model.layers import LayerProgress, layers_of
+from lmstream.model.linear_attention import failed_kernels, separating_texts
 from lmstream.model.load_errors import explaining_forward_errors
 from lmstream.model.long_attention import chunked_attention
 from lmstream.model.lora import skip_input_casts
 from lmstream.model.loss import LossFn
+from lmstream.model.optional_kernels import suitable_kernels
 from lmstream.model.placement import Placement, WeightFormat
 from lmstream.model.probe import LogitProbe
 from lmstream.model.quantized import count_weights
 from lmstream.model.types import PreTrainedModel
+from lmstream.model.varlen_attention import VarlenAttention
+from lmstream.model.varlen_probe import choose_varlen_attention
 from lmstream.model.weights import freeze_padding_row
-from lmstream.tasks.generation import sample_rows
+from lmstream.tasks.generation import decoding, sample_rows
 from lmstream.tasks.task import Task
 
 Result = TypeVar("Result")
@@ -57,6 +61,7 @@ class Engine:
     layers: LayerProgress
     fast: bool  # train.fast_path
     weights: WeightFormat
+    varlen: VarlenAttention
     compiled: bool = False
     flops: float = 0.0  # of this process's training passes so far
     _checkpointing: bool = False
@@ -90,6 +95,8 @@ class Engine:
             if fast:
                 fuse_activations(model)
             loss_fn = task.build_loss_fn(model, fast)
+            varlen = choose_varlen_attention(model, device, loss_fn.packs, task.block_size)
+            model.failed_kernels = failed_kernels(model, device)
         if not dist or dist.world_size == 1:
             parallel = ParallelStrategy(model)
         elif sharded:
@@ -97,7 +104,9 @@ class Engine:
         else:
             parallel = DDP(model, dist)
         layers = LayerProgress(model)
-        return cls(model, task, loss_fn, device, dist or DistContext(), parallel, layers, fast, weights)
+        return cls(
+            model, task, loss_fn, device, dist or DistContext(), parallel, layers, fast, weights, varlen
+        )
 
     @property
     def parameters(self) -> int:
@@ -129,8 +138,7 @@ class Engine:
                 if number == len(micro_batches):
                     self.parallel.before_last_pass()
                 self.loss_fn.factor = factor * self.parallel.shards * bool(part)
-                with self.device.autocast():
-                    outputs = self._forward(inputs)
+                outputs = self._forward(inputs)
                 loss = self._backward(outputs)
                 if part:
                     losses.append(loss)
@@ -143,8 +151,7 @@ class Engine:
         micro_batches, found = self._split(blocks, micro_batch), []
         with torch.no_grad(), self._passes(False, len(micro_batches), show):
             for _, part in micro_batches:
-                with self.device.autocast():
-                    outputs = self._forward(self._collate(part or rows(blocks, 0, 1)))
+                outputs = self._forward(self._collate(part or rows(blocks, 0, 1)))
                 found += [{name: each.tolist() for name, each in outputs.items()}] if part else []
         found = [each for shares in self.dist.all_gather(found, "outputs") for each in shares]
         if not found:
@@ -176,7 +183,7 @@ class Engine:
         """For calling the model directly: in eval mode, without gradients, and with any needed autocast."""
         self._set_training(False)
         autocast = nullcontext() if self.weights.dtype == "fp32" else self.device.autocast()
-        with torch.no_grad(), self._compiling(False), autocast:
+        with torch.no_grad(), self._compiling(False), decoding(self.model), autocast:
             yield
 
     def probe(self) -> LogitProbe | None:
@@ -194,9 +201,7 @@ class Engine:
         """Runs one forward and backward pass over all of `blocks`, and discards the gradient."""
         self.loss_fn.factor = 1 / blocks["tokens"].size
         with self._passes(True, 2, show):
-            with self.device.autocast():
-                outputs = self._forward(self._collate(blocks))
-            self._backward(outputs)
+            self._backward(self._forward(self._collate(blocks)))
         self.device.synchronize()
         self.parallel.zero_grad()
 
@@ -206,7 +211,6 @@ class Engine:
         with (
             torch.autograd.graph.saved_tensors_hooks(lambda saved: sizes.append(saved.nbytes), _never),
             self._passes(True, 1, show, measuring=True),
-            self.device.autocast(),
         ):
             self._forward(self._collate(blocks))
         self.parallel.zero_grad()
@@ -290,15 +294,18 @@ class Engine:
             self._has_compiled_layers = True
         self.compiled = wanted
 
-    @property
-    def _forward(self) -> Callable[[Tensors], Tensors]:
+    def _forward(self, inputs: Arrays) -> Tensors:
         """The task's forward pass, from collated inputs to its outputs."""
-        return self.parallel.wrap(partial(self.task.forward, self.model, self.loss_fn))
+        self.loss_fn.positions = inputs.get("positions")
+        packed = self.loss_fn.positions if self.loss_fn.packs else None
+        forward = self.parallel.wrap(partial(self.task.forward, self.model, self.loss_fn))
+        with self.varlen.masks(packed, self.device), self.device.autocast():
+            return forward(self.device.to_tensors(inputs))
 
-    def _collate(self, blocks: Arrays) -> Tensors:
+    def _collate(self, blocks: Arrays) -> Arrays:
         one_width = self.compiled and self.task.fills_blocks  # each new width would be compiled again
         multiple = self.task.block_size if one_width else self.device.width_multiple
-        return self.device.to_tensors(self.task.collate(blocks, multiple))
+        return self.task.collate(blocks, multiple)
 
     def _split(self, blocks: Arrays, micro_batch: int) -> list[tuple[int, Arrays | None]]:
         """This process's micro-batches, each with the index of its first row. None is a dummy pass."""
@@ -335,10 +342,14 @@ class Engine:
         # The fused softmax is tuned by timing, and each tuning sums in another order.
         repeatable = torch.are_deterministic_algorithms_enabled()
         self.loss_fn.fused = compiled and self.device.torch_device.type == "cuda" and not repeatable
+        self.loss_fn.compiled = compiled
         with (
             self._kernels(),
             nullcontext() if self.device.is_cpu else skip_mask_checks(),
             chunked_attention(self.model),
+            self.varlen.kernel(),
+            suitable_kernels(self.model),
+            separating_texts(self.model) if self.loss_fn.packs else nullcontext(),
             self._compiling(compiled),
             self.layers.reporting(lambda passes: show(min(1, passes / max(1, number)))),
         ):

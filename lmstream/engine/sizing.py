@@ -18,6 +18,7 @@ from lmstream.progress import ProgressCallback
 from lmstream.run.journal import Journal
 from lmstream.run.request import automatic_settings
 from lmstream.tasks.build import task_class
+from lmstream.tasks.isolation import OneTextPerRow
 
 _CPU_SHARE = 0.5  # the rest of the machine needs some too
 _CPU_TOKENS = 2048  # more at once is no faster on a CPU
@@ -114,7 +115,8 @@ def worth_compiling(engine: Engine, blocks: int, deterministic: bool) -> bool:
     length = engine.task.block_size
     operations = engine.cost.for_batch(blocks, length, blocks * length) / engine.dist.world_size
     suits = engine.fast and engine.task.fills_blocks and not deterministic  # compiling times its kernels
-    return suits and engine.device.is_ampere_or_later and operations > _WORTH_COMPILING
+    unpacked = isinstance(engine.loss_fn, OneTextPerRow)  # padding to a few shapes would undo the gain
+    return suits and not unpacked and engine.device.is_ampere_or_later and operations > _WORTH_COMPILING
 
 
 def fit_micro_batch(

@@ -1,13 +1,15 @@
 """Runs a model in fp32 though its weights are in half precision, without holding them all in fp32."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from lmstream.model.optional_kernels import torch_kernels
 
 _CHUNK = 1 << 21  # the most elements of a linear layer's weight that are in fp32 at once
 # These say something about a weight without reading its values.
@@ -25,16 +27,28 @@ _METADATA = {
 _VIEWS = (Tensor.T, Tensor.mT, Tensor.data)
 
 
-def fp32_math(model: nn.Module, held: Mapping[str, torch.dtype] | None = None) -> AbstractContextManager[Any]:
+@contextmanager
+def fp32_math(model: nn.Module, held: Mapping[str, torch.dtype] | None = None) -> Iterator[None]:
     """For checks that compare a model's outputs closely, which half-precision arithmetic would drown.
 
     `held` gives dtypes to round the weights to first, by name, so as to compute what a run computed.
     """
     weights = {name: each for name, each in model.named_parameters() if each.is_floating_point()}
     dtypes = {id(each): (held or {}).get(name, torch.float32) for name, each in weights.items()}
-    if {*dtypes.values(), *(each.dtype for each in weights.values())} <= {torch.float32}:
-        return nullcontext()
-    return _Upcast(dtypes)
+    is_fp32 = {*dtypes.values(), *(each.dtype for each in weights.values())} <= {torch.float32}
+    with torch_kernels(model), _without_cudnn(), nullcontext() if is_fp32 else _Upcast(dtypes):
+        yield
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Its convolutions round to TF32 by default, whatever is set for matrix products."""
+    before = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
 
 
 class _Upcast(TorchFunctionMode):

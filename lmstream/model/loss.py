@@ -5,7 +5,9 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -41,6 +43,10 @@ class LossFn:
     fused: bool = field(default=False, kw_only=True)  # this pass's softmax goes through torch.compile
     router_loss: bool = field(default=False, kw_only=True)  # train with it, even if the config does not ask
     router: RouterLoss | None = field(default=None, kw_only=True)
+    packs: bool = field(default=False, kw_only=True)  # the model gets rows that hold several texts
+    compiled: bool = field(default=False, kw_only=True)  # this pass compiles each new shape
+    # The host's copy of this pass's `position_ids`. Reading the device's would wait for it.
+    positions: NDArray[np.int64] | None = field(default=None, kw_only=True)
 
     @property
     def has_router_loss(self) -> bool:
@@ -65,6 +71,11 @@ class LossFn:
         """Returns the memory that computing the loss of so many tokens needs for a moment."""
         return 0
 
+    def _run_model(self, **inputs: Any) -> Any:
+        # On a GPU, transformers' search for packed texts either waits for it or ends in a dense mask.
+        with nullcontext() if "position_ids" in inputs else skip_packing_check():
+            return self.model(**inputs)
+
 
 @dataclass
 class ModelLoss(LossFn):
@@ -78,9 +89,10 @@ class ModelLoss(LossFn):
         labels = torch.full_like(tokens, NO_TARGET).flatten().index_put_((indices,), targets)
         if (self.auxiliary or self.adds_router_loss) and torch.is_grad_enabled() and len(indices):
             inputs |= _WITH_ROUTER if self.adds_router_loss else {}
-            loss: Tensor = self.model(**inputs, labels=labels.view_as(tokens).roll(self.shifted * 1, 1)).loss
+            inputs["labels"] = labels.view_as(tokens).roll(self.shifted * 1, 1)
+            loss: Tensor = self._run_model(**inputs).loss
             return loss[None] * len(indices)
-        logits = self.model(**inputs).logits.flatten(0, 1).float()
+        logits = self._run_model(**inputs).logits.flatten(0, 1).float()
         return functional.cross_entropy(logits, labels, reduction="none").view_as(tokens).sum(dim=1)
 
     def temporary_bytes(self, tokens: int) -> int:
@@ -101,11 +113,8 @@ class ChunkedCrossEntropy(LossFn):
             captured.append(hidden)
             return hidden[:, :0]
 
-        with (
-            _mapping_input(layer, capture),
-            nullcontext() if "position_ids" in inputs else skip_packing_check(),
-        ):
-            outputs = self.model(**inputs)
+        with _mapping_input(layer, capture):
+            outputs = self._run_model(**inputs)
         [(blocks, length, _)] = [each.shape for each in captured]
         hidden = captured[0].flatten(0, 1).index_select(0, indices)
         table = pad_vocabulary(layer.weight, _unwrapped(layer).bias, self.transform)

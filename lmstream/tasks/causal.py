@@ -70,7 +70,7 @@ class CausalTask(Task):
 
     def build_loss_fn(self, model: PreTrainedModel, fast: bool) -> LossFn:
         loss_fn = choose_loss_fn(model, fast, shifted=True)
-        return isolating(loss_fn) if self.isolated else loss_fn
+        return isolating(loss_fn, self.block_size) if self.isolated else loss_fn
 
     def collate(self, blocks: Arrays, multiple: int = 1) -> Arrays:
         tokens, begins = blocks["tokens"], self._start_mask(blocks["tokens"])

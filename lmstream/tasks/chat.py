@@ -136,7 +136,7 @@ class ChatTask(SupervisedTask):
         check_causal(model, self.spec.name)
 
     def build_loss_fn(self, model: PreTrainedModel, fast: bool) -> LossFn:
-        return isolating(choose_loss_fn(model, fast, shifted=True))
+        return isolating(choose_loss_fn(model, fast, shifted=True), self.block_size)
 
     def worst_case_blocks(self, blocks: Arrays) -> Arrays:
         lengths = np.full_like(blocks["lengths"], self.block_size)

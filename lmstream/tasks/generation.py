@@ -1,12 +1,14 @@
 """Generates tokens with a causal model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from lmstream.errors import PassFailedError
+from lmstream.model.optional_kernels import suitable_kernels
 from lmstream.model.types import PreTrainedModel
 
 _TOP_K = 50
@@ -42,6 +44,18 @@ class Sampling:
 GREEDY = Sampling(temperature=0)
 
 
+@contextmanager
+def decoding(model: PreTrainedModel) -> Iterator[None]:
+    """Picks the kernels for generating text. It leaves out cuDNN, which plans anew for each token's shape."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        with suitable_kernels(model):
+            yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
+
+
 def max_context(tokens: int, positions: int) -> int:
     """Returns the longest context that leaves room to generate `tokens`. A longer one is cut on the left."""
     return max(positions - tokens, positions // 2)
@@ -61,16 +75,17 @@ def generate(
         context = context[-max_context(tokens, positions) :]
         tokens = min(tokens, positions - len(context))
     inputs = torch.tensor([context], device=model.device)
-    generated: list[int] = model.generate(
-        input_ids=inputs,
-        attention_mask=torch.ones_like(inputs),
-        max_new_tokens=tokens,
-        eos_token_id=list(stop_ids),
-        pad_token_id=stop_ids[0],
-        synced_gpus=False,  # the engine keeps FSDP ranks in step itself, in a way that can be interrupted
-        streamer=streamer,
-        **sampling.options(),
-    )[0, len(context) :].tolist()
+    with decoding(model):
+        generated: list[int] = model.generate(
+            input_ids=inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=tokens,
+            eos_token_id=list(stop_ids),
+            pad_token_id=stop_ids[0],
+            synced_gpus=False,  # the engine keeps FSDP ranks in step itself, in a way that can be interrupted
+            streamer=streamer,
+            **sampling.options(),
+        )[0, len(context) :].tolist()
     return generated
 
 
@@ -80,13 +95,14 @@ def sample_rows(model: PreTrainedModel, first: int, rows: int, length: int) -> l
     No token ends a row, so every process makes the same number of passes, as FSDP needs.
     """
     inputs = torch.full((rows, 1), first, device=model.device)
-    drawn: list[list[int]] = model.generate(
-        input_ids=inputs,
-        attention_mask=torch.ones_like(inputs),
-        max_new_tokens=length - 1,
-        eos_token_id=None,
-        pad_token_id=first,
-        synced_gpus=False,
-        **Sampling(temperature=1.0, top_p=1.0).options(),
-    ).tolist()
+    with decoding(model):
+        drawn: list[list[int]] = model.generate(
+            input_ids=inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=length - 1,
+            eos_token_id=None,
+            pad_token_id=first,
+            synced_gpus=False,
+            **Sampling(temperature=1.0, top_p=1.0).options(),
+        ).tolist()
     return drawn

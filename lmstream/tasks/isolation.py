@@ -1,6 +1,6 @@
 """Keeps texts that share a block from attending to each other, by restarting `position_ids` at 0."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lmstream.model.linear_attention import separating_texts
 from lmstream.model.loss import LossFn
 from lmstream.model.types import PreTrainedModel
 
 _TOLERANCE = 1e-4
+_NARROWEST_COMPILED = 128
 
 
 def positions_from(begins: NDArray[np.bool_]) -> NDArray[np.int64]:
@@ -20,12 +22,16 @@ def positions_from(begins: NDArray[np.bool_]) -> NDArray[np.int64]:
     return np.asarray(indices - np.maximum.accumulate(np.where(begins, indices, 0), axis=1))
 
 
-def isolating(loss_fn: LossFn) -> LossFn:
+def isolating(loss_fn: LossFn, block_size: int) -> LossFn:
     """Returns a loss function that keeps packed texts apart, even if the model ignores `position_ids`."""
-    if _isolates_packed_texts(loss_fn.model):
-        return loss_fn
-    reason = f"a {type(loss_fn.model).__name__} cannot keep texts apart, so each takes a row of its own"
-    return OneTextPerRow(loss_fn.model, fallback=reason, inner=loss_fn)
+    model = loss_fn.model
+    # Past its first chunk, Llama 4 scales queries by their place in the block. No short probe sees that.
+    chunk = getattr(model.config.get_text_config(), "attention_chunk_size", None) or block_size
+    if block_size <= chunk and _isolates_packed_texts(model):
+        return replace(loss_fn, packs=True)
+    where = f" in blocks of over {chunk:,} tokens" if block_size > chunk else ""
+    reason = f"a {type(model).__name__} cannot keep texts apart{where}, so each takes a row of its own"
+    return OneTextPerRow(model, fallback=reason, inner=loss_fn)
 
 
 @dataclass
@@ -38,9 +44,11 @@ class OneTextPerRow(LossFn):
         self.router = self.inner.router
 
     def losses(self, indices: Tensor, targets: Tensor, **inputs: Any) -> Tensor:
-        tokens, positions = inputs.pop("input_ids"), inputs.pop("position_ids").flatten()
-        rows, width = (positions == 0).cumsum(0) - 1, int(positions.max()) + 1
-        unpacked = tokens.new_zeros(int(rows[-1]) + 1, width).index_put_((rows, positions), tokens.flatten())
+        tokens, positions = inputs.pop("input_ids"), inputs.pop("position_ids")
+        height, width = self._shape(positions.cpu().numpy() if self.positions is None else self.positions)
+        positions = positions.flatten()
+        rows = (positions == 0).cumsum(0) - 1
+        unpacked = tokens.new_zeros(height, width).index_put_((rows, positions), tokens.flatten())
         self.inner.factor, self.inner.fused = self.factor, self.fused
         self.inner.router_loss = self.router_loss
         if self.router_loss and self.adds_router_loss:  # or the router loss would balance the padding too
@@ -50,17 +58,28 @@ class OneTextPerRow(LossFn):
         if torch.is_grad_enabled():
             return losses
         blocks = (positions == 0).nonzero()[:, 0] // tokens.shape[1]
-        return losses.new_zeros(len(tokens)).index_add_(0, blocks, losses)
+        return losses.new_zeros(len(tokens)).index_add_(0, blocks, losses[: len(blocks)])
 
     def temporary_bytes(self, tokens: int) -> int:
         return self.inner.temporary_bytes(tokens)
 
+    def _shape(self, positions: NDArray[np.int64]) -> tuple[int, int]:
+        """A row for each text. Under torch.compile both sizes are powers of two, which leaves few shapes."""
+        texts, longest = int((positions == 0).sum()), int(positions.max()) + 1
+        if not self.compiled:
+            return texts, longest
+        return _power_of_two(texts), min(_power_of_two(max(longest, _NARROWEST_COMPILED)), positions.shape[1])
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
 
 def _isolates_packed_texts(model: PreTrainedModel) -> bool:
-    """Tests the model. Those with recurrent layers, or that compute their own positions, silently fail."""
+    """Tests the model. Those with Mamba layers, or that compute their own positions, silently fail."""
     tokens = torch.arange(5, 13, device=model.device)[None]
     try:
-        with torch.no_grad():
+        with torch.no_grad(), separating_texts(model):
             packed = model(input_ids=tokens, position_ids=(tokens - 5) % 4, use_cache=False).logits[0, 4:]
             alone = model(input_ids=tokens[:, 4:], use_cache=False).logits[0]
     except (TypeError, ValueError):

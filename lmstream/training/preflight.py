@@ -26,6 +26,7 @@ from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.model.freezing import earliest_last_stage
 from lmstream.model.layers import layers_of
 from lmstream.model.lora import describe_adapters
+from lmstream.model.optional_kernels import slow_kernel_warnings
 from lmstream.model.placement import WeightFormat
 from lmstream.run.describe import table
 from lmstream.run.reporter import StatusReporter
@@ -84,6 +85,7 @@ class Preflight:
                 else None,
             ),
             ("precision", f"{device.precision} on {device.name} ({device.hardware})"),
+            ("attention", engine.varlen.summary),
             ("parallel", _STRATEGIES[engine.parallel.name] if several else None),
             ("batch", f"{batch}, {micro_batch} at a time{' in each process' if several else ''}"),
             ("memory", f"about {phrases.size(size)} a step" if (size := estimate.memory_bytes) else None),
@@ -139,6 +141,10 @@ class Preflight:
             )
         if fallback := self.engine.loss_fn.fallback:
             yield f"{fallback}, so its own loss is used, which is slower and takes more memory"
+        if fault := self.engine.varlen.fault:
+            yield f"attention gets a mask, which is slower and takes more memory, as {fault}"
+        if device.torch_device.type == "cuda":
+            yield from slow_kernel_warnings(model)
         if task.spec.borrowed_tokenizer and not task.spec.from_scratch:
             yield f"{name} has no tokenizer files, so model.tokenizer is taken to be its own"
         # Losing spaces and line breaks harms only a model that generates text, not an encoder.

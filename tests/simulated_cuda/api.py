@@ -98,7 +98,13 @@ def _using(stream: Stream | None) -> Iterator[None]:
 def _properties() -> SimpleNamespace:
     card, (major, minor) = simulated.card, simulated.card.capability
     return SimpleNamespace(
-        name=card.name, total_memory=card.memory, major=major, minor=minor, multi_processor_count=108
+        name=card.name,
+        total_memory=card.memory,
+        major=major,
+        minor=minor,
+        multi_processor_count=108,
+        memory_clock_rate=1_215_000,
+        memory_bus_width=5120,
     )
 
 

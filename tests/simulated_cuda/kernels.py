@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from tests.simulated_cuda import flash_attention
 from tests.simulated_cuda.device import cuda_error, simulated
 
 Kernel = Callable[..., Any]
@@ -27,6 +28,10 @@ def kernel_for(op: OpOverload) -> Kernel:
         return lambda values, dim, widen, **out: op(values.float() if widen else values, dim, False, **out)
     if name in ("_softmax_backward_data", "_log_softmax_backward_data"):
         return lambda *args, **out: op(*args[:3], args[0].dtype, **out).to(args[3])
+    if name in flash_attention.KERNELS:
+        return flash_attention.KERNELS[name]
+    if name == "_conj":  # a lazy conjugate is a flag, which the device's tensors do not carry
+        return torch.conj_physical
     if name == "multinomial":
         return partial(_multinomial, op)
     if name in ("embedding", "index_select", "gather", "nll_loss_forward"):

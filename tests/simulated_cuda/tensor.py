@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload
 
 from tests.simulated_cuda.device import cuda_error, simulated
@@ -93,6 +94,8 @@ def _describe(op: OpOverload) -> _Operator:
 
 def run(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Runs one operator on the inner tensors, and wraps the results that belong on the device."""
+    if op.namespace == "torch_attn":  # written in Python, which runs as it is and calls the kernels
+        return OPDEFS[op.name()]._init_fn(*args, **kwargs)
     name, kernel, is_view, launches_kernel, is_random = _describe(op)
     given: dict[int, Tensor] = {}  # by the id of the tensor that holds the values
     inner_args = _unwrap(args, given)
