@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
 
+from transformers import GenerationConfig
+
 from lmstream import phrases
 from lmstream.checkpoint.model_source import ModelSource, started_journal
 from lmstream.config import dotted
@@ -23,7 +25,9 @@ from lmstream.evaluation.standalone import build_evaluator, config_for, load_eng
 from lmstream.formats import to_json
 from lmstream.imports import require_extra
 from lmstream.model.load_errors import silence_libraries
+from lmstream.model.side_files import with_stop_ids
 from lmstream.model.spec import load_model_spec
+from lmstream.model.vocabulary import read_generation_settings
 from lmstream.run.console import Console
 from lmstream.run.describe import table
 from lmstream.run.records import Record, as_record
@@ -86,6 +90,7 @@ def evaluate_tasks(
     if not (task := build_task(config, spec)).stop_ids:
         raise InputError(f"--tasks is for models that generate text, not task={config.task}", "leave it out")
     engine = load_engine(task, Device.choose(config.train.device, "fp32"), config, console.warn)
+    engine.model.generation_config = _generation_config(task)
     scores = harness.score(engine, manager, config.eval.micro_batch or 1)
     used = {name: options[name] for name in ("limit", "fewshot", "chat_template")}
     record = {"kind": "tasks", "step": source.step, "tasks": scores, **used, "time": time.time()}
@@ -96,6 +101,14 @@ def evaluate_tasks(
         except OSError as error:
             console.warn(f"the scores were not recorded in {source.run.benchmarks}: {error.strerror}")
     return record
+
+
+def _generation_config(task: Task) -> GenerationConfig:
+    """The settings that the model's export has. The harness relies on them to end each row of a batch."""
+    files = with_stop_ids(task.spec.side_files, task.spec.config, task.stop_ids)
+    if settings := read_generation_settings(files):
+        return GenerationConfig.from_dict(settings)
+    return GenerationConfig.from_model_config(task.spec.config)
 
 
 def describe_scores(record: Record) -> str:
