@@ -5,7 +5,7 @@ changes away and keeps that copy for the backward pass. Here the two factors are
 """
 
 from dataclasses import dataclass
-from types import MethodType
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,7 +54,9 @@ def use_grouped_products(model: nn.Module) -> None:
     """Replaces the forward pass of the model's fused experts. Their weights keep their names."""
     for each in fused_experts(model):
         forward = _forward_every_expert if _is_llama4(each.module) else _forward_routed
-        each.outermost.forward = MethodType(forward, each.outermost)
+        each.module.forward = partial(forward, each.outermost)
+        if each.outermost is not each.module:
+            each.outermost.forward = partial(nn.Module.__call__, each.module)
 
 
 def compute_dtype(inputs: Tensor) -> torch.dtype:
@@ -92,11 +94,13 @@ def lora_factors(adapter: Any) -> tuple[Tensor, Tensor]:
     return (a.mT, b.mT) if adds_transpose == _inputs_come_first(_unwrapped(adapter)) else (b, a)
 
 
-def _forward_routed(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    experts = _unwrapped(self)
+def _forward_routed(
+    outermost: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    experts = _unwrapped(outermost)
     dtype = compute_dtype(hidden_states)
-    if self is experts and experts.down_proj.dtype == dtype:  # transformers has more ways to decode
-        unchanged: Tensor = type(self).forward(self, hidden_states, top_k_index, top_k_weights)
+    if outermost is experts and experts.down_proj.dtype == dtype:  # transformers has more ways to decode
+        unchanged: Tensor = type(experts).forward(experts, hidden_states, top_k_index, top_k_weights)
         return unchanged
     tokens, per_token = top_k_index.shape
     ids, order = top_k_index.flatten().sort(stable=True)
@@ -106,7 +110,7 @@ def _forward_routed(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     rows = hidden_states.to(dtype).repeat_interleave(per_token, dim=0).index_select(0, order)
 
     def project(name: str, rows: Tensor) -> Tensor:
-        products = _product(self, name, rows, ends)
+        products = _product(outermost, name, rows, ends)
         if not experts.has_bias:
             return products
         return products + functional.embedding(ids, getattr(experts, f"{name}_bias")).to(dtype)
@@ -122,17 +126,17 @@ def _forward_routed(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
     return (rows * top_k_weights.to(rows.dtype)[..., None]).sum(1).to(hidden_states.dtype)
 
 
-def _forward_every_expert(self: Any, hidden_states: Tensor) -> Tensor:
+def _forward_every_expert(outermost: Any, hidden_states: Tensor) -> Tensor:
     """Llama 4 gives every expert a copy of every token, scaled by the router."""
-    experts = _unwrapped(self)
-    if self is experts and experts.down_proj.is_floating_point():  # its own matmuls follow autocast
-        unchanged: Tensor = type(self).forward(self, hidden_states)
+    experts = _unwrapped(outermost)
+    if outermost is experts and experts.down_proj.is_floating_point():  # its own matmuls follow autocast
+        unchanged: Tensor = type(experts).forward(experts, hidden_states)
         return unchanged
     rows = hidden_states.to(compute_dtype(hidden_states))
     ends = torch.arange(1, experts.num_experts + 1, device=rows.device, dtype=torch.int32)
     ends = ends * (len(rows) // experts.num_experts)
-    gate, up = _product(self, "gate_up_proj", rows, ends).chunk(2, dim=-1)
-    return _product(self, "down_proj", (up * experts.act_fn(gate)).to(rows.dtype), ends)
+    gate, up = _product(outermost, "gate_up_proj", rows, ends).chunk(2, dim=-1)
+    return _product(outermost, "down_proj", (up * experts.act_fn(gate)).to(rows.dtype), ends)
 
 
 def _product(outermost: Any, name: str, rows: Tensor, ends: Tensor) -> Tensor:

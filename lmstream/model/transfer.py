@@ -1,5 +1,6 @@
 """Moves a model's weights to a new vocabulary, and calibrates its head to the new tokens' frequencies."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
@@ -31,9 +32,13 @@ def with_vocabulary(
 ) -> PreTrainedModel:
     """Rebuilds the model for the vocabulary of `tokenizer`, with `config`. Tied weights stay tied."""
     text, state = config.get_text_config(), model.state_dict()
+    text.update(dict.fromkeys(_vocabulary_sizes(text), text.vocab_size))
     spellings = map_to_old_ids(source.tokenizer, tokenizer) if source.embeddings == "transfer" else []
     std, old_size = getattr(text, "initializer_range", _DEFAULT_INIT_STD), source.tokenizer.size
     moved: dict[int, Tensor] = {}
+    for name in _token_buffers(model):
+        parts = spellings or [[token] if token < len(state[name]) else [] for token in range(text.vocab_size)]
+        state[name] = state[name][[each[0] if each else 0 for each in parts]]
     for name in token_weights(model):
         key, old = state[name].data_ptr(), state[name].float()
         if key not in moved:
@@ -59,26 +64,56 @@ def with_vocabulary(
 @torch.no_grad()
 def add_token_rows(model: PreTrainedModel, spellings: Mapping[int, Sequence[int]]) -> None:
     """Gives each new token the mean of the rows that spelled it. It takes a spare row if there is one."""
+    buffers = _token_buffers(model)
     if max(spellings) >= len(model.get_input_embeddings().weight):
         model.resize_token_embeddings(max(spellings) + 1, mean_resizing=False)
     for weight in {id(each): each for each in map(model.get_parameter, token_weights(model))}.values():
-        weight.data = weight.data.clone()  # it may be mapped from a file
+        weight.data = _with_room(weight.data, max(spellings))
         for token, parts in spellings.items():
             weight[token] = weight[list(parts or range(min(spellings)))].float().mean(0)
+    for buffer in map(model.get_buffer, buffers):
+        buffer.data = _with_room(buffer.data, max(spellings))
+        for token, parts in spellings.items():
+            buffer[token] = buffer[parts[0] if parts else 0]
+
+
+def _with_room(table: Tensor, token: int) -> Tensor:
+    """Returns a copy, as the table may be mapped from a file. transformers does not resize every table."""
+    return torch.cat([table, table.new_zeros(max(0, token + 1 - len(table)), *table.shape[1:])])
 
 
 def token_weights(model: PreTrainedModel) -> list[str]:
     """Returns the names of the weights that have a row for each token. A tied weight has several names."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     tables = {id(each) for layer in filter(None, (embeddings, head)) for each in layer.parameters()}
-    within = {id(each) for weights in weights_by_layer(model) for each in weights}
-    return [
-        name
-        for name, each in model.named_parameters(remove_duplicate=False)
-        if id(each) in tables
-        # BERT's head keeps a bias of its own beside the output layer's.
-        or (head and id(each) not in within and name.endswith(("predictions.bias", "lm_head.bias")))
-    ]
+    others = _sized_by_vocabulary(model)
+    weights = model.named_parameters(remove_duplicate=False)
+    return [name for name, each in weights if id(each) in tables or name in others]
+
+
+def _token_buffers(model: PreTrainedModel) -> list[str]:
+    """Names the stored tables that never train, such as DeepSeek V4's of the experts for each token."""
+    return sorted(_sized_by_vocabulary(model) & dict(model.named_buffers()).keys())
+
+
+def _sized_by_vocabulary(model: PreTrainedModel) -> set[str]:
+    """Names the tensors that get one more row if the vocabulary gets one more token."""
+
+    def count_rows(more: int) -> dict[str, int]:
+        config = copy.deepcopy(model.config)
+        text = config.get_text_config()
+        text.update({name: getattr(text, name) + more for name in _vocabulary_sizes(text)})
+        with torch.random.fork_rng(devices=[]), torch.device("meta"):
+            return {name: len(each) for name, each in type(model)(config).state_dict().items() if each.ndim}
+
+    before, after = count_rows(0), count_rows(1)
+    return {name for name, rows in before.items() if after[name] == rows + 1}
+
+
+def _vocabulary_sizes(text: PreTrainedConfig) -> list[str]:
+    """Names the settings that count tokens. Gemma 4 has a second one, for its per-layer embeddings."""
+    others = [name for name, value in vars(text).items() if name.startswith("vocab_size_") and value]
+    return ["vocab_size", *others]
 
 
 def _mean_rows(old: Tensor, spellings: Sequence[Sequence[int]]) -> Tensor:

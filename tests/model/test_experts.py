@@ -62,7 +62,7 @@ def adapted(family, **settings):
             each.data.normal_(0, 0.1)
     reference = copy.deepcopy(model)
     for experts in fused_experts(reference):
-        del experts.outermost.forward
+        del experts.outermost.forward, experts.module.forward
     return model, reference
 
 

@@ -1,5 +1,7 @@
 """model.add_tokens, a template's special tokens, and adapters that carry them."""
 
+import json
+
 import peft
 import pytest
 import torch
@@ -7,8 +9,11 @@ import transformers
 from safetensors.torch import load_file
 
 import lmstream
+from lmstream.model.spec import load_model_spec
+from lmstream.model.weights import open_model
 from tests.kit import STEADY, same_weights
 from tools import tiny, tiny_tasks
+from tools.tiny_families import write_family
 
 QUIET = [*STEADY, "train.steps=3", "train.lr=1e-2", "eval.blocks=2", "sample.every=off", "sample.tokens=64"]
 
@@ -75,3 +80,37 @@ def test_a_classifiers_adapter_has_its_head_and_a_wrong_base_is_refused(bench, t
     other = tiny_tasks.write_bert(bench.folder / "other", initializer_range=0.2)
     bench.cli("export", run, "--to", "wrong", "--format", "adapter", "--base", other).refused("off the run's")
     assert not (bench.folder / "wrong").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "table"),
+    [
+        ("gemma4_text", "model.embed_tokens_per_layer.weight"),
+        ("deepseek_v4", "model.layers.0.mlp.gate.tid2eid"),
+    ],
+)
+def test_every_table_with_a_row_for_each_token_follows_the_vocabulary(tmp_path, family, table):
+    folder = write_family(tmp_path / "base", "causal", family)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    before = model.state_dict()[table].random_(4)
+    model.save_pretrained(folder)
+    old = transformers.AutoTokenizer.from_pretrained(folder)
+    # The same tokens, in the opposite order, and a few more.
+    stored = json.loads(old.backend_tokenizer.to_str())
+    plain = [name for name in stored["model"]["vocab"] if name not in old.get_added_vocab()]
+    ids = [stored["model"]["vocab"][name] for name in plain]
+    stored["model"]["vocab"] |= dict(zip(plain, reversed(ids), strict=True))
+    old.save_pretrained(tmp_path / "other")
+    (tmp_path / "other/tokenizer.json").write_text(json.dumps(stored))
+
+    def opened(**settings):
+        spec = load_model_spec(str(folder), add_tokens=[f"<t{number}>" for number in range(20)], **settings)
+        model = open_model(spec, transformers.AutoModelForCausalLM, spec.config, new_head=False)
+        model(input_ids=torch.tensor([[5, spec.tokenizer.size - 1]]))
+        assert len(model.state_dict()[table]) == len(old) + 20
+        return model.state_dict()[table]
+
+    extended, parts = opened(), before[old.encode("<t19>")]
+    assert torch.equal(extended[ids], before[ids])
+    torch.testing.assert_close(extended[-1], parts.mean(0) if parts.is_floating_point() else parts[0])
+    assert torch.equal(opened(tokenizer=str(tmp_path / "other"))[ids[::-1]], before[ids])
