@@ -6,12 +6,15 @@ import warnings
 from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional
 
 from lmstream import phrases
 from lmstream.config.schema import LoraSettings
@@ -24,6 +27,7 @@ from lmstream.model.fp32_math import fp32_math
 from lmstream.model.layers import layers_of
 from lmstream.model.load_errors import loading
 from lmstream.model.spec import ADAPTER_SETTINGS
+from lmstream.model.transfer import token_weights
 from lmstream.model.types import PreTrainedModel
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -72,6 +76,7 @@ def add_adapters(
     for each in filter(_is_on_parameter, adapted):
         _initialize_on_experts(each)
     use_grouped_products(model)
+    _look_up_trained_rows(model)
     if model.config.model_type in _NEEDS_INPUT_GRADS:
         model.enable_input_require_grads()
     for each in trained:
@@ -126,16 +131,39 @@ def _initialize_on_experts(adapter: Any) -> None:
 
 
 def _token_tables(model: PreTrainedModel) -> list[str]:
-    """Names the embedding layer, and the output layer unless it is tied: peft then follows the tie itself."""
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    layers = [embeddings, head] if head and head.weight is not embeddings.weight else [embeddings]
-    return [name for name, each in model.named_modules() if any(each is layer for layer in layers)]
+    """Names the modules with a row for each token. peft follows a tie to the input embeddings itself."""
+    embeddings = model.get_input_embeddings()
+    owners = {name.removesuffix(".weight") for name in token_weights(model)}
+    return [
+        name
+        for name, each in model.named_modules()
+        if name in owners and (each is embeddings or each.weight is not embeddings.weight)
+    ]
+
+
+def _look_up_trained_rows(model: PreTrainedModel) -> None:
+    """peft would copy each table in each pass, with a gradient. Gemma 4's has billions of weights."""
+    for layer in model.modules():
+        if hasattr(layer, "trainable_tokens_delta") and isinstance(layer.base_layer, nn.Embedding):
+            tokens = torch.tensor(layer.token_indices["default"], device=layer.base_layer.weight.device)
+            layer.register_buffer("trained_ids", tokens, persistent=False)
+            layer.forward = MethodType(_embed_with_trained_rows, layer)
+
+
+def _embed_with_trained_rows(layer: Any, ids: Tensor) -> Tensor:
+    table = layer.base_layer
+    is_trained, slots = (ids[..., None] == layer.trained_ids).max(-1)
+    stored = functional.embedding(ids, table.weight, table.padding_idx)
+    trained = functional.embedding(slots, layer.trainable_tokens_delta["default"]).to(stored.dtype)
+    rows = torch.where(is_trained[..., None], trained, stored)
+    scale = layer._get_embed_scale()
+    return rows if scale is None else rows * scale.to(rows.dtype)
 
 
 def trained_tokens(checkpoint: Path) -> list[int]:
-    """Returns the ids whose embeddings a LoRA checkpoint holds."""
+    """Returns the ids whose embeddings an adapter holds."""
     stored = json.loads((checkpoint / ADAPTER_SETTINGS).read_bytes()).get("trainable_token_indices")
-    return list(next(iter(stored.values()))) if stored else []
+    return sorted({*chain(*stored.values())} if isinstance(stored, dict) else stored or ())
 
 
 def _adapted_layers(model: PreTrainedModel) -> list[Any]:
@@ -172,19 +200,37 @@ def attach_adapters(model: PreTrainedModel, folder: str) -> list[str]:
 
     Afterwards the weights that the folder holds are the trainable ones, and `model.merge_adapters` merges.
     """
-    peft = import_peft()
     with loading(f"the adapter {folder}", _ADAPTER_REMEDY):
         if not (path := Path(folder) / ADAPTER_WEIGHTS).exists():
             raise ValueError(f"it has no {ADAPTER_WEIGHTS}")
         stored = load_file(path).keys()
-        for name, weight in model.named_parameters():
-            weight.data = weight.data.float() if peft_key(name) in stored else weight.data
-        adapted = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
+        adapted, unused, _ = load_with_peft(model, Path(folder))
         missed = _load_missed(model, Path(folder))
+    known = {peft_key(name) for name, _ in model.named_parameters(remove_duplicate=False)}
+    if unused and stored - known:
+        raise InputError(
+            f"the adapter {folder} has weights that a {type(model).__name__} has no place for,"
+            f" such as {unused[0]}",
+            "merge it with peft into the class of model that it was trained on, and name that as model.name",
+        )
     for name, weight in model.named_parameters():
         weight.requires_grad_(peft_key(name) in stored)
     model.merge_adapters = partial(_merge, adapted, folder)
     return missed
+
+
+def load_with_peft(model: PreTrainedModel, folder: Path) -> tuple[Any, list[str], list[str]]:
+    """Returns peft's model, the stored tensors that it has not used, and its weights that got no tensor."""
+    stored = load_file(folder / ADAPTER_WEIGHTS).keys()
+    for (
+        name,
+        weight,
+    ) in model.named_parameters():  # such as a head, which would be rounded to the base's dtype
+        weight.data = weight.data.float() if peft_key(name) in stored else weight.data
+    with warnings.catch_warnings(action="ignore"):  # its warnings repeat the report
+        adapted = import_peft().PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
+        report = adapted.load_adapter(str(folder), "default", torch_device="cpu")  # only this call reports
+    return adapted, list(report.unexpected_keys), list(report.missing_keys)
 
 
 def _merge(adapted: Any, folder: str, dtype: torch.dtype) -> None:
@@ -250,6 +296,7 @@ def adapter_settings(model: PreTrainedModel, base: Path) -> bytes:
         "target_modules": [name for name in trained if name not in tensors],
         "target_parameters": tensors or None,
         "rank_pattern": {name: trained[name].r["default"] for name in tensors},
+        "trainable_token_indices": _trained_rows(model) or None,
     }
     plain = {key: sorted(value) if isinstance(value, set) else value for key, value in settings.items()}
     return f"{to_json(plain, indent=2)}\n".encode()
@@ -261,6 +308,15 @@ def _adapters_by_target(model: PreTrainedModel) -> dict[str, Any]:
     return {
         f"{name.replace('.base_layer', '')}.{each.parameter_name}" if _is_on_parameter(each) else name: each
         for name, each in found.items()
+    }
+
+
+def _trained_rows(model: PreTrainedModel) -> dict[str, list[int]]:
+    """The tokens whose rows train, by table. An older run may have begun without some table."""
+    tables = model.peft_config["default"].trainable_token_indices or {}
+    delta = "{}.token_adapter.trainable_tokens_delta.default"
+    return {
+        name: ids for name, ids in tables.items() if model.get_parameter(delta.format(name)).requires_grad
     }
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -103,7 +104,11 @@ def _sized_by_vocabulary(model: PreTrainedModel) -> set[str]:
         config = copy.deepcopy(model.config)
         text = config.get_text_config()
         text.update({name: getattr(text, name) + more for name in _vocabulary_sizes(text)})
-        with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        with (
+            torch.random.fork_rng(devices=[]),
+            torch.device("meta"),
+            warnings.catch_warnings(action="ignore"),
+        ):
             return {name: len(each) for name, each in type(model)(config).state_dict().items() if each.ndim}
 
     before, after = count_rows(0), count_rows(1)
