@@ -33,7 +33,7 @@ def write_average(checkpoints: Sequence[Path], to: Path, on_progress: Callable[[
         shutil.copytree(last, to, ignore=shutil.ignore_patterns("*.safetensors"))
         done = 0
         for name, file in opened[-1].items():
-            tensors = {}
+            tensors: dict[str, Tensor] = {}
             for key in file.keys():  # noqa: SIM118
                 on_progress((done := done + 1) / len(holders[-1]))
                 if ".lora_A." in key:

@@ -48,7 +48,9 @@ class AdapterWeights:
         """Reads the adapter that `attach_adapters` has loaded."""
         if (kind := model.peft_config["default"].peft_type) != "LORA":
             raise NotLowRankError(kind.value)
-        factors, rows, copied = {}, {}, []
+        factors: dict[Target, LowRank] = {}
+        rows = {}
+        copied = []
         whole = {
             _plain_name(name): each.data
             for name, each in model.named_parameters()
@@ -114,7 +116,7 @@ class AdapterWeights:
 
     def tensors(self) -> dict[str, Tensor]:
         """The contents of adapter_model.safetensors."""
-        found = {}
+        found: dict[str, Tensor] = {}
         for key, each in self.factors.items():
             outer = sum(
                 other.module == key.module and other.position > key.position for other in self.factors
@@ -125,9 +127,9 @@ class AdapterWeights:
         for name, rows in self.rows.items():
             found[f"{name}.token_adapter.trainable_tokens_delta"] = torch.stack(list(rows.values()))
         wrappers = Counter(key.module for key in self.factors)
-        for name, each in self.whole.items():
+        for name, tensor in self.whole.items():
             module, _, leaf = name.rpartition(".")
-            found[f"{module}{'.base_layer' * wrappers[module]}.{leaf}"] = each
+            found[f"{module}{'.base_layer' * wrappers[module]}.{leaf}"] = tensor
         return {
             peft_key(name): each.clone(memory_format=torch.contiguous_format) for name, each in found.items()
         }

@@ -72,11 +72,12 @@ def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 
     _, inputs, outputs = matrices.shape
     matrices = matrices.to(rows.dtype)
-    if not (inputs % _ALIGNMENT or outputs % _ALIGNMENT):
-        return _grouped_mm(rows.contiguous(), matrices, ends)
-    rows = functional.pad(rows, (0, -inputs % _ALIGNMENT))
-    matrices = functional.pad(matrices, (0, -outputs % _ALIGNMENT, 0, -inputs % _ALIGNMENT))
-    return _grouped_mm(rows.contiguous(), matrices.contiguous(), ends)[:, :outputs]
+    if inputs % _ALIGNMENT:
+        rows = functional.pad(rows, (0, -inputs % _ALIGNMENT))
+    if inputs % _ALIGNMENT or outputs % _ALIGNMENT:
+        matrices = functional.pad(matrices, (0, -outputs % _ALIGNMENT, 0, -inputs % _ALIGNMENT)).contiguous()
+    products: Tensor = _grouped_mm(rows.contiguous(), matrices, ends)
+    return products[:, :outputs] if outputs % _ALIGNMENT else products
 
 
 def as_right_operand(experts: Any, weight: Tensor) -> Tensor:
