@@ -112,9 +112,9 @@ def _share_files(run: RunDirectory, new: RunDirectory, step: int) -> int:
 
     for source, target in [(run.plan, new.plan), (run.evaluation_set, new.evaluation_set)]:
         share(source, target)
-    for source, target in [(run.retain_set, new.retain_set), (run.replay_pool, new.replay_pool)]:
+    for source in (run.token_sample, run.retain_set, run.replay_pool):
         if source.exists():
-            share(source, target)
+            share(source, new.path / source.name)
     for source, target in [(run.base, new.base), (run.from_python, new.from_python)]:
         if source.exists():
             shutil.copytree(source, target, copy_function=share)

@@ -115,6 +115,19 @@ class ShardBuilder:
         shard = self.cache.find(key)
         return None if shard is None else self._maybe_unpad(shard)
 
+    def is_cached(self, index: int) -> bool:
+        self.on_progress("tokenizing", 0)
+        key = self._read_thread.submit(self._key_of, self._piece(index)).result()
+        return self.cache.path(key).exists()
+
+    def texts(self, index: int) -> list[Text]:
+        """Reads a piece again, with a new reader, so that the usual one keeps its place in each file."""
+        reader = PieceReader(self.root, self.options, self.plan.piece_bytes, self.on_progress)
+        try:
+            return [each for each in reader.records(self._piece(index)) if isinstance(each, Text)]
+        finally:
+            reader.extractor.close()
+
     def path(self, index: int) -> Path:
         return self.cache.path(self.key(index))
 
@@ -145,14 +158,20 @@ class ShardBuilder:
         # Computing a key reads the piece's files, so reuse a known key if its shard is still cached.
         if index in self._keys and (known := self.cache.find(self._keys[index])) is not None:
             return known
-        piece = tuple(span for span in self.plan.piece(index) if span.file.name not in self.gone)
-        key_text = f"{SHARD_FORMAT} {self._encoder_key} {self._reader.stamp(piece)}"
-        key = self._keys[index] = hashlib.sha256(key_text.encode()).hexdigest()[:KEY_LENGTH]
+        piece = self._piece(index)
+        key = self._keys[index] = self._key_of(piece)
         # Lock first and look second, because a shard is stored before its lock is released.
         locked, shard = self._locks.take(key) or ignore_lock, self.cache.find(key)
         found = _Read(piece, self._reader.records_by_span(piece)) if shard is None and locked else shard
         self._read_progress = None
         return found
+
+    def _piece(self, index: int) -> Piece:
+        return tuple(span for span in self.plan.piece(index) if span.file.name not in self.gone)
+
+    def _key_of(self, piece: Piece) -> str:
+        key_text = f"{SHARD_FORMAT} {self._encoder_key} {self._reader.stamp(piece)}"
+        return hashlib.sha256(key_text.encode()).hexdigest()[:KEY_LENGTH]
 
     def _encode_and_store(self, index: int, read: Future[Shard | _Read | None]) -> Shard | None:
         try:

@@ -34,6 +34,7 @@ from lmstream.formats import DATA_VERSION, RUN_FORMAT, read_document, to_json
 from lmstream.progress import ProgressCallback, no_progress
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
+from lmstream.tokenizer.fingerprint import Fingerprint
 
 _NEW_RUN = "start a new run with run=runs/another-name"
 
@@ -219,9 +220,9 @@ class Corpora:
             train[0] = replace(train[0], file_warnings=[*train[0].file_warnings, *splits])
         return cls(train, [], stored["number"], is_stored=True)
 
-    def store(self, run: RunDirectory, tokenizer: str) -> None:
+    def store(self, run: RunDirectory, tokenizer: Fingerprint) -> None:
         earlier = read_document(run.plan, RUN_FORMAT)["data.eval"] if self.number else []
-        document = {"format": RUN_FORMAT, "number": self.number, "tokenizer": tokenizer}
+        document = {"format": RUN_FORMAT, "number": self.number, "tokenizer": tokenizer.ids}
         document["data.train"] = list(map(_plan_entry, self.train))
         document["data.eval"] = earlier or list(map(_plan_entry, self.eval))
         atomic.write_file(run.plan, to_json(document) + "\n")
@@ -242,8 +243,8 @@ def is_planned_corpus(plan: dict[str, Any], data: DataSettings, moved: bool) -> 
     return True
 
 
-def check_tokenizer(run: RunDirectory, fingerprint: str) -> None:
-    if read_document(run.plan, RUN_FORMAT)["tokenizer"] != fingerprint:
+def check_tokenizer(run: RunDirectory, fingerprint: Fingerprint) -> None:
+    if read_document(run.plan, RUN_FORMAT)["tokenizer"] != fingerprint.ids:
         raise InputError(
             f"the tokenizer no longer gives the ids that it gave when {run.path} began",
             f"restore the model's files and the versions of transformers and tokenizers, or {_NEW_RUN}",

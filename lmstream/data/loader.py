@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from lmstream.corpus.storage import FileLostError
 from lmstream.data.counts import PROBLEMS_PER_CAUSE, Counts, ProblemSampler
 from lmstream.data.replay import ReplayPool
 from lmstream.data.shard import Arrays, Shard, gather, tokens_in
@@ -104,6 +105,18 @@ class DataLoader:
         end = batch.end._replace(places=(*batch.end.places, SourcePosition(taken=replayed + number)))
         return replace(batch, blocks=[*batch.blocks, *self.replay.take(replayed, number)], end=end)
 
+    def batch_if_at_hand(self, start: Position, size: int, end: Position, ahead: Position) -> Batch | None:
+        """Forms an earlier batch again, if that needs no tokenizing beyond what the batch at `ahead` does."""
+        if start.plan != self.plan:
+            return None
+        places = zip(self._sources.values(), *map(self._source_positions, (start, end, ahead)), strict=True)
+        try:
+            if all(source.is_at_hand(*own) for source, *own in places):
+                return self.batch_at(start, size)
+        except FileLostError:
+            pass  # the run journals that when it next needs the file
+        return None
+
     def _corpus_batch(self, start: Position, size: int) -> Batch:
         places, sources = self._source_positions(start), list(self._sources.values())
         if len(sources) == 1:
@@ -124,12 +137,14 @@ class DataLoader:
         return place.epoch + 1 if not others and source.is_used_up(place) else 0
 
     def source_at(self, index: int, position: Position) -> tuple[SourceStream, SourcePosition]:
-        return list(self._sources.values())[index], self._source_positions(position)[index]
+        return self.sources_at(position)[index]
+
+    def sources_at(self, position: Position) -> list[tuple[SourceStream, SourcePosition]]:
+        return list(zip(self._sources.values(), self._source_positions(position), strict=True))
 
     def blocks_per_epoch(self, position: Position) -> int:
         """Estimates the blocks taken from all sources during one epoch of the first source."""
-        places = zip(self._sources.values(), self._source_positions(position), strict=True)
-        blocks = [source.blocks_per_epoch(place) for source, place in places]
+        blocks = [source.blocks_per_epoch(place) for source, place in self.sources_at(position)]
         from_corpus = 1 - self.replay.share if self.replay else 1
         return round(blocks[0] * sum(self._weights) / self._weights[0] / from_corpus)
 

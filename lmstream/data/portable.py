@@ -12,11 +12,15 @@ from lmstream.corpus.file_types import PORTABLE_ENDING
 from lmstream.corpus.records import BadText, PortableSample, Reason
 from lmstream.data.shard import UNREADABLE, Shard, as_shard, sample_bytes, unpack_bytes
 from lmstream.errors import InputError
+from lmstream.tokenizer.fingerprint import Fingerprint
 
 SHARD_BYTES = 256 * 10**6
 _NAME = re.compile(r"part-(\d+)-of-(\d+)-\d+" + re.escape(PORTABLE_ENDING) + "$")
 
-ShardSettings = dict[str, str | int]  # the settings that a portable shard and a run must agree on
+_PIPELINE = "normalizer or pre-tokenizer"  # a stored name; shards of earlier releases lack it
+
+# The settings that a portable shard and a run must agree on.
+ShardSettings = dict[str, str | int | Fingerprint]
 
 
 def write_portable(
@@ -46,7 +50,7 @@ def write_portable(
             if stream.tell() >= limit:
                 _close(stream)
                 stream = begin_file()
-            stream.write(sample_bytes(f"{stem}-{number:08d}", shard, made_with=shard_settings))
+            stream.write(sample_bytes(f"{stem}-{number:08d}", shard, made_with=_stored(shard_settings)))
         _close(stream)
     for stale in set(folder.glob(f"{stem}-*{PORTABLE_ENDING}")) - set(paths):
         stale.unlink()
@@ -62,7 +66,10 @@ def read_portable(sample: PortableSample, shard_settings: ShardSettings) -> Shar
         return BadText(
             Reason.DAMAGED, len(sample.tar), f"{sample.file}: a sample of this portable shard is damaged"
         )
-    if differing := [key for key in shard_settings if made_with.get(key) != shard_settings[key]]:
+    wanted = _stored(shard_settings)
+    if _PIPELINE not in made_with or made_with.get("tokenizer") != wanted.get("tokenizer"):
+        wanted.pop(_PIPELINE, None)
+    if differing := [key for key in wanted if made_with.get(key) != wanted[key]]:
         remedy = "use the same model and settings"
         if differing == ["data.block_size"]:
             remedy = f"set data.block_size={made_with['data.block_size']}"
@@ -84,6 +91,15 @@ def missing_parts(names: Sequence[str]) -> list[str]:
     found = {(int(match[1]), int(match[2])) for name in shards if (match := _NAME.search(name))}
     expected = [(part, total) for total in {total for _, total in found} for part in range(1, total + 1)]
     return [f"{part}/{total}" for part, total in expected if (part, total) not in found]
+
+
+def _stored(settings: ShardSettings) -> dict[str, str | int]:
+    stored: dict[str, str | int] = {}
+    for key, value in settings.items():
+        stored |= (
+            {key: value.ids, _PIPELINE: value.pipeline} if isinstance(value, Fingerprint) else {key: value}
+        )
+    return stored
 
 
 def _close(stream: io.BufferedWriter) -> None:

@@ -223,6 +223,11 @@ def without_padding(arrays: Mapping[str, NDArray[Any]], name: str) -> NDArray[An
     return arrays[name][:, : mask.shape[1]][mask]
 
 
+def all_tokens(arrays: Arrays) -> NDArray[Any]:
+    """Returns the blocks' tokens end to end, not including padding."""
+    return without_padding(arrays, "tokens") if "lengths" in arrays else arrays["tokens"].ravel()
+
+
 def _token_mask(lengths: NDArray[Any]) -> NDArray[np.bool_]:
     """Returns a mask of the real tokens, as wide as the longest block."""
     return np.arange(lengths.max(initial=0), dtype=lengths.dtype) < lengths[:, None]

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lmstream.corpus.records import Text
+from lmstream.corpus.storage import FileLostError
 from lmstream.corpus.watcher import Changes
 from lmstream.data.builder import ShardBuilder
 from lmstream.data.counts import Counts
@@ -99,6 +102,35 @@ class SourceStream:
             self._last_arrival[0] <= position.epoch and not self._take_in_epoch(position, 1, peek=True).blocks
         )
 
+    def is_at_hand(self, start: SourcePosition, end: SourcePosition, ahead: SourcePosition) -> bool:
+        """Whether each shard from `start` to `end` is cached, or is in the window that is needed `ahead`.
+
+        A piece with a file that was ever lost does not count, as it may have had other blocks then.
+        """
+        pieces: list[int] = []
+        for epoch in range(start.epoch, end.epoch + 1):
+            first = start.window if epoch == start.epoch else 0
+            after = end.window + 1 if epoch == end.epoch else None
+            pieces += chain.from_iterable(self._order(epoch).windows[first:after])
+        lost = frozenset().union(*self._lost_from.values())
+        if any(span.file.name in lost for piece in pieces for span in self.builder.plan.piece(piece)):
+            return False
+        needed = self._pieces_at(ahead)
+        return all(piece in needed or self.builder.is_cached(piece) for piece in pieces)
+
+    def shards_at(self, position: SourcePosition) -> Sequence[Shard]:
+        """The shards of the window at `position`. There are none where a following run waits."""
+        return self._load_window(position.epoch, position.window).shards if self._pieces_at(position) else []
+
+    def some_texts_at(self, position: SourcePosition) -> list[Text]:
+        """The texts of one piece of the window at `position`, if it has one that can be read by itself."""
+        far = [pieces[1:] for pieces in self.builder.plan.sequential_files()]
+        near = (piece for piece in self._pieces_at(position) if not any(piece in each for each in far))
+        try:
+            return next(map(self.builder.texts, near), [])
+        except FileLostError:  # the run journals that when it next needs the file
+            return []
+
     def next_boundary(self, position: SourcePosition) -> Boundary:
         """The first place where files can join without changing a batch before `position`."""
         is_at_end = position.window >= len(self._order(position.epoch).windows)
@@ -142,6 +174,10 @@ class SourceStream:
     @property
     def _last_arrival(self) -> tuple[int, int]:
         return next(reversed(self._arrivals), (0, 0))
+
+    def _pieces_at(self, position: SourcePosition) -> list[int]:
+        windows = self._order(position.epoch).windows
+        return windows[position.window] if position.window < len(windows) else []
 
     def _take_in_epoch(self, start: SourcePosition, most: int, peek: bool = False) -> SourceBlocks:
         blocks: list[tuple[Shard, int]] = []

@@ -38,16 +38,21 @@ class LoadedTokenizer:
         """Writes the tokenizer's class into files that lack it, or the model beside them would decide it."""
         name = type(pretrained).__name__
         stored_class = str(_settings_in(found).get("tokenizer_class")).removesuffix("Fast")
-        if stored_class in (name, "PreTrainedTokenizer"):
+        if stored_class == name or (stored_class == "PreTrainedTokenizer" and is_generic(pretrained)):
             return cls(pretrained, found)
         return cls(pretrained, _with_settings(found, tokenizer_class=name), found)
+
+    def beside(self, model_type: str) -> Self:
+        """Returns the tokenizer that the files, as they were found, load as beside a model of this type."""
+        found = self.originals or self.files
+        return self.from_found(_load(found | _config_file(model_type)), found)
 
     def files_for_model_type(self, model_type: str) -> dict[str, bytes]:
         """Returns the least changed files that load as this tokenizer beside a config.json of this type.
 
         For a few model types, such as qwen2, AutoTokenizer overrides the class that `files` name.
         """
-        config = {"config.json": _to_json({"model_type": model_type})}
+        config = _config_file(model_type)
         for files in filter(None, (self.originals, self.files)):
             try:
                 if type(_load(files | config)) is type(self.pretrained):
@@ -56,6 +61,10 @@ class LoadedTokenizer:
                 continue
         # AutoTokenizer keeps the class of files that declare custom code, and never looks for that code.
         return _with_settings(self.files, auto_map={"AutoTokenizer": [f"none.{_GENERIC_CLASS}", None]})
+
+
+def is_generic(pretrained: Any) -> bool:
+    return type(pretrained) is getattr(transformers, _GENERIC_CLASS)
 
 
 def write_files(files: Mapping[str, bytes], folder: Path) -> None:
@@ -68,6 +77,10 @@ def _load(files: Mapping[str, bytes]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         write_files(files, Path(folder))
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _config_file(model_type: str) -> dict[str, bytes]:
+    return {"config.json": _to_json({"model_type": model_type})}
 
 
 def _settings_in(files: Mapping[str, bytes]) -> dict[str, Any]:

@@ -15,7 +15,8 @@ from lmstream.corpus.storage import is_outage
 from lmstream.disk import mount_errors_explained
 from lmstream.errors import InputError
 from lmstream.tokenizer import hub, ru_transformers
-from lmstream.tokenizer.files import DEFINITION, SETTINGS, LoadedTokenizer
+from lmstream.tokenizer.files import DEFINITION, SETTINGS, LoadedTokenizer, is_generic
+from lmstream.tokenizer.run_class import class_of_run, model_type_of
 from lmstream.tokenizer.sentence_piece import SentencePiece
 from lmstream.tokenizer.special import guess_roles
 from lmstream.tokenizer.youtokentome import YouTokenToMe, is_youtokentome
@@ -40,10 +41,29 @@ def load_tokenizer(name: str) -> LoadedTokenizer:
         return _from_ru_transformers(name.removeprefix(RU_TRANSFORMERS))
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
-        return _from_repository(str(path))
+        return _from_folder(path)
     if os.path.exists(path) or path.suffix in (".json", ".model") or name.startswith(("/", ".", "~")):
         return _from_file(path)
-    return _from_repository(name)
+    loaded = _from_repository(name)
+    # transformers takes the generic class for some models by their hub name, which a saved copy lacks.
+    return _for_saving(loaded, name) if loaded.originals and is_generic(loaded.pretrained) else loaded
+
+
+def _from_folder(folder: Path) -> LoadedTokenizer:
+    """A run's checkpoint loads as the class that the run began with, whichever its config.json selects."""
+    loaded = _from_repository(str(folder))
+    first_class = class_of_run(folder, loaded)
+    if first_class in (None, type(loaded.pretrained)):
+        return loaded
+    return _for_saving(_from_repository(str(folder), first_class), str(folder))
+
+
+def _for_saving(loaded: LoadedTokenizer, model: str) -> LoadedTokenizer:
+    """Keeps only files that load as this tokenizer beside a copy of the model's config.json."""
+    if not (model_type := model_type_of(model)):
+        return loaded
+    files = loaded.files_for_model_type(model_type)
+    return loaded if files == loaded.originals else LoadedTokenizer(loaded.pretrained, files)
 
 
 def _from_ru_transformers(path: str) -> LoadedTokenizer:
@@ -56,7 +76,7 @@ def _from_ru_transformers(path: str) -> LoadedTokenizer:
     return _from_file(file, as_ru_transformers=True)
 
 
-def _from_repository(name: str) -> LoadedTokenizer:
+def _from_repository(name: str, loader: Any = transformers.AutoTokenizer) -> LoadedTokenizer:
     failure: Exception = ValueError("it has no vocabulary")
     hub.download_side_files(name, "config.json", *_ALWAYS_READ)
     if not hub.is_cached(name, DEFINITION):
@@ -65,7 +85,7 @@ def _from_repository(name: str) -> LoadedTokenizer:
         read = _ALWAYS_READ if (folder / DEFINITION).exists() else (*_ALWAYS_READ, *_WITHOUT_DEFINITION)
         check_no_lfs_pointers(folder / each for each in read)
     try:
-        pretrained = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        pretrained = loader.from_pretrained(name, trust_remote_code=False)
         # With no tokenizer files, transformers makes an empty tokenizer and says nothing.
         if len(pretrained.get_vocab().keys() - pretrained.get_added_vocab().keys()) > 1:
             return _with_source_files(name, pretrained)

@@ -40,6 +40,9 @@ class TokenSample:
     texts: Sequence[str]
     ids: Sequence[list[int]]
     conversations: Sequence[SampledConversation] = ()  # only in a chat run
+    tokenizer_class: str = ""  # the run's checkpoints load as this class, whatever their config.json says
+    pipeline: str = ""  # as in `Fingerprint`
+    mixed_through: int = 0  # up to this step, an earlier release may have resumed with another tokenizer
 
     @classmethod
     def of(cls, texts: Sequence[str], encode: Encode) -> Self:
@@ -62,7 +65,7 @@ class TokenSample:
         if stored.get("crc32") != _checksum(sample):
             raise damaged
         conversations = [SampledConversation(**each) for each in sample["conversations"]]
-        return cls(sample["texts"], sample["ids"], conversations)
+        return cls(**sample | {"conversations": conversations})
 
     def write(self, path: Path) -> None:
         sample = asdict(self)

@@ -13,6 +13,7 @@ import tokenizers
 from lmstream.corpus.records import WORD_GAP, Text
 from lmstream.tokenizer.fast import Encoded, FastEncoder
 from lmstream.tokenizer.files import EXTENSION
+from lmstream.tokenizer.fingerprint import Fingerprint, pipeline_digest
 from lmstream.tokenizer.ru_transformers import LINE_BREAK
 from lmstream.tokenizer.token_bytes import BYTE_TOKEN, spell_vocabulary
 
@@ -59,16 +60,17 @@ class Tokenizer:
         self.opening: list[int] = [begin_id] if pretrained(_ANCHOR)["input_ids"][:1] == [begin_id] else []
 
     @cached_property
-    def fingerprint(self) -> str:
-        """A digest that changes when the same text would get different ids."""
+    def fingerprint(self) -> Fingerprint:
+        """Changes when the same text would get different ids."""
         # Two extensions of one vocabulary may agree on every probe.
         extension = [mark] if (mark := self.pretrained.init_kwargs.get(EXTENSION)) else []
-        return _digest(self._ids(_PROBES), self.opening, self.end_id, self.size, *extension)
+        ids = _digest(self._ids(_PROBES), self.opening, self.end_id, self.size, *extension)
+        return Fingerprint(ids, pipeline_digest(self.pretrained))
 
     @cached_property
     def cache_key(self) -> str:
         """A digest that changes with anything in the tokenizer's definition."""
-        return _digest(self.fingerprint, self._definition or sorted(self._vocabulary.items()))
+        return _digest(self.fingerprint.ids, self._definition or sorted(self._vocabulary.items()))
 
     def encode(self, texts: Sequence[Text]) -> Encoded:
         """Encodes texts without special tokens. A part of a file gets the ids it has in the whole file."""
@@ -95,6 +97,10 @@ class Tokenizer:
             lengths[anchored] -= len(self._anchor_ids)
         return Encoded(ids, np.add.reduceat(lengths, first_chunks) if texts else lengths)
 
+    def plain_ids(self, text: str) -> list[int]:
+        """The ids that `transformers` itself gives, without added special tokens."""
+        return list(self.pretrained(text, add_special_tokens=False, verbose=False)["input_ids"])
+
     def encode_prompt(self, prompt: str) -> list[int]:
         return [*self.opening, *self._ids([prompt])[0]] or [self.end_id]
 
@@ -103,6 +109,12 @@ class Tokenizer:
             list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False
         )
         return text
+
+    def decode_each(self, ids: Sequence[int]) -> list[str]:
+        """Decodes each token by itself. A special token gives an empty string."""
+        if self._backend is None:
+            return [self.decode([token], special=False) for token in ids]
+        return list(self._backend.decode_batch([[token] for token in ids]))
 
     def count_bytes(self, ids: Sequence[int]) -> int:
         """Counts the UTF-8 bytes of text that these tokens stand for. Special tokens count as none."""

@@ -17,7 +17,6 @@ from lmstream.config import dotted
 from lmstream.config.dotted import with_changes
 from lmstream.config.schema import Config
 from lmstream.config.traits import Trait
-from lmstream.data.corpora import check_tokenizer
 from lmstream.data.loader import DataLoader
 from lmstream.data.replay import ReplayPool
 from lmstream.data.shard import tokens_in
@@ -52,6 +51,7 @@ from lmstream.training.metrics import MetricsProcessor
 from lmstream.training.oom_retry import OomRetry
 from lmstream.training.optimizer import Optimizer
 from lmstream.training.preflight import Preflight, report_plan, report_times
+from lmstream.training.resume_check import ResumeCheck
 from lmstream.training.rollback import choose_checkpoint
 from lmstream.training.state import TrainState
 from lmstream.training.trainer import Trainer
@@ -79,8 +79,10 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
 
     # The checkpoint, and the task.
     checkpoint = _find_checkpoint(context)
-    spec = _load_spec(context, checkpoint)
+    resume_check = ResumeCheck(context)
+    spec = resume_check.check_tokenizer(_load_spec(context, checkpoint), from_checkpoint=bool(checkpoint))
     task, task_settings = resolve_task(config, spec, context.corpora.train, progress)
+    resume_check.check_template(task)
     config = with_changes(config, task_settings)
 
     with DataPipeline(context.corpora, task, config, progress, reporter.set_warning) as pipeline:
@@ -108,6 +110,8 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
         loader.replay = loader.replay and replace(loader.replay, warn=reporter.set_warning)
         follower = CorpusFollower(state, loader, context.corpora.train, task, config, live, dist)
         follower.catch_up()
+        resume_check.check_last_batch(state, loader)
+        resume_check.store_sample(task, loader, state, eval_set.arrays)
         workload = Workload(config, engine, loader, state.next_position)
 
         with device.raising_on_oom(), device.detecting_shared_gpu():
@@ -220,10 +224,7 @@ def _load_spec(context: RunContext, checkpoint: Path | None) -> ModelSpec:
     reporter.info(f"loading {checkpoint or config.model.name}")
     silence_libraries(download_bars=reporter.console.is_terminal)
     with context.live.signals.interruptible():
-        spec = model_spec_for(config, checkpoint)
-    if context.journal.started:
-        check_tokenizer(context.run, spec.tokenizer.fingerprint)
-    return spec
+        return model_spec_for(config, checkpoint)
 
 
 def _eval_set(context: RunContext, pipeline: DataPipeline) -> EvaluationSet:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from lmstream.config.schema import Config, TrainSettings, resolved_int
 from lmstream.data.loader import Batch, Position
@@ -27,6 +27,13 @@ class StepResult:
     epochs: dict[str, float]
 
 
+class BatchRequest(NamedTuple):
+    """What the loader was asked for. Checkpoints store it as a list."""
+
+    start: Position
+    size: int  # the batch has fewer blocks at the end of an epoch
+
+
 @dataclass
 class TrainState:
     """How far the run has come: its step, its place in the data, and the health of its loss."""
@@ -37,6 +44,7 @@ class TrainState:
     warmup_end: Progress = field(default_factory=Progress)  # the progress at the end of the warm-up
     position: Position = field(default_factory=Position)  # where the last batch ended
     last: StepResult | None = None
+    last_request: BatchRequest | None = None
     skipped_steps: int = 0
     health: LossHealth = field(default_factory=LossHealth)
 
@@ -80,6 +88,7 @@ class TrainState:
 
     def advance(self, batch: Batch, result: StepResult) -> None:
         warmup_steps = resolved_int(self.settings.warmup_steps)
+        self.last_request = BatchRequest(batch.start, self.settings.batch_size)
         self.progress, self.position, self.last = self.progress.after(batch), batch.end, result
         self.skipped_steps += result.skipped
         self.health = self.health.after(
@@ -94,6 +103,7 @@ class TrainState:
             "warmed_up": self.warmup_end._asdict(),
             "position": self.position,
             "last": self.last and asdict(self.last),
+            "last_request": self.last_request,
             "skipped_steps": self.skipped_steps,
             "health": self.health.stored(),
         }
@@ -103,8 +113,20 @@ class TrainState:
         self.position = Position.parse(state["position"])
         self.last, self.skipped_steps = StepResult(**state["last"]), state["skipped_steps"]
         self.health = LossHealth.parse(state["health"])
+        self.last_request = self._stored_request(state.get("last_request"))
         if any(entry["step"] == self.step for entry in self.journal.rollbacks[-1:]):
             # A checkpoint proves healthy only after it is saved. A rollback to it is that proof.
             self.health = replace(self.health, healthy_through=self.step)
         if self.position.plan < self.plan:  # the reference batch and the typical loss are of another corpus
             self.health = LossHealth(healthy_through=self.step)
+
+    def _stored_request(self, stored: list[Any] | None) -> BatchRequest | None:
+        if stored:
+            return BatchRequest(Position.parse(stored[0]), stored[1])
+        # An earlier release stored none, but the reference batch is the last one if that had a normal loss.
+        reference = self.health.reference
+        if not reference or reference.start.plan != self.position.plan:
+            return None
+        if reference.start.blocks + reference.size != self.position.blocks:
+            return None
+        return BatchRequest(reference.start, self.journal.config_after(self.step - 1).train.batch_size)
