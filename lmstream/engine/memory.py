@@ -21,6 +21,8 @@ USE_LESS_MEMORY = "choose a recipe that needs less memory, or a device that has 
 
 _LORA_SHARE = 0.02  # of the weights; adapters of rank 16 are less than that in any model too large to fit
 _MOST_PROCESSES = 1024
+_UNPACKED_AT_ONCE = 2**30  # elements, as in model/quantized.py
+_UNPACKED_SCALE_BYTES = 4 / 64  # for each element
 _USABLE_SHARE = 0.85  # the rest is lost to the allocator's fragmentation and to libraries
 
 
@@ -36,6 +38,8 @@ class MemoryEstimate:
     shards: int
     held: WeightFormat
     quantized: int  # the weights that are held in 4 bits
+    largest_quantized: int  # the elements of the largest such tensor
+    carried: int  # the elements that stay off the device, as a tower's do, but are in the model's files
 
     @classmethod
     def of(cls, engine: Engine, optimizer: str) -> Self:
@@ -61,12 +65,19 @@ class MemoryEstimate:
         )
         total, layers = count_weights(model.parameters()), sorted(map(count_weights, weights_by_layer(model)))
         held = weights or WeightFormat()
-        matrices = [each.weight for each in held.quantized_layers(model).values()]
-        packed = count_weights(
-            [*matrices, *(each for each in model.parameters() if each.dtype == torch.uint8)]
-        )
+        packed = (each for each in model.parameters() if each.dtype == torch.uint8)
+        quantized = [count_weights([each]) for each in [*held.quantized_weights(model).values(), *packed]]
         return cls(
-            total, sizes, total - sum(layers[:-2]), optimizer, precision != "fp32", shards, held, packed
+            weights=total,
+            trained=sizes,
+            gathered=total - sum(layers[:-2]),
+            optimizer=optimizer,
+            half_precision=precision != "fp32",
+            shards=shards,
+            held=held,
+            quantized=sum(quantized),
+            largest_quantized=max(quantized, default=0),
+            carried=sum(each.numel() for each in getattr(model, "carried", {}).values()),
         )
 
     @property
@@ -80,6 +91,12 @@ class MemoryEstimate:
         return int(
             self.held.trained_itemsize * trained + self.held.itemsize * frozen + NF4_BYTES * self.quantized
         )
+
+    @property
+    def unpacked_bytes(self) -> int:
+        """The temporary memory of a product with a tensor in 4 bits, such as one of a layer's experts."""
+        copies = 2 if self.largest_quantized > _UNPACKED_AT_ONCE else 1  # its parts, and then the whole
+        return int(self.largest_quantized * (copies * self.held.itemsize + _UNPACKED_SCALE_BYTES))
 
     @property
     def gradient_bytes(self) -> int:
@@ -109,7 +126,9 @@ class MemoryEstimate:
         in_fp32 = (
             self.weights - self.quantized if self.held.itemsize == 4 else self.trained.total * self.held.lora
         )
-        return self.minimum_bytes + max(self.update_bytes, 2 * in_fp32 * self.half_precision)
+        return self.minimum_bytes + max(
+            self.update_bytes, 2 * in_fp32 * self.half_precision + self.unpacked_bytes
+        )
 
     def remedies(self, device: Device) -> list[str]:
         """Describes the settings under which the model would fit, starting with the mildest change."""

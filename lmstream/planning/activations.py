@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from transformers import masking_utils
 
 from lmstream import phrases
 from lmstream.device.device import DTYPES
+from lmstream.model.attention_span import layer_types
 from lmstream.model.chunked_loss import CHUNK_LOGITS, ChunkedLossFunction
 from lmstream.model.fast_path import fuse_activations, skip_packing_check
 from lmstream.model.layers import layers_of
@@ -22,10 +22,11 @@ from lmstream.model.lora import skip_input_casts
 from lmstream.model.loss import ModelLoss
 from lmstream.model.placement import WeightFormat
 from lmstream.model.types import PreTrainedModel
+from lmstream.planning.fake_attention import FakeAttention
 from lmstream.planning.fake_device import CudaKernels, LiveBytes
 
 ROUGH_VALUES = 25  # saved for each token, layer and unit of width; about what a Llama layer saves
-_LONGEST_DENSE_MASK = 4096  # tokens; beyond this, model/long_attention.py builds no mask
+_FEW_LAYERS = 12
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Pass:
     blocks: int
     length: int
     target_share: float  # of the tokens, for a model that predicts tokens
-    packed: bool  # several texts share a block, and a mask keeps them apart
+    packed: bool  # several texts share a block, and attention keeps them apart
     weights: WeightFormat
     precision: str
     checkpointing: bool
@@ -46,6 +47,10 @@ class Pass:
     @property
     def targets(self) -> int:
         return max(1, round(self.blocks * self.length * self.target_share))
+
+    @property
+    def has_flash_attention(self) -> bool:
+        return self.device_type == "cuda" and self.has_bf16 and self.precision != "fp32"
 
 
 @dataclass(frozen=True)
@@ -86,23 +91,25 @@ def loss_bytes(model: PreTrainedModel, shape: Pass) -> int:
 def _trace(model: PreTrainedModel, shape: Pass) -> PassMemory:
     """Traces a few layers. Each layer that is left out holds as much as one of its kind that is traced."""
     layers = layers_of(model)
-    stand_ins = _stand_ins(layers)
-    depth = len(layers) - len(stand_ins)
+    stand_ins = _stand_ins(layers, layer_types(model.config.get_text_config(), len(layers)))
+    depth = 1 + max(set(range(len(layers))) - stand_ins.keys(), default=-1)
     with FakeTensorMode(allow_non_fake_inputs=True):
         short = _fake_copy(model, layers[depth:], shape)
         live = LiveBytes([*short.parameters(), *short.buffers()])
         kept = _first_layers(model, short, depth)
-        with live, _kernels(shape):
+        for number in (each for each in stand_ins if each < depth):
+            kept[number].forward = lambda hidden, *_, **__: hidden
+        with live, _kernels(shape), _attention(model, shape).applied_to(short):
             # The peak comes in the forward pass, or at either end of the backward pass.
             with torch.autocast("cpu", DTYPES[shape.precision], enabled=shape.precision != "fp32"):
                 with _counting_by_layer(kept, live) as held:
                     loss = _forward(short, shape)
                 before = live.by_label.copy()
             cached = before - live.by_label  # autocast's copies of weights, if nothing else needs them
-            forward = live.take_peak() + sum(held[each] for each in stand_ins)
-            left_out = sum(held[each] - cached[each + 1] for each in stand_ins)
+            forward = live.take_peak() + sum(held[each] for each in stand_ins.values())
+            left_out = sum(held[each] - cached[each + 1] for each in stand_ins.values())
             moments = _backward(short, loss, live)
-    gradients = sum(_gradient_bytes(layer, shape) for layer in layers[depth:])
+    gradients = sum(_gradient_bytes(layers[number], shape) for number in stand_ins)
     # Whatever the left-out layers hold is there until the backward pass has left the last traced layer.
     last = {id(each) for layer in kept[-1:] for each in layer.parameters()}
     top = max((number for number, (weight, _, _) in enumerate(moments) if weight in last), default=-1)
@@ -113,14 +120,20 @@ def _trace(model: PreTrainedModel, shape: Pass) -> PassMemory:
     return PassMemory(max(first), max(later))
 
 
-def _stand_ins(layers: list[nn.Module]) -> list[int]:
-    """For each layer that need not be traced, the index of a layer before it with the same weights.
+def _stand_ins(layers: list[nn.Module], types: list[str]) -> dict[int, int]:
+    """By the index of each layer that need not be traced, that of a layer before it of its type and weights.
 
     The very first layer stands in for none, as it saves less if its input needs no gradient.
     """
-    kinds = [tuple((each.shape, each.requires_grad) for each in layer.parameters()) for layer in layers]
-    examples = [kinds.index(kind, 1) for kind in kinds[1:]]
-    return examples[max(examples, default=0) :]
+    weights = [tuple((each.shape, each.requires_grad) for each in layer.parameters()) for layer in layers]
+    kinds = list(zip(types, weights, strict=True))
+    examples = {number: kinds.index(kinds[number], 1) for number in range(1, len(kinds))}
+    depth = 1 + max(examples.values(), default=0)
+    traced = set(range(depth))
+    if depth > _FEW_LAYERS:  # a kind begins late, as where Gemma 4 reuses the last keys of the kind before
+        last_of_kinds = {kind: number for number, kind in enumerate(kinds[:depth])}
+        traced = {*examples.values(), *last_of_kinds.values()}
+    return {number: example for number, example in examples.items() if number not in traced}
 
 
 def _first_layers(model: PreTrainedModel, short: PreTrainedModel, depth: int) -> list[nn.Module]:
@@ -132,7 +145,7 @@ def _first_layers(model: PreTrainedModel, short: PreTrainedModel, depth: int) ->
 def _fake_copy(model: PreTrainedModel, dropped: list[nn.Module], shape: Pass) -> PreTrainedModel:
     """Copies a meta model to fake tensors without the `dropped` layers, and prepares it as `Engine` does."""
     gap, dtypes = nn.Identity(), shape.weights.dtypes(model)
-    copies: dict[int, Any] = dict.fromkeys(map(id, dropped), gap)
+    copies: dict[int, Any] = dict.fromkeys(map(id, dropped), gap) | {id(model.carried): {}}
     unused = {id(each) for layer in dropped for each in layer.parameters()}
     unused -= {
         id(each) for layer in layers_of(model) if id(layer) not in copies for each in layer.parameters()
@@ -162,14 +175,20 @@ def _fake_copy(model: PreTrainedModel, dropped: list[nn.Module], shape: Pass) ->
 def _kernels(shape: Pass) -> Iterator[None]:
     with ExitStack() as stack:
         if shape.device_type == "cuda":
-            stack.enter_context(CudaKernels(shape.has_bf16 and shape.precision != "fp32"))
+            stack.enter_context(CudaKernels(shape.has_flash_attention))
         if not shape.packed:
             stack.enter_context(skip_packing_check())
-        if shape.length > _LONGEST_DENSE_MASK:
-            masks = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
-            stack.callback(masks.register, "sdpa", masks["sdpa"])
-            masks.register("sdpa", lambda **_: None)
         yield
+
+
+def _attention(model: PreTrainedModel, shape: Pass) -> FakeAttention:
+    return FakeAttention(
+        model.config.get_text_config()._attn_implementation,
+        packed=shape.packed,
+        on_cuda=shape.device_type == "cuda",
+        has_flash_attention=shape.has_flash_attention,
+        dtype=DTYPES[shape.precision],
+    )
 
 
 @contextmanager

@@ -6,7 +6,9 @@ from lmstream.checkpoint.store import Retention
 from lmstream.config.schema import Config
 from lmstream.engine.build import needs_sharding
 from lmstream.engine.memory import MemoryEstimate
+from lmstream.model.attention_span import attended_share
 from lmstream.model.flops import ModelFlops
+from lmstream.model.layers import layers_of
 from lmstream.model.placement import WeightFormat
 from lmstream.model.types import PreTrainedModel
 from lmstream.model.weights import stored_itemsize
@@ -118,9 +120,7 @@ class Forecaster:
         # One device frees the gradients before each step, so a step of one pass starts without them.
         one_pass = self.target.count == 1 and shape.blocks == self._local_batch(config)
         training = traced.first - state.gradient_bytes if one_pass else traced.later
-        matrices = state.held.quantized_layers(model).values()
-        unpacked = state.held.itemsize * max((each.weight.numel() for each in matrices), default=0)
-        peak = state.minimum_bytes + max(training + unpacked, state.update_bytes)
+        peak = state.minimum_bytes + max(training + state.unpacked_bytes, state.update_bytes)
         if one_pass and config.eval.every != "off" and config.eval.blocks:  # it runs beside the gradients
             copies = 2 * state.trained.total * (state.half_precision and state.held.trained_itemsize == 4)
             return max(peak, state.minimum_bytes + copies + loss_bytes(model, shape))
@@ -129,18 +129,23 @@ class Forecaster:
     def _disk_bytes(self, config: Config, state: MemoryEstimate) -> tuple[int, int]:
         """One checkpoint, and the whole run, as training/estimate.py counts them."""
         saving, lora = config.checkpoint, state.held.lora
-        checkpoint = (4 * state.trained.total if lora else state.weight_bytes) + state.optimizer_bytes
+        itemsize = stored_itemsize(self.skeletons.model_config)
+        weights = 4 * state.trained.total if lora else state.weight_bytes + itemsize * state.carried
+        checkpoint = weights + state.optimizer_bytes
         steps = (self.tokens or 0) // (config.train.batch_size * self.skeletons.block_size)
         kept = saving.keep + Retention(saving.keep, saving.milestones).milestones_within(steps)
         copies = 2 if lora else 1  # the finished model, and LoRA's base
-        models = copies * state.weights * stored_itemsize(self.skeletons.model_config)
+        models = copies * (state.weights + state.carried) * itemsize
         return checkpoint, checkpoint * (kept + _EXTRA_CHECKPOINTS) + models
 
     def _tokens_per_second(self, config: Config, model: PreTrainedModel, shape: Pass) -> float | None:
         card, length = self.target.card, shape.length
         if not card.tflops:
             return None
-        cost = ModelFlops.of(model).for_batch(1, length, round(length * shape.target_share)) / length
+        flops = ModelFlops.of(model)
+        share = attended_share(model.config.get_text_config(), len(layers_of(model)), length)
+        flops = replace(flops, per_pair=share * flops.per_pair)
+        cost = flops.for_batch(1, length, round(length * shape.target_share)) / length
         if shape.checkpointing:  # one more forward pass, which is half of a pass over frozen weights
             cost *= 3 / 2 if shape.weights.lora else 4 / 3
         if config.lora.base == "nf4":

@@ -9,6 +9,7 @@ from lmstream.config.dotted import Settings
 from lmstream.config.schema import Config
 from lmstream.errors import InputError
 from lmstream.model.load_errors import silence_libraries
+from lmstream.planning.fake_attention import delta_rule_kernels
 from lmstream.planning.forecast import Forecast, Forecaster
 from lmstream.planning.length import tokens_by_corpus, tokens_by_settings
 from lmstream.planning.skeleton import Skeletons
@@ -39,6 +40,7 @@ class Plan:
     tokens: int | None  # the run's length
     given: Forecast
     recipes: list[Recipe]
+    assumes_linear_attention_kernels: bool
 
     @property
     def best(self) -> Recipe | None:
@@ -59,9 +61,10 @@ def make_plan(config: Config, target: Target, list_corpus: bool = False) -> Plan
         for name, chosen in _choices(config, target)
         if (recipe := _fit(forecaster, config, name, chosen))
     ]
-    weights = skeletons.model_for(config).named_parameters()
-    parameters = sum(each.numel() for name, each in weights if ".lora_" not in name)
-    return Plan(config, target, parameters, skeletons.block_size, forecaster.tokens, given, recipes)
+    model = skeletons.model_for(config)
+    parameters = sum(each.numel() for name, each in model.named_parameters() if ".lora_" not in name)
+    kernels = target.kind == "cuda" and bool(delta_rule_kernels(model))
+    return Plan(config, target, parameters, skeletons.block_size, forecaster.tokens, given, recipes, kernels)
 
 
 def forecast_as_given(forecaster: Forecaster, config: Config) -> Forecast:

@@ -97,7 +97,7 @@ def _advice(plan: Plan) -> Iterator[str]:
     if plan.given.fits:
         yield "The settings fit as given."
     if not (best := plan.best):
-        yield "No recipe fits: choose a smaller model.name or data.block_size, or more memory."
+        yield "No recipe fits: choose a smaller model.name or data.block_size, more memory, or more GPUs."
         return
     yield f"The best recipe that fits is {best.name}. To use it, add these settings to a new run:"
     yield "  " + shlex.join(f"{key}={dotted.shown(value)}" for key, value in best.settings.items())
@@ -119,6 +119,8 @@ def _assumptions(plan: Plan) -> Iterator[str]:
             yield f"Time is for about {plan.tokens:,} tokens: one for every {BYTES_A_TOKEN} bytes of text."
     if plan.config.model.tokenizer:
         yield "The vocabulary is taken to be as large as the model's own, since model.tokenizer is not read."
+    if plan.assumes_linear_attention_kernels:
+        yield "Recurrent layers are taken to have their kernels: pip install 'lmstream[linear-attention]'."
     forecasts = [plan.given, *(each.forecast for each in plan.recipes)]
     if why := next(filter(None, (each.untraced for each in forecasts)), None):
         yield f"This model cannot run without its weights ({why})."

@@ -10,10 +10,13 @@ from torch import nn
 
 from lmstream.config.schema import Config
 from lmstream.model import freezing, lora
+from lmstream.model.dequantize import check_not_quantized
+from lmstream.model.experts import use_grouped_products
 from lmstream.model.load_errors import WORKING_FAMILY, loading
 from lmstream.model.spec import ModelSpec, base_and_adapter, load_model_config
+from lmstream.model.towers import detach_towers
 from lmstream.model.types import PreTrainedModel
-from lmstream.model.weights import check_not_quantized, set_dropout
+from lmstream.model.weights import model_class, set_dropout
 from lmstream.tasks.build import task_class
 
 
@@ -50,12 +53,16 @@ class Skeletons:
         return self._built[key]
 
     def _build(self, config: Config) -> PreTrainedModel:
-        auto_class, name = task_class(config.task).auto_class, config.model.name
+        name = config.model.name
+        auto_class = model_class(task_class(config.task).auto_class, self.model_config)
         with torch.device("meta"):
             with loading(f"the architecture of {name} for task={config.task}", WORKING_FAMILY):
                 model = auto_class.from_config(
                     copy.deepcopy(self.model_config), dtype=torch.float32, trust_remote_code=False
                 )
+            detach_towers(model)
+            model.towers = {}  # `carried` still has their tensors
+            use_grouped_products(model)
             if config.lora.rank:
                 for each in model.modules():
                     if type(each).__name__ == "FalconLinear":  # LoRA would need values to recognize it

@@ -75,7 +75,7 @@ class Workload:
         memory = MemoryEstimate.of(engine, settings.optimizer)
         milestones = Retention.of(saving).milestones_within(self.steps)
         copies = 2 if config.lora.rank else 1  # the finished model, and LoRA's base
-        models = copies * memory.weights * stored_itemsize(engine.task.spec.config)
+        models = copies * (memory.weights + memory.carried) * stored_itemsize(engine.task.spec.config)
         blocks_read = min(self._epoch_blocks, (self.steps + 1) * self._batch_size)
         stored_block = sum(array.nbytes for array in self._longest.values())
         return RunEstimate(

@@ -5,13 +5,17 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
+import transformers
 
 from lmstream import load_config
 from lmstream.device.gpus import CARDS, find_card
+from lmstream.model.attention_span import attended_share
 from lmstream.planning.forecast import Forecaster
 from lmstream.planning.recipes import forecast_as_given
 from lmstream.planning.skeleton import Skeletons
 from lmstream.planning.target import Target
+from tools.tiny_published import PUBLISHED, quantize_to_fp8, write_published
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
@@ -35,6 +39,11 @@ LLAMA_3_8B = shape("llama", 4096, 14336, 32, 32, 8, 128256)
 QWEN_3_8B = shape("qwen3", 4096, 12288, 36, 32, 8, 151936, head_dim=128)
 TINY_LLAMA = shape("llama", 2048, 5632, 22, 32, 4, 32000)
 QWEN_72B = shape("qwen2", 8192, 29568, 80, 64, 8, 152064)
+QWEN_3_30B_A3B = shape("qwen3_moe", 2048, 6144, 48, 32, 4, 151936, head_dim=128, moe_intermediate_size=768)
+QWEN_3_30B_A3B |= {"num_experts": 128, "num_experts_per_tok": 8}
+GEMMA_3_4B = shape("gemma3_text", 2560, 10240, 34, 8, 4, 262208, head_dim=256, sliding_window=1024)
+GEMMA_3_4B |= {"max_position_embeddings": 131072, "tie_word_embeddings": True}
+LEAN = ["lora.rank=16", "train.activation_checkpointing=true"]
 ONE_LAYER = shape("llama", 1024, 4096, 1, 8, 8, 1000)  # plans fastest
 
 
@@ -72,6 +81,72 @@ def test_llama_3_8b_fits_10_gb_in_4_bits(lone_config):
     assert small.fits and small.activation_checkpointing and not small.untraced
 
 
+def test_qwen3_30b_a3b_fits_24_gb_with_its_experts_adapted_and_in_4_bits(bench, lone_config):
+    plan = bench.cli(
+        "check", lone_config(QWEN_3_30B_A3B), "data.block_size=2048", "--gpu", "24GB", "--json"
+    ).json
+    best = plan["recipes"][-1]
+    assert (plan["best"], best["name"], best["untraced"]) == ("4-bit", "4-bit", None)
+    experts, attention, tables = 48 * 128 * 3 * 2048 * 768, 48 * 2 * 2048 * (4096 + 512), 2 * 151936 * 2048
+    adapters = 48 * (128 * 2 * (2048 + 1536 + 768 + 2048) + 16 * (4 * 2048 + 2 * 4096 + 2 * 512))
+    state = 0.516 * (experts + attention) + 2 * tables + 16 * adapters
+    assert best["state_bytes"] == pytest.approx(state, rel=0.005)
+    unpacked, layer_inputs = 2 * 128 * 2048 * 1536, 2 * 48 * 2048 * 2048
+    assert best["memory_bytes"] > best["state_bytes"] + unpacked + layer_inputs
+
+
+def test_sliding_windows_are_counted_as_they_are(lone_config):
+    sliding = forecast("L4", lone_config(GEMMA_3_4B), "data.block_size=32768", *LEAN)
+    on_t4 = forecast("T4", lone_config(GEMMA_3_4B), "data.block_size=32768", *LEAN)
+    full = GEMMA_3_4B | {"layer_types": ["full_attention"] * 34}
+    full = forecast("L4", lone_config(full), "data.block_size=32768", *LEAN)
+    assert sliding.tokens_per_second > 2 * full.tokens_per_second
+    assert not (sliding.untraced or on_t4.untraced)
+    assert on_t4.memory_bytes < sliding.memory_bytes + 32768**2  # no tensor is tokens by tokens
+
+
+@pytest.mark.parametrize(
+    ("settings", "visible"),
+    [
+        ({"sliding_window": 64}, lambda query, key: query - key < 64),
+        ({"layer_types": ["chunked_attention"], "attention_chunk_size": 64}, lambda q, k: q // 64 == k // 64),
+        ({"layer_types": ["linear_attention"]}, lambda query, key: query < 0),
+        ({"sliding_window": 4096}, lambda query, key: query >= 0),
+    ],
+    ids=["sliding", "chunked", "recurrent", "wide"],
+)
+def test_the_share_of_pairs_is_that_of_the_mask(settings, visible):
+    query, key = torch.tril_indices(512, 512)
+    share = attended_share(transformers.PreTrainedConfig(**settings), 1, 512)
+    assert share == pytest.approx(visible(query, key).float().mean().item(), abs=0.005)
+
+
+def test_packed_texts_need_a_mask_only_without_flash_attention(lone_config):
+    settings = [lone_config(shape("llama", 64, 64, 4, 2, 2, 1000)), "data.block_size=4096", "task=chat"]
+    flash, masked = (forecast(gpu, *settings, "lora.rank=4").memory_bytes for gpu in ("A100", "T4"))
+    assert masked - flash > 3 * 2 * 4096**2 > flash  # each layer saves a mask in half precision
+
+
+@pytest.mark.parametrize("family", PUBLISHED)
+def test_a_published_model_is_planned_from_its_config_with_its_towers_only_on_disk(
+    tmp_path, lone_config, family
+):
+    folder = write_published(tmp_path / family, family)
+    if family == "qwen3_moe":
+        quantize_to_fp8(folder)
+    config = transformers.AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        weights = dict(getattr(transformers, PUBLISHED[family])(config).named_parameters())
+    towers = ("visual", "vision", "audio", "multi_modal")
+    text = sum(each.numel() for name, each in weights.items() if not any(word in name for word in towers))
+    carried = sum(each.numel() for each in weights.values()) - text
+    settings = [lone_config(json.loads((folder / "config.json").read_text())), "data.block_size=64"]
+    planned = forecast("24GB", *settings)
+    assert (planned.state_bytes, planned.untraced) == (16 * text, None)
+    assert planned.checkpoint_bytes == pytest.approx(12 * text + 2 * carried, rel=0.002)
+    assert not forecast("24GB", *settings, *LEAN, "lora.base=nf4", "task=chat").untraced
+
+
 @pytest.mark.parametrize(
     ("name", "model", "gpu", "gpus"),
     [
@@ -90,6 +165,20 @@ def test_llama_3_8b_fits_10_gb_in_4_bits(lone_config):
 def test_each_example_fits_its_card(lone_config, name, model, gpu, gpus):
     planned = forecast(gpu, lone_config(model), gpus=gpus, path=CONFIGS / f"{name}.yaml")
     assert planned.fits and not planned.untraced
+
+
+@pytest.mark.long
+def test_a_kind_of_layer_that_begins_late_is_traced_as_if_all_were(lone_config, monkeypatch):
+    sizes = {"head_dim": 32, "global_head_dim": 32, "num_kv_shared_layers": 6, "use_double_wide_mlp": True}
+    settings = [lone_config(shape("gemma4_text", 64, 256, 18, 2, 1, 1000, **sizes)), "data.block_size=512"]
+    few = forecast("24GB", *settings, "lora.rank=4")
+    monkeypatch.setattr("lmstream.planning.activations._stand_ins", lambda *_: {})
+    monkeypatch.setattr("lmstream.planning.fake_device._MOST_OPERATIONS", 10**6)
+    every = forecast("24GB", *settings, "lora.rank=4")
+    assert not (few.untraced or every.untraced)
+    assert few.memory_bytes - few.state_bytes == pytest.approx(
+        every.memory_bytes - every.state_bytes, rel=0.02
+    )
 
 
 def test_several_gpus_shard_only_what_does_not_fit_and_the_pasted_settings_fit(bench, lone_config):
