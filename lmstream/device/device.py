@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -200,7 +200,8 @@ class Device:
 def without_tf32() -> Iterator[None]:
     """Turns TF32 off for a probe of a model, whose differences are far smaller than TF32's rounding."""
     on_gpu = torch.backends.cuda.matmul.fp32_precision
-    on_cpu = torch.backends.mkldnn.matmul.fp32_precision
+    mkldnn: Any = torch.backends.mkldnn
+    on_cpu = mkldnn.matmul.fp32_precision
     _set_tf32(False)
     try:
         yield
@@ -209,7 +210,7 @@ def without_tf32() -> Iterator[None]:
         if on_cpu == "bf16":
             torch.set_float32_matmul_precision("medium")
         torch.backends.cuda.matmul.fp32_precision = on_gpu
-        torch.backends.mkldnn.matmul.fp32_precision = on_cpu
+        mkldnn.matmul.fp32_precision = on_cpu
 
 
 def _set_tf32(wanted: bool) -> None:

@@ -126,7 +126,7 @@ class Fp32Modules:
         if chosen and self._engine.parallel.shards > 1:
             # FSDP gathers the weights in fp16, and sampling runs without autocast.
             model = self._engine.model
-            model.forward = self._engine.device.autocast()(model.forward)
+            model.forward = torch.autocast(kind, torch.float16)(model.forward)
             self._hooks.callback(delattr, model, "forward")
 
 
@@ -142,8 +142,8 @@ def _children(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _has_weights(module: nn.Module) -> bool:
-    """A layer with LoRA has a `weight` too, so its adapters compute as it does."""
-    return hasattr(module, "weight") or next(module.parameters(recurse=False), None) is not None
+    """peft's wrapper counts too, so that its adapters compute as the module in it does."""
+    return hasattr(module, "base_layer") or next(module.parameters(recurse=False), None) is not None
 
 
 def _outermost(modules: Collection[nn.Module]) -> list[nn.Module]:

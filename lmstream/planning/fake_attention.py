@@ -73,7 +73,7 @@ class FakeAttention:
             return attend(query, key, value, texts, None, options.get("s_aux")), None
         holds_scores = self.on_cuda and heads != key.shape[1] and not self.has_flash_attention
         if length > _LONGEST_DENSE and self.implementation == "sdpa" and (is_masked or holds_scores):
-            return _in_chunks(*(each.to(self.dtype) for each in (query, key, value)), window), None
+            return _in_chunks(query.to(self.dtype), key.to(self.dtype), value.to(self.dtype), window), None
         if is_masked:
             attention_mask = torch.ones(batch, 1, length, key.shape[2], dtype=torch.bool)
         return original(module, query, key, value, attention_mask, **options)

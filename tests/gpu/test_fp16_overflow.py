@@ -57,7 +57,7 @@ def test_gemma_trains_evaluates_and_samples_on_a_t4_as_it_does_in_fp32(simulator
     assert products == ["model.layers.0.mlp.down_proj"]  # the others stay fast
 
 
-@pytest.mark.parametrize("base", ["auto", "nf4"])
+@pytest.mark.parametrize("base", [pytest.param("auto", marks=pytest.mark.long), "nf4"])
 def test_lora_on_a_base_in_half_precision_or_4_bits_follows_fp32(bench, gemma, base):
     recipe = [
         f"model.name={gemma}",
@@ -83,6 +83,7 @@ def test_a_resume_keeps_the_choice_though_it_would_measure_another(bench, gemma,
     assert same_weights(run / "model", whole / "model")
 
 
+@pytest.mark.long
 def test_a_checkpoint_without_a_choice_that_overflows_is_measured(bench, gemma):
     recipe = [f"model.name={gemma}", *SHORT, *ONLY_STEPS, "train.precision=fp16"]
     with pytest.MonkeyPatch.context() as released:
@@ -96,6 +97,7 @@ def test_a_model_that_fits_fp16_keeps_nothing_in_fp32(bench):
     assert fp32_modules(bench.train(*ONLY_STEPS, "train.precision=fp16", "train.steps=1"), 1) == []
 
 
+@pytest.mark.long
 def test_t5_classifies_as_it_does_in_fp32(bench, bert):
     tokenizer = transformers.AutoTokenizer.from_pretrained(bert)
     ids = {"eos_token_id": tokenizer.sep_token_id, "pad_token_id": tokenizer.pad_token_id}

@@ -127,7 +127,13 @@ def test_packed_texts_need_a_mask_only_without_flash_attention(lone_config):
     assert masked - flash > 3 * 2 * 4096**2 > flash  # each layer saves a mask in half precision
 
 
-@pytest.mark.parametrize("family", PUBLISHED)
+@pytest.mark.parametrize(
+    "family",
+    [
+        each if each in ("qwen3_5", "gpt_oss") else pytest.param(each, marks=pytest.mark.long)
+        for each in PUBLISHED
+    ],
+)
 def test_a_published_model_is_planned_from_its_config_with_its_towers_only_on_disk(
     tmp_path, lone_config, family
 ):

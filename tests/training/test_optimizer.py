@@ -47,7 +47,7 @@ def test_embeddings_moments_that_were_stored_in_8_bits_resume_exactly(bench, mon
     assert same_weights(bench.train(*EIGHT_BITS, "train.steps=4") / "model", whole / "model")
 
 
-@pytest.mark.parametrize("weights", ["fp32", "bf16"])
+@pytest.mark.parametrize("weights", ["fp32", pytest.param("bf16", marks=pytest.mark.long)])
 def test_a_tensor_too_large_for_the_8_bit_kernels_is_updated_in_slices(bench, monkeypatch, weights):
     recipe = [*EIGHT_BITS, f"train.weights={weights}", "train.steps=3"]
     whole = bench.train(*recipe, "run=whole")
