@@ -50,18 +50,18 @@ def excerpts_of_blocks(parts: Iterable[Arrays], tokenizer: Tokenizer) -> Iterato
                 yield _around(text, middle).strip(_PART_OF_A_CHARACTER)
 
 
-def choose_excerpts(read: Iterable[str], decoded: Iterable[str]) -> list[str]:
+def choose_excerpts(read: Sequence[str], decoded: Iterable[str]) -> list[str]:
     """Covers as many scripts as fit, and then other kinds. Text as it was read is preferred.
 
     Decoded text lacks whatever the tokenizer's normalizer has removed.
     """
-    read = list(filter(None, read))
+    preferred = set(read)
     kinds = {text: set(map(_kind_of, text)) for text in [*read, *decoded] if text}
     chosen, covered, room = list[str](), set[str](), _MOST_BYTES
 
     def gain(text: str) -> tuple[bool, bool, bool, int]:
         new = kinds[text] - covered
-        return any(kind[0] in "LM" for kind in new), bool(new), text in read, len(new)
+        return any(kind[0] in "LM" for kind in new), bool(new), text in preferred, len(new)
 
     while kinds and room > 0:
         text = max(kinds, key=gain)
