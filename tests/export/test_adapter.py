@@ -14,7 +14,7 @@ from lmstream.export.adapter_weights import AdapterWeights
 from tests.kit import STEADY
 from tools import tiny
 from tools.tiny_families import write_family
-from tools.tiny_published import write_published
+from tools.tiny_published import quantize_to_fp8, write_published
 
 LORA = ["lora.rank=2", "train.steps=2", "train.lr=3e-2", "eval.blocks=0", "sample.every=off", *STEADY]
 TOKENS = torch.arange(5, 17)[None]
@@ -163,3 +163,16 @@ def test_planted_faults_are_caught(bench, monkeypatch):
             patch.setattr(AdapterWeights, method, faulty)
             bench.cli("export", run, "--format", "adapter", "--to", "out").refused(words)
         assert not (bench.folder / "out").exists()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe"])
+def test_an_adapter_is_checked_on_a_base_in_mxfp4_or_fp8(bench, family):
+    base = write_published(bench.folder / "base", family)
+    if family == "qwen3_moe":
+        quantize_to_fp8(base)
+    run = bench.train(f"model.name={base}", *LORA)
+    assert bench.cli("export", run, "--format", "adapter", "--to", "adapter").code == 0
+    assert bench.cli("export", run, "--dtype", "fp32", "--to", "merged").code == 0
+    loaded = peft.PeftModel.from_pretrained(load(run / "base"), bench.folder / "adapter")
+    torch.testing.assert_close(loaded(TOKENS).logits, load(bench.folder / "merged")(TOKENS).logits)

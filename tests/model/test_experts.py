@@ -15,7 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lmstream
 from lmstream.config.schema import LoraSettings
+from lmstream.device.device import DTYPES
 from lmstream.model import quantized
+from lmstream.model.compilation import compile_layers, compiling
 from lmstream.model.experts import fused_experts
 from lmstream.model.flops import ModelFlops
 from lmstream.model.lora import add_adapters, describe_adapters
@@ -261,3 +263,42 @@ def test_a_run_with_experts_in_4_bits_learns_resumes_and_exports(bench):
 def test_a_setting_that_would_adapt_nothing_is_refused(family, settings, words):
     with pytest.raises(lmstream.InputError, match=words):
         add_adapters(build(family), LoraSettings(rank=4, **settings), [])
+
+
+@pytest.mark.long
+def test_several_processes_train_the_experts_adapters_as_one_does(bench):
+    base = write_family(bench.folder / "base", "causal", "qwen3_moe")
+    recipe = [f"model.name={base}", *LORA, "train.steps=3", "train.router_loss=false", "train.epsilon=1e-4"]
+    ways = {
+        "fsdp": ["train.parallel=fsdp", "train.activation_checkpointing=true"],
+        "ddp": ["train.parallel=ddp", "lora.base=nf4"],
+    }
+    assert bench.on_processes(2, *([*recipe, *more, f"run=runs/{name}"] for name, more in ways.items())) == [
+        0,
+        0,
+    ]
+    for name, more in ways.items():
+        alone = bench.train(*recipe, more[1], f"run=runs/{name}-alone")
+        found, expected = (expert_tensors(each / "model") for each in (alone.with_name(name), alone))
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_compiled_layers_keep_no_unpacked_experts(dtype):
+    model, _ = adapted("mixtral")
+    Placement(model, WeightFormat(dtype, lora=True, quantized=True), CPU).place_all()
+    compiled, _ = adapted("mixtral")
+    Placement(compiled, WeightFormat(dtype, lora=True, quantized=True), CPU).place_all()
+    saved = []
+    compile_layers(compiled)
+    watching = torch.autograd.graph.saved_tensors_hooks(
+        lambda each: saved.append(each) or each, lambda each: each
+    )
+    with torch.autocast("cpu", DTYPES[dtype]):
+        expected = logits_and_gradients(model)
+        with compiling(True), watching:
+            found = logits_and_gradients(compiled)
+    assert_near([each.float() for each in found], [each.float() for each in expected], 0.05)
+    stacked = [each for each in saved if each.ndim == 3 and len(each) == model.config.num_local_experts]
+    assert {min(each.shape[1:]) for each in stacked} == {8}  # the adapters' padded rank
