@@ -2,6 +2,9 @@
 
 transformers ignores autocast there. peft adds each adapter to a copy of its whole tensor, which rounds small
 changes away and keeps that copy for the backward pass. Here the two factors are multiplied on their own.
+
+These products stay out of torch.compile. It chooses strides that grouped_mm refuses, has no grouped_mm in
+fp16, and could keep a tensor that both passes unpack from 4 bits.
 """
 
 from dataclasses import dataclass
@@ -67,7 +70,7 @@ def compute_dtype(inputs: Tensor) -> torch.dtype:
 
 def grouped_matmul(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """Multiplies each expert's rows by its matrix, in the dtype of `rows`. `ends` is where its rows end."""
-    # It calls torch's grouped_mm, or a loop on the cards and dtypes for which that cannot run or compile.
+    # It calls torch's grouped_mm, or a loop on the cards that lack it.
     from transformers.integrations.moe import _grouped_mm
 
     _, inputs, outputs = matrices.shape
@@ -95,14 +98,20 @@ def lora_factors(adapter: Any) -> tuple[Tensor, Tensor]:
     return (a.mT, b.mT) if adds_transpose == _inputs_come_first(_unwrapped(adapter)) else (b, a)
 
 
-def _forward_routed(
+def _forward_routed(outermost: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+    experts = _unwrapped(outermost)
+    # With nothing to cast, add or unpack, transformers does the same, and has faster ways to decode.
+    is_plain = outermost is experts and experts.down_proj.dtype == compute_dtype(hidden_states)
+    forward = type(experts).forward if is_plain else _routed_in_groups
+    return forward(outermost, hidden_states, top_k_index, top_k_weights)
+
+
+@torch.compiler.disable
+def _routed_in_groups(
     outermost: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     experts = _unwrapped(outermost)
     dtype = compute_dtype(hidden_states)
-    if outermost is experts and experts.down_proj.dtype == dtype:  # transformers has more ways to decode
-        unchanged: Tensor = type(experts).forward(experts, hidden_states, top_k_index, top_k_weights)
-        return unchanged
     tokens, per_token = top_k_index.shape
     ids, order = top_k_index.flatten().sort(stable=True)
     every_id = torch.arange(experts.num_experts, device=ids.device, dtype=ids.dtype)
@@ -127,12 +136,17 @@ def _forward_routed(
     return (rows * top_k_weights.to(rows.dtype)[..., None]).sum(1).to(hidden_states.dtype)
 
 
-def _forward_every_expert(outermost: Any, hidden_states: Tensor) -> Tensor:
-    """Llama 4 gives every expert a copy of every token, scaled by the router."""
+def _forward_every_expert(outermost: Any, hidden_states: Tensor) -> Any:
+    """Llama 4 gives every expert a copy of every token, scaled by the router. Its matmuls follow autocast."""
     experts = _unwrapped(outermost)
-    if outermost is experts and experts.down_proj.is_floating_point():  # its own matmuls follow autocast
-        unchanged: Tensor = type(experts).forward(experts, hidden_states)
-        return unchanged
+    is_plain = outermost is experts and experts.down_proj.is_floating_point()
+    forward = type(experts).forward if is_plain else _every_expert_in_groups
+    return forward(outermost, hidden_states)
+
+
+@torch.compiler.disable
+def _every_expert_in_groups(outermost: Any, hidden_states: Tensor) -> Tensor:
+    experts = _unwrapped(outermost)
     rows = hidden_states.to(compute_dtype(hidden_states))
     ends = torch.arange(1, experts.num_experts + 1, device=rows.device, dtype=torch.int32)
     ends = ends * (len(rows) // experts.num_experts)
@@ -143,8 +157,8 @@ def _forward_every_expert(outermost: Any, hidden_states: Tensor) -> Tensor:
 def _product(outermost: Any, name: str, rows: Tensor, ends: Tensor) -> Tensor:
     """Multiplies sorted rows by the tensor `name`, and adds the output of its adapter."""
     experts = _unwrapped(outermost)
-    if packed := getattr(experts, "nf4_products", {}).get(name):
-        products: Tensor = packed(rows, ends)
+    if packed := getattr(experts, "nf4_tensors", {}).get(name):
+        products: Tensor = packed.multiply(rows, ends)
     else:
         products = grouped_matmul(rows, as_right_operand(experts, getattr(experts, name)), ends)
     adapter = outermost

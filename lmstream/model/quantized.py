@@ -56,9 +56,7 @@ class NF4Experts:
         self._shape = weight.shape
         self._dequantize = import_bitsandbytes("lora.base=nf4").functional.dequantize_4bit
         setattr(experts, name, nn.Parameter(torch.cat(packed), requires_grad=False))
-        # The compiler would notice that both passes unpack the same tensor, and keep it between them.
-        product = torch.compiler.disable(self._product)
-        vars(experts).setdefault("nf4_products", {})[name] = product
+        vars(experts).setdefault("nf4_tensors", {})[name] = self
 
     def unpack(self) -> Tensor:
         """Returns the matrices as (experts, inputs, outputs)."""
@@ -67,7 +65,7 @@ class NF4Experts:
         whole = torch.cat(parts) if len(parts) > 1 else parts[0]
         return as_right_operand(self._experts, whole.view(self._shape))
 
-    def _product(self, rows: Tensor, ends: Tensor) -> Any:
+    def multiply(self, rows: Tensor, ends: Tensor) -> Any:
         return _NF4GroupedMatmul.apply(rows, ends, self)  # type: ignore[no-untyped-call]
 
 

@@ -15,7 +15,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import lmstream
 from lmstream.config.schema import LoraSettings
-from lmstream.device.device import DTYPES
 from lmstream.model import quantized
 from lmstream.model.compilation import compile_layers, compiling
 from lmstream.model.experts import fused_experts
@@ -284,21 +283,19 @@ def test_several_processes_train_the_experts_adapters_as_one_does(bench):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_compiled_layers_keep_no_unpacked_experts(dtype):
+def test_compiled_layers_keep_no_unpacked_experts():
     model, _ = adapted("mixtral")
-    Placement(model, WeightFormat(dtype, lora=True, quantized=True), CPU).place_all()
-    compiled, _ = adapted("mixtral")
-    Placement(compiled, WeightFormat(dtype, lora=True, quantized=True), CPU).place_all()
+    Placement(model, WeightFormat("bf16", lora=True, quantized=True), CPU).place_all()
     saved = []
-    compile_layers(compiled)
     watching = torch.autograd.graph.saved_tensors_hooks(
         lambda each: saved.append(each) or each, lambda each: each
     )
-    with torch.autocast("cpu", DTYPES[dtype]):
+    with torch.autocast("cpu", torch.bfloat16):
         expected = logits_and_gradients(model)
+        model.zero_grad()
+        compile_layers(model)
         with compiling(True), watching:
-            found = logits_and_gradients(compiled)
+            found = logits_and_gradients(model)
     assert_near([each.float() for each in found], [each.float() for each in expected], 0.05)
     stacked = [each for each in saved if each.ndim == 3 and len(each) == model.config.num_local_experts]
     assert {min(each.shape[1:]) for each in stacked} == {8}  # the adapters' padded rank
