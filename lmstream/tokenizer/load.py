@@ -49,9 +49,14 @@ def load_tokenizer(name: str) -> LoadedTokenizer:
     return _for_saving(loaded, name) if loaded.originals and is_generic(loaded.pretrained) else loaded
 
 
+def load_as_configured(folder: str) -> LoadedTokenizer:
+    """Loads a folder as the class that its config.json selects, even if it is a run's checkpoint."""
+    return _from_repository(folder)
+
+
 def _from_folder(folder: Path) -> LoadedTokenizer:
     """A run's checkpoint loads as the class that the run began with, whichever its config.json selects."""
-    loaded = _from_repository(str(folder))
+    loaded = load_as_configured(str(folder))
     first_class = class_of_run(folder, loaded)
     if first_class in (None, type(loaded.pretrained)):
         return loaded

@@ -3,13 +3,11 @@
 from dataclasses import replace
 from itertools import pairwise
 
-import transformers
-
 from lmstream.data.shard import Arrays, all_tokens
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.model.spec import ModelSpec
 from lmstream.run.directory import RunDirectory
-from lmstream.tokenizer.load import load_tokenizer
+from lmstream.tokenizer.load import load_as_configured
 from lmstream.tokenizer.run_class import TEXT_PART, base_model_type
 from lmstream.tokenizer.tokenizer import Tokenizer
 
@@ -17,29 +15,26 @@ _TOKENS_COMPARED = 200_000
 _STRETCH = 512
 
 
-def with_first_tokenizer(spec: ModelSpec, run: RunDirectory) -> ModelSpec:
-    """For a checkpoint of a text part, the evaluation set tells whether the base was the whole model."""
+def with_first_tokenizer(spec: ModelSpec, run: RunDirectory) -> tuple[ModelSpec, bool]:
+    """For a checkpoint of a text part, the evaluation set tells whether the whole model's class was used.
+
+    Also returns whether it was, in which case an earlier release would have resumed with another.
+    """
     saved_type = spec.config.model_type
-    if not saved_type.endswith(TEXT_PART) or base_model_type(run):  # which `load_tokenizer` has gone by
-        return spec
-    loaded = load_tokenizer(spec.name).beside(saved_type.removesuffix(TEXT_PART))
-    whole = Tokenizer(loaded.pretrained, spec.tokenizer.end_id)
-    if whole.fingerprint == spec.tokenizer.fingerprint:
-        return spec
+    if not saved_type.endswith(TEXT_PART):
+        return spec, False
+    as_part = load_as_configured(spec.name)
+    as_whole = as_part.beside(saved_type.removesuffix(TEXT_PART))
+    if type(as_part.pretrained) is type(as_whole.pretrained):
+        return spec, False
+    part, whole = (Tokenizer(each.pretrained, spec.tokenizer.end_id) for each in (as_part, as_whole))
     blocks = EvaluationSet.read(run.evaluation_set).arrays
-    # A tie goes to the whole model, as that is the form in which these families are published.
-    if _pairs_reproduced(blocks, whole) < _pairs_reproduced(blocks, spec.tokenizer):
-        return spec
+    lead = _pairs_reproduced(blocks, whole) - _pairs_reproduced(blocks, part)
+    # If the base is gone too, a tie goes to the whole model, as these families are published in that form.
+    was_whole = lead > 0 if lead else base_model_type(run) != saved_type
+    loaded, tokenizer = (as_whole, whole) if was_whole else (as_part, part)
     side_files = spec.side_files | loaded.files_for_model_type(saved_type)
-    return replace(spec, tokenizer=whole, side_files=side_files)
-
-
-def loads_otherwise_alone(spec: ModelSpec) -> bool:
-    """Whether an earlier release, which did not know the run's class, would resume with another one."""
-    if not spec.config.model_type.endswith(TEXT_PART):
-        return False
-    alone = transformers.AutoTokenizer.from_pretrained(spec.name, trust_remote_code=False)
-    return type(alone) is not type(spec.tokenizer.pretrained)
+    return replace(spec, tokenizer=tokenizer, side_files=side_files), was_whole
 
 
 def _pairs_reproduced(blocks: Arrays, tokenizer: Tokenizer) -> int:

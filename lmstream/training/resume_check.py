@@ -11,7 +11,7 @@ from lmstream.model.spec import ModelSpec
 from lmstream.tasks.task import Task
 from lmstream.tokenizer.sample import DamagedSampleError, TokenSample
 from lmstream.training.context import RunContext
-from lmstream.training.first_tokenizer import loads_otherwise_alone, with_first_tokenizer
+from lmstream.training.first_tokenizer import with_first_tokenizer
 from lmstream.training.state import TrainState
 from lmstream.training.token_sample import conversation_digest, take_token_sample
 
@@ -40,8 +40,7 @@ class ResumeCheck:
         except DamagedSampleError:
             self._warn(f"{run.token_sample} is damaged: the run is checked without it, and takes a new one")
         if from_checkpoint and not self._sample:
-            spec = with_first_tokenizer(spec, run)
-            self._is_tokenizer_restored = loads_otherwise_alone(spec)
+            spec, self._is_tokenizer_restored = with_first_tokenizer(spec, run)
         check_tokenizer(run, spec.tokenizer.fingerprint)
         if not self._sample:
             return spec
