@@ -45,6 +45,12 @@ def chunked_attention(model: PreTrainedModel) -> Iterator[None]:
         attentions.register("sdpa", attention)
 
 
+def selects_all(index: Any) -> bool:
+    """Gemma 4 slices its masks even when it keeps every query."""
+    whole = (slice(None), slice(0, None))
+    return isinstance(index, tuple) and all(isinstance(each, slice) and each in whole for each in index)
+
+
 @dataclass(eq=False)
 class _LazyMask:
     """The rule for a mask. A model that computes with the mask itself, as a few do, gets the whole matrix."""
@@ -101,8 +107,8 @@ class _LazyMask:
             raise AttributeError(name)
         return getattr(self.dense, name)
 
-    def __getitem__(self, index: Any) -> Tensor:
-        return self.dense[index]
+    def __getitem__(self, index: Any) -> Any:
+        return self if selects_all(index) else self.dense[index]
 
     def __invert__(self) -> Tensor:
         return ~self.dense

@@ -21,6 +21,7 @@ from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from transformers import masking_utils
 
 from lmstream.device.device import DTYPES, Device
+from lmstream.model.long_attention import selects_all
 
 Function = Callable[..., Any]
 
@@ -31,8 +32,17 @@ _MOST_TEXTS = 65535  # the kernel's grid has a row for each
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
+class OpaqueMask:
+    """A stand-in for a mask. A model can only hand it on to its attention function."""
+
+    def __getitem__(self, index: Any) -> Self:
+        if not selects_all(index):
+            raise TypeError("the model needs a part of its mask")
+        return self
+
+
 @dataclass(frozen=True, eq=False)
-class TextBoundaries:
+class TextBoundaries(OpaqueMask):
     """Stands in for the causal mask of a batch whose rows are laid end to end."""
 
     cu_seqlens: Tensor  # where each text starts, and then the number of tokens

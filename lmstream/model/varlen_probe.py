@@ -21,6 +21,7 @@ from lmstream.model.types import PreTrainedModel
 from lmstream.model.varlen_attention import (
     LARGEST_HEAD,
     Function,
+    OpaqueMask,
     TextBoundaries,
     VarlenAttention,
     attend,
@@ -66,8 +67,8 @@ def choose_varlen_attention(
 
 
 @dataclass(frozen=True)
-class _Placeholder:
-    """Goes through the model as `TextBoundaries` would: only the attention function knows what it is."""
+class _Placeholder(OpaqueMask):
+    """Goes through the model as `TextBoundaries` would."""
 
     window: int | None
     own: Tensor | None  # the mask that transformers made

@@ -19,6 +19,7 @@ from tests.gpu.harness import command_line
 from tests.gpu.inside import ONLY_STEPS, train
 from tests.simulated_cuda import H100, T4
 from tools import tiny
+from tools.tiny_published import write_published
 
 ONE_STEP = [*ONLY_STEPS, "train.steps=1", "train.batch_size=2", "train.precision=bf16"]
 LENGTH = 150  # no other size in these models
@@ -26,6 +27,7 @@ TEXTS = [(5, 2, 143), (60, 41, 49)]
 GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 WINDOWS = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA4 = GROUPED | WINDOWS | {"hidden_size_per_layer_input": 0, "global_head_dim": 512}
+GEMMA4 |= {"num_hidden_layers": 4, "layer_types": WINDOWS["layer_types"] * 2, "num_kv_shared_layers": 2}
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}  # so that rounding cannot change the choice
 SHAPES = {
     "llama": GROUPED | {"head_dim": 12},
@@ -119,7 +121,7 @@ def test_windows_and_sinks_get_no_mask_in_running_text_either(gpu, base):
 @pytest.mark.parametrize(
     ("family", "shape", "options", "words"),
     [
-        ("gemma4_text", GEMMA4, {}, "flash attention; a mask in 1 layer, as flash attention takes no heads"),
+        ("gemma4_text", GEMMA4, {}, "flash attention; a mask in 2 layers, as flash attention takes no heads"),
         ("gemma2", GROUPED | WINDOWS, {}, "with a mask, as the model caps"),
         ("llama", GROUPED | {"attention_dropout": 1e-9}, {}, "model.dropout=0"),
         ("llama", GROUPED, {"precision": "fp32"}, "needs half precision"),
@@ -142,6 +144,23 @@ def test_what_the_kernel_cannot_do_keeps_its_mask_and_says_why(gpu, base, family
 def test_llama_4_keeps_texts_apart_in_blocks_longer_than_its_chunks(gpu, base):
     shape = SHAPES["llama4_text"] | {"attention_chunk_size": 32, "floor_scale": 32, "attn_scale": 0.5}
     assert_right(gpu.call(against_each_text_alone, base("llama4_text", **shape)))
+
+
+def router_loss_of_a_packed_pass(folder):
+    task = CausalTask(load_model_spec(str(folder)), 16, "pack", isolated=True)
+    engine, losses = Engine.of(task.load(), task, Device.choose("cuda", "bf16")), []
+    blocks = {"tokens": np.array([[*range(5, 12), task.spec.tokenizer.end_id] * 2])}
+    for engine.loss_fn.router_loss in (False, True):
+        losses.append(engine.forward_backward(blocks, 1, 1, lambda _: 0, lambda _: None).item())
+    return (losses[1] - losses[0]) / task.count_targets(blocks).sum(), engine.varlen.summary
+
+
+def test_a_published_hybrid_with_experts_packs_and_has_its_router_loss(gpu, bench):
+    added, summary = gpu.call(
+        router_loss_of_a_packed_pass, write_published(bench.folder / "q", "qwen3_5_moe")
+    )
+    # A balanced router that picks two experts has a loss of 2, and the config's coefficient is 0.001.
+    assert (added, summary) == (pytest.approx(0.002, rel=0.1), "variable-length flash attention")
 
 
 def test_a_card_before_ampere_keeps_the_mask(simulator, base):

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from tests.gpu.inside import ONLY_STEPS, train
 from tests.gpu.test_attention import GROUPED, against_each_text_alone, assert_right, change_weights
-from tests.gpu.test_compiling import compilations_and_waits
+from tests.gpu.test_compiling import LONG, compilations_and_waits, compile_settings
 from tests.kit import STEADY, column
 from tools import tiny_tasks
 
@@ -108,6 +108,7 @@ def shapes_and_waits(settings):
     return shapes, waits[-1] - waits[-2]
 
 
+@pytest.mark.long
 def test_padding_to_few_shapes_changes_no_loss(gpu, bench, chat):
     settings = chat("granitemoehybrid", "train.steps=2", "train.precision=fp32", "train.tf32=false")
     gpu.call(train, [*settings, "train.compile=true"])
@@ -115,6 +116,11 @@ def test_padding_to_few_shapes_changes_no_loss(gpu, bench, chat):
     gpu.call(train, [*settings, f"run={plain}"])
     for name in ("loss", "grad_norm"):
         assert column(bench.run, name) == pytest.approx(column(plain, name), rel=1e-4)
+
+
+def test_auto_does_not_compile_a_row_for_each_text(gpu, bench, chat):
+    gpu.call(compilations_and_waits, chat("granitemoehybrid", *LONG), 1)
+    assert compile_settings(bench.run) == [False]
 
 
 def test_without_the_kernels_the_start_says_what_to_install(gpu, bench, chat):
@@ -145,8 +151,8 @@ def halve(gradient):
     ("more", "fault", "words"),
     [
         ("seed=0", refuse_the_backward_pass, "fails on this GPU: this Triton"),
-        ("seed=0", halve, "gives other results"),
-        ("train.deterministic=true", None, "by timing"),
+        pytest.param("seed=0", halve, "gives other results", marks=pytest.mark.long),
+        pytest.param("train.deterministic=true", None, "by timing", marks=pytest.mark.long),
         ("train.device=cpu", None, None),
     ],
     ids=["failing", "wrong", "deterministic", "cpu"],

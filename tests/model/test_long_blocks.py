@@ -24,7 +24,13 @@ INPUTS = {
     "padded": {"attention_mask": (torch.arange(LENGTH) < torch.tensor([[LENGTH], [40]])).long()},
 }
 MIXED = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
-SHAPES = {"llama": {}, "mistral": {"sliding_window": 20}, "gemma3_text": MIXED}
+SHARED = {"num_hidden_layers": 4, "layer_types": MIXED["layer_types"] * 2, "num_kv_shared_layers": 2}
+SHAPES = {
+    "llama": {},
+    "mistral": {"sliding_window": 20},
+    "gemma3_text": MIXED,
+    "gemma4_text": MIXED | SHARED | {"hidden_size_per_layer_input": 0, "global_head_dim": 4},
+}
 
 
 class Largest(TorchDispatchMode):

@@ -32,6 +32,8 @@ def kernel_for(op: OpOverload) -> Kernel:
         return flash_attention.KERNELS[name]
     if name == "_conj":  # a lazy conjugate is a flag, which the device's tensors do not carry
         return torch.conj_physical
+    if name == "histc":  # a CPU counts only floats
+        return lambda values, *args: op(values.double(), *args).to(values.dtype)
     if name == "multinomial":
         return partial(_multinomial, op)
     if name in ("embedding", "index_select", "gather", "nll_loss_forward"):
