@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -22,11 +23,9 @@ from lmstream.export.adapter import write_adapter
 from lmstream.export.base_model import BaseModel
 from lmstream.export.card import ModelCard
 from lmstream.export.model_folder import DTYPE_NAMES, new_export_folder, write_export
-from lmstream.export.modelfile import modelfile
 from lmstream.export.upload import SCHEME, HubRepository
 from lmstream.imports import require_extra
 from lmstream.model.load_errors import silence_libraries
-from lmstream.model.side_files import is_licence
 from lmstream.model.spec import load_model_spec
 from lmstream.model.weights import stored_dtype
 from lmstream.run.console import Console
@@ -36,7 +35,11 @@ from lmstream.run.status import losses_in, read_stored_status
 from lmstream.tasks.build import build_task
 from lmstream.tasks.task import Task
 from lmstream.tokenizer import hub
+from lmstream.tokenizer.sample import TokenSample
 from lmstream.training.averaging import averaged_task, steps_to_average
+
+if TYPE_CHECKING:
+    from lmstream.export.gguf_folder import GgufExport
 
 _DTYPES = {"hf": list(DTYPE_NAMES), "adapter": ["fp32"], "gguf": ["f16", "fp16", "q8_0"]}
 
@@ -88,7 +91,8 @@ def export(run: RunDirectory, options: ExportOptions, console: Console) -> None:
     task = build_task(journal.config, load_model_spec(source.name))
     original = BaseModel(base, hub.revision_of(base)) if base else BaseModel.of(journal)
     card = ModelCard(run, read_stored_status(run), source.step, to.name, options.form, original, steps)
-    writer = _Writer(task, journal.config, options.dtype, card, original, console)
+    sample = TokenSample.read(run.token_sample)
+    writer = _Writer(task, journal.config, options.dtype, card, original, sample, console)
     writer.check(options.form, uploads=bool(repository))
     with ExitStack() as stack:
         if steps:
@@ -128,6 +132,7 @@ class _Writer:
     dtype: str | None
     card: ModelCard
     base: BaseModel
+    sample: TokenSample | None
     console: Console
 
     def check(self, form: str, uploads: bool) -> None:
@@ -143,13 +148,11 @@ class _Writer:
                 "name that model on the Hub with --base, or upload the whole model with --format hf",
             )
         if form == "gguf":
-            from lmstream.export.gguf_file import check_convertible
-
             if not self.task.stop_ids:
                 raise InputError(
                     f"GGUF is for models that generate text, not task={self.config.task}", "use --format hf"
                 )
-            check_convertible(self.task.spec)
+            self._gguf_export()
 
     def folder(self, to: Path) -> str:
         task, stored = self.task, Path(self.task.spec.adapter or self.task.spec.name)
@@ -157,7 +160,9 @@ class _Writer:
             read_state(stored)["base_dtype"] if (stored / STATE).exists() else stored_dtype(task.spec)
         )
         model, dtype = task.load(merge=False), self.dtype or base_dtype
-        report = write_export(model, task.spec, dtype, to, task.stop_ids, add_card=self.card.write)
+        report = write_export(
+            model, task.spec, dtype, to, task.stop_ids, add_card=self.card.write, sample=self.sample
+        )
         report.log(self.config, self.console.info, self.console.warn)
         return f"in {report.dtype}"
 
@@ -175,24 +180,19 @@ class _Writer:
         return f"as an adapter for {self.base.name}"
 
     def gguf(self, to: Path) -> str:
-        from lmstream.export.gguf_file import write_gguf
-        from lmstream.export.gguf_vocabulary import GgufVocabulary
-
-        task, dtype = self.task, "q8_0" if self.dtype == "q8_0" else "f16"
-        vocabulary, name = GgufVocabulary(task.spec.tokenizer, task.stop_ids), f"model-{dtype}.gguf"
-        text, warning = modelfile(task, name)
+        export = self._gguf_export()
         with new_export_folder(to) as folder:
-            merged = folder / "merged"
-            write_export(task.load(merge=False), task.spec, "fp16", merged, task.stop_ids)
-            write_gguf(merged, vocabulary, self.card.name, dtype, folder / name, self.console.progress)
-            for licence in (each for each in merged.iterdir() if is_licence(each.name)):
-                shutil.copyfile(licence, folder / licence.name)
-            shutil.rmtree(merged)
-            (folder / "Modelfile").write_text(text, "utf-8")
+            report = export.write(folder, self.card.name, self.console)
             self.card.write(folder)
-        for each in filter(None, (vocabulary.warning, warning)):
-            self.console.warn(each)
-        return f"as {name}, with a Modelfile for `ollama create`"
+        report.log(self.config, self.console.info, self.console.warn)
+        return f"as {export.file_name}, with a Modelfile for `ollama create`"
+
+    def _gguf_export(self) -> "GgufExport":
+        from lmstream.export.gguf_folder import GgufExport
+
+        return GgufExport(
+            self.task, self.sample, "q8_0" if self.dtype == "q8_0" else "f16", self.card.run.path
+        )
 
 
 def _best_checkpoint(run: RunDirectory, console: Console) -> ModelSource:

@@ -1,6 +1,7 @@
-"""Converts a model folder to GGUF for llama.cpp, a tensor at a time. The `gguf` package names the tensors."""
+"""Writes a GGUF file, a tensor at a time: from a model folder, or from what llama.cpp's converter made."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,20 @@ import transformers
 from torch import Tensor
 
 from lmstream.errors import InputError
-from lmstream.export.gguf_vocabulary import OTHER_WAY, GgufVocabulary
+from lmstream.export.gguf_prompts import PromptFormat
+from lmstream.export.gguf_vocabulary import GgufVocabulary
 from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
 from lmstream.model.weights import map_weights
 from lmstream.progress import ProgressCallback
 
 Kind = gguf.GGMLQuantizationType
+_OTHER_WAY = "export with --format hf, and run it in transformers or vLLM"
 _DTYPES = {
     "f16": (Kind.F16, gguf.LlamaFileType.MOSTLY_F16),
     "q8_0": (Kind.Q8_0, gguf.LlamaFileType.MOSTLY_Q8_0),
 }
-# The families that have been compared with llama.cpp, by their `model_type`.
+# The families that have been compared with llama.cpp, by their `model_type`. Its converter does others.
 _ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
     "mistral": gguf.MODEL_ARCH.LLAMA,
@@ -42,27 +45,62 @@ _ASSUMED = {
 
 
 def check_convertible(spec: ModelSpec) -> None:
-    """Raises InputError for a model that llama.cpp would not compute in the same way."""
+    """Raises InputError for a model that llama.cpp would compute otherwise, or that cannot be checked."""
     config = spec.config
-    if config.model_type not in _ARCHITECTURES:
-        known = ", ".join(_ARCHITECTURES)
-        raise InputError(
-            f"lmstream writes GGUF for {known}, and this model is {config.model_type}", OTHER_WAY
-        )
+    assumed = _ASSUMED if config.model_type in _ARCHITECTURES else {}
     unusual = [
         f"{key}={getattr(config, key)}"
-        for key, value in _ASSUMED.items()
+        for key, value in assumed.items()
         if getattr(config, key, value) != value
     ]
+    if not hasattr(spec.tokenizer.pretrained, "backend_tokenizer"):
+        unusual.append("no tokenizer.json")
+    if unusual:
+        raise InputError(f"lmstream cannot write GGUF for a model with {', '.join(unusual)}", _OTHER_WAY)
+
+
+def needs_converter(config: transformers.PreTrainedConfig, vocabulary: GgufVocabulary) -> str | None:
+    """Names what `write_gguf` cannot describe in this model, if there is anything."""
+    if config.model_type not in _ARCHITECTURES:
+        return f"the family {config.model_type}"
     rope = _rope(config).get("rope_type", "default")
     if rope != "default" and not (rope in ("llama3", "linear") and _is_llama(config)):
-        unusual.append(f"rope_type={rope}")
-    if unusual:
-        raise InputError(f"lmstream cannot write GGUF for a model with {', '.join(unusual)}", OTHER_WAY)
+        return f"rope_type={rope}"
+    return None if vocabulary.kind else "this model's tokenizer"
+
+
+def copy_converted(
+    source: Path, vocabulary: GgufVocabulary, prompts: PromptFormat, path: Path, on_progress: ProgressCallback
+) -> None:
+    """Copies the converter's file, with the run's own added tokens and prompt format."""
+    reader = gguf.GGUFReader(source)
+    values = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
+    vocabulary.restore_added_tokens(values[gguf.Keys.Tokenizer.LIST], values[gguf.Keys.Tokenizer.TOKEN_TYPE])
+    writer = gguf.GGUFWriter(path, values.pop(gguf.Keys.General.ARCHITECTURE))
+    writer.data_alignment = int(reader.alignment)
+    for key, value in values.items():
+        if not prompts.sets_key(key):
+            writer.add_key_value(key, value, *reader.fields[key].types)
+    prompts.add_to(writer)
+    for each in reader.tensors:
+        writer.add_tensor_info(
+            each.name, each.data.shape, each.data.dtype, each.data.nbytes, each.tensor_type
+        )
+    with closing(writer):
+        _write_header(writer)
+        for number, each in enumerate(reader.tensors):
+            on_progress("writing GGUF", number / len(reader.tensors))
+            writer.write_tensor_data(each.data)
 
 
 def write_gguf(
-    source: Path, vocabulary: GgufVocabulary, name: str, dtype: str, path: Path, on_progress: ProgressCallback
+    source: Path,
+    vocabulary: GgufVocabulary,
+    prompts: PromptFormat,
+    name: str,
+    dtype: str,
+    path: Path,
+    on_progress: ProgressCallback,
 ) -> None:
     model, _ = map_weights(str(source), transformers.AutoModelForCausalLM)
     (kind, file_type), architecture = _DTYPES[dtype], _ARCHITECTURES[model.config.model_type]
@@ -72,23 +110,24 @@ def write_gguf(
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_sizes(writer, model.config)
     vocabulary.add_to(writer, len(model.get_input_embeddings().weight))
+    prompts.add_to(writer)
     tensors = list(_tensors(model, architecture))
     for key, shape, _ in tensors:
         own = _kind_of(key, shape, kind)
         size = int(np.prod(gguf.quant_shape_to_byte_shape(shape, own)))
         writer.add_tensor_info(key, shape, np.dtype(np.float32), size, raw_dtype=own)
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
+    with closing(writer):
+        _write_header(writer)
         for number, (key, shape, values) in enumerate(tensors):
             on_progress("writing GGUF", number / len(tensors))
             own, array = _kind_of(key, shape, kind), values().detach().float().contiguous().numpy()
-            if own == Kind.F16 and np.abs(array).max() > np.finfo(np.float16).max:
-                raise InputError(f"{key} is too large for f16", "export with --dtype q8_0")
             writer.write_tensor_data(gguf.quantize(array, own))
-    finally:
-        writer.close()
+
+
+def _write_header(writer: gguf.GGUFWriter) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
 
 
 def _kind_of(name: str, shape: Sequence[int], wanted: Kind) -> Kind:
@@ -125,7 +164,7 @@ def _tensors(
     names, size = gguf.get_tensor_name_map(architecture, config.num_hidden_layers), _head_size(config)
     for name, weight in model.named_parameters():
         if not (key := names.get_name(name, try_suffixes=(".weight", ".bias"))):
-            raise InputError(f"GGUF has no place for the weight {name}", OTHER_WAY)
+            raise InputError(f"GGUF has no place for the weight {name}", _OTHER_WAY)
         module = model.get_submodule(name.rpartition(".")[0])
         weight = weight.t() if isinstance(module, transformers.Conv1D) else weight
         is_rotated = _is_llama(config) and key.split(".")[-2] in ("attn_q", "attn_k")

@@ -6,22 +6,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lmstream.corpus.records import BadRecordError
+from lmstream.export.gguf_prompts import PromptFormat
 from lmstream.tasks.chat import ChatTask
-from lmstream.tasks.task import Task
 
 _MARK = "\ue000text\ue001"  # private-use characters, which no template holds
 _ROLES = ("user", "assistant", "user", "assistant", "user")
 
 
-def modelfile(task: Task, gguf_name: str) -> tuple[str, str | None]:
+def modelfile(prompts: PromptFormat, gguf_name: str) -> tuple[str, str | None]:
     """Returns the file's text, and a warning if the chat template could not be translated."""
+    task = prompts.task
     template = _go_template(task) if isinstance(task, ChatTask) else "{{ .Prompt }}"
-    stops = task.spec.tokenizer.pretrained.convert_ids_to_tokens([*task.stop_ids, task.spec.tokenizer.end_id])
+    if template and prompts.opens_with_space:
+        template = _constant(" ") + template
+    stops = task.spec.tokenizer.pretrained.convert_ids_to_tokens(prompts.stop_ids)
     lines = [
         f"FROM ./{gguf_name}",
         *([f'TEMPLATE """{template}"""'] if template else []),
         # A token that this syntax cannot hold still stops the model, as the GGUF file lists it too.
-        *(f'PARAMETER stop "{name}"' for name in dict.fromkeys(stops) if re.fullmatch(r'[^"\s]+', name)),
+        *(f'PARAMETER stop "{name}"' for name in stops if re.fullmatch(r'[^"\s]+', name)),
     ]
     warning = "the chat template writes turns in varying ways, so the Modelfile leaves the template to Ollama"
     return "\n".join(lines) + "\n", None if template else warning

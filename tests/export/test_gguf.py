@@ -63,7 +63,7 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(bench, monkeypatch):
         *QUIET, f"model.name={tiny.write_model(bench.folder / 'base', 'llama', hidden_act='gelu')}"
     )
     flags = ["export", run, "--to", "gguf", "--format", "gguf"]
-    bench.cli(*flags).refused("hidden_act=gelu", "convert_hf_to_gguf.py")
+    bench.cli(*flags).refused("hidden_act=gelu", "--format hf")
     bench.cli(*flags, "--dtype", "q4_0").refused("q8_0")
     monkeypatch.setitem(sys.modules, "gguf", None)
     bench.cli(*flags).refused("pip install 'lmstream[gguf]'")
