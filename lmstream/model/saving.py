@@ -98,7 +98,7 @@ def _in_layout(model: PreTrainedModel, layout: Layout) -> Iterator[tuple[str, Te
 
 
 def _write_tensors(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    sizes = []
+    sizes: list[dict[str, int]] = []
     for group in split_into_files(tensors):
         save_file(_unshared(group), folder / f"{len(sizes)}.part", metadata={"format": "pt"})
         sizes.append({name: each.nbytes for name, each in group.items()})

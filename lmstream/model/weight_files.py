@@ -36,7 +36,7 @@ class WeightFiles:
 
     def read(self, names: Collection[str]) -> dict[str, Tensor]:
         """Returns copies of these tensors, without any that cannot be dequantized."""
-        stored = {}
+        stored: dict[str, Tensor] = {}
         for path in self.paths if names else ():
             tensors = _load(path, "cpu")
             stored |= {

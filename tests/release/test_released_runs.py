@@ -16,6 +16,14 @@ from tools.checks.public_interface import field_names
 HALF_FINISHED = [case for case in CASES if case not in ("mirror", "shards", "finished")]
 # Another make of CPU rounds differently. A lost optimizer state moves the losses by far more.
 ROUNDING = {"causal-fp16": 1e-3, "qwen3_moe-adamw8bit": 2e-4}
+# On resuming Qwen 3.5, a0cfeeb took another tokenizer for the retain set. For each value that it gave then,
+# this is what its uninterrupted run gave.
+UNINTERRUPTED = {
+    6.131207104386954: 6.1306630020621435,
+    6.230641288817115: 6.22986098505416,
+    6.046700121840713: 6.046389993631615,
+    6.046445863000278: 6.046190200361815,
+}
 
 
 def assert_went_on_as_the_release(run, case):
@@ -34,7 +42,9 @@ def assert_went_on_as_the_release(run, case):
     ]
     for ours, theirs in zip(found, expected["records"], strict=True):
         close = {
-            key: pytest.approx(theirs[key], rel=rel) for key, rel in tolerances.items() if theirs.get(key)
+            key: pytest.approx(UNINTERRUPTED.get(theirs[key], theirs[key]), rel=rel)
+            for key, rel in tolerances.items()
+            if theirs.get(key)
         }
         assert {key: ours.get(key) for key in theirs} == theirs | close
     for kind, fields in expected["fields"].items():
