@@ -12,6 +12,7 @@ import resource
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -42,7 +43,6 @@ class Recipe:
     steps: int
     finishes: bool = True
     compiled_trainer: bool = False  # the Trainer's torch_compile
-    compile: str = "auto"  # lmstream's train.compile
     method: str = "full"  # a key of METHODS
 
     @property
@@ -54,24 +54,36 @@ class Recipe:
 
 
 def trainer(recipe: Recipe) -> dict[str, Any]:
+    import torch
+
+    ends: list[float] = []
+
+    def on_step(_: int) -> None:
+        torch.get_device_module(recipe.device).synchronize()
+        ends.append(time.time())
+        if not recipe.finishes and len(ends) == recipe.steps:
+            _leave({"ends": ends}, recipe)
+
+    run_trainer(recipe, on_step)
+    return {"ends": ends}
+
+
+def run_trainer(recipe: Recipe, on_step: Callable[[int], None], backend: str = "inductor") -> None:
+    """`on_step` gets the number of each step that ends. `backend` is that of a compiled Trainer."""
     import numpy as np
     import torch
     import transformers
 
-    ends: list[float] = []
-
     class Stopwatch(transformers.TrainerCallback):  # type: ignore[misc]
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            torch.get_device_module(recipe.device).synchronize()
-            ends.append(time.time())
-            if not recipe.finishes and len(ends) == recipe.steps:
-                _leave({"ends": ends}, recipe)
+        def on_step_end(self, _arguments: Any, state: Any, *_: Any, **__: Any) -> None:
+            on_step(state.global_step)
 
     model = _model_for_trainer(recipe)
     arguments = transformers.TrainingArguments(
         recipe.folder,
         max_steps=recipe.length,
         torch_compile=recipe.compiled_trainer,
+        torch_compile_backend=backend if recipe.compiled_trainer else None,
         per_device_train_batch_size=recipe.micro_batch,
         gradient_accumulation_steps=recipe.batch_size // recipe.micro_batch,
         optim="adamw_bnb_8bit" if recipe.method.endswith("8bit") else "adamw_torch_fused",
@@ -92,7 +104,6 @@ def trainer(recipe: Recipe) -> dict[str, Any]:
     transformers.Trainer(model, arguments, train_dataset=blocks, callbacks=[Stopwatch()]).train(
         resume_from_checkpoint=any(Path(recipe.folder).glob("checkpoint-*"))
     )
-    return {"ends": ends}
 
 
 def _model_for_trainer(recipe: Recipe) -> Any:
@@ -122,14 +133,8 @@ def _model_for_trainer(recipe: Recipe) -> Any:
     return peft.get_peft_model(model, adapters)
 
 
-def lmstream(recipe: Recipe) -> dict[str, Any]:
-    from lmstream import load_config, train
-    from lmstream.run.directory import RunDirectory
-    from lmstream.run.journal import Journal
-    from lmstream.run.records import RecordFile
-
-    began = time.time()
-    settings = {
+def lmstream_settings(recipe: Recipe) -> dict[str, Any]:
+    return {
         "run": recipe.folder,
         "model.name": recipe.model,
         "data.train": recipe.text,
@@ -141,13 +146,21 @@ def lmstream(recipe: Recipe) -> dict[str, Any]:
         "train.precision": recipe.precision,
         "train.device": recipe.device,
         "train.processes": 1,
-        "train.compile": recipe.compile,
         "train.schedule": "constant",
         "train.warmup_steps": 0,
         "log.every": 1,
         **dict.fromkeys(("eval.every", "sample.every", "checkpoint.every"), "off"),
         **METHODS[recipe.method],
     }
+
+
+def lmstream(recipe: Recipe) -> dict[str, Any]:
+    from lmstream import load_config, train
+    from lmstream.run.directory import RunDirectory
+    from lmstream.run.journal import Journal
+    from lmstream.run.records import RecordFile
+
+    began = time.time()
 
     def so_far() -> dict[str, Any]:
         records = RecordFile(Path(recipe.folder, "metrics.jsonl")).of_kind("train")
@@ -165,16 +178,16 @@ def lmstream(recipe: Recipe) -> dict[str, Any]:
 
     if not recipe.finishes:
         threading.Thread(target=cut_off, daemon=True).start()
-    train(load_config(None, settings))
+    train(load_config(None, lmstream_settings(recipe)))
     return with_settings()
 
 
 def _leave(result: dict[str, Any], recipe: Recipe) -> NoReturn:
-    Path(f"{recipe.folder}.json").write_text(json.dumps(result | {"peak": _peak_bytes(recipe.device)}))
+    Path(f"{recipe.folder}.json").write_text(json.dumps(result | {"peak": peak_bytes(recipe.device)}))
     os._exit(0)
 
 
-def _peak_bytes(device: str) -> int:
+def peak_bytes(device: str) -> int:
     import torch
 
     if device == "cuda":

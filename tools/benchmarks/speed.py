@@ -32,7 +32,7 @@ from tools.benchmarks.spread import spread
 SPEED, MEMORY, START, RESUME = "tokens a second", "peak GB", "seconds to the first step", "seconds to resume"
 MFU, DATASHEET_MFU, DATA = "share of the matrix peak", "share of the data sheet", "share waiting for data"
 COMPILED = "compiled (1 is yes)"
-DEFAULTS, EAGER, COMPILED_TRAINER = "lmstream, defaults", "lmstream, eager", "Trainer, compiled"
+DEFAULTS = "lmstream, defaults"
 # On a CPU, by model, batch and block: the least ratio of speed, and the most of memory and the first start.
 TARGETS = {
     ("distilbert/distilgpt2", 4, 512): (1.42, 0.7, 1.0),
@@ -101,8 +101,6 @@ def race(recipe: Recipe, pairs: int, others: Sequence[str] = ()) -> list[dict[st
         "Trainer": ("trainer", recipe, True),
         "lmstream": ("lmstream", recipe, True),
         DEFAULTS: ("lmstream", replace(recipe, precision="auto"), False),  # the Trainer's default is fp32
-        EAGER: ("lmstream", replace(recipe, compile="false"), False),
-        COMPILED_TRAINER: ("trainer", replace(recipe, compiled_trainer=True), False),
     }
     sides = {name: known[name] for name in ["Trainer", "lmstream", *others]}
     rounds = []
