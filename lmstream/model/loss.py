@@ -164,7 +164,7 @@ def choose_loss_fn(model: PreTrainedModel, fast: bool, shifted: bool) -> LossFn:
             pass  # the model does not call its output layer exactly once, on all positions
         auxiliary = not agrees(ModelLoss(model))
     why = "adds a term of its own to the loss" if auxiliary else "does more than lmstream's fast loss knows"
-    fallback = f"a {type(model).__name__} {why}" if fast else None
+    fallback = f"a {type(model).__name__} {why}, so its own loss is used" if fast else None
     return ModelLoss(model, 1.0, fallback, auxiliary, shifted, router=router)
 
 

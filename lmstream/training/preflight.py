@@ -140,7 +140,7 @@ class Preflight:
                 f" {last:,}, and the run has about {steps:,}; lower {lower}, or set unfreeze.at=null"
             )
         if fallback := self.engine.loss_fn.fallback:
-            yield f"{fallback}, so its own loss is used, which is slower and takes more memory"
+            yield f"{fallback}, which is slower and takes more memory"
         if fault := self.engine.varlen.fault:
             yield f"attention gets a mask, which is slower and takes more memory, as {fault}"
         if device.torch_device.type == "cuda":

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
 
 from tests.gpu.waits import recorded_waits
 from tests.simulated_cuda import H100, T4, V100
@@ -154,6 +155,27 @@ def errors_of_cuda_only_calls():
 
 def test_products_into_fp32_and_fused_layers_are_right(gpu):
     assert gpu.call(errors_of_cuda_only_calls) == [(torch.float32, pytest.approx(0, abs=2e-5))] * 5
+
+
+def refusal_of_varlen_attention(dtype=torch.bfloat16, size=16, edges=torch.int32):
+    states, edges = torch.zeros(6, 2, size, dtype=dtype).cuda(), torch.tensor([0, 2, 6], dtype=edges).cuda()
+    try:
+        varlen_attn(states, states, states, edges, edges, 4, 4, window_size=(-1, 0))
+    except RuntimeError as error:
+        return str(error)
+    return ""
+
+
+def refusals_of_varlen_attention():
+    cases = [{}, {"dtype": torch.float32}, {"size": 512}, {"size": 12}, {"edges": torch.int64}]
+    return [refusal_of_varlen_attention(**case) for case in cases]
+
+
+def test_varlen_attention_has_the_limits_of_flash_attention(gpu):
+    allowed, *refusals = gpu.call(refusals_of_varlen_attention)
+    assert not allowed
+    for refusal, words in zip(refusals, ["fp16 and bf16", "256", "multiple of 8", "int32"], strict=True):
+        assert words in refusal
 
 
 def differences_by_order(tf32):
