@@ -64,8 +64,9 @@ class Fp32Modules:
         if list(names) != measured and not self._keep_if_finite(names):
             self._keep(measured)
 
-    def describe(self) -> str:
-        return f"{phrases.count(len(self.names), 'module')} in fp32, against overflow"
+    def describe(self) -> str | None:
+        modules = phrases.count(len(self.names), "module")
+        return f"{modules} in fp32, whose activations are too large for fp16" if self.names else None
 
     def _measure_in_fp32(self) -> list[str]:
         """In fp16, every value after the first overflow would be lost."""

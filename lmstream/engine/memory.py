@@ -1,12 +1,11 @@
-"""Estimates the device memory of weights, gradients and optimizer state, and suggests how to need less."""
+"""Estimates the device memory of weights, gradients and optimizer state."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from lmstream import phrases
 from lmstream.config.registry import OPTIMIZERS
 from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
@@ -19,8 +18,6 @@ from lmstream.optimizers.spec import TrainedSizes, embedding_weights, optimizer_
 # The remedy of a DoesNotFitError in training. The planner adds which recipe that is.
 USE_LESS_MEMORY = "choose a recipe that needs less memory, or a device that has more"
 
-_LORA_SHARE = 0.02  # of the weights; adapters of rank 16 are less than that in any model too large to fit
-_MOST_PROCESSES = 1024
 _UNPACKED_AT_ONCE = 2**30  # elements, as in model/quantized.py
 _UNPACKED_SCALE_BYTES = 4 / 64  # for each element
 _USABLE_SHARE = 0.85  # the rest is lost to the allocator's fragmentation and to libraries
@@ -129,25 +126,6 @@ class MemoryEstimate:
         return self.minimum_bytes + max(
             self.update_bytes, 2 * in_fp32 * self.half_precision + self.unpacked_bytes
         )
-
-    def remedies(self, device: Device) -> list[str]:
-        """Describes the settings under which the model would fit, starting with the mildest change."""
-        room = usable_memory(device)
-        adapters = self.trained._replace(total=int(self.weights * _LORA_SHARE), largest=0, embeddings=0)
-        lora = WeightFormat(device.precision, lora=True, quantized=self.held.quantized)
-        counts = () if device.is_cpu or self.held.quantized else range(max(2, self.shards), _MOST_PROCESSES)
-        sharded = (replace(self, optimizer="adamw", shards=count) for count in counts)
-        choices = {
-            "train.optimizer=adafactor": replace(self, optimizer="adafactor", shards=1),
-            "a new run with lora.rank=16": replace(self, trained=adapters, held=lora),
-        }
-        if fewest := next((each for each in sharded if each.state_bytes <= room), None):
-            choices[f"train.parallel=fsdp on {fewest.shards} such devices"] = fewest
-        return [
-            f"{name} would need {phrases.size(each.state_bytes)}"
-            for name, each in choices.items()
-            if each.state_bytes <= room and each.state_bytes < self.state_bytes
-        ] or ["choose a smaller model.name"]
 
 
 def usable_memory(device: Device) -> int:

@@ -11,6 +11,7 @@ from lmstream.config.schema import Config, resolved_int
 from lmstream.device.device import Device
 from lmstream.distributed.context import DistContext
 from lmstream.engine.engine import Engine
+from lmstream.engine.fp16_overflow import Fp32Modules
 from lmstream.engine.memory import usable_memory
 from lmstream.engine.sizing import stale_settings
 from lmstream.evaluation.evaluator import Evaluator
@@ -42,6 +43,7 @@ def config_for(source: ModelSource, spec: ModelSpec, settings: dotted.Settings) 
 
 def load_engine(task: Task, device: Device, config: Config, warn: Callable[[str], None]) -> Engine:
     """Loads the model in the format that `config` asks for, or in a smaller one if that would not fit."""
+    device.make_current()
     trained_in = WeightFormat.of(config, device.precision)
     with device.explaining_oom(task.spec.name):
         model = task.load(merge=False)
@@ -60,7 +62,10 @@ def load_engine(task: Task, device: Device, config: Config, warn: Callable[[str]
         # Otherwise adapters stay apart, as in training: merging would round much of them away.
         weights = replace(weights, lora=has_adapters(model))
         device = device if weights.dtype == "fp32" else replace(device, precision=weights.dtype)
-        return Engine.of(model, task, device, weights=weights)
+        engine = Engine.of(model, task, device, weights=weights)
+        if device.precision == "fp16":
+            model.fp32_modules = Fp32Modules(engine)
+        return engine
 
 
 def build_evaluator(task: Task, device: Device, config: Config, console: Console) -> Evaluator:

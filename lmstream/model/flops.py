@@ -1,15 +1,17 @@
 """Counts a model's FLOPs and measures a device's peak FLOP/s, which together give its utilization."""
 
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Self
 
 import torch
 from torch import nn
 
 from lmstream.device.device import DTYPES, Device
+from lmstream.model.attention_span import attended_share
 from lmstream.model.experts import experts_per_token, fused_experts
 from lmstream.model.fast_path import cpu_kernels
 from lmstream.model.layers import layers_of
@@ -28,6 +30,7 @@ class ModelFlops:
     per_token: float
     per_pair: float  # of positions in a block, for attention
     per_target: float
+    attended: Callable[[int], float] = field(compare=False)  # the share of a block's pairs, by its length
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> Self:
@@ -38,10 +41,12 @@ class ModelFlops:
             sum(_flops_per_token(each) * shares.get(id(each), 1) for each in matrices),
             12 * len(layers) * model.get_input_embeddings().weight.shape[1],
             _flops_per_token(head.weight) if isinstance(head, nn.Linear) else 0,
+            partial(attended_share, model.config.get_text_config(), len(layers)),
         )
 
     def for_batch(self, blocks: int, length: int, targets: int) -> float:
-        return blocks * length * (self.per_token + self.per_pair * length) + targets * self.per_target
+        attention = self.per_pair * length * self.attended(length)
+        return blocks * length * (self.per_token + attention) + targets * self.per_target
 
 
 @cache

@@ -6,9 +6,7 @@ from lmstream.checkpoint.store import Retention
 from lmstream.config.schema import Config
 from lmstream.engine.build import needs_sharding
 from lmstream.engine.memory import MemoryEstimate
-from lmstream.model.attention_span import attended_share
 from lmstream.model.flops import ModelFlops
-from lmstream.model.layers import layers_of
 from lmstream.model.placement import WeightFormat
 from lmstream.model.types import PreTrainedModel
 from lmstream.model.weights import stored_itemsize
@@ -142,10 +140,7 @@ class Forecaster:
         card, length = self.target.card, shape.length
         if not card.tflops:
             return None
-        flops = ModelFlops.of(model)
-        share = attended_share(model.config.get_text_config(), len(layers_of(model)), length)
-        flops = replace(flops, per_pair=share * flops.per_pair)
-        cost = flops.for_batch(1, length, round(length * shape.target_share)) / length
+        cost = ModelFlops.of(model).for_batch(1, length, round(length * shape.target_share)) / length
         if shape.checkpointing:  # one more forward pass, which is half of a pass over frozen weights
             cost *= 3 / 2 if shape.weights.lora else 4 / 3
         if config.lora.base == "nf4":

@@ -75,7 +75,8 @@ def _score(run: RunDirectory, model: Path, blocks: EvaluationSet, console: Conso
     gc.collect()  # the previous model must leave the device first
     spec = load_model_spec(str(model))
     config = config_for(ModelSource(str(model), run=run), spec, {})
-    device = Device.choose("auto", "auto")  # the run may have trained on another machine
+    # The run may have trained on another machine, but a GPU that it names is the only one to touch.
+    device = Device.choose(config.train.device if config.train.device.startswith("cuda:") else "auto", "auto")
     config = dotted.with_changes(config, device_settings(config, device))
     evaluator = build_evaluator(build_task(config, spec), device, config, console)
     return Scores.on_blocks(evaluator, blocks.arrays, "scoring")

@@ -85,6 +85,7 @@ class Preflight:
                 else None,
             ),
             ("precision", f"{device.precision} on {device.name} ({device.hardware})"),
+            ("overflow", engine.model.fp32_modules.describe() if device.precision == "fp16" else None),
             ("attention", engine.varlen.summary),
             ("parallel", _STRATEGIES[engine.parallel.name] if several else None),
             ("batch", f"{batch}, {micro_batch} at a time{' in each process' if several else ''}"),
@@ -106,7 +107,7 @@ class Preflight:
             found.append(
                 f"weights, gradients and optimizer state need {phrases.size(memory.state_bytes)}{when}, and"
                 f" {settings.device} has {phrases.size(estimate.device_bytes)}:"
-                f" {'; '.join(memory.remedies(self.engine.device))}"
+                " `lmstream check` lists the recipes that need less"
             )
         if (free := disk.free_bytes(Path(config.run))) < estimate.checkpoint_bytes:
             found.append(

@@ -55,6 +55,9 @@ def test_gemma_trains_evaluates_and_samples_on_a_t4_as_it_does_in_fp32(simulator
     assert "step 3: wrote 2 samples" in outcome.out
     products = [name for name in fp32_modules(bench.run, 3) if name.endswith("_proj")]
     assert products == ["model.layers.0.mlp.down_proj"]  # the others stay fast
+    assert f"{len(fp32_modules(bench.run, 3))} modules in fp32" in outcome.out
+    alone = simulator.cli("eval", bench.run, "--json").json
+    assert alone["loss"] == pytest.approx(column(exact, "loss", "eval")[-1], abs=2e-3)
 
 
 @pytest.mark.parametrize("base", [pytest.param("auto", marks=pytest.mark.long), "nf4"])

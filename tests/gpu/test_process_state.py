@@ -2,7 +2,7 @@
 
 import gc
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from unittest import mock
 
 import pytest
@@ -10,6 +10,7 @@ import torch
 
 from lmstream.device.device import without_tf32
 from lmstream.device.pinned import PinnedCopier
+from tests.gpu.harness import command_line
 from tests.gpu.inside import ONLY_STEPS, after_each_step, train
 from tests.kit import STEADY
 
@@ -113,6 +114,16 @@ def test_no_thread_of_a_run_falls_back_to_gpu_0(simulator):
     calls = simulator.call(calls_on_the_current_gpu, train, settings)
     assert {"stream", "cudaHostRegister", "pin_memory"} <= {name for name, _ in calls}
     assert [name for name, selected in calls if not selected] == []
+
+
+def sample_from(model):
+    with suppress(SystemExit):
+        command_line("sample", model, "--device", "cuda", "--prompt", "abc", "--tokens", 2)
+
+
+def test_a_command_outside_training_selects_its_gpu_too(simulator, bench):
+    calls = simulator.call(calls_on_the_current_gpu, sample_from, bench.model)
+    assert ("manual_seed", True) in calls and all(selected for _, selected in calls)
 
 
 def collect_a_copier_in_another_thread():

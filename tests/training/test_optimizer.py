@@ -6,7 +6,6 @@ import transformers
 from safetensors.torch import load_file
 
 import lmstream
-from lmstream.device.device import Device
 from lmstream.engine.memory import MemoryEstimate
 from lmstream.imports import import_bitsandbytes
 from lmstream.optimizers import adamw8bit
@@ -99,20 +98,16 @@ def test_check_sizes_the_last_stage_and_names_what_would_fit(bench, monkeypatch)
     weights = transformers.AutoModelForCausalLM.from_pretrained(base).num_parameters()
     monkeypatch.setattr("lmstream.device.device.main_memory", lambda: 13 * weights)
     recipe = bench.settings(f"model.name={base}", "unfreeze.at=1000", "train.steps=1")
-    bench.cli("check", *recipe).refused("last stage of unfreezing", "train.optimizer=adafactor would need")
+    refusal = bench.cli("check", *recipe)
+    refusal.refused("last stage of unfreezing", "as given", "The best recipe that fits is")
+    assert "would need" not in refusal.err  # the plan is the only advice
     assert bench.cli("check", *recipe, "train.optimizer=adafactor").code == 0
     assert bench.cli("check", *recipe, "unfreeze.layers=[1]").code == 0
-    assert "train.optimizer=adafactor would need" in bench.cli("train", *recipe).err
+    assert "`lmstream check` lists the recipes" in bench.cli("train", *recipe).err
 
 
-def test_gpt2_large_needs_adafactor_lora_or_shards_on_11_gb():
+def test_gpt2_large_needs_adafactor_on_11_gb():
     with torch.device("meta"):
         model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=1280, n_layer=36, n_head=20))
     adamw, adafactor = (MemoryEstimate.of_model(model, kind, "fp16") for kind in ("adamw", "adafactor"))
     assert [round(each.state_bytes / 1e9, 1) for each in (adamw, adafactor)] == [13.9, 7.7]
-    advice = adamw.remedies(Device(torch.device("cuda"), "fp16", min_memory=11 * 2**30))
-    assert [each.split(" would")[0] for each in advice] == [
-        "train.optimizer=adafactor",
-        "a new run with lora.rank=16",
-        "train.parallel=fsdp on 2 such devices",
-    ]
