@@ -65,7 +65,7 @@ _SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
     "gpt_oss": {"": _GROUPED},
     "qwen3_moe": {"": _GROUPED | {"num_local_experts": 4}},
     "llama4": {
-        "text_config": _GROUPED | {"attention_chunk_size": 16, "no_rope_layers": [1, 0]},
+        "text_config": _GROUPED | {"attention_chunk_size": 512, "no_rope_layers": [1, 0]},
         "vision_config": _PICTURE
         | {"intermediate_size": 128, "projector_input_dim": 32, "projector_output_dim": 32}
         | {"vision_output_dim": 32},
