@@ -106,7 +106,7 @@ def _forward_routed(outermost: Any, hidden_states: Tensor, top_k_index: Tensor, 
     return forward(outermost, hidden_states, top_k_index, top_k_weights)
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _routed_in_groups(
     outermost: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
@@ -144,7 +144,7 @@ def _forward_every_expert(outermost: Any, hidden_states: Tensor) -> Any:
     return forward(outermost, hidden_states)
 
 
-@torch.compiler.disable
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _every_expert_in_groups(outermost: Any, hidden_states: Tensor) -> Tensor:
     experts = _unwrapped(outermost)
     rows = hidden_states.to(compute_dtype(hidden_states))

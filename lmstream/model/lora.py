@@ -191,6 +191,11 @@ def load_adapters(model: PreTrainedModel, folder: Path) -> None:
     weights = {peft_key(name): each for name, each in model.named_parameters()}
     model.requires_grad_(False)  # an adapter that the run began without stays at zero
     for name, stored in load_file(folder / ADAPTER_WEIGHTS).items():
+        if name not in weights or weights[name].shape != stored.shape:
+            raise InputError(
+                f"{folder} does not fit the model, which has no {name} of shape {list(stored.shape)}",
+                "resume with the versions of lmstream, peft and transformers that wrote it",
+            )
         weights[name].data = weights[name].data.float()
         weights[name].copy_(stored).requires_grad_(True)
 
