@@ -15,6 +15,7 @@ from lmstream.export.adapter_weights import AdapterWeights, NotLowRankError
 from lmstream.export.base_model import BaseModel, initial_adapters
 from lmstream.export.model_folder import TOLERANCE, verified_logits
 from lmstream.formats import to_json
+from lmstream.model.adapter_names import moving, text_paths
 from lmstream.model.lora import ADAPTER_WEIGHTS, attach_adapters, load_with_peft, trained_tokens
 from lmstream.model.probe import LogitProbe
 from lmstream.model.spec import ADAPTER_SETTINGS, load_model_config
@@ -37,12 +38,13 @@ def write_adapter(task: Task, base: BaseModel, folder: Path) -> None:
     expected, *_ = verified_logits(model, spec)
     attach_towers(model)
     weights = AdapterWeights.of(model).after(earlier, model, settings["lora_alpha"])
-    own_paths = _text_paths(model)
+    own_paths = text_paths(model)
     is_misnamed = bool(model.missed_by_peft)
     del model
 
     original = _load_base(task, base, len(spec.tokenizer.pretrained))
-    weights = weights.renamed(_moving(own_paths, _text_paths(original)))
+    # An older run may have trained only the text part of its base, as a class of its own.
+    weights = weights.renamed(moving(own_paths, text_paths(original)))
     settings |= weights.settings() | {
         "base_model_name_or_path": base.name,
         "revision": base.revision,
@@ -101,25 +103,6 @@ def _check_in_peft(model: PreTrainedModel, folder: Path, expected: LogitProbe, b
         raise _not_written(base, f"peft creates {count} that the adapter lacks, such as {empty[0]}")
     if not distance <= TOLERANCE:
         raise _not_written(base, f"it gives logits that are {distance:.1%} off the run's")
-
-
-def _text_paths(model: PreTrainedModel) -> list[str]:
-    """Where the class keeps its output layer, if it has one, and its text model."""
-    paths = {id(each): name for name, each in model.named_modules()}
-    body = paths[id(model.get_input_embeddings())].rpartition(".")[0]
-    head = model.get_output_embeddings()
-    return [paths[id(head)], body] if head else [body]
-
-
-def _moving(old: list[str], new: list[str]) -> Callable[[str], str]:
-    """An older run may have trained only the text part of its base, as a class of its own."""
-
-    def rename(name: str) -> str:
-        pairs = (each for each in zip(old, new, strict=False) if f"{name}.".startswith(f"{each[0]}."))
-        before, after = next(pairs, ("", ""))
-        return after + name.removeprefix(before)
-
-    return rename
 
 
 def _published_names(model: PreTrainedModel) -> Callable[[str], str]:

@@ -22,6 +22,8 @@ from lmstream.device.host_memory import MappedFiles
 from lmstream.errors import InputError
 from lmstream.formats import to_json
 from lmstream.imports import import_peft
+from lmstream.model.adapter_names import ADAPTER_WEIGHTS as ADAPTER_WEIGHTS
+from lmstream.model.adapter_names import PEFT_PREFIX, named_for
 from lmstream.model.experts import experts_per_token, fused_experts, lora_factors, use_grouped_products
 from lmstream.model.fp32_math import fp32_math
 from lmstream.model.layers import layers_of
@@ -29,8 +31,6 @@ from lmstream.model.load_errors import loading
 from lmstream.model.spec import ADAPTER_SETTINGS
 from lmstream.model.transfer import token_weights
 from lmstream.model.types import PreTrainedModel
-
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _ADAPTER_REMEDY = "name a checkpoint of a LoRA run, with the run's base/ in place"
 # Mamba kernels read the weight of `out_proj` and never call the module, so peft refuses to adapt it.
@@ -206,11 +206,14 @@ def attach_adapters(model: PreTrainedModel, folder: str) -> list[str]:
     Afterwards the weights that the folder holds are the trainable ones, and `model.merge_adapters` merges.
     """
     with loading(f"the adapter {folder}", _ADAPTER_REMEDY):
-        if not (path := Path(folder) / ADAPTER_WEIGHTS).exists():
+        if not Path(folder, ADAPTER_WEIGHTS).exists():
             raise ValueError(f"it has no {ADAPTER_WEIGHTS}")
-        stored = load_file(path).keys()
-        adapted, unused, _ = load_with_peft(model, Path(folder))
-        missed = _load_missed(model, Path(folder))
+        with named_for(model, Path(folder)) as fitting:
+            stored = load_file(fitting / ADAPTER_WEIGHTS).keys()
+            adapted, unused, empty = load_with_peft(model, fitting)
+            for name in empty:  # a target may also match in a tower, where peft would leave random values
+                adapted.get_parameter(name).data.zero_()
+            missed = _load_missed(model, fitting)
     known = {peft_key(name) for name, _ in model.named_parameters(remove_duplicate=False)}
     if unused and stored - known:
         raise InputError(
@@ -288,7 +291,7 @@ def has_adapters(model: PreTrainedModel) -> bool:
 
 def peft_key(name: str) -> str:
     """Returns the name that peft gives a weight in its adapter file."""
-    return f"base_model.model.{name.replace('.default.', '.').removesuffix('.default')}"
+    return PEFT_PREFIX + name.replace(".default.", ".").removesuffix(".default")
 
 
 def adapter_settings(model: PreTrainedModel, base: Path) -> bytes:

@@ -129,6 +129,21 @@ def test_a_run_that_began_from_an_exported_adapter_or_from_added_tokens_gives_on
     assert (settings["r"], *settings["trainable_token_indices"].values()) == (6, [400, 401])
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["qwen3_5", "llama4"])
+def test_a_starting_adapter_for_the_text_only_class_is_applied_and_exported_for_the_whole(bench, family):
+    base = write_published(bench.folder / "base", family)
+    text_only = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    assert type(text_only) is not own_class(base)
+    targets = ["model.layers.1.self_attn.q_proj", "v_proj", "lm_head"]
+    adapted = peft.get_peft_model(text_only, peft.LoraConfig(target_modules=targets, init_lora_weights=False))
+    adapted.save_pretrained(bench.folder / "first", save_embedding_layers=False)
+    run = bench.train(f"model.name={bench.folder / 'first'}", *LORA)
+    torch.testing.assert_close(load(run / "base")(input_ids=TOKENS).logits, adapted(TOKENS).logits)
+    settings = export_and_compare(bench, run, base)
+    assert all("language_model" in name or name == "lm_head" for name in settings["target_modules"])
+
+
 def test_a_starting_adapter_that_cannot_be_joined_or_placed_is_refused(bench):
     dora = write_peft_adapter(bench.model, bench.folder / "dora", use_dora=True, fan_in_fan_out=True)
     run = bench.train(f"model.name={dora}", *LORA)
