@@ -179,7 +179,7 @@ def test_the_check_of_packing_catches_texts_that_see_each_other(monkeypatch, tmp
 def test_a_check_of_each_part_passes_on_the_simulated_device(tmp_path):
     if reason := simulated_cuda.obstacle():
         pytest.skip(reason)
-    names = ["chat", "packed", "memory", "lora_8b", "decoding", "fits_24gb"]
+    names = ["chat", "packed", "memory", "experts", "decoding", "fits_24gb"]
     command = [
         sys.executable,
         "-m",

@@ -44,6 +44,7 @@ class Recipe:
     finishes: bool = True
     compiled_trainer: bool = False  # the Trainer's torch_compile
     method: str = "full"  # a key of METHODS
+    offline: bool = False  # on a GPU, transformers would otherwise fetch kernels from the Hub
 
     @property
     def length(self) -> int:
@@ -113,6 +114,8 @@ def _model_for_trainer(recipe: Recipe) -> Any:
 
     half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(recipe.precision, torch.float32)
     options: dict[str, Any] = {"dtype": torch.float32 if recipe.method in ("full", "8bit") else half}
+    if recipe.offline:
+        options["use_kernels"] = False
     if recipe.method == "nf4":
         options["device_map"] = recipe.device
         options["quantization_config"] = transformers.BitsAndBytesConfig(

@@ -128,6 +128,7 @@ def _prepare(trial: Trial, race: Race) -> Recipe:
         steps=_LAP_STEPS * (2 + _TIMED_LAPS),
         finishes=False,
         method=race.method,
+        offline=True,
     )
 
 

@@ -120,7 +120,8 @@ def _lmstream_decoder(model: Path, device: str) -> Decoder:
 
 
 def _plain_decoder(folder: Path, device: str) -> Decoder:
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPES["bf16"]).to(device)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPES["bf16"], use_kernels=False)
+    model.to(device)
     first = torch.ones(_DECODED_ROWS, 1, dtype=torch.long, device=device)
     options = {
         "attention_mask": first,
