@@ -13,6 +13,12 @@ def layers_of(model: nn.Module) -> list[nn.Module]:
     return [layer for layer in max(stacks, key=_parameter_count, default=[]) if _parameter_count(layer)]
 
 
+def uncalled_linears(model: nn.Module) -> list[nn.Module]:
+    """Returns the linear layers whose weight the model reads without calling them: Mamba's `dt_proj`."""
+    mixers = [each for each in model.modules() if type(each).__name__.endswith("MambaMixer")]
+    return [layer for mixer in mixers for name, layer in mixer.named_children() if name == "dt_proj"]
+
+
 def weights_by_layer(model: nn.Module) -> list[list[nn.Parameter]]:
     return [list(layer.parameters()) for layer in layers_of(model)]
 

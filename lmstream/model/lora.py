@@ -26,7 +26,7 @@ from lmstream.model.adapter_names import ADAPTER_WEIGHTS as ADAPTER_WEIGHTS
 from lmstream.model.adapter_names import PEFT_PREFIX, named_for
 from lmstream.model.experts import experts_per_token, fused_experts, lora_factors, use_grouped_products
 from lmstream.model.fp32_math import fp32_math
-from lmstream.model.layers import layers_of
+from lmstream.model.layers import layers_of, uncalled_linears
 from lmstream.model.load_errors import loading
 from lmstream.model.spec import ADAPTER_SETTINGS
 from lmstream.model.transfer import token_weights
@@ -344,6 +344,8 @@ def describe_adapters(model: PreTrainedModel) -> str:
         parts.append(f"of rank {ranks[0]} on {phrases.count(len(ranks), 'expert tensor')}")
     shared = sum(not _is_trained(each) for each in _on_shared_weights(adapted))
     exception = f", not on {shared} that layers share" if shared else ""
+    if idle := sum(each in trained for each in uncalled_linears(model)):
+        exception += f", without effect on {idle} (dt_proj, which the model reads directly)"
     if left := _count_experts_left(model, {id(_adapted_weight(each)) for each in trained}):
         exception += f", not on {phrases.count(left, 'expert tensor')}"
     tokens = next(iter((config.trainable_token_indices or {}).values()), ())

@@ -12,7 +12,7 @@ from lmstream.device.device import is_out_of_memory
 from lmstream.errors import InputError
 from lmstream.imports import import_bitsandbytes
 from lmstream.model.experts import as_right_operand, compute_dtype, fused_experts, grouped_matmul
-from lmstream.model.layers import layers_of
+from lmstream.model.layers import layers_of, uncalled_linears
 from lmstream.model.types import PreTrainedModel
 
 NF4_BYTES = 0.516  # a weight's 4 bits, and its share of the scales
@@ -112,6 +112,7 @@ def quantizable_layers(model: PreTrainedModel, in_fp32: Collection[str]) -> dict
     """The layers' frozen linear modules, by name, without routers, shared weights and `in_fp32`."""
     config = model.config.get_text_config()
     inside = {id(each) for layer in layers_of(model) for each in layer.modules()}
+    inside -= {id(each) for layer in uncalled_linears(model) for each in layer.modules()}
     experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", None)
     users = Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
     return {
@@ -123,7 +124,7 @@ def quantizable_layers(model: PreTrainedModel, in_fp32: Collection[str]) -> dict
         and users[id(each.weight)] == 1
         and f"{name}.weight" not in in_fp32
         and not (name.endswith(("gate", "router")) and len(each.weight) == experts)
-        and not name.endswith(".dt_proj")  # Mamba reads this weight without calling the layer
+        and not name.endswith(".dt_proj")  # in any family: it is small, and sets the step of a recurrence
         and ".lora_" not in name
     }
 

@@ -299,3 +299,11 @@ def test_compiled_layers_keep_no_unpacked_experts():
     assert_near([each.float() for each in found], [each.float() for each in expected], 0.05)
     stacked = [each for each in saved if each.ndim == 3 and len(each) == model.config.num_local_experts]
     assert {min(each.shape[1:]) for each in stacked} == {8}  # the adapters' padded rank
+
+
+def test_adapters_that_a_hybrid_never_calls_are_named_and_do_not_stop_4_bits():
+    model, _ = adapted("jamba")
+    Placement(model, WeightFormat("fp32", lora=True, quantized=True), CPU).place_all()
+    logits_and_gradients(model)
+    idle = [name for name, each in model.named_parameters() if "lora_A" in name and each.grad is None]
+    assert idle and f"without effect on {len(idle)} (dt_proj" in describe_adapters(model)
