@@ -20,7 +20,7 @@ Entry = dict[str, Any]
 HEALTHY_THROUGH = "well_through"  # the stored name of the last healthy step, here and in checkpoints
 # What a run keeps doing if it began before one of these settings existed.
 _OLD_RUN_DEFAULTS = {"data.version": 1, "train.router_loss": None}
-_OLD_LORA_DEFAULTS = {"lora.base": "fp32"}
+_OLD_LORA_DEFAULTS = {"lora.base": "fp32", "lora.expert_rank": None}
 _REQUIRED_FIELDS: dict[str, dict[str, type]] = {
     "start": {"settings": dict},
     "change": {"settings": dict},
