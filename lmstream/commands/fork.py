@@ -13,8 +13,11 @@ from lmstream.checkpoint.model_source import started_journal
 from lmstream.checkpoint.store import CheckpointStore, find_damage, read_state
 from lmstream.config import dotted
 from lmstream.config.load import to_yaml
+from lmstream.config.schema import DataSettings
+from lmstream.corpus.search import NoCorpusError
+from lmstream.data.corpora import is_planned_corpus
 from lmstream.errors import InputError
-from lmstream.formats import to_json
+from lmstream.formats import RUN_FORMAT, read_document, to_json
 from lmstream.launch.lifecycle import disk_errors_explained
 from lmstream.launch.resolve import resolve_overrides
 from lmstream.run.console import Console
@@ -54,12 +57,18 @@ def fork(run: RunDirectory, to: Path, step: int | None, overrides: dotted.Settin
             resolved = resolve_overrides(new, overrides)
         except InputError as error:
             raise InputError(str(error).replace(str(folder), str(to))) from None
+        if (mirror := resolved.config.checkpoint.remote) and mirror == journal.config.checkpoint.remote:
+            raise InputError(f"{mirror} is the mirror of {run.path}", f"give the fork a {_MIRROR} of its own")
+        if replans := _has_other_corpus(new, resolved.config.data):
+            Journal(new).add("plan", step, number=Journal(new).plan + 1)  # its first start makes that plan
         changes = dotted.describe_changes(Journal(new).config, resolved.config)
         atomic.write_file(new.config, to_yaml(dotted.with_changes(resolved.config, {"run": to})))
     sharing = f"{phrases.size(copied)} had to be copied" if copied else "the two share its files"
     console.info(f"{to} is a fork of {run.path} at step {step:,}; {sharing}")
     for line in changes:
         console.info(f"after step {step:,}, {line}")
+    if replans:
+        console.info("data.train has other files or weights, so the fork begins a fresh pass over it")
     for warning in resolved.warnings:
         console.warn(warning.replace(str(folder), str(to)))
     if journal.config.checkpoint.remote and not resolved.config.checkpoint.remote:
@@ -85,6 +94,15 @@ def inherited_entries(entries: list[Entry], step: int, rollbacks: int) -> list[E
         elif entry["step"] + (kind == "finish") <= step or (kind == "rollback" and rollbacks >= 0):
             inherited.append(entry)
     return inherited
+
+
+def _has_other_corpus(fork: RunDirectory, data: DataSettings) -> bool:
+    if data.train == Journal(fork).config.data.train:
+        return False
+    try:
+        return not is_planned_corpus(read_document(fork.plan, RUN_FORMAT), data, moved=True)
+    except NoCorpusError:  # the fork may be meant for another machine
+        return False
 
 
 def _choose_step(run: RunDirectory, step: int | None, console: Console) -> int:

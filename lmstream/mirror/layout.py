@@ -25,7 +25,7 @@ class MirrorState(Enum):
 
     NOT_AHEAD = auto()  # the mirror holds nothing that the local run does not know of
     AHEAD = auto()  # the same run has gone further somewhere else
-    FOREIGN = auto()  # the mirror holds another run, or a copy of this one with a different history
+    FOREIGN = auto()  # the mirror holds another run, such as a fork's trunk, or this one with another history
 
 
 def mirror_state(ours: Sequence[object], theirs: Sequence[object], has_later_step: bool) -> MirrorState:
@@ -115,7 +115,11 @@ class RemoteRun:
         later = (step for step in self.steps() if local.is_unknown_later_step(step))
         has_later_step = any(self.manifest(self.checkpoint(step)) is not None for step in later)
         journal = Journal(run)
-        return mirror_state([*journal.superseded, *journal.entries], theirs, has_later_step)
+        entries = [*journal.superseded, *journal.entries]
+        # A fork's journal continues its trunk's, so it would pass for the same run at a later time.
+        if entries and theirs and _forks(entries) != _forks(theirs):
+            return MirrorState.FOREIGN
+        return mirror_state(entries, theirs, has_later_step)
 
 
 def small_files(run: RunDirectory) -> list[Path]:
@@ -123,6 +127,10 @@ def small_files(run: RunDirectory) -> list[Path]:
     others = (run.path, run.lock, run.stop_request, run.save_request, run.control, run.trackers)
     weights = (run.checkpoints, run.model, run.base, run.from_python)
     return [path for path in vars(run).values() if path not in (*others, *weights)]
+
+
+def _forks(entries: Sequence[Any]) -> list[Any]:
+    return [entry for entry in entries if isinstance(entry, dict) and entry.get("kind") == "fork"]
 
 
 def _entries(journal: bytes | None) -> list[Any]:

@@ -31,7 +31,8 @@ class ForeignMirrorError(InputError):
     def __init__(self, remote: RemoteRun) -> None:
         super().__init__(
             f"{remote.folder.url} holds another run than {remote.run.path}, or this one as it went elsewhere",
-            "set checkpoint.remote to a new folder; or, to go on from what is there, set `run` to a new one",
+            "a mirror belongs to one run, and a fork needs its own: set checkpoint.remote to a new folder",
+            "or, to go on from what is there, set `run` to a new one",
         )
 
 
