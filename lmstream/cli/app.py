@@ -241,7 +241,7 @@ def stop(run: Run = None) -> None:
     """Ask a live run to save and stop, and wait until it has."""
     from lmstream.commands.stop import stop
 
-    stop(RunDirectory.find(run), _open_console())
+    stop(_find_run(run), _open_console())
 
 
 @app.command()
@@ -249,7 +249,7 @@ def save(run: Run = None) -> None:
     """Ask a live run to save and go on, and wait until it has."""
     from lmstream.commands.save import save
 
-    save(RunDirectory.find(run), _open_console())
+    save(_find_run(run), _open_console())
 
 
 @app.command("set")
@@ -275,7 +275,7 @@ def finish(
     """Cool a run down, then evaluate and export. A stopped run is resumed for it."""
     from lmstream.commands.finish import finish
 
-    _exit_with(finish(RunDirectory.find(run), steps, duration, wait, _open_console()))
+    _exit_with(finish(_find_run(run), steps, duration, wait, _open_console()))
 
 
 @app.command()
@@ -451,7 +451,7 @@ def peek(
     as_json: Json = False,
 ) -> None:
     """Show the blocks of a step as text, with their files."""
-    directory = RunDirectory.find(run)
+    directory = _find_run(run)
     from lmstream.commands.peek import describe_blocks, peek
 
     with _open_console(sys.stderr) as console:
@@ -477,7 +477,7 @@ def export(
     ] = None,
 ) -> None:
     """Write the model for transformers, peft or llama.cpp, or upload it."""
-    directory = RunDirectory.find(run)
+    directory = _find_run(run)
     from lmstream.commands.export import ExportOptions, export
 
     with _open_console() as console:
@@ -493,7 +493,7 @@ def sync(run: Run = None) -> None:
     """Send a stopped run's trackers the steps that they lack."""
     from lmstream.commands.sync import sync
 
-    sync(RunDirectory.find(run), _open_console())
+    sync(_find_run(run), _open_console())
 
 
 @app.command(
@@ -575,11 +575,21 @@ def _read_settings(arguments: list[str] | None) -> dict[str, Any]:
     return read_settings(*split_arguments(arguments or []))
 
 
+def _find_run(name: str | None) -> RunDirectory:
+    """Of two live runs, the latest is whichever has just written its status, so neither is chosen."""
+    from lmstream.run.lock import is_locked
+
+    live = [str(run.path) for run in RunDirectory.nearby() if is_locked(run)] if name is None else []
+    if len(live) > 1:
+        raise InputError(f"{len(live)} runs are live: {', '.join(live)}", "name the one that you mean")
+    return RunDirectory.find(name)
+
+
 def _run_and_overrides(arguments: list[str] | None) -> tuple[RunDirectory, dict[str, Any]]:
     from lmstream.config.load import parse_overrides, split_arguments
 
     run, overrides = split_arguments(arguments or [])
-    return RunDirectory.find(run), parse_overrides(overrides)
+    return _find_run(run), parse_overrides(overrides)
 
 
 def _open_console(stream: TextIO | None = None) -> "Console":

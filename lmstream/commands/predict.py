@@ -40,6 +40,8 @@ def predict(
     form, [corpus] = choose_format(to, form), Corpus.find_all("FILE", _location(file), console.progress)
     if to and str(to.expanduser().resolve()) in corpus.real_paths:
         raise InputError(f"{to} is a file that is being read", "give --to another name")
+    if to and to.expanduser().exists():
+        raise InputError(f"{to} exists already", "give --to a new name, or remove the file first")
     source = ModelSource.find(model, console.warn)
     silence_libraries(download_bars=console.is_terminal)
     spec = load_model_spec(source.name)

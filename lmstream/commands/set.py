@@ -1,5 +1,10 @@
 """`set`: changes the settings of a live run, or stores the change for a stopped one."""
 
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
 from lmstream import atomic
 from lmstream.config import dotted
 from lmstream.config.checks import live_changes
@@ -19,12 +24,33 @@ from lmstream.training.schedule import Progress, describe_length, fraction_done
 def set_settings(run: RunDirectory, asked: dotted.Settings, console: Console) -> None:
     if not asked:
         raise InputError("there is no setting to change", "name one, as in `lmstream set train.lr=1e-5`")
+    status = _settled_status(run)
+    _refuse_length_that_is_reached(run, asked, status)
+    if status.state not in LIVE_STATES or not _ask_live_run(run, asked, console):
+        with _editing_alone(run):
+            _store(run, asked, console)
+        # A process that started meanwhile may have read config.yaml before the change was there.
+        if _settled_status(run).state in LIVE_STATES and not _ask_live_run(run, asked, console):
+            set_settings(run, asked, console)
+
+
+def _settled_status(run: RunDirectory) -> Status:
     status = read_status(run)
     while status.state == "starting":  # a start may still change the settings that this is checked against
         status = next_status(run)
-    _refuse_length_that_is_reached(run, asked, status)
-    if status.state not in LIVE_STATES or not _ask_live_run(run, asked, console):
-        _store(run, asked, console)
+    return status
+
+
+@contextmanager
+def _editing_alone(run: RunDirectory) -> Iterator[None]:
+    """Makes other `set` commands wait. Taking the run's own lock would make a start fail."""
+    descriptor = os.open(run.path, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # the file system may have no locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _refuse_length_that_is_reached(run: RunDirectory, asked: dotted.Settings, status: Status) -> None:

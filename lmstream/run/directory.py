@@ -80,16 +80,20 @@ class RunDirectory:
             raise InputError(
                 f"{folder} {cause}", "name the folder that `lmstream train` made, such as runs/my-run"
             )
-        if is_run(Path.cwd()):
-            return cls.at(".")
-        check_mount("runs")
-        runs = [cls.at(path) for path in Path("runs").glob("*") if is_run(path)]
-        if not runs:
+        if not (runs := cls.nearby()):
             raise InputError(
                 f"there is no run in {Path.cwd()} or under its runs/",
                 "name the run directory, or start one with `lmstream train`",
             )
         return max(runs, key=lambda run: (run.status if run.status.exists() else run.request).stat().st_mtime)
+
+    @classmethod
+    def nearby(cls) -> list[Self]:
+        """Returns the runs that a command without a name may mean."""
+        if is_run(Path.cwd()):
+            return [cls.at(".")]
+        check_mount("runs")
+        return [cls.at(path) for path in sorted(Path("runs").glob("*")) if is_run(path)]
 
     def check_no_foreign_files(self) -> None:
         """Raises InputError if the folder is not a run but holds files that a run would overwrite."""

@@ -53,9 +53,11 @@ class Callbacks:
 
 
 def _takes_two(callback: Callback) -> bool:
-    with suppress(ValueError):  # some built-in functions have no signature
+    """A second parameter with a default keeps it, unless it is named `training`."""
+    with suppress(ValueError):  # some built-in functions have no signature, or fewer than two parameters
         parameters = inspect.signature(callback).parameters.values()
-        return sum(each.kind < each.VAR_POSITIONAL for each in parameters) > 1
+        _, second, *_ = (each for each in parameters if each.kind < each.VAR_POSITIONAL)
+        return second.default is second.empty or second.name == "training"
     return False
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lmstream.checkpoint.store import CheckpointStore, read_state
+from lmstream.config import dotted
 from lmstream.data.loader import Position
 from lmstream.errors import InputError, UnrecoverableError
 from lmstream.run.journal import HEALTHY_THROUGH, Entry, Journal
@@ -12,6 +13,7 @@ from lmstream.run.reporter import StatusReporter
 
 _MOST_IN_A_ROW = 3
 _PROGRESS_STEPS = 100  # this many healthy steps past a divergence count as a recovery
+_UPDATE_SETTINGS = {"train.lr", "train.min_lr", "train.weight_decay", "train.clip_norm"}
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ def roll_back(
     gave_up = futile >= _MOST_IN_A_ROW
     if not futile and not any(entry["gave_up"] for entry in journal.rollbacks[-1:]):
         store.delete_set_aside("rolled-back")  # the run recovered from the last one, so free the disk
+    _backdate_corrections(journal, step, healthy_through)
     journal.add(
         "rollback",
         step,
@@ -74,6 +77,25 @@ def roll_back(
         topic="rollback",
     )
     reporter.alert("rollback")
+
+
+def _backdate_corrections(journal: Journal, back_to: int, healthy_through: int) -> None:
+    """Applies what the user changed after the trouble began in place of the values that may have caused it.
+
+    Otherwise every rollback would replay a mistaken `lmstream set` before it reached the correction.
+    """
+    changes = [entry for entry in journal.entries if entry["kind"] == "change" and entry["step"] >= back_to]
+    late = {key for entry in changes if entry["step"] > healthy_through for key in entry["settings"]}
+    if not (corrected := late & _UPDATE_SETTINGS):
+        return
+    steps = {healthy_through, *(entry["step"] for entry in changes if corrected & entry["settings"].keys())}
+    latest = journal.config
+    if any(corrected & dotted.differences(journal.config_after(step), latest).keys() for step in steps):
+        # All go together, as train.min_lr must stay below train.lr.
+        settings = {
+            key: value for key, value in dotted.settings_of(latest).items() if key in _UPDATE_SETTINGS
+        }
+        journal.add("change", min(steps), settings=settings, reason="corrected before a rollback")
 
 
 def _resume_from(
