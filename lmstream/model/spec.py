@@ -20,7 +20,7 @@ from lmstream.model.side_files import read_side_files
 from lmstream.model.vocabulary import GENERATION, POSITIONS_AFTER_PAD_ID, SourceVocab, with_settings
 from lmstream.run.directory import RunDirectory, is_run
 from lmstream.tokenizer import hub
-from lmstream.tokenizer.files import LoadedTokenizer
+from lmstream.tokenizer.files import DEFINITION, LoadedTokenizer
 from lmstream.tokenizer.load import NoTokenizerError, load_tokenizer
 from lmstream.tokenizer.special import template_tokens, with_added_tokens
 from lmstream.tokenizer.tokenizer import Tokenizer
@@ -112,7 +112,7 @@ def load_model_spec(
         generation = vocabulary.generation_settings_for(side_files, settings)
         side_files.pop(GENERATION, None)
         config, side_files = with_settings(config, settings), side_files | generation
-    elif (extended := extend(before)) is not before:
+    elif (extended := extend(given or _tokenizer_of_adapter(adapter) or before)) is not before:
         given, added = extended, vocabulary.spell_added_tokens(before.pretrained, extended.pretrained)
     chosen = given or own
     assert chosen
@@ -138,6 +138,11 @@ def base_and_adapter(name: str) -> tuple[str, str | None]:
         return str(base), name
     with loading(f"the adapter {name}", f"restore its {ADAPTER_SETTINGS}"):
         return str(json.loads((folder / ADAPTER_SETTINGS).read_bytes())["base_model_name_or_path"]), name
+
+
+def _tokenizer_of_adapter(adapter: str | None) -> LoadedTokenizer | None:
+    """An exported adapter has the tokens and the template that it was trained with."""
+    return load_tokenizer(adapter) if adapter and Path(adapter, DEFINITION).exists() else None
 
 
 def load_model_config(name: str) -> transformers.PreTrainedConfig:

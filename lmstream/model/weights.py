@@ -67,21 +67,22 @@ def open_model(
     auto_class = model_class(auto_class, config)
     report = None
     missed: list[str] = []
+    source_vocab = spec.source_vocab
     if spec.from_scratch:
         with loading(f"the architecture of {spec.name}", _WHOLE_MODEL):
             model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False).eval()
     else:
-        source_vocab = spec.source_vocab
         stored = with_settings(config, source_vocab.settings) if source_vocab else config
         model, report = _load_pretrained(spec.name, auto_class, stored, new_head)
-        missed = attach_adapters(model, spec.adapter) if spec.adapter else []
-        if spec.adapter and merge:
-            model.merge_adapters(torch.float32)
-        if source_vocab:
-            model = with_vocabulary(model, config, source_vocab, spec.tokenizer)
-            _restore_fp32_buffers(model, auto_class)
     if spec.added_tokens and _count_embeddings(model, spec.name) >= min(spec.added_tokens):
-        add_token_rows(model, spec.added_tokens)
+        add_token_rows(model, spec.added_tokens)  # first, as an adapter may hold trained values for them
+    if spec.adapter and not spec.from_scratch:
+        missed = attach_adapters(model, spec.adapter)
+        if merge:
+            model.merge_adapters(torch.float32)
+    if source_vocab:
+        model = with_vocabulary(model, config, source_vocab, spec.tokenizer)
+        _restore_fp32_buffers(model, auto_class)
     embeddings = _count_embeddings(model, spec.name)
     if spec.tokenizer.size > embeddings:
         raise InputError(

@@ -191,3 +191,13 @@ def test_an_adapter_is_checked_on_a_base_in_mxfp4_or_fp8(bench, family):
     assert bench.cli("export", run, "--dtype", "fp32", "--to", "merged").code == 0
     loaded = peft.PeftModel.from_pretrained(load(run / "base"), bench.folder / "adapter")
     torch.testing.assert_close(loaded(TOKENS).logits, load(bench.folder / "merged")(TOKENS).logits)
+
+
+def test_an_exported_adapter_brings_its_added_tokens_to_the_next_run(bench):
+    run = bench.train(*LORA, "model.add_tokens=[harbour]")
+    assert bench.cli("export", run, "--format", "adapter", "--to", "first").code == 0
+    later = bench.train(f"model.name={bench.folder / 'first'}", *LORA, "run=runs/later")
+    tokens = torch.tensor([[7, 400, 9]])
+    assert transformers.AutoTokenizer.from_pretrained(later / "model").encode("harbour") == [400]
+    torch.testing.assert_close(load(later / "base")(tokens).logits, load(run / "model")(tokens).logits)
+    export_and_compare(bench, later, bench.model, tokens=tokens)
