@@ -72,10 +72,12 @@ def needs_converter(config: transformers.PreTrainedConfig, vocabulary: GgufVocab
 def copy_converted(
     source: Path, vocabulary: GgufVocabulary, prompts: PromptFormat, path: Path, on_progress: ProgressCallback
 ) -> None:
-    """Copies the converter's file, with the run's own added tokens and prompt format."""
+    """Copies the converter's file, with the run's own added tokens, split into words and prompt format."""
     reader = gguf.GGUFReader(source)
     values = {key: field.contents() for key, field in reader.fields.items() if not key.startswith("GGUF.")}
     vocabulary.restore_added_tokens(values[gguf.Keys.Tokenizer.LIST], values[gguf.Keys.Tokenizer.TOKEN_TYPE])
+    if split := values.get(gguf.Keys.Tokenizer.PRE):
+        values[gguf.Keys.Tokenizer.PRE] = vocabulary.pre_tokenizer(split)
     writer = gguf.GGUFWriter(path, values.pop(gguf.Keys.General.ARCHITECTURE))
     writer.data_alignment = int(reader.alignment)
     for key, value in values.items():

@@ -90,6 +90,10 @@ class GgufVocabulary:
                 names[token] = added["content"]
                 types[token] = self._type_of(token, added["content"])
 
+    def pre_tokenizer(self, converted: str) -> str:
+        """The converter names the split that a vocabulary was published with. The run's may differ."""
+        return self._pre if self._pre and converted in _PRE_TOKENIZERS.values() else converted
+
     def _type_of(self, token: int, name: str | None) -> TokenType:
         if name is None:
             return TokenType.UNUSED

@@ -242,6 +242,23 @@ def test_another_family_goes_through_the_converter(bench, task_settings, program
     export(bench, run, "faulty").refused("does not read text as the run did")
 
 
+def test_the_converters_file_splits_words_as_the_run_did(bench, programs):
+    """The converter knows SmolLM's vocabulary as one that splits digits. In transformers 5 it does not."""
+    lists = """writer.add_tokenizer_model("gpt2")
+writer.add_tokenizer_pre("smollm")
+writer.add_token_list(names)
+writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
+writer.add_token_types([1] * 400)
+"""
+    script = CONVERTER[: CONVERTER.index("writer.add_tokenizer_model")] + lists
+    (programs / "convert_hf_to_gguf.py").write_text(
+        script + CONVERTER[CONVERTER.index("writer.add_tensor") :]
+    )
+    base = tiny.write_model(bench.folder / "base", "olmo2")
+    values, _ = exported(bench, f"model.name={base}")
+    assert values["pre"] == "gpt-2"
+
+
 @pytest.mark.integration
 @pytest.mark.skipif(not (LLAMA_CPP and TOKENIZE), reason="needs llama.cpp on PATH and in LMSTREAM_LLAMA_CPP")
 @pytest.mark.parametrize("family", ["gemma2", "mixtral"])

@@ -26,6 +26,7 @@ TEXTS = (
     "Где здесь порт? Это недалеко.",
 )
 _TOKENS, _TIE = 20, 0.03
+_PLAIN = {"enable_thinking": False}  # left out, llama-server turns it on, whatever the template's default
 
 
 @dataclass
@@ -44,7 +45,8 @@ def compare(
     gguf: Path, folder: Path, texts: Sequence[str] = TEXTS, dtype: torch.dtype = torch.float16
 ) -> Agreement:
     tokenizer, found = transformers.AutoTokenizer.from_pretrained(folder), Agreement(len(texts))
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    [model_class] = transformers.AutoConfig.from_pretrained(folder).architectures
+    model = getattr(transformers, model_class).from_pretrained(folder, dtype=dtype)
     stops = torch.tensor(model.generation_config.eos_token_id).reshape(-1).tolist()
     # The server fails on a reply that is not UTF-8, which a random model would write.
     fragments = [token for token in range(len(tokenizer)) if "\ufffd" in tokenizer.decode([token])]
@@ -67,8 +69,9 @@ def compare(
             prompt, ids = text, tokenizer(text)["input_ids"]
             if tokenizer.chat_template:
                 messages = [{"role": "user", "content": text}]
-                prompt = post("/apply-template", messages=messages)["prompt"]
-                ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+                prompt = post("/apply-template", messages=messages, chat_template_kwargs=_PLAIN)["prompt"]
+                rendered = tokenizer.apply_chat_template(messages, add_generation_prompt=True, **_PLAIN)
+                ids = rendered["input_ids"]
             found.same_ids += post("/tokenize", content=prompt, add_special=True)["tokens"] == ids
             greedy = {"prompt": ids, "temperature": 0, "return_tokens": True, "cache_prompt": False}
             greedy["logit_bias"] = [[token, False] for token in fragments]
