@@ -1,5 +1,6 @@
 """Starts this machine's worker processes through torchrun's launcher, and ends them if the launcher dies."""
 
+import atexit
 import logging
 import os
 import signal
@@ -11,7 +12,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import psutil
 
@@ -103,3 +104,16 @@ def exit_with_parent(parent: int | None) -> AbstractContextManager[None]:
             os._exit(1)
 
     return repeating(check, _POLL_SECONDS, "parent check") if parent else nullcontext()
+
+
+def exit_before_finalization(code: int) -> NoReturn:
+    """Ends a process of a distributed job, after its exit handlers but before Python shuts down.
+
+    torch's threads can outlive the process group. One that takes the GIL during the shutdown aborts the
+    process, with "terminate called without an active exception".
+    """
+    atexit._run_exitfuncs()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(code)

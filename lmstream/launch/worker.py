@@ -1,7 +1,5 @@
 """The entry point of each worker process that `lmstream train` starts."""
 
-import atexit
-import gc
 import os
 import signal
 import sys
@@ -9,7 +7,7 @@ import traceback
 from functools import partial
 from pathlib import Path
 
-from lmstream.distributed.launcher import exit_with_parent
+from lmstream.distributed.launcher import exit_before_finalization, exit_with_parent
 from lmstream.run.signals import CAUGHT, Signals
 
 
@@ -39,5 +37,4 @@ def main(folder: Path, launcher: int) -> int:
 
 
 if __name__ == "__main__":
-    atexit.register(gc.freeze)  # as in the command line
-    sys.exit(main(Path(sys.argv[1]), int(sys.argv[2])))
+    exit_before_finalization(main(Path(sys.argv[1]), int(sys.argv[2])))
