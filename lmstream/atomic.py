@@ -1,13 +1,19 @@
 """Writes files and folders atomically: under a temporary name, then fsync, then rename."""
 
 import errno
+import fcntl
 import os
+import re
 import shutil
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EBADF, errno.EACCES, errno.EPERM)
+_REPLACED = ".replaced"
+_LEFTOVER = re.compile(r"\.(?P<name>.+)\.(?P<machine>[0-9a-f]{8})?[0-9a-z_]{8}\.(partial|replaced)")
+_MOVED_LAST = ("config.json", "adapter_config.json", "run.json")  # no folder loads without its one
 
 
 def write_file(path: Path, content: bytes | str, durable: bool = True) -> None:
@@ -45,38 +51,113 @@ def update_file(path: Path, content: str) -> None:
 def new_folder(
     path: Path, on_synced: Callable[[], None] = lambda: None, parents: bool = True
 ) -> Iterator[Path]:
-    """Yields a temporary folder to fill, which replaces `path` when the block ends."""
-    temporary = _temporary_path(path)
+    """Yields a temporary folder to fill, which replaces `path` when the block ends.
+
+    An empty folder is filled and not replaced, because it may be a mount point or a shell's directory.
+    """
+    for folder in (path.parent, path):
+        _clear_abandoned(folder, path.name)
+    has_contents = bool(set(path.glob("*")) - {path / "lost+found", *path.glob(".*.*.partial")})
+    in_place = path.is_dir() and not has_contents
+    temporary = _temporary_path(path / path.name if in_place else path, _this_machine())
     temporary.mkdir(parents=parents)
     try:
-        yield temporary
-        for written in [*temporary.rglob("*"), temporary]:
-            if written.is_file():  # safetensors makes its files private, whatever the umask
+        with _locked(temporary):
+            yield temporary
+            for written in temporary.rglob("*.safetensors"):  # which are private, whatever the umask
                 with suppress(OSError):
-                    written.chmod(temporary.stat().st_mode & 0o666)
-            sync(written)
-            on_synced()
-        old = path.rename(_temporary_path(path)) if path.exists() else None
-        temporary.rename(path)
-        sync(path.parent)
-        if old:
-            shutil.rmtree(old, ignore_errors=True)
+                    if written.lstat().st_nlink == 1 and not written.is_symlink():
+                        written.chmod(temporary.stat().st_mode & 0o666)
+            for written in [*temporary.rglob("*"), temporary]:
+                if not written.is_symlink():
+                    sync(written)
+                on_synced()
+            if in_place:
+                _move_contents(temporary, path)
+            elif has_contents:
+                _swap(temporary, path)
+            else:
+                temporary.rename(path)  # fails if someone has put files there meanwhile
+                sync(path.parent)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
 
 
+def _swap(new: Path, path: Path) -> None:
+    old = path.rename(_temporary_path(path).with_suffix(_REPLACED))
+    try:
+        new.rename(path)
+    except BaseException:
+        old.rename(path)  # if this fails too, or after a kill, `clear_leftovers` brings it back
+        raise
+    sync(path.parent)
+    with suppress(OSError):
+        remove_folder(old)
+
+
+def _move_contents(source: Path, folder: Path) -> None:
+    names = sorted(os.listdir(source), key=lambda name: name in _MOVED_LAST)
+    if taken := [name for name in names if os.path.lexists(folder / name)]:
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(folder / taken[0]))
+    with ExitStack() as undo:
+        for name in names:
+            (source / name).rename(folder / name)
+            undo.callback((folder / name).rename, source / name)
+        undo.pop_all()
+    sync(folder)
+
+
 def remove_folder(path: Path) -> None:
     # Rename first: a kill must not leave half a folder under its real name.
-    shutil.rmtree(path.rename(_temporary_path(path)), ignore_errors=True)
+    doomed = path.rename(_temporary_path(path))
+    with suppress(OSError):
+        _delete(doomed)
 
 
 def clear_leftovers(folder: Path, stem: str = "") -> None:
-    """Deletes the temporary files of killed writers. No live process may be writing those names."""
-    for leftover in folder.glob(f".{stem}*.partial"):
-        if leftover.is_dir():
-            shutil.rmtree(leftover)
-        else:
-            leftover.unlink()
+    """Cleans up after killed writers. No live process may be writing names that begin with `stem`."""
+    for leftover in list(folder.glob(f".{stem}*")):
+        if match := _LEFTOVER.fullmatch(leftover.name):
+            if leftover.suffix == _REPLACED and not os.path.lexists(folder / match["name"]):
+                leftover.rename(folder / match["name"])
+            else:
+                _delete(leftover)
+
+
+def _clear_abandoned(folder: Path, name: str) -> None:
+    """Deletes the folders of killed calls of `new_folder`, for `name` or by this machine.
+
+    A lock on a folder does not reach other machines, so their work on other names may be under way.
+    """
+    for leftover in list(folder.glob(".*.partial")):
+        if (match := _LEFTOVER.fullmatch(leftover.name)) and leftover.is_dir():
+            with suppress(OSError), _locked(leftover) as is_free:
+                # An empty one may be so new that its writer has yet to lock it.
+                is_local = match["machine"] == _this_machine() and any(leftover.iterdir())
+                if (is_free and is_local) or (match["name"] == name and is_free is not False):
+                    _delete(leftover)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[bool | None]:
+    """Yields whether it got the folder's lock, which ends with its process, or None if there are no locks."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            got_it: bool | None = True
+        except OSError as error:
+            got_it = False if isinstance(error, BlockingIOError) else None
+        yield got_it
+    finally:
+        os.close(descriptor)
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
 
 
 def sync(path: Path) -> bool:
@@ -93,5 +174,9 @@ def sync(path: Path) -> bool:
     return True
 
 
-def _temporary_path(path: Path) -> Path:
-    return path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+def _temporary_path(path: Path, machine: str = "") -> Path:
+    return path.with_name(f".{path.name}.{machine}{os.urandom(4).hex()}.partial")
+
+
+def _this_machine() -> str:
+    return f"{zlib.crc32(os.fsencode(os.uname().nodename)):08x}"

@@ -1,4 +1,4 @@
-"""Checks disks and mounts: free space, write access, and whether a mount is unavailable.
+"""Checks disks and mounts: free space, who may read and write, and whether a mount is unavailable.
 
 The paths need not exist yet. An unavailable mount is told apart from a file that is missing or invalid.
 """
@@ -6,7 +6,8 @@ The paths need not exist yet. An unavailable mount is told apart from a file tha
 import errno
 import os
 import shutil
-from collections.abc import Iterator
+import stat
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -33,13 +34,53 @@ def can_write(folder: Path) -> bool:
 def new_folder_path(to: Path) -> Path:
     """Resolves the path of a `--to` flag. Raises InputError unless it is writable, and new or empty."""
     to = to.expanduser().resolve()
-    if to.exists() and (not to.is_dir() or any(to.iterdir())):
+    if to.exists() and (not to.is_dir() or _holds_files(to)):
         raise InputError(
             f"{to} exists and is not an empty folder", "give --to a new folder, or remove it first"
         )
     if not can_write(to):
         raise InputError(f"cannot write to {to}", "give --to a place where you may make a folder")
     return to
+
+
+def _holds_files(folder: Path) -> bool:
+    """A new file system comes with lost+found, and `atomic.new_folder` deletes what a killed one left."""
+    return bool(set(folder.iterdir()) - {folder / "lost+found", *folder.glob(".*.*.partial")})
+
+
+def is_public(files: Iterable[str]) -> bool:
+    """Whether every user of this machine may read all these files. A URL may need a login, so it is not."""
+    folders = set()
+    try:
+        for file in files:
+            if not os.stat(file).st_mode & stat.S_IROTH:
+                return False
+            folders.add(os.path.dirname(file))
+        above = {each for folder in folders for each in [Path(folder), *Path(folder).resolve().parents]}
+        return all(each.stat().st_mode & stat.S_IXOTH for each in above)
+    except (OSError, ValueError):
+        return False
+
+
+def restrict_to_writers(folder: Path, like: Path | None = None) -> bool:
+    """Closes a folder to those who may not write to it, or to `like`. Returns whether that changed it.
+
+    To let a group or everyone write to a folder is to share it on purpose.
+    """
+    try:
+        mode, shared = stat.S_IMODE(folder.stat().st_mode), (like or folder).stat().st_mode
+        closed = (0 if shared & stat.S_IWGRP else stat.S_IRWXG) | (
+            0 if shared & stat.S_IWOTH else stat.S_IRWXO
+        )
+        if mode & closed:
+            folder.chmod(mode & ~closed)
+    except OSError:  # it is another user's, or the file system has no permissions
+        return False
+    return bool(mode & closed)
+
+
+def is_closed(folder: Path) -> bool:
+    return not folder.stat().st_mode & stat.S_IXOTH
 
 
 def same_volume(one: Path, other: Path) -> bool:

@@ -42,6 +42,8 @@ def fork(run: RunDirectory, to: Path, step: int | None, overrides: dotted.Settin
     step = _choose_step(run, step, console)
     with disk_errors_explained(), atomic.new_folder(to) as folder:
         new = RunDirectory.at(folder)
+        if disk.is_closed(run.path):  # the fork quotes the same corpus
+            disk.restrict_to_writers(to if to.exists() else folder)
         copied = _share_files(run, new, step)
         entries = inherited_entries(journal.entries, step, read_state(_checkpoint(new, step))["rollbacks"])
         atomic.write_file(new.journal, "".join(f"{to_json(entry)}\n" for entry in entries))
@@ -130,7 +132,7 @@ def _share_files(run: RunDirectory, new: RunDirectory, step: int) -> int:
 
     for source, target in [(run.plan, new.plan), (run.evaluation_set, new.evaluation_set)]:
         share(source, target)
-    for source in (run.token_sample, run.retain_set, run.replay_pool):
+    for source in (run.token_sample, run.retain_set, run.replay_pool, run.python_model):
         if source.exists():
             share(source, new.path / source.name)
     for source, target in [(run.base, new.base), (run.from_python, new.from_python)]:

@@ -38,7 +38,7 @@ class ShardLocks:
         """Tries to lock a shard. Returns False only if another process is building it."""
         try:
             if self._descriptor is None:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
+                _make_shards_folder(self._path.parent)
                 self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
             fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _lock_offset(key))
         except OSError as error:
@@ -75,6 +75,7 @@ class ShardCache:
         self._shards = self.folder / "shards"
         self._warn = warn
         self._warned_of_damage = False
+        disk.restrict_to_writers(self._shards, like=self.folder)  # it may have been made open to all
 
     def path(self, key: str) -> Path:
         return self._shards / key[:2] / f"{key}.tar"
@@ -134,11 +135,14 @@ class ShardCache:
 
     def _store(self, path: Path, content: bytes) -> None:
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            _make_shards_folder(self._shards)
+            path.parent.mkdir(exist_ok=True)
             if not (tag := self._shards / CACHE_TAG).exists():  # corpora and backups skip a tagged folder
                 atomic.write_file(tag, "Signature: 8a477f597d28d172789f06886806bc55\n", durable=False)
             # No fsync: a shard that a power cut has damaged fails its checksum, and is built again.
-            atomic.write_file(path, content, durable=False)
+            with atomic.new_file(path, durable=False) as temporary:
+                temporary.touch(self._shards.stat().st_mode & 0o666)
+                temporary.write_bytes(content)
             self._add_to_total(len(content))
         except OSError as error:
             if _folder_vanished(error):
@@ -187,6 +191,13 @@ class ShardCache:
                 if time.time() - leftover.stat().st_mtime > _ABANDONED_SECONDS:
                     leftover.unlink()
         return total
+
+
+def _make_shards_folder(shards: Path) -> None:
+    """Shards hold the corpus's text, so only those who may write to the cache can read them."""
+    shards.parent.mkdir(0o700, parents=True, exist_ok=True)
+    shards.mkdir(exist_ok=True)
+    disk.restrict_to_writers(shards, like=shards.parent)
 
 
 def _lock_if_possible(descriptor: int) -> None:

@@ -10,12 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lmstream import atomic, phrases
+from lmstream import atomic, disk, phrases
 from lmstream.checkpoint import consistency
 from lmstream.checkpoint.store import CheckpointStore
 from lmstream.config.load import to_yaml
 from lmstream.config.schema import TrainSettings
 from lmstream.config.values import duration_seconds
+from lmstream.corpus.storage import locate
 from lmstream.data.corpora import Corpora
 from lmstream.distributed.context import DistContext
 from lmstream.distributed.launcher import exit_with_parent
@@ -177,8 +178,19 @@ class _RunOpener:
         run = self.request.run
         live.reporter.set_state("starting", "listing the corpus")
         corpora = _corpora_for(run, journal, resolved, live.reporter.progress)
+        if self.dist.is_main:
+            _close_if_corpus_is_private(run, corpora, live.reporter)
         store = CheckpointStore(run.checkpoints)
         return RunContext(run, journal, resolved, corpora, store, live, self.dist, self.request.callbacks)
+
+
+def _close_if_corpus_is_private(run: RunDirectory, corpora: Corpora, reporter: StatusReporter) -> None:
+    """The evaluation set, the token sample, the replay pool, the samples and TensorBoard all quote it."""
+    files = (
+        locate(each.root, file.name) for each in [*corpora.train, *corpora.eval] for file in each.plan.files
+    )
+    if not (disk.is_closed(run.path) or disk.is_public(files)) and disk.restrict_to_writers(run.path):
+        reporter.info(f"not every user may read the corpus, so {run.path} is closed to them too")
 
 
 def _warn_about_file_system(run: RunDirectory, has_flock: bool, reporter: StatusReporter) -> None:

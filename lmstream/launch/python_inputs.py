@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lmstream import atomic, phrases
+from lmstream import atomic, disk, phrases
 from lmstream.config import dotted
 from lmstream.errors import InputError
 from lmstream.formats import RUN_FORMAT, read_document
@@ -38,23 +38,33 @@ class PythonInputs:
         return settings
 
     def store(self, run: RunDirectory, console: Console, has_trained: bool) -> None:
-        """A run that has trained keeps its files, and refuses other data."""
+        """A run that has trained keeps its files, and refuses other data or another model."""
         run.from_python.mkdir(exist_ok=True)
+        disk.restrict_to_writers(run.from_python)
         atomic.clear_leftovers(run.from_python)
         for key in self.objects.keys() & {"data.train", "data.eval"}:
             _store_data(self.objects[key], self._path(run, key), key, has_trained)
         if (key := "model.name" if "model.name" in self.objects else "model.tokenizer") not in self.objects:
             return
-        if has_trained:
-            console.info(f"{run.path} has trained already, so it goes on from its own weights")
-            return
+        from lmstream.launch import model_objects
         from lmstream.model.load_errors import silence_libraries
 
         silence_libraries(download_bars=False)
+        if key == "model.name":
+            _check_can_be_stored(self.model)
+            model_objects.check_nothing_is_ignored(self.model)
+            if has_trained:
+                model_objects.check_is_the_runs_model(self.model, run, self._path(run, key))
+            else:
+                atomic.write_file(run.python_model, model_objects.weights_digest(self.model))
+        if has_trained:
+            console.info(f"{run.path} has trained already, so it goes on from its own weights")
+            return
         with atomic.new_folder(self._path(run, key)) as folder:
             for part in [self.model, self._own_tokenizer()] if key == "model.name" else [self.tokenizer]:
                 if part is not None:
-                    _save_pretrained(part, folder)
+                    _check_can_be_stored(part)
+                    part.save_pretrained(folder)
 
     def update_model(self, run: RunDirectory, console: Console) -> None:
         """Copies a finished run's weights into the model object, as its owner would expect of training."""
@@ -103,7 +113,7 @@ def _is_setting(value: Any) -> bool:
     return isinstance(value, str | os.PathLike)
 
 
-def _save_pretrained(part: Any, folder: Path) -> None:
+def _check_can_be_stored(part: Any) -> None:
     if not hasattr(part, "save_pretrained"):
         raise InputError(
             f"a {type(part).__name__} cannot be stored in the run",
@@ -113,7 +123,6 @@ def _save_pretrained(part: Any, folder: Path) -> None:
         raise InputError(
             "model cannot be a peft model", "pass its base with lora.rank, or model.merge_and_unload()"
         )
-    part.save_pretrained(folder)
 
 
 def _is_table(data: Any) -> bool:

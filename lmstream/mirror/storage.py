@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lmstream import atomic, phrases
+from lmstream import atomic, disk, phrases
 from lmstream.errors import InputError
 
 _PROBE = ".probe"
@@ -97,6 +97,12 @@ class RemoteFolder:
         if self._has_folders:
             with suppress(FileNotFoundError):
                 self._system.rmdir(self._path(folder))
+
+    def restrict_to_writers(self) -> None:
+        """Other storage than a local folder has its own rules of access."""
+        if self._is_local:
+            self._make_folder(self._root)
+            disk.restrict_to_writers(Path(self._root))
 
     def try_writing(self) -> None:
         self.write(_PROBE, b"")

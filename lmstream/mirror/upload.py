@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from lmstream import disk
 from lmstream.checkpoint import store
 from lmstream.checkpoint.store import MANIFEST, Retention
 from lmstream.errors import InputError
@@ -84,6 +85,8 @@ class Uploader:
         """
         self.lease.check()
         run, folder = self.remote.run, self.remote.folder
+        if disk.is_closed(run.path):
+            folder.restrict_to_writers()
         sizes = folder.sizes(run.tensorboard.name)
         # There is an event file for each restart. They only grow, so comparing sizes is enough.
         events = [path for path in run.tensorboard.glob("*") if sizes.get(path.name) != path.stat().st_size]

@@ -60,6 +60,7 @@ class RunDirectory:
     benchmarks: Path = field(metadata={"name": "benchmarks.jsonl"})  # the scores of `eval --tasks`
     trackers: Path = field(metadata={"name": "trackers"})
     from_python: Path = field(metadata={"name": FROM_PYTHON})
+    python_model: Path = field(metadata={"name": "python_model.sha256"})  # mirrored, unlike from_python
     checkpoints: Path = field(metadata={"name": "checkpoints"})
     model: Path = field(metadata={"name": "model"})
     base: Path = field(metadata={"name": "base"})  # the model that a LoRA run's adapters apply to
@@ -99,7 +100,8 @@ class RunDirectory:
         """Raises InputError if the folder is not a run but holds files that a run would overwrite."""
         # A kill may have come between storing what Python passed, and writing the request.
         is_ours = all(_FROM_PYTHON_FILE.fullmatch(path.name) for path in self.from_python.glob("*"))
-        existing = [path for path in self.contents() if not (path == self.from_python and is_ours)]
+        stored = (self.from_python, self.python_model) if is_ours else ()
+        existing = [path for path in self.contents() if path not in stored]
         if existing and not self.request.exists():
             raise InputError(
                 f"{self.path} is not a run, and holds {existing[0].name}, which a run would overwrite",
