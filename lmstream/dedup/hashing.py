@@ -105,8 +105,12 @@ def hash_units(units: Sequence[Unit], on_progress: ProgressCallback) -> None:
 def overlap_hashes(texts: Sequence[Text], by_words: bool) -> Hashes:
     """What to look for in training texts: each of these whole, and with `by_words` its runs of words."""
     whole = np.array(text_ids("", 0, texts)[1], np.uint64)
-    runs = [Words.of([text.content for text in texts]).runs(OVERLAP_WORDS).hashes] if by_words else []
+    runs = [_overlap_runs([text.content for text in texts]).hashes] if by_words else []
     return np.concatenate([whole, *runs])
+
+
+def _overlap_runs(texts: Sequence[str]) -> Words:
+    return Words.of(texts, whole_words=True).runs(OVERLAP_WORDS)
 
 
 def _hash_unit(unit: Unit) -> None:
@@ -132,15 +136,13 @@ def _hash_piece(unit: Unit, number: int, reader: PieceReader, counts: Counts) ->
     table[ID], table[CONTENT], table[PLACE] = ids, contents, np.arange(len(texts)) + (number << 32)
     table[SIZE] = [len(text) if text.isascii() else len(text.encode()) for text in texts]
     counts.texts, counts.text_bytes = counts.texts + len(texts), counts.text_bytes + int(table[SIZE].sum())
-    by_words = unit.eval_hashes and not unit.source.options.parser
-    words = Words.of(texts) if unit.near or by_words else None
-    if words and unit.near:
-        table[FIRST_BAND:] = words.signatures().T
+    if unit.near:
+        table[FIRST_BAND:] = Words.of(texts).signatures().T
     if unit.eval_hashes:
         evaluated = np.load(unit.eval_hashes, mmap_mode="r")
         table[IN_EVAL] = _are_in(table[CONTENT], evaluated)
-        if words and by_words:
-            runs = words.runs(OVERLAP_WORDS)
+        if not unit.source.options.parser:
+            runs = _overlap_runs(texts)
             table[
                 IN_EVAL,
                 np.searchsorted(runs.starts, np.flatnonzero(_are_in(runs.hashes, evaluated)), "right") - 1,

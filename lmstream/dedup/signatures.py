@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lmstream.documents.scripts import UNSPACED_ALPHABETS, UNSPACED_SYLLABLES
+
 Hashes = NDArray[np.uint64]
 
 # A signature keeps one byte of each of 128 minima. Its 16 bands of 8 bytes are then their own keys: two texts
@@ -17,6 +19,20 @@ _LEAST_SHINGLES = 8  # a shorter text has no signature, and can only be an exact
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _IS_LETTER = np.array([code >= 128 or chr(code).isalnum() for code in range(256)])
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
+_LETTERS_A_WORD = 4  # on average, in an alphabet without spaces
+
+
+def _first_two_bytes(ranges: Sequence[tuple[int, int]]) -> NDArray[np.bool_]:
+    """Says for each pair of bytes whether it begins the UTF-8 of a character in these ranges."""
+    table = np.zeros((256, 256), bool)
+    for first, last in ranges:
+        for code in (*range(first, last, 64), last):
+            table[tuple(chr(code).encode()[:2])] = True
+    return table
+
+
+_IN_ALPHABET = _first_two_bytes(UNSPACED_ALPHABETS)
+_IS_UNSPACED = _IN_ALPHABET | _first_two_bytes(UNSPACED_SYLLABLES)
 
 
 class Words(NamedTuple):
@@ -26,17 +42,23 @@ class Words(NamedTuple):
     starts: NDArray[np.int64]
 
     @classmethod
-    def of(cls, texts: Sequence[str]) -> "Words":
-        """Case, spacing and ASCII punctuation do not count. A Chinese, Japanese or Thai letter is a word."""
-        encoded = [text.lower().encode(errors="replace") for text in texts]
+    def of(cls, texts: Sequence[str], whole_words: bool = False) -> "Words":
+        """Case, spacing and ASCII punctuation do not count. In a script without spaces, a letter is a word.
+
+        With `whole_words`, an alphabet such as Thai's is cut into parts about as long as its words.
+        """
+        encoded = [text.lower().replace("\u200b", "").encode(errors="replace") for text in texts]
         data = b" ".join([b"", *encoded, bytes(8)])
         codes = np.frombuffer(data, np.uint8)
         letters = _IS_LETTER.take(codes)
         firsts = np.flatnonzero(letters[1:] > letters[:-1]) + 1
         ends = np.flatnonzero(letters[1:] < letters[:-1]) + 1
         if not data.isascii():
-            unspaced = ((codes[1:-1] - 0xE3) < 7) | ((codes[1:-1] == 0xE0) & ((codes[2:] - 0xB8) < 2))
-            cuts = np.flatnonzero(unspaced & letters[:-2]) + 1
+            cuts = np.flatnonzero((codes[1:] >= 0xE0) & letters[:-1]) + 1
+            cuts = cuts[_IS_UNSPACED[codes[cuts], codes[cuts + 1]]]
+            if whole_words:  # the two letters at a cut decide, so every copy is cut in the same places
+                is_inside = (codes[cuts - 1] + codes[cuts + 2]) % _LETTERS_A_WORD > 0
+                cuts = cuts[~(is_inside & _IN_ALPHABET[codes[cuts], codes[cuts + 1]])]
             firsts, ends = (np.sort(np.concatenate([each, cuts]), kind="stable") for each in (firsts, ends))
         # A word is known by its length and by its first and last eight bytes.
         lengths, eights = ends - firsts, np.ndarray(len(data) - 7, "<u8", data, strides=(1,))

@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 from lmstream.commands import dedup as command
-from lmstream.corpus.records import Reason
+from lmstream.corpus.records import Reason, Text
+from lmstream.dedup.hashing import overlap_hashes
 from lmstream.dedup.signatures import Words, are_similar
 from tests.kit import STEADY
 from tools import samples, tiny
@@ -90,7 +91,31 @@ def test_examples_are_copies_only_if_all_their_fields_are_equal(bench, task_sett
     assert (report["exact_copies"], report["near_copies"]) == (1, 0)
 
 
-@pytest.mark.parametrize("letters", [tiny.CYRILLIC, "港口在哪里我们今天去看海风很大"])
+UNSPACED = {
+    "Chinese": "港口在哪里我们今天去看海风很大",
+    "Thai": "กขคงจชดตทนบปมยรลวสหอะาเแ",
+    "Lao": "ກຂຄງຈຊດຕທນບປມຍຣລວສຫອະາເແ",
+    "Khmer": "កខគងចជដតទនបពមយរលវសហអាិុេ",
+    "Burmese": "ကခဂငစဆညတထဒနပဖဗမယရလဝသဟအာေ",
+    "Tibetan": "ཀཁགངཅཆཇཉཏཐདནཔཕབམཙཞཟཡརལཤས",
+}
+
+
+@pytest.mark.parametrize("script", ["Thai", "Lao", "Khmer", "Burmese"])
+def test_an_overlap_takes_a_sentence_and_not_a_phrase_in_an_alphabet_without_spaces(script):
+    text, other = (
+        "".join(tiny.prose(300, seed, UNSPACED[script]).replace(".", "").split()) for seed in (1, 2)
+    )
+    evaluated = set(overlap_hashes([Text("eval", text)], by_words=True))
+
+    def overlaps(letters):
+        quoting = Text("train", other[:200] + text[300 : 300 + letters] + other[200:])
+        return bool(evaluated & set(overlap_hashes([quoting], by_words=True)))
+
+    assert (overlaps(16), overlaps(120)) == (False, True)
+
+
+@pytest.mark.parametrize("letters", [tiny.CYRILLIC, *UNSPACED.values()], ids=["Russian", *UNSPACED])
 def test_near_copies_in_other_scripts(letters):
     text, other = (tiny.prose(300, seed, letters) for seed in (1, 2))
     if letters != tiny.CYRILLIC:
