@@ -11,14 +11,15 @@ from urllib.parse import unquote
 from lxml import etree
 from resiliparse.parse.encoding import bytes_to_str, detect_encoding
 
+from lmstream.documents.formulas import superscript
 from lmstream.documents.html import page_text
-from lmstream.documents.kinds import ENCRYPTED, UnreadableDocumentError
+from lmstream.documents.kinds import ENCRYPTED, Extraction, UnreadableDocumentError, count_characters
 
 _ENCRYPTION = "META-INF/encryption.xml"
 _STRAY_AMPERSAND = re.compile(rb"&[a-zA-Z]\w*;|&(?![#\0])")
 
 
-def epub_texts(content: bytes) -> list[str]:
+def epub_texts(content: bytes) -> Extraction:
     book = zipfile.ZipFile(io.BytesIO(content))
     package_path = _parse(book.read("META-INF/container.xml")).find(".//{*}rootfile").get("full-path")
     package = _parse(book.read(package_path))
@@ -26,25 +27,36 @@ def epub_texts(content: bytes) -> list[str]:
     # The file also lists fonts that are only obfuscated.
     locked = _parse(book.read(_ENCRYPTION)).xpath("//@URI") if _ENCRYPTION in book.namelist() else []
     chapters = []
+    left_out = 0
     for item in (items[each.get("idref")] for each in package.iterfind(".//{*}itemref")):
         path = posixpath.normpath(posixpath.join(posixpath.dirname(package_path), unquote(item.get("href"))))
         if path in map(unquote, locked):
             raise UnreadableDocumentError(ENCRYPTED, "it is locked by DRM; get a copy without")
-        if "nav" not in item.get("properties", "").split() and "html" in item.get("media-type", ""):
-            html = book.read(path)
-            chapters.append(
-                page_text(
-                    bytes_to_str(html, detect_encoding(html, from_html_meta=True) or "utf-8"), has_menus=False
-                )
-            )
-    return ["\n\n".join(filter(None, chapters))]
+        if "html" in item.get("media-type", ""):
+            chapter = page_text(_decoded(book.read(path)), has_menus=False)
+            left_out += chapter.left_out
+            if "nav" in item.get("properties", "").split():
+                left_out += count_characters(chapter.texts[0])
+            else:
+                chapters += chapter.texts
+    return Extraction(["\n\n".join(filter(None, chapters))], left_out)
 
 
-def fb2_texts(content: bytes) -> list[str]:
+def _decoded(chapter: bytes) -> str:
+    try:
+        return chapter.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return bytes_to_str(chapter, detect_encoding(chapter, from_html_meta=True) or "utf-8")
+
+
+def fb2_texts(content: bytes) -> Extraction:
     # Many books have HTML's entities, or a bare &, which XML does not allow.
     content = _STRAY_AMPERSAND.sub(_as_xml, content)
     if not (bodies := _parse(content).findall("{*}body")):
         raise ValueError("it has no body")
+    shown = sum(count_characters("".join(body.itertext())) for body in bodies)
+    for raised in (each for body in bodies for each in body.iter("{*}sup") if each.text):
+        raised.text = superscript(raised.text)
     paragraphs = []
     for element in (
         each
@@ -57,7 +69,8 @@ def fb2_texts(content: bytes) -> list[str]:
             paragraphs.append(
                 parts.join(map(_words, element.iterchildren("*"))) if parts else _words(element)
             )
-    return ["\n\n".join(filter(None, paragraphs))]
+    text = "\n\n".join(filter(None, paragraphs))
+    return Extraction([text], max(0, shown - count_characters(text)))
 
 
 def _as_xml(found: re.Match[bytes]) -> bytes:

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from lmstream import phrases
 from lmstream.documents import kinds
-from lmstream.documents.kinds import BROKEN, TOO_LARGE, UnreadableDocumentError, library_versions
+from lmstream.documents.kinds import BROKEN, TOO_LARGE, Extraction, UnreadableDocumentError, library_versions
 from lmstream.errors import InputError, LmstreamError
 
 _POLL_SECONDS = 0.2
@@ -44,7 +44,12 @@ class Extractor:
         self.on_outcome: Callable[[bytes], None] | None = None  # sees each result
 
     def texts(self, kind: str, content: bytes) -> list[str]:
-        """Raises UnreadableDocumentError if the document gives none."""
+        return self.extract(kind, content).texts
+
+    def extract(self, kind: str, content: bytes) -> Extraction:
+        """Raises UnreadableDocumentError if the document gives no text."""
+        if not content:
+            raise UnreadableDocumentError(BROKEN, "it has no bytes; fetch or save it again")
         cache = (
             None if kind == "html" else self.cache
         )  # a page takes hardly longer to extract than to look up
@@ -59,10 +64,12 @@ class Extractor:
                 f"cannot read {kind.upper()} files: {outcome['missing']}", "install lmstream again"
             )
         if self.on_outcome:
-            self.on_outcome(answer if "texts" in outcome else b"unreadable")
+            # Runs store digests of these bytes, so they hold the texts and nothing else.
+            texts = json.dumps({"texts": outcome.get("texts")}, ensure_ascii=False).encode()
+            self.on_outcome(texts if "texts" in outcome else b"unreadable")
         if "unreadable" in outcome:
             raise UnreadableDocumentError(*outcome["unreadable"])
-        return list(outcome["texts"])
+        return Extraction(outcome["texts"], outcome["left_out"])
 
     def close(self) -> None:
         if self._worker:
@@ -105,7 +112,7 @@ class _Worker:
             self.process = subprocess.Popen(
                 list(map(str, command)),
                 pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,  # it closes when this process ends, and that ends the worker
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # each of numpy's threads reserves memory
@@ -139,5 +146,5 @@ class _Worker:
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
-    process.kill()
-    process.wait()
+    with process:  # closes the pipe, and waits
+        process.kill()

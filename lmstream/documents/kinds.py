@@ -2,8 +2,9 @@
 
 from functools import cache
 from importlib import metadata
+from typing import NamedTuple
 
-# Each kind's function, from a file's bytes to its texts. A spreadsheet gives each of its sheets as CSV.
+# Each kind's function, from a file's bytes to an `Extraction`.
 EXTRACTORS = {
     "html": "lmstream.documents.html:html_texts",
     "pdf": "lmstream.documents.pdf:pdf_texts",
@@ -13,7 +14,7 @@ EXTRACTORS = {
     "fb2": "lmstream.documents.ebooks:fb2_texts",
 }
 # Raise this when a change to this package changes any text. Runs then notice it as they do an upgrade.
-_RULES = "1"
+_RULES = "2"
 _LIBRARIES = ("resiliparse", "fastwarc", "pypdfium2", "python-docx", "openpyxl", "lxml")
 
 MAX_BYTES = 256 << 20  # of one file, and of its text
@@ -24,6 +25,17 @@ MAX_SECONDS = 120.0  # of processor time
 SCANNED, ENCRYPTED = "in a scanned document", "in an encrypted document"
 BROKEN, TOO_LARGE = "in a broken document", "in a document over a limit"
 REASONS = (SCANNED, ENCRYPTED, BROKEN, TOO_LARGE)
+
+
+class Extraction(NamedTuple):
+    """What a document gives: one text, or each sheet of a workbook as CSV."""
+
+    texts: list[str]
+    left_out: int = 0  # the characters of its menus, running headers and the like, without spaces
+
+
+def count_characters(text: str) -> int:
+    return len("".join(text.split()))
 
 
 class UnreadableDocumentError(Exception):

@@ -2,17 +2,19 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import pypdfium2
 from pypdfium2 import raw
 
-from lmstream.documents.kinds import ENCRYPTED, SCANNED, UnreadableDocumentError
+from lmstream.documents.kinds import ENCRYPTED, SCANNED, Extraction, UnreadableDocumentError, count_characters
+from lmstream.documents.pdf_glyphs import SHAPED_SCRIPT, glyph_lines
+from lmstream.documents.pdf_lines import Line, PageText
+from lmstream.documents.scripts import space_between
 
-_LINE = re.compile(r"[^\s\x02\ufffe](?:[^\r\n\x02\ufffe]*[^\s\x02\ufffe])?(?P<hyphen>[\x02\ufffe]?)")
 _CONTENTS_LINE = re.compile(r"(?:\. ?){4}\s*[\divxlc]+$")  # a title, a row of dots and a page number
 _PAGE_NUMBER = re.compile(r"[0-9]{1,9}|\b[ivxlc]+$")
 _WORD, _COMPOUND = re.compile(r"\w+"), re.compile(r"\b\w+(?:-\w+)+")
@@ -22,17 +24,7 @@ _LETTERS_A_PAGE = 10  # with fewer, the text is no more than a scanner's stamp
 _PARAGRAPH_GAP, _FULL_LINE = 0.45, 0.85  # of a line's height, and of the longest lines' width
 
 
-class _Line(NamedTuple):
-    text: str
-    hyphenated: bool
-    left: float
-    right: float
-    bottom: float
-    height: float
-    letter_width: float
-
-
-def pdf_texts(content: bytes) -> list[str]:
+def pdf_texts(content: bytes) -> Extraction:
     try:
         document = pypdfium2.PdfDocument(content)
     except pypdfium2.PdfiumError as error:
@@ -40,34 +32,25 @@ def pdf_texts(content: bytes) -> list[str]:
             raise UnreadableDocumentError(ENCRYPTED, "it needs a password; save a copy without one") from None
         raise
     with closing(document):
-        pages = [list(_lines_of(page)) for page in document]
+        pages = [_lines_of(page) for page in document]
     if sum(len(line.text) for line in chain(*pages)) < _LETTERS_A_PAGE * max(1, len(pages)):
         raise UnreadableDocumentError(SCANNED, "it has pictures but no text; run OCR on it, as with ocrmypdf")
     lines = [line for line in _without_running_lines(pages) if not _CONTENTS_LINE.search(line.text)]
-    return ["".join(_joined(lines))]
+    left_out = _characters(chain(*pages)) - _characters(lines)
+    return Extraction(["".join(_joined(lines))], left_out)
 
 
-def _lines_of(page: Any) -> Iterator[_Line]:
+def _characters(lines: Iterable[Line]) -> int:
+    return count_characters("".join(line.text for line in lines))
+
+
+def _lines_of(page: Any) -> list[Line]:
     with closing(page), closing(page.get_textpage()) as text_page:
-        text, units, done = text_page.get_text_range(), 0, 0
-
-        def box(index: int) -> tuple[float, float, float, float]:
-            nonlocal units, done
-            units, done = units + len(text[done:index].encode("utf-16-le")) // 2, index  # as PDFium counts
-            letter = max(0, raw.FPDFText_GetCharIndexFromTextIndex(text_page, units))
-            found: tuple[float, float, float, float] = text_page.get_charbox(letter, loose=True)
-            return found
-
-        for line in _LINE.finditer(text):
-            (left, bottom, first_right, top), (_, _, right, _) = (
-                box(line.start()),
-                box(line.start("hyphen") - 1),
-            )
-            content = line[0].removesuffix(line["hyphen"])
-            yield _Line(content, bool(line["hyphen"]), left, right, bottom, top - bottom, first_right - left)
+        plain = PageText(text_page)
+        return list(glyph_lines(page, text_page) if SHAPED_SCRIPT.search(plain.text) else plain.lines())
 
 
-def _without_running_lines(pages: Sequence[Sequence[_Line]]) -> Iterator[_Line]:
+def _without_running_lines(pages: Sequence[Sequence[Line]]) -> Iterator[Line]:
     """Drops the headers, footers and page numbers: the lines that recur at the same edge of nearby pages."""
     marks = [dict(_edge_marks(page, number)) for number, page in enumerate(pages)]
     for number, page in enumerate(pages):
@@ -77,7 +60,7 @@ def _without_running_lines(pages: Sequence[Sequence[_Line]]) -> Iterator[_Line]:
         yield from (line for index, line in enumerate(page) if index not in running)
 
 
-def _edge_marks(page: Sequence[_Line], number: int) -> Iterator[tuple[tuple[object, ...], int]]:
+def _edge_marks(page: Sequence[Line], number: int) -> Iterator[tuple[tuple[object, ...], int]]:
     """Yields what each line at an edge would share with other pages if it were a header, with its index."""
     for index in {each % len(page) for each in (0, 1, -2, -1)[: 4 * bool(page)]}:
         text, height = page[index].text, round(page[index].bottom)
@@ -90,7 +73,12 @@ def _edge_marks(page: Sequence[_Line], number: int) -> Iterator[tuple[tuple[obje
             yield (rest.strip(), height, offset), index
 
 
-def _joined(lines: Sequence[_Line]) -> Iterator[str]:
+def _is_item_or_row(line: str, previous: str) -> bool:
+    within_brackets = previous.rfind("(") > previous.rfind(")")
+    return "\t" in previous + line or bool(_LIST_ITEM.match(line) and not within_brackets)
+
+
+def _joined(lines: Sequence[Line]) -> Iterator[str]:
     """Yields each line, and before it what separates it from the previous one."""
     if not lines:
         return
@@ -108,7 +96,7 @@ def _joined(lines: Sequence[_Line]) -> Iterator[str]:
     yield lines[0].text
     for previous, line in pairwise(lines):
         gap, was_full = previous.bottom - line.bottom, previous.right - previous.left >= full
-        if previous.hyphenated:
+        if previous.ending == "-":
             start, end = _WORD.findall(previous.text)[-1:], _WORD.findall(line.text)[:1]
             yield "-" if "-".join(start + end).lower() in compounds or not line.text[0].islower() else ""
         elif gap > min(usual_gap, 1.6 * line.height) + _PARAGRAPH_GAP * line.height or (
@@ -116,9 +104,9 @@ def _joined(lines: Sequence[_Line]) -> Iterator[str]:
         ):
             margin = line.left
             yield "\n\n"
-        elif was_full and not _LIST_ITEM.match(line.text):
-            yield " "
-        else:  # code and lists keep their lines and their indentation
+        elif was_full and not _is_item_or_row(line.text, previous.text):
+            yield previous.ending or space_between(previous.text, line.text)
+        else:  # code, lists and tables keep their lines and their indentation
             margin = min(margin, line.left)
             yield "\n" + " " * min(40, round((line.left - margin) / max(1, line.letter_width)))
         yield line.text

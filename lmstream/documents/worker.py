@@ -1,9 +1,11 @@
 """The process that extracts documents, so that a library that hangs or crashes costs only one of them.
 
-It takes a socket's descriptor and its limits as arguments, and ends when the socket closes.
+It takes a socket's descriptor and its limits as arguments, and ends when its standard input closes.
 """
 
+import fcntl
 import json
+import os
 import re
 import resource
 import signal
@@ -16,21 +18,30 @@ from pkgutil import resolve_name
 from typing import Any
 
 from lmstream import phrases
-from lmstream.documents.kinds import BROKEN, EXTRACTORS, MAX_BYTES, TOO_LARGE, UnreadableDocumentError
+from lmstream.documents.kinds import (
+    BROKEN,
+    EXTRACTORS,
+    MAX_BYTES,
+    TOO_LARGE,
+    Extraction,
+    UnreadableDocumentError,
+)
 
-_NOT_TEXT = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufeff\ufffe]")
+_NOT_TEXT = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufeff\ufffe]")
 
 
 def _outcome(kind: str, content: bytes, seconds: float) -> dict[str, Any]:
     try:
-        extract: Callable[[bytes], list[str]] = resolve_name(EXTRACTORS[kind])
+        extract: Callable[[bytes], Extraction] = resolve_name(EXTRACTORS[kind])
         signal.setitimer(
             signal.ITIMER_PROF, seconds
         )  # it kills the process, even within a library's own code
-        texts = [_NOT_TEXT.sub("", text) for text in extract(content)]
+        found = extract(content)
+        texts = [_NOT_TEXT.sub("", text) for text in found.texts]
         if sum(map(len, texts)) > MAX_BYTES:
             raise MemoryError
-        return {"texts": texts}
+        controls = sum(map(len, found.texts)) - sum(map(len, texts))
+        return {"texts": texts, "left_out": found.left_out + controls}
     except ImportError as error:
         return {"missing": phrases.first_line(error)}
     except UnreadableDocumentError as error:
@@ -44,9 +55,17 @@ def _outcome(kind: str, content: bytes, seconds: float) -> dict[str, Any]:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
+def _end_with_parent() -> None:
+    """The kernel sends SIGIO when the parent's end of the pipe closes. That kills even a busy library."""
+    signal.signal(signal.SIGIO, signal.SIG_DFL)
+    fcntl.fcntl(sys.stdin, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(sys.stdin, fcntl.F_SETFL, os.O_ASYNC)
+
+
 def _serve(descriptor: int, memory: int, seconds: float) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):  # these are for the run
         signal.signal(number, signal.SIG_IGN)
+    _end_with_parent()
     warnings.simplefilter("ignore")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # a lower limit is in force already

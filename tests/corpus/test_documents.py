@@ -52,8 +52,8 @@ def test_lists_and_code_keep_their_shape_and_navigation_goes():
     title = "<h1>Title<a class=headerlink href=#>¶</a></h1>"
     body = f"{title}<ul><li>one thing</li><li>another</li></ul><pre>{CODE}</pre>"
     for page in (f"<nav>Up</nav>{body}<div class=navfooter>Next</div>", f"<p>Banner</p><main>{body}</main>"):
-        assert html_texts(page.encode()) == [f"Title\n\n  • one thing\n  • another\n{CODE}"]
-    assert html_texts(b"<main><h1>A</h1>" + b"<p><a href=b>An entry of an index</a></p>" * 9) == [""]
+        assert html_texts(page.encode()).texts == [f"Title\n\n  • one thing\n  • another\n{CODE}"]
+    assert html_texts(b"<main><h1>A</h1>" + b"<p><a href=b>An entry of an index</a></p>" * 9).texts == [""]
 
     document, stream = docx.Document(), io.BytesIO()
     document.styles.add_style("Source Code", 1)
@@ -64,11 +64,11 @@ def test_lists_and_code_keep_their_shape_and_navigation_goes():
     for cell, text in zip(document.add_table(1, 2).rows[0].cells, "ab", strict=True):
         cell.text = text
     document.save(stream)
-    assert docx_texts(stream.getvalue()) == [f"Title\n\n  • one\n  1. two\n\n{CODE}\n\na\tb"]
+    assert docx_texts(stream.getvalue()).texts == [f"Title\n\n  • one\n  1. two\n\n{CODE}\n\na\tb"]
 
     parts = [PARAGRAPHS[0], CODE, "- one\n- two", PARAGRAPHS[1]]
-    assert pdf_texts(made.pdf(parts)) == ["\n\n".join(parts)]
-    assert epub_texts(made.epub(["Привет, мир", "и пока"])) == ["Привет, мир\n\nи пока"]
+    assert pdf_texts(made.pdf(parts)).texts == ["\n\n".join(parts)]
+    assert epub_texts(made.epub(["Привет, мир", "и пока"])).texts == ["Привет, мир\n\nи пока"]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_lists_and_code_keep_their_shape_and_navigation_goes():
     ],
 )
 def test_what_real_pages_do(page, text):
-    assert html_texts(page.encode())[0].strip() == text.strip()
+    assert html_texts(page.encode()).texts[0].strip() == text.strip()
 
 
 def test_a_page_is_decoded_by_its_mark_its_server_its_meta_tag_or_the_setting(bench):
@@ -113,9 +113,9 @@ def test_a_page_is_decoded_by_its_mark_its_server_its_meta_tag_or_the_setting(be
 
 def test_a_table_of_numbers_and_a_sloppy_book_lose_nothing():
     rows = "\n".join(f"{7 * row} {row * row}" for row in range(200))
-    assert pdf_texts(made.pdf([rows]))[0].split() == rows.split()
+    assert pdf_texts(made.pdf([rows])).texts[0].split() == rows.split()
     book = made.fiction_book(["X"]).replace(b"X", b"a&nbsp;b & c &amp; d &#1103;")
-    assert fb2_texts(book) == ["a b & c & d я"]
+    assert fb2_texts(book).texts == ["a b & c & d я"]
 
 
 def test_finding_the_place_in_a_web_archive_extracts_no_earlier_page(bench):
