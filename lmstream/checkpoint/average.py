@@ -12,6 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from lmstream.errors import LmstreamError
 from lmstream.formats import to_json
 from lmstream.model.low_rank import LowRank, joined
 from lmstream.model.spec import ADAPTER_SETTINGS
@@ -24,11 +25,13 @@ def write_average(checkpoints: Sequence[Path], to: Path, on_progress: Callable[[
     last = checkpoints[-1]
     settings = json.loads(path.read_bytes()) if (path := last / ADAPTER_SETTINGS).exists() else {}
     with ExitStack() as stack:
-        # All are opened first, so that a live run cannot rotate one away meanwhile.
+        # All are opened first: without hard links, a live run may rotate one away meanwhile.
         opened = [
             {path.name: stack.enter_context(safe_open(path, "pt")) for path in _weight_files(folder)}
             for folder in checkpoints
         ]
+        if gone := [folder for folder in checkpoints if not folder.exists()]:
+            raise LmstreamError(f"{gone[0]} was rotated away just now", "run the command again")
         holders = [{key: file for file in files.values() for key in file.keys()} for files in opened]  # noqa: SIM118
         shutil.copytree(last, to, ignore=shutil.ignore_patterns("*.safetensors"))
         done = 0

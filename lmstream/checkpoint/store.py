@@ -3,9 +3,11 @@
 import errno
 import hashlib
 import json
+import os
 import re
+import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -81,7 +83,7 @@ def find_damage(folder: Path) -> str | None:
     try:
         files = dict(json.loads((folder / name).read_bytes())["files"])
         for name in {STATE, *files}:
-            if _checksum(folder / name) != files.get(name):
+            if checksum(folder / name) != files.get(name):
                 return f"{name} does not match its checksum"
     except FileNotFoundError:
         return f"{name} is missing"
@@ -105,7 +107,7 @@ def new_checkpoint(path: Path, on_synced: Callable[[], None] = lambda: None) -> 
 def write_manifest(folder: Path) -> None:
     """Writes manifest.json, which holds the checksum of every file in the folder."""
     written = sorted(each for each in folder.rglob("*") if each.is_file())
-    files = {str(each.relative_to(folder)): _checksum(each) for each in written}
+    files = {str(each.relative_to(folder)): checksum(each) for each in written}
     (folder / MANIFEST).write_text(to_json({"format": CHECKPOINT_FORMAT, "files": files}, indent=2))
 
 
@@ -124,6 +126,23 @@ class CheckpointStore:
 
     def steps(self) -> list[int]:
         return sorted(step for folder in self.folder.glob("step-*") if (step := step_of(folder)) is not None)
+
+    def snapshot(self, folder: Path) -> "CheckpointStore":
+        """Hard-links the checkpoints into the empty `folder`, where a live run cannot rotate them away.
+
+        Returns this store itself if they cannot be linked.
+        """
+        linked = CheckpointStore(folder)
+        while missing := sorted(set(self.steps()) - set(linked.steps())):
+            for step in missing:
+                with suppress(OSError):
+                    shutil.copytree(self.path(step), linked.path(step), copy_function=os.link)
+                    if self.path(step).exists():
+                        continue
+                shutil.rmtree(linked.path(step), ignore_errors=True)
+                if self.path(step).exists():
+                    return self
+        return linked
 
     def writing(
         self, step: int, on_synced: Callable[[], None] = lambda: None
@@ -165,6 +184,6 @@ class CheckpointStore:
             atomic.remove_folder(folder)
 
 
-def _checksum(path: Path) -> str:
+def checksum(path: Path) -> str:
     with path.open("rb") as stream:
         return "sha256:" + hashlib.file_digest(stream, "sha256").hexdigest()

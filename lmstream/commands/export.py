@@ -30,6 +30,7 @@ from lmstream.model.spec import load_model_spec
 from lmstream.model.weights import stored_dtype
 from lmstream.run.console import Console
 from lmstream.run.directory import RunDirectory
+from lmstream.run.lock import is_locked
 from lmstream.run.records import RecordFile, evaluation_losses
 from lmstream.run.status import losses_in, read_stored_status
 from lmstream.tasks.build import build_task
@@ -84,26 +85,34 @@ def export(run: RunDirectory, options: ExportOptions, console: Console) -> None:
         else None
     )
     to = Path(repository.name) if repository else disk.new_folder_path(Path(options.to))
-    source = _best_checkpoint(run, console) if options.best else ModelSource.newest_of(run, console.warn)
-    steps = steps_to_average(run, options.average, console.warn) if options.average else []
-    silence_libraries(download_bars=False)
-    journal, base = started_journal(run), options.base and values.model_name(options.base)
-    task = build_task(journal.config, load_model_spec(source.name))
-    original = BaseModel(base, hub.revision_of(base)) if base else BaseModel.of(journal)
-    card = ModelCard(run, read_stored_status(run), source.step, to.name, options.form, original, steps)
-    sample = TokenSample.read(run.token_sample)
-    writer = _Writer(task, journal.config, options.dtype, card, original, sample, console)
-    writer.check(options.form, uploads=bool(repository))
     with ExitStack() as stack:
+        store = CheckpointStore(run.checkpoints)
+        if options.average or is_locked(run):
+            store = store.snapshot(stack.enter_context(_scratch_folder(run)))
+        source = _best_checkpoint(run, store, console) if options.best else _newest(run, store, console)
+        steps = steps_to_average(run, store, options.average, console.warn) if options.average else []
+        if store.folder != run.checkpoints:  # the run must be able to free the space of the others
+            for unused in set(store.steps()) - {source.step, *steps}:
+                shutil.rmtree(store.path(unused))
+        silence_libraries(download_bars=False)
+        journal, base = started_journal(run), options.base and values.model_name(options.base)
+        task = build_task(journal.config, load_model_spec(source.name))
+        original = BaseModel(base, hub.revision_of(base)) if base else BaseModel.of(journal)
+        card = ModelCard(run, read_stored_status(run), source.step, to.name, options.form, original, steps)
+        sample = TokenSample.read(run.token_sample)
+        writer = _Writer(task, journal.config, options.dtype, card, original, sample, console)
+        writer.check(options.form, uploads=bool(repository))
         if steps:
             folder = stack.enter_context(_scratch_folder(run)) / "model"
-            writer = replace(writer, task=averaged_task(run, steps, folder, console))
+            writer = replace(writer, task=averaged_task(run, store, steps, folder, console))
         if repository:
             repository.create()
             to = stack.enter_context(_scratch_folder(run)) / "export"
+        else:
+            disk.new_folder_path(to)  # again, as files may have been put there while this was averaging
         described = {"hf": writer.folder, "adapter": writer.adapter, "gguf": writer.gguf}[options.form](to)
         if repository:
-            repository.upload(to, f"Upload step {source.step} with lmstream")
+            repository.upload(to, f"Upload step {source.step} with lmstream", console.warn)
     place = f"{options.to} ({'public' if options.public else 'private'})" if repository else to
     what = f"the average of {len(steps)} checkpoints" if steps else f"step {source.step:,}"
     console.info(f"exported {what} of {run.path} to {place}, {described}")
@@ -195,8 +204,13 @@ class _Writer:
         )
 
 
-def _best_checkpoint(run: RunDirectory, console: Console) -> ModelSource:
-    store = CheckpointStore(run.checkpoints)
+def _newest(run: RunDirectory, store: CheckpointStore, console: Console) -> ModelSource:
+    if (step := store.newest_good(console.warn)) is None:
+        return ModelSource.newest_of(run, console.warn)
+    return ModelSource(str(store.path(step)), step, run)
+
+
+def _best_checkpoint(run: RunDirectory, store: CheckpointStore, console: Console) -> ModelSource:
     losses = losses_in(read_stored_status(run)) | evaluation_losses(RecordFile(run.metrics).of_kind("eval"))
     step = best_step(store.steps(), losses)
     if step is None:

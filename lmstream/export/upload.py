@@ -1,19 +1,23 @@
 """Uploads an export to a model repository on the Hugging Face Hub."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import huggingface_hub
 from huggingface_hub.errors import HFValidationError
 
 from lmstream import phrases
+from lmstream.checkpoint.store import checksum
 from lmstream.corpus.storage import http_status
 from lmstream.errors import InputError, LmstreamError
+from lmstream.export import user_files
+from lmstream.export.user_files import CARD, CHECKSUMS, SECOND_CARD, WEIGHT_FILES
 
 SCHEME = "hf://"
-_WEIGHT_FILES = ["config.json", "model*.safetensors*", "adapter_config.json", "adapter_model.*"]
+_MODEL_FILES = ["config.json", *WEIGHT_FILES, "adapter_config.json", "adapter_model.*"]
 
 
 @dataclass(frozen=True)
@@ -41,13 +45,28 @@ class HubRepository:
                 "leave out --public, or first make the repository public on its settings page",
             )
 
-    def upload(self, folder: Path, message: str) -> None:
+    def upload(self, folder: Path, message: str, warn: Callable[[str], None]) -> None:
         # transformers would load what is left of an earlier model folder or adapter, in place of this one.
-        stale = _WEIGHT_FILES if any(folder.glob("*.safetensors")) else None
+        stale = _MODEL_FILES if any(folder.glob("*.safetensors")) else []
         with self._explaining_errors():
+            if self._has_users_card():
+                user_files.yield_to_users_card(folder, f"{SCHEME}{self.name}/{CARD}", warn)
+            user_files.write_checksums(folder)
             huggingface_hub.upload_folder(
-                repo_id=self.name, folder_path=folder, commit_message=message, delete_patterns=stale
+                repo_id=self.name,
+                folder_path=folder,
+                commit_message=message,
+                delete_patterns=[*stale, SECOND_CARD],
             )
+
+    def _has_users_card(self) -> bool:
+        names = {each.rfilename for each in huggingface_hub.model_info(self.name).siblings or ()}
+        if CARD not in names:
+            return False
+        with TemporaryDirectory() as folder:
+            for name in names & {CARD, CHECKSUMS}:
+                huggingface_hub.hf_hub_download(self.name, name, local_dir=folder)
+            return checksum(Path(folder, CARD)) != user_files.read_checksums(Path(folder)).get(CARD)
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:

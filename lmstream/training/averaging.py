@@ -25,11 +25,14 @@ from lmstream.tasks.build import build_task
 from lmstream.tasks.task import Task
 
 
-def steps_to_average(run: RunDirectory, number: int, warn: Callable[[str], None]) -> list[int]:
-    store, steps = CheckpointStore(run.checkpoints), list[int]()
+def steps_to_average(
+    run: RunDirectory, store: CheckpointStore, number: int, warn: Callable[[str], None]
+) -> list[int]:
+    """`store` is a snapshot of the run's checkpoints."""
+    steps = list[int]()
     for step in reversed(store.steps()):
         if damage := find_damage(store.path(step)):
-            warn(f"{store.path(step)} is damaged, and is not averaged: {damage}")
+            warn(f"{run.checkpoints / store.path(step).name} is damaged, and is not averaged: {damage}")
         elif len(steps := [step, *steps]) == number:
             return steps
     raise InputError(
@@ -38,9 +41,11 @@ def steps_to_average(run: RunDirectory, number: int, warn: Callable[[str], None]
     )
 
 
-def averaged_task(run: RunDirectory, steps: Sequence[int], folder: Path, console: Console) -> Task:
+def averaged_task(
+    run: RunDirectory, store: CheckpointStore, steps: Sequence[int], folder: Path, console: Console
+) -> Task:
     """Writes the average to the new `folder`, reports its score, and returns the run's task on it."""
-    checkpoints = list(map(CheckpointStore(run.checkpoints).path, steps))
+    checkpoints = list(map(store.path, steps))
     console.info(f"averaging steps {phrases.listing([f'{step:,}' for step in steps], 10)}")
     try:
         write_average(checkpoints, folder, partial(console.progress, "averaging"))

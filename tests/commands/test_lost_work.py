@@ -125,3 +125,20 @@ def test_a_callbacks_default_stays_unless_it_asks_for_the_training(bench, name):
     }[name]
     lmstream.train(bench.settings(*QUICK, "train.steps=1"), callbacks=[callback])
     assert seen == [{"path": "log.txt", "training": "GPT2LMHeadModel"}[name]]
+
+
+@pytest.mark.parametrize("recipe", [[], ["lora.rank=2"]])
+def test_an_export_outlasts_the_rotation_of_its_checkpoints(bench, monkeypatch, recipe):
+    from lmstream.commands import export
+
+    run = bench.train(*QUICK, *recipe, "train.steps=3", "checkpoint.every=1")
+    assert bench.cli("export", run, "--average", 3, "--to", "undisturbed").code == 0
+    rotating = iter(sorted((run / "checkpoints").iterdir())[::2])
+    # The export calls this once it has chosen its checkpoints.
+    monkeypatch.setattr(export, "silence_libraries", lambda **_: atomic.remove_folder(next(rotating)))
+    assert bench.cli("export", run, "--average", 3, "--to", "mean").code == 0
+    assert same_weights(bench.folder / "mean", bench.folder / "undisturbed")
+    with lock_run(RunDirectory.at(run), print):
+        assert bench.cli("export", run, "--to", "newest").code == 0
+    assert same_weights(bench.folder / "newest", run / "model")
+    assert not list(run.glob(".export*"))

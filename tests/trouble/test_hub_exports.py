@@ -57,3 +57,20 @@ def test_an_upload_is_private_unless_asked_and_replaces_stale_weights(bench, hub
     bench.cli("export", run, "--to", "hf://tuned").refused("hf://user/name")
     hub.fault = lambda path: 401 if "create" in path else None
     bench.cli("export", run, "--to", "hf://other/name").refused("hf auth login")
+
+
+def test_an_upload_replaces_its_own_card_but_not_the_users(bench, hub):
+    def upload(steps):
+        run = bench.train(*STEADY, f"train.steps={steps}", "eval.every=off", "sample.every=off")
+        outcome = bench.cli("export", run, "--to", "hf://me/tuned")
+        assert outcome.code == 0, outcome.err
+        return hub.repos["me/tuned"]["main"][1]
+
+    upload(1)
+    files = upload(2)
+    assert b"2 steps" in files["README.md"]
+    mine = {"README.md": files["README.md"] + b"My notes.", "model.int8.safetensors": b"mine"}
+    hub.commit("me/tuned", files | mine)
+    files = upload(3)
+    assert {name: files.get(name) for name in mine} == mine
+    assert b"3 steps" in files["README.lmstream.md"]
