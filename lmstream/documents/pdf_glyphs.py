@@ -150,7 +150,8 @@ def _widen_spans(page: Any, runs: dict[int, _Run], glyphs: dict[object, _Glyph])
 def _as_written(letters: str) -> str:
     """PDFium reverses the letters of an Arabic ligature, unless it has split a presentation form itself."""
     if not _RIGHT_TO_LEFT.search(letters):
-        return letters.encode("utf-16", "surrogatepass").decode("utf-16", "ignore")
+        halves = letters[::-1] if "\udc00" <= letters[0] <= "\udfff" else letters  # of an emoji, say
+        return halves.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return letters if letters in _ligatures() and letters[::-1] not in _ligatures() else letters[::-1]
 
 

@@ -167,6 +167,7 @@ def test_an_arabic_pdf_gives_the_words_as_written(lam_alef):
 def test_a_pdf_keeps_its_vowel_marks_and_its_quotations_from_the_right():
     assert pdf_text(Run(72, 700, "مكيلع بتك"), Run(120, 703, "\u064e")) == "كَتب عليكم"
     assert pdf_text(Run(72, 700, "He said םולש םכל twice")) == "He said לכם שלום twice"
+    assert pdf_text(Run(72, 700, "مكيلع 🙂 بتك")) == "كتب 🙂 عليكم"
     syllable = Run(78, 700, "िक", actual_text="कि")  # the vowel is drawn before its consonant
     assert pdf_text(Run(60, 700, "वह "), syllable, Run(90, 700, "नारा पर है")) == "वह किनारा पर है"
 
