@@ -2,10 +2,8 @@
 
 import json
 import math
-from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from lmstream import disk
 from lmstream.errors import InputError, LmstreamError, mount_unavailable
@@ -14,10 +12,7 @@ RUN_FORMAT = 1
 CHECKPOINT_FORMAT = 1
 SHARD_FORMAT = 1
 DROP_LIST_FORMAT = 1
-DATA_VERSION = 3  # versions the rules that turn files into blocks; a run keeps the one that it began with
 FROM_PYTHON = "from-python"  # the folder of a run that holds what `lmstream.train` was given in memory
-
-_T = TypeVar("_T")
 
 
 class SeedTag:
@@ -27,25 +22,6 @@ class SeedTag:
     ROUNDING, RETAIN, REPLAY = "rounding", "retain", "replay"
     AUGMENT, MASKS, EVAL_SET, COPIES = "draw", "masks", "stretches", "copies"
     PLAN, PIECES, LANE, BLOCKS, BLOCK_GROUPS = "plan", "pieces", "lane", "blocks", "hands"
-
-
-def stored_repr(name: str, **stored_fields: str) -> Callable[[type[_T]], type[_T]]:
-    """Pins the repr of a dataclass that goes into cache keys or portable shards, whatever it is renamed to.
-
-    `stored_fields` maps each field that has been renamed to its stored name.
-    """
-
-    def pinned(self: Any) -> str:
-        shown = (
-            f"{stored_fields.get(f.name, f.name)}={getattr(self, f.name)!r}" for f in fields(self) if f.repr
-        )
-        return f"{name}({', '.join(shown)})"
-
-    def decorate(cls: type[_T]) -> type[_T]:
-        cls.__repr__ = pinned  # type: ignore[method-assign]
-        return cls
-
-    return decorate
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

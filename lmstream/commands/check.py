@@ -29,7 +29,7 @@ from lmstream.training.preflight import cadence_warnings, describe_times
 
 def check(config: Config, console: Console, show: int = 0) -> dict[str, Any]:
     run = RunDirectory.at(config.run)
-    config = _check_run(run, config)
+    _check_run(run, config)
     processes = process_count(ResolvedRequest(config), Journal(NULL_RUN, []))
     try:
         with dry_run(config, console) as (preflight, loader):
@@ -75,14 +75,11 @@ def check_for_gpu(given: dotted.Settings, card: Card, gpus: int | None) -> tuple
     return plan_fields(plan), describe_plan(plan)
 
 
-def _check_run(run: RunDirectory, config: Config) -> Config:
-    """Checks that the run could start or resume. A started run's data.version replaces that in `config`."""
+def _check_run(run: RunDirectory, config: Config) -> None:
+    """Checks that the run could start or resume."""
     run.check_no_foreign_files()
     if not disk.can_write(run.path):
         raise InputError(f"cannot write to {run.path}", "set `run` to a writable folder")
     if config.checkpoint.remote:
         check_mirror(run, config.checkpoint.remote)
     check_could_resume(run, config)
-    if (journal := Journal(run)).started:
-        return dotted.with_changes(config, {"data.version": journal.config.data.version})
-    return config

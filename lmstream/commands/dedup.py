@@ -18,13 +18,13 @@ from lmstream.config.schema import Config
 from lmstream.corpus.drop_list import DropList, listing_digest, write_drop_list
 from lmstream.corpus.reader import PieceReader
 from lmstream.corpus.records import ReadOptions, Text
+from lmstream.corpus.rules import reading_rules
 from lmstream.data import report
 from lmstream.data.corpora import Corpora, Corpus, check_outside_corpus, describe_corpora, drop_list_settings
 from lmstream.data.counts import Counts
 from lmstream.dedup import matching
 from lmstream.dedup.hashing import UNIT_PIECES, Source, Unit, hash_units, overlap_hashes
 from lmstream.dedup.matching import Matches
-from lmstream.documents.kinds import library_versions
 from lmstream.errors import InputError
 from lmstream.launch.lifecycle import disk_errors_explained
 from lmstream.run.console import Console
@@ -98,7 +98,7 @@ def _read_options(config: Config, has_model: bool) -> ReadOptions:
     refuse_settings_of_other_tasks(config)
     data = config.data
     if config.task in ("causal", "masked"):
-        return ReadOptions(data.text_field, data.split, data.encoding, version=data.version)
+        return ReadOptions(data.text_field, data.split, data.encoding)
     from lmstream.engine.build import model_spec_for  # these import torch, which plain text does not need
     from lmstream.tasks.build import resolve_task
 
@@ -110,7 +110,7 @@ def _read_options(config: Config, has_model: bool) -> ReadOptions:
 
 def _digest(corpora: Corpora, options: ReadOptions, near: bool) -> str:
     """Names the stored work, so that it is reused only for the same files, read in the same way."""
-    digest = hashlib.sha256(ascii((options, near, library_versions(), len(corpora.train))).encode())
+    digest = hashlib.sha256(ascii((options, near, reading_rules(), len(corpora.train))).encode())
     for corpus in [*corpora.train, *corpora.eval]:
         versions = [file.version for file in corpus.plan.files]
         digest.update(

@@ -15,7 +15,7 @@ from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.model.load_errors import silence_libraries
 from lmstream.progress import ProgressCallback
 from lmstream.run.console import Console
-from lmstream.run.directory import RunDirectory
+from lmstream.run.directory import RunDirectory, resume_command
 from lmstream.run.journal import Journal
 from lmstream.run.records import RecordFile
 from lmstream.tasks.build import build_task
@@ -33,6 +33,9 @@ def peek(run: RunDirectory, step: int, console: Console) -> dict[str, Any]:
     journal, store = started_journal(run), CheckpointStore(run.checkpoints)
     config, steps = journal.config, store.steps()
     corpora = Corpora.reopen(run, config.data, config.data, console.progress)
+    if not corpora.is_stored or any(any(corpus.relisted) for corpus in corpora.train):
+        cause = f"this lmstream reads other files of the corpus than {run.path} has read so far"
+        raise InputError(cause, f"run `{resume_command(run.path)}` first")
     silence_libraries(download_bars=console.is_terminal)
     spec = model_spec_for(config, store.path(steps[-1]) if steps else None)
     check_tokenizer(run, spec.tokenizer.fingerprint)
@@ -40,6 +43,11 @@ def peek(run: RunDirectory, step: int, console: Console) -> dict[str, Any]:
         loader = pipeline.loader(EvaluationSet.read(run.evaluation_set), journal)
         loader.replay = ReplayPool.read(run.replay_pool, config)
         batch = _batch_of(step, run, journal, loader, console.progress)
+    if _logged_digest(run, step) not in (None, batch.digest):
+        cause = (
+            f"the batch of step {step:,} cannot be formed again: its text, or the way to read it, has changed"
+        )
+        raise InputError(cause, "peek at a later step")
     blocks = [_decode_block(pipeline.task, shard, row) for shard, row in batch.blocks]
     return {"step": step, "epoch": batch.epoch, "batch": batch.digest, "blocks": blocks}
 
@@ -69,6 +77,12 @@ def _describe_block(block: dict[str, Any]) -> str:
         if name in block
     ]
     return "".join([*(parts or [block["text"]]), *targets])
+
+
+def _logged_digest(run: RunDirectory, step: int) -> str | None:
+    logged = (record for record, _ in RecordFile(run.metrics).backwards() if record["kind"] == "train")
+    last = next((record for record in logged if record["step"] <= step), None)
+    return last["batch"] if last and last["step"] == step else None
 
 
 def _batch_of(

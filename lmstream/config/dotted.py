@@ -2,13 +2,14 @@
 
 import difflib
 import json
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from lmstream import phrases
+from lmstream import migrations, phrases
 from lmstream.config.other_trainers import ANSWERS
 from lmstream.config.schema import Config, Section
 from lmstream.config.traits import Required, Trait
@@ -47,7 +48,10 @@ def keys_with(trait: Trait) -> list[str]:
 
 def flatten(nested: Mapping[str, Any], origin: str = "") -> Settings:
     """Turns nested keys into dotted ones. Raises InputError for unknown keys, and names them all."""
-    flat = dict(_leaves(nested))
+    given = dict(_leaves(nested))
+    if warning := migrations.retirement_warning(given):
+        phrases.write(sys.stderr, f"warning: {phrases.one_line(warning)}\n")
+    flat = migrations.without_retired(given)
     for key in [key for key in flat if key.startswith(f"{_WHERE}.")]:  # as in data.where.lang=ru
         others = flat[_WHERE] if isinstance(flat.get(_WHERE), Mapping) else {}
         flat[_WHERE] = {**others, key.removeprefix(f"{_WHERE}."): flat.pop(key)}
@@ -74,7 +78,7 @@ def build(settings: Mapping[str, Any]) -> Config:
         if settings.get(key) is None:
             raise InputError(f"{key} is not set", f"give it {required.hint}")
     nested: dict[str, Any] = {}
-    for key, value in {**settings, **_relocated(settings)}.items():
+    for key, value in (migrations.without_retired(settings) | _relocated(settings)).items():
         section, _, inner = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[inner] = value
     try:

@@ -12,7 +12,6 @@ from lmstream.config import conditions, registry, sources, values
 from lmstream.config.sources import Sources
 from lmstream.config.traits import Required, Tasks, Trait
 from lmstream.config.values import parsed
-from lmstream.formats import DATA_VERSION
 
 Auto = Literal["auto"]
 Cadence = int | str
@@ -190,8 +189,6 @@ class DataSettings(Section):
     """The folder of the shard cache. `null` is `$XDG_CACHE_HOME/lmstream`, or `~/.cache/lmstream`."""
     cache_size: Annotated[str, parsed(values.size, str | int)] = "50GB"
     """The size limit of the shard cache."""
-    version: Annotated[int, parsed(values.version(DATA_VERSION)), _BLOCKS] = DATA_VERSION
-    """The version of the [rules that turn files into blocks](data-versions.md)."""
 
 
 class TrainSettings(Section):

@@ -130,16 +130,6 @@ def exit_code(value: Any) -> int:
     return code
 
 
-def version(newest: int) -> Parser:
-    def parse(value: Any) -> int:
-        number = _as_whole(value)
-        if number is None or not 1 <= number <= newest:
-            raise ValueError(f"a version from 1 to {newest}; a later one needs a later lmstream")
-        return number
-
-    return parse
-
-
 def duration_seconds(text: str) -> float:
     """The seconds in `15m` or `1h30m`; 0 for anything that is not a duration."""
     if _DURATION_PART.sub("", text):

@@ -44,7 +44,7 @@ def tar_records(
                 if sample != (key := f"{folder}/{base.partition('.')[0]}"):
                     yield from () if has_text else sidecar
                     sample, has_text, sidecar = key, False, []
-                stream, fmt = tar.extractfile(member), known_format(base, options.version)
+                stream, fmt = tar.extractfile(member), known_format(base)
                 assert stream
                 content = iter(partial(stream.read, CHUNK_BYTES), b"")
                 records = _member_records(name, member.name, member.size, content, options, meter)
@@ -121,7 +121,7 @@ def _member_records(
     archive: str, member: str, size: int, chunks: Iterable[bytes], options: ReadOptions, meter: ReadMeter
 ) -> Iterator[Record]:
     name, patterns = f"{archive}/{member}", options.selection.exclude if options.selection else ()
-    fmt, counted = known_format(name, options.version), 0
+    fmt, counted = known_format(name), 0
     if is_excluded(name, patterns) or is_excluded(member.removeprefix("./"), patterns):
         yield BadText(Reason.EXCLUDED, size, f"{name}: its name matches")
         return
@@ -133,11 +133,8 @@ def _member_records(
             counted += len(record.content) if isinstance(record, Text) else 0
             yield record
     except BadFileError as error:
-        if error.reason != Reason.BINARY and options.version < 2:
-            yield error.at(name, 0)
-        else:
-            is_lost = fmt.compression and error.discard and not counted
-            yield replace(error.at(name, max(0, size - counted)), stored=size if is_lost else 0)
+        is_lost = fmt.compression and error.discard and not counted
+        yield replace(error.at(name, max(0, size - counted)), stored=size if is_lost else 0)
 
 
 def _is_hidden(member: str) -> bool:

@@ -8,17 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lmstream.corpus.fields import ID_FIELDS, as_text, id_of, kind_of, no_such_field, value_of
-from lmstream.corpus.messages import (
-    ASSISTANT,
-    Message,
-    from_json,
-    read_messages,
-    read_messages_of_version_1,
-    read_tools,
-    weight_of,
-)
+from lmstream.corpus.messages import ASSISTANT, Message, from_json, read_messages, read_tools, weight_of
 from lmstream.corpus.records import BadRecordError, Example, Origin, Reason
-from lmstream.formats import DATA_VERSION, stored_repr
 
 _MESSAGE_FIELDS = ("messages", "conversations")
 _ALPACA_INPUTS = ("instruction", "input", "context")
@@ -37,14 +28,12 @@ class Conversation(Example):
     tools: list[Any] | None = None
 
 
-@stored_repr("ConversationShape")
 @dataclass(frozen=True)
 class ConversationParser:
     """Turns a record in any of the supported chat forms into a Conversation."""
 
     answered: bool = True  # False where replies are to be predicted
     list_field: str | None = None  # the field that holds the messages, if it has an unusual name
-    version: int = DATA_VERSION
 
     @property
     def columns(self) -> dict[str, str]:
@@ -53,20 +42,26 @@ class ConversationParser:
     @property
     def forms(self) -> list[dict[str, str]]:
         """The sets of columns that a chat table may have. The first set that a table has is read."""
-        if self.version < 2:
-            return [self.columns]
         alpaca = dict.fromkeys(["instruction", *["output"] * self.answered], "")
         return [*({name: ""} for name in self._message_fields), self.columns, alpaca]
 
     @property
     def fields(self) -> tuple[str, ...]:
-        later = (*_ALPACA_FIELDS, "functions") if self.version >= 2 else ()
         named = filter(None, [self.list_field])
-        return (*self.columns, *_MESSAGE_FIELDS, *named, "system", "tools", *later, *ID_FIELDS)
+        return (
+            *self.columns,
+            *_MESSAGE_FIELDS,
+            *named,
+            "system",
+            "tools",
+            *_ALPACA_FIELDS,
+            "functions",
+            *ID_FIELDS,
+        )
 
     def examples(self, record: Any, origin: Origin) -> Iterator[Conversation]:
         record = record if isinstance(record, dict) else {"messages": record}
-        messages, learned, tools = self._read(record) if self.version >= 2 else self._read_version_1(record)
+        messages, learned, tools = self._read(record)
         yield Conversation(
             origin.file,
             "\n".join(message["content"] for message in messages),
@@ -95,7 +90,8 @@ class ConversationParser:
         elif empty := next((name for name in (*_MESSAGE_FIELDS, "instruction") if name in record), None):
             raise BadRecordError(Reason.MALFORMED, f'"{empty}" is empty')
         else:
-            raise _no_conversation(record, ' or "prompt" or "instruction";')
+            advice = no_such_field("messages", list(record), "")
+            raise BadRecordError(Reason.NO_TEXT, advice.replace(";", ' or "prompt" or "instruction";', 1))
         before, after = read_messages(prompt), read_messages(rest)
         if record.get("system") and (before or after)[0]["role"] != "system":
             before = read_messages(_field_as_messages(record, "system", "system")) + before
@@ -135,24 +131,6 @@ class ConversationParser:
         texts = [*(text for pair in history for text in pair), request, *reply]
         return [{"role": ASSISTANT if turn % 2 else "user", "content": x} for turn, x in enumerate(texts)]
 
-    def _read_version_1(self, record: dict[str, Any]) -> _Parsed:
-        listed = self._message_field(
-            record, next((name for name in _MESSAGE_FIELDS if record.get(name) is not None), None)
-        )
-        if not listed and "prompt" not in record:
-            raise _no_conversation(record, ' or "prompt";')
-        messages = read_messages_of_version_1(_field_as_messages(record, listed or "prompt", "user"))
-        if record.get("system") and messages[0]["role"] != "system":
-            messages = read_messages_of_version_1(_field_as_messages(record, "system", "system")) + messages
-        first = 0 if listed else len(messages)
-        if self.answered and not listed:
-            messages += read_messages_of_version_1(_field_as_messages(record, "completion", ASSISTANT))
-        tools = from_json(record.get("tools") or None, "tools")
-        if tools and not isinstance(tools, list):
-            raise BadRecordError(Reason.MALFORMED, f'"tools" holds {kind_of(tools)}, not a list')
-        learned = [place for place in range(first, len(messages)) if messages[place]["role"] == ASSISTANT]
-        return messages, learned, tools or None
-
 
 def _field_as_messages(record: dict[str, Any], field: str, role: str) -> list[Any]:
     given = value_of(record, field, "")
@@ -175,7 +153,3 @@ def _parse_if_messages(given: Any) -> Any:
             if all(isinstance(each, dict) and each.keys() & {"role", "from"} for each in listed):
                 return listed
     return given
-
-
-def _no_conversation(record: dict[str, Any], others: str) -> BadRecordError:
-    return BadRecordError(Reason.NO_TEXT, no_such_field("messages", list(record), "").replace(";", others, 1))

@@ -53,8 +53,7 @@ def table_records(section: Section, tabs: bool) -> Iterator[Record]:
     if not top:
         return
     above, header = find_header([line for _, line in top], section.options, "\t" * tabs + DELIMITERS)
-    counts_skipped = section.options.version >= 2
-    for index, (number, text) in enumerate(top[:above] if counts_skipped else ()):
+    for index, (number, text) in enumerate(top[:above]):
         if header.doubtful if index == above - 1 else not is_title(text, header):
             yield _skipped_row(section.place(number), text, top[above - 1][0])
     lines.push_back_after(top[above - 1][0] if above else 0)
@@ -81,8 +80,8 @@ def table_records(section: Section, tabs: bool) -> Iterator[Record]:
             if not (is_empty_text or any(cell.strip() for cell in row)):
                 continue
             # Skip a repeated header. pandas writes column numbers as a header, but lower down they are data.
-            if row == header.cells and (above or not counts_skipped or number == top[0][0]):
-                if counts_skipped and above and (header.doubtful or len(row) == 1):
+            if row == header.cells and (above or number == top[0][0]):
+                if above and (header.doubtful or len(row) == 1):
                     yield _skipped_row(section.place(number), line, top[above - 1][0])
                 continue
             cells = {field: section.codec.validate(cell) for field, cell in _fields_of(row, header).items()}

@@ -58,18 +58,18 @@ class Header:
 
 def find_header(top: Sequence[str], options: ReadOptions, delimiters: str) -> tuple[int, Header]:
     """Returns how many of the table's `top` lines come before its first row of data, and the header."""
-    parser, verify = options.parser, options.version >= 2
+    parser = options.parser
     settings = parser.columns if parser else options.text_columns
     if isinstance(parser, ConversationParser):
         settings = _find_chat_form(top, parser.forms, delimiters) or settings
     numbered = all(name.isdecimal() for name in settings)
-    if numbered and (parser or (verify and not _is_column_name(top, options.text_field, delimiters))):
-        above, header, needed = _find_by_number(top, settings, delimiters, verify)
+    if numbered and (parser or not _is_column_name(top, options.text_field, delimiters)):
+        above, header, needed = _find_by_number(top, settings, delimiters)
     else:
         name, setting = next(iter(settings.items()))
         above, header = _find_by_name(top, name, setting, delimiters)
         needed = {each: _column(header, each, settings[each]) for each in settings}
-        if verify and len(settings) == 1:  # a row with two of the names is surely the header
+        if len(settings) == 1:  # a row with two of the names is surely the header
             header = _check_header(top, above - 1, header, name, setting)
     optional = [name for name in parser.fields if not name.isdecimal()] if parser and above else []
     columns = {name: column for name in optional if (column := header.find(name)) is not None} | needed
@@ -175,13 +175,13 @@ def _column(header: Header, name: str, setting: str) -> int:
 
 
 def _find_by_number(
-    top: Sequence[str], settings: Mapping[str, str], delimiters: str, verify: bool
+    top: Sequence[str], settings: Mapping[str, str], delimiters: str
 ) -> tuple[int, Header, dict[str, int]]:
     """Finds columns by number. Files with and without a header may be mixed, so each top row is checked."""
     delimiter, width = _find_delimiter(top, delimiters)
     first, columns = Header.of(top[0], delimiter), {name: int(name) for name in settings}
     usual = {name: first.find(USUAL_FIELDS[setting]) for name, setting in settings.items()}
-    is_data = verify and _top_row_is_data(top, first, [USUAL_FIELDS[each] for each in settings.values()])
+    is_data = _top_row_is_data(top, first, [USUAL_FIELDS[each] for each in settings.values()])
     if None not in usual.values() and not is_data:
         return 1, first, {name: column or 0 for name, column in usual.items()}
     for name, setting in settings.items():

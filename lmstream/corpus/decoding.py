@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Self
 
 from lmstream.corpus.records import BadRecordError, BadText, ReadOptions, Reason, Record, Text
-from lmstream.formats import stored_repr
 
 HEAD_BYTES = 1 << 16  # the start of a file, from which its encoding is chosen
 _UNICODE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")  # UTF-32's mark begins with UTF-16's
@@ -21,7 +20,6 @@ _UTF8_BY_CHANCE = 3  # this many letters of a code page may happen to be valid U
 codecs.register_error("lmstream.mark", lambda error: ("\udcff", error.end))
 
 
-@stored_repr("Codec", code_page="legacy", cr_newlines="bare_returns", warning="doubt")
 @dataclass(frozen=True)
 class Codec:
     """How one file is decoded. Invalid bytes become lone surrogates, which `validate` finds in each text."""
@@ -85,18 +83,14 @@ class Codec:
         # Text that is mostly valid UTF-8 is damaged UTF-8: a code page would turn all of it into nonsense.
         if self.name != "utf-8" or len(_SURROGATE.findall(text)) <= len(_NON_ASCII.findall(text)):
             advice = f"some bytes are not {self.name}; repair the file, or check data.encoding"
-        elif not self.code_page:
+        else:
             advice = "not UTF-8; set data.encoding to its code page, such as cp1252 or cp1251"
-        else:  # data version 1 falls back on the code page for each text that is not UTF-8
-            with suppress(UnicodeDecodeError):
-                return text.encode(errors="surrogateescape").decode(self.code_page)
-            advice = f"neither UTF-8 nor {self.code_page}; correct data.encoding"
         raise BadRecordError(Reason.UNDECODABLE, advice)
 
 
 def utf8_warnings(records: Sequence[Record], options: ReadOptions) -> list[BadText]:
     """Warns of UTF-8 that was read in a code page, where a file's head did not show it (all ASCII, say)."""
-    if options.version < 2 or not options.encoding or codecs.lookup(options.encoding).name.startswith("utf"):
+    if not options.encoding or codecs.lookup(options.encoding).name.startswith("utf"):
         return []
     for record in records:
         if isinstance(record, Text) and not record.content.isascii():
@@ -123,17 +117,9 @@ def _choose_encoding(head: bytes, options: ReadOptions) -> tuple[str, str | None
     if name.startswith(("utf-16", "utf-32")):
         is_utf8 = "\ufffd" not in head.decode(errors="replace")[:-1]
         ambiguous = is_utf8 and not _CONTROL.search(as_utf8)
-        looks_like_utf8 = is_utf8 and not head.translate(None, _TEXT_BYTES)
     else:
         ambiguous = name != "utf-8" and not as_utf8.isascii() and not _SURROGATE.search(as_utf8)
-        looks_like_utf8 = options.version < 2 and _is_mostly_utf8(head)
-    # Under data version 1, data.encoding applies only to a file that does not look like UTF-16 or UTF-8.
-    if options.version < 2 and utf16:
-        return utf16, None, ""
-    if options.version < 2 and looks_like_utf8:
-        warning = f"read as UTF-8 under data.version=1; a new run obeys data.encoding={options.encoding}"
-        return "utf-8", code_page, warning if ambiguous else ""
-    return name, code_page, _may_be_utf8(options) if ambiguous and options.version >= 2 else ""
+    return name, code_page, _may_be_utf8(options) if ambiguous else ""
 
 
 def _unmarked_utf16(head: bytes) -> str | None:
@@ -144,8 +130,3 @@ def _unmarked_utf16(head: bytes) -> str | None:
     name = "utf-16-le" if odd > even else "utf-16-be"
     text = head[: len(head) // 2 * 2].decode(name, "replace")[:-1]
     return None if _CONTROL.search(text) or "\ufffd" in text else name
-
-
-def _is_mostly_utf8(head: bytes) -> bool:
-    text = head.decode(errors="surrogateescape")
-    return len(_SURROGATE.findall(text)) <= max(3, len(_NON_ASCII.findall(text)) // 4)

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from lmstream import atomic
+from lmstream import atomic, migrations
 from lmstream.corpus.records import Example, Reason, Text
 from lmstream.corpus.storage import CorpusFile
 from lmstream.disk import mount_errors_explained
@@ -82,7 +82,8 @@ class DropList:
                 if os.path.getsize(name) != len(first) + _LINE.itemsize * header["texts"]:
                     raise ValueError
                 lines = np.memmap(file, _LINE, "r", len(first)) if header["texts"] else np.zeros(0, _LINE)
-            return cls(Path(name), header["digest"], dict(header["settings"]), dict(header["sources"]), lines)
+            settings = migrations.without_retired(dict(header["settings"]))
+            return cls(Path(name), header["digest"], settings, dict(header["sources"]), lines)
         except OSError as error:
             raise InputError(f"data.drop: cannot read {name}: {error.strerror}", _REMEDY) from None
         except (ValueError, KeyError, TypeError):

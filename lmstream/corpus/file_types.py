@@ -1,11 +1,9 @@
 """Tells a file's format and compression from its name."""
 
 import re
-from functools import cache
 from typing import NamedTuple
 
 from lmstream.documents.kinds import EXTRACTORS
-from lmstream.formats import DATA_VERSION
 
 COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "zstd": "zstd", "xz": "xz", "bz2": "bzip2"}
 _KINDS = {
@@ -15,13 +13,12 @@ _KINDS = {
     **dict.fromkeys(["parquet", "pq"], "parquet"),
     **dict.fromkeys(["arrow", "feather"], "arrow"),
     **{ending: ending for ending in ("json", "csv", "tar", "zip")},
-}
-# Data version 3 added these.
-_DOCUMENT_KINDS = {
     **{ending: ending for ending in EXTRACTORS},
     **dict.fromkeys(["htm", "xhtml"], "html"),
     **dict.fromkeys(["warc", "wet"], "warc"),
 }
+# Endings that alone show a file to be known: a shortcut for listing many. A `.json` may be metadata.
+KNOWN_ENDINGS = tuple(f".{ending}" for ending in _KINDS if ending not in ("", "json"))
 _INDEXED = ("parquet", "arrow", "zip")
 # The metadata files that `datasets` and `transformers` save beside their data.
 DATASET_DICT, DATASET_STATE = "dataset_dict.json", "state.json"
@@ -57,18 +54,16 @@ class Format(NamedTuple):
         return self.kind in ("plain", "jsonl") or (self.kind in ("csv", "tsv") and not self.compression)
 
 
-def known_format(name: str, version: int = DATA_VERSION) -> Format | None:
+def known_format(name: str) -> Format | None:
     base = name.rpartition("/")[2].lower()
     stem, _, ending = base.replace(".tgz", ".tar.gz").rpartition(".")
     compression = COMPRESSIONS.get(ending) if stem else None
     if compression:
         stem, _, ending = stem.rpartition(".")
     kind = "portable" if base.endswith(PORTABLE_ENDING) else _KINDS.get(ending if stem else "")
-    if kind is None and stem and version >= 3:
-        kind = _DOCUMENT_KINDS.get(ending)
     if kind is None and "?" in base:  # a signed URL
-        return known_format(base.partition("?")[0], version)
-    if kind is None and version >= 2 and _NO_ENDING.fullmatch(ending):
+        return known_format(base.partition("?")[0])
+    if kind is None and _NO_ENDING.fullmatch(ending):
         # `a.zip.001` and `a.csv.2` are parts of a file, which cannot be read alone.
         inner = known_format(stem)
         kind = inner.kind if inner and not inner.is_sequential and inner.kind in ("plain", "jsonl") else None
@@ -77,19 +72,9 @@ def known_format(name: str, version: int = DATA_VERSION) -> Format | None:
     return Format(kind, compression)
 
 
-@cache
-def known_endings(version: int) -> tuple[str, ...]:
-    """Endings that alone show a file to be known: a shortcut for listing many. A `.json` may be metadata."""
-    return tuple(
-        f".{each}"
-        for each in (*_KINDS, *_DOCUMENT_KINDS)
-        if each != "json" and each and known_format(f"a.{each}", version)
-    )
-
-
-def format_of(name: str, version: int = DATA_VERSION) -> Format:
+def format_of(name: str) -> Format:
     """Returns the format of a file that the user named. An unknown ending means plain text."""
     plain = name.partition("?")[0] if "://" in name else name
     if plain.rpartition("/")[2].lower() in METADATA_NAMES:
         return Format("json")
-    return known_format(plain, version) or Format("plain", COMPRESSIONS.get(plain.rpartition(".")[2].lower()))
+    return known_format(plain) or Format("plain", COMPRESSIONS.get(plain.rpartition(".")[2].lower()))

@@ -47,7 +47,7 @@ def whole_part(
     on_progress: ProgressCallback,
 ) -> CorpusFile | None:
     """Returns the whole records of `file` from byte `start` on, or None if it has none yet."""
-    file, fmt = replace(file, followed=True), format_of(file.name, options.version)
+    file, fmt = replace(file, followed=True), format_of(file.name)
     stored = StoredFile(root, file, on_progress)
     if is_remote(stored.location) and not start:
         return file  # a bucket shows an object only when its upload is complete

@@ -8,7 +8,7 @@ from typing import Any
 
 from lmstream.corpus import records
 from lmstream.corpus.plain_text import Section
-from lmstream.corpus.records import MAX_RECORD_CHARS, BadFileError, BadRecordError, BadText, Reason, Record
+from lmstream.corpus.records import MAX_RECORD_CHARS, BadFileError, BadRecordError, Reason, Record
 
 _MAX_NESTING = 200
 _CONTAINERS = (dict, list)
@@ -71,11 +71,7 @@ def _value_records(section: Section, envelope: str = "") -> Iterator[Record]:
             raise BadFileError(Reason.OVER_LIMIT, f"at line {line} {_TOO_DEEP}") from None
         except ValueError as error:
             value, after = None, -1
-            if (
-                len(buffer) - pos > MAX_RECORD_CHARS
-                and section.options.version >= 2
-                and _is_unfinished(error)
-            ):
+            if len(buffer) - pos > MAX_RECORD_CHARS and _is_unfinished(error):
                 buffer, lines = _skip_value(buffer[pos:], chunks, line)
                 yield records.too_long().at(section.place(line), MAX_RECORD_CHARS)
                 line, pos = line + lines, 0
@@ -97,10 +93,7 @@ def _value_records(section: Section, envelope: str = "") -> Iterator[Record]:
         source = buffer[pos:after]
         try:
             if len(source) > MAX_RECORD_CHARS:
-                if section.options.version >= 2:
-                    raise records.too_long()
-                note = "a record over the limit is read under data.version=1; a new run rejects it"
-                yield BadText(Reason.MAYBE_MISREAD, 0, f"{section.place(line)}: {note}")
+                raise records.too_long()
             valid = section.codec.validate(source)
             yield from _records_of(section, value if valid is source else _parse(valid), source, line)
         except BadRecordError as error:

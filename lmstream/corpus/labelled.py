@@ -8,7 +8,6 @@ from typing import Any
 
 from lmstream.corpus.fields import ID_FIELDS, as_text, id_of, kind_of, value_of
 from lmstream.corpus.records import BadRecordError, Example, Origin, Reason
-from lmstream.formats import stored_repr
 
 # If a setting gives a column number but the file names its fields, these names are read instead.
 USUAL_FIELDS = {"data.text_field": "text", "data.pair_field": "text_pair", "data.label_field": "label"}
@@ -25,7 +24,6 @@ class LabelledExample(Example):
     label: str | None
 
 
-@stored_repr("LabelledShape")
 @dataclass(frozen=True)
 class LabelledParser:
     """Turns a record into a Labelled example, taking each field by name or by column number."""

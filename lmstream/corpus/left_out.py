@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping
 
 from lmstream import phrases
 from lmstream.corpus import lfs
-from lmstream.corpus.file_types import known_format
 
 UNKNOWN = "of no known format"
 HIDDEN = "hidden"
@@ -59,20 +58,14 @@ def left_out_warnings(
     return ["\n  ".join(each) for each in warnings]
 
 
-def included_warning(place: str, included: Names, remedy: str) -> list[str]:
+def included_warning(place: str, included: Names) -> list[str]:
     """Warns of files that are read although they do not seem to belong to the corpus."""
     lines = [f"these files in {place} are read as its text:"]
     for reason, names in included.items():
         kind = "another split" if reason == OTHER_SPLIT else reason
         lines.append(f"{len(names):,} that look like {kind}: {_join_names(names)}")
+    remedy = "if that is not meant, name the files that are, as with a narrower glob"
     return ["\n  ".join([*lines, remedy])] if included else []
-
-
-def numbered_warning(left_out: Names) -> list[str]:
-    """Warns of files that data version 1 leaves out because it takes the `03` of `2001.03` for an ending."""
-    names = [name for name in left_out.get(UNKNOWN, ()) if known_format(name, version=2)]
-    cause = "data.version=1 leaves out files whose names end in a number, and a new run reads them"
-    return [f"{cause}: {_join_names(names)}"] if names else []
 
 
 def _join_names(names: Collection[str], in_full: bool = False) -> str:

@@ -15,7 +15,6 @@ from lmstream.corpus.search import EntryMatch, FileSearch, FoundFile
 from lmstream.corpus.splits import find_extra_files
 from lmstream.corpus.storage import CorpusFile, is_remote, locate
 from lmstream.errors import InputError, LmstreamError
-from lmstream.formats import DATA_VERSION
 from lmstream.progress import ProgressCallback, no_progress
 
 _Locations = dict[str, set[str]]  # paths or URLs, by reason
@@ -39,16 +38,15 @@ def list_corpus(
     entries: str | Sequence[str],
     on_progress: ProgressCallback = no_progress,
     commits: Mapping[str, str] | None = None,
-    version: int = DATA_VERSION,
     exclude: Sequence[str] = (),
 ) -> Listing:
     """Lists the files that absolute paths, globs and URLs name, sorted by name.
 
-    `setting` decides which split of a dataset's folder is taken. `version` and `exclude` are the settings.
+    `setting` decides which split of a dataset's folder is taken. `exclude` is data.exclude.
     An hf:// repository is listed at its commit in `commits`, or else at its newest commit.
     """
     entries = [entries] if isinstance(entries, str) else entries
-    search, place = FileSearch(setting, on_progress, dict(commits or {}), version), describe_entries(entries)
+    search, place = FileSearch(setting, on_progress, dict(commits or {})), describe_entries(entries)
     try:
         matches = [_search(entry, search) for entry in entries]
     except OSError as error:
@@ -73,12 +71,9 @@ def list_corpus(
         for sizes in search.left_out.values():
             for location in sizes.keys() & locations:
                 del sizes[location]
-    pointers = lfs.find_pointers(root, files, on_progress)
-    if pointers and version >= 2:
+    if pointers := lfs.find_pointers(root, files, on_progress):
         files = [file for file in files if file.name not in pointers]
         search.left_out[POINTER] = {locate(root, name): size for name, size in pointers.items()}
-    elif pointers:
-        surplus[POINTER] = {locate(root, name) for name in pointers}
     omitted = {
         why: sorted(path[root_length:] for path in paths) for why, paths in search.left_out.items() if paths
     }
@@ -88,8 +83,7 @@ def list_corpus(
     included = {reason: [path[root_length:] for path in paths] for reason, paths in surplus.items()}
     warnings = [
         *left_out.left_out_warnings(setting, place, omitted, totals, kept),
-        *left_out.included_warning(place, included, _remedy_for(surplus, matches, version)),
-        *(left_out.numbered_warning(omitted) if version < 2 else []),
+        *left_out.included_warning(place, included),
     ]
     return Listing(root, files, omitted, search.commits, left_out.lost_bytes(totals), warnings, totals)
 
@@ -101,7 +95,7 @@ def describe_entries(entries: Sequence[str]) -> str:
 def _search(entry: str, search: FileSearch) -> EntryMatch:
     if not is_remote(entry):
         return search.local(entry)
-    return (search.version >= 3 and find_dataset(entry, search)) or search.remote(entry)
+    return find_dataset(entry, search) or search.remote(entry)
 
 
 def _without_excluded(
@@ -138,7 +132,7 @@ def _select(match: EntryMatch, search: FileSearch, included: _Locations) -> list
         return match.files
     taken = []
     for name, found in zip(names, match.files, strict=True):
-        if name in reasons and match.kind == "folder" and search.version >= 2:
+        if name in reasons and match.kind == "folder":
             search.leave_out(found.location, reasons[name], found.size)
             continue
         taken.append(found)
@@ -152,14 +146,6 @@ def _cache_files(names: Sequence[str], metadata: set[str]) -> list[str]:
     saved = [name.removesuffix(DATASET_STATE) for name in metadata if name.endswith(DATASET_STATE)]
     starts = tuple(f"{folder}cache-" for folder in saved)
     return [name for name in names if name.startswith(starts) and name.endswith(".arrow")] if saved else []
-
-
-def _remedy_for(included: _Locations, matches: Sequence[EntryMatch], version: int) -> str:
-    if version >= 2:
-        return "if that is not meant, name the files that are, as with a narrower glob"
-    by_folder = "" if all(match.kind == "folder" for match in matches) else " when it is given their folder"
-    pull = f"; {lfs.REMEDY}" if POINTER in included else ""
-    return f"this run keeps data.version=1, and a new run leaves such files out{by_folder}{pull}"
 
 
 def _no_text_error(setting: str, place: str, has_files: bool, omitted: Names) -> InputError:

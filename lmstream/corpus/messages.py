@@ -14,10 +14,9 @@ ROLES = frozenset({"system", "developer", "user", ASSISTANT, TOOL, "ipython"})
 BROKEN_CALL = "with a tool call whose arguments are not JSON"
 
 _CALL = "function_call"
-_VERSION_1_ALIASES = {"human": "user", "gpt": ASSISTANT, "model": ASSISTANT, "bot": ASSISTANT}
 _ROLE_ALIASES = {
-    **_VERSION_1_ALIASES,
-    **dict.fromkeys(["chatgpt", "bard", "bing", "ai"], ASSISTANT),
+    "human": "user",
+    **dict.fromkeys(["gpt", "model", "bot", "chatgpt", "bard", "bing", "ai"], ASSISTANT),
     **dict.fromkeys(["observation", "function", "function_response", "tool_response"], TOOL),
     "tool_call": _CALL,
 }
@@ -38,10 +37,6 @@ def read_messages(given: list[Any]) -> list[Message]:
                 continue
         messages.append(message)
     return messages
-
-
-def read_messages_of_version_1(given: list[Any]) -> list[Message]:
-    return [_normalise(_without_nulls(each), _VERSION_1_ALIASES) for each in given]
 
 
 def read_tools(given: Any, field: str, bare: bool) -> list[Any] | None:
@@ -98,7 +93,7 @@ def _read_message(given: Any) -> Message:
         role = as_text(role, "role").strip().lower()
         if _ROLE_ALIASES.get(role, role) in (TOOL, _CALL):
             message[key] = json.dumps(content, ensure_ascii=False)
-    return _normalise(message, _ROLE_ALIASES)
+    return _normalise(message)
 
 
 def _without_nulls(given: Any) -> Message:
@@ -107,12 +102,12 @@ def _without_nulls(given: Any) -> Message:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def _normalise(message: Message, roles: dict[str, str]) -> Message:
+def _normalise(message: Message) -> Message:
     role = as_text(message.pop("role", None) or message.pop("from", None), "role").strip().lower()
     content = message.pop("content", message.pop("value", "" if "tool_calls" in message else None))
     if isinstance(content, list):
         content = "".join(as_text(value_of(part, "text", ""), "text") for part in content)
-    return {"role": roles.get(role, role), "content": as_text(content, "content"), **message}
+    return {"role": _ROLE_ALIASES.get(role, role), "content": as_text(content, "content"), **message}
 
 
 def _is_text_parts(content: Any) -> bool:

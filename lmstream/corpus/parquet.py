@@ -49,7 +49,7 @@ class ColumnFile:
         self._columns = [name for name in names if name in wanted]
         # A parser's error about a record lists its fields, so the unread columns are included as None.
         self._unread = dict.fromkeys(names) if parser else {}
-        self._is_chat = isinstance(parser, ConversationParser) and parser.version >= 2
+        self._is_chat = isinstance(parser, ConversationParser)
         needed = options.tested_columns | ({} if parser else options.text_columns)
         missing = {
             field: why for field, why in needed.items() if not {field, field.partition(".")[0]} & set(names)
@@ -63,7 +63,7 @@ class ColumnFile:
         try:
             found.extend(self._within_the_limit(start, stop))
         except BadFileError as error:
-            if error.reason != Reason.OVER_LIMIT or self._options.version < 2:
+            if error.reason != Reason.OVER_LIMIT:
                 yield from found
                 raise
             found = [self._lost_rows(start, stop, error)]

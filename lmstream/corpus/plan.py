@@ -11,7 +11,6 @@ import numpy as np
 from lmstream import phrases
 from lmstream.corpus.file_types import format_of
 from lmstream.corpus.storage import CorpusFile, StoredFile, is_remote, locate
-from lmstream.formats import DATA_VERSION
 from lmstream.progress import no_progress
 
 PIECE_BYTES = 1 << 20
@@ -43,9 +42,9 @@ class Plan:
         files: Sequence[CorpusFile],
         piece_bytes: int = PIECE_BYTES,
         window_pieces: int = WINDOW_PIECES,
-        version: int = DATA_VERSION,
     ) -> None:
-        self.piece_bytes, self.window_pieces, self.version = piece_bytes, window_pieces, version
+        self.piece_bytes = piece_bytes
+        self.window_pieces = window_pieces
         self.files: list[CorpusFile] = []
         self.size = 0
         self._groups: list[list[CorpusFile]] = []
@@ -59,7 +58,7 @@ class Plan:
         group_sizes = np.array([sum(file.size for file in group) for group in groups], np.int64)
         group_pieces = np.maximum(1, -(-group_sizes // self.piece_bytes))
         for group in np.flatnonzero(group_pieces > 1):
-            if format_of(groups[group][0].name, self.version).is_document:
+            if format_of(groups[group][0].name).is_document:
                 group_pieces[group] = 1
         ends, sizes = np.cumsum(group_pieces), np.full(group_pieces.sum(), self.piece_bytes)
         sizes[ends - 1] = group_sizes - (group_pieces - 1) * self.piece_bytes
@@ -95,17 +94,16 @@ class Plan:
         return [
             range(edges[group], edges[group + 1])
             for group in groups
-            if edges[group + 1] - edges[group] > 1
-            and format_of(self._groups[group][0].name, self.version).is_sequential
+            if edges[group + 1] - edges[group] > 1 and format_of(self._groups[group][0].name).is_sequential
         ]
 
 
-def new_plan(files: Sequence[CorpusFile], version: int) -> Plan:
+def new_plan(files: Sequence[CorpusFile]) -> Plan:
     """Documents are slow to read, so a corpus of them has smaller windows, for an earlier first step."""
     sample = _evenly_spaced(files, _FILES_JUDGED) if files else []
-    documents = sum(file.size for file in sample if format_of(file.name, version).is_document)
+    documents = sum(file.size for file in sample if format_of(file.name).is_document)
     is_slow = 4 * documents > sum(file.size for file in sample)
-    return Plan(files, window_pieces=_DOCUMENT_WINDOW_PIECES if is_slow else WINDOW_PIECES, version=version)
+    return Plan(files, window_pieces=_DOCUMENT_WINDOW_PIECES if is_slow else WINDOW_PIECES)
 
 
 def _group_files(files: Sequence[CorpusFile], piece_bytes: int) -> list[list[CorpusFile]]:

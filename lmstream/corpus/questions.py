@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from lmstream.corpus.fields import ID_FIELDS, as_number, as_text, id_of, kind_of, value_of
 from lmstream.corpus.records import BadRecordError, Example, Origin, Reason, Record
-from lmstream.formats import stored_repr
 
 _SQUAD_LEVELS = ("data", "paragraphs", "qas")
 
@@ -26,7 +25,6 @@ class Question(Example):
     answers: tuple[Answer, ...]  # empty if the context does not answer the question
 
 
-@stored_repr("QuestionShape")
 @dataclass(frozen=True)
 class QuestionParser:
     """Turns a record into Questions. A nested SQuAD record may hold many."""

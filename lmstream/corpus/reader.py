@@ -13,7 +13,7 @@ from lmstream.corpus import byte_ranges
 from lmstream.corpus.archives import tar_records, zip_records
 from lmstream.corpus.decoding import HEAD_BYTES, Codec, utf8_warnings
 from lmstream.corpus.decompress import CHUNK_BYTES, ReadMeter, decompressed
-from lmstream.corpus.file_types import Format, format_of
+from lmstream.corpus.file_types import format_of
 from lmstream.corpus.json_files import is_json_lines, line_records
 from lmstream.corpus.parquet import ColumnFile
 from lmstream.corpus.plain_text import Section, plain_records
@@ -84,7 +84,7 @@ class PieceReader:
         digest, self._small_files = hashlib.sha256(ascii((self._options, self._piece_bytes)).encode()), {}
         if self._options.selection:
             digest.update(self._options.selection.key.encode())
-        if self._options.version >= 3 and any(self._format(span.file).may_hold_documents for span in piece):
+        if any(format_of(span.file.name).may_hold_documents for span in piece):
             digest.update(ascii(library_versions()).encode())
         for span in piece:
             file, stored, version = span.file, self._opened(span.file), span.file.version
@@ -105,23 +105,17 @@ class PieceReader:
 
     def _failed_span(self, span: Span, error: BadFileError, gave_text: bool) -> BadText:
         """Describes a span that failed. For a compressed file, the size estimates the text that was lost."""
-        fmt, stored = self._format(span.file), span.stop - span.start
+        fmt, stored = format_of(span.file.name), span.stop - span.start
         bad, size = error.at(span.file.name, stored), round(stored * error.expansion)
         if error.reason == Reason.BINARY:
             return replace(bad, size=size, number=int(not span.start))
         is_compressed = fmt.compression or fmt.kind in ("parquet", "arrow", "zip")
         if not is_compressed or (gave_text and error.reason == Reason.DAMAGED):  # cut short, after good text
             return bad
-        if self._options.version < 2:
-            note = "data.version=1 understates this loss, and a new run counts it in full"
-            return replace(bad, problem=f"{bad.problem} ({note})")
         return replace(bad, size=size, stored=0 if gave_text else stored)
 
-    def _format(self, file: CorpusFile) -> Format:
-        return format_of(file.name, self._options.version)
-
     def _records(self, span: Span) -> Iterator[Record]:
-        file, kind = span.file, self._format(span.file).kind
+        file, kind = span.file, format_of(span.file.name).kind
         if kind == "portable":
             yield from byte_ranges.portable_samples(self._opened(file), span.start, span.stop)
         elif kind in ("parquet", "arrow"):
@@ -141,7 +135,7 @@ class PieceReader:
 
     def _seekable_range(self, span: Span) -> tuple[range, Codec] | None:
         """Returns the bytes of the span's records, and the codec. None if the file must be read in order."""
-        fmt = self._format(span.file)
+        fmt = format_of(span.file.name)
         if fmt.compression or fmt.kind not in ("plain", "jsonl"):
             return None
         if fmt.kind == "plain" and self._options.parser:
@@ -179,7 +173,7 @@ class PieceReader:
             raise cursor.failure.with_traceback(None)
 
     def _read_from_start(self, span: Span, meter: ReadMeter) -> Iterator[Record]:
-        file, fmt = span.file, self._format(span.file)
+        file, fmt = span.file, format_of(span.file.name)
         stored, step = self._small_files.get(file) or self._open(file), min(CHUNK_BYTES, self._piece_bytes)
 
         def chunks() -> Iterator[bytes]:
@@ -208,7 +202,7 @@ class PieceReader:
 
     def _open_columns(self, file: CorpusFile) -> ColumnFile:
         stored = self._small_files.get(file) or self._open(file)
-        return ColumnFile(stored, self._format(file).kind, self._options)
+        return ColumnFile(stored, format_of(file.name).kind, self._options)
 
     def _read_head(self, file: CorpusFile) -> tuple[Codec, bool]:
         head = self._open(file).read_at(0, HEAD_BYTES)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from lmstream import phrases
 from lmstream.config.conditions import template_fields
 from lmstream.documents.extractor import Extractor
-from lmstream.formats import DATA_VERSION, stored_repr
 
 if TYPE_CHECKING:
     from lmstream.corpus.selection import Selection
@@ -65,7 +64,6 @@ class RecordParser(Protocol):
         """Yields the record's examples. Raises BadRecordError if it holds none."""
 
 
-@stored_repr("Reading", parser="shape")
 @dataclass(frozen=True)
 class ReadOptions:
     """The settings that decide which texts a file holds."""
@@ -74,8 +72,7 @@ class ReadOptions:
     split: str = "file"
     encoding: str | None = None
     parser: RecordParser | None = None  # None if only the text of each record is read
-    version: int = DATA_VERSION
-    # These are not in the repr, which older cache keys hold. `PieceReader.stamp` adds what they change.
+    # These have no stable repr, so `PieceReader.stamp` adds what they change to a cache key.
     selection: "Selection | None" = field(default=None, repr=False)
     extractor: Extractor = field(default_factory=Extractor, repr=False, compare=False)
 

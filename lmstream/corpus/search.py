@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lmstream import disk, phrases
-from lmstream.corpus.file_types import METADATA_NAMES, known_endings, known_format
+from lmstream.corpus.file_types import KNOWN_ENDINGS, METADATA_NAMES, known_format
 from lmstream.corpus.left_out import HIDDEN, METADATA, OUTPUT, UNKNOWN
 from lmstream.corpus.storage import (
     AccessLostError,
@@ -80,7 +80,6 @@ class FileSearch:
     setting: str
     on_progress: ProgressCallback
     commits: dict[str, str]  # by hf:// repository
-    version: int
     left_out: dict[str, dict[str, int]] = field(default_factory=dict)  # sizes, by reason and location
     _seen: int = 0
     _hidden_measured: int = 0
@@ -194,7 +193,6 @@ class FileSearch:
             self.leave_out(folder, OUTPUT)
         if real in ancestors or folder in outputs:
             return
-        endings = known_endings(self.version)
         for entry in list(os.scandir(folder)):
             if (path := entry.path) in outputs:
                 self.leave_out(path, OUTPUT)
@@ -205,7 +203,7 @@ class FileSearch:
             elif entry.is_symlink():
                 if self._is_known(path):
                     yield self._found(path, os.path.realpath(path))
-            elif entry.is_file() and (path.endswith(endings) or self._is_known(path)):
+            elif entry.is_file() and (path.endswith(KNOWN_ENDINGS) or self._is_known(path)):
                 yield self._found(path, path if real == folder else os.path.join(real, entry.name))
 
     def _found(self, path: str, real: str) -> FoundFile:
@@ -217,7 +215,7 @@ class FileSearch:
 
     def _is_known(self, location: str, size: int | None = None) -> bool:
         """Whether the file has a known format; if not, it is left out. A remote file needs its `size`."""
-        if known_format(location, self.version):
+        if known_format(location):
             return True
         reason = METADATA if location.rpartition("/")[2] in METADATA_NAMES else UNKNOWN
         self.leave_out(location, reason, _size(location) if size is None else size)

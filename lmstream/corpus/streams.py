@@ -32,7 +32,7 @@ def stream_records(
         if error.discard:
             raise
         chunks = _raise_when_read(error)  # the text before the damage is still good
-    if options.version >= 2 and lfs.size_pointed_to(head) is not None:
+    if lfs.size_pointed_to(head) is not None:
         raise BadFileError(Reason.DAMAGED, f"it is only a git-lfs pointer; {lfs.REMEDY}")
     if fmt.kind == "warc":
         yield from warc_records(name, chain([head], chunks), options, meter)

@@ -12,12 +12,12 @@ from typing import NamedTuple, Protocol, Self
 from lmstream.corpus.plan import Piece, Plan
 from lmstream.corpus.reader import PieceReader
 from lmstream.corpus.records import BadText, PortableSample, ReadOptions, Record, Text
+from lmstream.corpus.rules import code_digest
 from lmstream.data.accounting import sampled_hashes, stored_by_outcome
 from lmstream.data.cache import KEY_LENGTH, ShardCache
 from lmstream.data.portable import ShardSettings, read_portable
 from lmstream.data.shard import Shard, merge
 from lmstream.errors import StopRequested
-from lmstream.formats import SHARD_FORMAT
 from lmstream.progress import ProgressCallback
 
 _POLL_SECONDS = 0.1
@@ -170,7 +170,7 @@ class ShardBuilder:
         return tuple(span for span in self.plan.piece(index) if span.file.name not in self.gone)
 
     def _key_of(self, piece: Piece) -> str:
-        key_text = f"{SHARD_FORMAT} {self._encoder_key} {self._reader.stamp(piece)}"
+        key_text = f"{code_digest()} {self._encoder_key} {self._reader.stamp(piece)}"
         return hashlib.sha256(key_text.encode()).hexdigest()[:KEY_LENGTH]
 
     def _encode_and_store(self, index: int, read: Future[Shard | _Read | None]) -> Shard | None:

@@ -1,7 +1,8 @@
 """Finds evaluation text in a shard, wherever the edges of the shard's blocks fall.
 
-`RecordCopies` and `TextCopies` find duplicates that the corpus holds. `SameRecords` and `Overlap` find the
-held-out blocks themselves, after a new plan has moved the edges of every block.
+`RecordCopies` and `TextCopies` find duplicates that the corpus holds. `SameRecordRows` and `OverlappingRows`
+find the held-out blocks themselves, after a new plan has moved the edges of every block. `EditedRows` finds
+them after their text has changed a little too.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -14,7 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from lmstream.data.order import random_keys
-from lmstream.data.shard import Arrays, Shard, without_padding
+from lmstream.data.shard import Arrays, Shard, all_tokens, without_padding
 from lmstream.formats import SeedTag
 
 _NGRAM = 8  # a shard is hashed in consecutive n-grams of this many tokens
@@ -23,6 +24,8 @@ _PROBES = 4  # a passage is searched for only if this many spots in it match the
 _SHORTEST_CUT_SHARE = 1 / 16  # of a block, for a text cut by its edge: many texts begin or end alike
 _FILTER_BITS = 22
 _MIN_OVERLAP_TOKENS = 16
+_EDITED_SHARE = 0.25  # a shard with over this share of a text's n-grams holds that text
+_MOST_REPEATS = 8  # an n-gram that a shard repeats more often is boilerplate, and identifies no text
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _WEIGHTS = random_keys(1 << 16, SeedTag.COPIES) | np.uint64(1)
 
@@ -139,6 +142,15 @@ def _ngram_hashes(tokens: NDArray[Any]) -> NDArray[np.uint64]:
     return np.asarray(words @ _WEIGHTS[: words.shape[1]])
 
 
+def _sliding_hashes(tokens: NDArray[np.integer], width: int) -> NDArray[np.uint64]:
+    """Hashes each `width` tokens in a row, along the last axis."""
+    places = max(0, tokens.shape[-1] - width + 1)
+    hashes = np.zeros((*tokens.shape[:-1], places), np.uint64)
+    for shift in range(width):
+        hashes = hashes * _MULTIPLIER + tokens[..., shift : shift + places].astype(np.uint64)
+    return hashes
+
+
 def _record_hashes(tokens: NDArray[Any], edges: NDArray[np.int64]) -> NDArray[np.uint64]:
     return np.add.reduceat(_WEIGHTS[tokens.astype(np.uint16, copy=False)], edges[:-1])
 
@@ -149,6 +161,12 @@ def _split_records(arrays: Arrays) -> tuple[NDArray[Any], NDArray[np.int64], NDA
     packed = "begins" in arrays
     starts = np.flatnonzero(without_padding(arrays, "begins")) if packed else ends - arrays["lengths"]
     return tokens, np.append(starts, len(tokens)), np.searchsorted(ends, starts, side="right")
+
+
+def _records_with_rows(arrays: Arrays) -> Iterator[tuple[bytes, int]]:
+    tokens, edges, rows = _split_records(arrays)
+    for (first, after), row in zip(pairwise(edges), rows.tolist(), strict=True):
+        yield tokens[first:after].tobytes(), row
 
 
 def _texts_in(block: NDArray[Any], separators: Collection[int]) -> Iterator[NDArray[Any]]:
@@ -201,7 +219,8 @@ class OverlappingRows:
 
     def _rows_leading_into(self, tokens: NDArray[np.integer], held_out: NDArray[np.integer]) -> set[int]:
         """Returns the rows whose end is the beginning of a held-out block."""
-        beginnings, hashes = self._hashes(held_out[:, : self._min_overlap])[:, 0], self._hashes(tokens)
+        width = self._min_overlap
+        beginnings, hashes = _sliding_hashes(held_out[:, :width], width)[:, 0], _sliding_hashes(tokens, width)
         found: set[int] = set()
         for row, start in np.argwhere(np.isin(hashes, beginnings)).tolist():
             if row not in found:
@@ -209,25 +228,51 @@ class OverlappingRows:
                 found |= {row} if (candidates == tokens[row, start:]).all(axis=1).any() else set()
         return found
 
-    def _hashes(self, tokens: NDArray[np.integer]) -> NDArray[np.uint64]:
-        places = tokens.shape[1] - self._min_overlap + 1
-        hashes = np.zeros((len(tokens), places), np.uint64)
-        for shift in range(self._min_overlap):
-            hashes = hashes * _MULTIPLIER + tokens[:, shift : shift + places].astype(np.uint64)
-        return hashes
-
 
 class SameRecordRows:
     """A `HeldOut` that returns the rows with a held-out record. A new plan repacks records but cuts none."""
 
     def __init__(self, held_out: Arrays) -> None:
-        self._held_out = {record for record, _ in self._with_rows(held_out)}
+        self._held_out = {record for record, _ in _records_with_rows(held_out)}
 
     def __call__(self, piece: int, shard: Shard) -> list[int]:
-        return sorted({row for record, row in self._with_rows(shard.arrays) if record in self._held_out})
+        return sorted({row for record, row in _records_with_rows(shard.arrays) if record in self._held_out})
 
-    @staticmethod
-    def _with_rows(arrays: Arrays) -> Iterator[tuple[bytes, int]]:
-        tokens, edges, rows = _split_records(arrays)
-        for (first, after), row in zip(pairwise(edges), rows.tolist(), strict=True):
-            yield tokens[first:after].tobytes(), row
+
+class EditedRows:
+    """A `HeldOut` that returns the rows with much of a held-out block or record, but no exact copy.
+
+    That is what becomes of held-out text if a fix to reading restores a word in it, or renders it otherwise.
+    """
+
+    def __init__(self, held_out: Arrays) -> None:
+        if "lengths" in held_out:
+            tokens, edges, _ = _split_records(held_out)
+            texts = [tokens[first:after] for first, after in pairwise(edges)]
+        else:
+            texts = list(held_out["tokens"])
+        ngrams = [np.unique(_sliding_hashes(text, _NGRAM)) for text in texts]
+        self._set = _HashSet(np.concatenate(ngrams))
+        # The n-grams of each text, as indices into the set.
+        self._ngrams = {
+            text.tobytes(): self._set.find(own)[1] for text, own in zip(texts, ngrams, strict=True)
+        }
+
+    def __call__(self, piece: int, shard: Shard) -> list[int]:
+        if not len(shard):
+            return []
+        tokens = all_tokens(shard.arrays)
+        lengths = shard.arrays.get("lengths", np.full(len(shard), len(tokens) // len(shard)))
+        starts, ngrams = self._set.find(_sliding_hashes(tokens, _NGRAM))
+        rows = np.searchsorted(np.cumsum(lengths), starts + _NGRAM // 2, side="right")
+        repeats, found = np.bincount(ngrams, minlength=len(self._set)), set[int]()
+        records = dict(_records_with_rows(shard.arrays)) if "lengths" in shard.arrays else None
+        for text, own in self._ngrams.items():
+            rare = own[repeats[own] <= _MOST_REPEATS]
+            shared = rare[repeats[rare] > 0]
+            is_exact = len(shared) == len(rare) if records is None else text in records
+            if not is_exact and len(shared) > _EDITED_SHARE * len(rare):
+                # A row that has only one phrase of the text has it by chance.
+                matches = np.bincount(rows[np.isin(ngrams, shared)])
+                found.update(np.flatnonzero(matches >= min(_NGRAM, matches.max())).tolist())
+        return sorted(found)

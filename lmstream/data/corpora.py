@@ -2,35 +2,34 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from lmstream import atomic, phrases
+from lmstream import atomic, migrations, phrases
 from lmstream.config.checks import WITHOUT_FIELDS
 from lmstream.config.conditions import is_excluded
 from lmstream.config.schema import DataSettings
 from lmstream.config.sources import Source, Sources, sources_of
 from lmstream.corpus.drop_list import DropList, listing_digest
-from lmstream.corpus.extraction_check import check_extraction, extraction_record
 from lmstream.corpus.file_types import format_of
-from lmstream.corpus.left_out import EXCLUDED, OTHER_SPLIT, included_warning
+from lmstream.corpus.left_out import EXCLUDED, POINTER
 from lmstream.corpus.listing import describe_entries, list_corpus
 from lmstream.corpus.plan import Plan, describe_differences, digest_of, file_digests, new_plan, sampled_files
 from lmstream.corpus.records import ReadOptions
+from lmstream.corpus.rules import NO_LONGER_READ, reading_rules
 from lmstream.corpus.search import AccessDeniedError
 from lmstream.corpus.selection import Selection
-from lmstream.corpus.splits import find_extra_files
 from lmstream.corpus.storage import AccessLostError, CorpusFile, is_remote, locate, loss_of
 from lmstream.corpus.watcher import Changes, KnownFiles, whole_files
 from lmstream.data.cache import open_cache
 from lmstream.data.portable import missing_parts
 from lmstream.documents.extractor import Extractor
 from lmstream.errors import InputError, LmstreamError
-from lmstream.formats import DATA_VERSION, RUN_FORMAT, read_document, to_json
+from lmstream.formats import RUN_FORMAT, read_document, to_json
 from lmstream.progress import ProgressCallback, no_progress
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
@@ -43,6 +42,10 @@ class _CorpusChangedError(InputError):
     """The files differ from those that the run's plan lists."""
 
 
+class _PlanOutdatedError(_CorpusChangedError):
+    """The files are as they were, but new reading rules make other pieces of them."""
+
+
 @dataclass(frozen=True)
 class Corpus:
     """One source of data, with the listing of its files and their division into pieces."""
@@ -53,11 +56,12 @@ class Corpus:
     left_out: dict[str, list[str]] = field(default_factory=dict)
     left_out_bytes: dict[str, int] = field(default_factory=dict)
     commits: dict[str, str] = field(default_factory=dict)  # the pinned commit of each hf:// repository
-    version: int = DATA_VERSION  # the data version whose rules listed the files
     lost_bytes: int = 0  # the size of the left-out files that may have been meant as text
     file_warnings: Sequence[str] = ()
     has_changed: bool = False  # it is followed, and its files differed from the run's at the start
     selection: Selection | None = None
+    may_be_edited: bool = False  # some files were written to after the run began, though they look the same
+    relisted: Changes = field(default_factory=Changes)  # by new reading rules, and not journaled yet
 
     @classmethod
     def find_all(
@@ -69,14 +73,12 @@ class Corpus:
         data: DataSettings | None = None,
     ) -> list[Self]:
         """Lists the files of each source, as `data` says. `setting` names the sources in error messages."""
-        corpora, version, exclude = [], data.version if data else DATA_VERSION, data.exclude if data else []
+        corpora, exclude = [], data.exclude if data else []
         for source in sources_of(sources):
-            found = list_corpus(setting, source.entries, on_progress, commits, version, exclude)
+            found = list_corpus(setting, source.entries, on_progress, commits, exclude)
             commits = found.commits  # sources in one repository share its commit
-            plan, left_out = new_plan(found.files, version), (found.left_out, found.left_out_bytes)
-            corpus = cls(
-                source, found.root, plan, *left_out, commits, version, found.lost_bytes, found.warnings
-            )
+            plan, left_out = new_plan(found.files), (found.left_out, found.left_out_bytes)
+            corpus = cls(source, found.root, plan, *left_out, commits, found.lost_bytes, found.warnings)
             corpora.append(corpus._with_selection(setting, data) if data else corpus)
         return corpora
 
@@ -113,7 +115,7 @@ class Corpus:
 
     def _file_without_fields(self) -> str | None:
         """Names one, if the corpus also has records. Otherwise data.where is reported as having no effect."""
-        files = {format_of(file.name, self.version).kind: file.name for file in self.plan.files}
+        files = {format_of(file.name).kind: file.name for file in self.plan.files}
         plain = sorted(files.keys() & WITHOUT_FIELDS)
         return phrases.one_line(files[plain[0]]) if 0 < len(plain) < len(files) else None
 
@@ -133,12 +135,12 @@ class Corpus:
 
     def with_whole_files(self, data: DataSettings, on_progress: ProgressCallback) -> Self:
         """For a following run: leaves what is still being written for later."""
-        options = ReadOptions(split=data.split, encoding=data.encoding, version=data.version)
+        options = ReadOptions(split=data.split, encoding=data.encoding)
         files = whole_files(self.root, self.plan.files, options, on_progress)
         if not any(file.size for file in files):
             cause = f"data.train: every file in {self.place} is still being written"
             raise LmstreamError(cause, "start again when one is complete")
-        return replace(self, plan=new_plan(files, self.version))
+        return replace(self, plan=new_plan(files))
 
     def warnings(self) -> list[str]:
         found = list(self.file_warnings)
@@ -156,7 +158,7 @@ class Corpus:
 
 def drop_list_settings(data: DataSettings) -> dict[str, Any]:
     """What decides which texts there are. A list for data.drop fits only those it was made with."""
-    names = ("text_field", "pair_field", "label_field", "template", "split", "encoding", "version")
+    names = ("text_field", "pair_field", "label_field", "template", "split", "encoding")
     return {f"data.{name}": getattr(data, name) for name in (*names, "where", "language", "exclude")}
 
 
@@ -210,14 +212,17 @@ class Corpora:
         on_progress: ProgressCallback = no_progress,
         sampling: bool = False,
     ) -> Self:
-        """Applies the run's stored plan to the files where they are now. Raises if the files differ."""
+        """Applies the run's stored plan to the files where they are now. Raises if the files differ.
+
+        Returns the next plan instead, if new reading rules leave nothing of the stored one's order.
+        """
         stored = _read_plan(run, before, now, on_progress)
         moved = now.train != before.train
-        with _denied_access_as_outage(not moved):
-            train = _reopen("data.train", stored, now, on_progress, sampling or moved, Journal(run))
-        if train[0].version < 2:
-            splits = _eval_split_warnings(stored["data.eval"])
-            train[0] = replace(train[0], file_warnings=[*train[0].file_warnings, *splits])
+        try:
+            with _denied_access_as_outage(not moved):
+                train = _reopen("data.train", stored, now, on_progress, moved, sampling, Journal(run))
+        except _PlanOutdatedError:
+            return cls.replan(run, before, now, on_progress)
         return cls(train, [], stored["number"], is_stored=True)
 
     def store(self, run: RunDirectory, tokenizer: Fingerprint) -> None:
@@ -238,8 +243,8 @@ def is_planned_corpus(plan: dict[str, Any], data: DataSettings, moved: bool) -> 
     try:
         with _denied_access_as_outage(not moved):
             _reopen("data.train", plan, data, no_progress, moved)
-    except _CorpusChangedError:
-        return False
+    except _CorpusChangedError as error:
+        return isinstance(error, _PlanOutdatedError)
     return True
 
 
@@ -269,16 +274,8 @@ def _read_plan(
     if now.eval != before.eval:
         if not (now.eval and before.eval):
             raise InputError("data.eval cannot be added to a run or taken from it", _NEW_RUN)
-        _reopen("data.eval", stored, now, on_progress, sampling=True)
+        _reopen("data.eval", stored, now, on_progress, moved=True)
     return stored
-
-
-def _eval_split_warnings(planned: Sequence[dict[str, Any]]) -> list[str]:
-    """Warns if data.eval took in other splits. Uses only the plan, as a resume does not list data.eval."""
-    sources = ([name for name, _ in each["files"]] for each in planned)
-    names = [name for own in sources for name in find_extra_files(own, (), "data.eval").other_splits]
-    remedy = "this run keeps data.version=1, and a new run takes only one split of a folder"
-    return included_warning("data.eval", {OTHER_SPLIT: names} if names else {}, remedy)
 
 
 def _plan_entry(corpus: Corpus) -> dict[str, Any]:
@@ -286,16 +283,15 @@ def _plan_entry(corpus: Corpus) -> dict[str, Any]:
     optional = {
         "commits": corpus.commits,
         "drop": _drop_digest(corpus),
-        "extraction": extraction_record(
-            corpus.root, corpus.plan, bool(corpus.selection and corpus.selection.languages)
-        ),
+        # A pointer that `git lfs pull` has replaced is a change to the corpus, not to the rules.
+        "left_out": [name for why, names in corpus.left_out.items() if why != POINTER for name in names],
     }
     return {
         "name": corpus.source.name,
         "weight": corpus.source.weight,
         "piece_bytes": corpus.plan.piece_bytes,
         "window_pieces": corpus.plan.window_pieces,
-        "data_version": corpus.version,
+        "pieces": len(corpus.plan),
         "sample": digest_of(corpus.root, sampled_files(files)),
         "digests": file_digests(corpus.root, files),
         "root_digest": _root_digest(corpus),
@@ -313,60 +309,95 @@ def _reopen(
     document: dict[str, Any],
     data: DataSettings,
     on_progress: ProgressCallback,
-    sampling: bool,
+    moved: bool,
+    sampling: bool = False,
     journal: Journal | None = None,
 ) -> list[Corpus]:
     stored = document[setting]
     commits = {name: commit for each in stored for name, commit in each.get("commits", {}).items()}
     sources, follow = (data.train, data.follow) if setting == "data.train" else (data.eval, False)
-    data = data.model_copy(update={"version": stored[0].get("data_version", 1)})
+    has_new_rules = journal is None or journal.rules != reading_rules()
     found = Corpus.find_all(setting, sources, on_progress, commits, data)
     replan = "go on over the corpus as it is now with `lmstream resume --replan`, or "
     remedy = replan + _NEW_RUN if setting == "data.train" else _NEW_RUN
     if [each["weight"] for each in stored] != [corpus.source.weight for corpus in found]:
         raise _CorpusChangedError(f"{setting} has other sources or weights than this run began with", remedy)
-    reopened = []
+    reopened, is_recut = [], False
     for index, (planned, corpus) in enumerate(zip(stored, found, strict=True)):
-        files, file_warnings = corpus.plan.files, list[str]()
         entries = journal.file_changes(document["number"], index) if journal else []
-        known, differences = KnownFiles.of(planned["files"], map(Changes.parse, entries)), list[str]()
+        known = KnownFiles.of(planned["files"], map(Changes.parse, entries))
+        files, edits = corpus.plan.files, list[str]()
+        differences: list[str] = []
         if entries or planned["files"] != [[file.name, file.size] for file in files]:
+            if has_new_rules:
+                relisted = _relisted(corpus, planned, known, moved)
+                # A following run takes in new files by itself, once they are whole.
+                corpus = replace(corpus, relisted=relisted._replace(added=()) if follow else relisted)
+                known.apply(corpus.relisted)
             differences = describe_differences(
                 known.present(), [file for file in files if file.name not in known.gone]
             )
-        if follow or entries:
+            files = _as_planned(files, planned)
+        if follow or any(entry.get("kind") == "files" for entry in entries):
             corpus = replace(corpus, has_changed=bool(differences or known.gone))
-            versions = {file.name: file.version for file in files}
-            files = [
-                CorpusFile(name, size, versions.get(name, ""), followed=True)
-                for name, size in planned["files"]
-            ]
+            files = [CorpusFile(file.name, file.size, file.version, followed=True) for file in files]
             # A moved corpus must have some file of the old one.
-            if follow and not (sampling and versions.keys().isdisjoint(known.sizes)):
+            names = (file.name for file in corpus.plan.files)
+            if follow and not ((moved or sampling) and known.sizes.keys().isdisjoint(names)):
                 differences = []
             differences = differences or _rewritten(corpus, files, planned.get("digests", {}), known)
         elif not differences:
-            differences, file_warnings = _compare_content(corpus, planned, sampling)
+            differences, edits = _compare_content(corpus, files, planned, known.gone, moved or sampling)
         if planned.get("drop") != _drop_digest(corpus):
             raise _CorpusChangedError(
                 "data.drop is not the list that this run has used", f"put that back, or {remedy}"
             )
-        if not differences and "extraction" in planned:
-            file_warnings = [
-                *file_warnings,
-                *check_extraction(planned["extraction"], corpus.root, corpus.plan.files, remedy),
-            ]
         if differences:
             raise _CorpusChangedError(
                 f"{setting}: {corpus.place} is not the corpus that this run began with",
                 *phrases.first_few(differences),
                 f"put the files back, or {remedy}",
             )
-        plan = Plan(files, planned["piece_bytes"], planned["window_pieces"], corpus.version)
+        plan = Plan(files, planned["piece_bytes"], planned["window_pieces"])
+        is_recut = is_recut or _is_recut(plan, planned, corpus.relisted)
         source = corpus.source._replace(name=planned["name"])
-        file_warnings = [*corpus.file_warnings, *file_warnings]
-        reopened.append(replace(corpus, source=source, plan=plan, file_warnings=file_warnings))
+        corpus = replace(corpus, file_warnings=[*corpus.file_warnings, *edits], may_be_edited=bool(edits))
+        reopened.append(replace(corpus, source=source, plan=plan))
+    if is_recut and setting == "data.train":
+        raise _PlanOutdatedError("new reading rules cut data.train into other pieces", remedy)
     return reopened
+
+
+def _as_planned(listed: Sequence[CorpusFile], planned: dict[str, Any]) -> list[CorpusFile]:
+    """The files of the plan, each with its version and commit if it is still listed."""
+    found = {file.name: (file.version, file.pinned) for file in listed}
+    return [CorpusFile(name, size, *found.get(name, ("", ""))) for name, size in planned["files"]]
+
+
+def _relisted(corpus: Corpus, planned: dict[str, Any], known: KnownFiles, moved: bool) -> Changes:
+    """The differences from the `known` files that come from new reading rules, and not from the user."""
+    listed = {file.name for file in corpus.plan.files}
+    left_out = {name for names in corpus.left_out.values() for name in names}
+    was_left_out = migrations.left_out_of(planned)
+    # A Hub repository is listed at the commit that the run began with, so the user cannot have changed it.
+    is_pinned = "commits" in planned and not moved and all(file.pinned for file in corpus.plan.files)
+
+    def is_still_there(file: CorpusFile) -> bool:
+        path = locate(corpus.root, file.name)
+        return file.name in left_out and (is_remote(path) or os.path.getsize(path) == file.size)
+
+    unlisted = [file for file in known.present() if file.name not in listed]
+    new = [file for file in corpus.plan.files if file.name not in known.sizes]
+    return Changes(
+        added=[file for file in new if is_pinned or was_left_out(file.name)],
+        gone={file.name: NO_LONGER_READ for file in unlisted if is_pinned or is_still_there(file)},
+    )
+
+
+def _is_recut(plan: Plan, planned: dict[str, Any], relisted: Changes) -> bool:
+    """Whether the pieces have other numbers now, or no planned file is left, so that no place is left."""
+    has_lost_all = all(file.name in relisted.gone for file in plan.files)
+    return has_lost_all or migrations.had_other_pieces(planned, len(plan))
 
 
 def _rewritten(
@@ -383,9 +414,15 @@ def _rewritten(
     ]
 
 
-def _compare_content(corpus: Corpus, planned: dict[str, Any], check_all: bool) -> tuple[list[str], list[str]]:
+def _compare_content(
+    corpus: Corpus,
+    files: Sequence[CorpusFile],
+    planned: dict[str, Any],
+    gone: Collection[str],
+    check_all: bool,
+) -> tuple[list[str], list[str]]:
     """Checks the digests of files that may have been rewritten. Returns the differences and warnings."""
-    root, files, digests = corpus.root, corpus.plan.files, planned.get("digests", {})
+    root, digests = corpus.root, planned.get("digests", {})
     if not check_all and [file.version or None for file in files] == planned.get("file_versions"):
         return [], []
     names = [name for name, _ in planned["files"]]
@@ -393,17 +430,20 @@ def _compare_content(corpus: Corpus, planned: dict[str, Any], check_all: bool) -
     suspects = {
         file for file in files if check_all or not file.version or file.version != versions.get(file.name)
     }
+    suspects = {file for file in suspects if file.name not in gone}
     differences = [
         f"{phrases.one_line(file.name)} has the same size, but other content"
         for file in files
         if file in suspects and file.name in digests and digest_of(root, [file]) != digests[file.name]
     ]
     sample = sampled_files(files)
-    if not (differences or suspects.isdisjoint(sample)) and digest_of(root, sample) != planned["sample"]:
+    is_whole = not any(file.name in gone for file in sample)
+    if (
+        is_whole
+        and not (differences or suspects.isdisjoint(sample))
+        and digest_of(root, sample) != planned["sample"]
+    ):
         differences = ["the files have the same names and sizes, but other content"]
-    if differences and corpus.version < 2 and not check_all:  # version 1 never stopped for this
-        cause = f"{corpus.place} has been rewritten since this run began: {differences[0]}"
-        return [], [f"{cause}; a run with data.version=1 goes on over it, and a new run would stop"]
     dated = [file for file in files if file.version and versions.get(file.name)]
     written = [file.name for file in dated if file.version != versions[file.name]]
     if not written or planned.get("root_digest") != _root_digest(corpus):  # every copied file has a new time

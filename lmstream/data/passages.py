@@ -23,7 +23,7 @@ def sample_corpora(
 ) -> list[str]:
     """Samples about `size` bytes of text, divided among the sources of a mix by their weights."""
     passages = list[str]()
-    options = ReadOptions(data.text_field, data.split, data.encoding, version=data.version)
+    options = ReadOptions(data.text_field, data.split, data.encoding)
     for corpus in corpora:
         share = int(size * corpus.source.weight / sum(each.source.weight for each in corpora))
         counts = Counts()

@@ -78,9 +78,9 @@ def read_portable(sample: PortableSample, shard_settings: ShardSettings) -> Shar
             f"{remedy}, or prepare it again",
         )
     shard = as_shard(arrays, notes)
-    # Shards from before data.version 2 have no target counts.
+    # Nothing checked the targets of a shard that lacks their counts.
     if made_with["task"] == "chat" and shard.counts.texts and not shard.counts.targets:
-        advice = "it was prepared under data.version=1, whose targets may be wrong; prepare it again"
+        advice = "it was prepared by an early lmstream, whose targets may be wrong; prepare it again"
         shard.counts.reject_bad(BadText(Reason.MAYBE_MISREAD, 0, f"{sample.file}: {advice}"))
     return shard
 

@@ -79,6 +79,7 @@ class SourceStream:
         self._arrivals: dict[tuple[int, int], range] = {}  # new pieces, by the epoch and window they join at
         self._lost: set[str] = set()
         self._lost_from: dict[tuple[int, int], frozenset[str]] = {}  # by the window at which that began
+        self._offsets: dict[SourcePosition, int] = {}  # where to go on, from a place in other blocks
         self._waits: set[tuple[int, int]] = set()
         self._shard_keys: dict[tuple[int, int], dict[int, str]] = {}  # of the latest windows, by piece
 
@@ -157,6 +158,28 @@ class SourceStream:
             self._shard_keys = {key: keys for key, keys in self._shard_keys.items() if key < first}
             self._window = self._window if self._window and self._window.key < first else None
 
+    def share_of_window(self, position: SourcePosition, epoch: float) -> float | None:
+        """How much of its window a `position` had behind it, when its epoch fraction was `epoch`.
+
+        That holds whatever blocks the window has now. It is None if files may have joined since.
+        """
+        order, pieces = self._order(position.epoch), self._pieces_at(position)
+        if not position.offset or self._last_arrival > position[:2]:
+            return None
+        before = self.builder.plan.size_of(list(chain.from_iterable(order.windows[: position.window])))
+        return ((epoch - position.epoch) * order.size - before) / self.builder.plan.size_of(pieces)
+
+    def offset_at(self, position: SourcePosition, share: float) -> int:
+        return max(0, round(share * len(self._load_window(position.epoch, position.window).blocks)))
+
+    def redirect(self, position: SourcePosition, offset: int) -> None:
+        """Makes the batch at `position` begin at another offset of its window."""
+        self._offsets[position] = offset
+
+    def forget_shards(self) -> None:
+        """Has the windows that were begun built again, where they would be taken from the cache by key."""
+        self._shard_keys = {}
+
     def blocks_per_epoch(self, position: SourcePosition) -> int:
         """Estimates an epoch's blocks from the windows counted so far. Exact once all are counted."""
         self.take(position, 0)
@@ -182,6 +205,7 @@ class SourceStream:
     def _take_in_epoch(self, start: SourcePosition, most: int, peek: bool = False) -> SourceBlocks:
         blocks: list[tuple[Shard, int]] = []
         epoch, index, offset, taken = start
+        offset = self._offsets.get(start, offset)
         order = self._order(epoch)
         while index < len(order.windows):
             window = self._load_window(epoch, index)

@@ -44,7 +44,7 @@ def model_spec_for(config: Config, checkpoint: Path | None = None) -> ModelSpec:
     model = config.model
     if checkpoint:
         return load_model_spec(str(checkpoint))
-    vocabulary = (model.add_tokens, config.data.chat_template if config.data.version >= 3 else None)
+    vocabulary = (model.add_tokens, config.data.chat_template)
     return load_model_spec(model.name, model.tokenizer, model.embeddings, model.from_scratch, *vocabulary)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from lmstream import atomic, phrases
-from lmstream.data.copies import CopyFinder, OverlappingRows, Passage, SameRecordRows
+from lmstream.data.copies import CopyFinder, EditedRows, OverlappingRows, Passage, SameRecordRows
 from lmstream.data.order import random_keys
 from lmstream.data.scan import FirstWindow
 from lmstream.data.shard import (
@@ -117,7 +117,7 @@ class EvaluationSet:
                 for row in held
             ):
                 return held
-            return by_content()(piece, shard)  # the piece has lost a followed file, which has moved its rows
+            return by_content()(piece, shard)  # a lost file or new reading rules have moved its rows
 
         return find
 
@@ -125,11 +125,10 @@ class EvaluationSet:
         """Finds held-out rows by their tokens, for any other plan."""
         if not self.held_out:
             return lambda piece, shard: ()
-        return (
-            SameRecordRows(self.arrays)
-            if "lengths" in self.arrays
-            else OverlappingRows(self.arrays["tokens"])
-        )
+        is_records = "lengths" in self.arrays
+        exact = SameRecordRows(self.arrays) if is_records else OverlappingRows(self.arrays["tokens"])
+        edited = EditedRows(self.arrays)
+        return lambda piece, shard: sorted({*exact(piece, shard), *edited(piece, shard)})
 
 
 @dataclass(eq=False)
@@ -143,7 +142,6 @@ class Leakage:
     evaluated: EvaluationSet
     find: CopyFinder
     held_out: HeldOut
-    version: int  # data.version
     _left_out: dict[int, int] = field(default_factory=dict, init=False)  # the number of blocks, by piece
     _trained_on: dict[bytes, Passage] = field(default_factory=dict, init=False)
 
@@ -153,7 +151,7 @@ class Leakage:
             found.append((passage, rows := {row for occurrence in occurrences for row in occurrence} - held))
             if not (passage.is_short and len(occurrences) > _MAX_REPEATS):
                 copies |= rows
-        if self.version < 2 or not self.evaluated.held_out or len(copies) > _MAX_LEFT_OUT * len(shard):
+        if not self.evaluated.held_out or len(copies) > _MAX_LEFT_OUT * len(shard):
             copies = set()
         if copies:
             self._left_out[piece] = len(copies)
@@ -182,6 +180,4 @@ class Leakage:
     def _remedy(self) -> str:
         if not self.evaluated.held_out:
             return "take the texts of data.eval out of data.train"
-        if self.version < 2:
-            return "this run has data.version=1, and a new run leaves such copies out"
         return "they are too many to leave out; remove the repeats from the corpus, or set data.eval"

@@ -28,7 +28,7 @@ from lmstream.model.spec import ModelSpec
 from lmstream.model.towers import attach_towers
 from lmstream.model.types import PreTrainedModel
 from lmstream.model.weight_files import find_targets
-from lmstream.model.weights import dropout_rates, map_weights
+from lmstream.model.weights import map_weights
 from lmstream.tokenizer.sample import TokenSample
 
 DTYPE_NAMES = DTYPES | {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
@@ -46,7 +46,6 @@ class ExportReport:
     rounding: float  # how far rounding to `dtype` moved the logits
     from_run: float  # how far the original weights' logits are from those of the run
     trained_in: str  # the format of the weights during training
-    dropout: set[float]  # the dropout rates in the export's config
     has_probe: bool  # whether the run saved logits to compare with
     missed_by_peft: list[str]
     dequantized_from: str | None  # the format that the base model was published in
@@ -73,11 +72,6 @@ class ExportReport:
             warn(
                 f"peft alone fails to load {phrases.count(len(self.missed_by_peft), 'weight')} of the"
                 f" checkpoint, such as {self.missed_by_peft[0]}; use the merged export, which has them all"
-            )
-        if config.data.version < 2 and self.dropout == {config.model.dropout}:
-            warn(
-                f"the export has model.dropout={config.model.dropout} in its config.json, as this run did not"
-                " keep the base model's rates; a new run does"
             )
 
 
@@ -119,8 +113,6 @@ def write_export(
         rounding = _write_verified(model, spec, DTYPE_NAMES[dtype], folder, exact, stop_ids, keep_alive)
         _check_tokenizer(folder, spec, sample)
         add_card(folder)
-    rates = dropout_rates(model.config.get_text_config())
-    dropout = {rate for name, rate in rates.items() if "layerdrop" not in name}
     moved = saved.distance(exact) if saved else 0.0
     dequantized_from = getattr(spec.config, DEQUANTIZED_FROM, None)
     return ExportReport(
@@ -129,7 +121,6 @@ def write_export(
         rounding,
         moved,
         trained_in,
-        dropout,
         bool(saved),
         model.missed_by_peft,
         dequantized_from,

@@ -21,7 +21,7 @@ from lmstream.corpus.storage import AccessLostError
 from lmstream.data.corpora import Corpora
 from lmstream.disk import mount_errors_explained
 from lmstream.errors import InputError
-from lmstream.formats import DATA_VERSION, unreadable
+from lmstream.formats import unreadable
 from lmstream.run.console import open_console
 from lmstream.run.describe import describe_regression
 from lmstream.run.directory import RunDirectory, resume_command
@@ -84,8 +84,6 @@ def _resolve_started_run(request: Request, journal: Journal, status: Status) -> 
         raise unreadable(run.journal, ValueError("it lacks a rollback that the newest checkpoint knows of"))
     consistency.check_checkpoints_not_lost(run, status)
     asked = dotted.differences(earlier, given) if given else request.overrides
-    if given and given.data.version == DATA_VERSION:  # the default, which is for new runs only
-        asked = {key: value for key, value in asked.items() if key != "data.version"}
     if not has_trained(run, journal, status):
         config = _begin_again_config(run, journal, asked)
         warnings = _truncation_warnings(run, journal)

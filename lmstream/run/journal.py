@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from lmstream import atomic, phrases
+from lmstream import atomic, migrations, phrases
 from lmstream.config import dotted
 from lmstream.config.load import to_yaml
 from lmstream.config.schema import Config
@@ -18,9 +18,6 @@ from lmstream.run.directory import RunDirectory
 
 Entry = dict[str, Any]
 HEALTHY_THROUGH = "well_through"  # the stored name of the last healthy step, here and in checkpoints
-# What a run keeps doing if it began before one of these settings existed.
-_OLD_RUN_DEFAULTS = {"data.version": 1, "train.router_loss": None}
-_OLD_LORA_DEFAULTS = {"lora.base": "fp32", "lora.expert_rank": None}
 _REQUIRED_FIELDS: dict[str, dict[str, type]] = {
     "start": {"settings": dict},
     "change": {"settings": dict},
@@ -29,6 +26,7 @@ _REQUIRED_FIELDS: dict[str, dict[str, type]] = {
     "fork": {"settings": dict},
     "files": {"plan": int, "source": int, "at": list, "added": list, "gone": dict, "back": list},
     "plan": {"number": int},
+    "reading": {"rules": str, "files": list, "offsets": list, "differs": bool},
     "rollback": {"from_step": int, HEALTHY_THROUGH: int, "passed_over": list, "gave_up": bool},
 }
 _LENGTH = frozenset(dotted.keys_with(Trait.LENGTH))
@@ -95,6 +93,16 @@ class Journal:
         return next((entry["step"] for entry in reversed(self.entries) if entry["kind"] == "plan"), 0)
 
     @property
+    def rules(self) -> str | None:
+        """The digest of the reading rules that the run last trained under, if it is known."""
+        return next((entry["rules"] for entry in reversed(self.entries) if "rules" in entry), None)
+
+    @property
+    def readings(self) -> list[Entry]:
+        """The entries that took the run from one set of reading rules to the next."""
+        return [entry for entry in self.entries if entry["kind"] == "reading"]
+
+    @property
     def requested_config(self) -> Config:
         """The settings without lmstream's own choices: resolved `auto` values and smaller micro-batches."""
         by_user = [entry for entry in self.entries if entry["kind"] != "out of memory"]
@@ -131,8 +139,11 @@ class Journal:
         return None
 
     def file_changes(self, plan: int, source: int) -> list[Entry]:
-        """Returns the entries with the files that a followed source gained and lost under a plan."""
-        entries = (entry for entry in self.entries if entry["kind"] == "files")
+        """Returns the files that a source gained and lost under a plan, by following or by new rules."""
+        entries: list[Entry] = []
+        for entry in self.entries:
+            if entry["kind"] in ("files", "reading"):
+                entries += entry.get("files", [entry])
         return [entry for entry in entries if (entry["plan"], entry["source"]) == (plan, source)]
 
     def answer_to(self, request: str) -> Entry | None:
@@ -147,6 +158,7 @@ class Journal:
         automatic: list[str],
         hardware: str,
         revision: str | None = None,
+        rules: str | None = None,
     ) -> None:
         """Records `config` as the settings. Keys in `now` apply at once, not at a later recorded step."""
         settings = dotted.settings_of(config)
@@ -155,7 +167,9 @@ class Journal:
             early = {key: value for key, value in pending.items() if key in now}
             settings = dotted.differences(self.config, config) | early
         if settings or set(automatic) != set(self.automatic) or hardware != self.hardware:
-            kind, base = ("change", {}) if self.started else ("start", {"base_revision": revision})
+            kind, base = (
+                ("change", {}) if self.started else ("start", {"base_revision": revision, "rules": rules})
+            )
             self.add(kind, step, settings=settings, automatic=automatic, hardware=hardware, **base)
         elif not self._is_copy:
             self.persist(partial(atomic.update_file, self._run.config, to_yaml(config)))
@@ -176,9 +190,7 @@ class Journal:
     def _config_from(self, entries: Sequence[Entry], defaults: Collection[str] = ()) -> Config:
         changes = (change for entry in entries for change in entry.get("settings", {}).items())
         settings = {key: value for key, value in changes if key not in defaults}
-        first = entries[0]["settings"] if entries else {}
-        old = _OLD_RUN_DEFAULTS | (_OLD_LORA_DEFAULTS if first.get("lora.rank") else {})
-        old = {key: value for key, value in old.items() if key not in first}
+        old = migrations.implied_settings(entries[0]["settings"] if entries else {})
         return dotted.build(old | settings | {"run": str(self._run.path)})
 
     def _latest(self, field: str) -> Any:

@@ -39,7 +39,7 @@ def resolve_task(
     data = config.data
 
     def scan(parser: RecordParser, setting: str) -> list[TextScanner]:
-        options = ReadOptions(encoding=data.encoding, parser=parser, version=data.version)
+        options = ReadOptions(encoding=data.encoding, parser=parser)
         return [
             TextScanner(c.place, c.plan, c.root, c.reading(options, data), setting, on_progress)
             for c in corpora

@@ -22,7 +22,6 @@ from lmstream.data.shard import Arrays, Shard, block_at
 from lmstream.data.target_counts import NO_CALLS, NO_TURN
 from lmstream.device.device import Tensors
 from lmstream.errors import InputError
-from lmstream.formats import DATA_VERSION
 from lmstream.model.loss import NO_TARGET, LossFn, choose_loss_fn
 from lmstream.model.side_files import with_stop_ids
 from lmstream.model.spec import ModelSpec
@@ -44,7 +43,6 @@ class ChatTask(SupervisedTask):
     """Fine-tunes a decoder on conversations, rendered by its tokenizer's chat template."""
 
     list_field: str | None = None  # the field that holds a record's messages, if it has an unusual name
-    version: int = DATA_VERSION
     system: str | None = None  # the system prompt for samples
 
     auto_class = transformers.AutoModelForCausalLM
@@ -54,7 +52,7 @@ class ChatTask(SupervisedTask):
     @classmethod
     def from_settings(cls, spec: ModelSpec, block_size: int, data: DataSettings) -> Self:
         spec = with_template(spec, data.chat_template) if data.chat_template else spec
-        return cls(spec, block_size, None if data.text_field == "text" else data.text_field, data.version)
+        return cls(spec, block_size, None if data.text_field == "text" else data.text_field)
 
     def __post_init__(self) -> None:
         if not self.spec.tokenizer.pretrained.chat_template:
@@ -76,7 +74,7 @@ class ChatTask(SupervisedTask):
         }
 
     def record_parser(self, answered: bool) -> ConversationParser:
-        return ConversationParser(answered, self.list_field, self.version if answered else DATA_VERSION)
+        return ConversationParser(answered, self.list_field)
 
     def encode(self, texts: Sequence[Any]) -> Shard:
         counts, kept, encoded, width = Counts(), [], [], self.block_size
@@ -222,8 +220,8 @@ class ChatTask(SupervisedTask):
 
     def _render(self, conversation: Conversation) -> Rendered:
         """Renders a conversation and locates its replies. Raises BadRecordError if it cannot be learned."""
-        rendered = self._template.render_conversation(conversation, self.version)
-        if self.version >= 2 and (name := chat_coverage.missing_tool_call(conversation, rendered)):
+        rendered = self._template.render_conversation(conversation)
+        if name := chat_coverage.missing_tool_call(conversation, rendered):
             advice = f"the chat template leaves out its call to {name[:40]}; set data.chat_template to one"
             raise BadRecordError(NO_CALLS, f'{advice} that writes "tool_calls"')
         if any(rendered.spans):

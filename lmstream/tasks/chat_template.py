@@ -118,12 +118,12 @@ class ChatTemplate:
     def ids(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text).ids)
 
-    def render_conversation(self, conversation: Conversation, version: int) -> Rendered:
-        conversation = self.adapt_tool_calls(conversation) if version >= 2 else conversation
+    def render_conversation(self, conversation: Conversation) -> Rendered:
+        conversation = self.adapt_tool_calls(conversation)
         messages = conversation.messages
         text = self.render(messages, conversation.tools)
         turns = conversation.learned
-        verbatim = self._verbatim_spans(text, messages) if version >= 2 else {}
+        verbatim = self._verbatim_spans(text, messages)
         spans = [verbatim.get(turn) or self._span(text, conversation, turn) for turn in turns]
         if turns[-1:] == [len(messages) - 1] and not self._closes_turns:
             # Without an end token, the model would never learn to stop.

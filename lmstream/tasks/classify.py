@@ -23,12 +23,11 @@ from lmstream.data.portable import ShardSettings
 from lmstream.data.shard import Arrays, Shard
 from lmstream.device.device import Tensors
 from lmstream.errors import InputError
-from lmstream.formats import DATA_VERSION
 from lmstream.model.loss import LossFn
 from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
 from lmstream.tasks import classify_labels
-from lmstream.tasks.classify_auto_labels import infer_labels, version1_label_warnings
+from lmstream.tasks.classify_auto_labels import infer_labels
 from lmstream.tasks.classify_labels import REGRESSION, LabelIds, Labels, decimal_commas, labels_of_head
 from lmstream.tasks.classify_metrics import ClassificationMetric, RegressionMetric
 from lmstream.tasks.head_task import HeadTask, has_head, without_unused_token_types
@@ -44,7 +43,6 @@ class ClassifyTask(HeadTask):
 
     parser: LabelledParser
     labels: Labels
-    version: int = DATA_VERSION
 
     auto_class = transformers.AutoModelForSequenceClassification
     head_name = "ForSequenceClassification"
@@ -54,15 +52,14 @@ class ClassifyTask(HeadTask):
     @classmethod
     def from_settings(cls, spec: ModelSpec, block_size: int, data: DataSettings) -> Self:
         labels = labels_of_head(spec.config) if data.labels == "auto" else data.labels
-        spec, warnings = without_unused_token_types(spec), version1_label_warnings(labels, data.version)
-        return cls(spec, block_size, _parser_for(data), labels, data.version, warnings=warnings)
+        return cls(without_unused_token_types(spec), block_size, _parser_for(data), labels)
 
     @classmethod
     def resolve_auto(cls, spec: ModelSpec, data: DataSettings, seed: int, scan: Scan) -> Resolved:
         if data.labels != "auto":
             return {}, []
         head = labels_of_head(spec.config) if has_head(spec, cls) else None
-        labels, warnings = infer_labels(scan(_parser_for(data), "data.labels"), seed, head, data.version)
+        labels, warnings = infer_labels(scan(_parser_for(data), "data.labels"), seed, head)
         return {"data.labels": labels}, warnings
 
     @classmethod
@@ -93,7 +90,7 @@ class ClassifyTask(HeadTask):
 
     def encode(self, texts: Sequence[Any]) -> Shard:
         counts, kept, targets = Counts(), [], []
-        respelt = decimal_commas({example.label for example in texts}) if self.version >= 2 else {}
+        respelt = decimal_commas({example.label for example in texts})
         for example in texts:
             if _is_empty(example):
                 counts.reject(EMPTY, 1, len(example.content))

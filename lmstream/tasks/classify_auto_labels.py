@@ -61,15 +61,13 @@ class _LabelCounts:
         return seen
 
 
-def infer_labels(
-    scanners: Sequence[TextScanner], seed: int, head: Labels | None, version: int
-) -> tuple[Labels, list[str]]:
+def infer_labels(scanners: Sequence[TextScanner], seed: int, head: Labels | None) -> tuple[Labels, list[str]]:
     """Reads a sample of each corpus. Returns the labels to train on, and warnings about them."""
     counts = _LabelCounts()
 
     def respelt() -> dict[str, str]:
         is_known = isinstance(head, list) and any("," in name for name in head)
-        return decimal_commas(counts.places) if version >= 2 and not is_known else {}
+        return {} if is_known else decimal_commas(counts.places)
 
     for scanner in scanners:
         counts.add(scanner.corpus, scanner.first_texts(seed))
@@ -96,20 +94,6 @@ def infer_labels(
         warnings += filter(None, map(_partial_read_warning, scanners))
     heading = "a file is sorted by label, and training mixes it only within a window"
     return labels, warnings + _warning(heading, sorted_files, "shuffle its records")
-
-
-def version1_label_warnings(labels: Labels, version: int) -> list[str]:
-    """Warns if a run with data.version=1 learns measurements as classes. It needs only the class names."""
-    if version >= 2 or labels == REGRESSION:
-        return []
-    commas, shown = decimal_commas(labels), phrases.listing(labels)
-    all_numbers = all(as_number(label) is not None for label in labels)  # then the user has listed them
-    if not all_numbers and are_measurements(Counter(commas.get(label, label) for label in labels)):
-        return [
-            f"the labels {shown} look like measurements, but this run has data.version=1 and learns them as"
-            " classes: a new run learns a regression, and names any label that is no number"
-        ]
-    return []
 
 
 def _read_sorted_files(scanner: TextScanner, counts: _LabelCounts) -> Iterator[str]:

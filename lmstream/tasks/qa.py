@@ -22,7 +22,6 @@ from lmstream.data.portable import ShardSettings
 from lmstream.data.shard import Arrays, Shard, record_ranges
 from lmstream.device.device import Tensors
 from lmstream.errors import InputError
-from lmstream.formats import DATA_VERSION
 from lmstream.model.loss import LossFn
 from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
@@ -64,7 +63,6 @@ class QATask(HeadTask):
 
     overlap: int
     unanswerable: bool  # "no answer" may be predicted
-    version: int = DATA_VERSION
 
     auto_class = transformers.AutoModelForQuestionAnswering
     head_name = "ForQuestionAnswering"
@@ -77,7 +75,7 @@ class QATask(HeadTask):
     def from_settings(cls, spec: ModelSpec, block_size: int, data: DataSettings) -> Self:
         overlap = min(_DEFAULT_OVERLAP, block_size // 3) if data.overlap is None else data.overlap
         spec = without_unused_token_types(spec)
-        return cls(spec, block_size, overlap, data.unanswerable is True, data.version)
+        return cls(spec, block_size, overlap, data.unanswerable is True)
 
     @classmethod
     def resolve_auto(cls, spec: ModelSpec, data: DataSettings, seed: int, scan: Scan) -> Resolved:
@@ -116,11 +114,9 @@ class QATask(HeadTask):
             answer = range(0) if characters is None else tokens_over(offsets, characters)
             group = self._windows(question, query, context, offsets, answer)
             if question.answers and not answer and not isinstance(group, BadText):
-                why = _why_misplaced(question)
-                if self.version >= 2:
-                    why += "; it is not trained on, but an evaluation scores it"
-                    windows += [each._replace(span=(_NO_TARGET, _NO_TARGET)) for each in group]
-                    files += [[question.file]] * len(group)
+                why = f"{_why_misplaced(question)}; it is not trained on, but an evaluation scores it"
+                windows += [each._replace(span=(_NO_TARGET, _NO_TARGET)) for each in group]
+                files += [[question.file]] * len(group)
                 group = question.rejected(MISPLACED, why)
             if isinstance(group, BadText):
                 counts.reject_bad(group)

@@ -10,13 +10,11 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from lmstream.errors import InputError
-from lmstream.formats import stored_repr
 from lmstream.model.spec import ModelSpec
 
 Ids = Sequence[int] | NDArray[Any]
 
 
-@stored_repr("Frame")
 @dataclass(frozen=True)
 class SpecialTokens:
     """A tokenizer's template for one text or a pair, such as `[CLS] first [SEP] second [SEP]`."""
@@ -25,6 +23,10 @@ class SpecialTokens:
     between: list[int]
     after: list[int]
     types: list[int]  # the token type ids of the template, with one token for each text
+
+    def __repr__(self) -> str:
+        """Portable shards store this text."""
+        return f"Frame(before={self.before}, between={self.between}, after={self.after}, types={self.types})"
 
     @classmethod
     def of(cls, pretrained: PreTrainedTokenizerBase, pair: bool) -> Self:

@@ -43,7 +43,7 @@ class SupervisedTask(Task):
 
     def read_options(self, data: DataSettings) -> ReadOptions:
         parser = self.record_parser(answered=True)
-        return ReadOptions(encoding=data.encoding, parser=parser, version=data.version)
+        return ReadOptions(encoding=data.encoding, parser=parser)
 
     def example(self, record: Mapping[str, Any], parser: RecordParser) -> Any:
         """Parses a prompt's record into an example. Raises InputError if it is not valid."""

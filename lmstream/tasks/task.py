@@ -89,7 +89,7 @@ class Task(ABC):
         """The settings that portable shards must have been made with for this task to use them."""
 
     def read_options(self, data: DataSettings) -> ReadOptions:
-        return ReadOptions(data.text_field, data.split, data.encoding, version=data.version)
+        return ReadOptions(data.text_field, data.split, data.encoding)
 
     @abstractmethod
     def encode(self, texts: Sequence[Text]) -> Shard: ...

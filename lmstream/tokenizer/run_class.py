@@ -8,15 +8,13 @@ from typing import Any
 
 import transformers
 
+from lmstream import migrations
 from lmstream.errors import InputError
 from lmstream.run.directory import RunDirectory, is_run
 from lmstream.run.journal import Journal
 from lmstream.tokenizer import hub
 from lmstream.tokenizer.files import LoadedTokenizer
 from lmstream.tokenizer.sample import DamagedSampleError, TokenSample
-
-# Earlier releases saved a model with a tower under its text part's type, such as qwen3_5_text for qwen3_5.
-TEXT_PART = "_text"
 
 
 def class_of_run(folder: Path, loaded: LoadedTokenizer) -> Any:
@@ -26,9 +24,8 @@ def class_of_run(folder: Path, loaded: LoadedTokenizer) -> Any:
     with suppress(DamagedSampleError):  # a resume reports and replaces it
         if sample := TokenSample.read(run.token_sample):
             return getattr(transformers, sample.tokenizer_class, None)
-    saved_type = model_type_of(str(folder)) or ""
-    whole_type = saved_type.removesuffix(TEXT_PART)
-    if whole_type != saved_type and base_model_type(run) == whole_type:
+    whole_type = migrations.whole_model_type(model_type_of(str(folder)) or "")
+    if whole_type and base_model_type(run) == whole_type:
         return type(loaded.beside(whole_type).pretrained)
     return None
 

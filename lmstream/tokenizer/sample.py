@@ -42,7 +42,7 @@ class TokenSample:
     conversations: Sequence[SampledConversation] = ()  # only in a chat run
     tokenizer_class: str = ""  # the run's checkpoints load as this class, whatever their config.json says
     pipeline: str = ""  # as in `Fingerprint`
-    mixed_through: int = 0  # up to this step, an earlier release may have resumed with another tokenizer
+    rules: str = ""  # the reading rules that made the conversations' digests
 
     @classmethod
     def of(cls, texts: Sequence[str], encode: Encode) -> Self:

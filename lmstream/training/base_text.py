@@ -176,7 +176,7 @@ def named_passages(
 ) -> list[str]:
     """Samples the corpus in eval.retain. The settings that choose among the training texts do not apply."""
     data, warnings = config.data, list[str]()
-    plain = DataSettings(train=data.train, cache=data.cache, cache_size=data.cache_size, version=data.version)
+    plain = DataSettings(train=data.train, cache=data.cache, cache_size=data.cache_size)
     corpora = Corpus.find_all("eval.retain", config.eval.retain, on_progress, data=plain)
     passages = sample_corpora(corpora, plain, 0, size, warnings, on_progress)
     trained = [Path(each) for source in sources_of(data.train) for each in source.locations]

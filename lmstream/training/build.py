@@ -17,6 +17,7 @@ from lmstream.config import dotted
 from lmstream.config.dotted import with_changes
 from lmstream.config.schema import Config
 from lmstream.config.traits import Trait
+from lmstream.corpus.rules import reading_rules
 from lmstream.data.loader import DataLoader
 from lmstream.data.replay import ReplayPool
 from lmstream.data.shard import tokens_in
@@ -53,6 +54,7 @@ from lmstream.training.optimizer import Optimizer
 from lmstream.training.preflight import Preflight, report_plan, report_times
 from lmstream.training.resume_check import ResumeCheck
 from lmstream.training.rollback import choose_checkpoint
+from lmstream.training.rule_change import RuleChange
 from lmstream.training.state import TrainState
 from lmstream.training.trainer import Trainer
 from lmstream.training.unfreezing import Unfreezer
@@ -108,6 +110,7 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
         with device.raising_on_oom(), device.detecting_shared_gpu():
             retain_set = _base_text(context, config, engine, loader, eval_set)
         loader.replay = loader.replay and replace(loader.replay, warn=reporter.set_warning)
+        RuleChange(context, state, loader).take_in(resume_check.renders_otherwise)
         follower = CorpusFollower(state, loader, context.corpora.train, task, config, live, dist)
         follower.catch_up()
         resume_check.check_last_batch(state, loader)
@@ -271,7 +274,7 @@ def _journal_the_start(
     before = journal.config_after(step) if journal.started else config
     now = [*request.named, *dotted.keys_with(Trait.AT_START)]
     revision = None if journal.started else hub.revision_of(config.model.name)
-    journal.record(step, config, now, automatic, hardware, revision)
+    journal.record(step, config, now, automatic, hardware, revision, reading_rules())
     if request.given:
         write_request(context.run, request.given)
     for line in dotted.describe_changes(before, journal.config_after(step)):

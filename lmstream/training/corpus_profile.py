@@ -57,7 +57,7 @@ class CorpusProfile:
         for corpus in corpora:
             plan, options = corpus.plan, corpus.reading(task.read_options(config.data), config.data)
             for file in plan.files:
-                formats[format_of(file.name, plan.version).kind] += file.size
+                formats[format_of(file.name).kind] += file.size
             reader, pieces = (
                 PieceReader(corpus.root, options, plan.piece_bytes, on_progress),
                 windows_of(plan, config.seed, 0)[0] if samples else [],

@@ -12,23 +12,17 @@ from lmstream.corpus.watcher import Changes
 from lmstream.data.builder import ShardBuilder
 from lmstream.data.cache import Warn, open_cache
 from lmstream.data.corpora import Corpora, Corpus
-from lmstream.data.counts import MISPLACED
 from lmstream.data.loader import DataLoader
 from lmstream.data.order import seed_for, windows_of
 from lmstream.data.report import no_blocks_error, warnings_for
 from lmstream.data.scan import FirstWindow, read_first_window
 from lmstream.data.shard import Shard
-from lmstream.data.source import Boundary, HeldOut, SourceStream, trainable_blocks
+from lmstream.data.source import Boundary, HeldOut, SourcePosition, SourceStream, trainable_blocks
 from lmstream.evaluation.eval_set import EvaluationSet, Leakage
 from lmstream.formats import SeedTag
 from lmstream.progress import ProgressCallback
 from lmstream.run.journal import Journal
 from lmstream.tasks.task import Task
-
-_UNSCORED = (
-    "questions whose answer cannot be placed are left out of evaluation, which lifts the scores: this run"
-    " has data.version=1, and a new run scores them"
-)
 
 
 def open_builder(
@@ -116,24 +110,28 @@ class DataPipeline:
         return replace(drawn, warnings=warnings)
 
     def loader(self, eval_set: EvaluationSet, journal: Journal | None = None) -> DataLoader:
-        """`journal` has the files that a following run has gained and lost."""
+        """`journal` has the files that the run has gained and lost, and where new rules moved its place."""
         sources, bad = {}, self.config.data.max_bad_fraction
         leakages = self._leakages(eval_set)
         for corpus, builder, leakage in zip(self.corpora.train, self.builders, leakages, strict=True):
-            on_window = partial(self._warn_of_window, eval_set, leakage)
+            on_window = partial(self._warn_of_window, leakage)
             sources[corpus.source.name] = SourceStream(
                 builder, self.seed, leakage, bad, on_window, self.config.data.follow
             )
         for index, source in enumerate(sources.values()):
             for entry in journal.file_changes(self.corpora.number, index) if journal else ():
                 source.apply(Changes.parse(entry), Boundary(*entry["at"]))
+        for entry in journal.readings if journal else ():
+            for plan, index, position, offset in entry["offsets"]:
+                if plan == self.corpora.number:
+                    list(sources.values())[index].redirect(SourcePosition(*position), offset)
         weights = [corpus.source.weight for corpus in self.corpora.train]
         return DataLoader(sources, weights, self.corpora.number)
 
     def _leakages(self, eval_set: EvaluationSet) -> list[Leakage]:
-        find, version = self.task.copy_finder(eval_set.arrays), self.config.data.version
+        find = self.task.copy_finder(eval_set.arrays)
         return [
-            Leakage(corpus.place, eval_set, find, self._held_out(eval_set, corpus), version)
+            Leakage(corpus.place, eval_set, find, self._held_out(eval_set, corpus))
             for corpus in self.corpora.train
         ]
 
@@ -142,14 +140,7 @@ class DataPipeline:
         drawn = eval_set.held_out_by_content() if replanned else eval_set.held_out_by_position(name)
         return lambda piece, shard: [*drawn(piece, shard), *self.task.eval_only_rows(shard.arrays)]
 
-    def _warn_of_window(self, evaluated: EvaluationSet, leakage: Leakage, shards: Sequence[Shard]) -> None:
-        if not self.warn:
-            return
-        warnings = leakage.warnings()
-        if self.config.data.version < 2:
-            warnings |= {each: each for each in self.task.warnings if each not in evaluated.warnings}
-            held = evaluated.held_out and any(MISPLACED in shard.counts.rejected for shard in shards)
-            if held or any(': its answer "' in each for each in evaluated.warnings):
-                warnings["unscored"] = _UNSCORED
-        for topic, warning in warnings.items():
-            self.warn(topic, warning)
+    def _warn_of_window(self, leakage: Leakage, shards: Sequence[Shard]) -> None:
+        if self.warn:
+            for topic, warning in leakage.warnings().items():
+                self.warn(topic, warning)

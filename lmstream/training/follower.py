@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from lmstream import phrases
 from lmstream.config.schema import Config
 from lmstream.corpus.listing import list_corpus
+from lmstream.corpus.rules import NO_LONGER_READ
 from lmstream.corpus.storage import FileLostError, is_remote
 from lmstream.corpus.watcher import Changes, FileWatcher, KnownFiles
 from lmstream.data.corpora import Corpus
@@ -150,11 +151,7 @@ class CorpusFollower:
             started, entries = clock(), corpus.source.locations
             with self._looking:  # so that an older listing never follows a newer one
                 listing = list_corpus(
-                    "data.train",
-                    entries,
-                    self._check_not_ended,
-                    version=corpus.version,
-                    exclude=self.config.data.exclude,
+                    "data.train", entries, self._check_not_ended, exclude=self.config.data.exclude
                 )
                 if listing.root != corpus.root:  # the folder that a glob starts from is gone
                     raise LmstreamError(f"{corpus.root} is gone")
@@ -206,10 +203,7 @@ class CorpusFollower:
             self._warn_of_lost(corpus, self._watchers[found["source"]].known)
 
     def _warn_of_lost(self, corpus: Corpus, known: KnownFiles) -> None:
-        lost = phrases.one_line(
-            phrases.listing([f"{name} {how}" for name, how in reversed(known.gone.items())])
-        )
-        warning = (
-            f"the run goes on without {phrases.count(len(known.gone), 'file')} of {corpus.place}: {lost}"
-        )
+        gone = [f"{name} {how}" for name, how in reversed(known.gone.items()) if how != NO_LONGER_READ]
+        lost = phrases.one_line(phrases.listing(gone))
+        warning = f"the run goes on without {phrases.count(len(gone), 'file')} of {corpus.place}: {lost}"
         self._reporter.set_warning(f"lost from {corpus.place}", warning if lost else None)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lmstream import migrations
 from lmstream.config.schema import TrainSettings
 from lmstream.distributed.parallel import copy_local_shard, local_shard
 from lmstream.engine.engine import Engine
@@ -128,8 +129,7 @@ class Optimizer:
         if (loss_scale := state.pop("loss_scale")) and self._scaling:
             self._scaling = LossScale(**loss_scale)
             self._engine.model.fp32_modules.restore(fp32_modules)
-        # Older checkpoints have no "layout", and only say whether the optimizer was Adafactor.
-        layout = state.pop("layout", "adafactor" if state.pop("factored") else "adam")
+        layout = migrations.optimizer_layout(state.pop("layout", None), state.pop("factored"))
         for stored_key, value in state.items() if layout == self._spec.state_layout else ():
             name, _, key = stored_key.rpartition(".")
             if name not in self._trained:  # it has been frozen since

@@ -30,7 +30,6 @@ from lmstream.model.optional_kernels import slow_kernel_warnings
 from lmstream.model.placement import WeightFormat
 from lmstream.run.describe import table
 from lmstream.run.reporter import StatusReporter
-from lmstream.tasks.version1 import version1_warnings
 from lmstream.training.context import RunContext
 from lmstream.training.estimate import RunEstimate
 from lmstream.training.schedule import describe_length
@@ -127,11 +126,8 @@ class Preflight:
                 f"{name} was never trained on {', '.join(tokens)}, and this run leaves their embeddings"
                 " frozen, so the model may never learn to end its turn; a new run trains them"
             )
-        yield from version1_warnings(config.data, task, self.corpora)
         yield from self._resource_warnings(stored_checkpoints)
-        kinds = (
-            format_of(file.name, corpus.version).kind for corpus in self.corpora for file in corpus.plan.files
-        )
+        kinds = (format_of(file.name).kind for corpus in self.corpora for file in corpus.plan.files)
         has_dropout = task.model_config(0.0).to_dict() != task.model_config(0.5).to_dict()
         yield from unused_settings(config, kinds, has_dropout, self.engine.loss_fn.has_router_loss)
         if (last := earliest_last_stage(config.unfreeze, len(layers_of(model)), config.eval.every)) >= steps:

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from lmstream import migrations
 from lmstream.config import dotted
 from lmstream.config.load import Given, settings_from
 from lmstream.config.schema import Config
@@ -61,7 +62,7 @@ class DataLoader:
             self._loader = pipeline.loader(self._eval_set)
             self.close = weakref.finalize(self, stack.pop_all().close)
         self._position, self._done, self._warned = Position(), schedule.Progress(), set[str]()
-        self._identity = _identity(corpora, self._task.cache_key, self._config)
+        self._identities = _identities(corpora, self._task.cache_key, self._config)
         for warning in [
             *(each for corpus in corpora.train for each in corpus.warnings()),
             *self._eval_set.warnings,
@@ -107,10 +108,10 @@ class DataLoader:
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch, in plain values that JSON and `torch.save` can store."""
         state = {"position": self._position, "done": self._done, "loader": self._loader.state_dict()}
-        return {"format": RUN_FORMAT, "identity": self._identity, **json.loads(to_json(state))}
+        return {"format": RUN_FORMAT, "identity": self._identities[0], **json.loads(to_json(state))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("identity") != self._identity:
+        if state.get("identity") not in self._identities:
             raise InputError(
                 "this state is from a loader with other files, another tokenizer or other data settings",
                 "make the loader as it was made then, with the same eval.blocks",
@@ -132,11 +133,12 @@ class DataLoader:
                 self._console.warn(warning)
 
 
-def _identity(corpora: Corpora, task_key: str, config: Config) -> str:
+def _identities(corpora: Corpora, task_key: str, config: Config) -> list[str]:
+    """The digest that this loader's states have, and then the one that an earlier release gave them."""
     files = [[(file.name, file.size) for file in corpus.plan.files] for corpus in corpora.train]
-    settings = [
-        dotted.settings_of(config)[key]
-        for key in dotted.keys_with(Trait.FIXED)
-        if key.startswith(("data.", "eval.", "seed"))
+    settings = dotted.settings_of(config)
+    fixed = [
+        settings[key] for key in dotted.keys_with(Trait.FIXED) if key.startswith(("data.", "eval.", "seed"))
     ]
-    return hashlib.sha256(repr((files, task_key, settings)).encode()).hexdigest()[:16]
+    forms = [fixed, migrations.loader_settings(settings)]
+    return [hashlib.sha256(repr((files, task_key, each)).encode()).hexdigest()[:16] for each in forms]

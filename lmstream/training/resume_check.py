@@ -3,15 +3,21 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
+from lmstream import migrations
+from lmstream.corpus.rules import reading_rules
 from lmstream.data.corpora import check_tokenizer
 from lmstream.data.loader import DataLoader
-from lmstream.data.shard import Arrays
+from lmstream.data.shard import Arrays, all_tokens
 from lmstream.errors import InputError
+from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.model.spec import ModelSpec
 from lmstream.tasks.task import Task
+from lmstream.tokenizer.load import load_as_configured
+from lmstream.tokenizer.run_class import base_model_type
 from lmstream.tokenizer.sample import DamagedSampleError, TokenSample
+from lmstream.tokenizer.tokenizer import Tokenizer
 from lmstream.training.context import RunContext
-from lmstream.training.first_tokenizer import with_first_tokenizer
+from lmstream.training.rule_change import last_batch_differs, other_batch_error
 from lmstream.training.state import TrainState
 from lmstream.training.token_sample import conversation_digest, take_token_sample
 
@@ -26,9 +32,8 @@ class ResumeCheck:
     """Every process calls these methods, in this order. Only the last one writes to the run."""
 
     context: RunContext
+    renders_otherwise: bool = False  # new reading rules give a conversation other tokens or targets
     _sample: TokenSample | None = None
-    _is_tokenizer_restored: bool = False  # the checkpoint, by itself, loads another than the run began with
-    _mixed_through: int = 0
 
     def check_tokenizer(self, spec: ModelSpec, from_checkpoint: bool) -> ModelSpec:
         """Returns `spec` with the tokenizer that the run began with, or raises InputError."""
@@ -40,11 +45,10 @@ class ResumeCheck:
         except DamagedSampleError:
             self._warn(f"{run.token_sample} is damaged: the run is checked without it, and takes a new one")
         if from_checkpoint and not self._sample:
-            spec, self._is_tokenizer_restored = with_first_tokenizer(spec, run)
+            spec = self._with_first_tokenizer(spec)
         check_tokenizer(run, spec.tokenizer.fingerprint)
         if not self._sample:
             return spec
-        self._mixed_through = self._sample.mixed_through
         difference = self._sample.first_difference(spec.tokenizer.plain_ids)
         if not difference and self._sample.pipeline != spec.tokenizer.fingerprint.pipeline:
             difference = "its normalizer or its pre-tokenizer has changed"
@@ -55,44 +59,47 @@ class ResumeCheck:
 
     def check_template(self, task: Task) -> None:
         conversations = self._sample.conversations if self._sample else ()
-        if any(each.digest != conversation_digest(each, task) for each in conversations):
+        self.renders_otherwise = any(each.digest != conversation_digest(each, task) for each in conversations)
+        if self.renders_otherwise and not self._sample_has_other_rules():
             cause = f"the chat template no longer renders conversations as it did in {self.context.run.path}"
             raise InputError(cause, _REMEDY)
 
     def check_last_batch(self, state: TrainState, loader: DataLoader) -> None:
         """Forms the checkpoint's last batch again, unless that means tokenizing text for it alone."""
-        dist = self.context.dist
-        was_resumed = self.context.live.reporter.status.restarts > 1
-        if dist.broadcast(self._is_tokenizer_restored and was_resumed):
-            self._mixed_through = state.step
-        if not (state.last and state.last_request):
-            return
-        with dist.sync_errors():
-            batch = loader.batch_if_at_hand(*state.last_request, state.position, state.next_position)
-            if not batch or batch.digest == state.last.batch:
-                return
-            cause = f"the batch of step {state.step:,} no longer has the tokens that the run trained on"
-            if state.step <= self._mixed_through:
-                self._warn(f"{cause}: an earlier resume changed the tokenizer, and this one changes it back")
-            elif state.config.data.version < 2:  # version 1 goes on over a rewritten corpus
-                self._warn(f"{cause}; a run with data.version=1 goes on, and a new run would stop")
-            else:
-                raise InputError(
-                    cause,
-                    "the corpus's text has changed, or the libraries that read and tokenize it have",
-                    "put them back, or go on over the corpus as it is now with `lmstream resume --replan`",
-                )
+        if any(state.step <= entry["step"] for entry in self.context.journal.readings):
+            return  # it was formed under other rules
+        with self.context.dist.sync_errors():
+            if last_batch_differs(state, loader):
+                raise other_batch_error(state.step)
 
     def store_sample(self, task: Task, loader: DataLoader, state: TrainState, eval_blocks: Arrays) -> None:
-        """Takes a sample if the run has none, or if it begins a new plan, whose corpus may be another."""
+        """Takes a sample if the run has none, or has a new plan or new rules, which may give other texts."""
         context = self.context
-        if not context.dist.is_main or (self._sample and context.corpora.is_stored):
+        is_current = self._sample and context.corpora.is_stored and not self._sample_has_other_rules()
+        if is_current or not context.dist.is_main:
             return
         sample = take_token_sample(task, loader, state.next_position, eval_blocks)
-        sample = replace(sample, mixed_through=self._mixed_through)
+        sample = replace(sample, rules=reading_rules())
         context.journal.persist(partial(sample.write, context.run.token_sample))
-        if self._is_tokenizer_restored:
-            context.live.reporter.info(f"going on with {sample.tokenizer_class}, which the run began with")
+
+    def _sample_has_other_rules(self) -> bool:
+        return self._sample is not None and self._sample.rules != reading_rules()
+
+    def _with_first_tokenizer(self, spec: ModelSpec) -> ModelSpec:
+        """For a checkpoint of a model's text part, which may have begun with the whole model's tokenizer."""
+        run, saved_type = self.context.run, spec.config.model_type
+        if not (whole_type := migrations.whole_model_type(saved_type)):
+            return spec
+        as_part = load_as_configured(spec.name)
+        as_whole = as_part.beside(whole_type)
+        if type(as_part.pretrained) is type(as_whole.pretrained):
+            return spec
+        part, whole = (Tokenizer(each.pretrained, spec.tokenizer.end_id) for each in (as_part, as_whole))
+        tokens = all_tokens(EvaluationSet.read(run.evaluation_set).arrays).tolist()
+        was_whole = migrations.began_as_whole(tokens, part, whole, base_model_type(run) == saved_type)
+        loaded, tokenizer = (as_whole, whole) if was_whole else (as_part, part)
+        side_files = spec.side_files | loaded.files_for_model_type(saved_type)
+        return replace(spec, tokenizer=tokenizer, side_files=side_files)
 
     def _warn(self, text: str) -> None:
         self.context.live.reporter.warn(text)

@@ -60,7 +60,7 @@ def _as_rank_0_found_it(corpora: Corpora, dist: DistContext) -> Corpora:
     if dist.world_size == 1:
         return corpora
     listings = dist.run_on_main(lambda: [Changes(corpus.plan.files).stored() for corpus in corpora.train])
-    plans = (new_plan(Changes.parse(listing).added, corpora.train[0].version) for listing in listings)
+    plans = (new_plan(Changes.parse(listing).added) for listing in listings)
     return replace(
         corpora, train=[replace(each, plan=plan) for each, plan in zip(corpora.train, plans, strict=True)]
     )

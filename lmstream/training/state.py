@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
+from lmstream import migrations
 from lmstream.config.schema import Config, TrainSettings, resolved_int
 from lmstream.data.loader import Batch, Position
 from lmstream.data.order import seed_for
@@ -113,20 +114,10 @@ class TrainState:
         self.position = Position.parse(state["position"])
         self.last, self.skipped_steps = StepResult(**state["last"]), state["skipped_steps"]
         self.health = LossHealth.parse(state["health"])
-        self.last_request = self._stored_request(state.get("last_request"))
+        request = migrations.last_request(state, self.journal.config_after(self.step - 1).train.batch_size)
+        self.last_request = BatchRequest(Position.parse(request[0]), request[1]) if request else None
         if any(entry["step"] == self.step for entry in self.journal.rollbacks[-1:]):
             # A checkpoint proves healthy only after it is saved. A rollback to it is that proof.
             self.health = replace(self.health, healthy_through=self.step)
         if self.position.plan < self.plan:  # the reference batch and the typical loss are of another corpus
             self.health = LossHealth(healthy_through=self.step)
-
-    def _stored_request(self, stored: list[Any] | None) -> BatchRequest | None:
-        if stored:
-            return BatchRequest(Position.parse(stored[0]), stored[1])
-        # An earlier release stored none, but the reference batch is the last one if that had a normal loss.
-        reference = self.health.reference
-        if not reference or reference.start.plan != self.position.plan:
-            return None
-        if reference.start.blocks + reference.size != self.position.blocks:
-            return None
-        return BatchRequest(reference.start, self.journal.config_after(self.step - 1).train.batch_size)

@@ -111,7 +111,6 @@ TESTED_IN = {
     "log.to": "trackers/test_sender.py",
     "train.patience": "commands/test_finish.py",
     "data.unanswerable": "tasks/test_qa.py",
-    "data.version": "release/test_released_runs.py",
     "train.compile": "gpu/test_compiling.py",
     "train.max_time": "commands/test_unattended.py",
     "train.stop_exit_code": "commands/test_unattended.py",

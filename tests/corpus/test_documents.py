@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import json
 import os
 import random
 import signal
@@ -10,12 +9,10 @@ import signal
 import docx
 import pytest
 
-import lmstream
-from lmstream.corpus import extraction_check
 from lmstream.corpus.listing import list_corpus
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import ReadOptions, Reason, Text
+from lmstream.corpus.records import ReadOptions, Reason
 from lmstream.data.cache import ShardCache
 from lmstream.documents import kinds
 from lmstream.documents.ebooks import epub_texts, fb2_texts
@@ -24,7 +21,7 @@ from lmstream.documents.html import html_texts
 from lmstream.documents.office import docx_texts
 from lmstream.documents.pdf import pdf_texts
 from lmstream.progress import no_progress
-from tests.kit import STEADY, column, read_all
+from tests.kit import read_all
 from tools import sample_documents as made
 from tools import samples, tiny
 
@@ -265,27 +262,3 @@ def test_extraction_is_cached_and_a_damaged_entry_is_made_again(tmp_path):
     entry.path.write_bytes(entry.path.read_bytes()[:-1])
     assert again.texts("pdf", content) == expected
     assert cache.clear() == entry.size
-
-
-def test_a_run_notices_an_upgrade_that_changes_its_text(bench, monkeypatch):
-    bench.write("corpus/b.html", made.page(PARAGRAPHS))
-    run = bench.train(*STEADY, "train.steps=1")
-    monkeypatch.setattr(
-        extraction_check, "library_versions", lambda: kinds.library_versions() | {"lxml": "99"}
-    )
-    assert "lxml was" in bench.cli("resume", run, "train.steps=2").err
-    plan = json.loads((run / "plan.json").read_text())
-    plan["data.train"][0]["extraction"]["digests"]["b.html"] = "as the old library read it"
-    (run / "plan.json").write_text(json.dumps(plan))
-    bench.cli("resume", run, "train.steps=3").refused("upgrade", "b.html", "--replan")
-    assert bench.cli("resume", run, "train.steps=3", "--replan").code == 0
-
-
-def test_a_run_of_the_release_keeps_the_files_that_it_had(bench):
-    expected = column(bench.train(*STEADY, "train.steps=3", "run=runs/alone"), "batch")
-    page = bench.write("corpus/b.html", made.page(PARAGRAPHS))
-    run = bench.train(*STEADY, "train.steps=1", "data.version=2")
-    lmstream.resume(run, ["train.steps=3"])
-    assert column(run, "batch") == expected
-    assert [type(each) for each in read_all(page, version=2)] == [Text]
-    assert read_all(page, version=2)[0].content.startswith("<html>")

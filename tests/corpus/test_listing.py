@@ -57,28 +57,6 @@ def test_a_hub_dataset_trains_on_its_train_split_and_is_evaluated_on_its_test_sp
     assert bench.cli("resume", "train.steps=2").code == 0
 
 
-def test_a_run_of_the_first_data_version_keeps_its_files_and_is_warned_of_them(bench, dataset):
-    bench.write("ds/more.txt", POINTER)
-    bench.write("ds/2001.03", LATIN[0])
-    run = bench.train(*QUICK, "data.train=ds", "data.eval=ds/data", "data.version=1")
-    assert planned(run) == ["README.md", TEST, TRAIN, "more.txt"]
-    plan = json.loads((run / "plan.json").read_text())
-    released = ("name", "weight", "piece_bytes", "window_pieces", "sample", "files")
-    plan["data.train"] = [{key: plan["data.train"][0][key] for key in released}]
-    (run / "plan.json").write_text(json.dumps(plan))
-    outcome = bench.cli("resume", "train.steps=2")
-    assert outcome.code == 0, outcome.err
-    for words in (
-        f"look like another split: {TEST}",
-        "look like documentation: README.md",
-        "look like git-lfs pointers: more.txt",
-        "a new run reads them: 2001.03",
-        "a new run leaves such files out",
-        "a new run takes only one split",
-    ):
-        assert words in outcome.err
-
-
 @pytest.mark.parametrize(
     ("names", "trained", "evaluated"),
     [

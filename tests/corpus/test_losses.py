@@ -24,15 +24,14 @@ def prepared(bench, *arguments):
     return bench.cli("prepare", *bench.settings(*arguments), "--json").json
 
 
-@pytest.mark.parametrize(("word", "encoding", "as_utf8"), [("学习", "gbk", "ѧϰ"), ("Её", "cp1251", "Ÿ")])
-def test_a_named_encoding_is_obeyed_unless_a_byte_order_mark_says_otherwise(bench, word, encoding, as_utf8):
+@pytest.mark.parametrize(("word", "encoding"), [("学习", "gbk"), ("Её", "cp1251")])
+def test_a_named_encoding_is_obeyed_unless_a_byte_order_mark_says_otherwise(bench, word, encoding):
     for name, content in [
         ("a.txt", word),
         ("a.jsonl", samples.json_lines([word])),
         ("a.csv", samples.table([word])),
     ]:
         assert texts(bench.write(name, content.encode(encoding)), encoding=encoding) == [word]
-        assert texts(bench.folder / name, encoding=encoding, version=1) == [as_utf8]
         for marked in ("utf-8-sig", "utf-16"):
             assert texts(bench.write(name, content.encode(marked)), encoding=encoding) == [word]
     archive = bench.write("a.tar", samples.tar_of({"1.json": f'"{word}"'.encode(encoding), "1.txt": b"text"}))
@@ -47,8 +46,6 @@ def test_utf8_among_files_in_a_code_page_is_warned_of(bench):
     report = prepared(bench, "data.encoding=cp1251")
     assert (report["texts"], report["rejected_texts"]) == (3, 0)
     assert "c.txt: valid UTF-8, but read as cp1251" in report["warnings"][0]
-    [warning] = prepared(bench, "data.encoding=cp1251", "data.version=1")["warnings"]
-    assert "c.txt: read as UTF-8 under data.version=1; a new run obeys" in warning
 
 
 def test_utf8_after_a_long_english_beginning_is_warned_of(bench):
@@ -62,8 +59,8 @@ def test_utf8_after_a_long_english_beginning_is_warned_of(bench):
 
 
 def test_predict_reads_a_file_as_the_run_read_its_own(bench, task_settings):
-    run = bench.train(*task_settings("classify"), *QUICK, "data.encoding=cp1251", "data.version=1")
-    outcome = bench.cli("predict", run, bench.write("ask.txt", "Привет\n"))
+    run = bench.train(*task_settings("classify"), *QUICK, "data.encoding=cp1251")
+    outcome = bench.cli("predict", run, bench.write("ask.txt", "Привет\n".encode("cp1251")))
     assert json.loads(outcome.out)["text"] == "Привет"
 
 
@@ -86,8 +83,6 @@ def test_one_corrupt_file_of_ten_is_a_tenth_of_the_text(bench, place):
     outcome = bench.cli("train", *bench.settings(*QUICK, "data.train=packed"))
     outcome.refused("3.jsonl.gz", "data.max_bad_fraction")
     assert float(re.search(r"([\d.]+)% of the text read", outcome.err)[1]) == pytest.approx(10, abs=0.6)
-    before = prepared(bench, "data.train=packed", "data.version=1")
-    assert before["rejected_share"] < 0.05 and "a new run counts it in full" in str(before["warnings"])
 
 
 def test_a_damaged_member_of_an_archive_counts_with_its_bytes(bench):
@@ -144,8 +139,7 @@ def test_files_that_are_rewritten_at_the_same_size_stop_a_resume(bench):
     plan["data.train"] = [{key: plan["data.train"][0][key] for key in released}]
     (run / "plan.json").write_text(json.dumps(plan))
     bench.write("corpus/a.txt", tiny.prose(3000)[::-1])
-    outcome = bench.cli("resume", "train.steps=3")
-    assert (outcome.code, "has been rewritten since this run began" in outcome.err) == (0, True)
+    bench.cli("resume", "train.steps=3").refused("the same names and sizes, but other content")
 
 
 def test_a_copied_corpus_resumes_without_a_warning(bench):

@@ -105,17 +105,10 @@ def test_every_encoding_gives_the_same_text_or_names_the_setting(name, encoding)
     content = (verse if name == "a.txt" else samples.TEXT_FORMATS[name]([verse])).encode(encoding)
     if encoding.startswith("utf"):
         assert contents(name, content) == contents(name, content, encoding=encoding) == [verse]
-        assert contents(name, content, encoding="cp1252", version=1) == [verse]
     else:
         [bad] = read(name, content)
         assert name in bad.problem and "data.encoding" in bad.problem
         assert contents(name, content, encoding=encoding) == [verse]
-
-
-def test_in_the_first_data_version_a_code_page_never_spoils_utf8_nor_damaged_utf8():
-    assert contents("a.txt", VERSE, encoding="cp1251", version=1)[1:] == [VERSE]
-    [bad] = read("a.txt", VERSE.encode() + b"\xff", encoding="cp1251", version=1)
-    assert "a.txt, line 10" in bad.problem
 
 
 def test_the_error_for_a_code_page_gives_an_example_and_no_guess():

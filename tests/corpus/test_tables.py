@@ -54,13 +54,12 @@ def test_only_a_true_header_or_title_is_passed_over(tmp_path, content, options, 
     assert read(tmp_path, content, **options) == (expected, [])
 
 
-@pytest.mark.parametrize(
-    ("version", "words"), [(2, "3 bad texts skipped"), (1, "lose rows uncounted (a.csv)")]
-)
-def test_the_start_of_a_run_tells_of_rows_above_such_a_cell(bench, version, words):
+def test_the_start_of_a_run_tells_of_rows_above_such_a_cell(bench):
     path = bench.write("a.csv", f"one\ntwo\nText\n{tiny.prose(600)}")
-    settings = [f"data.train={path}", "data.short_texts=pack", *["data.version=1"] * (version == 1)]
-    assert words in "".join(bench.cli("check", *bench.settings(*settings), "--json").json["warnings"])
+    settings = [f"data.train={path}", "data.short_texts=pack"]
+    assert "3 bad texts skipped" in "".join(
+        bench.cli("check", *bench.settings(*settings), "--json").json["warnings"]
+    )
 
 
 @pytest.mark.parametrize("name", ["a.feather", "a.parquet"])

@@ -94,14 +94,6 @@ def test_copies_that_are_trained_on_are_measured_and_said(bench):
     assert an_epoch(bench, f"data.train={corpus}")[2] == ""
 
 
-def test_a_run_of_the_first_data_version_keeps_its_batches_and_is_warned(bench):
-    path = texts_file(bench, "twice.jsonl", TEXTS * 2)
-    evaluated, trained, said = an_epoch(bench, f"data.train={path}", "data.version=1")
-    everything = an_epoch(bench, f"data.train={path}", "eval.blocks=0")[1]
-    assert len(trained["tokens"]) + len(evaluated["tokens"]) == len(everything["tokens"])
-    assert "8 of the 8 evaluation blocks" in said and "a new run leaves such copies out" in said
-
-
 def test_a_passage_that_every_text_has_costs_no_blocks(bench):
     licence = tiny.prose(9, 77)
     path = texts_file(bench, "code.jsonl", [each for text in TEXTS * 1 for each in (licence, text)])

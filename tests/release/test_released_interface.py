@@ -18,14 +18,18 @@ INTENDED_CHANGES = {
     "lmstream.train(config=)": {"position": 1, "default": None},  # a model and data may be given in its place
     "lmstream.train: required parameters": [],
 }
+# Settings may still name it, which test_released_runs.py tries, but it has no value any more.
+RETIRED = {"default of data.version", "data.version=1"}
 
 
 def test_every_command_flag_setting_and_python_name_is_as_released():
     now = describe_interface()
     assert INTENDED_CHANGES.keys() <= set().union(*INTERFACES.values())
     for commit, facts in INTERFACES.items():
-        assert [name for name in facts if name not in now] == [], f"removed or renamed since {commit}"
-        changed = {name: now[name] for name, value in facts.items() if now[name] != value}
+        assert [name for name in facts if name not in {*now, *RETIRED}] == [], (
+            f"removed or renamed since {commit}"
+        )
+        changed = {name: now[name] for name, value in facts.items() if now.get(name, value) != value}
         assert changed == {name: INTENDED_CHANGES.get(name, facts[name]) for name in changed}, commit
 
 

@@ -2,18 +2,21 @@
 
 import json
 import os
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
 
-from lmstream.run.directory import RunDirectory
-from lmstream.run.journal import Journal
-from tests.kit import journal, records, stored_status
-from tests.release.pinned import CASES, EXPORTS, RELEASE_OF, name_of
+import lmstream
+from lmstream.data.shard import unpack
+from lmstream.evaluation.eval_set import Leakage
+from tests.kit import column, journal, records, stored_status
+from tests.release.pinned import CASES, EXPORTS, FIXTURES, RELEASE_OF, name_of
 from tools.checks.pin_release import compared_fields, dropout_mask, load_whole, weight_norms
 from tools.checks.public_interface import field_names
 
-HALF_FINISHED = [case for case in CASES if case not in ("mirror", "shards", "finished")]
+# "replan" trained on its held-out text, so today's rules give it other blocks. It has a test of its own.
+HALF_FINISHED = [case for case in CASES if case not in ("mirror", "shards", "finished", "replan")]
 # Another make of CPU rounds differently. A lost optimizer state moves the losses by far more.
 ROUNDING = {"causal-fp16": 1e-3, "qwen3_moe-adamw8bit": 2e-4}
 # On resuming Qwen 3.5, a0cfeeb took another tokenizer for the retain set. For each value that it gave then,
@@ -60,8 +63,10 @@ def assert_resumed_unchanged(outcome, run, case, journal_before):
     # A run that began again from its base model would give the same losses.
     assert f"step-{CASES[case]['step']:08d}" in outcome.out
     assert journal(run)[: len(journal_before)] == journal_before
+    upgrade, *later = journal(run)[len(journal_before) :]
+    assert (upgrade["kind"], upgrade["step"], upgrade["differs"]) == ("reading", CASES[case]["step"], False)
     # On other hardware there is a new entry, with no settings.
-    changes = [entry.get("settings") for entry in journal(run)[len(journal_before) :]]
+    changes = [entry.get("settings") for entry in later]
     assert [each for each in changes if each != {}] == CASES[case].get("changes", [])
     assert_went_on_as_the_release(run, case)
 
@@ -75,7 +80,7 @@ def test_a_released_run_resumes_with_the_same_batches_and_losses(bench, released
     assert_resumed_unchanged(bench.cli("resume", run), run, case, before)
 
 
-@pytest.mark.parametrize("case", ["causal-fp16", "classify", "replan", "wsd", "replay", "qwen3_moe-nf4"])
+@pytest.mark.parametrize("case", ["causal-fp16", "classify", "wsd", "replay", "qwen3_moe-nf4"])
 def test_the_original_command_resumes_a_released_run_and_changes_no_setting(bench, released, case):
     run = released(case, with_base_models=True)
     before = journal(run)
@@ -138,15 +143,87 @@ def test_a_released_lora_run_keeps_its_base_in_fp32_in_any_precision(bench, rele
     assert (outcome.code, "frozen in fp32" in outcome.out) == (0, True), outcome.out + outcome.err
 
 
-def test_a_released_run_keeps_the_first_data_version_and_a_new_run_takes_the_newest(bench, released):
-    run = released("lora", with_base_models=True)
-    assert Journal(RunDirectory.at(run)).config.data.version == 1
-    bench.cli("resume", run, "data.version=2").refused("cannot change data.version")
-    assert bench.cli(*CASES["lora"]["command"], "run=new", "train.steps=1").code == 0
-    assert Journal(RunDirectory.at("new")).config.data.version == 3
-
-
-def test_the_original_command_still_works_after_one_that_named_the_data_version(bench, released):
-    released("classify", with_base_models=True)
-    assert bench.cli(*CASES["classify"]["command"], "data.version=1").code == 0
+def test_settings_that_name_the_data_version_still_load(bench, released):
+    run = released("wsd", with_base_models=True)
+    assert "version: 3" in (run / "config.yaml").read_text()
+    assert lmstream.load_config(run / "config.yaml").data.block_size == 16
+    released("classify")
+    outcome = bench.cli(*CASES["classify"]["command"], "data.version=1")
+    assert (outcome.code, outcome.err.count("data.version=1 has no effect")) == (0, 1)
     assert "already finished" in bench.cli(*CASES["classify"]["command"]).out
+
+
+def with_a_test_split(run):
+    """Names are in no block, and these keep the files' order: the release would have stored just this."""
+    for old, new in [("a.txt", "test.txt"), ("b.txt", "train.txt")]:
+        Path("corpus", old).rename(Path("corpus", new))
+        (run / "plan.json").write_text((run / "plan.json").read_text().replace(f'"{old}"', f'"{new}"'))
+
+
+def sources_of(bench, run, step):
+    blocks = bench.cli("peek", run, "--step", step, "--json").json["blocks"]
+    return {name for block in blocks for name in block["sources"]}
+
+
+@pytest.mark.parametrize("case", ["lora", "masked"])
+def test_a_run_that_trained_on_its_test_split_goes_on_without_it(bench, released, case):
+    run, step, expected = released(case), CASES[case]["step"], CASES[case]["records"]
+    with_a_test_split(run)
+    history, evaluation_set = records(run), (run / "evaluation.tar").read_bytes()
+    bench.cli("peek", run, "--step", step + 1).refused("lmstream resume")
+    outcome = bench.cli("resume", run)
+    assert (outcome.code, outcome.err.count("it goes on without test.txt")) == (0, 1), outcome.err
+    assert f"step-{step:08d}" in outcome.out
+    assert set().union(*(sources_of(bench, run, each) for each in range(step + 1, 13))) == {"train.txt"}
+    assert (records(run)[:step], (run / "evaluation.tar").read_bytes()) == (history, evaluation_set)
+    assert column(run, "lr") == pytest.approx([each["lr"] for each in expected if each["kind"] == "train"])
+    assert column(run, "epoch")[step - 1] < column(run, "epoch")[step] <= 1
+    Path("corpus/test.txt").unlink()
+    again = bench.cli("resume", run, "train.steps=13")
+    assert (again.code, "test.txt" in again.err) == (0, False), again.err
+    assert [entry["differs"] for entry in journal(run) if entry["kind"] == "reading"] == [True]
+
+
+def test_the_mirror_of_such_a_run_is_still_known_as_its_own(bench, released):
+    with_a_test_split(released("mirror").with_name("mirror"))
+    outcome = bench.cli(*CASES["mirror"]["command"], "run=elsewhere")
+    assert (outcome.code, "it goes on without test.txt" in outcome.err) == (0, True), outcome.err
+
+
+def test_a_replanned_run_of_the_first_release_stops_training_on_its_held_out_text(bench, released):
+    run = released("replan")
+    outcome = bench.cli("resume", run)
+    assert (outcome.code, outcome.err.count("has other blocks")) == (0, 1), outcome.err
+    lmstream.resume(run, ["train.steps=14", "train.batch_size=100"])
+    epoch = [block["tokens"] for block in bench.cli("peek", run, "--step", 14, "--json").json["blocks"]]
+    assert len(epoch) == 45
+    for held_out in unpack(run / "evaluation.tar")[0]["tokens"].tolist():
+        halves = held_out[:8], held_out[8:]
+        assert not any(block[start : start + 8] in halves for block in epoch for start in range(9))
+
+
+def test_that_run_differs_from_the_release_in_nothing_else(bench, released, monkeypatch):
+    run = released("replan", with_base_models=True)
+    before = journal(run)
+    monkeypatch.setattr(Leakage, "__call__", lambda self, piece, shard: self.held_out(piece, shard))
+    assert_resumed_unchanged(bench.cli(*CASES["replan"]["command"]), run, "replan", before)
+
+
+def test_a_released_run_takes_in_the_files_that_it_could_not_read_and_no_others(bench, released):
+    run = released("lora")
+    Path("corpus/2001.03").write_text(Path("corpus/a.txt").read_text()[::-1])
+    Path("corpus/c.txt").write_text("The release would have read this.")
+    bench.cli("resume", run).refused("c.txt is new", "--replan")
+    Path("corpus/c.txt").unlink()
+    outcome = bench.cli("resume", run, "train.steps=24")
+    assert (outcome.code, "it goes on with 2001.03" in outcome.err) == (0, True), outcome.err
+    assert column(run, "batch")[5] == CASES["lora"]["records"][6]["batch"], "its window is as it was"
+    assert any("2001.03" in sources_of(bench, run, step) for step in range(6, 25))
+
+
+def test_a_released_loader_s_state_gives_the_release_s_next_batch(released):
+    released("wsd", with_base_models=True)
+    pinned = json.loads((FIXTURES / "a0cfeeb/loader.json").read_text())
+    loader = lmstream.DataLoader(pinned["settings"])
+    loader.load_state_dict(pinned["state"])
+    assert next(loader)["input_ids"].tolist() == pinned["next"]

@@ -2,33 +2,14 @@
 
 import json
 
-from lmstream.corpus.conversations import ConversationParser
-from lmstream.corpus.decoding import Codec
-from lmstream.corpus.labelled import LabelledParser
-from lmstream.corpus.questions import QuestionParser
-from lmstream.corpus.records import ReadOptions
 from lmstream.data.counts import Counts
 from lmstream.formats import SeedTag
 from lmstream.tasks.special_tokens import SpecialTokens
 from lmstream.training.loss_health import SPIKE
 
 
-def test_the_reprs_in_cache_keys_and_portable_shards():
-    parsers = [LabelledParser("a", None, "b"), QuestionParser(), ConversationParser(version=2)]
-    values = [
-        ReadOptions(version=2),
-        *parsers,
-        Codec.detect(b"text", ReadOptions()),
-        SpecialTokens([1], [], [3], [0]),
-    ]
-    assert list(map(repr, values)) == [
-        "Reading(text_field='text', split='file', encoding=None, shape=None, version=2)",
-        "LabelledShape(text_field='a', pair_field=None, label_field='b')",
-        "QuestionShape(answered=True)",
-        "ConversationShape(answered=True, list_field=None, version=2)",
-        "Codec(name='utf-8', legacy=None, bare_returns=False, binary=False, doubt='')",
-        "Frame(before=[1], between=[], after=[3], types=[0])",
-    ]
+def test_the_repr_in_portable_shards():
+    assert repr(SpecialTokens([1], [], [3], [0])) == "Frame(before=[1], between=[], after=[3], types=[0])"
 
 
 def test_the_seed_tags_and_the_spike_sentence():

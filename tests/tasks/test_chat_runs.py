@@ -14,7 +14,7 @@ from lmstream.tasks.chat import ChatTask
 from lmstream.tasks.masked import MaskedTask
 from tests.kit import edit_weights, stored_status
 from tools import tiny, tiny_tasks
-from tools.checks.chat_forms import CONVERSATIONS, as_openai, as_sharegpt, call, say
+from tools.checks.chat_forms import call, say
 from tools.tiny_tasks import CHATML, conversations
 
 END_OF_TURN = tiny.VOCABULARY + 1
@@ -141,19 +141,6 @@ def test_running_text_that_the_tokenizer_cannot_spell_is_counted(bench, bert):
     bench.write("corpus/a.txt", "good bad gold 语 " * 200)
     found = bench.cli("prepare", *bench.settings("task=masked", f"model.name={bert}"), "--json").json
     assert f"25.0% {NOT_LEARNED}:\n  25.0% lost in the tokenizer" in "".join(found["warnings"])
-
-
-def test_a_run_of_version_1_keeps_its_targets_and_is_told_what_is_wrong_with_them(bench, task_settings):
-    tide = CONVERSATIONS[3]
-    alpaca = {"instruction": "a", "output": "b"}
-    records = [exchange("Wrong", weight=0), as_openai(tide), as_sharegpt(tide), alpaca]
-    settings = [*task_settings("chat", records), "data.version=1", "data.max_bad_fraction=1", *QUICK]
-    bench.train(*settings, "eval.blocks=0", "train.batch_size=3")
-    for cause in ["the weight 0", "encoded twice", "function_call", "Alpaca", "without the tool call"]:
-        [warning] = [each for each in stored_status(bench.run)["warnings"] if cause in each and "=1" in each]
-        assert "a new run corrects that" in warning
-    shown = bench.cli("peek", bench.run, "--step", 1).out
-    assert "⟦Wrong<|im_end|>⟧" in shown and "⟦<|im_end|>⟧" in shown and "observation\n" in shown
 
 
 def zeros(table):

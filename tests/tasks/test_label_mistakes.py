@@ -14,7 +14,6 @@ from lmstream.data.shard import read_shard
 from lmstream.model.spec import load_model_spec
 from lmstream.progress import no_progress
 from lmstream.tasks.build import resolve_task
-from tests.kit import stored_status
 
 SCORES = ["4.25", "3.5", "1", "2.125", "-0.5", "4.0", "3.5", "1.75"]
 LATE = [*["bad", "good"] * 1000, "late", "late"]
@@ -69,12 +68,6 @@ def test_commas_that_may_be_something_else_are_not_taken_for_decimals(bench, tab
     prices = table(["950", "1,250", "12,000"] * 3)
     assert 'scores.csv, line 3: the label "1,250" has become a class' in resolved_int(bench, *prices)[1]
     bench.cli("prepare", *bench.settings(*prices, "data.labels=regression")).refused("1.250 or 1250")
-
-
-def test_a_run_of_the_first_data_version_keeps_its_classes_and_is_warned(bench, table):
-    run = bench.train(*table(["4,25", "3,5"] * 4), *QUICK, "data.version=1")
-    assert json.loads((run / "model/config.json").read_text())["id2label"] == {"0": "3,5", "1": "4,25"}
-    assert str(stored_status(run)["warnings"]).count("a new run learns a regression") == 1
 
 
 @pytest.mark.parametrize(

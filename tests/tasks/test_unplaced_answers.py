@@ -5,7 +5,7 @@ import json
 import pytest
 
 from lmstream.tasks.qa_metrics import squad_scores
-from tests.kit import records, stored_status
+from tests.kit import records
 from tools.tiny_tasks import as_lines, questions
 
 QUICK = ["train.steps=1", "sample.every=off"]
@@ -39,15 +39,13 @@ def test_it_is_scored_as_by_the_official_script_and_adds_no_loss(bench, task_set
     assert [alone(rows[2])[name] for name in ("loss", "loss_low", "exact_match")] == [None, None, 1]
 
 
-@pytest.mark.parametrize("version", [2, 1])
-def test_it_is_held_out_like_any_other_but_never_trained_on(bench, task_settings, version):
+def test_it_is_held_out_like_any_other_but_never_trained_on(bench, task_settings):
     rows = [unplaced(row) if number % 2 else row for number, row in enumerate(questions(160, words=6))]
     settings = [*task_settings("qa", rows), *QUICK, "train.batch_size=200"]
-    run = bench.train(*settings, *["data.version=1"] * (version == 1))
+    run = bench.train(*settings)
     blocks, scored = bench.cli("peek", run, "--step", 1, "--json").json["blocks"], records(run, "eval")[-1]
     assert all(block["answer"] for block in blocks)
-    warned = "a new run scores them" in str(stored_status(run)["warnings"])
-    assert (scored["questions"], warned) == ((8, False) if version == 2 else (4, True))
+    assert scored["questions"] == 8
     assert 72 < len(blocks) < 80
 
 

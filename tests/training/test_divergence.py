@@ -49,7 +49,7 @@ def poisoned(bench, spec):
 @pytest.fixture
 def in_order(bench, monkeypatch):
     """Writes a corpus that trains in the order written, as one large archive does."""
-    monkeypatch.setattr(corpora, "new_plan", lambda files, version: Plan(files, 1500, 1, version))
+    monkeypatch.setattr(corpora, "new_plan", lambda files: Plan(files, 1500, 1))
     (bench.corpus / "a.txt").unlink()
 
     def write(*texts):

@@ -195,6 +195,19 @@ configs:
 """
 
 
+def test_a_run_from_before_cards_were_read_goes_on_with_the_card_s_files(bench, hub, monkeypatch):
+    files = {"en/a-0.txt": TEXT, "ru/a.txt": tiny.prose(3000, 1, tiny.CYRILLIC).encode()}
+    hub.commit(REPO, files | {"README.md": CARD})
+    with monkeypatch.context() as earlier:
+        earlier.setattr("lmstream.corpus.listing.find_dataset", lambda *_: None)
+        earlier.setattr("lmstream.training.build.reading_rules", lambda: None)
+        run = bench.train(*QUICK, "train.steps=1", f"data.train={URL}")
+    outcome = bench.cli("resume", run, "train.steps=2", "train.batch_size=64")
+    assert (outcome.code, "it goes on without ru/a.txt" in outcome.err) == (0, True), outcome.err
+    blocks = bench.cli("peek", run, "--step", 2, "--json").json["blocks"]
+    assert {name for block in blocks for name in block["sources"]} == {"en/a-0.txt"}
+
+
 def test_a_dataset_by_name_gives_one_configuration_and_split_at_one_commit(bench, hub):
     def names(suffix, setting="data.train", **options):
         return [file.name for file in list_corpus(setting, URL + suffix, **options).files]
@@ -207,7 +220,6 @@ def test_a_dataset_by_name_gives_one_configuration_and_split_at_one_commit(bench
     assert names("", "data.eval") == names("::validation") == ["en/b.txt"]
     assert names(":ru") == ["ru/test.txt"]
     assert (names(":uk"), names(":uk:test")) == (["train.txt"], ["test.txt"])
-    assert "en/b.txt" in names("", version=2)
     bench.cli("prepare", *bench.settings(f"data.train={URL}:de")).refused("no configuration de", "en, ru")
     bench.cli("prepare", *bench.settings(f"data.train={URL}:en:test")).refused("no split test", "validation")
 

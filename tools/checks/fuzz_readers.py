@@ -94,7 +94,6 @@ def fuzz(inputs: int, seed: int) -> tuple[Counter[str], list[str]]:
             reading = ReadOptions(
                 split=chance.choice(["file", "paragraph", "line"]),
                 encoding=chance.choice([None, None, "cp1251", "gbk", "utf-16"]),
-                version=chance.choice([1, 2, 2]),
             )
             piece_bytes, started = chance.choice([256, 1024, 1 << 20]), time.monotonic()
             try:
