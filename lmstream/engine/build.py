@@ -27,6 +27,7 @@ from lmstream.model.layers import layers_of
 from lmstream.model.loss import NO_TARGET
 from lmstream.model.placement import WeightFormat
 from lmstream.model.quantized import check_bitsandbytes
+from lmstream.model.saving import check_layout
 from lmstream.model.spec import ModelSpec, load_model_spec
 from lmstream.model.transfer import PROBE_ROWS, ProbeBatch, match_frequencies, token_weights
 from lmstream.model.types import PreTrainedModel
@@ -59,7 +60,10 @@ def load_weights(
     if checkpoint:  # the run's own adapters are trained further; only a base model's are merged on loading
         task = replace(task, spec=replace(task.spec, adapter=None))
     with device.explaining_oom(config.model.name, USE_LESS_MEMORY), gc_paused():  # it imports much
-        return task.load(config.model.dropout, new_head=not checkpoint)
+        model = task.load(config.model.dropout, new_head=not checkpoint)
+    if not checkpoint:
+        check_layout(model, config.model.name)
+    return model
 
 
 def build_engine(

@@ -138,7 +138,8 @@ class Engine:
                 if number == len(micro_batches):
                     self.parallel.before_last_pass()
                 self.loss_fn.factor = factor * self.parallel.shards * bool(part)
-                outputs = self._forward(inputs)
+                with self._forward_context(inputs) as tensors:
+                    outputs = self._forward(tensors)
                 loss = self._backward(outputs)
                 if part:
                     losses.append(loss)
@@ -151,7 +152,8 @@ class Engine:
         micro_batches, found = self._split(blocks, micro_batch), []
         with torch.no_grad(), self._passes(False, len(micro_batches), show):
             for _, part in micro_batches:
-                outputs = self._forward(self._collate(part or rows(blocks, 0, 1)))
+                with self._forward_context(self._collate(part or rows(blocks, 0, 1))) as tensors:
+                    outputs = self._forward(tensors)
                 found += [{name: each.tolist() for name, each in outputs.items()}] if part else []
         found = [each for shares in self.dist.all_gather(found, "outputs") for each in shares]
         if not found:
@@ -201,7 +203,9 @@ class Engine:
         """Runs one forward and backward pass over all of `blocks`, and discards the gradient."""
         self.loss_fn.factor = 1 / blocks["tokens"].size
         with self._passes(True, 2, show):
-            self._backward(self._forward(self._collate(blocks)))
+            with self._forward_context(self._collate(blocks)) as tensors:
+                outputs = self._forward(tensors)
+            self._backward(outputs)
         self.device.synchronize()
         self.parallel.zero_grad()
 
@@ -211,8 +215,9 @@ class Engine:
         with (
             torch.autograd.graph.saved_tensors_hooks(lambda saved: sizes.append(saved.nbytes), _never),
             self._passes(True, 1, show, measuring=True),
+            self._forward_context(self._collate(blocks)) as tensors,
         ):
-            self._forward(self._collate(blocks))
+            self._forward(tensors)
         self.parallel.zero_grad()
         return sum(sizes)
 
@@ -294,15 +299,30 @@ class Engine:
             self._has_compiled_layers = True
         self.compiled = wanted
 
-    def _forward(self, inputs: Arrays) -> Tensors:
+    @property
+    def _forward(self) -> Callable[[Tensors], Tensors]:
         """The task's forward pass, from collated inputs to its outputs."""
+        return self.parallel.wrap(partial(self.task.forward, self.model, self.loss_fn))
+
+    @contextmanager
+    def _forward_context(self, inputs: Arrays) -> Iterator[Tensors]:
+        """Sets autocast and the boundaries of packed texts for one pass. Yields `inputs` on the device."""
         self.loss_fn.positions = inputs.get("positions")
         packed = self.loss_fn.positions if self.loss_fn.packs else None
-        forward = self.parallel.wrap(partial(self.task.forward, self.model, self.loss_fn))
         with self.varlen.masks(packed, self.device), self.device.autocast():
-            return forward(self.device.to_tensors(inputs))
+            yield self.device.to_tensors(inputs)
+
+    def _check_ids(self, blocks: Arrays) -> None:
+        """A tokenizer may have special tokens that its model lacks. On a GPU, one would be a fatal assert."""
+        spec, rows = self.task.spec, self.model.get_input_embeddings().weight.shape[0]
+        if rows < spec.tokenizer.size and (highest := int(blocks["tokens"].max())) >= rows:
+            raise InputError(
+                f"the corpus holds {spec.tokenizer.decode([highest])}, a token that the model has no row for",
+                "take it out of the corpus, and go on with `lmstream resume --replan`",
+            )
 
     def _collate(self, blocks: Arrays) -> Arrays:
+        self._check_ids(blocks)
         one_width = self.compiled and self.task.fills_blocks  # each new width would be compiled again
         multiple = self.task.block_size if one_width else self.device.width_multiple
         return self.task.collate(blocks, multiple)

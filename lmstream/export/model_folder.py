@@ -18,6 +18,7 @@ from lmstream.checkpoint.store import read_state
 from lmstream.config.schema import Config
 from lmstream.device.device import DTYPES, is_out_of_memory
 from lmstream.device.host_memory import MappedFiles, trim_heap
+from lmstream.device.spill import Spill
 from lmstream.errors import InputError, LmstreamError
 from lmstream.model.dequantize import DEQUANTIZED_FROM
 from lmstream.model.placement import WeightFormat
@@ -179,11 +180,12 @@ def _write_verified(
 
     It frees `model`'s weights before loading the folder, so that only one model is ever in memory.
     """
+    keep = Spill(folder, model.num_parameters() * dtype.itemsize)
     if hasattr(model, "merge_adapters"):
-        model.merge_adapters(dtype)
+        model.merge_adapters(dtype, keep)
     files = MappedFiles()
     for each in _weights_to_round(model, dtype):
-        stored, each.data = each.data, each.data.to(dtype)
+        stored, each.data = each.data, keep(each.data.to(dtype))
         files.release(stored)
     for each in (buffers := [each for each in model.buffers() if each.dtype == dtype]):
         each.data = each.data.float()  # as `map_weights` will have them

@@ -1,7 +1,6 @@
 """Models that are published in MXFP4 or FP8 are trained, saved and exported in bf16."""
 
 import copy
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,8 +13,9 @@ from lmstream.errors import InputError
 DEQUANTIZED_FROM = "lmstream_dequantized_from"  # a config.json entry that names the base model's format
 
 _METHODS = ("mxfp4", "fp8")
-_SCALE = re.compile(r"(_scales|_scale_inv|activation_scale|\.qscale_\w+)$")
 _BLOCK_SCALE = "_scale_inv"
+_SCALES = ("_scales", _BLOCK_SCALE, "activation_scale")
+_USE_ORIGINAL = "set model.name to the model that it was made from; lora.base=nf4 holds that in 4 bits"
 
 
 def without_quantization(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -43,43 +43,45 @@ def is_quantized(config: PreTrainedConfig) -> bool:
 
 def check_not_quantized(name: str, config: PreTrainedConfig) -> None:
     if quantization := _quantization(config):
-        raise InputError(
-            f"{name} is already quantized, with {_method(quantization)}",
-            "set model.name to the model that it was made from; lora.base=nf4 holds that in 4 bits",
-        )
+        raise InputError(f"{name} is already quantized, with {_method(quantization)}", _USE_ORIGINAL)
 
 
-def dequantized_headers(headers: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def dequantized_headers(model: str, headers: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Given a quantized model's tensors on the meta device, returns those that dequantizing makes of them."""
     found = {}
     for name, each in headers.items():
-        # DeepSeek calls the scale of `x.weight` just `x.scale`.
-        scaled = headers.get(f"{name.removesuffix('scale')}weight")
-        if _SCALE.search(name) or (scaled is not None and scaled.element_size() == 1):
+        if name.endswith(_SCALES):
             continue
         if name.endswith("_blocks"):  # MXFP4: a transposed matrix, in groups of two values a byte
             *experts, columns, groups, size = each.shape
-            name, each = name.removesuffix("_blocks"), each.new_empty(*experts, 2 * groups * size, columns)
-        elif each.dtype == torch.int8:  # FP4: two values a byte
-            each = each.new_empty(*each.shape[:-1], 2 * each.shape[-1])
-        is_packed = each.element_size() == 1 and each.dtype != torch.bool
-        found[name] = each.to(torch.bfloat16) if is_packed else each
+            shape = (*experts, 2 * groups * size, columns)
+            found[name.removesuffix("_blocks")] = each.new_empty(shape, dtype=torch.bfloat16)
+        elif not _is_packed(each):
+            found[name] = each
+        elif each.is_floating_point() and name + _BLOCK_SCALE in headers:
+            found[name] = each.to(torch.bfloat16)
+        else:  # transformers would load it without its scale, in silence
+            cause = f"{name} is not in FP8 with a {name}{_BLOCK_SCALE} beside it"
+            raise InputError(f"{model} is quantized in a form that cannot be undone: {cause}", _USE_ORIGINAL)
     return found
 
 
 def dequantize_tensor(name: str, stored: Mapping[str, Tensor], config: PreTrainedConfig) -> Tensor | None:
-    """Dequantizes a tensor that transformers does not load. Returns None if it is not in plain FP8."""
-    tensor, scales = stored.get(name), stored.get(name + _BLOCK_SCALE)
-    if tensor is not None and (tensor.element_size() > 1 or tensor.dtype == torch.bool):
+    """Dequantizes a tensor that transformers does not load. Returns None for one in MXFP4."""
+    tensor = stored.get(name)
+    if tensor is None or not _is_packed(tensor):
         return tensor
-    if tensor is None or scales is None or not (tensor.is_floating_point() and scales.is_floating_point()):
-        return None
-    scales = scales.float()
+    scales = stored[name + _BLOCK_SCALE]
+    scales = (scales - 127.0).exp2() if scales.dtype == torch.uint8 else scales.float()  # bytes are exponents
     if scales.numel() > 1:
         rows, columns = _quantization(config).get("weight_block_size") or (1, 1)
         scales = scales.repeat_interleave(rows, -2)[..., : tensor.shape[-2], :]
         scales = scales.repeat_interleave(columns, -1)[..., : tensor.shape[-1]]
     return (tensor.float() * scales).to(torch.bfloat16)
+
+
+def _is_packed(tensor: Tensor) -> bool:
+    return tensor.element_size() == 1 and tensor.dtype != torch.bool
 
 
 def _quantization(config: PreTrainedConfig) -> dict[str, Any]:

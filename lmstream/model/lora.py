@@ -4,7 +4,7 @@ import json
 import math
 import warnings
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -241,11 +241,14 @@ def load_with_peft(model: PreTrainedModel, folder: Path) -> tuple[Any, list[str]
     return adapted, list(report.unexpected_keys), list(report.missing_keys)
 
 
-def _merge(adapted: Any, folder: str, dtype: torch.dtype) -> None:
-    """Adds each adapter to its weight in fp32, and rounds the sum to `dtype`, one weight at a time."""
+def _merge(
+    adapted: Any, folder: str, dtype: torch.dtype, keep: Callable[[Tensor], Tensor] = lambda each: each
+) -> None:
+    """Adds each adapter to its weight in fp32, rounds the sum to `dtype`, and hands it to `keep`."""
     model, files = adapted.get_base_model(), MappedFiles()
     ties_others = model.config.model_type in _STAYS_TIED and model.config.tie_word_embeddings
-    with loading(f"the adapter {folder}", _ADAPTER_REMEDY), warnings.catch_warnings(action="ignore"):
+    explained = partial(loading, f"the adapter {folder}", _ADAPTER_REMEDY)
+    with warnings.catch_warnings(action="ignore"):
         for layer in _adapted_layers(model):
             weights = (
                 [layer.get_param()] if _is_on_parameter(layer) else [*layer.get_base_layer().parameters()]
@@ -253,14 +256,16 @@ def _merge(adapted: Any, folder: str, dtype: torch.dtype) -> None:
             stored = [each.data for each in weights if each.dtype != torch.float32]
             for each in weights:
                 each.data = each.data.float()
-            layer.merge()
+            with explained():
+                layer.merge()
             for each in weights:
-                each.data = each.data.to(dtype)
+                each.data = keep(each.data.to(dtype))
             for each in stored:
                 files.release(each)
         for layer in (each for each in model.modules() if hasattr(each, "trainable_tokens_delta")):
             layer.get_base_layer().to(dtype)  # or the trained rows would be rounded to the base's dtype
-        adapted.merge_and_unload()
+        with explained():
+            adapted.merge_and_unload()
     if ties_others:
         model.config.tie_word_embeddings = True
     del model.merge_adapters

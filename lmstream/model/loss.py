@@ -1,7 +1,7 @@
 """The cross-entropy of target tokens: from the model's own logits, or in chunks if that gives the same."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,11 +71,6 @@ class LossFn:
         """Returns the memory that computing the loss of so many tokens needs for a moment."""
         return 0
 
-    def _run_model(self, **inputs: Any) -> Any:
-        # On a GPU, transformers' search for packed texts either waits for it or ends in a dense mask.
-        with nullcontext() if "position_ids" in inputs else skip_packing_check():
-            return self.model(**inputs)
-
 
 @dataclass
 class ModelLoss(LossFn):
@@ -90,9 +85,11 @@ class ModelLoss(LossFn):
         if (self.auxiliary or self.adds_router_loss) and torch.is_grad_enabled() and len(indices):
             inputs |= _WITH_ROUTER if self.adds_router_loss else {}
             inputs["labels"] = labels.view_as(tokens).roll(self.shifted * 1, 1)
-            loss: Tensor = self._run_model(**inputs).loss
+            with _packing_check(inputs):
+                loss: Tensor = self.model(**inputs).loss
             return loss[None] * len(indices)
-        logits = self._run_model(**inputs).logits.flatten(0, 1).float()
+        with _packing_check(inputs):
+            logits = self.model(**inputs).logits.flatten(0, 1).float()
         return functional.cross_entropy(logits, labels, reduction="none").view_as(tokens).sum(dim=1)
 
     def temporary_bytes(self, tokens: int) -> int:
@@ -113,8 +110,8 @@ class ChunkedCrossEntropy(LossFn):
             captured.append(hidden)
             return hidden[:, :0]
 
-        with _mapping_input(layer, capture):
-            outputs = self._run_model(**inputs)
+        with _mapping_input(layer, capture), _packing_check(inputs):
+            outputs = self.model(**inputs)
         [(blocks, length, _)] = [each.shape for each in captured]
         hidden = captured[0].flatten(0, 1).index_select(0, indices)
         table = pad_vocabulary(layer.weight, _unwrapped(layer).bias, self.transform)
@@ -166,6 +163,11 @@ def choose_loss_fn(model: PreTrainedModel, fast: bool, shifted: bool) -> LossFn:
     why = "adds a term of its own to the loss" if auxiliary else "does more than lmstream's fast loss knows"
     fallback = f"a {type(model).__name__} {why}, so its own loss is used" if fast else None
     return ModelLoss(model, 1.0, fallback, auxiliary, shifted, router=router)
+
+
+def _packing_check(inputs: dict[str, Any]) -> AbstractContextManager[None]:
+    """On a GPU, transformers' search for packed texts either waits for it or ends in a dense mask."""
+    return nullcontext() if "position_ids" in inputs else skip_packing_check()
 
 
 def _unwrapped(layer: nn.Module) -> Any:

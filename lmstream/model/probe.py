@@ -43,7 +43,9 @@ class LogitProbe:
         rows = [tokenizer.pretrained(text)["input_ids"] for text in PROBE_TEXTS]
         width = min(_TOKENS, *map(len, rows))
         room = getattr(model.config.get_text_config(), "max_position_embeddings", 0) - width
-        added = added_ids(tokenizer)[::-1][: min(_ADDED_TOKENS, room) if room >= 0 else _ADDED_TOKENS]
+        known = model.get_input_embeddings().weight.shape[0]
+        added = [each for each in reversed(added_ids(tokenizer)) if each < known]
+        added = added[: min(_ADDED_TOKENS, room) if room >= 0 else _ADDED_TOKENS]
         # The last token stays, as BART and T5 classify by it.
         return cls.on(model, torch.tensor([[*ids[: width - 1], *added[::-1], ids[-1]] for ids in rows]))
 

@@ -11,10 +11,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from lmstream.errors import InputError
 from lmstream.formats import to_json
 from lmstream.model.layout import Layout
 from lmstream.model.spec import ModelSpec
-from lmstream.model.towers import attach_towers
+from lmstream.model.towers import attach_towers, detach_towers
 from lmstream.model.types import PreTrainedModel
 from lmstream.model.vocabulary import GENERATION
 from lmstream.model.weight_files import find_targets
@@ -45,13 +46,31 @@ def write_model(model: PreTrainedModel, spec: ModelSpec, folder: Path, dtype: to
     attach_towers(model)
     folder.mkdir(parents=True, exist_ok=True)
     if model.layout:
-        _write_tensors(_in_layout(model, model.layout), folder)
+        _write_tensors(_in_layout(model, model.layout, model.state_dict()), folder)
     else:
         model._weight_conversions = None  # gives the family's usual names, whatever the checkpoint's were
-        model.save_pretrained(folder, max_shard_size=FILE_BYTES)
+        state = {name: each for name, each in model.state_dict().items() if name not in model.absent_weights}
+        model.save_pretrained(folder, state_dict=state, max_shard_size=FILE_BYTES)
         (folder / GENERATION).unlink(missing_ok=True)
     config_to_save(model, spec, dtype).save_pretrained(folder)
     write_files(spec.side_files, folder)
+
+
+def check_layout(model: PreTrainedModel, name: str) -> None:
+    """Tries the export's renaming on shapes alone, so that a run cannot train for weeks and then fail it."""
+    if not model.layout:
+        return
+    carried = dict(model.carried)
+    attach_towers(model)
+    state = {key: each.to("meta") for key, each in model.state_dict().items()}
+    difference = model.layout.difference(dict(_in_layout(model, model.layout, state)))
+    detach_towers(model)
+    model.carried = carried
+    if difference:
+        raise InputError(
+            f"an export of {name} could not have the form of its files: {difference}",
+            "load it with transformers, save it with save_pretrained, and set model.name to that copy",
+        )
 
 
 def split_into_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
@@ -80,11 +99,13 @@ def name_files(sizes: Sequence[Mapping[str, int]]) -> tuple[list[str], dict[str,
     return names, {"model.safetensors.index.json": to_json(index, indent=2).encode()}
 
 
-def _in_layout(model: PreTrainedModel, layout: Layout) -> Iterator[tuple[str, Tensor]]:
+def _in_layout(
+    model: PreTrainedModel, layout: Layout, state: Mapping[str, Tensor]
+) -> Iterator[tuple[str, Tensor]]:
     """Yields the tensors under the base model's names. Fused ones are split, one layer at a time."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    state, targets = model.state_dict(), find_targets(model, layout.tensors)
+    targets = find_targets(model, layout.tensors)
     copies = {name: each.name for name, each in targets.items() if each.is_copy}
     yield from ((name, state[target]) for name, target in copies.items())
     yield from model.carried.items()
@@ -93,8 +114,15 @@ def _in_layout(model: PreTrainedModel, layout: Layout) -> Iterator[tuple[str, Te
     for name in sorted(state.keys() - set(copies.values())) if converted else ():
         layers[_LAYER.findall(name)[0]][name] = state[name]
     for layer in layers.values():
-        reverted = revert_weight_conversion(model, layer)
-        yield from ((name, each) for name, each in reverted.items() if name in converted)
+        for name, each in revert_weight_conversion(model, layer).items():
+            if name in converted:
+                yield name, _as_stored(each, layout.tensors[name].shape)
+
+
+def _as_stored(tensor: Tensor, shape: list[int] | None) -> Tensor:
+    """transformers transposes some experts only if their shape does not fit the model, and so never back."""
+    is_transposed = tensor.ndim > 1 and list(tensor.shape) != shape == list(tensor.mT.shape)
+    return tensor.mT if is_transposed else tensor
 
 
 def _write_tensors(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:

@@ -77,6 +77,8 @@ def settings_for(config: PreTrainedConfig, pretrained: PreTrainedTokenizerBase) 
     """Returns the config entries that must change for the model to use this tokenizer."""
     text = config.get_text_config()
     settings = {key: getattr(pretrained, key) for key in _ID_SETTINGS if hasattr(text, key)}
+    if text is not config and getattr(text, "pad_token_id", None) is not None and not pretrained.pad_token:
+        settings["pad_token_id"] = pretrained.eos_token_id  # Gemma 4 puts it in place of an image's tokens
     if config.model_type.startswith(POSITIONS_AFTER_PAD_ID):
         settings["pad_token_id"] = settings["pad_token_id"] or 0
         shift = settings["pad_token_id"] - text.pad_token_id

@@ -32,7 +32,7 @@ class WeightFiles:
     def of(cls, name: str, config: PreTrainedConfig) -> Self:
         paths = [each for each in hub.weight_files(name) if each.suffix != ".json"]
         headers = {key: each for path in paths for key, each in _load(path, "meta").items()}
-        return cls(paths, config, dequantized_headers(headers) if is_quantized(config) else headers)
+        return cls(paths, config, dequantized_headers(name, headers) if is_quantized(config) else headers)
 
     def read(self, names: Collection[str]) -> dict[str, Tensor]:
         """Returns copies of these tensors, without any that cannot be dequantized."""

@@ -29,6 +29,7 @@ from lmstream.model.types import PreTrainedModel
 from lmstream.model.vocabulary import with_settings
 from lmstream.model.weight_files import Target, WeightFiles, find_targets
 from lmstream.tokenizer import hub
+from lmstream.tokenizer.files import ROLES
 
 _DROPOUT_SETTING = re.compile(r"dropout|pdrop|layerdrop")
 _HALF_DTYPES = (torch.bfloat16, torch.float16)
@@ -44,6 +45,7 @@ class LoadReport:
     files: WeightFiles
     targets: Mapping[str, Target]  # by stored name; a tensor that the class has no place for is absent
     shapes: Mapping[str, torch.Size]  # of the model's tensors
+    tied: list[str]  # the further names of tied weights
     missing: list[str]  # the model's weights that the files lack, other than a tower's
     mismatched: list[str]  # those that the files hold in another shape
     missing_in_towers: list[str]  # some fine-tunes are published without their base's towers
@@ -61,6 +63,7 @@ def open_model(
     - `carried` has the tensors that never train, but that checkpoints and exports hold: those of towers, and
       those that transformers does not load.
     - `layout` lists the base model's tensors, unless the model is of another class than its base.
+    - `absent_weights` names those of a tower that the base model was published without.
     - `unused_weights` names the stored modules that are not carried, such as another task's head.
     - `missed_by_peft` names the adapters that peft alone would not have loaded.
     """
@@ -74,7 +77,7 @@ def open_model(
     else:
         stored = with_settings(config, source_vocab.settings) if source_vocab else config
         model, report = _load_pretrained(spec.name, auto_class, stored, new_head)
-    if spec.added_tokens and _count_embeddings(model, spec.name) >= min(spec.added_tokens):
+    if spec.added_tokens and _count_embeddings(model, spec.name) >= _rows_needed(spec):
         add_token_rows(model, spec.added_tokens)  # first, as an adapter may hold trained values for them
     if spec.adapter and not spec.from_scratch:
         missed = attach_adapters(model, spec.adapter)
@@ -84,7 +87,7 @@ def open_model(
         model = with_vocabulary(model, config, source_vocab, spec.tokenizer)
         _restore_fp32_buffers(model, auto_class)
     embeddings = _count_embeddings(model, spec.name)
-    if spec.tokenizer.size > embeddings:
+    if max(_rows_needed(spec) - 1, *spec.added_tokens, 0) >= embeddings:
         raise InputError(
             f"the tokenizer of {spec.name} has {spec.tokenizer.size:,} ids,"
             f" but the model has only {embeddings:,} embeddings",
@@ -94,6 +97,7 @@ def open_model(
     model.generation_config = GenerationConfig()
     model.auto_class, model.missed_by_peft = auto_class, missed
     model.new_weights = sorted([*report.missing, *report.mismatched]) if report else []
+    model.absent_weights = set(report.missing_in_towers) if report else set()
     model.layout, model.unused_weights = None, []
     detach_towers(model)
     if report:
@@ -132,6 +136,22 @@ def _restore_fp32_buffers(model: PreTrainedModel, auto_class: Any) -> None:
     for name, buffer in model.named_buffers():
         if buffer.dtype in _HALF_DTYPES:
             buffer.data = (buffer if name in stored else computed.get(name, buffer)).float()
+
+
+def _rows_needed(spec: ModelSpec) -> int:
+    """Counts the base's ids, without special ones at the end that text does not use.
+
+    The text-only Gemma 3 has no embedding for its tokenizer's last token, which stands for an image.
+    """
+    pretrained = spec.tokenizer.pretrained
+    in_use = {getattr(pretrained, f"{role}_id") for role in ROLES}
+    template = str(pretrained.chat_template)
+    tokens = pretrained.added_tokens_decoder.items()
+    unused = {number for number, each in tokens if each.special and each.content not in template} - in_use
+    size = min(spec.added_tokens, default=spec.tokenizer.size)
+    while size - 1 in unused:
+        size -= 1
+    return size
 
 
 def _count_embeddings(model: PreTrainedModel, name: str) -> int:
@@ -192,9 +212,14 @@ def map_weights(
     missing, in_towers = set(info["missing_keys"]), tower_tensors(find_towers(model)).keys()
     shapes = {key: each.shape for key, each in model.state_dict().items()}
     mismatched = [key for key, *_ in info["mismatched_keys"]]
+    tied = sorted(_tied_names(model))
     return model, LoadReport(
-        files, targets, shapes, sorted(missing - in_towers), mismatched, sorted(missing & in_towers)
+        files, targets, shapes, tied, sorted(missing - in_towers), mismatched, sorted(missing & in_towers)
     )
+
+
+def _tied_names(model: PreTrainedModel) -> set[str]:
+    return dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
 
 
 def _main_dtype(files: WeightFiles) -> torch.dtype:
@@ -225,7 +250,7 @@ def _restore_stored_dtypes(
 def _carry_the_rest(model: PreTrainedModel, source: Path, report: LoadReport) -> None:
     """Gives the model its base's layout, and the stored tensors that it has no place for."""
     files, state = report.files, model.state_dict()
-    for name in report.missing_in_towers:
+    for name in model.absent_weights:
         del model.carried[name]
     unloaded = files.headers.keys() - report.targets.keys()
     # A new head makes another class of model, whose names and tensors are not the base's.
@@ -242,10 +267,13 @@ def _carry_the_rest(model: PreTrainedModel, source: Path, report: LoadReport) ->
     model.carried |= files.read(unloaded - stale)
     lost = unloaded - model.carried.keys()
     model.unused_weights = sorted(lost)
-    if resized or lost or model.new_weights:
+    # An adapter that trains the head unties it. The export must then store it, though the base did not.
+    untied = (state.keys() & report.tied) - _tied_names(model)
+    if resized or lost or untied or model.new_weights:
         targets = find_targets(model, model.layout.tensors)
         reshaped = [name for name, each in targets.items() if each.name in {*resized, *report.mismatched}]
-        added = {name: state[name] for name in report.missing}
+        unstored = {*report.missing, *untied} - {each.name for each in targets.values()}
+        added = {name: state[name] for name in sorted(unstored)}
         model.layout = model.layout.changed(reshaped, added, lost)
 
 

@@ -3,22 +3,24 @@
 import json
 import shutil
 
+import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 import lmstream
+from lmstream.device import spill
 from lmstream.export.model_folder import ExportMismatchError, write_export
 from lmstream.model import saving
 from lmstream.model.spec import load_model_spec
 from lmstream.tasks.causal import CausalTask
 from lmstream.tokenizer.sample import TokenSample
-from tests.kit import STEADY, edit_weights, stored_tensors
+from tests.kit import STEADY, edit_weights, records, same_weights, stored_tensors
 from tests.model.test_exports import edit_json, spoil_saving
 from tests.published import assert_is_its_base_with_new_values
 from tools import tiny
-from tools.tiny_families import write_family
+from tools.tiny_families import tiny_config, write_family
 from tools.tiny_published import PUBLISHED, quantize_to_fp8, write_published
 
 QUICK = [
@@ -181,3 +183,103 @@ def test_a_tokenizer_that_differs_only_on_the_corpus_is_noticed(base, tmp_path, 
     write_export(task.load(), task.spec, "fp32", tmp_path / "unnoticed")
     with pytest.raises(ExportMismatchError, match="other ids: token"):
         write_export(task.load(), task.spec, "fp32", tmp_path / "out", sample=sample)
+
+
+def test_fp8_whose_scales_transformers_would_ignore_is_refused(bench, base):
+    def rename(weights):  # as vLLM's AutoFP8 names them
+        for name in [each for each in weights if each.endswith("_scale_inv")]:
+            weights[name.removesuffix("_inv")] = weights.pop(name)
+
+    edit_weights(quantize_to_fp8(write_published(base, "mistral3")), rename)
+    bench.cli("train", *bench.settings(f"model.name={base}")).refused("weight_scale_inv", "made from")
+
+
+@pytest.mark.parametrize("recipe", [[], ["lora.rank=2"]], ids=["whole", "lora"])
+def test_a_head_that_a_starting_adapter_has_untied_is_exported(bench, base, train, recipe):
+    tiny.write_model(base, "llama", tie_word_embeddings=True)
+    settings = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    adapted = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), settings)
+    head = adapted.get_output_embeddings().weight.data.normal_()
+    adapted.save_pretrained(bench.folder / "adapter")
+    train(f"model.name={bench.folder / 'adapter'}", "train.lr=1e-6", *recipe)
+    exported = transformers.AutoModelForCausalLM.from_pretrained(bench.run / "model")
+    torch.testing.assert_close(exported.lm_head.weight, head, rtol=0, atol=1e-5)
+
+
+def test_experts_that_are_published_transposed_go_out_so(base, bench, train):
+    def transpose(weights):
+        weights |= {name: each.mT.contiguous() for name, each in weights.items() if ".experts." in name}
+
+    config = tiny_config(transformers.Qwen3VLMoeConfig, "causal")
+    transformers.Qwen3VLMoeForConditionalGeneration(config).save_pretrained(base)
+    tiny.byte_level_tokenizer().save_pretrained(edit_weights(base, transpose))
+    train()
+    assert_is_its_base_with_new_values(bench.run / "model", base)
+
+
+def test_a_special_token_that_the_model_has_no_row_for_matters_only_in_the_corpus(bench, base, train):
+    """As in Gemma 3 of 1B."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.write_model(base, "llama"))
+    tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)
+    tokenizer.save_pretrained(base)
+    assert "left no logits" not in train().out
+    assert_is_its_base_with_new_values(bench.run / "model", base)
+    train("run=runs/added", "model.add_tokens=[harbour]")
+    assert len(stored_tensors(bench.folder / "runs/added/model")["lm_head.weight"]) == 402
+    corpus = bench.write("images.txt", "a <image_soft_token> " * 500)
+    settings = bench.settings(f"model.name={base}", f"data.train={corpus}", "run=runs/images")
+    bench.cli("train", *settings).refused("<image_soft_token>", "no row")
+
+
+def test_gemma_4_takes_a_tokenizer_without_a_pad_token(bench, base, train):
+    write_published(base, "gemma4")
+    tokenizer = tiny.byte_level_tokenizer()
+    tokenizer.add_tokens([f"word{each}" for each in range(30)])
+    tokenizer.save_pretrained(bench.folder / "tokenizer")
+    train(f"model.tokenizer={bench.folder / 'tokenizer'}", "model.embeddings=reuse")
+    tables = [each for name, each in stored_tensors(bench.run / "model").items() if "embed_tokens" in name]
+    assert list(map(len, tables)) == [430, 430]
+
+
+def test_a_new_head_brings_no_random_tower_with_it(bench, base, train, task_settings):
+    def strip(weights):
+        for name in [each for each in weights if ".visual." in each]:
+            del weights[name]
+
+    edit_weights(write_published(base, "qwen3_5"), strip)
+    train(*task_settings("classify"), f"model.name={base}")
+    assert not [name for name in stored_tensors(bench.run / "model") if "visual" in name]
+
+
+def test_an_export_that_does_not_fit_in_memory_goes_through_files(bench, base, train, monkeypatch):
+    write_published(base, "qwen3_5_moe")
+    train("lora.rank=2")
+    in_files = []
+
+    def write(model, *arguments):
+        ranges = [line.split()[0].split("-") for line in open("/proc/self/maps") if "(deleted)" in line]  # noqa: SIM115
+        for name, each in model.named_parameters():
+            if ".experts." in name:
+                in_files.append(any(int(a, 16) <= each.data_ptr() < int(b, 16) for a, b in ranges))
+        saving.write_model(model, *arguments)
+
+    monkeypatch.setattr(spill, "spare_memory", lambda: 0)
+    monkeypatch.setattr("lmstream.export.model_folder.write_model", write)
+    assert bench.cli("export", "--to", "out").code == 0
+    assert in_files == [True] * 4
+    assert same_weights(bench.folder / "out", bench.run / "model")
+    assert {each.name for each in (bench.folder / "out").iterdir()} == {
+        each.name for each in (bench.run / "model").iterdir()
+    }
+
+
+def test_a_base_whose_form_cannot_be_given_back_is_refused_before_training(bench, base):
+    def drop_prefix(weights):
+        for name in [each for each in weights if ".experts." in each]:
+            weights[name.removeprefix("model.")] = weights.pop(name)
+
+    edit_weights(write_published(base, "qwen3_moe"), drop_prefix)
+    bench.cli("train", *bench.settings(f"model.name={base}")).refused(
+        "could not have the form", "save_pretrained"
+    )
+    assert not records(bench.run)

@@ -14,6 +14,7 @@ from lmstream.corpus.plan import Plan
 from lmstream.data import corpora
 from lmstream.data.loader import Position
 from lmstream.data.source import SourcePosition
+from lmstream.engine import fp16_overflow
 from lmstream.training import rollback
 from lmstream.training.loss_health import NOT_FINITE, SPIKE, LossHealth
 from tests.kit import (
@@ -236,7 +237,8 @@ def test_rollbacks_count_as_futile_only_without_progress_between_them():
     assert rollback.failed_rollbacks([entry(100), entry(110), entry(150)], 9000) == 0
 
 
-def test_futile_rollbacks_never_eat_into_the_good_checkpoints(bench):
+def test_futile_rollbacks_never_eat_into_the_good_checkpoints(bench, monkeypatch):
+    monkeypatch.setattr(fp16_overflow.Fp32Modules, "_with_large_values", lambda _: [])  # the start misses it
     base = tiny.write_model(bench.folder / "base")
     edit_weights(
         base, lambda weights: weights["transformer.h.0.mlp.c_fc.bias"][:1].fill_(-1e5)
