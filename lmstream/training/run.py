@@ -4,6 +4,7 @@ import gc
 import hashlib
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from lmstream import disk
 from lmstream.checkpoint.store import read_state
@@ -15,6 +16,7 @@ from lmstream.distributed.context import DistContext
 from lmstream.errors import DivergenceError, DoesNotFitError, InputError
 from lmstream.export.card import ModelCard
 from lmstream.export.model_folder import write_export
+from lmstream.export.user_files import keep_user_files
 from lmstream.planning.report import append_plan
 from lmstream.run.journal import Entry
 from lmstream.run.request import ResolvedRequest
@@ -94,8 +96,13 @@ def _export(context: RunContext, task: Task, step: int) -> None:
     context.live.folder.check()  # if the run was renamed, the export would create the old folder again
     card = ModelCard(run, reporter.status, step, run.path.name)
     sample = TokenSample.read(run.token_sample)
+
+    def complete(folder: Path) -> None:
+        card.write(folder)
+        keep_user_files(run.model, folder, reporter.warn)
+
     report = write_export(
-        model, task.spec, dtype, run.model, task.stop_ids, reporter.keep_alive, card.write, sample
+        model, task.spec, dtype, run.model, task.stop_ids, reporter.keep_alive, complete, sample
     )
     report.log(context.request.config, reporter.info, reporter.warn)
     reporter.update(model_step=step)
