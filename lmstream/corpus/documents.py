@@ -1,26 +1,23 @@
 """Reads the records of a document, or of a web archive. `lmstream/documents/` extracts their text."""
 
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from lmstream import phrases
 from lmstream.corpus.csv_files import table_records
-from lmstream.corpus.decoding import HEAD_BYTES, Codec
+from lmstream.corpus.decoding import Codec
 from lmstream.corpus.decompress import CHUNK_BYTES, ChunkStream, ReadMeter
 from lmstream.corpus.plain_text import Section, plain_records
 from lmstream.corpus.records import BadFileError, BadRecordError, BadText, ReadOptions, Reason, Record, Text
 from lmstream.documents.kinds import BROKEN, MAX_BYTES, TOO_LARGE, UnreadableDocumentError
+from lmstream.documents.web_encoding import decode_page
 
 if TYPE_CHECKING:
     from fastwarc.warc import WarcRecord
 
 _DECODED = Codec("utf-8", None, cr_newlines=False, binary=False)
 _OVER_THE_SIZE = f"it has over {MAX_BYTES >> 20} MiB; split it"
-_CHARSET = re.compile(
-    rb"""<(?:meta\s[^>]*?charset|\?xml\s[^>]*?encoding)\s*=\s*["']?([\w-]+)""", re.IGNORECASE
-)
 _WARC_END = b"\r\n\r\n"  # of every record
 _WEB_KINDS = {"text/html": "html", "application/xhtml+xml": "html", "application/pdf": "pdf"}
 
@@ -58,14 +55,10 @@ def document_records(
 
 
 def _page_in_utf8(content: bytes, charset: str | None, options: ReadOptions) -> bytes:
-    """A page's declared charset takes the place of data.encoding, unless the page is valid UTF-8."""
-    from resiliparse.parse.encoding import map_encoding_to_html5
-
-    declared = found[1].decode() if (found := _CHARSET.search(content, 0, HEAD_BYTES)) else None
-    named = (map_encoding_to_html5(each, fallback_utf8=False) for each in (charset, declared) if each)
-    is_utf8 = len(content.decode(errors="ignore").encode()) == len(content)
-    encoding = None if is_utf8 else next(filter(None, named), options.encoding)
-    if (codec := Codec.detect(content, replace(options, encoding=encoding))).binary:
+    """Only a page that is not UTF-8 and names no encoding is read by data.encoding."""
+    if (text := decode_page(content, charset)) is not None:
+        return text.encode()
+    if (codec := Codec.detect(content, options)).binary:
         raise UnreadableDocumentError(BROKEN, "it is not text")
     try:
         return codec.validate("".join(codec.decode([content]))).encode()

@@ -9,11 +9,11 @@ from typing import Any
 from urllib.parse import unquote
 
 from lxml import etree
-from resiliparse.parse.encoding import bytes_to_str, detect_encoding
 
 from lmstream.documents.formulas import superscript
 from lmstream.documents.html import page_text
 from lmstream.documents.kinds import ENCRYPTED, Extraction, UnreadableDocumentError, count_characters
+from lmstream.documents.web_encoding import decode_page
 
 _ENCRYPTION = "META-INF/encryption.xml"
 _STRAY_AMPERSAND = re.compile(rb"&[a-zA-Z]\w*;|&(?![#\0])")
@@ -33,20 +33,15 @@ def epub_texts(content: bytes) -> Extraction:
         if path in map(unquote, locked):
             raise UnreadableDocumentError(ENCRYPTED, "it is locked by DRM; get a copy without")
         if "html" in item.get("media-type", ""):
-            chapter = page_text(_decoded(book.read(path)), has_menus=False)
+            if (html := decode_page(book.read(path))) is None:
+                raise ValueError(f"{path} is not UTF-8, and names no other encoding")
+            chapter = page_text(html, has_menus=False)
             left_out += chapter.left_out
             if "nav" in item.get("properties", "").split():
                 left_out += count_characters(chapter.texts[0])
             else:
                 chapters += chapter.texts
     return Extraction(["\n\n".join(filter(None, chapters))], left_out)
-
-
-def _decoded(chapter: bytes) -> str:
-    try:
-        return chapter.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return bytes_to_str(chapter, detect_encoding(chapter, from_html_meta=True) or "utf-8")
 
 
 def fb2_texts(content: bytes) -> Extraction:

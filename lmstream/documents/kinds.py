@@ -15,7 +15,7 @@ EXTRACTORS = {
 }
 # Raise this when a change to this package changes any text. Runs then notice it as they do an upgrade.
 _RULES = "2"
-_LIBRARIES = ("resiliparse", "fastwarc", "pypdfium2", "python-docx", "openpyxl", "lxml")
+_LIBRARIES = ("resiliparse", "fastwarc", "pypdfium2", "python-docx", "openpyxl", "lxml", "w3lib")
 
 MAX_BYTES = 256 << 20  # of one file, and of its text
 MAX_MEMORY = 4 << 30

@@ -138,6 +138,24 @@ def test_the_comparison_with_another_reader_notices_a_lost_word():
 
 def test_a_book_is_read_in_the_encoding_that_it_declares():
     assert epub_texts(made.epub(["A lone café"])).texts == ["A lone café"]
+    assert epub_texts(made.epub(["A lone café"], "iso-8859-1")).texts == ["A lone café"]
+
+
+@pytest.mark.parametrize(
+    ("head", "body", "text"),
+    [
+        ("<meta charset=Shift_JIS>", "①番の船".encode("cp932"), "①番の船"),
+        ("<meta charset=EUC-JP>", b"\xad\xa1" + "番の船".encode("euc_jp"), "①番の船"),
+        ("<meta charset=ISO-2022-JP>", "漁師".encode("iso2022_jp"), "漁師"),
+        ("<meta charset=ks_c_5601-1987>", "똠방각하".encode("cp949"), "똠방각하"),
+        ("<meta charset=gb2312>", "朱镕基".encode("gbk"), "朱镕基"),
+        ("<meta charset=iso-8859-1>", "“5 €”".encode("cp1252"), "“5 €”"),
+        ("<!-- <meta charset=koi8-r> --><meta charset=windows-1251>", "Паром".encode("cp1251"), "Паром"),
+    ],
+)
+def test_a_page_is_decoded_as_a_browser_decodes_it(bench, head, body, text):
+    [found] = read_all(bench.write("a.html", head.encode() + b"<p>" + body + b"</p>"))
+    assert found.content == text
 
 
 def test_a_line_end_in_a_workbook_is_a_line_end(bench):
