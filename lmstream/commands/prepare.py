@@ -138,6 +138,7 @@ def prepare(
         "tokens": total.tokens,
         "tokens_per_byte": tokens_per_byte,
         "leftover_tokens": total.leftover_tokens,
+        "left_out_characters": total.left_out_characters,
         "blocks": total.blocks,
         "block_size": task.block_size,
         "lengths": report.length_histogram(total),

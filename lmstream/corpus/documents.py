@@ -44,14 +44,20 @@ def document_records(
         return
     try:
         whole = _page_in_utf8(bytes(content), charset, options) if kind == "html" else bytes(content)
-        texts = options.extractor.texts(kind, whole)
+        texts, left_out = options.extractor.extract(kind, whole)
     except UnreadableDocumentError as error:
         reason, advice = error.args
         yield BadText(reason, len(content), f"{name}: {advice}")
         return
-    yield from (
-        _sheet_records(name, texts, options) if kind == "xlsx" else _text_records(name, texts[0], options)
-    )
+    if kind == "xlsx":
+        yield from _sheet_records(name, texts, options)
+        return
+    for record in _text_records(name, texts[0], options):
+        if left_out and isinstance(record, Text):  # the document's first text carries the count
+            yield replace(record, left_out=left_out)
+            left_out = 0
+        else:
+            yield record
 
 
 def _page_in_utf8(content: bytes, charset: str | None, options: ReadOptions) -> bytes:

@@ -13,6 +13,7 @@ from lmstream.corpus import byte_ranges
 from lmstream.corpus.archives import tar_records, zip_records
 from lmstream.corpus.decoding import HEAD_BYTES, Codec, utf8_warnings
 from lmstream.corpus.decompress import CHUNK_BYTES, ReadMeter, decompressed
+from lmstream.corpus.documents import document_records
 from lmstream.corpus.file_types import format_of
 from lmstream.corpus.json_files import is_json_lines, line_records
 from lmstream.corpus.parquet import ColumnFile
@@ -21,7 +22,7 @@ from lmstream.corpus.plan import Piece, Span
 from lmstream.corpus.records import BadFileError, BadText, ReadOptions, Reason, Record, Text
 from lmstream.corpus.storage import CorpusFile, StoredFile, is_remote
 from lmstream.corpus.streams import binary_file_error, stream_records
-from lmstream.documents.kinds import library_versions
+from lmstream.documents.kinds import EXTRACTORS, library_versions
 from lmstream.progress import ProgressCallback
 
 OPEN_SEQUENTIAL_FILES = 16
@@ -118,6 +119,8 @@ class PieceReader:
         file, kind = span.file, format_of(span.file.name).kind
         if kind == "portable":
             yield from byte_ranges.portable_samples(self._opened(file), span.start, span.stop)
+        elif kind in EXTRACTORS and not file.size:
+            yield from document_records(file.name, kind, [], self._options, ReadMeter(self._piece_bytes))
         elif kind in ("parquet", "arrow"):
             yield from self._column_file(file).records(span.start, span.stop) if file.size else ()
         elif span.stop - span.start < file.size and (seekable := self._seekable_range(span)):

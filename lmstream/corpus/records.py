@@ -96,6 +96,7 @@ class Text:
     content: str
     begins: bool = True
     ends: bool = True
+    left_out: int = field(default=0, compare=False)  # characters of its document, such as those of menus
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -193,6 +193,7 @@ class ShardBuilder:
         samples = [each for each in records if isinstance(each, PortableSample)]
         portable = [read_portable(sample, self.encoder.shard_settings) for sample in samples]
         shard = self.encoder.encode(texts := [each for each in records if isinstance(each, Text)])
+        shard.counts.left_out_characters = sum(text.left_out for text in texts)
         outcomes = stored_by_outcome(*read, shard.counts)
         shard.counts.stored_bytes = 0 if portable else stored_bytes  # portable shards carry their own count
         if portable:

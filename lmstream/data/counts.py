@@ -46,6 +46,7 @@ class Counts:
     blocks: int = 0
     leftover_tokens: int = 0  # the tails of pieces, each under one block
     truncated_tokens: int = 0
+    left_out_characters: int = 0  # of documents: their menus, running headers and the like
     binary_files: int = 0
     binary_bytes: int = 0
     doubtful_files: int = 0  # files whose texts are kept, but perhaps misread

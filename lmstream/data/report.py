@@ -31,11 +31,15 @@ _BAR_WIDTH = 20
 def describe_counts(counts: Counts) -> str:
     reasons = ", ".join(f"{number:,} {reason}" for reason, number in counts.rejected.items())
     noted = ", ".join(f"{number:,} {remark}" for remark, number in counts.noted.items())
+    margins = (
+        f"; {phrases.count(counts.left_out_characters, 'character')} of documents left out, such as menus"
+    )
     return (
         f"{phrases.count(counts.texts, 'text')} kept{f' ({noted})' if noted else ''},"
         f" {counts.rejected_texts:,} rejected"
         f"{f' ({reasons})' if reasons else ''}; {phrases.count(counts.blocks, 'block')},"
         f" {phrases.count(counts.leftover_tokens, 'token')} left over"
+        f"{margins if counts.left_out_characters else ''}"
     )
 
 

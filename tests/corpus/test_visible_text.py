@@ -131,6 +131,15 @@ def test_what_is_left_out_of_a_document_is_counted():
     assert extractor.extract("pdf", made.pdf(["\n".join(lines)])).left_out == 3 * len("Arunningheader1")
 
 
+def test_prepare_reports_what_was_left_out_and_names_an_empty_document(bench):
+    bench.write("corpus/b.html", made.page(["Text"]))
+    bench.write("corpus/c.docx", made.word(["One", "Two"]))
+    bench.write("corpus/empty.pdf", b"")
+    report = bench.cli("prepare", *bench.settings("data.short_texts=pack"), "--json").json
+    assert report["left_out_characters"] == len("HomeAboutImprint") + len("Arunningheader")
+    assert report["unreadable_documents"] == ["empty.pdf: it has no bytes; fetch or save it again"]
+
+
 def test_the_comparison_with_another_reader_notices_a_lost_word():
     assert uncounted("这个药不能吃 Home", kinds.Extraction(["这个药不能吃"], 4)) == ""
     assert "不" in uncounted("这个药不能吃 Home", kinds.Extraction(["这个药能吃"], 4))
