@@ -191,7 +191,12 @@ def _write_list(
     report.check_bad_share("data.train", counts, config.data.max_bad_fraction)
     matches = Matches(units, folder, console.progress)
     sources = {corpus.source.name: listing_digest(corpus.plan.files) for corpus in corpora}
-    write_drop_list(to, {"settings": drop_list_settings(config.data), "sources": sources}, matches.dropped())
+    header = {
+        "settings": drop_list_settings(config.data),
+        "sources": sources,
+        "extraction": library_versions(),
+    }
+    write_drop_list(to, header, matches.dropped())
     totals = {name: matches.totals(reason) for name, reason in _REASONS.items()}
     return {
         "texts": matches.texts,

@@ -71,6 +71,7 @@ class DropList:
     settings: Mapping[str, Any]
     sources: Mapping[str, str]
     lines: NDArray[Any]
+    extraction: Mapping[str, str] | None  # the versions of what read the documents, if the list says
 
     @classmethod
     def open(cls, name: str) -> Self:
@@ -83,7 +84,8 @@ class DropList:
                     raise ValueError
                 lines = np.memmap(file, _LINE, "r", len(first)) if header["texts"] else np.zeros(0, _LINE)
             settings = migrations.without_retired(dict(header["settings"]))
-            return cls(Path(name), header["digest"], settings, dict(header["sources"]), lines)
+            sources = dict(header["sources"])
+            return cls(Path(name), header["digest"], settings, sources, lines, header.get("extraction"))
         except OSError as error:
             raise InputError(f"data.drop: cannot read {name}: {error.strerror}", _REMEDY) from None
         except (ValueError, KeyError, TypeError):

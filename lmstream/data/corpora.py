@@ -28,6 +28,7 @@ from lmstream.corpus.watcher import Changes, KnownFiles, whole_files
 from lmstream.data.cache import open_cache
 from lmstream.data.portable import missing_parts
 from lmstream.documents.extractor import Extractor
+from lmstream.documents.kinds import library_versions
 from lmstream.errors import InputError, LmstreamError
 from lmstream.formats import RUN_FORMAT, read_document, to_json
 from lmstream.progress import ProgressCallback, no_progress
@@ -93,6 +94,13 @@ class Corpus:
             if drop.sources[self.source.name] != listing_digest(self.plan.files):
                 warnings.append(
                     f"{drop.path} was made from other files than {self.place} has; run `lmstream dedup` again"
+                )
+            elif drop.extraction != library_versions() and any(
+                format_of(file.name).may_hold_documents for file in self.plan.files
+            ):
+                warnings.append(
+                    f"{drop.path} was made before an upgrade, and does not drop a document whose text"
+                    " that has changed; run `lmstream dedup` again"
                 )
         if (
             setting == "data.train"

@@ -9,7 +9,7 @@ from lmstream.corpus.records import Reason, Text
 from lmstream.dedup.hashing import overlap_hashes
 from lmstream.dedup.signatures import Words, are_similar
 from tests.kit import STEADY
-from tools import samples, tiny
+from tools import sample_documents, samples, tiny
 from tools.benchmarks.dedup import Planted, kept_ids
 
 TEXTS = [tiny.prose(100, seed) for seed in range(20)]
@@ -81,6 +81,18 @@ def test_a_run_drops_the_listed_texts_keeps_one_of_each_and_holds_to_its_list(be
     bench.cli("prepare", *settings, "data.drop=held.txt").refused("not a whole list")
     bench.cli("dedup", *settings, "--to", "held.txt").refused("not an earlier list")
     bench.cli("dedup", *settings, "--to", "one/drop.txt").refused("within data.train")
+
+
+def test_a_list_from_before_an_upgrade_still_drops_and_says_what_it_may_miss(bench):
+    for name in ("b.html", "c.html"):
+        bench.write(f"corpus/{name}", sample_documents.page(TEXTS[:1]))
+    bench.cli("dedup", *bench.settings(), "--to", "drop.txt")
+    listed = (bench.folder / "drop.txt").read_text()
+    for content, is_old in [(listed, False), (listed.replace('"extraction"', '"unknown"'), True)]:
+        bench.write("drop.txt", content)
+        report = bench.cli("prepare", *bench.settings("data.drop=drop.txt"), "--json").json
+        assert report["rejected"][Reason.EXACT_COPY] == 1
+        assert any("before an upgrade" in each for each in report["warnings"]) == is_old
 
 
 def test_examples_are_copies_only_if_all_their_fields_are_equal(bench, task_settings):
