@@ -1,12 +1,14 @@
-"""Imports of large or optional libraries."""
+"""Imports of large or optional libraries, and the versions of the code that is installed."""
 
 import gc
+import hashlib
 import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from lmstream import phrases
@@ -23,6 +25,25 @@ def gc_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def installed_version(package: str) -> str:
+    """Empty if it is absent: plain text trains without the libraries that read documents."""
+    from importlib import metadata
+
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return ""
+
+
+def source_digest(*packages: str) -> str:
+    """A digest of the code in some of lmstream's own packages."""
+    digest = hashlib.sha256()
+    for package in packages:
+        for path in sorted((Path(__file__).parent / package).glob("[!.]*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def require_extra(module: str, extra: str, needed_by: str) -> None:

@@ -25,6 +25,7 @@ from lmstream.data.counts import Counts
 from lmstream.dedup import matching
 from lmstream.dedup.hashing import UNIT_PIECES, Source, Unit, hash_units, overlap_hashes
 from lmstream.dedup.matching import Matches
+from lmstream.documents.kinds import library_versions
 from lmstream.errors import InputError
 from lmstream.launch.lifecycle import disk_errors_explained
 from lmstream.run.console import Console

@@ -172,7 +172,7 @@ class _Writer:
         report = write_export(
             model, task.spec, dtype, to, task.stop_ids, add_card=self.card.write, sample=self.sample
         )
-        report.log(self.config, self.console.info, self.console.warn)
+        report.log(self.console.info, self.console.warn)
         return f"in {report.dtype}"
 
     def adapter(self, to: Path) -> str:
@@ -193,7 +193,7 @@ class _Writer:
         with new_export_folder(to) as folder:
             report = export.write(folder, self.card.name, self.console)
             self.card.write(folder)
-        report.log(self.config, self.console.info, self.console.warn)
+        report.log(self.console.info, self.console.warn)
         return f"as {export.file_name}, with a Modelfile for `ollama create`"
 
     def _gguf_export(self) -> "GgufExport":

@@ -2,10 +2,9 @@
 
 import hashlib
 from functools import cache
-from importlib import metadata
-from pathlib import Path
 
 from lmstream.documents.kinds import library_versions
+from lmstream.imports import installed_version, source_digest
 
 NO_LONGER_READ = "is no longer read"  # what the journal says of a file that new rules leave out
 
@@ -15,15 +14,11 @@ _PACKAGES = ("config", "corpus", "data", "documents", "evaluation", "tasks", "to
 @cache
 def code_digest() -> str:
     """A digest of the source that decides what a block holds. Every cached shard's key includes it."""
-    digest = hashlib.sha256()
-    for package in _PACKAGES:
-        for path in sorted((Path(__file__).parents[1] / package).glob("[!.]*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
+    return source_digest(*_PACKAGES)
 
 
 @cache
 def reading_rules() -> str:
     """A digest of that source, and of the versions of the libraries that extract and choose texts."""
-    versions = library_versions() | {"py3langid": metadata.version("py3langid")}
+    versions = library_versions() | {"py3langid": installed_version("py3langid")}
     return hashlib.sha256(f"{code_digest()} {versions}".encode()).hexdigest()[:16]

@@ -41,10 +41,6 @@ class Extractor:
 
     def __post_init__(self) -> None:
         self._worker: _Worker | None = None
-        self.on_outcome: Callable[[bytes], None] | None = None  # sees each result
-
-    def texts(self, kind: str, content: bytes) -> list[str]:
-        return self.extract(kind, content).texts
 
     def extract(self, kind: str, content: bytes) -> Extraction:
         """Raises UnreadableDocumentError if the document gives no text."""
@@ -63,10 +59,6 @@ class Extractor:
             raise InputError(
                 f"cannot read {kind.upper()} files: {outcome['missing']}", "install lmstream again"
             )
-        if self.on_outcome:
-            # Runs store digests of these bytes, so they hold the texts and nothing else.
-            texts = json.dumps({"texts": outcome.get("texts")}, ensure_ascii=False).encode()
-            self.on_outcome(texts if "texts" in outcome else b"unreadable")
         if "unreadable" in outcome:
             raise UnreadableDocumentError(*outcome["unreadable"])
         return Extraction(outcome["texts"], outcome["left_out"])

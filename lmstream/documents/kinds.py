@@ -1,8 +1,9 @@
 """The kinds of document, the reasons why one may give no text, and the limits on extraction."""
 
 from functools import cache
-from importlib import metadata
 from typing import NamedTuple
+
+from lmstream.imports import installed_version, source_digest
 
 # Each kind's function, from a file's bytes to an `Extraction`.
 EXTRACTORS = {
@@ -13,8 +14,6 @@ EXTRACTORS = {
     "epub": "lmstream.documents.ebooks:epub_texts",
     "fb2": "lmstream.documents.ebooks:fb2_texts",
 }
-# Raise this when a change to this package changes any text. Runs then notice it as they do an upgrade.
-_RULES = "2"
 _LIBRARIES = ("resiliparse", "fastwarc", "pypdfium2", "python-docx", "openpyxl", "lxml", "w3lib")
 
 MAX_BYTES = 256 << 20  # of one file, and of its text
@@ -44,4 +43,6 @@ class UnreadableDocumentError(Exception):
 
 @cache
 def library_versions() -> dict[str, str]:
-    return {"lmstream's extraction": _RULES} | {name: metadata.version(name) for name in _LIBRARIES}
+    return {"lmstream's extraction": source_digest("documents")[:16]} | {
+        name: installed_version(name) for name in _LIBRARIES
+    }

@@ -15,7 +15,6 @@ from torch import Tensor
 from lmstream import atomic, phrases
 from lmstream.checkpoint.contents import left_out_parts, read_probe
 from lmstream.checkpoint.store import read_state
-from lmstream.config.schema import Config
 from lmstream.device.device import DTYPES, is_out_of_memory
 from lmstream.device.host_memory import MappedFiles, trim_heap
 from lmstream.device.spill import Spill
@@ -51,7 +50,7 @@ class ExportReport:
     missed_by_peft: list[str]
     dequantized_from: str | None  # the format that the base model was published in
 
-    def log(self, config: Config, info: Callable[[str], None], warn: Callable[[str], None]) -> None:
+    def log(self, info: Callable[[str], None], warn: Callable[[str], None]) -> None:
         if self.left_out:
             named = phrases.listing(self.left_out, _MAX_NAMES_SHOWN)
             info(f"the export leaves out these parts of the base model: {named}")

@@ -104,5 +104,5 @@ def _export(context: RunContext, task: Task, step: int) -> None:
     report = write_export(
         model, task.spec, dtype, run.model, task.stop_ids, reporter.keep_alive, complete, sample
     )
-    report.log(context.request.config, reporter.info, reporter.warn)
+    report.log(reporter.info, reporter.warn)
     reporter.update(model_step=step)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import lmstream
+from lmstream import imports
 from lmstream.corpus import rules, search
 from lmstream.corpus.reader import PieceReader
 from lmstream.data.shard import all_tokens, unpack
@@ -33,7 +34,7 @@ def upgrade(bench, monkeypatch):
         source = shutil.copytree(Path(lmstream.__file__).parent, bench.folder / "upgraded", ignore=ignored)
         with (source / "corpus/plain_text.py").open("a") as file:
             file.write("# a fix\n")
-        monkeypatch.setattr(rules, "__file__", str(source / "corpus/rules.py"))
+        monkeypatch.setattr(imports, "__file__", str(source / "imports.py"))
         forget()
         read = PieceReader.records_by_span
 

@@ -120,7 +120,8 @@ def test_finding_the_place_in_a_web_archive_extracts_no_earlier_page(bench):
     path = bench.write("a.warc", made.web_archive(pages))
     listing, extracted = list_corpus("data.train", str(path)), []
     plan, reader = Plan(listing.files, 10_000), PieceReader(listing.root, ReadOptions(), 10_000, no_progress)
-    reader.extractor.on_outcome = extracted.append
+    extract = reader.extractor.extract
+    reader.extractor.extract = lambda *given: extracted.append(given) or extract(*given)
     last = reader.records(plan.piece(len(plan) - 1))
     assert last == read_all(path, piece_bytes=10_000)[-len(extracted) :]
 
@@ -235,8 +236,8 @@ def test_unreadable_documents_are_named_and_every_byte_is_accounted_for(bench):
 def test_a_document_that_hangs_crashes_or_swells_costs_only_itself():
     def reason(extractor, kind, content):
         with pytest.raises(kinds.UnreadableDocumentError) as failure:
-            extractor.texts(kind, content)
-        assert extractor.texts("html", b"<p>next</p>") == ["next"]
+            extractor.extract(kind, content)
+        assert extractor.extract("html", b"<p>next</p>").texts == ["next"]
         extractor.close()
         return failure.value.args
 
@@ -247,18 +248,18 @@ def test_a_document_that_hangs_crashes_or_swells_costs_only_itself():
     )
     pdf_is_out = True
     with pytest.raises(kinds.UnreadableDocumentError, match="crashes"):
-        crashing.texts("pdf", slow)
+        crashing.extract("pdf", slow)
     pdf_is_out = False
-    assert crashing.texts("html", b"<p>next</p>") == ["next"]
+    assert crashing.extract("html", b"<p>next</p>").texts == ["next"]
     bomb = samples.zip_of({"META-INF/container.xml": bytes(200 << 20)})
     assert reason(Extractor(max_memory=150 << 20), "epub", bomb)[0] == kinds.TOO_LARGE
 
 
 def test_extraction_is_cached_and_a_damaged_entry_is_made_again(tmp_path):
     cache, content = ShardCache(str(tmp_path), 10**9), made.pdf(PARAGRAPHS)
-    expected, again = Extractor(cache).texts("pdf", content), Extractor(cache)
-    assert (again.texts("pdf", content), again._worker) == (expected, None)
+    expected, again = Extractor(cache).extract("pdf", content).texts, Extractor(cache)
+    assert (again.extract("pdf", content).texts, again._worker) == (expected, None)
     [entry] = cache.entries()
     entry.path.write_bytes(entry.path.read_bytes()[:-1])
-    assert again.texts("pdf", content) == expected
+    assert again.extract("pdf", content).texts == expected
     assert cache.clear() == entry.size

@@ -244,7 +244,7 @@ def test_a_busy_worker_ends_with_the_process_that_started_it():
         "    print(extractor._worker.process.pid, flush=True)\n"
         "    os.kill(os.getpid(), signal.SIGTERM)\n"
         "extractor = Extractor(on_wait=stop)\n"
-        "extractor.texts('html', (b'<div>x' * 2000 + b'</div>' * 2000) * 400)\n"
+        "extractor.extract('html', (b'<div>x' * 2000 + b'</div>' * 2000) * 400)\n"
     )
     pid = int(subprocess.run([sys.executable, "-c", program], capture_output=True, check=False).stdout)
     with contextlib.suppress(psutil.NoSuchProcess):
