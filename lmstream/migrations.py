@@ -33,6 +33,21 @@ def implied_settings(at_start: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in implied.items() if key not in at_start}
 
 
+_DEFAULTS_BEFORE_AUTO = {"train.lr": 5e-5}
+
+
+def began_in_earlier_release(start: Mapping[str, Any]) -> bool:
+    """Tells from the first entry of a run's journal."""
+    return "rules" not in start
+
+
+def taken_by_default(start: Mapping[str, Any]) -> list[str]:
+    """The settings that default to `auto` today, and had their earlier default when the run began."""
+    if not began_in_earlier_release(start):
+        return []
+    return [key for key, default in _DEFAULTS_BEFORE_AUTO.items() if start["settings"][key] == default]
+
+
 # One source's entry in plan.json. Earlier ones have a "data_version", or none, in place of these fields.
 
 _DOCUMENT = re.compile(r"\.(x?html?|pdf|docx|xlsx|epub|fb2)(\.(gz|zstd?|xz|bz2))?$", re.IGNORECASE)

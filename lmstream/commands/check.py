@@ -21,7 +21,6 @@ from lmstream.run.describe import table
 from lmstream.run.directory import NULL_RUN, RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.request import ResolvedRequest
-from lmstream.training.advice import rate_warnings
 from lmstream.training.corpus_profile import CorpusProfile
 from lmstream.training.dry_run import dry_run
 from lmstream.training.preflight import cadence_warnings, describe_times
@@ -50,7 +49,6 @@ def check(config: Config, console: Console, show: int = 0) -> dict[str, Any]:
         console.info(text)
     warnings = [
         *warnings_for(counts).values(),
-        *rate_warnings(config),
         *preflight.warnings(len(CheckpointStore(run.checkpoints).steps())),
         *cadence_warnings(config, estimate),
     ]

@@ -92,11 +92,6 @@ def check_combinations(config: Config) -> None:
             "set eval.every to a number of steps, such as eval.every=500, and eval.blocks above 0",
         ),
         (
-            settings.min_lr > settings.lr,
-            f"train.min_lr={settings.min_lr:g} is above train.lr={settings.lr:g}",
-            "lower train.min_lr",
-        ),
-        (
             config.lora.rank and settings.weights != "fp32",
             "train.weights is for full training, and LoRA's adapters are always in fp32",
             "leave it out, and set lora.base=bf16 for the frozen weights",
@@ -114,6 +109,13 @@ def check_combinations(config: Config) -> None:
     ]:
         if wrong:
             raise InputError(cause, remedy)
+    if settings.lr != "auto":
+        check_rates(settings.lr, settings.min_lr)
+
+
+def check_rates(lr: float, min_lr: float) -> None:
+    if min_lr > lr:
+        raise InputError(f"train.min_lr={min_lr:g} is above train.lr={lr:g}", "lower train.min_lr")
 
 
 def epochs_matter(config: Config) -> bool:

@@ -27,6 +27,7 @@ _COUNT_OR_AUTO = parsed(values.whole(1, "auto"))
 _POSITIVE = parsed(values.number(lambda number: number > 0, "a number above 0"))
 _NOT_NEGATIVE = parsed(values.number(lambda number: number >= 0, "a number from 0 up"))
 _NOT_NEGATIVE_OR_NULL = parsed(values.number(lambda number: number >= 0, "a number from 0 up", None))
+_NOT_NEGATIVE_OR_AUTO = parsed(values.number(lambda number: number >= 0, "a number from 0 up", "auto"))
 _BELOW_ONE = parsed(values.number(lambda number: 0 <= number < 1, "from 0 to below 1"))
 _RATE_OR_NULL = parsed(values.number(lambda number: 0 <= number < 1, "a rate from 0 to below 1", None))
 _SHARE = parsed(values.number(lambda number: 0 < number < 1, "above 0 and below 1"))
@@ -205,8 +206,8 @@ class TrainSettings(Section):
     """Blocks per optimizer step, over all processes."""
     micro_batch: Annotated[int | Auto, _COUNT_OR_AUTO, _PER_DEVICE | Trait.LIVE] = "auto"
     """Blocks per forward pass. Gradients are [accumulated](settings.md#the-micro-batch) over the passes."""
-    lr: Annotated[float, _NOT_NEGATIVE, _RECIPE] = 5.0e-5
-    """The peak learning rate."""
+    lr: Annotated[float | Auto, _NOT_NEGATIVE_OR_AUTO, Trait.AUTO | _RECIPE] = "auto"
+    """The peak learning rate. `auto` suits [the recipe and the model](recipes.md#the-default-rate)."""
     min_lr: Annotated[float, _NOT_NEGATIVE, _RECIPE] = 0.0
     """The learning rate that the schedule ends at."""
     optimizer: Annotated[OptimizerName, _WEIGHTS] = "adamw"
@@ -364,4 +365,9 @@ class Config(Section):
 def resolved_int(value: int | Auto | None) -> int:
     """Narrows the type of a setting whose `auto` or null has been replaced by a number."""
     assert isinstance(value, int), "used before it was resolved"
+    return value
+
+
+def resolved_float(value: float | Auto) -> float:
+    assert value != "auto", "used before it was resolved"
     return value

@@ -43,6 +43,7 @@ from lmstream.training.cadence import Cadences
 from lmstream.training.callbacks import Callbacks
 from lmstream.training.context import RunContext, report_metrics_gaps
 from lmstream.training.data_pipeline import DataPipeline
+from lmstream.training.default_rate import rate_settings
 from lmstream.training.divergence import DivergenceDetector
 from lmstream.training.estimate import Workload
 from lmstream.training.eval_runner import EvalRunner
@@ -122,6 +123,7 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
             speed = reporter.status.tokens_per_second if device.hardware == journal.hardware else None
             block_bytes = workload.measure_block(progress) if config.train.micro_batch == "auto" else None
             picked = step_settings(config.train, engine, workload.steps, block_bytes)
+            picked |= rate_settings(config, engine.parameters)
             config = with_changes(config, picked | schedule.warmup_settings(config.train, workload.steps))
             estimate = workload.estimate(config, block_bytes)
             _journal_the_start(context, state.step, config, automatic, device.hardware, spec)

@@ -20,6 +20,7 @@ from lmstream.trackers.tracker import checked_trackers
 from lmstream.training import schedule
 from lmstream.training.base_text import named_passages
 from lmstream.training.data_pipeline import DataPipeline
+from lmstream.training.default_rate import rate_settings
 from lmstream.training.estimate import Workload
 from lmstream.training.preflight import Preflight
 
@@ -47,6 +48,7 @@ def dry_run(config: Config, console: Console) -> Iterator[tuple[Preflight, DataL
         workload = Workload(config, engine, loader, Position())
         block_bytes = workload.measure_block(console.progress)
         picked = step_settings(config.train, engine, workload.steps, block_bytes)
+        picked |= rate_settings(config, engine.parameters)
         config = with_changes(config, picked | schedule.warmup_settings(config.train, workload.steps))
         micro_batch = resolved_int(config.train.micro_batch)
         engine.compile(config.train.compile is True)

@@ -9,7 +9,7 @@ from functools import partial
 from lmstream import phrases
 from lmstream.config import dotted
 from lmstream.config.checks import live_changes
-from lmstream.config.schema import resolved_int
+from lmstream.config.schema import resolved_float, resolved_int
 from lmstream.distributed.context import DistContext
 from lmstream.errors import InputError
 from lmstream.run.control import ControlRequest, pending_requests
@@ -121,7 +121,7 @@ class Interventions:
         return self._cooldown(self._usual_steps(), f"{phrases.count(number, 'evaluation')} without a gain")
 
     def _cooldown(self, steps: int, reason: str) -> Entry:
-        state, peak = self.state, self.state.settings.lr
+        state, peak = self.state, resolved_float(self.state.settings.lr)
         # The schedule has no rate past the end of the run, so there the last step's rate stands in.
         rate = state.last.lr if state.finished and state.last else state.learning_rate
         length = {"train.steps": state.step + steps, "train.tokens": None}

@@ -88,6 +88,7 @@ class Preflight:
             ("attention", engine.varlen.summary),
             ("parallel", _STRATEGIES[engine.parallel.name] if several else None),
             ("batch", f"{batch}, {micro_batch} at a time{' in each process' if several else ''}"),
+            ("rate", f"up to {settings.lr:g}"),
             ("memory", f"about {phrases.size(size)} a step" if (size := estimate.memory_bytes) else None),
             ("disk", f"up to {run_size}, and {cache_size} of shards"),
             ("compiled", "in the first step, which takes longer" if settings.compile else None),

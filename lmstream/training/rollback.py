@@ -6,6 +6,7 @@ from pathlib import Path
 
 from lmstream.checkpoint.store import CheckpointStore, read_state
 from lmstream.config import dotted
+from lmstream.config.schema import resolved_float
 from lmstream.data.loader import Position
 from lmstream.errors import InputError, UnrecoverableError
 from lmstream.run.journal import HEALTHY_THROUGH, Entry, Journal
@@ -65,11 +66,12 @@ def roll_back(
     place = f"step {step:,}" if step else "the base model"
     if gave_up:
         settings = journal.config.train
+        lower = resolved_float(settings.lr) / 10
         other = "train.precision=bf16 or fp32" if settings.precision == "fp16" else "train.clip_norm=0.5"
         raise UnrecoverableError(
             f"training diverged at step {divergence.step:,}: {divergence.symptom}",
             f"{_MOST_IN_A_ROW} rollbacks in a row did not help; the run is back at {place}",
-            f"resume with a lower learning rate, such as train.lr={settings.lr / 10:.2g}, or with {other}",
+            f"resume with a lower learning rate, such as train.lr={lower:.2g}, or with {other}",
         )
     reporter.warn(
         f"at step {divergence.step:,} {divergence.symptom}: rolling back to {place}, and passing over"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lmstream.config.schema import Config, TrainSettings, resolved_int
+from lmstream.config.schema import Config, TrainSettings, resolved_float, resolved_int
 from lmstream.data.loader import Batch
 from lmstream.run.journal import Cooldown
 
@@ -56,17 +56,18 @@ def warmup_settings(settings: TrainSettings, steps: int) -> dict[str, int]:
 def learning_rate(done: Progress, warmup_end: Progress, config: Config, finish: Cooldown | None) -> float:
     """The rate of the step after `done`. A cool-down from `lmstream finish` replaces the schedule."""
     settings, warmup = config.train, resolved_int(config.train.warmup_steps)
+    lr = resolved_float(settings.lr)
     if finish:
-        peak = settings.lr * finish.lr_share
+        peak = lr * finish.lr_share
         decay = _DECAYS["wsd"]((done.step - finish.step) / finish.steps)
         return peak * decay + min(peak, settings.min_lr) * (1 - decay)
     if done.step < warmup:
-        return settings.lr * ((done.step + 1) / warmup)
+        return lr * ((done.step + 1) / warmup)
     start = fraction_done(warmup_end, config)
     if settings.schedule == "wsd":
         start = max(start, 1 - settings.cooldown)
     decay = _DECAYS[settings.schedule](max(0.0, fraction_done(done, config) - start) / (1 - start))
-    return settings.lr * decay + settings.min_lr * (1 - decay)
+    return lr * decay + settings.min_lr * (1 - decay)
 
 
 def cooldown_steps(step: int, share: float) -> int:

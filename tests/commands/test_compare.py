@@ -1,4 +1,4 @@
-"""`compare`, `export --average`, and the advice of `check`."""
+"""`compare` and `export --average`."""
 
 import math
 import socket
@@ -98,13 +98,3 @@ def test_an_average_is_the_mean_of_the_exports_of_its_checkpoints(bench, recipe)
         torch.testing.assert_close(
             AutoPeftModelForCausalLM.from_pretrained("adapter")(ids).logits, merged(ids).logits
         )
-
-
-def test_check_warns_of_a_rate_that_is_far_from_the_usual(bench):
-    def advice(*settings):
-        warnings = bench.cli("check", *bench.settings(*settings), "--json").json["warnings"]
-        return "".join(each for each in warnings if "train.lr" in each)
-
-    assert advice("train.lr=5e-5") == ""
-    assert "for LoRA, train.lr=5e-05 is low" in advice("train.lr=5e-5", "lora.rank=2")
-    assert "is high" in advice("train.lr=0.01")

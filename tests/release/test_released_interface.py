@@ -15,6 +15,7 @@ from tools.checks.public_interface import describe_interface, field_names
 # The facts of an interface.json that may differ on purpose, each with its new value.
 INTENDED_CHANGES = {
     "default of train.compile": "auto",  # which is off on a CPU; true and false stay valid
+    "default of train.lr": "auto",  # a stored run keeps its rate
     "lmstream.train(config=)": {"position": 1, "default": None},  # a model and data may be given in its place
     "lmstream.train: required parameters": [],
 }
