@@ -280,6 +280,9 @@ class CheckpointSettings(Section):
     """How many of the newest checkpoints are [kept](run-directory.md#checkpoints)."""
     milestones: Annotated[int | list[int] | None, parsed(values.milestones), Trait.LIVE] = None
     """Checkpoints that are never deleted: one every so many steps (`10000`), or a list of steps."""
+    export: Annotated[Literal["auto", "last", "best"], Trait.LIVE] = "auto"
+    """[Which checkpoint](exports.md#which-step-a-run-exports) a finished run writes to `model/`. `auto` is
+    the last, unless that is clearly worse than the best."""
     background: bool = True
     """Training continues while a copy of the state is [written](speed.md#saving-in-the-background)."""
     remote: Annotated[str | None, parsed(values.optional(values.url))] = None

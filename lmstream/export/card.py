@@ -56,6 +56,7 @@ class ModelCard:
             f"# {_literal(self.name)}",
             self._introduction(journal, base, licence),
             *_dequantizing(folder),
+            *self._earlier_step(),
             *self._averaging(),
             *self._corpus(),
             *_evaluation(evaluations),
@@ -88,6 +89,11 @@ class ModelCard:
             else "The base model's licence is not known here"
         )
         return f"{kind} {origin}, made in {phrases.count(self.step, 'step')} with lmstream. {terms}."
+
+    def _earlier_step(self) -> list[str]:
+        if self.averaged or self.step >= self.status.step:
+            return []
+        return [f"These are the weights of step {self.step:,}. The run went on to step {self.status.step:,}."]
 
     def _averaging(self) -> list[str]:
         steps = "; ".join(f"{step:,}" for step in self.averaged)

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from lmstream import disk, migrations
-from lmstream.checkpoint.store import read_state
+from lmstream.checkpoint.store import find_damage, read_state
 from lmstream.config import dotted
 from lmstream.corpus.plan import new_plan
 from lmstream.corpus.watcher import Changes
@@ -16,10 +16,12 @@ from lmstream.device.host_memory import free_unused_memory
 from lmstream.distributed.context import DistContext
 from lmstream.errors import DivergenceError, DoesNotFitError, InputError
 from lmstream.export.card import ModelCard
+from lmstream.export.choice import corpus_changed_after, step_to_export
 from lmstream.export.model_folder import write_export
 from lmstream.export.user_files import keep_user_files
 from lmstream.planning.report import append_plan
 from lmstream.run.journal import Entry, Journal
+from lmstream.run.records import RecordFile
 from lmstream.run.request import ResolvedRequest
 from lmstream.tasks.task import Task
 from lmstream.tokenizer.sample import TokenSample
@@ -56,7 +58,7 @@ def run_training(context: RunContext) -> None:
         context.request = ResolvedRequest(context.journal.config)
     free_unused_memory()
     if context.dist.is_main:
-        _export(context, task, step)
+        _export(context, task, _choose_step(context, step))
 
 
 def _keeping_earlier_defaults(request: ResolvedRequest, journal: Journal) -> ResolvedRequest:
@@ -104,8 +106,26 @@ def _roll_back(context: RunContext, divergence: Divergence) -> list[Entry]:
     return context.journal.entries
 
 
+def _choose_step(context: RunContext, last: int) -> int:
+    journal = context.journal
+    reporter = context.live.reporter
+    evaluations = RecordFile(context.run.metrics).of_kind("eval")
+    since = corpus_changed_after(journal.entries)
+    step = step_to_export(journal.config.checkpoint.export, last, context.store.steps(), evaluations, since)
+    if step == last:
+        return last
+    if damage := find_damage(context.store.path(step)):
+        reporter.warn(f"model/ gets the last step, as the best, step {step:,}, is damaged: {damage}")
+        return last
+    reporter.info(
+        f"model/ gets step {step:,}, whose evaluation was better than that of the last step, {last:,};"
+        " resume with checkpoint.export=last for that one"
+    )
+    return step
+
+
 def _export(context: RunContext, task: Task, step: int) -> None:
-    """Exports from the last checkpoint, which holds the whole model even after FSDP or LoRA."""
+    """Exports from a checkpoint, which holds the whole model even after FSDP or LoRA."""
     run, reporter, checkpoint = context.run, context.live.reporter, context.store.path(step)
     reporter.set_state("saving", "writing the finished model")
     task = replace(task, spec=task.spec.saved_in(checkpoint))

@@ -117,6 +117,7 @@ TESTED_IN = {
     "train.stall_after": "commands/test_unattended.py",
     "train.processes": "distributed/test_faults.py",
     "checkpoint.background": "training/test_saving.py",
+    "checkpoint.export": "export/test_choice.py",
 }
 # What a task may read in a way of its own is tried on each task.
 TASK_TRIALS = {
