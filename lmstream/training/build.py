@@ -52,7 +52,7 @@ from lmstream.training.interventions import Interventions
 from lmstream.training.metrics import MetricsProcessor
 from lmstream.training.oom_retry import OomRetry
 from lmstream.training.optimizer import Optimizer
-from lmstream.training.preflight import Preflight, report_plan, report_times
+from lmstream.training.preflight import Preflight, check_checkpoint_fits, report_plan, report_times
 from lmstream.training.resume_check import ResumeCheck
 from lmstream.training.rollback import choose_checkpoint
 from lmstream.training.rule_change import RuleChange
@@ -128,6 +128,7 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
             estimate = workload.estimate(config, block_bytes)
             _journal_the_start(context, state.step, config, automatic, device.hardware, spec)
             preflight = Preflight(config, engine, context.corpora.train, eval_set, estimate)
+            dist.run_on_main(partial(check_checkpoint_fits, preflight, context))
             report_plan(preflight, context, state.finished, timed=bool(speed))
 
             def on_speed(tokens_per_second: float) -> None:

@@ -22,6 +22,7 @@ from lmstream.data.corpora import Corpus, describe_corpora
 from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate
+from lmstream.errors import InputError
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.model.freezing import earliest_last_stage
 from lmstream.model.layers import layers_of
@@ -36,6 +37,7 @@ from lmstream.training.schedule import describe_length
 
 _TOO_MUCH_TIME = 0.2
 _NO_END = "no fixed end: `lmstream finish` cools the run down and ends it"
+_DISK_REMEDY = "make room, or set `run` to another disk"
 Rows = list[tuple[str, str | None]]
 
 _STRATEGIES = {
@@ -109,12 +111,19 @@ class Preflight:
                 f" {settings.device} has {phrases.size(estimate.device_bytes)}:"
                 " `lmstream check` lists the recipes that need less"
             )
-        if (free := disk.free_bytes(Path(config.run))) < estimate.checkpoint_bytes:
-            found.append(
-                f"a checkpoint needs {phrases.size(estimate.checkpoint_bytes)}, and {config.run} has"
-                f" {phrases.size(free)} free: make room, or set `run` to another disk"
-            )
+        if shortage := self.disk_shortage():
+            found.append(f"{shortage}: {_DISK_REMEDY}")
         return found
+
+    def disk_shortage(self) -> str | None:
+        """Says so if not one checkpoint fits the run's disk."""
+        needed = self.estimate.checkpoint_bytes
+        free = disk.free_bytes(Path(self.config.run))
+        if free >= needed:
+            return None
+        return (
+            f"a checkpoint needs {phrases.size(needed)}, and {self.config.run} has {phrases.size(free)} free"
+        )
 
     def warnings(self, stored_checkpoints: int) -> Iterator[str]:
         """What the user should know, though the run can start."""
@@ -178,6 +187,15 @@ class Preflight:
         if self.config.unfreeze.at is not None:
             return f"embeddings and head first, then layers from both ends, up to {trained}"
         return "all parameters, from fresh weights" if self.engine.task.spec.from_scratch else None
+
+
+def check_checkpoint_fits(preflight: Preflight, context: RunContext) -> None:
+    """Refuses to begin work that could not be saved. A run that has a checkpoint waits for room instead."""
+    if context.store.steps() or not preflight.disk_shortage():
+        return
+    context.make_room()
+    if shortage := preflight.disk_shortage():
+        raise InputError(shortage, _DISK_REMEDY)
 
 
 def report_plan(preflight: Preflight, context: RunContext, finished: bool, timed: bool) -> None:
