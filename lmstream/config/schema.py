@@ -325,7 +325,8 @@ class LogSettings(Section):
     """Training metrics."""
 
     every: Annotated[Cadence, parsed(values.cadence()), Trait.LIVE] = 10
-    """The cadence of records in `metrics.jsonl`, TensorBoard and the log. It cannot be `off`."""
+    """The cadence of records in `metrics.jsonl`, TensorBoard and the log. It cannot be `off`. A record has
+    the interval's mean and highest loss: `loss_mean`, `loss_max` and `loss_max_step`."""
     to: Annotated[list[str], parsed(values.some_of(*_DESTINATIONS), list[str] | str)] = ["tensorboard"]
     """Where metrics go, beside `metrics.jsonl`: any of `tensorboard`, and the [trackers](trackers.md)
     `wandb` and `mlflow`."""

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from copy import copy
 from dataclasses import asdict, dataclass
 
+from lmstream import phrases
 from lmstream.data.loader import DataLoader
 from lmstream.data.report import TOPICS, describe_counts, warnings_for
 from lmstream.engine.engine import Engine
@@ -16,6 +17,7 @@ from lmstream.run.describe import describe_step
 from lmstream.run.live import LiveRun
 from lmstream.run.metrics_log import MetricsLog
 from lmstream.run.records import StepRecord, as_record
+from lmstream.training.loss_interval import LossInterval
 from lmstream.training.state import TrainState
 
 _LONGEST_LOG_FAILURE = 3600.0  # until then, unwritten records wait in memory
@@ -118,8 +120,16 @@ class MetricsProcessor:
         )
         self._logged_step, self._tokens, self._seconds = step.step, 0, 0.0
         self._flops = self.engine.flops
-        self.metrics_log.add(as_record(step))
+        interval = state.interval
+        losses = {
+            "loss_mean": interval.mean,
+            "loss_max": interval.highest,
+            "loss_max_step": interval.highest_step,
+        }
+        self.metrics_log.add(as_record(step) | losses)
         self._print_step()
+        if not isinstance(state.config.log.every, int):
+            state.interval = LossInterval()
 
     def _update_status(self, **pace: float | None) -> None:
         state, result, cooldown = self.state, self.state.last, self.state.cooldown
@@ -146,7 +156,9 @@ class MetricsProcessor:
     def _print_step(self) -> None:
         if self._printed_step != self.state.step:
             self._printed_step = self.state.step
-            self._reporter.routine(describe_step(self._reporter.status))
+            self._reporter.routine(
+                describe_step(self._reporter.status) + _describe_interval(self.state.interval)
+            )
 
     def _report_skip(self) -> None:
         last, step = self.state.last, self.state.step
@@ -157,3 +169,10 @@ class MetricsProcessor:
         else:
             warning = f"step {step:,} was skipped: its loss or gradient is not finite"
             self._reporter.warn(warning, topic="not finite")
+
+
+def _describe_interval(interval: LossInterval) -> str:
+    if interval.steps < 2:
+        return ""
+    highest = f"{phrases.decimal(interval.highest)} at step {interval.highest_step:,}"
+    return f"  mean loss {phrases.decimal(interval.mean)}, highest {highest}"

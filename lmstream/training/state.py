@@ -11,6 +11,7 @@ from lmstream.data.order import seed_for
 from lmstream.run.journal import Cooldown, Journal
 from lmstream.training import schedule
 from lmstream.training.loss_health import LossHealth
+from lmstream.training.loss_interval import LossInterval
 from lmstream.training.rollback import next_position
 from lmstream.training.schedule import Progress
 
@@ -48,6 +49,7 @@ class TrainState:
     last_request: BatchRequest | None = None
     skipped_steps: int = 0
     health: LossHealth = field(default_factory=LossHealth)
+    interval: LossInterval = field(default_factory=LossInterval)
 
     @property
     def step(self) -> int:
@@ -89,6 +91,11 @@ class TrainState:
 
     def advance(self, batch: Batch, result: StepResult) -> None:
         warmup_steps = resolved_int(self.settings.warmup_steps)
+        every = self.config.log.every
+        # By the step and not by the last record, since a stop writes a record in mid-interval.
+        if isinstance(every, int) and self.step % every == 0:
+            self.interval = LossInterval()
+        self.interval = self.interval.after(self.step + 1, result.loss)
         self.last_request = BatchRequest(batch.start, self.settings.batch_size)
         self.progress, self.position, self.last = self.progress.after(batch), batch.end, result
         self.skipped_steps += result.skipped
@@ -107,6 +114,7 @@ class TrainState:
             "last_request": self.last_request,
             "skipped_steps": self.skipped_steps,
             "health": self.health.stored(),
+            "interval": asdict(self.interval),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -114,6 +122,7 @@ class TrainState:
         self.position = Position.parse(state["position"])
         self.last, self.skipped_steps = StepResult(**state["last"]), state["skipped_steps"]
         self.health = LossHealth.parse(state["health"])
+        self.interval = LossInterval(**state.get("interval", {}))
         request = migrations.last_request(state, self.journal.config_after(self.step - 1).train.batch_size)
         self.last_request = BatchRequest(Position.parse(request[0]), request[1]) if request else None
         if any(entry["step"] == self.step for entry in self.journal.rollbacks[-1:]):
