@@ -21,6 +21,7 @@ from lmstream.device.device import Device
 from lmstream.engine.sizing import device_settings
 from lmstream.errors import InputError
 from lmstream.evaluation.eval_set import EvaluationSet
+from lmstream.evaluation.mix import set_weights, weighted
 from lmstream.evaluation.standalone import build_evaluator, config_for, load_engine
 from lmstream.formats import to_json
 from lmstream.imports import require_extra
@@ -30,6 +31,7 @@ from lmstream.model.spec import load_model_spec
 from lmstream.model.vocabulary import read_generation_settings
 from lmstream.run.console import Console
 from lmstream.run.describe import table
+from lmstream.run.journal import Journal
 from lmstream.run.records import Record, as_record
 from lmstream.tasks.build import build_task, resolve_task
 from lmstream.tasks.task import Task
@@ -53,6 +55,7 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
     task, resolved = resolve_task(config, spec, [] if source.run else get_corpora(), console.progress)
     config = dotted.with_changes(config, resolved)
     evaluator = partial(build_evaluator, task, device, config, console)
+    weights = set_weights(Journal(source.run)) if source.run else {}
     if every_block and config.data.eval:
         corpora, counts = get_corpora(), []
         with ExitStack() as stack:
@@ -62,7 +65,7 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
                 counts.append(Counts())
                 arrays = (shard.arrays for shard in every_shard(builder, counts[-1]))
                 sets[corpus.source.name] = (arrays, len(corpus.plan))
-            result = evaluator().evaluate(sets, source.step)
+            result = weighted(evaluator().evaluate(sets, source.step), weights)
         for corpus, counted in zip(corpora, counts, strict=True):
             for warning in [*corpus.warnings(), *warnings_for(counted).values()]:
                 console.warn(warning)
@@ -70,7 +73,7 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
     if every_block:
         console.info("data.eval is not set, so --all scores all the blocks that are held out of data.train")
     eval_set = _evaluation_set(source, config, task, get_corpora, console)
-    return as_record(evaluator().evaluate(eval_set.named(), source.step))
+    return as_record(weighted(evaluator().evaluate(eval_set.named(), source.step), weights))
 
 
 def evaluate_tasks(

@@ -62,6 +62,10 @@ class MeanLoss:
         return t_quantile(number - 1) * math.sqrt(max(spread, 0) * number / (number - 1)) / self.targets
 
 
+def perplexity_of(loss: float) -> float:
+    return math.inf if loss > _LARGEST_EXPONENT else math.exp(loss)
+
+
 def add_stretches(mean: MeanLoss, nats: NDArray[np.float64], targets: NDArray[np.int64]) -> None:
     """Adds per-block losses and target counts to `mean`, as one observation for each stretch."""
     length = stretch_length(len(nats))
@@ -88,12 +92,11 @@ class _Totals:
 
     def metrics(self) -> dict[str, Any]:
         mean, (low, high) = self.loss.mean, self.loss.interval
-        perplexity = math.inf if mean > _LARGEST_EXPONENT else math.exp(mean)
         return {
             "loss": mean,
             "loss_low": low,
             "loss_high": high,
-            "perplexity": perplexity if self.text_bytes else math.nan,
+            "perplexity": perplexity_of(mean) if self.text_bytes else math.nan,
             "bits_per_byte": self.loss.nats / math.log(2) / self.text_bytes if self.text_bytes else math.nan,
             "blocks": self.blocks,
             **self.metric.compute(),

@@ -11,6 +11,7 @@ from lmstream.engine.engine import Engine
 from lmstream.errors import PassFailedError
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.evaluation.evaluator import Evaluator
+from lmstream.evaluation.mix import set_weights, weighted
 from lmstream.evaluation.retain import RetainSet
 from lmstream.run.describe import describe_evaluation
 from lmstream.run.journal import Journal
@@ -55,6 +56,7 @@ class EvalRunner:
         with reporter.in_state("evaluating", "evaluation"):
             evaluator = Evaluator(self._engine, micro_batch, reporter.progress, self._keep_micro_batch)
             started, result = time.monotonic(), evaluator.evaluate(self._sets, step)
+            result = weighted(result, set_weights(self._journal))
             retain = (
                 self._retain_set.score(evaluator, self._log.first_evaluation) if self._retain_set else None
             )
