@@ -33,7 +33,7 @@ def implied_settings(at_start: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in implied.items() if key not in at_start}
 
 
-_DEFAULTS_BEFORE_AUTO = {"train.lr": 5e-5}
+_DEFAULTS_BEFORE_AUTO = {"train.lr": 5e-5, "train.batch_size": 8}
 
 
 def began_in_earlier_release(start: Mapping[str, Any]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lmstream import atomic, disk, phrases
-from lmstream.config.schema import Config
+from lmstream.config.schema import Config, resolved_int
 from lmstream.errors import InputError
 from lmstream.model.flops import measure_peak_flops
 from lmstream.run.console import Console
@@ -37,7 +37,7 @@ def profile(config: Config, console: Console, steps: int, to: Path) -> dict[str,
 
         def step() -> None:
             with torch.profiler.record_function("data"):
-                batch = loader.batch_at(state.next_position, settings.batch_size)
+                batch = loader.batch_at(state.next_position, resolved_int(settings.batch_size))
             with torch.profiler.record_function("forward and backward"):
                 result = compute_gradients(engine, optimizer, state, batch, console.progress)
             with torch.profiler.record_function("update"):

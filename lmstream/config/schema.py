@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 else:
     TaskName, OptimizerName = Literal[*registry.TASKS], Literal[*registry.OPTIMIZERS]
 
+_SMALLEST_AUTO_BATCH = 8
+
 _COUNT = parsed(values.whole(1))
 _COUNT_OR_NULL = parsed(values.whole(1, None))
 _COUNT_OR_AUTO = parsed(values.whole(1, "auto"))
@@ -202,8 +204,9 @@ class TrainSettings(Section):
     """The run's length in optimizer steps."""
     tokens: Annotated[int | None, _COUNT_OR_NULL, _LENGTH] = None
     """The run's length in tokens. If `train.steps` is set too, the run ends at whichever comes first."""
-    batch_size: Annotated[int, _COUNT, Trait.MEMORY | Trait.EXPERIMENT] = 8
-    """Blocks per optimizer step, over all processes."""
+    batch_size: Annotated[int | Auto, _COUNT_OR_AUTO, Trait.AUTO | Trait.MEMORY | Trait.EXPERIMENT] = "auto"
+    """Blocks per optimizer step, over all processes. `auto` is 8, or one for each process if the run begins
+    with more."""
     micro_batch: Annotated[int | Auto, _COUNT_OR_AUTO, _PER_DEVICE | Trait.LIVE] = "auto"
     """Blocks per forward pass. Gradients are [accumulated](settings.md#the-micro-batch) over the passes."""
     lr: Annotated[float | Auto, _NOT_NEGATIVE_OR_AUTO, Trait.AUTO | _RECIPE] = "auto"
@@ -269,6 +272,10 @@ class TrainSettings(Section):
     """How several processes share the model. `auto` uses FSDP only if the model does not fit otherwise."""
     process_timeout: Annotated[str, _DURATION, Trait.PROCESS] = "10m"
     """How long the other processes wait for one that hangs, before the job ends."""
+
+    def batch_size_on(self, processes: int) -> int:
+        """`batch_size`, or what its `auto` becomes on so many processes."""
+        return max(_SMALLEST_AUTO_BATCH, processes) if self.batch_size == "auto" else self.batch_size
 
 
 class CheckpointSettings(Section):

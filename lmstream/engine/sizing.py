@@ -6,7 +6,7 @@ from functools import partial
 
 from lmstream.config import dotted
 from lmstream.config.dotted import Settings
-from lmstream.config.schema import Config, TrainSettings
+from lmstream.config.schema import Config, TrainSettings, resolved_int
 from lmstream.config.traits import Trait
 from lmstream.data.shard import Arrays, rows, tokens_in
 from lmstream.device.device import Device, is_out_of_memory
@@ -57,11 +57,12 @@ def precision_for(config: Config, automatic: Collection[str], warn: Callable[[st
 
 
 def device_settings(config: Config, device: Device) -> Settings:
-    """The device, the precision, the number of processes and the size of the evaluation set."""
+    """The device, the precision, the processes, and the sizes of the batch and the evaluation set."""
     blocks = (_CPU_EVAL_BLOCKS if device.is_cpu else _GPU_EVAL_BLOCKS) * task_class(config.task).eval_scale
     base = device.precision if config.lora.rank and config.lora.base == "auto" else config.lora.base
     return {
         "lora.base": base,
+        "train.batch_size": config.train.batch_size_on(device.processes),
         "train.device": device.name,
         "train.precision": device.precision,
         "train.processes": device.processes,
@@ -73,10 +74,10 @@ def step_settings(settings: TrainSettings, engine: Engine, steps: int, block_byt
     """The micro-batch, compiling and the parallel strategy, for a run of `steps` steps."""
     picked: Settings = {}
     if settings.micro_batch == "auto":
-        local_batch = -(-settings.batch_size // engine.dist.world_size)
+        local_batch = -(-resolved_int(settings.batch_size) // engine.dist.world_size)
         picked["train.micro_batch"] = fit_micro_batch(engine, block_bytes, local_batch, settings.optimizer)
     if settings.compile == "auto":
-        pays = worth_compiling(engine, steps * settings.batch_size, settings.deterministic)
+        pays = worth_compiling(engine, steps * resolved_int(settings.batch_size), settings.deterministic)
         picked["train.compile"] = engine.dist.broadcast(pays)
     if engine.dist.world_size > 1:
         picked["train.parallel"] = engine.parallel.name

@@ -89,7 +89,7 @@ class Forecaster:
         return self._traces[key]
 
     def _local_batch(self, config: Config) -> int:
-        return -(-config.train.batch_size // self.target.count)
+        return -(-config.train.batch_size_on(self.target.count) // self.target.count)
 
     def _pass(self, config: Config, state: MemoryEstimate) -> Pass:
         settings, precision = config.train, self.target.device_for(config).precision
@@ -130,7 +130,9 @@ class Forecaster:
         itemsize = stored_itemsize(self.skeletons.model_config)
         weights = 4 * state.trained.total if lora else state.weight_bytes + itemsize * state.carried
         checkpoint = weights + state.optimizer_bytes
-        steps = (self.tokens or 0) // (config.train.batch_size * self.skeletons.block_size)
+        steps = (self.tokens or 0) // (
+            config.train.batch_size_on(self.target.count) * self.skeletons.block_size
+        )
         kept = saving.keep + Retention(saving.keep, saving.milestones).milestones_within(steps)
         copies = 2 if lora else 1  # the finished model, and LoRA's base
         models = copies * (state.weights + state.carried) * itemsize
@@ -147,5 +149,7 @@ class Forecaster:
             cost *= _NF4_SLOWDOWN
         if shape.precision == "fp32" or (shape.precision == "bf16" and not card.has_bf16):
             cost *= 2 if card.has_bf16 and config.train.tf32 else 8  # TF32, or no tensor cores at all
-        busy = config.train.batch_size / self._local_batch(config)  # a small batch leaves devices idle
+        busy = config.train.batch_size_on(self.target.count) / self._local_batch(
+            config
+        )  # a small batch leaves devices idle
         return busy * UTILIZATION * card.tflops * 1e12 / cost if cost else None

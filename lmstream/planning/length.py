@@ -13,9 +13,9 @@ BYTES_A_TOKEN = 4
 _COMPRESSION = 3  # how many times smaller compressed text is
 
 
-def tokens_by_settings(config: Config, block_size: int) -> int | None:
+def tokens_by_settings(config: Config, block_size: int, processes: int) -> int | None:
     settings = config.train
-    by_steps = settings.steps and settings.steps * settings.batch_size * block_size
+    by_steps = settings.steps and settings.steps * settings.batch_size_on(processes) * block_size
     return min(filter(None, (by_steps, settings.tokens)), default=None)
 
 

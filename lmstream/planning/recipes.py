@@ -53,7 +53,7 @@ def make_plan(config: Config, target: Target, list_corpus: bool = False) -> Plan
     refuse_settings_of_other_tasks(config)
     silence_libraries(download_bars=False)
     skeletons = Skeletons.of(config)
-    tokens = tokens_by_settings(config, skeletons.block_size)
+    tokens = tokens_by_settings(config, skeletons.block_size, target.count)
     forecaster = Forecaster(skeletons, target, tokens or (tokens_by_corpus(config) if list_corpus else None))
     given = forecast_as_given(forecaster, config)
     recipes = [

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from lmstream import phrases
-from lmstream.config.schema import Config, DataSettings
+from lmstream.config.schema import Config, DataSettings, resolved_int
 from lmstream.config.sources import sources_of
 from lmstream.corpus.records import Text
 from lmstream.data.cache import open_cache
@@ -72,7 +72,9 @@ class BaseText:
         most = _REPLAY_TOKENS["cpu" if self.engine.device.is_cpu else "gpu"]
         epoch_blocks = round(loader.blocks_per_epoch(Position()) / (1 - data.replay))
         steps = schedule.expected_steps(config, epoch_blocks, task.block_size)
-        needed = data.replay * steps * config.train.batch_size * task.block_size if steps else most
+        needed = (
+            data.replay * steps * resolved_int(config.train.batch_size) * task.block_size if steps else most
+        )
         tokens = min(most, max(most // 8, needed)) if data.replay_tokens == "auto" else data.replay_tokens
         blocks, length = int(-(-tokens // task.block_size)), min(_REPLAY_LENGTH, self._base.task.block_size)
         rows, ids = min(_REPLAY_ROWS, _TOKENS_AT_ONCE // length), list[int]()

@@ -46,7 +46,7 @@ class Workload:
     """How many steps and blocks a run has, with a sample of its blocks from `position` on."""
 
     def __init__(self, config: Config, engine: Engine, loader: DataLoader, position: Position) -> None:
-        self._engine, self._batch_size = engine, config.train.batch_size
+        self._engine, self._batch_size = engine, resolved_int(config.train.batch_size)
         self._epoch_blocks = loader.blocks_per_epoch(position)
         self._sample = engine.task.augment(loader.batch_at(position, _SAMPLED_BLOCKS).arrays)
         self._longest = engine.task.worst_case_blocks(rows(self._sample, 0, 1))

@@ -51,7 +51,7 @@ class EvalRunner:
 
     def evaluate(self, step: int) -> None:
         config, reporter = self._journal.config, self._reporter
-        train_micro_batch = min(resolved_int(config.train.micro_batch), config.train.batch_size)
+        train_micro_batch = min(resolved_int(config.train.micro_batch), resolved_int(config.train.batch_size))
         micro_batch = config.eval.micro_batch or train_micro_batch
         with reporter.in_state("evaluating", "evaluation"):
             evaluator = Evaluator(self._engine, micro_batch, reporter.progress, self._keep_micro_batch)

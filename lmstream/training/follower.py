@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from lmstream import phrases
-from lmstream.config.schema import Config
+from lmstream.config.schema import Config, resolved_int
 from lmstream.corpus.listing import list_corpus
 from lmstream.corpus.rules import NO_LONGER_READ
 from lmstream.corpus.storage import FileLostError, is_remote
@@ -92,7 +92,9 @@ class CorpusFollower:
                 batch, lost = None, None
                 try:
                     if not must_wait(state.next_position, self.loader, state.config, state.journal):
-                        batch = self.loader.batch_at(state.next_position, state.settings.batch_size)
+                        batch = self.loader.batch_at(
+                            state.next_position, resolved_int(state.settings.batch_size)
+                        )
                 except FileLostError as error:
                     lost = [error.root, error.name, error.how]
                 if self._follows:  # another process may have read the file just before it was lost

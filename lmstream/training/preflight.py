@@ -68,8 +68,9 @@ class Preflight:
         tokenizer = config.model.tokenizer
         new_modules = dict.fromkeys(name.rpartition(".")[0] for name in engine.model.new_weights)
         head = phrases.listing(list(new_modules))
-        batch = f"{phrases.count(settings.batch_size, 'block')} of {engine.task.block_size:,} tokens"
-        micro_batch = min(resolved_int(settings.micro_batch), settings.batch_size)
+        batch_size = resolved_int(settings.batch_size)
+        batch = f"{phrases.count(batch_size, 'block')} of {engine.task.block_size:,} tokens"
+        micro_batch = min(resolved_int(settings.micro_batch), batch_size)
         run_size, cache_size = phrases.size(estimate.run_bytes), phrases.size(estimate.cache_bytes)
         origin = "of data.eval" if config.data.eval else "held out"
         return [

@@ -15,7 +15,7 @@ import torch
 from lmstream import migrations
 from lmstream.config import dotted
 from lmstream.config.load import Given, settings_from
-from lmstream.config.schema import Config
+from lmstream.config.schema import Config, resolved_int
 from lmstream.config.traits import Trait
 from lmstream.data.corpora import Corpora
 from lmstream.data.loader import Position
@@ -47,8 +47,10 @@ class DataLoader:
             raise InputError("data.follow needs a run's journal", "leave it out, or use lmstream.train")
         if config.data.replay:
             raise InputError("data.replay needs the model's weights", "leave it out, or use lmstream.train")
-        if not 0 <= rank < world_size <= config.train.batch_size:
-            cause = f"rank {rank} of {world_size} has no share of train.batch_size={config.train.batch_size}"
+        batch_size = config.train.batch_size_on(world_size)
+        config = dotted.with_changes(config, {"train.batch_size": batch_size})
+        if not 0 <= rank < world_size <= batch_size:
+            cause = f"rank {rank} of {world_size} has no share of train.batch_size={batch_size}"
             raise InputError(cause, "count ranks from 0, and have a block for each")
         corpora, progress = Corpora.find(config.data), self._console.progress
         config = dotted.with_changes(
@@ -88,7 +90,10 @@ class DataLoader:
     def __next__(self) -> Tensors:
         if schedule.fraction_done(self._done, self._config) == 1:
             raise StopIteration
-        batch, seed = self._loader.batch_at(self._position, self._config.train.batch_size), self._config.seed
+        batch, seed = (
+            self._loader.batch_at(self._position, resolved_int(self._config.train.batch_size)),
+            self._config.seed,
+        )
         blocks = self._task.augment(
             batch.arrays, lambda row: seed_for(SeedTag.AUGMENT, seed, 0, batch.start.blocks + row)
         )
@@ -101,7 +106,7 @@ class DataLoader:
 
     def evaluation_batches(self) -> Iterator[Tensors]:
         """Yields the evaluation set, which the training batches never include."""
-        size = self._config.train.batch_size
+        size = resolved_int(self._config.train.batch_size)
         for first in range(0, len(self._eval_set), size):
             yield self._tensors(self._task.augment(rows(self._eval_set.arrays, first, first + size)))
 

@@ -40,10 +40,12 @@ def fraction_done(done: Progress, config: Config) -> float:
 def expected_steps(config: Config, blocks_per_epoch: int, block_size: int) -> int | None:
     """Returns None for an endless run."""
     settings = config.train
-    by_tokens = settings.tokens and math.ceil(settings.tokens / (settings.batch_size * block_size))
+    by_tokens = settings.tokens and math.ceil(
+        settings.tokens / (resolved_int(settings.batch_size) * block_size)
+    )
     if limits := [steps for steps in (settings.steps, by_tokens) if steps]:
         return min(limits)
-    epoch_steps = math.ceil(blocks_per_epoch / settings.batch_size)
+    epoch_steps = math.ceil(blocks_per_epoch / resolved_int(settings.batch_size))
     return None if config.is_endless else math.ceil(float(settings.epochs) * epoch_steps)
 
 

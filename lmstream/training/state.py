@@ -96,7 +96,7 @@ class TrainState:
         if isinstance(every, int) and self.step % every == 0:
             self.interval = LossInterval()
         self.interval = self.interval.after(self.step + 1, result.loss)
-        self.last_request = BatchRequest(batch.start, self.settings.batch_size)
+        self.last_request = BatchRequest(batch.start, resolved_int(self.settings.batch_size))
         self.progress, self.position, self.last = self.progress.after(batch), batch.end, result
         self.skipped_steps += result.skipped
         self.health = self.health.after(
@@ -123,7 +123,9 @@ class TrainState:
         self.last, self.skipped_steps = StepResult(**state["last"]), state["skipped_steps"]
         self.health = LossHealth.parse(state["health"])
         self.interval = LossInterval(**state.get("interval", {}))
-        request = migrations.last_request(state, self.journal.config_after(self.step - 1).train.batch_size)
+        request = migrations.last_request(
+            state, resolved_int(self.journal.config_after(self.step - 1).train.batch_size)
+        )
         self.last_request = BatchRequest(Position.parse(request[0]), request[1]) if request else None
         if any(entry["step"] == self.step for entry in self.journal.rollbacks[-1:]):
             # A checkpoint proves healthy only after it is saved. A rollback to it is that proof.

@@ -15,7 +15,7 @@ def test_two_settings_are_enough_and_paths_become_absolute(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     config = load_config(None, REQUIRED)
     assert (config.run, config.data.train) == (f"{tmp_path}/runs/some-model", f"{tmp_path}/corpus")
-    assert (config.train.lr, config.train.batch_size, config.checkpoint.every) == ("auto", 8, "15m")
+    assert (config.train.lr, config.train.batch_size, config.checkpoint.every) == ("auto", "auto", "15m")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

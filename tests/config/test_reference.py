@@ -27,7 +27,7 @@ def test_every_setting_is_documented():
 def test_help_lists_every_setting_with_its_default(bench):
     shown = bench.cli("train", "--help").out
     assert re.findall(r"^  ([a-z][\w.]*)=", shown, re.MULTILINE) == dotted.KEYS
-    assert "train.batch_size=8\n" in shown and "](" not in shown
+    assert "checkpoint.keep=3\n" in shown and "](" not in shown
 
 
 def test_the_version_is_printed_and_the_types_are_exported(bench):

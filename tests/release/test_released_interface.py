@@ -16,6 +16,7 @@ from tools.checks.public_interface import describe_interface, field_names
 INTENDED_CHANGES = {
     "default of train.compile": "auto",  # which is off on a CPU; true and false stay valid
     "default of train.lr": "auto",  # a stored run keeps its rate
+    "default of train.batch_size": "auto",  # which is 8, as before, on up to 8 processes
     "lmstream.train(config=)": {"position": 1, "default": None},  # a model and data may be given in its place
     "lmstream.train: required parameters": [],
 }

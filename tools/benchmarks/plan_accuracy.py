@@ -76,7 +76,7 @@ def train(config: Config, device: Device) -> None:
     engine = build_engine(config, task, model, device, DistContext(), cast(Any, None), no_progress)
     optimizer = Optimizer(engine, config.train)
     optimizer.allocate_state()
-    shape = (config.train.batch_size, task.block_size)
+    shape = (config.train.batch_size_on(1), task.block_size)
     tokens = np.random.default_rng(0).integers(1, tiny.VOCABULARY, shape)
     engine.forward_backward({"tokens": tokens}, 1, 1 / tokens.size, lambda row: row, lambda _: None)
     optimizer.step(1e-4, 0.0, 1.0, float(optimizer.gradient_norm()), skip=False, seed=0)
