@@ -8,12 +8,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from lmstream.corpus.fields import ID_FIELDS, as_text, id_of, kind_of, no_such_field, value_of
-from lmstream.corpus.messages import ASSISTANT, Message, from_json, read_messages, read_tools, weight_of
+from lmstream.corpus.messages import (
+    ASSISTANT,
+    MEDIA_FIELDS,
+    UNWANTED,
+    Message,
+    from_json,
+    is_unwanted,
+    read_messages,
+    read_tools,
+    refuse_media,
+    weight_of,
+)
 from lmstream.corpus.records import BadRecordError, Example, Origin, Reason
 
 _MESSAGE_FIELDS = ("messages", "conversations")
 _ALPACA_INPUTS = ("instruction", "input", "context")
 _ALPACA_FIELDS = (*_ALPACA_INPUTS, "output", "history")
+_PREFERENCE_FIELDS = ("chosen", "rejected")
 _MESSAGES_IN_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"\s*:')
 
 _Parsed = tuple[list[Message], list[int], list[Any] | None]  # the messages, `learned` and the tools
@@ -43,7 +55,8 @@ class ConversationParser:
     def forms(self) -> list[dict[str, str]]:
         """The sets of columns that a chat table may have. The first set that a table has is read."""
         alpaca = dict.fromkeys(["instruction", *["output"] * self.answered], "")
-        return [*({name: ""} for name in self._message_fields), self.columns, alpaca]
+        pairs = [dict.fromkeys(_PREFERENCE_FIELDS, "")] * self.answered  # read only to name the form
+        return [*({name: ""} for name in self._message_fields), self.columns, alpaca, *pairs]
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -56,11 +69,18 @@ class ConversationParser:
             "tools",
             *_ALPACA_FIELDS,
             "functions",
+            "label",
+            *_PREFERENCE_FIELDS,
+            *MEDIA_FIELDS,
             *ID_FIELDS,
         )
 
     def examples(self, record: Any, origin: Origin) -> Iterator[Conversation]:
         record = record if isinstance(record, dict) else {"messages": record}
+        if not record.keys().isdisjoint(MEDIA_FIELDS):
+            refuse_media(record)
+        if self.answered:
+            self._refuse_preferences(record)
         messages, learned, tools = self._read(record)
         yield Conversation(
             origin.file,
@@ -75,6 +95,18 @@ class ConversationParser:
     @property
     def _message_fields(self) -> tuple[str, ...]:
         return (self.list_field,) if self.list_field else _MESSAGE_FIELDS
+
+    def _refuse_preferences(self, record: dict[str, Any]) -> None:
+        if is_unwanted(record):
+            raise BadRecordError(UNWANTED, 'its "label" is false, which marks its reply as a bad one')
+        is_pair = all(map(record.get, _PREFERENCE_FIELDS))
+        if is_pair and not (self.list_field or any(map(record.get, ("messages", "completion", "output")))):
+            chosen = _parse_if_messages(record["chosen"])
+            way = 'write it as "completion", beside a "prompt"'
+            if isinstance(chosen, list) and len(chosen) > 1 and not isinstance(record.get("prompt"), list):
+                way = "set data.text_field=chosen"
+            advice = f'it is a preference pair, as for DPO; to learn its "chosen" reply alone, {way}'
+            raise BadRecordError(Reason.NO_TEXT, advice)
 
     def _read(self, record: dict[str, Any]) -> _Parsed:
         prompt: list[Any] = []

@@ -12,7 +12,12 @@ ASSISTANT, TOOL = "assistant", "tool"
 ROLES = frozenset({"system", "developer", "user", ASSISTANT, TOOL, "ipython"})
 # Logs of real models hold such calls even in undamaged files, so they do not count as bad texts.
 BROKEN_CALL = "with a tool call whose arguments are not JSON"
+UNWANTED = 'with "label": false'
+HAS_MEDIA = "with an image, a sound or a video"
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
+MEDIA_FIELDS = ("image", "images", "image_url", "audio", "audios", "video", "videos")
 
+_MEDIA_PARTS = (*MEDIA_FIELDS, "input_image", "input_audio", "audio_url", "video_url")
 _CALL = "function_call"
 _ROLE_ALIASES = {
     "human": "user",
@@ -66,7 +71,21 @@ def weight_of(message: Message) -> float | None:
         if name in message:
             weight = message[name]
             return float(weight) if isinstance(weight, bool) else as_number(str(weight))
-    return 1.0
+    return 0.0 if is_unwanted(message) else 1.0
+
+
+def refuse_media(record: dict[str, Any]) -> None:
+    """Raises if a record or a message has more than text. The reply would describe what the model lacks."""
+    parts = record.get("content")
+    kinds = [part.get("type") for part in parts if isinstance(part, dict)] if isinstance(parts, list) else []
+    found = [name for name in MEDIA_FIELDS if record.get(name)] + [x for x in kinds if x in _MEDIA_PARTS]
+    if found:
+        raise BadRecordError(HAS_MEDIA, f'it has "{found[0]}", and task=chat trains on text alone')
+
+
+def is_unwanted(record: dict[str, Any]) -> bool:
+    """Whether a record or a message is labelled as a bad example, as in KTO's data. CSV has it as text."""
+    return "label" in record and str(record["label"]).lower() == "false"
 
 
 def function_of(call: Any) -> dict[str, Any]:
@@ -82,6 +101,8 @@ def with_arguments(call: Any, arguments: Any) -> Any:
 
 def _read_message(given: Any) -> Message:
     message = _without_nulls(_parse_object(given, "messages"))
+    if len(message) > 2 or isinstance(message.get("content"), list):
+        refuse_media(message)
     if calls := message.pop("tool_calls", None):
         calls = [_with_parsed_arguments(each) for each in _as_list(from_json(calls, "tool_calls"))]
     elif call := message.pop(_CALL, None):

@@ -57,6 +57,14 @@ def write_portable(
     return paths
 
 
+def block_size_of(sample: PortableSample) -> int | None:
+    """Returns the block size that a sample was prepared with, or None if it is damaged."""
+    try:
+        return int(unpack_bytes(sample.tar)[1]["made_with"]["data.block_size"])
+    except UNREADABLE:
+        return None
+
+
 def read_portable(sample: PortableSample, shard_settings: ShardSettings) -> Shard | BadText:
     """Unpacks one sample, or returns a `BadText` if it is damaged. Raises if its settings differ."""
     try:

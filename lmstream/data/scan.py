@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import BadText, ReadOptions, Text
+from lmstream.corpus.records import BadText, PortableSample, ReadOptions, Text
 from lmstream.data.builder import ShardBuilder
 from lmstream.data.counts import Counts
 from lmstream.data.order import windows_of
@@ -17,6 +17,7 @@ from lmstream.progress import ProgressCallback
 _WINDOWS_TRIED = 4
 _READ_WHOLE_UP_TO = 128 << 20  # bytes; a larger corpus is only sampled, so that start-up time is bounded
 _PREFETCH_PIECES = 4
+_SAMPLED_PIECES = 3
 _PROBLEMS_SHOWN = 5
 
 
@@ -79,6 +80,15 @@ class TextScanner:
             return self.texts_of(range(last + 1))
         in_order = any(last in pieces for pieces in self.plan.sequential_files())
         return self.texts_of([0] if in_order else [0, last])
+
+    def sample(self) -> Iterator[Text | PortableSample]:
+        """Yields the records of a few pieces, spread over the corpus. They depend on no seed."""
+        window = windows_of(self.plan, 0, 0)[0]
+        places = {each * (len(window) - 1) // (_SAMPLED_PIECES - 1) for each in range(_SAMPLED_PIECES)}
+        for done, place in enumerate(sorted(places)):
+            self.on_progress(f"settling {self.setting}", done / len(places))
+            records = self._reader.records(self.plan.piece(window[place]))
+            yield from (record for record in records if not isinstance(record, BadText))
 
     def texts_of(self, pieces: Iterable[int]) -> Iterator[Text]:
         """Yields the texts of these pieces, skipping pieces that were read before."""

@@ -13,17 +13,17 @@ _LEFT_OUT = "left out by the chat template"
 # Reasons to reject a conversation. Its record is well formed, so it does not count as a bad text.
 NO_CALLS = "with a tool call that the chat template leaves out"
 NO_TURN = "with no turn that carries loss"
+EMPTY_REPLY = "with an empty reply"
 # Remarks about conversations that are kept.
 PART_OF_A_REPLY = "with a reply that is learned only in part"
 PART_OF_A_PROMPT = "with a message or tool that the chat template leaves out"
-EMPTY_REPLY = "with an empty reply"
 ODD_ROLE = "with a role that is not known"
 ODD_WEIGHT = "with a weight that is neither 0 nor 1"
 
 REMARKS = {
     PART_OF_A_REPLY: None,  # reported as a share of the text, under "unlearned"
     PART_OF_A_PROMPT: "the model is trained without it; see `lmstream peek`, and data.chat_template",
-    EMPTY_REPLY: 'the model learns to answer with nothing; fill it in, or give it "weight": 0',
+    EMPTY_REPLY: "an earlier lmstream kept these in portable shards; prepare them again",
     ODD_ROLE: 'such a turn carries no loss; call a reply "assistant"',
     ODD_WEIGHT: "such a turn is learned in full",
 }

@@ -19,7 +19,7 @@ from lmstream.corpus.records import BadRecordError, BadText, Reason
 from lmstream.data.counts import NO_REPLY, Counts
 from lmstream.data.portable import ShardSettings
 from lmstream.data.shard import Arrays, Shard, block_at
-from lmstream.data.target_counts import NO_CALLS, NO_TURN
+from lmstream.data.target_counts import EMPTY_REPLY, NO_CALLS, NO_TURN
 from lmstream.device.device import Tensors
 from lmstream.errors import InputError
 from lmstream.model.loss import NO_TARGET, LossFn, choose_loss_fn
@@ -28,12 +28,14 @@ from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
 from lmstream.tasks import chat_coverage, supervised
 from lmstream.tasks.causal import CONTINUES_TEXT, causal_model_inputs, check_causal
+from lmstream.tasks.chat_block_size import choose_block_size
+from lmstream.tasks.chat_sentinels import check_loss_mask
 from lmstream.tasks.chat_template import ChatTemplate, Rendered
 from lmstream.tasks.generation import GREEDY, Sampling, generate, max_context
 from lmstream.tasks.isolation import isolating, positions_from
 from lmstream.tasks.packing import best_fit, lengths_of, padded, shard_of, tokenizer_dtype, width_of
 from lmstream.tasks.supervised import Outputs, Prediction, SupervisedTask, record_in, side_by_side
-from lmstream.tasks.task import evenly_spaced
+from lmstream.tasks.task import Resolved, Scan, evenly_spaced
 
 _PROMPTS = 2
 
@@ -51,16 +53,19 @@ class ChatTask(SupervisedTask):
 
     @classmethod
     def from_settings(cls, spec: ModelSpec, block_size: int, data: DataSettings) -> Self:
-        spec = with_template(spec, data.chat_template) if data.chat_template else spec
-        return cls(spec, block_size, None if data.text_field == "text" else data.text_field)
+        return cls(_with_given_template(spec, data), block_size, _list_field(data))
+
+    @classmethod
+    def resolve_auto(cls, spec: ModelSpec, data: DataSettings, seed: int, scan: Scan) -> Resolved:
+        least = spec.block_size(None)
+        if data.block_size or least == spec.positions:
+            return {}, []
+        scanners = scan(ConversationParser(list_field=_list_field(data)), "data.block_size")
+        return {"data.block_size": choose_block_size(_with_given_template(spec, data), scanners, least)}, []
 
     def __post_init__(self) -> None:
-        if not self.spec.tokenizer.pretrained.chat_template:
-            raise InputError(
-                f"the tokenizer of {self.spec.name} has no chat template",
-                "set model.name to an instruction-tuned model, or data.chat_template to a Jinja file",
-            )
-        # Reading `stop_ids` also validates the template, before a background thread needs it.
+        # This validates the template and the tokenizer, before a background thread needs them.
+        self._template.added_token_ids()
         side_files = with_stop_ids(self.spec.side_files, self.spec.config, self.stop_ids)
         object.__setattr__(self, "spec", replace(self.spec, side_files=side_files))
 
@@ -132,6 +137,7 @@ class ChatTask(SupervisedTask):
 
     def check(self, model: PreTrainedModel) -> None:
         check_causal(model, self.spec.name)
+        check_loss_mask(self._template, self.spec)
 
     def build_loss_fn(self, model: PreTrainedModel, fast: bool) -> LossFn:
         return isolating(choose_loss_fn(model, fast, shifted=True), self.block_size)
@@ -220,6 +226,10 @@ class ChatTask(SupervisedTask):
 
     def _render(self, conversation: Conversation) -> Rendered:
         """Renders a conversation and locates its replies. Raises BadRecordError if it cannot be learned."""
+        if chat_coverage.has_empty_reply(conversation):
+            raise BadRecordError(
+                EMPTY_REPLY, 'one of its replies is empty; fill it in, or give it "weight": 0'
+            )
         rendered = self._template.render_conversation(conversation)
         if name := chat_coverage.missing_tool_call(conversation, rendered):
             advice = f"the chat template leaves out its call to {name[:40]}; set data.chat_template to one"
@@ -262,6 +272,14 @@ def with_template(spec: ModelSpec, template: str) -> ModelSpec:
     """Sets the tokenizer's chat template, and adds it to the side files that are saved with the model."""
     spec.tokenizer.pretrained.chat_template = template
     return replace(spec, side_files=spec.side_files | {"chat_template.jinja": template.encode()})
+
+
+def _with_given_template(spec: ModelSpec, data: DataSettings) -> ModelSpec:
+    return with_template(spec, data.chat_template) if data.chat_template else spec
+
+
+def _list_field(data: DataSettings) -> str | None:
+    return None if data.text_field == "text" else data.text_field
 
 
 def _loss_runs(block: Arrays) -> list[tuple[bool, list[int]]]:

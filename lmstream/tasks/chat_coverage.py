@@ -7,16 +7,15 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, compress, islice
 from typing import Any, NamedTuple
 
 from lmstream.corpus.conversations import Conversation
-from lmstream.corpus.messages import ASSISTANT, ROLES, Message, function_of, weight_of
+from lmstream.corpus.messages import ASSISTANT, REASONING_FIELDS, ROLES, Message, function_of, weight_of
 from lmstream.data import target_counts
 from lmstream.data.counts import Counts
 from lmstream.tasks.chat_template import Rendered, Tokenized
 
-_REASONING = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
 # Text is compared by whole words, or a lost text would be found again letter by letter in the rest.
 _WORD_OR_CHARACTER = re.compile(r"[A-Za-z]+|.", re.DOTALL)
 _MAX_LOST_SHARE = 0.1
@@ -34,14 +33,23 @@ class Decoded(NamedTuple):
 def decode_replies(
     conversations: Sequence[Tokenized], width: int, decode: Callable[[list[list[int]]], list[str]]
 ) -> list[list[Decoded]]:
-    turns = [(ids, span) for ids, spans in conversations for span in spans]
-    wholes = decode([ids[span.start : span.stop] for ids, span in turns])
-    cut = iter(decode([ids[span.start : width] for ids, span in turns if span.stop > width]))
+    turns = [(ids, spans) for ids, each in conversations for spans in each]
+    is_cut = [bool(spans) and spans[-1].stop > width for _, spans in turns]
+    wholes = decode([_ids_in(ids, spans) for ids, spans in turns])
+    cut = iter(decode([_ids_in(ids[:width], spans) for ids, spans in compress(turns, is_cut)]))
     replies = (
-        Decoded(whole, next(cut) if span.stop > width else whole)
-        for (_, span), whole in zip(turns, wholes, strict=True)
+        Decoded(whole, next(cut) if lost else whole) for whole, lost in zip(wholes, is_cut, strict=True)
     )
     return [list(islice(replies, len(each.spans))) for each in conversations]
+
+
+def _ids_in(ids: list[int], spans: list[range]) -> list[int]:
+    return list(chain.from_iterable(ids[span.start : span.stop] for span in spans))
+
+
+def has_empty_reply(conversation: Conversation) -> bool:
+    replies = (conversation.messages[turn] for turn in conversation.learned)
+    return any(not (each["content"].strip() or _parts(each)) for each in replies)
 
 
 def missing_tool_call(conversation: Conversation, rendered: Rendered) -> str | None:
@@ -67,8 +75,7 @@ def count_kept(
     remarks, total, lost = set(), 0, dict[str, int]()
     for turn, reply_text, reply in zip(conversation.learned, rendered.replies, replies, strict=True):
         message = conversation.messages[turn]
-        if not (parts := _parts(message)):
-            remarks.add(target_counts.EMPTY_REPLY)
+        parts = _parts(message)
         if weight_of(message) not in (0, 1):
             remarks.add(target_counts.ODD_WEIGHT)
         total += sum(len(text) for _, text in parts)
@@ -105,7 +112,7 @@ def _lacks_context(conversation: Conversation, rendered: Rendered) -> bool:
     """Whether the template drops part of the prompt. Replies are exempt: their reasoning is often cut."""
     others = [each["content"].strip() for each in conversation.messages if each["role"] != ASSISTANT]
     parts = [("", text) for text in [*others, *_function_names(conversation.tools)]]
-    edges = [0, *(edge for span in rendered.spans if span for edge in (span.start, span.stop)), None]
+    edges = [0, *(edge for turn in rendered.spans for span in turn for edge in (span.start, span.stop)), None]
     shown = "".join(rendered.text[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True))
     missing = _missing(parts, shown)
     return any(lost > _MAX_LOST_SHARE * len(text) for (_, text), lost in zip(parts, missing, strict=True))
@@ -115,7 +122,9 @@ def _parts(message: Message) -> list[Part]:
     """Returns the pieces of a reply's text that should carry loss."""
     parts = [("content", message["content"])]
     if len(message) > 2:
-        thoughts = {text: name for name in _REASONING[::-1] if isinstance(text := message.get(name), str)}
+        thoughts = {
+            text: name for name in REASONING_FIELDS[::-1] if isinstance(text := message.get(name), str)
+        }
         parts += [(name, text) for text, name in thoughts.items()]
         parts += [("refusal", text) for text in _leaves(message.get("refusal"))]
         for function in map(function_of, _as_list(message.get("tool_calls"))):

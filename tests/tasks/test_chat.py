@@ -81,7 +81,7 @@ def loss_alone(model, tokenizer, messages):
         ),
         (  # no end token, and today's date
             "{{ strftime_now('%Y') }}{% for m in messages %}|{{ m.role[0] }}:{{ m.content }}{% endfor %}",
-            "2025|s:Be brief.|u:Say: Hi|a:⟦Hi⟧|u:assistant|a:⟦Yes?\nДа.<|endoftext|>⟧",
+            "2025|s:Be brief.|u:Say: Hi|a:⟦Hi<|endoftext|>⟧|u:assistant|a:⟦Yes?\nДа.<|endoftext|>⟧",
         ),
     ],
     ids=["chatml", "markers", "moving", "thinking", "bare"],

@@ -127,10 +127,9 @@ def test_what_a_block_cuts_off_a_reply_is_counted(prepare, chat_model):
             "leaves out",
         ),
         (say("narrator", "Once"), CHATML, "a role that is not known"),
-        (say("assistant", ""), CHATML, "an empty reply"),
         (say("assistant", "So", weight=0.5), CHATML, "neither 0 nor 1"),
     ],
-    ids=["system", "role", "empty", "weight"],
+    ids=["system", "role", "weight"],
 )
 def test_a_message_that_is_not_learned_as_written_is_warned_of(prepare, message, template, remark):
     [warning] = prepare([{"messages": [message, *exchange("Hello")["messages"]]}], template)["warnings"]
