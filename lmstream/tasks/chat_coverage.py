@@ -156,6 +156,8 @@ def _leaves(value: Any) -> Iterator[str]:
 
 def _missing(parts: Sequence[Part], shown: str) -> list[int]:
     """Counts the characters of each part that `shown` lacks. Text in `shown` can match only one part."""
+    if len(parts) == 1 and parts[0][1] in shown:  # nearly every reply
+        return [0]
     missing, unmatched = [0] * len(parts), []
     # The longest first, as a short part may also lie within a long one.
     for index in sorted(range(len(parts)), key=lambda each: -len(parts[each][1])):
