@@ -16,7 +16,7 @@ from lmstream.documents import kinds
 SHORT = "shorter than a block"
 EMPTY = "empty"
 MISPLACED = "with an answer that cannot be placed"
-NO_REPLY = "with no reply within a block"
+TOO_LONG = "longer than a block"
 KEPT = "kept"
 # Remarks about texts that are kept.
 TRUNCATED = "truncated"

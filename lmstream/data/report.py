@@ -7,7 +7,7 @@ import numpy as np
 from lmstream import phrases
 from lmstream.corpus.records import Reason
 from lmstream.data import target_counts
-from lmstream.data.counts import NO_REPLY, REPAIRED, SHORT, TRUNCATED, UNCOVERED, Counts, describe_problems
+from lmstream.data.counts import REPAIRED, SHORT, TOO_LONG, TRUNCATED, UNCOVERED, Counts, describe_problems
 from lmstream.documents import kinds
 from lmstream.errors import InputError
 
@@ -16,7 +16,7 @@ TOPICS = (*_LOSS_TOPICS, TRUNCATED, REPAIRED, UNCOVERED, *target_counts.TOPICS)
 
 _REMEDIES = {
     SHORT: "set data.short_texts=pack in a new run to keep it",
-    NO_REPLY: "raise data.block_size in a new run to keep it",
+    TOO_LONG: "raise data.block_size in a new run to keep it",
 }
 _REMARKS = {
     TRUNCATED: "a larger data.block_size keeps more",

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from lmstream import phrases
-from lmstream.data.counts import NO_REPLY, Counts
+from lmstream.data.counts import TOO_LONG, Counts
 
 # Outcomes for target text, counted in characters for conversations and in tokens for running text.
 LEARNED = "learned"
 UNKNOWN = "lost in the tokenizer"
-CUT_OFF = "beyond the end of a block"
+_CUT_OFF = "beyond the end of a block"  # only in the counts that an earlier release stored
 _LEFT_OUT = "left out by the chat template"
 # Reasons to reject a conversation. Its record is well formed, so it does not count as a bad text.
 NO_CALLS = "with a tool call that the chat template leaves out"
@@ -33,8 +33,8 @@ _WARN_ABOVE_SHARE = 0.01
 _CAUSES_SHOWN = 4
 _REMEDIES = {
     UNKNOWN: "use a tokenizer that can spell this text, as model.tokenizer",
-    CUT_OFF: "raise data.block_size in a new run",
-    NO_REPLY: "raise data.block_size in a new run",
+    _CUT_OFF: "prepare the corpus again",
+    TOO_LONG: "raise data.block_size in a new run, or split those conversations",
     NO_CALLS: 'set data.chat_template to one that writes "tool_calls"',
     _LEFT_OUT: "set data.chat_template to one that keeps it; `lmstream peek` shows what is learned",
 }
@@ -68,5 +68,5 @@ def warnings_for(counts: Counts) -> dict[str, str]:
 
 def _with_remedy(cause: str) -> str:
     remedy = _REMEDIES.get(cause.partition(",")[0], "correct those records")
-    is_rejection = cause not in (UNKNOWN, CUT_OFF) and not cause.startswith(_LEFT_OUT)
+    is_rejection = cause not in (UNKNOWN, _CUT_OFF) and not cause.startswith(_LEFT_OUT)
     return f"{f'in rejected texts ({cause})' if is_rejection else cause}: {remedy}"

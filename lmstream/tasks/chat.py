@@ -16,7 +16,7 @@ from lmstream.corpus.conversations import Conversation, ConversationParser
 from lmstream.corpus.fields import as_text
 from lmstream.corpus.messages import ASSISTANT, Message, weight_of
 from lmstream.corpus.records import BadRecordError, BadText, Reason
-from lmstream.data.counts import NO_REPLY, Counts
+from lmstream.data.counts import TOO_LONG, Counts
 from lmstream.data.portable import ShardSettings
 from lmstream.data.shard import Arrays, Shard, block_at
 from lmstream.data.target_counts import EMPTY_REPLY, NO_CALLS, NO_TURN
@@ -91,20 +91,20 @@ class ChatTask(SupervisedTask):
                 chat_coverage.count_rejected(counts, conversation, error.reason)
                 counts.reject_bad(conversation.rejected(error.reason, error.advice))
         tokenized = self._template.encode([each for _, each in rendered])
-        decoded = chat_coverage.decode_replies(tokenized, width, self._template.decode)
+        decoded = chat_coverage.decode_replies(tokenized, self._template.decode)
         for (conversation, text), tokens, replies in zip(rendered, tokenized, decoded, strict=True):
-            if (mask := tokens.mask())[:width].any():
+            mask = tokens.mask()
+            if mask[width:].any():
+                chat_coverage.count_rejected(counts, conversation, TOO_LONG)
+                counts.reject_bad(conversation.rejected(TOO_LONG, self._too_long(len(mask))))
+            else:  # what follows the last reply's end token teaches nothing, and may be cut
                 kept.append(conversation)
-                encoded.append((np.array(tokens.ids, np.int64), mask))
+                encoded.append((np.array(tokens.ids[:width], np.int64), mask[:width]))
                 chat_coverage.count_kept(counts, conversation, text, replies)
-            else:
-                chat_coverage.count_rejected(counts, conversation, NO_REPLY)
-                advice = f"its first reply begins at token {mask.argmax() + 1:,}; raise data.block_size"
-                counts.reject_bad(conversation.rejected(NO_REPLY, advice))
         lengths = np.array([len(ids) for ids, _ in encoded], np.int64)
-        counts.count_records(kept, lengths, np.maximum(0, lengths - width))
-        blocks = best_fit(np.minimum(lengths, width).tolist(), width)
-        parts = [(ids[:width], learned[:width], np.arange(len(ids))[:width] == 0) for ids, learned in encoded]
+        counts.count_records(kept, lengths, np.zeros_like(lengths))
+        blocks = best_fit(lengths.tolist(), width)
+        parts = [(ids, learned, np.arange(len(ids)) == 0) for ids, learned in encoded]
         rows, learned, begins = (
             [np.concatenate([parts[each][kind] for each in block]) for block in blocks] for kind in range(3)
         )
@@ -241,6 +241,11 @@ class ChatTask(SupervisedTask):
         if any(each["role"] == ASSISTANT and weight_of(each) == 0 for each in conversation.messages):
             raise BadRecordError(NO_TURN, "each of its replies has the weight 0")
         raise BadRecordError(Reason.MALFORMED, 'it has no turn with the role "assistant" to learn from')
+
+    def _too_long(self, length: int) -> str:
+        if self.spec.positions and length > self.spec.positions:
+            return f"it has {length:,} tokens, and the model takes {self.spec.positions:,}; split it"
+        return f"it has {length:,} tokens, and a block {self.block_size:,}; raise data.block_size"
 
     def _prompt(self, conversation: Conversation) -> tuple[str, str]:
         """Returns the message to reply to, and the rendered prompt. A final assistant turn is dropped."""

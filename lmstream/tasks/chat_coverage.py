@@ -7,8 +7,8 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, compress, islice
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any
 
 from lmstream.corpus.conversations import Conversation
 from lmstream.corpus.messages import ASSISTANT, REASONING_FIELDS, ROLES, Message, function_of, weight_of
@@ -23,28 +23,18 @@ _MAX_LOST_SHARE = 0.1
 Part = tuple[str, str]  # the name of a message's field, and a piece of its text
 
 
-class Decoded(NamedTuple):
-    """The target tokens of one turn, decoded: all of them, and those that fit in the block."""
-
-    whole: str
-    within_block: str
-
-
 def decode_replies(
-    conversations: Sequence[Tokenized], width: int, decode: Callable[[list[list[int]]], list[str]]
-) -> list[list[Decoded]]:
-    turns = [(ids, spans) for ids, each in conversations for spans in each]
-    is_cut = [bool(spans) and spans[-1].stop > width for _, spans in turns]
-    wholes = decode([_ids_in(ids, spans) for ids, spans in turns])
-    cut = iter(decode([_ids_in(ids[:width], spans) for ids, spans in compress(turns, is_cut)]))
-    replies = (
-        Decoded(whole, next(cut) if lost else whole) for whole, lost in zip(wholes, is_cut, strict=True)
-    )
+    conversations: Sequence[Tokenized], decode: Callable[[list[list[int]]], list[str]]
+) -> list[list[str]]:
+    """Decodes the target tokens of each learned turn."""
+    runs: list[list[int]] = []
+    for ids, turns in conversations:
+        for turn in turns:
+            runs.append([])
+            for span in turn:
+                runs[-1] += ids[span.start : span.stop]
+    replies = iter(decode(runs))
     return [list(islice(replies, len(each.spans))) for each in conversations]
-
-
-def _ids_in(ids: list[int], spans: list[range]) -> list[int]:
-    return list(chain.from_iterable(ids[span.start : span.stop] for span in spans))
 
 
 def has_empty_reply(conversation: Conversation) -> bool:
@@ -70,7 +60,7 @@ def count_rejected(counts: Counts, conversation: Conversation, reason: str) -> N
 
 
 def count_kept(
-    counts: Counts, conversation: Conversation, rendered: Rendered, replies: Sequence[Decoded]
+    counts: Counts, conversation: Conversation, rendered: Rendered, replies: Sequence[str]
 ) -> None:
     remarks, total, lost = set(), 0, dict[str, int]()
     for turn, reply_text, reply in zip(conversation.learned, rendered.replies, replies, strict=True):
@@ -79,10 +69,10 @@ def count_kept(
         if weight_of(message) not in (0, 1):
             remarks.add(target_counts.ODD_WEIGHT)
         total += sum(len(text) for _, text in parts)
-        if any(missing := _missing(parts, reply.within_block)):
-            for cause, amount in _causes(parts, missing, reply_text, reply):
+        if any(missing := _missing(parts, reply)):
+            for cause, amount in _causes(parts, missing, reply_text):
                 lost[cause] = lost.get(cause, 0) + amount
-    if lost.keys() - {target_counts.CUT_OFF}:  # that one is already reported as truncation
+    if lost:
         remarks.add(target_counts.PART_OF_A_REPLY)
     if any(each["role"] not in ROLES for each in conversation.messages):
         remarks.add(target_counts.ODD_ROLE)
@@ -93,18 +83,11 @@ def count_kept(
         counts.note(remark, 1)
 
 
-def _causes(parts: list[Part], missing: list[int], text: str, reply: Decoded) -> Iterator[tuple[str, int]]:
-    """Attributes each lost character to the first stage that lacks it: template, tokenizer or block."""
-    after_tokenizer = missing if reply.whole is reply.within_block else _missing(parts, reply.whole)
-    stages = zip(parts, _missing(parts, text), after_tokenizer, missing, strict=True)
-    for (field, _), in_text, in_tokens, in_block in stages:
-        in_tokens = min(in_tokens, in_block)
+def _causes(parts: list[Part], missing: list[int], text: str) -> Iterator[tuple[str, int]]:
+    """Attributes each lost character to the first stage that lacks it: the template or the tokenizer."""
+    for (field, _), in_text, in_tokens in zip(parts, _missing(parts, text), missing, strict=True):
         in_text = min(in_text, in_tokens)
-        amounts = {
-            target_counts.left_out(field): in_text,
-            target_counts.UNKNOWN: in_tokens - in_text,
-            target_counts.CUT_OFF: in_block - in_tokens,
-        }
+        amounts = {target_counts.left_out(field): in_text, target_counts.UNKNOWN: in_tokens - in_text}
         yield from ((cause, amount) for cause, amount in amounts.items() if amount)
 
 

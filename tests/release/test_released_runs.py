@@ -10,13 +10,15 @@ from safetensors.torch import load_file
 import lmstream
 from lmstream.data.shard import unpack
 from lmstream.evaluation.eval_set import Leakage
+from lmstream.tasks.chat_template import Tokenized
 from tests.kit import column, journal, records, stored_status
 from tests.release.pinned import CASES, EXPORTS, FIXTURES, RELEASE_OF, name_of
 from tools.checks.pin_release import compared_fields, dropout_mask, load_whole, weight_norms
 from tools.checks.public_interface import field_names
 
-# "replan" trained on its held-out text, so today's rules give it other blocks. It has a test of its own.
-HALF_FINISHED = [case for case in CASES if case not in ("mirror", "shards", "finished", "replan")]
+# Today's rules give two runs other blocks, and each has tests of its own: "replan" trained on its held-out
+# text, and "chat" on conversations that were cut before their end token.
+HALF_FINISHED = [case for case in CASES if case not in ("mirror", "shards", "finished", "replan", "chat")]
 # Another make of CPU rounds differently. A lost optimizer state moves the losses by far more.
 ROUNDING = {"causal-fp16": 1e-3, "qwen3_moe-adamw8bit": 2e-4}
 # On resuming Qwen 3.5, a0cfeeb took another tokenizer for the retain set. For each value that it gave then,
@@ -207,6 +209,30 @@ def test_that_run_differs_from_the_release_in_nothing_else(bench, released, monk
     before = journal(run)
     monkeypatch.setattr(Leakage, "__call__", lambda self, piece, shard: self.held_out(piece, shard))
     assert_resumed_unchanged(bench.cli(*CASES["replan"]["command"]), run, "replan", before)
+
+
+def test_a_released_chat_run_goes_on_without_the_conversations_that_it_cut(bench, released):
+    run = released("chat")
+    history = records(run)
+    outcome = bench.cli("resume", run)
+    assert (outcome.code, outcome.err.count("has other blocks")) == (0, 1), outcome.err
+    blocks = [
+        each
+        for step in range(6, 13)
+        for each in bench.cli("peek", run, "--step", step, "--json").json["blocks"]
+    ]
+    turns = [part["text"] for block in blocks for part in block["parts"] if part["loss"]]
+    assert turns and all(turn.endswith("<|im_end|>") for turn in turns)
+    assert (records(run)[: len(history)], stored_status(run)["state"]) == (history, "finished")
+
+
+def test_that_chat_run_differs_from_the_release_in_nothing_else(bench, released, monkeypatch):
+    run = released("chat")
+    before = journal(run)
+    mask = Tokenized.mask
+    monkeypatch.setattr("lmstream.tasks.chat.check_loss_mask", lambda *_: None)
+    monkeypatch.setattr(Tokenized, "mask", lambda self: mask(self)[:64])  # so every conversation seems to fit
+    assert_resumed_unchanged(bench.cli("resume", run), run, "chat", before)
 
 
 def test_a_released_run_takes_in_the_files_that_it_could_not_read_and_no_others(bench, released):

@@ -122,8 +122,8 @@ def test_every_conversation_is_accounted_for(chat_model):
         {"prompt": "~" * asked, "completion": "~" * said} for asked, said in [(1, 1), (1, 99), (99, 1)]
     ]
     counts = encoded(ChatTask(spec, 64), *replies, {"messages": TALK}, {"messages": TALK[1:2]}).counts
-    assert (counts.texts, counts.noted) == (2, {"truncated": 1})
-    assert counts.rejected == {"with no reply within a block": 1, "malformed": 2}
+    assert (counts.texts, counts.noted) == (1, {})
+    assert counts.rejected == {"longer than a block": 2, "malformed": 2}
     assert "f: the chat template says: no system" in counts.problems
 
 

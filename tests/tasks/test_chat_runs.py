@@ -111,11 +111,13 @@ def test_what_the_tokenizer_drops_of_a_reply_is_counted(bench, prepare, chat_mod
     )
 
 
-def test_what_a_block_cuts_off_a_reply_is_counted(prepare, chat_model):
+def test_a_conversation_whose_end_token_does_not_fit_is_rejected_and_counted(prepare, chat_model):
     tokenizer = transformers.AutoTokenizer.from_pretrained(chat_model)
     asked = len(tokenizer.apply_chat_template([say("user", "Hi")], add_generation_prompt=True)["input_ids"])
-    found = prepare([exchange("~" * 100)], CHATML, f"data.block_size={asked + 30}")
-    assert "70.0% beyond the end of a block: raise data.block_size" in found["said"]
+    records = [exchange("~" * length) for length in (29, 30, 41)]
+    found = prepare(records, CHATML, f"data.block_size={asked + 30}")
+    assert (found["texts"], found["noted"], found["rejected"]) == (1, {}, {"longer than a block": 2})
+    assert "71.0% in rejected texts (longer than a block): raise data.block_size" in found["said"]
 
 
 @pytest.mark.parametrize(
