@@ -5,7 +5,6 @@ model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   train: conversations.jsonl
-  block_size: 1024
 train:
   epochs: 2
   batch_size: 8

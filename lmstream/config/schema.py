@@ -183,7 +183,7 @@ class DataSettings(Section):
     """The run stops if more than this fraction of the texts are [bad](data.md#rejected-texts)."""
     block_size: Annotated[int | None, parsed(values.whole(2, None)), _BLOCKS | _MODEL | Trait.AUTO] = None
     """Tokens per block. `null` is 1,024 (512 for `classify`, 384 for `qa`), or the model's limit if that
-    is lower."""
+    is lower. For `chat` it [follows the data](chat.md#the-block-size)."""
     short_texts: Annotated[Literal["reject", "pack"], _BLOCKS, _RUNNING_TEXT] = "reject"
     """What to do with texts that are shorter than a block. `pack` joins them, and so keeps them."""
     mask_rate: Annotated[float, _MASK_RATE, Trait.FIXED, Tasks(("masked",), warn_only=True)] = 0.15
