@@ -1,5 +1,7 @@
 """The errors that lmstream explains to the user, each with its exit code."""
 
+from lmstream.redaction import redact_text
+
 
 class LmstreamError(Exception):
     """An expected failure. Its message gives the cause on the first line, then details and the remedy."""
@@ -8,7 +10,7 @@ class LmstreamError(Exception):
     reported_elsewhere = False  # true if every process raises it and another one prints it
 
     def __init__(self, cause: str, *details: str) -> None:
-        super().__init__("\n  ".join([cause, *details]))
+        super().__init__(redact_text("\n  ".join([cause, *details])))
 
 
 class InputError(LmstreamError):

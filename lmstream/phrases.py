@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import TextIO
 
+from lmstream.redaction import redact_text
+
 # Control characters except tab and line feed, and the surrogates that undecodable file names contain.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _LINE_BREAK = re.compile("[\n\r\u2028\u2029]")
@@ -77,4 +79,4 @@ def listing(items: Sequence[str], shown: int = 5) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    return redact_text(str(error).strip().partition("\n")[0]) or type(error).__name__

@@ -20,6 +20,7 @@ from lmstream.errors import InputError
 from lmstream.formats import RUN_FORMAT, read_document, to_json
 from lmstream.launch.lifecycle import disk_errors_explained
 from lmstream.launch.resolve import resolve_overrides
+from lmstream.launch.run_secrets import clean_files, store_secrets
 from lmstream.run.console import Console
 from lmstream.run.directory import RunDirectory, resume_command
 from lmstream.run.journal import Entry, Journal
@@ -28,6 +29,7 @@ from lmstream.run.metrics_log import MetricsLog
 from lmstream.run.records import RecordFile
 from lmstream.run.request import read_request, write_request
 from lmstream.run.status import Status, read_stored_status, status_text
+from lmstream.secrets import SecretsFile
 from lmstream.training.schedule import Progress, fraction_done
 
 _MIRROR = "checkpoint.remote"
@@ -44,6 +46,9 @@ def fork(run: RunDirectory, to: Path, step: int | None, overrides: dotted.Settin
         new = RunDirectory.at(folder)
         if disk.is_closed(run.path):  # the fork quotes the same corpus
             disk.restrict_to_writers(to if to.exists() else folder)
+        if journal.exposed:  # the fork shares its plan
+            clean_files(run)
+        replace(SecretsFile.read(run.secrets), path=new.secrets).write()
         copied = _share_files(run, new, step)
         entries = inherited_entries(journal.entries, step, read_state(_checkpoint(new, step))["rollbacks"])
         atomic.write_file(new.journal, "".join(f"{to_json(entry)}\n" for entry in entries))
@@ -59,6 +64,7 @@ def fork(run: RunDirectory, to: Path, step: int | None, overrides: dotted.Settin
             resolved = resolve_overrides(new, overrides)
         except InputError as error:
             raise InputError(str(error).replace(str(folder), str(to))) from None
+        store_secrets(new, None, overrides)
         if (mirror := resolved.config.checkpoint.remote) and mirror == journal.config.checkpoint.remote:
             raise InputError(f"{mirror} is the mirror of {run.path}", f"give the fork a {_MIRROR} of its own")
         if replans := _has_other_corpus(new, resolved.config.data):

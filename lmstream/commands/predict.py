@@ -132,7 +132,8 @@ class _Predictor:
 
 
 def _location(file: str) -> str:
+    """Reads FILE like a corpus setting, so that a password in its URL is kept secret too."""
     try:
-        return values.location(file)
+        return str(dotted.build(dotted.PLACEHOLDERS | {"data.train": values.location(file)}).data.train)
     except ValueError as error:
         raise InputError(f"FILE cannot be {dotted.shown(file)}", f"give {error}") from None

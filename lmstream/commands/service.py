@@ -19,7 +19,8 @@ from lmstream.errors import InputError
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.request import read_request
-from lmstream.run.systemd import Unit, has_secret_url, may_hold_secret, split_environment
+from lmstream.run.systemd import Unit, may_hold_secret, split_environment
+from lmstream.secrets import COMMAND, protect
 
 _LINGER_DIR = Path("/var/lib/systemd/linger")
 
@@ -37,12 +38,6 @@ class Service:
             yield (
                 f"anyone may read a unit, so these possible secrets are left out: {', '.join(self.secrets)}\n"
                 f"  if the run needs them, put NAME=value lines in {self.unit.secrets_file}, with mode 600"
-            )
-        notify = parse_overrides(arg for arg in self.unit.command if arg.startswith("notify") and "=" in arg)
-        if may_hold_secret(str(notify.get("notify.command", ""))):
-            yield (
-                "anyone may read a unit, and notify.command holds a URL or a header that may be a secret\n"
-                "  put that setting in a YAML file that only you can read, and name the file instead"
             )
         user = getpass.getuser()
         if self.unit.user and "SUDO_USER" in os.environ:
@@ -116,13 +111,18 @@ def _what_to_run(arguments: Sequence[str]) -> tuple[Config, list[str], str]:
             )
         config = journal.config if (journal := Journal(run)).started else read_request(run)
         return config, ["resume", str(run.path)], str(run.path)
-    if secret := next(filter(has_secret_url, overrides), None):
+    if secret := next(filter(_shows_secret, overrides), None):
         raise InputError(
-            f"{secret.partition('=')[0]} has a password or a token in its URL, and anyone may read a unit",
+            f"{secret.partition('=')[0]} may hold a password or a token, and anyone may read a unit",
             "put that setting in a YAML file that only you can read, and name the file instead",
         )
     config = load_config(path, overrides)
     return config, ["train", *([os.path.abspath(path)] if path else []), *overrides], os.getcwd()
+
+
+def _shows_secret(override: str) -> bool:
+    settings, found = protect(parse_overrides(override))
+    return any(each is not settings.get(COMMAND) or may_hold_secret(each.reveal()) for each in found)
 
 
 def _mounted_paths(config: Config) -> list[str]:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from lmstream import atomic
+from lmstream import atomic, secrets
 from lmstream.config import dotted
 from lmstream.config.checks import live_changes
 from lmstream.config.load import to_yaml
@@ -13,6 +13,7 @@ from lmstream.config.traits import Trait
 from lmstream.errors import InputError
 from lmstream.launch.lifecycle import disk_errors_explained
 from lmstream.launch.resolve import edited_config, resolve_overrides
+from lmstream.launch.run_secrets import clean_files, store_secrets
 from lmstream.run.console import Console
 from lmstream.run.control import ControlRequest
 from lmstream.run.directory import RunDirectory, resume_command
@@ -26,12 +27,32 @@ def set_settings(run: RunDirectory, asked: dotted.Settings, console: Console) ->
         raise InputError("there is no setting to change", "name one, as in `lmstream set train.lr=1e-5`")
     status = _settled_status(run)
     _refuse_length_that_is_reached(run, asked, status)
+    if not _has_more_than_secrets(run, asked, status, console):
+        return
     if status.state not in LIVE_STATES or not _ask_live_run(run, asked, console):
         with _editing_alone(run):
             _store(run, asked, console)
         # A process that started meanwhile may have read config.yaml before the change was there.
         if _settled_status(run).state in LIVE_STATES and not _ask_live_run(run, asked, console):
             set_settings(run, asked, console)
+
+
+def _has_more_than_secrets(
+    run: RunDirectory, asked: dotted.Settings, status: Status, console: Console
+) -> bool:
+    """Stores the secrets among the settings, and returns whether anything else is left to do."""
+    if asked.keys().isdisjoint(secrets.SETTINGS):
+        return True
+    resolve_overrides(run, asked)
+    if status.state in LIVE_STATES:
+        live_changes(Journal(run).config, asked)  # what is refused must not be stored
+    with _editing_alone(run), disk_errors_explained():
+        clean_files(run)
+        if not store_secrets(run, None, asked):
+            return True
+    console.info(f"the new secret is in {run.secrets}, and applies from the next start")
+    before = edited_config(run, Journal(run))
+    return bool(dotted.differences(before, dotted.with_changes(before, asked)))
 
 
 def _settled_status(run: RunDirectory) -> Status:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from lmstream import migrations, phrases
+from lmstream import migrations, phrases, secrets
 from lmstream.config.other_trainers import ANSWERS
 from lmstream.config.schema import Config, Section
 from lmstream.config.traits import Required, Trait
@@ -77,12 +77,13 @@ def build(settings: Mapping[str, Any]) -> Config:
     for key, required in metadata(Required).items():
         if settings.get(key) is None:
             raise InputError(f"{key} is not set", f"give it {required.hint}")
+    settings, new_secrets = secrets.protect(settings)
     nested: dict[str, Any] = {}
     for key, value in (migrations.without_retired(settings) | _relocated(settings)).items():
         section, _, inner = key.rpartition(".")
         (nested.setdefault(section, {}) if section else nested)[inner] = value
     try:
-        return Config.model_validate(nested)
+        config = Config.model_validate(nested)
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"][:2]))
@@ -90,6 +91,21 @@ def build(settings: Mapping[str, Any]) -> Config:
         raise InputError(
             f"{key} cannot be {_shown_exactly(problem['input'])}", f"set it to {wanted}"
         ) from None
+    secrets.use(new_secrets)
+    return _with_secrets(config, secrets.secrets_in(settings))
+
+
+def _with_secrets(config: Config, found: Sequence[secrets.Secret]) -> Config:
+    """Puts back each Secret, of which validation has kept only the redacted text."""
+    if not found:
+        return config
+    secrets.use(found, replace=False)
+    settings = secrets.with_secrets(settings_of(config), found)
+    for key in secrets.SETTINGS:
+        name, _, inner = key.partition(".")
+        section = getattr(config, name).model_copy(update={inner: settings[key]})
+        config = config.model_copy(update={name: section})
+    return config
 
 
 def with_changes(config: Config, changes: Mapping[str, Any]) -> Config:

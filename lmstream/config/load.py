@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from lmstream import disk
+from lmstream import disk, secrets
 from lmstream.config.dotted import Settings, build, flatten, settings_of
 from lmstream.config.limits import MOST_BYTES, check_limits
 from lmstream.config.schema import Config
@@ -37,6 +37,7 @@ class _TextLoader(yaml.SafeLoader):
 
 _TextLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("^(~|null|Null|NULL|)$"), None)
 _TextLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"), None)
+yaml.SafeDumper.add_representer(secrets.Secret, lambda dumper, secret: dumper.represent_str(str(secret)))
 
 
 def load_config(path: str | os.PathLike[str] | None = None, overrides: Overrides = None) -> Config:
@@ -47,7 +48,8 @@ def load_config(path: str | os.PathLike[str] | None = None, overrides: Overrides
 def settings_from(given: Given, model: str | os.PathLike[str] | None = None) -> Settings:
     """Reads what a Python function was given. A run that is not named there is named after `model`."""
     if isinstance(given, Config):
-        return settings_of(given)
+        secrets.use(secrets.secrets_in(settings := settings_of(given)))
+        return settings
     if isinstance(given, str | os.PathLike):
         return _with_run(read_settings(given, None), given)
     return _with_run(parse_overrides(given), None, model)
@@ -66,7 +68,11 @@ def _with_run(settings: Settings, path: str | os.PathLike[str] | None, model: ob
 
 def read_settings(path: str | os.PathLike[str] | None, overrides: Overrides) -> Settings:
     """Returns only the settings that the file and the overrides give, without defaults."""
-    return (_read_file(Path(path)) if path else {}) | parse_overrides(overrides)
+    settings = read_file(Path(path)) if path else {}
+    if path and Path(path).name == "config.yaml":  # a run's own, whose secrets lie beside it
+        stored = secrets.SecretsFile.read(Path(path).with_name(secrets.SECRETS_FILE))
+        settings = secrets.with_secrets(settings, stored.secrets)
+    return settings | parse_overrides(overrides)
 
 
 def split_arguments(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
@@ -111,7 +117,7 @@ def _parse_value(key: str, text: str) -> Any:
     return text
 
 
-def _read_file(path: Path) -> Settings:
+def read_file(path: Path) -> Settings:
     try:
         with path.open("rb") as file:
             content = file.read(MOST_BYTES + 1)

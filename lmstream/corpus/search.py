@@ -25,6 +25,7 @@ from lmstream.corpus.storage import (
 from lmstream.errors import InputError
 from lmstream.progress import ProgressCallback
 from lmstream.run.directory import RunDirectory, is_run
+from lmstream.secrets import redact_like, reveal_url
 
 CACHE_TAG = "CACHEDIR.TAG"
 _LISTING_PATIENCE_SECONDS = 5.0
@@ -178,7 +179,8 @@ class FileSearch:
 
     def _found_remote(self, location: str, info: dict[str, Any]) -> FoundFile:
         if info.get("size") is None:  # a web server's index page gives no sizes
-            if (asked := self._request(location, lambda system: dict(system.info(location)))) is None:
+            asked = self._request(location, lambda system: dict(system.info(reveal_url(location))))
+            if asked is None:
                 raise self._not_found_error(location, is_glob=False)
             info = asked
         if info.get("size") is None:
@@ -239,13 +241,14 @@ class FileSearch:
         return NoCorpusError(cause, f"point {self.setting} at a file, a folder, a glob or a URL")
 
 
-def _list_remote(system: Any, url: str, is_glob: bool) -> tuple[bool, dict[str, Any]]:
+def _list_remote(system: Any, redacted: str, is_glob: bool) -> tuple[bool, dict[str, Any]]:
     """Returns whether the URL names a single file, and fsspec's info on each file that it names."""
     system.invalidate_cache()
+    url = reveal_url(redacted)
     info = {} if is_glob or url.endswith("/") else system.info(url)
     is_index_page = info.get("mimetype") == "text/html" and "." not in url.rpartition("/")[2]
     if info.get("type") == "file" and not is_index_page:
-        return True, {url: info}
+        return True, {redacted: info}
     folder = url.partition("*")[0].rpartition("/")[0] + "/" if is_glob else url.rstrip("/") + "/"
 
     def search() -> dict[str, Any]:
@@ -258,7 +261,7 @@ def _list_remote(system: Any, url: str, is_glob: bool) -> tuple[bool, dict[str, 
             system.ls(folder)
         if set(filter(known_format, search())) != set(filter(known_format, infos)):
             raise ConnectionError("two listings of it differ")
-    return False, infos
+    return False, {redact_like(path, redacted): info for path, info in infos.items()}
 
 
 def _size(path: str) -> int:
@@ -269,7 +272,7 @@ def _size(path: str) -> int:
 
 
 def _first_byte(system: Any, url: str) -> bytes:
-    with system.open(url, "rb", cache_type="none") as stream:
+    with system.open(reveal_url(url), "rb", cache_type="none") as stream:
         return bytes(stream.read(1))
 
 

@@ -12,6 +12,7 @@ from lmstream import disk, phrases
 from lmstream.corpus.file_types import format_of
 from lmstream.errors import InputError, LmstreamError
 from lmstream.progress import ProgressCallback
+from lmstream.secrets import reveal_url
 
 _PATIENCE_SECONDS = 480.0
 _DENIED_PATIENCE_SECONDS = 5.0  # enough to find renewed credentials
@@ -194,7 +195,7 @@ class StoredFile(io.RawIOBase):
         return start, data
 
     def _fetch_remote(self, start: int, stop: int) -> tuple[int, int, bytes]:
-        url = self.file.pinned or self.location
+        url = reveal_url(self.file.pinned or self.location)
         system, size = file_system(url.partition("://")[0]), self.file.stored_size
         try:
             with system.open(url, "rb", cache_type="none") as stream:

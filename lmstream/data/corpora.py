@@ -278,7 +278,7 @@ def _denied_access_as_outage(was_read_before: bool) -> Iterator[None]:
 def _read_plan(
     run: RunDirectory, before: DataSettings, now: DataSettings, on_progress: ProgressCallback
 ) -> dict[str, Any]:
-    stored = read_document(run.plan, RUN_FORMAT)
+    stored = Journal(run).with_redacted_names(read_document(run.plan, RUN_FORMAT))
     if now.eval != before.eval:
         if not (now.eval and before.eval):
             raise InputError("data.eval cannot be added to a run or taken from it", _NEW_RUN)
@@ -464,5 +464,4 @@ def _compare_content(
 
 
 def _root_digest(corpus: Corpus) -> str:
-    """The plan stores a digest in place of the root, because a URL may hold a password."""
     return hashlib.sha256(os.fsencode(corpus.root)).hexdigest()[:16]

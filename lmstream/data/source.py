@@ -16,6 +16,7 @@ from lmstream.data.order import EpochOrder, Indices, block_order
 from lmstream.data.report import check_bad_share
 from lmstream.data.shard import Shard
 from lmstream.errors import InputError
+from lmstream.run.exposed_secrets import with_redacted_messages
 
 HeldOut = Callable[[int, Shard], Sequence[int]]  # returns the rows of a piece to keep out of training
 
@@ -191,7 +192,8 @@ class SourceStream:
         return {"counts": asdict(self.counts), "counted": self._counted} | ({"shards": keys} if keys else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.counts, self._counted = Counts(**state["counts"]), state["counted"]
+        self.counts = Counts(**with_redacted_messages(state["counts"]))
+        self._counted = state["counted"]
         self._shard_keys = {(epoch, window): dict(keys) for epoch, window, keys in state.get("shards", ())}
 
     @property

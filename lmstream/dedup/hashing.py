@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from lmstream import atomic
+from lmstream import atomic, secrets
 from lmstream.corpus.drop_list import text_ids
 from lmstream.corpus.plan import Piece
 from lmstream.corpus.reader import PieceReader
@@ -85,7 +85,8 @@ def hash_units(units: Sequence[Unit], on_progress: ProgressCallback) -> None:
             _hash_unit(unit)
         _readers().clear()
         return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _end_with_parent)
+    context = multiprocessing.get_context("spawn")
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (secrets.in_use(),))
     try:
         waiting, done = iter(left), len(units) - len(left)
         running = {pool.submit(_hash_unit, unit) for unit in islice(waiting, 2 * workers)}
@@ -169,6 +170,11 @@ def _are_in(values: Hashes, ordered: Hashes) -> np.ndarray:
 @cache
 def _readers() -> dict[str, PieceReader]:
     return {}
+
+
+def _start_worker(logins: Sequence[secrets.Secret]) -> None:
+    secrets.use(logins)
+    _end_with_parent()
 
 
 def _end_with_parent() -> None:

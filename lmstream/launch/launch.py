@@ -29,6 +29,7 @@ from lmstream.launch.lifecycle import disk_errors_explained, live_run, stopped_e
 from lmstream.launch.mirroring import mirrored_live_run, restore_if_behind
 from lmstream.launch.processes import process_count, train_in_workers
 from lmstream.launch.resolve import has_trained, resolve
+from lmstream.launch.run_secrets import clean_files, store_secrets, use_secrets
 from lmstream.progress import ProgressCallback
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
@@ -110,9 +111,13 @@ class _RunOpener:
         existed, was_run = run.path.exists(), run.request.exists()
         run.check_no_foreign_files()
         has_flock = lock.enter_context(lock_run(run, abort))
+        clean_files(run)
+        use_secrets(run, request.given)
         if stopped := restore_if_behind(request, self.signals, partial(self.dist.broadcast, None)):
             self.status = stopped
             return self._end_without_training()
+        clean_files(run)  # an earlier release may have written the mirror
+        use_secrets(run, request.given)
         journal, self.status = Journal(run), consistency.recover_status(run, read_stored_status(run))
         if not was_run:
             stack.enter_context(_removed_if_refused(run, self.status, keep_folder=existed))
@@ -120,7 +125,9 @@ class _RunOpener:
         atomic.clear_leftovers(run.checkpoints)
         if request.store_inputs:
             request.store_inputs(journal.started and has_trained(run, journal, self.status))
-        if not (resolved := resolve(request, journal, self.status)):
+        resolved = resolve(request, journal, self.status)
+        store_secrets(run, request.given, request.overrides)
+        if not resolved:
             return self._end_without_training()
         guard = _unchanged_if_refused(run, self.status) if journal.started else nullcontext()
         if resolved.begin_again:
@@ -146,6 +153,7 @@ class _RunOpener:
             raise InputError(
                 f"{run.path} is not on this machine", "set `run` to a folder that all machines share"
             )
+        use_secrets(run)
         return self._context(Journal(run, message["journal"]), resolved, live)
 
     def _end_without_training(self) -> RunContext | None:

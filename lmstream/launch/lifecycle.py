@@ -15,6 +15,7 @@ from lmstream.config.values import duration_seconds
 from lmstream.disk import mount_errors_explained
 from lmstream.distributed.context import DistContext
 from lmstream.errors import LmstreamError, StopRequested
+from lmstream.redaction import redact_text
 from lmstream.run.console import NullConsole, open_console
 from lmstream.run.describe import describe_briefly, describe_death, describe_regression, describe_stop
 from lmstream.run.directory import NULL_RUN, RunDirectory, resume_command
@@ -27,6 +28,7 @@ from lmstream.run.request import Request
 from lmstream.run.signals import BY_CALLBACK, CTRL_C, Signals
 from lmstream.run.status import LIVE_STATES, UNKNOWN, Status
 from lmstream.run.systemd import notify_systemd
+from lmstream.secrets import SecretsFile
 from lmstream.trackers.processes import SenderProcesses
 from lmstream.trackers.tracker import checked_trackers
 from lmstream.training.context import set_metrics_gaps
@@ -42,13 +44,19 @@ def live_run(
     """Swallows a StopRequested, and records other exceptions as a failure. Only rank 0 writes or prints."""
     status.restarts += status.pid is not None
     earlier, settings = replace(status), config.train
-    run, notify = (run, config.notify.command) if dist.is_main else (NULL_RUN, None)
+    run, wants_alerts = run if dist.is_main else NULL_RUN, dist.is_main and config.notify.command
+    notify = SecretsFile.read(run.secrets).command if wants_alerts else None
     log_writer = BufferedLogWriter() if dist.is_main else NullLogWriter()
     with open_console() if dist.is_main else NullConsole() as console:
         reporter = StatusReporter(run, status, console, signals.check, notify, log_writer)
         time_limit = TimeLimit(duration_seconds(settings.max_time) if settings.max_time else math.inf)
         live = LiveRun(run, reporter, log_writer, signals, time_limit, FolderWatcher(run))
         live.folder.on_move.append(lambda moved: log_writer.redirect(run.path, moved.path))
+        if wants_alerts and not notify:
+            reporter.warn(
+                f"no alert will be sent: notify.command is kept only in {run.secrets}, which no mirror has\n"
+                "  give the setting again, on the command line or in the settings file"
+            )
         _report_previous_process(earlier, reporter)
         timeout = duration_seconds(settings.process_timeout)
         senders = SenderProcesses(run, [], reporter)
@@ -187,8 +195,8 @@ def _report_failure(live: LiveRun, error: Exception) -> None:
         reporter.log_to_file(f"error: {error}")
         reporter.update(error=str(error), exit_code=error.exit_code)
     else:
-        reporter.log_to_file(traceback.format_exc())
-        reporter.update(error=repr(error), exit_code=LmstreamError.exit_code)
+        reporter.log_to_file(redact_text(traceback.format_exc()))
+        reporter.update(error=redact_text(repr(error)), exit_code=LmstreamError.exit_code)
     reporter.update(stalled=False)
     reporter.set_state("failed")
     reporter.alert("failure")

@@ -9,7 +9,7 @@ from pathlib import Path
 from lmstream import atomic, phrases
 from lmstream.checkpoint.store import Retention, StoredPart, read_state
 from lmstream.config import dotted, values
-from lmstream.config.load import read_settings
+from lmstream.config.load import read_file
 from lmstream.config.schema import Config
 from lmstream.config.traits import Trait
 from lmstream.corpus.storage import is_expired
@@ -155,7 +155,7 @@ def _requested_url(request: Request) -> str | None:
     # If the journal is lost, only config.yaml knows of a mirror that `resume` has added.
     if not journal.started and run.config.exists():
         with suppress(InputError):
-            stored |= read_settings(run.config, None)
+            stored |= read_file(run.config)
     asked = {**stored, **(dotted.differences(earlier, given) if given else request.overrides)}
     return dotted.with_changes(earlier, {_SETTING: asked.get(_SETTING)}).checkpoint.remote
 
@@ -282,7 +282,7 @@ def _remote_errors_explained(url: str) -> Iterator[None]:
             ) from None
         raise LmstreamError(
             cause, "check the network, the credentials and the space on both sides, and run again"
-        ) from error
+        ) from None  # a traceback would show the library's message whole
 
 
 def _cause(error: Exception) -> str:

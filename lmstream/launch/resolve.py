@@ -13,7 +13,7 @@ from lmstream.checkpoint.model_source import started_journal
 from lmstream.checkpoint.store import CheckpointStore, find_damage
 from lmstream.config import dotted
 from lmstream.config.checks import check_combinations, check_epochs_change, refuse_settings_of_other_tasks
-from lmstream.config.load import read_settings, to_yaml
+from lmstream.config.load import read_file, to_yaml
 from lmstream.config.schema import Config
 from lmstream.config.traits import Trait
 from lmstream.corpus.search import NoCorpusError
@@ -158,12 +158,10 @@ def edited_config(run: RunDirectory, journal: Journal) -> Config:
     if not run.config.exists():
         return journal.config
     if not _is_truncated(run, journal):
-        return dotted.with_changes(
-            journal.config, read_settings(run.config, None) | {"run": journal.config.run}
-        )
+        return dotted.with_changes(journal.config, read_file(run.config) | {"run": journal.config.run})
     try:
         # The last value may be truncated too: `steps: 6` from `steps: 6000`.
-        return dotted.with_changes(journal.config, dict(list(read_settings(run.config, None).items())[:-1]))
+        return dotted.with_changes(journal.config, dict(list(read_file(run.config).items())[:-1]))
     except InputError as error:
         raise InputError(
             f"{run.config} is incomplete, and what is left of it cannot be read",
@@ -174,7 +172,7 @@ def edited_config(run: RunDirectory, journal: Journal) -> Config:
 def _truncation_warnings(run: RunDirectory, journal: Journal) -> list[str]:
     if not (run.config.exists() and _is_truncated(run, journal)):
         return []
-    last = next(reversed(read_settings(run.config, None)), None)
+    last = next(reversed(read_file(run.config)), None)
     extent = f"it ends at {last}, so that and the later settings" if last else "it is empty, so the settings"
     return [f"{run.config} is incomplete: {extent} are taken from {run.journal.name}"]
 

@@ -11,10 +11,12 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Self
 
+from lmstream import secrets
 from lmstream.checkpoint.store import MANIFEST, CheckpointStore, step_of
 from lmstream.formats import RUN_FORMAT
 from lmstream.mirror.storage import RemoteFolder
 from lmstream.run.directory import RunDirectory
+from lmstream.run.exposed_secrets import with_redacted_names, without_secrets
 from lmstream.run.journal import Journal
 
 _SET_ASIDE = re.compile(r"(.+)-\d+-step-(\d+)")
@@ -85,19 +87,21 @@ class RemoteRun:
     def settings(self) -> dict[str, Any]:
         """Returns the settings in the mirror's run.json, including `run`, or {} if it is unreadable."""
         try:
-            return dict(json.loads(self.folder.read(self.run.request.name) or b"")["settings"])
+            document = json.loads(self.folder.read(self.run.request.name) or b"")
+            return secrets.protect(dict(document["settings"]))[0]
         except (ValueError, TypeError, KeyError):
             return {}
 
     def current_settings(self) -> dict[str, Any]:
         """Returns the mirrored run's settings, with every change in its journal applied."""
-        entries = _entries(self.folder.read(self.run.journal.name))
+        entries, _ = self._journal()
         return {key: value for entry in entries for key, value in entry.get("settings", {}).items()}
 
     def plan(self) -> dict[str, Any]:
         """Returns the mirror's plan, or {} if it is damaged or of a later format. A start reports that."""
         try:
             document = dict(json.loads(self.folder.read(self.run.plan.name) or b""))
+            document = with_redacted_names(document, exposed=self._journal()[1])
         except (ValueError, TypeError):
             return {}
         return document if document.get("format") == RUN_FORMAT else {}
@@ -109,7 +113,7 @@ class RemoteRun:
         if run.request.name not in names and names & ours:
             return MirrorState.FOREIGN
         try:
-            theirs = _entries(self.folder.read(run.journal.name))
+            theirs, _ = self._journal()
         except ValueError:
             return MirrorState.FOREIGN
         later = (step for step in self.steps() if local.is_unknown_later_step(step))
@@ -121,17 +125,17 @@ class RemoteRun:
             return MirrorState.FOREIGN
         return mirror_state(entries, theirs, has_later_step)
 
+    def _journal(self) -> tuple[list[Any], list[secrets.Secret]]:
+        lines = (self.folder.read(self.run.journal.name) or b"").splitlines()
+        return without_secrets(list(map(json.loads, lines)))
+
 
 def small_files(run: RunDirectory) -> list[Path]:
-    """Returns the paths to mirror, except weights. One of them, tensorboard/, is a folder."""
-    others = (run.path, run.lock, run.stop_request, run.save_request, run.control, run.trackers)
+    """Returns the paths to mirror, except weights and secrets. One of them, tensorboard/, is a folder."""
+    others = (run.path, run.lock, run.stop_request, run.save_request, run.control, run.trackers, run.secrets)
     weights = (run.checkpoints, run.model, run.base, run.from_python)
     return [path for path in vars(run).values() if path not in (*others, *weights)]
 
 
 def _forks(entries: Sequence[Any]) -> list[Any]:
     return [entry for entry in entries if isinstance(entry, dict) and entry.get("kind") == "fork"]
-
-
-def _entries(journal: bytes | None) -> list[Any]:
-    return list(map(json.loads, (journal or b"").splitlines()))

@@ -8,8 +8,19 @@ from typing import Any
 
 from lmstream import atomic, disk, phrases
 from lmstream.errors import InputError
+from lmstream.redaction import split_url
+from lmstream.secrets import reveal_url
 
 _PROBE = ".probe"
+
+
+def _without_password(url: str) -> tuple[str, dict[str, str]]:
+    """A password with a slash must be given to fsspec apart from the URL, which it would cut there."""
+    parts = split_url(url)
+    if set(parts.login).isdisjoint("/?#"):
+        return url, {}
+    username, _, password = parts.login.removesuffix("@").partition(":")
+    return str(parts._replace(login="")), {"username": username, "password": password}
 
 
 class RemoteFolder:
@@ -20,7 +31,10 @@ class RemoteFolder:
 
         self.url = url
         self.traffic = fsspec.Callback()  # its value rises as bytes move
-        self._connect = partial(fsspec.url_to_fs, url, use_listings_cache=False, skip_instance_cache=True)
+        address, login = _without_password(reveal_url(url))
+        self._connect = partial(
+            fsspec.url_to_fs, address, use_listings_cache=False, skip_instance_cache=True, **login
+        )
         try:
             self._system, root = self._connect()
         except (ImportError, ValueError) as error:

@@ -12,6 +12,7 @@ from typing import Self
 from lmstream.disk import check_mount
 from lmstream.errors import InputError
 from lmstream.formats import FROM_PYTHON
+from lmstream.secrets import SECRETS_FILE
 
 _REQUEST, _LOCK, _STATUS = "run.json", "run.lock", "status.json"
 _FROM_PYTHON_FILE = re.compile(r"model|tokenizer|(train|eval)\.(jsonl|parquet)|\..*\.partial")
@@ -46,6 +47,7 @@ class RunDirectory:
     control: Path = field(metadata={"name": "requests"})  # from `set` and `finish`, until they are journalled
     journal: Path = field(metadata={"name": "journal.jsonl"})
     config: Path = field(metadata={"name": "config.yaml"})
+    secrets: Path = field(metadata={"name": SECRETS_FILE})
     plan: Path = field(metadata={"name": "plan.json"})
     token_sample: Path = field(metadata={"name": "token_sample.json"})
     evaluation_set: Path = field(metadata={"name": "evaluation.tar"})

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from lmstream import atomic, migrations, phrases
+from lmstream import atomic, migrations, phrases, secrets
 from lmstream.config import dotted
 from lmstream.config.load import to_yaml
 from lmstream.config.schema import Config
@@ -15,6 +15,7 @@ from lmstream.disk import mount_errors_explained
 from lmstream.errors import InputError
 from lmstream.formats import to_json, unreadable
 from lmstream.run.directory import RunDirectory
+from lmstream.run.exposed_secrets import with_redacted_names, without_secrets
 
 Entry = dict[str, Any]
 HEALTHY_THROUGH = "well_through"  # the stored name of the last healthy step, here and in checkpoints
@@ -47,7 +48,11 @@ class Journal:
         """Reads the run's journal. Given `copied` entries, it uses those and never touches the disk."""
         self._run, self._is_copy = run, copied is not None
         self._configs: dict[tuple[int, ...], Config] = {}
-        stored = _read(run) if copied is None else list(copied)
+        # `exposed` has the secrets that an earlier release wrote into the file. The entries show none.
+        stored, self.exposed = without_secrets(_read(run) if copied is None else copied)
+        if copied is None:  # these settings are of no use without them
+            with mount_errors_explained(run.secrets):
+                secrets.use([*self.exposed, *secrets.SecretsFile.read(run.secrets).secrets], replace=False)
         # A run with no steps can start over. Older entries stay, because a mirrored journal may only grow.
         start = max((index for index, entry in enumerate(stored) if entry["kind"] == "start"), default=0)
         self.superseded: list[Entry] = stored[:start]
@@ -180,10 +185,21 @@ class Journal:
             self.persist(partial(self._write, entries))
         self.entries = entries
 
+    def with_redacted_names(self, plan: dict[str, Any]) -> dict[str, Any]:
+        """Returns the run's plan without the `exposed` secrets in its files' names."""
+        return dict(with_redacted_names(plan, self.exposed))
+
+    def rewrite(self) -> None:
+        """Writes the same entries again, without the `exposed` secrets."""
+        self._write_entries(self.entries)
+
     def _write(self, entries: Sequence[Entry]) -> None:
         if "settings" in entries[-1]:
             # config.yaml goes first: after a kill between the two writes, it looks like an edit to apply.
             atomic.update_file(self._run.config, to_yaml(self._config_from(entries)))
+        self._write_entries(entries)
+
+    def _write_entries(self, entries: Sequence[Entry]) -> None:
         lines = (to_json(entry) + "\n" for entry in [*self.superseded, *entries])
         atomic.write_file(self._run.journal, "".join(lines))
 

@@ -19,6 +19,7 @@ from lmstream.run.console import Console, timestamped
 from lmstream.run.directory import RunDirectory
 from lmstream.run.log_writer import BufferedLogWriter
 from lmstream.run.status import Status, StatusMarker, status_text
+from lmstream.secrets import Secret
 
 _RECENT_WARNINGS = 5
 _TIMEOUT_SECONDS = 60
@@ -29,7 +30,7 @@ _GROUP_KILLER = ["/bin/sh", "-c", "read _; kill -s KILL 0"]
 class Alerts:
     """Sends events to `notify.command` one at a time, each with the run's status as JSON on stdin."""
 
-    def __init__(self, command: str | None, warn: Callable[[str], None]) -> None:
+    def __init__(self, command: Secret | None, warn: Callable[[str], None]) -> None:
         self._command = command
         self._warn = warn
         self._executor = ThreadPoolExecutor(1, thread_name_prefix="alerts")
@@ -42,7 +43,7 @@ class Alerts:
     def wait(self) -> None:
         self._executor.shutdown()
 
-    def _deliver(self, command: str, event: str, message: str) -> None:
+    def _deliver(self, command: Secret, event: str, message: str) -> None:
         try:
             failure = _run_command(command, event, message)
         except subprocess.TimeoutExpired:
@@ -62,7 +63,7 @@ class StatusReporter:
         status: Status,
         console: Console,
         check_stop: Callable[[], None],
-        notify: str | None,
+        notify: Secret | None,
         log_writer: BufferedLogWriter,
     ) -> None:
         self.status = console.status = status
@@ -188,7 +189,7 @@ class StatusReporter:
             self.update(warnings=list(self._warnings.values()))
 
 
-def _run_command(command: str, event: str, message: str) -> str | None:
+def _run_command(command: Secret, event: str, message: str) -> str | None:
     """Runs the command. Returns a description of its failure, or None if it succeeded."""
     environment = {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}
     # stderr goes to a file, because a process that the command leaves behind would hold a pipe open.
@@ -197,7 +198,7 @@ def _run_command(command: str, event: str, message: str) -> str | None:
         tempfile.TemporaryFile() as errors,
     ):
         code = subprocess.run(
-            command,
+            command.reveal(),
             shell=True,
             input=f"{message}\n".encode(),
             stdout=subprocess.DEVNULL,
@@ -207,5 +208,5 @@ def _run_command(command: str, event: str, message: str) -> str | None:
             timeout=_TIMEOUT_SECONDS,
         ).returncode
         errors.seek(0)
-        stderr = errors.read(300).decode(errors="replace").strip()
+        stderr = command.redact_from(errors.read(1 << 16).decode(errors="replace"))[:300].strip()
     return f"exit code {code}. {stderr}".strip() if code else None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from lmstream import atomic
+from lmstream import atomic, secrets
 from lmstream.config import dotted
 from lmstream.config.schema import Config
 from lmstream.config.traits import Trait
@@ -76,7 +76,8 @@ def automatic_settings(config: Config, journal: Journal, changed: Collection[str
 def read_request(run: RunDirectory) -> Config:
     """Reads the settings that `train` was last given."""
     document = read_document(run.request, RUN_FORMAT)
-    settings = document["settings"] | {"run": str(run.path)}
+    settings, exposed = secrets.protect(document["settings"] | {"run": str(run.path)})
+    secrets.use([*exposed, *secrets.SecretsFile.read(run.secrets).secrets], replace=False)
     if _COMPILE_DEFAULT not in document and settings.get("train.compile") is False:
         settings["train.compile"] = "auto"  # false was the default then, so the same command is no change
     return dotted.build(settings)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from lmstream.errors import InputError
 from lmstream.phrases import printable
+from lmstream.redaction import redact_text
 
 _EXACT_NAMES = (
     *("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "XDG_CACHE_HOME", "TMPDIR", "CC", "CXX"),
@@ -44,12 +45,11 @@ _HARMLESS_NAME = re.compile(
 _SWITCH_OR_SMALL_NUMBER = re.compile(r"true|false|yes|no|on|off|\d{0,3}", re.IGNORECASE)
 _SECRET_WORD = "(TOKEN|SECRET|PASS(WORD|WD|PHRASE)?|KEY|AUTH(ORIZATION)?|CREDENTIALS?|SIGNATURE)"
 _SECRET_NAME = re.compile(rf"_(API|ACCESS|AUTH|SECRET|PRIVATE)?{_SECRET_WORD}(_|$)")
-# A password may contain a slash, but digits followed by a slash are a port number.
-_SECRET_IN_URL = re.compile(
-    rf"https?://[^/\s]+@|://[^/\s:\[]*:(?!\d+/)\S*@|://\S*[?&]([\w-]*{_SECRET_WORD}|sig)=", re.IGNORECASE
-)
+_LETTERS_AND_DIGITS = r"(?<![\w/.-])(?=[\w-]*\d)(?=[\w-]*[a-z])[\w-]{6,}(?![\w/.-])"  # as tokens are
 # Any URL in a command counts, because a webhook's address is itself a secret.
-_SECRET_IN_COMMAND = re.compile(rf"://|\bBearer\s|{_SECRET_WORD}\s*[:=]", re.IGNORECASE)
+_SECRET_IN_COMMAND = re.compile(
+    rf"://|\bBearer\s|\s(-u|--user)\s|{_SECRET_WORD}[\s:=]|{_LETTERS_AND_DIGITS}", re.IGNORECASE
+)
 
 
 def notify_systemd(*assignments: str) -> None:
@@ -141,8 +141,8 @@ def split_environment(environment: Mapping[str, str]) -> tuple[dict[str, str], l
     return {name: value for name, value in needed.items() if name not in secrets}, secrets
 
 
-def has_secret_url(text: str) -> bool:
-    return bool(_SECRET_IN_URL.search(text))
+def _has_secret_url(text: str) -> bool:
+    return redact_text(text) != text
 
 
 def may_hold_secret(command: str) -> bool:
@@ -158,5 +158,5 @@ def _may_be_secret(name: str, value: str) -> bool:
     if name.upper() in _PROXIES:
         return "@" in value  # a proxy's address may lack its scheme
     if _HARMLESS_NAME.search(name) or _SWITCH_OR_SMALL_NUMBER.fullmatch(value):
-        return has_secret_url(value) or value.lstrip().startswith("{")  # a key file's content, not its path
-    return name.startswith(_CLOUDS) or bool(_SECRET_NAME.search(name)) or has_secret_url(value)
+        return _has_secret_url(value) or value.lstrip().startswith("{")  # a key file's content, not its path
+    return name.startswith(_CLOUDS) or bool(_SECRET_NAME.search(name)) or _has_secret_url(value)

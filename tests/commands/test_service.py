@@ -152,16 +152,19 @@ def test_a_secret_in_a_setting_is_kept_out_of_the_units_command(bench, url):
 
 
 @pytest.mark.parametrize(
-    ("command", "warned"),
+    ("command", "refused"),
     [
         ("curl -d @- http://127.0.0.1/hooks/hunter2", True),
         ("notify -H 'Authorization: Bearer hunter2'", True),
         ("notify -H 'X-Api-Key: hunter2'", True),
+        ("notify --token hunter2", True),
+        ("notify hunter2", True),
         ("cat >> alerts.jsonl", False),
     ],
 )
-def test_an_alert_command_that_may_hold_a_secret_draws_a_warning(bench, command, warned):
+def test_an_alert_command_that_may_hold_a_secret_is_kept_out_of_the_unit(bench, command, refused):
     done = bench.cli("service", *bench.settings(f"notify.command={command}"))
-    assert (done.code, "notify.command" in done.err, "hunter2" in done.err) == (0, warned, False)
+    assert (done.code, "notify.command" in done.err) == (2 * refused, refused)
+    assert "hunter2" not in done.out + done.err
     done = bench.cli("service", bench.write("a.yaml", f'notify.command: "{command}"'), *bench.settings())
     assert (done.code, "notify.command" in done.out + done.err) == (0, False)

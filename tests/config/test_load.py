@@ -42,7 +42,6 @@ def test_overrides_win_over_the_file_which_names_the_run(tmp_path, encoding):
         ("sample.prompts=[1984, 'a, b']", ["1984", "a, b"]),
         ("data.eval=/[old].txt", "/[old].txt"),
         ("data.eval=[/a.txt,/b.txt]", ["/a.txt", "/b.txt"]),
-        ("notify.command=[ -e x ]", "[ -e x ]"),
         ("checkpoint.milestones=[5,10]", [5, 10]),
         ("eval.every=off", "off"),
         ("checkpoint.every=1000", 1000),
@@ -51,6 +50,10 @@ def test_overrides_win_over_the_file_which_names_the_run(tmp_path, encoding):
 )
 def test_values_mean_what_they_look_like(override, value):
     assert dotted.settings_of(load_config(None, [*REQUIRED, override]))[override.partition("=")[0]] == value
+
+
+def test_a_shell_command_keeps_its_brackets():
+    assert load_config(None, [*REQUIRED, "notify.command=[ -e x ]"]).notify.command.reveal() == "[ -e x ]"
 
 
 @pytest.mark.parametrize(

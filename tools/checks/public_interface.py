@@ -111,7 +111,7 @@ def _value_of(key: str, *overrides: str) -> Any:
     value: Any = lmstream.load_config(None, [*_REQUIRED, *overrides])
     for name in key.split("."):
         value = getattr(value, name)
-    return value
+    return value.reveal() if hasattr(value, "reveal") else value
 
 
 def _python_facts() -> Facts:
