@@ -73,7 +73,7 @@ _ANSWERS = {
     "wandb_project wandb_entity": "add wandb to log.to, and set WANDB_PROJECT or WANDB_ENTITY in the shell",
     "resume_from_checkpoint auto_resume_from_checkpoints": "leave it out: a run always resumes",
     "overwrite_output_dir": "leave it out: to start afresh, set another `run`, or delete the old one",
-    "load_best_model_at_end metric_for_best_model": "leave it out, and run `lmstream export --best`",
+    "load_best_model_at_end metric_for_best_model": "write checkpoint.export=best",
     "push_to_hub hub_model_id": "leave it out, and run `lmstream export --to hf://user/name`",
     "do_train do_eval streaming dataloader_num_workers preprocessing_num_workers group_by_length": (
         "leave it out: lmstream does that by itself"

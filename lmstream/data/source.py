@@ -16,7 +16,7 @@ from lmstream.data.order import EpochOrder, Indices, block_order
 from lmstream.data.report import check_bad_share
 from lmstream.data.shard import Shard
 from lmstream.errors import InputError
-from lmstream.run.exposed_secrets import with_redacted_messages
+from lmstream.migrations import with_redacted_messages
 
 HeldOut = Callable[[int, Shard], Sequence[int]]  # returns the rows of a piece to keep out of training
 

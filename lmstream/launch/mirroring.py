@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from lmstream import atomic, phrases
+from lmstream import atomic, migrations, phrases
 from lmstream.checkpoint.store import Retention, StoredPart, read_state
 from lmstream.config import dotted, values
 from lmstream.config.load import read_file
@@ -201,6 +201,9 @@ def _refuse_another_experiment(remote: RemoteRun, given: Config) -> None:
     for key in ("model.name", "model.tokenizer"):  # a relative folder that is gone looks like a hub name
         if ours[key] and os.path.abspath(ours[key]) == theirs.get(key):
             ours[key] = theirs[key]
+    for key, default in migrations.DEFAULTS_BEFORE_AUTO.items():
+        if ours[key] == "auto" and theirs.get(key) == default:
+            ours[key] = default
     differing = [
         key
         for key, value in ours.items()

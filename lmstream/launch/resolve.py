@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from lmstream import atomic
+from lmstream import atomic, migrations
 from lmstream.checkpoint import consistency
 from lmstream.checkpoint.model_source import started_journal
 from lmstream.checkpoint.store import CheckpointStore, find_damage
@@ -84,6 +84,9 @@ def _resolve_started_run(request: Request, journal: Journal, status: Status) -> 
         raise unreadable(run.journal, ValueError("it lacks a rollback that the newest checkpoint knows of"))
     consistency.check_checkpoints_not_lost(run, status)
     asked = dotted.differences(earlier, given) if given else request.overrides
+    # A repeated command says `auto` for what it once left to a fixed default. That asks for no change.
+    defaulted = migrations.taken_by_default(journal.entries[0]) if given else []
+    asked = {key: value for key, value in asked.items() if key not in defaulted or value != "auto"}
     if not has_trained(run, journal, status):
         config = _begin_again_config(run, journal, asked)
         warnings = _truncation_warnings(run, journal)

@@ -14,9 +14,9 @@ from typing import Any, Self
 from lmstream import secrets
 from lmstream.checkpoint.store import MANIFEST, CheckpointStore, step_of
 from lmstream.formats import RUN_FORMAT
+from lmstream.migrations import with_redacted_names, without_secrets
 from lmstream.mirror.storage import RemoteFolder
 from lmstream.run.directory import RunDirectory
-from lmstream.run.exposed_secrets import with_redacted_names, without_secrets
 from lmstream.run.journal import Journal
 
 _SET_ASIDE = re.compile(r"(.+)-\d+-step-(\d+)")

@@ -75,7 +75,9 @@ def describe_regression(status: Status) -> str | None:
     if not last or base is None or not _is_worse(last["loss"], base):
         return None
     if status.best_checkpoint and not _is_worse(status.best_loss, base):
-        remedy = f"{Path(status.best_checkpoint).name} is not, and `lmstream export --best` writes it"
+        is_exported = status.model_step == status.best_step
+        how = "model/ holds it" if is_exported else "`lmstream export --best` writes it"
+        remedy = f"{Path(status.best_checkpoint).name} is not, and {how}"
     else:
         remedy = "no checkpoint was found better: try a lower train.lr, and check the evaluation text"
     loss = "not finite" if last["loss"] is None else phrases.decimal(last["loss"])

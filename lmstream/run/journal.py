@@ -14,8 +14,8 @@ from lmstream.config.traits import Trait
 from lmstream.disk import mount_errors_explained
 from lmstream.errors import InputError
 from lmstream.formats import to_json, unreadable
+from lmstream.migrations import with_redacted_names, without_secrets
 from lmstream.run.directory import RunDirectory
-from lmstream.run.exposed_secrets import with_redacted_names, without_secrets
 
 Entry = dict[str, Any]
 HEALTHY_THROUGH = "well_through"  # the stored name of the last healthy step, here and in checkpoints

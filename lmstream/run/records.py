@@ -16,7 +16,17 @@ Record = dict[str, Any]
 
 _SAMPLE_BYTES = 1 << 21  # about the most that `spread` parses
 _CURVE_WINDOW_BYTES = 1 << 13  # how much of the file is read for each point of a loss curve
-_STEP_FIGURES = ("loss", "lr", "epoch", "tokens_per_second", "grad_norm", "loss_scale", "skipped_steps")
+_STEP_FIGURES = (
+    "loss",
+    "loss_mean",
+    "loss_max",
+    "lr",
+    "epoch",
+    "tokens_per_second",
+    "grad_norm",
+    "loss_scale",
+    "skipped_steps",
+)
 _LOSS_FIGURES = ("loss", "loss_low", "loss_high", "perplexity", "bits_per_byte", "change")
 _CLASSIFY_FIGURES = ("accuracy", "f1", "matthews", "pearson", "spearman")
 _QA_FIGURES = ("exact_match", "f1_answerable", "f1_unanswerable")

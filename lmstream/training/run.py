@@ -6,9 +6,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from lmstream import disk, migrations
+from lmstream import disk
 from lmstream.checkpoint.store import find_damage, read_state
-from lmstream.config import dotted
 from lmstream.corpus.plan import new_plan
 from lmstream.corpus.watcher import Changes
 from lmstream.data.corpora import Corpora
@@ -20,7 +19,7 @@ from lmstream.export.choice import corpus_changed_after, step_to_export
 from lmstream.export.model_folder import write_export
 from lmstream.export.user_files import keep_user_files
 from lmstream.planning.report import append_plan
-from lmstream.run.journal import Entry, Journal
+from lmstream.run.journal import Entry
 from lmstream.run.records import RecordFile
 from lmstream.run.request import ResolvedRequest
 from lmstream.tasks.task import Task
@@ -37,7 +36,6 @@ def run_training(context: RunContext) -> None:
     if context.request.config.data.follow and not context.corpora.is_stored:
         context.corpora = _as_rank_0_found_it(context.corpora, context.dist)
     _check_same_corpus(context.corpora, context.dist)
-    context.request = _keeping_earlier_defaults(context.request, context.journal)
     while True:
         try:
             with build_trainer(context) as trainer:
@@ -59,23 +57,6 @@ def run_training(context: RunContext) -> None:
     free_unused_memory()
     if context.dist.is_main:
         _export(context, task, _choose_step(context, step))
-
-
-def _keeping_earlier_defaults(request: ResolvedRequest, journal: Journal) -> ResolvedRequest:
-    """A repeated command says `auto` for what it once left to a fixed default. That asks for no change."""
-    if not journal.started:
-        return request
-    asked = dotted.settings_of(request.config)
-    stored = dotted.settings_of(journal.config)
-    kept = {
-        key: stored[key] for key in migrations.taken_by_default(journal.entries[0]) if asked[key] == "auto"
-    }
-    return replace(
-        request,
-        config=dotted.with_changes(request.config, kept),
-        changed=[key for key in request.changed if key not in kept],
-        named=[key for key in request.named if key not in kept],
-    )
 
 
 def _as_rank_0_found_it(corpora: Corpora, dist: DistContext) -> Corpora:

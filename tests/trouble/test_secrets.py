@@ -19,9 +19,9 @@ from fsspec.utils import infer_storage_options
 import lmstream
 from lmstream import secrets
 from lmstream.config import dotted
+from lmstream.migrations import with_redacted_messages
 from lmstream.redaction import redact_text, redact_url
 from lmstream.run.directory import RunDirectory
-from lmstream.run.exposed_secrets import with_redacted_messages
 from lmstream.trackers.tracker import Tracker
 from tests.kit import STEADY, alerts, column, journal
 from tools import tiny
