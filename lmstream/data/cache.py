@@ -149,7 +149,7 @@ class ShardCache:
                 return  # the cache is being deleted; that may slow a run, but must not stop it
             cause = f"cannot write to the shard cache {self.folder}: {error.strerror}"
             remedy = "set data.cache to a writable folder with free space"
-            if isinstance(error, PermissionError | NotADirectoryError):
+            if isinstance(error, PermissionError | NotADirectoryError) or os.path.isfile(self.folder):
                 raise InputError(cause, remedy) from None
             if not self._warn:
                 raise LmstreamError(cause, remedy) from None
