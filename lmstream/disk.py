@@ -56,8 +56,14 @@ def is_public(files: Iterable[str]) -> bool:
             if not os.stat(file).st_mode & stat.S_IROTH:
                 return False
             folders.add(os.path.dirname(file))
-        above = {each for folder in folders for each in [Path(folder), *Path(folder).resolve().parents]}
-        return all(each.stat().st_mode & stat.S_IXOTH for each in above)
+        above, waiting = set(), list(folders)
+        while waiting:  # each folder once, as a corpus may have one for each file
+            if (folder := waiting.pop()) not in above:
+                above.add(folder)
+                waiting.append(
+                    os.path.realpath(folder) if os.path.islink(folder) else os.path.dirname(folder)
+                )
+        return all(os.stat(each).st_mode & stat.S_IXOTH for each in above)
     except (OSError, ValueError):
         return False
 

@@ -44,11 +44,11 @@ def began_in_earlier_release(start: Mapping[str, Any]) -> bool:
     return "rules" not in start
 
 
-def taken_by_default(start: Mapping[str, Any]) -> list[str]:
-    """The settings that default to `auto` today, and had their earlier default when the run began."""
+def taken_by_default(start: Mapping[str, Any], last_given: Mapping[str, Any]) -> list[str]:
+    """The settings that default to `auto` today, and had their old default in the last `train`."""
     if not began_in_earlier_release(start):
         return []
-    return [key for key, default in DEFAULTS_BEFORE_AUTO.items() if start["settings"][key] == default]
+    return [key for key, default in DEFAULTS_BEFORE_AUTO.items() if last_given[key] == default]
 
 
 # One source's entry in plan.json. Earlier ones have a "data_version", or none, in place of these fields.

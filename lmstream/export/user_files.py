@@ -25,7 +25,9 @@ def keep_user_files(old: Path, new: Path, info: Callable[[str], None]) -> None:
     An edited file that the export has too goes into a subfolder, because the export is verified as it is.
     """
     written = read_checksums(old)
-    own = [name for name in _files_in(old) if name != CHECKSUMS and not _is_unchanged(old, name, written)]
+    # If `old` is an empty folder, the new export is built inside it.
+    names = [name for name in _files_in(old) if not (old / name).is_relative_to(new)]
+    own = [name for name in names if name != CHECKSUMS and not _is_unchanged(old, name, written)]
     if written and CARD in own:
         yield_to_users_card(new, old / CARD, info)
     write_checksums(new)

@@ -40,6 +40,7 @@ from lmstream.run.request import Request, ResolvedRequest, write_request
 from lmstream.run.save_retry import JournalWriter
 from lmstream.run.signals import Signals
 from lmstream.run.status import Status, read_stored_status, status_text
+from lmstream.secrets import SecretsFile
 from lmstream.training.context import RunContext
 
 _NO_FLOCK = "has no flock, so a second start is refused only while this process shows signs of life"
@@ -126,6 +127,8 @@ class _RunOpener:
         if request.store_inputs:
             request.store_inputs(journal.started and has_trained(run, journal, self.status))
         resolved = resolve(request, journal, self.status)
+        if journal.started:
+            stack.enter_context(_secrets_kept_if_refused(run))
         store_secrets(run, request.given, request.overrides)
         if not resolved:
             return self._end_without_training()
@@ -225,21 +228,34 @@ def _corpora_for(
 @contextmanager
 def _unchanged_if_refused(run: RunDirectory, status: Status) -> Iterator[None]:
     """Restores the run's files if a resume is refused before it does anything. Only train.log records it."""
-
-    def history() -> tuple[bytes | None, list[int]]:
-        return _content(run.journal), CheckpointStore(run.checkpoints).steps()
-
-    before, files = history(), {path: _content(path) for path in (run.config, run.request, run.status)}
+    before, files = _history(run), {path: _content(path) for path in (run.config, run.request, run.status)}
     if status.write_error:  # status.json is out of date
         files[run.status] = status_text(status).encode()
     try:
         yield
     except InputError:
         with suppress(OSError):  # a disk error must not hide the refusal
-            if not status.steps_since_start and history() == before:
+            if not status.steps_since_start and _history(run) == before:
                 for path, content in files.items():
                     path.unlink(missing_ok=True) if content is None else atomic.write_file(path, content)
         raise
+
+
+@contextmanager
+def _secrets_kept_if_refused(run: RunDirectory) -> Iterator[None]:
+    """A refused URL may differ from the run's only in its hidden query, and must not take its place."""
+    stored, before = SecretsFile.read(run.secrets), _history(run)
+    try:
+        yield
+    except InputError:
+        with suppress(OSError, InputError):
+            if _history(run) == before:
+                stored.write()
+        raise
+
+
+def _history(run: RunDirectory) -> tuple[bytes | None, list[int]]:
+    return _content(run.journal), CheckpointStore(run.checkpoints).steps()
 
 
 def _content(path: Path) -> bytes | None:

@@ -85,7 +85,7 @@ def _resolve_started_run(request: Request, journal: Journal, status: Status) -> 
     consistency.check_checkpoints_not_lost(run, status)
     asked = dotted.differences(earlier, given) if given else request.overrides
     # A repeated command says `auto` for what it once left to a fixed default. That asks for no change.
-    defaulted = migrations.taken_by_default(journal.entries[0]) if given else []
+    defaulted = migrations.taken_by_default(journal.entries[0], dotted.settings_of(earlier)) if given else []
     asked = {key: value for key, value in asked.items() if key not in defaulted or value != "auto"}
     if not has_trained(run, journal, status):
         config = _begin_again_config(run, journal, asked)
@@ -153,7 +153,8 @@ def _with_overrides(run: RunDirectory, config: Config, overrides: Mapping[str, A
 def _is_unchanged(key: str, value: Any, journal: Journal) -> bool:
     if key in ("model.name", "model.tokenizer"):  # a relative folder that is gone now looks like a hub name
         return bool(value and os.path.abspath(value) == dotted.settings_of(journal.config)[key])
-    return key in journal.automatic and value in ("auto", None)
+    # A block size that is left out is no request for another one, whoever chose the run's.
+    return key in (*journal.automatic, "data.block_size") and value in ("auto", None)
 
 
 def edited_config(run: RunDirectory, journal: Journal) -> Config:

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from lmstream import phrases
 from lmstream.corpus.rules import reading_rules
 from lmstream.corpus.storage import FileLostError
+from lmstream.data.counts import Counts
 from lmstream.data.loader import DataLoader
+from lmstream.data.report import warnings_for
 from lmstream.data.source import SourcePosition
 from lmstream.errors import InputError
 from lmstream.run.journal import Entry
@@ -58,6 +60,8 @@ class RuleChange:
         if is_new:
             with self.context.dist.sync_errors():
                 entry = self._apply(renders_otherwise)
+            if not self.context.corpora.is_stored:  # so that after a kill the next start still plans anew
+                journal.add("plan", state.step, number=self.context.corpora.number)
             journal.add("reading", state.step, **entry)
             self._report(entry)
         if any(entry["differs"] and entry["step"] == state.step for entry in journal.readings):
@@ -115,6 +119,11 @@ class RuleChange:
             lines.append(
                 "data.drop no longer finds a text that has changed: `lmstream dedup` makes a new list"
             )
+        counts = Counts()
+        for source, position in self.loader.sources_at(self.state.next_position):
+            for shard in source.shards_at(position):
+                counts.add(shard.counts)
+        lines += warnings_for(counts).values()  # the run's own counts date from the old rules
         lines.append("it keeps its place and its evaluation set; one window may repeat or miss some text")
         reporter.warn("\n  ".join(lines), topic="reading")
         reporter.set_warning("reading", None)  # otherwise it would be repeated at the end of the run

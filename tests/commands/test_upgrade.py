@@ -9,14 +9,15 @@ from pathlib import Path
 import pytest
 
 import lmstream
-from lmstream import imports
+from lmstream import imports, migrations
 from lmstream.corpus import rules, search
 from lmstream.corpus.reader import PieceReader
 from lmstream.data.shard import all_tokens, unpack
 from lmstream.documents import kinds
 from lmstream.tasks.chat_template import ChatTemplate
+from lmstream.training import build
 from tests.kit import STEADY, column, journal, same_weights
-from tools import tiny
+from tools import tiny, tiny_tasks
 
 QUICK = [*STEADY, "sample.every=off", "eval.blocks=4"]
 
@@ -183,3 +184,30 @@ def test_what_the_user_has_changed_is_refused_after_an_upgrade_too(bench, upgrad
     book.write_text(text)
     os.utime(book, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert lmstream.resume(run, ["train.steps=2"])["step"] == 2
+
+
+def test_a_kill_during_an_upgrade_that_plans_anew_does_not_leave_the_run_refused(bench, upgrade, monkeypatch):
+    bench.write("corpus/b.novel", tiny.prose(600, 1))
+    run = bench.train(*QUICK, "train.steps=1")
+    upgrade()
+    monkeypatch.setattr(search, "KNOWN_ENDINGS", (*search.KNOWN_ENDINGS, ".novel"))
+    with monkeypatch.context() as dying, pytest.raises(ZeroDivisionError):
+        dying.setattr(migrations, "had_other_pieces", lambda *_: True)
+        dying.setattr(build, "_journal_the_start", lambda *_: 1 / 0)
+        lmstream.resume(run, ["train.steps=2"])
+    assert lmstream.resume(run, ["train.steps=2"])["step"] == 2
+
+
+def test_an_upgrade_says_how_much_text_its_rules_reject(bench, upgrade):
+    bench.write("corpus/b.jsonl", tiny_tasks.as_lines({"text": tiny.prose(40, seed)} for seed in range(200)))
+    run = bench.train(*QUICK, "train.steps=1")
+    upgrade(lambda text: text if len(text) > 1000 else text[:20])
+    outcome = bench.cli("resume", run, "train.steps=2")
+    assert (outcome.code, "of the text is rejected" in outcome.err) == (0, True), outcome.err
+
+
+def test_leaving_the_block_size_out_keeps_the_runs_own(bench):
+    bench.train(*QUICK, "train.steps=1")
+    settings = [each for each in bench.settings(*QUICK, "train.steps=2") if each != "data.block_size=32"]
+    assert bench.cli("train", *settings).code == 0
+    assert "block_size: 32" in (bench.run / "config.yaml").read_text()

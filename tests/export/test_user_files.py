@@ -57,3 +57,12 @@ def test_a_model_folder_without_checksums_loses_only_its_weights(bench):
     assert os.listdir(model / "earlier-1") == ["README.md"]
     assert {b"mine", b"notes"} <= set(contents(model))
     assert "2 steps" in (model / "README.md").read_text()
+
+
+def test_an_empty_model_folder_is_filled(bench):
+    model = bench.train(*QUICK, "train.steps=1") / "model"
+    names = sorted(os.listdir(model))
+    model.rename(bench.folder / "moved")
+    model.mkdir()
+    bench.train(*QUICK, "train.steps=2")
+    assert sorted(os.listdir(model)) == names

@@ -59,3 +59,11 @@ def test_a_run_with_the_earlier_default_keeps_its_rate_when_its_command_is_repea
     lmstream.resume(run, ["train.lr=2e-5", "train.steps=2"])
     assert bench.cli("train", *without_rate(bench, "lora.rank=2", "train.steps=3")).code == 0
     assert column(run, "lr") == [5e-5, 2e-5, 2e-5]
+
+
+def test_so_does_a_run_that_came_to_the_earlier_default_later(bench):
+    run = bench.train(*SHORT, "lora.rank=2", "train.steps=1")
+    bench.train(*SHORT, "lora.rank=2", "train.lr=5e-5", "train.steps=2")
+    as_if_begun_by_a_release(run)
+    assert bench.cli("train", *without_rate(bench, "lora.rank=2", "train.steps=3")).code == 0
+    assert column(run, "lr") == [1e-3, 5e-5, 5e-5]

@@ -241,3 +241,12 @@ def test_only_the_secret_parts_of_a_url_are_redacted(url, redacted):
     assert redact_url(url) == (redacted or url)
     message = "cannot read [{0},'{0}']: no"
     assert redact_text(message.format(url)) == message.format(redacted or url)
+
+
+def test_a_refused_resume_leaves_the_stored_secrets_as_they_were(bench, web):
+    succeeds(bench, "train", *bench.settings(*QUICK, "train.steps=1", f"notify.command=true {HOOK}"))
+    before = (bench.run / "secrets.json").read_bytes()
+    bench.write("corpus/new.txt", tiny.prose(100))
+    anew(bench, "resume", "train.steps=2", "notify.command=true other").refused("new.txt")
+    assert (bench.run / "secrets.json").read_bytes() == before
+    assert files_with_a_secret(bench.folder) == {"runs/one/secrets.json": 0o600}
