@@ -113,7 +113,9 @@ class ChunkStream(io.RawIOBase):
     def tell(self) -> int:
         return self._position
 
-    def read(self, size: int = -1) -> bytes:
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or size < 0:
+            return self.readall()
         while not self._buffer and (chunk := next(self._chunks, None)) is not None:
             self._buffer = memoryview(chunk)
         data, self._buffer = self._buffer[:size], self._buffer[size:]

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers.activations import ACT2FN
 
 from lmstream.device.device import DTYPES, Device
 from lmstream.model.kernel_probe import kernel_fault, random_tensors
@@ -124,5 +123,7 @@ def _convolution(
     if bias is not None:
         total = total + bias.to(total.dtype)
     if activation is not None:
+        from transformers.activations import ACT2FN  # slow to import, and `prepare` needs none of it
+
         total = ACT2FN[activation](total)
     return total.mT

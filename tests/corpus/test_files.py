@@ -3,6 +3,7 @@ import os
 import pytest
 
 from lmstream import InputError
+from lmstream.corpus.decompress import ChunkStream
 from lmstream.corpus.listing import list_corpus
 
 
@@ -49,3 +50,8 @@ def test_a_broken_link_is_named(bench):
     (bench.corpus / "gone.txt").symlink_to("nowhere")
     with pytest.raises(InputError, match=r"gone\.txt"):
         names(bench.corpus)
+
+
+def test_a_read_without_a_size_gives_all_the_chunks():
+    stream = ChunkStream(iter([b"hello", b"world"]))
+    assert (stream.read(1), stream.read(), stream.tell()) == (b"h", b"elloworld", 10)
