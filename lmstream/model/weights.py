@@ -16,8 +16,7 @@ from transformers import GenerationConfig, PreTrainedConfig
 from lmstream import phrases
 from lmstream.corpus.lfs import check_no_lfs_pointers
 from lmstream.errors import InputError
-from lmstream.model.dequantize import check_not_quantized as check_not_quantized
-from lmstream.model.dequantize import dequantizing, is_quantized, without_quantization
+from lmstream.model.dequantize import check_not_quantized, dequantizing, is_quantized, without_quantization
 from lmstream.model.layout import Layout
 from lmstream.model.load_errors import WORKING_FAMILY, loading
 from lmstream.model.lora import attach_adapters
