@@ -100,7 +100,7 @@ class Corpus:
             ):
                 warnings.append(
                     f"{drop.path} was made before an upgrade, and does not drop a document whose text"
-                    " that has changed; run `lmstream dedup` again"
+                    " has changed since; run `lmstream dedup` again"
                 )
         if (
             setting == "data.train"
