@@ -26,7 +26,7 @@ from lmstream.model.saving import config_to_save, name_files, split_into_files
 from lmstream.model.side_files import LEFT_OUT
 from lmstream.model.spec import ADAPTER_SETTINGS, ModelSpec
 from lmstream.model.types import PreTrainedModel
-from lmstream.model.weights import stored_dtype
+from lmstream.model.weights import stored_dtype, tied_names
 from lmstream.run.journal import Journal
 from lmstream.tokenizer.files import write_files
 
@@ -214,6 +214,5 @@ def _initial_adapters(spec: ModelSpec) -> dict[str, bytes]:
 
 def _distinct_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
     """Returns the state dict, with each tied weight only under its first name."""
-    weights = dict(model.named_parameters())
-    aliases = dict(model.named_parameters(remove_duplicate=False)).keys() - weights.keys()
+    aliases = tied_names(model)
     return {name: each for name, each in model.state_dict().items() if name not in aliases}

@@ -11,14 +11,13 @@ from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.model.layers import weights_by_layer
 from lmstream.model.placement import WeightFormat
-from lmstream.model.quantized import NF4_BYTES, count_weights
+from lmstream.model.quantized import MOST_AT_ONCE, NF4_BYTES, count_weights
 from lmstream.model.types import PreTrainedModel
 from lmstream.optimizers.spec import TrainedSizes, embedding_weights, optimizer_spec
 
 # The remedy of a DoesNotFitError in training. The planner adds which recipe that is.
 USE_LESS_MEMORY = "choose a recipe that needs less memory, or a device that has more"
 
-_UNPACKED_AT_ONCE = 2**30  # elements, as in model/quantized.py
 _UNPACKED_SCALE_BYTES = 4 / 64  # for each element
 _USABLE_SHARE = 0.85  # the rest is lost to the allocator's fragmentation and to libraries
 
@@ -92,7 +91,7 @@ class MemoryEstimate:
     @property
     def unpacked_bytes(self) -> int:
         """The temporary memory of a product with a tensor in 4 bits, such as one of a layer's experts."""
-        copies = 2 if self.largest_quantized > _UNPACKED_AT_ONCE else 1  # its parts, and then the whole
+        copies = 2 if self.largest_quantized > MOST_AT_ONCE else 1  # its parts, and then the whole
         return int(self.largest_quantized * (copies * self.held.itemsize + _UNPACKED_SCALE_BYTES))
 
     @property

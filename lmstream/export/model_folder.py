@@ -203,8 +203,8 @@ def _weights_to_round(model: PreTrainedModel, dtype: torch.dtype) -> list[Tensor
     state, kept = model.state_dict(keep_vars=True), getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     wide = {id(each) for name, each in state.items() if any(part in name for part in kept)}
     if model.layout and dtype != torch.float32:
-        layout, targets = model.layout, find_targets(model, model.layout.tensors)
-        wide |= {id(state[targets[name].name]) for name in layout.in_fp32_by_exception() & targets.keys()}
+        targets = find_targets(model, model.layout.in_fp32_by_exception())
+        wide |= {id(state[each.name]) for each in targets.values()}
     weights = {id(each): each for each in state.values() if each.is_floating_point() and each.dtype != dtype}
     return [each for key, each in weights.items() if key not in wide]
 
@@ -224,10 +224,9 @@ def _check_model(
     folder: Path, trained: PreTrainedModel, spec: ModelSpec, expected: LogitProbe, stop_ids: Sequence[int]
 ) -> None:
     model, report = map_weights(str(folder), trained.auto_class)
-    if report.files.config.architectures != [name := type(trained).__name__] or type(model) is not type(
-        trained
-    ):
-        raise ExportMismatchError(f"it is not a {name}", spec)
+    kind = type(trained)
+    if report.files.config.architectures != [kind.__name__] or type(model) is not kind:
+        raise ExportMismatchError(f"it is not a {kind.__name__}", spec)
     if trained.layout and (difference := trained.layout.difference(report.files.headers)):
         raise ExportMismatchError(difference, spec)
     if report.missing:

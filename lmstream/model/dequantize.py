@@ -13,8 +13,8 @@ from lmstream.errors import InputError
 DEQUANTIZED_FROM = "lmstream_dequantized_from"  # a config.json entry that names the base model's format
 
 _METHODS = ("mxfp4", "fp8")
-_BLOCK_SCALE = "_scale_inv"
-_SCALES = ("_scales", _BLOCK_SCALE, "activation_scale")
+BLOCK_SCALE = "_scale_inv"
+_SCALES = ("_scales", BLOCK_SCALE, "activation_scale")
 _USE_ORIGINAL = "set model.name to the model that it was made from; lora.base=nf4 holds that in 4 bits"
 
 
@@ -58,10 +58,10 @@ def dequantized_headers(model: str, headers: Mapping[str, Tensor]) -> dict[str, 
             found[name.removesuffix("_blocks")] = each.new_empty(shape, dtype=torch.bfloat16)
         elif not _is_packed(each):
             found[name] = each
-        elif each.is_floating_point() and name + _BLOCK_SCALE in headers:
+        elif each.is_floating_point() and name + BLOCK_SCALE in headers:
             found[name] = each.to(torch.bfloat16)
         else:  # transformers would load it without its scale, in silence
-            cause = f"{name} is not in FP8 with a {name}{_BLOCK_SCALE} beside it"
+            cause = f"{name} is not in FP8 with a {name}{BLOCK_SCALE} beside it"
             raise InputError(f"{model} is quantized in a form that cannot be undone: {cause}", _USE_ORIGINAL)
     return found
 
@@ -71,7 +71,7 @@ def dequantize_tensor(name: str, stored: Mapping[str, Tensor], config: PreTraine
     tensor = stored.get(name)
     if tensor is None or not _is_packed(tensor):
         return tensor
-    scales = stored[name + _BLOCK_SCALE]
+    scales = stored[name + BLOCK_SCALE]
     scales = (scales - 127.0).exp2() if scales.dtype == torch.uint8 else scales.float()  # bytes are exponents
     if scales.numel() > 1:
         rows, columns = _quantization(config).get("weight_block_size") or (1, 1)

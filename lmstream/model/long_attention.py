@@ -19,8 +19,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from lmstream.model.types import PreTrainedModel
 
-_LONGEST_DENSE = 4096  # tokens; up to this length, attention is left to transformers
-_CHUNK_QUERIES = 1024
+LONGEST_DENSE = 4096  # tokens; up to this length, attention is left to transformers
+CHUNK_QUERIES = 1024
 _KEY_MULTIPLE = 128  # GPU kernels are faster on aligned lengths, and some are planned anew for each length
 
 Chunk = tuple[slice, slice]  # some queries, and the keys that they can see
@@ -81,8 +81,8 @@ class _LazyMask:
     @cached_property
     def chunks(self) -> list[Chunk]:
         """Splits the queries, and finds each chunk's keys. This waits for the GPU, once for all layers."""
-        length, starts = self.length, range(0, self.length, _CHUNK_QUERIES)
-        queries = [slice(start, min(start + _CHUNK_QUERIES, length)) for start in starts]
+        length, starts = self.length, range(0, self.length, CHUNK_QUERIES)
+        queries = [slice(start, min(start + CHUNK_QUERIES, length)) for start in starts]
         if self.use_vmap:  # nothing is known about such a rule
             return [(each, slice(0, length)) for each in queries]
         # Under transformers' own rules, the keys that a query sees never move back as the query moves on.
@@ -125,7 +125,7 @@ def _mask(**given: Any) -> Any:
     if isinstance(padding, _LazyMask):  # an outer model has made the mask already
         return padding
     if (
-        length <= _LONGEST_DENSE
+        length <= LONGEST_DENSE
         or given["kv_length"] != length
         or given.get("q_offset")
         or given.get("kv_offset")
@@ -155,7 +155,7 @@ def _attention(
 ) -> Any:
     """Stands in for `sdpa_attention_forward`. For a short block, torch.compile traces straight through it."""
     mask, lazy = attention_mask, isinstance(attention_mask, _LazyMask)
-    long = query.shape[2] > _LONGEST_DENSE and query.shape[2] == key.shape[2]
+    long = query.shape[2] > LONGEST_DENSE and query.shape[2] == key.shape[2]
     plain = not args and options.get("position_bias") is None  # such a bias is itself tokens by tokens
     if long and plain and (lazy or (mask is None and not _has_fused_kernel(query, key, value, options))):
         return _attend_in_chunks(module, query, key, value, mask, options), None

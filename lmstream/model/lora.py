@@ -230,10 +230,8 @@ def attach_adapters(model: PreTrainedModel, folder: str) -> list[str]:
 def load_with_peft(model: PreTrainedModel, folder: Path) -> tuple[Any, list[str], list[str]]:
     """Returns peft's model, the stored tensors that it has not used, and its weights that got no tensor."""
     stored = load_file(folder / ADAPTER_WEIGHTS).keys()
-    for (
-        name,
-        weight,
-    ) in model.named_parameters():  # such as a head, which would be rounded to the base's dtype
+    # A stored weight, such as a head, would otherwise be rounded to the base's dtype.
+    for name, weight in model.named_parameters():
         weight.data = weight.data.float() if peft_key(name) in stored else weight.data
     with warnings.catch_warnings(action="ignore"):  # its warnings repeat the report
         adapted = import_peft().PeftModel.from_pretrained(model, str(folder), torch_device="cpu")

@@ -16,7 +16,7 @@ from lmstream.model.layers import layers_of, uncalled_linears
 from lmstream.model.types import PreTrainedModel
 
 NF4_BYTES = 0.516  # a weight's 4 bits, and its share of the scales
-_MOST_AT_ONCE = 1 << 30  # elements for one kernel of bitsandbytes, which counts them in 32 bits
+MOST_AT_ONCE = 1 << 30  # elements for one kernel of bitsandbytes, which counts them in 32 bits
 
 
 class NF4Linear(nn.Module):
@@ -46,7 +46,7 @@ class NF4Experts:
     def __init__(self, experts: Any, name: str, dtype: torch.dtype, device: torch.device) -> None:
         """Replaces the tensor `name` of the module `experts` by its packed bytes."""
         weight = getattr(experts, name)
-        parts = weight.split(max(1, _MOST_AT_ONCE // weight[0].numel()))
+        parts = weight.split(max(1, MOST_AT_ONCE // weight[0].numel()))
         packed, self._states = zip(
             *(_quantize(each.flatten(0, 1), dtype, device) for each in parts), strict=True
         )

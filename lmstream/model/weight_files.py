@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from lmstream.model.dequantize import dequantize_tensor, dequantized_headers, is_quantized
+from lmstream.model.dequantize import BLOCK_SCALE, dequantize_tensor, dequantized_headers, is_quantized
 from lmstream.model.types import PreTrainedModel
 from lmstream.tokenizer import hub
 
@@ -39,9 +39,7 @@ class WeightFiles:
         stored: dict[str, Tensor] = {}
         for path in self.paths if names else ():
             tensors = _load(path, "cpu")
-            stored |= {
-                key: tensors[key].clone() for key in tensors if key.removesuffix("_scale_inv") in names
-            }
+            stored |= {key: tensors[key].clone() for key in tensors if key.removesuffix(BLOCK_SCALE) in names}
         if not is_quantized(self.config):
             return stored
         found = {name: dequantize_tensor(name, stored, self.config) for name in names}

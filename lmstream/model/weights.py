@@ -211,13 +211,14 @@ def map_weights(
     missing, in_towers = set(info["missing_keys"]), tower_tensors(find_towers(model)).keys()
     shapes = {key: each.shape for key, each in model.state_dict().items()}
     mismatched = [key for key, *_ in info["mismatched_keys"]]
-    tied = sorted(_tied_names(model))
+    tied = sorted(tied_names(model))
     return model, LoadReport(
         files, targets, shapes, tied, sorted(missing - in_towers), mismatched, sorted(missing & in_towers)
     )
 
 
-def _tied_names(model: PreTrainedModel) -> set[str]:
+def tied_names(model: PreTrainedModel) -> set[str]:
+    """The names of tied weights, other than the first of each."""
     return dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
 
 
@@ -267,7 +268,7 @@ def _carry_the_rest(model: PreTrainedModel, source: Path, report: LoadReport) ->
     lost = unloaded - model.carried.keys()
     model.unused_weights = sorted(lost)
     # An adapter that trains the head unties it. The export must then store it, though the base did not.
-    untied = (state.keys() & report.tied) - _tied_names(model)
+    untied = (state.keys() & report.tied) - tied_names(model)
     if resized or lost or untied or model.new_weights:
         targets = find_targets(model, model.layout.tensors)
         reshaped = [name for name, each in targets.items() if each.name in {*resized, *report.mismatched}]

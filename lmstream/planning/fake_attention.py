@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lmstream.model.long_attention import CHUNK_QUERIES, LONGEST_DENSE
 from lmstream.model.optional_kernels import OptionalKernel, optional_kernels, replacing
 from lmstream.model.types import PreTrainedModel
 from lmstream.model.varlen_attention import (
@@ -20,9 +21,6 @@ from lmstream.model.varlen_attention import (
     wrapping_masks,
 )
 
-# As in model/long_attention.py, which reads the values of a mask, and so cannot run here.
-_LONGEST_DENSE = 4096
-_CHUNK_QUERIES = 1024
 _DELTA_CHUNK = 64  # tokens, for each of which flash-linear-attention holds a state during a pass
 
 
@@ -51,7 +49,7 @@ class FakeAttention:
     def _mask(self, original: Function, /, **given: Any) -> Any:
         """Leaves it to `_attention` to allocate the masks that a run may do without."""
         is_padded = given.get("attention_mask") is not None
-        return original(**given) if is_padded and given["q_length"] <= _LONGEST_DENSE else None
+        return original(**given) if is_padded and given["q_length"] <= LONGEST_DENSE else None
 
     def _attention(
         self,
@@ -72,7 +70,7 @@ class FakeAttention:
             texts = TextBoundaries(edges, torch.empty(length, 0), self.dtype, window)
             return attend(query, key, value, texts, None, options.get("s_aux")), None
         holds_scores = self.on_cuda and heads != key.shape[1] and not self.has_flash_attention
-        if length > _LONGEST_DENSE and self.implementation == "sdpa" and (is_masked or holds_scores):
+        if length > LONGEST_DENSE and self.implementation == "sdpa" and (is_masked or holds_scores):
             return _in_chunks(query.to(self.dtype), key.to(self.dtype), value.to(self.dtype), window), None
         if is_masked:
             attention_mask = torch.ones(batch, 1, length, key.shape[2], dtype=torch.bool)
@@ -85,9 +83,10 @@ def delta_rule_kernels(model: PreTrainedModel) -> list[OptionalKernel]:
 
 
 def _in_chunks(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
+    """Stands in for model/long_attention.py, which reads the values of a mask, and so cannot run here."""
     batch, heads, length, size = query.shape
-    keys = min(length, _CHUNK_QUERIES + (window or length))  # that the last chunk sees
-    mask = batch * _CHUNK_QUERIES * keys * (1 + query.itemsize)
+    keys = min(length, CHUNK_QUERIES + (window or length))  # that the last chunk sees
+    mask = batch * CHUNK_QUERIES * keys * (1 + query.itemsize)
     repeated = batch * heads * keys * (size + value.shape[-1]) * query.itemsize  # keys and values
     totals = 4 * (query.numel() + key.numel() + value.numel())
     needs = _Needs(saved=0, forward=mask + repeated + query.nbytes, backward=mask + 2 * repeated + totals)

@@ -9,6 +9,7 @@ from lmstream.data.portable import block_size_of
 from lmstream.data.scan import TextScanner
 from lmstream.model.spec import ModelSpec
 from lmstream.tasks.chat_template import ChatTemplate
+from lmstream.tasks.isolation import next_power_of_two
 
 _MEASURED = 16  # conversations that are tokenized, among the longest
 _OUTLIERS_ONE_IN = 100
@@ -35,10 +36,10 @@ def size_to_hold(longest: Sequence[int], usual: int, least: int, limit: int | No
 
     One huge conversation must not set the memory and the tokens of every step.
     """
-    most = _ROOM_FOR_OUTLIERS * _power_of_two(max(usual, least))
+    most = _ROOM_FOR_OUTLIERS * next_power_of_two(max(usual, least))
     most = min(most, limit or most)
     needed = max((length for length in longest if length <= most), default=most)
-    return min(most, _power_of_two(max(needed, least)))
+    return min(most, next_power_of_two(max(needed, least)))
 
 
 def _size_for(conversations: list[Conversation], template: ChatTemplate, spec: ModelSpec, least: int) -> int:
@@ -60,7 +61,3 @@ def _size_for(conversations: list[Conversation], template: ChatTemplate, spec: M
 def _rough_size(conversation: Conversation) -> int:
     """In bytes, which follow tokens more closely than characters do across scripts."""
     return len(repr((conversation.messages, conversation.tools)).encode())
-
-
-def _power_of_two(number: int) -> int:
-    return 1 << (number - 1).bit_length()

@@ -68,10 +68,11 @@ class OneTextPerRow(LossFn):
         texts, longest = int((positions == 0).sum()), int(positions.max()) + 1
         if not self.compiled:
             return texts, longest
-        return _power_of_two(texts), min(_power_of_two(max(longest, _NARROWEST_COMPILED)), positions.shape[1])
+        width = next_power_of_two(max(longest, _NARROWEST_COMPILED))
+        return next_power_of_two(texts), min(width, positions.shape[1])
 
 
-def _power_of_two(least: int) -> int:
+def next_power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 

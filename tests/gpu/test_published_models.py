@@ -1,7 +1,6 @@
 """The main job on a GPU, for today's families in the form that they are published in."""
 
 import math
-import signal
 from itertools import product
 
 import peft
@@ -10,7 +9,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from tests.kit import ENDLESS, STEADY, checkpoint_steps, column, last_step, same_weights
+from tests.gpu.killing import resumed_and_whole
+from tests.kit import STEADY, column, same_weights
 from tests.published import assert_is_its_base_with_new_values
 from tools.tiny_published import PUBLISHED, write_published
 
@@ -37,17 +37,8 @@ def test_a_published_model_is_killed_resumes_and_goes_out_as_it_came_in(
     settings = recipe("gpt2", task, f"model.name={base}", "train.precision=bf16", *STEADY, *RECIPES[method])
     settings += ["train.deterministic=true", "train.lr=1e-2", "train.batch_size=2", "train.micro_batch=2"]
     settings += ["eval.blocks=2", "eval.every=1000", "checkpoint.every=2", "sample.tokens=2"]
-    run, whole = bench.run, bench.folder / "whole"
-    process = gpu.fork("train", *settings, ENDLESS)
-    bench.wait_for(lambda: checkpoint_steps(run) and last_step(run) > 2, process)
-    process.kill()
-    assert process.wait() == -signal.SIGKILL
-
-    steps = last_step(run) + 1
-    assert gpu.fork("resume", run, f"train.steps={steps}").wait() == 0, bench.output()
-    assert gpu.fork("train", *settings, f"train.steps={steps}", f"run={whole}").wait() == 0, bench.output()
+    run, whole = resumed_and_whole(gpu, bench, settings, killed_after=2, more_steps=1)
     assert "no text sample" not in bench.output()
-    assert column(run, "step") == list(range(1, steps + 1))
     for name in ("batch", "loss"):
         assert column(run, name) == column(whole, name)
     assert all(map(math.isfinite, column(run, "loss")))

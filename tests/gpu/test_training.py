@@ -1,13 +1,13 @@
 """The main job on a GPU: train, be killed, resume and export."""
 
 import math
-import signal
 
 import pytest
 import torch
 import transformers
 
-from tests.kit import ENDLESS, STEADY, checkpoint_steps, column, last_step, same_weights
+from tests.gpu.killing import resumed_and_whole
+from tests.kit import STEADY, column, same_weights
 
 LORA = ["lora.rank=2", "lora.dropout=0.1"]
 # Every model and every task meets both half precisions.
@@ -44,17 +44,8 @@ def test_a_killed_run_resumes_exactly_and_exports(gpu, bench, recipe, family, ta
     )
     settings += ["train.batch_size=4", "train.micro_batch=2", "model.dropout=0.1", "eval.blocks=2"]
     settings += ["eval.every=1000", "checkpoint.every=4"]
-    run, whole = bench.run, bench.folder / "whole"
-    process = gpu.fork("train", *settings, ENDLESS)
-    bench.wait_for(lambda: checkpoint_steps(run) and last_step(run) > 4, process)
-    process.kill()
-    assert process.wait() == -signal.SIGKILL
-
-    steps = last_step(run) + 2
-    assert gpu.fork("resume", run, f"train.steps={steps}").wait() == 0, bench.output()
-    assert gpu.fork("train", *settings, f"train.steps={steps}", f"run={whole}").wait() == 0, bench.output()
+    run, whole = resumed_and_whole(gpu, bench, settings, killed_after=4, more_steps=2)
     assert "device: cuda" in (run / "config.yaml").read_text()
-    assert column(run, "step") == list(range(1, steps + 1))
     for name in ("batch", "loss", "grad_norm", "loss_scale"):
         assert column(run, name) == column(whole, name)
     assert all(map(math.isfinite, column(run, "loss")))

@@ -109,7 +109,7 @@ def test_experts_in_4_bits_compute_what_their_rounded_weights_do(family):
 
 
 def test_a_tensor_too_large_for_one_kernel_is_packed_in_parts(monkeypatch):
-    monkeypatch.setattr(quantized, "_MOST_AT_ONCE", 2000)
+    monkeypatch.setattr(quantized, "MOST_AT_ONCE", 2000)
     experts = fused_experts(build("qwen3_moe"))[0].module
     weight = experts.gate_up_proj
     assert_near(

@@ -45,7 +45,7 @@ class Largest(TorchDispatchMode):
 
 @pytest.fixture
 def short_chunks(monkeypatch):
-    for name, value in {"_LONGEST_DENSE": 32, "_CHUNK_QUERIES": 16, "_KEY_MULTIPLE": 2}.items():
+    for name, value in {"LONGEST_DENSE": 32, "CHUNK_QUERIES": 16, "_KEY_MULTIPLE": 2}.items():
         monkeypatch.setattr(long_attention, name, value)
 
 
