@@ -49,7 +49,7 @@ class Plan:
         self.size = 0
         self._groups: list[list[CorpusFile]] = []
         self._first_pieces = [0]
-        self._piece_sizes = np.zeros(0, np.int64)
+        self._offsets = np.zeros(1, np.int64)  # the bytes before each piece; it has room to grow
         self.extend(files)
 
     def extend(self, files: Sequence[CorpusFile]) -> range:
@@ -62,16 +62,20 @@ class Plan:
                 group_pieces[group] = 1
         ends, sizes = np.cumsum(group_pieces), np.full(group_pieces.sum(), self.piece_bytes)
         sizes[ends - 1] = group_sizes - (group_pieces - 1) * self.piece_bytes
+        stop = first + len(sizes) + 1
+        if stop > len(self._offsets):
+            self._offsets = np.resize(self._offsets, 2 * stop)
+        self._offsets[first + 1 : stop] = self.size + np.cumsum(sizes)
         self.files += files
         self.size += int(group_sizes.sum())
         self._groups += groups
-        self._piece_sizes = np.concatenate([self._piece_sizes, sizes])
         self._first_pieces += (first + ends).tolist()
         return range(first, len(self))
 
     def copy(self) -> "Plan":
         plan = copy.copy(self)
         plan.files, plan._groups, plan._first_pieces = self.files[:], self._groups[:], self._first_pieces[:]
+        plan._offsets = self._offsets.copy()
         return plan
 
     def __len__(self) -> int:
@@ -80,12 +84,14 @@ class Plan:
     def piece(self, index: int) -> Piece:
         group = bisect_right(self._first_pieces, index) - 1
         start = (index - self._first_pieces[group]) * self.piece_bytes
-        stop = start + int(self._piece_sizes[index])
+        stop = start + self.size_of(range(index, index + 1))
         return tuple(Span(file, start, min(stop, file.size)) for file in self._groups[group])
 
     def size_of(self, pieces: Sequence[int]) -> int:
-        chosen = slice(pieces.start, pieces.stop, pieces.step) if isinstance(pieces, range) else list(pieces)
-        return int(self._piece_sizes[chosen].sum())
+        if isinstance(pieces, range) and pieces and pieces.step == 1:
+            return int(self._offsets[min(pieces.stop, len(self))] - self._offsets[pieces.start])
+        chosen = np.array(pieces, np.int64)
+        return int((self._offsets[chosen + 1] - self._offsets[chosen]).sum())
 
     def sequential_files(self, among: range | None = None) -> list[range]:
         """Returns the piece numbers of each large file that can only be read from its start."""

@@ -57,7 +57,7 @@ class EpochOrder:
         self._plan, self._seed, self._epoch = plan, seed, epoch
         self.windows, self.size = windows_of(plan, seed, epoch, pieces), plan.size_of(pieces)
         self.first_new_piece = pieces.stop
-        self._sequential = [piece for file in plan.sequential_files(pieces) for piece in file]
+        self._sequential = {piece for file in plan.sequential_files(pieces) for piece in file}
         self._before_join: tuple[int, list[list[int]]] = (-1, [])
 
     def join(self, window: int, pieces: range) -> None:
@@ -65,7 +65,7 @@ class EpochOrder:
         plan = self._plan
         if self._before_join[0] != window:
             self._before_join = (window, self.windows[window:])
-        self._sequential += [piece for file in plan.sequential_files(pieces) for piece in file]
+        self._sequential.update(*plan.sequential_files(pieces))
         old, new = (
             np.fromiter(chain.from_iterable(windows), np.int64)
             for windows in (self._before_join[1], windows_of(plan, self._seed, self._epoch, pieces))
@@ -74,7 +74,8 @@ class EpochOrder:
         in_turn = np.concatenate([old, new])
         merged = in_turn[np.argsort(along, kind="stable")]
         # New files that are read in order come after the old ones, so that no more of them are open at once.
-        merged[np.isin(merged, self._sequential)] = in_turn[np.isin(in_turn, self._sequential)]
+        sequential = [piece for piece in in_turn.tolist() if piece in self._sequential]
+        merged[np.isin(merged, sequential)] = sequential
         parts = np.array_split(merged, -(-len(merged) // plan.window_pieces))
         self.windows[window:] = [sorted(part.tolist()) for part in parts]
         self.size = plan.size_of(range(pieces.stop))

@@ -1,5 +1,6 @@
 """Streams the blocks of one source, in the order that the seed decides."""
 
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from itertools import chain
@@ -23,6 +24,10 @@ HeldOut = Callable[[int, Shard], Sequence[int]]  # returns the rows of a piece t
 # The next window is prefetched from this share of the current one: in time, but after a start or resume.
 _PREFETCH_FROM = 0.125
 _WINDOWS_REMEMBERED = 4
+
+
+class NoTextLeftError(InputError):
+    """The files that a source has not lost give no block."""
 
 
 class SourcePosition(NamedTuple):
@@ -78,8 +83,10 @@ class SourceStream:
         self._window: _Window | None = None
         self._planned = len(self.builder.plan)
         self._arrivals: dict[tuple[int, int], range] = {}  # new pieces, by the epoch and window they join at
-        self._lost: set[str] = set()
-        self._lost_from: dict[tuple[int, int], frozenset[str]] = {}  # by the window at which that began
+        self._lost: dict[str, tuple[int, int]] = {}  # the window from which each file is missing
+        self._absences: list[tuple[str, tuple[int, int], tuple[int, int]]] = []  # of files that came back
+        self._losses = 0  # how often `_lost` has changed
+        self._left_out: tuple[int, set[str]] = (0, set())  # `_losses` and the absent, as the builder has them
         self._offsets: dict[SourcePosition, int] = {}  # where to go on, from a place in other blocks
         self._waits: set[tuple[int, int]] = set()
         self._shard_keys: dict[tuple[int, int], dict[int, str]] = {}  # of the latest windows, by piece
@@ -91,7 +98,7 @@ class SourceStream:
             taken = self._take_in_epoch(SourcePosition(start.epoch + 1, taken=start.taken), most)
         if most and not taken.blocks:
             if self.builder.gone:
-                raise InputError(
+                raise NoTextLeftError(
                     f"no text is left in {self.builder.corpus}", "add files, or put lost ones back"
                 )
             cause = f"every block of {self.builder.corpus} is held out"
@@ -114,7 +121,7 @@ class SourceStream:
             first = start.window if epoch == start.epoch else 0
             after = end.window + 1 if epoch == end.epoch else None
             pieces += chain.from_iterable(self._order(epoch).windows[first:after])
-        lost = frozenset().union(*self._lost_from.values())
+        lost = {*self._lost, *(name for name, _, _ in self._absences)}
         if any(span.file.name in lost for piece in pieces for span in self.builder.plan.piece(piece)):
             return False
         needed = self._pieces_at(ahead)
@@ -143,8 +150,12 @@ class SourceStream:
     def apply(self, changes: Changes, at: Boundary, position: SourcePosition | None = None) -> None:
         """Takes in new and lost files. Give the present `position` if blocks have been taken already."""
         if changes.gone or changes.back:
-            self._lost = (self._lost | set(changes.gone)) - set(changes.back)
-            self._lost_from[at[:2]] = frozenset(self._lost)
+            self._losses += 1
+            for name in changes.gone:
+                self._lost.setdefault(name, at[:2])
+            for name in changes.back:
+                if (since := self._lost.pop(name, at[:2])) < at[:2]:
+                    self._absences.append((name, since, at[:2]))
         if changes.added:
             if not self._arrivals:  # the corpus keeps the plan that it began with
                 self.builder.plan, self._by_epoch = self.builder.plan.copy(), {}
@@ -256,7 +267,7 @@ class SourceStream:
             self.on_window(shards)
             self._count(epoch, index, shards, blocks)
             check_bad_share(self.builder.corpus, self.counts, self.max_bad_fraction)
-            before = plan.size_of([piece for window in windows[:index] for piece in window])
+            before = self._order(epoch).size - plan.size_of(list(chain.from_iterable(windows[index:])))
             order = block_order(len(blocks), self.seed, epoch, index)
             self._window = _Window((epoch, index), shards, blocks[order], before, size)
         return self._window
@@ -264,12 +275,13 @@ class SourceStream:
     def _shards_of(self, window: tuple[int, int], pieces: list[int]) -> list[Shard]:
         """A window that was begun must keep its blocks even if its files are lost, so the cache is tried."""
         # A file that has come back stays out of the windows that were begun without it.
-        began = max((place for place in self._lost_from if place <= window), default=None)
-        if (gone := self._lost | (self._lost_from[began] if began else set())) != set(self.builder.gone):
-            self.builder.leave_out(gone)
+        absent = {name for name, since, until in self._absences if since <= window < until}
+        if (self._losses, absent) != self._left_out:
+            self._left_out = (self._losses, absent)
+            self.builder.leave_out(ChainMap(self._lost, dict.fromkeys(absent, window)))
         if not self.follows:
             return self.builder.get(pieces)
-        keys = self._shard_keys.pop(window, {}) if self._lost_from else {}
+        keys = self._shard_keys.pop(window, {}) if self._losses else {}
         cached = ((piece, self.builder.cached(keys[piece])) for piece in pieces if piece in keys)
         shards = {piece: shard for piece, shard in cached if shard is not None}
         missing = [piece for piece in pieces if piece not in shards]
