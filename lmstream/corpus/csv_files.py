@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
+from lmstream import phrases
 from lmstream.corpus.csv_headers import DELIMITERS, NO_DELIMITER, Header, find_header, is_title
+from lmstream.corpus.csv_quotes import HiddenRows, find_hidden_rows
 from lmstream.corpus.plain_text import NumberedLine, Section
 from lmstream.corpus.records import MAX_RECORD_CHARS, BadRecordError, BadText, Reason, Record, too_long
 
@@ -58,19 +60,26 @@ def table_records(section: Section, tabs: bool) -> Iterator[Record]:
             yield _skipped_row(section.place(number), text, top[above - 1][0])
     lines.push_back_after(top[above - 1][0] if above else 0)
     rows = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
+    doubtful_rows = first_doubt = 0
     while True:
         lines.consumed.clear()
         try:
             row: list[str] | None = next(rows)
         except StopIteration:
-            return
+            break
         except csv.Error:
             row = None
         unquoted = _unquoted_row(lines.consumed, header) if parser else None
-        if unquoted or row is None or _merges_rows(row, lines.consumed, header):
-            lines.push_back_after(lines.consumed[0][0])
-            row = unquoted
         number, line = lines.consumed[0]
+        hidden = HiddenRows()
+        if row and len(lines.consumed) > 1:
+            hidden = find_hidden_rows(row, [text or "" for _, text in lines.consumed], header)
+        if unquoted or row is None or hidden.are_certain:
+            lines.push_back_after(number)
+            row = unquoted
+        elif hidden.number:
+            doubtful_rows += hidden.number
+            first_doubt = first_doubt or number
         try:
             if line is None:
                 raise too_long()
@@ -88,6 +97,14 @@ def table_records(section: Section, tabs: bool) -> Iterator[Record]:
             yield from section.parse(cells, number, len(line))
         except BadRecordError as error:
             yield section.reject(error, number, line)
+    if doubtful_rows:
+        yield _perhaps_merged(section.place(first_doubt), doubtful_rows)
+
+
+def _perhaps_merged(place: str, rows: int) -> BadText:
+    cause = f"from here on, quotes join {phrases.count(rows, 'line')} like the table's rows to the row above"
+    advice = 'if they are rows, quote the cell that has the stray quote, and write that quote as ""'
+    return BadText(Reason.MAYBE_MISREAD, 0, f"{place}: {cause}; {advice}")
 
 
 def _skipped_row(place: str, line: str, header_line: int) -> BadText:
@@ -116,17 +133,6 @@ def _unquoted_row(consumed: list[NumberedLine], header: Header) -> list[str] | N
         quoted[1].replace('""', '"') if '""' in cell and (quoted := _QUOTED.fullmatch(cell)) else cell
         for cell in split[0]
     ]
-
-
-def _merges_rows(row: list[str], consumed: list[NumberedLine], header: Header) -> bool:
-    """Whether a multi-line cell is really several rows that lie between two stray quotes."""
-    if len(consumed) == 1:
-        return False
-    if not header.needed[-1] < len(row) <= len(header.cells) + 1:
-        return True
-    # The row is well formed, so demand strong evidence: each line is a full row that begins with a number.
-    split = [(line or "").split("\t") for _, line in consumed] if header.delimiter == "\t" else [[""]]
-    return all(len(cells) == len(header.cells) and cells[0].isdigit() for cells in split)
 
 
 def _split_literally(line: str, header: Header) -> list[str]:

@@ -1,4 +1,6 @@
+import csv
 import gzip
+import io
 import json
 import tempfile
 from pathlib import Path
@@ -11,7 +13,7 @@ from hypothesis import strategies as st
 
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import MAX_RECORD_CHARS, BadText, ReadOptions, Text
+from lmstream.corpus.records import MAX_RECORD_CHARS, BadText, ReadOptions, Reason, Text
 from lmstream.corpus.storage import CorpusFile, StoredFile
 from lmstream.progress import no_progress
 from tests.kit import read_all
@@ -152,6 +154,41 @@ def test_a_stray_quote_costs_no_other_row():
         "a.csv, line 4",
         "three",
     )
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", ", ", "\t"])
+@pytest.mark.parametrize("columns", ["id text", "text label", "id text label", "label id text"])
+def test_the_rows_between_two_stray_quotes_are_kept_apart(columns, delimiter):
+    texts = ["the first", '"opens here', "lies between", 'a nail of 5"', "the last"]
+    rows = [{"id": str(id), "text": text, "label": "ab"[id % 2]} for id, text in enumerate(texts)]
+    lines = [columns.split(), *([row[name] for name in columns.split()] for row in rows)]
+    found = contents("a.csv", "".join(delimiter.join(line) + "\n" for line in lines))
+    opening = found.pop(1)
+    assert opening == texts[1] if delimiter == "\t" else opening.problem.startswith("a.csv, line 3")
+    assert found == [texts[0], *texts[2:]]
+
+
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ('text,label\nfine,a\n"opens here,b\na nail of 5",a\n', "1 line "),
+        ('id,text\n1,fine\n2,"cut, and never closed\n3,between\n4,a, b\n5,5"\n', "3 lines "),
+    ],
+)
+def test_rows_that_two_stray_quotes_may_have_merged_are_counted(content, rows):
+    *texts, doubt = contents("a.csv", content)
+    assert texts == [row["text"] for row in csv.DictReader(io.StringIO(content))]
+    assert doubt.reason == Reason.MAYBE_MISREAD
+    assert doubt.problem.startswith("a.csv, line 3") and rows in doubt.problem
+
+
+@pytest.mark.parametrize("columns", [["text"], ["id", "text"], ["text", "label"], ["id", "text", "label"]])
+def test_a_text_of_several_lines_is_not_taken_for_rows(columns):
+    texts = ["Dear Sir,\nthank you,\nAnn", "Well, yes\nWell, no\nperhaps", "one\n\ntwo", "a, b\nc, d\ne, f"]
+    writer = csv.DictWriter(content := io.StringIO(), columns, extrasaction="ignore")
+    writer.writeheader()
+    writer.writerows({"id": id, "text": text, "label": "good"} for id, text in enumerate(texts))
+    assert contents("a.csv", content.getvalue()) == texts
 
 
 @pytest.mark.parametrize(("name", "piece_bytes"), [("a.jsonl", 1 << 20), ("a.jsonl", 20), ("a.jsonl.gz", 20)])
