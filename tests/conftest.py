@@ -14,6 +14,9 @@ from lmstream.model.spec import load_model_spec
 from tests.kit import Bench
 from tools import tiny, tiny_tasks
 
+for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+    del os.environ[name]  # the tests' servers are on this machine
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60
 )

@@ -24,7 +24,7 @@ _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 VANISHED, SHRANK, REWRITTEN = "has vanished", "has shrunk", "has been rewritten"
 
 Result = TypeVar("Result")
-_DENIED = (401, 403)
+_DENIED = (401, 403, 407)
 _TRY_LATER = (408, 425, 429)
 # S3's answer to a HEAD has no body, so there an expired token is a bare 400.
 _EXPIRED = ("has expired", "ExpiredToken", "(400) when calling the HeadObject")
@@ -86,8 +86,21 @@ def file_system(protocol: str) -> Any:
     except ValueError:
         remedy = "use https://, http://, s3://, gs:// or hf://"
         raise InputError(f"{protocol}:// is no known kind of URL", remedy) from None
-    options = {"anon": True} if protocol == "s3" and not _has_aws_credentials() else {}
+    options: dict[str, Any] = {}
+    if protocol in ("http", "https"):
+        # A range of a compressed answer is no range of the file. `trust_env` is for HTTP_PROXY and the like.
+        options["client_kwargs"] = {"headers": {"Accept-Encoding": "identity"}, "trust_env": True}
+        _complete_proxy_variables()
+    elif protocol == "s3" and not _has_aws_credentials():
+        options["anon"] = True
     return kind(skip_instance_cache=True, **options)
+
+
+def _complete_proxy_variables() -> None:
+    """curl and pip take `host:port` for a proxy, but aiohttp takes only a URL."""
+    for name in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"):
+        if (proxy := os.environ.get(name)) and "://" not in proxy:
+            os.environ[name] = f"http://{proxy}"
 
 
 def retrying(
@@ -124,7 +137,8 @@ def describe_failure(location: str, error: BaseException) -> str:
     if isinstance(error, FileNotFoundError) and error.__cause__:  # fsspec raises it for any HTTP failure
         error = error.__cause__
     cause = getattr(error, "strerror", None) or phrases.first_line(error)
-    return f"cannot read {phrases.one_line(location)}: {cause}"
+    route = " through the proxy" if "Proxy" in type(error).__name__ else ""
+    return f"cannot read {phrases.one_line(location)}{route}: {cause}"
 
 
 class StoredFile(io.RawIOBase):
