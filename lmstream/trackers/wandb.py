@@ -2,10 +2,14 @@
 
 import os
 from collections.abc import Sequence
+from importlib import metadata
 
 from lmstream import atomic
+from lmstream.errors import InputError
 from lmstream.imports import require_extra
 from lmstream.trackers.tracker import Row, Tracker
+
+_RESUMES_OFFLINE = (0, 31)
 
 
 class WandbTracker(Tracker):
@@ -14,6 +18,13 @@ class WandbTracker(Tracker):
     @classmethod
     def check(cls) -> None:
         require_extra("wandb", "wandb", "log.to=wandb")
+        version = metadata.version("wandb")
+        is_old = tuple(map(int, version.split(".")[:2])) < _RESUMES_OFFLINE
+        if is_old and os.environ.get("WANDB_MODE") in ("offline", "dryrun"):
+            raise InputError(
+                f"wandb {version} cannot resume offline: each restart would replace the last when synced",
+                "pip install --upgrade wandb",
+            )
 
     def open(self) -> int:
         import wandb

@@ -2,16 +2,19 @@
 
 import json
 import sys
+from contextlib import nullcontext
 
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 
 from lmstream.config.registry import TRACKERS
+from lmstream.errors import InputError
 from lmstream.run.directory import RunDirectory
 from lmstream.run.records import RecordFile
 from lmstream.trackers.sender import Sender
 from lmstream.trackers.tracker import Tracker
+from lmstream.trackers.wandb import WandbTracker
 from tests.kit import NOTIFY, STEADY
 
 
@@ -80,3 +83,17 @@ def test_a_missing_library_is_reported_before_training(bench, monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     bench.cli("eval", bench.model, "--tasks", "lambada").refused("pip install 'lmstream[harness]'")
     assert not (bench.train("train.steps=1", "log.to=[]") / "tensorboard").exists()
+
+
+@pytest.mark.parametrize(
+    ("version", "mode", "is_refused"),
+    [("0.28.2", "offline", True), ("0.28.2", "online", False), ("0.31.0", "offline", False)],
+)
+def test_a_wandb_that_cannot_resume_offline_is_refused(tmp_path, monkeypatch, version, mode, is_refused):
+    (tmp_path / "wandb.py").touch()
+    (tmp_path / f"wandb-{version}.dist-info").mkdir()
+    (tmp_path / f"wandb-{version}.dist-info/METADATA").write_text(f"Name: wandb\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("WANDB_MODE", mode)
+    with pytest.raises(InputError, match="upgrade wandb") if is_refused else nullcontext():
+        WandbTracker.check()
