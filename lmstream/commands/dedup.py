@@ -32,6 +32,8 @@ from lmstream.run.console import Console
 from lmstream.run.describe import table
 
 _SHOWN = 5
+_LOCK = "dedup.lock"
+_DIGEST_LENGTH = 16
 _MAX_EVAL_HASHES = 20_000_000  # about as many words
 _REASONS = {"exact_copies": matching.EXACT, "near_copies": matching.NEAR, "eval_overlaps": matching.OVERLAPS}
 
@@ -68,8 +70,9 @@ def dedup(
                 )
                 console.info(f"part {number} of {parts} is done; {ending}")
                 return {"complete": not folder.exists(), "units_left": missing * folder.exists()}
+            _check_target(to, corpora.train)  # again, as hours may have passed
             found = _write_list(units, corpora.train, config, to, folder, console)
-            shutil.rmtree(work, ignore_errors=True)
+            _remove_work(work)
     warnings = [*(each for corpus in corpora.train for each in corpus.warnings()), *found["warnings"]]
     found |= {"seconds": time.monotonic() - started, "warnings": warnings, "complete": True, "units_left": 0}
     console.info(
@@ -124,7 +127,7 @@ def _digest(corpora: Corpora, options: ReadOptions, near: bool) -> str:
                 )
             ).encode()
         )
-    return digest.hexdigest()[:16]
+    return digest.hexdigest()[:_DIGEST_LENGTH]
 
 
 def _units(
@@ -179,8 +182,17 @@ def _locked(work: Path) -> Iterator[None]:
     """Lets only one of the parts that end together write the list."""
     with ExitStack() as stack:
         with suppress(OSError):  # the work is gone, or the file system has no flock
-            fcntl.flock(stack.enter_context((work / "lock").open("w")), fcntl.LOCK_EX)
+            fcntl.flock(stack.enter_context((work / _LOCK).open("w")), fcntl.LOCK_EX)
         yield
+
+
+def _remove_work(work: Path) -> None:
+    """A folder of that name may have been there before, with the user's files in it."""
+    for folder in list(work.glob("[0-9a-f]" * _DIGEST_LENGTH)):
+        shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        (work / _LOCK).unlink(missing_ok=True)
+        work.rmdir()
 
 
 def _write_list(

@@ -1,12 +1,13 @@
 """`profile`: writes a torch profiler trace of a few steps. It does not create a run."""
 
+import os
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from lmstream import atomic, disk, phrases
+from lmstream import __version__, atomic, disk, phrases
 from lmstream.config.schema import Config, resolved_int
 from lmstream.errors import InputError
 from lmstream.model.flops import measure_peak_flops
@@ -20,6 +21,7 @@ from lmstream.training.state import TrainState
 from lmstream.training.trainer import compute_gradients, optimizer_step
 
 _OPERATIONS_SHOWN = 12
+_MARK = "lmstream_version"
 
 
 def profile(config: Config, console: Console, steps: int, to: Path) -> dict[str, Any]:
@@ -28,6 +30,8 @@ def profile(config: Config, console: Console, steps: int, to: Path) -> dict[str,
         raise InputError(
             f"cannot write the trace to {to}", "give --to a file in a folder that you may write to"
         )
+    if to.exists() and not _is_earlier_trace(to):
+        raise InputError(f"{to} exists, and is not an earlier trace", "give --to another name")
     with dry_run(config, console) as (preflight, loader):
         engine, device, settings = preflight.engine, preflight.engine.device, preflight.config.train
         journal = Journal(NULL_RUN, [])
@@ -48,6 +52,7 @@ def profile(config: Config, console: Console, steps: int, to: Path) -> dict[str,
             step()  # warm up: the first step is slower than the rest
             tokens, flops = state.progress.tokens, engine.flops
             with torch.profiler.profile() as profiler:
+                profiler.add_metadata(_MARK, __version__)
                 started = time.monotonic()
                 for _ in range(steps):
                     step()
@@ -69,6 +74,14 @@ def profile(config: Config, console: Console, steps: int, to: Path) -> dict[str,
     speed = f"{report['tokens_per_second']:,.0f} tokens/s, {report['mfu']:.0%} of the matrix peak"
     console.info(f"{phrases.count(steps, 'step')} at {speed}; open {to} in Perfetto or chrome://tracing")
     return report
+
+
+def _is_earlier_trace(path: Path) -> bool:
+    if not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    with path.open("rb") as file:
+        header, has_events, _ = file.read(1 << 20).partition(b'"traceEvents"')
+    return bool(has_events) and f'"{_MARK}"'.encode() in header
 
 
 def _time_shares(events: Any, on_gpu: bool) -> dict[str, float]:

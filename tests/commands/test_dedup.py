@@ -137,3 +137,11 @@ def test_near_copies_in_other_scripts(letters):
     ).signatures()
     assert are_similar(signatures[[0, 0]], signatures[[1, 2]]).tolist() == [True, False]
     assert not signatures[3:].any()
+
+
+def test_dedup_leaves_the_users_files_in_a_folder_named_like_its_work(bench):
+    (bench.folder / "drop.work").mkdir()
+    own = [bench.write(f"drop.work/{name}", "mine") for name in ("lock", "notes.txt")]
+    assert bench.cli("dedup", *bench.settings(), "--to", "drop").code == 0
+    assert sorted((bench.folder / "drop.work").iterdir()) == own
+    assert [path.read_text() for path in own] == ["mine", "mine"]

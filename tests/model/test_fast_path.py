@@ -192,6 +192,13 @@ def test_profile_writes_a_trace_and_no_run(bench):
     bench.cli("profile", *bench.settings(), "--to", "absent/trace.json").refused("absent")
 
 
+def test_profile_replaces_only_its_own_trace(bench):
+    other = bench.write("other.json", '{"traceEvents": []}')
+    bench.cli("profile", *bench.settings(), "--to", other).refused("other.json", "another name")
+    assert other.read_text() == '{"traceEvents": []}'
+    assert [bench.cli("profile", *bench.settings(), "--steps", 1).code for _ in range(2)] == [0, 0]
+
+
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_the_host_asks_for_no_number_during_the_passes(tmp_path, family):
     class Asking(TorchDispatchMode):
