@@ -110,9 +110,12 @@ def build_engine(
         _check_suits_format(model, weights, sharded, config.model.name)
         if device.held_by_others():
             _check_could_fit(replace(memory, shards=dist.world_size if sharded else 1), device)
+        # Before the weights are quantized or sharded.
+        weight_rms = lora.adapted_weight_rms(model) if settings.lr == "auto" else None
         engine = Engine.of(
             model, task, device, dist, sharded=sharded, fast=settings.fast_path, weights=weights
         )
+        engine.weight_rms = weight_rms
         if device.precision == "fp16":
             # A resume takes up its checkpoint's choice, and so need not tokenize the run's first blocks.
             model.fp32_modules = Fp32Modules(engine, [] if checkpoint else _first_rows(task, loader))

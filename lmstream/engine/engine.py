@@ -62,6 +62,7 @@ class Engine:
     fast: bool  # train.fast_path
     weights: WeightFormat
     varlen: VarlenAttention
+    weight_rms: float | None = None  # of the weights under new adapters, which `train.lr=auto` follows
     compiled: bool = False
     flops: float = 0.0  # of this process's training passes so far
     _checkpointing: bool = False

@@ -2,6 +2,7 @@
 
 import json
 import math
+import statistics
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -41,6 +42,7 @@ _NEEDS_INPUT_GRADS = ("reformer",)
 _STAYS_TIED = ("luke",)
 # What the files on the Hub, and so users, call the matrices that transformers fuses into one tensor.
 _UNFUSED_NAMES = {"gate_up_proj": ("gate_proj", "up_proj", "w1", "w3"), "down_proj": ("w2",)}
+_ROWS_SAMPLED = 8
 
 
 def add_adapters(
@@ -177,6 +179,14 @@ def _is_on_parameter(layer: Any) -> bool:
 
 def _adapted_weight(layer: Any) -> Any:
     return layer.get_param() if _is_on_parameter(layer) else layer.weight
+
+
+def adapted_weight_rms(model: PreTrainedModel) -> float | None:
+    """The median root mean square of the adapted weights. It reads only a few rows of each."""
+    weights = (_adapted_weight(each).detach().flatten(end_dim=-2) for each in _adapted_layers(model))
+    samples = (each[:: max(1, len(each) // _ROWS_SAMPLED)].float() for each in weights)
+    sizes = [float(each.square().mean().sqrt()) for each in samples]
+    return statistics.median(sizes) if sizes else None
 
 
 def _on_shared_weights(adapted: list[Any]) -> list[Any]:

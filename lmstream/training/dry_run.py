@@ -48,7 +48,7 @@ def dry_run(config: Config, console: Console) -> Iterator[tuple[Preflight, DataL
         workload = Workload(config, engine, loader, Position())
         block_bytes = workload.measure_block(console.progress)
         picked = step_settings(config.train, engine, workload.steps, block_bytes)
-        picked |= rate_settings(config, engine.parameters)
+        picked |= rate_settings(config, engine.parameters, engine.weight_rms)
         config = with_changes(config, picked | schedule.warmup_settings(config.train, workload.steps))
         micro_batch = resolved_int(config.train.micro_batch)
         engine.compile(config.train.compile is True)
