@@ -1,12 +1,15 @@
 """`compare`: scores several models on the same text, and gives each one's difference from the first."""
 
 import gc
-import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from typing import Any
+
+import rich.console
+import rich.text
+from rich.cells import set_cell_size
 
 from lmstream import phrases
 from lmstream.checkpoint.model_source import ModelSource, started_journal
@@ -15,6 +18,7 @@ from lmstream.config.schema import Config, resolved_int
 from lmstream.data.corpora import Corpus, describe_corpora
 from lmstream.data.passages import sample_corpora
 from lmstream.device.device import Device
+from lmstream.documents.scripts import find_words
 from lmstream.engine.sizing import device_settings
 from lmstream.errors import InputError
 from lmstream.evaluation.eval_set import EvaluationSet
@@ -119,13 +123,17 @@ def _passages(models: Sequence[_Model], leader: _Model, config: Config, console:
         passages = [
             text for row in held_out.arrays["tokens"].tolist() if (text := decode(row).strip("\ufffd"))
         ]
-    starts = (passages[each].split()[:_PROMPT_WORDS] for each in evenly_spaced(len(passages), _PROMPTS))
     return _Text(
         described,
         lambda model: CausalTask(model.spec, block_size, "pack"),
         lambda evaluator, activity: Scores.on_passages(evaluator, passages, activity).in_groups(),
-        [" ".join(words)[:_PROMPT_LETTERS] for words in starts],
+        [_first_words(passages[each]) for each in evenly_spaced(len(passages), _PROMPTS)],
     )
+
+
+def _first_words(passage: str) -> str:
+    end = max((word.end() for word in islice(find_words(passage), _PROMPT_WORDS)), default=0)
+    return " ".join(passage[:end].split())[:_PROMPT_LETTERS]
 
 
 def _blocks(models: Sequence[_Model], leader: _Model, config: Config, console: Console) -> _Text:
@@ -209,9 +217,15 @@ def _in_columns(titles: Sequence[str], texts: Sequence[str], width: int) -> str:
         [
             title[-each:],
             "-" * each,
-            *(part for line in phrases.printable(text).splitlines() for part in textwrap.wrap(line, each)),
+            *(part for line in phrases.printable(text).splitlines() for part in _wrapped(line, each)),
         ]
         for title, text in zip(titles, texts, strict=True)
     ]
     rows = zip_longest(*columns, fillvalue="")
-    return "\n".join(" | ".join(cell.ljust(each) for cell in row).rstrip() for row in rows)
+    return "\n".join(" | ".join(set_cell_size(cell, each) for cell in row).rstrip() for row in rows)
+
+
+def _wrapped(line: str, width: int) -> list[str]:
+    """Measures as a terminal does, where a Chinese character is two letters wide."""
+    parts = rich.text.Text(line).wrap(rich.console.Console(), width)
+    return [part.plain for part in parts if part.plain.strip()]

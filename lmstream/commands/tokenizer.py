@@ -12,6 +12,7 @@ from lmstream.config import dotted
 from lmstream.config.values import size_bytes
 from lmstream.data.corpora import Corpus, check_outside_corpus, describe_corpora
 from lmstream.data.passages import sample_corpora
+from lmstream.documents.scripts import find_words
 from lmstream.errors import InputError, LmstreamError
 from lmstream.model.load_errors import silence_libraries
 from lmstream.run.console import Console
@@ -134,7 +135,7 @@ def _measure(tokenizer: LoadedTokenizer, passages: list[str]) -> dict[str, Any]:
     ids = pretrained(passages, add_special_tokens=False)["input_ids"]
     tokens = sum(map(len, ids))
     return {
-        "tokens_per_word": tokens / max(1, sum(len(passage.split()) for passage in passages)),
+        "tokens_per_word": tokens / max(1, sum(1 for passage in passages for _ in find_words(passage))),
         "bytes_per_token": _bytes_in(passages) / max(1, tokens),
         "lossless": pretrained.batch_decode(ids, clean_up_tokenization_spaces=False) == passages,
     }

@@ -1,21 +1,29 @@
 """Exact match and F1, as SQuAD defines them (Rajpurkar et al. 2016 and 2018)."""
 
+import json
 import re
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from lmstream.data.shard import Arrays
+from lmstream.data.shard import Arrays, record_ranges
+from lmstream.documents.scripts import find_words, is_unspaced
 from lmstream.tasks.task import Metric
 
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
 
 
-def squad_scores(prediction: str, answers: Sequence[str]) -> tuple[float, float]:
-    """Returns exact match and F1, each against its best answer. No answers count as one empty answer."""
-    predicted, truths = _words(prediction), [words for each in answers if (words := _words(each))] or [[]]
+def squad_scores(prediction: str, answers: Sequence[str], question: str = "") -> tuple[float, float]:
+    """Returns exact match and F1, each against its best answer. No answers count as one empty answer.
+
+    The question's script decides what a word is, so a Chinese name in an English set is scored as in SQuAD.
+    """
+    split = _unspaced_words if is_unspaced(question) else _words
+    predicted = split(prediction)
+    truths = [words for each in answers if (words := split(each))] or [[]]
     return float(predicted in truths), max(_f1(predicted, truth) for truth in truths)
 
 
@@ -29,9 +37,11 @@ class SquadMetric(Metric):
         self._sums = {"exact_match": {True: 0.0, False: 0.0}, "f1": {True: 0.0, False: 0.0}}
 
     def update(self, blocks: Arrays, outputs: Arrays) -> None:
-        for prediction, answers in self._decode(blocks, outputs):
+        questions = (json.loads(blocks["notes"][rows[0]])["question"] for rows in record_ranges(blocks))
+        for question, (prediction, answers) in zip(questions, self._decode(blocks, outputs), strict=True):
             self._questions[bool(answers)] += 1
-            for sums, score in zip(self._sums.values(), squad_scores(prediction, answers), strict=True):
+            scores = squad_scores(prediction, answers, question)
+            for sums, score in zip(self._sums.values(), scores, strict=True):
                 sums[bool(answers)] += score
 
     def compute(self) -> dict[str, Any]:
@@ -45,6 +55,12 @@ class SquadMetric(Metric):
 
 def _words(text: str) -> list[str]:
     return _ARTICLES.sub(" ", text.lower().translate(_PUNCTUATION)).split()
+
+
+def _unspaced_words(text: str) -> list[str]:
+    """These scripts have punctuation of their own, which SQuAD's rule would keep."""
+    kept = "".join(each for each in text if unicodedata.category(each)[0] != "P")
+    return [word[0] for part in _words(kept) for word in find_words(part)]
 
 
 def _f1(predicted: list[str], truth: list[str]) -> float:
