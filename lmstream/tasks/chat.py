@@ -234,6 +234,9 @@ class ChatTask(SupervisedTask):
         if name := chat_coverage.missing_tool_call(conversation, rendered):
             advice = f"the chat template leaves out its call to {name[:40]}; set data.chat_template to one"
             raise BadRecordError(NO_CALLS, f'{advice} that writes "tool_calls"')
+        if role := chat_coverage.missing_message(conversation, rendered):
+            advice = f'the chat template leaves out its "{role[:40]}" message; set data.chat_template to one'
+            raise BadRecordError(chat_coverage.NO_MESSAGE, f"{advice} that writes it, or change the role")
         if any(rendered.spans):
             return rendered
         if conversation.learned:

@@ -16,9 +16,12 @@ from lmstream.data import target_counts
 from lmstream.data.counts import Counts
 from lmstream.tasks.chat_template import Rendered, Tokenized
 
+NO_MESSAGE = "with a message that the chat template leaves out"
+
 # Text is compared by whole words, or a lost text would be found again letter by letter in the rest.
 _WORD_OR_CHARACTER = re.compile(r"[A-Za-z]+|.", re.DOTALL)
 _MAX_LOST_SHARE = 0.1
+_SYSTEM_ROLES = ("system", "developer")
 
 Part = tuple[str, str]  # the name of a message's field, and a piece of its text
 
@@ -52,6 +55,16 @@ def missing_tool_call(conversation: Conversation, rendered: Rendered) -> str | N
                 if max(map(written.count, _spellings(name))) < calls + mentions:
                     return name
     return None
+
+
+def missing_message(conversation: Conversation, rendered: Rendered) -> str | None:
+    """Returns the role of a message that a learned reply answers, but that the template leaves out."""
+    earlier = conversation.messages[: max(conversation.learned, default=0)]
+    asked = [each for each in earlier if each["role"] not in (ASSISTANT, *_SYSTEM_ROLES)]
+    shares = _shares_not_shown([each["content"] for each in asked], rendered)
+    return next(
+        (each["role"] for each, share in zip(asked, shares, strict=True) if share > _MAX_LOST_SHARE), None
+    )
 
 
 def count_rejected(counts: Counts, conversation: Conversation, reason: str) -> None:
@@ -92,13 +105,19 @@ def _causes(parts: list[Part], missing: list[int], text: str) -> Iterator[tuple[
 
 
 def _lacks_context(conversation: Conversation, rendered: Rendered) -> bool:
-    """Whether the template drops part of the prompt. Replies are exempt: their reasoning is often cut."""
-    others = [each["content"].strip() for each in conversation.messages if each["role"] != ASSISTANT]
-    parts = [("", text) for text in [*others, *_function_names(conversation.tools)]]
+    """Whether the template drops a system prompt or a tool, as it then does when the model is used."""
+    prompts = [each["content"] for each in conversation.messages if each["role"] in _SYSTEM_ROLES]
+    texts = [*prompts, *_function_names(conversation.tools)]
+    return bool(texts) and max(_shares_not_shown(texts, rendered)) > _MAX_LOST_SHARE
+
+
+def _shares_not_shown(texts: Sequence[str], rendered: Rendered) -> list[float]:
+    """How much of each text the rendered conversation lacks, outside its replies."""
+    parts = [("", text.strip()) for text in texts]
     edges = [0, *(edge for turn in rendered.spans for span in turn for edge in (span.start, span.stop)), None]
     shown = "".join(rendered.text[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True))
     missing = _missing(parts, shown)
-    return any(lost > _MAX_LOST_SHARE * len(text) for (_, text), lost in zip(parts, missing, strict=True))
+    return [lost / max(1, len(text)) for (_, text), lost in zip(parts, missing, strict=True)]
 
 
 def _parts(message: Message) -> list[Part]:

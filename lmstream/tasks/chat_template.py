@@ -133,6 +133,8 @@ class ChatTemplate:
 
     def render_conversation(self, conversation: Conversation) -> Rendered:
         conversation = self.adapt_tool_calls(conversation)
+        if conversation.messages[0]["role"] == "system" and self._writes_system_only_in_prompts:
+            conversation = _with_system_in_first_question(conversation)
         text = self.render(conversation.messages, conversation.tools)
         verbatim = self._verbatim_spans(text, conversation.messages)
         spans = [verbatim.get(turn) or self._spans(text, conversation, turn) for turn in conversation.learned]
@@ -191,6 +193,17 @@ class ChatTemplate:
         of_object = self._probe(_CALLING)
         of_text = self._probe(_with_json_calls(_CALLING))
         return json.dumps(_ARGUMENTS) in of_text and (not of_object or repr(_ARGUMENTS) in of_object)
+
+    @cached_property
+    def _writes_system_only_in_prompts(self) -> bool:
+        """Mistral's write the system prompt into the last message, and only if that is the user's."""
+        asked = [{"role": "system", "content": _THOUGHT}, _QUESTION]
+        try:
+            return _THOUGHT in self.render(asked, prompting=True) and _THOUGHT not in self.render(
+                [*asked, _REPLY]
+            )
+        except BadRecordError:
+            return False
 
     def _probe(self, *messages: Message) -> str:
         """Renders a test question and these messages. Returns "" if the template refuses them."""
@@ -302,6 +315,15 @@ def _any_of(tokens: Sequence[str]) -> str:
 def _with_fixed_date(template: str) -> str:
     """Replaces today's date in a template by a fixed one, so that a block is the same on any day."""
     return _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call[2])), template)
+
+
+def _with_system_in_first_question(conversation: Conversation) -> Conversation:
+    system, *others = conversation.messages
+    if not (others and others[0]["role"] == "user" and system["content"]):
+        return conversation
+    question = others[0] | {"content": f"{system['content']}\n\n{others[0]['content']}"}
+    learned = [turn - 1 for turn in conversation.learned]
+    return replace(conversation, messages=[question, *others[1:]], learned=learned)
 
 
 def _with_json_calls(message: Message) -> Message:

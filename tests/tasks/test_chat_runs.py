@@ -15,6 +15,7 @@ from lmstream.tasks.masked import MaskedTask
 from tests.kit import edit_weights, stored_status
 from tools import tiny, tiny_tasks
 from tools.checks.chat_forms import call, say
+from tools.checks.chat_templates import by_lmstream, spec_for
 from tools.tiny_tasks import CHATML, conversations
 
 END_OF_TURN = tiny.VOCABULARY + 1
@@ -136,6 +137,29 @@ def test_a_conversation_whose_end_token_does_not_fit_is_rejected_and_counted(pre
 def test_a_message_that_is_not_learned_as_written_is_warned_of(prepare, message, template, remark):
     [warning] = prepare([{"messages": [message, *exchange("Hello")["messages"]]}], template)["warnings"]
     assert warning.startswith("1 of 1 text with") and remark in warning
+
+
+@pytest.mark.parametrize("role", ["tool", "context"])
+def test_a_reply_to_a_message_that_the_template_drops_is_not_learned(prepare, role):
+    template = CHATML.replace("in messages", "in messages if m.role in ['user', 'assistant']")
+    question, reply = exchange("It is 14 degrees.")["messages"]
+    fact = say(role, "Outside: 14")
+    found = prepare([{"messages": [question, fact, reply]}, {"messages": [question, reply, fact]}], template)
+    assert (found["texts"], found["rejected"]) == (1, {"with a message that the chat template leaves out": 1})
+    assert f'line 1: the chat template leaves out its "{role}" message' in found["said"]
+
+
+def test_a_system_prompt_that_the_template_writes_only_when_prompting_is_trained_with():
+    spec = spec_for(
+        "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}[INST]"
+        "{{ messages[0].content + '\\n\\n' if loop.last and messages[0].role == 'system' }}"
+        "{{ m.content }}[/INST]{% else %}{{ m.content + eos_token }}{% endif %}{% endfor %}"
+    )
+    asked = [say("system", "Answer in French."), say("user", "Hi")]
+    block = by_lmstream(ChatTask(spec, 128), [*asked, say("assistant", "Salut")], None)
+    prompt = spec.tokenizer.pretrained.apply_chat_template(asked, tokenize=False, add_generation_prompt=True)
+    assert "French" in prompt
+    assert (block.text, block.turns()) == (f"{prompt}Salut</s>", ["Salut</s>"])
 
 
 def test_running_text_that_the_tokenizer_cannot_spell_is_counted(bench, bert):
