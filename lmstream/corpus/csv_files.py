@@ -148,6 +148,7 @@ def _fields_of(row: list[str], header: Header) -> dict[str, str]:
     too_many = any(extra) or (extra and header.needed[0] < len(header.cells) - 1)
     is_note = len(row) == 1 < len(header.cells)  # a lone cell under several columns is a note or a total
     if too_many or is_note or len(row) <= header.needed[-1]:
-        advice = f"it has {len(row)} cells, and the first row {len(header.cells)}; quote its text"
+        cells = phrases.count(len(row), "cell")
+        advice = f"it has {cells}, and the first row {len(header.cells)}; quote its text"
         raise BadRecordError(Reason.MALFORMED, advice)
     return {field: row[column] for field, column in header.columns.items() if column < len(row)}

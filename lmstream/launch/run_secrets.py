@@ -1,18 +1,23 @@
 """Keeps a run's secrets in its secrets.json, and out of its other files."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from lmstream import atomic, secrets
+from lmstream.checkpoint.store import MANIFEST, STATE, checksum
 from lmstream.config import dotted
 from lmstream.config.load import to_yaml
 from lmstream.config.schema import Config
 from lmstream.errors import InputError
 from lmstream.formats import RUN_FORMAT, read_document, to_json
 from lmstream.launch.resolve import edited_config
-from lmstream.redaction import redact_text
+from lmstream.redaction import REDACTED, redact_text
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.request import read_request
@@ -25,6 +30,23 @@ def use_secrets(run: RunDirectory, given: Config | None = None) -> SecretsFile:
     stored.add_given(secrets.secrets_in(dotted.settings_of(given)) if given else [])
     secrets.use(stored.secrets)
     return stored
+
+
+@contextmanager
+def secrets_in_use(run: RunDirectory, given: Config | None) -> Iterator[None]:
+    """Cleans the run's files and uses its secrets, and again if the block restores it from its mirror."""
+
+    def journal_version() -> tuple[int, int] | None:
+        return (run.journal.stat().st_size, run.journal.stat().st_mtime_ns) if run.journal.exists() else None
+
+    atomic.clear_leftovers(run.checkpoints)  # brings back one that was being cleaned at a kill
+    clean_files(run)
+    use_secrets(run, given)
+    before = journal_version()
+    yield
+    if journal_version() != before:  # an earlier release may have written the mirror
+        clean_files(run)
+        use_secrets(run, given)
 
 
 def store_secrets(run: RunDirectory, given: Config | None, overrides: Mapping[str, Any]) -> bool:
@@ -60,6 +82,10 @@ def clean_files(run: RunDirectory) -> None:
     if in_request or journal.exposed:
         for path in (run.log, run.status):
             _redact_file(path, exposed)
+    if journal.exposed:
+        _redact_evaluation_set(run.evaluation_set, exposed)
+        for path in list(run.checkpoints.glob("[!.]*")):
+            _redact_checkpoint(path, exposed)
     if journal.exposed and run.plan.exists():
         plan = journal.with_redacted_names(read_document(run.plan, RUN_FORMAT))
         atomic.update_file(run.plan, to_json(plan) + "\n")
@@ -71,12 +97,64 @@ def clean_files(run: RunDirectory) -> None:
         journal.rewrite()
 
 
-def _redact_file(path: Path, exposed: list[Secret]) -> None:
-    if not path.exists():
-        return
-    text = path.read_text("utf-8", "replace")
-    for secret in exposed:
-        for whole, redacted in secrets.hidden_parts(secret):
+def _redacted(stored: Any, exposed: list[Secret]) -> Any:
+    """Removes the secrets from messages, in which a file's name may be all that is left of its URL."""
+    parts = [part for secret in exposed for part in secrets.hidden_parts(secret)]
+    parts.sort(key=lambda part: -len(part[0]))  # one token may begin with another
+    # A name began after the last slash, even if that was within a token.
+    tails = [whole.rpartition("/")[2] for whole, _ in parts if whole[0] == "?" and "/" in whole]
+
+    def redact(text: str) -> str:
+        for whole, redacted in parts:
             text = text.replace(whole, redacted)
-    # A backslash ends a URL here, because in JSON it begins an escape.
-    atomic.update_file(path, "\\".join(map(redact_text, text.split("\\"))))
+        for tail in filter(None, tails):
+            text = re.sub(rf'(?<![^\s"]){re.escape(tail)}(?=[,:] )', REDACTED, text)
+        return text
+
+    return secrets.map_strings(stored, redact)
+
+
+def _redact_file(path: Path, exposed: list[Secret]) -> None:
+    if path.exists():
+        text = _redacted(path.read_text("utf-8", "replace"), exposed)
+        # A backslash ends a URL here, because in JSON it begins an escape.
+        atomic.update_file(path, "\\".join(map(redact_text, text.split("\\"))))
+
+
+def _redact_evaluation_set(path: Path, exposed: list[Secret]) -> None:
+    """It keeps the warnings about data.eval, which each start shows again."""
+    from lmstream.data import shard  # loads numpy, which `set` otherwise does without
+
+    try:
+        arrays, notes = shard.unpack(path)
+    except shard.UNREADABLE:  # whatever reads it reports that
+        return
+    if (redacted := _redacted(notes, exposed)) != notes:
+        atomic.write_file(path, shard.pack("evaluation", arrays, redacted))
+
+
+def _redact_checkpoint(path: Path, exposed: list[Secret]) -> None:
+    """Replaces the whole folder, so that no kill can leave a state that differs from its checksum."""
+    try:
+        state = json.loads((path / STATE).read_bytes())
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        is_whole = manifest["files"][STATE] == checksum(path / STATE)
+    except (OSError, ValueError, KeyError, TypeError):  # whatever loads it reports that
+        return
+    if not is_whole or (redacted := _redacted(state, exposed)) == state:
+        return
+    with atomic.new_folder(path, parents=False) as folder:
+        for source in path.rglob("*"):
+            if source.is_file() and source not in (path / STATE, path / MANIFEST):
+                _share(source, folder / source.relative_to(path))
+        (folder / STATE).write_text(json.dumps(redacted, indent=2))
+        manifest["files"][STATE] = checksum(folder / STATE)
+        (folder / MANIFEST).write_text(to_json(manifest, indent=2))
+
+
+def _share(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:  # some file systems have no hard links
+        shutil.copy(source, target)

@@ -3,6 +3,7 @@
 import base64
 import json
 import pickle
+import re
 import shutil
 import stat
 import threading
@@ -18,7 +19,9 @@ from fsspec.utils import infer_storage_options
 
 import lmstream
 from lmstream import secrets
+from lmstream.checkpoint.store import find_damage, write_manifest
 from lmstream.config import dotted
+from lmstream.data import shard
 from lmstream.migrations import with_redacted_messages
 from lmstream.redaction import redact_text, redact_url
 from lmstream.run.directory import RunDirectory
@@ -181,6 +184,39 @@ def test_a_run_that_an_earlier_release_stored_with_its_secrets_resumes_and_is_cl
         succeeds(bench, "resume", "train.steps=4")
     assert column(bench.run, "batch") == expected
     assert files_with_a_secret(bench.folder) == {"runs/one/secrets.json": 0o600}
+
+
+@pytest.mark.parametrize("token", [f"{MARK}old", TOKEN])
+def test_a_token_in_an_earlier_checkpoint_or_evaluation_set_goes_no_further(bench, web, token):
+    web.token = token
+    for name in ("a.jsonl", "b.jsonl"):
+        texts = [json.dumps({"text": tiny.prose(60, seed + 200 * (name < "b"))}) for seed in range(200)]
+        bench.write(name, "\n".join(["not JSON", *texts]))
+    given = [f"data.train={web.with_token('a.jsonl')}", f"data.eval={web.with_token('b.jsonl')}"]
+    bench.train(*QUICK, *given, "train.steps=2")
+
+    def as_released(text):
+        """A message named a file by what follows the last slash of its URL."""
+        text = re.sub(r"\w\.jsonl\?REDACTED,", lambda name: f"{name[0][:-9]}t={token},".split("/")[-1], text)
+        return text.replace("?REDACTED", f"?t={token}")
+
+    (bench.run / "secrets.json").unlink()
+    [state] = bench.run.glob("checkpoints/*/state.json")
+    for path in (state, *(bench.run / name for name in ("run.json", "journal.jsonl", "train.log"))):
+        path.write_text(as_released(path.read_text()))
+    (state.parent / "manifest.json").unlink()
+    write_manifest(state.parent)
+    arrays, notes = shard.unpack(stored := bench.run / "evaluation.tar")
+    stored.write_bytes(shard.pack("evaluation", arrays, secrets.map_strings(notes, as_released)))
+    assert len(files_with_a_secret(bench.folder)) == 5
+
+    succeeds(bench, "fork", bench.run, "--to", "runs/fork")
+    outcome = succeeds(
+        bench, "resume", bench.run, "train.steps=3", f"checkpoint.remote={bench.folder}/mirror"
+    )
+    assert "not JSON" in outcome.err and column(bench.run, "step") == [1, 2, 3]
+    assert find_damage(state.parent) is None
+    assert set(files_with_a_secret(bench.folder)) == {"runs/one/secrets.json", "runs/fork/secrets.json"}
 
 
 def test_the_messages_in_an_earlier_checkpoint_lose_their_tokens():
