@@ -118,7 +118,7 @@ def _passages(models: Sequence[_Model], leader: _Model, config: Config, console:
             console.warn(warning)
         described = f"a sample of {describe_corpora(corpora)}"
     else:
-        described, held_out = _held_out(models, leader, console)
+        described, held_out = _held_out(models, leader)
         decode = partial(leader.spec.tokenizer.decode, special=False)
         passages = [
             text for row in held_out.arrays["tokens"].tolist() if (text := decode(row).strip("\ufffd"))
@@ -147,7 +147,7 @@ def _blocks(models: Sequence[_Model], leader: _Model, config: Config, console: C
         for warning in blocks.warnings:
             console.warn(warning)
     else:
-        described, blocks = _held_out(models, leader, console)
+        described, blocks = _held_out(models, leader)
     if not blocks:
         raise InputError("there is no block to score", "set data.eval to some text, and eval.blocks above 0")
 
@@ -171,19 +171,19 @@ def _evaluation_corpora(config: Config, console: Console) -> list[Corpus]:
     return Corpus.find_all("data.eval", config.data.eval, console.progress, data=config.data)
 
 
-def _held_out(models: Sequence[_Model], leader: _Model, console: Console) -> tuple[str, EvaluationSet]:
+def _held_out(models: Sequence[_Model], leader: _Model) -> tuple[str, EvaluationSet]:
     run = leader.source.run
     assert run
     started_journal(run)
     if not (blocks := EvaluationSet.read(run.evaluation_set)):
         raise InputError(f"{run.path} holds no text out", "name the text to score, as in data.eval=valid.txt")
+    held_out = blocks.arrays["tokens"].tolist()
     for model in models:
-        if (
-            other := model.source.run
-        ) and other.evaluation_set.read_bytes() != run.evaluation_set.read_bytes():
-            console.warn(
-                f"{model.name} may have trained on the text that {leader.name} holds out, which would"
-                " favour it: name text that neither has seen, with data.eval"
+        other = model.source.run
+        if other and EvaluationSet.read(other.evaluation_set).arrays["tokens"].tolist() != held_out:
+            raise InputError(
+                f"{model.name} may have trained on the text that {leader.name} holds out",
+                "that would favour it: name text that neither has seen, as in data.eval=valid.txt",
             )
     return f"the text that {leader.name} holds out", blocks
 

@@ -51,11 +51,11 @@ def test_a_model_differs_from_itself_by_nothing_and_from_its_base_clearly(
         assert first["loss"] == pytest.approx(records(run, "eval")[-1]["loss"], rel=1e-5)
 
 
-def test_compare_prints_a_table_and_says_what_is_unfair_or_missing(bench):
+def test_compare_prints_a_table_and_refuses_what_is_unfair_or_missing(bench):
     one, other = bench.train(*SHORT), bench.train(*SHORT, "seed=1", "run=seed=other")
-    outcome = bench.cli("compare", bench.model, one, other)
+    outcome = bench.cli("compare", bench.model, one)
     assert ("better" in outcome.out, " | " in outcome.out) == (True, True)
-    assert "other may have trained on the text" in outcome.err
+    bench.cli("compare", bench.model, one, other).refused("other may have trained on the text", "data.eval")
     bench.cli("compare", one).refused("two models")
     bench.cli("compare", bench.model, bench.model).refused("data.eval")
 
