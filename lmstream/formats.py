@@ -11,7 +11,7 @@ from lmstream.errors import InputError, LmstreamError, mount_unavailable
 RUN_FORMAT = 1
 CHECKPOINT_FORMAT = 1
 SHARD_FORMAT = 1
-DROP_LIST_FORMAT = 1
+DROP_LIST_FORMAT = 2
 FROM_PYTHON = "from-python"  # the folder of a run that holds what `lmstream.train` was given in memory
 
 

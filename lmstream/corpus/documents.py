@@ -1,8 +1,10 @@
 """Reads the records of a document, or of a web archive. `lmstream/documents/` extracts their text."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
+
+from xxhash import xxh3_64_intdigest
 
 from lmstream import phrases
 from lmstream.corpus.csv_files import table_records
@@ -20,6 +22,13 @@ _DECODED = Codec("utf-8", None, cr_newlines=False, binary=False)
 _OVER_THE_SIZE = f"it has over {MAX_BYTES >> 20} MiB; split it"
 _WARC_END = b"\r\n\r\n"  # of every record
 _WEB_KINDS = {"text/html": "html", "application/xhtml+xml": "html", "application/pdf": "pdf"}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DocumentText(Text):
+    """The whole text of a document."""
+
+    stored_hash: int  # of the document's own bytes
 
 
 def document_records(
@@ -51,6 +60,9 @@ def document_records(
         return
     if kind == "xlsx":
         yield from _sheet_records(name, texts, options)
+        return
+    if options.split == "file":
+        yield DocumentText(name, texts[0], left_out=left_out, stored_hash=xxh3_64_intdigest(content))
         return
     for record in _text_records(name, texts[0], options):
         if left_out and isinstance(record, Text):  # the document's first text carries the count

@@ -19,9 +19,11 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from lmstream import atomic, migrations
+from lmstream.corpus.documents import DocumentText
 from lmstream.corpus.records import Example, Reason, Text
 from lmstream.corpus.storage import CorpusFile
 from lmstream.disk import mount_errors_explained
+from lmstream.documents.kinds import library_versions
 from lmstream.errors import InputError
 from lmstream.formats import DROP_LIST_FORMAT, to_json
 
@@ -33,14 +35,19 @@ _REMEDY = "make it with `lmstream dedup`, from the same settings"
 Hashes = NDArray[np.uint64]
 
 
-def text_ids(source: str, span_start: int, texts: Sequence[Text]) -> tuple[list[int], list[int]]:
+def text_ids(
+    source: str, span_start: int, texts: Sequence[Text], documents_by_bytes: bool = True
+) -> tuple[list[int], list[int]]:
     """Returns the id of each text of one span, and the hash of its content.
 
     An id stands for a content in a place. It does not depend on the span's other texts.
+    A whole document's content is its stored bytes, so its id outlasts a change in what is extracted.
     """
     ids, hashes, seen = [], [], dict[tuple[str, int], int]()
     for text in texts:
         hashes.append(content := xxh3_64_intdigest(_identity(text).encode(errors="surrogatepass")))
+        if documents_by_bytes and isinstance(text, DocumentText):
+            content = text.stored_hash
         number = seen[text.file, content] = seen.get((text.file, content), 0) + 1
         place = f"{source}\0{text.file}\0{span_start}\0{number}"
         ids.append(xxh3_64_intdigest(place.encode(errors="surrogatepass"), content))
@@ -51,7 +58,8 @@ def _identity(text: Text) -> str:
     """Two examples are copies only if their labels, questions or roles are equal too."""
     if not isinstance(text, Example):
         return text.content
-    values = [getattr(text, each.name) for each in fields(text) if each.name not in ("file", "place", "id")]
+    names = (each.name for each in fields(text) if each.compare)
+    values = [getattr(text, name) for name in names if name not in ("file", "place", "id")]
     return json.dumps(values, default=str, ensure_ascii=False)
 
 
@@ -72,6 +80,7 @@ class DropList:
     sources: Mapping[str, str]
     lines: NDArray[Any]
     extraction: Mapping[str, str] | None  # the versions of what read the documents, if the list says
+    documents_by_bytes: bool  # format 1 knew a document by its text
 
     @classmethod
     def open(cls, name: str) -> Self:
@@ -85,11 +94,20 @@ class DropList:
                 lines = np.memmap(file, _LINE, "r", len(first)) if header["texts"] else np.zeros(0, _LINE)
             settings = migrations.without_retired(dict(header["settings"]))
             sources = dict(header["sources"])
-            return cls(Path(name), header["digest"], settings, sources, lines, header.get("extraction"))
+            extraction = header.get("extraction")
+            return cls(
+                Path(name), header["digest"], settings, sources, lines, extraction, header["format"] > 1
+            )
         except OSError as error:
             raise InputError(f"data.drop: cannot read {name}: {error.strerror}", _REMEDY) from None
         except (ValueError, KeyError, TypeError):
             raise InputError(f"data.drop: {name} is not a whole list of texts to drop", _REMEDY) from None
+
+    @property
+    def may_miss_documents(self) -> bool:
+        """Whether it knows documents, or their paragraphs or lines, by a text that may have changed since."""
+        has_lasting_ids = self.documents_by_bytes and self.settings["data.split"] == "file"
+        return not has_lasting_ids and self.extraction != library_versions()
 
     def check_fits(self, settings: Mapping[str, Any], source: str) -> None:
         differing = [key for key, value in self.settings.items() if settings.get(key) != value]
@@ -99,7 +117,9 @@ class DropList:
                 f"data.drop: {self.path} was made with {cause}, so it would drop the wrong texts", _REMEDY
             )
 
-    def reasons(self, ids: Sequence[int]) -> list[str | None]:
+    def reasons(self, source: str, span_start: int, texts: Sequence[Text]) -> list[str | None]:
+        """Why each text of one span is dropped, or None."""
+        ids, _ = text_ids(source, span_start, texts, self.documents_by_bytes)
         if not (ids and len(self.lines)):
             return [None] * len(ids)
         keys = [b"%016x" % each for each in ids]

@@ -7,7 +7,7 @@ from typing import Any
 
 from lmstream import phrases
 from lmstream.config.conditions import Condition, fill_template, satisfies
-from lmstream.corpus.drop_list import DropList, text_ids
+from lmstream.corpus.drop_list import DropList
 from lmstream.corpus.fields import as_text, value_of
 from lmstream.corpus.language import check_languages, language_of
 from lmstream.corpus.records import BadRecordError, BadText, Reason, Record, Text
@@ -61,7 +61,7 @@ class Selection:
     def choose(self, records: list[Record], span_start: int) -> list[Record]:
         """Rejects those of one span's texts that data.drop lists, or that are in another language."""
         texts = [each for each in records if isinstance(each, Text)] if self.drop else []
-        listed = iter(self.drop.reasons(text_ids(self.source, span_start, texts)[0]) if self.drop else ())
+        listed = iter(self.drop.reasons(self.source, span_start, texts) if self.drop else ())
         chosen: list[Record] = []
         for record in records:
             if isinstance(record, Text):
