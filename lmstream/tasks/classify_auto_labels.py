@@ -11,6 +11,7 @@ from typing import Any
 from lmstream import phrases
 from lmstream.corpus.fields import as_number
 from lmstream.data.scan import TextScanner
+from lmstream.errors import InputError
 from lmstream.tasks import classify_labels
 from lmstream.tasks.classify_labels import REGRESSION, Labels, are_measurements, choose_labels, decimal_commas
 
@@ -76,12 +77,19 @@ def infer_labels(scanners: Sequence[TextScanner], seed: int, head: Labels | None
         for scanner in scanners:
             counts.add(scanner.corpus, scanner.remaining_texts())
             sorted_files += _read_sorted_files(scanner, counts)
+    if sorted_files:
+        raise InputError(
+            f"{phrases.listing(sorted_files)} is sorted by label, and too long for training to mix",
+            "shuffle its records, or store them as uncompressed JSON Lines, which are read in any order",
+        )
     commas = respelt()
     seen = counts.seen(commas)
     labels = choose_labels(seen, head, scanners[0].corpus, len(counts.files))
     warnings = list(_comma_warnings(counts.places, commas, labels))
     if labels == REGRESSION:
-        warnings += _warning("a label may be a total", _totals(counts, commas), "remove its row")
+        if totals := phrases.first_few(list(_totals(counts, commas))):
+            remedy = "remove that row, or set data.labels=regression if it is an example"
+            raise InputError("a label looks like a spreadsheet's total", *totals, remedy)
         return labels, warnings
     if labels != head:
         places = {commas.get(label, label): place for label, place in reversed(counts.places.items())}
@@ -92,8 +100,7 @@ def infer_labels(scanners: Sequence[TextScanner], seed: int, head: Labels | None
         remedy = "for a regression, remove those records and start a new run"
         warnings += _warning("numbers are learned as classes, since some labels are words", words, remedy)
         warnings += filter(None, map(_partial_read_warning, scanners))
-    heading = "a file is sorted by label, and training mixes it only within a window"
-    return labels, warnings + _warning(heading, sorted_files, "shuffle its records")
+    return labels, warnings
 
 
 def _read_sorted_files(scanner: TextScanner, counts: _LabelCounts) -> Iterator[str]:

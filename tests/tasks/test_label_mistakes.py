@@ -92,12 +92,11 @@ def test_a_misspelt_label_is_named_before_training(bench, table):
 @pytest.mark.parametrize(
     ("labels", "words"),
     [
-        ([*SCORES, "19.625"], 'scores.csv, line 10: "19.625" is the sum of the labels above it'),
         ([*"01" * 6, "6"], 'scores.csv, line 14: "6" is the label of 1 record'),
         (["-", *"12" * 6], 'scores.csv, line 2: "-" is the label of 1 record'),
     ],
 )
-def test_a_total_or_a_class_of_one_is_named(bench, table, labels, words):
+def test_a_class_of_one_is_named(bench, table, labels, words):
     assert words in "\n".join(
         bench.cli("prepare", *bench.settings(*table(labels)), "--json").json["warnings"]
     )
@@ -118,8 +117,19 @@ def test_a_large_corpus_is_read_whole_only_if_it_is_sorted_by_label(bench, table
     monkeypatch.setattr(scan, "_READ_WHOLE_UP_TO", 100_000)
     labels, said = resolved_int(bench, *table(LATE, filler=200))
     assert labels == ["bad", "good"] and "`lmstream prepare` checks them all" in said
-    labels, said = resolved_int(bench, *table(sorted(["a", "b", "c"] * 700), filler=200))
-    assert labels == ["a", "b", "c"] and "sorted by label" in said and "prepare" not in said
+    assert resolved_int(bench, *table(sorted(["a", "b", "c"] * 250), filler=200)) == (["a", "b", "c"], "")
+
+
+def test_a_sorted_table_that_cannot_be_mixed_is_refused(bench, table):
+    with pytest.raises(lmstream.InputError, match="csv is sorted by label"):
+        resolved_int(bench, *table(sorted(["a", "b", "c"] * 700), filler=200))
+
+
+def test_a_total_is_not_trained_on_as_a_label(bench, table):
+    settings = table([*SCORES, "19.625"])
+    outcome = bench.cli("train", *bench.settings(*settings, *QUICK))
+    outcome.refused('scores.csv, line 10: "19.625" is the sum of the labels above it')
+    assert 19.625 in targets(bench, *settings, "data.labels=regression")
 
 
 def test_a_question_without_an_answer_is_found_after_the_first_window(bench, bert):
