@@ -192,6 +192,11 @@ class SourceStream:
         """Has the windows that were begun built again, where they would be taken from the cache by key."""
         self._shard_keys = {}
 
+    def count_again(self, position: SourcePosition) -> None:
+        """Has the counts begin anew with the first pass whose windows all lie at or after `position`."""
+        self._counted["again_from"] = position.epoch + bool(position.window)
+        self._window = None
+
     def blocks_per_epoch(self, position: SourcePosition) -> int:
         """Estimates an epoch's blocks from the windows counted so far. Exact once all are counted."""
         self.take(position, 0)
@@ -291,9 +296,13 @@ class SourceStream:
         return [shards[piece] for piece in pieces]
 
     def _count(self, epoch: int, index: int, shards: Sequence[Shard], trainable: Indices) -> None:
+        if "again_from" in self._counted and epoch >= self._counted["again_from"]:
+            self.counts = Counts()
+            self._counted = {"windows": 0, "bytes": 0, "held_out": 0, "first_epoch": epoch}
         counted, order = self._counted, self._order(epoch)
         # A rollback may skip windows, and in a tiny corpus the whole first epoch.
-        first_piece = order.first_new_piece if epoch and counted["bytes"] else 0
+        is_later_pass = epoch > counted.get("first_epoch", 0) and counted["bytes"]
+        first_piece = order.first_new_piece if is_later_pass else 0
         new = [row for row, piece in enumerate(order.windows[index]) if piece >= first_piece]
         if not new or (epoch, index) < (counted.get("epoch", 0), counted["windows"]):
             return
