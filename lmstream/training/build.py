@@ -123,7 +123,7 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
             speed = reporter.status.tokens_per_second if device.hardware == journal.hardware else None
             block_bytes = workload.measure_block(progress) if config.train.micro_batch == "auto" else None
             picked = step_settings(config.train, engine, workload.steps, block_bytes)
-            picked |= rate_settings(config, engine.parameters)
+            picked |= rate_settings(config, engine.parameters, engine.weight_rms)
             config = with_changes(config, picked | schedule.warmup_settings(config.train, workload.steps))
             estimate = workload.estimate(config, block_bytes)
             _journal_the_start(context, state.step, config, automatic, device.hardware, spec)

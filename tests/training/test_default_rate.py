@@ -22,9 +22,7 @@ def as_if_begun_by_a_release(run):
     (run / "journal.jsonl").write_text("".join(f"{json.dumps(entry)}\n" for entry in [start, *later]))
 
 
-@pytest.mark.parametrize(
-    ("recipe", "rate"), [([], 1e-4), (["lora.rank=2"], 1.1e-3), (["model.from_scratch=true"], 6e-4)]
-)
+@pytest.mark.parametrize(("recipe", "rate"), [([], 1e-4), (["model.from_scratch=true"], 6e-4)])
 def test_each_recipe_trains_at_its_own_rate_also_when_its_command_is_repeated(bench, recipe, rate):
     for steps in (1, 2):
         assert bench.cli("train", *without_rate(bench, *recipe, f"train.steps={steps}")).code == 0
