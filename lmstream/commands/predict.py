@@ -9,6 +9,7 @@ from typing import Any
 from lmstream import phrases
 from lmstream.checkpoint.model_source import ModelSource
 from lmstream.config import dotted, values
+from lmstream.corpus.not_text import mark_as_output
 from lmstream.corpus.reader import PieceReader
 from lmstream.corpus.records import BadText, Example, ReadOptions, Reason
 from lmstream.data.corpora import Corpus
@@ -61,6 +62,8 @@ def predict(
         for row in predictor.rows(corpus, options):
             write(row)
         predictor.check(corpus, config.data.max_bad_fraction)
+    if to:
+        mark_as_output(to.expanduser().resolve())
     for warning in [*corpus.warnings(), *warnings_for(predictor.counts).values()]:
         console.warn(warning)
     predictions = phrases.count(predictor.counts.texts, "prediction")

@@ -64,14 +64,17 @@ def prepare(
     config = dotted.with_changes(config, resolved)
     paths: list[Path] = []
     left_out: dict[str, list[str]] = {}
-    max_bad = config.data.max_bad_fraction
+    counted: list[Counts] = []
     started, tally = time.monotonic(), _Tally()
     for corpus in corpora:
         folder = to / corpus.source.name if to and len(corpora) > 1 else to
         with open_builder(corpus, task, config.data, console.progress) as builder:
-            shards, counts, binaries = _tokenize(builder, part_of, folder, max_bad, tally, console)
+            shards, counts, binaries = _tokenize(
+                builder, part_of, folder, config.data.max_bad_fraction, tally, console
+            )
         paths += shards
         total.add(counts)
+        counted.append(counts)
         for reason, names in (corpus.left_out | ({_BINARY: binaries} if binaries else {})).items():
             left_out.setdefault(reason, []).extend(names)
     seconds = time.monotonic() - started
@@ -119,6 +122,8 @@ def prepare(
         console.info(text)
     for warning in warnings:
         console.warn(warning)
+    for corpus, counts in zip(corpora, counted, strict=True):  # last, as the report shows what is wrong
+        report.check_bad_share(corpus.place, counts, config.data.max_bad_fraction)
     files = sum(len(corpus.plan.files) for corpus in corpora)
     skipped_files = sum(len(names) for corpus in corpora for names in corpus.left_out.values())
     return {
@@ -186,7 +191,8 @@ def _tokenize(
                 files = (span.file.name for span in builder.plan.piece(index))
                 binaries.update((name, None) for name in files if phrases.one_line(name) in named)
             yield shard
-        report.check_bad_share(builder.corpus, counts, max_bad)
+        if to:  # bad shards must not be left for another machine to train on
+            report.check_bad_share(builder.corpus, counts, max_bad)
 
     if not to:
         for _ in shards():

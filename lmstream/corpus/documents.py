@@ -18,7 +18,7 @@ from lmstream.documents.web_encoding import decode_page
 if TYPE_CHECKING:
     from fastwarc.warc import WarcRecord
 
-_DECODED = Codec("utf-8", None, cr_newlines=False, binary=False)
+_DECODED = Codec("utf-8")
 _OVER_THE_SIZE = f"it has over {MAX_BYTES >> 20} MiB; split it"
 _WARC_END = b"\r\n\r\n"  # of every record
 _WEB_KINDS = {"text/html": "html", "application/xhtml+xml": "html", "application/pdf": "pdf"}

@@ -5,13 +5,13 @@ import re
 import tarfile
 import zipfile
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import replace
 from enum import IntEnum
 
+from lmstream.corpus.byte_ranges import chunks_of
 from lmstream.corpus.decoding import HEAD_BYTES, Codec
-from lmstream.corpus.decompress import CHUNK_BYTES, ReadMeter, decompressed
 from lmstream.corpus.file_types import Format, format_of
+from lmstream.corpus.followed_file import open_file, unpacked_chunks
 from lmstream.corpus.json_files import is_json_lines
 from lmstream.corpus.records import BadFileError, ReadOptions
 from lmstream.corpus.storage import CorpusFile, StoredFile, is_remote
@@ -48,27 +48,36 @@ def whole_part(
 ) -> CorpusFile | None:
     """Returns the whole records of `file` from byte `start` on, or None if it has none yet."""
     file, fmt = replace(file, followed=True), format_of(file.name)
-    stored = StoredFile(root, file, on_progress)
+    stored = open_file(root, file, on_progress, options.places)
     if is_remote(stored.location) and not start:
         return file  # a bucket shows an object only when its upload is complete
     if fmt.compression or not fmt.is_appendable:
         part = replace(file, size=file.size - start, skipped=start)
-        return part if writing and _is_complete(StoredFile(root, part, on_progress), fmt) else None
+        stored = open_file(root, part, on_progress, options.places)
+        return part if writing and _is_complete(stored, fmt, writing) else None
     head = stored.read_at(0, HEAD_BYTES)
     codec = Codec.detect(head, options)
+    if writing and _ends_in_character(stored, start, codec):
+        writing = Writing.ONGOING  # however long the pause is, more must follow
     if fmt.kind in ("csv", "tsv"):
         end = file.size if writing == Writing.ENDED else _last_row_end(stored, start, file.size, codec)
         # The reader needs the first rows to find the header.
         repeated = _last_row_end(stored, 0, min(start, HEAD_BYTES), codec)
     else:
         end = _last_record_end(stored, start, writing, codec, fmt, options, head)
-        bom = "\ufeff".encode(codec.name)
+        bom = "\ufeff".encode(codec.name, "ignore")  # a code page has none
         repeated = len(bom) if start and head.startswith(bom) else 0
     return (
         replace(file, size=repeated + end - start, head=repeated, skipped=start - repeated)
         if end > start
         else None
     )
+
+
+def _ends_in_character(stored: StoredFile, start: int, codec: Codec) -> bool:
+    # In a code page such as GBK, only a line end shows where characters begin.
+    first = _last_match(stored, start, codec, _LINE_END)
+    return codec.ends_in_character(chunks_of(stored, range(first, stored.file.size)))
 
 
 def _last_record_end(
@@ -122,19 +131,12 @@ def _is_json(text: str) -> bool:
         return False
 
 
-def _is_complete(stored: StoredFile, fmt: Format) -> bool:
+def _is_complete(stored: StoredFile, fmt: Format, writing: Writing) -> bool:
     """Whether a file that cannot be read in parts has its proper end."""
     size = stored.file.size
     if fmt.compression:
-        meter = ReadMeter(CHUNK_BYTES)
-
-        def chunks() -> Iterator[bytes]:
-            for offset in range(0, size, CHUNK_BYTES):
-                meter.move_to(offset)
-                yield stored.read_at(offset, CHUNK_BYTES)
-
         try:
-            deque(decompressed(chunks(), fmt.compression, meter), maxlen=0)
+            deque(unpacked_chunks(stored), maxlen=0)
         except BadFileError:
             return False
         return True
@@ -144,6 +146,11 @@ def _is_complete(stored: StoredFile, fmt: Format) -> bool:
     if fmt.kind == "json":
         opening = re.search(rb"[\[{]", stored.read_at(0, 1024))
         return tail.rstrip(b"\0 \t\r\n").endswith(b"]" if opening and opening[0] == b"[" else b"}")
+    if fmt.kind == "html" and writing != Writing.ENDED:  # a page need not close what it has opened
+        is_open = b"<html" in stored.read_at(0, 1024).lower() and b"</html" not in tail.lower()
+        return not is_open and tail.rstrip(b"\0 \t\r\n").endswith(b">")
+    if fmt.kind == "warc" and writing != Writing.ENDED:
+        return tail.endswith(b"\r\n\r\n")
     if fmt.kind == "pdf":
         return b"%%EOF" in tail
     return tail.endswith(_ENDINGS.get(fmt.kind, b"")) and (fmt.kind != "tar" or size % tarfile.BLOCKSIZE == 0)

@@ -9,6 +9,8 @@ UNKNOWN = "of no known format"
 HIDDEN = "hidden"
 EXCLUDED = "matched by data.exclude"
 OUTPUT = "lmstream's own output"
+MODEL = "a model's files"
+SITE_DATA = "data for a web site's scripts"
 POINTER = "git-lfs pointers"
 OTHER_SPLIT = "of another split"
 DOCUMENTATION = "documentation"
@@ -41,8 +43,8 @@ def left_out_warnings(
         return describe_left_out({reason: left_out[reason] for reason in reasons if reason in left_out})
 
     warnings, lost = [], lost_bytes(sizes)
-    share = lost / (lost + bytes_kept)
-    if UNKNOWN in left_out or POINTER in left_out or share > _MAX_SILENT_SHARE:
+    share = lost / max(1, lost + bytes_kept)
+    if UNKNOWN in left_out or POINTER in left_out or (bytes_kept and share > _MAX_SILENT_SHARE):
         headline = f"{phrases.share(share)} of the bytes in {place} are left out ({phrases.size(lost)})"
         remedy = lfs.REMEDY if POINTER in left_out else _HOW_TO_READ
         warnings.append([headline, *lines(*_MAY_BE_TEXT), f"{remedy}; `lmstream prepare` lists them all"])

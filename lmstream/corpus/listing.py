@@ -39,6 +39,7 @@ def list_corpus(
     on_progress: ProgressCallback = no_progress,
     commits: Mapping[str, str] | None = None,
     exclude: Sequence[str] = (),
+    may_be_empty: bool = False,
 ) -> Listing:
     """Lists the files that absolute paths, globs and URLs name, sorted by name.
 
@@ -46,7 +47,8 @@ def list_corpus(
     An hf:// repository is listed at its commit in `commits`, or else at its newest commit.
     """
     entries = [entries] if isinstance(entries, str) else entries
-    search, place = FileSearch(setting, on_progress, dict(commits or {})), describe_entries(entries)
+    search = FileSearch(setting, on_progress, dict(commits or {}), may_be_empty)
+    place = describe_entries(entries)
     try:
         matches = [_search(entry, search) for entry in entries]
     except OSError as error:
@@ -77,7 +79,8 @@ def list_corpus(
     omitted = {
         why: sorted(path[root_length:] for path in paths) for why, paths in search.left_out.items() if paths
     }
-    if not (kept := sum(file.size for file in files)):
+    kept = sum(file.size for file in files)
+    if not (kept or may_be_empty):
         raise _no_text_error(setting, place, bool(files), omitted)
     totals = {reason: sum(sizes.values()) for reason, sizes in search.left_out.items()}
     included = {reason: [path[root_length:] for path in paths] for reason, paths in surplus.items()}

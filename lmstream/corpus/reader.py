@@ -15,13 +15,14 @@ from lmstream.corpus.decoding import HEAD_BYTES, Codec, utf8_warnings
 from lmstream.corpus.decompress import CHUNK_BYTES, ReadMeter, decompressed
 from lmstream.corpus.documents import document_records
 from lmstream.corpus.file_types import format_of
+from lmstream.corpus.followed_file import open_file
 from lmstream.corpus.json_files import is_json_lines, line_records
 from lmstream.corpus.parquet import ColumnFile
 from lmstream.corpus.plain_text import Section, plain_records
 from lmstream.corpus.plan import Piece, Span
 from lmstream.corpus.records import BadFileError, BadText, ReadOptions, Reason, Record, Text
 from lmstream.corpus.storage import CorpusFile, StoredFile, is_remote
-from lmstream.corpus.streams import binary_file_error, stream_records
+from lmstream.corpus.streams import stream_records
 from lmstream.documents.kinds import EXTRACTORS, library_versions
 from lmstream.progress import ProgressCallback
 
@@ -125,9 +126,7 @@ class PieceReader:
             yield from self._column_file(file).records(span.start, span.stop) if file.size else ()
         elif span.stop - span.start < file.size and (seekable := self._seekable_range(span)):
             part, codec = seekable
-            if kind == "plain" and codec.binary:
-                raise binary_file_error()
-            yield from [] if span.start else codec.warnings(file.name)
+            codec.check_is_text(kind)
             begins, ends = not span.start, part.stop == file.size
             chunks = codec.decode(byte_ranges.chunks_of(self._opened(file), part), begins)
             place = partial(self._place, file, codec, part.start)
@@ -201,7 +200,7 @@ class PieceReader:
             yield from islice(stream_records(file.name, fmt, chunks(), self._options, meter), repeated, None)
 
     def _open(self, file: CorpusFile) -> StoredFile:
-        return StoredFile(self._root, file, self._on_progress)
+        return open_file(self._root, file, self._on_progress, self._options.places)
 
     def _open_columns(self, file: CorpusFile) -> ColumnFile:
         stored = self._small_files.get(file) or self._open(file)

@@ -1,7 +1,7 @@
 """The records that corpus readers yield, the errors that they raise, and their size limits."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -49,6 +49,15 @@ class Origin(NamedTuple):
     size: int
 
 
+class FilePlace(NamedTuple):
+    """Where a file of a followed corpus lies now, and how much of it the run has. It is stored as a list."""
+
+    path: str  # relative to the corpus's root
+    size: int
+    version: str = ""
+    fingerprint: str = ""  # of those `size` bytes, if one has been taken
+
+
 class RecordParser(Protocol):
     """Turns each record of a file into the examples of a supervised task."""
 
@@ -75,6 +84,7 @@ class ReadOptions:
     # These have no stable repr, so `PieceReader.stamp` adds what they change to a cache key.
     selection: "Selection | None" = field(default=None, repr=False)
     extractor: Extractor = field(default_factory=Extractor, repr=False, compare=False)
+    places: Mapping[str, FilePlace] = field(default_factory=dict, repr=False, compare=False)  # by name
 
     @property
     def text_columns(self) -> dict[str, str]:

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from lmstream import disk, phrases
 from lmstream.corpus.file_types import KNOWN_ENDINGS, METADATA_NAMES, known_format
-from lmstream.corpus.left_out import HIDDEN, METADATA, OUTPUT, UNKNOWN
+from lmstream.corpus.left_out import HIDDEN, METADATA, UNKNOWN
+from lmstream.corpus.not_text import not_text_in
 from lmstream.corpus.storage import (
     AccessLostError,
     Result,
@@ -24,10 +25,8 @@ from lmstream.corpus.storage import (
 )
 from lmstream.errors import InputError
 from lmstream.progress import ProgressCallback
-from lmstream.run.directory import RunDirectory, is_run
 from lmstream.secrets import redact_like, reveal_url
 
-CACHE_TAG = "CACHEDIR.TAG"
 _LISTING_PATIENCE_SECONDS = 5.0
 _VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "Last-Modified", "mtime")
 _TOOL_FOLDERS = (".git", ".hg", ".svn", ".dvc", ".cache", ".venv", ".ipynb_checkpoints")
@@ -81,6 +80,7 @@ class FileSearch:
     setting: str
     on_progress: ProgressCallback
     commits: dict[str, str]  # by hf:// repository
+    may_be_empty: bool = False  # files may yet arrive
     left_out: dict[str, dict[str, int]] = field(default_factory=dict)  # sizes, by reason and location
     _seen: int = 0
     _hidden_measured: int = 0
@@ -98,17 +98,21 @@ class FileSearch:
         top = next(parent for parent in Path(entry).parents if parent.is_dir())
         pattern = str(Path(entry).relative_to(top))
         matches = [top / match for match in glob.glob(pattern, root_dir=top, recursive=True)]
-        if not matches:
+        if not (matches or (self.may_be_empty and _has_place_for(pattern))):
             raise self._not_found_error(entry, glob.escape(pattern) != pattern)
         parents = {match.parent for match in matches}
         folders = {folder for parent in parents for folder in (parent, *parent.parents)}
-        outputs = {output for folder in folders for output in _own_outputs(folder, top)}
+        reasons: dict[str, str] = {}
+        for folder in folders:
+            names = os.listdir(folder) if folder.is_relative_to(top) else []
+            reasons |= not_text_in(folder, names, top)
         # A pattern with an ending, such as `*.py`, takes files of unknown formats too. `*` does not.
         names_ending = "." in pattern.rpartition("/")[2] and not pattern.endswith("*")
         found: list[FoundFile] = []
         for match in matches:
-            if outputs and not outputs.isdisjoint([match, *match.parents]):
-                self.leave_out(str(match), OUTPUT)
+            places = map(str, (match, *match.parents)) if reasons else ()
+            if reason := next((reasons[place] for place in places if place in reasons), None):
+                self.leave_out(str(match), reason)
             elif match.is_dir():
                 found += self._walk(str(match), top)
             elif names_ending or self._is_known(str(match)):
@@ -135,7 +139,7 @@ class FileSearch:
                 self.leave_out(location, HIDDEN, 0 if in_tool_folder else info.get("size") or 0)
             elif single or self._is_known(location, info.get("size") or 0):
                 found.append(self._found_remote(location, info)._replace(pinned=listed if pin else ""))
-        if not infos:
+        if not (infos or (self.may_be_empty and (is_glob or not _names_file(entry)))):
             is_training = self.setting == "data.train"
             if pin and is_training and not self._request(url, lambda system: system.info(pin.at_commit)):
                 raise NoCorpusError(
@@ -190,14 +194,16 @@ class FileSearch:
         return FoundFile(location, location, info["size"], version)
 
     def _walk(self, folder: str, top: Path, ancestors: frozenset[str] = frozenset()) -> Iterator[FoundFile]:
-        real, outputs = os.path.realpath(folder), set(map(str, _own_outputs(Path(folder), top)))
-        if folder in outputs:
-            self.leave_out(folder, OUTPUT)
-        if real in ancestors or folder in outputs:
+        if (real := os.path.realpath(folder)) in ancestors:
             return
-        for entry in list(os.scandir(folder)):
-            if (path := entry.path) in outputs:
-                self.leave_out(path, OUTPUT)
+        entries = {entry.name: entry for entry in os.scandir(folder)}
+        reasons = not_text_in(Path(folder), entries, top)
+        if folder in reasons:
+            self.leave_out(folder, reasons[folder])
+            return
+        for entry in entries.values():
+            if (path := entry.path) in reasons:
+                self.leave_out(path, reasons[path])
             elif entry.name[0] == ".":
                 self.leave_out(path, HIDDEN, self._hidden_size(entry))
             elif entry.is_dir():
@@ -276,15 +282,14 @@ def _first_byte(system: Any, url: str) -> bytes:
         return bytes(stream.read(1))
 
 
-def _own_outputs(folder: Path, top: Path) -> list[Path]:
-    """Returns the run and cache paths in a folder, which are not corpus and keep growing.
+def _has_place_for(pattern: str) -> bool:
+    """Whether only files are missing. A missing folder may be a misspelt one, or a lost mount."""
+    first, _, rest = pattern.partition("/")
+    return glob.escape(first) != first or (not rest and _names_file(first))
 
-    If the search starts inside a run, that run's folder may hold corpus too, so only its own files count.
-    """
-    if not is_run(folder):
-        return [folder] if folder.name == "shards" and (folder / CACHE_TAG).exists() else []
-    run = RunDirectory.at(folder)
-    return [folder] if top in folder.parents else [run.lock, *run.contents()]
+
+def _names_file(entry: str) -> bool:
+    return "." in entry.rpartition("/")[2] and bool(known_format(entry))
 
 
 def _find_pin(system: Any, entry: str, commits: dict[str, str]) -> PinnedRevision | None:

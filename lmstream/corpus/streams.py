@@ -17,10 +17,6 @@ from lmstream.corpus.plain_text import Section, plain_records
 from lmstream.corpus.records import BadFileError, ReadOptions, Reason, Record
 
 
-def binary_file_error() -> BadFileError:
-    return BadFileError(Reason.BINARY, "it is not text; if it is UTF-16, set data.encoding")
-
-
 def stream_records(
     name: str, fmt: Format, stored: Iterable[bytes], options: ReadOptions, meter: ReadMeter
 ) -> Iterator[Record]:
@@ -41,9 +37,7 @@ def stream_records(
         yield from document_records(name, fmt.kind, chain([head], chunks), options, meter)
         return
     codec = Codec.detect(head, options)
-    if fmt.kind == "plain" and codec.binary:
-        raise binary_file_error()
-    yield from codec.warnings(name)
+    codec.check_is_text(fmt.kind)
     if fmt.kind == "plain" and options.parser and "\t" in codec.view(head).lstrip().partition("\n")[0]:
         fmt = fmt._replace(kind="tsv")  # MRPC, for one, ships its tables as .txt
     if fmt.kind in ("csv", "tsv") and re.match("[^\n]*?\r[^\n]", codec.view(head[:HEAD_BYTES])):

@@ -1,20 +1,43 @@
 """Compares a followed corpus with what a run knows of it, and finds the files that are ready to join."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from typing import Any, NamedTuple, Self
 
 from lmstream.corpus.file_types import format_of
+from lmstream.corpus.followed_file import (
+    SAMPLE_BYTES,
+    content_size,
+    fingerprint,
+    head_fingerprint,
+    is_packed,
+    open_file,
+    opening_of,
+    unpacked_chunks,
+)
 from lmstream.corpus.growth import Writing, whole_part
-from lmstream.corpus.records import ReadOptions
-from lmstream.corpus.storage import VANISHED, CorpusFile, FileLostError, is_remote, locate, loss_of
+from lmstream.corpus.records import BadFileError, FilePlace, ReadOptions
+from lmstream.corpus.storage import (
+    REWRITTEN,
+    VANISHED,
+    CorpusFile,
+    FileLostError,
+    StoredFile,
+    is_remote,
+    locate,
+    loss_of,
+)
 from lmstream.progress import ProgressCallback
 
 _QUIET_SECONDS = 5.0  # a file that has not changed for this long is not being written
 _BUSY_SECONDS = 20.0  # a file that never rests gives its whole records this often
 _ENDED_SECONDS = 300.0  # after this long, a last line without its line end is taken to be whole
-_REPLACED = "is back with another size, and needs a new name to be trained on"
+_FINGERPRINTS_AT_START = 4096  # of the newest files; the others get theirs while the run trains
+_FINGERPRINT_SECONDS = 0.01  # of each look
+_LOST_FILES_COMPARED = 64  # the most recent of those that begin like a new file
 
 
 class Changes(NamedTuple):
@@ -22,7 +45,8 @@ class Changes(NamedTuple):
 
     added: Sequence[CorpusFile] = ()
     gone: Mapping[str, str] = {}  # what happened, by name
-    back: Sequence[str] = ()  # they had vanished, and are there again
+    back: Sequence[str] = ()  # they were gone, and are there again
+    places: Mapping[str, FilePlace] = {}  # of the files that have arrived, grown or moved
 
     @classmethod
     def parse(cls, entry: Mapping[str, Any]) -> Self:
@@ -30,36 +54,81 @@ class Changes(NamedTuple):
             CorpusFile(name, size, version, followed=True, head=head, skipped=skipped)
             for name, size, version, head, skipped in entry["added"]
         ]
-        return cls(added, entry["gone"], entry["back"])
+        places = {name: FilePlace(*place) for name, place in entry.get("places", {}).items()}
+        return cls(added, entry["gone"], entry["back"], places)
 
     def stored(self) -> dict[str, Any]:
         added = [[file.name, file.size, file.version, file.head, file.skipped] for file in self.added]
-        return {"added": added, "gone": dict(self.gone), "back": list(self.back)}
+        places = {"places": {name: list(place) for name, place in self.places.items()}} if self.places else {}
+        return {"added": added, "gone": dict(self.gone), "back": list(self.back), **places}
+
+    def all_places(self) -> dict[str, FilePlace]:
+        """With those of the added files that have none: they lie under their own names."""
+        added = {file.name: FilePlace(file.name, file.stored_size, file.version) for file in self.added}
+        return added | dict(self.places)
 
 
 @dataclass
 class KnownFiles:
-    """How much of each file a run has taken in, and which files it has lost."""
+    """The files that a run has taken in. Each keeps its first name for good, wherever it goes."""
 
-    sizes: dict[str, int]
-    gone: dict[str, str] = field(default_factory=dict)
+    places: dict[str, FilePlace]
+    gone: dict[str, str] = field(default_factory=dict)  # what happened, by name
+
+    def __post_init__(self) -> None:
+        self.by_path = {place.path: name for name, place in self.places.items() if name not in self.gone}
+        self._lost: dict[str, dict[str, None]] = {}  # names, under each of their `_clues`
+        for name in self.gone:
+            self._note_loss(name)
 
     @classmethod
-    def of(cls, planned: Iterable[tuple[str, int]], changes: Iterable[Changes]) -> Self:
-        """`planned` has the name and size of each file that the run began with."""
-        known = cls(dict(planned))
-        for each in changes:
-            known.apply(each)
-        return known
+    def of(cls, planned: Mapping[str, FilePlace], history: Iterable[Changes]) -> Self:
+        places, gone = dict(planned), dict[str, str]()
+        for changes in history:
+            places |= changes.all_places()
+            for name in changes.back:
+                gone.pop(name, None)
+            gone |= changes.gone
+        return cls(places, gone)
 
     def apply(self, changes: Changes) -> None:
-        self.sizes |= {file.name: file.stored_size for file in changes.added}
-        self.gone = {name: how for name, how in self.gone.items() if name not in changes.back} | dict(
-            changes.gone
-        )
+        places = changes.all_places()
+        for name in chain(changes.gone, places):
+            if name in self.places and self.by_path.get(self.places[name].path) == name:
+                del self.by_path[self.places[name].path]
+        for name in changes.back:
+            del self.gone[name]
+        self.places |= places
+        self.by_path |= {self.places[name].path: name for name in chain(changes.back, places)}
+        self.gone |= changes.gone
+        for name in changes.gone:
+            self._note_loss(name)
 
     def present(self) -> list[CorpusFile]:
-        return [CorpusFile(name, size) for name, size in self.sizes.items() if name not in self.gone]
+        return [CorpusFile(path, self.places[name].size) for path, name in self.by_path.items()]
+
+    def lost_with(self, clue: str) -> Iterator[str]:
+        """The latest lost files that have this among their `_clues`."""
+        names = islice(reversed(self._lost.get(clue, {})), _LOST_FILES_COMPARED)
+        return (name for name in list(names) if name in self.gone)
+
+    def unused_name(self, path: str) -> str:
+        """A new file at the path of an earlier one gets a number before its name."""
+        folder, slash, base = path.rpartition("/")
+        return f"{folder}{slash}({len(self.places)}) {base}" if path in self.places else path
+
+    def _note_loss(self, name: str) -> None:
+        for clue in _clues(self.places[name]):
+            names = self._lost.setdefault(clue, {})
+            names.pop(name, None)
+            names[name] = None
+
+
+def _clues(place: FilePlace) -> list[str]:
+    """What a lost file is looked up by, so that no search takes longer as more files are lost."""
+    if place.fingerprint:
+        return [place.fingerprint, opening_of(place.fingerprint)]
+    return [f"{place.size} {place.version}", f"{place.size} {place.path}"] if place.size else []
 
 
 class _Pending(NamedTuple):
@@ -80,39 +149,135 @@ class FileWatcher:
     options: ReadOptions
     least_bytes: int  # less than this would not fill a block, so it waits for more
     on_progress: ProgressCallback
-    pending: dict[str, _Pending] = field(default_factory=dict)
+    pending: dict[str, _Pending] = field(default_factory=dict)  # by path
+
+    def __post_init__(self) -> None:
+        # By path: a known file's name, its state when it last proved to be that file, and its content's size.
+        self._checked: dict[str, tuple[str, tuple[int, str], int]] = {}
 
     def look(self, files: Sequence[CorpusFile], now: float) -> Changes:
         """Returns what has changed, and from then on takes that as known. `now` is the time of day."""
-        known, sizes = self.known, {file.name: file.size for file in files}
-        gone = {
-            name: how
-            for name, size in known.sizes.items()
-            if sizes.get(name) != size
-            and name not in known.gone
-            and (how := loss_of(name, size, sizes.get(name)))
-        }
-        returned = [
-            name for name, how in known.gone.items() if how in (VANISHED, _REPLACED) and name in sizes
-        ]
-        back = [name for name in returned if sizes[name] == known.sizes[name]]
-        gone |= {name: _REPLACED for name in returned if name not in back and known.gone[name] == VANISHED}
-        grown = [file for file in files if file.size > known.sizes.get(file.name, 0)]
-        grown = [file for file in grown if file.name not in gone and file.name not in known.gone]
-        self.pending = {file.name: self._seen(file, now) for file in grown}
-        added = [part for file in grown if (part := self._whole_part(file, now))]
-        if sum(part.size - part.head for part in added) < self.least_bytes:
-            added = []
-        for part in added:
-            del self.pending[part.name]
-        known.apply(changes := Changes(added, gone, back))
-        return changes
+        known, listed = self.known, {file.name: file for file in files}
+        gone = self._losses(listed)
+        known.apply(Changes(gone=gone))
+        try:
+            found = self._found_again(files, has_new_losses=bool(gone))
+            names = known.by_path | {place.path: name for name, place in found.items()}
+            added, places = self._arrivals(files, names, now)
+        except BaseException:
+            known.apply(Changes(back=list(gone)))  # so that the next look reports them
+            raise
+        known.apply(Changes(back=list(found), places=found))
+        known.apply(Changes(added, places=places))
+        # A file that was found in the look that missed it has only moved.
+        back = [name for name in found if name not in gone]
+        gone = {name: how for name, how in gone.items() if name not in found}
+        return Changes(added, gone, back, found | places)
 
     def stuck(self, now: float) -> list[str]:
         """The files that nobody has written to for long, and that still have no whole record."""
         return [
             name for name, each in self.pending.items() if each.tried and now - each.changed > _ENDED_SECONDS
         ]
+
+    def _losses(self, listed: Mapping[str, CorpusFile]) -> dict[str, str]:
+        """The known files that are no longer at their paths, each with what has happened to it."""
+        gone, until = {}, time.monotonic() + _FINGERPRINT_SECONDS
+        for path, name in self.known.by_path.items():
+            place, file = self.known.places[name], listed.get(path)
+            if not file:
+                gone[name] = VANISHED
+            elif (file.size, file.version) != (place.size, place.version):
+                if how := self._difference(name, file):
+                    gone[name] = how
+            elif not place.fingerprint and place.size and time.monotonic() < until:
+                with suppress(FileLostError):
+                    self.known.places[name] = self._place(name, file, place.size)
+        for name in gone:
+            self._checked.pop(self.known.places[name].path, None)
+        return gone
+
+    def _difference(self, name: str, file: CorpusFile) -> str | None:
+        """Says why `file` does not begin with the known bytes of the file `name`. None if it does."""
+        place, state = self.known.places[name], (file.size, file.version)
+        if self._checked.get(file.name, ())[:2] == (name, state):
+            return None
+        try:
+            size = content_size(self.root, name, file)
+            if how := loss_of(name, place.size, size):
+                return how
+            if place.fingerprint and self._place(name, file, place.size).fingerprint != place.fingerprint:
+                return REWRITTEN
+        except (FileLostError, FileNotFoundError):  # since the listing
+            return VANISHED
+        self._checked[file.name] = (name, state, size)
+        return None
+
+    def _found_again(self, files: Sequence[CorpusFile], has_new_losses: bool) -> dict[str, FilePlace]:
+        """The lost files that lie at other paths now, or at their old ones again."""
+        found: dict[str, FilePlace] = {}
+        for file in files if self.known.gone else ():
+            if not file.size or file.name in self.known.by_path:
+                continue
+            seen = self.pending.get(file.name)
+            if seen and seen.state == (file.size, file.version) and not has_new_losses:
+                continue
+            with suppress(FileLostError):
+                alike = (name for name in self._lost_like(file) if name not in found)
+                if name := next((name for name in alike if not self._difference(name, file)), None):
+                    found[name] = self.known.places[name]._replace(path=file.name, version=file.version)
+        return found
+
+    def _lost_like(self, file: CorpusFile) -> Iterator[str]:
+        """The lost files that `file` may be: unchanged, with more appended, or compressed."""
+        known, fmt, stored = self.known, format_of(file.name), self._open(file.name, file, file.size)
+        clues = [fingerprint(stored, file.size), f"{file.size} {file.version}", f"{file.size} {file.name}"]
+        heads = [stored.read_at(0, SAMPLE_BYTES)]
+        if fmt.compression and not is_remote(stored.location):
+            with suppress(BadFileError):
+                heads.append(_first_bytes(unpacked_chunks(stored)))
+        names = [name for clue in clues for name in known.lost_with(clue)]
+        for head in heads:
+            for name in known.lost_with(opening_of(head_fingerprint(head))):
+                place = known.places[name]
+                names += [name] * place.fingerprint.startswith(head_fingerprint(head[: place.size]))
+        for name in names:
+            was = format_of(name)
+            if was == fmt or (was.kind == fmt.kind and is_packed(name, file.name)):
+                yield name
+
+    def _arrivals(
+        self, files: Sequence[CorpusFile], names: Mapping[str, str], now: float
+    ) -> tuple[list[CorpusFile], dict[str, FilePlace]]:
+        """The whole parts of new and grown files, and their places. `names` has the known ones, by path."""
+        added, places, pending = [], {}, {}
+        for file in files:
+            name = names.get(file.name) or self.known.unused_name(file.name)
+            start = self.known.places[name].size if file.name in names else 0
+            size = self._content_size(name, file)
+            if size <= start:
+                continue
+            seen = pending[file.name] = self._seen(file, now)
+            writing = _writing(seen, now)
+            if writing is None or writing == seen.tried:
+                continue
+            with suppress(FileLostError):  # since the listing; the next one will show what became of it
+                if part := self._whole_part(name, file, range(start, size), writing):
+                    places[name] = self._place(name, file, part.stored_size)
+                    added.append(part)
+                else:
+                    pending[file.name] = seen._replace(tried=writing)
+        if sum(part.size - part.head for part in added) < self.least_bytes:
+            added, places = [], {}
+        for place in places.values():
+            del pending[place.path]
+        self.pending = pending
+        return added, places
+
+    def _content_size(self, name: str, file: CorpusFile) -> int:
+        if not is_packed(name, file.name):
+            return file.size
+        return self._checked[file.name][2] if file.name in self._checked else 0
 
     def _seen(self, file: CorpusFile, now: float) -> _Pending:
         state, before = (file.size, file.version), self.pending.get(file.name)
@@ -122,20 +287,27 @@ class FileWatcher:
             state, before.noticed if before else now, now if before else _changed_at(self.root, file, now)
         )
 
-    def _whole_part(self, file: CorpusFile, now: float) -> CorpusFile | None:
-        seen, start = self.pending[file.name], self.known.sizes.get(file.name, 0)
-        if now - seen.changed >= _ENDED_SECONDS:
-            writing = Writing.ENDED
-        else:
-            writing = Writing.PAUSED if now - seen.changed >= _QUIET_SECONDS else Writing.ONGOING
-        if seen.tried == writing or (not writing and now - seen.noticed < _BUSY_SECONDS):
+    def _whole_part(self, name: str, file: CorpusFile, new: range, writing: Writing) -> CorpusFile | None:
+        if not new.start and writing != Writing.ENDED and self._is_start_of_lost(file):
             return None
-        try:
-            part = whole_part(self.root, file, start, writing, self.options, self.on_progress)
-        except FileLostError:  # since the listing; the next one will show what became of it
-            return None
-        self.pending[file.name] = seen._replace(tried=None if part else writing)
-        return part
+        options = replace(self.options, places={name: FilePlace(file.name, 0)})
+        content = replace(file, name=name, size=new.stop)
+        return whole_part(self.root, content, new.start, writing, options, self.on_progress)
+
+    def _is_start_of_lost(self, file: CorpusFile) -> bool:
+        """Whether it looks like an unfinished copy of a lost file, as while `cp` writes over that file."""
+        if not self.known.gone:
+            return False
+        head = head_fingerprint(self._open(file.name, file, file.size).read_at(0, SAMPLE_BYTES))
+        places = (self.known.places[name] for name in self.known.lost_with(opening_of(head)))
+        return any(place.size > file.size and place.fingerprint.startswith(head) for place in places)
+
+    def _place(self, name: str, file: CorpusFile, size: int) -> FilePlace:
+        return FilePlace(file.name, size, file.version, fingerprint(self._open(name, file, size), size))
+
+    def _open(self, name: str, file: CorpusFile, size: int) -> StoredFile:
+        content = replace(file, name=name, size=size, followed=True)
+        return open_file(self.root, content, self.on_progress, {name: FilePlace(file.name, 0)})
 
 
 def whole_files(
@@ -151,6 +323,31 @@ def whole_files(
         elif part := whole_part(root, file, 0, Writing.PAUSED, options, on_progress):
             found.append(part)
     return found
+
+
+def first_places(
+    root: str, files: Sequence[CorpusFile], on_progress: ProgressCallback
+) -> dict[str, FilePlace]:
+    """Only the newest local files get a fingerprint now, so that a large corpus starts in seconds."""
+    places = {file.name: FilePlace(file.name, file.size, file.version) for file in files}
+    local = [file for file in files if not is_remote(locate(root, file.name))]
+    for file in sorted(local, key=lambda file: int(file.version))[-_FINGERPRINTS_AT_START:]:
+        stored = StoredFile(root, file, on_progress)
+        places[file.name] = places[file.name]._replace(fingerprint=fingerprint(stored, file.size))
+    return places
+
+
+def _writing(seen: _Pending, now: float) -> Writing | None:
+    """None if it is too early to take anything from the file."""
+    if now - seen.changed >= _ENDED_SECONDS:
+        return Writing.ENDED
+    if now - seen.changed >= _QUIET_SECONDS:
+        return Writing.PAUSED
+    return Writing.ONGOING if now - seen.noticed >= _BUSY_SECONDS else None
+
+
+def _first_bytes(chunks: Iterable[bytes]) -> bytes:
+    return bytes(islice(chain.from_iterable(chunks), SAMPLE_BYTES))
 
 
 def _changed_at(root: str, file: CorpusFile, now: float) -> float:

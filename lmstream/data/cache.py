@@ -12,7 +12,7 @@ from typing import NamedTuple
 from lmstream import atomic, disk
 from lmstream.config.schema import DataSettings
 from lmstream.config.values import size_bytes
-from lmstream.corpus.search import CACHE_TAG
+from lmstream.corpus.not_text import CACHE_TAG
 from lmstream.data.shard import UNREADABLE, Shard, read_shard, shard_bytes
 from lmstream.errors import InputError, LmstreamError
 

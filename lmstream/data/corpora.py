@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,20 +17,20 @@ from lmstream.config.schema import DataSettings
 from lmstream.config.sources import Source, Sources, sources_of
 from lmstream.corpus.drop_list import DropList, listing_digest
 from lmstream.corpus.file_types import format_of
-from lmstream.corpus.left_out import EXCLUDED, POINTER
+from lmstream.corpus.left_out import EXCLUDED, POINTER, describe_left_out
 from lmstream.corpus.listing import describe_entries, list_corpus
 from lmstream.corpus.plan import Plan, describe_differences, digest_of, file_digests, new_plan, sampled_files
-from lmstream.corpus.records import ReadOptions
+from lmstream.corpus.records import FilePlace, ReadOptions
 from lmstream.corpus.rules import NO_LONGER_READ, reading_rules
 from lmstream.corpus.search import AccessDeniedError
 from lmstream.corpus.selection import Selection
 from lmstream.corpus.storage import AccessLostError, CorpusFile, is_remote, locate, loss_of
-from lmstream.corpus.watcher import Changes, KnownFiles, whole_files
+from lmstream.corpus.watcher import Changes, KnownFiles, first_places, whole_files
 from lmstream.data.cache import open_cache
 from lmstream.data.portable import missing_parts
 from lmstream.documents.extractor import Extractor
 from lmstream.documents.kinds import library_versions
-from lmstream.errors import InputError, LmstreamError
+from lmstream.errors import InputError
 from lmstream.formats import RUN_FORMAT, read_document, to_json
 from lmstream.progress import ProgressCallback, no_progress
 from lmstream.run.directory import RunDirectory
@@ -37,6 +38,10 @@ from lmstream.run.journal import Journal
 from lmstream.tokenizer.fingerprint import Fingerprint
 
 _NEW_RUN = "start a new run with run=runs/another-name"
+
+
+class NoTextYetError(InputError):
+    """A followed corpus has no whole file to begin with."""
 
 
 class _CorpusChangedError(InputError):
@@ -63,6 +68,8 @@ class Corpus:
     selection: Selection | None = None
     may_be_edited: bool = False  # some files were written to after the run began, though they look the same
     relisted: Changes = field(default_factory=Changes)  # by new reading rules, and not journaled yet
+    # With data.follow, by name. Its readers share this, and the run updates it as files grow and move.
+    places: dict[str, FilePlace] = field(default_factory=dict)
 
     @classmethod
     def find_all(
@@ -72,11 +79,12 @@ class Corpus:
         on_progress: ProgressCallback = no_progress,
         commits: Mapping[str, str] | None = None,
         data: DataSettings | None = None,
+        may_be_empty: bool = False,
     ) -> list[Self]:
         """Lists the files of each source, as `data` says. `setting` names the sources in error messages."""
         corpora, exclude = [], data.exclude if data else []
         for source in sources_of(sources):
-            found = list_corpus(setting, source.entries, on_progress, commits, exclude)
+            found = list_corpus(setting, source.entries, on_progress, commits, exclude, may_be_empty)
             commits = found.commits  # sources in one repository share its commit
             plan, left_out = new_plan(found.files), (found.left_out, found.left_out_bytes)
             corpus = cls(source, found.root, plan, *left_out, commits, found.lost_bytes, found.warnings)
@@ -85,7 +93,8 @@ class Corpus:
 
     def reading(self, options: ReadOptions, data: DataSettings) -> ReadOptions:
         """Adds to a task's `options` the choices of what to read, and the cache of extracted texts."""
-        return replace(options, selection=self.selection, extractor=Extractor(open_cache(data)))
+        extractor = Extractor(open_cache(data))
+        return replace(options, selection=self.selection, extractor=extractor, places=self.places)
 
     def _with_selection(self, setting: str, data: DataSettings) -> Self:
         drop, warnings = DropList.open(data.drop) if data.drop and setting == "data.train" else None, []
@@ -146,9 +155,13 @@ class Corpus:
         options = ReadOptions(split=data.split, encoding=data.encoding)
         files = whole_files(self.root, self.plan.files, options, on_progress)
         if not any(file.size for file in files):
-            cause = f"data.train: every file in {self.place} is still being written"
-            raise LmstreamError(cause, "start again when one is complete")
-        return replace(self, plan=new_plan(files))
+            cause = "every file is still being written" if self.plan.size else "it has no file to read"
+            raise NoTextYetError(
+                f"data.train: there is no text in {self.place} yet: {cause}",
+                *describe_left_out(self.left_out),
+                "start again when it has a whole file",
+            )
+        return replace(self, plan=new_plan(files), places=first_places(self.root, files, on_progress))
 
     def warnings(self) -> list[str]:
         found = list(self.file_warnings)
@@ -242,7 +255,7 @@ class Corpora:
 
 
 def _find_train(data: DataSettings, on_progress: ProgressCallback) -> list[Corpus]:
-    corpora = Corpus.find_all("data.train", data.train, on_progress, data=data)
+    corpora = Corpus.find_all("data.train", data.train, on_progress, data=data, may_be_empty=data.follow)
     return [corpus.with_whole_files(data, on_progress) for corpus in corpora] if data.follow else corpora
 
 
@@ -291,6 +304,7 @@ def _plan_entry(corpus: Corpus) -> dict[str, Any]:
     optional = {
         "commits": corpus.commits,
         "drop": _drop_digest(corpus),
+        "fingerprints": {name: each.fingerprint for name, each in corpus.places.items() if each.fingerprint},
         # A pointer that `git lfs pull` has replaced is a change to the corpus, not to the rules.
         "left_out": [name for why, names in corpus.left_out.items() if why != POINTER for name in names],
     }
@@ -325,7 +339,7 @@ def _reopen(
     commits = {name: commit for each in stored for name, commit in each.get("commits", {}).items()}
     sources, follow = (data.train, data.follow) if setting == "data.train" else (data.eval, False)
     has_new_rules = journal is None or journal.rules != reading_rules()
-    found = Corpus.find_all(setting, sources, on_progress, commits, data)
+    found = Corpus.find_all(setting, sources, on_progress, commits, data, may_be_empty=follow and not moved)
     replan = "go on over the corpus as it is now with `lmstream resume --replan`, or "
     remedy = replan + _NEW_RUN if setting == "data.train" else _NEW_RUN
     if [each["weight"] for each in stored] != [corpus.source.weight for corpus in found]:
@@ -333,27 +347,36 @@ def _reopen(
     reopened, is_recut = [], False
     for index, (planned, corpus) in enumerate(zip(stored, found, strict=True)):
         entries = journal.file_changes(document["number"], index) if journal else []
-        known = KnownFiles.of(planned["files"], map(Changes.parse, entries))
         files, edits = corpus.plan.files, list[str]()
         differences: list[str] = []
-        if entries or planned["files"] != [[file.name, file.size] for file in files]:
+        may_differ = entries or planned["files"] != [[file.name, file.size] for file in files]
+        # Most corpora need no record of each file, which would take seconds for a million of them.
+        known = KnownFiles.of(
+            _planned_places(planned) if follow or may_differ else {}, map(Changes.parse, entries)
+        )
+        if may_differ:
             if has_new_rules:
                 relisted = _relisted(corpus, planned, known, moved)
                 # A following run takes in new files by itself, once they are whole.
                 corpus = replace(corpus, relisted=relisted._replace(added=()) if follow else relisted)
                 known.apply(corpus.relisted)
-            differences = describe_differences(
-                known.present(), [file for file in files if file.name not in known.gone]
-            )
+            listed = [file for file in files if file.name in known.by_path or file.name not in known.gone]
+            differences = describe_differences(known.present(), listed)
             files = _as_planned(files, planned)
         if follow or any(entry.get("kind") == "files" for entry in entries):
-            corpus = replace(corpus, has_changed=bool(differences or known.gone))
+            has_changed = bool(differences or known.gone) or _has_other_versions(corpus, known)
+            corpus = replace(corpus, has_changed=has_changed, places=known.places)
             files = [CorpusFile(file.name, file.size, file.version, followed=True) for file in files]
             # A moved corpus must have some file of the old one.
             names = (file.name for file in corpus.plan.files)
-            if follow and not ((moved or sampling) and known.sizes.keys().isdisjoint(names)):
+            if follow and not ((moved or sampling) and known.by_path.keys().isdisjoint(names)):
                 differences = []
-            differences = differences or _rewritten(corpus, files, planned.get("digests", {}), known)
+            # A following run takes in a replaced file by itself, if it can tell that file by its fingerprint.
+            replaceable = planned.get("fingerprints", {}) if follow and not (moved or sampling) else {}
+            digests = {
+                name: each for name, each in planned.get("digests", {}).items() if name not in replaceable
+            }
+            differences = differences or _rewritten(corpus, files, digests, known)
         elif not differences:
             differences, edits = _compare_content(corpus, files, planned, known.gone, moved or sampling)
         if planned.get("drop") != _drop_digest(corpus):
@@ -376,6 +399,20 @@ def _reopen(
     return reopened
 
 
+def _planned_places(planned: dict[str, Any]) -> dict[str, FilePlace]:
+    versions = chain(planned.get("file_versions", ()), repeat(""))
+    fingerprints = planned.get("fingerprints", {})
+    return {
+        name: FilePlace(name, size, version, fingerprints.get(name, ""))
+        for (name, size), version in zip(planned["files"], versions, strict=False)
+    }
+
+
+def _has_other_versions(corpus: Corpus, known: KnownFiles) -> bool:
+    versions = {path: known.places[name].version for path, name in known.by_path.items()}
+    return any(file.version != versions.get(file.name) for file in corpus.plan.files)
+
+
 def _as_planned(listed: Sequence[CorpusFile], planned: dict[str, Any]) -> list[CorpusFile]:
     """The files of the plan, each with its version and commit if it is still listed."""
     found = {file.name: (file.version, file.pinned) for file in listed}
@@ -395,10 +432,14 @@ def _relisted(corpus: Corpus, planned: dict[str, Any], known: KnownFiles, moved:
         return file.name in left_out and (is_remote(path) or os.path.getsize(path) == file.size)
 
     unlisted = [file for file in known.present() if file.name not in listed]
-    new = [file for file in corpus.plan.files if file.name not in known.sizes]
+    new = [
+        file for file in corpus.plan.files if file.name not in known.places and file.name not in known.by_path
+    ]
     return Changes(
         added=[file for file in new if is_pinned or was_left_out(file.name)],
-        gone={file.name: NO_LONGER_READ for file in unlisted if is_pinned or is_still_there(file)},
+        gone={
+            known.by_path[file.name]: NO_LONGER_READ for file in unlisted if is_pinned or is_still_there(file)
+        },
     )
 
 
@@ -413,11 +454,11 @@ def _rewritten(
 ) -> list[str]:
     """Checks the stored digests of a followed corpus, for those files that the run would go on reading."""
     sizes = {file.name: file.size for file in corpus.plan.files}
-    checked = (file for file in planned if file.name in digests and file.name not in known.gone)
+    checked = (file for file in planned if file.name in digests and known.by_path.get(file.name) == file.name)
     return [
         f"{phrases.one_line(file.name)} has other content than it had"
         for file in checked
-        if not loss_of(file.name, known.sizes[file.name], sizes.get(file.name))
+        if not loss_of(file.name, known.places[file.name].size, sizes.get(file.name))
         and digest_of(corpus.root, [file]) != digests[file.name]
     ]
 

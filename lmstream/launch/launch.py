@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
@@ -17,7 +18,7 @@ from lmstream.config.load import to_yaml
 from lmstream.config.schema import TrainSettings
 from lmstream.config.values import duration_seconds
 from lmstream.corpus.storage import locate
-from lmstream.data.corpora import Corpora
+from lmstream.data.corpora import Corpora, NoTextYetError
 from lmstream.distributed.context import DistContext
 from lmstream.distributed.launcher import exit_with_parent
 from lmstream.distributed.process_group import ProcessGroup
@@ -44,6 +45,7 @@ from lmstream.secrets import SecretsFile
 from lmstream.training.context import RunContext
 
 _NO_FLOCK = "has no flock, so a second start is refused only while this process shows signs of life"
+_LOOK_SECONDS = 2.0
 
 
 def launch(
@@ -188,7 +190,7 @@ class _RunOpener:
     def _context(self, journal: Journal, resolved: ResolvedRequest, live: LiveRun) -> RunContext:
         run = self.request.run
         live.reporter.set_state("starting", "listing the corpus")
-        corpora = _corpora_for(run, journal, resolved, live.reporter.progress)
+        corpora = _once_there_is_text(partial(_corpora_for, run, journal, resolved), live)
         if self.dist.is_main:
             _close_if_corpus_is_private(run, corpora, live.reporter)
         store = CheckpointStore(run.checkpoints)
@@ -211,6 +213,26 @@ def _warn_about_file_system(run: RunDirectory, has_flock: bool, reporter: Status
     for limit in limits:
         reporter.warn(text := f"the file system of {run.path} {limit}")
         reporter.set_warning(text, None)  # otherwise it would be repeated at the end of the run
+
+
+def _once_there_is_text(find: Callable[[ProgressCallback], Corpora], live: LiveRun) -> Corpora:
+    """A following run that has nothing to begin with waits for it."""
+    reporter, said = live.reporter, None
+    while True:
+        try:
+            corpora = find(reporter.progress)
+        except NoTextYetError as error:
+            if said != (cause := str(error).rpartition("\n")[0]):
+                said = cause
+                reporter.info(f"{cause}\n  waiting for text")
+                reporter.set_state("waiting", "for text")
+            live.signals.check()
+            reporter.keep_alive()
+            time.sleep(_LOOK_SECONDS)
+        else:
+            if said:
+                reporter.set_state("starting", "listing the corpus")
+            return corpora
 
 
 @gc_paused()  # a million files make many objects, and no garbage

@@ -1,16 +1,19 @@
 """Estimates the memory, disk and time that a run will need."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from lmstream.checkpoint.contents import checkpoint_bytes
 from lmstream.checkpoint.store import Retention
 from lmstream.config.schema import Config, resolved_int
 from lmstream.data.cache import open_cache
 from lmstream.data.loader import DataLoader, Position
-from lmstream.data.shard import rows, tokens_in, typical_block
+from lmstream.data.shard import Arrays, rows, tokens_in, typical_block
+from lmstream.data.source import NoTextLeftError
 from lmstream.engine import sizing
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate
+from lmstream.errors import LmstreamError
 from lmstream.model.weights import stored_itemsize
 from lmstream.progress import ProgressCallback
 from lmstream.training import schedule
@@ -48,11 +51,30 @@ class Workload:
     def __init__(self, config: Config, engine: Engine, loader: DataLoader, position: Position) -> None:
         self._engine, self._batch_size = engine, resolved_int(config.train.batch_size)
         self._epoch_blocks = loader.blocks_per_epoch(position)
-        self._sample = engine.task.augment(loader.batch_at(position, _SAMPLED_BLOCKS).arrays)
-        self._longest = engine.task.worst_case_blocks(rows(self._sample, 0, 1))
+        try:
+            self._blocks: Arrays | None = engine.task.augment(
+                loader.batch_at(position, _SAMPLED_BLOCKS).arrays
+            )
+        except NoTextLeftError:
+            if not config.data.follow:
+                raise
+            self._blocks = None  # the run will wait for text
         self._planned_steps = schedule.expected_steps(config, self._epoch_blocks, engine.task.block_size)
         # Choices that depend on the run's length take an endless run to be one epoch long.
         self.steps = self._planned_steps or -(-self._epoch_blocks // self._batch_size)
+
+    @property
+    def _sample(self) -> Arrays:
+        if self._blocks is None:
+            raise LmstreamError(
+                "the run must measure a block's memory again, and data.train has no text left",
+                "start again when a file has arrived, or set train.micro_batch",
+            )
+        return self._blocks
+
+    @cached_property
+    def _longest(self) -> Arrays:
+        return self._engine.task.worst_case_blocks(rows(self._sample, 0, 1))
 
     def measure_block(self, on_progress: ProgressCallback) -> int | None:
         """The memory that the longest block adds to a step, as rank 0 finds it. It takes a forward pass."""
@@ -65,6 +87,8 @@ class Workload:
 
     @property
     def tokens_per_block(self) -> float:
+        if self._blocks is None:
+            return self._engine.task.block_size
         return tokens_in(self._sample) / len(self._sample["tokens"])
 
     def estimate(self, config: Config, block_bytes: int | None) -> RunEstimate:
@@ -77,7 +101,7 @@ class Workload:
         copies = 2 if config.lora.rank else 1  # the finished model, and LoRA's base
         models = copies * (memory.weights + memory.carried) * stored_itemsize(engine.task.spec.config)
         blocks_read = min(self._epoch_blocks, (self.steps + 1) * self._batch_size)
-        stored_block = sum(array.nbytes for array in self._longest.values())
+        stored_block = sum(array.nbytes for array in self._longest.values()) if self._blocks else 0
         return RunEstimate(
             steps=self._planned_steps,
             save_seconds=_SAVE_OVERHEAD_SECONDS + checkpoint / _SAVE_BYTES_A_SECOND,

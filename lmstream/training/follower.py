@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 
 from lmstream import phrases
 from lmstream.config.schema import Config, resolved_int
@@ -15,6 +16,7 @@ from lmstream.corpus.storage import FileLostError, is_remote
 from lmstream.corpus.watcher import Changes, FileWatcher, KnownFiles
 from lmstream.data.corpora import Corpus
 from lmstream.data.loader import Batch, DataLoader, Position
+from lmstream.data.source import NoTextLeftError
 from lmstream.distributed.context import DistContext
 from lmstream.errors import LmstreamError, StopRequested
 from lmstream.run.journal import Entry, Journal
@@ -27,14 +29,18 @@ _REST_FACTOR = 200  # after a listing, rest this many times as long as it took: 
 _FAILURES_TO_WARN = 3  # a listing also fails if a file is renamed while it runs
 _PAUSE_SECONDS = 0.1
 _BYTES_A_TOKEN = 4
+_NAMES_SHOWN = 5
 
 
 def must_wait(position: Position, loader: DataLoader, config: Config, journal: Journal) -> bool:
     """Whether a following run has used all its text, as many times as train.epochs asks."""
     if not config.data.follow or journal.cooldown_after(math.inf):  # once told to finish, it never waits
         return False
-    passes = 1 if config.train.epochs == "inf" else math.ceil(config.train.epochs)
-    return loader.passes_done(position) >= passes
+    return loader.passes_done(position) >= _passes(config)
+
+
+def _passes(config: Config) -> int:
+    return 1 if config.train.epochs == "inf" else math.ceil(config.train.epochs)
 
 
 def rest_after_listing(seconds: float, remote: bool) -> float:
@@ -61,6 +67,8 @@ class CorpusFollower:
         watches = self._follows and self.dist.is_main
         self._watchers = [self._watcher(*each) for each in enumerate(self.corpora)] if watches else []
         self._reporter.update(pending_files=0)
+        self._has_no_text = False  # no block is left in a whole pass, until the files change
+        self.has_lost_text = self._follows  # perhaps, since a cool-down's length was last checked
 
     def catch_up(self) -> None:
         """Takes in what has changed while the run was stopped. Call it before the first batch is read."""
@@ -87,24 +95,58 @@ class CorpusFollower:
     def next_batch(self) -> Batch | None:
         """Returns None if the run must wait for more text."""
         state = self.state
+        failed = None
         with self._reporter.timing("data"):
             while True:
                 batch, lost = None, None
                 try:
-                    if not must_wait(state.next_position, self.loader, state.config, state.journal):
+                    if not (
+                        self._has_no_text
+                        or must_wait(state.next_position, self.loader, state.config, state.journal)
+                    ):
                         batch = self.loader.batch_at(
                             state.next_position, resolved_int(state.settings.batch_size)
                         )
                 except FileLostError as error:
                     lost = [error.root, error.name, error.how]
+                except NoTextLeftError:
+                    if not self._follows:
+                        raise
+                    self._has_no_text = self.has_lost_text = True
                 if self._follows:  # another process may have read the file just before it was lost
                     lost = next(filter(None, self.dist.all_gather(lost, "lost files")), None)
                 if not lost:
                     break
-                self._drop(*lost)
+                if lost == failed:
+                    self._drop(*lost)
+                self._look_after_failure()
+                failed = lost
         if batch and self._reporter.status.state == "waiting":
             self._reporter.set_state("training")
         return batch
+
+    def steps_of_text(self) -> int | None:
+        """The most steps that a cool-down may take, or None for any number. Only rank 0 knows.
+
+        It may use the text that is still to come, and at least one more pass over the files that are there.
+        Many passes over the few files that are left in an inbox would ruin the model.
+        """
+        if self._has_no_text:
+            return 0
+        if len(self._watchers) != 1:  # a mix repeats its sources anyway
+            return None
+        state, known = self.state, self._watchers[0].known
+        source, position = self.loader.source_at(0, state.next_position)
+        with self._looking:
+            present = sum(file.size for file in known.present())
+        blocks_a_byte = source.counts.blocks / max(1, source.counts.stored_bytes)
+        if not blocks_a_byte:
+            return None
+        epoch = state.progress.epoch - state.position.epochs_before
+        unread = min(present, max(0.0, position.epoch + 1 - epoch) * source.builder.plan.size)
+        passes = max(1, _passes(state.config) - position.epoch - 1)
+        corpus_blocks = resolved_int(state.settings.batch_size) * (1 - state.config.data.replay)
+        return math.ceil((unread + passes * present) * blocks_a_byte / corpus_blocks)
 
     def pause(self) -> None:
         """Waits a moment for new text. That counts as progress, so that it is no stall."""
@@ -120,8 +162,7 @@ class CorpusFollower:
 
     def _watcher(self, index: int, corpus: Corpus) -> FileWatcher:
         entries = self.state.journal.file_changes(self.loader.plan, index)
-        planned = ((file.name, file.size) for file in corpus.plan.files)
-        known = KnownFiles.of(planned, map(Changes.parse, entries))
+        known = KnownFiles.of(corpus.places, map(Changes.parse, entries))
         options = self.task.read_options(self.config.data)
         least_bytes = 0 if options.parser else _BYTES_A_TOKEN * self.task.block_size
         return FileWatcher(corpus.root, known, options, least_bytes, self._check_not_ended)
@@ -153,7 +194,12 @@ class CorpusFollower:
             started, entries = clock(), corpus.source.locations
             with self._looking:  # so that an older listing never follows a newer one
                 listing = list_corpus(
-                    "data.train", entries, self._check_not_ended, exclude=self.config.data.exclude
+                    "data.train",
+                    entries,
+                    self._check_not_ended,
+                    None,
+                    self.config.data.exclude,
+                    may_be_empty=True,
                 )
                 if listing.root != corpus.root:  # the folder that a glob starts from is gone
                     raise LmstreamError(f"{corpus.root} is gone")
@@ -175,13 +221,19 @@ class CorpusFollower:
             if corpus.root == root and any(file.name == name for file in source.builder.plan.files):
                 changes = Changes(gone={name: how})
                 for watcher in self._watchers[index : index + 1]:
-                    watcher.known.apply(changes)
+                    with self._looking:
+                        watcher.known.apply(changes)
                 self._journal({"source": index, **changes.stored()})
-        self.dist.run_on_main(self._look_once)  # a folder of files may have gone, not just this one
+
+    def _look_after_failure(self) -> None:
+        """A file that could not be read may only have moved. Or a whole folder of files may have gone."""
+        self.dist.run_on_main(self._look_once)
         self._journal_found()
+        for source, _ in self.loader.sources_at(self.state.next_position):
+            source.builder.leave_out(source.builder.gone)  # which forgets the reads that failed
 
     def _look_once(self) -> None:
-        with suppress(LmstreamError):
+        with suppress(LmstreamError, OSError):
             self._look()
 
     def _journal_found(self) -> None:
@@ -194,8 +246,16 @@ class CorpusFollower:
         at = source.next_boundary(position)
         state.journal.add("files", state.step, plan=self.loader.plan, at=list(at), **found)
         source.apply(changes, at, position)
+        for name, place in changes.places.items():
+            if name in corpus.places and corpus.places[name].path != place.path:
+                moved = f"{corpus.places[name].path} is now {place.path}; its text is not taken again"
+                self._reporter.log_to_file(phrases.one_line(moved))
+        corpus.places.update(changes.all_places())
+        self._has_no_text = False
+        self.has_lost_text |= bool(changes.gone)
         if changes.added:
-            names = phrases.one_line(phrases.listing([file.name for file in changes.added], 3))
+            paths = [corpus.places[file.name].path for file in changes.added]
+            names = phrases.one_line(phrases.listing(paths, 3))
             size = phrases.size(sum(file.size - file.head for file in changes.added))
             self._reporter.info(f"after step {state.step:,}, {size} of new text joins the epoch: {names}")
         for name, how in changes.gone.items():
@@ -205,7 +265,9 @@ class CorpusFollower:
             self._warn_of_lost(corpus, self._watchers[found["source"]].known)
 
     def _warn_of_lost(self, corpus: Corpus, known: KnownFiles) -> None:
-        gone = [f"{name} {how}" for name, how in reversed(known.gone.items()) if how != NO_LONGER_READ]
-        lost = phrases.one_line(phrases.listing(gone))
-        warning = f"the run goes on without {phrases.count(len(gone), 'file')} of {corpus.place}: {lost}"
+        latest, number = list(islice(reversed(known.gone.items()), _NAMES_SHOWN)), len(known.gone)
+        lost = ", ".join(f"{known.places[name].path} {how}" for name, how in latest if how != NO_LONGER_READ)
+        files = phrases.count(number, "file")
+        more = f", and {number - len(latest):,} more" if number > len(latest) else ""
+        warning = f"the run goes on without {files} of {corpus.place}: {phrases.one_line(lost)}{more}"
         self._reporter.set_warning(f"lost from {corpus.place}", warning if lost else None)

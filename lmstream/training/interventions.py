@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,6 +18,7 @@ from lmstream.run.journal import Entry
 from lmstream.run.live import LiveRun
 from lmstream.training import schedule
 from lmstream.training.cadence import seconds_per_step
+from lmstream.training.follower import CorpusFollower
 from lmstream.training.metrics import MetricsProcessor
 from lmstream.training.state import TrainState
 
@@ -44,13 +45,19 @@ class Interventions:
 
     def __post_init__(self) -> None:
         signals, self._has_looked = self.live.signals, False
+        self._steps_of_text: Callable[[], int | None] = lambda: None
         self._has_requests = self.dist.vote("requests", lambda: signals.has_requests)
 
-    def take_requests(self) -> None:
+    def take_requests(self, follower: CorpusFollower) -> None:
         """Carries out the requests that wait in the run's folder."""
+        self._steps_of_text = follower.steps_of_text
         if self._has_requests() or not self._has_looked or self.state.finished:
             self._has_looked = True
             while entry := self.dist.run_on_main(self._next_entry):
+                self._journal(entry)
+        if follower.has_lost_text and self.state.cooldown and not self.state.finished:
+            follower.has_lost_text = False
+            if entry := self.dist.run_on_main(self._shorter_cooldown):
                 self._journal(entry)
 
     def check_patience(self, losses: Mapping[int, float]) -> None:
@@ -120,7 +127,20 @@ class Interventions:
             return None
         return self._cooldown(self._usual_steps(), f"{phrases.count(number, 'evaluation')} without a gain")
 
+    def _shorter_cooldown(self) -> Entry | None:
+        """Files were lost in a cool-down. A run that is behind its journal follows that instead."""
+        state, cooldown = self.state, self.state.cooldown
+        if not cooldown or state.journal.entries[-1]["step"] > state.step:
+            return None
+        left = cooldown.step + cooldown.steps - state.step
+        entry = self._cooldown(left, "files are lost")
+        # The steps of text are an estimate, whose small errors must not make a restart change the run.
+        return entry if 2 * entry["steps"] < left else None
+
     def _cooldown(self, steps: int, reason: str) -> Entry:
+        if (most := self._steps_of_text()) is not None and most < steps:
+            reason += f"; not {steps:,}, which would repeat the text that is left too often"
+            steps = most
         state, peak = self.state, resolved_float(self.state.settings.lr)
         # The schedule has no rate past the end of the run, so there the last step's rate stands in.
         rate = state.last.lr if state.finished and state.last else state.learning_rate

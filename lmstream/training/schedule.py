@@ -61,7 +61,7 @@ def learning_rate(done: Progress, warmup_end: Progress, config: Config, finish: 
     lr = resolved_float(settings.lr)
     if finish:
         peak = lr * finish.lr_share
-        decay = _DECAYS["wsd"]((done.step - finish.step) / finish.steps)
+        decay = _DECAYS["wsd"]((done.step - finish.step) / max(1, finish.steps))
         return peak * decay + min(peak, settings.min_lr) * (1 - decay)
     if done.step < warmup:
         return lr * ((done.step + 1) / warmup)

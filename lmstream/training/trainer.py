@@ -111,8 +111,8 @@ class Trainer:
 
     def _apply_interventions(self) -> None:
         """Takes in requests and new files, and passes on the settings that `lmstream set` may change."""
-        self.interventions.take_requests()
         self.follower.take_changes()
+        self.interventions.take_requests(self.follower)
         config = self.state.config
         self.cadences.configure(config)
         self.checkpointer.retention = Retention.of(config.checkpoint)

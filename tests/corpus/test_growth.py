@@ -1,8 +1,10 @@
 """What a following run takes from files that are being written."""
 
 import gzip
+import json
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,8 +14,9 @@ from hypothesis import strategies as st
 from lmstream.corpus.listing import list_corpus
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import ReadOptions, Text
-from lmstream.corpus.watcher import FileWatcher, KnownFiles
+from lmstream.corpus.records import FilePlace, ReadOptions, Text
+from lmstream.corpus.storage import FileLostError
+from lmstream.corpus.watcher import Changes, FileWatcher, KnownFiles
 from lmstream.progress import no_progress
 from tests.kit import read_all
 from tools import samples, tiny
@@ -43,7 +46,12 @@ class Folder:
 
     def __init__(self, path, **reading):
         self.path, self.now, self.parts, self.options = Path(path), 1e9, [], ReadOptions(**reading)
-        self.watcher = FileWatcher(str(path), KnownFiles({}), self.options, 0, no_progress)
+        self.journal = []
+        self.restart()
+
+    def restart(self):
+        known = KnownFiles.of({}, (Changes.parse(json.loads(entry)) for entry in self.journal))
+        self.watcher = FileWatcher(str(self.path), known, self.options, 0, no_progress)
 
     def write(self, name, content):
         (self.path / name).write_bytes(content)
@@ -51,13 +59,17 @@ class Folder:
 
     def look(self, after):
         self.now += after
-        changes = self.watcher.look(list_corpus("data.train", str(self.path)).files, self.now)
+        listing = list_corpus("data.train", str(self.path), may_be_empty=True)
+        changes = self.watcher.look(listing.files, self.now)
+        self.journal.append(json.dumps(changes.stored()))
         self.parts += changes.added
         return changes
 
     def texts(self, piece_bytes=1 << 20):
-        plan = Plan(self.parts, piece_bytes)
-        reader = PieceReader(str(self.path), self.options, piece_bytes, no_progress)
+        known = self.watcher.known
+        plan = Plan([part for part in self.parts if part.name not in known.gone], piece_bytes)
+        options = replace(self.options, places=known.places)
+        reader = PieceReader(str(self.path), options, piece_bytes, no_progress)
         records = [record for piece in range(len(plan)) for record in reader.records(plan.piece(piece))]
         # A table that has only its title so far is counted as a bad file. None of its rows is lost by that.
         return [each.content for each in records if isinstance(each, Text) or each.size > len(TITLE) + 30]
@@ -99,14 +111,123 @@ def test_lost_files_are_named_with_the_cause_and_may_come_back(tmp_path):
     folder.write("a.csv", GROWING["a.csv"][:50])
     folder.write("a.parquet", samples.parquet(TEXTS * 2))
     lost = {"a.jsonl": "has vanished", "a.csv": "has shrunk", "a.parquet": "has been rewritten"}
-    assert folder.look(10) == ([], lost, [])
+    assert folder.look(1)[:3] == ([], lost, [])
     folder.write("a.jsonl", GROWING["a.jsonl"])
-    assert folder.look(1000) == ([], {}, ["a.jsonl"])
+    assert folder.look(1)[:3] == ([], {}, ["a.jsonl"])
+    folder.look(1000)
     assert folder.watcher.stuck(folder.now) == ["cut.jsonl.gz"]
-    (tmp_path / "a.jsonl").unlink()
-    folder.look(1)
-    folder.write("a.jsonl", GROWING["a.jsonl"] * 2)
-    assert "needs a new name" in folder.look(10).gone["a.jsonl"]
+
+
+@pytest.mark.parametrize("split", ["file", "paragraph", "line"])
+@pytest.mark.parametrize(
+    ("encoding", "named"), [("utf-8", None), ("utf-16", None), ("gbk", "gbk"), ("shift_jis", "shift_jis")]
+)
+def test_a_copy_that_pauses_inside_a_character_waits(tmp_path, split, encoding, named):
+    folder, content = (
+        Folder(tmp_path, split=split, encoding=named),
+        "一行\n\n日本 人\n\n中山".encode(encoding),
+    )
+    folder.write("a.txt", content[:-1])
+    for pause in (0, 8, 1000):
+        folder.look(pause)
+    assert folder.watcher.stuck(folder.now) == ["a.txt"]
+    folder.write("a.txt", content)
+    folder.look(0), folder.look(1000)
+    assert folder.texts() == [text.content for text in read_all(tmp_path, split=split, encoding=named)]
+
+
+def test_a_page_waits_for_its_end(tmp_path):
+    folder, page = Folder(tmp_path), b"<html><body><p>one</p><p>two</p></body></html>\n"
+    folder.write("a.html", page[:22])
+    assert not folder.look(8).added
+    folder.write("a.html", page)
+    folder.look(0)
+    assert [file.size for file in folder.look(8).added] == [len(page)]
+
+
+def record(number):
+    return f"record {number}: {tiny.prose(150, number)}"
+
+
+ROTATIONS = ["append", "rename", "copytruncate", "compress", "rsync", "replace", "slow cp", "look", "restart"]
+
+
+@settings(max_examples=40)
+@given(st.lists(st.sampled_from(ROTATIONS), max_size=12))
+def test_a_log_that_is_rotated_or_replaced_in_any_way_gives_each_text_once(actions):
+    with tempfile.TemporaryDirectory() as path:
+        folder, log = Folder(path), Path(path, "log.jsonl")
+        written, deleted = [], []
+
+        def more(number):
+            written.extend(map(record, range(len(written), len(written) + number)))
+            return samples.json_lines(written[-number:]).encode()
+
+        def rotate():
+            for old in sorted(
+                folder.path.glob("log.jsonl.*"), key=lambda each: -int(each.name.split(".")[2])
+            ):
+                _, _, number, *ending = old.name.split(".")
+                old.rename(log.with_name(".".join([log.name, str(int(number) + 1), *ending])))
+
+        folder.write(log.name, more(6))
+        folder.look(6)
+        for action in [*actions, "look"]:
+            content = log.read_bytes()
+            if action in ("append", "rsync"):
+                folder.write(".part" if action == "rsync" else log.name, content + more(2))
+                if action == "rsync":
+                    os.replace(folder.path / ".part", log)
+            elif action == "slow cp":
+                folder.look(0), folder.look(6)
+                folder.write(log.name, content[:4100])
+                folder.look(0), folder.look(8)
+                folder.write(log.name, content + more(1))
+            elif action == "replace":
+                deleted += [json.loads(line)["text"] for line in content.splitlines()]
+                folder.write(log.name, more(len(content.splitlines()) + 1))
+            elif action == "restart":
+                folder.restart()
+            elif action == "look":
+                folder.look(0), folder.look(6)
+            else:
+                rotate()
+                if action == "rename":
+                    log.rename(folder.path / "log.jsonl.1")
+                elif action == "compress":
+                    folder.write("log.jsonl.1.gz", gzip.compress(content))
+                else:
+                    folder.write("log.jsonl.1", content)
+                folder.write(log.name, more(6))
+            folder.now += 0.1
+        assert sorted(folder.texts()) == sorted(set(written) - set(deleted))
+        assert len(folder.watcher.known.gone) <= actions.count("replace")
+
+
+def test_a_file_of_the_same_size_under_the_same_name_is_new_and_never_read_as_the_old_one(tmp_path):
+    folder = Folder(tmp_path)
+    folder.write("a.txt", b"the first text")
+    folder.look(6)
+    folder.write("a.txt", b"another  text!")
+    with pytest.raises(FileLostError):
+        folder.texts()
+    assert folder.look(6).gone == {"a.txt": "has been rewritten"}
+    assert folder.texts() == ["another  text!"]
+
+
+def test_an_arrival_reads_no_more_after_many_others_have_come_and_gone(tmp_path, monkeypatch):
+    folder, reads, pread = Folder(tmp_path), [], os.pread
+
+    def counting(*arguments):
+        reads[-1] += 1
+        return pread(*arguments)
+
+    monkeypatch.setattr(os, "pread", counting)
+    for number in range(200):
+        reads.append(0)
+        folder.write("next.jsonl", samples.json_lines([f"{'the same beginning ' * 5}{number:04d}"]).encode())
+        assert len(folder.look(6).added) == 1
+    assert reads[-1] == reads[2]
 
 
 def test_a_stray_quote_holds_back_no_row(tmp_path):
@@ -118,7 +239,7 @@ def test_a_stray_quote_holds_back_no_row(tmp_path):
 
 def test_a_file_that_is_empty_at_the_start_joins_when_it_is_written(tmp_path):
     folder = Folder(tmp_path)
-    folder.watcher.known.sizes["a.json"] = 0
+    folder.watcher.known = KnownFiles({"a.json": FilePlace("a.json", 0)})
     folder.write("a.json", GROWING["a.json"])
     folder.look(6)
     assert folder.texts() == TEXTS

@@ -65,7 +65,7 @@ def test_predict_reads_a_file_as_the_run_read_its_own(bench, task_settings):
 
 
 def test_a_warning_about_a_file_adds_no_row_to_its_predictions(bench, chat_model):
-    record = {"messages": [{"role": "user", "content": "Её"}]}
+    record = {"messages": [{"role": "user", "content": "Её Её Её Её"}]}
     bench.write("ask.jsonl", json.dumps(record, ensure_ascii=False).encode("cp1251"))
     outcome = bench.cli("predict", chat_model, "ask.jsonl", "data.encoding=cp1251", "--tokens", 1)
     assert (outcome.code, len(outcome.out.splitlines()), "valid UTF-8" in outcome.err) == (0, 1, True)
@@ -177,3 +177,13 @@ def test_the_start_of_a_run_says_when_a_tenth_of_the_text_is_lost(bench):
     bench.write("tail.txt", "~" * 199)
     [warning] = prepared(bench, "data.train=tail.txt", "data.block_size=128")["warnings"]
     assert "36% of the tokens are left over" in warning
+
+
+def test_a_sphinx_site_is_read_without_the_data_of_its_scripts(bench):
+    bench.write("corpus/_static/glossary.json", json.dumps({"term": {"body": tiny.prose(2000)}}))
+    refused = bench.cli("prepare", *bench.settings())
+    refused.refused("_static/glossary.json")
+    assert "1 text kept, 1 rejected" in refused.out + refused.err
+    bench.write("corpus/searchindex.js", "Search.setIndex({})")
+    report = prepared(bench)
+    assert report["left_out_names"]["data for a web site's scripts"] == ["_static/glossary.json"]

@@ -105,17 +105,18 @@ def test_text_with_no_line_break_or_no_space_is_cut_into_bounded_parts(alphabet,
 def test_every_encoding_gives_the_same_text_or_names_the_setting(name, encoding):
     verse = VERSE.replace("«", "").replace("»", "")
     content = (verse if name == "a.txt" else samples.TEXT_FORMATS[name]([verse])).encode(encoding)
-    if encoding.startswith("utf"):
+    if encoding in ("utf-8-sig", "utf-16", "utf-32"):
         assert contents(name, content) == contents(name, content, encoding=encoding) == [verse]
     else:
         [bad] = read(name, content)
         assert name in bad.problem and "data.encoding" in bad.problem
+        assert ("UTF-16 without a byte-order mark" in bad.problem) == encoding.startswith("utf-16")
         assert contents(name, content, encoding=encoding) == [verse]
 
 
 def test_the_error_for_a_code_page_gives_an_example_and_no_guess():
     [bad] = read("a.txt", (VERSE * 100).encode("cp1251"))
-    assert bad.problem.endswith("not UTF-8; set data.encoding to its code page, such as cp1252 or cp1251")
+    assert bad.problem.endswith("set data.encoding to its encoding, such as cp1252, cp1251 or utf-16-le")
 
 
 def test_a_large_legacy_file_is_cut_between_words():

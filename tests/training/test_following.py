@@ -1,6 +1,9 @@
 """data.follow: files that arrive, grow and vanish during a run."""
 
+import json
+import os
 import shutil
+import subprocess
 from collections import Counter
 
 import pytest
@@ -167,6 +170,114 @@ def test_a_run_goes_on_without_a_file_that_vanished_before_it_was_read(bench):
     assert (resumed.code, stored_status(run)["step"]) == (0, 30)
     assert "a.txt has vanished" in resumed.err
     assert "a.txt" not in str(bench.cli("peek", run, "--step", 30, "--json").json)
+
+
+def logged(*numbers):
+    return samples.json_lines([tiny.prose(100, number) for number in numbers])
+
+
+def test_rotated_and_replaced_files_give_each_text_once(bench):
+    run, log = bench.run, bench.corpus / "log.jsonl"
+    deliver(log, logged(1, 2, 3))
+    process = bench.fork("train", *bench.settings(*FOLLOWING))
+
+    def has_read(texts):
+        bench.wait_for(lambda: is_waiting(run) and stored_status(run)["kept_texts"] >= texts, process)
+        assert (stored_status(run)["kept_texts"], stored_status(run)["rejected_texts"]) == (texts, 0)
+
+    has_read(4)
+    with log.open("a") as file:
+        file.write(logged(4))
+    os.utime(log, (1, 1))
+    subprocess.run(["mv", log, f"{log}.1"], check=True)
+    deliver(log, logged(5, 6, 7, 8, 9))
+    has_read(10)
+
+    process.kill()
+    process.wait()
+    subprocess.run(["gzip", f"{log}.1"], check=True)
+    deliver(bench.corpus / "a.txt", tiny.prose(3000)[::-1])
+    process = bench.fork("resume", run)
+    has_read(11)
+    # The next pass reads the rotated file where it is now.
+    assert bench.cli("set", run, "train.epochs=2").code == 0
+    bench.wait_for(lambda: is_waiting(run) and stored_status(run)["epoch"] == 2, process)
+    assert "1 file" in str(stored_status(run)["warnings"])
+    assert "a.txt has been rewritten" in str(stored_status(run)["warnings"])
+
+
+def test_a_log_that_is_rotated_before_it_is_read_is_read_under_its_new_name(bench):
+    deliver(bench.corpus / "log.jsonl", logged(*range(1, 21)))
+    settings = [*FOLLOWING, "train.epochs=9", "train.steps=30"]
+    steady = bench.train(*settings, f"run={bench.folder / 'steady'}", "train.schedule=constant")
+    run = bench.train(*settings, "train.steps=3", "train.schedule=constant")
+    (bench.corpus / "log.jsonl").rename(bench.corpus / "log.jsonl.1")
+    shutil.rmtree(bench.folder / "cache")
+    assert bench.cli("resume", run, "train.steps=30").code == 0
+    assert column(run, "batch") == column(steady, "batch")
+
+
+@pytest.mark.parametrize("pattern", ["", "/*.txt"])
+def test_a_run_waits_while_its_inbox_is_empty_at_the_start_and_at_a_restart(bench, pattern):
+    run, text = bench.run, (bench.corpus / "a.txt").read_text()
+    (bench.corpus / "a.txt").unlink()
+    settings = bench.settings(*FOLLOWING, f"data.train={bench.corpus}{pattern}", "train.epochs=2")
+    process = bench.fork("train", *settings)
+    bench.wait_for(lambda: stored_status(run).get("state") == "waiting", process)
+    deliver(bench.corpus / "a.txt", text)
+    bench.wait_for(lambda: is_waiting(run), process)
+    assert bench.cli("stop", run).code == process.wait() == 0
+
+    (bench.corpus / "a.txt").unlink()
+    shutil.rmtree(bench.folder / "cache")
+    process, tokens = bench.fork("resume", run, "train.epochs=3"), stored_status(run)["tokens"]
+    bench.wait_for(lambda: is_waiting(run), process)
+    deliver(bench.corpus / "b.txt", tiny.prose(1000, 1))
+    bench.wait_for(lambda: is_waiting(run, tokens), process)
+
+    (bench.corpus / "b.txt").unlink()
+    assert bench.cli("finish", run, "--wait").code == process.wait() == 0
+    assert (run / "model/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("emptied", ["before", "after"])
+def test_a_cool_down_does_not_repeat_the_last_small_file_of_an_inbox(bench, emptied):
+    run = bench.run
+    deliver(bench.corpus / "small.txt", tiny.prose(100, 1))
+    process = bench.fork("train", *bench.settings(*FOLLOWING, "train.cooldown=0.5"))
+    bench.wait_for(lambda: is_waiting(run), process)
+    assert bench.cli("stop", run).code == process.wait() == 0
+    step = stored_status(run)["step"]
+    assert step > 10
+    if emptied == "after":
+        cooldown = {"steps": step, "lr_share": 1.0, "reason": "lmstream finish"}
+        Journal(RunDirectory.at(run)).add("finish", step, settings={"train.steps": 2 * step}, **cooldown)
+    (bench.corpus / "a.txt").unlink()
+    finished = bench.cli("finish", run)
+    assert (finished.code, stored_status(run)["state"]) == (0, "finished")
+    assert 1 < stored_status(run)["epoch"] <= 3
+    assert "would repeat the text that is left" in finished.out + finished.err
+
+
+def test_what_lmstream_writes_into_the_corpus_s_folder_is_not_corpus(bench, chat_model):
+    here = f"data.train={bench.corpus}"
+    run = bench.train(*FOLLOWING, "train.steps=2", f"run={bench.corpus / 'runs/one'}", here)
+    assert bench.cli("export", run, "--to", bench.corpus / "out").code == 0
+    prompts = bench.write("prompts.jsonl", json.dumps({"messages": [{"role": "user", "content": "a"}]}))
+    assert (
+        bench.cli("predict", chat_model, prompts, "--tokens", 1, "--to", bench.corpus / "said.jsonl").code
+        == 0
+    )
+    bench.write("corpus/out/mine.txt", "a text of the user's own")
+    for entry in (bench.corpus, bench.corpus / "**/*"):
+        assert [file.name for file in list_corpus("data.train", str(entry)).files] == [
+            "a.txt",
+            "out/mine.txt",
+        ]
+    (bench.corpus / "out/mine.txt").unlink()
+    assert bench.cli("resume", run, "train.steps=3", "data.follow=false").code == 0
+    bench.write("corpus/said.jsonl", logged(1))
+    assert "said.jsonl" in [file.name for file in list_corpus("data.train", str(bench.corpus)).files]
 
 
 def test_following_can_be_turned_on_for_a_corpus_that_has_grown(bench):
