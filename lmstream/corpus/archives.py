@@ -5,41 +5,47 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
+from lmstream import phrases
 from lmstream.config.conditions import is_excluded
-from lmstream.corpus.decompress import CHUNK_BYTES, ChunkStream, ReadMeter
+from lmstream.corpus.decompress import CHUNK_BYTES, ChunkStream, ReadMeter, decompressed
 from lmstream.corpus.file_types import known_format
 from lmstream.corpus.records import BadFileError, BadText, ReadOptions, Reason, Record, Text, expands_too_much
-from lmstream.corpus.splits import find_extra_files
+from lmstream.corpus.splits import find_extra_files, may_be_other_split, splits_named_in
 from lmstream.corpus.storage import StoredFile
 from lmstream.corpus.streams import stream_records
 from lmstream.documents.kinds import EXTRACTORS
+from lmstream.progress import ProgressCallback
 
 _MEMBER_KINDS = ("plain", "jsonl", "json", "csv", "tsv", "warc", *EXTRACTORS)
 _SIDECAR_BYTES = 1 << 20
-_MAX_NAMES_CHECKED = 1000  # how many members' names are checked for splits
+_MAX_OUTSIDE_SPLITS = 1000  # a tar with so many members that name no split is listed no further
+_TAR_ERRORS = (tarfile.TarError, ValueError, RecursionError)
 _DECOMPRESSION_ERRORS = (zlib.error, lzma.LZMAError, OSError, EOFError)
 _ZIP_ERRORS = (zipfile.BadZipFile, *_DECOMPRESSION_ERRORS, RuntimeError, ValueError, OverflowError)
 
 
 def tar_records(
-    name: str, chunks: Iterator[bytes], options: ReadOptions, meter: ReadMeter
+    name: str, chunks: Iterator[bytes], names: Iterator[str], options: ReadOptions, meter: ReadMeter
 ) -> Iterator[Record]:
-    """Yields each member's records. A WebDataset sample's JSON is skipped if the sample has plain text."""
-    sample, has_text, sidecar, names = "", False, list[Record](), list[str]()
+    """Yields each member's records. A WebDataset sample's JSON is skipped if the sample has plain text.
+
+    `names` takes a second pass, so it is drawn on only once a member may be of another split.
+    """
+    sample, has_text, sidecar = "", False, list[Record]()
+    other_splits = cache(partial(_other_splits, names, options))
     try:
         with tarfile.open(fileobj=ChunkStream(chunks), mode="r|") as tar:
-            while member := tar.next():
-                tar.members.clear()  # type: ignore[attr-defined]  # or tarfile keeps every header
-                if not member.isreg() or _is_hidden(member.name):
-                    continue
+            for member in _visible_files(tar):
                 if member.issparse():
                     yield BadText(Reason.BINARY, member.size, f"{name}/{member.name}: it is a sparse file")
                     continue
-                if len(names) < _MAX_NAMES_CHECKED:
-                    names.append(member.name)
+                if may_be_other_split(member.name, options.setting) and member.name in other_splits():
+                    yield _in_another_split(name, member.name, member.size)
+                    continue
                 folder, _, base = member.name.rpartition("/")
                 if sample != (key := f"{folder}/{base.partition('.')[0]}"):
                     yield from () if has_text else sidecar
@@ -61,15 +67,42 @@ def tar_records(
                     has_text |= bool(fmt and (fmt.kind == "plain" or fmt.is_document))
                     yield from records
             yield from () if has_text else sidecar
-            yield from _split_warnings(name, names)
             # tarfile also stops silently at a truncated or bad header. A real end is blocks of zeros.
             rest = tar.fileobj.read(tarfile.BLOCKSIZE)
             if len(rest) < tarfile.BLOCKSIZE or any(rest):
                 raise tarfile.ReadError("it has no proper end")
-    except (tarfile.TarError, ValueError, RecursionError) as error:
+    except _TAR_ERRORS as error:
         raise BadFileError(Reason.DAMAGED, f"not a whole tar file ({error}); fetch it again") from None
     for _ in chunks:  # read to the end, where a compressed file has its checksum
         pass
+
+
+def tar_names(stored: StoredFile, compression: str | None, on_progress: ProgressCallback) -> Iterator[str]:
+    """Yields the members' names, up to any damage, which `tar_records` reports."""
+    meter = ReadMeter(CHUNK_BYTES)
+    activity = f"looking for splits in {phrases.one_line(stored.file.name)}"
+
+    def chunks() -> Iterator[bytes]:
+        for offset in range(0, stored.file.size, CHUNK_BYTES):
+            on_progress(activity, offset / stored.file.size)
+            meter.move_to(offset)
+            yield stored.read_at(offset, CHUNK_BYTES)
+
+    outside_splits = 0
+    stream = ChunkStream(decompressed(chunks(), compression, meter))
+    with suppress(BadFileError, *_TAR_ERRORS), tarfile.open(fileobj=stream, mode="r|") as tar:
+        for member in _visible_files(tar):
+            yield member.name
+            outside_splits += not splits_named_in(member.name)
+            if outside_splits == _MAX_OUTSIDE_SPLITS:
+                return
+
+
+def _visible_files(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    while member := tar.next():
+        tar.members.clear()  # type: ignore[attr-defined]  # or tarfile keeps every header
+        if member.isreg() and not _is_hidden(member.name):
+            yield member
 
 
 def zip_records(stored: StoredFile, start: int, options: ReadOptions, meter: ReadMeter) -> Iterator[Record]:
@@ -80,22 +113,27 @@ def zip_records(stored: StoredFile, start: int, options: ReadOptions, meter: Rea
     except _ZIP_ERRORS as error:
         raise BadFileError(Reason.DAMAGED, f"not a whole zip file ({error}); fetch it again") from None
     members = sorted(archive.infolist(), key=lambda member: member.header_offset)
-    if not start:
-        yield from _split_warnings(name, [member.filename for member in members[:_MAX_NAMES_CHECKED]])
+    visible = {each for each in archive.namelist() if not (each.endswith("/") or _is_hidden(each))}
+    other_splits = _other_splits(visible, options)
     offsets = [min(max(0, member.header_offset), stored.file.size - 1) for member in members]
     for member, first, after in zip(members, offsets, [*offsets[1:], stored.file.size], strict=False):
-        if after >= start and not member.filename.endswith("/") and not _is_hidden(member.filename):
+        if after >= start and member.filename in visible:
             meter.move_to(first)
+            if member.filename in other_splits:
+                yield _in_another_split(name, member.filename, member.file_size)
+                continue
             chunks = _unzipped(archive, member, first, min(member.compress_size, after - first - 1), meter)
             yield from _member_records(name, member.filename, member.file_size, chunks, options, meter)
 
 
-def _split_warnings(archive: str, members: list[str]) -> Iterator[BadText]:
-    names = [name.removeprefix("./") for name in members if not (name.endswith("/") or _is_hidden(name))]
-    surplus = find_extra_files(names, (), "data.train")
-    if others := sorted(surplus.other_splits | surplus.doubtful):
-        advice = f"all of its splits are read, {others[0]} too; unpack it to read only one"
-        yield BadText(Reason.MAYBE_MISREAD, 0, f"{archive}: {advice}")
+def _other_splits(members: Iterable[str], options: ReadOptions) -> set[str]:
+    """The members that would be left out as another split if the archive were a folder."""
+    by_path = {member.removeprefix("./"): member for member in members}
+    return {by_path[path] for path in find_extra_files(list(by_path), (), options.setting).other_splits}
+
+
+def _in_another_split(archive: str, member: str, size: int) -> BadText:
+    return BadText(Reason.OTHER_SPLIT, size, f"{archive}/{member}: unpack the archive to read this split")
 
 
 def _unzipped(

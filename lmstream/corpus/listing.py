@@ -131,7 +131,7 @@ def _select(match: EntryMatch, search: FileSearch, included: _Locations) -> list
         **dict.fromkeys(surplus.other_splits, OTHER_SPLIT),
         **dict.fromkeys(surplus.documentation, DOCUMENTATION),
     }
-    if not (reasons or surplus.doubtful):
+    if not reasons:
         return match.files
     taken = []
     for name, found in zip(names, match.files, strict=True):
@@ -139,8 +139,8 @@ def _select(match: EntryMatch, search: FileSearch, included: _Locations) -> list
             search.leave_out(found.location, reasons[name], found.size)
             continue
         taken.append(found)
-        if name in reasons or name in surplus.doubtful:
-            included.setdefault(reasons.get(name, OTHER_SPLIT), set()).add(found.location)
+        if name in reasons:
+            included.setdefault(reasons[name], set()).add(found.location)
     return taken
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from lmstream import phrases
 from lmstream.corpus import byte_ranges
-from lmstream.corpus.archives import tar_records, zip_records
+from lmstream.corpus.archives import tar_names, tar_records, zip_records
 from lmstream.corpus.decoding import HEAD_BYTES, Codec, utf8_warnings
 from lmstream.corpus.decompress import CHUNK_BYTES, ReadMeter, decompressed
 from lmstream.corpus.documents import document_records
@@ -189,7 +189,8 @@ class PieceReader:
             yield from zip_records(stored, span.start, self._options, meter)
         elif fmt.kind == "tar":
             tar = decompressed(chunks(), fmt.compression, meter)
-            yield from tar_records(file.name, tar, self._options, meter)
+            names = tar_names(stored, fmt.compression, self._on_progress)
+            yield from tar_records(file.name, tar, names, self._options, meter)
         else:
             # An appended part begins with the file's head, for its header. Those rows were read before.
             repeated = 0

@@ -38,7 +38,17 @@ class Reason:
     EXCLUDED, OUTSIDE_WHERE = "matched by data.exclude", "outside data.where"
     OTHER_LANGUAGE, NOT_A_PAGE = "in another language", "not a fetched page"
     EXACT_COPY, NEAR_COPY, IN_EVAL = "an exact copy", "a near copy", "overlapping data.eval"
-    CHOSEN = (EXCLUDED, OUTSIDE_WHERE, OTHER_LANGUAGE, NOT_A_PAGE, EXACT_COPY, NEAR_COPY, IN_EVAL)
+    OTHER_SPLIT = "in another split"
+    CHOSEN = (
+        EXCLUDED,
+        OUTSIDE_WHERE,
+        OTHER_LANGUAGE,
+        NOT_A_PAGE,
+        EXACT_COPY,
+        NEAR_COPY,
+        IN_EVAL,
+        OTHER_SPLIT,
+    )
 
 
 class Origin(NamedTuple):
@@ -81,6 +91,7 @@ class ReadOptions:
     split: str = "file"
     encoding: str | None = None
     parser: RecordParser | None = None  # None if only the text of each record is read
+    setting: str = ""  # the one that names the corpus, which decides the split that an archive gives
     # These have no stable repr, so `PieceReader.stamp` adds what they change to a cache key.
     selection: "Selection | None" = field(default=None, repr=False)
     extractor: Extractor = field(default_factory=Extractor, repr=False, compare=False)

@@ -29,7 +29,6 @@ class ExtraFiles:
 
     other_splits: set[str] = field(default_factory=set)
     documentation: set[str] = field(default_factory=set)
-    doubtful: set[str] = field(default_factory=set)  # named like another split, in a folder without splits
 
 
 def find_extra_files(names: Sequence[str], dataset_dicts: Collection[str], setting: str) -> ExtraFiles:
@@ -37,7 +36,7 @@ def find_extra_files(names: Sequence[str], dataset_dicts: Collection[str], setti
 
     Both those and `names` are relative to the same folder.
     """
-    layout, doubtful = _find_layout(names, dataset_dicts)
+    layout = _find_layout(names, dataset_dicts)
     above_splits = {"", *(path for folder in layout for path in _paths_to(folder))} if layout else set()
     surplus = ExtraFiles(documentation=_documentation(names, above_splits))
     if setting == "data.train":
@@ -47,19 +46,30 @@ def find_extra_files(names: Sequence[str], dataset_dicts: Collection[str], setti
             for entry, split in splits.items()
             if split != TRAIN
         }
-        surplus.other_splits, surplus.doubtful = _files_under(names, held_out), _files_under(names, doubtful)
+        surplus.other_splits = _files_under(names, held_out)
     elif setting == "data.eval" and layout:
         surplus.other_splits = _not_for_evaluation(names, layout, above_splits)
     surplus.other_splits -= surplus.documentation
     return surplus
 
 
-def _find_layout(names: Sequence[str], dataset_dicts: Collection[str]) -> tuple[_Layout, set[str]]:
-    """Returns the layout, and paths like a `test.txt` beside a `train.txt` in a folder without splits."""
-    layout, doubtful = {}, set[str]()
+def splits_named_in(name: str) -> set[str]:
+    """The splits that the words of a path may give it. Only its neighbours can tell whether they do."""
+    return {_SPLITS[word] for word in _LETTERS.findall(name.lower()) if word in _SPLITS}
+
+
+def may_be_other_split(name: str, setting: str) -> bool:
+    if setting == "data.train":
+        return bool(splits_named_in(name) - {TRAIN})
+    return setting == "data.eval"
+
+
+def _find_layout(names: Sequence[str], dataset_dicts: Collection[str]) -> _Layout:
+    """Where most entries of a folder name no split, only pairs such as `train.txt` and `test.txt` count."""
+    layout = {}
     everything = "/".join(names).lower()
     if not any(hint in everything for hint in _HINTS):
-        return {}, doubtful
+        return {}
     for folder, entries in _entries_by_folder(names).items():
         is_dict = folder in dataset_dicts
         hinted = entries if is_dict else _containing(entries, (*_HINTS, "-of-"))
@@ -72,12 +82,10 @@ def _find_layout(names: Sequence[str], dataset_dicts: Collection[str]) -> tuple[
             layout[folder] = splits
             continue
         train_stems = {_without_split(entry) for entry, split in splits.items() if split == TRAIN}
-        doubtful |= {
-            f"{folder}/{entry}".lstrip("/")
-            for entry, split in splits.items()
-            if split != TRAIN and _without_split(entry) in train_stems
-        }
-    return layout, doubtful
+        paired = {entry: split for entry, split in splits.items() if _without_split(entry) in train_stems}
+        if set(paired.values()) != {TRAIN}:
+            layout[folder] = paired
+    return layout
 
 
 def _entries_by_folder(names: Sequence[str]) -> dict[str, set[str]]:

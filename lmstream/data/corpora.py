@@ -65,6 +65,7 @@ class Corpus:
     lost_bytes: int = 0  # the size of the left-out files that may have been meant as text
     file_warnings: Sequence[str] = ()
     has_changed: bool = False  # it is followed, and its files differed from the run's at the start
+    setting: str = ""  # that names it; without one, all the splits in an archive are read
     selection: Selection | None = None
     may_be_edited: bool = False  # some files were written to after the run began, though they look the same
     relisted: Changes = field(default_factory=Changes)  # by new reading rules, and not journaled yet
@@ -94,7 +95,9 @@ class Corpus:
     def reading(self, options: ReadOptions, data: DataSettings) -> ReadOptions:
         """Adds to a task's `options` the choices of what to read, and the cache of extracted texts."""
         extractor = Extractor(open_cache(data))
-        return replace(options, selection=self.selection, extractor=extractor, places=self.places)
+        return replace(
+            options, setting=self.setting, selection=self.selection, extractor=extractor, places=self.places
+        )
 
     def _with_selection(self, setting: str, data: DataSettings) -> Self:
         drop, warnings = DropList.open(data.drop) if data.drop and setting == "data.train" else None, []
@@ -128,7 +131,9 @@ class Corpus:
             drop,
         )
         selection = Selection(*chosen, self.source.name) if any(chosen) else None
-        return replace(self, selection=selection, file_warnings=[*self.file_warnings, *warnings])
+        return replace(
+            self, setting=setting, selection=selection, file_warnings=[*self.file_warnings, *warnings]
+        )
 
     def _file_without_fields(self) -> str | None:
         """Names one, if the corpus also has records. Otherwise data.where is reported as having no effect."""

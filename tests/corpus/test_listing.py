@@ -82,6 +82,7 @@ def test_a_hub_dataset_trains_on_its_train_split_and_is_evaluated_on_its_test_sp
             "train-00000-of-00001.pq",
             "test-00000-of-00001.pq",
         ),
+        ("a.txt b.txt c.txt train.txt test.txt", "a.txt b.txt c.txt train.txt", "test.txt"),
         ("train_val.txt test.txt", "train_val.txt", "test.txt"),
         ("TrainSet.csv testset.csv", "TrainSet.csv", "testset.csv"),
         ("README.md train.csv", "train.csv", "train.csv"),
@@ -113,11 +114,8 @@ def test_a_split_that_is_named_is_read_and_one_that_slips_in_is_warned_of(bench,
     for named, files in [(f"ds/{TEST}", 1), ("ds/data/test-*", 1), (f"[ds/data, ds/{TEST}]", 2)]:
         report = prepared(bench, f"data.train={named}")
         assert (report["files"], report["left_out_files"], report["warnings"]) == (files, 0, [])
-    for name in ("b", "c", "train", "test"):
-        bench.write(f"corpus/{name}.txt", LATIN[0])
-    for named, files, split in [("ds/data/*.parquet", 2, TEST[5:]), ("corpus", 5, "test.txt")]:
-        report = prepared(bench, f"data.train={named}")
-        assert (report["files"], f"another split: {split}" in report["warnings"][0]) == (files, True)
+    report = prepared(bench, "data.train=ds/data/*.parquet")
+    assert (report["files"], f"another split: {TEST[5:]}" in report["warnings"][0]) == (2, True)
 
 
 def test_git_lfs_pointers_are_named_with_the_remedy_and_never_trained_on(bench):
@@ -203,13 +201,3 @@ def test_shards_that_are_prepared_for_a_model_from_scratch_train_it(bench):
     outcome = bench.cli("train", *bench.settings(*QUICK, *scratch, "data.train=shards"))
     assert outcome.code == 0, outcome.err
     assert len(read_shard(Path(cached["shards"][0]))) == cached["blocks"] > 0
-
-
-@pytest.mark.parametrize(("name", "pack"), [("a.zip", samples.zip_of), ("a.tar", samples.tar_of)])
-def test_an_archive_that_holds_several_splits_is_warned_of(bench, name, pack):
-    text = LATIN[0].encode()
-    bench.write(name, pack({"wiki/wiki.test.raw": text, "wiki/wiki.train.raw": text}))
-    [warning] = prepared(bench, f"data.train={name}")["warnings"]
-    assert f"{name}: all of its splits are read, wiki/wiki.test.raw too" in warning
-    bench.write(name, pack({"wiki/a.raw": text, "wiki/wiki.train.raw": text}))
-    assert prepared(bench, f"data.train={name}")["warnings"] == []
