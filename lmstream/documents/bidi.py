@@ -37,12 +37,14 @@ def reading_order(glyphs: Sequence[str], right_to_left: bool) -> str:
 
 def _from_the_right(glyphs: Sequence[str]) -> str:
     classes = "".join(map(_class_of, glyphs))
-    if _ARABIC.search("".join(glyphs)):  # there a hyphen does not hold two numbers together
+    if "-" in glyphs and _ARABIC.search("".join(glyphs)):  # there a hyphen does not hold two numbers together
         classes = "".join("N" if text == "-" else each for text, each in zip(glyphs, classes, strict=True))
     units = list(glyphs)
     for run in reversed(list(_LEFT_TO_RIGHT_RUN.finditer(classes))):
         units[run.start() : run.end()] = ["".join(glyphs[run.start() : run.end()])]
     units = [" ", *reversed(units), " "]
+    if "B" not in classes:
+        return "".join(units[1:-1])
     return "".join(map(_facing_its_word, units, units[1:], units[2:]))
 
 

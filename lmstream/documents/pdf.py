@@ -90,6 +90,7 @@ def _joined(lines: Sequence[Line]) -> Iterator[str]:
     compounds = {
         "-".join(pair)
         for line in lines
+        if "-" in line.text
         for word in _COMPOUND.findall(line.text.lower())
         for pair in pairwise(word.split("-"))
     }

@@ -12,11 +12,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any
 
 from pypdfium2 import raw
 
-from lmstream.documents import bidi
+from lmstream.documents import bidi, pdf_calls
 from lmstream.documents.formulas import superscript
 from lmstream.documents.pdf_lines import Line, are_cell_gaps
 
@@ -25,6 +26,8 @@ SHAPED_SCRIPT = re.compile("[\u0590-\u109f\u1780-\u17ff\ufb1d-\ufdff\ufe70-\ufef
 _RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff]")
 _PRESENTATION_FORM = re.compile("[\ufb00-\ufdff\ufe70-\ufefc]")
 _HYPHEN = "\x02"  # PDFium's mark for one that splits a word
+_LAST_CODE = 0x10FFFF
+_LEFT = attrgetter("left")
 # These are shares of the font's size.
 _WORD_GAP = 0.15
 _NEXT_LINE = 0.6
@@ -43,10 +46,6 @@ class _Glyph:
     baseline: float
     size: float
 
-    @property
-    def is_mark(self) -> bool:
-        return unicodedata.category(self.text[0]) == "Mn" and unicodedata.category(self.text[-1]) == "Mn"
-
 
 @dataclass(slots=True)
 class _Run:
@@ -58,8 +57,10 @@ class _Run:
     span: int  # the address of the marked content that gives its text, or 0
     actual_text: str
 
-    def extent(self, left: float, bottom: float, right: float, top: float) -> list[float]:
-        return sorted([left * self.cosine + bottom * self.sine, right * self.cosine + top * self.sine])
+    def extent(self, left: float, bottom: float, right: float, top: float) -> tuple[float, float]:
+        one = left * self.cosine + bottom * self.sine
+        other = right * self.cosine + top * self.sine
+        return (other, one) if other < one else (one, other)
 
 
 def glyph_lines(page: Any, text_page: Any) -> Iterator[Line]:
@@ -75,26 +76,22 @@ def glyph_lines(page: Any, text_page: Any) -> Iterator[Line]:
 
 
 def _glyphs(page: Any, text_page: Any) -> list[_Glyph]:
-    handle = text_page.raw
-    x, y, box = ctypes.c_double(), ctypes.c_double(), raw.FS_RECTF()
     runs: dict[int, _Run] = {}
     glyphs: dict[object, _Glyph] = {}
     shared: set[object] = set()  # glyphs that stand for several letters
-    for index in range(text_page.count_chars()):
-        text = chr(min(raw.FPDFText_GetUnicode(handle, index), 0x10FFFF))
-        if text in "\r\n\0" or not (owner := raw.FPDFText_GetTextObject(handle, index)):
+    for index, code, address, (x, y), (box_left, top, box_right, bottom) in pdf_calls.characters(text_page):
+        text = chr(code if code < _LAST_CODE else _LAST_CODE)
+        if text in "\r\n\0" or not address:
             continue
-        if (run := runs.get(address := ctypes.addressof(owner.contents))) is None:
-            run = runs[address] = _run_of(handle, index, owner)
-        raw.FPDFText_GetCharOrigin(handle, index, x, y)
-        raw.FPDFText_GetLooseCharBox(handle, index, box)
-        ink_left, right = run.extent(box.left, box.bottom, box.right, box.top)
+        if (run := runs.get(address)) is None:
+            run = runs[address] = _run_of(text_page.raw, index)
+        ink_left, right = run.extent(box_left, bottom, box_right, top)
         if text == " " and ink_left == right:  # PDFium's guess
             continue
-        key: object = run.span or (address, x.value, y.value)
-        left = x.value * run.cosine + y.value * run.sine
+        key: object = run.span or (address, x, y)
         if (glyph := glyphs.get(key)) is None:
-            baseline = y.value * run.cosine - x.value * run.sine
+            left = x * run.cosine + y * run.sine
+            baseline = y * run.cosine - x * run.sine
             glyphs[key] = _Glyph(run.actual_text or text, left, ink_left, right, baseline, run.size)
             continue
         glyph.ink_left = min(glyph.ink_left, ink_left)
@@ -108,12 +105,13 @@ def _glyphs(page: Any, text_page: Any) -> list[_Glyph]:
     return list(glyphs.values())
 
 
-def _run_of(text_page: Any, index: int, owner: Any) -> _Run:
+def _run_of(text_page: Any, index: int) -> _Run:
+    owner = raw.FPDFText_GetTextObject(text_page, index)
     matrix = raw.FS_MATRIX()
     raw.FPDFText_GetMatrix(text_page, index, matrix)
     size = abs(raw.FPDFText_GetFontSize(text_page, index)) * math.hypot(matrix.c, matrix.d)
     angle = round(math.atan2(matrix.b, matrix.a) / (math.pi / 2)) * math.pi / 2
-    return _Run(size or 1.0, round(math.cos(angle)), round(math.sin(angle)), *_actual_text(owner))
+    return _Run(size or 1.0, round(math.cos(angle), 0), round(math.sin(angle), 0), *_actual_text(owner))
 
 
 def _actual_text(owner: Any) -> tuple[int, str]:
@@ -160,24 +158,32 @@ def _ligatures() -> set[str]:
     return {unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB1D, 0xFEFD)}
 
 
+@cache
+def _is_mark(text: str) -> bool:
+    return unicodedata.category(text[0]) == "Mn" and unicodedata.category(text[-1]) == "Mn"
+
+
 def _rows(glyphs: list[_Glyph]) -> list[list[_Glyph]]:
     """Groups glyphs into lines, each from left to right, and joins each mark to its letter."""
     rows: list[list[_Glyph]] = []
     marks: list[tuple[_Glyph, int]] = []
+    first: _Glyph | None = None  # of the last row
     for glyph in glyphs:
-        if glyph.is_mark:
+        if _is_mark(glyph.text):
             marks.append((glyph, len(rows)))
-        elif rows and abs(glyph.baseline - rows[-1][0].baseline) < _NEXT_LINE * max(
-            glyph.size, rows[-1][0].size
+        elif first and (
+            glyph.baseline == first.baseline  # as nearly always
+            or abs(glyph.baseline - first.baseline) < _NEXT_LINE * max(glyph.size, first.size)
         ):
             rows[-1].append(glyph)
         else:
+            first = glyph
             rows.append([glyph])
     for row in rows:
-        row.sort(key=lambda glyph: glyph.left)
+        row.sort(key=_LEFT)
     for mark, begun in marks if rows else ():
         row = min(rows[max(0, begun - 1) : begun + 1], key=lambda row: abs(row[0].baseline - mark.baseline))
-        after = bisect_left(row, (mark.ink_left + mark.right) / 2, key=lambda glyph: glyph.left)
+        after = bisect_left(row, (mark.ink_left + mark.right) / 2, key=_LEFT)
         nearest = [glyph for glyph in row[max(0, after - 2) : after + 1] if not glyph.text.isspace()]
         letter = row[max(0, after - 1)]
         (nearest[0] if letter.text.isspace() and nearest else letter).text += mark.text
@@ -185,7 +191,7 @@ def _rows(glyphs: list[_Glyph]) -> list[list[_Glyph]]:
 
 
 def _line(row: list[_Glyph], page_direction: bool) -> Line:
-    largest = max(row, key=lambda glyph: glyph.size)
+    largest = max(row, key=attrgetter("size"))
     height = _LINE_HEIGHT * largest.size
     words = [[row[0]]]
     gaps: list[float] = []
@@ -197,8 +203,9 @@ def _line(row: list[_Glyph], page_direction: bool) -> Line:
             words.append([])
             gaps.append(glyph.left - reached)
         words[-1].append(glyph)
-        reached = max(reached, glyph.right)
-    cells = are_cell_gaps(["".join(glyph.text for glyph in word) for word in words], gaps, height)
+        if glyph.right > reached:
+            reached = glyph.right
+    cells = are_cell_gaps(("".join(glyph.text for glyph in word) for word in words), gaps, height)
     texts = _word_texts(words[0])
     for word, is_cell in zip(words[1:], cells, strict=True):
         texts += ["\t" if is_cell else " ", *_word_texts(word)]

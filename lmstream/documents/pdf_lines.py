@@ -1,18 +1,21 @@
 """The lines of a PDF's page, from PDFium's text, with the cells and the powers that it does not mark."""
 
+import ctypes
 import re
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import compress, pairwise
 from typing import Any, NamedTuple
 
 from pypdfium2 import raw
 
+from lmstream.documents import pdf_calls
 from lmstream.documents.formulas import superscript
 
 _LINE = re.compile(r"[^\s\x02\ufffe](?:[^\r\n\x02\ufffe]*[^\s\x02\ufffe])?(?P<hyphen>[\x02\ufffe]?)")
-_MAY_BE_RAISED = re.compile(r"(?<=\S)[-−]?\d+")
-_GAP = re.compile(r"(?<=\S) +(?=\S)")
+# These look behind only after their first character, which lets the search skip to it.
+_MAY_BE_RAISED = re.compile(r"[-−\d](?<=\S.)\d*(?<=\d)")
+_GAP = re.compile(r" (?<=\S ) *(?=\S)")
 _LIST_MARK = re.compile(r"\W|\(?\w{1,3}[.)]|\d+(?:\.\d+)+\.?")
 # These are shares of a line's height.
 _WORD_GAP = 0.15
@@ -48,8 +51,10 @@ class _Box(NamedTuple):
         return self.top - self.bottom
 
 
-def are_cell_gaps(words: list[str], gaps: list[float], height: float) -> list[bool]:
+def are_cell_gaps(words: Iterable[str], gaps: list[float], height: float) -> list[bool]:
     """Which of the gaps between a line's words part two cells, and are not the spaces of justified text."""
+    if max(gaps, default=0) <= _CELL_GAP * height:
+        return [False] * len(gaps)
     is_justified = max(gaps, default=0) < 1.2 * min(gaps, default=0)
     found = []
     for number, (word, gap) in enumerate(zip(words, gaps, strict=False)):
@@ -64,8 +69,9 @@ class PageText:
 
     def __init__(self, text_page: Any) -> None:
         self.text: str = text_page.get_text_range()
-        self._page = text_page.raw
+        self._page = pdf_calls.handle_of(text_page)
         self._rect = raw.FS_RECTF()
+        self._into_rect = ctypes.byref(self._rect)
         # PDFium counts in UTF-16, and its text lacks some of its characters.
         self._is_aligned = len(self.text) == text_page.count_chars()
         self._units: list[int] = []
@@ -134,8 +140,8 @@ class PageText:
         """The result holds until the next call."""
         if self._units or not self._is_aligned:
             unit = bisect_left(self._units, index) if self._units else index
-            index = max(0, raw.FPDFText_GetCharIndexFromTextIndex(self._page, unit))
-        raw.FPDFText_GetLooseCharBox(self._page, index, self._rect)
+            index = max(0, pdf_calls.get_char_index(self._page, unit))
+        pdf_calls.get_loose_box(self._page, index, self._into_rect)
         return self._rect
 
 
