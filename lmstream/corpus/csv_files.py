@@ -102,7 +102,7 @@ def table_records(section: Section, tabs: bool) -> Iterator[Record]:
 
 
 def _perhaps_merged(place: str, rows: int) -> BadText:
-    cause = f"from here on, quotes join {phrases.count(rows, 'line')} like the table's rows to the row above"
+    cause = f"from here on, quoted cells hold {phrases.count(rows, 'line')} in the form of a row"
     advice = 'if they are rows, quote the cell that has the stray quote, and write that quote as ""'
     return BadText(Reason.MAYBE_MISREAD, 0, f"{place}: {cause}; {advice}")
 
