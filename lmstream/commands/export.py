@@ -15,19 +15,18 @@ import psutil
 
 from lmstream import disk
 from lmstream.checkpoint.model_source import ModelSource, started_journal
-from lmstream.checkpoint.store import STATE, CheckpointStore, best_step, read_state
+from lmstream.checkpoint.store import CheckpointStore, best_step
 from lmstream.config import values
 from lmstream.config.schema import Config
 from lmstream.errors import InputError
 from lmstream.export.adapter import write_adapter
 from lmstream.export.base_model import BaseModel
 from lmstream.export.card import ModelCard
-from lmstream.export.model_folder import DTYPE_NAMES, new_export_folder, write_export
+from lmstream.export.model_folder import DTYPE_NAMES, new_export_folder
 from lmstream.export.upload import SCHEME, HubRepository
 from lmstream.imports import require_extra
 from lmstream.model.load_errors import silence_libraries
 from lmstream.model.spec import load_model_spec
-from lmstream.model.weights import stored_dtype
 from lmstream.run.console import Console
 from lmstream.run.directory import RunDirectory
 from lmstream.run.lock import is_locked
@@ -38,6 +37,7 @@ from lmstream.tasks.task import Task
 from lmstream.tokenizer import hub
 from lmstream.tokenizer.sample import TokenSample
 from lmstream.training.averaging import averaged_task, steps_to_average
+from lmstream.training.scored_export import ScoredExport
 
 if TYPE_CHECKING:
     from lmstream.export.gguf_folder import GgufExport
@@ -164,16 +164,12 @@ class _Writer:
             self._gguf_export()
 
     def folder(self, to: Path) -> str:
-        task, stored = self.task, Path(self.task.spec.adapter or self.task.spec.name)
-        base_dtype = (
-            read_state(stored)["base_dtype"] if (stored / STATE).exists() else stored_dtype(task.spec)
+        console = self.console
+        is_live = is_locked(self.card.run)
+        export = ScoredExport(
+            self.task, self.card, console.info, console.warn, console.progress, on_cpu=is_live
         )
-        model, dtype = task.load(merge=False), self.dtype or base_dtype
-        report = write_export(
-            model, task.spec, dtype, to, task.stop_ids, add_card=self.card.write, sample=self.sample
-        )
-        report.log(self.console.info, self.console.warn)
-        return f"in {report.dtype}"
+        return f"in {export.write(to, self.dtype).dtype}"
 
     def adapter(self, to: Path) -> str:
         with new_export_folder(to) as folder:

@@ -38,6 +38,7 @@ class ModelCard:
     form: str = "hf"
     base: BaseModel | None = None  # left out: the run's own
     averaged: Sequence[int] = ()  # the steps whose weights it is the mean of
+    score: Record | None = None  # the evaluation of the exported files themselves
 
     def write(self, folder: Path) -> None:
         journal = Journal(self.run)
@@ -59,7 +60,7 @@ class ModelCard:
             *self._earlier_step(),
             *self._averaging(),
             *self._corpus(),
-            *_evaluation(evaluations),
+            *_evaluation(evaluations, self.score),
             *self._benchmarks(),
             *(
                 [f"## Loss\n\n![Loss by step]({_PICTURE})"]
@@ -97,7 +98,7 @@ class ModelCard:
 
     def _averaging(self) -> list[str]:
         steps = "; ".join(f"{step:,}" for step in self.averaged)
-        note = "The scores below are those of single checkpoints, not of the average."
+        note = "A score at a step is that of a single checkpoint, not of the average."
         return [f"Its weights are the average of those at these steps: {steps}. {note}"] if steps else []
 
     def _corpus(self) -> list[str]:
@@ -163,17 +164,21 @@ def _options(record: Record) -> str:
     return "".join(f", {each}" for each in options if each)
 
 
-def _evaluation(evaluations: Sequence[Record]) -> list[str]:
-    if not evaluations:
-        return []
-    shown = list({each["step"]: each for each in (evaluations[0], evaluations[-1])}.values())
+def _evaluation(evaluations: Sequence[Record], score: Record | None) -> list[str]:
+    shown = list({each["step"]: each for each in (*evaluations[:1], *evaluations[-1:])}.values())
     titles = [f"at step {each['step']:,}" if each["step"] else "before training" for each in shown]
+    if score:
+        shown.append(score)
+        titles.append("these files")
+    if not shown:
+        return []
     rows = [
         [name.replace("_", " "), *(phrases.decimal(each.get(name)) for each in shown)]
         for name in _FIGURES
         if shown[-1].get(name) is not None
     ]
     size = f"On the run's evaluation set of {phrases.count(shown[-1]['blocks'], 'block')}."
+    size += "" if score else " These figures are from training: the exported files were not scored."
     return ["## Evaluation", size, _table(["", *titles], rows)]
 
 

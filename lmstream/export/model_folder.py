@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from lmstream import atomic, phrases
 from lmstream.checkpoint.contents import left_out_parts, read_probe
-from lmstream.checkpoint.store import read_state
+from lmstream.checkpoint.store import STATE, read_state
 from lmstream.device.device import DTYPES, is_out_of_memory
 from lmstream.device.host_memory import MappedFiles, trim_heap
 from lmstream.device.spill import Spill
@@ -28,7 +29,8 @@ from lmstream.model.spec import ModelSpec
 from lmstream.model.towers import attach_towers
 from lmstream.model.types import PreTrainedModel
 from lmstream.model.weight_files import find_targets
-from lmstream.model.weights import map_weights
+from lmstream.model.weights import map_weights, stored_dtype
+from lmstream.optimizers.rounding import rounded
 from lmstream.tokenizer.sample import TokenSample
 
 DTYPE_NAMES = DTYPES | {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
@@ -127,6 +129,12 @@ def write_export(
     )
 
 
+def base_dtype_of(spec: ModelSpec) -> str:
+    """The dtype that the base model of a checkpoint, or of an export, was published in."""
+    source = Path(spec.adapter or spec.name)
+    return str(read_state(source)["base_dtype"]) if (source / STATE).exists() else stored_dtype(spec)
+
+
 @contextmanager
 def new_export_folder(to: Path, keep_alive: Callable[[], None] = lambda: None) -> Iterator[Path]:
     try:
@@ -171,19 +179,20 @@ def _write_verified(
     It frees `model`'s weights before loading the folder, so that only one model is ever in memory.
     """
     keep = Spill(folder, model.num_parameters() * dtype.itemsize)
+    round_weight = _rounding(dtype, DTYPE_NAMES.get(base_dtype_of(spec), torch.float32))
     if hasattr(model, "merge_adapters"):
-        model.merge_adapters(dtype, keep)
+        model.merge_adapters(dtype, lambda weight: keep(round_weight(weight)))
     files = MappedFiles()
     for each in _weights_to_round(model, dtype):
-        stored, each.data = each.data, keep(each.data.to(dtype))
+        stored, each.data = each.data, keep(round_weight(each.data))
         files.release(stored)
     for each in (buffers := [each for each in model.buffers() if each.dtype == dtype]):
         each.data = each.data.float()  # as `map_weights` will have them
-    rounded = LogitProbe.on(model, exact.tokens)
+    written = LogitProbe.on(model, exact.tokens)
     for each in buffers:
         each.data = each.data.to(dtype)
     if dtype == torch.float32:
-        _check_logits(exact, rounded, "the merged model", spec)
+        _check_logits(exact, written, "the merged model", spec)
     keep_alive()
     if stop_ids:
         spec = replace(spec, side_files=with_stop_ids(spec.side_files, model.config, stop_ids))
@@ -194,8 +203,20 @@ def _write_verified(
     trim_heap()
     keep_alive()
     with _loading_back(spec):
-        _check_model(folder, model, spec, rounded, stop_ids)
-    return exact.distance(rounded)
+        _check_model(folder, model, spec, written, stop_ids)
+    return exact.distance(written)
+
+
+def _rounding(dtype: torch.dtype, base: torch.dtype) -> Callable[[Tensor], Tensor]:
+    """Where `dtype` holds the base's values exactly, the nearest value would often undo a weight's training.
+
+    Rounding up or down by chance keeps such small updates on average. The seeds are fixed, so that a
+    checkpoint always gives the same files.
+    """
+    if dtype == torch.float32 or torch.finfo(base).eps < torch.finfo(dtype).eps:
+        return lambda weight: weight.to(dtype)
+    seeds = count()
+    return lambda weight: rounded(weight, dtype, next(seeds))
 
 
 def _weights_to_round(model: PreTrainedModel, dtype: torch.dtype) -> list[Tensor]:

@@ -239,20 +239,24 @@ def attach_adapters(model: PreTrainedModel, folder: str) -> list[str]:
 
 def load_with_peft(model: PreTrainedModel, folder: Path) -> tuple[Any, list[str], list[str]]:
     """Returns peft's model, the stored tensors that it has not used, and its weights that got no tensor."""
+    peft = import_peft()
     stored = load_file(folder / ADAPTER_WEIGHTS).keys()
     # A stored weight, such as a head, would otherwise be rounded to the base's dtype.
     for name, weight in model.named_parameters():
         weight.data = weight.data.float() if peft_key(name) in stored else weight.data
     with warnings.catch_warnings(action="ignore"):  # its warnings repeat the report
-        adapted = import_peft().PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
-        report = adapted.load_adapter(str(folder), "default", torch_device="cpu")  # only this call reports
+        # The two steps of `PeftModel.from_pretrained`, which drops the report.
+        config = peft.PeftConfig.from_pretrained(str(folder))
+        config.inference_mode = True
+        adapted = peft.get_peft_model(model, config)
+        report = adapted.load_adapter(str(folder), "default", torch_device="cpu")
     return adapted, list(report.unexpected_keys), list(report.missing_keys)
 
 
 def _merge(
-    adapted: Any, folder: str, dtype: torch.dtype, keep: Callable[[Tensor], Tensor] = lambda each: each
+    adapted: Any, folder: str, dtype: torch.dtype, to_dtype: Callable[[Tensor], Tensor] | None = None
 ) -> None:
-    """Adds each adapter to its weight in fp32, rounds the sum to `dtype`, and hands it to `keep`."""
+    """Adds each adapter to its weight in fp32, and rounds the sum to `dtype`, or has `to_dtype` do that."""
     model, files = adapted.get_base_model(), MappedFiles()
     ties_others = model.config.model_type in _STAYS_TIED and model.config.tie_word_embeddings
     explained = partial(loading, f"the adapter {folder}", _ADAPTER_REMEDY)
@@ -267,7 +271,7 @@ def _merge(
             with explained():
                 layer.merge()
             for each in weights:
-                each.data = keep(each.data.to(dtype))
+                each.data = to_dtype(each.data) if to_dtype else each.data.to(dtype)
             for each in stored:
                 files.release(each)
         for layer in (each for each in model.modules() if hasattr(each, "trainable_tokens_delta")):

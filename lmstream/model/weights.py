@@ -314,6 +314,12 @@ def stored_itemsize(config: PreTrainedConfig) -> int:
     return config.dtype.itemsize if isinstance(config.dtype, torch.dtype) else 4
 
 
+def stored_parameters(spec: ModelSpec) -> int:
+    """About how many weights a local model has, from the size of its files."""
+    sizes = (path.stat().st_size for path in Path(spec.name).glob("model*.safetensors"))
+    return sum(sizes) // stored_itemsize(spec.config)
+
+
 def set_dropout(config: PreTrainedConfig, rate: float) -> None:
     for name in dropout_rates(config):
         if rate == 0 or "layerdrop" not in name:

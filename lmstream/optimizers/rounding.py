@@ -1,4 +1,4 @@
-"""Stochastic rounding from fp32 to bf16. Rounding to the nearest value would drop most small updates."""
+"""Stochastic rounding to half precision. Rounding to the nearest value would drop most small updates."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,8 @@ from lmstream.data.order import random_keys
 from lmstream.device.device import Device
 
 _NOISE_LENGTH = 65_537  # a prime, so that the rows of a matrix do not all get the same noise
-_LOW_BITS = 0xFFFF  # those that bf16 drops from an fp32 value
+_CHUNK = 32 * _NOISE_LENGTH  # the most elements that `rounded` copies at once
+_LOW_BITS = {torch.bfloat16: 0xFFFF, torch.float16: 0x1FFF}  # those that each drops from an fp32 value
 
 
 def rounding_noise(seed: int, device: Device) -> Tensor:
@@ -18,11 +19,20 @@ def rounding_noise(seed: int, device: Device) -> Tensor:
 
 def round_into(weight: Tensor, exact: Tensor, noise: Tensor) -> None:
     """Rounds each value of `exact` up or down, with chances that keep its mean. It overwrites `exact`."""
-    if weight.dtype == torch.bfloat16:
+    if weight.dtype in _LOW_BITS:
         exact = exact.contiguous()
         bits = exact.view(torch.int32).view(-1)
         whole = len(bits) - len(bits) % len(noise)
         bits[:whole].view(-1, len(noise)).add_(noise)
         bits[whole:].add_(noise[: len(bits) - whole])
-        bits.bitwise_and_(~_LOW_BITS)
+        bits.bitwise_and_(~_LOW_BITS[weight.dtype])
     weight.copy_(exact)
+
+
+def rounded(exact: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """A copy of a CPU tensor in half precision. A value that `dtype` can hold stays as it is."""
+    noise = rounding_noise(seed, Device(exact.device, "fp32")) & _LOW_BITS[dtype]
+    result = torch.empty(exact.shape, dtype=dtype)
+    for part, source in zip(result.view(-1).split(_CHUNK), exact.reshape(-1).split(_CHUNK), strict=True):
+        round_into(part, source.to(torch.float32, copy=True), noise)
+    return result

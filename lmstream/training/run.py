@@ -4,10 +4,9 @@ import gc
 import hashlib
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from lmstream import disk
-from lmstream.checkpoint.store import find_damage, read_state
+from lmstream.checkpoint.store import find_damage
 from lmstream.corpus.plan import new_plan
 from lmstream.corpus.watcher import Changes
 from lmstream.data.corpora import Corpora
@@ -16,17 +15,17 @@ from lmstream.distributed.context import DistContext
 from lmstream.errors import DivergenceError, DoesNotFitError, InputError
 from lmstream.export.card import ModelCard
 from lmstream.export.choice import corpus_changed_after, step_to_export
-from lmstream.export.model_folder import write_export
 from lmstream.export.user_files import keep_user_files
+from lmstream.model.weights import stored_parameters
 from lmstream.planning.report import append_plan
 from lmstream.run.journal import Entry
 from lmstream.run.records import RecordFile
 from lmstream.run.request import ResolvedRequest
 from lmstream.tasks.task import Task
-from lmstream.tokenizer.sample import TokenSample
 from lmstream.training.build import build_trainer
 from lmstream.training.context import RunContext
 from lmstream.training.rollback import Divergence, roll_back
+from lmstream.training.scored_export import ScoredExport
 
 
 def run_training(context: RunContext) -> None:
@@ -110,19 +109,18 @@ def _export(context: RunContext, task: Task, step: int) -> None:
     run, reporter, checkpoint = context.run, context.live.reporter, context.store.path(step)
     reporter.set_state("saving", "writing the finished model")
     task = replace(task, spec=task.spec.saved_in(checkpoint))
-    model, dtype = task.load(merge=False), read_state(checkpoint)["base_dtype"]
-    if disk.free_bytes(run.path) < 8 * model.num_parameters():
+    if disk.free_bytes(run.path) < 8 * stored_parameters(task.spec):
         context.make_room()
     context.live.folder.check()  # if the run was renamed, the export would create the old folder again
+
+    def on_progress(activity: str, fraction: float) -> None:
+        reporter.keep_alive()  # not `progress`, which would give up the export for a stop
+        reporter.console.progress(activity, fraction)
+
     card = ModelCard(run, reporter.status, step, run.path.name)
-    sample = TokenSample.read(run.token_sample)
-
-    def complete(folder: Path) -> None:
-        card.write(folder)
-        keep_user_files(run.model, folder, reporter.warn)
-
-    report = write_export(
-        model, task.spec, dtype, run.model, task.stop_ids, reporter.keep_alive, complete, sample
+    add_files = partial(keep_user_files, run.model, info=reporter.warn)
+    export = ScoredExport(
+        task, card, reporter.info, reporter.warn, on_progress, reporter.keep_alive, add_files
     )
-    report.log(reporter.info, reporter.warn)
+    export.write(run.model)
     reporter.update(model_step=step)

@@ -80,8 +80,11 @@ def test_an_export_merges_the_adapters_into_the_original_weights(bench, llama, b
         .PeftModel.from_pretrained(original, bench.run / "checkpoints/step-00000002")
         .merge_and_unload()
     )
-    expected, exported = merged.to(stored).state_dict(), load_file(bench.run / "model/model.safetensors")
-    assert [key for key in exported if not torch.equal(exported[key], expected[key])] == []
+    for key, found in load_file(bench.run / "model/model.safetensors").items():
+        exact = merged.state_dict()[key]
+        nearest = exact.to(stored)
+        other_side = torch.nextafter(nearest, (nearest + (exact - nearest).sign()).to(stored))
+        assert ((found == nearest) | (found == other_side)).all(), key
     assert bench.cli("sample", bench.run, "--tokens", 2).code == 0
 
 

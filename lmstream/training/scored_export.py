@@ -1,0 +1,163 @@
+"""Writes a run's model folder, scores the written files, and checks that they keep what the run gained."""
+
+import filecmp
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from lmstream import phrases
+from lmstream.checkpoint.model_source import ModelSource
+from lmstream.checkpoint.store import STATE
+from lmstream.config import dotted
+from lmstream.config.schema import Config
+from lmstream.device.device import DTYPES, Device, is_out_of_memory
+from lmstream.engine.memory import usable_memory
+from lmstream.errors import LmstreamError
+from lmstream.evaluation.eval_set import EvaluationSet
+from lmstream.evaluation.evaluator import Evaluator
+from lmstream.evaluation.mix import set_weights, weighted
+from lmstream.evaluation.standalone import config_for, load_engine
+from lmstream.export.card import ModelCard
+from lmstream.export.model_folder import ExportReport, base_dtype_of, write_export
+from lmstream.model.weights import stored_parameters
+from lmstream.progress import ProgressCallback
+from lmstream.run.journal import Journal
+from lmstream.run.records import Record, RecordFile, as_record, evaluation_losses
+from lmstream.tasks.task import Task
+from lmstream.tokenizer.sample import TokenSample
+
+_MAX_SHARE_LOST = 0.03
+_NOISE = 1e-3  # in nats; two orders of the same sums in half precision may differ by this much
+_MAX_CPU_FLOPS = 1e14  # about a quarter of an hour
+
+
+class _LostGainError(Exception):
+    """Discards a folder whose rounding has cost too much. Its argument says how much."""
+
+
+def share_lost(before: float, trained: float, exported: float) -> float:
+    """The share of training's fall in loss that the export lacks, or 0 if that is too little to matter."""
+    gain = before - trained
+    lost = exported - trained
+    return lost / gain if gain > _NOISE and lost > max(_NOISE, _MAX_SHARE_LOST * gain) else 0.0
+
+
+@dataclass(frozen=True)
+class ScoredExport:
+    """Exports the weights that `task` loads, with a card that has the score of the files themselves."""
+
+    task: Task
+    card: ModelCard
+    info: Callable[[str], None]
+    warn: Callable[[str], None]
+    on_progress: ProgressCallback
+    keep_alive: Callable[[], None] = lambda: None
+    add_files: Callable[[Path], None] = lambda folder: None
+    on_cpu: bool = False  # leaves the GPU to a live run
+
+    def write(self, to: Path, dtype: str | None = None) -> ExportReport:
+        """Without a `dtype` it takes the base model's, or fp32 if that loses a real share of the gain."""
+        try:
+            return self._write(to, dtype or base_dtype_of(self.task.spec), may_widen=not dtype)
+        except _LostGainError as error:
+            self.warn(f"{error}, so it is written in float32; a server must be told to keep that dtype")
+        return self._write(to, "float32", may_widen=False)
+
+    def _write(self, to: Path, dtype: str, may_widen: bool) -> ExportReport:
+        task = self.task
+        sample = TokenSample.read(self.card.run.token_sample)
+        complete = partial(self._complete, may_widen=may_widen)
+        model = task.load(merge=False)
+        report = write_export(model, task.spec, dtype, to, task.stop_ids, self.keep_alive, complete, sample)
+        report.log(self.info, self.warn)
+        return report
+
+    def _complete(self, folder: Path, may_widen: bool) -> None:
+        score = None
+        try:
+            score = self._checked_score(folder, may_widen) if self._blocks else None
+        except Exception as error:
+            if not (isinstance(error, LmstreamError) or is_out_of_memory(error)):
+                raise
+            self.info(f"the export is not scored, and its card says so: {phrases.first_line(error)}")
+        replace(self.card, score=score).write(folder)
+        self.add_files(folder)
+
+    def _checked_score(self, folder: Path, may_widen: bool) -> Record:
+        evaluations = RecordFile(self.card.run.metrics).of_kind("eval")
+        own = [each for each in evaluations if each["step"] == self.card.step and not self.card.averaged]
+        if own and self._has_same_bytes(folder):
+            return own[-1]
+        exported = replace(self.task, spec=self.task.spec.saved_in(folder))
+        dtype = exported.spec.config.dtype
+        config, device = self._settings_for(exported, folder)
+        score = self._score(exported, config, device)
+        loss = score["loss"]
+        self.info(f"the export itself has an evaluation loss of {phrases.decimal(loss)}")
+        losses = evaluation_losses(evaluations)
+        if not losses or loss is None:
+            return score
+        before = losses[min(losses)]
+        recorded = own[-1]["loss"] if own else None
+        if recorded is not None and not share_lost(before, recorded, loss):
+            return score
+        # The run's figure may be from other hardware, or from a base in 4 bits. Here only the files differ.
+        trained = self._score(self.task, config, device)["loss"]
+        if trained is not None and (share := share_lost(before, trained, loss)):
+            name = str(dtype).removeprefix("torch.")
+            lost = f"in {name}, the export loses {share:.0%} of what the run gained in evaluation loss"
+            is_rounded = dtype.itemsize < 4
+            if is_rounded and may_widen:
+                raise _LostGainError(lost)
+            self.warn(
+                f"{lost}; {'`lmstream export --dtype fp32` keeps it' if is_rounded else 'report a bug'}"
+            )
+        return score
+
+    def _has_same_bytes(self, folder: Path) -> bool:
+        """Whether the weight files are those of the checkpoint, so that its evaluation is theirs too."""
+        spec = self.task.spec
+        if spec.adapter or not Path(spec.name, STATE).exists():
+            return False
+        names = [path.name for path in folder.glob("*.safetensors")]
+        return filecmp.cmpfiles(spec.name, folder, names, shallow=False)[0] == names
+
+    def _settings_for(self, exported: Task, folder: Path) -> tuple[Config, Device]:
+        """Computes as the run did, so that the figures compare, unless that would round the weights again."""
+        run = self.card.run
+        given: dotted.Settings = {"train.device": "cpu"} if self.on_cpu else {}
+        config = config_for(ModelSource(str(folder), run=run), exported.spec, given)
+        device = Device.choose(config.train.device, config.train.precision)
+        dtype = exported.spec.config.dtype
+        if DTYPES[device.precision] != dtype:
+            device = replace(device, precision="fp32")
+        parameters = stored_parameters(exported.spec)
+        if (size := parameters * dtype.itemsize) > usable_memory(device):
+            raise LmstreamError(f"its {phrases.size(size)} do not fit on {device.name}")
+        flops = 2 * parameters * self._blocks.arrays["tokens"].size
+        if device.is_cpu and Journal(run).config.train.device != "cpu" and flops > _MAX_CPU_FLOPS:
+            raise LmstreamError("that would take long on a CPU")
+        held: dotted.Settings = {"lora.base": device.precision} if config.lora.rank else {}
+        if device.precision == "fp32":
+            held["train.weights"] = "fp32"
+        return dotted.with_changes(config, held), device
+
+    def _score(self, task: Task, config: Config, device: Device) -> Record:
+        journal = Journal(self.card.run)
+        micro_batch = config.eval.micro_batch or journal.config.train.micro_batch
+        try:
+            with device.raising_on_oom():
+                engine = load_engine(task, device, config, self.info)
+                evaluator = Evaluator(engine, int(micro_batch), self.on_progress, lambda _: None)
+                result = evaluator.evaluate(self._blocks.named(), self.card.step)
+                del engine, evaluator
+        finally:
+            gc.collect()  # the device never holds two models
+            device.empty_cache()
+        return as_record(weighted(result, set_weights(journal)))
+
+    @cached_property
+    def _blocks(self) -> EvaluationSet:
+        return EvaluationSet.read(self.card.run.evaluation_set)
