@@ -9,6 +9,7 @@ import torch
 
 from lmstream import __version__, atomic, disk, phrases
 from lmstream.config.schema import Config, resolved_int
+from lmstream.corpus.not_text import mark_as_output
 from lmstream.errors import InputError
 from lmstream.model.flops import measure_peak_flops
 from lmstream.run.console import Console
@@ -60,6 +61,7 @@ def profile(config: Config, console: Console, steps: int, to: Path) -> dict[str,
                 seconds = time.monotonic() - started
     with atomic.new_file(to) as temporary:
         profiler.export_chrome_trace(str(temporary))
+    mark_as_output(to)
     operations = _time_shares(profiler.key_averages(), device.torch_device.type == "cuda")
     peak = device.datasheet_peak
     report = {

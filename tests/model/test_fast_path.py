@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import lmstream
+from lmstream.corpus.listing import list_corpus
 from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.model import chunked_loss
@@ -197,6 +198,7 @@ def test_profile_replaces_only_its_own_trace(bench):
     bench.cli("profile", *bench.settings(), "--to", other).refused("other.json", "another name")
     assert other.read_text() == '{"traceEvents": []}'
     assert [bench.cli("profile", *bench.settings(), "--steps", 1).code for _ in range(2)] == [0, 0]
+    assert "trace.json" not in [file.name for file in list_corpus("data.train", str(bench.folder)).files]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
