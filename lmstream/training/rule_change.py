@@ -64,6 +64,9 @@ class RuleChange:
                 journal.add("plan", state.step, number=self.context.corpora.number)
             journal.add("reading", state.step, **entry)
             self._report(entry)
+        if any(entry["differs"] and entry["step"] >= state.step for entry in journal.readings):
+            for source, position in self.loader.sources_at(state.next_position):
+                source.count_again(position)
         if any(entry["differs"] and entry["step"] == state.step for entry in journal.readings):
             state.health = LossHealth(healthy_through=state.step)  # its reference batch is another one now
 

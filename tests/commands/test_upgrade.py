@@ -16,7 +16,7 @@ from lmstream.data.shard import all_tokens, unpack
 from lmstream.documents import kinds
 from lmstream.tasks.chat_template import ChatTemplate
 from lmstream.training import build
-from tests.kit import STEADY, column, journal, same_weights
+from tests.kit import STEADY, column, journal, same_weights, stored_status
 from tools import tiny, tiny_tasks
 
 QUICK = [*STEADY, "sample.every=off", "eval.blocks=4"]
@@ -204,6 +204,20 @@ def test_an_upgrade_says_how_much_text_its_rules_reject(bench, upgrade):
     upgrade(lambda text: text if len(text) > 1000 else text[:20])
     outcome = bench.cli("resume", run, "train.steps=2")
     assert (outcome.code, "of the text is rejected" in outcome.err) == (0, True), outcome.err
+
+
+def test_the_status_and_the_card_count_what_todays_rules_read(bench, upgrade):
+    bench.write("corpus/b.jsonl", tiny_tasks.as_lines({"text": tiny.prose(40, seed)} for seed in range(200)))
+    run = bench.train(*QUICK, "train.steps=1")
+    assert stored_status(run)["rejected_texts"] == 0
+    upgrade(lambda text: text if len(text) > 1000 else text[:20])
+    assert bench.cli("resume", run, "train.steps=2").code == 0
+    today = bench.cli("prepare", *bench.settings(), "--json").json
+    assert (stored_status(run)["rejected"], stored_status(run)["blocks"]) == (
+        today["rejected"],
+        today["blocks"],
+    )
+    assert "| texts rejected | 200 |" in (run / "model/README.md").read_text()
 
 
 def test_leaving_the_block_size_out_keeps_the_runs_own(bench):
