@@ -29,7 +29,6 @@ from lmstream.corpus.watcher import Changes, KnownFiles, first_places, whole_fil
 from lmstream.data.cache import open_cache
 from lmstream.data.portable import missing_parts
 from lmstream.documents.extractor import Extractor
-from lmstream.documents.kinds import library_versions
 from lmstream.errors import InputError
 from lmstream.formats import RUN_FORMAT, read_document, to_json
 from lmstream.progress import ProgressCallback, no_progress
@@ -107,7 +106,7 @@ class Corpus:
                 warnings.append(
                     f"{drop.path} was made from other files than {self.place} has; run `lmstream dedup` again"
                 )
-            elif drop.extraction != library_versions() and any(
+            elif drop.may_miss_documents and any(
                 format_of(file.name).may_hold_documents for file in self.plan.files
             ):
                 warnings.append(

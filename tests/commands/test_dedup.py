@@ -83,16 +83,18 @@ def test_a_run_drops_the_listed_texts_keeps_one_of_each_and_holds_to_its_list(be
     bench.cli("dedup", *settings, "--to", "one/drop.txt").refused("within data.train")
 
 
-def test_a_list_from_before_an_upgrade_still_drops_and_says_what_it_may_miss(bench):
+@pytest.mark.parametrize(("split", "may_miss"), [("file", False), ("paragraph", True)])
+def test_a_list_from_before_an_upgrade_still_drops_and_says_what_it_may_miss(bench, split, may_miss):
     for name in ("b.html", "c.html"):
         bench.write(f"corpus/{name}", sample_documents.page(TEXTS[:1]))
-    bench.cli("dedup", *bench.settings(), "--to", "drop.txt")
+    settings = bench.settings(f"data.split={split}")
+    bench.cli("dedup", *settings, "--to", "drop.txt")
     listed = (bench.folder / "drop.txt").read_text()
     for content, is_old in [(listed, False), (listed.replace('"extraction"', '"unknown"'), True)]:
         bench.write("drop.txt", content)
-        report = bench.cli("prepare", *bench.settings("data.drop=drop.txt"), "--json").json
+        report = bench.cli("prepare", *settings, "data.drop=drop.txt", "--json").json
         assert report["rejected"][Reason.EXACT_COPY] == 1
-        assert any("before an upgrade" in each for each in report["warnings"]) == is_old
+        assert any("before an upgrade" in each for each in report["warnings"]) == (is_old and may_miss)
 
 
 def test_examples_are_copies_only_if_all_their_fields_are_equal(bench, task_settings):
