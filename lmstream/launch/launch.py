@@ -30,7 +30,7 @@ from lmstream.launch.lifecycle import disk_errors_explained, live_run, stopped_e
 from lmstream.launch.mirroring import mirrored_live_run, restore_if_behind
 from lmstream.launch.processes import process_count, train_in_workers
 from lmstream.launch.resolve import has_trained, resolve
-from lmstream.launch.run_secrets import clean_files, store_secrets, use_secrets
+from lmstream.launch.run_secrets import secrets_in_use, store_secrets, use_secrets
 from lmstream.progress import ProgressCallback
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
@@ -114,18 +114,15 @@ class _RunOpener:
         existed, was_run = run.path.exists(), run.request.exists()
         run.check_no_foreign_files()
         has_flock = lock.enter_context(lock_run(run, abort))
-        clean_files(run)
-        use_secrets(run, request.given)
-        if stopped := restore_if_behind(request, self.signals, partial(self.dist.broadcast, None)):
+        with secrets_in_use(run, request.given):
+            stopped = restore_if_behind(request, self.signals, partial(self.dist.broadcast, None))
+        if stopped:
             self.status = stopped
             return self._end_without_training()
-        clean_files(run)  # an earlier release may have written the mirror
-        use_secrets(run, request.given)
         journal, self.status = Journal(run), consistency.recover_status(run, read_stored_status(run))
         if not was_run:
             stack.enter_context(_removed_if_refused(run, self.status, keep_folder=existed))
         atomic.clear_leftovers(run.path)
-        atomic.clear_leftovers(run.checkpoints)
         if request.store_inputs:
             request.store_inputs(journal.started and has_trained(run, journal, self.status))
         resolved = resolve(request, journal, self.status)
