@@ -25,6 +25,7 @@ DATASET_DICT, DATASET_STATE = "dataset_dict.json", "state.json"
 METADATA_NAMES = ("dataset_info.json", "dataset_infos.json", DATASET_DICT, DATASET_STATE)
 # Text after a dot that is not a file ending, as in `2001.03`, `2001.03456v2` and `Mr. Smith`.
 _NO_ENDING = re.compile(r"\d[\d_-]*(v\d+)?| .*")
+_ROTATION_DATE = re.compile(r"(?<=[a-z])-\d{4}[\d-]{4,}$")  # as in logrotate's `log.jsonl-20270102`
 PORTABLE_ENDING = ".tokens.tar"
 
 
@@ -60,6 +61,7 @@ def known_format(name: str) -> Format | None:
     compression = COMPRESSIONS.get(ending) if stem else None
     if compression:
         stem, _, ending = stem.rpartition(".")
+    ending = _ROTATION_DATE.sub("", ending)
     kind = "portable" if base.endswith(PORTABLE_ENDING) else _KINDS.get(ending if stem else "")
     if kind is None and "?" in base:  # a signed URL
         return known_format(base.partition("?")[0])

@@ -128,7 +128,12 @@ def _clues(place: FilePlace) -> list[str]:
     """What a lost file is looked up by, so that no search takes longer as more files are lost."""
     if place.fingerprint:
         return [place.fingerprint, opening_of(place.fingerprint)]
-    return [f"{place.size} {place.version}", f"{place.size} {place.path}"] if place.size else []
+    return [_outward_clue(place.path, place.size)] if place.size else []
+
+
+def _outward_clue(path: str, size: int) -> str:
+    """For a file without a fingerprint. It is known again in another folder, but not under another name."""
+    return f"{size} {path.rpartition('/')[2]}"
 
 
 class _Pending(NamedTuple):
@@ -206,6 +211,8 @@ class FileWatcher:
             size = content_size(self.root, name, file)
             if how := loss_of(name, place.size, size):
                 return how
+            if not place.fingerprint and file.name != place.path and file.version != place.version:
+                return REWRITTEN  # a move keeps the time, and nothing else shows that it is the same file
             if place.fingerprint and self._place(name, file, place.size).fingerprint != place.fingerprint:
                 return REWRITTEN
         except (FileLostError, FileNotFoundError):  # since the listing
@@ -231,7 +238,7 @@ class FileWatcher:
     def _lost_like(self, file: CorpusFile) -> Iterator[str]:
         """The lost files that `file` may be: unchanged, with more appended, or compressed."""
         known, fmt, stored = self.known, format_of(file.name), self._open(file.name, file, file.size)
-        clues = [fingerprint(stored, file.size), f"{file.size} {file.version}", f"{file.size} {file.name}"]
+        clues = [fingerprint(stored, file.size), _outward_clue(file.name, file.size)]
         heads = [stored.read_at(0, SAMPLE_BYTES)]
         if fmt.compression and not is_remote(stored.location):
             with suppress(BadFileError):

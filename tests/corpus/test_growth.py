@@ -204,6 +204,31 @@ def test_a_log_that_is_rotated_or_replaced_in_any_way_gives_each_text_once(actio
         assert len(folder.watcher.known.gone) <= actions.count("replace")
 
 
+@pytest.mark.parametrize("rotated", ["log.jsonl-20270102", "log.jsonl-2027-01-02.gz", "done/log.jsonl"])
+def test_a_log_is_known_under_a_dated_name_or_in_another_folder(tmp_path, rotated):
+    folder, content = Folder(tmp_path), samples.json_lines(TEXTS).encode()
+    (tmp_path / "done").mkdir()
+    folder.write("log.jsonl", samples.json_lines(TEXTS[:5]).encode())
+    folder.look(6)
+    (tmp_path / "log.jsonl").unlink()
+    folder.write(rotated, gzip.compress(content) if rotated.endswith(".gz") else content)
+    assert not folder.look(6).gone
+    assert folder.texts() == TEXTS
+
+
+def test_a_file_without_a_fingerprint_is_known_by_its_name_size_and_time(tmp_path):
+    folder = Folder(tmp_path)
+    folder.watcher.known = KnownFiles({"old/a.txt": FilePlace("old/a.txt", 4, str(10**18))})
+    (tmp_path / "later").mkdir()
+    folder.write("b.txt", b"text")
+    folder.now += 1
+    folder.write("later/a.txt", b"more")
+    assert [file.name for file in folder.look(6).added] == ["b.txt", "later/a.txt"]
+    folder.now = 1e9
+    folder.write("a.txt", b"mine")
+    assert folder.look(60)[:3] == ([], {}, ["old/a.txt"])
+
+
 def test_a_file_of_the_same_size_under_the_same_name_is_new_and_never_read_as_the_old_one(tmp_path):
     folder = Folder(tmp_path)
     folder.write("a.txt", b"the first text")
