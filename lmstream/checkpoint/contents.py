@@ -113,6 +113,7 @@ class CheckpointSource:
         metadata = {"step": step, "base_dtype": self.base_dtype, "rollbacks": len(self.journal.rollbacks)}
         metadata["logged_step"] = logged_step  # lets a resume detect that metrics.jsonl has lost records
         metadata["weights"] = self.engine.weights.name  # the export needs it to reproduce the probe
+        metadata["precision"] = self.engine.device.precision  # and this, to round as the run did
         if has_adapters(model):
             weights = adapter_contents(model, self.base)
         else:

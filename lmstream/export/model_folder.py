@@ -30,7 +30,7 @@ from lmstream.model.towers import attach_towers
 from lmstream.model.types import PreTrainedModel
 from lmstream.model.weight_files import find_targets
 from lmstream.model.weights import map_weights, stored_dtype
-from lmstream.optimizers.rounding import rounded
+from lmstream.optimizers.rounding import cast_matrices, rounded
 from lmstream.tokenizer.sample import TokenSample
 
 DTYPE_NAMES = DTYPES | {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
@@ -183,8 +183,10 @@ def _write_verified(
     if hasattr(model, "merge_adapters"):
         model.merge_adapters(dtype, lambda weight: keep(round_weight(weight)))
     files = MappedFiles()
+    as_in_training = _cast_in_training(model, spec, dtype)
     for each in _weights_to_round(model, dtype):
-        stored, each.data = each.data, keep(round_weight(each.data))
+        stored = each.data
+        each.data = keep(stored.to(dtype) if each in as_in_training else round_weight(stored))
         files.release(stored)
     for each in (buffers := [each for each in model.buffers() if each.dtype == dtype]):
         each.data = each.data.float()  # as `map_weights` will have them
@@ -217,6 +219,15 @@ def _rounding(dtype: torch.dtype, base: torch.dtype) -> Callable[[Tensor], Tenso
         return lambda weight: weight.to(dtype)
     seeds = count()
     return lambda weight: rounded(weight, dtype, next(seeds))
+
+
+def _cast_in_training(model: PreTrainedModel, spec: ModelSpec, dtype: torch.dtype) -> set[Tensor]:
+    """The weights that the run itself rounded to the nearest value in bf16, for each pass and evaluation."""
+    source = Path(spec.name)
+    if dtype != torch.bfloat16 or spec.adapter or not (source / STATE).exists():
+        return set()
+    is_cast = read_state(source).get("precision") == "bf16"
+    return set(map(model.get_parameter, cast_matrices(model))) if is_cast else set()
 
 
 def _weights_to_round(model: PreTrainedModel, dtype: torch.dtype) -> list[Tensor]:

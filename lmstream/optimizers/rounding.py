@@ -5,6 +5,8 @@ from torch import Tensor
 
 from lmstream.data.order import random_keys
 from lmstream.device.device import Device
+from lmstream.model.types import PreTrainedModel
+from lmstream.optimizers.spec import embedding_weights
 
 _NOISE_LENGTH = 65_537  # a prime, so that the rows of a matrix do not all get the same noise
 _CHUNK = 32 * _NOISE_LENGTH  # the most elements that `rounded` copies at once
@@ -36,3 +38,27 @@ def rounded(exact: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
     for part, source in zip(result.view(-1).split(_CHUNK), exact.reshape(-1).split(_CHUNK), strict=True):
         round_into(part, source.to(torch.float32, copy=True), noise)
     return result
+
+
+def cast_matrices(model: PreTrainedModel) -> set[str]:
+    """Names the matrices that autocast rounds in each pass. It leaves a table that is only looked up."""
+    head = model.get_output_embeddings()
+    tables = embedding_weights(model) - set(head.parameters() if head else ())
+    return {name for name, each in model.named_parameters() if each.ndim > 1 and each not in tables}
+
+
+def fits_bf16(weight: Tensor) -> bool:
+    """Whether bf16 holds every value of an fp32 tensor exactly."""
+    parts = weight.reshape(-1).view(torch.int32).split(_CHUNK)
+    return not any((part & _LOW_BITS[torch.bfloat16]).any() for part in parts)
+
+
+def dither(weight: Tensor, noise: Tensor) -> None:
+    """Moves each value of an fp32 weight that `fits_bf16` to a random place among those that round to it.
+
+    Autocast rounds to the nearest value, so it would hide every update until it had grown to half the gap
+    between two values of bf16. From a random place, an update shows with a chance in proportion to its size.
+    """
+    offsets = (noise - 0x8000).clamp_(min=-0x7FFF).repeat(_CHUNK // _NOISE_LENGTH)
+    for part in weight.view(-1).split(_CHUNK):
+        part.view(torch.int32).add_(offsets[: len(part)] * (part != 0))

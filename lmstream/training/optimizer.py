@@ -14,7 +14,7 @@ from lmstream.config.schema import TrainSettings
 from lmstream.distributed.parallel import copy_local_shard, local_shard
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import USE_LESS_MEMORY, MemoryEstimate
-from lmstream.optimizers.rounding import round_into, rounding_noise
+from lmstream.optimizers.rounding import cast_matrices, dither, fits_bf16, round_into, rounding_noise
 from lmstream.optimizers.spec import embedding_weights, optimizer_spec
 
 
@@ -54,6 +54,7 @@ class Optimizer:
         self._engine, self._settings, self._spec = engine, settings, optimizer_spec(settings.optimizer)
         self._trained: dict[str, nn.Parameter] = {}
         self._state: dict[str, dict[str, Any]] = {}
+        self._undithered: list[Tensor] = []
         self._temporary_bytes = 0
         self._scaling = LossScale() if engine.device.precision == "fp16" else None
 
@@ -75,6 +76,7 @@ class Optimizer:
                 for name, each in trained.items()
             }
         self._trained, self._state = trained, state
+        self._undithered = self._find_undithered()
         self._temporary_bytes = memory.update_bytes // memory.shards
         self._build()
 
@@ -105,6 +107,9 @@ class Optimizer:
         for group in self._torch_optimizer.param_groups:
             group["lr"], group["weight_decay"] = lr, weight_decay if group["decays"] else 0.0
         if not skip:
+            for number, weight in enumerate(self._undithered):
+                dither(local_shard(weight.detach()), rounding_noise(seed + number, self._engine.device))
+            self._undithered = []
             clipping = clip_norm / (norm + 1e-6) if clip_norm and norm > clip_norm else 1
             factor = clipping / (self.loss_scale or 1)
             if self._engine.weights.trained_itemsize < 4:
@@ -143,6 +148,15 @@ class Optimizer:
             else:
                 self._state[name][key] = value
         self._build()
+
+    def _find_undithered(self) -> list[Tensor]:
+        """The trained fp32 weights that autocast rounds, and that still have the values of a bf16 base."""
+        engine = self._engine
+        if engine.device.precision != "bf16" or engine.weights.lora or engine.weights.dtype != "fp32":
+            return []
+        names = cast_matrices(engine.model)
+        matrices = (each for name, each in self._trained.items() if name in names and each.is_contiguous())
+        return [each for each in matrices if fits_bf16(local_shard(each.detach()))]
 
     def _initial_state(self, weight: Tensor, is_embedding: bool) -> dict[str, Any]:
         return (

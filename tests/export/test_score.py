@@ -6,9 +6,10 @@ import pytest
 import torch
 import transformers
 
+from lmstream.device.device import Device
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.export import model_folder
-from lmstream.optimizers.rounding import rounded
+from lmstream.optimizers.rounding import dither, rounded, rounding_noise
 from lmstream.run.directory import RunDirectory
 from tests.kit import STEADY, column, edit_weights, same_weights, stored_tensors
 from tools import tiny
@@ -54,6 +55,30 @@ def test_an_export_in_bf16_keeps_the_gain_and_has_its_own_score(bench, base, rec
     assert card_loss(run / "model") == pytest.approx(plain_loss(run / "model", run), abs=6e-5)
     assert bench.cli("export", "--to", "again").code == 0
     assert same_weights(bench.folder / "again", run / "model")
+
+
+def test_bf16_autocast_gains_what_fp32_does_from_a_bf16_base(bench, base):
+    def train(*settings):
+        return bench.train(*GENTLE, f"model.name={base}", *RECIPES["full"], *settings)
+
+    exact = train("run=exact")
+    run = train("train.precision=bf16")
+    before, after = column(exact, "loss", "eval")
+    assert plain_loss(base, run) == pytest.approx(before, abs=1e-5)
+    assert before - plain_loss(run / "model", run) == pytest.approx(before - after, rel=0.2)
+    assert card_loss(run / "model") == pytest.approx(column(run, "loss", "eval")[-1], abs=1e-3)
+    train("train.precision=bf16", "run=resumed", "train.steps=2")
+    assert same_weights(train("train.precision=bf16", "run=resumed") / "model", run / "model")
+
+
+def test_dithering_changes_no_weight_that_autocast_sees():
+    drawn = torch.randn(300_000, generator=torch.Generator().manual_seed(0))
+    stored = torch.cat([drawn, torch.tensor([0.0, -0.0, 1.0, -0.5]).repeat(1000)]).bfloat16()
+    weight = stored.float()
+    dither(weight, rounding_noise(0, Device.choose("cpu", "bf16")))
+    assert torch.equal(weight.bfloat16(), stored)
+    seen = (weight * 1.0005).bfloat16().double().abs().sum() / stored.double().abs().sum()
+    assert seen - 1 == pytest.approx(0.0005, rel=0.05)
 
 
 def test_rounding_that_loses_the_gain_is_caught(bench, base, monkeypatch):
