@@ -34,7 +34,8 @@ class ModelSource:
                 raise InputError(f"{name} does not exist", f"name one of the runs in {path.parent}/")
             return cls(name)
         if is_run(path):
-            return cls.newest_of(RunDirectory.at(path), warn)
+            run = RunDirectory.at(path)
+            return cls.of_run(run, CheckpointStore(run.checkpoints), warn)
         if (path / MANIFEST).exists() and (path / STATE).exists():
             if damage := find_damage(path):
                 raise InputError(f"the checkpoint {path} is damaged: {damage}", "use another one")
@@ -46,12 +47,19 @@ class ModelSource:
         return cls(name)
 
     @classmethod
-    def newest_of(cls, run: RunDirectory, warn: Callable[[str], None]) -> Self:
-        store = CheckpointStore(run.checkpoints)
-        if (step := store.newest_good(warn)) is not None:
+    def of_run(
+        cls, run: RunDirectory, store: CheckpointStore, warn: Callable[[str], None], last: bool = False
+    ) -> Self:
+        """The checkpoint that a finished run chose for `model/`. Otherwise, or with `last`, the newest."""
+        status = read_stored_status(run)
+        chosen = status.model_step if status.state == "finished" and not last else None
+        steps = store.steps()
+        if (step := store.newest_good(warn, sorted(steps, key=lambda step: step == chosen))) is not None:
+            if step == chosen != steps[-1]:
+                warn(f"taking step {step:,}, as model/ does; the run's last is {store.path(steps[-1])}")
             return cls(str(store.path(step)), step, run)
         if run.model.exists():
-            return cls(str(run.model), read_stored_status(run).model_step, run)
+            return cls(str(run.model), status.model_step, run)
         raise InputError(
             f"{run.path} has no checkpoint yet", "wait for one, or stop the run, which saves one"
         )

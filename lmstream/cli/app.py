@@ -415,7 +415,7 @@ def chat(
     top_p: TopP = None,
     system: System = None,
 ) -> None:
-    """Talk to a chat model, or to the newest checkpoint of a run."""
+    """Talk to a chat model, or to a run as far as it has trained."""
     from lmstream.commands.chat import chat
     from lmstream.commands.sample import GenerationOptions
     from lmstream.run.console import Console
@@ -475,6 +475,10 @@ def export(
     average: Annotated[
         int | None, Option(metavar="N", min=2, help="Average the N newest checkpoints.")
     ] = None,
+    last: Annotated[
+        bool,
+        Option("--last", help="The newest checkpoint, even if a finished run's model/ has a better one."),
+    ] = False,
 ) -> None:
     """Write the model for transformers, peft or llama.cpp, or upload it."""
     directory = _find_run(run)
@@ -483,7 +487,7 @@ def export(
     with _open_console() as console:
         export(
             directory,
-            ExportOptions(to, best, dtype and dtype.lower(), form.lower(), base, public, average),
+            ExportOptions(to, best, dtype and dtype.lower(), form.lower(), base, public, average, last),
             console,
         )
 

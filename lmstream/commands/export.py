@@ -56,6 +56,7 @@ class ExportOptions:
     base: str | None = None
     public: bool = False
     average: int | None = None
+    last: bool = False
 
     def check(self) -> None:
         if self.form not in _DTYPES:
@@ -65,8 +66,8 @@ class ExportOptions:
             raise InputError(
                 f"--dtype cannot be {self.dtype}", f"for --format {self.form}, choose one of {choices}"
             )
-        if self.best and self.average:
-            raise InputError("--best takes one checkpoint, and --average the newest", "give one of them")
+        if sum(map(bool, (self.best, self.last, self.average))) > 1:
+            raise InputError("--best, --last and --average each choose what to export", "give one of them")
         if self.public and not self.to.startswith(SCHEME):
             raise InputError(
                 "--public is only for an upload", f"leave it out, or give --to {SCHEME}user/name"
@@ -89,7 +90,10 @@ def export(run: RunDirectory, options: ExportOptions, console: Console) -> None:
         store = CheckpointStore(run.checkpoints)
         if options.average or is_locked(run):
             store = store.snapshot(stack.enter_context(_scratch_folder(run)))
-        source = _best_checkpoint(run, store, console) if options.best else _newest(run, store, console)
+        if options.best:
+            source = _best_checkpoint(run, store, console)
+        else:
+            source = ModelSource.of_run(run, store, console.warn, last=options.last or bool(options.average))
         steps = steps_to_average(run, store, options.average, console.warn) if options.average else []
         if store.folder != run.checkpoints:  # the run must be able to free the space of the others
             for unused in set(store.steps()) - {source.step, *steps}:
@@ -198,12 +202,6 @@ class _Writer:
         return GgufExport(
             self.task, self.sample, "q8_0" if self.dtype == "q8_0" else "f16", self.card.run.path
         )
-
-
-def _newest(run: RunDirectory, store: CheckpointStore, console: Console) -> ModelSource:
-    if (step := store.newest_good(console.warn)) is None:
-        return ModelSource.newest_of(run, console.warn)
-    return ModelSource(str(store.path(step)), step, run)
 
 
 def _best_checkpoint(run: RunDirectory, store: CheckpointStore, console: Console) -> ModelSource:

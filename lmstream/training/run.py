@@ -99,7 +99,7 @@ def _choose_step(context: RunContext, last: int) -> int:
         return last
     reporter.info(
         f"model/ gets step {step:,}, whose evaluation was better than that of the last step, {last:,};"
-        " resume with checkpoint.export=last for that one"
+        " `lmstream export --last` writes that one"
     )
     return step
 

@@ -3,7 +3,7 @@
 import pytest
 
 from lmstream.export.choice import corpus_changed_after, step_to_export
-from tests.kit import STEADY, checkpoint_steps, records, same_weights, stored_status
+from tests.kit import STEADY, checkpoint_steps, column, records, same_weights, stored_status
 from tools import tiny
 
 
@@ -42,6 +42,18 @@ def test_a_run_that_overfits_exports_its_best_step_and_says_so(bench, overfitted
     assert bench.cli("resume", "checkpoint.export=last").code == 0
     assert holds(bench.run, 62)
     assert "went on" not in (bench.run / "model/README.md").read_text()
+
+
+def test_a_finished_run_stands_for_the_step_in_its_model_folder(bench, overfitted):
+    best = overfitted[1]
+    scored = bench.cli("eval", bench.run, "--json")
+    assert scored.json["loss"] == pytest.approx(min(column(bench.run, "loss", "eval")), rel=1e-5)
+    assert f"taking step {best}," in scored.err
+    assert (
+        bench.cli("export", "--to", "chosen").code == bench.cli("export", "--last", "--to", "last").code == 0
+    )
+    assert same_weights(bench.folder / "chosen", bench.run / "model")
+    assert same_weights(bench.folder / "last", bench.run / "checkpoints/step-00000060")
 
 
 def test_a_damaged_best_checkpoint_is_not_exported(bench, overfitted):

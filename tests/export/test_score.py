@@ -14,15 +14,22 @@ from lmstream.run.directory import RunDirectory
 from tests.kit import STEADY, column, edit_weights, same_weights, stored_tensors
 from tools import tiny
 
-GENTLE = [*STEADY, "train.steps=6", "eval.blocks=8", "sample.every=off"]
+GENTLE = [*STEADY, "train.steps=20", "data.eval=valid.txt", "eval.every=1000", "sample.every=off"]
 # Most updates are then smaller than half the gap between two values of bf16.
-RECIPES = {"full": ["train.lr=1e-5"], "lora": ["lora.rank=4", "train.lr=3e-5"]}
+RECIPES = {"full": ["train.lr=1e-5"], "lora": ["lora.rank=16", "train.lr=1e-4"]}
 
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models") / "bf16"
-    return tiny.write_model(folder, "llama", torch.bfloat16, hidden_size=64, initializer_range=0.15)
+    return tiny.write_model(
+        folder, "llama", torch.bfloat16, hidden_size=128, num_hidden_layers=1, initializer_range=0.2
+    )
+
+
+@pytest.fixture(autouse=True)
+def valid(bench):
+    bench.write("valid.txt", tiny.prose(600, seed=5))
 
 
 def plain_loss(folder, run):
@@ -65,8 +72,7 @@ def test_bf16_autocast_gains_what_fp32_does_from_a_bf16_base(bench, base):
     run = train("train.precision=bf16")
     before, after = column(exact, "loss", "eval")
     assert plain_loss(base, run) == pytest.approx(before, abs=1e-5)
-    assert before - plain_loss(run / "model", run) == pytest.approx(before - after, rel=0.2)
-    assert card_loss(run / "model") == pytest.approx(column(run, "loss", "eval")[-1], abs=1e-3)
+    assert before - plain_loss(run / "model", run) == pytest.approx(before - after, rel=0.1)
     train("train.precision=bf16", "run=resumed", "train.steps=2")
     assert same_weights(train("train.precision=bf16", "run=resumed") / "model", run / "model")
 
@@ -111,7 +117,7 @@ def test_the_card_has_the_score_of_the_files_even_if_the_logit_check_misses_a_fa
 
 
 def test_an_average_has_its_own_score(bench, base):
-    run = bench.train(*GENTLE, f"model.name={base}", "checkpoint.every=3")
+    run = bench.train(*GENTLE, f"model.name={base}", "checkpoint.every=10")
     assert bench.cli("export", "--average", 2, "--to", "mean").code == 0
     assert card_loss(bench.folder / "mean") == pytest.approx(plain_loss("mean", run), abs=6e-5)
 

@@ -8,6 +8,7 @@ import lmstream
 from lmstream.config import dotted
 from lmstream.training.default_rate import rate_settings
 from tests.kit import STEADY, column, journal
+from tools import tiny
 
 SHORT = [*STEADY, "eval.blocks=0", "sample.every=off"]
 
@@ -27,6 +28,16 @@ def test_each_recipe_trains_at_its_own_rate_also_when_its_command_is_repeated(be
     for steps in (1, 2):
         assert bench.cli("train", *without_rate(bench, *recipe, f"train.steps={steps}")).code == 0
     assert column(bench.run, "lr") == [rate, rate]
+
+
+@pytest.mark.parametrize(("size", "rate"), [(0.02, 1.1e-3), (0.18, 3.3e-3)])
+def test_adapters_on_nine_times_larger_weights_get_three_times_the_rate(bench, size, rate):
+    base = tiny.write_model(bench.folder / "base", "llama", initializer_range=size)
+    for steps in (1, 2):
+        settings = without_rate(bench, f"model.name={base}", "lora.rank=2", f"train.steps={steps}")
+        assert bench.cli("train", *settings).code == 0
+    first, resumed = column(bench.run, "lr")
+    assert first == resumed == pytest.approx(rate, rel=0.05)
 
 
 @pytest.mark.parametrize(
