@@ -7,9 +7,9 @@ from pathlib import Path
 from lmstream import phrases
 from lmstream.run.charts import chart, sparkline
 from lmstream.run.directory import resume_command
-from lmstream.run.records import Record
+from lmstream.run.records import Record, on_first_set
 from lmstream.run.signals import CTRL_C
-from lmstream.run.status import LIVE_STATES, Status
+from lmstream.run.status import LIVE_STATES, Status, has_other_blocks
 
 _FIGURES = {
     "perplexity": ("perplexity {}", 2),
@@ -71,7 +71,7 @@ def describe_evaluation(record: Record) -> str:
 
 def describe_regression(status: Status) -> str | None:
     """Returns a warning if the latest evaluation is worse than the base model's, and otherwise None."""
-    last, base = status.evaluation, _base_loss(status)
+    last, base = status.evaluation and on_first_set(status.evaluation), _base_loss(status)
     if not last or base is None or not _is_worse(last["loss"], base):
         return None
     if status.best_checkpoint and not _is_worse(status.best_loss, base):
@@ -121,7 +121,7 @@ def _describe_best(status: Status) -> str | None:
 
 def _base_loss(status: Status) -> float | None:
     first = status.first_evaluation
-    return first["loss"] if first and not first["step"] else None
+    return first["loss"] if first and not (first["step"] or has_other_blocks(status)) else None
 
 
 def _is_worse(loss: float | None, base: float) -> bool:
@@ -139,6 +139,8 @@ def _describe_figures(record: Record, since: str) -> str:
         if record.get(name) is not None
     ]
     blocks = phrases.count(record["blocks"], "block")
+    if (covered := record.get("covered") or 1) < 1:
+        blocks += f" from the {min(covered, 0.99):.0%} read so far"
     return "  ".join([f"loss {phrases.decimal(record['loss'])}{interval}", *figures, blocks])
 
 

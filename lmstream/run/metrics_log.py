@@ -54,6 +54,7 @@ class MetricsLog:
         evaluations, samples = self._metrics.of_kind("eval"), self._samples.of_kind("sample")
         log_writer.rewrite(run.sample_text, "".join(map(_as_text, samples)))
         self.losses = evaluation_losses(evaluations)
+        self._covered = evaluations[-1].get("covered") if evaluations else None
         self.first_evaluation = evaluations[0] if evaluations else None
         self.last = {record["kind"]: record for record in evaluations + samples}
         self.logged_step = self._metrics.last_step()
@@ -83,6 +84,9 @@ class MetricsLog:
             self.logged_step = record["step"]
         if record["kind"] == "eval":
             self.first_evaluation = self.first_evaluation or record
+            if None not in (self._covered, record.get("covered")) and self._covered != record["covered"]:
+                self.losses = {}  # they are on other blocks
+            self._covered = record.get("covered")
             self.losses |= evaluation_losses([record])
         for logger in self._loggers:
             logger.add(record)

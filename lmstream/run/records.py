@@ -72,6 +72,9 @@ class EvalRecord:
     time: float
     sets: Mapping[str, Record] = field(default_factory=dict)  # each set's figures, if there are several
     retain: Record | None = None  # the figures on general text, which show forgetting
+    covered: float | None = None  # the share of the corpus that the blocks were sampled from, if it is known
+    all_of_data_eval: bool = False
+    first_set: Record | None = None  # `figures` and `sets` on the run's first blocks, if these are others
 
 
 @dataclass(frozen=True)
@@ -163,9 +166,21 @@ class RecordFile:
 def add_changes(evaluation: Record, first: Record) -> None:
     """Adds to `evaluation` each loss's change since the `first` evaluation, which shows any forgetting."""
     evaluation["change_since"] = first["step"]
-    named_sets = [(figures, first["sets"][name]) for name, figures in evaluation["sets"].items()]
-    for now, then in [(evaluation, first), *named_sets]:
-        now["change"] = None if None in (now["loss"], then["loss"]) else now["loss"] - then["loss"]
+    after, before = on_first_set(evaluation), on_first_set(first)
+    sets = [(each, after["sets"][name], before["sets"][name]) for name, each in evaluation["sets"].items()]
+    for figures, now, then in [(evaluation, after, before), *sets]:
+        figures["change"] = None if None in (now["loss"], then["loss"]) else now["loss"] - then["loss"]
+
+
+def on_first_set(evaluation: Record) -> Record:
+    """The evaluation with the figures that can be compared with those of the run's first evaluation."""
+    return evaluation | (evaluation.get("first_set") or {})
+
+
+def comparable(evaluations: Sequence[Record]) -> list[Record]:
+    """The evaluations since the sample last moved on with the reading, all on the same blocks."""
+    current = (each for each in evaluations if each.get("covered") == evaluations[-1].get("covered"))
+    return [on_first_set(each) if each.get("all_of_data_eval") else each for each in current]
 
 
 def scalars_of(record: Record) -> dict[str, float]:
@@ -187,7 +202,7 @@ def scalars_of(record: Record) -> dict[str, float]:
 
 
 def evaluation_losses(evaluations: list[Record]) -> dict[int, float]:
-    return {record["step"]: record["loss"] for record in evaluations if record["loss"] is not None}
+    return {each["step"]: each["loss"] for each in comparable(evaluations) if each["loss"] is not None}
 
 
 def parse_record(line: bytes) -> Record | None:

@@ -123,8 +123,15 @@ class Status:
     format: int = RUN_FORMAT
 
 
+def has_other_blocks(status: Status) -> bool:
+    """Whether the evaluation's sample has moved on with the reading since the first evaluation."""
+    return (status.evaluation or {}).get("covered") != (status.first_evaluation or {}).get("covered")
+
+
 def losses_in(status: Status) -> dict[int, float]:
     """Returns the first and the best evaluation's loss by step, for when metrics.jsonl has lost them."""
+    if status.evaluation and has_other_blocks(status):
+        return {}
     best = {status.best_step: status.best_loss} if status.best_step and status.best_loss is not None else {}
     return evaluation_losses([status.first_evaluation] if status.first_evaluation else []) | best
 
