@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any, Protocol
 
 from lmstream import secrets
-from lmstream.redaction import redact_url
+from lmstream.redaction import redact_text, redact_url
 
 # Settings.
 
@@ -151,7 +151,7 @@ def loader_settings(settings: Mapping[str, Any]) -> list[Any]:
 
 # Secrets, which earlier releases stored in the settings and in the names of remote files.
 
-_NAME_WITH_QUERY = re.compile(r"^\S*\?[\w.-]+=\S*?(?=[,:]?(\s|$))")
+_NAME_WITH_QUERY = re.compile(r"(?:^|(?<=\n  ))\S*\?[\w.-]+=\S*?(?=[,:]?(\s|$))")
 
 
 def without_secrets(entries: Sequence[Any]) -> tuple[list[Any], list[secrets.Secret]]:
@@ -187,10 +187,10 @@ def with_redacted_names(stored: Any, exposed: Sequence[secrets.Secret]) -> Any:
 
 
 def with_redacted_messages(counts: Any) -> Any:
-    """A checkpoint's counts hold messages about bad texts, each of which begins with a file's name."""
+    """Counts and statuses hold messages about bad texts, each of which begins with a file's name."""
 
     def redact(name: re.Match[str]) -> str:
         scheme = "" if "://" in name[0] else "http://host/"
         return redact_url(scheme + name[0]).removeprefix(scheme)
 
-    return secrets.map_strings(counts, lambda message: _NAME_WITH_QUERY.sub(redact, message))
+    return secrets.map_strings(counts, lambda message: _NAME_WITH_QUERY.sub(redact, redact_text(message)))

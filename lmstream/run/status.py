@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Self
 from lmstream.disk import mount_errors_explained
 from lmstream.errors import InputError, LmstreamError
 from lmstream.formats import RUN_FORMAT, to_json
+from lmstream.migrations import with_redacted_messages
 from lmstream.run.directory import RunDirectory
 from lmstream.run.lock import is_locked, live_holder
 from lmstream.run.records import Record, evaluation_losses
@@ -177,7 +178,7 @@ def read_status(run: RunDirectory) -> Status:
 
 
 def _parse(run: RunDirectory, content: bytes) -> Status:
-    stored: dict[str, Any] = dict(json.loads(content)) | {"run": str(run.path)}
+    stored: dict[str, Any] = dict(with_redacted_messages(json.loads(content))) | {"run": str(run.path)}
     if not (isinstance(stored["state"], str) and isinstance(stored["step"], int)):
         raise TypeError
     return Status(**{each.name: stored[each.name] for each in fields(Status) if each.name in stored})

@@ -286,3 +286,11 @@ def test_a_refused_resume_leaves_the_stored_secrets_as_they_were(bench, web):
     anew(bench, "resume", "train.steps=2", "notify.command=true other").refused("new.txt")
     assert (bench.run / "secrets.json").read_bytes() == before
     assert files_with_a_secret(bench.folder) == {"runs/one/secrets.json": 0o600}
+
+
+def test_the_status_of_an_earlier_release_shows_no_token(bench):
+    run = bench.train(*QUICK, "train.steps=1")
+    warnings = [f"data.eval: 1 bad text skipped:\n  b.jsonl?t={TOKEN}, line 1: not JSON"]
+    stored = json.loads((run / "status.json").read_text())
+    (run / "status.json").write_text(json.dumps(stored | {"warnings": warnings}))
+    assert "b.jsonl?REDACTED, line 1" in succeeds(bench, "status", run, "--json").out
