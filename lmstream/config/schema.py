@@ -136,8 +136,8 @@ class DataSettings(Section):
     replay: Annotated[float, _BELOW_ONE, _MODEL, _GENERATING] = 0.0
     """The share of the blocks that [the base model wrote](forgetting.md#replay), which limits forgetting."""
     replay_tokens: Annotated[int | Auto, _COUNT_OR_AUTO, Trait.FIXED, _GENERATING] = "auto"
-    """The size of the pool for `data.replay`. `auto` is what the run needs: from 65,536 to 524,288 on a
-    GPU, and an eighth of that on a CPU."""
+    """A fixed size for the pool of `data.replay`. With `auto`, the pool [grows](forgetting.md#replay) with
+    the run."""
     text_field: Annotated[str, _FIELD, _BLOCKS, Tasks(("causal", "masked", "classify", "chat"))] = "text"
     """The field or column that holds a record's text. `a.b` names a nested field. `classify` also takes a
     column's number, from 0."""

@@ -101,9 +101,11 @@ class DataLoader:
             return self._corpus_batch(start, size)
         replayed = start.places[-1].taken if start.places else 0
         number = self.replay.due(start.blocks, replayed, size)
+        # First, as all processes must grow the pool together, even if one then finds a file lost.
+        pooled = self.replay.take(replayed, number)
         batch = self._corpus_batch(start, size - number)
         end = batch.end._replace(places=(*batch.end.places, SourcePosition(taken=replayed + number)))
-        return replace(batch, blocks=[*batch.blocks, *self.replay.take(replayed, number)], end=end)
+        return replace(batch, blocks=[*batch.blocks, *pooled], end=end)
 
     def batch_if_at_hand(self, start: Position, size: int, end: Position, ahead: Position) -> Batch | None:
         """Forms an earlier batch again, if that needs no tokenizing beyond what the batch at `ahead` does."""

@@ -1,7 +1,7 @@
 """The pool of blocks that data.replay mixes into every batch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -9,10 +9,12 @@ from lmstream import atomic
 from lmstream.config.schema import Config
 from lmstream.data.counts import Counts
 from lmstream.data.order import shuffled
-from lmstream.data.shard import UNREADABLE, Arrays, Shard, read_shard, shard_bytes
+from lmstream.data.shard import UNREADABLE, Arrays, Shard, blocks_in, concatenate, shard_bytes, unpack
+from lmstream.errors import InputError
 from lmstream.formats import SeedTag, unreadable
 
 _NAME = "text that the base model wrote"  # `peek` shows it in place of a file
+_STAGE_TURNS = 8  # writing a token costs many times as much as training on it
 _MOST_TURNS = 20
 _REPEATED = (
     f"the run has gone through the text of data.replay over {_MOST_TURNS} times, and may learn it by heart:"
@@ -20,37 +22,80 @@ _REPEATED = (
 )
 
 
-@dataclass(frozen=True)
+def _not_written_yet(pool: "ReplayPool") -> None:
+    raise InputError(
+        "the run has not written that step's text for data.replay yet", "look at an earlier step"
+    )
+
+
+@dataclass
 class ReplayPool:
-    """Blocks that the base model wrote. They are taken in a new order each time that they run out."""
+    """Blocks that the base model wrote. They are taken in a new order each time that they run out.
+
+    A pool that grows has `stages`: each is some of its rows, and serves for a few turns. A stage is stored
+    before its first block is taken, and never changes, so a batch stays a function of its position.
+    """
 
     shard: Shard
     share: float  # of all the blocks that are trained on
     seed: int
+    stages: list[range] = field(default_factory=list)
     warn: Callable[[str, str], None] = lambda topic, text: None
+    grow: Callable[["ReplayPool"], None] = _not_written_yet  # must call `add_stage`
 
     @classmethod
-    def of(cls, blocks: Arrays, share: float, seed: int) -> Self:
-        return cls(Shard(blocks, [(_NAME, 0, len(blocks["tokens"]))], Counts()), share, seed)
+    def of(cls, blocks: Arrays, share: float, seed: int, grows: bool = False) -> Self:
+        return cls(_shard_of(blocks), share, seed, [range(blocks_in(blocks))] if grows else [])
 
     @classmethod
     def read(cls, path: Path, config: Config) -> Self | None:
         """Returns None for a run without data.replay."""
+        if not config.data.replay:
+            return None
         try:
-            return cls(read_shard(path), config.data.replay, config.seed) if config.data.replay else None
+            blocks, notes = unpack(path)
+            stages = [range(*stage) for stage in notes.get("stages", ())]
         except UNREADABLE as error:
             raise unreadable(path, error) from error
+        return cls(_shard_of(blocks), config.data.replay, config.seed, stages)
 
     def write(self, path: Path) -> None:
-        atomic.write_file(path, shard_bytes("replay", self.shard))
+        stages = [(stage.start, stage.stop) for stage in self.stages]
+        atomic.write_file(path, shard_bytes("replay", self.shard, stages=stages))
+
+    def add_stage(self, blocks: Arrays | None) -> None:
+        """Without new `blocks`, the stage goes through all of the old ones."""
+        first = 0
+        if blocks is not None:
+            first = len(self.shard)
+            self.shard = _shard_of(concatenate([self.shard.arrays, blocks]))
+        self.stages.append(range(first, len(self.shard)))
 
     def due(self, blocks: int, replayed: int, size: int) -> int:
         """How many of a batch of `size` are replayed, after `blocks` of which `replayed` were."""
         return min(size, max(0, int(self.share * (blocks + size) + 0.5) - replayed))
 
     def take(self, start: int, number: int) -> list[tuple[Shard, int]]:
-        places = [divmod(each, len(self.shard)) for each in range(start, start + number)]
-        orders = {turn: shuffled(len(self.shard), SeedTag.REPLAY, self.seed, turn) for turn, _ in places}
-        if max(orders, default=0) >= _MOST_TURNS:
+        while self.stages and start + number > _STAGE_TURNS * sum(map(len, self.stages)):
+            self.grow(self)
+        if start + number > _MOST_TURNS * len(self.shard):
             self.warn("replay", _REPEATED)
-        return [(self.shard, int(orders[turn][offset])) for turn, offset in places]
+        places = [self._place(index) for index in range(start, start + number)]
+        turns = {(turn, len(rows)) for rows, turn, _ in places}
+        orders = {turn: shuffled(size, SeedTag.REPLAY, self.seed, turn) for turn, size in turns}
+        return [(self.shard, rows[orders[turn][offset]]) for rows, turn, offset in places]
+
+    def _place(self, index: int) -> tuple[range, int, int]:
+        """The rows that the run's `index`th replayed block comes from, the turn, and the offset in it."""
+        rows, turns_before = range(len(self.shard)), 0
+        for rows in self.stages:
+            if index < _STAGE_TURNS * len(rows):
+                break
+            index -= _STAGE_TURNS * len(rows)
+            turns_before += _STAGE_TURNS
+        turn, offset = divmod(index, len(rows))
+        return rows, turns_before + turn, offset
+
+
+def _shard_of(blocks: Arrays) -> Shard:
+    return Shard(blocks, [(_NAME, 0, blocks_in(blocks))], Counts())

@@ -1,15 +1,17 @@
-"""Has the base model write the retain set and the replay pool, before a new run's first step."""
+"""Has the base model write the retain set and the replay pool, and more of the pool as a run needs it."""
 
+import gc
 import hashlib
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
 from lmstream import phrases
+from lmstream.config.dotted import with_changes
 from lmstream.config.schema import Config, DataSettings, resolved_int
 from lmstream.config.sources import sources_of
 from lmstream.corpus.records import Text
@@ -19,6 +21,7 @@ from lmstream.data.loader import DataLoader, Position
 from lmstream.data.order import seed_for
 from lmstream.data.passages import sample_corpora
 from lmstream.data.replay import ReplayPool
+from lmstream.data.shard import Arrays
 from lmstream.device.device import is_out_of_memory
 from lmstream.engine.engine import Engine
 from lmstream.errors import InputError, PassFailedError
@@ -38,18 +41,20 @@ from lmstream.training import schedule
 _RETAIN_SHARE, _RETAIN_TOKENS, _RETAIN_LENGTHS, _RETAIN_ROWS = 1 / 32, (384, 8192), (24, 64), 16
 _NAMED_SHARE, _BYTES_A_TOKEN, _LEAST_NAMED_BYTES = 1 / 16, 4, 4000  # for a corpus in eval.retain
 _REPLAY_TOKENS = {"cpu": 1 << 16, "gpu": 1 << 19}
+_REPLAY_GROWTH, _LARGEST_POOL = 1 / 4, 1 << 27  # every process holds the pool, of up to so many tokens
 _NO_REPLAY = "leave data.replay out, and mix in text of your own: see docs/mixing.md"
 _REPLAY_LENGTH, _REPLAY_ROWS, _TOKENS_AT_ONCE = 512, 64, 1 << 14
 
 
 @dataclass
 class BaseText:
-    """Writes with the model that a run starts from. `engine` must not have taken a step."""
+    """Writes with the model that a run starts from."""
 
     config: Config
     engine: Engine
     on_progress: ProgressCallback
     warn: Callable[[str], None]
+    has_trained: bool = False  # `engine` may no longer hold the base model
 
     def retain_set(self, eval_tokens: int) -> RetainSet | None:
         """Returns None if the run measures no forgetting."""
@@ -69,13 +74,53 @@ class BaseText:
 
     def replay_pool(self, loader: DataLoader) -> ReplayPool:
         config, task, data = self.config, self.engine.task, self.config.data
-        most = _REPLAY_TOKENS["cpu" if self.engine.device.is_cpu else "gpu"]
+        most = self._stage_tokens
         epoch_blocks = round(loader.blocks_per_epoch(Position()) / (1 - data.replay))
         steps = schedule.expected_steps(config, epoch_blocks, task.block_size)
         needed = (
             data.replay * steps * resolved_int(config.train.batch_size) * task.block_size if steps else most
         )
         tokens = min(most, max(most // 8, needed)) if data.replay_tokens == "auto" else data.replay_tokens
+        if (blocks := self._replay_blocks(tokens, ())) is None:
+            raise InputError("out of memory while writing the text of data.replay", _NO_REPLAY)
+        return ReplayPool.of(blocks, data.replay, config.seed, grows=data.replay_tokens == "auto")
+
+    def more_replay(self, pool: ReplayPool) -> Arrays | None:
+        """The blocks of the pool's next stage. The base model is loaded for them, and freed again."""
+        pooled = len(pool.shard) * self.engine.task.block_size
+        if pooled >= _LARGEST_POOL:
+            return None
+        writer, cause = replace(self, has_trained=True), "out of memory"
+        try:
+            with self.engine.dist.sync_errors():
+                writer._load_base()
+            blocks = writer._replay_blocks(
+                max(self._stage_tokens, pooled * _REPLAY_GROWTH), [len(pool.stages)]
+            )
+        except PassFailedError as error:
+            blocks, cause = None, str(error)
+        del writer
+        gc.collect()
+        self.engine.device.empty_cache()
+        if blocks is None:
+            self.warn(f"data.replay repeats its text, as the base model cannot write more now: {cause}")
+        return blocks
+
+    def _load_base(self) -> None:
+        self.engine.device.empty_cache()
+        self.on_progress("loading the base model for data.replay", 0)
+        try:
+            _ = self._model_digest
+        except InputError as error:  # such as a model that is gone, or that does not fit beside the run's
+            raise PassFailedError(phrases.first_line(error)) from None
+
+    @property
+    def _stage_tokens(self) -> int:
+        return _REPLAY_TOKENS["cpu" if self.engine.device.is_cpu else "gpu"]
+
+    def _replay_blocks(self, tokens: float, stage: Sequence[int]) -> Arrays | None:
+        """Returns None if memory runs out. `stage` is empty for the first blocks of a pool."""
+        task = self.engine.task
         blocks, length = int(-(-tokens // task.block_size)), min(_REPLAY_LENGTH, self._base.task.block_size)
         rows, ids = min(_REPLAY_ROWS, _TOKENS_AT_ONCE // length), list[int]()
         number, wanted = 0, blocks * task.block_size
@@ -83,24 +128,27 @@ class BaseText:
             show = partial(
                 self._show_writing, len(ids) / wanted, self.engine.dist.world_size * rows * length / wanted
             )
-            if (batches := self._replay_batches(number, rows, length, show)) is None and not (
+            seed = seed_for(SeedTag.REPLAY, self.config.seed, *stage, number + self.engine.dist.rank)
+            if (batches := self._replay_batches(seed, rows, length, show)) is None and not (
                 rows := rows // 2
             ):
-                raise InputError("out of memory while writing the text of data.replay", _NO_REPLAY)
+                return None
             for batch in batches or ():
                 ids += self._in_run_vocabulary(batch)
                 number += 1
         array = np.array(ids[:wanted], tokenizer_dtype(task.spec.tokenizer)).reshape(blocks, -1)
-        return ReplayPool.of(task.text_blocks(array), data.replay, config.seed)
+        return task.text_blocks(array)
 
     @cached_property
     def _base(self) -> Engine:
-        """With a new vocabulary the run's model is no longer the base model, which is then loaded too."""
-        engine = self.engine
-        if not engine.task.spec.source_vocab:
+        """After a step, or with a new vocabulary, the base model has to be loaded beside the run's."""
+        engine, config = self.engine, self.config
+        if not (self.has_trained or engine.task.spec.source_vocab):
             return engine
-        task = PassageTask(load_model_spec(self.config.model.name), engine.task.block_size)
-        return load_engine(task, engine.device, self.config, lambda _: None)
+        if self.has_trained and engine.device.precision == "bf16":  # in half of the memory
+            config = with_changes(config, {"train.weights": "bf16"})
+        task = PassageTask(load_model_spec(config.model.name), engine.task.block_size)
+        return load_engine(task, engine.device, config, lambda _: None)
 
     def _written_passages(self, eval_tokens: int) -> list[str]:
         tokens = int(np.clip(eval_tokens * _RETAIN_SHARE, *_RETAIN_TOKENS))
@@ -130,11 +178,10 @@ class BaseText:
         return named_passages(self.config, size, self.on_progress, self.warn)
 
     def _replay_batches(
-        self, first: int, rows: int, length: int, show: Callable[[float], None]
+        self, seed: int, rows: int, length: int, show: Callable[[float], None]
     ) -> list[list[list[int]]] | None:
         """The next batch of each process, or None if memory ran out. The cache keeps them through a kill."""
         dist, cache = self.engine.dist, open_cache(self.config.data)
-        seed = seed_for(SeedTag.REPLAY, self.config.seed, first + dist.rank)
         key = hashlib.sha256(repr((self._model_digest, seed, rows, length)).encode()).hexdigest()
         with dist.sync_errors():
             stored = cache.find_text(key)
@@ -163,7 +210,7 @@ class BaseText:
 
     def _in_run_vocabulary(self, rows: list[list[int]]) -> list[int]:
         own, base = self.engine.task.spec.tokenizer, self._base.task.spec.tokenizer
-        if own is base:
+        if own.fingerprint == base.fingerprint:
             return [each for row in rows for each in row]
         ids, lengths = own.encode([Text("", base.decode(row[1:])) for row in rows])
         parts = np.split(ids, np.cumsum(lengths)[:-1])

@@ -110,7 +110,6 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
         restore_parts(checkpoint, parts)
         with device.raising_on_oom(), device.detecting_shared_gpu():
             retain_set = _base_text(context, config, engine, loader, eval_set)
-        loader.replay = loader.replay and replace(loader.replay, warn=reporter.set_warning)
         RuleChange(context, state, loader).take_in(resume_check.renders_otherwise)
         follower = CorpusFollower(state, loader, context.corpora.train, task, config, live, dist)
         follower.catch_up()
@@ -251,16 +250,26 @@ def _base_text(
 ) -> RetainSet | None:
     """Gives the loader its replay pool, and returns the retain set. A new run makes and stores both."""
     run, reporter = context.run, context.live.reporter
-    if context.journal.started:
-        loader.replay = ReplayPool.read(run.replay_pool, config)
-        return RetainSet.read(run.retain_set)
     writer = BaseText(config, engine, reporter.progress, reporter.warn)
-    retain_set = writer.retain_set(tokens_in(eval_set.arrays))
-    loader.replay = writer.replay_pool(loader) if config.data.replay else None
-    for made, path in [(retain_set, run.retain_set), (loader.replay, run.replay_pool)]:
-        if context.dist.is_main:
-            made.write(path) if made else path.unlink(missing_ok=True)
+    if context.journal.started:
+        retain_set, pool = RetainSet.read(run.retain_set), ReplayPool.read(run.replay_pool, config)
+    else:
+        retain_set = writer.retain_set(tokens_in(eval_set.arrays))
+        pool = writer.replay_pool(loader) if config.data.replay else None
+        for made, path in [(retain_set, run.retain_set), (pool, run.replay_pool)]:
+            if context.dist.is_main:
+                made.write(path) if made else path.unlink(missing_ok=True)
+    grow = partial(_grow_pool, context, replace(writer))  # a copy, which holds no base model
+    loader.replay = pool and replace(pool, warn=reporter.set_warning, grow=grow)
     return retain_set
+
+
+def _grow_pool(context: RunContext, writer: BaseText, pool: ReplayPool) -> None:
+    pool.add_stage(blocks := writer.more_replay(pool))
+    if context.dist.is_main:
+        context.journal.persist(partial(pool.write, context.run.replay_pool))
+    if blocks is not None:
+        context.live.reporter.info(f"the pool of data.replay has grown to {len(pool.shard):,} blocks")
 
 
 def _save_base(context: RunContext, spec: ModelSpec, model: PreTrainedModel, trained: set[str]) -> None:

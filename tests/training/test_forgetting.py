@@ -2,14 +2,17 @@
 
 import json
 import shutil
+from collections import Counter
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import lmstream
 from lmstream.data.replay import ReplayPool
 from lmstream.engine import engine
+from lmstream.training import base_text
 from tests.kit import STEADY, column, records, same_weights, stored_status
 from tools import tiny
 
@@ -122,3 +125,53 @@ def test_writing_the_pool_survives_too_little_memory_and_a_worn_pool_is_warned_o
     assert "within data.train" in (run / "train.log").read_text()
     assert not any("by heart" in each for each in stored_status(run)["warnings"])
     assert "by heart" in bench.cli("resume", run, "train.steps=22").err
+
+
+@pytest.fixture
+def growing(monkeypatch):
+    """Settings whose pool begins with 2 blocks, and replays 8 in each step."""
+    monkeypatch.setattr(base_text, "_REPLAY_TOKENS", {"cpu": 64})
+    monkeypatch.setattr(base_text, "_REPLAY_ROWS", 4)
+    return [*SHORT, "train.batch_size=16", "data.replay=0.5", "train.lr=1e-2"]
+
+
+def replayed_blocks(run, number):
+    pool = ReplayPool.read(run / "replay.tar", lmstream.load_config(run / "config.yaml"))
+    return [shard.arrays["tokens"][row].tobytes() for shard, row in pool.take(0, number)]
+
+
+def test_the_pool_grows_with_the_run_from_the_base_model_through_resumes_and_forks(bench, growing):
+    whole = bench.train(*growing, "run=whole", "train.steps=12")
+    uses = Counter(replayed_blocks(whole, 96))
+    assert (max(uses.values()), len(uses) >= 12) == (8, True)
+    assert not any("by heart" in each for each in stored_status(whole)["warnings"])
+    other = bench.train(*growing, "run=other", "train.steps=12", "train.lr=1e-5", "data.cache=other")
+    assert column(other, "batch") == column(whole, "batch"), "the trained weights write none of it"
+
+    run = bench.train(*growing, "train.steps=5", "data.cache=own")
+    before = (run / "replay.tar").read_bytes()
+    assert bench.cli("fork", run, "--to", "fork").code == 0
+    for each in (bench.folder / "fork", run):
+        assert (run / "replay.tar").read_bytes() == before
+        assert bench.cli("resume", each, "train.steps=12").code == 0
+        assert same_weights(whole / "model", each / "model")
+    assert bench.cli("peek", run, "--step", 11, "--json").json["batch"] == column(whole, "batch")[10]
+
+
+def test_a_run_whose_base_model_is_gone_repeats_its_pool_and_says_so(bench, growing):
+    base = shutil.copytree(bench.model, bench.folder / "base")
+    run = bench.train(*growing, f"model.name={base}", "train.steps=2")
+    shutil.rmtree(base)
+    outcome = bench.cli("resume", run, "train.steps=6")
+    assert (outcome.code, "the base model cannot write more" in outcome.err) == (0, True), outcome.err
+    assert bench.cli("peek", run, "--step", 6, "--json").json["batch"] == column(run, "batch")[5]
+
+
+@pytest.mark.long
+def test_two_processes_grow_the_pool_together(bench):
+    """The first pool of a short run is small, and lasts for 8 turns."""
+    settings = [*SHORT, "data.block_size=64", "data.replay=0.9", "train.batch_size=256", "train.processes=2"]
+    for steps in (["train.tokens=1"], ["train.tokens=160000"]):
+        process = bench.spawn("train", *bench.settings(*settings, *steps))
+        assert process.wait() == 0, bench.output()
+    assert "the pool of data.replay has grown" in bench.output()
