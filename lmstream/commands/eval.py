@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -48,6 +49,11 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
     spec = load_model_spec(source.name, None if source.run else settings.get("model.tokenizer"))
     config = config_for(source, spec, settings)
     device = Device.choose(config.train.device, config.train.precision)
+    is_auto = config.eval.blocks == "auto" or (
+        source.run is not None
+        and "eval.blocks" in Journal(source.run).automatic
+        and settings.get("eval.blocks", "auto") == "auto"
+    )
     config = dotted.with_changes(config, device_settings(config, device))
     setting = "data.eval" if config.data.eval else "data.train"
     sources = config.data.eval or config.data.train
@@ -72,8 +78,9 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
         return as_record(result)
     if every_block:
         console.info("data.eval is not set, so --all scores all the blocks that are held out of data.train")
-    eval_set = _evaluation_set(source, config, task, get_corpora, console)
-    return as_record(weighted(evaluator().evaluate(eval_set.named(), source.step), weights))
+    eval_set = _evaluation_set(source, config, task, get_corpora, is_auto, console).final()
+    result = weighted(evaluator().evaluate(eval_set.named(), source.step), weights)
+    return as_record(replace(result, covered=eval_set.covered))
 
 
 def evaluate_tasks(
@@ -123,7 +130,12 @@ def describe_scores(record: Record) -> str:
 
 
 def _evaluation_set(
-    source: ModelSource, config: Config, task: Task, get_corpora: Callable[[], list[Corpus]], console: Console
+    source: ModelSource,
+    config: Config,
+    task: Task,
+    get_corpora: Callable[[], list[Corpus]],
+    is_auto: bool,
+    console: Console,
 ) -> EvaluationSet:
     """Reads the run's stored evaluation set, or draws one if there is no run or the settings differ."""
     keys = {*dotted.keys_with(Trait.EVAL_SET), *([] if config.data.eval else ["data.train"])}
@@ -131,7 +143,7 @@ def _evaluation_set(
     if source.run and not changed:
         blocks = EvaluationSet.read(source.run.evaluation_set)
     else:
-        blocks = draw_evaluation_set(get_corpora(), task, config, console.progress)
+        blocks = draw_evaluation_set(get_corpora(), task, config, console.progress, is_auto)
         warnings = list(blocks.warnings)
         if not config.data.eval:  # a set drawn from data.eval already has the corpus's warnings
             warnings += [warning for corpus in get_corpora() for warning in corpus.warnings()]

@@ -129,7 +129,8 @@ class DataSettings(Section):
     """The [training data](data.md): a file, folder, glob or URL; a list of them; or a list of
     [weighted sources](mixing.md)."""
     eval: Annotated[Sources | None, _SOURCES_OR_NULL, Trait.MOVABLE | Trait.EVAL_SET] = None
-    """The evaluation data, in the same forms. With `null`, blocks are held out of `data.train`."""
+    """The evaluation data, in the same forms. Training leaves its text out. With `null`, blocks are held out
+    of `data.train`."""
     follow: Annotated[bool, Trait.AT_START] = False
     """Takes in [files that arrive](open-ended.md#following-a-corpus) during the run, and waits for more
     when all text is used."""
@@ -303,7 +304,8 @@ class EvalSettings(Section):
     """The cadence of evaluations. `auto` keeps them under 5% of the time. `off` means none at all."""
     blocks: Annotated[int | Auto, parsed(values.whole(0, "auto")), _BLOCKS | Trait.AUTO] = "auto"
     """The size of each evaluation set. `auto` is 256 on a GPU and 32 on a CPU; 16 times as many for
-    `classify`, and 4 times as many questions for `qa`. `0` holds nothing out."""
+    `classify`, and 4 times as many questions for `qa`. With `auto`, the last evaluation scores all of a
+    small `data.eval`. `0` holds nothing out."""
     micro_batch: Annotated[int | None, _COUNT_OR_NULL, Trait.LIVE] = None
     """Blocks per forward pass in an evaluation. `null` is `train.micro_batch`."""
     retain: Annotated[

@@ -1,11 +1,11 @@
 """Finds evaluation text in a shard, wherever the edges of the shard's blocks fall.
 
-`RecordCopies` and `TextCopies` find duplicates that the corpus holds. `SameRecordRows` and `OverlappingRows`
-find the held-out blocks themselves, after a new plan has moved the edges of every block. `EditedRows` finds
-them after their text has changed a little too.
+`RecordCopies` and `TextCopies` find duplicates that the corpus holds, and `SameGroup` other questions on a
+passage. `SameRecordRows` and `OverlappingRows` find the held-out blocks themselves, after a new plan has
+moved the edges of every block. `EditedRows` finds them after their text has changed a little too.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, Protocol
@@ -15,7 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from lmstream.data.order import random_keys
-from lmstream.data.shard import Arrays, Shard, all_tokens, without_padding
+from lmstream.data.shard import Arrays, Shard, all_tokens, record_ranges, without_padding
 from lmstream.formats import SeedTag
 
 _NGRAM = 8  # a shard is hashed in consecutive n-grams of this many tokens
@@ -41,6 +41,7 @@ class Passage:
 
 
 Copy = tuple[Passage, list[range]]  # a passage, and the shard's rows that each occurrence touches
+GroupKeys = Callable[[Arrays], list[bytes]]  # a key for each record; equal keys are held out together
 
 
 class CopyFinder(Protocol):
@@ -65,6 +66,22 @@ class RecordCopies:
             if (record := tokens[edges[each] : edges[each + 1]].tobytes()) in self._passages:
                 found.setdefault(record, []).append(range(rows[each], rows[each] + 1))
         return ((self._passages[record], places) for record, places in found.items())
+
+
+class SameGroup:
+    """A `CopyFinder` for records that give each other away, such as the questions on one passage."""
+
+    def __init__(self, evaluated: Arrays, keys_of: GroupKeys) -> None:
+        self._keys_of = keys_of
+        self._passages: dict[bytes, Passage] = {}
+        for key, span in zip(keys_of(evaluated), record_ranges(evaluated), strict=True):
+            passage = Passage(key, int(evaluated["lengths"][span].mean()), [], is_short=False)
+            self._passages.setdefault(key, passage).blocks.extend(span)
+
+    def __call__(self, arrays: Arrays) -> Iterator[Copy]:
+        for key, span in zip(self._keys_of(arrays), record_ranges(arrays), strict=True):
+            if key in self._passages:
+                yield self._passages[key], [span]
 
 
 class TextCopies:

@@ -17,7 +17,7 @@ from lmstream.formats import RUN_FORMAT, read_document
 from lmstream.model.dequantize import DEQUANTIZED_FROM
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
-from lmstream.run.records import Record, RecordFile
+from lmstream.run.records import Record, RecordFile, on_first_set
 from lmstream.run.status import Status
 
 _PICTURE = "loss.png"
@@ -167,9 +167,11 @@ def _options(record: Record) -> str:
 def _evaluation(evaluations: Sequence[Record], score: Record | None) -> list[str]:
     shown = list({each["step"]: each for each in (*evaluations[:1], *evaluations[-1:])}.values())
     titles = [f"at step {each['step']:,}" if each["step"] else "before training" for each in shown]
-    if score:
-        shown.append(score)
-        titles.append("these files")
+    widest = score or next((each for each in shown[-1:] if each.get("first_set")), None)
+    shown = list(map(on_first_set, shown))
+    if widest:
+        shown.append(widest)
+        titles.append("these files" if score else titles[-1])
     if not shown:
         return []
     rows = [
@@ -177,9 +179,22 @@ def _evaluation(evaluations: Sequence[Record], score: Record | None) -> list[str
         for name in _FIGURES
         if shown[-1].get(name) is not None
     ]
-    size = f"On the run's evaluation set of {phrases.count(shown[-1]['blocks'], 'block')}."
+    size = _describe_blocks(shown[-1])
     size += "" if score else " These figures are from training: the exported files were not scored."
     return ["## Evaluation", size, _table(["", *titles], rows)]
+
+
+def _describe_blocks(evaluation: Record) -> str:
+    blocks = phrases.count(evaluation["blocks"], "block")
+    if (covered := evaluation.get("covered") or 1) < 1:
+        blocks += f", sampled from {min(covered, 0.99):.0%} of the data"
+    if not evaluation.get("first_set"):
+        return f"On the run's evaluation set of {blocks}."
+    which = "the whole evaluation set" if evaluation["all_of_data_eval"] else "the run's last evaluation set"
+    first = phrases.count(evaluation["first_set"]["blocks"], "block")
+    return (
+        f"The last column is on {which} of {blocks}. The others are on the {first} that the run began with."
+    )
 
 
 def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

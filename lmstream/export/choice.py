@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from lmstream.checkpoint.store import best_step
 from lmstream.run.journal import Entry
-from lmstream.run.records import Record, evaluation_losses
+from lmstream.run.records import Record, comparable, evaluation_losses
 
 _CLEARLY = 0.02  # of the best loss, or in nats if that loss is below 1
 _TASK_SCORES = ("accuracy", "f1", "pearson")
@@ -19,7 +19,7 @@ def step_to_export(
     best = best_step(candidates, evaluation_losses(evaluations))
     if policy == "last" or best is None:
         return last
-    by_step = {record["step"]: record for record in evaluations}
+    by_step = {record["step"]: record for record in comparable(evaluations)}
     if policy == "best" or (last in by_step and _is_clearly_worse(by_step[last], by_step[best])):
         return best
     return last

@@ -39,6 +39,7 @@ class HeadTask(SupervisedTask):
 
     head_name: ClassVar[str]  # the suffix of such models' class names
     fills_blocks = False
+    final_eval_scale = 16
 
     @classmethod
     def settings_from_head(cls, spec: ModelSpec) -> Settings:

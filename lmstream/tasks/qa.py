@@ -17,9 +17,10 @@ from torch.nn import functional
 from lmstream.config.schema import DataSettings
 from lmstream.corpus.questions import Question, QuestionParser
 from lmstream.corpus.records import BadText, Reason
+from lmstream.data.copies import GroupKeys
 from lmstream.data.counts import MISPLACED, REPAIRED, UNCOVERED, Counts
 from lmstream.data.portable import ShardSettings
-from lmstream.data.shard import Arrays, Shard, record_ranges
+from lmstream.data.shard import Arrays, Shard, all_tokens, record_ranges
 from lmstream.device.device import Tensors
 from lmstream.errors import InputError
 from lmstream.model.loss import LossFn
@@ -133,6 +134,10 @@ class QATask(HeadTask):
     def eval_only_rows(self, blocks: Arrays) -> list[int]:
         return np.flatnonzero(blocks["spans"][:, 0] == _NO_TARGET).tolist()
 
+    @property
+    def group_keys(self) -> GroupKeys:
+        return self._passage_keys
+
     def count_targets(self, blocks: Arrays) -> NDArray[np.int64]:
         return np.asarray(blocks["spans"][:, 0] != _NO_TARGET, np.int64)
 
@@ -217,6 +222,13 @@ class QATask(HeadTask):
             predicted=self.predict_one(model, question)["answer"] or "(no answer)",
             truth=truth if known else None,
         )
+
+    def _passage_keys(self, blocks: Arrays) -> list[bytes]:
+        """As much of each question's passage as its first window holds, however long the question is."""
+        tokens, ends = all_tokens(blocks), np.cumsum(blocks["lengths"])
+        starts = ends - blocks["lengths"] + self._context_offset + blocks["firsts"]
+        stops = np.minimum(starts + self.room - self._max_question, ends - len(self.special_tokens.after))
+        return [tokens[starts[row] : stops[row]].tobytes() for row in np.flatnonzero(~blocks["continues"])]
 
     def _tokenized(self, questions: Sequence[Question]) -> list[tuple[list[int], list[int], NDArray[Any]]]:
         """Returns each question's ids, its context's ids, and the character offsets of the context's."""

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from lmstream.config.dotted import Settings
 from lmstream.config.schema import DataSettings
 from lmstream.corpus.records import ReadOptions, RecordParser, Text
-from lmstream.data.copies import CopyFinder, RecordCopies, TextCopies
+from lmstream.data.copies import CopyFinder, GroupKeys, RecordCopies, TextCopies
 from lmstream.data.portable import ShardSettings
 from lmstream.data.scan import TextScanner
 from lmstream.data.shard import Arrays, Shard
@@ -63,6 +63,7 @@ class Task(ABC):
     fills_blocks: ClassVar[bool] = True  # blocks have no padding, so nearly all batches have one shape
     default_block_size: ClassVar[int | None] = None  # set if it is smaller than a language model's
     eval_scale: ClassVar[int] = 1  # multiplies the default eval.blocks, for blocks with few targets
+    final_eval_scale: ClassVar[int] = 4  # a run's end scores all of a data.eval of up to so many samples
 
     # From settings to a task.
 
@@ -101,6 +102,11 @@ class Task(ABC):
     def eval_only_rows(self, blocks: Arrays) -> list[int]:
         """Returns the rows that have no training target, but are still scored in an evaluation."""
         return []
+
+    @property
+    def group_keys(self) -> GroupKeys | None:
+        """Set if some records give each other away, so that they must be held out together."""
+        return None
 
     def copy_finder(self, eval_blocks: Arrays) -> CopyFinder:
         """Builds the search for copies of the evaluation text in the training data."""

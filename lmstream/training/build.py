@@ -88,13 +88,14 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
     resume_check.check_template(task)
     config = with_changes(config, task_settings)
 
-    with DataPipeline(context.corpora, task, config, progress, reporter.set_warning) as pipeline:
+    on_draw = partial(_store_eval_set, context)
+    with DataPipeline(context.corpora, task, config, progress, reporter.set_warning, on_draw) as pipeline:
         # The data and the model. Tokenizing runs in the background while the weights load.
         if not checkpoint:
             pipeline.prefetch_first_window()
         with live.signals.interruptible():
             model = load_weights(config, task, device, checkpoint)
-        eval_set = _eval_set(context, pipeline)
+        eval_set = _eval_set(context, pipeline, "eval.blocks" in automatic)
         loader, save_base = pipeline.loader(eval_set, journal), partial(_save_base, context, task.spec)
         engine = build_engine(config, task, model, device, dist, loader, progress, checkpoint, save_base)
 
@@ -172,7 +173,7 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
                 oom_retry,
                 divergence,
                 metrics,
-                EvalRunner(engine, eval_set, retain_set, journal, oom_retry, log, live),
+                EvalRunner(engine, eval_set, retain_set, state, oom_retry, log, live),
                 checkpointer,
                 Cadences(state.step, dist.broadcast(log.last), bool(eval_set), dist.clock),
                 Interventions(state, metrics, live, dist),
@@ -232,17 +233,22 @@ def _load_spec(context: RunContext, checkpoint: Path | None) -> ModelSpec:
         return model_spec_for(config, checkpoint)
 
 
-def _eval_set(context: RunContext, pipeline: DataPipeline) -> EvaluationSet:
+def _eval_set(context: RunContext, pipeline: DataPipeline, is_auto: bool) -> EvaluationSet:
     """Reads the run's evaluation set. A new run draws it, and stores it along with the list of files."""
     if context.journal.started:
         if not context.corpora.is_stored:  # after --replan, refuse a corpus without blocks now
             pipeline.read_first_windows()
         return EvaluationSet.read(context.run.evaluation_set)
-    eval_set = pipeline.first_evaluation_set()
+    eval_set = pipeline.first_evaluation_set(is_auto)
     if context.dist.is_main:
         eval_set.write(context.run.evaluation_set)
     _store_plan(context, pipeline.task.spec)
     return eval_set
+
+
+def _store_eval_set(context: RunContext, eval_set: EvaluationSet) -> None:
+    if context.dist.is_main:
+        context.journal.persist(partial(eval_set.write, context.run.evaluation_set))
 
 
 def _base_text(

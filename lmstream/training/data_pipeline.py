@@ -1,28 +1,36 @@
 """Connects a task to its corpora, to make shards, the evaluation set and the data loader."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import combinations, product
+from itertools import accumulate, combinations
 from typing import Self
 
 from lmstream.config.schema import Config, DataSettings, resolved_int
+from lmstream.corpus.storage import is_remote, locate
 from lmstream.corpus.watcher import Changes
 from lmstream.data.builder import ShardBuilder
 from lmstream.data.cache import Warn, open_cache
+from lmstream.data.copies import SameGroup
 from lmstream.data.corpora import Corpora, Corpus
 from lmstream.data.loader import DataLoader
 from lmstream.data.order import seed_for, windows_of
 from lmstream.data.report import no_blocks_error, warnings_for
 from lmstream.data.scan import FirstWindow, read_first_window
-from lmstream.data.shard import Shard
+from lmstream.data.shard import Shard, concatenate
 from lmstream.data.source import Boundary, HeldOut, SourcePosition, SourceStream, trainable_blocks
+from lmstream.evaluation.coverage import Coverage
 from lmstream.evaluation.eval_set import EvaluationSet, Leakage
 from lmstream.formats import SeedTag
 from lmstream.progress import ProgressCallback
 from lmstream.run.journal import Journal
 from lmstream.tasks.task import Task
+
+_SMALL_TOKENS, _SMALL_BLOCKS = 1 << 21, 1 << 14  # up to this size, a run stores all of a source of data.eval
+# The share of a source that must remain, once the text of data.eval or the copies of held-out text are out.
+_LEFT_BY_DATA_EVAL, _LEFT_BY_COPIES = 0.1, 0.5
 
 
 def open_builder(
@@ -38,22 +46,72 @@ def open_builder(
 
 
 def draw_evaluation_set(
-    corpora: Sequence[Corpus], task: Task, config: Config, on_progress: ProgressCallback
+    corpora: Sequence[Corpus],
+    task: Task,
+    config: Config,
+    on_progress: ProgressCallback,
+    is_auto: bool = False,
 ) -> EvaluationSet:
+    """`is_auto` says that the user has left eval.blocks to lmstream."""
+    windows = _first_windows(corpora, task, config, on_progress)
+    drawn = _draw_from(corpora, windows, task, config, hold_out=not config.data.eval)
+    return _with_whole(drawn, corpora, windows, task, is_auto) if config.data.eval else drawn
+
+
+def _first_windows(
+    corpora: Sequence[Corpus], task: Task, config: Config, on_progress: ProgressCallback
+) -> list[FirstWindow]:
     windows = []
     for corpus in corpora:
         with open_builder(corpus, task, config.data, on_progress, lambda *_: None, unpadded=True) as builder:
             windows.append(read_first_window(builder, config.seed))
-    return _draw_from(corpora, windows, config)
+    return windows
 
 
-def _draw_from(corpora: Sequence[Corpus], windows: Sequence[FirstWindow], config: Config) -> EvaluationSet:
-    """Draws blocks from each source of `data.eval`, or if that is not set, holds them out of `data.train`."""
-    parts, warnings, size, hold_out = {}, [], resolved_int(config.eval.blocks), not config.data.eval
+def _draw_from(
+    corpora: Sequence[Corpus], windows: Sequence[FirstWindow], task: Task, config: Config, hold_out: bool
+) -> EvaluationSet:
+    """Draws blocks from each source of `data.eval`, or holds them out of `data.train`."""
+    parts, coverage, warnings = {}, {}, []
     for corpus, window in zip(corpora, windows, strict=True):
-        parts[corpus.source.name] = EvaluationSet.draw(window, size, config.seed, hold_out)
+        part = EvaluationSet.draw(
+            window, resolved_int(config.eval.blocks), config.seed, hold_out, task.group_keys
+        )
+        # The rest of a later block's group may have been trained on already.
+        follows = hold_out and not task.group_keys
+        parts[corpus.source.name] = part
+        coverage[corpus.source.name] = Coverage.plan(
+            corpus.plan, config.seed, window.pieces, len(part) if follows else 0
+        )
         warnings += [] if hold_out else [*corpus.warnings(), *warnings_for(window.counts).values()]
-    return EvaluationSet.join(parts, [f"data.eval: {warning}" for warning in warnings])
+    drawn = EvaluationSet.join(parts, [f"data.eval: {warning}" for warning in warnings])
+    return replace(drawn, coverage=coverage)
+
+
+def _with_whole(
+    drawn: EvaluationSet, corpora: Sequence[Corpus], windows: Sequence[FirstWindow], task: Task, is_auto: bool
+) -> EvaluationSet:
+    """Adds every block of each small source of data.eval. Of a large one, the sample has to do."""
+    parts, are_small = drawn.parts(), []
+    for corpus, window in zip(corpora, windows, strict=True):
+        fits = window.counts.tokens <= _SMALL_TOKENS and window.counts.blocks <= _SMALL_BLOCKS
+        are_small.append(fits and len(window.pieces) == len(corpus.plan))
+        if are_small[-1]:
+            parts[corpus.source.name] = concatenate([shard.arrays for shard in window.shards])
+    whole = EvaluationSet.of(parts)
+    if not 0 < len(drawn) < len(whole):
+        return drawn
+    scores_whole = is_auto and all(are_small) and len(whole) <= task.final_eval_scale * len(drawn)
+    return replace(drawn, whole=whole, scores_whole=scores_whole)
+
+
+def _shared_files(corpus: Corpus, others: Sequence[Corpus]) -> list[str]:
+    """The names of the corpus's files that one of the `others` has too."""
+    shared = set[str]().union(*(corpus.real_paths & other.real_paths for other in others))
+    if not shared:
+        return []
+    located = {file.name: locate(corpus.root, file.name) for file in corpus.plan.files}
+    return [name for name, at in located.items() if (at if is_remote(at) else os.path.realpath(at)) in shared]
 
 
 @dataclass
@@ -65,6 +123,7 @@ class DataPipeline:
     config: Config
     on_progress: ProgressCallback
     warn: Warn | None = None
+    on_draw: Callable[[EvaluationSet], None] = lambda eval_set: None  # the set has gained later blocks
 
     def __enter__(self) -> Self:
         plan, seed = self.corpora.number, self.config.seed
@@ -92,29 +151,40 @@ class DataPipeline:
                 raise no_blocks_error(builder.corpus, window.counts, self.task.block_size, read, size)
         return windows
 
-    def first_evaluation_set(self) -> EvaluationSet:
-        corpora, windows = self.corpora, self.read_first_windows()
+    def first_evaluation_set(self, is_auto: bool = False) -> EvaluationSet:
+        """`is_auto` says that the user has left eval.blocks to lmstream."""
+        corpora, windows, warnings = self.corpora, self.read_first_windows(), list(self.task.warnings)
+        drawn = None
         if corpora.eval:
-            drawn = draw_evaluation_set(corpora.eval, self.task, self.config, self.on_progress)
-        else:
-            drawn = _draw_from(corpora.train, windows, self.config)
-        pairs = product(corpora.eval, corpora.train) if corpora.eval else combinations(corpora.train, 2)
-        warnings = [*drawn.warnings, *self.task.warnings]
-        if any(not one.real_paths.isdisjoint(other.real_paths) for one, other in pairs):
-            sharing = "data.eval shares files with data.train" if corpora.eval else "two sources share files"
-            warnings.append(f"{sharing}, so evaluation is on text that is trained on")
+            drawn = draw_evaluation_set(corpora.eval, self.task, self.config, self.on_progress, is_auto)
+            shared = {each.source.name: _shared_files(each, corpora.eval) for each in corpora.train}
+            drawn = replace(drawn, most_left_out=1.0, shared_files=shared if drawn else {})
+            if emptied := self._emptied_source(drawn, windows, _LEFT_BY_DATA_EVAL):
+                drawn = None
+                warnings.append(
+                    f"data.eval holds nearly all the text of {emptied}, so it is not used:"
+                    " the run holds blocks out of data.train instead"
+                )
+        if drawn is None:
+            drawn = _draw_from(corpora.train, windows, self.task, self.config, hold_out=True)
+            if not self._emptied_source(
+                strict := replace(drawn, most_left_out=1.0), windows, _LEFT_BY_COPIES
+            ):
+                drawn = strict
+        if any(_shared_files(one, [other]) for one, other in combinations(corpora.train, 2)):
+            warnings.append("two sources share files, whose text is trained on through both")
         if not self.warn:  # `check` has no `warn`; a run reports leaks as it reads each window
             for window, leakage in zip(windows, self._leakages(drawn), strict=True):
                 trainable_blocks(window.pieces, window.shards, leakage)
                 warnings += leakage.warnings().values()
-        return replace(drawn, warnings=warnings)
+        return replace(drawn, warnings=[*drawn.warnings, *warnings])
 
     def loader(self, eval_set: EvaluationSet, journal: Journal | None = None) -> DataLoader:
         """`journal` has the files that the run has gained and lost, and where new rules moved its place."""
         sources, bad = {}, self.config.data.max_bad_fraction
-        leakages = self._leakages(eval_set)
+        leakages, self._stored_draws = self._leakages(eval_set), len(eval_set.later_draws)
         for corpus, builder, leakage in zip(self.corpora.train, self.builders, leakages, strict=True):
-            on_window = partial(self._warn_of_window, leakage)
+            on_window = partial(self._after_window, eval_set, leakage)
             sources[corpus.source.name] = SourceStream(
                 builder, self.seed, leakage, bad, on_window, self.config.data.follow
             )
@@ -128,19 +198,53 @@ class DataPipeline:
         weights = [corpus.source.weight for corpus in self.corpora.train]
         return DataLoader(sources, weights, self.corpora.number)
 
+    def _emptied_source(
+        self, eval_set: EvaluationSet, windows: Sequence[FirstWindow], least: float
+    ) -> str | None:
+        """Names a source that would have no more than the share `least` of its blocks left to train on."""
+        for window, leakage in zip(windows, self._leakages(eval_set), strict=True):
+            shards = zip(window.pieces, window.shards, strict=True)
+            kept = accumulate(len(shard) - len(leakage(piece, shard)) for piece, shard in shards)
+            own = window.counts.blocks - sum(len(self.task.eval_only_rows(x.arrays)) for x in window.shards)
+            if not any(number > least * own for number in kept):
+                return leakage.corpus
+        return None
+
     def _leakages(self, eval_set: EvaluationSet) -> list[Leakage]:
-        find = self.task.copy_finder(eval_set.arrays)
+        # Under the first plan, which later blocks are known depends on how far the run has come.
+        known = eval_set.with_later_draws() if self.corpora.number else eval_set
+        searched = (eval_set.whole or known).arrays
+        if not eval_set.held_out:
+            find, what = self.task.copy_finder(searched), "text of data.eval"
+        elif keys_of := self.task.group_keys:
+            find, what = SameGroup(searched, keys_of), "other questions on held-out passages"
+        else:
+            find, what = self.task.copy_finder(searched), "copies of held-out text"
         return [
-            Leakage(corpus.place, eval_set, find, self._held_out(eval_set, corpus))
+            Leakage(
+                corpus.place,
+                searched,
+                find,
+                self._held_out(eval_set, corpus),
+                what,
+                "more block" if eval_set.held_out else "block",
+                eval_set.most_left_out,
+                set(eval_set.shared_files.get(corpus.source.name, ())),
+            )
             for corpus in self.corpora.train
         ]
 
     def _held_out(self, eval_set: EvaluationSet, corpus: Corpus) -> HeldOut:
-        name, replanned = corpus.source.name, self.corpora.number  # a new plan moves the blocks' edges
-        drawn = eval_set.held_out_by_content() if replanned else eval_set.held_out_by_position(name)
+        if self.corpora.number:  # a new plan moves the blocks' edges
+            drawn = eval_set.held_out_by_content()
+        else:
+            drawn = eval_set.held_out_by_position(corpus.source.name, self.seed)
         return lambda piece, shard: [*drawn(piece, shard), *self.task.eval_only_rows(shard.arrays)]
 
-    def _warn_of_window(self, leakage: Leakage, shards: Sequence[Shard]) -> None:
+    def _after_window(self, eval_set: EvaluationSet, leakage: Leakage, shards: Sequence[Shard]) -> None:
+        if (draws := len(eval_set.later_draws)) > self._stored_draws:
+            self.on_draw(eval_set)
+            self._stored_draws = draws
         if self.warn:
             for topic, warning in leakage.warnings().items():
                 self.warn(topic, warning)

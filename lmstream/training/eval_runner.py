@@ -1,5 +1,6 @@
 """Runs the evaluations and text samples of a training run, and records them."""
 
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,15 +12,16 @@ from lmstream.engine.engine import Engine
 from lmstream.errors import PassFailedError
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.evaluation.evaluator import Evaluator
-from lmstream.evaluation.mix import set_weights, weighted
+from lmstream.evaluation.mix import set_weights
 from lmstream.evaluation.retain import RetainSet
+from lmstream.evaluation.run_score import score_sets
 from lmstream.run.describe import describe_evaluation
-from lmstream.run.journal import Journal
 from lmstream.run.live import LiveRun
 from lmstream.run.metrics_log import MetricsLog
-from lmstream.run.records import SampleRecord, add_changes, as_record
+from lmstream.run.records import EvalRecord, SampleRecord, add_changes, as_record
 from lmstream.training.loss_health import spike_margin
 from lmstream.training.oom_retry import OomRetry
+from lmstream.training.state import TrainState
 
 
 class EvalRunner:
@@ -30,13 +32,15 @@ class EvalRunner:
         engine: Engine,
         eval_set: EvaluationSet,
         retain_set: RetainSet | None,
-        journal: Journal,
+        state: TrainState,
         oom_retry: OomRetry,
         metrics_log: MetricsLog,
         live: LiveRun,
     ) -> None:
-        self._engine, self._journal, self._oom_retry, self._log = engine, journal, oom_retry, metrics_log
-        self._reporter, self._time_limit, self._sets = live.reporter, live.time_limit, eval_set.named()
+        self._engine, self._oom_retry, self._log = engine, oom_retry, metrics_log
+        self._reporter, self._time_limit = live.reporter, live.time_limit
+        self._state, self._journal = state, state.journal
+        self._eval_set = eval_set
         self._retain_set = retain_set
         self._own_prompts = cache(partial(engine.task.prompts, eval_set.arrays if eval_set else None))
         metrics_log.recover_from_status(live.reporter.status)
@@ -55,8 +59,7 @@ class EvalRunner:
         micro_batch = config.eval.micro_batch or train_micro_batch
         with reporter.in_state("evaluating", "evaluation"):
             evaluator = Evaluator(self._engine, micro_batch, reporter.progress, self._keep_micro_batch)
-            started, result = time.monotonic(), evaluator.evaluate(self._sets, step)
-            result = weighted(result, set_weights(self._journal))
+            started, result = time.monotonic(), self._score(evaluator, step)
             retain = (
                 self._retain_set.score(evaluator, self._log.first_evaluation) if self._retain_set else None
             )
@@ -82,6 +85,21 @@ class EvalRunner:
             self._log.add(as_record(SampleRecord(step, prompts, texts, time.time())))
             self._reporter.info(f"step {step:,}: wrote {phrases.count(len(texts), 'sample')} to sample.txt")
         self._time_limit.sample_seconds = time.monotonic() - started
+
+    def _score(self, evaluator: Evaluator, step: int) -> EvalRecord:
+        first = self._eval_set
+        is_whole = first.scores_whole and self._state.finished
+        widest = first.final() if is_whole else first.at(self._windows_reached())
+        return score_sets(evaluator, widest, first, step, set_weights(self._journal))
+
+    def _windows_reached(self) -> dict[str, float]:
+        """By the position and not by what is stored, so that a restart scores the same blocks."""
+        position, names = self._state.position, self._eval_set.sizes
+        if self._state.plan:
+            return {}
+        places = zip(names, position.places, strict=False)
+        reached = {name: math.inf if place.epoch else place.window for name, place in places}
+        return dict.fromkeys(names, 0.0) | reached
 
     def _keep_micro_batch(self, smaller: int) -> None:
         if not self._engine.held_at_failure():  # if another program was the cause, it may be gone next time

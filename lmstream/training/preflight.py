@@ -72,7 +72,9 @@ class Preflight:
         batch = f"{phrases.count(batch_size, 'block')} of {engine.task.block_size:,} tokens"
         micro_batch = min(resolved_int(settings.micro_batch), batch_size)
         run_size, cache_size = phrases.size(estimate.run_bytes), phrases.size(estimate.cache_bytes)
-        origin = "of data.eval" if config.data.eval else "held out"
+        origin = "of data.eval" if config.data.eval and not self.eval_set.held_out else "held out"
+        if self.eval_set.scores_whole:
+            origin += f", and all {len(self.eval_set.final()):,} at the end"
         return [
             ("model", f"{config.model.name}, {engine.parameters:,} parameters"),
             ("vocabulary", tokenizer and f"{spec.tokenizer.size:,} tokens, of {tokenizer}{start}"),

@@ -17,14 +17,15 @@ from lmstream.engine.memory import usable_memory
 from lmstream.errors import LmstreamError
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.evaluation.evaluator import Evaluator
-from lmstream.evaluation.mix import set_weights, weighted
+from lmstream.evaluation.mix import set_weights
+from lmstream.evaluation.run_score import score_sets
 from lmstream.evaluation.standalone import config_for, load_engine
 from lmstream.export.card import ModelCard
 from lmstream.export.model_folder import ExportReport, base_dtype_of, write_export
 from lmstream.model.weights import stored_parameters
 from lmstream.progress import ProgressCallback
 from lmstream.run.journal import Journal
-from lmstream.run.records import Record, RecordFile, as_record, evaluation_losses
+from lmstream.run.records import Record, RecordFile, as_record, on_first_set
 from lmstream.tasks.task import Task
 from lmstream.tokenizer.sample import TokenSample
 
@@ -88,23 +89,26 @@ class ScoredExport:
     def _checked_score(self, folder: Path, may_widen: bool) -> Record:
         evaluations = RecordFile(self.card.run.metrics).of_kind("eval")
         own = [each for each in evaluations if each["step"] == self.card.step and not self.card.averaged]
-        if own and self._has_same_bytes(folder):
+        final = self._blocks.final()
+        is_on_final = own and (own[-1]["blocks"], own[-1].get("covered")) == (len(final), final.covered)
+        if is_on_final and self._has_same_bytes(folder):
             return own[-1]
         exported = replace(self.task, spec=self.task.spec.saved_in(folder))
         dtype = exported.spec.config.dtype
         config, device = self._settings_for(exported, folder)
-        score = self._score(exported, config, device)
-        loss = score["loss"]
-        self.info(f"the export itself has an evaluation loss of {phrases.decimal(loss)}")
-        losses = evaluation_losses(evaluations)
-        if not losses or loss is None:
+        score = self._score(exported, config, device, final)
+        self.info(f"the export itself has an evaluation loss of {phrases.decimal(score['loss'])}")
+        # The gain is measured on the blocks that the run began with.
+        loss = on_first_set(score)["loss"]
+        losses = (on_first_set(each)["loss"] for each in evaluations)
+        before = next((each for each in losses if each is not None), None)
+        if before is None or loss is None:
             return score
-        before = losses[min(losses)]
-        recorded = own[-1]["loss"] if own else None
+        recorded = on_first_set(own[-1])["loss"] if own else None
         if recorded is not None and not share_lost(before, recorded, loss):
             return score
         # The run's figure may be from other hardware, or from a base in 4 bits. Here only the files differ.
-        trained = self._score(self.task, config, device)["loss"]
+        trained = self._score(self.task, config, device, self._blocks)["loss"]
         if trained is not None and (share := share_lost(before, trained, loss)):
             name = str(dtype).removeprefix("torch.")
             lost = f"in {name}, the export loses {share:.0%} of what the run gained in evaluation loss"
@@ -136,7 +140,7 @@ class ScoredExport:
         parameters = stored_parameters(exported.spec)
         if (size := parameters * dtype.itemsize) > usable_memory(device):
             raise LmstreamError(f"its {phrases.size(size)} do not fit on {device.name}")
-        flops = 2 * parameters * self._blocks.arrays["tokens"].size
+        flops = 2 * parameters * self._blocks.final().arrays["tokens"].size
         if device.is_cpu and Journal(run).config.train.device != "cpu" and flops > _MAX_CPU_FLOPS:
             raise LmstreamError("that would take long on a CPU")
         held: dotted.Settings = {"lora.base": device.precision} if config.lora.rank else {}
@@ -144,19 +148,19 @@ class ScoredExport:
             held["train.weights"] = "fp32"
         return dotted.with_changes(config, held), device
 
-    def _score(self, task: Task, config: Config, device: Device) -> Record:
+    def _score(self, task: Task, config: Config, device: Device, blocks: EvaluationSet) -> Record:
         journal = Journal(self.card.run)
         micro_batch = config.eval.micro_batch or journal.config.train.micro_batch
         try:
             with device.raising_on_oom():
                 engine = load_engine(task, device, config, self.info)
                 evaluator = Evaluator(engine, int(micro_batch), self.on_progress, lambda _: None)
-                result = evaluator.evaluate(self._blocks.named(), self.card.step)
+                result = score_sets(evaluator, blocks, self._blocks, self.card.step, set_weights(journal))
                 del engine, evaluator
         finally:
             gc.collect()  # the device never holds two models
             device.empty_cache()
-        return as_record(weighted(result, set_weights(journal)))
+        return as_record(result)
 
     @cached_property
     def _blocks(self) -> EvaluationSet:

@@ -120,7 +120,10 @@ def test_named_evaluation_sets_show_forgetting(bench):
     run = bench.train("data.eval=[{path: same.txt}, {path: other.txt}]", "train.lr=1e-2")
     sets = records(run, "eval")[-1]["sets"]
     assert sets["same"]["change"] < 0 < sets["other"]["change"]
-    assert bench.cli("eval", run, "--all", "--json").json["sets"]["other"]["blocks"] > sets["other"]["blocks"]
+    assert (
+        bench.cli("eval", run, "--all", "--json").json["sets"]["other"]["blocks"] == sets["other"]["blocks"]
+    )
+    assert sets["other"]["blocks"] > records(run, "eval")[0]["sets"]["other"]["blocks"]
 
 
 def test_a_new_plan_passes_over_the_new_corpus_with_no_jump_and_no_held_out_text(bench):

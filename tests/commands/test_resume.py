@@ -117,7 +117,12 @@ def test_rotation_keeps_the_newest_and_the_best(bench):
         "valid.txt", tiny.prose(500, letters=tiny.CYRILLIC)
     )  # gets worse as the other language is learned
     run = bench.train(
-        "train.steps=12", "checkpoint.every=2", "checkpoint.keep=2", "eval.every=3", "data.eval=valid.txt"
+        "train.steps=12",
+        "checkpoint.every=2",
+        "checkpoint.keep=2",
+        "eval.every=3",
+        "data.eval=valid.txt",
+        "eval.blocks=32",
     )
     assert column(run, "step", "eval") == [0, 3, 6, 9, 12]
     assert column(run, "loss", "eval")[1:] == sorted(column(run, "loss", "eval")[1:])
@@ -201,4 +206,4 @@ def test_a_length_that_adds_no_step_is_pointed_out(bench):
 
 def test_warnings_about_the_evaluation_text_outlive_a_resume(bench):
     run = bench.train("train.steps=1", "data.eval=corpus")
-    assert "data.eval shares files" in str(lmstream.resume(run, ["train.steps=2"])["warnings"])
+    assert "data.eval holds nearly all" in str(lmstream.resume(run, ["train.steps=2"])["warnings"])

@@ -25,6 +25,7 @@ from tests.kit import (
     last_step,
     stored_status,
 )
+from tools import tiny
 from tools.checks import kill_storm
 
 
@@ -52,9 +53,10 @@ def test_a_short_kill_storm_changes_nothing(tmp_path):
 def test_a_signal_to_the_whole_group_stops_cleanly_in_any_phase(bench, phase):
     recipe = {
         "tokenizing": [],
-        "evaluating": ["eval.every=1", "data.eval=corpus", "eval.blocks=200", "eval.micro_batch=1"],
+        "evaluating": ["eval.every=1", "data.eval=valid.txt", "eval.blocks=200", "eval.micro_batch=1"],
         "saving": ["checkpoint.every=1"],
     }[phase]
+    bench.write("valid.txt", tiny.prose(3000, seed=1))
     claims = bench.write("cache/lmstream/shards/.claims", "").open("w")
     if phase == "tokenizing":  # no shard is done while all are claimed, however fast the machine
         fcntl.lockf(claims, fcntl.LOCK_EX)

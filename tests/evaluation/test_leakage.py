@@ -1,5 +1,7 @@
 """Copies of evaluation text in the corpus."""
 
+import json
+import random
 import re
 from itertools import pairwise
 
@@ -12,6 +14,7 @@ from lmstream.config import dotted
 from lmstream.config.load import load_config
 from lmstream.data.corpora import Corpora
 from lmstream.data.loader import Position
+from lmstream.data.shard import unpack
 from lmstream.model.spec import load_model_spec
 from lmstream.progress import no_progress
 from lmstream.tasks.build import resolve_task
@@ -72,10 +75,10 @@ def test_copies_of_held_out_text_are_not_trained_on_wherever_blocks_begin(bench,
     assert len(evaluated["tokens"]) <= left_out <= 2 * len(evaluated["tokens"])
 
 
-@pytest.mark.parametrize("task", ["classify", "qa", "chat"])
+@pytest.mark.parametrize("task", ["classify", "chat"])
 def test_copies_of_held_out_records_are_not_trained_on(bench, task_settings, task):
     labelled = [{"text": f"{number} good", "label": number % 2} for number in range(100)]
-    rows = {"classify": labelled, "qa": questions(100), "chat": conversations(100)}[task]
+    rows = {"classify": labelled, "chat": conversations(100)}[task]
     evaluated, trained, said = an_epoch(bench, *task_settings(task, rows + rows[::-1]))
     held, learned = set(record_ranges(evaluated)), set(record_ranges(trained))
     assert (len(held) >= 4, len(learned) > 70, held & learned) == (True, True, set())
@@ -84,14 +87,81 @@ def test_copies_of_held_out_records_are_not_trained_on(bench, task_settings, tas
 
 def test_copies_that_are_trained_on_are_measured_and_said(bench):
     path = texts_file(bench, "often.jsonl", TEXTS[:1] * 40)
-    evaluated, trained, said = an_epoch(bench, f"data.train={path}")
+    said = an_epoch(bench, f"data.train={path}")[2]
     assert "text in at least 8 of the 8 evaluation blocks" in said and "remove the repeats" in said
-    own = texts_file(bench, "own.jsonl", [TEXTS[3]])
-    corpus = texts_file(bench, "once.jsonl", TEXTS)
-    evaluated, trained, said = an_epoch(bench, f"data.train={corpus}", f"data.eval={own}")
-    assert runs_in(evaluated["tokens"], 0) & runs_in(trained["tokens"], 0)
-    assert "(100% of all their tokens)" in said and "take the texts of data.eval out" in said
-    assert an_epoch(bench, f"data.train={corpus}")[2] == ""
+    assert an_epoch(bench, f"data.train={texts_file(bench, 'once.jsonl', TEXTS)}")[2] == ""
+
+
+@pytest.mark.parametrize("how", ["copied texts", "a shared file", "a piece of its own"])
+def test_all_the_text_of_data_eval_is_left_out_and_counted(bench, small_pieces, how):
+    """That is more than the 8 blocks that are sampled, and `eval --all` scores it."""
+    own = texts_file(bench, "both/b.jsonl" if how == "a shared file" else "own.jsonl", TEXTS[3:7])
+    texts_file(bench, "both/a.jsonl", TEXTS if how == "copied texts" else TEXTS[7:])
+    if how == "a piece of its own":
+        small_pieces(own.stat().st_size, 32)
+        bench.write("both/copy.jsonl", own.read_text())
+    everything = an_epoch(bench, "data.train=both", "eval.blocks=0")[1]["tokens"]
+    scored = an_epoch(bench, f"data.train={own}", "eval.blocks=0")[1]["tokens"]
+    evaluated, trained, said = an_epoch(bench, "data.train=both", f"data.eval={own}")
+    assert len(evaluated["tokens"]) == 8 < len(scored)
+    assert runs_in(scored, 0) & runs_in(everything, 0)
+    assert not runs_in(scored, 0) & runs_in(trained["tokens"], 0)
+    left_out = len(everything) - len(trained["tokens"])
+    assert left_out <= len(scored) + 2
+    assert said.endswith(f"holds text of data.eval, so training leaves out {left_out} blocks")
+
+
+@pytest.mark.parametrize("task", ["classify", "qa", "chat"])
+def test_the_records_of_data_eval_are_left_out(bench, task_settings, task):
+    labelled = [{"text": f"{number} good", "label": number % 2} for number in range(100)]
+    rows = {"classify": labelled, "qa": questions(100), "chat": conversations(100)}[task]
+    dev = bench.write("dev.jsonl", as_lines(rows[40:60]))
+    given = an_epoch(bench, *task_settings(task, rows[40:60]), "eval.blocks=0")[1]
+    _, trained, said = an_epoch(bench, *task_settings(task, rows), f"data.eval={dev}")
+    learned = set(record_ranges(trained))
+    assert (len(learned) > 40, learned & set(record_ranges(given))) == (True, set())
+    assert "holds text of data.eval" in said
+
+
+def test_a_data_eval_that_is_the_corpus_gives_way_to_held_out_blocks(bench):
+    run = bench.train("data.eval=corpus", "train.batch_size=1000", "sample.every=off")
+    held = unpack(run / "evaluation.tar")[0]["tokens"].tolist()
+    trained = [block["tokens"] for block in bench.cli("peek", run, "--step", 1, "--json").json["blocks"]]
+    assert 0 < 10 * len(held) < len(trained) and not any(block in trained for block in held)
+    assert "data.eval holds nearly all the text" in str(stored_status(run)["warnings"])
+
+
+def test_a_piece_that_is_all_copies_of_held_out_text_is_left_out(bench, small_pieces):
+    small_pieces(200, 1000)
+    for number, text in enumerate(2 * [tiny.prose(90, seed)[:110] for seed in range(80)]):
+        bench.write(f"files/{number:03}.txt", text)
+    evaluated, trained, _ = an_epoch(bench, "data.train=files")
+    held, learned = (set(map(bytes, each["tokens"])) for each in (evaluated, trained))
+    assert (len(held) > 3, held & learned) == (True, set())
+
+
+@pytest.mark.parametrize("order", ["together", "shuffled", "over several windows"])
+def test_no_question_on_a_held_out_passage_is_trained_on(bench, task_settings, small_pieces, order):
+    """Questions of other lengths cut a passage into other windows."""
+    rows = [
+        row | {"question": f"{number} {'key ' * words}"}
+        for number, row in enumerate(questions(60, words=30))
+        for words in range(4)
+    ]
+    if order != "together":
+        random.Random(0).shuffle(rows)
+    if order == "over several windows":
+        small_pieces(8000, 4)
+
+    def asked(blocks):
+        return {json.loads(note)["question"] for note in blocks["notes"]}
+
+    held, learned = map(asked, an_epoch(bench, *task_settings("qa", rows))[:2])
+    held_passages, learned_passages = ({each.split()[0] for each in part} for part in (held, learned))
+    assert held_passages and not held_passages & learned_passages
+    assert len(learned) == 4 * (60 - len(held_passages))
+    if order != "over several windows":
+        assert (len(held), len(held_passages)) == (8, 2), "no question is lost"
 
 
 def test_a_passage_that_every_text_has_costs_no_blocks(bench):

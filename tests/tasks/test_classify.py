@@ -135,7 +135,9 @@ def test_a_model_that_classifies_by_its_end_token_trains(bench, task_settings):
 
 def test_regression_learns_and_plain_transformers_agrees(bench, task_settings):
     rows = [each | {"label": {"good": 1.5, "bad": -0.5}[each["label"]]} for each in reviews(120)]
-    run = bench.train(*task_settings("classify", rows), *LEARNING, "data.eval=classify.jsonl")
+    settings = task_settings("classify", rows)
+    rows = [each | {"label": {"good": 1.5, "bad": -0.5}[each["label"]]} for each in reviews(60, seed=1)]
+    run = bench.train(*settings, *LEARNING, f"data.eval={bench.write('dev.jsonl', as_lines(rows))}")
     guesses = plain_logits(run / "model", rows)[0][:, 0].tolist()
     expected = statistics.correlation([row["label"] for row in rows], guesses)
     assert column(run, "pearson", "eval")[-1] == pytest.approx(expected, abs=1e-4)

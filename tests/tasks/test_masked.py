@@ -32,7 +32,7 @@ def test_blocks_have_special_tokens_and_masks_as_in_bert(encoder):
 
 
 def test_masks_are_fresh_each_epoch_and_fixed_for_evaluation(bench, encoder):
-    bench.write("one/a.txt", tiny.prose(14))
+    bench.write("one/a.txt", tiny.prose(14, seed=1))
     recipe = [f"model.name={encoder}", "task=masked", "model.dropout=0", "train.lr=0", "eval.every=1"]
     run = bench.train(*recipe, "data.train=one", "data.eval=corpus", "train.epochs=4", "data.block_size=24")
     assert (len(set(column(run, "batch"))), len(set(column(run, "loss")))) == (1, 4)

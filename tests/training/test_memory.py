@@ -69,7 +69,7 @@ def test_memory_for_adafactors_update_runs_out_while_the_step_can_still_be_redon
 def test_evaluation_shrinks_too(bench, wide):
     recipe = [
         *wide,
-        "data.eval=corpus",
+        f"data.eval={bench.write('valid.txt', tiny.prose(3000, seed=1))}",
         "eval.blocks=16",
         "eval.micro_batch=16",
         "train.batch_size=1",
