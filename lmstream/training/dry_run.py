@@ -37,12 +37,13 @@ def dry_run(config: Config, console: Console) -> Iterator[tuple[Preflight, DataL
         named_passages(config, _RETAIN_BYTES_TRIED, console.progress, console.warn)
     device = Device.choose(config.train.device, precision_for(config, (), console.warn))
     device.set_up(config.train.deterministic, config.train.tf32)
+    is_auto = config.eval.blocks == "auto"
     config = with_changes(config, device_settings(config, device))
     silence_libraries(download_bars=console.is_terminal)
     task, task_settings = resolve_task(config, model_spec_for(config), corpora.train, console.progress)
     config, may_fall_back = with_changes(config, task_settings), config.train.compile == "auto"
     with DataPipeline(corpora, task, config, console.progress) as pipeline:
-        eval_set = pipeline.first_evaluation_set()
+        eval_set = pipeline.first_evaluation_set(is_auto)
         loader, model = pipeline.loader(eval_set), load_weights(config, task, device)
         engine = build_engine(config, task, model, device, DistContext(), loader, console.progress)
         workload = Workload(config, engine, loader, Position())
