@@ -97,11 +97,13 @@ def write_export(
     keep_alive: Callable[[], None] = lambda: None,
     add_card: Callable[[Path], None] = lambda folder: None,
     sample: TokenSample | None = None,
+    to_nearest: bool = False,
 ) -> ExportReport:
     """Exports `model`, which was loaded from `spec` with `merge=False`, and frees its weights.
 
     `stop_ids` will end generation. The folder appears only after it has been loaded back and has
-    reproduced the run's logits, and the ids of the run's `sample` of its corpus.
+    reproduced the run's logits, and the ids of the run's `sample` of its corpus. `to_nearest` rules out
+    stochastic rounding.
     """
     attach_towers(model)
     largest = max(
@@ -112,7 +114,9 @@ def write_export(
     left_out, (exact, saved, trained_in) = left_out_parts(model, spec), verified_logits(model, spec)
     keep_alive()
     with new_export_folder(to, keep_alive) as folder:
-        rounding = _write_verified(model, spec, DTYPE_NAMES[dtype], folder, exact, stop_ids, keep_alive)
+        target = DTYPE_NAMES[dtype]
+        round_weight = _rounding(target, spec, to_nearest)
+        rounding = _write_verified(model, spec, target, round_weight, folder, exact, stop_ids, keep_alive)
         _check_tokenizer(folder, spec, sample)
         add_card(folder)
     moved = saved.distance(exact) if saved else 0.0
@@ -169,6 +173,7 @@ def _write_verified(
     model: PreTrainedModel,
     spec: ModelSpec,
     dtype: torch.dtype,
+    round_weight: Callable[[Tensor], Tensor],
     folder: Path,
     exact: LogitProbe,
     stop_ids: Sequence[int],
@@ -179,7 +184,6 @@ def _write_verified(
     It frees `model`'s weights before loading the folder, so that only one model is ever in memory.
     """
     keep = Spill(folder, model.num_parameters() * dtype.itemsize)
-    round_weight = _rounding(dtype, DTYPE_NAMES.get(base_dtype_of(spec), torch.float32))
     if hasattr(model, "merge_adapters"):
         model.merge_adapters(dtype, lambda weight: keep(round_weight(weight)))
     files = MappedFiles()
@@ -209,13 +213,14 @@ def _write_verified(
     return exact.distance(written)
 
 
-def _rounding(dtype: torch.dtype, base: torch.dtype) -> Callable[[Tensor], Tensor]:
+def _rounding(dtype: torch.dtype, spec: ModelSpec, to_nearest: bool) -> Callable[[Tensor], Tensor]:
     """Where `dtype` holds the base's values exactly, the nearest value would often undo a weight's training.
 
     Rounding up or down by chance keeps such small updates on average. The seeds are fixed, so that a
     checkpoint always gives the same files.
     """
-    if dtype == torch.float32 or torch.finfo(base).eps < torch.finfo(dtype).eps:
+    base = DTYPE_NAMES.get(base_dtype_of(spec), torch.float32)
+    if to_nearest or dtype == torch.float32 or torch.finfo(base).eps < torch.finfo(dtype).eps:
         return lambda weight: weight.to(dtype)
     seeds = count()
     return lambda weight: rounded(weight, dtype, next(seeds))

@@ -3,13 +3,14 @@
 import filecmp
 import gc
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
 from lmstream import phrases
 from lmstream.checkpoint.model_source import ModelSource
-from lmstream.checkpoint.store import STATE
+from lmstream.checkpoint.store import STATE, read_state
 from lmstream.config import dotted
 from lmstream.config.schema import Config
 from lmstream.device.device import DTYPES, Device, is_out_of_memory
@@ -38,10 +39,10 @@ class _LostGainError(Exception):
     """Discards a folder whose rounding has cost too much. Its argument says how much."""
 
 
-def share_lost(before: float, trained: float, exported: float) -> float:
+def share_lost(before: float, trained: float, exported: float | None) -> float:
     """The share of training's fall in loss that the export lacks, or 0 if that is too little to matter."""
     gain = before - trained
-    lost = exported - trained
+    lost = gain if exported is None else exported - trained  # None is a loss that is not finite
     return lost / gain if gain > _NOISE and lost > max(_NOISE, _MAX_SHARE_LOST * gain) else 0.0
 
 
@@ -60,25 +61,33 @@ class ScoredExport:
 
     def write(self, to: Path, dtype: str | None = None) -> ExportReport:
         """Without a `dtype` it takes the base model's, or fp32 if that loses a real share of the gain."""
+        wanted = dtype or base_dtype_of(self.task.spec)
+        source = Path(self.task.spec.adapter or self.task.spec.name)
+        if (source / STATE).exists() and "precision" not in read_state(source):
+            # A checkpoint of an earlier release gives the files that it always gave, if those keep its gain.
+            with suppress(_LostGainError):
+                return self._write(to, wanted, may_discard=True, to_nearest=True)
         try:
-            return self._write(to, dtype or base_dtype_of(self.task.spec), may_widen=not dtype)
+            return self._write(to, wanted, may_discard=not dtype)
         except _LostGainError as error:
             self.warn(f"{error}, so it is written in float32; a server must be told to keep that dtype")
-        return self._write(to, "float32", may_widen=False)
+        return self._write(to, "float32", may_discard=False)
 
-    def _write(self, to: Path, dtype: str, may_widen: bool) -> ExportReport:
+    def _write(self, to: Path, dtype: str, may_discard: bool, to_nearest: bool = False) -> ExportReport:
         task = self.task
         sample = TokenSample.read(self.card.run.token_sample)
-        complete = partial(self._complete, may_widen=may_widen)
+        complete = partial(self._complete, may_discard=may_discard)
         model = task.load(merge=False)
-        report = write_export(model, task.spec, dtype, to, task.stop_ids, self.keep_alive, complete, sample)
+        report = write_export(
+            model, task.spec, dtype, to, task.stop_ids, self.keep_alive, complete, sample, to_nearest
+        )
         report.log(self.info, self.warn)
         return report
 
-    def _complete(self, folder: Path, may_widen: bool) -> None:
+    def _complete(self, folder: Path, may_discard: bool) -> None:
         score = None
         try:
-            score = self._checked_score(folder, may_widen) if self._blocks else None
+            score = self._checked_score(folder, may_discard) if self._blocks else None
         except Exception as error:
             if not (isinstance(error, LmstreamError) or is_out_of_memory(error)):
                 raise
@@ -86,7 +95,7 @@ class ScoredExport:
         replace(self.card, score=score).write(folder)
         self.add_files(folder)
 
-    def _checked_score(self, folder: Path, may_widen: bool) -> Record:
+    def _checked_score(self, folder: Path, may_discard: bool) -> Record:
         evaluations = RecordFile(self.card.run.metrics).of_kind("eval")
         own = [each for each in evaluations if each["step"] == self.card.step and not self.card.averaged]
         final = self._blocks.final()
@@ -102,7 +111,7 @@ class ScoredExport:
         loss = on_first_set(score)["loss"]
         losses = (on_first_set(each)["loss"] for each in evaluations)
         before = next((each for each in losses if each is not None), None)
-        if before is None or loss is None:
+        if before is None:
             return score
         recorded = on_first_set(own[-1])["loss"] if own else None
         if recorded is not None and not share_lost(before, recorded, loss):
@@ -113,7 +122,7 @@ class ScoredExport:
             name = str(dtype).removeprefix("torch.")
             lost = f"in {name}, the export loses {share:.0%} of what the run gained in evaluation loss"
             is_rounded = dtype.itemsize < 4
-            if is_rounded and may_widen:
+            if is_rounded and may_discard:
                 raise _LostGainError(lost)
             self.warn(
                 f"{lost}; {'`lmstream export --dtype fp32` keeps it' if is_rounded else 'report a bug'}"

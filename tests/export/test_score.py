@@ -1,11 +1,14 @@
 """The score on an export's card is that of its files, and rounding keeps what the run gained."""
 
+import json
 import re
+import shutil
 
 import pytest
 import torch
 import transformers
 
+from lmstream.checkpoint.store import MANIFEST, STATE, new_checkpoint, read_state
 from lmstream.device.device import Device
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.export import model_folder
@@ -14,7 +17,14 @@ from lmstream.run.directory import RunDirectory
 from tests.kit import STEADY, column, edit_weights, same_weights, stored_tensors
 from tools import tiny
 
-GENTLE = [*STEADY, "train.steps=20", "data.eval=valid.txt", "eval.every=1000", "sample.every=off"]
+GENTLE = [
+    *STEADY,
+    "train.steps=20",
+    "eval.every=1000",
+    "data.eval=valid.txt",
+    "eval.blocks=32",
+    "sample.every=off",
+]
 # Most updates are then smaller than half the gap between two values of bf16.
 RECIPES = {"full": ["train.lr=1e-5"], "lora": ["lora.rank=16", "train.lr=1e-4"]}
 
@@ -35,7 +45,9 @@ def valid(bench):
 def plain_loss(folder, run):
     """As a user loads it, in the dtype of its config, and then in exact arithmetic."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder).float()
-    ids = torch.tensor(EvaluationSet.read(RunDirectory.at(run).evaluation_set).arrays["tokens"].astype(int))
+    ids = torch.tensor(
+        EvaluationSet.read(RunDirectory.at(run).evaluation_set).final().arrays["tokens"].astype(int)
+    )
     return model(ids, labels=ids).loss.item()
 
 
@@ -73,8 +85,9 @@ def test_bf16_autocast_gains_what_fp32_does_from_a_bf16_base(bench, base):
     before, after = column(exact, "loss", "eval")
     assert plain_loss(base, run) == pytest.approx(before, abs=1e-5)
     assert before - plain_loss(run / "model", run) == pytest.approx(before - after, rel=0.1)
-    train("train.precision=bf16", "run=resumed", "train.steps=2")
-    assert same_weights(train("train.precision=bf16", "run=resumed") / "model", run / "model")
+    for name, steps in [("whole", 2), ("resumed", 1), ("resumed", 2)]:
+        train("train.precision=bf16", "eval.blocks=0", f"run={name}", f"train.steps={steps}")
+    assert same_weights(bench.folder / "resumed/model", bench.folder / "whole/model")
 
 
 def test_dithering_changes_no_weight_that_autocast_sees():
@@ -100,6 +113,21 @@ def test_rounding_that_loses_the_gain_is_caught(bench, base, monkeypatch):
     assert card_loss(bench.folder / "asked") == pytest.approx(plain_loss("asked", bench.run), abs=6e-5)
 
 
+def test_a_released_checkpoint_whose_rounding_lost_the_gain_is_rounded_anew(bench, base):
+    run = bench.train(*GENTLE, f"model.name={base}", *RECIPES["lora"])
+    [checkpoint] = (run / "checkpoints").glob("step-*")
+    with new_checkpoint(bench.folder / "released") as folder:
+        shutil.copytree(checkpoint, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(MANIFEST))
+        state = read_state(folder)
+        del state["precision"]
+        (folder / STATE).write_text(json.dumps(state))
+    shutil.rmtree(checkpoint)
+    (bench.folder / "released").rename(checkpoint)
+    outcome = bench.cli("export", "--to", "out")
+    assert outcome.out.count("the export itself has") == 2
+    assert same_weights(bench.folder / "out", run / "model")
+
+
 def test_the_card_has_the_score_of_the_files_even_if_the_logit_check_misses_a_fault(bench, monkeypatch):
     write_model = model_folder.write_model
 
@@ -117,7 +145,7 @@ def test_the_card_has_the_score_of_the_files_even_if_the_logit_check_misses_a_fa
 
 
 def test_an_average_has_its_own_score(bench, base):
-    run = bench.train(*GENTLE, f"model.name={base}", "checkpoint.every=10")
+    run = bench.train(*GENTLE, f"model.name={base}", "checkpoint.every=10", "eval.blocks=auto")
     assert bench.cli("export", "--average", 2, "--to", "mean").code == 0
     assert card_loss(bench.folder / "mean") == pytest.approx(plain_loss("mean", run), abs=6e-5)
 
