@@ -1,4 +1,4 @@
-# English GPT-2 learns another language, with a tokenizer of its own. See docs/new-language.md.
+# English GPT-2 learns another language, with a tokenizer of its own. See docs/guides/new-language.md.
 #   lmstream tokenizer train configs/new-language.yaml data.train=/data/corpus --to tokenizer
 #   lmstream train configs/new-language.yaml data.train=/data/corpus model.tokenizer=tokenizer/
 # To keep its English, add --extend to the first command, and train.lr=1e-4 to the second.

@@ -1,4 +1,4 @@
-# A 7B model in shards, over several machines. docs/processes.md has the batch script.
+# A 7B model in shards, over several machines. docs/guides/large-models.md has the batch script.
 #   srun lmstream train configs/slurm.yaml run=/shared/runs/7b data.train=/shared/corpus
 model:
   name: allenai/OLMo-2-1124-7B

@@ -1,4 +1,4 @@
-# A machine that may vanish with its disk. Run the same command on each new one; see docs/remote.md.
+# A machine that may vanish with its disk. Run the same command on each new one; see docs/guides/long-runs.md.
 #   lmstream train configs/spot.yaml checkpoint.remote=s3://my-bucket/runs/spot data.train=s3://my-bucket/corpus
 model:
   name: openai-community/gpt2

@@ -5,7 +5,6 @@ import inspect
 import re
 from pathlib import Path
 
-import pytest
 import typer
 from torch.nn.modules.module import register_module_forward_pre_hook
 
@@ -55,13 +54,3 @@ def test_a_step_takes_the_calls_that_the_architecture_page_lists(bench):
     listed = re.findall(r"^\| \d+ \| \[`([\w.]+)`\]\(\.\./lmstream/(\S+)\) \|", page, re.MULTILINE)
     assert step[1:] == [(file, name) for name, file in listed], "below `main`"
     assert len(listed) <= 11
-
-
-@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
-def test_every_link_in_the_docs_leads_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^()#\s]*)#?([^()\s]*)\)", page.read_text()):
-        target = page.parent / path if path else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]

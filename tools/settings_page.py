@@ -1,4 +1,4 @@
-"""Rewrites the table in docs/settings.md from lmstream/config/schema.py.
+"""Rewrites the table in docs/reference/settings.md from lmstream/config/schema.py.
 
 Usage: python -m tools.settings_page
 """
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lmstream.config.reference import setting_docs
 
-PAGE = Path(__file__).parents[1] / "docs/settings.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/settings.md"
 _HEADER = "| setting | default | on resume | meaning |\n|---|---|---|---|\n"
 
 

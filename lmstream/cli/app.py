@@ -506,7 +506,7 @@ def sync(run: Run = None) -> None:
 def legacy(context: typer.Context) -> None:
     """Run a command line of ru_transformers' run_lm_finetuning.py.
 
-    It takes that script's flags, which docs/legacy.md lists, and any dotted.key=value.
+    It takes that script's flags, which docs/reference/legacy.md lists, and any dotted.key=value.
     With --print_yaml it prints the equal settings instead.
 
     Example: lmstream legacy --output_dir=out --model_name_or_path=gpt2 --do_train --train_data_file=corpus

@@ -29,7 +29,7 @@ def train(
     """Starts the run, or resumes it if it exists. Returns its status once it has finished or stopped.
 
     `config` is a Config, the path of a YAML file, or overrides. `model`, `tokenizer`, `data` and `eval_data`
-    take the place of their settings, and are stored in the run. docs/python.md describes them.
+    take the place of their settings, and are stored in the run. docs/reference/python.md describes them.
     """
     inputs, console = PythonInputs(model, tokenizer, data, eval_data), Console(sys.stdout)
     origin = model if isinstance(model, str | os.PathLike) else getattr(model, "name_or_path", None)

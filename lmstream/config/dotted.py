@@ -33,7 +33,7 @@ KEYS = list(FIELDS)
 PLACEHOLDERS = {"run": ".", "model.name": ".", "data.train": "."}
 _LONGEST_SHOWN, _MOST_EXPLAINED = 200, 60
 _WHERE = "data.where"
-_SEE_DOCS = "docs/settings.md lists all settings"
+_SEE_DOCS = "docs/reference/settings.md lists all settings"
 _Metadata = TypeVar("_Metadata")
 
 

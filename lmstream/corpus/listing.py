@@ -153,7 +153,7 @@ def _cache_files(names: Sequence[str], metadata: set[str]) -> list[str]:
 
 def _no_text_error(setting: str, place: str, has_files: bool, omitted: Names) -> InputError:
     cause = "its files are empty" if has_files else "it has no file of a known format"
-    remedy = f"point {setting} at files that hold text; docs/formats.md lists the formats"
+    remedy = f"point {setting} at files that hold text; docs/reference/formats.md lists the formats"
     if POINTER in omitted:
         cause, remedy = "its files are only git-lfs pointers", lfs.REMEDY
     if EXCLUDED in omitted and not has_files:

@@ -8,7 +8,7 @@ from typing import NoReturn, get_args
 
 from lmstream.errors import InputError
 
-_REMEDY = "docs/legacy.md lists the flags"
+_REMEDY = "docs/reference/legacy.md lists the flags"
 _CHOICES = {"fp16_opt_level": ["O0", "O1", "O2", "O3"]}
 
 

@@ -13,7 +13,7 @@ from lmstream.device.device import is_out_of_memory
 from lmstream.errors import InputError, LmstreamError
 from lmstream.tokenizer.hub import download_error
 
-WORKING_FAMILY = "set model.name to a model of a family that docs/models.md lists as working"
+WORKING_FAMILY = "set model.name to a model of a family that docs/reference/models.md lists as working"
 
 
 def silence_libraries(download_bars: bool) -> None:

@@ -14,7 +14,7 @@ from lmstream.planning.activations import Pass, PassMemory, loss_bytes, pass_mem
 from lmstream.planning.skeleton import Skeletons
 from lmstream.planning.target import Target
 
-UTILIZATION = 0.35  # of the data-sheet speed; docs/gpu.md has 32% to 52% for an H100
+UTILIZATION = 0.35  # of the data-sheet speed; docs/benchmarks.md has 32% to 52% for an H100
 _NF4_SLOWDOWN = 1.25  # each matrix is unpacked for each product
 _EXTRA_CHECKPOINTS = 2  # the best, and the one being written
 

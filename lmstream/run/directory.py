@@ -37,7 +37,7 @@ def find_runs(folder: Path, depth: int = _DEEPEST_RUN) -> Iterator[Path]:
 
 @dataclass(frozen=True)
 class RunDirectory:
-    """The path of each file of a run. docs/run-directory.md describes the files."""
+    """The path of each file of a run. docs/reference/run-directory.md describes the files."""
 
     path: Path
     request: Path = field(metadata={"name": _REQUEST})  # the settings that `train` was last given

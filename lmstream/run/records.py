@@ -39,7 +39,7 @@ _SCALARS = {
 
 @dataclass(frozen=True)
 class StepRecord:
-    """A logged training step in metrics.jsonl. docs/run-directory.md describes the fields."""
+    """A logged training step in metrics.jsonl. docs/reference/run-directory.md describes the fields."""
 
     kind: ClassVar = "train"
     step: int

@@ -68,7 +68,7 @@ class StatusMarker(NamedTuple):
 
 @dataclass
 class Status:
-    """A run's state and progress, as stored in status.json. docs/run-directory.md describes the fields."""
+    """A run's state and progress, as in status.json. docs/reference/run-directory.md describes the fields."""
 
     run: str
     state: str = "starting"

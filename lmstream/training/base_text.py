@@ -42,7 +42,7 @@ _RETAIN_SHARE, _RETAIN_TOKENS, _RETAIN_LENGTHS, _RETAIN_ROWS = 1 / 32, (384, 819
 _NAMED_SHARE, _BYTES_A_TOKEN, _LEAST_NAMED_BYTES = 1 / 16, 4, 4000  # for a corpus in eval.retain
 _REPLAY_TOKENS = {"cpu": 1 << 16, "gpu": 1 << 19}
 _REPLAY_GROWTH, _LARGEST_POOL = 1 / 4, 1 << 27  # every process holds the pool, of up to so many tokens
-_NO_REPLAY = "leave data.replay out, and mix in text of your own: see docs/mixing.md"
+_NO_REPLAY = "leave data.replay out, and mix in text of your own: see docs/guides/corpus.md"
 _REPLAY_LENGTH, _REPLAY_ROWS, _TOKENS_AT_ONCE = 512, 64, 1 << 14
 
 

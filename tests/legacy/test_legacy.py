@@ -19,7 +19,7 @@ from tests.kit import checkpoint_steps, column, last_step, records, same_weights
 from tests.tokenizer import foreign
 from tools import tiny
 
-MANUAL = (Path(__file__).parents[2] / "docs/legacy.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/legacy.md").read_text()
 TYPICAL = shlex.split(re.search("lmstream legacy (--.*?)```", MANUAL, re.DOTALL)[1].replace("\\\n", ""))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs/guides"
 
 
 def scripts_of(page):
@@ -25,7 +25,7 @@ def run_documented(folder, page, word, programs, **environment):
     return script, done.returncode, done.stdout
 
 
-@pytest.mark.parametrize("page", ["long-runs.md", "processes.md"])
+@pytest.mark.parametrize("page", ["long-runs.md", "large-models.md"])
 def test_a_slurm_script_asks_for_memory_and_requeues_only_while_that_can_help(tmp_path, page):
     def requeues(code, **environment):
         programs = {"srun": f"exit {code}", "scontrol": 'echo "$@"'}
@@ -44,7 +44,7 @@ def test_the_torchrun_command_has_only_flags_of_the_oldest_supported_torch(tmp_p
     from torch.distributed.run import parse_args
 
     programs = {"torchrun": 'echo "$TORCH_ELASTIC_SHUTDOWN_TIMEOUT" "$@"'}
-    timeout, *arguments = run_documented(tmp_path, "processes.md", "torchrun --", programs)[2].split()
+    timeout, *arguments = run_documented(tmp_path, "large-models.md", "torchrun --", programs)[2].split()
     assert (timeout, [each for each in arguments if "shutdown" in each]) == ("900", [])
     parsed = parse_args(arguments)
     assert (parsed.module, parsed.training_script, parsed.training_script_args[0]) == (
@@ -55,6 +55,6 @@ def test_the_torchrun_command_has_only_flags_of_the_oldest_supported_torch(tmp_p
 
 
 def test_the_docs_set_the_interface_for_gloo_as_well_as_for_nccl():
-    [script] = [block for block in scripts_of("processes.md") if "SOCKET_IFNAME" in block]
+    [script] = [block for block in scripts_of("large-models.md") if "SOCKET_IFNAME" in block]
     done = subprocess.run(["bash", "-c", f"{script}env"], env={}, capture_output=True, text=True)
     assert {"GLOO_SOCKET_IFNAME=eth0", "NCCL_SOCKET_IFNAME=eth0"} <= set(done.stdout.split())

@@ -1,4 +1,9 @@
-"""Starts for a new vocabulary that the language benchmark compares with lmstream's own."""
+"""Starts for a new vocabulary that the language benchmark compares with lmstream's own.
+
+means              lmstream's transfer, without the corpus's token counts.
+norms-frequencies  Transfer, with the new embeddings rescaled to spread as widely as the shared ones.
+focus-frequencies  FOCUS (Dobler and de Melo 2023), with co-occurrence counts in place of fastText.
+"""
 
 from pathlib import Path
 
@@ -19,7 +24,6 @@ _BLOCK = 128
 
 
 def write(start: str, name: str, tokenizer: Path, text: Path, folder: Path) -> Path:
-    """`means` is lmstream's transfer without its matching of frequencies."""
     if folder.exists():
         return folder
     torch.manual_seed(0)

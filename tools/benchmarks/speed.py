@@ -5,6 +5,8 @@ Usage: python -m tools.benchmarks.speed [--model NAME] [--batch 4] [--block 512]
 
 Both have the same model, dropout, precision, batch, micro-batch and threads. The Trainer has fused AdamW,
 SDPA, no key-value cache and blocks tokenized beforehand; lmstream starts from text, with a cold cache.
+Neither evaluates. Peak memory covers the whole run, with its last save and export. A ratio is the median of
+the ratios within each pair.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Trains, resumes, adapts with LoRA and exports a tiny model of each family in `transformers`.
 
-    python -m tools.checks.architectures [FAMILY ...] [--results FILE] [--page docs/models.md]
+    python -m tools.checks.architectures [FAMILY ...] [--results FILE] [--page docs/reference/models.md]
 
 A family is named as `llama`, or as `masked:bert` for one task. Exits 1 if one neither works nor is refused.
 """
@@ -179,15 +179,14 @@ def describe(results: dict[str, Result]) -> str:
         groups = defaultdict(list)
         for key, result in sorted(results.items()):
             if key.startswith(f"{task}:"):
-                family = key.partition(":")[2]
-                groups[result.verdict, result.cause.removeprefix(f"{family} ")].append(f"`{family}`")
-        working = groups.pop((WORKS, ""), [])
+                groups[result.verdict].append(f"`{key.partition(':')[2]}`")
+        working = groups.pop(WORKS, [])
         lines += ["", f"### `task={task}`", "", f"These {len(working)} work:", ""]
         lines += textwrap.wrap(f"{', '.join(working)}.", 120, break_on_hyphens=False)
         if groups:
-            lines += ["", "| family | result | cause |", "|---|---|---|"]
-        for (verdict, cause), families in sorted(groups.items()):
-            lines.append(f"| {', '.join(families)} | {verdict} | {cause.replace('|', '/')} |")
+            lines += ["", "| family | result |", "|---|---|"]
+        for verdict, families in sorted(groups.items()):
+            lines.append(f"| {', '.join(families)} | {verdict} |")
     return "\n".join(lines) + "\n"
 
 

@@ -1,6 +1,6 @@
 """Checks lmstream on this machine's CUDA GPU, with no downloads, and writes a JSON report.
 
-It has three parts, each of which ends within 8 minutes. docs/gpu.md describes the checks.
+It has three parts, each of which ends within 8 minutes. docs/reference/gpu-check.md describes the checks.
 """
 
 import argparse
