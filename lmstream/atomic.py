@@ -41,6 +41,20 @@ def new_file(path: Path, durable: bool = True) -> Iterator[Path]:
         sync(path.parent)
 
 
+def append(path: Path, content: bytes | bytearray, durable: bool = True) -> None:
+    """Adds all of `content` to a file, or none of it: half a record would spoil the next one too."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("ab") as stream:
+            stream.write(content)
+        if durable:
+            sync(path)
+    except OSError:
+        with suppress(OSError):
+            os.truncate(path, size)
+        raise
+
+
 def update_file(path: Path, content: str) -> None:
     """Writes the file only if it differs, so a full disk does not stop a start that changes nothing."""
     if not path.exists() or path.read_bytes() != content.encode():

@@ -39,14 +39,14 @@ def implied_settings(at_start: Mapping[str, Any]) -> dict[str, Any]:
 DEFAULTS_BEFORE_AUTO = {"train.lr": 5e-5, "train.batch_size": 8}
 
 
-def began_in_earlier_release(start: Mapping[str, Any]) -> bool:
-    """Tells from the first entry of a run's journal."""
-    return "rules" not in start
+def began_in_earlier_release(first_rules: str | None) -> bool:
+    """Tells from the reading rules that a run's journal records at its start."""
+    return first_rules is None
 
 
-def taken_by_default(start: Mapping[str, Any], last_given: Mapping[str, Any]) -> list[str]:
+def taken_by_default(first_rules: str | None, last_given: Mapping[str, Any]) -> list[str]:
     """The settings that default to `auto` today, and had their old default in the last `train`."""
-    if not began_in_earlier_release(start):
+    if not began_in_earlier_release(first_rules):
         return []
     return [key for key, default in DEFAULTS_BEFORE_AUTO.items() if last_given[key] == default]
 
@@ -154,17 +154,16 @@ def loader_settings(settings: Mapping[str, Any]) -> list[Any]:
 _NAME_WITH_QUERY = re.compile(r"(?:^|(?<=\n  ))\S*\?[\w.-]+=\S*?(?=[,:]?(\s|$))")
 
 
-def without_secrets(entries: Sequence[Any]) -> tuple[list[Any], list[secrets.Secret]]:
-    """Returns a journal's entries as they would be written today, and the secrets that they showed."""
-    cleaned, exposed = [], list[secrets.Secret]()
-    for entry in entries:
-        if isinstance(entry, dict) and isinstance(entry.get("settings"), dict):
-            settings, found = secrets.protect(entry["settings"])
-            exposed += found
-            cleaned.append(entry | {"settings": secrets.map_strings(settings, str)} if found else entry)
-        else:
-            cleaned.append(with_redacted_names(entry, exposed))
-    return cleaned, exposed
+def todays_event(stored: Any, exposed: list[secrets.Secret]) -> Any:
+    """Returns a journal's event as it would be written today. Adds any secret that it shows to `exposed`."""
+    settings = stored.get("settings") if isinstance(stored, dict) else None
+    if not isinstance(settings, dict):
+        return with_redacted_names(stored, exposed) if exposed else stored
+    if settings.keys().isdisjoint(secrets.SETTINGS):
+        return stored
+    protected, found = secrets.protect(settings)
+    exposed += found
+    return stored | {"settings": secrets.map_strings(protected, str)}
 
 
 def with_redacted_names(stored: Any, exposed: Sequence[secrets.Secret]) -> Any:

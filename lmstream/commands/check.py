@@ -18,7 +18,7 @@ from lmstream.planning.report import append_plan, describe_plan, plan_fields
 from lmstream.planning.target import Target
 from lmstream.run.console import Console
 from lmstream.run.describe import table
-from lmstream.run.directory import NULL_RUN, RunDirectory
+from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.request import ResolvedRequest
 from lmstream.training.corpus_profile import CorpusProfile
@@ -29,7 +29,7 @@ from lmstream.training.preflight import cadence_warnings, describe_times
 def check(config: Config, console: Console, show: int = 0) -> dict[str, Any]:
     run = RunDirectory.at(config.run)
     _check_run(run, config)
-    processes = process_count(ResolvedRequest(config), Journal(NULL_RUN, []))
+    processes = process_count(ResolvedRequest(config), Journal.in_memory())
     try:
         with dry_run(config, console) as (preflight, loader):
             estimate, counts = preflight.estimate, loader.counts

@@ -14,6 +14,7 @@ from lmstream.run.console import Console
 from lmstream.run.control import ControlRequest, pending_requests
 from lmstream.run.describe import describe_cooldown
 from lmstream.run.directory import RunDirectory
+from lmstream.run.events import Cooldown
 from lmstream.run.journal import Journal
 from lmstream.run.request import Request
 from lmstream.run.signals import Signals
@@ -55,9 +56,9 @@ def _ask_live_run(run: RunDirectory, request: ControlRequest, console: Console) 
         return True
     _replace_earlier(run, request)
     console.info(f"asking {run.path} to finish")
-    if entry := request.wait_for_answer(run):
-        console.info(f"{describe_cooldown(entry)}; the model will be in {run.model}")
-    return bool(entry)
+    if isinstance(answer := request.wait_for_answer(run), Cooldown):
+        console.info(f"{describe_cooldown(answer)}; the model will be in {run.model}")
+    return bool(answer)
 
 
 def _is_under_way(run: RunDirectory, request: ControlRequest) -> bool:

@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import time
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,13 +18,14 @@ from lmstream.config.schema import DataSettings
 from lmstream.corpus.search import NoCorpusError
 from lmstream.data.corpora import is_planned_corpus
 from lmstream.errors import InputError
-from lmstream.formats import RUN_FORMAT, read_document, to_json
+from lmstream.formats import RUN_FORMAT, read_document
 from lmstream.launch.lifecycle import disk_errors_explained
 from lmstream.launch.resolve import resolve_overrides
 from lmstream.launch.run_secrets import clean_files, store_secrets
 from lmstream.run.console import Console
 from lmstream.run.directory import RunDirectory, resume_command
-from lmstream.run.journal import Entry, Journal
+from lmstream.run.events import Cooldown, Event, FilesChanged, Forked, Replanned, Rollback, to_line
+from lmstream.run.journal import Journal
 from lmstream.run.log_writer import BufferedLogWriter
 from lmstream.run.metrics_log import MetricsLog
 from lmstream.run.records import RecordFile
@@ -50,12 +52,12 @@ def fork(run: RunDirectory, to: Path, step: int | None, overrides: dotted.Settin
             clean_files(run)
         replace(SecretsFile.read(run.secrets), path=new.secrets).write()
         copied = _share_files(run, new, step)
-        entries = inherited_entries(journal.entries, step, read_state(_checkpoint(new, step))["rollbacks"])
-        atomic.write_file(new.journal, "".join(f"{to_json(entry)}\n" for entry in entries))
-        # Two runs cannot share a mirror.
-        Journal(new).add("fork", step, settings={_MIRROR: None}, parent=str(run.path))
+        rollbacks = read_state(_checkpoint(new, step))["rollbacks"]
+        atomic.write_file(new.journal, "".join(map(to_line, inherited(journal.events(), step, rollbacks))))
+        forked = Journal(new)
+        forked.append(Forked(step=step, settings={_MIRROR: None}, parent=str(run.path)))  # none is shared
         write_request(new, dotted.with_changes(read_request(run), {"run": to, _MIRROR: None}))
-        status = _copy_history(run, new, step)
+        status = _copy_history(run, new, forked, step)
         atomic.write_file(
             new.status,
             status_text(replace(status, run=str(to), checkpoint=str(_checkpoint(RunDirectory.at(to), step)))),
@@ -67,9 +69,9 @@ def fork(run: RunDirectory, to: Path, step: int | None, overrides: dotted.Settin
         store_secrets(new, None, overrides)
         if (mirror := resolved.config.checkpoint.remote) and mirror == journal.config.checkpoint.remote:
             raise InputError(f"{mirror} is the mirror of {run.path}", f"give the fork a {_MIRROR} of its own")
-        if replans := _has_other_corpus(new, resolved.config.data):
-            Journal(new).add("plan", step, number=Journal(new).plan + 1)  # its first start makes that plan
-        changes = dotted.describe_changes(Journal(new).config, resolved.config)
+        if replans := _has_other_corpus(new, forked.config.data, resolved.config.data):
+            forked.append(Replanned(step=step, number=forked.plan + 1))  # its first start makes that plan
+        changes = dotted.describe_changes(forked.config, resolved.config)
         atomic.write_file(new.config, to_yaml(dotted.with_changes(resolved.config, {"run": to})))
     sharing = f"{phrases.size(copied)} had to be copied" if copied else "the two share its files"
     console.info(f"{to} is a fork of {run.path} at step {step:,}; {sharing}")
@@ -88,24 +90,22 @@ def fork(run: RunDirectory, to: Path, step: int | None, overrides: dotted.Settin
         console.info(f"go on with `{resume_command(to)}`, or cool it down with `{finish}`")
 
 
-def inherited_entries(entries: list[Entry], step: int, rollbacks: int) -> list[Entry]:
+def inherited(events: Iterable[Event], step: int, rollbacks: int) -> Iterator[Event]:
     """The journal up to the checkpoint of `step`, which was saved after so many `rollbacks`.
 
     The fork reads the corpus as it is now, so it also takes every later change to the list of files.
     """
-    inherited = []
-    for entry in entries:
-        kind = entry["kind"]
-        rollbacks -= kind == "rollback"
-        if kind in ("plan", "files"):
-            inherited.append(entry | {"step": min(step, entry["step"])})
-        elif entry["step"] + (kind == "finish") <= step or (kind == "rollback" and rollbacks >= 0):
-            inherited.append(entry)
-    return inherited
+    for event in events:
+        rollbacks -= isinstance(event, Rollback)
+        first_step = event.step + isinstance(event, Cooldown)  # one that has not begun is the trunk's own
+        if isinstance(event, Replanned | FilesChanged):
+            yield replace(event, step=min(step, event.step))
+        elif first_step <= step or (isinstance(event, Rollback) and rollbacks >= 0):
+            yield event
 
 
-def _has_other_corpus(fork: RunDirectory, data: DataSettings) -> bool:
-    if data.train == Journal(fork).config.data.train:
+def _has_other_corpus(fork: RunDirectory, before: DataSettings, data: DataSettings) -> bool:
+    if data.train == before.train:
         return False
     try:
         return not is_planned_corpus(read_document(fork.plan, RUN_FORMAT), data, moved=True)
@@ -155,9 +155,9 @@ def _share_files(run: RunDirectory, new: RunDirectory, step: int) -> int:
     return copied
 
 
-def _copy_history(run: RunDirectory, new: RunDirectory, step: int) -> Status:
+def _copy_history(run: RunDirectory, new: RunDirectory, journal: Journal, step: int) -> Status:
     """Gives the fork the metrics, samples and TensorBoard curves up to `step`, and returns its status."""
-    config, last = Journal(new).config, {}
+    config, last = journal.config, {}
     log = MetricsLog(new, 0, BufferedLogWriter(), config.log.to)
     for path in (run.metrics, run.samples):
         for record in RecordFile(path).up_to(step):
@@ -173,7 +173,7 @@ def _copy_history(run: RunDirectory, new: RunDirectory, step: int) -> Status:
         first_evaluation=log.first_evaluation,
         tokens_per_second=trunk.tokens_per_second,
         save_seconds=trunk.save_seconds,
-        rollbacks=len(Journal(new).rollbacks),
+        rollbacks=len(journal.rollbacks),
         time=time.time(),
     )
 

@@ -33,7 +33,7 @@ _LOSS_MARK = "⟦{}⟧"
 def peek(run: RunDirectory, step: int, console: Console) -> dict[str, Any]:
     journal, store = started_journal(run), CheckpointStore(run.checkpoints)
     config, steps = journal.config, store.steps()
-    corpora = Corpora.reopen(run, config.data, config.data, console.progress)
+    corpora = Corpora.reopen(run, journal, config.data, console.progress)
     if not corpora.is_stored or any(any(corpus.relisted) for corpus in corpora.train):
         cause = f"this lmstream reads other files of the corpus than {run.path} has read so far"
         raise InputError(cause, f"run `{resume_command(run.path)}` first")

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from lmstream import __version__, atomic, disk, phrases
+from lmstream.config import dotted
 from lmstream.config.schema import Config, resolved_int
 from lmstream.corpus.not_text import mark_as_output
 from lmstream.errors import InputError
 from lmstream.model.flops import measure_peak_flops
 from lmstream.run.console import Console
 from lmstream.run.describe import table
-from lmstream.run.directory import NULL_RUN
+from lmstream.run.events import Start
 from lmstream.run.journal import Journal
 from lmstream.training.dry_run import dry_run
 from lmstream.training.optimizer import Optimizer
@@ -35,8 +36,8 @@ def profile(config: Config, console: Console, steps: int, to: Path) -> dict[str,
         raise InputError(f"{to} exists, and is not an earlier trace", "give --to another name")
     with dry_run(config, console) as (preflight, loader):
         engine, device, settings = preflight.engine, preflight.engine.device, preflight.config.train
-        journal = Journal(NULL_RUN, [])
-        journal.record(0, preflight.config, [], [], device.hardware)
+        journal = Journal.in_memory()
+        journal.append(Start(step=0, settings=dotted.settings_of(preflight.config)))
         optimizer = Optimizer(engine, settings)
         state = TrainState(journal, plan=0)
 

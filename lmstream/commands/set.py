@@ -95,10 +95,10 @@ def _ask_live_run(run: RunDirectory, asked: dotted.Settings, console: Console) -
     request = ControlRequest(settings)
     request.send(run)
     console.info(f"asking {run.path} to make the change when its step ends")
-    if not (entry := request.wait_for_answer(run)):
+    if not (event := request.wait_for_answer(run)):
         return False
     for line in dotted.describe_changes(before, dotted.with_changes(before, settings)) or ["nothing differs"]:
-        console.info(f"after step {entry['step']:,}, {line}")
+        console.info(f"after step {event.step:,}, {line}")
     return True
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from lmstream.corpus.file_types import format_of
 from lmstream.corpus.followed_file import (
@@ -40,8 +40,21 @@ _FINGERPRINT_SECONDS = 0.01  # of each look
 _LOST_FILES_COMPARED = 64  # the most recent of those that begin like a new file
 
 
+class StoredChanges(Protocol):
+    """The fields in which a run's journal stores `Changes`."""
+
+    @property
+    def added(self) -> Sequence[Sequence[Any]]: ...
+    @property
+    def gone(self) -> Mapping[str, str]: ...
+    @property
+    def back(self) -> Sequence[str]: ...
+    @property
+    def places(self) -> Mapping[str, Sequence[Any]] | None: ...
+
+
 class Changes(NamedTuple):
-    """What has happened to the files of one source. A `files` entry of the journal stores it."""
+    """What has happened to the files of one source."""
 
     added: Sequence[CorpusFile] = ()
     gone: Mapping[str, str] = {}  # what happened, by name
@@ -49,13 +62,22 @@ class Changes(NamedTuple):
     places: Mapping[str, FilePlace] = {}  # of the files that have arrived, grown or moved
 
     @classmethod
-    def parse(cls, entry: Mapping[str, Any]) -> Self:
-        added = [
+    def of(cls, stored: StoredChanges) -> Self:
+        return cls.parse(stored.added, stored.gone, stored.back, stored.places)
+
+    @classmethod
+    def parse(
+        cls,
+        added: Iterable[Sequence[Any]],
+        gone: Mapping[str, str],
+        back: Sequence[str],
+        places: Mapping[str, Sequence[Any]] | None = None,
+    ) -> Self:
+        files = [
             CorpusFile(name, size, version, followed=True, head=head, skipped=skipped)
-            for name, size, version, head, skipped in entry["added"]
+            for name, size, version, head, skipped in added
         ]
-        places = {name: FilePlace(*place) for name, place in entry.get("places", {}).items()}
-        return cls(added, entry["gone"], entry["back"], places)
+        return cls(files, gone, back, {name: FilePlace(*place) for name, place in (places or {}).items()})
 
     def stored(self) -> dict[str, Any]:
         added = [[file.name, file.size, file.version, file.head, file.skipped] for file in self.added]

@@ -220,11 +220,11 @@ class Corpora:
 
     @classmethod
     def replan(
-        cls, run: RunDirectory, before: DataSettings, now: DataSettings, on_progress: ProgressCallback
+        cls, run: RunDirectory, journal: Journal, now: DataSettings, on_progress: ProgressCallback
     ) -> Self:
         """Makes the run's next plan from the training files as they are now."""
-        stored = _read_plan(run, before, now, on_progress)
-        with _denied_access_as_outage(now.train == before.train):
+        stored = _read_plan(run, journal, now, on_progress)
+        with _denied_access_as_outage(now.train == journal.config.data.train):
             train = _find_train(now, on_progress)
         return cls(train, [], stored["number"] + 1)
 
@@ -232,7 +232,7 @@ class Corpora:
     def reopen(
         cls,
         run: RunDirectory,
-        before: DataSettings,
+        journal: Journal,
         now: DataSettings,
         on_progress: ProgressCallback = no_progress,
         sampling: bool = False,
@@ -241,13 +241,13 @@ class Corpora:
 
         Returns the next plan instead, if new reading rules leave nothing of the stored one's order.
         """
-        stored = _read_plan(run, before, now, on_progress)
-        moved = now.train != before.train
+        stored = _read_plan(run, journal, now, on_progress)
+        moved = now.train != journal.config.data.train
         try:
             with _denied_access_as_outage(not moved):
-                train = _reopen("data.train", stored, now, on_progress, moved, sampling, Journal(run))
+                train = _reopen("data.train", stored, now, on_progress, moved, sampling, journal)
         except _PlanOutdatedError:
-            return cls.replan(run, before, now, on_progress)
+            return cls.replan(run, journal, now, on_progress)
         return cls(train, [], stored["number"], is_stored=True)
 
     def store(self, run: RunDirectory, tokenizer: Fingerprint) -> None:
@@ -293,9 +293,12 @@ def _denied_access_as_outage(was_read_before: bool) -> Iterator[None]:
 
 
 def _read_plan(
-    run: RunDirectory, before: DataSettings, now: DataSettings, on_progress: ProgressCallback
+    run: RunDirectory, journal: Journal, now: DataSettings, on_progress: ProgressCallback
 ) -> dict[str, Any]:
-    stored = Journal(run).with_redacted_names(read_document(run.plan, RUN_FORMAT))
+    stored: dict[str, Any] = migrations.with_redacted_names(
+        read_document(run.plan, RUN_FORMAT), journal.exposed
+    )
+    before = journal.config.data
     if now.eval != before.eval:
         if not (now.eval and before.eval):
             raise InputError("data.eval cannot be added to a run or taken from it", _NEW_RUN)
@@ -350,13 +353,13 @@ def _reopen(
         raise _CorpusChangedError(f"{setting} has other sources or weights than this run began with", remedy)
     reopened, is_recut = [], False
     for index, (planned, corpus) in enumerate(zip(stored, found, strict=True)):
-        entries = journal.file_changes(document["number"], index) if journal else []
+        events = list(journal.file_changes(document["number"], index)) if journal else []
         files, edits = corpus.plan.files, list[str]()
         differences: list[str] = []
-        may_differ = entries or planned["files"] != [[file.name, file.size] for file in files]
+        may_differ = events or planned["files"] != [[file.name, file.size] for file in files]
         # Most corpora need no record of each file, which would take seconds for a million of them.
         known = KnownFiles.of(
-            _planned_places(planned) if follow or may_differ else {}, map(Changes.parse, entries)
+            _planned_places(planned) if follow or may_differ else {}, map(Changes.of, events)
         )
         if may_differ:
             if has_new_rules:
@@ -367,7 +370,8 @@ def _reopen(
             listed = [file for file in files if file.name in known.by_path or file.name not in known.gone]
             differences = describe_differences(known.present(), listed)
             files = _as_planned(files, planned)
-        if follow or any(entry.get("kind") == "files" for entry in entries):
+        by_new_rules = [each for reading in journal.readings for each in reading.files] if journal else []
+        if follow or any(event not in by_new_rules for event in events):
             has_changed = bool(differences or known.gone) or _has_other_versions(corpus, known)
             corpus = replace(corpus, has_changed=has_changed, places=known.places)
             files = [CorpusFile(file.name, file.size, file.version, followed=True) for file in files]

@@ -13,7 +13,7 @@ from lmstream.run.records import EvalRecord
 
 def set_weights(journal: Journal) -> dict[str, float]:
     """The weights that the run began with, so that all of its evaluations can be compared."""
-    if migrations.began_in_earlier_release(journal.entries[0]):
+    if migrations.began_in_earlier_release(journal.start.rules):
         return {}
     data = journal.config_after(0).data
     own = {source.name: source.weight for source in sources_of(data.eval)}

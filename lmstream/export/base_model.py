@@ -30,7 +30,7 @@ class BaseModel:
     @classmethod
     def of(cls, journal: Journal) -> Self:
         """If a LoRA run began from an adapter, it is that adapter's base."""
-        name, revision = journal.config.model.name, journal.base_revision
+        name, revision = journal.config.model.name, journal.start.base_revision
         stored = RunDirectory.at(journal.config.run).base
         if prefixes := initial_adapters(stored):
             if is_run(earlier := Path(name).parent.parent) and earlier != stored.parent:

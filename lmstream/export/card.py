@@ -59,7 +59,7 @@ class ModelCard:
             *_dequantizing(folder),
             *self._earlier_step(),
             *self._averaging(),
-            *self._corpus(),
+            *self._corpus(journal),
             *_evaluation(evaluations, self.score),
             *self._benchmarks(),
             *(
@@ -101,13 +101,11 @@ class ModelCard:
         note = "A score at a step is that of a single checkpoint, not of the average."
         return [f"Its weights are the average of those at these steps: {steps}. {note}"] if steps else []
 
-    def _corpus(self) -> list[str]:
+    def _corpus(self, journal: Journal) -> list[str]:
         sources, status = read_document(self.run.plan, RUN_FORMAT)["data.train"], self.status
         sizes = {(number, name): size for number, each in enumerate(sources) for name, size in each["files"]}
-        journal = Journal(self.run)
-        for number in range(len(sources)):
-            for entry in journal.file_changes(journal.plan, number):
-                sizes |= {(number, name): size + skipped for name, size, *_, skipped in entry["added"]}
+        for event in journal.file_changes(journal.plan):
+            sizes |= {(event.source, name): size + skipped for name, size, *_, skipped in event.added}
         records = (record for record, _ in RecordFile(self.run.metrics).backwards())
         last = next((each for each in records if each["kind"] == "train" and each["step"] <= self.step), None)
         rows = [("files", f"{len(sizes):,}"), ("size", phrases.size(sum(sizes.values())))]

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 from lmstream.checkpoint.store import best_step
-from lmstream.run.journal import Entry
 from lmstream.run.records import Record, comparable, evaluation_losses
 
 _CLEARLY = 0.02  # of the best loss, or in nats if that loss is below 1
@@ -14,7 +13,10 @@ _TASK_SCORES = ("accuracy", "f1", "pearson")
 def step_to_export(
     policy: str, last: int, saved: Sequence[int], evaluations: list[Record], since: int
 ) -> int:
-    """Applies checkpoint.export to the `saved` steps. `auto` goes back to no step before `since`."""
+    """Applies checkpoint.export to the `saved` steps. `auto` goes back to no step before `since`.
+
+    That is when the run last took in other text, which its evaluation set does not represent.
+    """
     candidates = [step for step in saved if policy == "best" or step > since]
     best = best_step(candidates, evaluation_losses(evaluations))
     if policy == "last" or best is None:
@@ -23,11 +25,6 @@ def step_to_export(
     if policy == "best" or (last in by_step and _is_clearly_worse(by_step[last], by_step[best])):
         return best
     return last
-
-
-def corpus_changed_after(entries: Sequence[Entry]) -> int:
-    """The step after which the run last took in other text, which its evaluation set does not represent."""
-    return max((entry["step"] for entry in entries if entry["kind"] in ("plan", "files")), default=0)
 
 
 def _is_clearly_worse(last: Record, best: Record) -> bool:

@@ -181,7 +181,7 @@ class _RunOpener:
         journal.persist = JournalWriter(run, live.reporter).persist
         if self.dist.world_size > 1:
             live.reporter.set_state("starting", "waiting for the other processes")
-            self.dist.broadcast({"request": resolved.to_json(), "journal": journal.entries})
+            self.dist.broadcast({"request": resolved.to_json(), "journal": journal.text()})
         return self._context(journal, resolved, live)
 
     def _context(self, journal: Journal, resolved: ResolvedRequest, live: LiveRun) -> RunContext:
@@ -240,8 +240,8 @@ def _corpora_for(
     if not journal.started:
         return Corpora.find(data, on_progress)
     if resolved.replan or (journal.plan and journal.plan > read_document(run.plan, RUN_FORMAT)["number"]):
-        return Corpora.replan(run, journal.config.data, data, on_progress)
-    return Corpora.reopen(run, journal.config.data, data, on_progress)
+        return Corpora.replan(run, journal, data, on_progress)
+    return Corpora.reopen(run, journal, data, on_progress)
 
 
 @contextmanager
@@ -273,8 +273,8 @@ def _secrets_kept_if_refused(run: RunDirectory) -> Iterator[None]:
         raise
 
 
-def _history(run: RunDirectory) -> tuple[bytes | None, list[int]]:
-    return _content(run.journal), CheckpointStore(run.checkpoints).steps()
+def _history(run: RunDirectory) -> tuple[int, list[int]]:
+    return run.journal.stat().st_size if run.journal.exists() else 0, CheckpointStore(run.checkpoints).steps()
 
 
 def _content(path: Path) -> bytes | None:

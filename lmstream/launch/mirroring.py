@@ -16,6 +16,7 @@ from lmstream.corpus.storage import is_expired
 from lmstream.data.corpora import is_planned_corpus
 from lmstream.distributed.context import DistContext
 from lmstream.errors import InputError, LmstreamError, RunBusyError, StopRequested
+from lmstream.formats import HEALTHY_THROUGH
 from lmstream.launch.lifecycle import live_run, stopped_early
 from lmstream.launch.resolve import edited_config
 from lmstream.mirror.download import Downloader, restore_marker
@@ -25,7 +26,7 @@ from lmstream.mirror.storage import RemoteFolder
 from lmstream.mirror.upload import ForeignMirrorError, MirrorThread, Uploader
 from lmstream.run.console import Console, open_console
 from lmstream.run.directory import RunDirectory, is_run
-from lmstream.run.journal import HEALTHY_THROUGH, Journal
+from lmstream.run.journal import Journal
 from lmstream.run.live import LiveRun
 from lmstream.run.reporter import StatusReporter
 from lmstream.run.request import Request, read_request

@@ -50,7 +50,7 @@ def resolve(request: Request, journal: Journal, status: Status) -> ResolvedReque
         return resolved
     # Raises if other files have replaced the corpus, because the run has not been trained on those.
     with suppress(NoCorpusError, AccessLostError):
-        Corpora.reopen(run, resolved.config.data, resolved.config.data, sampling=True)
+        Corpora.reopen(run, journal, resolved.config.data, sampling=True)
     if status.write_error:
         _write_missing_status(run, status)
     _report_already_finished(run, status, resolved.warnings)
@@ -64,7 +64,7 @@ def check_could_resume(run: RunDirectory, config: Config) -> None:
         if not config.checkpoint.remote:  # a mirror would restore the journal
             consistency.check_journal_not_lost(run, status)
     elif not (resolved := _resolve_started_run(Request(run, config), journal, status)).begin_again:
-        Corpora.reopen(run, journal.config.data, resolved.config.data)
+        Corpora.reopen(run, journal, resolved.config.data)
 
 
 def resolve_overrides(run: RunDirectory, overrides: Mapping[str, Any]) -> ResolvedRequest:
@@ -85,16 +85,13 @@ def _resolve_started_run(request: Request, journal: Journal, status: Status) -> 
     consistency.check_checkpoints_not_lost(run, status)
     asked = dotted.differences(earlier, given) if given else request.overrides
     # A repeated command says `auto` for what it once left to a fixed default. That asks for no change.
-    defaulted = migrations.taken_by_default(journal.entries[0], dotted.settings_of(earlier)) if given else []
+    defaulted = migrations.taken_by_default(journal.start.rules, dotted.settings_of(earlier)) if given else []
     asked = {key: value for key, value in asked.items() if key not in defaulted or value != "auto"}
     if not has_trained(run, journal, status):
-        config = _begin_again_config(run, journal, asked)
-        warnings = _truncation_warnings(run, journal)
-        return ResolvedRequest(config, given=given, begin_again=True, warnings=warnings)
+        return ResolvedRequest(_begin_again_config(run, journal, asked), given=given, begin_again=True)
     changes = _requested_changes(run, journal, asked)
     config = dotted.with_changes(journal.config, changes)
-    warnings = _truncation_warnings(run, journal)
-    resolved = ResolvedRequest(config, changes, asked, given, request.replan, warnings=warnings)
+    resolved = ResolvedRequest(config, changes, asked, given, request.replan)
     if not (ignored := _changes_without_effect(run, journal.config, resolved, status)):
         return resolved
     # If these changes were stored, they would look like settings that the model was trained with.
@@ -105,14 +102,13 @@ def _resolve_started_run(request: Request, journal: Journal, status: Status) -> 
         changed=kept,
         named=[key for key in asked if key not in ignored],
         given=given and dotted.with_changes(given, {key: as_given[key] for key in ignored}),
-        warnings=[*resolved.warnings, _describe_ignored(run, journal.config, config, ignored)],
+        warnings=[_describe_ignored(run, journal.config, config, ignored)],
     )
 
 
 def has_trained(run: RunDirectory, journal: Journal, status: Status) -> bool:
     """Whether the run has taken a step. Returns True if that is unknown, so that its settings stay fixed."""
-    journalled = any(entry["step"] for entry in journal.entries) or journal.rollbacks
-    return bool(journalled or status.state == UNKNOWN or consistency.evidence_of_training(run, status))
+    return bool(journal.has_steps or status.state == UNKNOWN or consistency.evidence_of_training(run, status))
 
 
 def _requested_changes(run: RunDirectory, journal: Journal, overrides: Mapping[str, Any]) -> dotted.Settings:
@@ -158,34 +154,21 @@ def _is_unchanged(key: str, value: Any, journal: Journal) -> bool:
 
 
 def edited_config(run: RunDirectory, journal: Journal) -> Config:
-    """Returns the journal's settings with the edits in config.yaml. Truncation does not count as an edit."""
+    """Returns the journal's settings with the edits in config.yaml."""
     if not run.config.exists():
         return journal.config
-    if not _is_truncated(run, journal):
-        return dotted.with_changes(journal.config, read_file(run.config) | {"run": journal.config.run})
-    try:
-        # The last value may be truncated too: `steps: 6` from `steps: 6000`.
-        return dotted.with_changes(journal.config, dict(list(read_file(run.config).items())[:-1]))
-    except InputError as error:
+    if _is_cut_short(run, journal):  # `steps: 6` may be what is left of `steps: 6000`
         raise InputError(
-            f"{run.config} is incomplete, and what is left of it cannot be read",
-            f"delete it, and it is written again from {run.journal.name}",
-        ) from error
+            f"{run.config} is incomplete", f"delete it, and it is written again from {run.journal.name}"
+        )
+    return dotted.with_changes(journal.config, read_file(run.config) | {"run": journal.config.run})
 
 
-def _truncation_warnings(run: RunDirectory, journal: Journal) -> list[str]:
-    if not (run.config.exists() and _is_truncated(run, journal)):
-        return []
-    last = next(reversed(read_file(run.config)), None)
-    extent = f"it ends at {last}, so that and the later settings" if last else "it is empty, so the settings"
-    return [f"{run.config} is incomplete: {extent} are taken from {run.journal.name}"]
-
-
-def _is_truncated(run: RunDirectory, journal: Journal) -> bool:
+def _is_cut_short(run: RunDirectory, journal: Journal) -> bool:
     """Whether config.yaml lists the settings in the order that lmstream writes them, but ends early."""
     with mount_errors_explained(run.config):
         text = run.config.read_text("utf-8", "replace")
-    written = list(journal.entries[0]["settings"])  # by the release that began the run
+    written = list(journal.start.settings)  # by the release that began the run
     found = [key for key in _keys_in(text) if key in written]
     if text.startswith("run:") and found == written[: len(found)] != written:
         return True

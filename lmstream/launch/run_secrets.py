@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from lmstream import atomic, secrets
+from lmstream import atomic, migrations, secrets
 from lmstream.checkpoint.store import MANIFEST, STATE, checksum
 from lmstream.config import dotted
 from lmstream.config.load import to_yaml
@@ -87,7 +87,7 @@ def clean_files(run: RunDirectory) -> None:
         for path in list(run.checkpoints.glob("[!.]*")):
             _redact_checkpoint(path, exposed)
     if journal.exposed and run.plan.exists():
-        plan = journal.with_redacted_names(read_document(run.plan, RUN_FORMAT))
+        plan = migrations.with_redacted_names(read_document(run.plan, RUN_FORMAT), journal.exposed)
         atomic.update_file(run.plan, to_json(plan) + "\n")
     if edited and in_config:
         atomic.update_file(run.config, to_yaml(edited))

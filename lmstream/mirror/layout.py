@@ -14,10 +14,11 @@ from typing import Any, Self
 from lmstream import secrets
 from lmstream.checkpoint.store import MANIFEST, CheckpointStore, step_of
 from lmstream.formats import RUN_FORMAT
-from lmstream.migrations import with_redacted_names, without_secrets
+from lmstream.migrations import with_redacted_names
 from lmstream.mirror.storage import RemoteFolder
 from lmstream.run.directory import RunDirectory
-from lmstream.run.journal import Journal
+from lmstream.run.events import Event, Forked, SettingsEvent, parse_line
+from lmstream.run.journal_file import JournalFile, lines_in
 
 _SET_ASIDE = re.compile(r"(.+)-\d+-step-(\d+)")
 
@@ -30,10 +31,16 @@ class MirrorState(Enum):
     FOREIGN = auto()  # the mirror holds another run, such as a fork's trunk, or this one with another history
 
 
-def mirror_state(ours: Sequence[object], theirs: Sequence[object], has_later_step: bool) -> MirrorState:
-    """Compares the local journal with the mirror's. A journal only grows, and its first entry is unique."""
+def mirror_state(ours: Sequence[bytes], theirs: Sequence[bytes], has_later_step: bool) -> MirrorState:
+    """Compares the local journal's lines with the mirror's. A journal only grows, and its start is unique."""
     shared = min(len(ours), len(theirs))
-    if ours[:shared] != theirs[:shared] or (has_later_step and (len(ours) > len(theirs) or not theirs)):
+    # Lines may differ only in that one of them shows a secret.
+    if ours[:shared] != theirs[:shared] and _events(ours[:shared], []) != _events(theirs[:shared], []):
+        return MirrorState.FOREIGN
+    # A fork's journal continues its trunk's, so it would pass for the same run at a later time.
+    if shared and any(isinstance(event, Forked) for event in _events([*ours[shared:], *theirs[shared:]], [])):
+        return MirrorState.FOREIGN
+    if has_later_step and (len(ours) > len(theirs) or not theirs):
         return MirrorState.FOREIGN
     return MirrorState.AHEAD if has_later_step or len(theirs) > len(ours) else MirrorState.NOT_AHEAD
 
@@ -94,14 +101,18 @@ class RemoteRun:
 
     def current_settings(self) -> dict[str, Any]:
         """Returns the mirrored run's settings, with every change in its journal applied."""
-        entries, _ = self._journal()
-        return {key: value for entry in entries for key, value in entry.get("settings", {}).items()}
+        changes = (
+            event.settings for event in _events(self._journal(), []) if isinstance(event, SettingsEvent)
+        )
+        return {key: value for settings in changes for key, value in settings.items()}
 
     def plan(self) -> dict[str, Any]:
         """Returns the mirror's plan, or {} if it is damaged or of a later format. A start reports that."""
         try:
             document = dict(json.loads(self.folder.read(self.run.plan.name) or b""))
-            document = with_redacted_names(document, exposed=self._journal()[1])
+            exposed: list[secrets.Secret] = []
+            _events(self._journal(), exposed)
+            document = with_redacted_names(document, exposed)
         except (ValueError, TypeError):
             return {}
         return document if document.get("format") == RUN_FORMAT else {}
@@ -112,22 +123,16 @@ class RemoteRun:
         ours = {path.name for path in (*small_files(run), run.checkpoints, run.model)}
         if run.request.name not in names and names & ours:
             return MirrorState.FOREIGN
+        later = (step for step in self.steps() if local.is_unknown_later_step(step))
+        theirs = self._journal()
+        has_later_step = any(self.manifest(self.checkpoint(step)) is not None for step in later)
         try:
-            theirs, _ = self._journal()
+            return mirror_state(list(JournalFile(run.journal)), theirs, has_later_step)
         except ValueError:
             return MirrorState.FOREIGN
-        later = (step for step in self.steps() if local.is_unknown_later_step(step))
-        has_later_step = any(self.manifest(self.checkpoint(step)) is not None for step in later)
-        journal = Journal(run)
-        entries = [*journal.superseded, *journal.entries]
-        # A fork's journal continues its trunk's, so it would pass for the same run at a later time.
-        if entries and theirs and _forks(entries) != _forks(theirs):
-            return MirrorState.FOREIGN
-        return mirror_state(entries, theirs, has_later_step)
 
-    def _journal(self) -> tuple[list[Any], list[secrets.Secret]]:
-        lines = (self.folder.read(self.run.journal.name) or b"").splitlines()
-        return without_secrets(list(map(json.loads, lines)))
+    def _journal(self) -> list[bytes]:
+        return lines_in(self.folder.read(self.run.journal.name) or b"")
 
 
 def small_files(run: RunDirectory) -> list[Path]:
@@ -137,5 +142,5 @@ def small_files(run: RunDirectory) -> list[Path]:
     return [path for path in vars(run).values() if path not in (*others, *weights)]
 
 
-def _forks(entries: Sequence[Any]) -> list[Any]:
-    return [entry for entry in entries if isinstance(entry, dict) and entry.get("kind") == "fork"]
+def _events(lines: Sequence[bytes], exposed: list[secrets.Secret]) -> list[Event]:
+    return [parse_line(line, exposed) for line in lines]

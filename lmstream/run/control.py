@@ -15,7 +15,8 @@ from lmstream import atomic
 from lmstream.errors import InputError, LmstreamError
 from lmstream.formats import RUN_FORMAT, to_json
 from lmstream.run.directory import RunDirectory
-from lmstream.run.journal import Entry, Journal
+from lmstream.run.events import SettingsEvent
+from lmstream.run.journal import Journal
 from lmstream.run.status import LIVE_STATES, next_status
 
 
@@ -48,13 +49,13 @@ class ControlRequest:
         with suppress(OSError):  # a leftover is harmless: the journal shows that it was carried out
             self.path(run).unlink()
 
-    def wait_for_answer(self, run: RunDirectory) -> Entry | None:
-        """Returns the journal's entry for this request. If the run ends first, it is withdrawn."""
+    def wait_for_answer(self, run: RunDirectory) -> SettingsEvent | None:
+        """Returns the journal's event for this request. If the run ends first, it is withdrawn."""
         while next_status(run).state in LIVE_STATES:
             if self.path(run).exists():
                 continue
-            if entry := Journal(run).answer_to(self.id):
-                return entry
+            if event := Journal(run).answer_to(self.id):
+                return event
             if self.settings:  # a request to finish is dropped only when the run is ending anyway
                 raise LmstreamError(f"{run.path} did not take the request", f"the cause is in {run.log}")
         self.remove(run)

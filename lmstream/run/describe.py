@@ -7,6 +7,7 @@ from pathlib import Path
 from lmstream import phrases
 from lmstream.run.charts import chart, sparkline
 from lmstream.run.directory import resume_command
+from lmstream.run.events import Cooldown
 from lmstream.run.records import Record, on_first_set
 from lmstream.run.signals import CTRL_C
 from lmstream.run.status import LIVE_STATES, Status, has_other_blocks
@@ -42,11 +43,11 @@ def describe_progress(status: Status, separator: str = "  ") -> str:
     return f"{status.progress:.1%}{separator}{describe_eta(status)}"
 
 
-def describe_cooldown(entry: Record) -> str:
-    """Describes a `finish` entry of the journal."""
-    length, end = phrases.count(entry["steps"], "step"), entry["step"] + entry["steps"]
+def describe_cooldown(cooldown: Cooldown) -> str:
+    length = phrases.count(cooldown.steps, "step")
+    end = cooldown.step + cooldown.steps
     return (
-        f"after step {entry['step']:,}, the run cools down for {length}, to step {end:,} ({entry['reason']})"
+        f"after step {cooldown.step:,}, the run cools down for {length}, to step {end:,} ({cooldown.reason})"
     )
 
 

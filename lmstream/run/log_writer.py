@@ -1,6 +1,5 @@
 """Writes a run's log files so that a failed write never interrupts training."""
 
-import os
 import threading
 import time
 from contextlib import suppress
@@ -97,7 +96,7 @@ class BufferedLogWriter:
         try:
             if path.parent in self._creatable_folders:
                 self._current_path(path).parent.mkdir(exist_ok=True)
-            _append_whole(self._current_path(path), self._unwritten[path])
+            atomic.append(self._current_path(path), self._unwritten[path], durable=False)
         except OSError as error:
             self._failures.setdefault(path, WriteFailure(path, error, time.monotonic()))
         else:
@@ -116,14 +115,3 @@ class NullLogWriter(BufferedLogWriter):
 
     def rewrite(self, path: Path, content: str) -> None:
         pass
-
-
-def _append_whole(path: Path, content: bytearray) -> None:
-    size = path.stat().st_size if path.exists() else 0
-    try:
-        with path.open("ab") as stream:
-            stream.write(content)
-    except OSError:
-        with suppress(OSError):
-            os.truncate(path, size)  # half a record would spoil the next one too
-        raise

@@ -32,7 +32,7 @@ class Tracker(ABC):
         journal = Journal(run)
         self.run, self.settings = run, shareable_settings(journal.config)
         # The same after a restart, a move or a restore, and another for a fork.
-        births = [entry["time"] for entry in journal.entries if entry["kind"] in ("start", "fork")]
+        births = [event.time for event in (journal.start, *journal.forks)]
         self.id = hashlib.sha256(repr(births).encode()).hexdigest()[:16]
 
     @classmethod

@@ -33,6 +33,7 @@ from lmstream.model.load_errors import silence_libraries
 from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
 from lmstream.model.weights import stored_dtype
+from lmstream.run.events import Replanned, Start
 from lmstream.run.metrics_log import MetricsLog
 from lmstream.run.request import automatic_settings, write_request
 from lmstream.tasks.build import resolve_task
@@ -291,15 +292,26 @@ def _journal_the_start(
     journal, request, info = context.journal, context.request, context.live.reporter.info
     before = journal.config_after(step) if journal.started else config
     now = [*request.named, *dotted.keys_with(Trait.AT_START)]
-    revision = None if journal.started else hub.revision_of(config.model.name)
-    journal.record(step, config, now, automatic, hardware, revision, reading_rules())
+    if journal.started:
+        journal.record_settings(step, config, now, automatic, hardware)
+    else:
+        journal.append(
+            Start(
+                step=step,
+                settings=dotted.settings_of(config),
+                automatic=automatic,
+                hardware=hardware,
+                base_revision=hub.revision_of(config.model.name),
+                rules=reading_rules(),
+            )
+        )
     if request.given:
         write_request(context.run, request.given)
     for line in dotted.describe_changes(before, journal.config_after(step)):
         info(f"after step {step:,}, {line}")
     if not context.corpora.is_stored:
         # The journal first: if a kill leaves it ahead of plan.json, the next start plans anew by itself.
-        journal.add("plan", step, number=context.corpora.number)
+        journal.append(Replanned(step=step, number=context.corpora.number))
         _store_plan(context, spec)
         info(f"after step {step:,}, a fresh pass begins over the corpus as it is now")
 

@@ -188,13 +188,13 @@ class DataPipeline:
             sources[corpus.source.name] = SourceStream(
                 builder, self.seed, leakage, bad, on_window, self.config.data.follow
             )
-        for index, source in enumerate(sources.values()):
-            for entry in journal.file_changes(self.corpora.number, index) if journal else ():
-                source.apply(Changes.parse(entry), Boundary(*entry["at"]))
-        for entry in journal.readings if journal else ():
-            for plan, index, position, offset in entry["offsets"]:
+        streams = list(sources.values())
+        for event in journal.file_changes(self.corpora.number) if journal else ():
+            streams[event.source].apply(Changes.of(event), Boundary(*event.at))
+        for reading in journal.readings if journal else ():
+            for plan, index, position, offset in reading.offsets:
                 if plan == self.corpora.number:
-                    list(sources.values())[index].redirect(SourcePosition(*position), offset)
+                    streams[index].redirect(SourcePosition(*position), offset)
         weights = [corpus.source.weight for corpus in self.corpora.train]
         return DataLoader(sources, weights, self.corpora.number)
 

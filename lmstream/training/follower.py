@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 from lmstream import phrases
 from lmstream.config.schema import Config, resolved_int
@@ -19,7 +20,8 @@ from lmstream.data.loader import Batch, DataLoader, Position
 from lmstream.data.source import NoTextLeftError
 from lmstream.distributed.context import DistContext
 from lmstream.errors import LmstreamError, StopRequested
-from lmstream.run.journal import Entry, Journal
+from lmstream.run.events import FilesChanged
+from lmstream.run.journal import Journal
 from lmstream.run.live import LiveRun
 from lmstream.tasks.task import Task
 from lmstream.training.state import TrainState
@@ -61,7 +63,7 @@ class CorpusFollower:
 
     def __post_init__(self) -> None:
         self._follows, self._reporter = self.config.data.follow, self.live.reporter
-        found: list[Entry] = []
+        found: list[tuple[int, dict[str, Any]]] = []  # a source's number, and its stored changes
         self._found, self._has_found = found, self.dist.vote("files", lambda: bool(found))
         self._ended, self._looking = threading.Event(), threading.Lock()
         watches = self._follows and self.dist.is_main
@@ -161,8 +163,8 @@ class CorpusFollower:
         time.sleep(_PAUSE_SECONDS)
 
     def _watcher(self, index: int, corpus: Corpus) -> FileWatcher:
-        entries = self.state.journal.file_changes(self.loader.plan, index)
-        known = KnownFiles.of(corpus.places, map(Changes.parse, entries))
+        events = self.state.journal.file_changes(self.loader.plan, index)
+        known = KnownFiles.of(corpus.places, map(Changes.of, events))
         options = self.task.read_options(self.config.data)
         least_bytes = 0 if options.parser else _BYTES_A_TOKEN * self.task.block_size
         return FileWatcher(corpus.root, known, options, least_bytes, self._check_not_ended)
@@ -206,7 +208,7 @@ class CorpusFollower:
                 seconds += clock() - started
                 changes = watcher.look(listing.files, time.time())
                 if any(changes):
-                    self._found.append({"source": index, **changes.stored()})
+                    self._found.append((index, changes.stored()))
             stuck = phrases.one_line(phrases.listing(watcher.stuck(time.time())))
             cause = f"{corpus.place}: not trained on, as incomplete or damaged: {stuck}" if stuck else None
             self._reporter.set_warning(f"incomplete in {corpus.place}", cause)
@@ -223,7 +225,7 @@ class CorpusFollower:
                 for watcher in self._watchers[index : index + 1]:
                     with self._looking:
                         watcher.known.apply(changes)
-                self._journal({"source": index, **changes.stored()})
+                self._journal(index, changes)
 
     def _look_after_failure(self) -> None:
         """A file that could not be read may only have moved. Or a whole folder of files may have gone."""
@@ -237,14 +239,17 @@ class CorpusFollower:
             self._look()
 
     def _journal_found(self) -> None:
-        for found in self.dist.run_on_main(lambda: [self._found.pop(0) for _ in range(len(self._found))]):
-            self._journal(found)
+        found = self.dist.run_on_main(lambda: [self._found.pop(0) for _ in range(len(self._found))])
+        for index, stored in found:
+            self._journal(index, Changes.parse(**stored))
 
-    def _journal(self, found: Entry) -> None:
-        state, changes, corpus = self.state, Changes.parse(found), self.corpora[found["source"]]
-        source, position = self.loader.source_at(found["source"], state.next_position)
+    def _journal(self, index: int, changes: Changes) -> None:
+        state, corpus = self.state, self.corpora[index]
+        source, position = self.loader.source_at(index, state.next_position)
         at = source.next_boundary(position)
-        state.journal.add("files", state.step, plan=self.loader.plan, at=list(at), **found)
+        state.journal.append(
+            FilesChanged(step=state.step, plan=self.loader.plan, source=index, at=at, **changes.stored())
+        )
         source.apply(changes, at, position)
         for name, place in changes.places.items():
             if name in corpus.places and corpus.places[name].path != place.path:
@@ -262,7 +267,7 @@ class CorpusFollower:
             self._reporter.log_to_file(phrases.one_line(f"{name} {how}"))
         if (changes.gone or changes.back) and self._watchers:
             self._reporter.set_warning(f"lost from {corpus.place}", None)  # so that it is printed again
-            self._warn_of_lost(corpus, self._watchers[found["source"]].known)
+            self._warn_of_lost(corpus, self._watchers[index].known)
 
     def _warn_of_lost(self, corpus: Corpus, known: KnownFiles) -> None:
         latest, number = list(islice(reversed(known.gone.items()), _NAMES_SHOWN)), len(known.gone)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from lmstream import phrases
@@ -14,7 +14,7 @@ from lmstream.distributed.context import DistContext
 from lmstream.errors import InputError
 from lmstream.run.control import ControlRequest, pending_requests
 from lmstream.run.describe import describe_cooldown
-from lmstream.run.journal import Entry
+from lmstream.run.events import Cooldown, Event, SettingsChanged, parse_line, to_line
 from lmstream.run.live import LiveRun
 from lmstream.training import schedule
 from lmstream.training.cadence import seconds_per_step
@@ -53,12 +53,11 @@ class Interventions:
         self._steps_of_text = follower.steps_of_text
         if self._has_requests() or not self._has_looked or self.state.finished:
             self._has_looked = True
-            while entry := self.dist.run_on_main(self._next_entry):
-                self._journal(entry)
+            while self._carry_out(self._next_event):
+                pass
         if follower.has_lost_text and self.state.cooldown and not self.state.finished:
             follower.has_lost_text = False
-            if entry := self.dist.run_on_main(self._shorter_cooldown):
-                self._journal(entry)
+            self._carry_out(self._shorter_cooldown)
 
     def check_patience(self, losses: Mapping[int, float]) -> None:
         """Starts the cool-down if train.patience evaluations have passed without a gain."""
@@ -66,42 +65,46 @@ class Interventions:
         may_finish = state.settings.patience and not (
             state.finished or state.journal.cooldown_after(math.inf)
         )
-        if may_finish and (entry := self.dist.run_on_main(partial(self._patience_entry, losses))):
-            self._journal(entry)
+        if may_finish and self._carry_out(partial(self._out_of_patience, losses)):
             self.live.reporter.alert("no gain")
 
-    def _journal(self, entry: Entry) -> None:
+    def _carry_out(self, decide: Callable[[], Event | None]) -> bool:
+        """Has every process journal what rank 0 decides. Returns False if that is nothing."""
+        line = self.dist.run_on_main(lambda: to_line(event) if (event := decide()) else None)
+        if not line:
+            return False
         state, info, before = self.state, self.live.reporter.info, self.state.config
-        state.journal.add(step=state.step, **entry)
-        if entry["kind"] == "finish":
-            info(describe_cooldown(state.journal.entries[-1]))
+        state.journal.append(event := parse_line(line, []))
+        if isinstance(event, Cooldown):
+            info(describe_cooldown(event))
         else:
-            for line in dotted.describe_changes(before, state.config):
-                info(f"after step {state.step:,}, {line}")
+            for change in dotted.describe_changes(before, state.config):
+                info(f"after step {state.step:,}, {change}")
+        return True
 
-    def _next_entry(self) -> Entry | None:
+    def _next_event(self) -> Event | None:
         run, journal = self.live.directory, self.state.journal
         for request in pending_requests(run):
             if not journal.answer_to(request.id):
                 try:
-                    entry = self._change(request.settings) if request.settings else self._finish(request)
+                    event = self._change(request.settings) if request.settings else self._finish(request)
                 except InputError as error:
                     self.live.reporter.warn(f"a request was not carried out: {error}", topic="request")
                 else:
-                    if entry:
-                        return entry | {"request": request.id}
+                    if event:
+                        return replace(event, request=request.id)
                     if not self.state.finished:
                         continue  # it needs more steps first
             request.remove(run)
         return None
 
-    def _change(self, asked: dotted.Settings) -> Entry:
+    def _change(self, asked: dotted.Settings) -> SettingsChanged:
         journal = self.state.journal
         settings = live_changes(journal.config, asked)
         automatic = [key for key in journal.automatic if key not in settings]
-        return {"kind": "change", "settings": settings, "automatic": automatic}
+        return SettingsChanged(step=self.state.step, settings=settings, automatic=automatic)
 
-    def _finish(self, request: ControlRequest) -> Entry | None:
+    def _finish(self, request: ControlRequest) -> Cooldown | None:
         """Returns None if it is too early to decide, or if the run has ended anyway."""
         state = self.state
         if not state.step or (state.finished and not request.steps):
@@ -113,12 +116,10 @@ class Interventions:
         steps = self._steps_before(request.deadline)
         return self._cooldown(self._within_length(steps), "lmstream finish") if steps else None
 
-    def _patience_entry(self, losses: Mapping[int, float]) -> Entry | None:
+    def _out_of_patience(self, losses: Mapping[int, float]) -> Cooldown | None:
         state = self.state
         # A run that was made longer after a cool-down starts afresh, as its loss rises with the rate.
-        ends = [
-            entry["settings"]["train.steps"] for entry in state.journal.entries if entry["kind"] == "finish"
-        ]
+        ends = [cooldown.step + cooldown.steps for cooldown in state.journal.cooldowns]
         after = max(
             [resolved_int(state.settings.warmup_steps) - 1, *(end for end in ends if end < state.step)]
         )
@@ -127,17 +128,17 @@ class Interventions:
             return None
         return self._cooldown(self._usual_steps(), f"{phrases.count(number, 'evaluation')} without a gain")
 
-    def _shorter_cooldown(self) -> Entry | None:
+    def _shorter_cooldown(self) -> Cooldown | None:
         """Files were lost in a cool-down. A run that is behind its journal follows that instead."""
         state, cooldown = self.state, self.state.cooldown
-        if not cooldown or state.journal.entries[-1]["step"] > state.step:
+        if not cooldown or state.journal.last_step > state.step:
             return None
         left = cooldown.step + cooldown.steps - state.step
-        entry = self._cooldown(left, "files are lost")
+        shorter = self._cooldown(left, "files are lost")
         # The steps of text are an estimate, whose small errors must not make a restart change the run.
-        return entry if 2 * entry["steps"] < left else None
+        return shorter if 2 * shorter.steps < left else None
 
-    def _cooldown(self, steps: int, reason: str) -> Entry:
+    def _cooldown(self, steps: int, reason: str) -> Cooldown:
         if (most := self._steps_of_text()) is not None and most < steps:
             reason += f"; not {steps:,}, which would repeat the text that is left too often"
             steps = most
@@ -146,7 +147,7 @@ class Interventions:
         rate = state.last.lr if state.finished and state.last else state.learning_rate
         length = {"train.steps": state.step + steps, "train.tokens": None}
         lr_share = rate / peak if peak else 1.0
-        return {"kind": "finish", "settings": length, "steps": steps, "lr_share": lr_share, "reason": reason}
+        return Cooldown(step=state.step, settings=length, steps=steps, lr_share=lr_share, reason=reason)
 
     def _usual_steps(self) -> int:
         return self._within_length(schedule.cooldown_steps(self.state.step, self.state.settings.cooldown))

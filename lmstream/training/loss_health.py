@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 from lmstream.data.loader import Position
-from lmstream.run.journal import HEALTHY_THROUGH
+from lmstream.formats import HEALTHY_THROUGH
 
 # The journal and checkpoints store these sentences, and later runs compare with them.
 NOT_FINITE = "the loss or gradient keeps being non-finite"

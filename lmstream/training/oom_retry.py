@@ -1,7 +1,7 @@
 """Recovers from running out of memory, by changing the settings in the journal so that the step fits."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -19,26 +19,12 @@ from lmstream.engine.memory import USE_LESS_MEMORY, MemoryEstimate
 from lmstream.errors import DoesNotFitError, PassFailedError
 from lmstream.formats import SeedTag
 from lmstream.model.compilation import CompileError
-from lmstream.run.journal import Entry, Journal
+from lmstream.run.events import OutOfMemory, SettingsChanged
+from lmstream.run.journal import Journal
 from lmstream.run.reporter import StatusReporter
 from lmstream.training.state import TrainState
 
 _POLL_SECONDS = 0.2
-
-
-def settings_to_restore(entries: Sequence[Entry], step: int) -> dotted.Settings:
-    """The former values of the settings that were lowered because another program was on the GPU."""
-    former: dotted.Settings = {}
-    replayed = set()  # changed after `step`: a resumed run repeats those steps with the journal's values
-    for entry in entries:
-        for key in entry.get("settings", ()):
-            if entry["step"] > step:
-                replayed.add(key)
-            elif "former" in entry:
-                former.setdefault(key, entry["former"])
-            else:
-                former.pop(key, None)
-    return {key: value for key, value in former.items() if key not in replayed}
 
 
 @dataclass
@@ -69,7 +55,7 @@ class OomRetry:
         held = engine.held_at_failure()
         if failure := next(filter(None, engine.dist.all_gather(self._compile_failure)), None):
             self._compile_failure = None
-            self.journal.add("change", self.state.step, settings={"train.compile": False})
+            self.journal.append(SettingsChanged(step=self.state.step, settings={"train.compile": False}))
             self.reporter.warn(failure, topic="train.compile")
         # A background save holds memory only briefly, and its timing must not change the micro-batch.
         elif not engine.dist.any(self.checkpointer.wait()):
@@ -78,8 +64,8 @@ class OomRetry:
     def change_setting(self, key: str, value: Any, held: int = 0) -> None:
         """Journals the change. If other programs have `held` GPU memory, it lasts only while they do."""
         step = self.state.step
-        former = {"former": dotted.settings_of(self.journal.config_after(step))[key]} if held else {}
-        self.journal.add("out of memory", step, settings={key: value}, **former)
+        former = dotted.settings_of(self.journal.config_after(step))[key] if held else None
+        self.journal.append(OutOfMemory(step=step, settings={key: value}, former=former))
         until = f" while other programs hold {phrases.size(held)} of the GPU" if held else ""
         self.reporter.warn(
             f"out of memory after step {step:,}: going on with {key}={dotted.shown(value)}{until}", topic=key
@@ -88,8 +74,8 @@ class OomRetry:
     def restore_settings(self) -> None:
         """Undoes the changes that were made for other programs, once those have left the GPU."""
         step = self.state.step
-        if (former := settings_to_restore(self.journal.entries, step)) and not self.engine.held_by_others():
-            self.journal.add("change", step, settings=former)
+        if (former := self.journal.lowered_for_others(step)) and not self.engine.held_by_others():
+            self.journal.append(SettingsChanged(step=step, settings=former))
             for key, value in former.items():
                 self.reporter.set_warning(key, None)
                 self.reporter.info(f"after step {step:,}, the GPU is free again: {key}={dotted.shown(value)}")

@@ -66,7 +66,7 @@ class ResumeCheck:
 
     def check_last_batch(self, state: TrainState, loader: DataLoader) -> None:
         """Forms the checkpoint's last batch again, unless that means tokenizing text for it alone."""
-        if any(state.step <= entry["step"] for entry in self.context.journal.readings):
+        if any(state.step <= each.step for each in self.context.journal.readings):
             return  # it was formed under other rules
         with self.context.dist.sync_errors():
             if last_batch_differs(state, loader):

@@ -9,7 +9,8 @@ from lmstream.config import dotted
 from lmstream.config.schema import resolved_float
 from lmstream.data.loader import Position
 from lmstream.errors import InputError, UnrecoverableError
-from lmstream.run.journal import HEALTHY_THROUGH, Entry, Journal
+from lmstream.run.events import Rollback, SettingsChanged
+from lmstream.run.journal import Journal
 from lmstream.run.reporter import StatusReporter
 
 _MOST_IN_A_ROW = 3
@@ -49,20 +50,21 @@ def roll_back(
     step = store.newest_good(reporter.warn, among=healthy) or 0
     futile = failed_rollbacks(journal.rollbacks, healthy_through)
     gave_up = futile >= _MOST_IN_A_ROW
-    if not futile and not any(entry["gave_up"] for entry in journal.rollbacks[-1:]):
+    if not futile and not any(each.gave_up for each in journal.rollbacks[-1:]):
         store.delete_set_aside("rolled-back")  # the run recovered from the last one, so free the disk
     _backdate_corrections(journal, step, healthy_through)
-    journal.add(
-        "rollback",
-        step,
-        from_step=divergence.step,
-        reason=divergence.symptom,
-        passed_over=divergence.skipped,
-        gave_up=gave_up,
-        **{HEALTHY_THROUGH: healthy_through},
+    journal.append(
+        Rollback(
+            step=step,
+            from_step=divergence.step,
+            reason=divergence.symptom,
+            passed_over=divergence.skipped,
+            gave_up=gave_up,
+            well_through=healthy_through,
+        )
     )
     _resume_from(step or None, [later for later in store.steps() if later > healthy_through], store, reporter)
-    reporter.update(rollbacks=sum(not entry["gave_up"] for entry in journal.rollbacks))
+    reporter.update(rollbacks=sum(not each.gave_up for each in journal.rollbacks))
     place = f"step {step:,}" if step else "the base model"
     if gave_up:
         settings = journal.config.train
@@ -86,18 +88,22 @@ def _backdate_corrections(journal: Journal, back_to: int, healthy_through: int) 
 
     Otherwise every rollback would replay a mistaken `lmstream set` before it reached the correction.
     """
-    changes = [entry for entry in journal.entries if entry["kind"] == "change" and entry["step"] >= back_to]
-    late = {key for entry in changes if entry["step"] > healthy_through for key in entry["settings"]}
+    changes = [
+        each for each in journal.events() if isinstance(each, SettingsChanged) and each.step >= back_to
+    ]
+    late = {key for change in changes if change.step > healthy_through for key in change.settings}
     if not (corrected := late & _UPDATE_SETTINGS):
         return
-    steps = {healthy_through, *(entry["step"] for entry in changes if corrected & entry["settings"].keys())}
+    steps = {healthy_through, *(change.step for change in changes if corrected & change.settings.keys())}
     latest = journal.config
     if any(corrected & dotted.differences(journal.config_after(step), latest).keys() for step in steps):
         # All go together, as train.min_lr must stay below train.lr.
         settings = {
             key: value for key, value in dotted.settings_of(latest).items() if key in _UPDATE_SETTINGS
         }
-        journal.add("change", min(steps), settings=settings, reason="corrected before a rollback")
+        journal.append(
+            SettingsChanged(step=min(steps), settings=settings, reason="corrected before a rollback")
+        )
 
 
 def _resume_from(
@@ -119,33 +125,33 @@ def _is_rolled_back(store: CheckpointStore, step: int, journal: Journal) -> bool
         return False  # it is damaged, and verifying it will report that
 
 
-def next_position(position: Position, plan: int, epoch: float, rollbacks: Sequence[Entry]) -> Position:
+def next_position(position: Position, plan: int, epoch: float, rollbacks: Sequence[Rollback]) -> Position:
     """Where the batch after `position` starts: in the current plan, past batches that a rollback skips."""
     if position.plan < plan:
         position = Position(plan, (), epoch)
-    in_force: list[Entry] = []
-    for entry in rollbacks:
-        if entry["gave_up"]:
+    in_force: list[Rollback] = []
+    for rollback in rollbacks:
+        if rollback.gave_up:
             # Skipping did not help, so the skipped batches that still lie ahead are trained on after all.
-            in_force = [each for each in in_force if each[HEALTHY_THROUGH] < entry["step"]]
+            in_force = [each for each in in_force if each.well_through < rollback.step]
         else:
-            in_force.append(entry)
-    for first, after in sorted(tuple(map(Position.parse, entry["passed_over"])) for entry in in_force):
+            in_force.append(rollback)
+    for first, after in sorted(tuple(map(Position.parse, each.passed_over)) for each in in_force):
         if first <= position < after:
             position = after
     return position
 
 
-def failed_rollbacks(rollbacks: Sequence[Entry], healthy_through: int) -> int:
+def failed_rollbacks(rollbacks: Sequence[Rollback], healthy_through: int) -> int:
     """Counts the latest rollbacks in a row that were soon followed by another divergence."""
     number = 0
-    for entry in reversed(rollbacks):
-        if entry["gave_up"] or healthy_through >= entry["from_step"] + _PROGRESS_STEPS:
+    for rollback in reversed(rollbacks):
+        if rollback.gave_up or healthy_through >= rollback.from_step + _PROGRESS_STEPS:
             break
-        number, healthy_through = number + 1, entry[HEALTHY_THROUGH]
+        number, healthy_through = number + 1, rollback.well_through
     return number
 
 
-def is_rolled_back(step: int, rollbacks_then: int, rollbacks: Sequence[Entry]) -> bool:
+def is_rolled_back(step: int, rollbacks_then: int, rollbacks: Sequence[Rollback]) -> bool:
     """Whether a later rollback has undone the checkpoint that was saved after `rollbacks_then` rollbacks."""
-    return any(step > entry["step"] for entry in rollbacks[rollbacks_then:])
+    return any(step > rollback.step for rollback in rollbacks[rollbacks_then:])

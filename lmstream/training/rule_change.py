@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from lmstream import phrases
 from lmstream.corpus.rules import reading_rules
@@ -12,19 +11,10 @@ from lmstream.data.loader import DataLoader
 from lmstream.data.report import warnings_for
 from lmstream.data.source import SourcePosition
 from lmstream.errors import InputError
-from lmstream.run.journal import Entry
+from lmstream.run.events import FilesChanged, Replanned, RulesChanged
 from lmstream.training.context import RunContext
 from lmstream.training.loss_health import LossHealth
 from lmstream.training.state import TrainState
-
-
-class Redirect(NamedTuple):
-    """Where a source goes on from a position whose window has other blocks now. It is stored as a list."""
-
-    plan: int
-    source: int
-    position: SourcePosition
-    offset: int
 
 
 def last_batch_differs(state: TrainState, loader: DataLoader) -> bool:
@@ -54,23 +44,23 @@ class RuleChange:
     def take_in(self, renders_otherwise: bool) -> None:
         journal, state = self.context.journal, self.state
         is_new = journal.started and self.context.dist.broadcast(journal.rules != reading_rules())
-        if is_new or any(state.step <= entry["step"] for entry in journal.readings):
+        if is_new or any(state.step <= each.step for each in journal.readings):
             for source, _ in self.loader.sources_at(state.next_position):
                 source.forget_shards()
         if is_new:
             with self.context.dist.sync_errors():
-                entry = self._apply(renders_otherwise)
+                event = self._apply(renders_otherwise)
             if not self.context.corpora.is_stored:  # so that after a kill the next start still plans anew
-                journal.add("plan", state.step, number=self.context.corpora.number)
-            journal.add("reading", state.step, **entry)
-            self._report(entry)
-        if any(entry["differs"] and entry["step"] >= state.step for entry in journal.readings):
+                journal.append(Replanned(step=state.step, number=self.context.corpora.number))
+            journal.append(event)
+            self._report(event)
+        if any(each.differs and each.step >= state.step for each in journal.readings):
             for source, position in self.loader.sources_at(state.next_position):
                 source.count_again(position)
-        if any(entry["differs"] and entry["step"] == state.step for entry in journal.readings):
+        if any(each.differs and each.step == state.step for each in journal.readings):
             state.health = LossHealth(healthy_through=state.step)  # its reference batch is another one now
 
-    def _apply(self, renders_otherwise: bool) -> Entry:
+    def _apply(self, renders_otherwise: bool) -> RulesChanged:
         """Brings the loader up to today's rules, and returns what a later start needs to do the same."""
         state, corpora = self.state, self.context.corpora.train
         shares, files = self._shares_of_windows(), []
@@ -78,20 +68,26 @@ class RuleChange:
             if any(changes := corpora[index].relisted):
                 at = source.next_boundary(position)
                 source.apply(changes, at, position)
-                files.append({"plan": self.loader.plan, "source": index, "at": list(at), **changes.stored()})
+                files.append(
+                    FilesChanged(
+                        step=state.step, plan=self.loader.plan, source=index, at=at, **changes.stored()
+                    )
+                )
         other_batch = last_batch_differs(state, self.loader)
         if other_batch and any(corpus.may_be_edited for corpus in corpora):
             raise other_batch_error(state.step)
-        redirects = []
+        redirects: list[tuple[int, int, SourcePosition, int]] = []
         for index, (source, position) in enumerate(self.loader.sources_at(state.next_position)):
             if (share := shares.get(index)) is None:
                 continue
             with suppress(FileLostError):  # the run journals that when it next needs the file
                 if (offset := source.offset_at(position, share)) != position.offset:
                     source.redirect(position, offset)
-                    redirects.append(Redirect(self.loader.plan, index, position, offset))
+                    redirects.append((self.loader.plan, index, position, offset))
         differs = bool(files or other_batch or redirects or renders_otherwise)
-        return {"rules": reading_rules(), "files": files, "offsets": redirects, "differs": differs}
+        return RulesChanged(
+            step=state.step, rules=reading_rules(), files=files, offsets=redirects, differs=differs
+        )
 
     def _shares_of_windows(self) -> dict[int, float | None]:
         """How far each source had come in its window. Going on from there keeps the epoch and schedule."""
@@ -105,9 +101,9 @@ class RuleChange:
             for index, ((source, position), epoch) in enumerate(sources)
         }
 
-    def _report(self, entry: Entry) -> None:
+    def _report(self, event: RulesChanged) -> None:
         reporter, step = self.context.live.reporter, self.state.step
-        if not entry["differs"]:
+        if not event.differs:
             reporter.info(
                 f"after step {step:,}, the run reads its corpus with an upgraded lmstream or library"
             )

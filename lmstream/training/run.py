@@ -14,11 +14,11 @@ from lmstream.device.host_memory import free_unused_memory
 from lmstream.distributed.context import DistContext
 from lmstream.errors import DivergenceError, DoesNotFitError, InputError
 from lmstream.export.card import ModelCard
-from lmstream.export.choice import corpus_changed_after, step_to_export
+from lmstream.export.choice import step_to_export
 from lmstream.export.user_files import keep_user_files
 from lmstream.model.weights import stored_parameters
 from lmstream.planning.report import append_plan
-from lmstream.run.journal import Entry
+from lmstream.run.journal import Journal
 from lmstream.run.records import RecordFile
 from lmstream.run.request import ResolvedRequest
 from lmstream.tasks.task import Task
@@ -51,7 +51,7 @@ def run_training(context: RunContext) -> None:
             append_plan(error, context.request.config, context.dist.world_size)
             raise
         gc.collect()
-        context.journal.entries = context.dist.run_on_main(partial(_roll_back, context, divergence))
+        _roll_back(context, divergence)
         context.request = ResolvedRequest(context.journal.config)
     free_unused_memory()
     if context.dist.is_main:
@@ -63,7 +63,7 @@ def _as_rank_0_found_it(corpora: Corpora, dist: DistContext) -> Corpora:
     if dist.world_size == 1:
         return corpora
     listings = dist.run_on_main(lambda: [Changes(corpus.plan.files).stored() for corpus in corpora.train])
-    plans = (new_plan(Changes.parse(listing).added) for listing in listings)
+    plans = (new_plan(Changes.parse(**listing).added) for listing in listings)
     return replace(
         corpora, train=[replace(each, plan=plan) for each, plan in zip(corpora.train, plans, strict=True)]
     )
@@ -81,16 +81,21 @@ def _check_same_corpus(corpora: Corpora, dist: DistContext) -> None:
         )
 
 
-def _roll_back(context: RunContext, divergence: Divergence) -> list[Entry]:
-    roll_back(divergence, context.store, context.journal, context.live.reporter)
-    return context.journal.entries
+def _roll_back(context: RunContext, divergence: Divergence) -> None:
+    def on_main() -> str:
+        roll_back(divergence, context.store, context.journal, context.live.reporter)
+        return context.journal.text()
+
+    text = context.dist.run_on_main(on_main)
+    if not context.dist.is_main:
+        context.journal = Journal(context.run, text)
 
 
 def _choose_step(context: RunContext, last: int) -> int:
     journal = context.journal
     reporter = context.live.reporter
     evaluations = RecordFile(context.run.metrics).of_kind("eval")
-    since = corpus_changed_after(journal.entries)
+    since = journal.corpus_changed_after
     step = step_to_export(journal.config.checkpoint.export, last, context.store.steps(), evaluations, since)
     if step == last:
         return last

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lmstream.config.schema import Config, TrainSettings, resolved_float, resolved_int
 from lmstream.data.loader import Batch
-from lmstream.run.journal import Cooldown
+from lmstream.run.events import Cooldown
 
 _DECAYS: dict[str, Callable[[float], float]] = {
     "cosine": lambda along: (1 + math.cos(math.pi * along)) / 2,

@@ -8,7 +8,8 @@ from lmstream import migrations
 from lmstream.config.schema import Config, TrainSettings, resolved_int
 from lmstream.data.loader import Batch, Position
 from lmstream.data.order import seed_for
-from lmstream.run.journal import Cooldown, Journal
+from lmstream.run.events import Cooldown
+from lmstream.run.journal import Journal
 from lmstream.training import schedule
 from lmstream.training.loss_health import LossHealth
 from lmstream.training.loss_interval import LossInterval
@@ -127,7 +128,7 @@ class TrainState:
             state, resolved_int(self.journal.config_after(self.step - 1).train.batch_size)
         )
         self.last_request = BatchRequest(Position.parse(request[0]), request[1]) if request else None
-        if any(entry["step"] == self.step for entry in self.journal.rollbacks[-1:]):
+        if any(rollback.step == self.step for rollback in self.journal.rollbacks[-1:]):
             # A checkpoint proves healthy only after it is saved. A rollback to it is that proof.
             self.health = replace(self.health, healthy_through=self.step)
         if self.position.plan < self.plan:  # the reference batch and the typical loss are of another corpus

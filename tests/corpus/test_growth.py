@@ -50,7 +50,7 @@ class Folder:
         self.restart()
 
     def restart(self):
-        known = KnownFiles.of({}, (Changes.parse(json.loads(entry)) for entry in self.journal))
+        known = KnownFiles.of({}, (Changes.parse(**json.loads(entry)) for entry in self.journal))
         self.watcher = FileWatcher(str(self.path), known, self.options, 0, no_progress)
 
     def write(self, name, content):

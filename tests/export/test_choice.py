@@ -2,7 +2,9 @@
 
 import pytest
 
-from lmstream.export.choice import corpus_changed_after, step_to_export
+from lmstream.export.choice import step_to_export
+from lmstream.run.events import Replanned
+from tests.journals import arrival, journal_of
 from tests.kit import STEADY, checkpoint_steps, column, records, same_weights, stored_status
 from tools import tiny
 
@@ -72,11 +74,13 @@ def test_a_damaged_best_checkpoint_is_not_exported(bench, overfitted):
         ("last", {"loss": 3.5}, [], 20),
         ("auto", {"loss": 3.5, "accuracy": 0.9}, [], 20),
         ("auto", {"loss": 3.5, "accuracy": 0.7}, [], 10),
-        ("auto", {"loss": 3.5}, [{"kind": "plan", "step": 10}], 20),
-        ("auto", {"loss": 3.5}, [{"kind": "files", "step": 5}], 10),
+        ("auto", {"loss": 3.5}, [Replanned(step=10, number=1)], 20),
+        ("auto", {"loss": 3.5}, [arrival(step=5)], 10),
+        ("auto", {"loss": 3.5}, [arrival(step=5), arrival(step=12), arrival(step=12)], 20),
         ("auto", {"loss": 3.5, "step": 15}, [], 20),
     ],
 )
 def test_the_last_step_gives_way_only_if_it_is_clearly_worse(policy, last, entries, chosen):
     evaluations = [{"step": 0, "loss": 1.0}, {"step": 10, "loss": 3.0, "accuracy": 0.8}, {"step": 20} | last]
-    assert step_to_export(policy, 20, [10, 20], evaluations, corpus_changed_after(entries)) == chosen
+    since = journal_of(*entries).corpus_changed_after
+    assert step_to_export(policy, 20, [10, 20], evaluations, since) == chosen

@@ -8,9 +8,10 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from lmstream.device.device import Device
-from lmstream.training.oom_retry import settings_to_restore
+from lmstream.run.events import OutOfMemory, SettingsChanged
 from tests.gpu.harness import command_line
 from tests.gpu.inside import ONLY_STEPS, after_each_step, train
+from tests.journals import journal_of
 from tests.kit import STEADY, checkpoint_steps, column, journal, last_step, stored_status
 from tests.simulated_cuda.device import simulated
 
@@ -149,10 +150,10 @@ def test_a_program_that_is_gone_at_once_leaves_no_change(simulator, bench):
 
 
 def test_steps_taken_again_keep_the_micro_batch_that_they_had():
-    shrunk = {"kind": "out of memory", "step": 2, "settings": {"train.micro_batch": 4}, "former": 8}
-    grown = {"kind": "change", "step": 5, "settings": {"train.micro_batch": 8}}
-    assert settings_to_restore([shrunk], 3) == {"train.micro_batch": 8}
-    assert settings_to_restore([shrunk, grown], 3) == {}
+    shrunk = OutOfMemory(step=2, settings={"train.micro_batch": 4}, former=8)
+    grown = SettingsChanged(step=5, settings={"train.micro_batch": 8})
+    assert journal_of(shrunk).lowered_for_others(3) == {"train.micro_batch": 8}
+    assert journal_of(shrunk, grown).lowered_for_others(3) == {}
 
 
 @pytest.mark.parametrize("held", [0, 100_000], ids=["free", "crowded"])

@@ -13,6 +13,7 @@ from lmstream.checkpoint.store import find_damage
 from lmstream.mirror.layout import MirrorState, mirror_state
 from lmstream.mirror.storage import RemoteFolder
 from lmstream.run.directory import RunDirectory
+from lmstream.run.events import Replanned, Rollback, to_line
 from lmstream.run.journal import Journal
 from tests.kit import ENDLESS, NOTIFY, STEADY, alerts, checkpoint_steps, column, same_weights, stored_status
 
@@ -216,7 +217,7 @@ def test_a_checkpoint_that_was_rolled_back_is_not_gone_on_from(bench, mirror):
         "passed_over": [[0, [], 0]] * 2,
         "gave_up": True,
     }
-    Journal(RunDirectory.at(mirror)).add("rollback", 2, **details)
+    Journal(RunDirectory.at(mirror)).append(Rollback(step=2, **details))
     assert "step 3 " in train(bench, mirror, 5, "checkpoint.every=off").out
     assert checkpoint_steps(mirror) == [2, 5]
     assert json.loads((mirror / "checkpoints/step-00000005/state.json").read_bytes())["rollbacks"] == 1
@@ -224,7 +225,10 @@ def test_a_checkpoint_that_was_rolled_back_is_not_gone_on_from(bench, mirror):
 
 @given(st.lists(st.integers(0, 1), max_size=3), st.lists(st.integers(0, 1), max_size=3), st.booleans())
 def test_only_a_history_that_holds_all_of_the_other_may_replace_it(ours, theirs, has_later_step):
-    state = mirror_state(ours, theirs, has_later_step)
+    def lines(numbers):
+        return [to_line(Replanned(step=0, time=0, number=number)).encode() for number in numbers]
+
+    state = mirror_state(lines(ours), lines(theirs), has_later_step)
     assert (state == MirrorState.NOT_AHEAD) == (ours[: len(theirs)] == theirs and not has_later_step)
     assert state != MirrorState.AHEAD or theirs[: len(ours)] == ours
 

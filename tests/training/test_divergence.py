@@ -15,6 +15,7 @@ from lmstream.data import corpora
 from lmstream.data.loader import Position
 from lmstream.data.source import SourcePosition
 from lmstream.engine import fp16_overflow
+from lmstream.run.events import Rollback
 from lmstream.training import rollback
 from lmstream.training.loss_health import NOT_FINITE, SPIKE, LossHealth
 from tests.kit import (
@@ -230,7 +231,9 @@ def test_a_slow_climb_is_a_spike_too():
 
 def test_rollbacks_count_as_futile_only_without_progress_between_them():
     def entry(from_step):
-        return {"gave_up": False, "from_step": from_step, "well_through": from_step - 20}
+        return Rollback(
+            step=0, from_step=from_step, passed_over=((), ()), gave_up=False, well_through=from_step - 20
+        )
 
     assert rollback.failed_rollbacks([entry(100), entry(110), entry(150)], 160) == 3
     assert rollback.failed_rollbacks([entry(100), entry(5000), entry(5010)], 5000) == 2

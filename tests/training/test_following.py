@@ -15,6 +15,7 @@ from lmstream.corpus.watcher import Changes
 from lmstream.data.loader import DataLoader, Position
 from lmstream.data.source import SourceStream
 from lmstream.run.directory import RunDirectory
+from lmstream.run.events import Cooldown, SettingsChanged
 from lmstream.run.journal import Journal
 from lmstream.tasks.causal import CausalTask
 from tests.kit import (
@@ -114,9 +115,9 @@ def test_a_file_that_comes_back_stays_out_of_the_windows_that_began_without_it(a
 
 def test_a_run_that_was_told_to_finish_does_not_wait_for_text_that_is_gone(bench):
     run = bench.train(*FOLLOWING, "train.steps=3", "train.batch_size=64")
-    Journal(RunDirectory.at(run)).add("change", 3, settings={"train.steps": None})
+    Journal(RunDirectory.at(run)).append(SettingsChanged(step=3, settings={"train.steps": None}))
     cooldown = {"settings": {"train.steps": 12}, "steps": 2, "lr_share": 1.0, "reason": "lmstream finish"}
-    Journal(RunDirectory.at(run)).add("finish", 10, **cooldown)
+    Journal(RunDirectory.at(run)).append(Cooldown(step=10, **cooldown))
     shutil.rmtree(run / "model")
     process = bench.fork("resume", run)
     bench.wait_for(
@@ -251,7 +252,9 @@ def test_a_cool_down_does_not_repeat_the_last_small_file_of_an_inbox(bench, empt
     assert step > 10
     if emptied == "after":
         cooldown = {"steps": step, "lr_share": 1.0, "reason": "lmstream finish"}
-        Journal(RunDirectory.at(run)).add("finish", step, settings={"train.steps": 2 * step}, **cooldown)
+        Journal(RunDirectory.at(run)).append(
+            Cooldown(step=step, settings={"train.steps": 2 * step}, **cooldown)
+        )
     (bench.corpus / "a.txt").unlink()
     finished = bench.cli("finish", run)
     assert (finished.code, stored_status(run)["state"]) == (0, "finished")

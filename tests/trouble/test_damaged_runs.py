@@ -114,16 +114,16 @@ def test_a_config_that_is_cut_short_is_named_and_is_no_edit(bench):
     whole = path.read_text()
     for length in [0, 3, whole.index("  lr:"), whole.index("  lr:") + 3, whole.index("- 2") + 1, -9]:
         path.write_text(whole[:length])
-        outcome = bench.cli("resume")
-        assert "config.yaml is incomplete" in outcome.err, whole[:length]
-        assert outcome.code == 2 or "already finished, at step 12" in outcome.out
+        bench.cli("resume").refused("config.yaml is incomplete", "delete it")
 
     for step in checkpoint_steps(run)[1:]:
         shutil.rmtree(run / f"checkpoints/step-{step:08d}")
     path.write_text(
         whole[: whole.index("  steps: 12") + len("  steps: 1")].replace("split: file", "split:  file")
     )
-    assert "it ends at train.steps" in bench.cli("resume").err
+    bench.cli("resume").refused("config.yaml is incomplete", "delete it")
+    path.unlink()
+    assert bench.cli("resume").code == 0
     assert (last_step(run), path.read_text()) == (12, whole)
 
     path.write_text(whole.replace("\n  ", "\n    "))  # as an editor may indent it

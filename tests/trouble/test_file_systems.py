@@ -213,15 +213,15 @@ def test_a_stale_mount_exits_1_wherever_it_is(bench):
 
 
 def fill_disk_for_the_journal(monkeypatch, times):
-    write, left = Path.write_bytes, [times]
+    open_path, left = Path.open, [times]
 
-    def write_bytes(path, content):
-        if "journal.jsonl" in path.name and left[0]:
+    def open_unless_full(path, mode="r", *arguments, **options):
+        if "journal.jsonl" in path.name and "r" not in mode and left[0]:
             left[0] -= 1
             failing(errno.ENOSPC)()
-        return write(path, content)
+        return open_path(path, mode, *arguments, **options)
 
-    monkeypatch.setattr(Path, "write_bytes", write_bytes)
+    monkeypatch.setattr(Path, "open", open_unless_full)
 
 
 def test_the_journal_waits_for_room_and_gives_up_as_a_checkpoint_does(bench, monkeypatch):

@@ -74,7 +74,7 @@ def weather(folder: Path, start: Start, kills: int, seed: int, processes: int = 
     steps = [RecordFile(each.metrics).of_kind("train") for each in (run, replay)]
     batches = [[(record["batch"], record["lr"], record["loss"]) for record in each] for each in steps]
     weights = [(each.model / "model.safetensors").read_bytes() for each in (run, replay)]
-    kinds = Counter(entry["kind"] for entry in Journal(run).entries)
+    kinds = Counter[str](event.kind for event in Journal(run).events())
     return Outcome(dict(kinds), len(steps[0]), batches[0] == batches[1], weights[0] == weights[1])
 
 

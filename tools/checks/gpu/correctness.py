@@ -202,7 +202,7 @@ def neighbour(trial: Trial) -> str:
     other.process.join()
     lmstream.resume(run.path, ["train.steps=4"])
     expect(shrunk := shrinkings(run), "memory did not run out")
-    expect(Journal(run).config.train.micro_batch == 64, f"it did not grow back: {Journal(run).entries}")
+    expect(Journal(run).config.train.micro_batch == 64, f"it did not grow back: {Journal(run).text()}")
     expect_alike(trial, run, reference, 1e-3)
     return f"went on with {shrunk[-1]} beside another program, and grew back when that left"
 

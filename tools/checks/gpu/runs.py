@@ -13,6 +13,7 @@ import torch
 import lmstream
 from lmstream.device.device import Device
 from lmstream.run.directory import RunDirectory
+from lmstream.run.events import OutOfMemory
 from lmstream.run.journal import Journal
 from lmstream.run.records import Record, RecordFile
 from lmstream.run.request import Callback
@@ -89,7 +90,7 @@ def column(run: RunDirectory, name: str) -> list[Any]:
 
 
 def shrinkings(run: RunDirectory) -> list[Any]:
-    return [entry["settings"] for entry in Journal(run).entries if entry["kind"] == "out of memory"]
+    return [event.settings for event in Journal(run).events() if isinstance(event, OutOfMemory)]
 
 
 def warnings_of(run: RunDirectory) -> list[str]:
