@@ -112,7 +112,7 @@ class Checkpointer:
                 self.dist.all_gather(None, "the end of a save")
         elif self.dist.is_main:
             self._rotate()
-            reporter.update(saves_requested=reporter.status.saves_requested + requested)
+            reporter.status.saves_requested = reporter.status.saves_requested + requested
 
     def _report_save(self, step: int, started: float, requested: bool, failure: Failure) -> None:
         reporter, path, self._failure = self.live.reporter, self.store.path(step), failure
@@ -120,12 +120,14 @@ class Checkpointer:
             self._retry.failed()
         else:
             self._retry.succeeded()
-            reporter.update(checkpoint=str(path), save_seconds=time.monotonic() - started)
+            with reporter.updating() as status:
+                status.checkpoint = str(path)
+                status.save_seconds = time.monotonic() - started
             reporter.info(f"step {step:,}: saved {path.name} in {reporter.status.save_seconds:.1f}s")
-        reporter.update(save_error="\n  ".join(failure) or None)
+        reporter.status.save_error = "\n  ".join(failure) or None
         reporter.set_warning("save", reporter.status.save_error, alert="failed save")
         self._rotate()
-        reporter.update(saves_requested=reporter.status.saves_requested + requested)
+        reporter.status.saves_requested = reporter.status.saves_requested + requested
         reporter.write_status()
 
     def _rotate(self) -> None:
@@ -134,8 +136,7 @@ class Checkpointer:
         steps = self.store.steps()
         self._unproven = steps[-1] if steps and steps[-1] > healthy_through else None
         best = best_step(steps, losses)
-        self.live.reporter.update(
-            best_checkpoint=best and str(self.store.path(best)),
-            best_step=best,
-            best_loss=best and losses[best],
-        )
+        with self.live.reporter.updating() as status:
+            status.best_checkpoint = str(self.store.path(best)) if best else None
+            status.best_step = best
+            status.best_loss = best and losses[best]

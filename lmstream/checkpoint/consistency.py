@@ -1,6 +1,5 @@
 """Compares a run's own files with each other, to find one that is lost or incomplete. Needs no torch."""
 
-from contextlib import suppress
 from typing import Any
 
 from lmstream.checkpoint.store import CheckpointStore, StoredPart, read_state
@@ -48,22 +47,25 @@ def newest_state(run: RunDirectory) -> dict[str, Any]:
     return _state_at(run, max(CheckpointStore(run.checkpoints).steps(), default=0))
 
 
-def saved_progress(run: RunDirectory) -> dict[str, Any]:
-    """Returns the status fields that the newest checkpoint records, or {} if there is no checkpoint."""
+def restore_progress(run: RunDirectory, status: Status) -> bool:
+    """Gives `status` the counters of the newest checkpoint. Returns whether it could read them all."""
     store = CheckpointStore(run.checkpoints)
     if not (step := max(store.steps(), default=0)):
-        return {}
-    progress = {"step": step, "checkpoint": str(store.path(step))}
-    with suppress(KeyError, TypeError):
+        return False
+    status.step = step
+    status.checkpoint = str(store.path(step))
+    try:
         done = _state_at(run, step)[StoredPart.STATE]["done"]
-        return progress | {"tokens": done["tokens"], "epoch": done["epoch"]}
-    return progress
+        status.tokens, status.epoch = done["tokens"], done["epoch"]
+    except (KeyError, TypeError):
+        return False
+    return True
 
 
 def recover_status(run: RunDirectory, status: Status) -> Status:
     """Returns `status`, filled in from the newest checkpoint if status.json is damaged."""
     if status.state == UNKNOWN:
-        vars(status).update(saved_progress(run))
+        restore_progress(run, status)
     return status
 
 

@@ -163,9 +163,10 @@ def _copy_history(run: RunDirectory, new: RunDirectory, journal: Journal, step: 
         for record in RecordFile(path).up_to(step):
             log.add(record)
             last[record["kind"]] = record
-    saved, trunk, trained = consistency.saved_progress(new), read_stored_status(run), last.get("train", {})
-    done = fraction_done(Progress(step, saved["tokens"], saved["epoch"]), config)
-    status = Status(str(new.path), "stopped", loss=trained.get("loss"), lr=trained.get("lr"), **saved)
+    trunk, trained = read_stored_status(run), last.get("train", {})
+    status = Status(str(new.path), "stopped", loss=trained.get("loss"), lr=trained.get("lr"))
+    consistency.restore_progress(new, status)
+    done = fraction_done(Progress(step, status.tokens, status.epoch), config)
     return replace(
         status,
         progress=None if config.is_endless else done,

@@ -9,6 +9,7 @@ from typing import Any
 
 from lmstream import disk
 from lmstream.checkpoint import consistency
+from lmstream.checkpoint.store import CheckpointStore
 from lmstream.errors import InputError, LmstreamError
 from lmstream.run.describe import describe_runs, describe_status
 from lmstream.run.directory import RunDirectory, find_runs
@@ -55,7 +56,7 @@ def _checked_status(run: RunDirectory) -> Status:
     """Reads the status, and adds warnings that the run's process could not know of or could not write."""
     status = consistency.recover_status(run, read_status(run))
     if status.state not in LIVE_STATES:
-        saved = consistency.saved_progress(run).get("step", 0)
+        saved = max(CheckpointStore(run.checkpoints).steps(), default=0)
         for gap in consistency.metrics_gaps(run, [], saved):
             status.metrics_gaps = consistency.with_gap(status.metrics_gaps, *gap)
     if status.write_error and (written := RecordFile(run.metrics).last_step()) < status.step:

@@ -81,7 +81,7 @@ def live_run(
             _report_failure(live, error)
             raise
         else:
-            reporter.update(eta_seconds=0.0)
+            status.eta_seconds = 0.0
             _report_end(live, "finished", 0, f"the model is in {run.model}")
             reporter.alert("finish")
         finally:
@@ -131,9 +131,11 @@ def _report_previous_process(earlier: Status, reporter: StatusReporter) -> None:
     if earlier.pid is not None and earlier.state in LIVE_STATES:
         messages.append(f"the last process {describe_death(earlier)} at step {earlier.step:,}")
         if earlier.stop_reason != CTRL_C:
-            reporter.update(state="dead", error=messages[-1])
+            with reporter.updating() as status:
+                status.state = "dead"
+                status.error = messages[-1]
             reporter.alert("failure")
-            reporter.update(error=None)
+            reporter.status.error = None
     if earlier.write_error:
         messages.append(f"the last process could not keep its status: {earlier.write_error}")
     for message in messages:
@@ -143,13 +145,13 @@ def _report_previous_process(earlier: Status, reporter: StatusReporter) -> None:
 
 def _record_stop(live: LiveRun, config: Config) -> None:
     reporter, status = live.reporter, live.reporter.status
-    reporter.update(stop_reason=live.signals.stop_reason)
+    status.stop_reason = live.signals.stop_reason
     if not status.steps_since_start:
         # The status may still have the counters of a process that was killed after its last checkpoint.
-        saved = consistency.saved_progress(live.directory)
-        reporter.update(**saved or ({} if status.checkpoint else Progress()._asdict()))
+        if not (consistency.restore_progress(live.directory, status) or status.checkpoint):
+            status.step, status.tokens, status.epoch = Progress()
         done = Progress(status.step, status.tokens, status.epoch)
-        reporter.update(progress=None if config.is_endless else fraction_done(done, config))
+        status.progress = None if config.is_endless else fraction_done(done, config)
     elif status.stop_reason == MAX_TIME and config.eval.every != "off":
         last = status.evaluation
         if last and last["step"] != status.step:
@@ -174,7 +176,8 @@ def _report_end(live: LiveRun, state: str, exit_code: int, what_next: str) -> No
     reporter.set_warning("stall", None)
     _record_unwritten_metrics(live)
     reporter.store_warning("worse than the base model", describe_regression(status))
-    reporter.update(exit_code=exit_code, stalled=False)
+    status.exit_code = exit_code
+    status.stalled = False
     was_waiting = status.state == "waiting"
     reporter.set_state(state)
     if status.texts:
@@ -191,13 +194,16 @@ def _report_end(live: LiveRun, state: str, exit_code: int, what_next: str) -> No
 def _report_failure(live: LiveRun, error: Exception) -> None:
     reporter = live.reporter
     _record_unwritten_metrics(live)
+    status = reporter.status
     if isinstance(error, LmstreamError):
         reporter.log_to_file(f"error: {error}")
-        reporter.update(error=str(error), exit_code=error.exit_code)
+        status.error = str(error)
+        status.exit_code = error.exit_code
     else:
         reporter.log_to_file(redact_text(traceback.format_exc()))
-        reporter.update(error=redact_text(repr(error)), exit_code=LmstreamError.exit_code)
-    reporter.update(stalled=False)
+        status.error = redact_text(repr(error))
+        status.exit_code = LmstreamError.exit_code
+    status.stalled = False
     reporter.set_state("failed")
     reporter.alert("failure")
 

@@ -113,7 +113,7 @@ def _mirrored(
 
     def on_outcome(failure: Exception | None) -> None:
         text = failure and f"cannot mirror to {url}: {_cause(failure)}; trying again"
-        reporter.update(mirrored_step=uploader.newest)
+        reporter.status.mirrored_step = uploader.newest
         reporter.set_warning("mirror", text or None, alert="failed mirror")
 
     def upload_final_status() -> None:

@@ -189,10 +189,10 @@ def _changes_without_effect(
     """Returns the changed settings that affect only training steps, if the run has no step left to take."""
     ignored = [key for key in resolved.changed if key.startswith(_STEP_SECTIONS)]
     finished = _is_finished(run, status)
-    saved = consistency.saved_progress(run) or (vars(status) if finished else {})
-    if not ignored or "tokens" not in saved:
+    saved = replace(status)
+    if not ignored or not (consistency.restore_progress(run, saved) or finished):
         return []
-    done = Progress(saved["step"], saved["tokens"], saved["epoch"])
+    done = Progress(saved.step, saved.tokens, saved.epoch)
     checkpoint = CheckpointStore(run.checkpoints).path(done.step)
     if fraction_done(done, resolved.config) < 1 or (not finished and find_damage(checkpoint)):
         return []

@@ -34,7 +34,10 @@ class Heartbeat:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        self._reporter.update(stall_seconds=self._stall_seconds, progress_time=time.time(), stalled=False)
+        with self._reporter.updating() as status:
+            status.stall_seconds = self._stall_seconds
+            status.progress_time = time.time()
+            status.stalled = False
         self._take_stop_request()  # it may have come while the run was being opened
         thread = threading.Thread(target=self._beat, name="heartbeat", daemon=True)
         thread.start()
@@ -78,7 +81,7 @@ class Heartbeat:
             signals.request_stop(FOLDER_GONE)
         if signals.stop_reason and not self._stopping:
             self._stopping = True
-            reporter.update(stop_reason=signals.stop_reason)
+            reporter.status.stop_reason = signals.stop_reason
             reporter.write_status(durable=False)
             notify_systemd("STOPPING=1")
             reporter.info(describe_stopping(reporter.status))
@@ -91,11 +94,13 @@ class Heartbeat:
         may_transfer = reporter.status.state in ("starting", "saving")
         if new_work != old_work or (may_transfer and new_bytes - old_bytes > _MIN_TRANSFER_BYTES):
             self._last_progress = now
-            reporter.update(progress_time=time.time(), stalled=False)
+            with reporter.updating() as status:
+                status.progress_time = time.time()
+                status.stalled = False
             reporter.set_warning("stall", None)
             notify_systemd("WATCHDOG=1", *([_STOP_EXTENSION] if self._stopping else []))
         elif now - self._last_progress > self._stall_seconds and not reporter.status.stalled:
-            reporter.update(stalled=True)
+            reporter.status.stalled = True
             reporter.alert("stall")
             doing = reporter.status.activity or reporter.status.state
             stalled_for = phrases.duration(now - self._last_progress)

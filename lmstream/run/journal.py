@@ -1,6 +1,7 @@
 """The journal: a run's initial settings, and each later intervention with the step after which it applies."""
 
 import math
+from bisect import bisect_right, insort
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
@@ -35,6 +36,7 @@ from lmstream.run.journal_file import JournalFile, Lines, lines_in
 from lmstream.run.timeline import Timeline
 
 _LENGTH = frozenset(dotted.keys_with(Trait.LENGTH))
+_CONFIGS_KEPT = 3
 _FILES_LINE = b'{"kind": "files"'
 
 
@@ -96,8 +98,8 @@ class Journal:
         self._requested: dotted.Settings = {}
         self._lowered: dotted.Settings = {}
         self._cooldown = Timeline[Cooldown | None]()
-        self._config: dict[float, Config] = {}
-        self._settled_after = 0  # no setting changes after this step
+        self._change_steps: list[int] = []  # sorted
+        self._configs: dict[int, Config] = {}  # by how many of those changes apply
 
     @property
     def started(self) -> bool:
@@ -122,13 +124,12 @@ class Journal:
 
     def config_after(self, step: float) -> Config:
         """Returns the settings for the step after `step`, so a replay meets each change at the same step."""
-        step = min(step, self._settled_after)
-        if not (config := self._config.get(step)):
+        changes = bisect_right(self._change_steps, step)
+        if changes not in self._configs:
             settings = {key: each.at(step) for key, each in self._settings.items() if each.is_set_at(step)}
-            config = self._build(settings)
-            last = self._config.get(self._settled_after)  # a replay asks for these too, at every step
-            self._config = {step: config} | ({self._settled_after: last} if last else {})
-        return config
+            recent = list(self._configs.items())[-_CONFIGS_KEPT:]
+            self._configs = dict(recent) | {changes: self._build(settings)}
+        return self._configs[changes]
 
     def cooldown_after(self, step: float) -> Cooldown | None:
         """Returns the cool-down in force for the step after `step`. A later change of length cancels one."""
@@ -254,8 +255,8 @@ class Journal:
         if event.automatic is not None:
             self.automatic = event.automatic
         self.hardware = event.hardware or self.hardware
-        self._settled_after = max(self._settled_after, event.step)
-        self._config = {}
+        insort(self._change_steps, event.step)
+        self._configs = {}
 
     def _build(self, settings: dotted.Settings) -> Config:
         old = migrations.implied_settings(self._start.settings) if self._start else {}

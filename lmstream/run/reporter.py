@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
-from typing import Any
 
 from lmstream.formats import to_json
 from lmstream.run.console import Console, timestamped
@@ -76,17 +75,24 @@ class StatusReporter:
         self._write_lock = threading.Lock()
         self._warning_lock = threading.RLock()
         self._may_have_marker = True
-        self.update(pid=os.getpid(), error=None, exit_code=None, save_error=None, write_error=None)
-        self.update(warnings=[], stop_reason=None, steps_since_start=0)
+        self._status_lock = threading.RLock()
+        status.begin_process(os.getpid())
+        status.save_error = None
+        status.warnings = []
 
-    def update(self, **fields: Any) -> None:
-        """Sets fields of the status, all at once. They reach status.json at the next heartbeat."""
-        vars(self.status).update(fields)
+    @contextmanager
+    def updating(self) -> Iterator[Status]:
+        """For fields that belong together, so that status.json never has some of them without the others."""
+        with self._status_lock:
+            yield self.status
 
     def set_state(self, state: str, activity: str | None = None) -> None:
         """Sets the run's state, and writes status.json immediately."""
         self.work_count += 1
-        self.update(state=state, activity=activity, activity_progress=None)
+        with self.updating() as status:
+            status.state = state
+            status.activity = activity
+            status.activity_progress = None
         self.console.progress(activity or state, None)
         self.write_status()
 
@@ -113,7 +119,9 @@ class StatusReporter:
         """Shows how far the current activity has got. Raises StopRequested if a stop was requested."""
         self._check_stop()
         self.work_count += (activity, fraction) != (self.status.activity, self.status.activity_progress)
-        self.update(activity=activity, activity_progress=fraction)
+        with self.updating() as status:
+            status.activity = activity
+            status.activity_progress = fraction
         self.console.progress(activity, fraction)
 
     def info(self, text: str) -> None:
@@ -130,7 +138,7 @@ class StatusReporter:
         """Logs and prints a warning. The status keeps the latest on each topic, and the run's last few."""
         with self._warning_lock:
             earlier = [each for each in self.status.recent_warnings if each["text"] != text]
-            self.update(recent_warnings=[*earlier, {"time": time.time(), "text": text}][-_RECENT_WARNINGS:])
+            self.status.recent_warnings = [*earlier, {"time": time.time(), "text": text}][-_RECENT_WARNINGS:]
             self.store_warning(topic or text, text)
         self.log_to_file(f"warning: {text}")
         self.console.warn(text)
@@ -145,7 +153,7 @@ class StatusReporter:
 
     def alert(self, event: str) -> None:
         """Sends the event and the current status to `notify.command`, in the background."""
-        self._alerts.send(event, copy.copy(self.status))
+        self._alerts.send(event, self._snapshot())
 
     def log_to_file(self, text: str) -> None:
         self._log_writer.append(self._run.log, timestamped(text).encode())
@@ -157,8 +165,8 @@ class StatusReporter:
     def write_status(self, durable: bool = True) -> None:
         """Writes status.json. If that fails, leaves a StatusMarker instead."""
         with self._write_lock:
-            self.update(time=time.time())
-            now, folder = copy.copy(self.status), self._run.path
+            self.status.time = time.time()
+            now, folder = self._snapshot(), self._run.path
             if error := self._log_writer.replace(self._run.status, status_text(now), durable):
                 progressed = now.progress_time or time.time()
                 marker = StatusMarker(now.state, now.step, os.getpid(), error.errno or errno.EIO, progressed)
@@ -186,7 +194,11 @@ class StatusReporter:
         """Sets the topic's warning in the status, or removes it if `text` is None. It prints nothing."""
         with self._warning_lock:
             self._warnings = {key: value for key, value in (self._warnings | {topic: text}).items() if value}
-            self.update(warnings=list(self._warnings.values()))
+            self.status.warnings = list(self._warnings.values())
+
+    def _snapshot(self) -> Status:
+        with self._status_lock:
+            return copy.copy(self.status)
 
 
 def _run_command(command: Secret, event: str, message: str) -> str | None:

@@ -6,7 +6,7 @@ import os
 import re
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import KW_ONLY, asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -21,10 +21,6 @@ from lmstream.run.records import Record, evaluation_losses
 LIVE_STATES = ("starting", "training", "evaluating", "saving", "waiting")
 UNKNOWN = "unknown"  # the state of a run whose status.json is damaged or gone
 _SPENT_ON = ("training", "data", "evaluation", "samples", "saving")
-_STARTING_FIELDS: dict[str, Any] = {
-    **dict.fromkeys(["activity", "activity_progress", "stop_reason", "error", "exit_code", "write_error"]),
-    **{"state": "starting", "stalled": False, "steps_since_start": 0},
-}
 _MARKER_GLOB = ".unwritten-status.*"
 _MARKER_NAME = re.compile(r"\.unwritten-status\.([a-z]+)\.step-(\d+)\.pid-(\d+)\.(E[A-Z0-9]+)")
 _POLL_SECONDS = 0.1
@@ -67,22 +63,35 @@ class StatusMarker(NamedTuple):
 
 
 @dataclass
-class Status:
-    """A run's state and progress, as in status.json. docs/reference/run-directory.md describes the fields."""
+class _Process:
+    """What the run's process is doing, or how it ended."""
 
     run: str
     state: str = "starting"
+    _: KW_ONLY
     stalled: bool = False
     activity: str | None = None
     activity_progress: float | None = None
     stop_reason: str | None = None
-    step: int = 0
     steps_since_start: int = 0  # the steps that this process has taken
+    restarts: int = 0
+    error: str | None = None
+    exit_code: int | None = None
+    pid: int | None = None
+    time: float | None = None
+    progress_time: float | None = None
+    stall_seconds: float | None = None
+
+
+@dataclass(kw_only=True)
+class _Training:
+    """How far training has come, and how fast it goes."""
+
+    step: int = 0
     epoch: float = 0.0
     epochs: dict[str, float] = field(default_factory=dict)
     progress: float | None = 0.0  # None in a run with no fixed end
     cooldown_from: int | None = None  # the step after which the run was told to finish
-    pending_files: int = 0  # new in a followed corpus, but not yet whole
     eta_seconds: float | None = None
     loss: float | None = None
     lr: float | None = None
@@ -90,8 +99,13 @@ class Status:
     tokens_per_second: float | None = None
     skipped_steps: int = 0
     rollbacks: int = 0
-    restarts: int = 0
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_SPENT_ON, 0.0))
+
+
+@dataclass(kw_only=True)
+class _Results:
+    """The run's checkpoints and evaluations."""
+
     checkpoint: str | None = None
     best_checkpoint: str | None = None
     best_step: int | None = None
@@ -99,11 +113,15 @@ class Status:
     mirrored_step: int | None = None
     model_step: int = 0
     save_seconds: float = 0.0
-    save_error: str | None = None
     saves_requested: int = 0
     evaluation: Record | None = None
     first_evaluation: Record | None = None
-    metrics_gaps: list[list[int]] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class _Texts:
+    """What has become of the texts that were read."""
+
     texts: str | None = None
     kept_texts: int = 0
     rejected_texts: int = 0
@@ -112,16 +130,37 @@ class Status:
     noted: dict[str, int] = field(default_factory=dict)
     blocks: int = 0
     leftover_tokens: int = 0
+    pending_files: int = 0  # new in a followed corpus, but not yet whole
+
+
+@dataclass(kw_only=True)
+class _Problems:
+    """What is wrong, although the run goes on."""
+
+    save_error: str | None = None
     write_error: str | None = None
+    metrics_gaps: list[list[int]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     recent_warnings: list[Record] = field(default_factory=list)
-    error: str | None = None
-    exit_code: int | None = None
-    pid: int | None = None
-    time: float | None = None
-    progress_time: float | None = None
-    stall_seconds: float | None = None
+
+
+@dataclass(kw_only=True)
+class Status(_Problems, _Texts, _Results, _Training, _Process):
+    """A run's state and progress. status.json has all the fields side by side.
+
+    docs/reference/run-directory.md describes them.
+    """
+
     format: int = RUN_FORMAT
+
+    def begin_process(self, pid: int) -> None:
+        """Forgets what held only for the run's previous process."""
+        self.pid = pid
+        self.state = "starting"
+        self.stalled = False
+        self.steps_since_start = 0
+        self.activity = self.activity_progress = self.stop_reason = None
+        self.error = self.exit_code = self.write_error = None
 
 
 def has_other_blocks(status: Status) -> bool:
@@ -167,7 +206,8 @@ def read_status(run: RunDirectory) -> Status:
     status = read_stored_status(run)
     if held and (holder := live_holder(run)) and holder.pid != status.pid:
         # A new process holds the lock, but has not yet overwritten the previous process's status.
-        return replace(status, **_STARTING_FIELDS, pid=holder.pid)
+        status.begin_process(holder.pid)
+        return status
     if status.state in LIVE_STATES and not held and not is_locked(run):
         status.state, status.activity, status.activity_progress = "dead", None, None
         status.stalled = False

@@ -42,6 +42,6 @@ def report_metrics_gaps(live: LiveRun, step: int) -> None:
 
 
 def set_metrics_gaps(live: LiveRun, gaps: list[list[int]]) -> None:
-    live.reporter.update(metrics_gaps=gaps)
+    live.reporter.status.metrics_gaps = gaps
     live.reporter.set_warning("metrics", None)  # so that a changed warning is printed again
     live.reporter.set_warning("metrics", consistency.describe_gaps(live.directory, gaps))

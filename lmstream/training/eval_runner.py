@@ -44,9 +44,9 @@ class EvalRunner:
         self._retain_set = retain_set
         self._own_prompts = cache(partial(engine.task.prompts, eval_set.arrays if eval_set else None))
         metrics_log.recover_from_status(live.reporter.status)
-        live.reporter.update(
-            evaluation=self._log.last.get("eval"), first_evaluation=self._log.first_evaluation
-        )
+        with live.reporter.updating() as status:
+            status.evaluation = self._log.last.get("eval")
+            status.first_evaluation = self._log.first_evaluation
 
     @property
     def losses(self) -> Mapping[int, float]:
@@ -66,7 +66,9 @@ class EvalRunner:
             record = as_record(replace(result, retain=retain, seconds=time.monotonic() - started))
             add_changes(record, self._log.first_evaluation or record)
             self._log.add(record)
-            reporter.update(evaluation=record, first_evaluation=self._log.first_evaluation)
+            with reporter.updating() as status:
+                status.evaluation = record
+                status.first_evaluation = self._log.first_evaluation
         reporter.info(f"step {step:,}: evaluation {describe_evaluation(record)}")
         self._warn_if_worse(step)
         if self._retain_set:

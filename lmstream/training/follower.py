@@ -68,7 +68,7 @@ class CorpusFollower:
         self._ended, self._looking = threading.Event(), threading.Lock()
         watches = self._follows and self.dist.is_main
         self._watchers = [self._watcher(*each) for each in enumerate(self.corpora)] if watches else []
-        self._reporter.update(pending_files=0)
+        self._reporter.status.pending_files = 0
         self._has_no_text = False  # no block is left in a whole pass, until the files change
         self.has_lost_text = self._follows  # perhaps, since a cool-down's length was last checked
 
@@ -214,7 +214,7 @@ class CorpusFollower:
             self._reporter.set_warning(f"incomplete in {corpus.place}", cause)
             news = [warning for warning in listing.warnings if warning not in corpus.file_warnings]
             self._reporter.set_warning(f"left out of {corpus.place}", "\n".join(news) or None)
-        self._reporter.update(pending_files=sum(len(watcher.pending) for watcher in self._watchers))
+        self._reporter.status.pending_files = sum(len(watcher.pending) for watcher in self._watchers)
         return seconds
 
     def _drop(self, root: str, name: str, how: str) -> None:

@@ -4,7 +4,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import copy
 from dataclasses import asdict, dataclass
 
 from lmstream import phrases
@@ -23,7 +22,6 @@ from lmstream.training.state import TrainState
 _LONGEST_LOG_FAILURE = 3600.0  # until then, unwritten records wait in memory
 _STEPS_TIMED = 1000
 # The fields of Counts that the status has too, under the same names as in `prepare --json`.
-_COUNTS_IN_STATUS = ("rejected_texts", "rejected", "rejected_share", "noted", "blocks", "leftover_tokens")
 
 
 @dataclass
@@ -62,8 +60,11 @@ class MetricsProcessor:
         # The ETA uses the wall clock, so that it includes evaluations and saves.
         gained = state.fraction_done - progress_then
         eta = (now - began) * (1 - state.fraction_done) / gained if gained > 0 else None
-        self._reporter.status.steps_since_start += 1
-        self._update_status(tokens_per_second=self._tokens / self._seconds, eta_seconds=eta)
+        with self._reporter.updating() as status:
+            status.steps_since_start += 1
+            status.tokens_per_second = self._tokens / self._seconds
+            status.eta_seconds = eta
+            self._update_status()
         if state.skipped_steps > skipped_steps:
             self._report_skip()
             self.log()
@@ -98,7 +99,8 @@ class MetricsProcessor:
         if restart_eta or self._config is not self.state.config:
             self._config = self.state.config
             self._began = self._began and (time.monotonic(), self.state.fraction_done)
-            self._update_status(eta_seconds=None)
+            self._reporter.status.eta_seconds = None
+            self._update_status()
 
     def log(self) -> None:
         state = self.state
@@ -131,22 +133,27 @@ class MetricsProcessor:
         if not isinstance(state.config.log.every, int):
             state.interval = LossInterval()
 
-    def _update_status(self, **pace: float | None) -> None:
+    def _update_status(self) -> None:
         state, result, cooldown = self.state, self.state.last, self.state.cooldown
-        self._reporter.update(
-            **state.progress._asdict(),
-            loss=result and result.loss,
-            lr=result and result.lr,
-            epochs=result.epochs if result else {},
-            **pace,
-            progress=None if state.config.is_endless else state.fraction_done,
-            cooldown_from=cooldown and cooldown.step,
-            skipped_steps=state.skipped_steps,
-        )
+        with self._reporter.updating() as status:
+            status.step, status.tokens, status.epoch = state.progress
+            status.loss = result.loss if result else None
+            status.lr = result.lr if result else None
+            status.epochs = result.epochs if result else {}
+            status.progress = None if state.config.is_endless else state.fraction_done
+            status.cooldown_from = cooldown.step if cooldown else None
+            status.skipped_steps = state.skipped_steps
         if self._counts_version != self.loader.counts_version:
             self._counts_version, counts = self.loader.counts_version, self.loader.counts
-            numbers = {name: copy(getattr(counts, name)) for name in _COUNTS_IN_STATUS}
-            self._reporter.update(texts=describe_counts(counts), kept_texts=counts.texts, **numbers)
+            with self._reporter.updating() as status:
+                status.texts = describe_counts(counts)
+                status.kept_texts = counts.texts
+                status.rejected_texts = counts.rejected_texts
+                status.rejected = dict(counts.rejected)
+                status.rejected_share = counts.rejected_share
+                status.noted = dict(counts.noted)
+                status.blocks = counts.blocks
+                status.leftover_tokens = counts.leftover_tokens
             for problem in self.loader.take_problems():
                 self._reporter.log_to_file(f"skipped {problem}")
             warnings = warnings_for(counts)

@@ -204,7 +204,7 @@ def check_checkpoint_fits(preflight: Preflight, context: RunContext) -> None:
 def report_plan(preflight: Preflight, context: RunContext, finished: bool, timed: bool) -> None:
     """Prints the table of the run, and its warnings. `timed` says that `report_times` follows at once."""
     reporter, request, logdir = context.live.reporter, context.request, str(context.run.tensorboard)
-    reporter.update(save_seconds=reporter.status.save_seconds or preflight.estimate.save_seconds)
+    reporter.status.save_seconds = reporter.status.save_seconds or preflight.estimate.save_seconds
     will_time = preflight.estimate.steps and not timed
     rows = [
         ("time", "the expected duration follows the second step" if will_time else None),
@@ -221,7 +221,7 @@ def report_plan(preflight: Preflight, context: RunContext, finished: bool, timed
 
 def report_times(config: Config, estimate: RunEstimate, done: float, reporter: StatusReporter) -> None:
     """Prints the expected duration, once the speed is known, and warns of cadences that cost much time."""
-    reporter.update(eta_seconds=estimate.seconds_left(done))
+    reporter.status.eta_seconds = estimate.seconds_left(done)
     reporter.info(table(*describe_times(estimate, done)))
     for number, warning in enumerate(cadence_warnings(config, estimate)):
         reporter.set_warning(f"cadence {number}", warning)

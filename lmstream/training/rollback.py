@@ -64,7 +64,7 @@ def roll_back(
         )
     )
     _resume_from(step or None, [later for later in store.steps() if later > healthy_through], store, reporter)
-    reporter.update(rollbacks=sum(not each.gave_up for each in journal.rollbacks))
+    reporter.status.rollbacks = sum(not each.gave_up for each in journal.rollbacks)
     place = f"step {step:,}" if step else "the base model"
     if gave_up:
         settings = journal.config.train
@@ -111,7 +111,9 @@ def _resume_from(
 ) -> Path | None:
     chosen = None if step is None else store.path(step)
     # Write the status first: a later start uses it to tell lost checkpoints from none having been saved.
-    reporter.update(checkpoint=chosen and str(chosen), step=step or 0)
+    with reporter.updating() as status:
+        status.checkpoint = str(chosen) if chosen else None
+        status.step = step or 0
     reporter.write_status()
     store.set_aside(undone, "rolled-back")
     store.set_aside([later for later in store.steps() if later > (step or 0)], "damaged")

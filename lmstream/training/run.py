@@ -128,4 +128,4 @@ def _export(context: RunContext, task: Task, step: int) -> None:
         task, card, reporter.info, reporter.warn, on_progress, reporter.keep_alive, add_files
     )
     export.write(run.model)
-    reporter.update(model_step=step)
+    reporter.status.model_step = step
