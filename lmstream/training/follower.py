@@ -70,7 +70,8 @@ class CorpusFollower:
         self._watchers = [self._watcher(*each) for each in enumerate(self.corpora)] if watches else []
         self._reporter.status.pending_files = 0
         self._has_no_text = False  # no block is left in a whole pass, until the files change
-        self.has_lost_text = self._follows  # perhaps, since a cool-down's length was last checked
+        self.has_lost_text = False  # since a cool-down's length was last checked
+        self._unchecked_step = self._last_step_to_check() if self._follows else None
 
     def catch_up(self) -> None:
         """Takes in what has changed while the run was stopped. Call it before the first batch is read."""
@@ -91,6 +92,9 @@ class CorpusFollower:
             self._ended.set()
 
     def take_changes(self) -> None:
+        if self.state.step == self._unchecked_step:
+            self.has_lost_text = True
+            self._unchecked_step = None
         if self._has_found():
             self._journal_found()
 
@@ -161,6 +165,16 @@ class CorpusFollower:
         self.live.signals.check()
         self._reporter.keep_alive()
         time.sleep(_PAUSE_SECONDS)
+
+    def _last_step_to_check(self) -> int | None:
+        """The journal's last step, if it has a loss or a finish: a kill may have come before the check.
+
+        A check at any other step could shorten a cool-down that an uninterrupted run would keep.
+        """
+        journal = self.state.journal
+        steps = [event.step for event in journal.file_changes(self.loader.plan) if event.gone]
+        steps += [cooldown.step for cooldown in journal.cooldowns]
+        return journal.last_step if journal.last_step in steps else None
 
     def _watcher(self, index: int, corpus: Corpus) -> FileWatcher:
         events = self.state.journal.file_changes(self.loader.plan, index)

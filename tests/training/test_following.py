@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lmstream.checkpoint.store import CheckpointStore
 from lmstream.corpus.listing import list_corpus
 from lmstream.corpus.watcher import Changes
 from lmstream.data.loader import DataLoader, Position
@@ -260,6 +261,32 @@ def test_a_cool_down_does_not_repeat_the_last_small_file_of_an_inbox(bench, empt
     assert (finished.code, stored_status(run)["state"]) == (0, "finished")
     assert 1 < stored_status(run)["epoch"] <= 3
     assert "would repeat the text that is left" in finished.out + finished.err
+
+
+def test_a_restart_does_not_shorten_a_cool_down_without_a_new_loss(bench):
+    (bench.corpus / "a.txt").unlink()
+    for number in range(20):
+        deliver(bench.corpus / f"{number:02d}.txt", tiny.prose(150, number))
+    saves = ["checkpoint.every=1", "checkpoint.keep=100", "eval.every=off"]
+    run = bench.train(*FOLLOWING, *saves, "train.epochs=3", "train.steps=1", "train.batch_size=32")
+    steps = round(3 / stored_status(run)["epoch"])
+    Journal(RunDirectory.at(run)).append(
+        Cooldown(step=1, settings={"train.steps": 1 + steps}, steps=steps, lr_share=1.0, reason="asked")
+    )
+    shutil.rmtree(run / "model")
+    for number in range(9):
+        (bench.corpus / f"{number:02d}.txt").unlink()
+    assert bench.cli("resume", run).code == 0
+    uninterrupted = column(run, "batch")
+
+    killed = next(step for step, epoch in enumerate(column(run, "epoch"), 1) if epoch > 1.9)
+    shutil.rmtree(run / "model")
+    for step in checkpoint_steps(run):
+        if step > killed:
+            shutil.rmtree(CheckpointStore(run / "checkpoints").path(step))
+    assert bench.cli("resume", run).code == 0
+    assert column(run, "batch") == uninterrupted
+    assert [entry["kind"] for entry in journal(run)].count("finish") == 1
 
 
 def test_what_lmstream_writes_into_the_corpus_s_folder_is_not_corpus(bench, chat_model):
