@@ -17,6 +17,7 @@ from lmstream.config import dotted
 from lmstream.config.load import Given, settings_from
 from lmstream.config.schema import Config, resolved_int
 from lmstream.config.traits import Trait
+from lmstream.corpus.rules import reading_rules
 from lmstream.data.corpora import Corpora
 from lmstream.data.loader import Position
 from lmstream.data.order import seed_for
@@ -112,7 +113,12 @@ class DataLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch, in plain values that JSON and `torch.save` can store."""
-        state = {"position": self._position, "done": self._done, "loader": self._loader.state_dict()}
+        state: dict[str, Any] = {
+            "position": self._position,
+            "done": self._done,
+            "loader": self._loader.state_dict(),
+        }
+        state["rules"] = reading_rules()
         return {"format": RUN_FORMAT, "identity": self._identities[0], **json.loads(to_json(state))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -123,6 +129,22 @@ class DataLoader:
             )
         self._position, self._done = Position.parse(state["position"]), schedule.Progress(*state["done"])
         self._loader.load_state_dict(copy.deepcopy(state["loader"]))
+        if state.get("rules") != reading_rules():
+            self._take_in_new_rules()
+
+    def _take_in_new_rules(self) -> None:
+        """Keeps the place in the epoch, if today's reading rules give the window other blocks."""
+        source, place = self._loader.source_at(0, self._position)
+        share, after = source.share_of_window(place, self.epoch), f"after batch {self.step:,}, the loader"
+        if share is None or (offset := source.offset_at(place, share)) == place.offset:
+            self._console.info(f"{after} reads its corpus with an upgraded lmstream or library")
+            return
+        places = (place._replace(offset=offset), *self._position.places[1:])
+        self._position = self._position._replace(places=places)
+        self._console.warn(
+            f"{after} has other blocks, as an upgrade reads its corpus differently\n"
+            "  it keeps its place; one window may repeat or miss some text"
+        )
 
     def _tensors(self, blocks: Arrays) -> Tensors:
         inputs = self._task.model_inputs(blocks).items()

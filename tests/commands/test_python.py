@@ -11,6 +11,7 @@ import torch
 import transformers
 
 import lmstream
+from lmstream.evaluation.eval_set import Leakage
 from tests.kit import STEADY, column, records, same_weights
 from tools import tiny, tiny_tasks
 
@@ -104,6 +105,30 @@ def test_a_loop_of_ones_own_sees_the_runs_batches_and_resumes(bench):
     assert torch.equal(torch.cat(halves), batches[0]["input_ids"])
     with pytest.raises(lmstream.InputError, match="other data settings"):
         lmstream.DataLoader([*settings, "seed=1"]).load_state_dict(state)
+
+
+def test_a_loader_s_state_from_other_reading_rules_keeps_its_place_and_says_so_once(
+    bench, monkeypatch, capsys
+):
+    train, held = (
+        bench.write(name, "".join(json.dumps({"text": text}) + "\n" for text in texts))
+        for name, texts in [("train.jsonl", TEXTS), ("held.jsonl", TEXTS[:10])]
+    )
+    settings = bench.settings("data.block_size=32", f"data.train={train}", f"data.eval={held}")
+    with monkeypatch.context() as earlier:  # the release trained on such text
+        earlier.setattr(Leakage, "__call__", lambda self, piece, shard: [])
+        old = lmstream.DataLoader(settings)
+        while old.epoch < 0.6:
+            next(old)
+    state = {name: value for name, value in old.state_dict().items() if name != "rules"}
+    for _ in range(2):
+        (loader := lmstream.DataLoader(settings)).load_state_dict(state)
+        state = loader.state_dict()
+    assert capsys.readouterr().err.count("an upgrade reads its corpus differently") == 1
+    left, whole = (
+        sum(len(each["input_ids"]) for each in one) for one in (loader, lmstream.DataLoader(settings))
+    )
+    assert left == pytest.approx(whole * (1 - old.epoch), abs=1)
 
 
 @pytest.mark.parametrize(
