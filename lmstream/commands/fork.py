@@ -24,7 +24,16 @@ from lmstream.launch.resolve import resolve_overrides
 from lmstream.launch.run_secrets import clean_files, store_secrets
 from lmstream.run.console import Console
 from lmstream.run.directory import RunDirectory, resume_command
-from lmstream.run.events import Cooldown, Event, FilesChanged, Forked, Replanned, Rollback, to_line
+from lmstream.run.events import (
+    Cooldown,
+    Event,
+    FilesChanged,
+    Forked,
+    Replanned,
+    ReplayLimited,
+    Rollback,
+    to_line,
+)
 from lmstream.run.journal import Journal
 from lmstream.run.log_writer import BufferedLogWriter
 from lmstream.run.metrics_log import MetricsLog
@@ -93,12 +102,12 @@ def fork(run: RunDirectory, to: Path, step: int | None, overrides: dotted.Settin
 def inherited(events: Iterable[Event], step: int, rollbacks: int) -> Iterator[Event]:
     """The journal up to the checkpoint of `step`, which was saved after so many `rollbacks`.
 
-    The fork reads the corpus as it is now, so it also takes every later change to the list of files.
+    The fork has the corpus and the replay pool as they are now, so it also takes every later change to them.
     """
     for event in events:
         rollbacks -= isinstance(event, Rollback)
         first_step = event.step + isinstance(event, Cooldown)  # one that has not begun is the trunk's own
-        if isinstance(event, Replanned | FilesChanged):
+        if isinstance(event, Replanned | FilesChanged | ReplayLimited):
             yield replace(event, step=min(step, event.step))
         elif first_step <= step or (isinstance(event, Rollback) and rollbacks >= 0):
             yield event

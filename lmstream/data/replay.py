@@ -40,12 +40,14 @@ class ReplayPool:
     share: float  # of all the blocks that are trained on
     seed: int
     stages: list[range] = field(default_factory=list)
+    base: str = ""  # a digest of the weights that wrote it, which must write every further stage too
     warn: Callable[[str, str], None] = lambda topic, text: None
     grow: Callable[["ReplayPool"], None] = _not_written_yet  # must call `add_stage`
 
     @classmethod
-    def of(cls, blocks: Arrays, share: float, seed: int, grows: bool = False) -> Self:
-        return cls(_shard_of(blocks), share, seed, [range(blocks_in(blocks))] if grows else [])
+    def of(cls, blocks: Arrays, share: float, seed: int, base: str = "") -> Self:
+        """The pool grows if it is given its `base`."""
+        return cls(_shard_of(blocks), share, seed, [range(blocks_in(blocks))] if base else [], base)
 
     @classmethod
     def read(cls, path: Path, config: Config) -> Self | None:
@@ -57,11 +59,11 @@ class ReplayPool:
             stages = [range(*stage) for stage in notes.get("stages", ())]
         except UNREADABLE as error:
             raise unreadable(path, error) from error
-        return cls(_shard_of(blocks), config.data.replay, config.seed, stages)
+        return cls(_shard_of(blocks), config.data.replay, config.seed, stages, notes.get("base", ""))
 
     def write(self, path: Path) -> None:
         stages = [(stage.start, stage.stop) for stage in self.stages]
-        atomic.write_file(path, shard_bytes("replay", self.shard, stages=stages))
+        atomic.write_file(path, shard_bytes("replay", self.shard, stages=stages, base=self.base))
 
     def add_stage(self, blocks: Arrays | None) -> None:
         """Without new `blocks`, the stage goes through all of the old ones."""

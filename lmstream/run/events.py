@@ -120,6 +120,16 @@ class RulesChanged(_Event):
     differs: bool  # the run has other blocks from here on
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ReplayLimited(_Event):
+    """The base model could not write a stage of the replay pool as planned, so the stage has other text."""
+
+    kind: Literal["replay"] = "replay"
+    stage: int
+    rows: int  # how many texts it wrote at once; with 0, the stage repeats the earlier ones
+    reason: str
+
+
 Event = (
     Start
     | SettingsChanged
@@ -130,6 +140,7 @@ Event = (
     | Replanned
     | FilesChanged
     | RulesChanged
+    | ReplayLimited
 )
 
 

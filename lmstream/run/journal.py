@@ -24,6 +24,7 @@ from lmstream.run.events import (
     Forked,
     OutOfMemory,
     Replanned,
+    ReplayLimited,
     Rollback,
     RulesChanged,
     SettingsChanged,
@@ -94,6 +95,7 @@ class Journal:
         self.cooldowns: list[Cooldown] = []
         self.readings: list[RulesChanged] = []
         self.forks: list[Forked] = []
+        self.replay_limits: dict[int, ReplayLimited] = {}  # by stage
         self._settings: dict[str, Timeline[Any]] = defaultdict(Timeline)
         self._requested: dotted.Settings = {}
         self._lowered: dotted.Settings = {}
@@ -229,6 +231,8 @@ class Journal:
                 self.cooldowns.append(event)
             case Forked():
                 self.forks.append(event)
+            case ReplayLimited():
+                self.replay_limits[event.stage] = event
             case Rollback():
                 self.rollbacks.append(event)
             case FilesChanged():

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from lmstream import phrases
+from lmstream.checkpoint.store import checksum
 from lmstream.config.dotted import with_changes
 from lmstream.config.schema import Config, DataSettings, resolved_int
 from lmstream.config.sources import sources_of
@@ -33,8 +34,11 @@ from lmstream.formats import SeedTag
 from lmstream.model.probe import PROBE_TEXTS
 from lmstream.model.spec import load_model_spec
 from lmstream.progress import ProgressCallback
+from lmstream.run.events import ReplayLimited
+from lmstream.run.journal import Journal
 from lmstream.tasks.packing import tokenizer_dtype
 from lmstream.tasks.passages import PassageTask
+from lmstream.tokenizer import hub
 from lmstream.training import schedule
 
 # Writing costs more than scoring, so the retain set is a small share of the evaluation set.
@@ -43,6 +47,8 @@ _NAMED_SHARE, _BYTES_A_TOKEN, _LEAST_NAMED_BYTES = 1 / 16, 4, 4000  # for a corp
 _REPLAY_TOKENS = {"cpu": 1 << 16, "gpu": 1 << 19}
 _REPLAY_GROWTH, _LARGEST_POOL = 1 / 4, 1 << 27  # every process holds the pool, of up to so many tokens
 _NO_REPLAY = "leave data.replay out, and mix in text of your own: see docs/guides/corpus.md"
+_NO_MORE = "data.replay repeats its text, as the base model cannot write more now: {}"
+_FEWER_ROWS = "out of memory: the base model writes {} texts at a time, which gives data.replay other text"
 _REPLAY_LENGTH, _REPLAY_ROWS, _TOKENS_AT_ONCE = 512, 64, 1 << 14
 
 
@@ -81,63 +87,94 @@ class BaseText:
             data.replay * steps * resolved_int(config.train.batch_size) * task.block_size if steps else most
         )
         tokens = min(most, max(most // 8, needed)) if data.replay_tokens == "auto" else data.replay_tokens
-        if (blocks := self._replay_blocks(tokens, ())) is None:
+        blocks, rows = self._replay_blocks(tokens, (), self._planned_rows)
+        if blocks is None:
             raise InputError("out of memory while writing the text of data.replay", _NO_REPLAY)
-        return ReplayPool.of(blocks, data.replay, config.seed, grows=data.replay_tokens == "auto")
+        if rows < self._planned_rows:
+            self.warn(_FEWER_ROWS.format(rows))
+        base = self._weights_digest() if data.replay_tokens == "auto" else ""
+        return ReplayPool.of(blocks, data.replay, config.seed, base)
 
-    def more_replay(self, pool: ReplayPool) -> Arrays | None:
-        """The blocks of the pool's next stage. The base model is loaded for them, and freed again."""
-        pooled = len(pool.shard) * self.engine.task.block_size
-        if pooled >= _LARGEST_POOL:
+    def more_replay(self, pool: ReplayPool, journal: Journal, step: int) -> Arrays | None:
+        """The blocks of the pool's next stage. The base model is loaded for them, and freed again.
+
+        A stage that cannot be written as planned is an intervention: it is journaled, and a restart follows.
+        """
+        stage, pooled = len(pool.stages), len(pool.shard) * self.engine.task.block_size
+        limit = journal.replay_limits.get(stage)
+        if pooled >= _LARGEST_POOL or (limit and not limit.rows):
             return None
-        writer, cause = replace(self, has_trained=True), "out of memory"
+        writer, reason = replace(self, has_trained=True), "out of memory"
         try:
             with self.engine.dist.sync_errors():
-                writer._load_base()
-            blocks = writer._replay_blocks(
-                max(self._stage_tokens, pooled * _REPLAY_GROWTH), [len(pool.stages)]
-            )
+                writer._load_base(pool.base)
+            planned = limit.rows if limit else writer._planned_rows
+            tokens = max(self._stage_tokens, pooled * _REPLAY_GROWTH)
+            blocks, rows = writer._replay_blocks(tokens, [stage], planned)
+            is_limited = rows < planned
         except PassFailedError as error:
-            blocks, cause = None, str(error)
+            blocks, rows, reason, is_limited = None, 0, str(error), True
         del writer
         gc.collect()
         self.engine.device.empty_cache()
-        if blocks is None:
-            self.warn(f"data.replay repeats its text, as the base model cannot write more now: {cause}")
+        if is_limited:
+            if journal.started:  # until then, a restart writes the whole pool anew
+                journal.append(ReplayLimited(step=step, stage=stage, rows=rows, reason=reason))
+            self.warn(_FEWER_ROWS.format(rows) if rows else _NO_MORE.format(reason))
         return blocks
 
-    def _load_base(self) -> None:
+    def _load_base(self, digest: str) -> None:
         self.engine.device.empty_cache()
         self.on_progress("loading the base model for data.replay", 0)
         try:
             _ = self._model_digest
         except InputError as error:  # such as a model that is gone, or that does not fit beside the run's
             raise PassFailedError(phrases.first_line(error)) from None
+        if self._weights_digest() != digest:
+            raise PassFailedError(f"{self.config.model.name} has other weights than when the run began")
+
+    def _weights_digest(self) -> str:
+        """Unlike `_model_digest`, it is the same on all hardware."""
+        spec, digest = self._base.task.spec, hashlib.sha256()
+        files = hub.weight_files(spec.name)
+        if spec.adapter and (folder := hub.folder_of(spec.adapter)):
+            files += sorted(folder.glob("adapter_model.*"))
+        for number, path in enumerate(files):
+            self.on_progress("reading the base model for data.replay", number / len(files))
+            digest.update(checksum(path).encode())
+        return digest.hexdigest()
 
     @property
     def _stage_tokens(self) -> int:
         return _REPLAY_TOKENS["cpu" if self.engine.device.is_cpu else "gpu"]
 
-    def _replay_blocks(self, tokens: float, stage: Sequence[int]) -> Arrays | None:
-        """Returns None if memory runs out. `stage` is empty for the first blocks of a pool."""
-        task = self.engine.task
-        blocks, length = int(-(-tokens // task.block_size)), min(_REPLAY_LENGTH, self._base.task.block_size)
-        rows, ids = min(_REPLAY_ROWS, _TOKENS_AT_ONCE // length), list[int]()
-        number, wanted = 0, blocks * task.block_size
+    @property
+    def _replay_length(self) -> int:
+        return min(_REPLAY_LENGTH, self._base.task.block_size)
+
+    @property
+    def _planned_rows(self) -> int:
+        return min(_REPLAY_ROWS, _TOKENS_AT_ONCE // self._replay_length)
+
+    def _replay_blocks(self, tokens: float, stage: Sequence[int], rows: int) -> tuple[Arrays | None, int]:
+        """Returns the blocks, and how many texts were written at once. That is 0 if not even one fits.
+
+        `stage` is empty for the first blocks of a pool.
+        """
+        task, dist, length = self.engine.task, self.engine.dist, self._replay_length
+        blocks = int(-(-tokens // task.block_size))
+        number, wanted, ids = 0, blocks * task.block_size, list[int]()
         while len(ids) < wanted:
-            show = partial(
-                self._show_writing, len(ids) / wanted, self.engine.dist.world_size * rows * length / wanted
-            )
-            seed = seed_for(SeedTag.REPLAY, self.config.seed, *stage, number + self.engine.dist.rank)
-            if (batches := self._replay_batches(seed, rows, length, show)) is None and not (
-                rows := rows // 2
-            ):
-                return None
-            for batch in batches or ():
+            show = partial(self._show_writing, len(ids) / wanted, dist.world_size * rows * length / wanted)
+            seed = seed_for(SeedTag.REPLAY, self.config.seed, *stage, number + dist.rank)
+            if (batches := self._replay_batches(seed, rows, length, show)) is None:
+                # From the beginning, so that one number says which text the stage has.
+                return self._replay_blocks(tokens, stage, rows // 2) if rows > 1 else (None, 0)
+            for batch in batches:
                 ids += self._in_run_vocabulary(batch)
                 number += 1
         array = np.array(ids[:wanted], tokenizer_dtype(task.spec.tokenizer)).reshape(blocks, -1)
-        return task.text_blocks(array)
+        return task.text_blocks(array), rows
 
     @cached_property
     def _base(self) -> Engine:

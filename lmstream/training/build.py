@@ -111,7 +111,7 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
         }
         restore_parts(checkpoint, parts)
         with device.raising_on_oom(), device.detecting_shared_gpu():
-            retain_set = _base_text(context, config, engine, loader, eval_set)
+            retain_set = _base_text(context, config, engine, loader, eval_set, state)
         RuleChange(context, state, loader).take_in(resume_check.renders_otherwise)
         follower = CorpusFollower(state, loader, context.corpora.train, task, config, live, dist)
         follower.catch_up()
@@ -253,7 +253,12 @@ def _store_eval_set(context: RunContext, eval_set: EvaluationSet) -> None:
 
 
 def _base_text(
-    context: RunContext, config: Config, engine: Engine, loader: DataLoader, eval_set: EvaluationSet
+    context: RunContext,
+    config: Config,
+    engine: Engine,
+    loader: DataLoader,
+    eval_set: EvaluationSet,
+    state: TrainState,
 ) -> RetainSet | None:
     """Gives the loader its replay pool, and returns the retain set. A new run makes and stores both."""
     run, reporter = context.run, context.live.reporter
@@ -266,13 +271,13 @@ def _base_text(
         for made, path in [(retain_set, run.retain_set), (pool, run.replay_pool)]:
             if context.dist.is_main:
                 made.write(path) if made else path.unlink(missing_ok=True)
-    grow = partial(_grow_pool, context, replace(writer))  # a copy, which holds no base model
+    grow = partial(_grow_pool, context, state, replace(writer))  # a copy, which holds no base model
     loader.replay = pool and replace(pool, warn=reporter.set_warning, grow=grow)
     return retain_set
 
 
-def _grow_pool(context: RunContext, writer: BaseText, pool: ReplayPool) -> None:
-    pool.add_stage(blocks := writer.more_replay(pool))
+def _grow_pool(context: RunContext, state: TrainState, writer: BaseText, pool: ReplayPool) -> None:
+    pool.add_stage(blocks := writer.more_replay(pool, context.journal, state.step))
     if context.dist.is_main:
         context.journal.persist(partial(pool.write, context.run.replay_pool))
     if blocks is not None:

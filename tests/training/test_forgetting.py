@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -111,15 +112,14 @@ def test_what_cannot_be_replayed_or_read_is_refused(bench, task_settings):
     bench.cli("check", *bench.settings("eval.retain=absent.txt")).refused("eval.retain", "absent.txt")
 
 
+def in_little_memory(real, model, first, rows, length):
+    if rows > 2:
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    return real(model, first, rows, length)
+
+
 def test_writing_the_pool_survives_too_little_memory_and_a_worn_pool_is_warned_of(bench, monkeypatch):
-    real = engine.sample_rows
-
-    def in_little_memory(model, first, rows, length):
-        if rows > 2:
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return real(model, first, rows, length)
-
-    monkeypatch.setattr(engine, "sample_rows", in_little_memory)
+    monkeypatch.setattr(engine, "sample_rows", partial(in_little_memory, engine.sample_rows))
     settings = [*SHORT, "data.replay=0.5", "data.replay_tokens=64", f"eval.retain={bench.corpus}/a.txt"]
     run = bench.train(*settings, "train.steps=2")
     assert "within data.train" in (run / "train.log").read_text()
@@ -145,6 +145,7 @@ def test_the_pool_grows_with_the_run_from_the_base_model_through_resumes_and_for
     uses = Counter(replayed_blocks(whole, 96))
     assert (max(uses.values()), len(uses) >= 12) == (8, True)
     assert not any("by heart" in each for each in stored_status(whole)["warnings"])
+    assert limits(whole) == []
     other = bench.train(*growing, "run=other", "train.steps=12", "train.lr=1e-5", "data.cache=other")
     assert column(other, "batch") == column(whole, "batch"), "the trained weights write none of it"
 
@@ -158,13 +159,42 @@ def test_the_pool_grows_with_the_run_from_the_base_model_through_resumes_and_for
     assert bench.cli("peek", run, "--step", 11, "--json").json["batch"] == column(whole, "batch")[10]
 
 
-def test_a_run_whose_base_model_is_gone_repeats_its_pool_and_says_so(bench, growing):
+def limits(run):
+    events = map(json.loads, (run / "journal.jsonl").read_text().splitlines())
+    return [(each["step"], each["stage"], each["rows"]) for each in events if each["kind"] == "replay"]
+
+
+@pytest.mark.parametrize("trouble", ["gone", "replaced", "little memory"])
+def test_a_stage_that_is_not_written_as_planned_is_journaled_and_a_restart_follows(
+    bench, growing, monkeypatch, trouble
+):
     base = shutil.copytree(bench.model, bench.folder / "base")
-    run = bench.train(*growing, f"model.name={base}", "train.steps=2")
-    shutil.rmtree(base)
-    outcome = bench.cli("resume", run, "train.steps=6")
-    assert (outcome.code, "the base model cannot write more" in outcome.err) == (0, True), outcome.err
-    assert bench.cli("peek", run, "--step", 6, "--json").json["batch"] == column(run, "batch")[5]
+    run = bench.train(*growing, f"model.name={base}", "train.steps=2", "data.cache=own")
+    assert bench.cli("fork", run, "--to", "killed").code == 0
+    with monkeypatch.context() as patch:
+        if trouble == "gone":
+            shutil.rmtree(base)
+        elif trouble == "replaced":
+            shutil.copy(run / "model/model.safetensors", base)
+        else:
+            patch.setattr(engine, "sample_rows", partial(in_little_memory, engine.sample_rows))
+        outcome = bench.cli("resume", run, "train.steps=4")
+    rows, said = (2, "2 texts at a time") if trouble == "little memory" else (0, "cannot write more")
+    assert (outcome.code, said in outcome.err, limits(run)) == (0, True, [(2, 1, rows)]), outcome.err
+    assert bench.cli("peek", run, "--step", 4, "--json").json["batch"] == column(run, "batch")[3]
+    assert bench.cli("fork", run, "--step", 2, "--to", "fork").code == 0
+    assert limits(bench.folder / "fork") == limits(run)
+
+    # A kill just after the journal's entry, and a restart when the trouble is over.
+    shutil.copytree(bench.model, base, dirs_exist_ok=True)
+    shutil.rmtree("own")
+    [entry] = [
+        line for line in (run / "journal.jsonl").read_text().splitlines(True) if '"kind": "replay"' in line
+    ]
+    with open("killed/journal.jsonl", "a") as journal:
+        journal.write(entry)
+    assert bench.cli("resume", "killed", "train.steps=4").code == 0
+    assert same_weights(run / "model", bench.folder / "killed/model")
 
 
 @pytest.mark.long
