@@ -2,11 +2,10 @@
 
 import json
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import cache
 from typing import Annotated, Any, Literal
-
-from pydantic import Field, TypeAdapter
 
 from lmstream import migrations
 from lmstream.formats import to_json
@@ -150,7 +149,7 @@ def to_line(event: Event) -> str:
 
 def parse_line(line: str | bytes, exposed: list[Secret]) -> Event:
     """Raises ValueError if the line is no event. Adds any secret that it shows to `exposed`, and hides it."""
-    return _validator().validate_python(migrations.todays_event(json.loads(line), exposed))
+    return _validator()(migrations.todays_event(json.loads(line), exposed))
 
 
 def _stored(event: Event) -> dict[str, Any]:
@@ -158,6 +157,8 @@ def _stored(event: Event) -> dict[str, Any]:
     return stored | {"files": list(map(_stored, event.files))} if isinstance(event, RulesChanged) else stored
 
 
-@cache  # building it takes some milliseconds, which `--help` need not spend
-def _validator() -> TypeAdapter[Event]:
-    return TypeAdapter(Annotated[Event, Field(discriminator="kind")])
+@cache
+def _validator() -> Callable[[Any], Event]:
+    from pydantic import Field, TypeAdapter  # too slow an import for `status`
+
+    return TypeAdapter[Event](Annotated[Event, Field(discriminator="kind")]).validate_python
