@@ -1,7 +1,6 @@
 """Writes files and folders atomically: under a temporary name, then fsync, then rename."""
 
 import errno
-import fcntl
 import os
 import re
 import shutil
@@ -9,6 +8,9 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from lmstream import disk
+from lmstream.locks import LockResult, locked
 
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EBADF, errno.EACCES, errno.EPERM)
 _REPLACED = ".replaced"
@@ -71,12 +73,12 @@ def new_folder(
     """
     for folder in (path.parent, path):
         _clear_abandoned(folder, path.name)
-    has_contents = bool(set(path.glob("*")) - {path / "lost+found", *path.glob(".*.*.partial")})
+    has_contents = path.is_dir() and disk.holds_files(path)
     in_place = path.is_dir() and not has_contents
     temporary = _temporary_path(path / path.name if in_place else path, _this_machine())
     temporary.mkdir(parents=parents)
     try:
-        with _locked(temporary):
+        with locked(temporary, wait=False):
             yield temporary
             for written in temporary.rglob("*.safetensors"):  # which are private, whatever the umask
                 with suppress(OSError):
@@ -145,26 +147,12 @@ def _clear_abandoned(folder: Path, name: str) -> None:
     """
     for leftover in list(folder.glob(".*.partial")):
         if (match := _LEFTOVER.fullmatch(leftover.name)) and leftover.is_dir():
-            with suppress(OSError), _locked(leftover) as is_free:
+            with suppress(OSError), locked(leftover, wait=False) as lock:
                 # An empty one may be so new that its writer has yet to lock it.
                 is_local = match["machine"] == _this_machine() and any(leftover.iterdir())
-                if (is_free and is_local) or (match["name"] == name and is_free is not False):
+                is_abandoned = is_local and lock is LockResult.TAKEN
+                if is_abandoned or (match["name"] == name and lock is not LockResult.BUSY):
                     _delete(leftover)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[bool | None]:
-    """Yields whether it got the folder's lock, which ends with its process, or None if there are no locks."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            got_it: bool | None = True
-        except OSError as error:
-            got_it = False if isinstance(error, BlockingIOError) else None
-        yield got_it
-    finally:
-        os.close(descriptor)
 
 
 def _delete(path: Path) -> None:

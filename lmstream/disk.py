@@ -8,7 +8,7 @@ import os
 import shutil
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from lmstream.errors import InputError, mount_unavailable
@@ -34,7 +34,7 @@ def can_write(folder: Path) -> bool:
 def new_folder_path(to: Path) -> Path:
     """Resolves the path of a `--to` flag. Raises InputError unless it is writable, and new or empty."""
     to = to.expanduser().resolve()
-    if to.exists() and (not to.is_dir() or _holds_files(to)):
+    if to.exists() and (not to.is_dir() or holds_files(to)):
         raise InputError(
             f"{to} exists and is not an empty folder", "give --to a new folder, or remove it first"
         )
@@ -43,9 +43,22 @@ def new_folder_path(to: Path) -> Path:
     return to
 
 
-def _holds_files(folder: Path) -> bool:
+def holds_files(folder: Path) -> bool:
     """A new file system comes with lost+found, and `atomic.new_folder` deletes what a killed one left."""
     return bool(set(folder.iterdir()) - {folder / "lost+found", *folder.glob(".*.*.partial")})
+
+
+def link_or_copy(source: str | Path, target: str | Path, follow_symlinks: bool = True) -> int:
+    """Makes a hard link, with any folders above it, or else a copy. Returns the bytes that it copied."""
+    Path(target).parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, target, follow_symlinks=follow_symlinks)
+    except (OSError, NotImplementedError):  # another disk, or one without hard links
+        shutil.copyfile(source, target, follow_symlinks=follow_symlinks)
+        with suppress(OSError):  # such a disk may have no permissions either
+            shutil.copystat(source, target, follow_symlinks=follow_symlinks)
+        return os.lstat(target).st_size
+    return 0
 
 
 def is_public(files: Iterable[str]) -> bool:

@@ -1,11 +1,10 @@
 """`dedup`: finds exact and near copies, and writes the list of texts that data.drop leaves out."""
 
-import fcntl
 import hashlib
 import shutil
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +27,7 @@ from lmstream.dedup.matching import Matches
 from lmstream.documents.kinds import library_versions
 from lmstream.errors import InputError
 from lmstream.launch.lifecycle import disk_errors_explained
+from lmstream.locks import locked
 from lmstream.run.console import Console
 from lmstream.run.describe import table
 
@@ -63,7 +63,10 @@ def dedup(
         if done := sum(unit.is_done for unit in own):
             console.info(f"going on from {work}, which has {done:,} of {phrases.count(len(own), 'unit')}")
         hash_units(own, console.progress)
-        with _locked(work):
+        with ExitStack() as stack:
+            # Only one of the parts that end together writes the list. It may have removed the work already.
+            with suppress(OSError):
+                stack.enter_context(locked(work / _LOCK, create=True))
             if missing := sum(not unit.is_done for unit in units):
                 ending = (
                     f"the part that ends last writes {to}" if folder.exists() else f"another has written {to}"
@@ -175,15 +178,6 @@ def _eval_hashes(
     with atomic.new_file(path) as temporary, temporary.open("wb") as file:
         np.save(file, hashes)
     return path
-
-
-@contextmanager
-def _locked(work: Path) -> Iterator[None]:
-    """Lets only one of the parts that end together write the list."""
-    with ExitStack() as stack:
-        with suppress(OSError):  # the work is gone, or the file system has no flock
-            fcntl.flock(stack.enter_context((work / _LOCK).open("w")), fcntl.LOCK_EX)
-        yield
 
 
 def _remove_work(work: Path) -> None:

@@ -1,10 +1,5 @@
 """`set`: changes the settings of a live run, or stores the change for a stopped one."""
 
-import fcntl
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-
 from lmstream import atomic, secrets
 from lmstream.config import dotted
 from lmstream.config.checks import live_changes
@@ -14,6 +9,7 @@ from lmstream.errors import InputError
 from lmstream.launch.lifecycle import disk_errors_explained
 from lmstream.launch.resolve import edited_config, resolve_overrides
 from lmstream.launch.run_secrets import clean_files, store_secrets
+from lmstream.locks import locked
 from lmstream.run.console import Console
 from lmstream.run.control import ControlRequest
 from lmstream.run.directory import RunDirectory, resume_command
@@ -30,7 +26,7 @@ def set_settings(run: RunDirectory, asked: dotted.Settings, console: Console) ->
     if not _has_more_than_secrets(run, asked, status, console):
         return
     if status.state not in LIVE_STATES or not _ask_live_run(run, asked, console):
-        with _editing_alone(run):
+        with locked(run.path):  # other `set` commands wait; the run's own lock would make a start fail
             _store(run, asked, console)
         # A process that started meanwhile may have read config.yaml before the change was there.
         if _settled_status(run).state in LIVE_STATES and not _ask_live_run(run, asked, console):
@@ -46,7 +42,7 @@ def _has_more_than_secrets(
     resolve_overrides(run, asked)
     if status.state in LIVE_STATES:
         live_changes(Journal(run).config, asked)  # what is refused must not be stored
-    with _editing_alone(run), disk_errors_explained():
+    with locked(run.path), disk_errors_explained():
         clean_files(run)
         if not store_secrets(run, None, asked):
             return True
@@ -60,18 +56,6 @@ def _settled_status(run: RunDirectory) -> Status:
     while status.state == "starting":  # a start may still change the settings that this is checked against
         status = next_status(run)
     return status
-
-
-@contextmanager
-def _editing_alone(run: RunDirectory) -> Iterator[None]:
-    """Makes other `set` commands wait. Taking the run's own lock would make a start fail."""
-    descriptor = os.open(run.path, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # the file system may have no locks
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _refuse_length_that_is_reached(run: RunDirectory, asked: dotted.Settings, status: Status) -> None:

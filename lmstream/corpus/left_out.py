@@ -2,8 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from lmstream import phrases
-from lmstream.corpus import lfs
+from lmstream import lfs, phrases
 
 UNKNOWN = "of no known format"
 HIDDEN = "hidden"

@@ -5,17 +5,21 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from operator import attrgetter
 
-from lmstream import disk, phrases
+from lmstream import disk, lfs, phrases
 from lmstream.config.conditions import is_excluded
-from lmstream.corpus import left_out, lfs
+from lmstream.corpus import left_out
 from lmstream.corpus.file_types import DATASET_DICT, DATASET_STATE
 from lmstream.corpus.hub_dataset import find_dataset
 from lmstream.corpus.left_out import DOCUMENTATION, EXCLUDED, METADATA, OTHER_SPLIT, POINTER, UNKNOWN, Names
 from lmstream.corpus.search import EntryMatch, FileSearch, FoundFile
 from lmstream.corpus.splits import find_extra_files
-from lmstream.corpus.storage import CorpusFile, is_remote, locate
+from lmstream.corpus.storage import CorpusFile, StoredFile, is_remote, locate
 from lmstream.errors import InputError, LmstreamError
 from lmstream.progress import ProgressCallback, no_progress
+
+_POINTER_SIZES = range(50, 200)  # of a git-lfs pointer
+# The search stops after this many small files that are not pointers. The readers reject any that it misses.
+_LOCAL_MISSES, _REMOTE_MISSES = 32, 4
 
 _Locations = dict[str, set[str]]  # paths or URLs, by reason
 
@@ -73,7 +77,7 @@ def list_corpus(
         for sizes in search.left_out.values():
             for location in sizes.keys() & locations:
                 del sizes[location]
-    if pointers := lfs.find_pointers(root, files, on_progress):
+    if pointers := _find_lfs_pointers(root, files, on_progress):
         files = [file for file in files if file.name not in pointers]
         search.left_out[POINTER] = {locate(root, name): size for name, size in pointers.items()}
     omitted = {
@@ -169,3 +173,17 @@ def _common_root(folders: Sequence[str]) -> str:
     if any(map(is_remote, folders)):
         return shared if shared.partition("://")[2] else ""
     return shared or "/"
+
+
+def _find_lfs_pointers(
+    root: str, files: Sequence[CorpusFile], on_progress: ProgressCallback
+) -> dict[str, int]:
+    """Maps the name of each pointer among a corpus's files to the size of the file that it stands for."""
+    found, misses = dict[str, int](), _REMOTE_MISSES if is_remote(root) else _LOCAL_MISSES
+    for file in (file for file in files if file.size in _POINTER_SIZES):
+        if (size := lfs.size_pointed_to(StoredFile(root, file, on_progress).read())) is not None:
+            found[file.name] = size
+            on_progress(f"listing: {len(found):,} git-lfs pointers", 0)
+        elif not (misses := misses - 1):
+            break
+    return found

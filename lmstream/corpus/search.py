@@ -13,18 +13,10 @@ from lmstream import disk, phrases
 from lmstream.corpus.file_types import KNOWN_ENDINGS, METADATA_NAMES, known_format
 from lmstream.corpus.left_out import HIDDEN, METADATA, UNKNOWN
 from lmstream.corpus.not_text import not_text_in
-from lmstream.corpus.storage import (
-    AccessLostError,
-    Result,
-    describe_failure,
-    file_system,
-    is_denied,
-    is_expired,
-    is_outage,
-    retrying,
-)
+from lmstream.corpus.storage import AccessLostError, Result, describe_failure, file_system, retrying
 from lmstream.errors import InputError
 from lmstream.progress import ProgressCallback
+from lmstream.retries import is_denied, is_expired, is_outage
 from lmstream.secrets import redact_like, reveal_url
 
 _LISTING_PATIENCE_SECONDS = 5.0

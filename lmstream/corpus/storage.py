@@ -3,20 +3,21 @@
 import io
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, TypeVar
 
-from lmstream import disk, phrases
+from lmstream import phrases
 from lmstream.corpus.file_types import format_of
 from lmstream.errors import InputError, LmstreamError
 from lmstream.progress import ProgressCallback
+from lmstream.retries import attempts, backoff, is_denied, is_expired, is_outage
 from lmstream.secrets import reveal_url
 
 _PATIENCE_SECONDS = 480.0
 _DENIED_PATIENCE_SECONDS = 5.0  # enough to find renewed credentials
-_LONGEST_PAUSE = 15.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 15.0
 _MIN_REMOTE_READ = 1 << 18  # the least to fetch at once: a request costs more than these bytes do
 _MAX_WHOLE_FETCH = 64 << 20  # the largest file to fetch whole from a server that cannot give ranges
 _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
@@ -24,10 +25,6 @@ _PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 VANISHED, SHRANK, REWRITTEN = "has vanished", "has shrunk", "has been rewritten"
 
 Result = TypeVar("Result")
-_DENIED = (401, 403, 407)
-_TRY_LATER = (408, 425, 429)
-# S3's answer to a HEAD has no body, so there an expired token is a bare 400.
-_EXPIRED = ("has expired", "ExpiredToken", "(400) when calling the HeadObject")
 
 
 @dataclass(slots=True, unsafe_hash=True)  # never changed; `frozen` would add seconds for a million files
@@ -109,8 +106,15 @@ def retrying(
     on_progress: ProgressCallback,
     patience: float = _PATIENCE_SECONDS,
 ) -> Result:
-    began, pause, denied = time.monotonic(), 0.1, False
-    while True:
+    """Reads from `location`, and keeps trying for `patience` seconds."""
+    began = time.monotonic()
+    denied = False
+    cause = ""
+
+    def show_wait() -> None:
+        on_progress(f"trying again: {cause}", 0)
+
+    for _ in attempts(backoff(_FIRST_PAUSE, _LONGEST_PAUSE), show_wait):
         try:
             return attempt()
         except (LmstreamError, MemoryError):
@@ -123,14 +127,11 @@ def retrying(
                     patience = min(patience, _DENIED_PATIENCE_SECONDS)
             elif isinstance(error, PermissionError):
                 raise InputError(cause, "make it readable, and run again") from None
-            if time.monotonic() - began > patience:
-                if denied:
-                    raise AccessLostError(cause) from None
-                raise LmstreamError(cause, "check the mount or the network, and run again") from None
-        until, pause = time.monotonic() + pause, min(2 * pause, _LONGEST_PAUSE)
-        while time.monotonic() < until:
-            on_progress(f"trying again: {cause}", 0)
-            time.sleep(0.05)
+        if time.monotonic() - began > patience:
+            break
+    if denied:
+        raise AccessLostError(cause)
+    raise LmstreamError(cause, "check the mount or the network, and run again")
 
 
 def describe_failure(location: str, error: BaseException) -> str:
@@ -247,41 +248,3 @@ def _has_aws_credentials() -> bool:
     import botocore.session
 
     return botocore.session.get_session().get_credentials() is not None
-
-
-def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """Yields the error, then its cause, then that one's cause, and so on."""
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
-def http_status(error: BaseException) -> int | None:
-    for each in causes(error):
-        # aiohttp keeps the status on the error, and httpx on the error's response.
-        response = getattr(each, "response", None)
-        for status in (getattr(each, "status", None), getattr(response, "status_code", None)):
-            if isinstance(status, int):
-                return status
-    return None
-
-
-def is_denied(error: BaseException) -> bool:
-    return isinstance(error, PermissionError) or http_status(error) in _DENIED
-
-
-def is_expired(error: BaseException) -> bool:
-    """Whether credentials have expired. Services report this only in the text of the message."""
-    return any(words in str(each) for each in causes(error) for words in _EXPIRED)
-
-
-def is_outage(error: BaseException) -> bool:
-    """Whether a server, the network or a mount failed, so that the same request may work later."""
-    if status := http_status(error):
-        return status >= 500 or status in _TRY_LATER
-    kinds = {kind.__name__ for each in causes(error) for kind in type(each).__mro__}
-    if "OfflineModeIsEnabled" in kinds:  # a ConnectionError, but the user's own choice
-        return False
-    # Classes are matched by name, because versions of huggingface_hub use different httpx packages.
-    network = {"ConnectionError", "TimeoutError", "TransportError", "ClientConnectionError"}
-    return bool(kinds & network) or any(map(disk.is_unavailable, causes(error)))

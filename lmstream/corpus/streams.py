@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 
-from lmstream import phrases
-from lmstream.corpus import lfs
+from lmstream import lfs, phrases
 from lmstream.corpus.csv_files import table_records
 from lmstream.corpus.decoding import HEAD_BYTES, Codec
 from lmstream.corpus.decompress import ReadMeter, decompressed

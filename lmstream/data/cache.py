@@ -1,6 +1,5 @@
 """The on-disk shard cache, which runs share: lookup by key, a size limit, and locks between processes."""
 
-import fcntl
 import os
 import time
 import zlib
@@ -15,13 +14,15 @@ from lmstream.config.values import size_bytes
 from lmstream.corpus.not_text import CACHE_TAG
 from lmstream.data.shard import UNREADABLE, Shard, read_shard, shard_bytes
 from lmstream.errors import InputError, LmstreamError
+from lmstream.locks import LockResult, try_lock, try_lock_byte, unlock_byte
+from lmstream.retries import attempts
 
 KEY_LENGTH = 40
 Warn = Callable[[str, str | None], None]  # takes a topic and its warning, or None to clear the warning
 
 _AFTER_EVICTION = 0.9  # evict down to this share of the limit, so that the cache is seldom listed
 _ABANDONED_SECONDS = 3600
-_LOCK_TRIES, _LOCK_PAUSE_SECONDS = 20, 0.005
+_LOCK_PAUSES = [0.005] * 20
 
 
 class ShardLocks:
@@ -40,15 +41,13 @@ class ShardLocks:
             if self._descriptor is None:
                 _make_shards_folder(self._path.parent)
                 self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _lock_offset(key))
-        except OSError as error:
-            return self._descriptor is None or not isinstance(error, BlockingIOError | PermissionError)
-        return True
+        except OSError:
+            return True
+        return try_lock_byte(self._descriptor, _lock_offset(key)) is not LockResult.BUSY
 
     def release(self, key: str) -> None:
         if self._descriptor is not None:
-            with suppress(OSError):
-                fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 1, _lock_offset(key))
+            unlock_byte(self._descriptor, _lock_offset(key))
 
     def close(self) -> None:
         if self._descriptor is not None:
@@ -167,7 +166,10 @@ class ShardCache:
         """Updates the stored total size, which avoids listing the cache until it passes the limit."""
         descriptor = os.open(self._shards / "size", os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            _lock_if_possible(descriptor)
+            # A file system may keep a dead process's lock. Going on without it only makes the total inexact.
+            for _ in attempts(_LOCK_PAUSES):
+                if try_lock(descriptor) is not LockResult.BUSY:
+                    break
             stored = os.pread(descriptor, 32, 0).strip()
             total = int(stored) + added if stored.isdigit() else sum(entry.size for entry in self.entries())
             if total > self.limit:
@@ -198,18 +200,6 @@ def _make_shards_folder(shards: Path) -> None:
     shards.parent.mkdir(0o700, parents=True, exist_ok=True)
     shards.mkdir(exist_ok=True)
     disk.restrict_to_writers(shards, like=shards.parent)
-
-
-def _lock_if_possible(descriptor: int) -> None:
-    """A file system may lack locks or keep a dead process's lock. Going on only makes the total inexact."""
-    for _ in range(_LOCK_TRIES):
-        try:
-            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            time.sleep(_LOCK_PAUSE_SECONDS)
-        except OSError:
-            break
-    return None
 
 
 def _folder_vanished(error: OSError) -> bool:

@@ -11,10 +11,10 @@ from huggingface_hub.errors import HFValidationError
 
 from lmstream import phrases
 from lmstream.checkpoint.store import checksum
-from lmstream.corpus.storage import http_status
 from lmstream.errors import InputError, LmstreamError
 from lmstream.export import user_files
 from lmstream.export.user_files import CARD, CHECKSUMS, SECOND_CARD, WEIGHT_FILES
+from lmstream.retries import http_status
 
 SCHEME = "hf://"
 _MODEL_FILES = ["config.json", *WEIGHT_FILES, "adapter_config.json", "adapter_model.*"]

@@ -2,13 +2,12 @@
 
 import json
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatch
 from itertools import count
 from pathlib import Path
 
-from lmstream import phrases
+from lmstream import disk, phrases
 from lmstream.checkpoint.store import checksum
 from lmstream.formats import to_json
 
@@ -35,9 +34,9 @@ def keep_user_files(old: Path, new: Path, info: Callable[[str], None]) -> None:
     displaced = []
     for name in own:
         if not os.path.lexists(new / name):
-            _link(old / name, new / name)
+            disk.link_or_copy(old / name, new / name, follow_symlinks=False)
         elif not _has_same_bytes(old / name, new / name):
-            _link(old / name, new / aside / name)
+            disk.link_or_copy(old / name, new / aside / name, follow_symlinks=False)
             displaced.append(name)
     if displaced:
         info(f"the new export replaces {phrases.listing(displaced)}; the old version is in {old / aside}")
@@ -77,11 +76,3 @@ def _files_in(folder: Path) -> Iterator[str]:
     for path in sorted(folder.rglob("*")):
         if path.is_symlink() or path.is_file():
             yield path.relative_to(folder).as_posix()
-
-
-def _link(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        os.link(source, target, follow_symlinks=False)
-    except (OSError, NotImplementedError):  # some file systems have no hard links
-        shutil.copy2(source, target, follow_symlinks=False)

@@ -1,6 +1,5 @@
 """Uploads a run to its mirror, in an order that leaves the mirror restorable after a kill at any moment."""
 
-import os
 import shutil
 import threading
 import time
@@ -16,6 +15,7 @@ from lmstream.checkpoint.store import MANIFEST, Retention
 from lmstream.errors import InputError
 from lmstream.mirror.layout import LocalCheckpoints, MirrorState, RemoteRun, small_files
 from lmstream.mirror.lease import Lease
+from lmstream.retries import attempts, backoff
 from lmstream.run.records import RecordFile, evaluation_losses
 
 FileVersion = tuple[int, int, int]  # inode, size and modification time
@@ -23,7 +23,7 @@ FileVersion = tuple[int, int, int]  # inode, size and modification time
 _CHECKPOINTS_PER_ROUND = 2  # the newest, and the one before it, which is known to be healthy
 _POLL_SECONDS = 0.25
 _MAX_PAUSE_SECONDS = 60.0
-_FINAL_TRIES = 3
+_FINAL_PAUSES = (0.5, 1.0)
 
 
 class ForeignMirrorError(InputError):
@@ -160,7 +160,7 @@ class Uploader:
         """Yields a hard-linked copy of the folder, which rotation cannot delete, or None if it is gone."""
         with self._stage() as stage:
             try:
-                linked = shutil.copytree(path, stage / path.name, copy_function=_link)
+                linked = shutil.copytree(path, stage / path.name, copy_function=disk.link_or_copy)
             except OSError:
                 if path.exists():
                     raise
@@ -184,13 +184,6 @@ def _file_version(path: Path) -> FileVersion | None:
     except FileNotFoundError:
         return None
     return found.st_ino, found.st_size, found.st_mtime_ns
-
-
-def _link(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:  # some file systems have no hard links
-        shutil.copyfile(source, target)
 
 
 class MirrorThread:
@@ -218,12 +211,12 @@ class MirrorThread:
         return self._failure
 
     def _upload_until_ended(self) -> None:
-        pause = _POLL_SECONDS
-        while not self._ending.wait(pause):
-            self._try(self._upload_if_due)
-            pause = min(2 * pause, _MAX_PAUSE_SECONDS) if self._failure else _POLL_SECONDS
-        for tries in range(_FINAL_TRIES):
-            time.sleep(tries * 2 * _POLL_SECONDS)
+        while not self._ending.wait(_POLL_SECONDS):
+            for pause in backoff(2 * _POLL_SECONDS, _MAX_PAUSE_SECONDS):
+                self._try(self._upload_if_due)
+                if not self._failure or self._ending.wait(pause):
+                    break
+        for _ in attempts(_FINAL_PAUSES):
             self._try(self._uploader.upload_changes)
             if not self._failure:
                 return

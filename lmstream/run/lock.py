@@ -4,7 +4,6 @@ The kernel releases a `flock` when its holder dies. A network file system may ke
 no locks, so the holder also touches the lock file every second to show that it is alive.
 """
 
-import fcntl
 import os
 import re
 import socket
@@ -20,6 +19,7 @@ import psutil
 from lmstream import disk
 from lmstream.disk import mount_errors_explained
 from lmstream.errors import InputError, LmstreamError, RunBusyError
+from lmstream.locks import LockResult, try_lock
 from lmstream.run.directory import RunDirectory
 from lmstream.threads import repeating
 
@@ -129,7 +129,7 @@ def lock_run(run: RunDirectory, on_replaced: Callable[[LmstreamError], None]) ->
 def is_locked(run: RunDirectory) -> bool:
     try:
         with mount_errors_explained(run.lock), run.lock.open() as stream:
-            if _try_flock(stream.fileno(), fcntl.LOCK_SH) is False:
+            if try_lock(stream.fileno(), shared=True) is LockResult.BUSY:
                 return True
     except FileNotFoundError:
         return False
@@ -150,9 +150,13 @@ def _acquire(run: RunDirectory, descriptor: int) -> bool:
     """Waits until the run is free, and returns whether it got a `flock`. Raises if the run stays held."""
     first, deadline, tries = _LockFile.of(run), time.monotonic() + _SILENCE_SECONDS, 0
     while True:
-        locked, current, tries = _try_flock(descriptor, fcntl.LOCK_EX), _LockFile.of(run), tries + 1
-        if (locked and not current.text.endswith(_NO_FLOCK)) or (locked is None and not current.text):
-            return bool(locked)
+        lock = try_lock(descriptor)
+        current = _LockFile.of(run)
+        tries += 1
+        if lock is LockResult.TAKEN and not current.text.endswith(_NO_FLOCK):
+            return True
+        if lock is LockResult.UNSUPPORTED and not current.text:
+            return False
         # A restarted container has the same host name and pid as its previous process.
         is_another = LockHolder.parse(current.text) != LockHolder.this_process()
         is_active = current != first or (is_another and current.holder_is_alive())
@@ -162,14 +166,14 @@ def _acquire(run: RunDirectory, descriptor: int) -> bool:
         if time.monotonic() > deadline:
             break
         time.sleep(_PAUSE_SECONDS)
-    if locked is False:
+    if lock is LockResult.BUSY:
         # Never break the lock: a holder that is only disconnected would go on writing when it came back.
         raise LmstreamError(
             f"{run.lock} is still locked by {current.text}, which shows no sign of life",
             "a network file system frees a dead process's lock after a while, so run again",
             f"if the lock stays and that process is gone, delete {run.lock}",
         )
-    return bool(locked)
+    return lock is LockResult.TAKEN
 
 
 def _busy_error(run: RunDirectory, holder: str) -> RunBusyError:
@@ -198,14 +202,3 @@ def _read(path: Path) -> tuple[str, float]:
             return stream.read().strip(), os.fstat(stream.fileno()).st_mtime
     except OSError:
         return "", 0.0
-
-
-def _try_flock(descriptor: int, kind: int) -> bool | None:
-    """Returns whether it got the lock, or None on a file system without locks."""
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):  # SMB reports a held lock as EACCES
-        return False
-    except OSError:
-        return None
-    return True

@@ -4,16 +4,17 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import count
 
 from lmstream import disk
 from lmstream.errors import LmstreamError
+from lmstream.retries import attempts
 from lmstream.run.directory import RunDirectory
 from lmstream.run.reporter import StatusReporter
 
 _MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 30.0, 6 * 3600.0
 _RETRY_FACTOR = 4  # retrying lasts this many times as long as the unsaved work took
 _MAX_PAUSE_SECONDS = 60.0
-_POLL_SECONDS = 0.2
 
 
 class SaveRetryPolicy:
@@ -40,9 +41,12 @@ class SaveRetryPolicy:
 
     @property
     def retry_due(self) -> bool:
-        if self.fraction_used is None:
-            return False
-        return self._clock() - self._tried >= min(_MAX_PAUSE_SECONDS, self._budget / 10)
+        return self.fraction_used is not None and self._clock() - self._tried >= self.pause
+
+    @property
+    def pause(self) -> float:
+        """The seconds between a failure and the next attempt."""
+        return min(_MAX_PAUSE_SECONDS, self._budget / 10)
 
     @property
     def _budget(self) -> float:
@@ -61,7 +65,11 @@ class JournalWriter:
 
     def persist(self, write: Callable[[], None]) -> None:
         reporter, retry = self._reporter, SaveRetryPolicy(time.monotonic, self._unsaved_seconds())
-        while True:
+
+        def show_wait() -> None:
+            reporter.progress("waiting to write the journal", min(1, retry.fraction_used or 0))
+
+        for _ in attempts((retry.pause for _ in count()), show_wait):
             try:
                 write()
                 break
@@ -74,9 +82,6 @@ class JournalWriter:
                     raise LmstreamError(cause, f"{remedy}, and resume") from None
                 reporter.set_warning("journal", f"{cause}; trying again", alert="failed save")
                 reporter.on_write_error(error)
-            while not retry.retry_due:
-                reporter.progress("waiting to write the journal", min(1, retry.fraction_used or 0))
-                time.sleep(_POLL_SECONDS)
         reporter.set_warning("journal", None)
 
     def _unsaved_seconds(self) -> float:

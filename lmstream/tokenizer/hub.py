@@ -14,9 +14,9 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from lmstream import disk, phrases
-from lmstream.corpus.lfs import is_pointer
-from lmstream.corpus.storage import causes, http_status, is_outage
 from lmstream.errors import LmstreamError, mount_unavailable
+from lmstream.lfs import is_pointer
+from lmstream.retries import causes, http_status, is_outage
 
 # Weight file names, in the order that transformers prefers them.
 _WEIGHTS = (

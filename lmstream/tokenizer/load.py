@@ -10,10 +10,10 @@ import transformers
 
 from lmstream import phrases
 from lmstream.config.values import RU_TRANSFORMERS
-from lmstream.corpus.lfs import check_no_lfs_pointers, is_pointer
-from lmstream.corpus.storage import is_outage
 from lmstream.disk import mount_errors_explained
 from lmstream.errors import InputError
+from lmstream.lfs import check_no_lfs_pointers, is_pointer
+from lmstream.retries import is_outage
 from lmstream.tokenizer import hub, ru_transformers
 from lmstream.tokenizer.files import DEFINITION, SETTINGS, LoadedTokenizer, is_generic
 from lmstream.tokenizer.run_class import class_of_run, model_type_of

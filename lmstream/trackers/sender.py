@@ -4,18 +4,18 @@ As `python -m lmstream.trackers.sender RUN NAME`, it works until its standard in
 if the run is killed. It reports each problem as a line on standard output, and recovery as an empty line.
 """
 
-import fcntl
 import os
 import signal
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from itertools import groupby, islice
 from typing import TextIO
 
 from lmstream import phrases
+from lmstream.locks import LockResult, locked
 from lmstream.run.directory import RunDirectory
 from lmstream.run.records import Record, parse_record, scalars_of
 from lmstream.run.status import LIVE_STATES, read_status
@@ -110,14 +110,10 @@ def _serve(run: RunDirectory, name: str, report: TextIO) -> None:
                 return
 
 
-@contextmanager
-def sender_lock(run: RunDirectory, name: str) -> Iterator[None]:
+def sender_lock(run: RunDirectory, name: str) -> AbstractContextManager[LockResult]:
     """Waits for an earlier sender, such as that of a run which was killed a moment ago."""
     run.trackers.mkdir(exist_ok=True)
-    with (run.trackers / f"{name}.lock").open("w") as file:
-        with suppress(OSError):  # some file systems have no flock
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+    return locked(run.trackers / f"{name}.lock", create=True)
 
 
 if __name__ == "__main__":
