@@ -36,7 +36,8 @@ def finish(
     if read_status(run).state in LIVE_STATES and _ask_live_run(run, request, console):
         return asdict(_wait_for_end(run, console) if wait else read_status(run)) | {"exit_code": 0}
     journal = Journal(run)
-    is_finished = read_status(run).state == "finished" and edited_config(run, journal) == journal.config
+    has_ended = read_status(run).state == "finished"
+    is_finished = has_ended and not dotted.differences(journal.config, edited_config(run, journal))
     if is_finished and (steps or duration):
         console.warn("the run has ended, so nothing is trained; to train on, set a greater train.steps first")
     if not is_finished and not _is_under_way(run, request):

@@ -30,11 +30,21 @@ _GPU_EVAL_BLOCKS = 256
 
 
 def stale_settings(config: Config, journal: Journal, changed: Collection[str], dist: DistContext) -> Settings:
-    """Sets back to `auto` the values that were picked for other hardware, or for another need of memory."""
     automatic = automatic_settings(config, journal, changed)
+    return outdated_settings(config, automatic, changed, journal.hardware, dist)
+
+
+def outdated_settings(
+    config: Config,
+    automatic: Collection[str],
+    changed: Collection[str],
+    hardware: str | None,
+    dist: DistContext,
+) -> Settings:
+    """Sets back to `auto` the values that were picked for other `hardware`, or for another need of memory."""
     device = choose_device("auto" if "train.device" in automatic else config.train.device, "auto", dist)
     stale = []
-    if device.hardware != journal.hardware or "train.device" in changed:
+    if device.hardware != hardware or "train.device" in changed:
         stale = dotted.keys_with(Trait.HARDWARE)
     elif set(changed) & set(dotted.keys_with(Trait.MEMORY)):
         stale = ["train.micro_batch", "train.parallel"]
