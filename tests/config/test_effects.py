@@ -1,5 +1,6 @@
 """Every setting changes the run, or the run says that it does not."""
 
+import ast
 import itertools
 import json
 from pathlib import Path
@@ -19,6 +20,9 @@ from tools import tiny, tiny_tasks
 BASE = [*STEADY, "train.steps=2", "train.batch_size=2", "eval.blocks=2", "sample.prompts=[ab]"]
 NOTHING_ELSE = ("eval.blocks=0", "sample.every=off", "sample.prompts=[]", "sample.tokens=64")
 LORA, RECORDS = ("lora.rank=2",), ("data.train=records.jsonl",)
+REPLAY = ("data.replay=0.5", "data.replay_tokens=64")
+# Learning Latin letters makes the model worse at Cyrillic ones.
+WORSENING = ("data.eval=three/c.txt", "eval.every=1", "train.lr=1e-2", "train.steps=8")
 # For each setting: another value, and the settings under which that matters.
 TRIALS = {
     "run": ["elsewhere"],
@@ -37,6 +41,7 @@ TRIALS = {
     "model.from_scratch": [True],
     "model.dropout": [0.5],
     "lora.rank": [4, *LORA],
+    "lora.expert_rank": [0, *LORA, "model.name=experts"],
     "lora.alpha": [64, *LORA],
     "lora.dropout": [0.5, *LORA],
     "lora.targets": ["[c_attn]", *LORA],
@@ -50,6 +55,11 @@ TRIALS = {
     "data.text_field": ["other", *RECORDS],
     "data.template": ["{other}", *RECORDS],
     "data.where": ["{other: '>g'}", *RECORDS],
+    "data.exclude": ["b.txt", "data.train=three"],
+    "data.drop": ["drop.txt", "data.train=three"],
+    "data.language": ["ru", "data.train=three"],
+    "data.replay": [0.75, *REPLAY],
+    "data.replay_tokens": [256, *REPLAY, "data.replay=0.75"],
     "data.split": ["paragraph", "data.train=paragraphs.txt"],
     "data.encoding": ["koi8-r", "data.train=old.txt", "data.encoding=cp1251"],
     "data.max_bad_fraction": [0, "data.train=flawed.jsonl", "data.max_bad_fraction=0.9"],
@@ -72,6 +82,7 @@ TRIALS = {
     "train.router_loss": [False],
     "train.schedule": ["linear"],
     "train.cooldown": [0.9, "train.schedule=wsd"],
+    "train.patience": [1, *WORSENING, "train.schedule=wsd"],
     "train.warmup_steps": [2],
     "train.weight_decay": [0.5],
     "train.clip_norm": [1e-9],
@@ -91,33 +102,26 @@ TRIALS = {
     "eval.every": [1],
     "eval.blocks": [3],
     "eval.micro_batch": [1],
+    "eval.retain": ["paragraphs.txt"],
     "sample.every": [1],
     "sample.prompts": ["[cd]"],
     "sample.tokens": [2],
     "log.every": [2],
+    "log.to": ["[]"],
     "notify.command": [NOTIFY.partition("=")[2]],
 }
-# These need more than two steps in this process, and have a test of their own in that file.
-TESTED_IN = {
-    "data.cache_size": "commands/test_corpora.py",
-    "lora.expert_rank": "model/test_experts.py",
-    "data.replay": "training/test_forgetting.py",
-    "data.replay_tokens": "training/test_forgetting.py",
-    "eval.retain": "training/test_forgetting.py",
-    "data.follow": "training/test_following.py",
-    "data.drop": "commands/test_dedup.py",
-    "data.exclude": "corpus/test_selection.py",
-    "data.language": "corpus/test_selection.py",
-    "log.to": "trackers/test_sender.py",
-    "train.patience": "commands/test_finish.py",
-    "data.unanswerable": "tasks/test_qa.py",
-    "train.compile": "gpu/test_compiling.py",
-    "train.max_time": "commands/test_unattended.py",
-    "train.stop_exit_code": "commands/test_unattended.py",
-    "train.stall_after": "commands/test_unattended.py",
-    "train.processes": "distributed/test_faults.py",
-    "checkpoint.background": "training/test_saving.py",
-    "checkpoint.export": "export/test_choice.py",
+# These show only in a longer run, or in other processes. Each has a test that sets it and looks there.
+TESTED_BY = {
+    "data.cache_size": "test_the_cache_keeps_to_its_limit_and_evicts_what_was_used_longest_ago",
+    "train.compile": "test_a_long_run_compiles_once_and_learns_the_same",
+    "train.stall_after": "test_status_tells_a_frozen_run_from_a_live_one_and_a_dead_one",
+    "train.processes": "test_each_fault_ends_all_processes_with_its_exit_code_and_the_run_resumes_bit_for_bit",
+    "train.max_time": "test_max_time_stops_with_the_exit_code_that_requeues",
+    "train.stop_exit_code": "test_max_time_stops_with_the_exit_code_that_requeues",
+    "data.unanswerable": "test_a_reader_trained_on_unanswerable_questions_abstains",
+    "checkpoint.export": "test_a_run_that_overfits_exports_its_best_step_and_says_so",
+    "data.follow": "test_following_can_be_turned_on_for_a_corpus_that_has_grown",
+    "checkpoint.background": "test_a_save_holds_its_own_step_though_training_has_gone_on",
 }
 # What a task may read in a way of its own is tried on each task.
 TASK_TRIALS = {
@@ -178,6 +182,7 @@ class Observer:
                 each["prompts"] for each in RecordFile(RunDirectory.at(run).samples).of_kind("sample")
             ],
             "checkpoints": sorted(path.name for path in run.glob("checkpoints/*")),
+            "tensorboard": (run / "tensorboard").exists(),
             "beside": set(Path().iterdir()) - around - {Path("runs"), Path("cache")},
         }, status["warnings"]
 
@@ -195,14 +200,22 @@ def observe(bench, bert, chat_model):
     )
     bench.write("paragraphs.txt", "\n".join(each["text"] for each in texts))
     bench.write("old.txt", tiny.prose(300, letters=tiny.CYRILLIC).encode("cp1251"))
+    for name in ("a.txt", "b.txt"):
+        bench.write(f"three/{name}", tiny.prose(300))
+    bench.write("three/c.txt", "Вчера вечером мы долго гуляли по городу и говорили о книгах.\n" * 20)
+    assert bench.cli("dedup", *bench.settings("data.train=three"), "--to", "drop.txt").code == 0
+    tiny.write_model(Path("experts"), "mixtral", num_key_value_heads=1, num_local_experts=2)
     return Observer(bench)
 
 
 def test_every_setting_is_tried():
-    tried = {*TRIALS, *TESTED_IN, *(key for trials in TASK_TRIALS.values() for key in trials)}
+    tried = {*TRIALS, *TESTED_BY, *(key for trials in TASK_TRIALS.values() for key in trials)}
     assert tried == set(dotted.KEYS)
-    for key, file in TESTED_IN.items():
-        assert f"{key}=" in (Path(__file__).parents[1] / file).read_text(), key
+    files = [path.read_text() for path in Path(__file__).parents[1].glob("*/test_*.py")]
+    for key, name in TESTED_BY.items():
+        [source] = [each for each in files if f"def {name}(" in each]
+        [test] = [each for each in ast.parse(source).body if getattr(each, "name", None) == name]
+        assert f"{key}=" in ast.unparse(test), f"{name} no longer sets {key}"
 
 
 @pytest.mark.parametrize(

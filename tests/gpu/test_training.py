@@ -8,7 +8,9 @@ import transformers
 
 from tests.gpu.killing import resumed_and_whole
 from tests.kit import STEADY, column, same_weights
+from tools.tiny_tasks import as_lines
 
+LABELS = ["good", "bad"] * 60
 LORA = ["lora.rank=2", "lora.dropout=0.1"]
 # Every model and every task meets both half precisions.
 CASES = [
@@ -44,14 +46,19 @@ def test_a_killed_run_resumes_exactly_and_exports(gpu, bench, recipe, family, ta
     )
     settings += ["train.batch_size=4", "train.micro_batch=2", "model.dropout=0.1", "eval.blocks=2"]
     settings += ["eval.every=1000", "checkpoint.every=4"]
-    run, whole = resumed_and_whole(gpu, bench, settings, killed_after=4, more_steps=2)
+    more_steps = 2
+    if task == "classify":  # labels take longer, even where a text is nothing but its label
+        rows = [{"text": f"{label} " * (1 + n % 5), "label": label} for n, label in enumerate(LABELS)]
+        settings.append(f"data.train={bench.write('labels.jsonl', as_lines(rows))}")
+        more_steps = 10
+    run, whole = resumed_and_whole(gpu, bench, settings, killed_after=4, more_steps=more_steps)
     assert "device: cuda" in (run / "config.yaml").read_text()
     for name in ("batch", "loss", "grad_norm", "loss_scale"):
         assert column(run, name) == column(whole, name)
     assert all(map(math.isfinite, column(run, "loss")))
     assert not any(column(run, "skipped")[-2:])  # so the weights depend on the restored optimizer
     losses = column(whole, "loss", "eval")
-    assert losses[-1] < losses[0] or (task == "classify" and losses[-1] != losses[0])  # labels take longer
+    assert losses[-1] < losses[0]
 
     exported = bench.folder / "exported"
     assert gpu.fork("export", run, "--to", exported).wait() == 0, bench.output()

@@ -103,14 +103,17 @@ def test_a_column_that_cannot_be_the_labels_is_refused(seen):
 
 @pytest.mark.parametrize("kind", ["two token types", "one token type", "decoder", "lora"])
 def test_a_classifier_learns_pairs_and_plain_transformers_agrees(bench, task_settings, kind):
-    rows, settings = reviews(20, seed=1), [*task_settings("classify"), "data.pair_field=text_pair"]
+    # A decoder would learn a few reviews by heart.
+    rows, training = reviews(20, seed=1), reviews(1000 if kind == "decoder" else 120)
+    settings = [*task_settings("classify", training), *LEARNING, "data.pair_field=text_pair"]
     if kind == "one token type":
         settings.append(f"model.name={tiny_tasks.write_bert(bench.folder / 'one', type_vocab_size=1)}")
-    settings += {"decoder": [f"model.name={bench.model}", "data.block_size=64"], "lora": ["lora.rank=4"]}.get(
-        kind, []
-    )
+    if kind == "decoder":
+        settings += [f"model.name={bench.model}", "data.block_size=64", "train.steps=60"]
+    if kind == "lora":
+        settings.append("lora.rank=4")
     path = bench.write("dev.jsonl", as_lines(rows))
-    run = bench.train(*settings, *LEARNING, f"data.eval={path}")
+    run = bench.train(*settings, f"data.eval={path}")
     logits, config = plain_logits(run / "model", rows, pair=True)
     expected = [config.id2label[each] for each in logits.argmax(1).tolist()]
     folder = (run / "model").rename(bench.folder / "moved")  # it must know its pair's field by itself
@@ -123,7 +126,7 @@ def test_a_classifier_learns_pairs_and_plain_transformers_agrees(bench, task_set
     truth, last = torch.tensor([config.label2id[row["label"]] for row in rows]), records(run, "eval")[-1]
     assert last["loss"] == pytest.approx(torch.nn.functional.cross_entropy(logits, truth).item(), abs=1e-5)
     assert last["accuracy"] == pytest.approx((logits.argmax(1) == truth).float().mean().item())
-    assert last["accuracy"] > 0.9 or kind in ("decoder", "lora")  # in so few steps
+    assert last["accuracy"] > 0.9
     assert f"truth:     {rows[0]['label']}" in (run / "sample.txt").read_text()
 
 
