@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self, TypeVar
 
@@ -29,7 +29,7 @@ from lmstream.model.linear_attention import failed_kernels, separating_texts
 from lmstream.model.load_errors import explaining_forward_errors
 from lmstream.model.long_attention import chunked_attention
 from lmstream.model.lora import skip_input_casts
-from lmstream.model.loss import LossFn
+from lmstream.model.loss import LossFn, LossOptions
 from lmstream.model.optional_kernels import suitable_kernels
 from lmstream.model.placement import Placement, WeightFormat
 from lmstream.model.probe import LogitProbe
@@ -66,6 +66,7 @@ class Engine:
     compiled: bool = False
     flops: float = 0.0  # of this process's training passes so far
     _checkpointing: bool = False
+    _router_loss: bool = False  # as in the last step, so that a trial pass needs as much memory as a step
     _has_compiled_layers: bool = False
     _held_at_failure: int = 0  # the GPU memory that other programs held when memory last ran out
     _costs: dict[tuple[bool, ...], ModelFlops] = field(default_factory=dict)  # by which weights are trained
@@ -121,16 +122,23 @@ class Engine:
         return self._costs[trained]
 
     def forward_backward(
-        self, blocks: Arrays, micro_batch: int, factor: float, seed_of: Callable[[int], int], show: OnFraction
+        self,
+        blocks: Arrays,
+        micro_batch: int,
+        factor: float,
+        seed_of: Callable[[int], int],
+        show: OnFraction,
+        router_loss: bool = False,
     ) -> Tensor:
         """Accumulates the gradient of `factor` times the summed loss of `blocks`, over micro-batches.
 
         Returns this process's part of the summed loss. It stays on the device, so the host does not wait.
         """
         micro_batches = self._split(blocks, micro_batch)
+        self._router_loss = router_loss or self.loss_fn.router_loss
         with (
             self.parallel.syncing_gradients((len(micro_batches), self._checkpointing, self.compiled)),
-            self._passes(True, 2 * len(micro_batches), show),
+            self._passes(True, 2 * len(micro_batches), show) as options,
         ):
             losses, cost = [torch.zeros((), device=self.device.torch_device)], self.cost
             for number, (start, part) in enumerate(micro_batches, 1):
@@ -138,10 +146,8 @@ class Engine:
                 inputs = self._collate(part or rows(blocks, 0, 1))
                 if number == len(micro_batches):
                     self.parallel.before_last_pass()
-                self.loss_fn.factor = factor * self.parallel.shards * bool(part)
-                with self._forward_context(inputs) as tensors:
-                    outputs = self._forward(tensors)
-                loss = self._backward(outputs)
+                weight = factor * self.parallel.shards * bool(part)
+                loss = self._backward(self._forward(inputs, replace(options, factor=weight)), weight)
                 if part:
                     losses.append(loss)
                     size, length = next(each.shape for each in inputs.values() if each.ndim == 2)
@@ -151,10 +157,9 @@ class Engine:
     def infer(self, blocks: Arrays, micro_batch: int, show: OnFraction) -> Arrays:
         """Runs the forward pass without gradients, and gathers the task's outputs for each block."""
         micro_batches, found = self._split(blocks, micro_batch), []
-        with torch.no_grad(), self._passes(False, len(micro_batches), show):
+        with torch.no_grad(), self._passes(False, len(micro_batches), show) as options:
             for _, part in micro_batches:
-                with self._forward_context(self._collate(part or rows(blocks, 0, 1))) as tensors:
-                    outputs = self._forward(tensors)
+                outputs = self._forward(self._collate(part or rows(blocks, 0, 1)), options)
                 found += [{name: each.tolist() for name, each in outputs.items()}] if part else []
         found = [each for shares in self.dist.all_gather(found, "outputs") for each in shares]
         if not found:
@@ -202,11 +207,9 @@ class Engine:
 
     def dry_run(self, blocks: Arrays, show: OnFraction) -> None:
         """Runs one forward and backward pass over all of `blocks`, and discards the gradient."""
-        self.loss_fn.factor = 1 / blocks["tokens"].size
-        with self._passes(True, 2, show):
-            with self._forward_context(self._collate(blocks)) as tensors:
-                outputs = self._forward(tensors)
-            self._backward(outputs)
+        factor = 1 / blocks["tokens"].size
+        with self._passes(True, 2, show) as options:
+            self._backward(self._forward(self._collate(blocks), replace(options, factor=factor)), factor)
         self.device.synchronize()
         self.parallel.zero_grad()
 
@@ -215,10 +218,9 @@ class Engine:
         sizes: list[int] = []
         with (
             torch.autograd.graph.saved_tensors_hooks(lambda saved: sizes.append(saved.nbytes), _never),
-            self._passes(True, 1, show, measuring=True),
-            self._forward_context(self._collate(blocks)) as tensors,
+            self._passes(True, 1, show, measuring=True) as options,
         ):
-            self._forward(tensors)
+            self._forward(self._collate(blocks), options)
         self.parallel.zero_grad()
         return sum(sizes)
 
@@ -300,18 +302,13 @@ class Engine:
             self._has_compiled_layers = True
         self.compiled = wanted
 
-    @property
-    def _forward(self) -> Callable[[Tensors], Tensors]:
-        """The task's forward pass, from collated inputs to its outputs."""
-        return self.parallel.wrap(partial(self.task.forward, self.model, self.loss_fn))
-
-    @contextmanager
-    def _forward_context(self, inputs: Arrays) -> Iterator[Tensors]:
-        """Sets autocast and the boundaries of packed texts for one pass. Yields `inputs` on the device."""
-        self.loss_fn.positions = inputs.get("positions")
-        packed = self.loss_fn.positions if self.loss_fn.packs else None
+    def _forward(self, inputs: Arrays, options: LossOptions) -> Tensors:
+        """The task's forward pass on collated inputs, under autocast and with packed texts kept apart."""
+        options = replace(options, positions=inputs.get("positions"))
+        packed = options.positions if self.loss_fn.packs else None
+        forward = partial(self.task.forward, self.model, replace(self.loss_fn, **vars(options)))
         with self.varlen.masks(packed, self.device), self.device.autocast():
-            yield self.device.to_tensors(inputs)
+            return self.parallel.wrap(forward)(self.device.to_tensors(inputs))
 
     def _check_ids(self, blocks: Arrays) -> None:
         """A tokenizer may have special tokens that its model lacks. On a GPU, one would be a fatal assert."""
@@ -356,14 +353,13 @@ class Engine:
     @contextmanager
     def _passes(
         self, training: bool, number: int, show: OnFraction, measuring: bool = False
-    ) -> Iterator[None]:
+    ) -> Iterator[LossOptions]:
         """Sets the mode, the kernels and the progress reports for `number` forward or backward passes."""
         self._set_training(training)
         compiled = self.compiled and training and not measuring
         # The fused softmax is tuned by timing, and each tuning sums in another order.
         repeatable = torch.are_deterministic_algorithms_enabled()
-        self.loss_fn.fused = compiled and self.device.torch_device.type == "cuda" and not repeatable
-        self.loss_fn.compiled = compiled
+        fused = compiled and self.device.torch_device.type == "cuda" and not repeatable
         with (
             self._kernels(),
             nullcontext() if self.device.is_cpu else skip_mask_checks(),
@@ -374,7 +370,7 @@ class Engine:
             self._compiling(compiled),
             self.layers.reporting(lambda passes: show(min(1, passes / max(1, number)))),
         ):
-            yield
+            yield LossOptions(router_loss=self._router_loss, compiled=compiled, fused=fused)
 
     def _compiling(self, wanted: bool) -> AbstractContextManager[None]:
         return compiling(wanted) if self._has_compiled_layers else nullcontext()
@@ -384,7 +380,7 @@ class Engine:
             return cpu_kernels(self.model.get_input_embeddings().weight.shape[1])
         return nullcontext()
 
-    def _backward(self, outputs: Tensors) -> Tensor:
+    def _backward(self, outputs: Tensors, factor: float) -> Tensor:
         """Empties `outputs`, so that only this frame holds the graph: FSDP must free it after a failure."""
         loss = outputs["loss"].sum()
         outputs.clear()
@@ -394,7 +390,7 @@ class Engine:
                 f"{name} is a {kind}, whose loss gives no gradient to the weights that this run trains",
                 "leave lora.rank out, to train all of them",
             )
-        (loss * self.loss_fn.factor).backward()
+        (loss * factor).backward()
         return loss.detach()
 
     def _set_training(self, training: bool) -> None:

@@ -33,6 +33,18 @@ class RouterLoss:
     always: bool  # the model's config asks for it
 
 
+@dataclass(frozen=True)
+class LossOptions:
+    """What the loss needs to know about one pass."""
+
+    factor: float = 1.0  # the gradient that `backward` will give the pass's total loss
+    router_loss: bool = False  # train with it, even if the model's config does not ask
+    compiled: bool = False  # the pass compiles each new shape
+    fused: bool = False  # its softmax goes through torch.compile
+    # The host's copy of `position_ids`. Reading the device's would wait for it.
+    positions: NDArray[np.int64] | None = None
+
+
 @dataclass
 class LossFn:
     """Runs a model and computes its token loss. Tasks that compute their own loss get this base class."""

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from lmstream.checkpoint.store import Retention
-from lmstream.config.schema import Config
+from lmstream.config.schema import CheckpointSettings, Config
 from lmstream.engine.build import needs_sharding
 from lmstream.engine.memory import MemoryEstimate
 from lmstream.model.flops import ModelFlops
@@ -17,6 +16,13 @@ from lmstream.planning.target import Target
 UTILIZATION = 0.35  # of the data-sheet speed; docs/benchmarks.md has 32% to 52% for an H100
 _NF4_SLOWDOWN = 1.25  # each matrix is unpacked for each product
 _EXTRA_CHECKPOINTS = 2  # the best, and the one being written
+
+
+def most_checkpoints(settings: CheckpointSettings, steps: int) -> int:
+    """The most checkpoints that a run of so many steps has on its disk at once."""
+    chosen = settings.milestones
+    milestones = steps // chosen if isinstance(chosen, int) else sum(step <= steps for step in chosen or ())
+    return settings.keep + milestones + _EXTRA_CHECKPOINTS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,17 +132,16 @@ class Forecaster:
 
     def _disk_bytes(self, config: Config, state: MemoryEstimate) -> tuple[int, int]:
         """One checkpoint, and the whole run, as training/estimate.py counts them."""
-        saving, lora = config.checkpoint, state.held.lora
+        lora = state.held.lora
         itemsize = stored_itemsize(self.skeletons.model_config)
         weights = 4 * state.trained.total if lora else state.weight_bytes + itemsize * state.carried
         checkpoint = weights + state.optimizer_bytes
         steps = (self.tokens or 0) // (
             config.train.batch_size_on(self.target.count) * self.skeletons.block_size
         )
-        kept = saving.keep + Retention(saving.keep, saving.milestones).milestones_within(steps)
         copies = 2 if lora else 1  # the finished model, and LoRA's base
         models = copies * (state.weights + state.carried) * itemsize
-        return checkpoint, checkpoint * (kept + _EXTRA_CHECKPOINTS) + models
+        return checkpoint, checkpoint * most_checkpoints(config.checkpoint, steps) + models
 
     def _tokens_per_second(self, config: Config, model: PreTrainedModel, shape: Pass) -> float | None:
         card, length = self.target.card, shape.length
