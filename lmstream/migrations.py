@@ -3,8 +3,10 @@
 The functions take and return plain values, so that every layer can call them.
 """
 
+import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, Protocol
 
@@ -114,6 +116,16 @@ class _Tokenizer(Protocol):
 def whole_model_type(saved_type: str) -> str | None:
     """A model with a tower was saved under its text part's type, such as qwen3_5_text for qwen3_5."""
     return saved_type.removesuffix(_TEXT_PART) if saved_type.endswith(_TEXT_PART) else None
+
+
+def base_model_name(journal_lines: Iterable[bytes]) -> str | None:
+    """The last model.name that a run's journal records. Lines that cannot be read are passed over."""
+    name = None
+    for line in journal_lines:
+        if b'"model.name"' in line:
+            with suppress(ValueError, KeyError, TypeError):
+                name = str(json.loads(line)["settings"]["model.name"])
+    return name
 
 
 def began_as_whole(tokens: list[int], part: _Tokenizer, whole: _Tokenizer, base_is_part: bool) -> bool:

@@ -9,9 +9,7 @@ from typing import Any
 import transformers
 
 from lmstream import migrations
-from lmstream.errors import InputError
 from lmstream.run.directory import RunDirectory, is_run
-from lmstream.run.journal import Journal
 from lmstream.tokenizer import hub
 from lmstream.tokenizer.files import LoadedTokenizer
 from lmstream.tokenizer.sample import DamagedSampleError, TokenSample
@@ -31,9 +29,10 @@ def class_of_run(folder: Path, loaded: LoadedTokenizer) -> Any:
 
 
 def base_model_type(run: RunDirectory) -> str | None:
-    with suppress(InputError):  # a checkpoint must load even if the journal is damaged
-        if (journal := Journal(run)).started:
-            return model_type_of(journal.config.model.name)
+    # A checkpoint must load even if the journal is missing or damaged.
+    with suppress(OSError), run.journal.open("rb") as lines:
+        if name := migrations.base_model_name(lines):
+            return model_type_of(name)
     return None
 
 
