@@ -1,6 +1,5 @@
 """`fork`: makes a new, stopped run from a checkpoint of another."""
 
-import os
 import shlex
 import shutil
 import time
@@ -140,10 +139,7 @@ def _share_files(run: RunDirectory, new: RunDirectory, step: int) -> int:
 
     def share(source: str | Path, target: str | Path) -> None:
         nonlocal copied
-        try:
-            os.link(source, target)
-        except OSError:  # another disk, or one without hard links
-            copied += os.path.getsize(shutil.copy(source, target))
+        copied += disk.link_or_copy(source, target)
 
     for source, target in [(run.plan, new.plan), (run.evaluation_set, new.evaluation_set)]:
         share(source, target)
