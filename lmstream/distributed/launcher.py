@@ -16,7 +16,8 @@ from typing import Any, NoReturn
 
 import psutil
 
-from lmstream.run.signals import CAUGHT, Signals
+from lmstream.child_process import RUN_SIGNALS
+from lmstream.run.signals import Signals
 from lmstream.threads import repeating
 
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
@@ -67,7 +68,7 @@ class Launcher:
         from torch.distributed.launcher.api import elastic_launch
 
         stopped: set[psutil.Process] = set()
-        blocking = partial(signal.pthread_sigmask, signal.SIG_BLOCK, CAUGHT)
+        blocking = partial(signal.pthread_sigmask, signal.SIG_BLOCK, RUN_SIGNALS)
         # In the main thread, torchrun would take the signals, and kill processes that are still saving.
         with ThreadPoolExecutor(1, "launcher", blocking) as thread:
             launched = thread.submit(elastic_launch(self._config, sys.executable), *arguments)

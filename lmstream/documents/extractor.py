@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +13,7 @@ from multiprocessing import Pipe
 from typing import Any, Protocol
 
 from lmstream import phrases
+from lmstream.child_process import start_child
 from lmstream.documents import kinds
 from lmstream.documents.kinds import BROKEN, TOO_LARGE, Extraction, UnreadableDocumentError, library_versions
 from lmstream.errors import InputError, LmstreamError
@@ -92,23 +92,15 @@ class _Worker:
         self._connection, theirs = Pipe()
         self.timed_out = False
         with theirs:
-            command = [
-                sys.executable,
-                "-P",
-                "-m",
+            self.process = start_child(
                 "lmstream.documents.worker",
                 theirs.fileno(),
                 memory,
                 seconds,
-            ]
-            self.process = subprocess.Popen(
-                list(map(str, command)),
                 pass_fds=[theirs.fileno()],
-                stdin=subprocess.PIPE,  # it closes when this process ends, and that ends the worker
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},  # each of numpy's threads reserves memory
-                process_group=0,  # or a Ctrl-C could reach it before it ignores that
             )
         self.end = weakref.finalize(self, _end, self.process)
         try:

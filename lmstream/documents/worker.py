@@ -1,11 +1,9 @@
 """The process that extracts documents, so that a library that hangs or crashes costs only one of them.
 
-It takes a socket's descriptor and its limits as arguments, and ends when its standard input closes.
+It takes a socket's descriptor and its limits as arguments, and ends with its parent.
 """
 
-import fcntl
 import json
-import os
 import re
 import resource
 import signal
@@ -18,6 +16,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from lmstream import phrases
+from lmstream.child_process import die_with_parent, ignore_run_signals
 from lmstream.documents.kinds import (
     BROKEN,
     EXTRACTORS,
@@ -55,17 +54,9 @@ def _outcome(kind: str, content: bytes, seconds: float) -> dict[str, Any]:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-def _end_with_parent() -> None:
-    """The kernel sends SIGIO when the parent's end of the pipe closes. That kills even a busy library."""
-    signal.signal(signal.SIGIO, signal.SIG_DFL)
-    fcntl.fcntl(sys.stdin, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(sys.stdin, fcntl.F_SETFL, os.O_ASYNC)
-
-
 def _serve(descriptor: int, memory: int, seconds: float) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):  # these are for the run
-        signal.signal(number, signal.SIG_IGN)
-    _end_with_parent()
+    ignore_run_signals()
+    die_with_parent()
     warnings.simplefilter("ignore")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError):  # a lower limit is in force already

@@ -7,13 +7,14 @@ import traceback
 from functools import partial
 from pathlib import Path
 
+from lmstream.child_process import RUN_SIGNALS
 from lmstream.distributed.launcher import exit_before_finalization, exit_with_parent
-from lmstream.run.signals import CAUGHT, Signals
+from lmstream.run.signals import Signals
 
 
 def main(folder: Path, launcher: int) -> int:
     with Signals().installed(ignore_afterwards=True) as signals, exit_with_parent(launcher):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, CAUGHT)  # the launcher started it with these blocked
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, RUN_SIGNALS)  # the launcher started it with these blocked
         from lmstream.errors import LmstreamError, LostProcessError
         from lmstream.launch.launch import launch
         from lmstream.launch.processes import REQUEST, write_outcome

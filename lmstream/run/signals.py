@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Self
 
+from lmstream.child_process import RUN_SIGNALS
 from lmstream.errors import StopRequested
 
 BY_CALLBACK = "a callback"
 CTRL_C = "SIGINT"
-CAUGHT = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 
 
 class Signals:
@@ -33,7 +33,7 @@ class Signals:
             return
         # Under nohup, the user has asked for the run to outlive its terminal.
         nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        numbers = [number for number in CAUGHT if not (nohup and number == signal.SIGHUP)]
+        numbers = [number for number in RUN_SIGNALS if not (nohup and number == signal.SIGHUP)]
         before = {number: signal.signal(number, self._receive) for number in numbers}
         self._installed = True
         try:

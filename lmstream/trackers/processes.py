@@ -1,10 +1,10 @@
 """Runs a sender for each tracker beside a live run, so that no tracker can hold up a step."""
 
 import subprocess
-import sys
 import threading
 from collections.abc import Sequence
 
+from lmstream.child_process import start_child
 from lmstream.run.directory import RunDirectory
 from lmstream.run.reporter import StatusReporter
 
@@ -30,24 +30,22 @@ class SenderProcesses:
                     f"{name} may lack some steps; send them with: lmstream sync {self._run.path}"
                 )
 
-    def _start(self, name: str) -> tuple["subprocess.Popen[str]", threading.Thread]:
-        command = [sys.executable, "-P", "-m", "lmstream.trackers.sender", str(self._run.path), name]
+    def _start(self, name: str) -> tuple[subprocess.Popen[bytes], threading.Thread]:
         self._run.trackers.mkdir(exist_ok=True)
         with (self._run.trackers / f"{name}.log").open("w") as log:
-            # In a session of its own, it outlives a Ctrl-C or a kill long enough to hand over what it has.
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-            process = subprocess.Popen(command, text=True, errors="replace", start_new_session=True, **pipes)  # type: ignore[call-overload]
+            process = start_child(
+                "lmstream.trackers.sender", self._run.path, name, stdout=subprocess.PIPE, stderr=log
+            )
         listener = threading.Thread(target=self._listen, args=(name, process), name=name, daemon=True)
         listener.start()
         return process, listener
 
-    def _listen(self, name: str, process: "subprocess.Popen[str]") -> None:
+    def _listen(self, name: str, process: subprocess.Popen[bytes]) -> None:
         assert process.stdout and process.stdin
         with process.stdout as reports:
             for line in reports:
-                self._report(
-                    name, line.strip() and f"{line.strip()}; it will get these steps when it answers"
-                )
+                problem = line.decode(errors="replace").strip()
+                self._report(name, problem and f"{problem}; it will get these steps when it answers")
         if process.wait() and not process.stdin.closed:
             self._report(name, f"its sender has ended; see {self._run.trackers / name}.log")
 

@@ -5,7 +5,6 @@ if the run is killed. It reports each problem as a line on standard output, and 
 """
 
 import os
-import signal
 import sys
 import threading
 import time
@@ -15,6 +14,7 @@ from itertools import groupby, islice
 from typing import TextIO
 
 from lmstream import phrases
+from lmstream.child_process import ignore_run_signals, wait_for_parent
 from lmstream.locks import LockResult, locked
 from lmstream.run.directory import RunDirectory
 from lmstream.run.records import Record, parse_record, scalars_of
@@ -82,7 +82,7 @@ def _serve(run: RunDirectory, name: str, report: TextIO) -> None:
     ended = threading.Event()
 
     def await_end() -> None:
-        sys.stdin.buffer.read()
+        wait_for_parent()
         ended.set()
         time.sleep(LAST_SECONDS)
         os._exit(1)
@@ -117,8 +117,7 @@ def sender_lock(run: RunDirectory, name: str) -> AbstractContextManager[LockResu
 
 
 if __name__ == "__main__":
-    # systemd signals every process of a service. This one ends when the run does.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    ignore_run_signals()
     reports = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what a library prints is no report
     _serve(RunDirectory.at(sys.argv[1]), sys.argv[2], reports)
