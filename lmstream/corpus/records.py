@@ -1,16 +1,13 @@
 """The records that corpus readers yield, the errors that they raise, and their size limits."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from lmstream import phrases
-from lmstream.config.conditions import template_fields
+from lmstream.config.conditions import Condition, template_fields
 from lmstream.documents.extractor import Extractor
-
-if TYPE_CHECKING:
-    from lmstream.corpus.selection import Selection
 
 # A space between two words. Tokenizers begin a new token there, so a text cut there keeps its token ids.
 # The surrogates match the letters of a code page, which `Codec.view` leaves undecoded.
@@ -83,6 +80,23 @@ class RecordParser(Protocol):
         """Yields the record's examples. Raises BadRecordError if it holds none."""
 
 
+class RecordSelector(Protocol):
+    """What the readers ask of a `Selection`."""
+
+    @property
+    def where(self) -> Mapping[str, Condition]: ...
+    @property
+    def template(self) -> str | None: ...
+    @property
+    def exclude(self) -> Sequence[str]: ...
+    @property
+    def key(self) -> str: ...
+
+    def check_fields(self, record: Any) -> None: ...
+    def text_from(self, record: Any) -> str: ...
+    def choose(self, records: list["Record"], span_start: int) -> list["Record"]: ...
+
+
 @dataclass(frozen=True)
 class ReadOptions:
     """The settings that decide which texts a file holds."""
@@ -93,7 +107,7 @@ class ReadOptions:
     parser: RecordParser | None = None  # None if only the text of each record is read
     setting: str = ""  # the one that names the corpus, which decides the split that an archive gives
     # These have no stable repr, so `PieceReader.stamp` adds what they change to a cache key.
-    selection: "Selection | None" = field(default=None, repr=False)
+    selection: RecordSelector | None = field(default=None, repr=False)
     extractor: Extractor = field(default_factory=Extractor, repr=False, compare=False)
     places: Mapping[str, FilePlace] = field(default_factory=dict, repr=False, compare=False)  # by name
 
