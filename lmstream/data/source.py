@@ -14,7 +14,7 @@ from lmstream.corpus.watcher import Changes
 from lmstream.data.builder import ShardBuilder
 from lmstream.data.counts import Counts
 from lmstream.data.order import EpochOrder, Indices, block_order
-from lmstream.data.report import check_bad_share
+from lmstream.data.report import check_bad_share, describe_counts, problems_of
 from lmstream.data.shard import Shard
 from lmstream.errors import InputError
 from lmstream.migrations import with_redacted_messages
@@ -24,6 +24,7 @@ HeldOut = Callable[[int, Shard], Sequence[int]]  # returns the rows of a piece t
 # The next window is prefetched from this share of the current one: in time, but after a start or resume.
 _PREFETCH_FROM = 0.125
 _WINDOWS_REMEMBERED = 4
+_REPLAN = "correct that, and go on with `lmstream resume --replan`, which also accepts another data.encoding"
 
 
 class NoTextLeftError(InputError):
@@ -97,12 +98,7 @@ class SourceStream:
         if most and not taken.blocks and (start.window or start.offset):
             taken = self._take_in_epoch(SourcePosition(start.epoch + 1, taken=start.taken), most)
         if most and not taken.blocks:
-            if self.builder.gone:
-                raise NoTextLeftError(
-                    f"no text is left in {self.builder.corpus}", "add files, or put lost ones back"
-                )
-            cause = f"every block of {self.builder.corpus} is held out"
-            raise InputError(cause, "add text, or set data.eval in a new run")
+            raise self._no_blocks_error()
         return taken
 
     def is_used_up(self, position: SourcePosition) -> bool:
@@ -215,6 +211,19 @@ class SourceStream:
     @property
     def _last_arrival(self) -> tuple[int, int]:
         return next(reversed(self._arrivals), (0, 0))
+
+    def _no_blocks_error(self) -> InputError:
+        """Says why a whole pass gave no block. The run's counts may date from other reading rules."""
+        corpus, counts = self.builder.corpus, Counts()
+        for shard in self._window.shards if self._window else ():
+            counts.add(shard.counts)
+        if self.builder.gone:
+            return NoTextLeftError(f"no text is left in {corpus}", "add files, or put lost ones back")
+        if counts.blocks:
+            cause = f"every block of {corpus} is held out"
+            return InputError(cause, "add text, or set data.eval in a new run")
+        causes = [*problems_of(counts), *counts.binaries[:1]] or [describe_counts(counts)]
+        return InputError(f"{corpus} no longer gives any block", *causes, _REPLAN)
 
     def _pieces_at(self, position: SourcePosition) -> list[int]:
         windows = self._order(position.epoch).windows

@@ -32,6 +32,7 @@ from lmstream.run.systemd import notify_systemd
 from lmstream.training.schedule import Progress, describe_length, fraction_done
 
 _FIXED = dotted.keys_with(Trait.FIXED)
+_ENCODING = "data.encoding"  # it says what the files are, so it may change where they may
 _KEY = re.compile(r"^( *)(\w+):", re.MULTILINE)
 _STEP_SECTIONS = ("train.", "unfreeze.", "lora.base")
 
@@ -89,7 +90,7 @@ def _resolve_started_run(request: Request, journal: Journal, status: Status) -> 
     asked = {key: value for key, value in asked.items() if key not in defaulted or value != "auto"}
     if not has_trained(run, journal, status):
         return ResolvedRequest(_begin_again_config(run, journal, asked), given=given, begin_again=True)
-    changes = _requested_changes(run, journal, asked)
+    changes = _requested_changes(run, journal, asked, request.replan)
     config = dotted.with_changes(journal.config, changes)
     resolved = ResolvedRequest(config, changes, asked, given, request.replan)
     if not (ignored := _changes_without_effect(run, journal.config, resolved, status)):
@@ -111,7 +112,9 @@ def has_trained(run: RunDirectory, journal: Journal, status: Status) -> bool:
     return bool(journal.has_steps or status.state == UNKNOWN or consistency.evidence_of_training(run, status))
 
 
-def _requested_changes(run: RunDirectory, journal: Journal, overrides: Mapping[str, Any]) -> dotted.Settings:
+def _requested_changes(
+    run: RunDirectory, journal: Journal, overrides: Mapping[str, Any], replan: bool
+) -> dotted.Settings:
     """Returns the settings that the overrides and config.yaml change. Raises if a change is not allowed."""
     current = journal.config
     wanted = _with_overrides(run, edited_config(run, journal), overrides)
@@ -119,12 +122,14 @@ def _requested_changes(run: RunDirectory, journal: Journal, overrides: Mapping[s
     for key in _FIXED:
         if key in changes and _is_unchanged(key, changes[key], journal):
             del changes[key]
-    if refused := [key for key in _FIXED if key in changes]:
+    if refused := [key for key in _FIXED if key in changes and not (replan and key == _ENCODING)]:
         before, shown = dotted.settings_of(current), dotted.shown
+        replanning = ["or add --replan, to begin a fresh pass in that encoding"] * (refused == [_ENCODING])
         raise InputError(
             f"the run in {run.path} cannot change {', '.join(refused)}",
             *(f"{key} was {shown(before[key])} and would be {shown(changes[key])}" for key in refused),
             "leave it as it was, or start a new run with run=runs/another-name",
+            *replanning,
         )
     check_epochs_change(changes, wanted)
     # A value given for an `auto` is a change even where it equals what the `auto` became.

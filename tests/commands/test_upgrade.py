@@ -11,6 +11,7 @@ import pytest
 import lmstream
 from lmstream import imports, migrations
 from lmstream.corpus import rules, search
+from lmstream.corpus.decoding import Codec
 from lmstream.corpus.reader import PieceReader
 from lmstream.data.shard import all_tokens, unpack
 from lmstream.documents import kinds
@@ -162,6 +163,21 @@ def test_a_document_that_was_cut_up_as_plain_text_makes_a_fresh_pass(bench):
     (run / "plan.json").write_text(json.dumps(plan))
     outcome = bench.cli("resume", run, "train.steps=2")
     assert (outcome.code, "a fresh pass begins" in outcome.out, journal(run)[-1]["kind"]) == (0, True, "plan")
+
+
+def test_a_run_on_utf16_without_a_mark_names_the_cause_and_goes_on_with_its_encoding(
+    bench, upgrade, monkeypatch
+):
+    bench.write("corpus/a.txt", (text := tiny.prose(3000)).encode("utf-16-le"))
+    with monkeypatch.context() as earlier:  # earlier releases guessed the encoding
+        earlier.setattr(Codec, "detect", lambda *_: Codec("utf-16-le"))
+        run = bench.train(*QUICK, "train.steps=2")
+    upgrade()
+    bench.cli("resume", run, "train.steps=4").refused("UTF-16 without a byte-order mark", "--replan")
+    bench.cli("resume", run, "train.steps=4", "data.encoding=utf-16-le").refused("add --replan")
+    outcome = bench.cli("resume", run, "train.steps=4", "data.encoding=utf-16-le", "--replan")
+    assert (outcome.code, stored_status(run)["step"]) == (0, 4), outcome.err
+    assert blocks_of(bench, run, 4)[0]["text"][4:20] in text
 
 
 def test_what_the_user_has_changed_is_refused_after_an_upgrade_too(bench, upgrade):
