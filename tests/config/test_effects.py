@@ -115,7 +115,9 @@ TESTED_BY = {
     "data.cache_size": "test_the_cache_keeps_to_its_limit_and_evicts_what_was_used_longest_ago",
     "train.compile": "test_a_long_run_compiles_once_and_learns_the_same",
     "train.stall_after": "test_status_tells_a_frozen_run_from_a_live_one_and_a_dead_one",
-    "train.processes": "test_each_fault_ends_all_processes_with_its_exit_code_and_the_run_resumes_bit_for_bit",
+    "train.processes": (
+        "test_each_fault_ends_all_processes_with_its_exit_code_and_the_run_resumes_bit_for_bit"
+    ),
     "train.max_time": "test_max_time_stops_with_the_exit_code_that_requeues",
     "train.stop_exit_code": "test_max_time_stops_with_the_exit_code_that_requeues",
     "data.unanswerable": "test_a_reader_trained_on_unanswerable_questions_abstains",
