@@ -12,7 +12,6 @@ from lmstream.config import dotted, values
 from lmstream.config.load import read_file
 from lmstream.config.schema import Config
 from lmstream.config.traits import Trait
-from lmstream.corpus.storage import is_expired
 from lmstream.data.corpora import is_planned_corpus
 from lmstream.distributed.context import DistContext
 from lmstream.errors import InputError, LmstreamError, RunBusyError, StopRequested
@@ -24,6 +23,7 @@ from lmstream.mirror.layout import LocalCheckpoints, MirrorState, RemoteRun
 from lmstream.mirror.lease import InUseError, Lease
 from lmstream.mirror.storage import RemoteFolder
 from lmstream.mirror.upload import ForeignMirrorError, MirrorThread, Uploader
+from lmstream.retries import is_expired
 from lmstream.run.console import Console, open_console
 from lmstream.run.directory import RunDirectory, is_run
 from lmstream.run.journal import Journal

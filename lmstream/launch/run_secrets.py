@@ -1,15 +1,13 @@
 """Keeps a run's secrets in its secrets.json, and out of its other files."""
 
 import json
-import os
 import re
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from lmstream import atomic, migrations, secrets
+from lmstream import atomic, disk, migrations, secrets
 from lmstream.checkpoint.store import MANIFEST, STATE, checksum
 from lmstream.config import dotted
 from lmstream.config.load import to_yaml
@@ -146,15 +144,7 @@ def _redact_checkpoint(path: Path, exposed: list[Secret]) -> None:
     with atomic.new_folder(path, parents=False) as folder:
         for source in path.rglob("*"):
             if source.is_file() and source not in (path / STATE, path / MANIFEST):
-                _share(source, folder / source.relative_to(path))
+                disk.link_or_copy(source, folder / source.relative_to(path))
         (folder / STATE).write_text(json.dumps(redacted, indent=2))
         manifest["files"][STATE] = checksum(folder / STATE)
         (folder / MANIFEST).write_text(to_json(manifest, indent=2))
-
-
-def _share(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        os.link(source, target)
-    except OSError:  # some file systems have no hard links
-        shutil.copy(source, target)

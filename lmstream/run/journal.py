@@ -11,6 +11,7 @@ from typing import Any, Self
 from lmstream import atomic, migrations, phrases, secrets
 from lmstream.config import dotted
 from lmstream.config.load import to_yaml
+from lmstream.config.resolved import Resolved
 from lmstream.config.schema import Config
 from lmstream.config.traits import Trait
 from lmstream.disk import mount_errors_explained
@@ -101,7 +102,7 @@ class Journal:
         self._lowered: dotted.Settings = {}
         self._cooldown = Timeline[Cooldown | None]()
         self._change_steps: list[int] = []  # sorted
-        self._configs: dict[int, Config] = {}  # by how many of those changes apply
+        self._configs: dict[int, Resolved] = {}  # by how many of those changes apply
 
     @property
     def started(self) -> bool:
@@ -113,7 +114,7 @@ class Journal:
         return self._start
 
     @property
-    def config(self) -> Config:
+    def config(self) -> Resolved:
         """The settings with every recorded change applied."""
         return self.config_after(math.inf)
 
@@ -124,13 +125,13 @@ class Journal:
             {key: value for key, value in self._requested.items() if key not in self.automatic}
         )
 
-    def config_after(self, step: float) -> Config:
+    def config_after(self, step: float) -> Resolved:
         """Returns the settings for the step after `step`, so a replay meets each change at the same step."""
         changes = bisect_right(self._change_steps, step)
         if changes not in self._configs:
             settings = {key: each.at(step) for key, each in self._settings.items() if each.is_set_at(step)}
             recent = list(self._configs.items())[-_CONFIGS_KEPT:]
-            self._configs = dict(recent) | {changes: self._build(settings)}
+            self._configs = dict(recent) | {changes: Resolved.of(self._build(settings))}
         return self._configs[changes]
 
     def cooldown_after(self, step: float) -> Cooldown | None:
