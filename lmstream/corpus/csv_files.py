@@ -9,7 +9,7 @@ from itertools import islice
 
 from lmstream import phrases
 from lmstream.corpus.csv_headers import DELIMITERS, NO_DELIMITER, Header, find_header, is_title
-from lmstream.corpus.csv_quotes import HiddenRows, find_hidden_rows
+from lmstream.corpus.csv_quotes import count_hidden_rows
 from lmstream.corpus.plain_text import NumberedLine, Section
 from lmstream.corpus.records import MAX_RECORD_CHARS, BadRecordError, BadText, Reason, Record, too_long
 
@@ -61,6 +61,7 @@ def table_records(section: Section, tabs: bool) -> Iterator[Record]:
     lines.push_back_after(top[above - 1][0] if above else 0)
     rows = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
     doubtful_rows = first_doubt = 0
+    is_standard = header.delimiter == "\t"  # a CSV writer may have written this TSV file, so far
     while True:
         lines.consumed.clear()
         try:
@@ -69,16 +70,16 @@ def table_records(section: Section, tabs: bool) -> Iterator[Record]:
             break
         except csv.Error:
             row = None
-        unquoted = _unquoted_row(lines.consumed, header) if parser else None
         number, line = lines.consumed[0]
-        hidden = HiddenRows()
-        if row and len(lines.consumed) > 1:
-            hidden = find_hidden_rows(row, [text or "" for _, text in lines.consumed], header)
-        if unquoted or row is None or hidden.are_certain:
+        texts = [text or "" for _, text in lines.consumed]
+        is_standard = is_standard and row is not None and not _has_bare_quote(row, texts)
+        may_be_unquoted = parser if len(texts) == 1 else not is_standard
+        unquoted = _unquoted_row(lines.consumed, header) if may_be_unquoted else None
+        if unquoted or row is None:
             lines.push_back_after(number)
             row = unquoted
-        elif hidden.number:
-            doubtful_rows += hidden.number
+        elif len(texts) > 1 and (hidden := count_hidden_rows(row, texts, header)):
+            doubtful_rows += hidden
             first_doubt = first_doubt or number
         try:
             if line is None:
@@ -119,6 +120,11 @@ def _try_validate(line: str, section: Section) -> str:
         return section.codec.validate(line)
     except BadRecordError:
         return line
+
+
+def _has_bare_quote(row: list[str], lines: list[str]) -> bool:
+    """Whether a cell holds a quote and is not quoted. No CSV writer writes that."""
+    return any('"' in cell and cell.replace('"', '""') not in "\n".join(lines) for cell in row)
 
 
 def _unquoted_row(consumed: list[NumberedLine], header: Header) -> list[str] | None:

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import random
 import tempfile
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lmstream.corpus.conversations import ConversationParser
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import PieceReader
 from lmstream.corpus.records import MAX_RECORD_CHARS, BadText, ReadOptions, Reason, Text
@@ -159,14 +161,47 @@ def test_a_stray_quote_costs_no_other_row():
 
 @pytest.mark.parametrize("delimiter", [",", ";", ", ", "\t"])
 @pytest.mark.parametrize("columns", ["id text", "text label", "id text label", "label id text"])
-def test_the_rows_between_two_stray_quotes_are_kept_apart(columns, delimiter):
+def test_the_rows_between_two_stray_quotes_are_counted_as_doubtful(columns, delimiter):
     texts = ["the first", '"opens here', "lies between", 'a nail of 5"', "the last"]
     rows = [{"id": str(id), "text": text, "label": "ab"[id % 2]} for id, text in enumerate(texts)]
     lines = [columns.split(), *([row[name] for name in columns.split()] for row in rows)]
-    found = contents("a.csv", "".join(delimiter.join(line) + "\n" for line in lines))
-    opening = found.pop(1)
-    assert opening == texts[1] if delimiter == "\t" else opening.problem.startswith("a.csv, line 3")
-    assert found == [texts[0], *texts[2:]]
+    first, _, last, doubt = contents("a.csv", "".join(delimiter.join(line) + "\n" for line in lines))
+    assert (first, last, doubt.reason) == (texts[0], texts[-1], Reason.MAYBE_MISREAD)
+    assert doubt.problem.startswith("a.csv, line 3") and "2 lines" in doubt.problem
+
+
+def test_a_tsv_file_that_is_seen_to_quote_nothing_keeps_the_rows_between_two_quotes():
+    texts = ['he said "so"', '"opens here', "lies between", 'a nail of 5"', "the last"]
+    assert contents("a.tsv", "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts)) == texts
+
+
+@pytest.mark.parametrize("delimiter", [",", ";", "\t", "|"])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC])
+def test_what_a_csv_writer_wrote_is_read_as_csv_reader_reads_it(delimiter, quoting):
+    """The cells hold small tables of the file's own form."""
+    draw = random.Random(f"{delimiter} {quoting}")
+
+    def cell(width):
+        words = ["Paris", "Here it is:", "2", "3", '5"', '"so"', '"', "a b"]
+        sizes = [draw.choice([1, width, width, width + 1]) for _ in range(draw.randint(1, 4))]
+        return "\n".join(delimiter.join(draw.choices(words, k=size)) for size in sizes)
+
+    for _ in range(40):
+        draw.shuffle(names := ["prompt", "completion", *["id"] * draw.randint(0, 1)])
+        rows = [[number if name == "id" else cell(len(names)) for name in names] for number in range(8)]
+        csv.writer(content := io.StringIO(), delimiter=delimiter, quoting=quoting).writerows([names, *rows])
+        expected = list(csv.DictReader(io.StringIO(content.getvalue()), delimiter=delimiter))
+        plain, chats = (
+            [each for each in read("a.csv", content.getvalue(), **options) if not is_doubt(each)]
+            for options in [{"text_field": "completion"}, {"parser": ConversationParser()}]
+        )
+        assert [each.content for each in plain] == [row["completion"] for row in expected]
+        said = [[message["content"] for message in each.messages] for each in chats]
+        assert said == [[row["prompt"], row["completion"]] for row in expected]
+
+
+def is_doubt(record):
+    return isinstance(record, BadText) and record.reason == Reason.MAYBE_MISREAD
 
 
 @pytest.mark.parametrize(
@@ -333,7 +368,8 @@ def test_neither_a_title_nor_a_row_of_data_is_taken_for_the_header():
 
 
 def test_rows_are_neither_merged_nor_cut():
-    assert contents("a.tsv", 'id\ttext\n1\t"It began\n2\tmiddle\n3\tit ended"\n') == [
+    assert contents("a.tsv", 'id\ttext\n0\t5" long\n1\t"It began\n2\tmiddle\n3\tit ended"\n') == [
+        '5" long',
         '"It began',
         "middle",
         'it ended"',
