@@ -1,5 +1,6 @@
 """Exports a trained model as a folder, and verifies it by loading it with plain `transformers`."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -119,6 +120,7 @@ def write_export(
         rounding = _write_verified(model, spec, target, round_weight, folder, exact, stop_ids, keep_alive)
         _check_tokenizer(folder, spec, sample)
         add_card(folder)
+        left_out = [each for each in left_out if not os.path.exists(folder / each)]  # such as the card
     moved = saved.distance(exact) if saved else 0.0
     dequantized_from = getattr(spec.config, DEQUANTIZED_FROM, None)
     return ExportReport(
