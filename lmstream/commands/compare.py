@@ -24,7 +24,7 @@ from lmstream.errors import InputError
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.evaluation.evaluator import Evaluator
 from lmstream.evaluation.scores import Scores, describe_interval
-from lmstream.evaluation.standalone import build_evaluator, config_for
+from lmstream.evaluation.standalone import build_evaluator, config_for, without_discarded_eval
 from lmstream.model.load_errors import silence_libraries
 from lmstream.model.spec import ModelSpec, load_model_spec
 from lmstream.run.console import Console
@@ -71,7 +71,7 @@ def compare(names: Sequence[str], settings: dotted.Settings, console: Console) -
         console.warn("data.train does not choose the text that a run is scored on: name that with data.eval")
     # The first run among the models supplies the task, and the text unless the settings name one.
     leader = next((each for each in models if each.source.run), models[0])
-    config = config_for(leader.source, leader.spec, settings)
+    config = without_discarded_eval(leader.source, config_for(leader.source, leader.spec, settings))
     if not (leader.source.run or config.data.eval):
         raise InputError("data.eval is not set", "name the text to score, as in data.eval=valid.txt")
     device = Device.choose(config.train.device, config.train.precision)

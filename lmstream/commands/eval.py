@@ -23,7 +23,7 @@ from lmstream.engine.sizing import device_settings
 from lmstream.errors import InputError
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.evaluation.mix import set_weights, weighted
-from lmstream.evaluation.standalone import build_evaluator, config_for, load_engine
+from lmstream.evaluation.standalone import build_evaluator, config_for, load_engine, without_discarded_eval
 from lmstream.formats import to_json
 from lmstream.imports import require_extra
 from lmstream.model.load_errors import silence_libraries
@@ -47,7 +47,7 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
         settings = settings | {"data.train": corpus}
     silence_libraries(download_bars=console.is_terminal)
     spec = load_model_spec(source.name, None if source.run else settings.get("model.tokenizer"))
-    config = config_for(source, spec, settings)
+    config = without_discarded_eval(source, config_for(source, spec, settings))
     device = Device.choose(config.train.device, config.train.precision)
     is_auto = config.eval.blocks == "auto" or (
         source.run is not None
@@ -77,7 +77,9 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
                 console.warn(warning)
         return as_record(result)
     if every_block:
-        console.info("data.eval is not set, so --all scores all the blocks that are held out of data.train")
+        console.info(
+            "the run uses no data.eval, so --all scores all the blocks that are held out of data.train"
+        )
     eval_set = _evaluation_set(source, config, task, get_corpora, is_auto, console).final()
     result = weighted(evaluator().evaluate(eval_set.named(), source.step), weights)
     return as_record(replace(result, covered=eval_set.covered))
@@ -139,7 +141,8 @@ def _evaluation_set(
 ) -> EvaluationSet:
     """Reads the run's stored evaluation set, or draws one if there is no run or the settings differ."""
     keys = {*dotted.keys_with(Trait.EVAL_SET), *([] if config.data.eval else ["data.train"])}
-    changed = source.run and keys & dotted.differences(started_journal(source.run).config, config).keys()
+    own = source.run and without_discarded_eval(source, started_journal(source.run).config)
+    changed = own and keys & dotted.differences(own, config).keys()
     if source.run and not changed:
         blocks = EvaluationSet.read(source.run.evaluation_set)
     else:

@@ -14,6 +14,7 @@ from lmstream.engine.engine import Engine
 from lmstream.engine.fp16_overflow import Fp32Modules
 from lmstream.engine.memory import usable_memory
 from lmstream.engine.sizing import stale_settings
+from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.evaluation.evaluator import Evaluator
 from lmstream.model.lora import has_adapters
 from lmstream.model.placement import WeightFormat
@@ -39,6 +40,16 @@ def config_for(source: ModelSource, spec: ModelSpec, settings: dotted.Settings) 
     }
     config = dotted.with_changes(journal.config, given)
     return dotted.with_changes(config, stale_settings(config, journal, given, DistContext()))
+
+
+def without_discarded_eval(source: ModelSource, config: Config) -> Config:
+    """Leaves out a data.eval that the run did not use, because it holds the text that is trained on."""
+    if not (
+        source.run and config.data.eval and config.data.eval == started_journal(source.run).config.data.eval
+    ):
+        return config
+    is_discarded = EvaluationSet.read(source.run.evaluation_set).held_out
+    return dotted.with_changes(config, {"data.eval": None}) if is_discarded else config
 
 
 def load_engine(task: Task, device: Device, config: Config, warn: Callable[[str], None]) -> Engine:
