@@ -7,8 +7,9 @@ moved the edges of every block. `EditedRows` finds them after their text has cha
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -25,7 +26,7 @@ _SHORTEST_CUT_SHARE = 1 / 16  # of a block, for a text cut by its edge: many tex
 _FILTER_BITS = 22
 _MIN_OVERLAP_TOKENS = 16
 _EDITED_SHARE = 0.25  # a shard with over this share of a text's n-grams holds that text
-_MOST_REPEATS = 8  # an n-gram that a shard repeats more often is boilerplate, and identifies no text
+_MOST_REPEATS = 8  # what more of a shard's texts share is boilerplate, and identifies no text
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _WEIGHTS = random_keys(1 << 16, SeedTag.COPIES) | np.uint64(1)
 
@@ -40,7 +41,14 @@ class Passage:
     is_short: bool  # it fills less than half of its block
 
 
-Copy = tuple[Passage, list[range]]  # a passage, and the shard's rows that each occurrence touches
+class Copy(NamedTuple):
+    """A passage that a shard holds."""
+
+    passage: Passage
+    places: list[range]  # the shard's rows that each occurrence touches
+    is_boilerplate: bool = False  # such as a licence or a header, which is trained on
+
+
 GroupKeys = Callable[[Arrays], list[bytes]]  # a key for each record; equal keys are held out together
 
 
@@ -65,7 +73,9 @@ class RecordCopies:
         for each in self._hashes.find(_record_hashes(tokens, edges))[0].tolist():
             if (record := tokens[edges[each] : edges[each + 1]].tobytes()) in self._passages:
                 found.setdefault(record, []).append(range(rows[each], rows[each] + 1))
-        return ((self._passages[record], places) for record, places in found.items())
+        for record, places in found.items():
+            passage = self._passages[record]
+            yield Copy(passage, places, passage.is_short and len(places) > _MOST_REPEATS)
 
 
 class SameGroup:
@@ -81,7 +91,7 @@ class SameGroup:
     def __call__(self, arrays: Arrays) -> Iterator[Copy]:
         for key, span in zip(self._keys_of(arrays), record_ranges(arrays), strict=True):
             if key in self._passages:
-                yield self._passages[key], [span]
+                yield Copy(self._passages[key], [span])
 
 
 class TextCopies:
@@ -89,6 +99,7 @@ class TextCopies:
 
     def __init__(self, evaluated: Arrays, columns: slice, separators: Collection[int]) -> None:
         self._columns, blocks = columns, evaluated["tokens"][:, columns]
+        self._separators = list(separators)
         found = [(part, row) for row, block in enumerate(blocks) for part in _texts_in(block, separators)]
         by_tokens = _passages(
             [part for part, _ in found], [row for _, row in found], [blocks.shape[1]] * len(blocks)
@@ -109,14 +120,16 @@ class TextCopies:
         tokens, seen = blocks.ravel(), np.zeros(len(self._hashes), bool)
         seen[self._hashes.find(_ngram_hashes(tokens[: len(tokens) // _NGRAM * _NGRAM]))[1]] = True
         content, row_bytes = tokens.tobytes(), blocks[0].nbytes
+        text_edges = cache(lambda: np.flatnonzero(np.isin(tokens, self._separators)) * tokens.itemsize)
         for index in np.flatnonzero(seen[self._probes].any(axis=2).all(axis=1)).tolist():
             passage = self._passages[index]
-            rows = [
-                range(start // row_bytes, (start + len(passage.tokens) - 1) // row_bytes + 1)
-                for start in _occurrences(content, passage.tokens, tokens.itemsize)
-            ]
-            if rows:
-                yield passage, rows
+            if not (starts := list(_occurrences(content, passage.tokens, tokens.itemsize))):
+                continue
+            rows = [range(at // row_bytes, (at + len(passage.tokens) - 1) // row_bytes + 1) for at in starts]
+            is_boilerplate = len(starts) > _MOST_REPEATS and (
+                passage.is_short or _is_in_many_texts(content, starts, text_edges())
+            )
+            yield Copy(passage, rows, is_boilerplate)
         yield from self._copies_at_edges(content, _MIN_PASSAGE * tokens.itemsize, len(blocks))
 
     def _copies_at_edges(self, content: bytes, min_bytes: int, rows: int) -> Iterator[Copy]:
@@ -124,12 +137,12 @@ class TextCopies:
         if (head := content[:min_bytes]) in self._joined:
             for each in self._passages:
                 if (start := each.tokens.find(head)) > 0 and content.startswith(each.tokens[start:]):
-                    yield each, [range(1)]
+                    yield Copy(each, [range(1)])
         if (tail := content[-min_bytes:]) in self._joined:
             for each in self._passages:
                 end = each.tokens.rfind(tail) + min_bytes
                 if min_bytes <= end < len(each.tokens) and content.endswith(each.tokens[:end]):
-                    yield each, [range(rows - 1, rows)]
+                    yield Copy(each, [range(rows - 1, rows)])
 
 
 class _HashSet:
@@ -218,6 +231,21 @@ def _occurrences(content: bytes, wanted: bytes, token_bytes: int) -> Iterator[in
             start = content.find(wanted, start + len(wanted))
 
 
+def _is_in_many_texts(content: bytes, starts: list[int], edges: NDArray[np.intp]) -> bool:
+    """Whether a passage has many different surroundings. In the copies of one text, it has the same.
+
+    They reach to the `edges` of its text, or to its next occurrence, as a file may repeat itself.
+    """
+    bounds = np.unique([0, *edges, *starts, len(content)])
+    places = np.searchsorted(bounds, starts)
+    surroundings = set()
+    for first, after in zip(bounds[np.maximum(places - 1, 0)], bounds[places + 1], strict=True):
+        surroundings.add(content[first:after])
+        if len(surroundings) > _MOST_REPEATS:
+            return True
+    return False
+
+
 class OverlappingRows:
     """A `HeldOut` for running text, which returns the rows that overlap a held-out block.
 
@@ -238,12 +266,15 @@ class OverlappingRows:
         """Returns the rows whose end is the beginning of a held-out block."""
         width = self._min_overlap
         beginnings, hashes = _sliding_hashes(held_out[:, :width], width)[:, 0], _sliding_hashes(tokens, width)
-        found: set[int] = set()
+        leading: dict[int, list[tuple[int, int]]] = {}  # the starts and rows, by held-out block
         for row, start in np.argwhere(np.isin(hashes, beginnings)).tolist():
-            if row not in found:
-                candidates = held_out[beginnings == hashes[row, start], : tokens.shape[1] - start]
-                found |= {row} if (candidates == tokens[row, start:]).all(axis=1).any() else set()
-        return found
+            blocks = np.flatnonzero(beginnings == hashes[row, start])
+            is_same = (held_out[blocks, : tokens.shape[1] - start] == tokens[row, start:]).all(axis=1)
+            for block in blocks[is_same].tolist():
+                leading.setdefault(block, []).append((start, row))
+        # Many rows lead into a block that begins with boilerplate. Only the longest overlap goes beyond it.
+        kept = ([min(each)] if len(each) > _MOST_REPEATS else each for each in leading.values())
+        return {row for each in kept for _, row in each}
 
 
 class SameRecordRows:

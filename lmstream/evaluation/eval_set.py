@@ -34,7 +34,6 @@ from lmstream.formats import SeedTag, unreadable
 _LONGEST_STRETCH = 8
 _STRETCHES_WANTED = 32
 _HELD_OUT_SHARE = 0.05
-_MAX_REPEATS = 8  # a short passage that a piece repeats more often, such as a licence, is trained on
 _WARN_FROM_SHARE = 0.01  # warn if this share of the evaluation tokens is trained on
 
 _Record = tuple[int, range]  # a shard of the window, and rows of it
@@ -270,9 +269,9 @@ class Leakage:
         held, found = set(self.held_out(piece, shard)), []
         spans = (range(first, after) for file, first, after in shard.sources if file in self.shared_files)
         copies = {row for span in spans for row in span} - held
-        for passage, occurrences in self.find(shard.arrays) if blocks_in(self.searched) and shard else ():
-            found.append((passage, rows := {row for occurrence in occurrences for row in occurrence} - held))
-            if not (passage.is_short and len(occurrences) > _MAX_REPEATS):
+        for copy in self.find(shard.arrays) if blocks_in(self.searched) and shard else ():
+            found.append((copy.passage, rows := {row for place in copy.places for row in place} - held))
+            if not copy.is_boilerplate:
                 copies |= rows
         if len(copies) > self.most_left_out * len(shard):
             copies = set()

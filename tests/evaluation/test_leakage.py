@@ -12,14 +12,16 @@ from hypothesis import strategies as st
 
 from lmstream.config import dotted
 from lmstream.config.load import load_config
+from lmstream.data.copies import OverlappingRows, TextCopies
 from lmstream.data.corpora import Corpora
+from lmstream.data.counts import Counts
 from lmstream.data.loader import Position
-from lmstream.data.shard import unpack
+from lmstream.data.shard import Shard, unpack
 from lmstream.model.spec import load_model_spec
 from lmstream.progress import no_progress
 from lmstream.tasks.build import resolve_task
 from lmstream.training.data_pipeline import DataPipeline
-from tests.kit import stored_status
+from tests.kit import column, stored_status
 from tools import tiny
 from tools.tiny_tasks import as_lines, conversations, questions
 
@@ -129,6 +131,9 @@ def test_a_data_eval_that_is_the_corpus_gives_way_to_held_out_blocks(bench):
     trained = [block["tokens"] for block in bench.cli("peek", run, "--step", 1, "--json").json["blocks"]]
     assert 0 < 10 * len(held) < len(trained) and not any(block in trained for block in held)
     assert "data.eval holds nearly all the text" in str(stored_status(run)["warnings"])
+    scored = bench.cli("eval", run, "--all", "--json").json
+    assert (scored["blocks"], scored["loss"]) == (len(held), pytest.approx(column(run, "loss", "eval")[-1]))
+    assert "holds out" in bench.cli("compare", run, bench.model, "sample.every=off", "--json").json["text"]
 
 
 def test_a_piece_that_is_all_copies_of_held_out_text_is_left_out(bench, small_pieces):
@@ -173,6 +178,42 @@ def test_a_passage_that_every_text_has_costs_no_blocks(bench):
     assert len(trained["tokens"]) + len(evaluated["tokens"]) == len(everything["tokens"])
 
 
+@pytest.mark.parametrize("given", [True, False], ids=["data.eval", "held out"])
+def test_a_long_header_costs_few_blocks_and_a_text_that_is_copied_often_is_left_out(bench, given):
+    header, own = tiny.prose(90, 77), [tiny.prose(40, seed) for seed in range(100, 190)]
+    settings = [f"data.train={texts_file(bench, 'train.jsonl', [header + text for text in own[10:]])}"]
+    everything = len(an_epoch(bench, *settings, "eval.blocks=0")[1]["tokens"])
+    valid = texts_file(bench, "valid.jsonl", [header + text for text in own[:10]])
+    settings += [f"data.eval={valid}"] if given else []
+    assert len(an_epoch(bench, *settings)[1]["tokens"]) > 0.95 * everything
+    if given:
+        texts_file(bench, "train.jsonl", [header + text for text in own[10:] + own[:1] * 12])
+        copied = bench.write("copied.txt", own[0])
+        scored = an_epoch(bench, f"data.train={copied}", "eval.blocks=0")[1]["tokens"][1:-1]
+        _, trained, said = an_epoch(bench, *settings)
+        assert len(scored) and not runs_in(scored, 0) & runs_in(trained["tokens"], 0)
+        assert len(trained["tokens"]) > 0.95 * everything and "holds text of data.eval" in said
+
+
+def test_after_a_new_plan_a_held_out_header_costs_few_rows():
+    texts = [np.r_[1:101, 1000 + 50 * number : 1037 + 50 * number] for number in range(64)]
+    tokens = np.concatenate(texts)
+    held, blocks = tokens[137 * 5 + 80 :][:32], tokens.reshape(-1, 32)
+    rows = OverlappingRows(np.stack([held, tokens[:32]]))(0, Shard({"tokens": blocks}, [], Counts()))
+    assert len(rows) <= 4 and not np.isin(np.delete(blocks, rows, axis=0), held[held >= 1000]).any()
+
+
+def test_a_long_system_prompt_costs_no_chat(bench, task_settings):
+    system = {"role": "system", "content": tiny.prose(20, 77)}
+    asked = [
+        [{"role": role, "content": f"{number}"} for role in ("user", "assistant")] for number in range(60)
+    ]
+    rows = [{"messages": [system, *turns]} for turns in asked]
+    settings = [*task_settings("chat", rows[9:]), "data.block_size=128"]
+    trained = an_epoch(bench, *settings, f"data.eval={bench.write('dev.jsonl', as_lines(rows[:10]))}")[1]
+    assert len(set(record_ranges(trained))) == 50, "only the one copy is left out"
+
+
 def test_check_and_train_both_say_what_is_left_out(bench):
     settings = [f"data.train={texts_file(bench, 'twice.jsonl', TEXTS * 2)}", "train.steps=1"]
     settings += ["sample.every=off", "eval.blocks=8"]
@@ -183,11 +224,9 @@ def test_check_and_train_both_say_what_is_left_out(bench):
 
 @given(st.integers(-20, 180), st.sampled_from(["<u2", "<u4"]))
 def test_a_copy_is_found_at_any_offset_and_across_the_edge_of_a_shard(offset, dtype):
-    from lmstream.data.copies import TextCopies
-
     held, text = np.arange(1000, 1040, dtype=dtype), np.arange(1, 301, dtype=dtype)
     text[50 + offset : 90 + offset] = held
     blocks = text[50:250].reshape(5, 40)
     found = TextCopies({"tokens": held[None]}, slice(None), [0])({"tokens": blocks})
-    rows = {row for _, places in found for place in places for row in place}
+    rows = {row for copy in found for place in copy.places for row in place}
     assert rows == set(np.flatnonzero((blocks >= 1000).any(axis=1)).tolist())
