@@ -132,7 +132,9 @@ class Checkpointer:
 
     def _rotate(self) -> None:
         healthy_through, losses = self.healthy_through(), dict(self.metrics_log.losses)
-        self.store.rotate(self.retention, losses, healthy_through)
+        # `losses` begin anew when the sample moves. An earlier step may still be better than all of them.
+        earlier_best = best_step(self.store.steps(), dict(self.metrics_log.first_set_losses))
+        self.store.rotate(self.retention, losses, healthy_through, also=earlier_best)
         steps = self.store.steps()
         self._unproven = steps[-1] if steps and steps[-1] > healthy_through else None
         best = best_step(steps, losses)

@@ -150,10 +150,12 @@ class CheckpointStore:
         self.folder.mkdir(exist_ok=True)  # no parents, which would recreate a renamed run's old folder
         return new_checkpoint(self.path(step), on_synced)
 
-    def rotate(self, policy: Retention, losses: Mapping[int, float], healthy_through: int) -> None:
+    def rotate(
+        self, policy: Retention, losses: Mapping[int, float], healthy_through: int, also: int | None = None
+    ) -> None:
         steps = self.steps()
         keep = checkpoints_to_keep(steps, best_step(steps, losses), healthy_through, policy)
-        for step in set(steps) - keep:
+        for step in set(steps) - keep - {also}:
             atomic.remove_folder(self.path(step))
 
     def newest_good(self, warn: Callable[[str], None], among: Sequence[int] | None = None) -> int | None:

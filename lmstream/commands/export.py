@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,7 @@ from lmstream.errors import InputError
 from lmstream.export.adapter import write_adapter
 from lmstream.export.base_model import BaseModel
 from lmstream.export.card import ModelCard
+from lmstream.export.choice import better_of_earlier
 from lmstream.export.model_folder import DTYPE_NAMES, new_export_folder
 from lmstream.export.upload import SCHEME, HubRepository
 from lmstream.imports import require_extra
@@ -37,7 +39,7 @@ from lmstream.tasks.task import Task
 from lmstream.tokenizer import hub
 from lmstream.tokenizer.sample import TokenSample
 from lmstream.training.averaging import averaged_task, steps_to_average
-from lmstream.training.scored_export import ScoredExport
+from lmstream.training.scored_export import ScoredExport, score_checkpoint
 
 if TYPE_CHECKING:
     from lmstream.export.gguf_folder import GgufExport
@@ -205,7 +207,8 @@ class _Writer:
 
 
 def _best_checkpoint(run: RunDirectory, store: CheckpointStore, console: Console) -> ModelSource:
-    losses = losses_in(read_stored_status(run)) | evaluation_losses(RecordFile(run.metrics).of_kind("eval"))
+    evaluations = RecordFile(run.metrics).of_kind("eval")
+    losses = losses_in(read_stored_status(run)) | evaluation_losses(evaluations)
     step = best_step(store.steps(), losses)
     if step is None:
         raise InputError(
@@ -213,4 +216,8 @@ def _best_checkpoint(run: RunDirectory, store: CheckpointStore, console: Console
         )
     if losses[step] > losses.get(0, losses[step]):
         console.warn(f"the best loss, {losses[step]:.4f}, is worse than the base model's {losses[0]:.4f}")
+    score = partial(
+        score_checkpoint, run, store, warn=console.warn, on_progress=console.progress, on_cpu=is_locked(run)
+    )
+    step = better_of_earlier(step, store.steps(), evaluations, score)
     return ModelSource.find(str(store.path(step)), console.warn)

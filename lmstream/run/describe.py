@@ -75,7 +75,11 @@ def describe_regression(status: Status) -> str | None:
     last, base = status.evaluation and on_first_set(status.evaluation), _base_loss(status)
     if not last or base is None or not _is_worse(last["loss"], base):
         return None
-    if status.best_checkpoint and not _is_worse(status.best_loss, base):
+    if has_other_blocks(status):  # the best loss is on other blocks than these two
+        is_earlier = status.model_step not in (None, last["step"])
+        how = f"model/ holds step {status.model_step:,}" if is_earlier else "see `lmstream export --best`"
+        remedy = f"that is on the blocks from the beginning of the corpus; {how}"
+    elif status.best_checkpoint and not _is_worse(status.best_loss, base):
         is_exported = status.model_step == status.best_step
         how = "model/ holds it" if is_exported else "`lmstream export --best` writes it"
         remedy = f"{Path(status.best_checkpoint).name} is not, and {how}"
@@ -113,7 +117,7 @@ def _describe_reason(status: Status) -> str | None:
 
 
 def _describe_best(status: Status) -> str | None:
-    base = _base_loss(status)
+    base = None if has_other_blocks(status) else _base_loss(status)
     if base is None or status.best_loss is None or not _is_worse(status.best_loss, base):
         return status.best_checkpoint
     losses = f"loss {phrases.decimal(base)}, against {phrases.decimal(status.best_loss)}"
@@ -122,7 +126,7 @@ def _describe_best(status: Status) -> str | None:
 
 def _base_loss(status: Status) -> float | None:
     first = status.first_evaluation
-    return first["loss"] if first and not (first["step"] or has_other_blocks(status)) else None
+    return first["loss"] if first and not first["step"] else None
 
 
 def _is_worse(loss: float | None, base: float) -> bool:

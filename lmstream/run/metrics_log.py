@@ -10,7 +10,7 @@ from lmstream.config.registry import LOGGERS
 from lmstream.formats import to_json
 from lmstream.run.directory import NULL_RUN, RunDirectory
 from lmstream.run.log_writer import BufferedLogWriter
-from lmstream.run.records import Record, RecordFile, evaluation_losses
+from lmstream.run.records import Record, RecordFile, evaluation_losses, first_set_losses
 from lmstream.run.status import Status, losses_in
 
 
@@ -54,6 +54,7 @@ class MetricsLog:
         evaluations, samples = self._metrics.of_kind("eval"), self._samples.of_kind("sample")
         log_writer.rewrite(run.sample_text, "".join(map(_as_text, samples)))
         self.losses = evaluation_losses(evaluations)
+        self.first_set_losses = first_set_losses(evaluations)
         self._covered = evaluations[-1].get("covered") if evaluations else None
         self.first_evaluation = evaluations[0] if evaluations else None
         self.last = {record["kind"]: record for record in evaluations + samples}
@@ -88,6 +89,7 @@ class MetricsLog:
                 self.losses = {}  # they are on other blocks
             self._covered = record.get("covered")
             self.losses |= evaluation_losses([record])
+            self.first_set_losses |= first_set_losses([record])
         for logger in self._loggers:
             logger.add(record)
 

@@ -205,6 +205,11 @@ def evaluation_losses(evaluations: list[Record]) -> dict[int, float]:
     return {each["step"]: each["loss"] for each in comparable(evaluations) if each["loss"] is not None}
 
 
+def first_set_losses(evaluations: list[Record]) -> dict[int, float]:
+    """The losses on the run's first blocks. Only they compare across a move of the sample."""
+    return {each["step"]: each["loss"] for each in map(on_first_set, evaluations) if each["loss"] is not None}
+
+
 def parse_record(line: bytes) -> Record | None:
     try:
         record = dict(json.loads(line))

@@ -25,7 +25,7 @@ from lmstream.tasks.task import Task
 from lmstream.training.build import build_trainer
 from lmstream.training.context import RunContext
 from lmstream.training.rollback import Divergence, roll_back
-from lmstream.training.scored_export import ScoredExport
+from lmstream.training.scored_export import ScoredExport, score_checkpoint
 
 
 def run_training(context: RunContext) -> None:
@@ -96,7 +96,10 @@ def _choose_step(context: RunContext, last: int) -> int:
     reporter = context.live.reporter
     evaluations = RecordFile(context.run.metrics).of_kind("eval")
     since = journal.corpus_changed_after
-    step = step_to_export(journal.config.checkpoint.export, last, context.store.steps(), evaluations, since)
+    on_progress = partial(_show_export, context)
+    score = partial(score_checkpoint, context.run, context.store, warn=reporter.warn, on_progress=on_progress)
+    policy = journal.config.checkpoint.export
+    step = step_to_export(policy, last, context.store.steps(), evaluations, since, score)
     if step == last:
         return last
     if damage := find_damage(context.store.path(step)):
@@ -109,6 +112,11 @@ def _choose_step(context: RunContext, last: int) -> int:
     return step
 
 
+def _show_export(context: RunContext, activity: str, fraction: float) -> None:
+    context.live.reporter.keep_alive()  # not `progress`, which would give up the export for a stop
+    context.live.reporter.console.progress(activity, fraction)
+
+
 def _export(context: RunContext, task: Task, step: int) -> None:
     """Exports from a checkpoint, which holds the whole model even after FSDP or LoRA."""
     run, reporter, checkpoint = context.run, context.live.reporter, context.store.path(step)
@@ -117,11 +125,7 @@ def _export(context: RunContext, task: Task, step: int) -> None:
     if disk.free_bytes(run.path) < 8 * stored_parameters(task.spec):
         context.make_room()
     context.live.folder.check()  # if the run was renamed, the export would create the old folder again
-
-    def on_progress(activity: str, fraction: float) -> None:
-        reporter.keep_alive()  # not `progress`, which would give up the export for a stop
-        reporter.console.progress(activity, fraction)
-
+    on_progress = partial(_show_export, context)
     card = ModelCard(run, reporter.status, step, run.path.name)
     add_files = partial(keep_user_files, run.model, info=reporter.warn)
     export = ScoredExport(

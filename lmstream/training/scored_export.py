@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lmstream import phrases
 from lmstream.checkpoint.model_source import ModelSource
-from lmstream.checkpoint.store import STATE, read_state
+from lmstream.checkpoint.store import STATE, CheckpointStore, find_damage, read_state
 from lmstream.config import dotted
 from lmstream.config.schema import Config
 from lmstream.device.device import DTYPES, Device, is_out_of_memory
@@ -23,10 +23,14 @@ from lmstream.evaluation.run_score import score_sets
 from lmstream.evaluation.standalone import config_for, load_engine
 from lmstream.export.card import ModelCard
 from lmstream.export.model_folder import ExportReport, base_dtype_of, write_export
+from lmstream.model.spec import load_model_spec
 from lmstream.model.weights import stored_parameters
 from lmstream.progress import ProgressCallback
+from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.records import Record, RecordFile, as_record, on_first_set
+from lmstream.run.status import read_stored_status
+from lmstream.tasks.build import build_task
 from lmstream.tasks.task import Task
 from lmstream.tokenizer.sample import TokenSample
 
@@ -44,6 +48,29 @@ def share_lost(before: float, trained: float, exported: float | None) -> float:
     gain = before - trained
     lost = gain if exported is None else exported - trained  # None is a loss that is not finite
     return lost / gain if gain > _NOISE and lost > max(_NOISE, _MAX_SHARE_LOST * gain) else 0.0
+
+
+def score_checkpoint(
+    run: RunDirectory,
+    store: CheckpointStore,
+    step: int,
+    warn: Callable[[str], None],
+    on_progress: ProgressCallback,
+    on_cpu: bool = False,
+) -> Record | None:
+    """Evaluates a checkpoint on the run's widest set. Returns None, and says why, if it cannot."""
+    checkpoint = store.path(step)
+    try:
+        if damage := find_damage(checkpoint):
+            raise LmstreamError(damage)
+        task = build_task(Journal(run).config, load_model_spec(str(checkpoint)))
+        card = ModelCard(run, read_stored_status(run), step, run.path.name)
+        return ScoredExport(task, card, warn, warn, on_progress, on_cpu=on_cpu).score_source(checkpoint)
+    except Exception as error:
+        if not (isinstance(error, LmstreamError) or is_out_of_memory(error)):
+            raise
+        warn(f"step {step:,} may be the best, but cannot be scored again: {phrases.first_line(error)}")
+        return None
 
 
 @dataclass(frozen=True)
@@ -72,6 +99,9 @@ class ScoredExport:
         except _LostGainError as error:
             self.warn(f"{error}, so it is written in float32; a server must be told to keep that dtype")
         return self._write(to, "float32", may_discard=False)
+
+    def score_source(self, checkpoint: Path) -> Record:
+        return self._score(self.task, *self._settings_for(self.task, checkpoint), self._blocks.final())
 
     def _write(self, to: Path, dtype: str, may_discard: bool, to_nearest: bool = False) -> ExportReport:
         task = self.task

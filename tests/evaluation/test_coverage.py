@@ -1,13 +1,17 @@
 """How much text an evaluation stands for: all of a small data.eval, and what is read of a compressed file."""
 
 import gzip
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 
 from lmstream.evaluation.eval_set import EvaluationSet
+from lmstream.run.describe import describe_regression
+from lmstream.run.directory import RunDirectory
 from lmstream.run.records import evaluation_losses
+from lmstream.run.status import read_stored_status
 from tests.kit import STEADY, column, records, same_weights, stored_status
 from tools import tiny
 from tools.tiny_tasks import as_lines, reviews
@@ -76,6 +80,26 @@ def test_the_sample_follows_the_reading_of_a_compressed_file(bench, two_scripts)
     assert evaluation_losses(evaluations).keys() == {x["step"] for x in evaluations if x["covered"] == 1}
     assert evaluations[-1]["change"] == evaluations[-1]["first_set"]["loss"] - evaluations[0]["loss"]
     assert stored_status(run)["model_step"] == last
+
+
+def test_a_step_from_before_the_sample_moved_is_kept_and_exported_if_it_is_better(bench, small_pieces):
+    lines = as_lines({"text": tiny.prose(30, seed), "padding": " " * 8000} for seed in range(80))
+    path = bench.write("a.jsonl.gz", gzip.compress(lines.encode(), compresslevel=0))
+    small_pieces(path.stat().st_size // 8 + 1, 2)
+    settings = [*QUICK, f"data.train={path}", "train.batch_size=8", "eval.every=4", "eval.blocks=10"]
+    run = bench.train(*settings, "checkpoint.keep=1", "train.lr=1e-2", "train.steps=12")
+    assert bench.cli("resume", run, "train.lr=0.12", "train.steps=16", "eval.every=100").code == 0
+    *_, good, bad = records(run, "eval")
+    assert good["step"] == 12 and good["covered"] < bad["covered"]
+    assert bad["loss"] > good["loss"] + 0.3
+    status = stored_status(run)
+    assert status["model_step"] == 12 and same_weights(run / "model", run / "checkpoints/step-00000012")
+    assert bench.cli("export", run, "--best", "--to", "best").code == 0
+    assert same_weights(run / "model", bench.folder / "best")
+
+    ruined = bad | {"first_set": bad["first_set"] | {"loss": records(run, "eval")[0]["loss"] + 1}}
+    warning = describe_regression(replace(read_stored_status(RunDirectory.at(run)), evaluation=ruined))
+    assert "worse than the one that it began from" in warning and "model/ holds step 12" in warning
 
 
 @pytest.mark.long

@@ -83,4 +83,15 @@ def test_a_damaged_best_checkpoint_is_not_exported(bench, overfitted):
 def test_the_last_step_gives_way_only_if_it_is_clearly_worse(policy, last, entries, chosen):
     evaluations = [{"step": 0, "loss": 1.0}, {"step": 10, "loss": 3.0, "accuracy": 0.8}, {"step": 20} | last]
     since = journal_of(*entries).corpus_changed_after
-    assert step_to_export(policy, 20, [10, 20], evaluations, since) == chosen
+    assert step_to_export(policy, 20, [10, 20], evaluations, since, pytest.fail) == chosen
+
+
+@pytest.mark.parametrize(("earlier_on_all", "chosen"), [(3.0, 10), (5.0, 20), (None, 20)])
+def test_steps_on_different_samples_are_scored_again_on_the_same_blocks(earlier_on_all, chosen):
+    """A step that is worse on the first blocks may only have moved on to other text."""
+    evaluations = [
+        {"step": 10, "loss": 2.0, "covered": 0.5},
+        {"step": 20, "loss": 4.0, "covered": 1.0, "first_set": {"loss": 3.5}},
+    ]
+    scores = {10: earlier_on_all and {"loss": earlier_on_all}, 20: {"loss": 4.0}}
+    assert step_to_export("auto", 20, [10, 20], evaluations, 0, scores.get) == chosen
