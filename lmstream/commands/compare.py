@@ -14,7 +14,8 @@ from rich.cells import set_cell_size
 from lmstream import phrases
 from lmstream.checkpoint.model_source import ModelSource, started_journal
 from lmstream.config import dotted
-from lmstream.config.schema import Config, resolved_int
+from lmstream.config.resolved import SizedConfig
+from lmstream.config.schema import Config
 from lmstream.data.corpora import Corpus, describe_corpora
 from lmstream.data.passages import sample_corpora
 from lmstream.device.device import Device
@@ -75,7 +76,7 @@ def compare(names: Sequence[str], settings: dotted.Settings, console: Console) -
     if not (leader.source.run or config.data.eval):
         raise InputError("data.eval is not set", "name the text to score, as in data.eval=valid.txt")
     device = Device.choose(config.train.device, config.train.precision)
-    config = dotted.with_changes(config, device_settings(config, device))
+    config = SizedConfig.of(config, device_settings(config, device))
     text = (_passages if config.task == "causal" else _blocks)(models, leader, config, console)
     tasks, prompts = list(map(text.task_for, models)), config.sample.prompts or text.prompts
     prompts = [] if settings.get("sample.every") in ("off", False) else prompts
@@ -106,13 +107,13 @@ def compare(names: Sequence[str], settings: dotted.Settings, console: Console) -
     }
 
 
-def _passages(models: Sequence[_Model], leader: _Model, config: Config, console: Console) -> _Text:
+def _passages(models: Sequence[_Model], leader: _Model, config: SizedConfig, console: Console) -> _Text:
     """Running text is scored as passages, so the models may have different tokenizers."""
     wanted = leader.spec.block_size(config.data.block_size)
     block_size = min(wanted, *(each.spec.positions or wanted for each in models))
     if config.data.eval:
         corpora, warnings = _evaluation_corpora(config, console), list[str]()
-        size = max(_LEAST_BYTES, resolved_int(config.eval.blocks) * block_size * _BYTES_A_TOKEN)
+        size = max(_LEAST_BYTES, config.eval.blocks * block_size * _BYTES_A_TOKEN)
         passages = sample_corpora(corpora, config.data, config.seed, size, warnings, console.progress)
         for warning in warnings:
             console.warn(warning)
@@ -136,11 +137,11 @@ def _first_words(passage: str) -> str:
     return " ".join(passage[:end].split())[:_PROMPT_LETTERS]
 
 
-def _blocks(models: Sequence[_Model], leader: _Model, config: Config, console: Console) -> _Text:
+def _blocks(models: Sequence[_Model], leader: _Model, config: SizedConfig, console: Console) -> _Text:
     """Other tasks are scored on the same blocks, which every model must tokenize alike."""
     corpora = _evaluation_corpora(config, console) if config.data.eval else []
     task, resolved = resolve_task(config, leader.spec, [] if leader.source.run else corpora, console.progress)
-    config = dotted.with_changes(config, resolved)
+    config = SizedConfig.of(config, resolved)
     if corpora:
         described = f"a sample of {describe_corpora(corpora)}"
         blocks = draw_evaluation_set(corpora, task, config, console.progress)

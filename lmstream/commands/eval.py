@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 from lmstream import phrases
 from lmstream.checkpoint.model_source import ModelSource, started_journal
 from lmstream.config import dotted
-from lmstream.config.schema import Config
+from lmstream.config.resolved import SizedConfig
 from lmstream.config.traits import Trait
 from lmstream.data.corpora import Corpus
 from lmstream.data.counts import Counts
@@ -59,7 +59,7 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
     sources = config.data.eval or config.data.train
     get_corpora = cache(partial(Corpus.find_all, setting, sources, console.progress, data=config.data))
     task, resolved = resolve_task(config, spec, [] if source.run else get_corpora(), console.progress)
-    config = dotted.with_changes(config, resolved)
+    config = SizedConfig.of(config, resolved)
     evaluator = partial(build_evaluator, task, device, config, console)
     weights = set_weights(Journal(source.run)) if source.run else {}
     if every_block and config.data.eval:
@@ -133,7 +133,7 @@ def describe_scores(record: Record) -> str:
 
 def _evaluation_set(
     source: ModelSource,
-    config: Config,
+    config: SizedConfig,
     task: Task,
     get_corpora: Callable[[], list[Corpus]],
     is_auto: bool,

@@ -12,9 +12,9 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
 from lmstream import phrases
-from lmstream.corpus.storage import is_outage
 from lmstream.engine.engine import Engine
 from lmstream.errors import InputError, LmstreamError
+from lmstream.retries import is_outage
 
 Scores = dict[str, dict[str, float]]  # by task, and then by metric
 

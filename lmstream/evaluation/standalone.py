@@ -7,19 +7,20 @@ import torch
 
 from lmstream.checkpoint.model_source import ModelSource, started_journal
 from lmstream.config import dotted
-from lmstream.config.schema import Config, resolved_int
+from lmstream.config.schema import Config
 from lmstream.device.device import Device
 from lmstream.distributed.context import DistContext
 from lmstream.engine.engine import Engine
 from lmstream.engine.fp16_overflow import Fp32Modules
 from lmstream.engine.memory import usable_memory
-from lmstream.engine.sizing import stale_settings
+from lmstream.engine.sizing import outdated_settings
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.evaluation.evaluator import Evaluator
 from lmstream.model.lora import has_adapters
 from lmstream.model.placement import WeightFormat
 from lmstream.model.spec import ModelSpec
 from lmstream.run.console import Console
+from lmstream.run.request import automatic_settings
 from lmstream.tasks.build import settings_of_model
 from lmstream.tasks.task import Task
 
@@ -39,14 +40,16 @@ def config_for(source: ModelSource, spec: ModelSpec, settings: dotted.Settings) 
         key: value for key, value in settings.items() if not (key in automatic and value in ("auto", None))
     }
     config = dotted.with_changes(journal.config, given)
-    return dotted.with_changes(config, stale_settings(config, journal, given, DistContext()))
+    left_open = automatic_settings(config, journal, given)
+    outdated = outdated_settings(config, left_open, given, journal.hardware, DistContext())
+    return dotted.with_changes(config, outdated)
 
 
 def without_discarded_eval(source: ModelSource, config: Config) -> Config:
     """Leaves out a data.eval that the run did not use, because it holds the text that is trained on."""
-    if not (
-        source.run and config.data.eval and config.data.eval == started_journal(source.run).config.data.eval
-    ):
+    if not (source.run and config.data.eval):
+        return config
+    if config.data.eval != started_journal(source.run).config.data.eval:
         return config
     is_discarded = EvaluationSet.read(source.run.evaluation_set).held_out
     return dotted.with_changes(config, {"data.eval": None}) if is_discarded else config
@@ -88,4 +91,4 @@ def build_evaluator(task: Task, device: Device, config: Config, console: Console
     if micro_batch == "auto":
         micro_batch = max(task.eval_scale, _TOKENS_AT_ONCE // task.block_size)
     engine = load_engine(task, device, config, console.warn)
-    return Evaluator(engine, resolved_int(micro_batch), console.progress, warn_of_retry)
+    return Evaluator(engine, micro_batch, console.progress, warn_of_retry)

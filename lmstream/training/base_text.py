@@ -12,8 +12,8 @@ import numpy as np
 
 from lmstream import phrases
 from lmstream.checkpoint.store import checksum
-from lmstream.config.dotted import with_changes
-from lmstream.config.schema import Config, DataSettings, resolved_int
+from lmstream.config.resolved import SizedConfig
+from lmstream.config.schema import Config, DataSettings
 from lmstream.config.sources import sources_of
 from lmstream.corpus.records import Text
 from lmstream.data.cache import open_cache
@@ -56,7 +56,7 @@ _REPLAY_LENGTH, _REPLAY_ROWS, _TOKENS_AT_ONCE = 512, 64, 1 << 14
 class BaseText:
     """Writes with the model that a run starts from."""
 
-    config: Config
+    config: SizedConfig
     engine: Engine
     on_progress: ProgressCallback
     warn: Callable[[str], None]
@@ -83,9 +83,7 @@ class BaseText:
         most = self._stage_tokens
         epoch_blocks = round(loader.blocks_per_epoch(Position()) / (1 - data.replay))
         steps = schedule.expected_steps(config, epoch_blocks, task.block_size)
-        needed = (
-            data.replay * steps * resolved_int(config.train.batch_size) * task.block_size if steps else most
-        )
+        needed = data.replay * steps * config.train.batch_size * task.block_size if steps else most
         tokens = min(most, max(most // 8, needed)) if data.replay_tokens == "auto" else data.replay_tokens
         blocks, rows = self._replay_blocks(tokens, (), self._planned_rows)
         if blocks is None:
@@ -183,7 +181,7 @@ class BaseText:
         if not (self.has_trained or engine.task.spec.source_vocab):
             return engine
         if self.has_trained and engine.device.precision == "bf16":  # in half of the memory
-            config = with_changes(config, {"train.weights": "bf16"})
+            config = SizedConfig.of(config, {"train.weights": "bf16"})
         task = PassageTask(load_model_spec(config.model.name), engine.task.block_size)
         return load_engine(task, engine.device, config, lambda _: None)
 

@@ -1,11 +1,14 @@
 """`checkpoint.export`: which step a finished run writes to `model/`."""
 
 import pytest
+import torch
+import transformers
 
+from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.export.choice import step_to_export
 from lmstream.run.events import Replanned
 from tests.journals import arrival, journal_of
-from tests.kit import STEADY, checkpoint_steps, column, records, same_weights, stored_status
+from tests.kit import STEADY, checkpoint_steps, records, same_weights, stored_status
 from tools import tiny
 
 
@@ -49,7 +52,9 @@ def test_a_run_that_overfits_exports_its_best_step_and_says_so(bench, overfitted
 def test_a_finished_run_stands_for_the_step_in_its_model_folder(bench, overfitted):
     best = overfitted[1]
     scored = bench.cli("eval", bench.run, "--json")
-    assert scored.json["loss"] == pytest.approx(min(column(bench.run, "loss", "eval")), rel=1e-5)
+    model = transformers.AutoModelForCausalLM.from_pretrained(bench.run / f"checkpoints/step-{best:08d}")
+    tokens = torch.tensor(EvaluationSet.read(bench.run / "evaluation.tar").final().arrays["tokens"].tolist())
+    assert scored.json["loss"] == pytest.approx(model(tokens, labels=tokens).loss.item(), rel=1e-5)
     assert f"taking step {best}," in scored.err
     assert (
         bench.cli("export", "--to", "chosen").code == bench.cli("export", "--last", "--to", "last").code == 0
