@@ -1,4 +1,4 @@
-"""The tables of tasks, optimizers, loggers and trackers. To add one, write its file and add a line here.
+"""The tables of tasks, optimizers, transforms, loggers and trackers. A new one is a file, and a line here.
 
 Each class is named by its import path, so that reading the settings does not import torch.
 """
@@ -30,6 +30,16 @@ OPTIMIZERS = {
     "adafactor": OptimizerEntry("lmstream.optimizers.adafactor:Adafactor", is_adam=False),
     "apex": OptimizerEntry("lmstream.optimizers.apex:ApexAdam"),
 }
+
+# What is done to a loaded model, in this order, for training, evaluation and the planner alike.
+# Each is a subclass of lmstream.engine.model_transform.ModelTransform.
+MODEL_TRANSFORMS = [
+    "lmstream.engine.transforms:FitVocabulary",
+    "lmstream.engine.transforms:AddAdapters",
+    "lmstream.engine.transforms:FreezeLayers",
+    "lmstream.engine.transforms:PlaceWeights",
+    "lmstream.engine.transforms:FastLayers",
+]
 
 # Values of `log.to` that write files in the run. Each follows lmstream.run.metrics_log.MetricsLogger.
 LOGGERS = {"tensorboard": "lmstream.run.tensorboard:TensorBoardLogger"}

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lmstream.config import dotted
+from lmstream.config.schema import Config
 from lmstream.data.order import seed_for
 from lmstream.data.shard import Arrays, rows
 from lmstream.device.device import Device, SharedGpuError, Tensors, is_out_of_memory, without_tf32
@@ -18,17 +20,17 @@ from lmstream.distributed.context import DistContext
 from lmstream.distributed.ddp import DDP
 from lmstream.distributed.fsdp import FSDP
 from lmstream.distributed.parallel import ParallelStrategy, local_shard
+from lmstream.engine.model_transform import ModelSetup, prepare_model
 from lmstream.errors import InputError, PassFailedError
 from lmstream.formats import SeedTag
 from lmstream.model.compilation import compile_layers, compiling
-from lmstream.model.fast_path import cpu_kernels, fuse_activations, skip_mask_checks
+from lmstream.model.fast_path import cpu_kernels, skip_mask_checks
 from lmstream.model.flops import ModelFlops
 from lmstream.model.fp32_math import fp32_math
-from lmstream.model.layers import LayerProgress, layers_of
+from lmstream.model.layers import LayerProgress, layers_of, set_checkpointing
 from lmstream.model.linear_attention import failed_kernels, separating_texts
 from lmstream.model.load_errors import explaining_forward_errors
 from lmstream.model.long_attention import chunked_attention
-from lmstream.model.lora import skip_input_casts
 from lmstream.model.loss import LossFn, LossOptions
 from lmstream.model.optional_kernels import suitable_kernels
 from lmstream.model.placement import Placement, WeightFormat
@@ -37,7 +39,6 @@ from lmstream.model.quantized import count_weights
 from lmstream.model.types import PreTrainedModel
 from lmstream.model.varlen_attention import VarlenAttention
 from lmstream.model.varlen_probe import choose_varlen_attention
-from lmstream.model.weights import freeze_padding_row
 from lmstream.tasks.generation import decoding, sample_rows
 from lmstream.tasks.task import Task
 
@@ -82,26 +83,24 @@ class Engine:
         sharded: bool = False,
         fast: bool = True,
         weights: WeightFormat | None = None,
+        config: Config | None = None,
     ) -> Self:
-        """Moves a loaded model to its device, checks that it suits the task, and applies DDP or FSDP."""
+        """Runs each transform's `prepare`, checks that the model suits the task, and applies DDP or FSDP."""
         model.eval()
         weights = weights or WeightFormat()
-        placement = Placement(model, weights, device.torch_device)
-        if not sharded:  # a model for FSDP may only fit as shards, so it is checked on the CPU, in its files
-            placement.place_all()
-        freeze_padding_row(model)
-        if weights.lora and device.precision != "fp32":
-            skip_input_casts(model)
+        config = config or dotted.build(dotted.PLACEHOLDERS)
+        # A model for FSDP may only fit as shards, so it is checked on the CPU, in its files.
+        target = None if sharded else device.torch_device
+        prepare_model(model, ModelSetup(config, weights, device.precision, fast, target))
         with without_tf32(), explaining_forward_errors(model, task.spec.name), fp32_math(model):
             task.check(model)
-            if fast:
-                fuse_activations(model)
             loss_fn = task.build_loss_fn(model, fast)
             varlen = choose_varlen_attention(model, device, loss_fn.packs, task.block_size)
             model.failed_kernels = failed_kernels(model, device)
         if not dist or dist.world_size == 1:
             parallel = ParallelStrategy(model)
         elif sharded:
+            placement = Placement(model, weights, device.torch_device)
             parallel = FSDP(model, layers_of(model), device, dist, placement.place)
         else:
             parallel = DDP(model, dist)
@@ -287,12 +286,7 @@ class Engine:
                 f"a {type(self.model).__name__} cannot checkpoint its activations",
                 "set train.activation_checkpointing=false",
             )
-        # transformers has renamed these methods, and the supported versions have either name.
-        word = "activation" if hasattr(self.model, "activation_checkpointing_enable") else "gradient"
-        if wanted:
-            getattr(self.model, f"{word}_checkpointing_enable")({"use_reentrant": False})
-        else:
-            getattr(self.model, f"{word}_checkpointing_disable")()
+        set_checkpointing(self.model, wanted)
         self._checkpointing = wanted
 
     def compile(self, wanted: bool) -> None:

@@ -1,5 +1,7 @@
 """Estimates the device memory of weights, gradients and optimizer state."""
 
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,7 +15,7 @@ from lmstream.model.layers import weights_by_layer
 from lmstream.model.placement import WeightFormat
 from lmstream.model.quantized import MOST_AT_ONCE, NF4_BYTES, count_weights
 from lmstream.model.types import PreTrainedModel
-from lmstream.optimizers.spec import TrainedSizes, embedding_weights, optimizer_spec
+from lmstream.optimizers.spec import OptimizerSpec, TrainedSizes, assign_groups
 
 # The remedy of a DoesNotFitError in training. The planner adds which recipe that is.
 USE_LESS_MEMORY = "choose a recipe that needs less memory, or a device that has more"
@@ -30,6 +32,7 @@ class MemoryEstimate:
     trained: TrainedSizes
     gathered: int  # the weights that FSDP holds unsharded: those outside the layers, and two layers
     optimizer: str
+    algorithms: Mapping[OptimizerSpec, TrainedSizes]  # the optimizer's, and what each updates
     half_precision: bool
     shards: int
     held: WeightFormat
@@ -51,23 +54,20 @@ class MemoryEstimate:
         shards: int = 1,
         weights: WeightFormat | None = None,
     ) -> Self:
-        # MobileBERT may have an empty matrix.
-        trained = [each for each in model.parameters() if each.requires_grad and each.numel()]
-        sizes = TrainedSizes(
-            count_weights(trained),
-            max(map(torch.numel, trained), default=0),
-            sum(map(_rows_and_columns, trained)),
-            count_weights(each for each in embedding_weights(model) if each.requires_grad),
-        )
+        trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        updated: dict[OptimizerSpec, list[Tensor]] = defaultdict(list)
+        for name, group in assign_groups(optimizer, model, trained).items():
+            updated[group.algorithm].append(trained[name])
         total, layers = count_weights(model.parameters()), sorted(map(count_weights, weights_by_layer(model)))
         held = weights or WeightFormat()
         packed = (each for each in model.parameters() if each.dtype == torch.uint8)
         quantized = [count_weights([each]) for each in [*held.quantized_weights(model).values(), *packed]]
         return cls(
             weights=total,
-            trained=sizes,
+            trained=_sizes(trained.values()),
             gathered=total - sum(layers[:-2]),
             optimizer=optimizer,
+            algorithms={algorithm: _sizes(each) for algorithm, each in updated.items()},
             half_precision=precision != "fp32",
             shards=shards,
             held=held,
@@ -102,11 +102,12 @@ class MemoryEstimate:
     def update_bytes(self) -> int:
         """The temporary memory of an optimizer step, which copies a bf16 weight and its gradient to fp32."""
         copies = 8 * self.trained.largest * (self.held.trained_itemsize < 4)
-        return optimizer_spec(self.optimizer).temporary_bytes(self.trained) + copies
+        temporary = (algorithm.temporary_bytes(sizes) for algorithm, sizes in self.algorithms.items())
+        return max(temporary, default=0) + copies
 
     @property
     def optimizer_bytes(self) -> int:
-        return optimizer_spec(self.optimizer).state_bytes(self.trained)
+        return sum(algorithm.state_bytes(sizes) for algorithm, sizes in self.algorithms.items())
 
     @property
     def minimum_bytes(self) -> int:
@@ -129,6 +130,12 @@ class MemoryEstimate:
 
 def usable_memory(device: Device) -> int:
     return int(device.memory() * _USABLE_SHARE)
+
+
+def _sizes(weights: Collection[Tensor]) -> TrainedSizes:
+    weights = [each for each in weights if each.numel()]  # MobileBERT may have an empty matrix
+    largest = max(map(torch.numel, weights), default=0)
+    return TrainedSizes(count_weights(weights), largest, sum(map(_rows_and_columns, weights)))
 
 
 def _rows_and_columns(weight: Tensor) -> int:

@@ -40,11 +40,20 @@ def has_plateaued(before: float | None, now: float, min_gain: float) -> bool:
 def trainable_names(stage: int | None, model: PreTrainedModel, settings: UnfreezeSettings) -> set[str]:
     """Returns the names of the weights that `stage` trains. None means the last stage."""
     if settings.level is not None:
-        return _outer_leaves(model, settings.level)
-    if settings.at is None:
-        return {name for name, _ in model.named_parameters()}
-    stages = layers_by_stage(settings, len(layers_of(model)))
-    return _outer_layers(model, stages[-1 if stage is None else min(stage, len(stages) - 1)])
+        names = _outer_leaves(model, settings.level)
+    elif settings.at is None:
+        names = {name for name, _ in model.named_parameters()}
+    else:
+        stages = layers_by_stage(settings, len(layers_of(model)))
+        names = _outer_layers(model, stages[-1 if stage is None else min(stage, len(stages) - 1)])
+    return names.difference(getattr(model, "always_frozen", ()))
+
+
+def keep_frozen(model: PreTrainedModel, names: Collection[str]) -> None:
+    """Freezes weights for the whole run. Each stage of unfreezing would undo a plain `requires_grad_`."""
+    model.always_frozen = {*getattr(model, "always_frozen", ()), *names}
+    for name in names:
+        model.get_parameter(name).requires_grad_(False)
 
 
 def train_only(model: PreTrainedModel, names: Collection[str]) -> None:

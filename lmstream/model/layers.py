@@ -58,3 +58,13 @@ class LayerProgress:
 
 def _parameter_count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
+
+
+def set_checkpointing(model: nn.Module, wanted: bool, **options: object) -> None:
+    """Turns activation checkpointing on or off. `options` go to torch's `checkpoint`."""
+    # transformers has renamed these methods, and the supported versions have either name.
+    word = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
+    if wanted:
+        getattr(model, f"{word}_checkpointing_enable")({"use_reentrant": False, **options})
+    else:
+        getattr(model, f"{word}_checkpointing_disable")()

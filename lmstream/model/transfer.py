@@ -111,8 +111,10 @@ def _sized_by_vocabulary(model: PreTrainedModel) -> set[str]:
         ):
             return {name: len(each) for name, each in type(model)(config).state_dict().items() if each.ndim}
 
-    before, after = count_rows(0), count_rows(1)
-    return {name for name, rows in before.items() if after[name] == rows + 1}
+    if not hasattr(model, "sized_by_vocabulary"):  # it builds the model twice
+        before, after = count_rows(0), count_rows(1)
+        model.sized_by_vocabulary = {name for name, rows in before.items() if after[name] == rows + 1}
+    return set(model.sized_by_vocabulary)
 
 
 def _vocabulary_sizes(text: PreTrainedConfig) -> list[str]:

@@ -1,6 +1,7 @@
 """`train.optimizer=adamw8bit`."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from lmstream.config.schema import TrainSettings
 from lmstream.imports import import_bitsandbytes
 from lmstream.model.quantized import check_bitsandbytes
-from lmstream.optimizers.spec import OptimizerSpec, TrainedSizes
+from lmstream.optimizers.spec import NamedParameter, OptimizerSpec, ParamGroup, TrainedSizes
 
 _BLOCK = 256  # elements that share a scale
 _SLICE = 2**30  # the most elements for one call of a kernel, which counts them in 32 bits
@@ -27,19 +28,20 @@ class AdamW8bit(OptimizerSpec):
     def check(self, device: torch.device) -> None:
         check_bitsandbytes("train.optimizer=adamw8bit", device)
 
+    def groups(self, named_parameters: Sequence[NamedParameter]) -> list[ParamGroup]:
+        embeddings = [each for each in named_parameters if each.is_embedding]
+        others = [each for each in named_parameters if not each.is_embedding]
+        return [*_AdamW32bit().split_by_decay(embeddings), *self.split_by_decay(others)]
+
     def build(self, groups: list[dict[str, Any]], settings: TrainSettings) -> torch.optim.Optimizer:
         optimizer: torch.optim.Optimizer = _class()(groups, betas=tuple(settings.betas), eps=settings.epsilon)
         return optimizer
 
     def state_bytes(self, sizes: TrainedSizes) -> int:
-        quantized = sizes.total - sizes.embeddings
-        return 2 * (quantized + 4 * quantized // _BLOCK) + 8 * sizes.embeddings
+        return 2 * (sizes.total + 4 * sizes.total // _BLOCK)
 
     def initial_state(self, weight: Tensor) -> dict[str, Any]:
         return _new_state(weight)
-
-    def initial_embedding_state(self, weight: Tensor) -> dict[str, Any]:
-        return _new_state(weight, min_8bit_size=weight.numel() + 1)
 
     def step(self, optimizer: torch.optim.Optimizer) -> None:
         """Has the torch optimizer update views of a large weight and its state, in place of the whole."""
@@ -60,6 +62,16 @@ class AdamW8bit(OptimizerSpec):
         optimizer.step()
         optimizer.param_groups = groups
         optimizer.state = states
+
+
+class _AdamW32bit(AdamW8bit):
+    """The same optimizer with moments in fp32. bitsandbytes chooses its kernel by the state's dtype."""
+
+    def state_bytes(self, sizes: TrainedSizes) -> int:
+        return 8 * sizes.total
+
+    def initial_state(self, weight: Tensor) -> dict[str, Any]:
+        return _new_state(weight, min_8bit_size=weight.numel() + 1)
 
 
 def _new_state(weight: Tensor, **options: int) -> dict[str, Any]:

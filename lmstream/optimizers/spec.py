@@ -1,6 +1,8 @@
 """What lmstream needs to know about an optimizer. To add one, subclass `OptimizerSpec` and register it."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from pkgutil import resolve_name
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,6 +11,7 @@ from torch import Tensor, nn
 
 from lmstream.config.registry import OPTIMIZERS
 from lmstream.config.schema import TrainSettings
+from lmstream.model.types import PreTrainedModel
 
 
 class TrainedSizes(NamedTuple):
@@ -17,17 +20,49 @@ class TrainedSizes(NamedTuple):
     total: int
     largest: int  # in any one tensor
     rows_and_columns: int  # of all matrices, plus the elements of all vectors
-    embeddings: int  # in tables of embeddings
+
+
+class NamedParameter(NamedTuple):
+    """A trained weight, with its place in the model. It may be a shard, or have no values."""
+
+    name: str
+    weight: nn.Parameter
+    is_embedding: bool  # a table, most of whose rows get no gradient in a step
+    is_head: bool  # of the layer that predicts tokens; a tied weight is an embedding too
+    is_bias_or_norm: bool
+
+
+class ParamGroup(NamedTuple):
+    """Weights that are updated alike."""
+
+    algorithm: "OptimizerSpec"
+    parameters: Sequence[NamedParameter]
+    lr_scale: float = 1.0  # multiplies the schedule's rate
+    decays: bool = True  # by train.weight_decay
 
 
 class OptimizerSpec(ABC):
-    """Builds a torch optimizer, and describes its state. `training/optimizer.py` clips, scales and steps."""
+    """Builds a torch optimizer, and describes its state. `training/optimizer.py` clips, scales and steps.
+
+    `groups` may give some weights to other algorithms. Only `state_layout` and `check` then cover them all,
+    and the other methods see only the weights of this one.
+    """
 
     # Optimizers with the same layout can load each other's checkpoints. Any other state starts afresh.
     state_layout: ClassVar[str]
 
     def check(self, device: torch.device) -> None:  # noqa: B027
         """Raises InputError if the optimizer cannot run here. It is called before the model loads."""
+
+    def groups(self, named_parameters: Sequence[NamedParameter]) -> list[ParamGroup]:
+        """Puts each trained weight in one group. Its algorithm must stay the same as others are unfrozen."""
+        return self.split_by_decay(named_parameters)
+
+    def split_by_decay(self, parameters: Sequence[NamedParameter], lr_scale: float = 1.0) -> list[ParamGroup]:
+        """Gives `parameters` to this algorithm. Biases and norms do not decay."""
+        decayed = [each for each in parameters if not each.is_bias_or_norm]
+        spared = [each for each in parameters if each.is_bias_or_norm]
+        return [ParamGroup(self, decayed, lr_scale), ParamGroup(self, spared, lr_scale, decays=False)]
 
     @abstractmethod
     def build(self, groups: list[dict[str, Any]], settings: TrainSettings) -> torch.optim.Optimizer:
@@ -49,10 +84,6 @@ class OptimizerSpec(ABC):
         """
         return {}
 
-    def initial_embedding_state(self, weight: Tensor) -> dict[str, Any]:
-        """`initial_state` for a table of embeddings, most of whose rows get no gradient in a step."""
-        return self.initial_state(weight)
-
     def group_options(self, state: dict[str, Any]) -> dict[str, Any]:
         """Options for the group of a weight with this state. Weights with other options get another group."""
         return {}
@@ -71,3 +102,29 @@ def embedding_weights(model: nn.Module) -> set[nn.Parameter]:
 def optimizer_spec(name: str) -> OptimizerSpec:
     spec: OptimizerSpec = resolve_name(OPTIMIZERS[name].path)()
     return spec
+
+
+def assign_groups(
+    optimizer: str, model: PreTrainedModel, trained: Mapping[str, nn.Parameter]
+) -> dict[str, ParamGroup]:
+    """The group that `train.optimizer` gives each of the `trained` weights, by name and in their order."""
+    embeddings = embedding_weights(model)
+    head = model.get_output_embeddings()
+    in_head = set(head.parameters() if head else ())
+    named = [
+        NamedParameter(name, each, each in embeddings, each in in_head, _is_bias_or_norm(model, name))
+        for name, each in trained.items()
+    ]
+    groups = optimizer_spec(optimizer).groups(named)
+    assigned = [(each.name, group) for group in groups for each in group.parameters]
+    counts = Counter(name for name, _ in assigned)
+    if wrong := next((name for name in trained if counts[name] != 1), None):
+        raise ValueError(f"the optimizer {optimizer} puts {wrong} in {counts[wrong]} groups, and not in one")
+    by_name = dict(assigned)
+    return {name: by_name[name] for name in trained}
+
+
+def _is_bias_or_norm(model: nn.Module, name: str) -> bool:
+    owner, _, attribute = name.rpartition(".")
+    in_norm = "norm" in type(model.get_submodule(owner)).__name__.lower()
+    return in_norm or attribute.endswith("bias") or model.get_parameter(name).ndim < 2

@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from lmstream import phrases
+from lmstream.config.schema import Config
 from lmstream.device.device import DTYPES
+from lmstream.engine.model_transform import ModelSetup, prepare_model
 from lmstream.model.attention_span import layer_types
 from lmstream.model.chunked_loss import CHUNK_LOGITS, ChunkedLossFunction
-from lmstream.model.fast_path import fuse_activations, skip_packing_check
-from lmstream.model.layers import layers_of
-from lmstream.model.lora import skip_input_casts
+from lmstream.model.fast_path import skip_packing_check
+from lmstream.model.layers import layers_of, set_checkpointing
 from lmstream.model.loss import ModelLoss
 from lmstream.model.placement import WeightFormat
 from lmstream.model.types import PreTrainedModel
@@ -62,11 +63,11 @@ class PassMemory:
     untraced: str | None = None  # why a rough formula was used
 
 
-def pass_memory(model: PreTrainedModel, shape: Pass) -> PassMemory:
+def pass_memory(model: PreTrainedModel, config: Config, shape: Pass) -> PassMemory:
     """`model` is on the meta device, and is not changed."""
     try:
         with _quiet():
-            return _trace(model, shape)
+            return _trace(model, config, shape)
     except Exception as error:  # a family's code may fail in any way on tensors without values
         return rough_memory(model, shape, phrases.first_line(error))
 
@@ -88,13 +89,13 @@ def loss_bytes(model: PreTrainedModel, shape: Pass) -> int:
     return max(chunk * (12 if capped else 4 + 2 * half), product) + copies * head.weight.numel()
 
 
-def _trace(model: PreTrainedModel, shape: Pass) -> PassMemory:
+def _trace(model: PreTrainedModel, config: Config, shape: Pass) -> PassMemory:
     """Traces a few layers. Each layer that is left out holds as much as one of its kind that is traced."""
     layers = layers_of(model)
     stand_ins = _stand_ins(layers, layer_types(model.config.get_text_config(), len(layers)))
     depth = 1 + max(set(range(len(layers))) - stand_ins.keys(), default=-1)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        short = _fake_copy(model, layers[depth:], shape)
+        short = _fake_copy(model, layers[depth:], config, shape)
         live = LiveBytes([*short.parameters(), *short.buffers()])
         kept = _first_layers(model, short, depth)
         for number in (each for each in stand_ins if each < depth):
@@ -142,7 +143,9 @@ def _first_layers(model: PreTrainedModel, short: PreTrainedModel, depth: int) ->
     return [short.get_submodule(names[id(layer)]) for layer in layers_of(model)[:depth]]
 
 
-def _fake_copy(model: PreTrainedModel, dropped: list[nn.Module], shape: Pass) -> PreTrainedModel:
+def _fake_copy(
+    model: PreTrainedModel, dropped: list[nn.Module], config: Config, shape: Pass
+) -> PreTrainedModel:
     """Copies a meta model to fake tensors without the `dropped` layers, and prepares it as `Engine` does."""
     gap, dtypes = nn.Identity(), shape.weights.dtypes(model)
     copies: dict[int, Any] = dict.fromkeys(map(id, dropped), gap) | {id(model.carried): {}}
@@ -160,14 +163,9 @@ def _fake_copy(model: PreTrainedModel, dropped: list[nn.Module], shape: Pass) ->
     short = copy.deepcopy(model, copies).train()
     for stack in [each for each in short.modules() if isinstance(each, nn.ModuleList) and gap in each]:
         del stack[list(stack).index(gap) :]
-    if shape.weights.lora and shape.precision != "fp32":
-        skip_input_casts(short)
-    if shape.fast:
-        fuse_activations(short)
+    prepare_model(short, ModelSetup(config, shape.weights, shape.precision, shape.fast, device=None))
     if shape.checkpointing:
-        word = "activation" if hasattr(short, "activation_checkpointing_enable") else "gradient"
-        contexts = {"context_fn": lambda: (ExitStack(), _kernels(shape))}  # for the recomputation
-        getattr(short, f"{word}_checkpointing_enable")({"use_reentrant": False, **contexts})
+        set_checkpointing(short, True, context_fn=lambda: (ExitStack(), _kernels(shape)))  # for recomputing
     return short
 
 

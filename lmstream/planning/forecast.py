@@ -51,16 +51,18 @@ class Forecaster:
     target: Target
     tokens: int | None  # the run's length
     _traces: dict[tuple[int, Pass], PassMemory] = field(default_factory=dict)
-    _states: dict[tuple[int, bool], MemoryEstimate] = field(default_factory=dict)
+    _states: dict[tuple[int, bool, str], MemoryEstimate] = field(default_factory=dict)
 
     def state(self, config: Config) -> MemoryEstimate:
         """The weights, gradients and optimizer state, sharded if training would shard them."""
         model, device = self.skeletons.model_for(config), self.target.device_for(config)
         settings, held = config.train, WeightFormat.of(config, device.precision)
-        if (key := (id(model), held.quantized)) not in self._states:
-            self._states[key] = MemoryEstimate.of_model(model, "adamw", device.precision, weights=held)
+        if (key := (id(model), held.quantized, settings.optimizer)) not in self._states:
+            self._states[key] = MemoryEstimate.of_model(
+                model, settings.optimizer, device.precision, weights=held
+            )
         half = device.precision != "fp32"
-        whole = replace(self._states[key], optimizer=settings.optimizer, held=held, half_precision=half)
+        whole = replace(self._states[key], held=held, half_precision=half)
         sharded = needs_sharding(whole, settings.parallel, device)
         return replace(whole, shards=self.target.count) if sharded else whole
 
@@ -68,7 +70,7 @@ class Forecaster:
         """Takes the settings as they are, with one block for train.micro_batch=auto."""
         model, state = self.skeletons.model_for(config), self.state(config)
         shape = self._pass(config, state)
-        traced = self._trace(model, shape)
+        traced = self._trace(model, config, shape)
         peak = self._peak_bytes(config, state, shape, traced)
         checkpoint, run = self._disk_bytes(config, state)
         speed = self._tokens_per_second(config, model, shape)
@@ -87,11 +89,11 @@ class Forecaster:
             untraced=traced.untraced,
         )
 
-    def _trace(self, model: PreTrainedModel, shape: Pass) -> PassMemory:
+    def _trace(self, model: PreTrainedModel, config: Config, shape: Pass) -> PassMemory:
         if (key := (id(model), shape)) not in self._traces:
             # After one failure, others are likely, and each may take seconds.
             why = next((each.untraced for each in self._traces.values() if each.untraced), None)
-            self._traces[key] = rough_memory(model, shape, why) if why else pass_memory(model, shape)
+            self._traces[key] = rough_memory(model, shape, why) if why else pass_memory(model, config, shape)
         return self._traces[key]
 
     def _local_batch(self, config: Config) -> int:

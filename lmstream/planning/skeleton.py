@@ -9,9 +9,8 @@ import transformers
 from torch import nn
 
 from lmstream.config.schema import Config
-from lmstream.model import freezing, lora
+from lmstream.engine.model_transform import choose_weights
 from lmstream.model.dequantize import check_not_quantized
-from lmstream.model.experts import use_grouped_products
 from lmstream.model.load_errors import WORKING_FAMILY, loading
 from lmstream.model.spec import ModelSpec, base_and_adapter, load_model_config
 from lmstream.model.towers import detach_towers
@@ -62,24 +61,9 @@ class Skeletons:
                 )
             detach_towers(model)
             model.towers = {}  # `carried` still has their tensors
-            use_grouped_products(model)
-            if config.lora.rank:
-                for each in model.modules():
-                    if type(each).__name__ == "FalconLinear":  # LoRA would need values to recognize it
-                        each.__class__ = nn.Linear
-                lora.add_adapters(model, config.lora, _trained_under_lora(model, config))
-            else:
-                freezing.train_only(model, freezing.trainable_names(None, model, config.unfreeze))
+            model.new_weights = []
+            for each in model.modules() if config.lora.rank else ():
+                if type(each).__name__ == "FalconLinear":  # LoRA would need values to recognize it
+                    each.__class__ = nn.Linear
+            choose_weights(model, config)
         return model
-
-
-def _trained_under_lora(model: PreTrainedModel, config: Config) -> set[str]:
-    """The names of a new vocabulary's embeddings, and of a task's own small head."""
-    head, body = model.get_output_embeddings(), set(map(id, model.base_model.parameters()))
-    tables = [model.get_input_embeddings(), head] if config.model.tokenizer else []
-    embeddings = {id(weight) for table in tables if table for weight in table.parameters()}
-    return {
-        name
-        for name, each in model.named_parameters()
-        if id(each) in embeddings or not (head or id(each) in body)
-    }

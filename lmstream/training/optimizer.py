@@ -15,7 +15,7 @@ from lmstream.distributed.parallel import copy_local_shard, local_shard
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import USE_LESS_MEMORY, MemoryEstimate
 from lmstream.optimizers.rounding import cast_matrices, dither, fits_bf16, round_into, rounding_noise
-from lmstream.optimizers.spec import embedding_weights, optimizer_spec
+from lmstream.optimizers.spec import OptimizerSpec, ParamGroup, assign_groups, optimizer_spec
 
 
 @dataclass
@@ -43,16 +43,16 @@ class LossScale:
 
 
 class Optimizer:
-    """Wraps a torch optimizer with gradient clipping and loss scaling, and keeps its state by weight name.
+    """Clips and unscales the gradient, steps each algorithm, and keeps their state by weight name.
 
     It takes no memory until `allocate_state` is called.
     """
 
-    _torch_optimizer: torch.optim.Optimizer
-
     def __init__(self, engine: Engine, settings: TrainSettings) -> None:
         self._engine, self._settings, self._spec = engine, settings, optimizer_spec(settings.optimizer)
         self._trained: dict[str, nn.Parameter] = {}
+        self._groups: dict[str, ParamGroup] = {}  # by the name of each trained weight
+        self._torch_optimizers: dict[OptimizerSpec, torch.optim.Optimizer] = {}
         self._state: dict[str, dict[str, Any]] = {}
         self._undithered: list[Tensor] = []
         self._temporary_bytes = 0
@@ -66,16 +66,17 @@ class Optimizer:
         """Takes on the weights that are trainable now. Call it again whenever more are unfrozen."""
         engine, memory = self._engine, MemoryEstimate.of(self._engine, self._settings.optimizer)
         trained = {name: each for name, each in engine.parallel.weights.items() if each.requires_grad}
-        embeddings = embedding_weights(engine.model)
+        groups = assign_groups(self._settings.optimizer, engine.model, trained)
         with (
             engine.dist.sync_errors(),
             engine.device.explaining_oom("the optimizer's state", USE_LESS_MEMORY),
         ):
             state = {
-                name: self._state.get(name) or self._initial_state(each, each in embeddings)
+                name: self._state.get(name) or groups[name].algorithm.initial_state(each)
                 for name, each in trained.items()
             }
         self._trained, self._state = trained, state
+        self._groups = groups
         self._undithered = self._find_undithered()
         self._temporary_bytes = memory.update_bytes // memory.shards
         self._build()
@@ -104,8 +105,10 @@ class Optimizer:
 
         `seed` decides how the updates of bf16 weights are rounded.
         """
-        for group in self._torch_optimizer.param_groups:
-            group["lr"], group["weight_decay"] = lr, weight_decay if group["decays"] else 0.0
+        for optimizer in self._torch_optimizers.values():
+            for group in optimizer.param_groups:
+                group["lr"] = lr * group["lr_scale"]
+                group["weight_decay"] = weight_decay if group["decays"] else 0.0
         if not skip:
             for number, weight in enumerate(self._undithered):
                 dither(local_shard(weight.detach()), rounding_noise(seed + number, self._engine.device))
@@ -113,11 +116,14 @@ class Optimizer:
             clipping = clip_norm / (norm + 1e-6) if clip_norm and norm > clip_norm else 1
             factor = clipping / (self.loss_scale or 1)
             if self._engine.weights.trained_itemsize < 4:
-                self._step_through_fp32(factor, seed)
+                noise = rounding_noise(seed, self._engine.device)
+                for algorithm, optimizer in self._torch_optimizers.items():
+                    _step_through_fp32(algorithm, optimizer, factor, noise)
             else:
                 if factor != 1:
                     torch._foreach_mul_(self._gradients(), factor)
-                self._spec.step(self._torch_optimizer)
+                for algorithm, optimizer in self._torch_optimizers.items():
+                    algorithm.step(optimizer)
         if self._scaling:
             self._scaling.update(overflowed=not math.isfinite(norm))
 
@@ -158,41 +164,38 @@ class Optimizer:
         matrices = (each for name, each in self._trained.items() if name in names and each.is_contiguous())
         return [each for each in matrices if fits_bf16(local_shard(each.detach()))]
 
-    def _initial_state(self, weight: Tensor, is_embedding: bool) -> dict[str, Any]:
-        return (
-            self._spec.initial_embedding_state(weight) if is_embedding else self._spec.initial_state(weight)
-        )
-
-    @torch.no_grad()
-    def _step_through_fp32(self, factor: float, seed: int) -> None:
-        """Has the torch optimizer update an fp32 copy of one weight at a time, and rounds the result back."""
-        optimizer, noise = self._torch_optimizer, rounding_noise(seed, self._engine.device)
-        groups, states = optimizer.param_groups, optimizer.state
-        for group in groups:
-            for weight in (each for each in group["params"] if each.grad is not None):
-                copy, state = weight.detach().to(torch.float32, copy=True), states[weight]
-                copy.grad = weight.grad.to(torch.float32, copy=True).mul_(factor)
-                optimizer.param_groups = [group | self._spec.group_options(state) | {"params": [copy]}]
-                optimizer.state = defaultdict(dict, {copy: state})
-                self._spec.step(optimizer)
-                round_into(local_shard(weight.detach()), local_shard(copy), noise)
-                del copy, optimizer.param_groups, optimizer.state  # free it before the next is made
-        optimizer.param_groups, optimizer.state = groups, states
-
     def _build(self) -> None:
-        groups: dict[Hashable, dict[str, Any]] = {}
+        torch_groups: dict[OptimizerSpec, dict[Hashable, dict[str, Any]]] = defaultdict(dict)
+        states: dict[OptimizerSpec, dict[Tensor, dict[str, Any]]] = defaultdict(dict)
         for name, weight in self._trained.items():
-            options = self._spec.group_options(self._state[name])
-            options["decays"] = not _is_bias_or_norm(self._engine.model, name)
-            groups.setdefault(tuple(options.items()), {"params": [], **options})["params"].append(weight)
-        self._torch_optimizer = self._spec.build(list(groups.values()), self._settings)
-        self._torch_optimizer.state.update({each: self._state[name] for name, each in self._trained.items()})
+            algorithm, _, lr_scale, decays = self._groups[name]
+            options = algorithm.group_options(self._state[name]) | {"lr_scale": lr_scale, "decays": decays}
+            alike = torch_groups[algorithm].setdefault(tuple(options.items()), {"params": [], **options})
+            alike["params"].append(weight)
+            states[algorithm][weight] = self._state[name]
+        self._torch_optimizers = {}
+        for algorithm, groups in torch_groups.items():
+            optimizer = algorithm.build(list(groups.values()), self._settings)
+            optimizer.state.update(states[algorithm])
+            self._torch_optimizers[algorithm] = optimizer
 
     def _gradients(self) -> list[Tensor]:
         return [local_shard(each.grad) for each in self._trained.values() if each.grad is not None]
 
 
-def _is_bias_or_norm(model: nn.Module, name: str) -> bool:
-    owner, _, attribute = name.rpartition(".")
-    in_norm = "norm" in type(model.get_submodule(owner)).__name__.lower()
-    return in_norm or attribute.endswith("bias") or model.get_parameter(name).ndim < 2
+@torch.no_grad()
+def _step_through_fp32(
+    algorithm: OptimizerSpec, optimizer: torch.optim.Optimizer, factor: float, noise: Tensor
+) -> None:
+    """Has the torch optimizer update an fp32 copy of one weight at a time, and rounds the result back."""
+    groups, states = optimizer.param_groups, optimizer.state
+    for group in groups:
+        for weight in (each for each in group["params"] if each.grad is not None):
+            copy, state = weight.detach().to(torch.float32, copy=True), states[weight]
+            copy.grad = weight.grad.to(torch.float32, copy=True).mul_(factor)
+            optimizer.param_groups = [group | algorithm.group_options(state) | {"params": [copy]}]
+            optimizer.state = defaultdict(dict, {copy: state})
+            algorithm.step(optimizer)
+            round_into(local_shard(weight.detach()), local_shard(copy), noise)
+            del copy, optimizer.param_groups, optimizer.state  # free it before the next is made
+    optimizer.param_groups, optimizer.state = groups, states

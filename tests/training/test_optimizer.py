@@ -39,7 +39,7 @@ def test_8_bit_adamw_keeps_the_embeddings_moments_in_32_bits_and_the_estimate_fo
 
 def test_embeddings_moments_that_were_stored_in_8_bits_resume_exactly(bench, monkeypatch):
     with monkeypatch.context() as released:
-        released.setattr(AdamW8bit, "initial_embedding_state", AdamW8bit.initial_state)
+        released.setattr(AdamW8bit, "groups", AdamW8bit.split_by_decay)
         whole = bench.train(*EIGHT_BITS, "train.steps=4", "run=whole")
         run = bench.train(*EIGHT_BITS, "train.steps=2")
     assert optimizer_state(run, 2)["transformer.wte.weight.state1"].dtype == torch.uint8
