@@ -8,9 +8,9 @@ import torch
 import transformers
 
 from lmstream import phrases
-from lmstream.corpus.storage import is_outage
 from lmstream.device.device import is_out_of_memory
 from lmstream.errors import InputError, LmstreamError
+from lmstream.retries import is_outage
 from lmstream.tokenizer.hub import download_error
 
 WORKING_FAMILY = "set model.name to a model of a family that docs/reference/models.md lists as working"

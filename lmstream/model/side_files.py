@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedConfig
 
-from lmstream.corpus.lfs import check_no_lfs_pointers, is_pointer
+from lmstream.lfs import check_no_lfs_pointers, is_pointer
 from lmstream.model.vocabulary import GENERATION, generation_file, read_generation_settings
 from lmstream.tokenizer import hub
 

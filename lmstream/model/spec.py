@@ -10,9 +10,9 @@ from typing import Self
 
 import transformers
 
-from lmstream.corpus.lfs import check_no_lfs_pointers
 from lmstream.disk import check_mount
 from lmstream.errors import InputError
+from lmstream.lfs import check_no_lfs_pointers
 from lmstream.model import vocabulary
 from lmstream.model.dequantize import without_quantization
 from lmstream.model.load_errors import loading

@@ -14,8 +14,8 @@ from accelerate import init_empty_weights
 from transformers import GenerationConfig, PreTrainedConfig
 
 from lmstream import phrases
-from lmstream.corpus.lfs import check_no_lfs_pointers
 from lmstream.errors import InputError
+from lmstream.lfs import check_no_lfs_pointers
 from lmstream.model.dequantize import check_not_quantized, dequantizing, is_quantized, without_quantization
 from lmstream.model.layout import Layout
 from lmstream.model.load_errors import WORKING_FAMILY, loading

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from lmstream.config.schema import CheckpointSettings, Config
+from lmstream.config.schema import Config
 from lmstream.engine.build import needs_sharding
 from lmstream.engine.memory import MemoryEstimate
 from lmstream.model.flops import ModelFlops
@@ -10,19 +10,12 @@ from lmstream.model.placement import WeightFormat
 from lmstream.model.types import PreTrainedModel
 from lmstream.model.weights import stored_itemsize
 from lmstream.planning.activations import Pass, PassMemory, loss_bytes, pass_memory, rough_memory
+from lmstream.planning.run_size import run_bytes
 from lmstream.planning.skeleton import Skeletons
 from lmstream.planning.target import Target
 
 UTILIZATION = 0.35  # of the data-sheet speed; docs/benchmarks.md has 32% to 52% for an H100
 _NF4_SLOWDOWN = 1.25  # each matrix is unpacked for each product
-_EXTRA_CHECKPOINTS = 2  # the best, and the one being written
-
-
-def most_checkpoints(settings: CheckpointSettings, steps: int) -> int:
-    """The most checkpoints that a run of so many steps has on its disk at once."""
-    chosen = settings.milestones
-    milestones = steps // chosen if isinstance(chosen, int) else sum(step <= steps for step in chosen or ())
-    return settings.keep + milestones + _EXTRA_CHECKPOINTS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,9 +134,7 @@ class Forecaster:
         steps = (self.tokens or 0) // (
             config.train.batch_size_on(self.target.count) * self.skeletons.block_size
         )
-        copies = 2 if lora else 1  # the finished model, and LoRA's base
-        models = copies * (state.weights + state.carried) * itemsize
-        return checkpoint, checkpoint * most_checkpoints(config.checkpoint, steps) + models
+        return checkpoint, run_bytes(config, steps, checkpoint, (state.weights + state.carried) * itemsize)
 
     def _tokens_per_second(self, config: Config, model: PreTrainedModel, shape: Pass) -> float | None:
         card, length = self.target.card, shape.length
