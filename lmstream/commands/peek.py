@@ -5,7 +5,6 @@ from typing import Any
 from lmstream import phrases
 from lmstream.checkpoint.model_source import started_journal
 from lmstream.checkpoint.store import CheckpointStore
-from lmstream.config.schema import resolved_int
 from lmstream.data.corpora import Corpora, check_tokenizer
 from lmstream.data.loader import Batch, DataLoader, Position
 from lmstream.data.replay import ReplayPool
@@ -108,7 +107,7 @@ def _batch_of(
             raise InputError(
                 f"the text for step {step:,} has not arrived yet", f"peek at a step from 1 to {done.step:,}"
             )
-        batch = loader.batch_at(start, resolved_int(config.train.batch_size))
+        batch = loader.batch_at(start, config.train.batch_size)
         done, position = done.after(batch), batch.end
         if done.step == step:
             return batch

@@ -9,7 +9,7 @@ import torch
 
 from lmstream import __version__, atomic, disk, phrases
 from lmstream.config import dotted
-from lmstream.config.schema import Config, resolved_int
+from lmstream.config.schema import Config
 from lmstream.corpus.not_text import mark_as_output
 from lmstream.errors import InputError
 from lmstream.model.flops import measure_peak_flops
@@ -43,7 +43,7 @@ def profile(config: Config, console: Console, steps: int, to: Path) -> dict[str,
 
         def step() -> None:
             with torch.profiler.record_function("data"):
-                batch = loader.batch_at(state.next_position, resolved_int(settings.batch_size))
+                batch = loader.batch_at(state.next_position, settings.batch_size)
             with torch.profiler.record_function("forward and backward"):
                 result = compute_gradients(engine, optimizer, state, batch, console.progress)
             with torch.profiler.record_function("update"):

@@ -391,14 +391,3 @@ class Config(Section):
         """Whether the run goes on until it is told to finish."""
         train = self.train
         return not (train.steps or train.tokens) and (train.epochs == "inf" or self.data.follow)
-
-
-def resolved_int(value: int | Auto | None) -> int:
-    """Narrows the type of a setting whose `auto` or null has been replaced by a number."""
-    assert isinstance(value, int), "used before it was resolved"
-    return value
-
-
-def resolved_float(value: float | Auto) -> float:
-    assert value != "auto", "used before it was resolved"
-    return value

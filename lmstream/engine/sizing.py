@@ -6,7 +6,8 @@ from functools import partial
 
 from lmstream.config import dotted
 from lmstream.config.dotted import Settings
-from lmstream.config.schema import Config, TrainSettings, resolved_int
+from lmstream.config.resolved import SizedTrain
+from lmstream.config.schema import Config
 from lmstream.config.traits import Trait
 from lmstream.data.shard import Arrays, rows, tokens_in
 from lmstream.device.device import Device, is_out_of_memory
@@ -15,8 +16,6 @@ from lmstream.distributed.devices import choose_device
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate, usable_memory
 from lmstream.progress import ProgressCallback
-from lmstream.run.journal import Journal
-from lmstream.run.request import automatic_settings
 from lmstream.tasks.build import task_class
 from lmstream.tasks.isolation import OneTextPerRow
 
@@ -27,11 +26,6 @@ _WARM_UP_SECONDS = 3.0  # if the first pass takes longer than this, warming up h
 _WORTH_COMPILING = 3e16  # FLOPs, or 100 s on an H100; from here on, compiling saves more than it costs
 _CPU_EVAL_BLOCKS = 32
 _GPU_EVAL_BLOCKS = 256
-
-
-def stale_settings(config: Config, journal: Journal, changed: Collection[str], dist: DistContext) -> Settings:
-    automatic = automatic_settings(config, journal, changed)
-    return outdated_settings(config, automatic, changed, journal.hardware, dist)
 
 
 def outdated_settings(
@@ -80,14 +74,14 @@ def device_settings(config: Config, device: Device) -> Settings:
     }
 
 
-def step_settings(settings: TrainSettings, engine: Engine, steps: int, block_bytes: int | None) -> Settings:
+def step_settings(settings: SizedTrain, engine: Engine, steps: int, block_bytes: int | None) -> Settings:
     """The micro-batch, compiling and the parallel strategy, for a run of `steps` steps."""
     picked: Settings = {}
     if settings.micro_batch == "auto":
-        local_batch = -(-resolved_int(settings.batch_size) // engine.dist.world_size)
+        local_batch = -(-settings.batch_size // engine.dist.world_size)
         picked["train.micro_batch"] = fit_micro_batch(engine, block_bytes, local_batch, settings.optimizer)
     if settings.compile == "auto":
-        pays = worth_compiling(engine, steps * resolved_int(settings.batch_size), settings.deterministic)
+        pays = worth_compiling(engine, steps * settings.batch_size, settings.deterministic)
         picked["train.compile"] = engine.dist.broadcast(pays)
     if engine.dist.world_size > 1:
         picked["train.parallel"] = engine.parallel.name

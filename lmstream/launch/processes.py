@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from lmstream import atomic, errors
-from lmstream.config.schema import resolved_int
 from lmstream.distributed.launcher import Launcher, count_gpus
 from lmstream.errors import InputError, LmstreamError, LostProcessError
 from lmstream.launch.lifecycle import stopped_early
@@ -30,14 +29,14 @@ def process_count(resolved: ResolvedRequest, journal: Journal) -> int:
     settings = resolved.config.train
     automatic = automatic_settings(resolved.config, journal, resolved.changed)
     device = "auto" if "train.device" in automatic else settings.device
-    if "train.processes" in automatic:
+    if settings.processes == "auto" or "train.processes" in automatic:
         return max(1, count_gpus()) if device in ("auto", "cuda") else 1
-    if resolved_int(settings.processes) > 1 and device not in ("auto", "cuda", "cpu"):
+    if settings.processes > 1 and device not in ("auto", "cuda", "cpu"):
         raise InputError(
             f"train.device={device} is one device, and train.processes is {settings.processes}",
             "set train.device=auto; CUDA_VISIBLE_DEVICES chooses among GPUs",
         )
-    return resolved_int(settings.processes)
+    return settings.processes
 
 
 def train_in_workers(request: Request, count: int, signals: Signals, unlock: Callable[[], None]) -> Status:

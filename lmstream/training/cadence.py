@@ -1,10 +1,9 @@
 """When logging, evaluating, sampling and saving are due."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from lmstream.config.schema import Config
 from lmstream.config.values import duration_seconds
-from lmstream.run.records import Record
 
 # An automatic cadence waits this many times as long as the work took: under 4% of the time.
 _AUTO_FACTOR = 25
@@ -17,7 +16,10 @@ class Cadence:
     def __init__(
         self, every: int | str, clock: Callable[[], float], last_step: int | None, last_seconds: float = 0.0
     ) -> None:
-        """`last_step` is when the work was last done; None makes it due at once."""
+        """`last_step` is when the work was last done; None makes it due at once.
+
+        `lmstream set` may change a cadence, so the loop assigns `every` before it asks what is `due`.
+        """
         self.every, self._clock = every, clock
         self._last_step, self._last_seconds, self._last_ended = last_step, last_seconds, clock()
 
@@ -36,25 +38,6 @@ class Cadence:
         work(step)
         self._last_step, self._last_ended = step, self._clock()
         self._last_seconds = self._last_ended - started
-
-
-class Cadences:
-    """The four cadences of a run that starts at `step`. `last` has its latest record of each kind."""
-
-    def __init__(
-        self, step: int, last: Mapping[str, Record], evaluates: bool, clock: Callable[[], float]
-    ) -> None:
-        self._evaluates, evaluated = evaluates, last.get("eval", {})
-        self.log = Cadence("off", clock, step)
-        self.evaluation = Cadence("off", clock, evaluated.get("step"), evaluated.get("seconds", 0))
-        self.sample = Cadence("off", clock, last.get("sample", {}).get("step"))
-        self.checkpoint = Cadence("off", clock, step)
-
-    def configure(self, config: Config) -> None:
-        """Takes the cadences from the settings of the present step, since `lmstream set` may change them."""
-        self.log.every, self.checkpoint.every = config.log.every, config.checkpoint.every
-        self.evaluation.every = config.eval.every if self._evaluates else "off"
-        self.sample.every = config.sample.every
 
 
 def seconds_per_step(config: Config, step: float, evaluation: float, sample: float, save: float) -> float:

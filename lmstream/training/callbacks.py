@@ -1,18 +1,18 @@
 """Calls the callbacks that were given to `lmstream.train`."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-from lmstream.engine.engine import Engine
 from lmstream.errors import InputError
 from lmstream.run.live import LiveRun
 from lmstream.run.records import Record
 from lmstream.run.request import Callback
 from lmstream.run.signals import BY_CALLBACK
+from lmstream.training.hook import Hook, add_figures
 
 
 @dataclass(frozen=True)
@@ -28,23 +28,18 @@ class Training:
         self._live.signals.request_stop(BY_CALLBACK)
 
 
-@dataclass
-class Callbacks:
-    """Shows each record to every callback, and adds the figures that they return to it, under "custom"."""
+class Callbacks(Hook):
+    """Shows each record to every callback, and adds the figures that they return. A failure ends that."""
 
-    callbacks: Sequence[Callback]
-    engine: Engine
-    live: LiveRun
-    has_failed: bool = False  # the run then saves before it passes the error on, and calls no more of them
-
-    def __call__(self, record: Record) -> None:
-        for callback in () if self.has_failed else self.callbacks:
-            training = Training(self.engine.model, self.engine.task.spec.tokenizer.pretrained, self.live)
+    def on_record(self, record: Record) -> None:
+        engine = self.context.engine
+        for callback in () if self.has_failed else self.context.callbacks:
+            training = Training(engine.model, engine.task.spec.tokenizer.pretrained, self.context.live)
             try:
-                with self.engine.inference():
+                with engine.inference():
                     figures = callback(deepcopy(record), *([training] if _takes_two(callback) else []))
                 if figures is not None:
-                    record["custom"] = record.get("custom", {}) | _as_figures(figures, record, callback)
+                    add_figures(record, _as_figures(figures, record, callback))
             except Exception as error:
                 self.has_failed = True
                 if isinstance(error, OSError):  # or it would be explained as trouble with the run's disk

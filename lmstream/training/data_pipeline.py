@@ -8,7 +8,8 @@ from functools import partial
 from itertools import accumulate, combinations
 from typing import Self
 
-from lmstream.config.schema import Config, DataSettings, resolved_int
+from lmstream.config.resolved import SizedConfig
+from lmstream.config.schema import Config, DataSettings
 from lmstream.corpus.storage import is_remote, locate
 from lmstream.corpus.watcher import Changes
 from lmstream.data.builder import ShardBuilder
@@ -21,11 +22,15 @@ from lmstream.data.report import no_blocks_error, warnings_for
 from lmstream.data.scan import FirstWindow, read_first_window
 from lmstream.data.shard import Shard, concatenate
 from lmstream.data.source import Boundary, HeldOut, SourcePosition, SourceStream, trainable_blocks
+from lmstream.device.device import Device
+from lmstream.engine.sizing import device_settings
 from lmstream.evaluation.coverage import Coverage
 from lmstream.evaluation.eval_set import EvaluationSet, Leakage
 from lmstream.formats import SeedTag
+from lmstream.model.spec import ModelSpec
 from lmstream.progress import ProgressCallback
 from lmstream.run.journal import Journal
+from lmstream.tasks.build import resolve_task
 from lmstream.tasks.task import Task
 
 _SMALL_TOKENS, _SMALL_BLOCKS = 1 << 21, 1 << 14  # up to this size, a run stores all of a source of data.eval
@@ -48,7 +53,7 @@ def open_builder(
 def draw_evaluation_set(
     corpora: Sequence[Corpus],
     task: Task,
-    config: Config,
+    config: SizedConfig,
     on_progress: ProgressCallback,
     is_auto: bool = False,
 ) -> EvaluationSet:
@@ -59,7 +64,7 @@ def draw_evaluation_set(
 
 
 def _first_windows(
-    corpora: Sequence[Corpus], task: Task, config: Config, on_progress: ProgressCallback
+    corpora: Sequence[Corpus], task: Task, config: SizedConfig, on_progress: ProgressCallback
 ) -> list[FirstWindow]:
     windows = []
     for corpus in corpora:
@@ -69,14 +74,12 @@ def _first_windows(
 
 
 def _draw_from(
-    corpora: Sequence[Corpus], windows: Sequence[FirstWindow], task: Task, config: Config, hold_out: bool
+    corpora: Sequence[Corpus], windows: Sequence[FirstWindow], task: Task, config: SizedConfig, hold_out: bool
 ) -> EvaluationSet:
     """Draws blocks from each source of `data.eval`, or holds them out of `data.train`."""
     parts, coverage, warnings = {}, {}, []
     for corpus, window in zip(corpora, windows, strict=True):
-        part = EvaluationSet.draw(
-            window, resolved_int(config.eval.blocks), config.seed, hold_out, task.group_keys
-        )
+        part = EvaluationSet.draw(window, config.eval.blocks, config.seed, hold_out, task.group_keys)
         # The rest of a later block's group may have been trained on already.
         follows = hold_out and not task.group_keys
         parts[corpus.source.name] = part
@@ -120,7 +123,7 @@ class DataPipeline:
 
     corpora: Corpora
     task: Task
-    config: Config
+    config: SizedConfig
     on_progress: ProgressCallback
     warn: Warn | None = None
     on_draw: Callable[[EvaluationSet], None] = lambda eval_set: None  # the set has gained later blocks
@@ -248,3 +251,12 @@ class DataPipeline:
         if self.warn:
             for topic, warning in leakage.warnings().items():
                 self.warn(topic, warning)
+
+
+def build_data(
+    config: Config, device: Device, spec: ModelSpec, corpora: Corpora, on_progress: ProgressCallback
+) -> DataPipeline:
+    """Picks the `auto` settings that the device and the task decide. The pipeline's `config` has them."""
+    sized = SizedConfig.of(config, device_settings(config, device))
+    task, picked = resolve_task(sized, spec, corpora.train, on_progress)
+    return DataPipeline(corpora, task, SizedConfig.of(sized, picked), on_progress)

@@ -4,23 +4,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from lmstream.config.checks import check_combinations
-from lmstream.config.dotted import with_changes
-from lmstream.config.schema import Config, resolved_int
+from lmstream.config.resolved import Resolved
+from lmstream.config.schema import Config
 from lmstream.data.corpora import Corpora
 from lmstream.data.loader import DataLoader, Position
 from lmstream.device.device import Device
 from lmstream.distributed.context import DistContext
 from lmstream.engine.build import build_engine, load_weights, model_spec_for
-from lmstream.engine.sizing import device_settings, precision_for, step_settings
+from lmstream.engine.engine import Engine
+from lmstream.engine.sizing import precision_for
 from lmstream.model.compilation import CompileError
 from lmstream.model.load_errors import silence_libraries
 from lmstream.run.console import Console
-from lmstream.tasks.build import resolve_task
 from lmstream.trackers.tracker import checked_trackers
-from lmstream.training import schedule
 from lmstream.training.base_text import named_passages
-from lmstream.training.data_pipeline import DataPipeline
-from lmstream.training.default_rate import rate_settings
+from lmstream.training.data_pipeline import build_data
 from lmstream.training.estimate import Workload
 from lmstream.training.preflight import Preflight
 
@@ -29,7 +27,7 @@ _RETAIN_BYTES_TRIED = 100_000
 
 @contextmanager
 def dry_run(config: Config, console: Console) -> Iterator[tuple[Preflight, DataLoader]]:
-    """Follows `build_trainer`, and also measures and times a forward and backward pass."""
+    """Takes the stages of `build_trainer` up to the loop, and also times a forward and backward pass."""
     check_combinations(config)
     checked_trackers(config)
     corpora = Corpora.find(config.data)
@@ -37,30 +35,27 @@ def dry_run(config: Config, console: Console) -> Iterator[tuple[Preflight, DataL
         named_passages(config, _RETAIN_BYTES_TRIED, console.progress, console.warn)
     device = Device.choose(config.train.device, precision_for(config, (), console.warn))
     device.set_up(config.train.deterministic, config.train.tf32)
-    is_auto = config.eval.blocks == "auto"
-    config = with_changes(config, device_settings(config, device))
     silence_libraries(download_bars=console.is_terminal)
-    task, task_settings = resolve_task(config, model_spec_for(config), corpora.train, console.progress)
-    config, may_fall_back = with_changes(config, task_settings), config.train.compile == "auto"
-    with DataPipeline(corpora, task, config, console.progress) as pipeline:
-        eval_set = pipeline.first_evaluation_set(is_auto)
-        loader, model = pipeline.loader(eval_set), load_weights(config, task, device)
-        engine = build_engine(config, task, model, device, DistContext(), loader, console.progress)
-        workload = Workload(config, engine, loader, Position())
+    with build_data(config, device, model_spec_for(config), corpora, console.progress) as data:
+        eval_set = data.first_evaluation_set(is_auto=config.eval.blocks == "auto")
+        loader = data.loader(eval_set)
+        model = load_weights(data.config, data.task, device)
+        engine = build_engine(data.config, data.task, model, device, DistContext(), loader, console.progress)
+        workload = Workload(data.config, engine, loader, Position())
         block_bytes = workload.measure_block(console.progress)
-        picked = step_settings(config.train, engine, workload.steps, block_bytes)
-        picked |= rate_settings(config, engine.parameters, engine.weight_rms)
-        config = with_changes(config, picked | schedule.warmup_settings(config.train, workload.steps))
-        micro_batch = resolved_int(config.train.micro_batch)
-        engine.compile(config.train.compile is True)
+        resolved = workload.resolve(block_bytes)
         try:
-            seconds = workload.time_block(micro_batch, console.progress)
+            seconds = _time_block(workload, engine, resolved, console)
         except CompileError as error:
-            if not may_fall_back:
+            if config.train.compile != "auto":
                 raise
             console.warn(error.advice)
-            engine.compile(False)
-            config = with_changes(config, {"train.compile": False})
-            seconds = workload.time_block(micro_batch, console.progress)
-        estimate = workload.with_times(workload.estimate(config, block_bytes), seconds, len(eval_set))
-        yield Preflight(config, engine, corpora.train, eval_set, estimate), loader
+            resolved = Resolved.of(resolved, {"train.compile": False})
+            seconds = _time_block(workload, engine, resolved, console)
+        estimate = workload.with_times(workload.estimate(resolved, block_bytes), seconds, len(eval_set))
+        yield Preflight(resolved, engine, corpora.train, eval_set, estimate), loader
+
+
+def _time_block(workload: Workload, engine: Engine, config: Resolved, console: Console) -> float | None:
+    engine.compile(config.train.compile)
+    return workload.time_block(config.train.micro_batch, console.progress)

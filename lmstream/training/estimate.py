@@ -1,11 +1,10 @@
-"""Estimates the memory, disk and time that a run will need."""
+"""Measures a run's workload, to pick its last `auto` settings and to estimate its memory, disk and time."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from lmstream.checkpoint.contents import checkpoint_bytes
-from lmstream.checkpoint.store import Retention
-from lmstream.config.schema import Config, resolved_int
+from lmstream.config.resolved import Resolved, SizedConfig
 from lmstream.data.cache import open_cache
 from lmstream.data.loader import DataLoader, Position
 from lmstream.data.shard import Arrays, rows, tokens_in, typical_block
@@ -15,14 +14,15 @@ from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate
 from lmstream.errors import LmstreamError
 from lmstream.model.weights import stored_itemsize
+from lmstream.planning.run_size import run_bytes
 from lmstream.progress import ProgressCallback
 from lmstream.training import schedule
+from lmstream.training.default_rate import rate_settings
 
 _FORWARD_SHARE = 1 / 3  # of the time of a forward and backward pass
 _SAVE_BYTES_A_SECOND = 300e6  # written, checksummed and synced, on an ordinary disk
 _SAVE_OVERHEAD_SECONDS = 0.05
 _SAMPLED_BLOCKS = 32
-_EXTRA_CHECKPOINTS = 2  # the best, and the one being written
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,8 +48,10 @@ class RunEstimate:
 class Workload:
     """How many steps and blocks a run has, with a sample of its blocks from `position` on."""
 
-    def __init__(self, config: Config, engine: Engine, loader: DataLoader, position: Position) -> None:
-        self._engine, self._batch_size = engine, resolved_int(config.train.batch_size)
+    def __init__(self, config: SizedConfig, engine: Engine, loader: DataLoader, position: Position) -> None:
+        self._config = config
+        self._engine = engine
+        self._batch_size = config.train.batch_size
         self._epoch_blocks = loader.blocks_per_epoch(position)
         try:
             self._blocks: Arrays | None = engine.task.augment(
@@ -91,15 +93,21 @@ class Workload:
             return self._engine.task.block_size
         return tokens_in(self._sample) / len(self._sample["tokens"])
 
-    def estimate(self, config: Config, block_bytes: int | None) -> RunEstimate:
+    def resolve(self, block_bytes: int | None) -> Resolved:
+        """Picks the last `auto` settings: those that depend on the size of the model and of the run."""
+        config = self._config
+        picked = sizing.step_settings(config.train, self._engine, self.steps, block_bytes)
+        picked |= rate_settings(config, self._engine.parameters, self._engine.weight_rms)
+        picked |= schedule.warmup_settings(config.train, self.steps)
+        return Resolved.of(config, picked)
+
+    def estimate(self, config: Resolved, block_bytes: int | None) -> RunEstimate:
         """Estimates memory and disk. `with_times` then adds the times."""
-        engine, settings, saving = self._engine, config.train, config.checkpoint
-        micro_batch = min(resolved_int(settings.micro_batch), -(-self._batch_size // engine.dist.world_size))
+        engine, settings = self._engine, config.train
+        micro_batch = min(settings.micro_batch, -(-self._batch_size // engine.dist.world_size))
         checkpoint = checkpoint_bytes(engine, settings.optimizer)
         memory = MemoryEstimate.of(engine, settings.optimizer)
-        milestones = Retention.of(saving).milestones_within(self.steps)
-        copies = 2 if config.lora.rank else 1  # the finished model, and LoRA's base
-        models = copies * (memory.weights + memory.carried) * stored_itemsize(engine.task.spec.config)
+        model_bytes = (memory.weights + memory.carried) * stored_itemsize(engine.task.spec.config)
         blocks_read = min(self._epoch_blocks, (self.steps + 1) * self._batch_size)
         stored_block = sum(array.nbytes for array in self._longest.values()) if self._blocks else 0
         return RunEstimate(
@@ -109,7 +117,7 @@ class Workload:
             memory_bytes=block_bytes and memory.state_bytes + block_bytes * micro_batch,
             device_bytes=engine.device.memory(),
             checkpoint_bytes=checkpoint,
-            run_bytes=checkpoint * (saving.keep + milestones + _EXTRA_CHECKPOINTS) + models,
+            run_bytes=run_bytes(config, self.steps, checkpoint, model_bytes),
             cache_bytes=min(open_cache(config.data).limit, blocks_read * stored_block),
         )
 

@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 from lmstream import phrases
-from lmstream.config.schema import Config, resolved_int
+from lmstream.config.schema import Config
 from lmstream.corpus.listing import list_corpus
 from lmstream.corpus.rules import NO_LONGER_READ
 from lmstream.corpus.storage import FileLostError, is_remote
@@ -110,9 +110,7 @@ class CorpusFollower:
                         self._has_no_text
                         or must_wait(state.next_position, self.loader, state.config, state.journal)
                     ):
-                        batch = self.loader.batch_at(
-                            state.next_position, resolved_int(state.settings.batch_size)
-                        )
+                        batch = self.loader.batch_at(state.next_position, state.settings.batch_size)
                 except FileLostError as error:
                     lost = [error.root, error.name, error.how]
                 except NoTextLeftError:
@@ -151,7 +149,7 @@ class CorpusFollower:
         epoch = state.progress.epoch - state.position.epochs_before
         unread = min(present, max(0.0, position.epoch + 1 - epoch) * source.builder.plan.size)
         passes = max(1, _passes(state.config) - position.epoch - 1)
-        corpus_blocks = resolved_int(state.settings.batch_size) * (1 - state.config.data.replay)
+        corpus_blocks = state.settings.batch_size * (1 - state.config.data.replay)
         return math.ceil((unread + passes * present) * blocks_a_byte / corpus_blocks)
 
     def pause(self) -> None:

@@ -3,24 +3,19 @@
 import math
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 
 from lmstream import phrases
 from lmstream.config import dotted
 from lmstream.config.checks import live_changes
-from lmstream.config.schema import resolved_float, resolved_int
-from lmstream.distributed.context import DistContext
 from lmstream.errors import InputError
 from lmstream.run.control import ControlRequest, pending_requests
 from lmstream.run.describe import describe_cooldown
 from lmstream.run.events import Cooldown, Event, SettingsChanged, parse_line, to_line
-from lmstream.run.live import LiveRun
+from lmstream.run.records import Record
 from lmstream.training import schedule
 from lmstream.training.cadence import seconds_per_step
-from lmstream.training.follower import CorpusFollower
-from lmstream.training.metrics import MetricsProcessor
-from lmstream.training.state import TrainState
+from lmstream.training.hook import Hook, HookContext
 
 _AIM = 0.9  # of the time until a deadline; the rest allows for a machine that slows down
 _TIMING_SHARE, _LONGEST_TIMING = 0.03, 60.0  # steps are timed for this long before a deadline becomes steps
@@ -34,23 +29,20 @@ def evaluations_without_gain(losses: Mapping[int, float], after: int) -> int:
     return len(steps) - 1 - steps.index(min(steps, key=losses.__getitem__)) if steps else 0
 
 
-@dataclass
-class Interventions:
+class Interventions(Hook):
     """Rank 0 decides on each intervention between two steps, and every process adds it to its journal."""
 
-    state: TrainState
-    metrics: MetricsProcessor
-    live: LiveRun
-    dist: DistContext
-
-    def __post_init__(self) -> None:
-        signals, self._has_looked = self.live.signals, False
-        self._steps_of_text: Callable[[], int | None] = lambda: None
+    def __init__(self, context: HookContext) -> None:
+        super().__init__(context)
+        self.live = context.live
+        self.dist = context.engine.dist
+        self._has_looked = False
+        signals = self.live.signals  # `dist` keeps the lambda, so `self` would keep the model alive
         self._has_requests = self.dist.vote("requests", lambda: signals.has_requests)
 
-    def take_requests(self, follower: CorpusFollower) -> None:
+    def between_steps(self) -> None:
         """Carries out the requests that wait in the run's folder."""
-        self._steps_of_text = follower.steps_of_text
+        follower = self.context.follower
         if self._has_requests() or not self._has_looked or self.state.finished:
             self._has_looked = True
             while self._carry_out(self._next_event):
@@ -59,13 +51,13 @@ class Interventions:
             follower.has_lost_text = False
             self._carry_out(self._shorter_cooldown)
 
-    def check_patience(self, losses: Mapping[int, float]) -> None:
+    def after_evaluation(self, record: Record) -> None:
         """Starts the cool-down if train.patience evaluations have passed without a gain."""
         state = self.state
         may_finish = state.settings.patience and not (
             state.finished or state.journal.cooldown_after(math.inf)
         )
-        if may_finish and self._carry_out(partial(self._out_of_patience, losses)):
+        if may_finish and self._carry_out(self._out_of_patience):
             self.live.reporter.alert("no gain")
 
     def _carry_out(self, decide: Callable[[], Event | None]) -> bool:
@@ -102,7 +94,8 @@ class Interventions:
         journal = self.state.journal
         settings = live_changes(journal.config, asked)
         automatic = [key for key in journal.automatic if key not in settings]
-        return SettingsChanged(step=self.state.step, settings=settings, automatic=automatic)
+        changed = None if automatic == journal.automatic else automatic
+        return SettingsChanged(step=self.state.step, settings=settings, automatic=changed)
 
     def _finish(self, request: ControlRequest) -> Cooldown | None:
         """Returns None if it is too early to decide, or if the run has ended anyway."""
@@ -116,15 +109,13 @@ class Interventions:
         steps = self._steps_before(request.deadline)
         return self._cooldown(self._within_length(steps), "lmstream finish") if steps else None
 
-    def _out_of_patience(self, losses: Mapping[int, float]) -> Cooldown | None:
+    def _out_of_patience(self) -> Cooldown | None:
         state = self.state
         # A run that was made longer after a cool-down starts afresh, as its loss rises with the rate.
         ends = [cooldown.step + cooldown.steps for cooldown in state.journal.cooldowns]
-        after = max(
-            [resolved_int(state.settings.warmup_steps) - 1, *(end for end in ends if end < state.step)]
-        )
-        number = evaluations_without_gain(losses, after)
-        if number < resolved_int(state.settings.patience):
+        after = max([state.settings.warmup_steps - 1, *(end for end in ends if end < state.step)])
+        number = evaluations_without_gain(self.context.metrics.metrics_log.losses, after)
+        if number < (state.settings.patience or math.inf):
             return None
         return self._cooldown(self._usual_steps(), f"{phrases.count(number, 'evaluation')} without a gain")
 
@@ -139,10 +130,10 @@ class Interventions:
         return shorter if 2 * shorter.steps < left else None
 
     def _cooldown(self, steps: int, reason: str) -> Cooldown:
-        if (most := self._steps_of_text()) is not None and most < steps:
+        if (most := self.context.follower.steps_of_text()) is not None and most < steps:
             reason += f"; not {steps:,}, which would repeat the text that is left too often"
             steps = most
-        state, peak = self.state, resolved_float(self.state.settings.lr)
+        state, peak = self.state, self.state.settings.lr
         # The schedule has no rate past the end of the run, so there the last step's rate stands in.
         rate = state.last.lr if state.finished and state.last else state.learning_rate
         length = {"train.steps": state.step + steps, "train.tokens": None}
@@ -163,7 +154,7 @@ class Interventions:
         """The steps that leave time to evaluate, save and export. None until the speed is known."""
         status, seconds_left = self.live.reporter.status, deadline - time.time()
         timing = 0.0 if status.state == "waiting" else min(_LONGEST_TIMING, _TIMING_SHARE * seconds_left)
-        if not (step_seconds := self.metrics.step_seconds(timed_for=timing)):
+        if not (step_seconds := self.context.metrics.step_seconds(timed_for=timing)):
             return None
         evaluation = status.evaluation["seconds"] if status.evaluation else 0.0
         sample = self.live.time_limit.sample_seconds

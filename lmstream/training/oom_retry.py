@@ -9,7 +9,6 @@ from typing import Any
 from lmstream import phrases
 from lmstream.checkpoint.checkpointer import Checkpointer
 from lmstream.config import dotted
-from lmstream.config.schema import resolved_int
 from lmstream.config.values import duration_seconds
 from lmstream.data.loader import Batch
 from lmstream.device.device import SharedGpuError
@@ -82,7 +81,7 @@ class OomRetry:
 
     def _use_less_memory(self, batch: Batch, held: int, started: float) -> None:
         settings, engine = self.state.settings, self.engine
-        micro_batch = min(resolved_int(settings.micro_batch), -(-len(batch.blocks) // engine.dist.world_size))
+        micro_batch = min(settings.micro_batch, -(-len(batch.blocks) // engine.dist.world_size))
         if micro_batch > 1:
             return self.change_setting("train.micro_batch", micro_batch // 2, held)
         if not settings.activation_checkpointing and engine.can_checkpoint_activations:

@@ -13,7 +13,8 @@ import transformers
 from lmstream import disk, phrases
 from lmstream.config import dotted
 from lmstream.config.checks import unused_settings
-from lmstream.config.schema import Cadence, Config, resolved_int
+from lmstream.config.resolved import Resolved
+from lmstream.config.schema import Cadence, Config
 from lmstream.config.traits import Trait
 from lmstream.config.values import duration_seconds
 from lmstream.corpus.file_types import format_of
@@ -55,7 +56,7 @@ _EMBEDDINGS = {
 class Preflight:
     """A run that is ready for its first step. `train` and `check` both describe it and look for problems."""
 
-    config: Config  # with no `auto` left
+    config: Resolved
     engine: Engine
     corpora: Sequence[Corpus]
     eval_set: EvaluationSet
@@ -68,9 +69,9 @@ class Preflight:
         tokenizer = config.model.tokenizer
         new_modules = dict.fromkeys(name.rpartition(".")[0] for name in engine.model.new_weights)
         head = phrases.listing(list(new_modules))
-        batch_size = resolved_int(settings.batch_size)
+        batch_size = settings.batch_size
         batch = f"{phrases.count(batch_size, 'block')} of {engine.task.block_size:,} tokens"
-        micro_batch = min(resolved_int(settings.micro_batch), batch_size)
+        micro_batch = min(settings.micro_batch, batch_size)
         run_size, cache_size = phrases.size(estimate.run_bytes), phrases.size(estimate.cache_bytes)
         origin = "of data.eval" if config.data.eval and not self.eval_set.held_out else "held out"
         if self.eval_set.scores_whole:
@@ -162,7 +163,7 @@ class Preflight:
             yield f"the tokenizer drops {lost}, so the model cannot learn them: see model.tokenizer"
         if not self.eval_set and config.eval.blocks:
             yield "the corpus is too small to hold a block out, so nothing is evaluated: set data.eval"
-        if resolved_int(config.train.warmup_steps) > steps:
+        if config.train.warmup_steps > steps:
             yield f"train.warmup_steps is more than the run's {steps:,} steps: train.lr is never reached"
         if device.is_cpu and device.precision not in ("fp32", device.native_precision):
             yield f"{device.precision} can be many times slower than fp32 on this CPU: see train.precision"

@@ -15,7 +15,7 @@ import torch
 from lmstream import migrations
 from lmstream.config import dotted
 from lmstream.config.load import Given, settings_from
-from lmstream.config.schema import Config, resolved_int
+from lmstream.config.schema import Config
 from lmstream.config.traits import Trait
 from lmstream.corpus.rules import reading_rules
 from lmstream.data.corpora import Corpora
@@ -25,13 +25,11 @@ from lmstream.data.report import warnings_for
 from lmstream.data.shard import Arrays, rows
 from lmstream.device.device import Device
 from lmstream.engine.build import model_spec_for
-from lmstream.engine.sizing import device_settings
 from lmstream.errors import InputError
 from lmstream.formats import RUN_FORMAT, SeedTag, to_json
 from lmstream.run.console import Console
-from lmstream.tasks.build import resolve_task
 from lmstream.training import schedule
-from lmstream.training.data_pipeline import DataPipeline
+from lmstream.training.data_pipeline import build_data
 
 Tensors = dict[str, torch.Tensor]
 
@@ -53,14 +51,15 @@ class DataLoader:
         if not 0 <= rank < world_size <= batch_size:
             cause = f"rank {rank} of {world_size} has no share of train.batch_size={batch_size}"
             raise InputError(cause, "count ranks from 0, and have a block for each")
-        corpora, progress = Corpora.find(config.data), self._console.progress
-        config = dotted.with_changes(
-            config, device_settings(config, Device.choose(config.train.device, "fp32"))
-        )
-        self._task, resolved = resolve_task(config, model_spec_for(config), corpora.train, progress)
-        self._config, self._rank, self._world_size = dotted.with_changes(config, resolved), rank, world_size
+        corpora = Corpora.find(config.data)
+        device = Device.choose(config.train.device, "fp32")
+        pipeline = build_data(config, device, model_spec_for(config), corpora, self._console.progress)
+        self._task = pipeline.task
+        self._config = pipeline.config
+        self._rank = rank
+        self._world_size = world_size
         with ExitStack() as stack:
-            pipeline = stack.enter_context(DataPipeline(corpora, self._task, self._config, progress))
+            stack.enter_context(pipeline)
             self._eval_set = pipeline.first_evaluation_set()
             self._loader = pipeline.loader(self._eval_set)
             self.close = weakref.finalize(self, stack.pop_all().close)
@@ -91,10 +90,8 @@ class DataLoader:
     def __next__(self) -> Tensors:
         if schedule.fraction_done(self._done, self._config) == 1:
             raise StopIteration
-        batch, seed = (
-            self._loader.batch_at(self._position, resolved_int(self._config.train.batch_size)),
-            self._config.seed,
-        )
+        batch = self._loader.batch_at(self._position, self._config.train.batch_size)
+        seed = self._config.seed
         blocks = self._task.augment(
             batch.arrays, lambda row: seed_for(SeedTag.AUGMENT, seed, 0, batch.start.blocks + row)
         )
@@ -107,7 +104,7 @@ class DataLoader:
 
     def evaluation_batches(self) -> Iterator[Tensors]:
         """Yields the evaluation set, which the training batches never include."""
-        size = resolved_int(self._config.train.batch_size)
+        size = self._config.train.batch_size
         for first in range(0, len(self._eval_set), size):
             yield self._tensors(self._task.augment(rows(self._eval_set.arrays, first, first + size)))
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from lmstream.checkpoint.store import CheckpointStore, read_state
 from lmstream.config import dotted
-from lmstream.config.schema import resolved_float
 from lmstream.data.loader import Position
 from lmstream.errors import InputError, UnrecoverableError
 from lmstream.run.events import Rollback, SettingsChanged
@@ -68,7 +67,7 @@ def roll_back(
     place = f"step {step:,}" if step else "the base model"
     if gave_up:
         settings = journal.config.train
-        lower = resolved_float(settings.lr) / 10
+        lower = settings.lr / 10
         other = "train.precision=bf16 or fp32" if settings.precision == "fp16" else "train.clip_norm=0.5"
         raise UnrecoverableError(
             f"training diverged at step {divergence.step:,}: {divergence.symptom}",

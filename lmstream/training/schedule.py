@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lmstream.config.schema import Config, TrainSettings, resolved_float, resolved_int
+from lmstream.config.resolved import Resolved, SizedConfig
+from lmstream.config.schema import Config, TrainSettings
 from lmstream.data.loader import Batch
 from lmstream.run.events import Cooldown
 
@@ -37,15 +38,13 @@ def fraction_done(done: Progress, config: Config) -> float:
     return 0.0 if config.is_endless else min(1.0, max(shares, default=done.epoch / float(settings.epochs)))
 
 
-def expected_steps(config: Config, blocks_per_epoch: int, block_size: int) -> int | None:
+def expected_steps(config: SizedConfig, blocks_per_epoch: int, block_size: int) -> int | None:
     """Returns None for an endless run."""
     settings = config.train
-    by_tokens = settings.tokens and math.ceil(
-        settings.tokens / (resolved_int(settings.batch_size) * block_size)
-    )
+    by_tokens = settings.tokens and math.ceil(settings.tokens / (settings.batch_size * block_size))
     if limits := [steps for steps in (settings.steps, by_tokens) if steps]:
         return min(limits)
-    epoch_steps = math.ceil(blocks_per_epoch / resolved_int(settings.batch_size))
+    epoch_steps = math.ceil(blocks_per_epoch / settings.batch_size)
     return None if config.is_endless else math.ceil(float(settings.epochs) * epoch_steps)
 
 
@@ -55,10 +54,10 @@ def warmup_settings(settings: TrainSettings, steps: int) -> dict[str, int]:
     return {"train.warmup_steps": warmup} if settings.warmup_steps == "auto" else {}
 
 
-def learning_rate(done: Progress, warmup_end: Progress, config: Config, finish: Cooldown | None) -> float:
+def learning_rate(done: Progress, warmup_end: Progress, config: Resolved, finish: Cooldown | None) -> float:
     """The rate of the step after `done`. A cool-down from `lmstream finish` replaces the schedule."""
-    settings, warmup = config.train, resolved_int(config.train.warmup_steps)
-    lr = resolved_float(settings.lr)
+    settings, warmup = config.train, config.train.warmup_steps
+    lr = settings.lr
     if finish:
         peak = lr * finish.lr_share
         decay = _DECAYS["wsd"]((done.step - finish.step) / max(1, finish.steps))

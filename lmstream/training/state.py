@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from lmstream import migrations
-from lmstream.config.schema import Config, TrainSettings, resolved_int
+from lmstream.config.resolved import Resolved, ResolvedTrain
 from lmstream.data.loader import Batch, Position
 from lmstream.data.order import seed_for
 from lmstream.run.events import Cooldown
@@ -57,12 +57,12 @@ class TrainState:
         return self.progress.step
 
     @property
-    def config(self) -> Config:
+    def config(self) -> Resolved:
         """The settings for the next step. They come from the journal, as they may change mid-run."""
         return self.journal.config_after(self.step)
 
     @property
-    def settings(self) -> TrainSettings:
+    def settings(self) -> ResolvedTrain:
         return self.config.train
 
     @property
@@ -91,13 +91,13 @@ class TrainState:
         return lambda row: seed_for(tag, self.journal.config.seed, batch.start.plan, batch.start.blocks + row)
 
     def advance(self, batch: Batch, result: StepResult) -> None:
-        warmup_steps = resolved_int(self.settings.warmup_steps)
+        warmup_steps = self.settings.warmup_steps
         every = self.config.log.every
         # By the step and not by the last record, since a stop writes a record in mid-interval.
         if isinstance(every, int) and self.step % every == 0:
             self.interval = LossInterval()
         self.interval = self.interval.after(self.step + 1, result.loss)
-        self.last_request = BatchRequest(batch.start, resolved_int(self.settings.batch_size))
+        self.last_request = BatchRequest(batch.start, self.settings.batch_size)
         self.progress, self.position, self.last = self.progress.after(batch), batch.end, result
         self.skipped_steps += result.skipped
         self.health = self.health.after(
@@ -124,9 +124,7 @@ class TrainState:
         self.last, self.skipped_steps = StepResult(**state["last"]), state["skipped_steps"]
         self.health = LossHealth.parse(state["health"])
         self.interval = LossInterval(**state.get("interval", {}))
-        request = migrations.last_request(
-            state, resolved_int(self.journal.config_after(self.step - 1).train.batch_size)
-        )
+        request = migrations.last_request(state, self.journal.config_after(self.step - 1).train.batch_size)
         self.last_request = BatchRequest(Position.parse(request[0]), request[1]) if request else None
         if any(rollback.step == self.step for rollback in self.journal.rollbacks[-1:]):
             # A checkpoint proves healthy only after it is saved. A rollback to it is that proof.

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -12,24 +12,21 @@ import torch
 
 from lmstream.checkpoint.checkpointer import Checkpointer
 from lmstream.checkpoint.store import Retention
-from lmstream.config.schema import resolved_int
 from lmstream.data.loader import Batch
 from lmstream.engine.engine import Engine
 from lmstream.errors import InputError, LmstreamError, StopRequested
 from lmstream.formats import SeedTag
 from lmstream.progress import ProgressCallback
 from lmstream.run.live import MAX_TIME, LiveRun
-from lmstream.training.cadence import Cadences
-from lmstream.training.callbacks import Callbacks
+from lmstream.run.records import Record
+from lmstream.training.cadence import Cadence
 from lmstream.training.divergence import DivergenceDetector
-from lmstream.training.eval_runner import EvalRunner
 from lmstream.training.follower import CorpusFollower
-from lmstream.training.interventions import Interventions
+from lmstream.training.hook import Hook
 from lmstream.training.metrics import MetricsProcessor
 from lmstream.training.oom_retry import OomRetry
 from lmstream.training.optimizer import Optimizer
 from lmstream.training.state import StepResult, TrainState
-from lmstream.training.unfreezing import Unfreezer
 
 
 class LocalResult(NamedTuple):
@@ -39,43 +36,44 @@ class LocalResult(NamedTuple):
     grad_norm: float  # of the gradient that it holds, which is the whole gradient except under FSDP
 
 
-@dataclass(frozen=True)
+@dataclass
 class Trainer:
-    """Trains a model to the end of its run, logging, evaluating and saving on schedule.
+    """Takes steps to the end of the run, checks for divergence, and saves. Its `hooks` do the rest.
 
     Every process runs the same loop, and only rank 0 writes to the run directory.
     """
 
     engine: Engine
     optimizer: Optimizer
-    follower: CorpusFollower
     state: TrainState
-    unfreezer: Unfreezer
+    follower: CorpusFollower
     oom_retry: OomRetry
-    divergence: DivergenceDetector
     metrics: MetricsProcessor
-    eval_runner: EvalRunner
+    divergence: DivergenceDetector
     checkpointer: Checkpointer
-    cadences: Cadences
-    interventions: Interventions
-    callbacks: Callbacks
     live: LiveRun
+    hooks: list[Hook] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._saves = Cadence("off", self.engine.dist.clock, self.state.step)
 
     def train(self) -> None:
         """Returns once the run is finished. Raises StopRequested to stop, or DivergenceError to roll back."""
-        state = self.state
         self.live.reporter.set_state("training")
         with self._saving_before_exit(), self.engine.dist.sync_errors(), self.follower.watching():
-            self.log_evaluate_save()  # a new run evaluates the base model here
-            while not state.finished:
-                self.unfreezer.update(state.step, self.eval_runner.losses)
+            self.between_steps()  # a new run evaluates the base model here
+            while not self.state.finished:
+                for hook in self.hooks:
+                    hook.before_step()
                 started = time.monotonic()
                 if batch := self.follower.next_batch():
                     with self.metrics.timing_step(started):
                         self.train_step(batch)
+                    for hook in self.hooks:
+                        hook.after_step()
                 else:
                     self._wait_for_text()
-                self.log_evaluate_save()
+                self.between_steps()
 
     def train_step(self, batch: Batch) -> None:
         """Takes one optimizer step. If memory runs out, it redoes the passes with a smaller micro-batch."""
@@ -87,36 +85,36 @@ class Trainer:
         self.checkpointer.wait_for_copy()
         state.advance(batch, optimizer_step(engine, optimizer, state, batch, results))
 
-    def log_evaluate_save(self) -> None:
-        """Does whatever is due after a step. After the last step, everything is due."""
-        self._apply_interventions()
-        step, final, cadences = self.state.step, self.state.finished, self.cadences
-        if cadences.log.due(step, final):
-            cadences.log.run(step, lambda _: self.metrics.log())
+    def between_steps(self) -> None:
+        """Does whatever is due. A model that has diverged is neither evaluated nor saved."""
+        for hook in self.hooks:
+            hook.between_steps()
+        self.checkpointer.retention = Retention.of(self.state.config.checkpoint)
         self.divergence.check()
         self.checkpointer.rotate_if_healthy()
-        if cadences.evaluation.due(step, final):
-            cadences.evaluation.run(step, self._evaluate)
-        if cadences.sample.due(step, final):
-            cadences.sample.run(step, self.eval_runner.sample)
-        if final:
-            self.unfreezer.warn_if_unfinished()
-            self.checkpointer.save_final(step)
+        for hook in self.hooks:
+            hook.after_divergence_check()
+        if self.state.finished:
+            self.checkpointer.save_final(self.state.step)
             return
-        is_milestone = self.checkpointer.retention.is_milestone(step)
-        if cadences.checkpoint.due(step) or is_milestone or self.checkpointer.is_requested():
-            cadences.checkpoint.run(step, self.checkpointer.save)
+        self._save_if_due(self.state.step)
         if self.checkpointer.is_requested():  # also true near max_time; it spares ordinary steps a collective
-            self._stop_if_out_of_time(step)
+            self._stop_if_out_of_time()
 
-    def _apply_interventions(self) -> None:
-        """Takes in requests and new files, and passes on the settings that `lmstream set` may change."""
-        self.follower.take_changes()
-        self.interventions.take_requests(self.follower)
-        config = self.state.config
-        self.cadences.configure(config)
-        self.checkpointer.retention = Retention.of(config.checkpoint)
-        self.metrics.refresh()
+    def after_evaluation(self, record: Record) -> None:
+        for hook in self.hooks:
+            hook.after_evaluation(record)
+        self.checkpointer.save_if_best(self.state.step)
+
+    def on_record(self, record: Record) -> None:
+        for hook in self.hooks:
+            hook.on_record(record)
+
+    def _save_if_due(self, step: int) -> None:
+        self._saves.every = self.state.config.checkpoint.every
+        is_milestone = self.checkpointer.retention.is_milestone(step)
+        if self._saves.due(step) or is_milestone or self.checkpointer.is_requested():
+            self._saves.run(step, self.checkpointer.save)
 
     def _wait_for_text(self) -> None:
         """One short pause of a run that has used all its text. The first saves the run."""
@@ -126,17 +124,11 @@ class Trainer:
         self.follower.pause()
         self.metrics.refresh(restart_eta=True)
 
-    def _evaluate(self, step: int) -> None:
-        self.eval_runner.evaluate(step)
-        self.interventions.check_patience(self.eval_runner.losses)
-        self.checkpointer.save_if_best(step)
-
-    def _stop_if_out_of_time(self, step: int) -> None:
-        """Evaluates and stops when train.max_time leaves time for nothing more."""
+    def _stop_if_out_of_time(self) -> None:
+        """Stops when train.max_time leaves time only to evaluate and save."""
         if self.engine.dist.any(self.live.time_limit.must_evaluate(self.live.reporter.status)):
-            self.metrics.log()
-            if self.cadences.evaluation.due(step, final=True):
-                self._evaluate(step)
+            for hook in self.hooks:
+                hook.before_time_limit()
             self.live.signals.request_stop(MAX_TIME)
             raise StopRequested
 
@@ -146,7 +138,8 @@ class Trainer:
         try:
             yield
         except (StopRequested, Exception) as error:
-            if isinstance(error, StopRequested | LmstreamError | OSError) or self.callbacks.has_failed:
+            is_expected = isinstance(error, StopRequested | LmstreamError | OSError)
+            if is_expected or any(hook.has_failed for hook in self.hooks):
                 self.metrics.log()
                 self.checkpointer.save_before_exit(self.state.step)
             raise
@@ -162,16 +155,17 @@ def compute_gradients(
     blocks = engine.task.augment(batch.arrays, state.seeds(SeedTag.AUGMENT, batch))
     show = partial(on_progress, activity)
     engine.checkpoint_activations(settings.activation_checkpointing)
-    engine.compile(settings.compile is True)
-    engine.loss_fn.router_loss = bool(settings.router_loss)
+    engine.compile(settings.compile)
     if len(set(engine.dist.all_gather(batch.digest, "the batch"))) > 1:
         raise InputError(
             f"the processes have different blocks for {activity}", "give every machine the same corpus"
         )
     # Dividing by the whole batch's targets makes the gradient the same however the batch is split.
     num_targets, scale = max(1, int(engine.task.count_targets(blocks).sum())), optimizer.loss_scale or 1
-    micro_batch, seeds = resolved_int(settings.micro_batch), state.seeds(SeedTag.DROPOUT, batch)
-    loss = engine.forward_backward(blocks, micro_batch, scale / num_targets, seeds, show)
+    micro_batch = settings.micro_batch
+    seeds = state.seeds(SeedTag.DROPOUT, batch)
+    router_loss = bool(settings.router_loss)
+    loss = engine.forward_backward(blocks, micro_batch, scale / num_targets, seeds, show, router_loss)
     optimizer.check_step_fits()
     results = torch.stack([loss, optimizer.gradient_norm()])
     # The only place in a step where the host waits for the GPU, and for the collectives queued on it.

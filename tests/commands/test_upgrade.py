@@ -16,7 +16,7 @@ from lmstream.corpus.reader import PieceReader
 from lmstream.data.shard import all_tokens, unpack
 from lmstream.documents import kinds
 from lmstream.tasks.chat_template import ChatTemplate
-from lmstream.training import build
+from lmstream.training import run_start
 from tests.kit import STEADY, column, journal, same_weights, stored_status
 from tools import tiny, tiny_tasks
 
@@ -209,7 +209,7 @@ def test_a_kill_during_an_upgrade_that_plans_anew_does_not_leave_the_run_refused
     monkeypatch.setattr(search, "KNOWN_ENDINGS", (*search.KNOWN_ENDINGS, ".novel"))
     with monkeypatch.context() as dying, pytest.raises(ZeroDivisionError):
         dying.setattr(migrations, "had_other_pieces", lambda *_: True)
-        dying.setattr(build, "_journal_the_start", lambda *_: 1 / 0)
+        dying.setattr(run_start, "journal_the_start", lambda *_: 1 / 0)
         lmstream.resume(run, ["train.steps=2"])
     assert lmstream.resume(run, ["train.steps=2"])["step"] == 2
 

@@ -1,4 +1,4 @@
-"""A task, an optimizer and a metrics logger, each written as CONTRIBUTING.md says."""
+"""A task, an optimizer, a hook and a metrics logger, each written as CONTRIBUTING.md says."""
 
 import json
 
@@ -6,6 +6,7 @@ import torch
 
 from lmstream.optimizers.spec import OptimizerSpec
 from lmstream.tasks.causal import CausalTask
+from lmstream.training.hook import Hook, add_figures
 
 
 class Backwards(CausalTask):
@@ -24,6 +25,25 @@ class Sgd(OptimizerSpec):
 
     def initial_state(self, weight):
         return {"momentum_buffer": torch.zeros_like(weight)}
+
+
+class LossSum(Hook):
+    """Adds up the losses of the whole run, and reports that sum, and the rate that was asked for."""
+
+    total = 0.0
+
+    def after_step(self):
+        self.total += self.state.last.loss
+
+    def on_record(self, record):
+        if record["kind"] == "train":
+            add_figures(record, {"loss_sum": self.total, "peak_lr": self.state.config.train.lr})
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
 
 
 class Lines:

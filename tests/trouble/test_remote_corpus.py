@@ -200,7 +200,7 @@ def test_a_run_from_before_cards_were_read_goes_on_with_the_card_s_files(bench, 
     hub.commit(REPO, files | {"README.md": CARD})
     with monkeypatch.context() as earlier:
         earlier.setattr("lmstream.corpus.listing.find_dataset", lambda *_: None)
-        earlier.setattr("lmstream.training.build.reading_rules", lambda: None)
+        earlier.setattr("lmstream.training.run_start.reading_rules", lambda: None)
         run = bench.train(*QUICK, "train.steps=1", f"data.train={URL}")
     outcome = bench.cli("resume", run, "train.steps=2", "train.batch_size=64")
     assert (outcome.code, "it goes on without ru/a.txt" in outcome.err) == (0, True), outcome.err

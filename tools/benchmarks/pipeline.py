@@ -27,6 +27,7 @@ def measure(side: str, corpus: str, model: str, cache: str) -> float:
     if side != "gigatoken":
         sys.modules["gigatoken"] = None  # type: ignore[assignment]  # as if it were not installed
     from lmstream import load_config
+    from lmstream.config.resolved import SizedConfig
     from lmstream.corpus.reader import PieceReader
     from lmstream.corpus.records import Text
     from lmstream.data.corpora import Corpora
@@ -60,7 +61,8 @@ def measure(side: str, corpus: str, model: str, cache: str) -> float:
             )
         return tokens / (time.monotonic() - started)
     started, position, epoch = time.monotonic(), Position(), 0.0
-    with DataPipeline(corpora, task, config, no_progress) as pipeline:
+    sized = SizedConfig.of(config, {"train.batch_size": 1})
+    with DataPipeline(corpora, task, sized, no_progress) as pipeline:
         batches = pipeline.loader(pipeline.first_evaluation_set())
         while epoch < 1:
             batch = batches.batch_at(position, BLOCKS_A_BATCH)

@@ -10,7 +10,6 @@ import tempfile
 from pathlib import Path
 
 import lmstream
-from lmstream.config.schema import resolved_float
 from lmstream.run.records import RecordFile
 
 _RATES = ["auto", "1e-4", "3e-4", "1e-3", "3e-3", "1e-2"]
@@ -27,7 +26,7 @@ def measure(text: Path, model: str, settings: list[str]) -> tuple[float, float]:
         given = [f"run={run}", f"model.name={model}", f"data.train={text}", *_SETTINGS, *settings]
         lmstream.train(lmstream.load_config(None, given))
         first, *_, last = RecordFile(run / "metrics.jsonl").of_kind("eval")
-        rate = resolved_float(lmstream.load_config(run / "config.yaml").train.lr)
+        rate = float(lmstream.load_config(run / "config.yaml").train.lr)
         return rate, first["loss"] - last["loss"]
 
 
