@@ -76,7 +76,7 @@ def load_engine(task: Task, device: Device, config: Config, warn: Callable[[str]
         # Otherwise adapters stay apart, as in training: merging would round much of them away.
         weights = replace(weights, lora=has_adapters(model))
         device = device if weights.dtype == "fp32" else replace(device, precision=weights.dtype)
-        engine = Engine.of(model, task, device, weights=weights)
+        engine = Engine.of(model, task, device, weights=weights, config=config)
         if device.precision == "fp16":
             model.fp32_modules = Fp32Modules(engine)
         return engine

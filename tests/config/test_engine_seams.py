@@ -57,8 +57,11 @@ def test_a_new_transform_reaches_the_planner_training_and_evaluation(bench, monk
     assert offloaded.called
 
     offloaded.reset_mock()
+    prepare = Mock(wraps=example_transform.LeanMlps().prepare)
+    monkeypatch.setattr(example_transform.LeanMlps, "prepare", prepare)
     assert bench.cli("eval", run).code == 0
     assert offloaded.called
+    assert {setup.config.train.steps for (_, setup), _ in prepare.call_args_list} == {1}  # the run's settings
 
 
 def test_each_group_is_updated_by_its_own_algorithm_rate_and_decay(bench, muon):
