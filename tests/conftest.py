@@ -1,3 +1,4 @@
+# ruff: noqa: E402
 import gc
 import os
 import sys
@@ -6,6 +7,8 @@ import sys
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+
+gc.disable()  # until the tests are collected: imports make millions of objects, and no garbage
 
 import hypothesis
 import pytest
@@ -21,6 +24,18 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def _short_collections():
+    """Each run ends with a full collection, which would spend half the run's time on torch's own objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -61,10 +76,7 @@ def bench(tmp_path, model, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     bench = Bench(tmp_path, model, monkeypatch, capsys)
-    # Each run ends with a full collection, which would spend half the run's time on torch's own objects.
-    gc.freeze()
     yield bench
-    gc.unfreeze()
     for process in bench.processes:
         process.kill()
         process.wait()

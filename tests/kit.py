@@ -11,6 +11,7 @@ import sys
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -28,7 +29,7 @@ from lmstream.data.cache import ShardCache
 from lmstream.data.loader import DataLoader
 from lmstream.data.source import SourceStream
 from lmstream.progress import no_progress
-from tests.forked import Forked
+from tests.forked import Forked, command_line
 from tools import tiny
 
 LMSTREAM = [sys.executable, "-m", "lmstream"]
@@ -116,28 +117,29 @@ class Bench:
             self.processes.append(subprocess.Popen([*prefix, *LMSTREAM, *map(str, arguments)], **options))
         return self.processes[-1]
 
-    def fork(self, *arguments):
-        """As `spawn`, for tests that are not about the start: it saves seconds."""
-        self.processes.append(Forked(list(map(str, arguments)), self.folder / "output.txt"))
+    def fork(self, *arguments, **options):
+        """As `spawn`, for tests that are not about Python's start or exit: it saves seconds."""
+        return self.start(partial(command_line, *arguments), **options)
+
+    def start(self, function, **options):
+        """Calls a function from the top of a module in a forked process."""
+        self.processes.append(Forked(function, self.folder / "output.txt", **options))
         return self.processes[-1]
 
     def on_processes(self, count, *recipes):
-        """Trains each recipe in turn in one set of processes, under torchrun. Returns their exit codes."""
-        self.write("recipes.json", json.dumps([self.settings(*recipe) for recipe in recipes]))
-        script, environment = (
-            Path(__file__).with_name("recipes.py"),
-            os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])},
-        )
-        with (self.folder / "output.txt").open("ab") as output:
-            command = [
-                *TORCHRUN,
-                "--standalone",
-                "--local-addr=localhost",
-                f"--nproc-per-node={count}",
-                script,
-            ]
-            self.processes.append(subprocess.Popen(command, stdout=output, stderr=output, env=environment))
-        assert self.processes[-1].wait(600) == 0, self.output()[-5000:]
+        """Trains each recipe in turn in one set of processes. Returns their exit codes."""
+        from tests.recipes import train_each
+
+        train = partial(train_each, [self.settings(*recipe) for recipe in recipes])
+        # This process holds the store and sets the variables, as torchrun does.
+        store = torch.distributed.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
+        job = {"MASTER_ADDR": "localhost", "MASTER_PORT": str(store.port), "WORLD_SIZE": str(count)}
+        job |= {"LOCAL_WORLD_SIZE": str(count), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+        ranks = [
+            self.start(train, env=os.environ | job | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
+            for rank in range(count)
+        ]
+        assert all(each.wait(600) == 0 for each in ranks), self.output()[-5000:]
         codes = [json.loads((self.folder / f"codes-{rank}.json").read_text()) for rank in range(count)]
         assert codes == [codes[0]] * count
         return codes[0]
@@ -147,10 +149,13 @@ class Bench:
 
     def wait_for(self, condition, process):
         deadline = time.monotonic() + 300
-        while not condition():
+        while True:
+            began = time.thread_time()
+            if condition():
+                return
             assert process.poll() is None or condition(), self.output()[-3000:]
             assert time.monotonic() < deadline, self.output()[-3000:]
-            time.sleep(0.005)
+            time.sleep(0.005 + 10 * (time.thread_time() - began))  # looking must leave the cores to the runs
 
 
 def records(run, kind="train"):

@@ -1,6 +1,5 @@
-"""Trains many recipes in one torchrun job for `Bench.on_processes`, because starting processes is slow."""
+"""Trains many recipes in one job for `Bench.on_processes`, because starting processes is slow."""
 
-import gc
 import json
 import os
 import signal
@@ -41,19 +40,18 @@ FAULTS = IN_STEPS | {
     ),
 }
 
-# So small that a tiny model has several buckets, as a real one has.
-ddp.BUCKET_BYTES = 10_000
 
-gc.freeze()  # so that the collections in a run pass over the imports
-codes = []
-for settings in json.loads(Path("recipes.json").read_text()):
-    config = lmstream.load_config(None, [each for each in settings if each not in FAULTS])
-    with ExitStack() as faults:
-        for each in FAULTS.keys() & settings if os.environ["RANK"] == "1" else ():
-            faults.enter_context(FAULTS[each]())
-        try:
-            codes.append(lmstream.train(config)["exit_code"])
-        except lmstream.LmstreamError as error:
-            print(f"error: {error}")
-            codes.append(error.exit_code)
-Path(f"codes-{os.environ['RANK']}.json").write_text(json.dumps(codes))
+def train_each(recipes):
+    ddp.BUCKET_BYTES = 10_000  # so small that a tiny model has several buckets, as a real one has
+    codes = []
+    for settings in recipes:
+        config = lmstream.load_config(None, [each for each in settings if each not in FAULTS])
+        with ExitStack() as faults:
+            for each in FAULTS.keys() & settings if os.environ["RANK"] == "1" else ():
+                faults.enter_context(FAULTS[each]())
+            try:
+                codes.append(lmstream.train(config)["exit_code"])
+            except lmstream.LmstreamError as error:
+                print(f"error: {error}")
+                codes.append(error.exit_code)
+    Path(f"codes-{os.environ['RANK']}.json").write_text(json.dumps(codes))

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from lmstream.cli.app import main
+from tests.forked import command_line
 from tests.gpu.server import Request
 from tests.kit import Outcome
 from tests.simulated_cuda import A100
@@ -69,7 +69,7 @@ class Process:
         deadline = time.monotonic() + timeout
         while (code := self.poll()) is None:
             assert time.monotonic() < deadline, f"still running:\n{self._said()}"
-            time.sleep(0.01)
+            time.sleep(0.025)
         return code
 
     def result(self):
@@ -132,9 +132,3 @@ class SimulatedGpu(Gpu):
     def hold(self, size):
         """Another program holds so many bytes from now on. Running processes feel it at once."""
         OtherProgram(self._folder / "other-program").hold(size)
-
-
-def command_line(*arguments):
-    """Always ends in SystemExit. A function may call it after it has patched something."""
-    sys.argv = ["lmstream", *map(str, arguments)]
-    main()

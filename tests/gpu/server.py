@@ -12,23 +12,11 @@ import sys
 import traceback
 from contextlib import suppress
 from importlib import import_module
-from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
 from tests import simulated_cuda
-
-_PRELOADED = [
-    "lmstream.cli.app",
-    "lmstream.training.run",
-    "lmstream.commands.train",
-    "peft",
-    "tests.gpu.harness",
-    "pytest",
-    *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama", "qwen3")),
-]
-_PRELOADED_IF_INSTALLED = ["awkward", "gigatoken"]
 
 
 class Request(NamedTuple):
@@ -78,17 +66,18 @@ def _can_fork() -> bool:
 
 
 def serve(connection: Connection, simulate: bool) -> None:
+    gc.disable()  # until tests.preloaded is done
     if simulate:
         simulated_cuda.install()
+        import_module("torch._inductor.compile_fx")  # most of the time that bitsandbytes takes to import
     else:
         os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # `is_available` then does not start CUDA
-    gc.disable()
-    for name in (*_PRELOADED, *filter(find_spec, _PRELOADED_IF_INSTALLED)):
-        import_module(name)
-    # transformers builds this table at its first load, which takes longer than a tiny run's steps.
-    import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
-    gc.freeze()  # so that the collections in a run pass over the imports
-    gc.enable()
+    import_module("tests.preloaded")
+    import_module("tests.gpu.harness")
+    if simulate:
+        from lmstream.model import flops
+
+        flops._SIZES["cuda"] = (128,)  # this device has no speed to measure, and larger matrices take long
     context = multiprocessing.get_context("fork" if simulate or _can_fork() else "spawn")
     processes = {}
     with suppress(EOFError, ConnectionError, KeyboardInterrupt):
