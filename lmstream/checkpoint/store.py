@@ -53,11 +53,6 @@ class Retention:
             return step % self.milestones == 0
         return step in (self.milestones or ())
 
-    def milestones_within(self, steps: int) -> int:
-        if isinstance(self.milestones, int):
-            return steps // self.milestones
-        return sum(step <= steps for step in self.milestones or ())
-
 
 def checkpoints_to_keep(
     steps: Sequence[int], best: int | None, healthy_through: int, policy: Retention
