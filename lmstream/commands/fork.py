@@ -15,7 +15,6 @@ from lmstream.config import dotted
 from lmstream.config.load import to_yaml
 from lmstream.config.schema import DataSettings
 from lmstream.corpus.search import NoCorpusError
-from lmstream.data.corpora import is_planned_corpus
 from lmstream.errors import InputError
 from lmstream.formats import RUN_FORMAT, read_document
 from lmstream.launch.lifecycle import disk_errors_explained
@@ -41,6 +40,7 @@ from lmstream.run.request import read_request, write_request
 from lmstream.run.status import Status, read_stored_status, status_text
 from lmstream.secrets import SecretsFile
 from lmstream.training.schedule import Progress, fraction_done
+from lmstream.training.stored_plan import is_planned_corpus
 
 _MIRROR = "checkpoint.remote"
 

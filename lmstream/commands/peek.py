@@ -5,7 +5,6 @@ from typing import Any
 from lmstream import phrases
 from lmstream.checkpoint.model_source import started_journal
 from lmstream.checkpoint.store import CheckpointStore
-from lmstream.data.corpora import Corpora, check_tokenizer
 from lmstream.data.loader import Batch, DataLoader, Position
 from lmstream.data.replay import ReplayPool
 from lmstream.data.shard import Shard, block_at
@@ -25,6 +24,7 @@ from lmstream.training.data_pipeline import DataPipeline
 from lmstream.training.follower import must_wait
 from lmstream.training.rollback import next_position
 from lmstream.training.schedule import Progress
+from lmstream.training.stored_plan import check_tokenizer, reopen_corpora
 
 _LOSS_MARK = "⟦{}⟧"
 
@@ -32,7 +32,7 @@ _LOSS_MARK = "⟦{}⟧"
 def peek(run: RunDirectory, step: int, console: Console) -> dict[str, Any]:
     journal, store = started_journal(run), CheckpointStore(run.checkpoints)
     config, steps = journal.config, store.steps()
-    corpora = Corpora.reopen(run, journal, config.data, console.progress)
+    corpora = reopen_corpora(run, journal, config.data, console.progress)
     if not corpora.is_stored or any(any(corpus.relisted) for corpus in corpora.train):
         cause = f"this lmstream reads other files of the corpus than {run.path} has read so far"
         raise InputError(cause, f"run `{resume_command(run.path)}` first")

@@ -2,11 +2,12 @@
 
 import copy
 import hashlib
+import marshal
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
-
-import numpy as np
+from dataclasses import dataclass, fields
+from operator import attrgetter
 
 from lmstream import phrases
 from lmstream.corpus.file_types import format_of
@@ -20,6 +21,7 @@ _MAX_FILES = 1024  # per piece, because opening a tiny file costs more than read
 _BYTES_SAMPLED = 4096
 _FILES_IN_THE_SAMPLE = 8
 _FILES_WITH_A_DIGEST = 64
+_FIELDS_OF = attrgetter(*(each.name for each in fields(CorpusFile)))
 
 
 @dataclass(frozen=True)
@@ -45,53 +47,49 @@ class Plan:
     ) -> None:
         self.piece_bytes = piece_bytes
         self.window_pieces = window_pieces
-        self.files: list[CorpusFile] = []
+        self.files = list(files)  # without those that `extend` adds
         self.size = 0
-        self._groups: list[list[CorpusFile]] = []
-        self._first_pieces = [0]
-        self._offsets = np.zeros(1, np.int64)  # the bytes before each piece; it has room to grow
-        self.extend(files)
+        self._groups = _group_files(files, piece_bytes)
+        # The groups that `extend` adds are packed, as a following run may gain one a minute for months.
+        self._packed = bytearray()
+        self._packed_edges = array("q", [0])
+        self._first_pieces = array("q", [0])  # of each group
+        self._sizes = array("q")  # of each piece
+        for group in self._groups:
+            self._cut(group)
 
-    def extend(self, files: Sequence[CorpusFile]) -> range:
-        """Adds files, and returns their pieces. Every earlier piece keeps its number and its content."""
-        groups, first = _group_files(files, self.piece_bytes), len(self)
-        group_sizes = np.array([sum(file.size for file in group) for group in groups], np.int64)
-        group_pieces = np.maximum(1, -(-group_sizes // self.piece_bytes))
-        for group in np.flatnonzero(group_pieces > 1):
-            if format_of(groups[group][0].name).is_document:
-                group_pieces[group] = 1
-        ends, sizes = np.cumsum(group_pieces), np.full(group_pieces.sum(), self.piece_bytes)
-        sizes[ends - 1] = group_sizes - (group_pieces - 1) * self.piece_bytes
-        stop = first + len(sizes) + 1
-        if stop > len(self._offsets):
-            self._offsets = np.resize(self._offsets, 2 * stop)
-        self._offsets[first + 1 : stop] = self.size + np.cumsum(sizes)
-        self.files += files
-        self.size += int(group_sizes.sum())
-        self._groups += groups
-        self._first_pieces += (first + ends).tolist()
-        return range(first, len(self))
+    def extend(self, files: Sequence[CorpusFile]) -> None:
+        """Adds files. Every earlier piece keeps its number and its content."""
+        for group in _group_files(files, self.piece_bytes):
+            self._packed += marshal.dumps([_FIELDS_OF(file) for file in group])
+            self._packed_edges.append(len(self._packed))
+            self._cut(group)
 
     def copy(self) -> "Plan":
         plan = copy.copy(self)
-        plan.files, plan._groups, plan._first_pieces = self.files[:], self._groups[:], self._first_pieces[:]
-        plan._offsets = self._offsets.copy()
+        plan._packed = self._packed[:]
+        plan._packed_edges = self._packed_edges[:]
+        plan._first_pieces = self._first_pieces[:]
+        plan._sizes = self._sizes[:]
         return plan
 
     def __len__(self) -> int:
         return self._first_pieces[-1]
 
+    def has_file(self, name: str) -> bool:
+        groups = map(self._group, range(len(self._first_pieces) - 1))
+        return any(file.name == name for group in groups for file in group)
+
     def piece(self, index: int) -> Piece:
         group = bisect_right(self._first_pieces, index) - 1
         start = (index - self._first_pieces[group]) * self.piece_bytes
-        stop = start + self.size_of(range(index, index + 1))
-        return tuple(Span(file, start, min(stop, file.size)) for file in self._groups[group])
+        stop = start + self._sizes[index]
+        return tuple(Span(file, start, min(stop, file.size)) for file in self._group(group))
 
     def size_of(self, pieces: Sequence[int]) -> int:
-        if isinstance(pieces, range) and pieces and pieces.step == 1:
-            return int(self._offsets[min(pieces.stop, len(self))] - self._offsets[pieces.start])
-        chosen = np.array(pieces, np.int64)
-        return int((self._offsets[chosen + 1] - self._offsets[chosen]).sum())
+        if isinstance(pieces, range) and pieces.step == 1:
+            return sum(self._sizes[pieces.start : pieces.stop])
+        return sum(map(self._sizes.__getitem__, pieces))
 
     def sequential_files(self, among: range | None = None) -> list[range]:
         """Returns the piece numbers of each large file that can only be read from its start."""
@@ -100,8 +98,25 @@ class Plan:
         return [
             range(edges[group], edges[group + 1])
             for group in groups
-            if edges[group + 1] - edges[group] > 1 and format_of(self._groups[group][0].name).is_sequential
+            if edges[group + 1] - edges[group] > 1 and format_of(self._group(group)[0].name).is_sequential
         ]
+
+    def _group(self, number: int) -> list[CorpusFile]:
+        if number < len(self._groups):
+            return self._groups[number]
+        number -= len(self._groups)
+        packed = self._packed[self._packed_edges[number] : self._packed_edges[number + 1]]
+        return [CorpusFile(*values) for values in marshal.loads(packed)]
+
+    def _cut(self, group: Sequence[CorpusFile]) -> None:
+        left = sum([file.size for file in group])
+        self.size += left
+        if left > self.piece_bytes and not format_of(group[0].name).is_document:
+            whole_pieces = (left - 1) // self.piece_bytes
+            self._sizes += array("q", [self.piece_bytes]) * whole_pieces
+            left -= whole_pieces * self.piece_bytes
+        self._sizes.append(left)
+        self._first_pieces.append(len(self._sizes))
 
 
 def new_plan(files: Sequence[CorpusFile]) -> Plan:

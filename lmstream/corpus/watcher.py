@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
-from typing import Any, NamedTuple, Protocol, Self
+from typing import NamedTuple
 
 from lmstream.corpus.file_types import format_of
 from lmstream.corpus.followed_file import (
@@ -19,6 +19,7 @@ from lmstream.corpus.followed_file import (
     unpacked_chunks,
 )
 from lmstream.corpus.growth import Writing, whole_part
+from lmstream.corpus.known_files import Changes, KnownFiles, outward_clue
 from lmstream.corpus.records import BadFileError, FilePlace, ReadOptions
 from lmstream.corpus.storage import (
     REWRITTEN,
@@ -37,125 +38,6 @@ _BUSY_SECONDS = 20.0  # a file that never rests gives its whole records this oft
 _ENDED_SECONDS = 300.0  # after this long, a last line without its line end is taken to be whole
 _FINGERPRINTS_AT_START = 4096  # of the newest files; the others get theirs while the run trains
 _FINGERPRINT_SECONDS = 0.01  # of each look
-_LOST_FILES_COMPARED = 64  # the most recent of those that begin like a new file
-
-
-class StoredChanges(Protocol):
-    """The fields in which a run's journal stores `Changes`."""
-
-    @property
-    def added(self) -> Sequence[Sequence[Any]]: ...
-    @property
-    def gone(self) -> Mapping[str, str]: ...
-    @property
-    def back(self) -> Sequence[str]: ...
-    @property
-    def places(self) -> Mapping[str, Sequence[Any]] | None: ...
-
-
-class Changes(NamedTuple):
-    """What has happened to the files of one source."""
-
-    added: Sequence[CorpusFile] = ()
-    gone: Mapping[str, str] = {}  # what happened, by name
-    back: Sequence[str] = ()  # they were gone, and are there again
-    places: Mapping[str, FilePlace] = {}  # of the files that have arrived, grown or moved
-
-    @classmethod
-    def of(cls, stored: StoredChanges) -> Self:
-        return cls.parse(stored.added, stored.gone, stored.back, stored.places)
-
-    @classmethod
-    def parse(
-        cls,
-        added: Iterable[Sequence[Any]],
-        gone: Mapping[str, str],
-        back: Sequence[str],
-        places: Mapping[str, Sequence[Any]] | None = None,
-    ) -> Self:
-        files = [
-            CorpusFile(name, size, version, followed=True, head=head, skipped=skipped)
-            for name, size, version, head, skipped in added
-        ]
-        return cls(files, gone, back, {name: FilePlace(*place) for name, place in (places or {}).items()})
-
-    def stored(self) -> dict[str, Any]:
-        added = [[file.name, file.size, file.version, file.head, file.skipped] for file in self.added]
-        places = {"places": {name: list(place) for name, place in self.places.items()}} if self.places else {}
-        return {"added": added, "gone": dict(self.gone), "back": list(self.back), **places}
-
-    def all_places(self) -> dict[str, FilePlace]:
-        """With those of the added files that have none: they lie under their own names."""
-        added = {file.name: FilePlace(file.name, file.stored_size, file.version) for file in self.added}
-        return added | dict(self.places)
-
-
-@dataclass
-class KnownFiles:
-    """The files that a run has taken in. Each keeps its first name for good, wherever it goes."""
-
-    places: dict[str, FilePlace]
-    gone: dict[str, str] = field(default_factory=dict)  # what happened, by name
-
-    def __post_init__(self) -> None:
-        self.by_path = {place.path: name for name, place in self.places.items() if name not in self.gone}
-        self._lost: dict[str, dict[str, None]] = {}  # names, under each of their `_clues`
-        for name in self.gone:
-            self._note_loss(name)
-
-    @classmethod
-    def of(cls, planned: Mapping[str, FilePlace], history: Iterable[Changes]) -> Self:
-        places, gone = dict(planned), dict[str, str]()
-        for changes in history:
-            places |= changes.all_places()
-            for name in changes.back:
-                gone.pop(name, None)
-            gone |= changes.gone
-        return cls(places, gone)
-
-    def apply(self, changes: Changes) -> None:
-        places = changes.all_places()
-        for name in chain(changes.gone, places):
-            if name in self.places and self.by_path.get(self.places[name].path) == name:
-                del self.by_path[self.places[name].path]
-        for name in changes.back:
-            del self.gone[name]
-        self.places |= places
-        self.by_path |= {self.places[name].path: name for name in chain(changes.back, places)}
-        self.gone |= changes.gone
-        for name in changes.gone:
-            self._note_loss(name)
-
-    def present(self) -> list[CorpusFile]:
-        return [CorpusFile(path, self.places[name].size) for path, name in self.by_path.items()]
-
-    def lost_with(self, clue: str) -> Iterator[str]:
-        """The latest lost files that have this among their `_clues`."""
-        names = islice(reversed(self._lost.get(clue, {})), _LOST_FILES_COMPARED)
-        return (name for name in list(names) if name in self.gone)
-
-    def unused_name(self, path: str) -> str:
-        """A new file at the path of an earlier one gets a number before its name."""
-        folder, slash, base = path.rpartition("/")
-        return f"{folder}{slash}({len(self.places)}) {base}" if path in self.places else path
-
-    def _note_loss(self, name: str) -> None:
-        for clue in _clues(self.places[name]):
-            names = self._lost.setdefault(clue, {})
-            names.pop(name, None)
-            names[name] = None
-
-
-def _clues(place: FilePlace) -> list[str]:
-    """What a lost file is looked up by, so that no search takes longer as more files are lost."""
-    if place.fingerprint:
-        return [place.fingerprint, opening_of(place.fingerprint)]
-    return [_outward_clue(place.path, place.size)] if place.size else []
-
-
-def _outward_clue(path: str, size: int) -> str:
-    """For a file without a fingerprint. It is known again in another folder, but not under another name."""
-    return f"{size} {path.rpartition('/')[2]}"
 
 
 class _Pending(NamedTuple):
@@ -226,7 +108,7 @@ class FileWatcher:
 
     def _difference(self, name: str, file: CorpusFile) -> str | None:
         """Says why `file` does not begin with the known bytes of the file `name`. None if it does."""
-        place, state = self.known.places[name], (file.size, file.version)
+        place, state = self.known.place(name), (file.size, file.version)
         if self._checked.get(file.name, ())[:2] == (name, state):
             return None
         try:
@@ -254,13 +136,13 @@ class FileWatcher:
             with suppress(FileLostError):
                 alike = (name for name in self._lost_like(file) if name not in found)
                 if name := next((name for name in alike if not self._difference(name, file)), None):
-                    found[name] = self.known.places[name]._replace(path=file.name, version=file.version)
+                    found[name] = self.known.place(name)._replace(path=file.name, version=file.version)
         return found
 
     def _lost_like(self, file: CorpusFile) -> Iterator[str]:
         """The lost files that `file` may be: unchanged, with more appended, or compressed."""
         known, fmt, stored = self.known, format_of(file.name), self._open(file.name, file, file.size)
-        clues = [fingerprint(stored, file.size), _outward_clue(file.name, file.size)]
+        clues = [fingerprint(stored, file.size), outward_clue(file.name, file.size)]
         heads = [stored.read_at(0, SAMPLE_BYTES)]
         if fmt.compression and not is_remote(stored.location):
             with suppress(BadFileError):
@@ -268,7 +150,7 @@ class FileWatcher:
         names = [name for clue in clues for name in known.lost_with(clue)]
         for head in heads:
             for name in known.lost_with(opening_of(head_fingerprint(head))):
-                place = known.places[name]
+                place = known.place(name)
                 names += [name] * place.fingerprint.startswith(head_fingerprint(head[: place.size]))
         for name in names:
             was = format_of(name)
@@ -282,7 +164,7 @@ class FileWatcher:
         added, places, pending = [], {}, {}
         for file in files:
             name = names.get(file.name) or self.known.unused_name(file.name)
-            start = self.known.places[name].size if file.name in names else 0
+            start = self.known.place(name).size if file.name in names else 0
             size = self._content_size(name, file)
             if size <= start:
                 continue
@@ -328,7 +210,7 @@ class FileWatcher:
         if not self.known.gone:
             return False
         head = head_fingerprint(self._open(file.name, file, file.size).read_at(0, SAMPLE_BYTES))
-        places = (self.known.places[name] for name in self.known.lost_with(opening_of(head)))
+        places = map(self.known.place, self.known.lost_with(opening_of(head)))
         return any(place.size > file.size and place.fingerprint.startswith(head) for place in places)
 
     def _place(self, name: str, file: CorpusFile, size: int) -> FilePlace:

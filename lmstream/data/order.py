@@ -1,8 +1,9 @@
 """The order of pieces and blocks, as pure functions of the seed."""
 
 import hashlib
+from array import array
 from collections.abc import Sequence
-from itertools import chain
+from itertools import accumulate, chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,30 +56,63 @@ class EpochOrder:
 
     def __init__(self, plan: Plan, seed: int, epoch: int, pieces: range) -> None:
         self._plan, self._seed, self._epoch = plan, seed, epoch
-        self.windows, self.size = windows_of(plan, seed, epoch, pieces), plan.size_of(pieces)
         self.first_new_piece = pieces.stop
+        self._stop = pieces.stop  # of the pieces that have joined
+        self._size = (pieces.stop, plan.size_of(pieces))  # of the pieces before a number
         self._sequential = {piece for file in plan.sequential_files(pieces) for piece in file}
-        self._before_join: tuple[int, list[list[int]]] = (-1, [])
+        self._looked_at = pieces.stop  # `_sequential` knows of the pieces before this one
+        self._before_join: tuple[int, Sequence[int]] = (-1, [])
+        # Flat, as an inbox makes a window of each file.
+        windows = windows_of(plan, seed, epoch, pieces)
+        self._pieces = array("q", chain.from_iterable(windows))
+        self._edges = array("q", accumulate(map(len, windows), initial=0))
+
+    def __len__(self) -> int:
+        return len(self._edges) - 1
+
+    @property
+    def size(self) -> int:
+        stop, size = self._size
+        self._size = (self._stop, size + self._plan.size_of(range(stop, self._stop)))
+        return self._size[1]
+
+    def window(self, index: int) -> list[int]:
+        """Its pieces, in corpus order. There are none past the last window."""
+        return list(self.pieces_in(index, index + 1))
+
+    def pieces_in(self, first: int, after: int | None = None) -> Sequence[int]:
+        """The pieces of the windows from `first` on, and before `after`."""
+        end = len(self)
+        return self._pieces[
+            self._edges[min(first, end)] : self._edges[end if after is None else min(after, end)]
+        ]
 
     def join(self, window: int, pieces: range) -> None:
         """Spreads `pieces` evenly over the windows from `window` on, in place of an earlier join there."""
-        plan = self._plan
+        del self._edges[window + 1 :]
+        start = self._edges[-1]
         if self._before_join[0] != window:
-            self._before_join = (window, self.windows[window:])
-        self._sequential.update(*plan.sequential_files(pieces))
-        old, new = (
-            np.fromiter(chain.from_iterable(windows), np.int64)
-            for windows in (self._before_join[1], windows_of(plan, self._seed, self._epoch, pieces))
-        )
+            self._before_join = (window, self._pieces[start:])
+        del self._pieces[start:]
+        old = self._before_join[1]
+        fits_one_window = len(old) + len(pieces) <= self._plan.window_pieces
+        for part in [[*old, *pieces]] if fits_one_window else self._spread(old, pieces):
+            self._pieces.fromlist(sorted(part))
+            self._edges.append(len(self._pieces))
+        self._stop = pieces.stop
+
+    def _spread(self, old: Sequence[int], pieces: range) -> list[list[int]]:
+        plan = self._plan
+        self._sequential.update(*plan.sequential_files(range(self._looked_at, pieces.stop)))
+        self._looked_at = pieces.stop
+        new = list(chain.from_iterable(windows_of(plan, self._seed, self._epoch, pieces)))
         along = np.concatenate([(np.arange(len(each)) + 0.5) / max(1, len(each)) for each in (old, new)])
-        in_turn = np.concatenate([old, new])
-        merged = in_turn[np.argsort(along, kind="stable")]
+        in_turn = [*old, *new]
+        merged = np.array(in_turn)[np.argsort(along, kind="stable")]
         # New files that are read in order come after the old ones, so that no more of them are open at once.
-        sequential = [piece for piece in in_turn.tolist() if piece in self._sequential]
+        sequential = [piece for piece in in_turn if piece in self._sequential]
         merged[np.isin(merged, sequential)] = sequential
-        parts = np.array_split(merged, -(-len(merged) // plan.window_pieces))
-        self.windows[window:] = [sorted(part.tolist()) for part in parts]
-        self.size = plan.size_of(range(pieces.stop))
+        return [part.tolist() for part in np.array_split(merged, -(-len(merged) // plan.window_pieces))]
 
 
 def block_order(count: int, seed: int, epoch: int, window: int) -> Indices:

@@ -2,17 +2,17 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from itertools import chain
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lmstream.corpus.known_files import Changes
 from lmstream.corpus.records import Text
 from lmstream.corpus.storage import FileLostError
-from lmstream.corpus.watcher import Changes
 from lmstream.data.builder import ShardBuilder
 from lmstream.data.counts import Counts
+from lmstream.data.history import Boundary, SourceHistory
 from lmstream.data.order import EpochOrder, Indices, block_order
 from lmstream.data.report import check_bad_share, describe_counts, problems_of
 from lmstream.data.shard import Shard
@@ -48,14 +48,6 @@ class SourceBlocks(NamedTuple):
     epoch: float  # the epoch fraction at `end`
 
 
-class Boundary(NamedTuple):
-    """The start of a window, where new files can join. A `files` entry of the journal stores it."""
-
-    epoch: int
-    window: int
-    after_wait: bool  # the epoch had run out of text there, which ended a batch
-
-
 @dataclass(frozen=True)
 class _Window:
     key: tuple[int, int]  # (epoch, index)
@@ -75,21 +67,20 @@ class SourceStream:
     max_bad_fraction: float
     on_window: Callable[[Sequence[Shard]], None] = lambda shards: None  # called after `held_out` has seen it
     follows: bool = False  # an epoch then stays open at its end, until the next block is taken
+    history: SourceHistory = field(default_factory=SourceHistory)
 
     def __post_init__(self) -> None:
+        self.builder.plan = self.history.plan or self.builder.plan
         self.counts = Counts()  # of the pieces entered so far, each in the first epoch that has it
         self.new_problems: list[str] = []  # messages about bad texts; the loader takes and clears them
         self._counted = {"windows": 0, "bytes": 0, "held_out": 0}
         self._by_epoch: dict[int, EpochOrder] = {}
         self._window: _Window | None = None
-        self._planned = len(self.builder.plan)
-        self._arrivals: dict[tuple[int, int], range] = {}  # new pieces, by the epoch and window they join at
-        self._lost: dict[str, tuple[int, int]] = {}  # the window from which each file is missing
-        self._absences: list[tuple[str, tuple[int, int], tuple[int, int]]] = []  # of files that came back
-        self._losses = 0  # how often `_lost` has changed
-        self._left_out: tuple[int, set[str]] = (0, set())  # `_losses` and the absent, as the builder has them
+        self._left_out: tuple[int, set[str]] = (
+            0,
+            set(),
+        )  # the builder's losses and absent files
         self._offsets: dict[SourcePosition, int] = {}  # where to go on, from a place in other blocks
-        self._waits: set[tuple[int, int]] = set()
         self._shard_keys: dict[tuple[int, int], dict[int, str]] = {}  # of the latest windows, by piece
 
     def take(self, start: SourcePosition, most: int) -> SourceBlocks:
@@ -104,7 +95,8 @@ class SourceStream:
     def is_used_up(self, position: SourcePosition) -> bool:
         """Whether the epoch has no block after `position`, and no later epoch has gained files."""
         return (
-            self._last_arrival[0] <= position.epoch and not self._take_in_epoch(position, 1, peek=True).blocks
+            self.history.last_arrival[0] <= position.epoch
+            and not self._take_in_epoch(position, 1, peek=True).blocks
         )
 
     def is_at_hand(self, start: SourcePosition, end: SourcePosition, ahead: SourcePosition) -> bool:
@@ -116,9 +108,10 @@ class SourceStream:
         for epoch in range(start.epoch, end.epoch + 1):
             first = start.window if epoch == start.epoch else 0
             after = end.window + 1 if epoch == end.epoch else None
-            pieces += chain.from_iterable(self._order(epoch).windows[first:after])
-        lost = {*self._lost, *(name for name, _, _ in self._absences)}
-        if any(span.file.name in lost for piece in pieces for span in self.builder.plan.piece(piece)):
+            pieces += self._order(epoch).pieces_in(first, after)
+        names = {span.file.name for piece in pieces for span in self.builder.plan.piece(piece)}
+        gone, absences = self.history.known.gone, self.history.absences
+        if any(name in gone for name in names) or any(each.name in names for each in absences):
             return False
         needed = self._pieces_at(ahead)
         return all(piece in needed or self.builder.is_cached(piece) for piece in pieces)
@@ -138,29 +131,25 @@ class SourceStream:
 
     def next_boundary(self, position: SourcePosition) -> Boundary:
         """The first place where files can join without changing a batch before `position`."""
-        is_at_end = position.window >= len(self._order(position.epoch).windows)
+        is_at_end = position.window >= len(self._order(position.epoch))
         boundary = Boundary(position.epoch, position.window + (not is_at_end), is_at_end)
         # A resumed run may be behind the journal.
-        return boundary if boundary[:2] >= self._last_arrival else Boundary(*self._last_arrival, False)
+        return (
+            boundary
+            if boundary[:2] >= self.history.last_arrival
+            else Boundary(*self.history.last_arrival, False)
+        )
 
     def apply(self, changes: Changes, at: Boundary, position: SourcePosition | None = None) -> None:
         """Takes in new and lost files. Give the present `position` if blocks have been taken already."""
-        if changes.gone or changes.back:
-            self._losses += 1
-            for name in changes.gone:
-                self._lost.setdefault(name, at[:2])
-            for name in changes.back:
-                if (since := self._lost.pop(name, at[:2])) < at[:2]:
-                    self._absences.append((name, since, at[:2]))
+        self.history.apply(changes, at, self.builder.plan)
         if changes.added:
-            if not self._arrivals:  # the corpus keeps the plan that it began with
-                self.builder.plan, self._by_epoch = self.builder.plan.copy(), {}
-            pieces, place = self.builder.plan.extend(changes.added), at[:2]
-            pieces = self._arrivals[place] = range(self._arrivals.get(place, pieces).start, pieces.stop)
-            self._waits |= {place} if at.after_wait else set()
+            if self.history.plan and self.history.plan is not self.builder.plan:
+                self.builder.plan = self.history.plan
+                self._by_epoch = {}
             self._by_epoch = {epoch: order for epoch, order in self._by_epoch.items() if epoch <= at.epoch}
             if at.epoch in self._by_epoch:
-                self._by_epoch[at.epoch].join(at.window, pieces)
+                self._by_epoch[at.epoch].join(*next(self.history.arrivals(at.epoch, at.window)))
         if position:  # a window that is not begun may be another one now
             first = (position.epoch, position.window + bool(position.offset))
             self._shard_keys = {key: keys for key, keys in self._shard_keys.items() if key < first}
@@ -172,9 +161,9 @@ class SourceStream:
         That holds whatever blocks the window has now. It is None if files may have joined since.
         """
         order, pieces = self._order(position.epoch), self._pieces_at(position)
-        if not position.offset or self._last_arrival > position[:2]:
+        if not position.offset or self.history.last_arrival > position[:2]:
             return None
-        before = self.builder.plan.size_of(list(chain.from_iterable(order.windows[: position.window])))
+        before = self.builder.plan.size_of(order.pieces_in(0, position.window))
         return ((epoch - position.epoch) * order.size - before) / self.builder.plan.size_of(pieces)
 
     def offset_at(self, position: SourcePosition, share: float) -> int:
@@ -208,10 +197,6 @@ class SourceStream:
         self._counted = state["counted"]
         self._shard_keys = {(epoch, window): dict(keys) for epoch, window, keys in state.get("shards", ())}
 
-    @property
-    def _last_arrival(self) -> tuple[int, int]:
-        return next(reversed(self._arrivals), (0, 0))
-
     def _no_blocks_error(self) -> InputError:
         """Says why a whole pass gave no block. The run's counts may date from other reading rules."""
         corpus, counts = self.builder.corpus, Counts()
@@ -226,15 +211,14 @@ class SourceStream:
         return InputError(f"{corpus} no longer gives any block", *causes, _REPLAN)
 
     def _pieces_at(self, position: SourcePosition) -> list[int]:
-        windows = self._order(position.epoch).windows
-        return windows[position.window] if position.window < len(windows) else []
+        return self._order(position.epoch).window(position.window)
 
     def _take_in_epoch(self, start: SourcePosition, most: int, peek: bool = False) -> SourceBlocks:
         blocks: list[tuple[Shard, int]] = []
         epoch, index, offset, taken = start
         offset = self._offsets.get(start, offset)
         order = self._order(epoch)
-        while index < len(order.windows):
+        while index < len(order):
             window = self._load_window(epoch, index)
             rows = window.blocks[offset : offset + most - len(blocks)]
             blocks += [(window.shards[shard], row) for shard, row in rows.tolist()]
@@ -249,7 +233,7 @@ class SourceStream:
                     blocks, SourcePosition(epoch, index, offset, taken + len(blocks)), epoch + fraction
                 )
             index, offset = index + 1, 0
-            if blocks and (epoch, index) in self._waits:
+            if blocks and self.history.has_waited_at(epoch, index):
                 fraction = (window.bytes_before + window.size) / order.size
                 return SourceBlocks(
                     blocks, SourcePosition(epoch, index, 0, taken + len(blocks)), epoch + fraction
@@ -258,30 +242,30 @@ class SourceStream:
         return SourceBlocks(blocks, SourcePosition(*end, 0, taken + len(blocks)), epoch + 1.0)
 
     def _prefetch(self, epoch: int, index: int) -> None:
-        if index < len(windows := self._order(epoch).windows):
-            self.builder.request(windows[index])
+        if index < len(order := self._order(epoch)):
+            self.builder.request(order.window(index))
         elif not self.follows:
-            self.builder.request(self._order(epoch + 1).windows[0])
+            self.builder.request(self._order(epoch + 1).window(0))
 
     def _order(self, epoch: int) -> EpochOrder:
         if epoch not in self._by_epoch:
             self._by_epoch = {near: each for near, each in self._by_epoch.items() if abs(near - epoch) == 1}
-            arrivals = self._arrivals.items()
-            known = max((pieces.stop for at, pieces in arrivals if at[0] < epoch), default=self._planned)
-            order = self._by_epoch[epoch] = EpochOrder(self.builder.plan, self.seed, epoch, range(known))
-            for window, pieces in ((at[1], pieces) for at, pieces in arrivals if at[0] == epoch):
+            plan = self.builder.plan
+            order = EpochOrder(plan, self.seed, epoch, self.history.pieces_before(epoch, plan))
+            self._by_epoch[epoch] = order
+            for window, pieces in self.history.arrivals(epoch):
                 order.join(window, pieces)
         return self._by_epoch[epoch]
 
     def _load_window(self, epoch: int, index: int) -> _Window:
         if self._window is None or self._window.key != (epoch, index):
-            plan, windows = self.builder.plan, self._order(epoch).windows
-            shards, size = self._shards_of((epoch, index), windows[index]), plan.size_of(windows[index])
-            blocks = trainable_blocks(windows[index], shards, self.held_out)
+            plan, pieces = self.builder.plan, self._order(epoch).window(index)
+            shards, size = self._shards_of((epoch, index), pieces), plan.size_of(pieces)
+            blocks = trainable_blocks(pieces, shards, self.held_out)
             self.on_window(shards)
             self._count(epoch, index, shards, blocks)
             check_bad_share(self.builder.corpus, self.counts, self.max_bad_fraction)
-            before = self._order(epoch).size - plan.size_of(list(chain.from_iterable(windows[index:])))
+            before = self._order(epoch).size - plan.size_of(self._order(epoch).pieces_in(index))
             order = block_order(len(blocks), self.seed, epoch, index)
             self._window = _Window((epoch, index), shards, blocks[order], before, size)
         return self._window
@@ -289,13 +273,13 @@ class SourceStream:
     def _shards_of(self, window: tuple[int, int], pieces: list[int]) -> list[Shard]:
         """A window that was begun must keep its blocks even if its files are lost, so the cache is tried."""
         # A file that has come back stays out of the windows that were begun without it.
-        absent = {name for name, since, until in self._absences if since <= window < until}
-        if (self._losses, absent) != self._left_out:
-            self._left_out = (self._losses, absent)
-            self.builder.leave_out(ChainMap(self._lost, dict.fromkeys(absent, window)))
+        absent = {name for name, since, until in self.history.absences if since <= window < until}
+        if (self.history.losses, absent) != self._left_out:
+            self._left_out = (self.history.losses, absent)
+            self.builder.leave_out(ChainMap(self.history.known.gone, dict.fromkeys(absent, b"")))
         if not self.follows:
             return self.builder.get(pieces)
-        keys = self._shard_keys.pop(window, {}) if self._losses else {}
+        keys = self._shard_keys.pop(window, {}) if self.history.losses else {}
         cached = ((piece, self.builder.cached(keys[piece])) for piece in pieces if piece in keys)
         shards = {piece: shard for piece, shard in cached if shard is not None}
         missing = [piece for piece in pieces if piece not in shards]
@@ -312,11 +296,12 @@ class SourceStream:
         # A rollback may skip windows, and in a tiny corpus the whole first epoch.
         is_later_pass = epoch > counted.get("first_epoch", 0) and counted["bytes"]
         first_piece = order.first_new_piece if is_later_pass else 0
-        new = [row for row, piece in enumerate(order.windows[index]) if piece >= first_piece]
+        pieces = order.window(index)
+        new = [row for row, piece in enumerate(pieces) if piece >= first_piece]
         if not new or (epoch, index) < (counted.get("epoch", 0), counted["windows"]):
             return
         counted |= {"windows": index + 1} | ({"epoch": epoch} if epoch else {})
-        counted["bytes"] += self.builder.plan.size_of([order.windows[index][row] for row in new])
+        counted["bytes"] += self.builder.plan.size_of([pieces[row] for row in new])
         counted["held_out"] += sum(len(shards[row]) for row in new) - int(np.isin(trainable[:, 0], new).sum())
         for row in new:
             self.counts.add(shards[row].counts)

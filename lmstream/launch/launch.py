@@ -43,6 +43,7 @@ from lmstream.run.signals import Signals
 from lmstream.run.status import Status, read_stored_status, status_text
 from lmstream.secrets import SecretsFile
 from lmstream.training.context import RunContext
+from lmstream.training.stored_plan import reopen_corpora, replan_corpora
 
 _NO_FLOCK = "has no flock, so a second start is refused only while this process shows signs of life"
 _LOOK_SECONDS = 2.0
@@ -240,8 +241,8 @@ def _corpora_for(
     if not journal.started:
         return Corpora.find(data, on_progress)
     if resolved.replan or (journal.plan and journal.plan > read_document(run.plan, RUN_FORMAT)["number"]):
-        return Corpora.replan(run, journal, data, on_progress)
-    return Corpora.reopen(run, journal, data, on_progress)
+        return replan_corpora(run, journal, data, on_progress)
+    return reopen_corpora(run, journal, data, on_progress)
 
 
 @contextmanager

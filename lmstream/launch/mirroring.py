@@ -12,7 +12,6 @@ from lmstream.config import dotted, values
 from lmstream.config.load import read_file
 from lmstream.config.schema import Config
 from lmstream.config.traits import Trait
-from lmstream.data.corpora import is_planned_corpus
 from lmstream.distributed.context import DistContext
 from lmstream.errors import InputError, LmstreamError, RunBusyError, StopRequested
 from lmstream.formats import HEALTHY_THROUGH
@@ -34,6 +33,7 @@ from lmstream.run.signals import Signals
 from lmstream.run.status import Status
 from lmstream.run.systemd import notify_systemd
 from lmstream.threads import repeating
+from lmstream.training.stored_plan import is_planned_corpus
 
 _SETTING = "checkpoint.remote"
 _SHOW_SECONDS = 0.5

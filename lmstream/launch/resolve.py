@@ -18,7 +18,6 @@ from lmstream.config.schema import Config
 from lmstream.config.traits import Trait
 from lmstream.corpus.search import NoCorpusError
 from lmstream.corpus.storage import AccessLostError
-from lmstream.data.corpora import Corpora
 from lmstream.disk import mount_errors_explained
 from lmstream.errors import InputError
 from lmstream.formats import unreadable
@@ -30,6 +29,7 @@ from lmstream.run.request import Request, ResolvedRequest, read_request, write_r
 from lmstream.run.status import UNKNOWN, Status, StatusMarker, read_stored_status, status_text
 from lmstream.run.systemd import notify_systemd
 from lmstream.training.schedule import Progress, describe_length, fraction_done
+from lmstream.training.stored_plan import reopen_corpora
 
 _FIXED = dotted.keys_with(Trait.FIXED)
 _ENCODING = "data.encoding"  # it says what the files are, so it may change where they may
@@ -51,7 +51,7 @@ def resolve(request: Request, journal: Journal, status: Status) -> ResolvedReque
         return resolved
     # Raises if other files have replaced the corpus, because the run has not been trained on those.
     with suppress(NoCorpusError, AccessLostError):
-        Corpora.reopen(run, journal, resolved.config.data, sampling=True)
+        reopen_corpora(run, journal, resolved.config.data, sampling=True)
     if status.write_error:
         _write_missing_status(run, status)
     _report_already_finished(run, status, resolved.warnings)
@@ -65,7 +65,7 @@ def check_could_resume(run: RunDirectory, config: Config) -> None:
         if not config.checkpoint.remote:  # a mirror would restore the journal
             consistency.check_journal_not_lost(run, status)
     elif not (resolved := _resolve_started_run(Request(run, config), journal, status)).begin_again:
-        Corpora.reopen(run, journal, resolved.config.data)
+        reopen_corpora(run, journal, resolved.config.data)
 
 
 def resolve_overrides(run: RunDirectory, overrides: Mapping[str, Any]) -> ResolvedRequest:

@@ -152,14 +152,17 @@ class Journal:
         lines = islice(enumerate(self._lines), self._first_line, self._length)
         return (self._parse(line, index, exposed) for index, line in lines if wanted in line)
 
-    def file_changes(self, plan: int, source: int | None = None) -> Iterator[FilesChanged]:
+    def file_changes(
+        self, plan: int, source: int | None = None, step: int | None = None
+    ) -> Iterator[FilesChanged]:
         """Yields the files that the sources gained and lost under a plan, by following or by new rules."""
-        for event in self.events('"files"'):
+        for event in self.events('"files"' if step is None else f'"step": {step},'):
             for change in event.files if isinstance(event, RulesChanged) else [event]:
                 if (
                     isinstance(change, FilesChanged)
                     and change.plan == plan
                     and source in (None, change.source)
+                    and step in (None, change.step)
                 ):
                     yield change
 

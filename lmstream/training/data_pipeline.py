@@ -11,7 +11,6 @@ from typing import Self
 from lmstream.config.resolved import SizedConfig
 from lmstream.config.schema import Config, DataSettings
 from lmstream.corpus.storage import is_remote, locate
-from lmstream.corpus.watcher import Changes
 from lmstream.data.builder import ShardBuilder
 from lmstream.data.cache import Warn, open_cache
 from lmstream.data.copies import SameGroup
@@ -21,7 +20,7 @@ from lmstream.data.order import seed_for, windows_of
 from lmstream.data.report import no_blocks_error, warnings_for
 from lmstream.data.scan import FirstWindow, read_first_window
 from lmstream.data.shard import Shard, concatenate
-from lmstream.data.source import Boundary, HeldOut, SourcePosition, SourceStream, trainable_blocks
+from lmstream.data.source import HeldOut, SourcePosition, SourceStream, trainable_blocks
 from lmstream.device.device import Device
 from lmstream.engine.sizing import device_settings
 from lmstream.evaluation.coverage import Coverage
@@ -183,17 +182,15 @@ class DataPipeline:
         return replace(drawn, warnings=[*drawn.warnings, *warnings])
 
     def loader(self, eval_set: EvaluationSet, journal: Journal | None = None) -> DataLoader:
-        """`journal` has the files that the run has gained and lost, and where new rules moved its place."""
+        """`journal` says where new reading rules have moved the run's place."""
         sources, bad = {}, self.config.data.max_bad_fraction
         leakages, self._stored_draws = self._leakages(eval_set), len(eval_set.later_draws)
         for corpus, builder, leakage in zip(self.corpora.train, self.builders, leakages, strict=True):
             on_window = partial(self._after_window, eval_set, leakage)
             sources[corpus.source.name] = SourceStream(
-                builder, self.seed, leakage, bad, on_window, self.config.data.follow
+                builder, self.seed, leakage, bad, on_window, self.config.data.follow, corpus.history
             )
         streams = list(sources.values())
-        for event in journal.file_changes(self.corpora.number) if journal else ():
-            streams[event.source].apply(Changes.of(event), Boundary(*event.at))
         for reading in journal.readings if journal else ():
             for plan, index, position, offset in reading.offsets:
                 if plan == self.corpora.number:

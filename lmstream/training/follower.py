@@ -11,10 +11,11 @@ from typing import Any
 
 from lmstream import phrases
 from lmstream.config.schema import Config
+from lmstream.corpus.known_files import Changes
 from lmstream.corpus.listing import list_corpus
 from lmstream.corpus.rules import NO_LONGER_READ
 from lmstream.corpus.storage import FileLostError, is_remote
-from lmstream.corpus.watcher import Changes, FileWatcher, KnownFiles
+from lmstream.corpus.watcher import FileWatcher
 from lmstream.data.corpora import Corpus
 from lmstream.data.loader import Batch, DataLoader, Position
 from lmstream.data.source import NoTextLeftError
@@ -67,7 +68,7 @@ class CorpusFollower:
         self._found, self._has_found = found, self.dist.vote("files", lambda: bool(found))
         self._ended, self._looking = threading.Event(), threading.Lock()
         watches = self._follows and self.dist.is_main
-        self._watchers = [self._watcher(*each) for each in enumerate(self.corpora)] if watches else []
+        self._watchers = list(map(self._watcher, self.corpora)) if watches else []
         self._reporter.status.pending_files = 0
         self._has_no_text = False  # no block is left in a whole pass, until the files change
         self.has_lost_text = False  # since a cool-down's length was last checked
@@ -78,8 +79,8 @@ class CorpusFollower:
         if self._follows and self.dist.broadcast(any(corpus.has_changed for corpus in self.corpora)):
             self._look()
             self._journal_found()
-        for corpus, watcher in zip(self.corpora, self._watchers, strict=False):
-            self._warn_of_lost(corpus, watcher.known)
+        for corpus in self.corpora if self._watchers else ():
+            self._warn_of_lost(corpus)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -170,13 +171,13 @@ class CorpusFollower:
         A check at any other step could shorten a cool-down that an uninterrupted run would keep.
         """
         journal = self.state.journal
-        steps = [event.step for event in journal.file_changes(self.loader.plan) if event.gone]
+        changes = journal.file_changes(self.loader.plan, step=journal.last_step)
+        steps = [event.step for event in changes if event.gone]
         steps += [cooldown.step for cooldown in journal.cooldowns]
         return journal.last_step if journal.last_step in steps else None
 
-    def _watcher(self, index: int, corpus: Corpus) -> FileWatcher:
-        events = self.state.journal.file_changes(self.loader.plan, index)
-        known = KnownFiles.of(corpus.places, map(Changes.of, events))
+    def _watcher(self, corpus: Corpus) -> FileWatcher:
+        known = corpus.history.known.copy()  # a watcher is ahead of the journal
         options = self.task.read_options(self.config.data)
         least_bytes = 0 if options.parser else _BYTES_A_TOKEN * self.task.block_size
         return FileWatcher(corpus.root, known, options, least_bytes, self._check_not_ended)
@@ -232,7 +233,7 @@ class CorpusFollower:
     def _drop(self, root: str, name: str, how: str) -> None:
         for index, corpus in enumerate(self.corpora):
             source, _ = self.loader.source_at(index, self.state.next_position)
-            if corpus.root == root and any(file.name == name for file in source.builder.plan.files):
+            if corpus.root == root and source.builder.plan.has_file(name):
                 changes = Changes(gone={name: how})
                 for watcher in self._watchers[index : index + 1]:
                     with self._looking:
@@ -262,16 +263,16 @@ class CorpusFollower:
         state.journal.append(
             FilesChanged(step=state.step, plan=self.loader.plan, source=index, at=at, **changes.stored())
         )
-        source.apply(changes, at, position)
+        known = corpus.history.known
         for name, place in changes.places.items():
-            if name in corpus.places and corpus.places[name].path != place.path:
-                moved = f"{corpus.places[name].path} is now {place.path}; its text is not taken again"
+            if name in known and known.place(name).path != place.path:
+                moved = f"{known.place(name).path} is now {place.path}; its text is not taken again"
                 self._reporter.log_to_file(phrases.one_line(moved))
-        corpus.places.update(changes.all_places())
+        source.apply(changes, at, position)
         self._has_no_text = False
         self.has_lost_text |= bool(changes.gone)
         if changes.added:
-            paths = [corpus.places[file.name].path for file in changes.added]
+            paths = [known.place(file.name).path for file in changes.added]
             names = phrases.one_line(phrases.listing(paths, 3))
             size = phrases.size(sum(file.size - file.head for file in changes.added))
             self._reporter.info(f"after step {state.step:,}, {size} of new text joins the epoch: {names}")
@@ -279,11 +280,12 @@ class CorpusFollower:
             self._reporter.log_to_file(phrases.one_line(f"{name} {how}"))
         if (changes.gone or changes.back) and self._watchers:
             self._reporter.set_warning(f"lost from {corpus.place}", None)  # so that it is printed again
-            self._warn_of_lost(corpus, self._watchers[index].known)
+            self._warn_of_lost(corpus)
 
-    def _warn_of_lost(self, corpus: Corpus, known: KnownFiles) -> None:
-        latest, number = list(islice(reversed(known.gone.items()), _NAMES_SHOWN)), len(known.gone)
-        lost = ", ".join(f"{known.places[name].path} {how}" for name, how in latest if how != NO_LONGER_READ)
+    def _warn_of_lost(self, corpus: Corpus) -> None:
+        known = corpus.history.known
+        latest, number = list(map(known.lost, islice(reversed(known.gone), _NAMES_SHOWN))), len(known.gone)
+        lost = ", ".join(f"{place.path} {how}" for place, how, _ in latest if how != NO_LONGER_READ)
         files = phrases.count(number, "file")
         more = f", and {number - len(latest):,} more" if number > len(latest) else ""
         warning = f"the run goes on without {files} of {corpus.place}: {phrases.one_line(lost)}{more}"

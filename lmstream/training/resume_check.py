@@ -5,7 +5,6 @@ from functools import partial
 
 from lmstream import migrations
 from lmstream.corpus.rules import reading_rules
-from lmstream.data.corpora import check_tokenizer
 from lmstream.data.loader import DataLoader
 from lmstream.data.shard import Arrays, all_tokens
 from lmstream.errors import InputError
@@ -19,6 +18,7 @@ from lmstream.tokenizer.tokenizer import Tokenizer
 from lmstream.training.context import RunContext
 from lmstream.training.rule_change import last_batch_differs, other_batch_error
 from lmstream.training.state import TrainState
+from lmstream.training.stored_plan import check_tokenizer
 from lmstream.training.token_sample import conversation_digest, take_token_sample
 
 _REMEDY = (

@@ -7,8 +7,8 @@ from functools import partial
 
 from lmstream import disk
 from lmstream.checkpoint.store import find_damage
+from lmstream.corpus.known_files import Changes
 from lmstream.corpus.plan import new_plan
-from lmstream.corpus.watcher import Changes
 from lmstream.data.corpora import Corpora
 from lmstream.device.host_memory import free_unused_memory
 from lmstream.distributed.context import DistContext

@@ -39,6 +39,7 @@ from lmstream.training.context import RunContext
 from lmstream.training.data_pipeline import DataPipeline
 from lmstream.training.rollback import choose_checkpoint
 from lmstream.training.state import TrainState
+from lmstream.training.stored_plan import store_plan
 
 
 def automatic_keys(context: RunContext) -> list[str]:
@@ -200,5 +201,5 @@ def journal_the_start(
 
 def _store_plan(context: RunContext, spec: ModelSpec) -> None:
     if context.dist.is_main:
-        context.corpora.store(context.run, spec.tokenizer.fingerprint)
+        store_plan(context.corpora, context.run, spec.tokenizer.fingerprint)
     context.corpora = replace(context.corpora, is_stored=True)

@@ -11,12 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lmstream.corpus.known_files import Changes, KnownFiles
 from lmstream.corpus.listing import list_corpus
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import PieceReader
 from lmstream.corpus.records import FilePlace, ReadOptions, Text
 from lmstream.corpus.storage import FileLostError
-from lmstream.corpus.watcher import Changes, FileWatcher, KnownFiles
+from lmstream.corpus.watcher import FileWatcher
 from lmstream.progress import no_progress
 from tests.kit import read_all
 from tools import samples, tiny
@@ -50,7 +51,9 @@ class Folder:
         self.restart()
 
     def restart(self):
-        known = KnownFiles.of({}, (Changes.parse(**json.loads(entry)) for entry in self.journal))
+        known = KnownFiles({})
+        for entry in self.journal:
+            known.apply(Changes.parse(**json.loads(entry)))
         self.watcher = FileWatcher(str(self.path), known, self.options, 0, no_progress)
 
     def write(self, name, content):

@@ -1,11 +1,18 @@
+import hashlib
+import random
+import tracemalloc
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lmstream.corpus.known_files import Changes
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import OPEN_SEQUENTIAL_FILES
+from lmstream.corpus.records import FilePlace
 from lmstream.corpus.storage import CorpusFile
-from lmstream.data.order import block_order, windows_of
+from lmstream.data.history import SourceHistory
+from lmstream.data.order import EpochOrder, block_order, windows_of
 
 SEEDS = st.integers(0, 2**32)
 
@@ -59,3 +66,39 @@ def test_the_order_of_stored_runs_never_changes():
         [1, 6, 7],
         [0, 4, 8],
     ]
+
+
+def test_arrivals_give_the_windows_that_earlier_releases_gave():
+    chance, plan = random.Random(0), plan_of(("txt", 40), ("txt.gz", 9))
+    order = EpochOrder(plan, 0, 0, range(len(plan)))
+    window = first = 0
+    for number in range(200):
+        if (later := chance.randint(window, len(order))) > window or not number:
+            window, first = later, len(plan)
+        plan.extend([CorpusFile(f"new-{number}.{chance.choice(['txt', 'txt.gz'])}", chance.randint(1, 20))])
+        order.join(window, range(first, len(plan)))
+    windows = [order.window(index) for index in range(len(order))]
+    assert order.size == sum(map(len, windows)) == len(plan)
+    assert hashlib.sha256(repr(windows).encode()).hexdigest()[:16] == "49970ba4591d91cb"
+
+
+def test_a_file_that_has_come_and_gone_costs_under_500_bytes():
+    def bytes_for(number):
+        tracemalloc.start()
+        history, plan = SourceHistory(), Plan([CorpusFile("first.txt", 9)])
+        for each in range(number):
+            name, version = f"text-{each:08d}.txt", str(10**18 + each)
+            place = FilePlace(name, 5000, version, hashlib.md5(name.encode()).hexdigest())
+            history.apply(
+                Changes([CorpusFile(name, 5000, version)], places={name: place}), (0, each + 1, True), plan
+            )
+            history.apply(Changes(gone={name: "has vanished"}), (0, each + 2, True), plan)
+        order, watched = EpochOrder(history.plan, 0, 0, range(1)), history.known.copy()
+        for arrival in history.arrivals(0):
+            order.join(*arrival)
+        used = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        assert (len(order), watched.lost_with(place.fingerprint)) == (number + 1, [name])
+        return used
+
+    assert bytes_for(8000) - bytes_for(4000) < 4000 * 500

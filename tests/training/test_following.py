@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lmstream.checkpoint.store import CheckpointStore
+from lmstream.corpus.known_files import Changes
 from lmstream.corpus.listing import list_corpus
-from lmstream.corpus.watcher import Changes
 from lmstream.data.loader import DataLoader, Position
 from lmstream.data.source import SourceStream
 from lmstream.run.directory import RunDirectory
