@@ -2,12 +2,16 @@
 import gc
 import os
 import sys
+from contextlib import suppress
 
 # Before torch loads: the suite runs two tests at a time, and downloads nothing.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 
+# gloo's threads spin when they preempt each other, as they do where processes outnumber the cores.
+with suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 gc.disable()  # until the tests are collected: imports make millions of objects, and no garbage
 
 import hypothesis
@@ -24,6 +28,11 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_itemcollected(item):
+    if "bench" in item.fixturenames:
+        item.add_marker("end_to_end")
 
 
 def pytest_collection_finish():

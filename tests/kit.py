@@ -121,9 +121,9 @@ class Bench:
         """As `spawn`, for tests that are not about Python's start or exit: it saves seconds."""
         return self.start(partial(command_line, *arguments), **options)
 
-    def start(self, function, **options):
+    def start(self, function, output=None, **options):
         """Calls a function from the top of a module in a forked process."""
-        self.processes.append(Forked(function, self.folder / "output.txt", **options))
+        self.processes.append(Forked(function, output or self.folder / "output.txt", **options))
         return self.processes[-1]
 
     def on_processes(self, count, *recipes):

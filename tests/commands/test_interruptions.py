@@ -24,8 +24,9 @@ from tools import tiny
 
 @pytest.mark.parametrize("precision", [pytest.param("fp32", marks=pytest.mark.long), "fp16"])
 def test_six_kills_over_three_epochs_change_nothing(bench, precision):
-    bench.write("corpus/a.txt", tiny.prose(5000))
+    bench.write("corpus/a.txt", tiny.prose(1250))
     recipe = ["train.epochs=3", f"train.precision={precision}", "train.micro_batch=3", "eval.every=20"]
+    recipe.append("data.block_size=8")  # many steps, but short ones: a CPU is slow in fp16
     whole, run = bench.train(*recipe, "run=runs/whole"), bench.run
     chance, steps = random.Random(precision), last_step(whole)
     for kill in range(1, 7):
@@ -40,7 +41,7 @@ def test_six_kills_over_three_epochs_change_nothing(bench, precision):
         assert process.wait() == -signal.SIGKILL
         assert lmstream.status(run)["state"] == "dead"
         assert lmstream.status(run)["restarts"] == kill - 1
-    assert bench.spawn("resume", run, cwd="/").wait() == 0, bench.output()
+    assert bench.fork("resume", run, cwd="/").wait() == 0, bench.output()
 
     assert same_weights(run / "model", whole / "model")
     assert column(run, "step") == list(range(1, steps + 1))

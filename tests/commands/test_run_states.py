@@ -1,6 +1,5 @@
 """What a run stores and says when it is finished, has not begun, is refused, stops or runs out of time."""
 
-import gc
 import json
 import os
 import signal
@@ -30,14 +29,6 @@ from tests.kit import (
 from tools import tiny
 
 QUICK = [*STEADY, "eval.every=off", "sample.every=off"]
-
-
-@pytest.fixture(autouse=True)
-def quick_collections():
-    """Each run ends with a full collection, which would spend most of its time on torch's own objects."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def files_of(run, *left_out):

@@ -60,7 +60,8 @@ def test_a_signal_to_the_whole_group_stops_cleanly_in_any_phase(bench, phase):
     claims = bench.write("cache/lmstream/shards/.claims", "").open("w")
     if phase == "tokenizing":  # no shard is done while all are claimed, however fast the machine
         fcntl.lockf(claims, fcntl.LOCK_EX)
-    process = bench.spawn("train", *bench.settings(ENDLESS, *recipe), start_new_session=True)
+    start = bench.spawn if phase == "tokenizing" else bench.fork  # once is enough for Python's own exit
+    process = start("train", *bench.settings(ENDLESS, *recipe), start_new_session=True)
 
     def in_phase():
         status = stored_status(bench.run)
@@ -74,9 +75,10 @@ def test_a_signal_to_the_whole_group_stops_cleanly_in_any_phase(bench, phase):
         bench.wait_for(in_phase, process)
         os.killpg(process.pid, signal.SIGTERM)
     while process.poll() is None:  # a scheduler may send more than one
-        os.killpg(process.pid, signal.SIGTERM)
+        with suppress(ProcessLookupError):  # a forked process is reaped at once
+            os.killpg(process.pid, signal.SIGTERM)
         time.sleep(0.05)
-    assert process.returncode == 0, bench.output()
+    assert process.wait() == 0, bench.output()
     status = stored_status(bench.run)
     assert (status["state"], max(checkpoint_steps(bench.run), default=0)) == ("stopped", status["step"])
     with pytest.raises(ProcessLookupError):
@@ -220,7 +222,7 @@ def test_a_stall_starves_the_watchdog_and_raises_an_alert_that_cannot_outlive_th
 
 
 def test_status_tells_a_frozen_run_from_a_live_one_and_a_dead_one(bench):
-    process = bench.spawn("train", *bench.settings(ENDLESS, "train.stall_after=2s"))
+    process = bench.fork("train", *bench.settings(ENDLESS, "train.stall_after=2s"))
     bench.wait_for(lambda: last_step(bench.run) and not lmstream.status()["stalled"], process)
     process.send_signal(signal.SIGSTOP)
     bench.wait_for(lambda: lmstream.status()["stalled"], process)

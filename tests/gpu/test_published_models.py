@@ -15,8 +15,8 @@ from tests.published import assert_is_its_base_with_new_values
 from tools.tiny_published import PUBLISHED, write_published
 
 RECIPES = {"whole": [], "lora": ["lora.rank=4"]}
-# Each recipe meets each task. The other cases are too slow for CI.
-IN_CI = [
+# Each recipe meets each task. The other cases are long.
+ALWAYS = [
     ("qwen3_5", "causal", "whole"),
     ("qwen3_5_moe", "chat", "lora"),
     ("gemma4", "chat", "whole"),
@@ -24,7 +24,7 @@ IN_CI = [
     ("llama4", "causal", "lora"),
 ]
 CASES = [
-    pytest.param(*case, marks=() if case in IN_CI else pytest.mark.long)
+    pytest.param(*case, marks=() if case in ALWAYS else pytest.mark.long)
     for case in product(PUBLISHED, ["causal", "chat"], RECIPES)
 ]
 

@@ -25,6 +25,7 @@ from tools.tiny_families import write_family
         ("masked", "mobilebert"),  # one of its matrices is empty
     ],
 )
+@pytest.mark.end_to_end
 def test_a_family_trains_resumes_takes_lora_and_exports(tmp_path, task, family):
     assert try_family(tmp_path, task, family) == Result(WORKS)
 
@@ -43,6 +44,7 @@ def test_targets_that_all_layers_share_are_refused_as_such(tmp_path):
         add_adapters(model, LoraSettings(rank=2, alpha=2, targets=["q_proj"]), [])
 
 
+@pytest.mark.end_to_end
 def test_adapters_that_get_no_gradient_are_refused_by_name(tmp_path, monkeypatch):
     monkeypatch.setattr(towers, "find_towers", lambda model: {})  # so the adapters go on its audio tower
     result = try_family(tmp_path, "causal", "phi4_multimodal")
@@ -53,6 +55,7 @@ def test_adapters_that_get_no_gradient_are_refused_by_name(tmp_path, monkeypatch
     ("task", "family", "cause"),
     [("causal", "git", "cannot learn from tokens alone"), ("masked", "perceiver", "token embeddings")],
 )
+@pytest.mark.end_to_end
 def test_a_family_that_cannot_train_is_refused_by_name_before_the_first_step(tmp_path, task, family, cause):
     result = try_family(tmp_path, task, family)
     assert (result.verdict, cause in result.cause) == (REFUSED, True)

@@ -3,7 +3,6 @@
 import os
 import resource
 import shutil
-import subprocess
 from pathlib import Path
 
 import psutil
@@ -33,9 +32,7 @@ def limit_files(process, size):
 
 
 def test_failed_saves_and_log_writes_cost_no_training_and_no_record(bench):
-    process = bench.spawn(
-        "train", *bench.settings(ENDLESS, "checkpoint.every=20", NOTIFY), stdout=subprocess.DEVNULL
-    )
+    process = bench.fork("train", *bench.settings(ENDLESS, "checkpoint.every=20", NOTIFY), output=os.devnull)
     run = bench.run
     bench.wait_for(lambda: checkpoint_steps(run), process)
     limit_files(process, (run / "metrics.jsonl").stat().st_size + 5000)  # and under a checkpoint's size

@@ -1,7 +1,6 @@
 """A run whose own files are lost or cut short, whose folder is renamed, or whose disk fills."""
 
 import errno
-import gc
 import os
 import resource
 import shutil
@@ -19,14 +18,6 @@ from tools import tiny
 
 QUICK = [*STEADY, "eval.every=off", "sample.every=off"]
 needs_prlimit = pytest.mark.skipif(not psutil.LINUX, reason="sets the limits of another process")
-
-
-@pytest.fixture(autouse=True)
-def quick_collections():
-    """Each run ends with a full collection, which would spend most of its time on torch's own objects."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def files_of(run):
