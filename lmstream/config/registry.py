@@ -1,4 +1,4 @@
-"""The tables of tasks, optimizers, transforms, loggers and trackers. A new one is a file, and a line here.
+"""The tables of tasks, optimizers, transforms, hooks, loggers and trackers. A new one is a file and a line.
 
 Each class is named by its import path, so that reading the settings does not import torch.
 """
@@ -40,6 +40,18 @@ MODEL_TRANSFORMS = [
     "lmstream.engine.transforms:PlaceWeights",
     "lmstream.engine.transforms:FastLayers",
 ]
+
+# The features of the training loop, in the order in which it calls them. Each is a subclass of
+# lmstream.training.hook.Hook. Checkpoints store a hook's state under its name, so that must not change.
+HOOKS = {
+    "following": "lmstream.training.small_hooks:Following",
+    "interventions": "lmstream.training.interventions:Interventions",
+    "logging": "lmstream.training.small_hooks:Logging",
+    "evaluation": "lmstream.training.eval_runner:EvalRunner",
+    "samples": "lmstream.training.sampling:Sampler",
+    "unfreezing": "lmstream.training.small_hooks:Unfreezing",
+    "callbacks": "lmstream.training.callbacks:Callbacks",
+}
 
 # Values of `log.to` that write files in the run. Each follows lmstream.run.metrics_log.MetricsLogger.
 LOGGERS = {"tensorboard": "lmstream.run.tensorboard:TensorBoardLogger"}

@@ -11,6 +11,7 @@ from lmstream.checkpoint.checkpointer import Checkpointer
 from lmstream.checkpoint.contents import CheckpointSource, Stateful, restore_parts
 from lmstream.checkpoint.store import Retention, StoredPart, read_state
 from lmstream.checkpoint.writer import AsyncCheckpointWriter
+from lmstream.config.registry import HOOKS
 from lmstream.config.resolved import SizedConfig
 from lmstream.data.loader import DataLoader
 from lmstream.device.device import Device
@@ -26,7 +27,7 @@ from lmstream.training.data_pipeline import DataPipeline, build_data
 from lmstream.training.divergence import DivergenceDetector
 from lmstream.training.estimate import Workload
 from lmstream.training.follower import CorpusFollower
-from lmstream.training.hook import HOOKS, HookContext
+from lmstream.training.hook import HookContext
 from lmstream.training.metrics import MetricsProcessor
 from lmstream.training.oom_retry import OomRetry
 from lmstream.training.optimizer import Optimizer

@@ -1,4 +1,4 @@
-"""The interface of a feature of the training loop. To add one, subclass `Hook` and register it in `HOOKS`."""
+"""The interface of a feature of the training loop. `HOOKS` in `config/registry.py` lists them, in order."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,18 +15,6 @@ from lmstream.training.oom_retry import OomRetry
 from lmstream.training.optimizer import Optimizer
 from lmstream.training.state import TrainState
 from lmstream.training.unfreezing import Unfreezer
-
-# The features of the training loop, in the order in which it calls them. Each is a subclass of
-# lmstream.training.hook.Hook. Checkpoints store a hook's state under its name, so that must not change.
-HOOKS = {
-    "following": "lmstream.training.small_hooks:Following",
-    "interventions": "lmstream.training.interventions:Interventions",
-    "logging": "lmstream.training.small_hooks:Logging",
-    "evaluation": "lmstream.training.eval_runner:EvalRunner",
-    "samples": "lmstream.training.sampling:Sampler",
-    "unfreezing": "lmstream.training.small_hooks:Unfreezing",
-    "callbacks": "lmstream.training.callbacks:Callbacks",
-}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,8 +14,7 @@ from lmstream.config import registry
 registry.TASKS["backwards"] = "tests.config.plugins:Backwards"
 registry.OPTIMIZERS["sgd"] = registry.OptimizerEntry("tests.config.plugins:Sgd", is_adam=False)
 registry.LOGGERS["lines"] = "tests.config.plugins:Lines"
-from lmstream.training.hook import HOOKS
-HOOKS["loss_sum"] = "tests.config.plugins:LossSum"
+registry.HOOKS["loss_sum"] = "tests.config.plugins:LossSum"
 import lmstream
 for settings in json.loads(sys.argv[1]):
     lmstream.train(lmstream.load_config(None, settings))

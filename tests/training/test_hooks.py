@@ -2,7 +2,8 @@
 
 import pytest
 
-from lmstream.training.hook import HOOKS, Hook
+from lmstream.config.registry import HOOKS
+from lmstream.training.hook import Hook
 from tests.kit import STEADY, checkpoint_steps
 
 CALLS = []
