@@ -33,7 +33,7 @@ from lmstream.launch.resolve import has_trained, resolve
 from lmstream.launch.run_secrets import secrets_in_use, store_secrets, use_secrets
 from lmstream.progress import ProgressCallback
 from lmstream.run.directory import RunDirectory
-from lmstream.run.journal import Journal
+from lmstream.run.journal import Journal, JournalReader
 from lmstream.run.live import LiveRun
 from lmstream.run.lock import lock_run
 from lmstream.run.reporter import StatusReporter
@@ -115,12 +115,13 @@ class _RunOpener:
         existed, was_run = run.path.exists(), run.request.exists()
         run.check_no_foreign_files()
         has_flock = lock.enter_context(lock_run(run, abort))
-        with secrets_in_use(run, request.given):
-            stopped = restore_if_behind(request, self.signals, partial(self.dist.broadcast, None))
+        reader = JournalReader(run)
+        with secrets_in_use(run, request.given, reader):
+            stopped = restore_if_behind(request, reader, self.signals, partial(self.dist.broadcast, None))
         if stopped:
             self.status = stopped
             return self._end_without_training()
-        journal, self.status = Journal(run), consistency.recover_status(run, read_stored_status(run))
+        journal, self.status = reader.latest(), consistency.recover_status(run, read_stored_status(run))
         if not was_run:
             stack.enter_context(_removed_if_refused(run, self.status, keep_folder=existed))
         atomic.clear_leftovers(run.path)

@@ -25,7 +25,7 @@ from lmstream.mirror.upload import ForeignMirrorError, MirrorThread, Uploader
 from lmstream.retries import is_expired
 from lmstream.run.console import Console, open_console
 from lmstream.run.directory import RunDirectory, is_run
-from lmstream.run.journal import Journal
+from lmstream.run.journal import Journal, JournalReader
 from lmstream.run.live import LiveRun
 from lmstream.run.reporter import StatusReporter
 from lmstream.run.request import Request, read_request
@@ -50,18 +50,18 @@ def check_mirror(run: RunDirectory, url: str) -> MirrorState:
 
 
 def restore_if_behind(
-    request: Request, signals: Signals, notify_other_ranks: Callable[[], object]
+    request: Request, reader: JournalReader, signals: Signals, notify_other_ranks: Callable[[], object]
 ) -> Status | None:
     """Downloads the run if its mirror is ahead. Needs the run's lock. Returns a status only if stopped."""
     run = request.run
     unfinished = restore_marker(run).read_text("utf-8") if restore_marker(run).exists() else None
-    if not (url := _requested_url(request) or unfinished):
+    if not (url := _requested_url(request, reader) or unfinished):
         return None
     with open_console() as console:
         try:
             notify_other_ranks()  # they then wait for as long as the download takes
             with signals.interruptible():
-                if _is_behind(run, url, bool(unfinished), console):
+                if _is_behind(run, reader.latest(), url, bool(unfinished), console):
                     remote = _open(run, url)
                     if request.given and not run.request.exists():
                         _refuse_another_experiment(remote, request.given)
@@ -145,12 +145,12 @@ def _mirrored(
     finish(required=True)
 
 
-def _requested_url(request: Request) -> str | None:
+def _requested_url(request: Request, reader: JournalReader) -> str | None:
     run, given = request.run, request.given
     if not run.request.exists() or (given and not run.journal.exists()):
         return given.checkpoint.remote if given else None
     earlier = read_request(run)
-    journal = Journal(run)
+    journal = reader.latest()
     journal.check_settings()
     stored = dotted.settings_of(edited_config(run, journal) if journal.started else earlier)
     # If the journal is lost, only config.yaml knows of a mirror that `resume` has added.
@@ -168,8 +168,7 @@ def _open(run: RunDirectory, url: str) -> RemoteRun:
         return RemoteRun(RemoteFolder(url), run)
 
 
-def _is_behind(run: RunDirectory, url: str, unfinished: bool, console: Console) -> bool:
-    journal = Journal(run)
+def _is_behind(run: RunDirectory, journal: Journal, url: str, unfinished: bool, console: Console) -> bool:
     try:
         with _remote_errors_explained(url):
             Lease(_open(run, url)).wait_until_free(console.info)

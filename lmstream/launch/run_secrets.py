@@ -17,7 +17,7 @@ from lmstream.formats import RUN_FORMAT, read_document, to_json
 from lmstream.launch.resolve import edited_config
 from lmstream.redaction import REDACTED, redact_text
 from lmstream.run.directory import RunDirectory
-from lmstream.run.journal import Journal
+from lmstream.run.journal import Journal, JournalReader
 from lmstream.run.request import read_request
 from lmstream.secrets import Secret, SecretsFile
 
@@ -31,19 +31,15 @@ def use_secrets(run: RunDirectory, given: Config | None = None) -> SecretsFile:
 
 
 @contextmanager
-def secrets_in_use(run: RunDirectory, given: Config | None) -> Iterator[None]:
+def secrets_in_use(run: RunDirectory, given: Config | None, reader: JournalReader) -> Iterator[None]:
     """Cleans the run's files and uses its secrets, and again if the block restores it from its mirror."""
-
-    def journal_version() -> tuple[int, int] | None:
-        return (run.journal.stat().st_size, run.journal.stat().st_mtime_ns) if run.journal.exists() else None
-
     atomic.clear_leftovers(run.checkpoints)  # brings back one that was being cleaned at a kill
-    clean_files(run)
+    clean_files(run, reader)
     use_secrets(run, given)
-    before = journal_version()
+    before = reader.version()
     yield
-    if journal_version() != before:  # an earlier release may have written the mirror
-        clean_files(run)
+    if reader.version() != before:  # an earlier release may have written the mirror
+        clean_files(run, reader)
         use_secrets(run, given)
 
 
@@ -56,11 +52,11 @@ def store_secrets(run: RunDirectory, given: Config | None, overrides: Mapping[st
     return stored.write()
 
 
-def clean_files(run: RunDirectory) -> None:
+def clean_files(run: RunDirectory, reader: JournalReader | None = None) -> None:
     """Moves to secrets.json what an earlier release left in the run's files, or a user typed into one."""
     try:
         request = read_document(run.request, RUN_FORMAT)
-        journal = Journal(run)
+        journal = reader.latest() if reader else Journal(run)
     except InputError:  # the run is new, or has damage that resolving the request reports
         return
     request["settings"], in_request = secrets.protect(request.get("settings", {}))

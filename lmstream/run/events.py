@@ -2,15 +2,18 @@
 
 import json
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from lmstream import migrations
 from lmstream.formats import to_json
 from lmstream.secrets import Secret
 
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
+FILES_LINE = b'{"kind": "files"'  # how the line of a FilesChanged begins
 # A name, a size, a version, and the `head` and `skipped` of a part that was appended to a file.
 AddedFile = tuple[str, int, str, int, int]
 
@@ -149,7 +152,10 @@ def to_line(event: Event) -> str:
 
 def parse_line(line: str | bytes, exposed: list[Secret]) -> Event:
     """Raises ValueError if the line is no event. Adds any secret that it shows to `exposed`, and hides it."""
-    return _validator()(migrations.todays_event(json.loads(line), exposed))
+    is_plain = isinstance(line, bytes) and line.startswith(FILES_LINE) and rb"\ud" not in line
+    if is_plain and not exposed:  # twice as fast, but it refuses the escapes in a name that is no UTF-8
+        return _validator().validate_json(line)
+    return _validator().validate_python(migrations.todays_event(json.loads(line), exposed))
 
 
 def _stored(event: Event) -> dict[str, Any]:
@@ -158,7 +164,7 @@ def _stored(event: Event) -> dict[str, Any]:
 
 
 @cache
-def _validator() -> Callable[[Any], Event]:
+def _validator() -> "TypeAdapter[Event]":
     from pydantic import Field, TypeAdapter  # too slow an import for `status`
 
-    return TypeAdapter[Event](Annotated[Event, Field(discriminator="kind")]).validate_python
+    return TypeAdapter[Event](Annotated[Event, Field(discriminator="kind")])

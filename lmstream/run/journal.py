@@ -19,6 +19,7 @@ from lmstream.errors import InputError
 from lmstream.formats import unreadable
 from lmstream.run.directory import NULL_RUN, RunDirectory
 from lmstream.run.events import (
+    FILES_LINE,
     Cooldown,
     Event,
     FilesChanged,
@@ -39,7 +40,6 @@ from lmstream.run.timeline import Timeline
 
 _LENGTH = frozenset(dotted.keys_with(Trait.LENGTH))
 _CONFIGS_KEPT = 3
-_FILES_LINE = b'{"kind": "files"'
 
 
 class Journal:
@@ -61,7 +61,7 @@ class Journal:
         self.begin_again()
         unread: tuple[bytes, int] | None = None  # of several changes to files in a row, the last says enough
         for index, line in enumerate(self._lines):
-            if self.started and line.startswith(_FILES_LINE):
+            if self.started and line.startswith(FILES_LINE):
                 unread = (line, index)
             else:
                 if unread:
@@ -275,3 +275,22 @@ class Journal:
             return parse_line(line, exposed)
         except ValueError:
             raise unreadable(self._run.journal, ValueError(f"line {index + 1} is not an entry")) from None
+
+
+class JournalReader:
+    """Gives a run's journal as it is now. It reads the file again only if that has changed."""
+
+    def __init__(self, run: RunDirectory) -> None:
+        self._run = run
+        self._read: tuple[tuple[int, int] | None, Journal] | None = None
+
+    def version(self) -> tuple[int, int] | None:
+        path = self._run.journal
+        with mount_errors_explained(path):
+            return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
+
+    def latest(self) -> Journal:
+        version = self.version()
+        if not self._read or self._read[0] != version:
+            self._read = (version, Journal(self._run))
+        return self._read[1]

@@ -1,9 +1,11 @@
 """Measures what a long journal costs a real `lmstream resume`: its start, its peak memory, and a step.
 
-Usage: python -m tools.benchmarks.long_history [--entries 1000 100000] [--repeats 3] [--steps 300]
+Usage: python -m tools.benchmarks.long_history [--entries 1000 100000] [--repeats 3] [--steps 300] [--apart]
 
 The run follows an inbox with a tiny model. Of every 20 entries, one is a `set` of train.lr. Each of the
 others is one look of the watcher, which finds that a file has arrived and that the one before it was removed.
+With --apart, an arrival and a removal are an entry each, so that half as many files come and go.
+
 The files are real, and the watcher and the journal are lmstream's own. But no step is trained on them: the
 checkpoint is moved on to the last file, which is long enough for the steps that are timed.
 
@@ -53,7 +55,7 @@ class Cost(NamedTuple):
     peak: int  # bytes
 
 
-def write_history(folder: Path, model: Path, entries: int) -> None:
+def write_history(folder: Path, model: Path, entries: int, apart: bool) -> None:
     """Makes the run `folder`/run. It has an entry after each step, and a checkpoint after the last."""
     inbox, run = folder / "inbox", RunDirectory.at(folder / "run")
     deliver(last := inbox / "first.txt", tiny.prose(2000))
@@ -69,13 +71,16 @@ def write_history(folder: Path, model: Path, entries: int) -> None:
             rate = {"train.lr": 1e-4 + step * 1e-10}
             journal.append(SettingsChanged(step=step, settings=rate, request=f"{time.time_ns()}-0000"))
             continue
-        last.unlink()
-        last = inbox / f"text-{step:08d}.txt"
-        deliver(last, f"{step} {text}" if step < entries else tiny.prose(100_000))
+        only_removes = apart and last.exists() and step < entries
+        last.unlink(missing_ok=True)
+        if not only_removes:
+            last = inbox / f"text-{step:08d}.txt"
+            deliver(last, f"{step} {text}" if step < entries else tiny.prose(100_000))
         changes = watcher.look(list_corpus("data.train", str(inbox)).files, time.time())
-        assert len(changes.added) == len(changes.gone) == 1
-        window += 1  # the run has used the file before, and waits
-        journal.append(FilesChanged(step=step, plan=0, source=0, at=(0, window, True), **changes.stored()))
+        assert len(changes.added) == (not only_removes) and not changes.back
+        at = (0, window + 1, True)  # the run has used all its text, and waits
+        journal.append(FilesChanged(step=step, plan=0, source=0, at=at, **changes.stored()))
+        window += len(changes.added)
     _move_checkpoint(run, entries, window)
 
 
@@ -121,13 +126,14 @@ def main() -> int:
     parser.add_argument("--entries", type=int, nargs=2, default=[1000, 100_000])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--apart", action="store_true")
     options = parser.parse_args()
     costs: dict[int, list[Cost]] = {entries: [] for entries in options.entries}
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         model = tiny.write_model(folder / "model")
         for entries in costs:
-            write_history(folder / str(entries), model, entries)
+            write_history(folder / str(entries), model, entries, options.apart)
         for _ in range(options.repeats):
             for entries, own in costs.items():
                 own.append(measure(RunDirectory.at(folder / str(entries) / "run"), entries, options.steps))
