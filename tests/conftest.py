@@ -18,7 +18,7 @@ import hypothesis
 import pytest
 
 from lmstream.model.spec import load_model_spec
-from tests.kit import Bench
+from tests.kit import Bench, without_export
 from tools import tiny, tiny_tasks
 
 for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
@@ -78,6 +78,12 @@ def task_settings(bench, bert, chat_model):
 @pytest.fixture(scope="session")
 def spec(model):
     return load_model_spec(str(model))
+
+
+@pytest.fixture
+def no_export():
+    with without_export():
+        yield
 
 
 @pytest.fixture

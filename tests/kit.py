@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -239,6 +240,11 @@ def read_all(folder, piece_bytes=1 << 20, shuffle=False, **reading):
         random.Random(0).shuffle(order)
     pieces = {index: reader.records(plan.piece(index)) for index in order}
     return [record for index in sorted(pieces) for record in pieces[index]]
+
+
+def without_export():
+    """Runs in this process write no model/, which is a third of a tiny run's time."""
+    return patch("lmstream.training.scored_export.ScoredExport.write", lambda *_: None)
 
 
 @contextmanager

@@ -14,6 +14,8 @@ from lmstream.data.shard import unpack
 from tests.kit import column, last_step, stored_status
 from tools import tiny
 
+pytestmark = pytest.mark.usefixtures("no_export")
+
 
 def json_lines(*texts):
     return "".join(json.dumps({"text": text}) + "\n" for text in texts)

@@ -12,6 +12,8 @@ from tests.kit import STEADY
 from tools import sample_documents, samples, tiny
 from tools.benchmarks.dedup import Planted, kept_ids
 
+pytestmark = pytest.mark.usefixtures("no_export")
+
 TEXTS = [tiny.prose(100, seed) for seed in range(20)]
 
 

@@ -3,6 +3,7 @@
 import ast
 import itertools
 import json
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,7 @@ from lmstream.config import dotted
 from lmstream.run.directory import RunDirectory
 from lmstream.run.records import RecordFile
 from lmstream.training.optimizer import Optimizer
-from tests.kit import NOTIFY, STEADY
+from tests.kit import NOTIFY, STEADY, without_export
 from tools import tiny, tiny_tasks
 
 BASE = [*STEADY, "train.steps=2", "train.batch_size=2", "eval.blocks=2", "sample.prompts=[ab]"]
@@ -163,8 +164,10 @@ class Observer:
             calls.append((type(module).__name__, shapes, torch.are_deterministic_algorithms_enabled()))
 
         config = lmstream.load_config(None, self.bench.settings(*BASE, f"run={run}", *settings))
+        is_exported = any(each.startswith(("model.", "lora.", "train.weights")) for each in settings)
+        exporting = nullcontext() if is_exported else without_export()
         try:
-            with register_module_forward_pre_hook(note):
+            with register_module_forward_pre_hook(note), exporting:
                 status = lmstream.train(config)
         except lmstream.LmstreamError as error:
             assert any(key.startswith(("data.max_bad", "train.device", "train.lr=30")) for key in settings), (
@@ -175,11 +178,12 @@ class Observer:
             torch.use_deterministic_algorithms(False)
         metrics = run / "metrics.jsonl"
         lines = map(json.loads, metrics.read_text().splitlines()) if metrics.exists() else []
+        last = max(run.glob("checkpoints/step-*"), default=run)
         return {
             "exit": status["exit_code"],
             "calls": calls,
             "records": [[each.get(key) for key in ("kind", "step", "loss", "lr")] for each in lines],
-            "weights": [path.read_bytes() for path in run.glob("model/*.safetensors")],
+            "weights": [path.read_bytes() for path in sorted(last.glob("*model*.safetensors"))],
             "samples": [
                 each["prompts"] for each in RecordFile(RunDirectory.at(run).samples).of_kind("sample")
             ],

@@ -13,6 +13,8 @@ from lmstream.corpus.records import MAX_RECORD_CHARS, BadText, Text
 from tests.kit import STEADY, read_all, stored_status
 from tools import samples, tiny, tiny_tasks
 
+pytestmark = pytest.mark.usefixtures("no_export")
+
 QUICK = [*STEADY, "train.steps=1", "sample.every=off", "eval.every=off"]
 
 

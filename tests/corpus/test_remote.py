@@ -13,6 +13,8 @@ from lmstream.corpus import storage
 from tests.kit import STEADY, column, read_all
 from tools import samples, tiny
 
+pytestmark = pytest.mark.usefixtures("no_export")
+
 TEXTS = [tiny.prose(200, seed) for seed in range(40)]
 
 

@@ -10,6 +10,8 @@ from lmstream.training.default_rate import rate_settings
 from tests.kit import STEADY, column, journal
 from tools import tiny
 
+pytestmark = pytest.mark.usefixtures("no_export")
+
 SHORT = [*STEADY, "eval.blocks=0", "sample.every=off"]
 
 

@@ -8,6 +8,8 @@ import lmstream
 from lmstream.training.loss_interval import LossInterval
 from tests.kit import STEADY, column, records
 
+pytestmark = pytest.mark.usefixtures("no_export")
+
 QUIET = [*STEADY, "eval.blocks=0", "sample.every=off", "train.batch_size=1", "train.lr=1e-5"]
 
 
