@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from lmstream.corpus.followed_file import opening_of
 from lmstream.corpus.records import FilePlace
-from lmstream.corpus.storage import CorpusFile
+from lmstream.corpus.storage import VANISHED, CorpusFile
 
 _LOST_FILES_COMPARED = 64  # the most recent of those that begin like a new file
 _CLUE_BUCKETS = 1 << 12
@@ -119,7 +119,7 @@ class KnownFiles:
 
     def lost(self, name: str) -> LostFile:
         path, size, version, fingerprint, how, since = marshal.loads(self.gone[name])
-        return LostFile(FilePlace(path or name, size, version, fingerprint), how, since)
+        return LostFile(FilePlace(path or name, size, version, fingerprint), how or VANISHED, since)
 
     def present(self) -> list[CorpusFile]:
         return [CorpusFile(path, self.places[name].size) for path, name in self.by_path.items()]
@@ -153,9 +153,11 @@ class KnownFiles:
 
     def _lose(self, name: str, place: FilePlace, how: str, since: tuple[int, int]) -> None:
         path, size, version, fingerprint = place
-        self.gone[name] = marshal.dumps(
-            ("" if path == name else path, size, version, fingerprint, how, since)
-        )
+        # The usual values are left out. So is the version, where a fingerprint tells the file.
+        path = "" if path == name else path
+        how = "" if how == VANISHED else how
+        version = "" if fingerprint else version
+        self.gone[name] = marshal.dumps((path, size, version, fingerprint, how, since))
         for clue in _clues(place):
             self._by_clue[hash(clue) % _CLUE_BUCKETS].append(name)
 

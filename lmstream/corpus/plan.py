@@ -52,8 +52,8 @@ class Plan:
         self._groups = _group_files(files, piece_bytes)
         # The groups that `extend` adds are packed, as a following run may gain one a minute for months.
         self._packed = bytearray()
-        self._packed_edges = array("q", [0])
-        self._first_pieces = array("q", [0])  # of each group
+        self._packed_edges = array("I", [0])
+        self._first_pieces = array("I", [0])  # of each group
         self._sizes = array("q")  # of each piece
         for group in self._groups:
             self._cut(group)

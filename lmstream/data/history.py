@@ -41,7 +41,7 @@ class SourceHistory:
         self.losses = 0  # how often files have gone or come back
         # For each window at which files have joined, in order:
         self._windows = array("q")
-        self._first_pieces = array("q")
+        self._first_pieces = array("I")
         self._waits = bytearray()
 
     def apply(self, changes: Changes, at: tuple[int, int, bool], planned: Plan) -> None:
@@ -82,7 +82,7 @@ class SourceHistory:
 
     def arrivals(self, epoch: int, from_window: int = 0) -> Iterator[tuple[int, range]]:
         """Each window of an epoch at which files have joined, with their pieces."""
-        edges = self._first_pieces + array("q", [len(self.plan or ())])
+        edges = self._first_pieces + array("I", [len(self.plan or ())])
         for index in range(self._index(epoch, from_window), self._index(epoch + 1, 0)):
             yield self._windows[index] % _WINDOWS_AN_EPOCH, range(edges[index], edges[index + 1])
 

@@ -64,8 +64,8 @@ class EpochOrder:
         self._before_join: tuple[int, Sequence[int]] = (-1, [])
         # Flat, as an inbox makes a window of each file.
         windows = windows_of(plan, seed, epoch, pieces)
-        self._pieces = array("q", chain.from_iterable(windows))
-        self._edges = array("q", accumulate(map(len, windows), initial=0))
+        self._pieces = array("I", chain.from_iterable(windows))
+        self._edges = array("I", accumulate(map(len, windows), initial=0))
 
     def __len__(self) -> int:
         return len(self._edges) - 1

@@ -76,7 +76,8 @@ def write_history(folder: Path, model: Path, entries: int, apart: bool) -> None:
         if not only_removes:
             last = inbox / f"text-{step:08d}.txt"
             deliver(last, f"{step} {text}" if step < entries else tiny.prose(100_000))
-        changes = watcher.look(list_corpus("data.train", str(inbox)).files, time.time())
+        listing = list_corpus("data.train", str(inbox), may_be_empty=True)
+        changes = watcher.look(listing.files, time.time())
         assert len(changes.added) == (not only_removes) and not changes.back
         at = (0, window + 1, True)  # the run has used all its text, and waits
         journal.append(FilesChanged(step=step, plan=0, source=0, at=at, **changes.stored()))
