@@ -14,7 +14,7 @@ from lmstream.corpus.records import BadRecordError
 from lmstream.engine.engine import Engine
 from lmstream.errors import InputError
 from lmstream.run.console import Console
-from lmstream.tasks.chat import ChatTask
+from lmstream.tasks.chat import ChatPresenter
 
 _HELP = "/clear starts afresh, /reload takes the run's newest checkpoint, and /exit or Ctrl-D ends"
 
@@ -26,7 +26,7 @@ class _Printer(TextStreamer):  # type: ignore[misc]
 
 def chat(model: str, options: GenerationOptions, console: Console) -> None:
     """Reads one message from each line of standard input. Only the replies go to standard output."""
-    engine, task = _load(model, options, console)
+    engine, presenter = _load(model, options, console)
     messages: list[Message] = []
     if sys.stdin.isatty():
         console.info(_HELP)
@@ -35,11 +35,11 @@ def chat(model: str, options: GenerationOptions, console: Console) -> None:
             messages = []
         elif line == "/reload":
             del engine  # free one model before loading the next
-            engine, task = _load(model, options, console)
+            engine, presenter = _load(model, options, console)
         elif line:
             try:
                 messages = _answer(
-                    [*messages, {"role": "user", "content": line}], engine, task, options, console
+                    [*messages, {"role": "user", "content": line}], engine, presenter, options, console
                 )
             except BadRecordError as error:
                 console.warn(f"that message was left out: {error.advice}")
@@ -47,30 +47,34 @@ def chat(model: str, options: GenerationOptions, console: Console) -> None:
                 phrases.write(sys.stdout, "\n")
 
 
-def _load(model: str, options: GenerationOptions, console: Console) -> tuple[Engine, ChatTask]:
+def _load(model: str, options: GenerationOptions, console: Console) -> tuple[Engine, ChatPresenter]:
     source = ModelSource.find(model, console.warn)
     task, config = generating_task(source, options, console)
-    if not isinstance(task, ChatTask):
+    if not isinstance(task.presenter, ChatPresenter):
         raise InputError(f"{model} is not a chat model", "use `lmstream sample`, or train it with task=chat")
     engine = generating_engine(task, config, console)
     engine.device.seed(options.pick_seed())
     console.info(f"talking to {model}" + (f" at step {source.step:,}" if source.run else ""))
-    return engine, task
+    return engine, task.presenter
 
 
 def _answer(
-    messages: list[Message], engine: Engine, task: ChatTask, options: GenerationOptions, console: Console
+    messages: list[Message],
+    engine: Engine,
+    presenter: ChatPresenter,
+    options: GenerationOptions,
+    console: Console,
 ) -> list[Message]:
     """Prints the reply, and returns the conversation with it."""
     length = len(messages)
-    while len(messages) > 1 and not task.fits(messages, options.tokens):
+    while len(messages) > 1 and not presenter.fits(messages, options.tokens):
         messages = messages[2:]
     if dropped := length - len(messages):
         console.warn(f"the model's context is full, so it forgets the {dropped} oldest messages")
     decoding = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-    printer = _Printer(task.spec.tokenizer.pretrained, skip_prompt=True, **decoding)
+    printer = _Printer(presenter.spec.tokenizer.pretrained, skip_prompt=True, **decoding)
     with engine.inference():
-        reply, truncated = task.reply(engine.model, messages, options.tokens, printer)
+        reply, truncated = presenter.reply(engine.model, messages, options.tokens, printer)
     phrases.write(sys.stdout, "\n")
     if truncated:
         console.warn("the reply reached --tokens or the model's context, and was cut off")

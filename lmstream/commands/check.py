@@ -34,7 +34,7 @@ def check(config: Config, console: Console, show: int = 0) -> dict[str, Any]:
         with dry_run(config, console) as (preflight, loader):
             estimate, counts = preflight.estimate, loader.counts
             profile = CorpusProfile.of(
-                preflight.corpora, preflight.engine.task, preflight.config, console.progress, show
+                preflight.corpora, preflight.engine.task.encoder, preflight.config, console.progress, show
             )
     except DoesNotFitError as error:
         append_plan(error, config, processes)

@@ -30,8 +30,9 @@ from lmstream.model.load_errors import silence_libraries
 from lmstream.model.spec import ModelSpec, load_model_spec
 from lmstream.run.console import Console
 from lmstream.tasks.build import build_task, resolve_task
-from lmstream.tasks.causal import CausalTask
-from lmstream.tasks.task import Task, evenly_spaced
+from lmstream.tasks.causal import causal_task
+from lmstream.tasks.presenter import evenly_spaced
+from lmstream.tasks.task import Task
 from lmstream.training.data_pipeline import draw_evaluation_set
 
 _BYTES_A_TOKEN, _LEAST_BYTES = 4, 32_000
@@ -126,7 +127,7 @@ def _passages(models: Sequence[_Model], leader: _Model, config: SizedConfig, con
         ]
     return _Text(
         described,
-        lambda model: CausalTask(model.spec, block_size, "pack"),
+        lambda model: causal_task(model.spec, block_size, "pack"),
         lambda evaluator, activity: Scores.on_passages(evaluator, passages, activity).in_groups(),
         [_first_words(passages[each]) for each in evenly_spaced(len(passages), _PROMPTS)],
     )
@@ -144,7 +145,7 @@ def _blocks(models: Sequence[_Model], leader: _Model, config: SizedConfig, conso
     config = SizedConfig.of(config, resolved)
     if corpora:
         described = f"a sample of {describe_corpora(corpora)}"
-        blocks = draw_evaluation_set(corpora, task, config, console.progress)
+        blocks = draw_evaluation_set(corpora, task.encoder, config, console.progress)
         for warning in blocks.warnings:
             console.warn(warning)
     else:
@@ -164,7 +165,7 @@ def _blocks(models: Sequence[_Model], leader: _Model, config: SizedConfig, conso
         described,
         task_for,
         lambda evaluator, activity: Scores.on_blocks(evaluator, blocks.arrays, activity),
-        task.prompts(blocks.arrays),
+        task.presenter.prompts(blocks.arrays),
     )
 
 

@@ -112,7 +112,8 @@ def _read_options(config: Config, has_model: bool) -> ReadOptions:
     if not has_model:
         raise InputError(f"task={config.task} needs model.name", "give the settings that you will train with")
     corpora = Corpus.find_all("data.train", data.train, data=data)
-    return resolve_task(config, model_spec_for(config), corpora, lambda *_: None)[0].read_options(data)
+    task, _ = resolve_task(config, model_spec_for(config), corpora, lambda *_: None)
+    return task.encoder.read_options(data)
 
 
 def _digest(corpora: Corpora, options: ReadOptions, near: bool) -> str:

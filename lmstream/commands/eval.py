@@ -67,7 +67,9 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
         with ExitStack() as stack:
             sets = {}
             for corpus in corpora:
-                builder = stack.enter_context(open_builder(corpus, task, config.data, console.progress))
+                builder = stack.enter_context(
+                    open_builder(corpus, task.encoder, config.data, console.progress)
+                )
                 counts.append(Counts())
                 arrays = (shard.arrays for shard in every_shard(builder, counts[-1]))
                 sets[corpus.source.name] = (arrays, len(corpus.plan))
@@ -99,7 +101,7 @@ def evaluate_tasks(
     silence_libraries(download_bars=console.is_terminal)
     spec = load_model_spec(source.name)
     config = config_for(source, spec, settings)
-    if not (task := build_task(config, spec)).stop_ids:
+    if not (task := build_task(config, spec)).objective.stop_ids:
         raise InputError(f"--tasks is for models that generate text, not task={config.task}", "leave it out")
     engine = load_engine(task, Device.choose(config.train.device, "fp32"), config, console.warn)
     engine.model.generation_config = _generation_config(task)
@@ -117,7 +119,7 @@ def evaluate_tasks(
 
 def _generation_config(task: Task) -> GenerationConfig:
     """The settings that the model's export has. The harness relies on them to end each row of a batch."""
-    files = with_stop_ids(task.spec.side_files, task.spec.config, task.stop_ids)
+    files = with_stop_ids(task.spec.side_files, task.spec.config, task.objective.stop_ids)
     if settings := read_generation_settings(files):
         return GenerationConfig.from_dict(settings)
     return GenerationConfig.from_model_config(task.spec.config)
@@ -146,7 +148,7 @@ def _evaluation_set(
     if source.run and not changed:
         blocks = EvaluationSet.read(source.run.evaluation_set)
     else:
-        blocks = draw_evaluation_set(get_corpora(), task, config, console.progress, is_auto)
+        blocks = draw_evaluation_set(get_corpora(), task.encoder, config, console.progress, is_auto)
         warnings = list(blocks.warnings)
         if not config.data.eval:  # a set drawn from data.eval already has the corpus's warnings
             warnings += [warning for corpus in get_corpora() for warning in corpus.warnings()]

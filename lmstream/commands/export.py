@@ -163,7 +163,7 @@ class _Writer:
                 "name that model on the Hub with --base, or upload the whole model with --format hf",
             )
         if form == "gguf":
-            if not self.task.stop_ids:
+            if not self.task.objective.stop_ids:
                 raise InputError(
                     f"GGUF is for models that generate text, not task={self.config.task}", "use --format hf"
                 )

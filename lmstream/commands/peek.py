@@ -18,7 +18,7 @@ from lmstream.run.directory import RunDirectory, resume_command
 from lmstream.run.journal import Journal
 from lmstream.run.records import RecordFile
 from lmstream.tasks.build import build_task
-from lmstream.tasks.task import Task
+from lmstream.tasks.presenter import Presenter
 from lmstream.training import schedule
 from lmstream.training.data_pipeline import DataPipeline
 from lmstream.training.follower import must_wait
@@ -39,7 +39,8 @@ def peek(run: RunDirectory, step: int, console: Console) -> dict[str, Any]:
     silence_libraries(download_bars=console.is_terminal)
     spec = model_spec_for(config, store.path(steps[-1]) if steps else None)
     check_tokenizer(run, spec.tokenizer.fingerprint)
-    with DataPipeline(corpora, build_task(config, spec), config, console.progress) as pipeline:
+    task = build_task(config, spec)
+    with DataPipeline(corpora, task.encoder, config, console.progress) as pipeline:
         loader = pipeline.loader(EvaluationSet.read(run.evaluation_set), journal)
         loader.replay = ReplayPool.read(run.replay_pool, config)
         batch = _batch_of(step, run, journal, loader, console.progress)
@@ -48,7 +49,7 @@ def peek(run: RunDirectory, step: int, console: Console) -> dict[str, Any]:
             f"the batch of step {step:,} cannot be formed again: its text, or the way to read it, has changed"
         )
         raise InputError(cause, "peek at a later step")
-    blocks = [_decode_block(pipeline.task, shard, row) for shard, row in batch.blocks]
+    blocks = [_decode_block(task.presenter, shard, row) for shard, row in batch.blocks]
     return {"step": step, "epoch": batch.epoch, "batch": batch.digest, "blocks": blocks}
 
 
@@ -62,11 +63,12 @@ def describe_blocks(batch: dict[str, Any]) -> str:
     return legend + blocks if "parts" in batch["blocks"][0] else blocks
 
 
-def _decode_block(task: Task, shard: Shard, row: int) -> dict[str, Any]:
+def _decode_block(presenter: Presenter, shard: Shard, row: int) -> dict[str, Any]:
     block = block_at(shard.arrays, row)
     tokens = block["tokens"][: block.get("lengths")].tolist()
-    text = task.spec.tokenizer.decode(tokens)
-    return {"tokens": tokens, "text": text, "sources": shard.sources_of(row), **task.describe_block(block)}
+    text = presenter.spec.tokenizer.decode(tokens)
+    details = presenter.describe_block(block)
+    return {"tokens": tokens, "text": text, "sources": shard.sources_of(row), **details}
 
 
 def _describe_block(block: dict[str, Any]) -> str:

@@ -24,7 +24,7 @@ from lmstream.model.spec import load_model_spec
 from lmstream.run.console import Console
 from lmstream.run.rows import choose_format, writing_rows
 from lmstream.tasks.build import build_task, settings_of_model
-from lmstream.tasks.supervised import Prediction, SupervisedTask
+from lmstream.tasks.presenter import Prediction, Predictor
 
 _BATCH_RECORDS = 256
 
@@ -50,15 +50,17 @@ def predict(
     # Default to fp32, so that the predictions equal those of plain `transformers`.
     defaults = {"train.precision": "fp32"} | ({"task": "chat"} if is_chat else {})
     config = config_for(source, spec, defaults | settings)
-    if not isinstance(task := build_task(config, spec), SupervisedTask):
+    task = build_task(config, spec)
+    if not isinstance(presenter := task.presenter, Predictor):
         raise InputError(
             f"{model} is a {config.task} language model, which has nothing to predict",
             "name a model for task=classify, qa or chat; `lmstream sample` continues a text",
         )
     device = Device.choose(config.train.device, config.train.precision)
-    predictor = _Predictor(task, build_evaluator(task, device, config, console), tokens, console)
-    options = replace(task.read_options(config.data), parser=task.record_parser(answered=False))
-    with writing_rows(to, form, ["id", *task.columns, "error"]) as write:
+    predictor = _RowPredictor(presenter, build_evaluator(task, device, config, console), tokens, console)
+    parser = presenter.encoder.record_parser(answered=False)
+    options = replace(task.encoder.read_options(config.data), parser=parser)
+    with writing_rows(to, form, ["id", *presenter.columns, "error"]) as write:
         for row in predictor.rows(corpus, options):
             write(row)
         predictor.check(corpus, config.data.max_bad_fraction)
@@ -72,10 +74,10 @@ def predict(
 
 
 @dataclass
-class _Predictor:
+class _RowPredictor:
     """Predicts for a corpus's records in batches, and counts the records that it could not read."""
 
-    task: SupervisedTask
+    presenter: Predictor
     evaluator: Evaluator
     tokens: int
     console: Console
@@ -106,7 +108,7 @@ class _Predictor:
 
     def _rows_of(self, records: list[Any]) -> Iterator[Prediction]:
         examples = [each for each in records if isinstance(each, Example)]
-        predictions = self.task.predict(
+        predictions = self.presenter.predict(
             self.evaluator.engine.model,
             examples,
             lambda blocks: self.evaluator.outputs(blocks, lambda _: None),

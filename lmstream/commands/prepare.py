@@ -27,7 +27,7 @@ from lmstream.model.load_errors import silence_libraries
 from lmstream.run.console import Console
 from lmstream.run.describe import table
 from lmstream.tasks.build import resolve_task
-from lmstream.tasks.supervised import SupervisedTask
+from lmstream.tasks.encoder import RecordEncoder
 from lmstream.training.corpus_profile import CorpusProfile, left_out_bytes
 from lmstream.training.data_pipeline import open_builder
 
@@ -68,7 +68,7 @@ def prepare(
     started, tally = time.monotonic(), _Tally()
     for corpus in corpora:
         folder = to / corpus.source.name if to and len(corpora) > 1 else to
-        with open_builder(corpus, task, config.data, console.progress) as builder:
+        with open_builder(corpus, task.encoder, config.data, console.progress) as builder:
             shards, counts, binaries = _tokenize(
                 builder, part_of, folder, config.data.max_bad_fraction, tally, console
             )
@@ -81,7 +81,7 @@ def prepare(
     warnings = [
         *(each for corpus in corpora for each in corpus.warnings()),
         *report.warnings_for(total).values(),
-        *task.warnings,
+        *task.encoder.warnings,
     ]
     if not to and (evicted := sum(not path.exists() for path in paths)):
         limit = phrases.size(open_cache(config.data).limit)
@@ -93,7 +93,9 @@ def prepare(
     lost_share = lost / (lost + sum(corpus.plan.size for corpus in corpora))
     tokens_per_byte = total.tokens / max(1, total.text_bytes)
     samples = bool(show) or not part  # or each job of an array would read outside its part
-    profile = CorpusProfile.of(corpora, task, config, console.progress, show, tally.copies.share, samples)
+    profile = CorpusProfile.of(
+        corpora, task.encoder, config, console.progress, show, tally.copies.share, samples
+    )
     stored = tally.stored.totals()
     accounts: dict[str, Any] = {
         "kept": stored.pop(KEPT, 0),
@@ -114,7 +116,7 @@ def prepare(
             ("not read", "\n".join(tally.documents)),
             ("texts", report.describe_counts(total)),
             ("tokens", f"{total.tokens:,}, in blocks of {task.block_size:,}; {tokens_per_byte:.3f} a byte"),
-            ("lengths", report.describe_lengths(total, joined=not isinstance(task, SupervisedTask))),
+            ("lengths", report.describe_lengths(total, joined=not isinstance(task.encoder, RecordEncoder))),
             ("shards", f"{len(paths):,} in {to or 'the cache'}, in {phrases.duration(seconds)}"),
         )
     )

@@ -16,9 +16,10 @@ from lmstream.model.load_errors import silence_libraries
 from lmstream.model.spec import load_model_spec
 from lmstream.run.console import Console
 from lmstream.tasks.build import build_task
-from lmstream.tasks.causal import CONTINUES_TEXT, CausalTask
-from lmstream.tasks.chat import ChatTask
+from lmstream.tasks.causal import CausalPresenter, causal_task
+from lmstream.tasks.chat import ChatPresenter, chat_task
 from lmstream.tasks.generation import Sampling
+from lmstream.tasks.next_token import CONTINUES_TEXT
 from lmstream.tasks.task import Task
 
 
@@ -51,16 +52,17 @@ def generating_task(
     spec = load_model_spec(source.name)
     config = config_for(source, spec, {"train.device": options.device})
     task = build_task(config, spec)
-    if raw and isinstance(task, ChatTask):
-        task = CausalTask(task.spec, task.block_size, config.data.short_texts)
-    elif not raw and not source.run and isinstance(task, CausalTask):
+    if raw and isinstance(task.presenter, ChatPresenter):
+        task = causal_task(task.spec, task.block_size, config.data.short_texts)
+    elif not raw and not source.run and isinstance(task.presenter, CausalPresenter):
         task = _chat_task_if_templated(task, console)
     if options.system is not None:
         task = _with_system_prompt(task, options.system)
-    if (options.temperature, options.top_p) != (None, None) and not task.stop_ids:
+    if (options.temperature, options.top_p) != (None, None) and not task.objective.stop_ids:
         console.warn(f"--temperature and --top-p have no effect: task={config.task} generates no text")
     temperature = Sampling.temperature if options.temperature is None else options.temperature
-    return replace(task, sampling=Sampling(temperature, options.top_p)), config
+    presenter = replace(task.presenter, sampling=Sampling(temperature, options.top_p))
+    return replace(task, presenter=presenter), config
 
 
 def generating_engine(task: Task, config: Config, console: Console) -> Engine:
@@ -68,25 +70,25 @@ def generating_engine(task: Task, config: Config, console: Console) -> Engine:
 
 
 def _with_system_prompt(task: Task, system: str) -> Task:
-    if not isinstance(task, ChatTask):
+    if not isinstance(task.presenter, ChatPresenter):
         raise InputError(
             "--system needs a chat model and its template", "put that text in the prompt instead"
         )
-    task = replace(task, system=system)
+    presenter = replace(task.presenter, system=system)
     try:
-        task.render_prompt([{"role": "user", "content": "Hello"}])
+        presenter.render_prompt([{"role": "user", "content": "Hello"}])
     except BadRecordError as error:
         raise InputError(f"--system is refused: {error.advice}", "leave it out") from None
-    return task
+    return replace(task, presenter=presenter)
 
 
-def _chat_task_if_templated(task: CausalTask, console: Console) -> Task:
+def _chat_task_if_templated(task: Task, console: Console) -> Task:
     """Treats a model with a chat template as a chat model, unless its config says it continues text."""
     spec = task.spec
     if not spec.tokenizer.pretrained.chat_template or getattr(spec.config, CONTINUES_TEXT, False):
         return task
     try:
-        return ChatTask(spec, task.block_size)
+        return chat_task(spec, task.block_size)
     except InputError as error:
         console.warn(f"the prompt is continued as plain text: {phrases.first_line(error)}")
         return task

@@ -1,6 +1,6 @@
 """The tables of tasks, optimizers, transforms, hooks, loggers and trackers. A new one is a file and a line.
 
-Each class is named by its import path, so that reading the settings does not import torch.
+Each is named by its import path, so that reading the settings does not import torch.
 """
 
 from typing import NamedTuple
@@ -14,13 +14,13 @@ class OptimizerEntry(NamedTuple):
     is_adam: bool = True
 
 
-# The values of `task`. Each is a subclass of lmstream.tasks.task.Task.
+# The values of `task`. Each is a lmstream.tasks.task.TaskKind.
 TASKS = {
-    "causal": "lmstream.tasks.causal:CausalTask",
-    "masked": "lmstream.tasks.masked:MaskedTask",
-    "classify": "lmstream.tasks.classify:ClassifyTask",
-    "qa": "lmstream.tasks.qa:QATask",
-    "chat": "lmstream.tasks.chat:ChatTask",
+    "causal": "lmstream.tasks.causal:CAUSAL",
+    "masked": "lmstream.tasks.masked:MASKED",
+    "classify": "lmstream.tasks.classify:CLASSIFY",
+    "qa": "lmstream.tasks.qa:QA",
+    "chat": "lmstream.tasks.chat:CHAT",
 }
 
 # The values of `train.optimizer`. Each is a subclass of lmstream.optimizers.spec.OptimizerSpec.

@@ -26,7 +26,7 @@ _LOCK_WAIT_SECONDS = 60.0  # a process that holds a shard's lock for longer may 
 
 
 class Encoder(Protocol):
-    """The part of a task that turns texts into blocks."""
+    """What a builder needs of a task's encoder, whose package lies above this one."""
 
     @property
     def block_size(self) -> int: ...

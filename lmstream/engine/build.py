@@ -49,9 +49,9 @@ def load_weights(
         check_bitsandbytes("lora.base=nf4", device.torch_device)
     device.seed(seed_for(SeedTag.WEIGHTS, config.seed))
     if checkpoint:  # the run's own adapters are trained further; only a base model's are merged on loading
-        task = replace(task, spec=replace(task.spec, adapter=None))
+        task = task.with_weights(replace(task.spec, adapter=None))
     with device.explaining_oom(config.model.name, USE_LESS_MEMORY), gc_paused():  # it imports much
-        model = task.load(config.model.dropout, new_head=not checkpoint)
+        model = task.objective.load(config.model.dropout, new_head=not checkpoint)
     if not checkpoint:
         check_layout(model, config.model.name)
     return model
@@ -100,7 +100,7 @@ def build_engine(
 
 def _first_rows(task: Task, loader: DataLoader) -> list[list[int]]:
     """The ids of the run's first blocks, without their padding."""
-    blocks = task.augment(loader.batch_at(Position(), _BLOCKS_MEASURED).arrays)
+    blocks = task.objective.augment(loader.batch_at(Position(), _BLOCKS_MEASURED).arrays)
     lengths = blocks.get("lengths", [task.block_size] * len(blocks["tokens"]))
     return [ids[:length].tolist() for ids, length in zip(blocks["tokens"], lengths, strict=True)]
 

@@ -40,6 +40,7 @@ from lmstream.model.types import PreTrainedModel
 from lmstream.model.varlen_attention import VarlenAttention
 from lmstream.model.varlen_probe import choose_varlen_attention
 from lmstream.tasks.generation import decoding, sample_rows
+from lmstream.tasks.objective import Objective
 from lmstream.tasks.task import Task
 
 Result = TypeVar("Result")
@@ -93,8 +94,8 @@ class Engine:
         target = None if sharded else device.torch_device
         prepare_model(model, ModelSetup(config, weights, device.precision, fast, target))
         with without_tf32(), explaining_forward_errors(model, task.spec.name), fp32_math(model):
-            task.check(model)
-            loss_fn = task.build_loss_fn(model, fast)
+            task.objective.check(model)
+            loss_fn = task.objective.build_loss_fn(model, fast)
             varlen = choose_varlen_attention(model, device, loss_fn.packs, task.block_size)
             model.failed_kernels = failed_kernels(model, device)
         if not dist or dist.world_size == 1:
@@ -108,6 +109,10 @@ class Engine:
         return cls(
             model, task, loss_fn, device, dist or DistContext(), parallel, layers, fast, weights, varlen
         )
+
+    @property
+    def objective(self) -> Objective:
+        return self.task.objective
 
     @property
     def parameters(self) -> int:
@@ -134,7 +139,7 @@ class Engine:
         Returns this process's part of the summed loss. It stays on the device, so the host does not wait.
         """
         micro_batches = self._split(blocks, micro_batch)
-        self._router_loss = router_loss or self.loss_fn.router_loss
+        self._router_loss = router_loss
         with (
             self.parallel.syncing_gradients((len(micro_batches), self._checkpointing, self.compiled)),
             self._passes(True, 2 * len(micro_batches), show) as options,
@@ -150,7 +155,7 @@ class Engine:
                 if part:
                     losses.append(loss)
                     size, length = next(each.shape for each in inputs.values() if each.ndim == 2)
-                    self.flops += cost.for_batch(size, length, int(self.task.count_targets(part).sum()))
+                    self.flops += cost.for_batch(size, length, int(self.objective.count_targets(part).sum()))
         return torch.stack(losses).sum()
 
     def infer(self, blocks: Arrays, micro_batch: int, show: OnFraction) -> Arrays:
@@ -300,7 +305,7 @@ class Engine:
         """The task's forward pass on collated inputs, under autocast and with packed texts kept apart."""
         options = replace(options, positions=inputs.get("positions"))
         packed = options.positions if self.loss_fn.packs else None
-        forward = partial(self.task.forward, self.model, replace(self.loss_fn, **vars(options)))
+        forward = partial(self.objective.forward, self.model, partial(self.loss_fn.losses, options))
         with self.varlen.masks(packed, self.device), self.device.autocast():
             return self.parallel.wrap(forward)(self.device.to_tensors(inputs))
 
@@ -315,9 +320,9 @@ class Engine:
 
     def _collate(self, blocks: Arrays) -> Arrays:
         self._check_ids(blocks)
-        one_width = self.compiled and self.task.fills_blocks  # each new width would be compiled again
+        one_width = self.compiled and self.objective.fills_blocks  # each new width would be compiled again
         multiple = self.task.block_size if one_width else self.device.width_multiple
-        return self.task.collate(blocks, multiple)
+        return self.objective.collate(blocks, multiple)
 
     def _split(self, blocks: Arrays, micro_batch: int) -> list[tuple[int, Arrays | None]]:
         """This process's micro-batches, each with the index of its first row. None is a dummy pass."""
@@ -333,13 +338,13 @@ class Engine:
     def _sample_in_lockstep(self, prompt: str, tokens: int) -> str:
         """Under FSDP, a process whose text ends early makes dummy passes until the others have finished."""
         if self.parallel.shards == 1:
-            return self.task.sample(self.model, prompt, tokens)
+            return self.task.presenter.sample(self.model, prompt, tokens)
 
         def announce(*_: object) -> None:
             self.dist.any(True)
 
         with self.model.register_forward_pre_hook(announce):
-            text = self.task.sample(self.model, prompt, tokens)
+            text = self.task.presenter.sample(self.model, prompt, tokens)
         while self.dist.any(False):
             self.model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.device.torch_device))
         return text

@@ -16,7 +16,7 @@ from lmstream.distributed.devices import choose_device
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate, usable_memory
 from lmstream.progress import ProgressCallback
-from lmstream.tasks.build import task_class
+from lmstream.tasks.build import task_kind
 from lmstream.tasks.isolation import OneTextPerRow
 
 _CPU_SHARE = 0.5  # the rest of the machine needs some too
@@ -62,7 +62,8 @@ def precision_for(config: Config, automatic: Collection[str], warn: Callable[[st
 
 def device_settings(config: Config, device: Device) -> Settings:
     """The device, the precision, the processes, and the sizes of the batch and the evaluation set."""
-    blocks = (_CPU_EVAL_BLOCKS if device.is_cpu else _GPU_EVAL_BLOCKS) * task_class(config.task).eval_scale
+    scale = task_kind(config.task).objective.eval_scale
+    blocks = (_CPU_EVAL_BLOCKS if device.is_cpu else _GPU_EVAL_BLOCKS) * scale
     base = device.precision if config.lora.rank and config.lora.base == "auto" else config.lora.base
     return {
         "lora.base": base,
@@ -104,7 +105,7 @@ def bytes_per_block(engine: Engine, block: Arrays, on_progress: ProgressCallback
         # Subtracting a block of two tokens removes what does not grow with the tokens, such as the weights.
         whole = saved(block) + engine.loss_fn.temporary_bytes(engine.task.block_size)
         try:
-            return whole - saved(engine.task.truncate(block, 2))
+            return whole - saved(engine.objective.truncate(block, 2))
         except (RuntimeError, ValueError) as error:
             if is_out_of_memory(error):
                 raise
@@ -119,7 +120,7 @@ def worth_compiling(engine: Engine, blocks: int, deterministic: bool) -> bool:
     """Decides `train.compile=auto` for a run of so many blocks."""
     length = engine.task.block_size
     operations = engine.cost.for_batch(blocks, length, blocks * length) / engine.dist.world_size
-    suits = engine.fast and engine.task.fills_blocks and not deterministic  # compiling times its kernels
+    suits = engine.fast and engine.objective.fills_blocks and not deterministic  # compiling times its kernels
     unpacked = isinstance(engine.loss_fn, OneTextPerRow)  # padding to a few shapes would undo the gain
     return suits and not unpacked and engine.device.is_ampere_or_later and operations > _WORTH_COMPILING
 
@@ -153,7 +154,7 @@ def longest_fitting(engine: Engine, blocks: Arrays, on_progress: ProgressCallbac
     """Halves the block size until a pass fits in memory, and returns that size."""
     length = engine.task.block_size
     while (length := length // 2) >= 2:
-        block = engine.task.truncate(rows(blocks, 0, 1), length)
+        block = engine.objective.truncate(rows(blocks, 0, 1), length)
         if _time_dry_run(engine, block, f"trying blocks of {length}", on_progress) is not None:
             return length
     return None

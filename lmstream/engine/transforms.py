@@ -51,7 +51,7 @@ class AddAdapters(ModelTransform):
         fully_trained = _fully_trained_under_lora(model, bool(spec.source_vocab))
         if not checkpoint:
             start.save_base(model, fully_trained)
-        untrained = [] if spec.source_vocab else untrained_tokens(model, start.task.template_ids)
+        untrained = [] if spec.source_vocab else untrained_tokens(model, start.task.objective.template_ids)
         tokens = lora.trained_tokens(checkpoint) if checkpoint else sorted({*spec.added_tokens, *untrained})
         torch.manual_seed(seed_for(SeedTag.ADAPTERS, config.seed))
         lora.add_adapters(model, config.lora, fully_trained, tokens)
@@ -94,7 +94,8 @@ def _match_token_frequencies(model: PreTrainedModel, start: TrainingStart) -> No
     task = start.task
     device = start.device
     blocks = start.loader.batch_at(Position(), max(1, _TOKENS_COUNTED // task.block_size)).arrays
-    tokens, (shown, targets) = blocks["tokens"], task.token_targets(task.augment(rows(blocks, 0, PROBE_ROWS)))
+    tokens = blocks["tokens"]
+    shown, targets = task.objective.token_targets(task.objective.augment(rows(blocks, 0, PROBE_ROWS)))
     if "lengths" in blocks:  # leave the padding out
         real = np.arange(tokens.shape[1]) < blocks["lengths"][:, None]
         tokens, targets = tokens[real], np.where(real[:PROBE_ROWS, 1:], targets.astype(int), NO_TARGET)

@@ -16,7 +16,7 @@ from lmstream.errors import InputError
 from lmstream.evaluation.eval_set import stretch_length
 from lmstream.progress import ProgressCallback
 from lmstream.run.records import EvalRecord
-from lmstream.tasks.task import Metric, Task
+from lmstream.tasks.objective import Metric, Objective
 
 _LARGEST_EXPONENT = 700
 _Z = 1.959964
@@ -82,13 +82,13 @@ class _Totals:
     blocks: int = 0
     text_bytes: int = 0
 
-    def add(self, task: Task, blocks: Arrays, outputs: Arrays) -> None:
+    def add(self, objective: Objective, blocks: Arrays, outputs: Arrays) -> None:
         if not len(outputs["loss"]):
             return
-        add_stretches(self.loss, outputs["loss"], task.count_targets(blocks))
+        add_stretches(self.loss, outputs["loss"], objective.count_targets(blocks))
         self.metric.update(blocks, outputs)
         self.blocks += len(outputs["loss"])
-        self.text_bytes += task.target_bytes(blocks)
+        self.text_bytes += objective.target_bytes(blocks)
 
     def metrics(self) -> dict[str, Any]:
         mean, (low, high) = self.loss.mean, self.loss.interval
@@ -114,15 +114,15 @@ class Evaluator:
 
     def evaluate(self, sets: Mapping[str, tuple[Iterable[Arrays], int]], step: int) -> EvalRecord:
         """Scores each set, given as (parts, number of parts), and all of the sets together."""
-        started, task = time.monotonic(), self.engine.task
-        overall = _Totals(task.metric())
-        by_set = {name: _Totals(task.metric()) for name in sets if len(sets) > 1}
+        started, objective = time.monotonic(), self.engine.objective
+        overall = _Totals(objective.metric())
+        by_set = {name: _Totals(objective.metric()) for name in sets if len(sets) > 1}
         done, number = 0, sum(number for _, number in sets.values())
         for name, (parts, _) in sets.items():
-            for part in map(task.augment, parts):
+            for part in map(objective.augment, parts):
                 outputs = self.outputs(part, partial(self._report_progress, done, number))
                 for totals in filter(None, (overall, by_set.get(name))):
-                    totals.add(task, part, outputs)
+                    totals.add(objective, part, outputs)
                 done += 1
         each = {name: totals.metrics() for name, totals in by_set.items()}
         return EvalRecord(step, overall.metrics(), time.monotonic() - started, time.time(), each)

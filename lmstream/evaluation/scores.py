@@ -13,7 +13,7 @@ from lmstream.data.shard import Arrays, rows
 from lmstream.evaluation.eval_set import stretch_length
 from lmstream.evaluation.evaluator import Evaluator, MeanLoss
 from lmstream.tasks.isolation import OneTextPerRow
-from lmstream.tasks.passages import PassageTask
+from lmstream.tasks.passages import passage_blocks, passage_task
 
 _GROUPS = 32  # fewer than the pieces that a large corpus is sampled from
 
@@ -30,31 +30,31 @@ class Scores:
     def on_passages(cls, evaluator: Evaluator, passages: Sequence[str], activity: str) -> Self:
         """Scores every byte of each passage, with any model that generates text."""
         engine = evaluator.engine
-        task = PassageTask(
+        task = passage_task(
             engine.task.spec, engine.task.block_size, isolated=isinstance(engine.loss_fn, OneTextPerRow)
         )
-        blocks, owners = task.blocks_of(passages)
+        blocks, owners = passage_blocks(task, passages)
         # Passages are often much shorter than a block, so more of them fit in a pass.
         micro_batch = evaluator.micro_batch * (task.block_size // blocks["tokens"].shape[1])
         own = Evaluator(replace(engine, task=task), micro_batch, evaluator.on_progress, lambda _: None)
         nats = own.outputs(blocks, partial(evaluator.on_progress, activity))["loss"]
         return cls(
             np.bincount(owners, nats, len(passages)).astype(np.float64),
-            np.bincount(owners, task.count_targets(blocks), len(passages)).astype(np.int64),
+            np.bincount(owners, task.objective.count_targets(blocks), len(passages)).astype(np.int64),
             np.array([len(each.encode()) for each in passages]),
         )
 
     @classmethod
     def on_blocks(cls, evaluator: Evaluator, blocks: Arrays, activity: str) -> Self:
         """Scores an evaluation set as its task does. Each stretch of blocks is one observation."""
-        task = evaluator.engine.task
-        blocks = task.augment(blocks)
+        objective = evaluator.engine.objective
+        blocks = objective.augment(blocks)
         nats = evaluator.outputs(blocks, partial(evaluator.on_progress, activity))["loss"]
         starts = range(0, len(nats), stretch_length(len(nats)))
         return cls(
             np.add.reduceat(nats, starts),
-            np.add.reduceat(task.count_targets(blocks), starts),
-            np.array([task.target_bytes(rows(blocks, start, start + starts.step)) for start in starts]),
+            np.add.reduceat(objective.count_targets(blocks), starts),
+            np.array([objective.target_bytes(rows(blocks, start, start + starts.step)) for start in starts]),
         )
 
     def in_groups(self) -> "Scores":

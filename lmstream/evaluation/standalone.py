@@ -60,7 +60,7 @@ def load_engine(task: Task, device: Device, config: Config, warn: Callable[[str]
     device.make_current()
     trained_in = WeightFormat.of(config, device.precision)
     with device.explaining_oom(task.spec.name):
-        model = task.load(merge=False)
+        model = task.objective.load(merge=False)
         # A merged export is in the original weights, even if its run had them in 4 bits.
         weights = asked = replace(trained_in, quantized=trained_in.quantized and has_adapters(model))
         bytes_each = usable_memory(device) / model.num_parameters()
@@ -89,6 +89,6 @@ def build_evaluator(task: Task, device: Device, config: Config, console: Console
 
     micro_batch = config.eval.micro_batch or config.train.micro_batch
     if micro_batch == "auto":
-        micro_batch = max(task.eval_scale, _TOKENS_AT_ONCE // task.block_size)
+        micro_batch = max(task.objective.eval_scale, _TOKENS_AT_ONCE // task.block_size)
     engine = load_engine(task, device, config, console.warn)
     return Evaluator(engine, micro_batch, console.progress, warn_of_retry)

@@ -34,7 +34,7 @@ def write_adapter(task: Task, base: BaseModel, folder: Path) -> None:
     assert spec.adapter
     settings = json.loads(Path(spec.adapter, ADAPTER_SETTINGS).read_bytes())
     earlier = [_read_initial(task, base, prefix) for prefix in initial_adapters(Path(spec.name))]
-    model = task.load(merge=False)
+    model = task.objective.load(merge=False)
     expected, *_ = verified_logits(model, spec)
     attach_towers(model)
     weights = AdapterWeights.of(model).after(earlier, model, settings["lora_alpha"])
@@ -86,7 +86,7 @@ def _load_base(task: Task, base: BaseModel, tokens: int) -> PreTrainedModel:
         folder = base.download()
         config = load_model_config(folder)
         config.num_labels = task.spec.config.num_labels
-        model, _ = map_weights(folder, task.auto_class, config)
+        model, _ = map_weights(folder, task.objective.auto_class, config)
         if tokens > len(model.get_input_embeddings().weight):
             model.resize_token_embeddings(tokens, mean_resizing=False)
     return model

@@ -77,7 +77,7 @@ def _check_vocabulary(stored: StoredTokenizer, prompts: PromptFormat) -> None:
         if found.replace(SPACE_MARK, " ") != name.replace(SPACE_MARK, " "):
             raise GgufMismatchError(f"the token {token} is {found!r}, and was {name!r}")
     stops = {stored.id_of(role) for role in ("eos", "eot", "eom")}
-    if ignored := [token for token in prompts.task.stop_ids if token not in stops]:
+    if ignored := [token for token in prompts.task.objective.stop_ids if token not in stops]:
         raise GgufMismatchError(
             f"it would not stop at {', '.join(pretrained.convert_ids_to_tokens(ignored))}"
         )

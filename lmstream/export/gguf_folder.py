@@ -13,7 +13,7 @@ from lmstream.export.model_folder import ExportReport, write_export
 from lmstream.export.modelfile import modelfile
 from lmstream.model.side_files import is_licence
 from lmstream.run.console import Console
-from lmstream.tasks.chat import ChatTask
+from lmstream.tasks.chat import ChatPresenter
 from lmstream.tasks.task import Task
 from lmstream.tokenizer.sample import TokenSample
 
@@ -72,8 +72,8 @@ class GgufExport:
 
     def _write_merged(self, folder: Path) -> ExportReport:
         task = self._task
-        model = task.load(merge=False)
-        report = write_export(model, task.spec, "fp16", folder, task.stop_ids, sample=self._sample)
+        model = task.objective.load(merge=False)
+        report = write_export(model, task.spec, "fp16", folder, task.objective.stop_ids, sample=self._sample)
         if report.dtype == "float32" and self._dtype == "f16":
             raise InputError("some of the model's weights are too large for f16", "export with --dtype q8_0")
         return report
@@ -85,7 +85,7 @@ class GgufExport:
             console.info("the GGUF file holds the text model alone, without a vision or audio tower")
         if not self._sample:
             console.info("the run has no sample of its corpus to check the file with; a resume takes one")
-        if isinstance(self._task, ChatTask):
+        if isinstance(self._task.presenter, ChatPresenter):
             return
         if self._prompts.templates:
             console.info("the file keeps the chat template, as the base model stops at the end of a turn")

@@ -13,7 +13,7 @@ from lmstream.corpus.records import BadRecordError
 from lmstream.errors import InputError
 from lmstream.model.side_files import as_ids
 from lmstream.model.vocabulary import read_generation_settings
-from lmstream.tasks.chat import ChatTask
+from lmstream.tasks.chat import ChatPresenter, chat_task
 from lmstream.tasks.special_tokens import offsets_tokenizer
 from lmstream.tasks.task import Task
 from lmstream.tokenizer.patterns import SPACE_MARK
@@ -28,7 +28,7 @@ _WORDS = 8
 class PromptFormat:
     """The part of a GGUF file that turns a prompt into ids and ends a reply, whoever writes the rest."""
 
-    task: Task  # a ChatTask if the file carries a template
+    task: Task  # a chat task if the file carries a template
     conversations: Sequence[list[Message]]  # short ones that the template accepts
     adds_bos: bool
     adds_space: bool  # before a prompt, and after every added token in it
@@ -40,10 +40,10 @@ class PromptFormat:
         task = _as_chat_if_base_chats(task)
         tokenizer = task.spec.tokenizer
         backend = offsets_tokenizer(task.spec, "chat")
-        if not isinstance(task, ChatTask):
+        if not isinstance(chat := task.presenter, ChatPresenter):
             return cls(task, [], bool(tokenizer.opening), _adds_space(backend, texts), False)
-        conversations = _conversations(task)
-        prompts = [task.render_prompt(each) for each in conversations]
+        conversations = _conversations(chat)
+        prompts = [chat.render_prompt(each) for each in conversations]
         ids = backend.encode(prompts[0]).ids
         # A chat run trains on a beginning token only if its template writes one.
         adds_bos = bool(tokenizer.opening) and ids[:1] == tokenizer.opening
@@ -52,16 +52,20 @@ class PromptFormat:
         return cls(task, conversations, adds_bos, adds_space, opens_with_space)
 
     @property
+    def chat(self) -> ChatPresenter | None:
+        return self.task.presenter if isinstance(self.task.presenter, ChatPresenter) else None
+
+    @property
     def stop_ids(self) -> list[int]:
         """llama.cpp takes the first as its end token, which is also what a template calls `eos_token`."""
         end_id = self.task.spec.tokenizer.end_id
         is_named = any("eos_token" in each for each in self.templates.values())
-        return list(dict.fromkeys([*([end_id] if is_named else []), *self.task.stop_ids, end_id]))
+        return list(dict.fromkeys([*([end_id] if is_named else []), *self.task.objective.stop_ids, end_id]))
 
     @property
     def templates(self) -> dict[str, str]:
         """The chat templates by name. A model that continues text has none."""
-        if not isinstance(self.task, ChatTask):
+        if not self.chat:
             return {}
         own = self.task.spec.tokenizer.pretrained.chat_template
         named = own if isinstance(own, dict) else {"default": own}
@@ -113,24 +117,24 @@ def known_words(tokenizer: Tokenizer) -> str:
 def _as_chat_if_base_chats(task: Task) -> Task:
     """Many a base model comes with a template that it never learned. One that chats stops at a turn's end."""
     spec = task.spec
-    if isinstance(task, ChatTask) or not spec.tokenizer.pretrained.chat_template:
+    if isinstance(task.presenter, ChatPresenter) or not spec.tokenizer.pretrained.chat_template:
         return task
     settings = read_generation_settings(spec.side_files) or spec.config.get_text_config().to_dict()
     stops = {spec.tokenizer.end_id, *as_ids(settings.get("eos_token_id"))}
     with suppress(InputError):  # the template does not work
-        chat = ChatTask(spec, task.block_size)
-        if chat.stop_ids[0] in stops:
+        chat = chat_task(spec, task.block_size)
+        if chat.objective.stop_ids[0] in stops:
             return chat
     return task
 
 
-def _conversations(task: ChatTask) -> list[list[Message]]:
-    words = known_words(task.spec.tokenizer)
+def _conversations(chat: ChatPresenter) -> list[list[Message]]:
+    words = known_words(chat.spec.tokenizer)
     accepted = []
     for roles in (_TURNS[:1], _TURNS, ("system", *_TURNS)):
         messages = [{"role": role, "content": words} for role in roles]
         with suppress(BadRecordError):
-            task.render_prompt(messages)
+            chat.render_prompt(messages)
             accepted.append(messages)
     return accepted
 

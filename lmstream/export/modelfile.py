@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from lmstream.corpus.records import BadRecordError
 from lmstream.export.gguf_prompts import PromptFormat
-from lmstream.tasks.chat import ChatTask
+from lmstream.tasks.chat import ChatPresenter
 
 _MARK = "\ue000text\ue001"  # private-use characters, which no template holds
 _ROLES = ("user", "assistant", "user", "assistant", "user")
@@ -15,11 +15,10 @@ _ROLES = ("user", "assistant", "user", "assistant", "user")
 
 def modelfile(prompts: PromptFormat, gguf_name: str) -> tuple[str, str | None]:
     """Returns the file's text, and a warning if the chat template could not be translated."""
-    task = prompts.task
-    template = _go_template(task) if isinstance(task, ChatTask) else "{{ .Prompt }}"
+    template = _go_template(prompts.chat) if prompts.chat else "{{ .Prompt }}"
     if template and prompts.opens_with_space:
         template = _constant(" ") + template
-    stops = task.spec.tokenizer.pretrained.convert_ids_to_tokens(prompts.stop_ids)
+    stops = prompts.task.spec.tokenizer.pretrained.convert_ids_to_tokens(prompts.stop_ids)
     lines = [
         f"FROM ./{gguf_name}",
         *([f'TEMPLATE """{template}"""'] if template else []),
@@ -30,8 +29,8 @@ def modelfile(prompts: PromptFormat, gguf_name: str) -> tuple[str, str | None]:
     return "\n".join(lines) + "\n", None if template else warning
 
 
-def _go_template(task: ChatTask) -> str | None:
-    plain, with_system = _between_texts(task, None), _between_texts(task, _MARK)
+def _go_template(chat: ChatPresenter) -> str | None:
+    plain, with_system = _between_texts(chat, None), _between_texts(chat, _MARK)
     if len(plain) != len(_ROLES) + 1 or plain[1:3] != plain[3:5]:
         return None
     opening, before_reply, after_reply, *_, prompting = map(_constant, plain)
@@ -50,15 +49,15 @@ def _go_template(task: ChatTask) -> str | None:
     )
 
 
-def _between_texts(task: ChatTask, system: str | None) -> Sequence[str]:
+def _between_texts(chat: ChatPresenter, system: str | None) -> Sequence[str]:
     """What the template writes before, between and after the messages. Empty if it refuses them."""
     try:
-        text = replace(task, system=system).render_prompt(
+        text = replace(chat, system=system).render_prompt(
             [{"role": role, "content": _MARK} for role in _ROLES]
         )
     except BadRecordError:
         return []
-    tokenizer = task.spec.tokenizer
+    tokenizer = chat.spec.tokenizer
     return text.removeprefix(tokenizer.decode(tokenizer.opening)).split(
         _MARK
     )  # Ollama adds that token itself

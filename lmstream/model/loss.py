@@ -45,34 +45,30 @@ class LossOptions:
     positions: NDArray[np.int64] | None = None
 
 
+# `LossFn.losses` with one pass's options given: (indices, targets, **the model's inputs) to losses.
+TokenLosses = Callable[..., Tensor]
+
+
 @dataclass
 class LossFn:
     """Runs a model and computes its token loss. Tasks that compute their own loss get this base class."""
 
     model: PreTrainedModel
-    factor: float = 1.0  # the gradient that `backward` will give this pass's total loss
     fallback: str | None = None  # why the fast path is not taken
-    fused: bool = field(default=False, kw_only=True)  # this pass's softmax goes through torch.compile
-    router_loss: bool = field(default=False, kw_only=True)  # train with it, even if the config does not ask
     router: RouterLoss | None = field(default=None, kw_only=True)
     packs: bool = field(default=False, kw_only=True)  # the model gets rows that hold several texts
-    compiled: bool = field(default=False, kw_only=True)  # this pass compiles each new shape
-    # The host's copy of this pass's `position_ids`. Reading the device's would wait for it.
-    positions: NDArray[np.int64] | None = field(default=None, kw_only=True)
 
     @property
     def has_router_loss(self) -> bool:
-        """Whether the model has a router loss for `router_loss` to turn on."""
+        """Whether the model has a router loss for `LossOptions.router_loss` to turn on."""
         return self.router is not None
 
-    @property
-    def adds_router_loss(self) -> bool:
+    def adds_router_loss(self, options: LossOptions) -> bool:
         """Whether a pass that starts now adds the router loss. Evaluation never does."""
-        return (
-            self.router is not None and (self.router_loss or self.router.always) and torch.is_grad_enabled()
-        )
+        is_wanted = self.router is not None and (options.router_loss or self.router.always)
+        return is_wanted and torch.is_grad_enabled()
 
-    def losses(self, indices: Tensor, targets: Tensor, **inputs: Any) -> Tensor:
+    def losses(self, options: LossOptions, indices: Tensor, targets: Tensor, **inputs: Any) -> Tensor:
         """Returns each block's summed loss. With gradients enabled, it may return only their total.
 
         `indices` are the positions, in the flattened batch, whose logits predict `targets`.
@@ -91,11 +87,11 @@ class ModelLoss(LossFn):
     auxiliary: bool = False  # the model's loss has an extra term, such as a z-loss
     shifted: bool = False  # each position predicts the next token, not its own
 
-    def losses(self, indices: Tensor, targets: Tensor, **inputs: Any) -> Tensor:
+    def losses(self, options: LossOptions, indices: Tensor, targets: Tensor, **inputs: Any) -> Tensor:
         tokens = inputs["input_ids"]
         labels = torch.full_like(tokens, NO_TARGET).flatten().index_put_((indices,), targets)
-        if (self.auxiliary or self.adds_router_loss) and torch.is_grad_enabled() and len(indices):
-            inputs |= _WITH_ROUTER if self.adds_router_loss else {}
+        if (self.auxiliary or self.adds_router_loss(options)) and torch.is_grad_enabled() and len(indices):
+            inputs |= _WITH_ROUTER if self.adds_router_loss(options) else {}
             inputs["labels"] = labels.view_as(tokens).roll(self.shifted * 1, 1)
             with _packing_check(inputs):
                 loss: Tensor = self.model(**inputs).loss
@@ -114,9 +110,9 @@ class ChunkedCrossEntropy(LossFn):
 
     transform: LogitTransform = LogitTransform()  # noqa: RUF009  # it is frozen
 
-    def losses(self, indices: Tensor, targets: Tensor, **inputs: Any) -> Tensor:
+    def losses(self, options: LossOptions, indices: Tensor, targets: Tensor, **inputs: Any) -> Tensor:
         layer, captured = self.model.get_output_embeddings(), []
-        inputs |= _WITH_ROUTER if self.adds_router_loss else {}
+        inputs |= _WITH_ROUTER if self.adds_router_loss(options) else {}
 
         def capture(hidden: Tensor) -> Tensor:
             captured.append(hidden)
@@ -129,8 +125,8 @@ class ChunkedCrossEntropy(LossFn):
         table = pad_vocabulary(layer.weight, _unwrapped(layer).bias, self.transform)
         args = (hidden, *table, targets, self.transform)
         if torch.is_grad_enabled():
-            total: Tensor = ChunkedLossFunction.apply(*args, self.factor, self.fused)  # type: ignore[no-untyped-call]
-            if self.router and self.adds_router_loss:
+            total: Tensor = ChunkedLossFunction.apply(*args, options.factor, options.fused)  # type: ignore[no-untyped-call]
+            if self.router and self.adds_router_loss(options):
                 # The model adds it to a mean, and this is a sum. Autograd gives it `factor` as usual.
                 total = total + self.router.coefficient * len(indices) * outputs.aux_loss.float()
             return total[None]
@@ -153,7 +149,8 @@ def choose_loss_fn(model: PreTrainedModel, fast: bool, shifted: bool) -> LossFn:
     chunked = ChunkedCrossEntropy(model, transform=LogitTransform(scale, cap), router=router)
 
     def agrees(loss_fn: LossFn) -> bool:
-        loss = loss_fn.losses(indices, tokens[0, shifted:], input_ids=tokens).sum() / len(indices)
+        losses = loss_fn.losses(LossOptions(), indices, tokens[0, shifted:], input_ids=tokens)
+        loss = losses.sum() / len(indices)
         if loss_fn.router:  # which `losses` leaves out without gradients
             loss += loss_fn.router.coefficient * model(input_ids=tokens, **_WITH_ROUTER).aux_loss.float()
         options = _WITH_ROUTER if loss_fn.router else {}
@@ -174,7 +171,7 @@ def choose_loss_fn(model: PreTrainedModel, fast: bool, shifted: bool) -> LossFn:
         auxiliary = not agrees(ModelLoss(model))
     why = "adds a term of its own to the loss" if auxiliary else "does more than lmstream's fast loss knows"
     fallback = f"a {type(model).__name__} {why}, so its own loss is used" if fast else None
-    return ModelLoss(model, 1.0, fallback, auxiliary, shifted, router=router)
+    return ModelLoss(model, fallback, auxiliary, shifted, router=router)
 
 
 def _packing_check(inputs: dict[str, Any]) -> AbstractContextManager[None]:

@@ -20,7 +20,7 @@ from lmstream.model.attention_span import layer_types
 from lmstream.model.chunked_loss import CHUNK_LOGITS, ChunkedLossFunction
 from lmstream.model.fast_path import skip_packing_check
 from lmstream.model.layers import layers_of, set_checkpointing
-from lmstream.model.loss import ModelLoss
+from lmstream.model.loss import LossOptions, ModelLoss
 from lmstream.model.placement import WeightFormat
 from lmstream.model.types import PreTrainedModel
 from lmstream.planning.fake_attention import FakeAttention
@@ -218,7 +218,7 @@ def _forward(model: PreTrainedModel, shape: Pass) -> Tensor:
     inputs = {"input_ids": tokens, "use_cache": False} | ({"position_ids": tokens} if shape.packed else {})
     indices = torch.zeros(shape.targets, dtype=torch.long)
     if not shape.fast or type(head) is not nn.Linear:
-        return ModelLoss(model).losses(indices, indices, **inputs).sum()
+        return ModelLoss(model).losses(LossOptions(), indices, indices, **inputs).sum()
     captured = []
 
     def capture(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:

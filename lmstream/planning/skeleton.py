@@ -16,7 +16,7 @@ from lmstream.model.spec import ModelSpec, base_and_adapter, load_model_config
 from lmstream.model.towers import detach_towers
 from lmstream.model.types import PreTrainedModel
 from lmstream.model.weights import model_class, set_dropout
-from lmstream.tasks.build import task_class
+from lmstream.tasks.build import task_kind
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Skeletons:
         # The block size depends on the config only, so this spec needs no tokenizer.
         block_size = ModelSpec(name, stored, cast(Any, None), {}).block_size(config.data.block_size)
         if not config.data.block_size:
-            block_size = min(block_size, task_class(config.task).default_block_size or block_size)
+            block_size = min(block_size, task_kind(config.task).default_block_size or block_size)
         text = stored.get_text_config()
         if config.model.dropout is not None:
             set_dropout(text, config.model.dropout)
@@ -53,7 +53,7 @@ class Skeletons:
 
     def _build(self, config: Config) -> PreTrainedModel:
         name = config.model.name
-        auto_class = model_class(task_class(config.task).auto_class, self.model_config)
+        auto_class = model_class(task_kind(config.task).objective.auto_class, self.model_config)
         with torch.device("meta"):
             with loading(f"the architecture of {name} for task={config.task}", WORKING_FAMILY):
                 model = auto_class.from_config(

@@ -15,21 +15,21 @@ from lmstream.data.scan import TextScanner
 from lmstream.errors import InputError
 from lmstream.model.spec import ModelSpec
 from lmstream.progress import ProgressCallback
-from lmstream.tasks.head_task import HeadTask, has_head
-from lmstream.tasks.task import Task
+from lmstream.tasks.heads import HeadObjective
+from lmstream.tasks.task import Task, TaskKind
 
 
-def task_class(name: str) -> type[Task]:
-    found: type[Task] = resolve_name(TASKS[name])
+def task_kind(name: str) -> TaskKind:
+    found: TaskKind = resolve_name(TASKS[name])
     return found
 
 
 def build_task(config: Config, spec: ModelSpec) -> Task:
     refuse_settings_of_other_tasks(config)
-    kind, block_size = task_class(config.task), spec.block_size(config.data.block_size)
+    kind, block_size = task_kind(config.task), spec.block_size(config.data.block_size)
     if not config.data.block_size:
         block_size = min(block_size, kind.default_block_size or block_size)
-    return kind.from_settings(spec, block_size, config.data)
+    return kind.build(spec, block_size, config.data)
 
 
 def resolve_task(
@@ -45,16 +45,16 @@ def resolve_task(
             for c in corpora
         ]
 
-    resolved, warnings = task_class(config.task).resolve_auto(spec, data, config.seed, scan)
+    resolved, warnings = task_kind(config.task).resolve_auto(spec, data, config.seed, scan)
     task = build_task(dotted.with_changes(config, resolved), spec)
-    task = replace(task, warnings=warnings) if warnings else task
+    task = replace(task, encoder=replace(task.encoder, warnings=warnings)) if warnings else task
     return task, resolved | {"data.block_size": task.block_size}
 
 
 def settings_of_model(spec: ModelSpec, task: str | None = None) -> Settings:
     """The task and settings that a model outside any run was trained with, judged by its head."""
-    heads = {name: kind for name in TASKS if issubclass(kind := task_class(name), HeadTask)}
-    own = next((name for name, kind in heads.items() if has_head(spec, kind)), None)
+    heads = {name: head for name in TASKS if issubclass(head := task_kind(name).objective, HeadObjective)}
+    own = next((name for name, head in heads.items() if head.has_head(spec)), None)
     if task in heads and task != own:
         raise InputError(
             f"{spec.name} has no head for task={task}", "train one first, or name a model that has one"

@@ -3,12 +3,10 @@
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import groupby
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
-import transformers
 from numpy.typing import NDArray
 
 from lmstream.config.schema import DataSettings
@@ -20,54 +18,29 @@ from lmstream.data.counts import TOO_LONG, Counts
 from lmstream.data.portable import ShardSettings
 from lmstream.data.shard import Arrays, Shard, block_at
 from lmstream.data.target_counts import EMPTY_REPLY, NO_CALLS, NO_TURN
-from lmstream.device.device import Tensors
 from lmstream.errors import InputError
-from lmstream.model.loss import NO_TARGET, LossFn, choose_loss_fn
 from lmstream.model.side_files import with_stop_ids
 from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
-from lmstream.tasks import chat_coverage, supervised
-from lmstream.tasks.causal import CONTINUES_TEXT, causal_model_inputs, check_causal
+from lmstream.tasks import chat_coverage, presenter
 from lmstream.tasks.chat_block_size import choose_block_size
-from lmstream.tasks.chat_sentinels import check_loss_mask
 from lmstream.tasks.chat_template import ChatTemplate, Rendered
+from lmstream.tasks.encoder import RecordEncoder
 from lmstream.tasks.generation import GREEDY, Sampling, generate, max_context
-from lmstream.tasks.isolation import isolating, positions_from
-from lmstream.tasks.packing import best_fit, lengths_of, padded, shard_of, tokenizer_dtype, width_of
-from lmstream.tasks.supervised import Outputs, Prediction, SupervisedTask, record_in, side_by_side
-from lmstream.tasks.task import Resolved, Scan, evenly_spaced
+from lmstream.tasks.next_token import NextTokenObjective
+from lmstream.tasks.packing import best_fit, lengths_of, padded, shard_of, tokenizer_dtype
+from lmstream.tasks.presenter import Outputs, Prediction, Predictor, evenly_spaced, record_in, side_by_side
+from lmstream.tasks.task import AutoValues, Scan, Task, TaskKind
 
 _PROMPTS = 2
 
 
 @dataclass(frozen=True)
-class ChatTask(SupervisedTask):
-    """Fine-tunes a decoder on conversations, rendered by its tokenizer's chat template."""
+class ChatEncoder(RecordEncoder):
+    """Renders conversations with the chat template, packs them whole, and marks the assistant's tokens."""
 
-    list_field: str | None = None  # the field that holds a record's messages, if it has an unusual name
-    system: str | None = None  # the system prompt for samples
-
-    auto_class = transformers.AutoModelForCausalLM
-    may_train_new_head = False
-    columns = ("prompt", "completion", "truncated")
-
-    @classmethod
-    def from_settings(cls, spec: ModelSpec, block_size: int, data: DataSettings) -> Self:
-        return cls(_with_given_template(spec, data), block_size, _list_field(data))
-
-    @classmethod
-    def resolve_auto(cls, spec: ModelSpec, data: DataSettings, seed: int, scan: Scan) -> Resolved:
-        least = spec.block_size(None)
-        if data.block_size or least == spec.positions:
-            return {}, []
-        scanners = scan(ConversationParser(list_field=_list_field(data)), "data.block_size")
-        return {"data.block_size": choose_block_size(_with_given_template(spec, data), scanners, least)}, []
-
-    def __post_init__(self) -> None:
-        # This validates the template and the tokenizer, before a background thread needs them.
-        self._template.added_token_ids()
-        side_files = with_stop_ids(self.spec.side_files, self.spec.config, self.stop_ids)
-        object.__setattr__(self, "spec", replace(self.spec, side_files=side_files))
+    template: ChatTemplate
+    list_field: str | None  # the field that holds a record's messages, if it has an unusual name
 
     @property
     def shard_settings(self) -> ShardSettings:
@@ -90,8 +63,8 @@ class ChatTask(SupervisedTask):
             except BadRecordError as error:
                 chat_coverage.count_rejected(counts, conversation, error.reason)
                 counts.reject_bad(conversation.rejected(error.reason, error.advice))
-        tokenized = self._template.encode([each for _, each in rendered])
-        decoded = chat_coverage.decode_replies(tokenized, self._template.decode)
+        tokenized = self.template.encode([each for _, each in rendered])
+        decoded = chat_coverage.decode_replies(tokenized, self.template.decode)
         for (conversation, text), tokens, replies in zip(rendered, tokenized, decoded, strict=True):
             mask = tokens.mask()
             if mask[width:].any():
@@ -122,50 +95,41 @@ class ChatTask(SupervisedTask):
         begins[:, 0] = True
         return {"tokens": tokens, "lengths": lengths_of(list(tokens)), "learned": ~begins, "begins": begins}
 
-    def model_config(self, dropout: float | None = None) -> transformers.PreTrainedConfig:
-        config = super().model_config(dropout)
-        vars(config).pop(CONTINUES_TEXT, None)
-        return config
+    def _render(self, conversation: Conversation) -> Rendered:
+        """Renders a conversation and locates its replies. Raises BadRecordError if it cannot be learned."""
+        if chat_coverage.has_empty_reply(conversation):
+            raise BadRecordError(
+                EMPTY_REPLY, 'one of its replies is empty; fill it in, or give it "weight": 0'
+            )
+        rendered = self.template.render_conversation(conversation)
+        if name := chat_coverage.missing_tool_call(conversation, rendered):
+            advice = f"the chat template leaves out its call to {name[:40]}; set data.chat_template to one"
+            raise BadRecordError(NO_CALLS, f'{advice} that writes "tool_calls"')
+        if role := chat_coverage.missing_message(conversation, rendered):
+            advice = f'the chat template leaves out its "{role[:40]}" message; set data.chat_template to one'
+            raise BadRecordError(chat_coverage.NO_MESSAGE, f"{advice} that writes it, or change the role")
+        if any(rendered.spans):
+            return rendered
+        if conversation.learned:
+            raise BadRecordError(Reason.MALFORMED, "the chat template leaves out all of its replies")
+        if any(each["role"] == ASSISTANT and weight_of(each) == 0 for each in conversation.messages):
+            raise BadRecordError(NO_TURN, "each of its replies has the weight 0")
+        raise BadRecordError(Reason.MALFORMED, 'it has no turn with the role "assistant" to learn from')
 
-    @property
-    def stop_ids(self) -> tuple[int, ...]:
-        return self._template.end_ids
+    def _too_long(self, length: int) -> str:
+        if self.spec.positions and length > self.spec.positions:
+            return f"it has {length:,} tokens, and the model takes {self.spec.positions:,}; split it"
+        return f"it has {length:,} tokens, and a block {self.block_size:,}; raise data.block_size"
 
-    @property
-    def template_ids(self) -> list[int]:
-        return self._template.added_token_ids()
 
-    def check(self, model: PreTrainedModel) -> None:
-        check_causal(model, self.spec.name)
-        check_loss_mask(self._template, self.spec)
+@dataclass(frozen=True)
+class ChatPresenter(Predictor):
+    """Has the model reply to messages."""
 
-    def build_loss_fn(self, model: PreTrainedModel, fast: bool) -> LossFn:
-        return isolating(choose_loss_fn(model, fast, shifted=True), self.block_size)
+    encoder: ChatEncoder
+    system: str | None = None  # the system prompt
 
-    def worst_case_blocks(self, blocks: Arrays) -> Arrays:
-        lengths = np.full_like(blocks["lengths"], self.block_size)
-        return {**blocks, "lengths": lengths, "learned": ~blocks["begins"]}
-
-    def collate(self, blocks: Arrays, multiple: int = 1) -> Arrays:
-        width = width_of(blocks, multiple)
-        tokens, learned, begins = (blocks[name][:, :width] for name in ("tokens", "learned", "begins"))
-        indices, positions = np.flatnonzero(learned) - 1, positions_from(begins)
-        return {"tokens": tokens, "positions": positions, "indices": indices, "targets": tokens[learned]}
-
-    def model_inputs(self, blocks: Arrays) -> Arrays:
-        inputs = self.collate(blocks)
-        tokens = inputs["tokens"].astype(np.int64)
-        labels = np.where(blocks["learned"][:, : tokens.shape[1]], tokens, NO_TARGET)
-        return {"input_ids": tokens, "position_ids": inputs["positions"], "labels": labels}
-
-    def forward(self, model: PreTrainedModel, loss_fn: LossFn, inputs: Tensors) -> Tensors:
-        return {"loss": loss_fn.losses(inputs["indices"], inputs["targets"], **causal_model_inputs(inputs))}
-
-    def count_targets(self, blocks: Arrays) -> NDArray[np.int64]:
-        return np.asarray(blocks["learned"].sum(axis=1))
-
-    def target_bytes(self, blocks: Arrays) -> int:
-        return self.spec.tokenizer.count_bytes(blocks["tokens"][blocks["learned"]].tolist())
+    columns = ("prompt", "completion", "truncated")
 
     def describe_block(self, block: Arrays) -> dict[str, Any]:
         learned, decode = block["learned"][: block["lengths"]], self.spec.tokenizer.decode
@@ -191,7 +155,7 @@ class ChatTask(SupervisedTask):
             if not (rendered := as_text(record.get("rendered", ""), "rendered")):
                 _, rendered = self._prompt(self.example(record, ConversationParser(answered=False)))
         except BadRecordError as error:
-            raise InputError(f"the prompt: {error.advice}", supervised.PROMPT_REMEDY) from None
+            raise InputError(f"the prompt: {error.advice}", presenter.PROMPT_REMEDY) from None
         reply, _ = self._generate(model, rendered, tokens, self.sampling)
         shown = rendered if "rendered" in record else record.get("prompt", rendered)
         return side_by_side(prompt=shown, predicted=reply, truth=record.get("completion"))
@@ -211,11 +175,12 @@ class ChatTask(SupervisedTask):
     def render_prompt(self, messages: list[Message], tools: Any = None) -> str:
         """Raises BadRecordError if the template refuses the messages."""
         system = [{"role": "system", "content": self.system}] if self.system is not None else []
-        return self._template.render([*system, *messages], tools, prompting=True)
+        return self.encoder.template.render([*system, *messages], tools, prompting=True)
 
     def fits(self, messages: list[Message], tokens: int) -> bool:
         """Whether the model can see all of `messages` while it writes a reply of so many tokens."""
-        positions, length = self.spec.positions, len(self._template.ids(self.render_prompt(messages)))
+        positions = self.spec.positions
+        length = len(self.encoder.template.ids(self.render_prompt(messages)))
         return not positions or length <= max_context(tokens, positions)
 
     def reply(
@@ -224,35 +189,9 @@ class ChatTask(SupervisedTask):
         """Returns the assistant's next turn, and whether it or the prompt was truncated."""
         return self._generate(model, self.render_prompt(messages), tokens, self.sampling, streamer)
 
-    def _render(self, conversation: Conversation) -> Rendered:
-        """Renders a conversation and locates its replies. Raises BadRecordError if it cannot be learned."""
-        if chat_coverage.has_empty_reply(conversation):
-            raise BadRecordError(
-                EMPTY_REPLY, 'one of its replies is empty; fill it in, or give it "weight": 0'
-            )
-        rendered = self._template.render_conversation(conversation)
-        if name := chat_coverage.missing_tool_call(conversation, rendered):
-            advice = f"the chat template leaves out its call to {name[:40]}; set data.chat_template to one"
-            raise BadRecordError(NO_CALLS, f'{advice} that writes "tool_calls"')
-        if role := chat_coverage.missing_message(conversation, rendered):
-            advice = f'the chat template leaves out its "{role[:40]}" message; set data.chat_template to one'
-            raise BadRecordError(chat_coverage.NO_MESSAGE, f"{advice} that writes it, or change the role")
-        if any(rendered.spans):
-            return rendered
-        if conversation.learned:
-            raise BadRecordError(Reason.MALFORMED, "the chat template leaves out all of its replies")
-        if any(each["role"] == ASSISTANT and weight_of(each) == 0 for each in conversation.messages):
-            raise BadRecordError(NO_TURN, "each of its replies has the weight 0")
-        raise BadRecordError(Reason.MALFORMED, 'it has no turn with the role "assistant" to learn from')
-
-    def _too_long(self, length: int) -> str:
-        if self.spec.positions and length > self.spec.positions:
-            return f"it has {length:,} tokens, and the model takes {self.spec.positions:,}; split it"
-        return f"it has {length:,} tokens, and a block {self.block_size:,}; raise data.block_size"
-
     def _prompt(self, conversation: Conversation) -> tuple[str, str]:
         """Returns the message to reply to, and the rendered prompt. A final assistant turn is dropped."""
-        messages = self._template.adapt_tool_calls(conversation).messages
+        messages = self.encoder.template.adapt_tool_calls(conversation).messages
         messages = messages[: -1 if messages[-1]["role"] == ASSISTANT else None]
         if not messages:
             raise BadRecordError(Reason.MALFORMED, "it has no message to reply to")
@@ -262,18 +201,37 @@ class ChatTask(SupervisedTask):
         self, model: PreTrainedModel, prompt: str, tokens: int, sampling: Sampling, streamer: Any = None
     ) -> tuple[str, bool]:
         """Returns the generated reply, and whether it or the prompt was truncated."""
-        tokenizer, ids = self.spec.tokenizer, self._template.ids(prompt)
-        stop_ids = [*self.stop_ids, tokenizer.end_id]
-        reply = generate(
-            model, ids or stop_ids[:1], tokens, self.spec.positions, stop_ids, sampling, streamer
-        )
-        ended, positions = reply[-1] in stop_ids, self.spec.positions
+        tokenizer, positions = self.spec.tokenizer, self.spec.positions
+        ids = self.encoder.template.ids(prompt)
+        stop_ids = [*self.objective.stop_ids, tokenizer.end_id]
+        reply = generate(model, ids or stop_ids[:1], tokens, positions, stop_ids, sampling, streamer)
+        ended = reply[-1] in stop_ids
         fits = not positions or len(ids) <= max_context(tokens, positions)
         return tokenizer.decode(reply[:-1] if ended else reply, special=False), not (ended and fits)
 
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.spec)
+
+def chat_task(spec: ModelSpec, block_size: int, list_field: str | None = None) -> Task:
+    template = ChatTemplate(spec)
+    template.added_token_ids()  # validates the template and the tokenizer, before a thread needs them
+    spec = replace(spec, side_files=with_stop_ids(spec.side_files, spec.config, template.end_ids))
+    encoder = ChatEncoder(spec, block_size, template, list_field)
+    objective = NextTokenObjective(spec, block_size, isolated=True, template=template)
+    return Task(encoder, objective, ChatPresenter(encoder, objective))
+
+
+def _resolve_auto(spec: ModelSpec, data: DataSettings, seed: int, scan: Scan) -> AutoValues:
+    least = spec.block_size(None)
+    if data.block_size or least == spec.positions:
+        return {}, []
+    scanners = scan(ConversationParser(list_field=_list_field(data)), "data.block_size")
+    return {"data.block_size": choose_block_size(_with_given_template(spec, data), scanners, least)}, []
+
+
+CHAT = TaskKind(
+    lambda spec, block_size, data: chat_task(_with_given_template(spec, data), block_size, _list_field(data)),
+    NextTokenObjective,
+    _resolve_auto,
+)
 
 
 def with_template(spec: ModelSpec, template: str) -> ModelSpec:

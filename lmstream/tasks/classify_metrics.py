@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lmstream.data.shard import Arrays
-from lmstream.tasks.task import Metric
+from lmstream.tasks.objective import Metric
 
 _MAX_CONFUSION_LABELS = 100  # labels; the confusion matrix is logged at every evaluation
 

@@ -74,19 +74,8 @@ def generate(
     if positions:
         context = context[-max_context(tokens, positions) :]
         tokens = min(tokens, positions - len(context))
-    inputs = torch.tensor([context], device=model.device)
-    with decoding(model):
-        generated: list[int] = model.generate(
-            input_ids=inputs,
-            attention_mask=torch.ones_like(inputs),
-            max_new_tokens=tokens,
-            eos_token_id=list(stop_ids),
-            pad_token_id=stop_ids[0],
-            synced_gpus=False,  # the engine keeps FSDP ranks in step itself, in a way that can be interrupted
-            streamer=streamer,
-            **sampling.options(),
-        )[0, len(context) :].tolist()
-    return generated
+    options = {"eos_token_id": list(stop_ids), "pad_token_id": stop_ids[0], "streamer": streamer}
+    return _extend(model, [context], tokens, sampling, **options)[0][len(context) :]
 
 
 def sample_rows(model: PreTrainedModel, first: int, rows: int, length: int) -> list[list[int]]:
@@ -94,15 +83,21 @@ def sample_rows(model: PreTrainedModel, first: int, rows: int, length: int) -> l
 
     No token ends a row, so every process makes the same number of passes, as FSDP needs.
     """
-    inputs = torch.full((rows, 1), first, device=model.device)
+    sampling = Sampling(temperature=1.0, top_p=1.0)
+    return _extend(model, [[first]] * rows, length - 1, sampling, eos_token_id=None, pad_token_id=first)
+
+
+def _extend(
+    model: PreTrainedModel, rows: list[list[int]], tokens: int, sampling: Sampling, **options: Any
+) -> list[list[int]]:
+    inputs = torch.tensor(rows, device=model.device)
     with decoding(model):
-        drawn: list[list[int]] = model.generate(
+        extended: list[list[int]] = model.generate(
             input_ids=inputs,
             attention_mask=torch.ones_like(inputs),
-            max_new_tokens=length - 1,
-            eos_token_id=None,
-            pad_token_id=first,
-            synced_gpus=False,
-            **Sampling(temperature=1.0, top_p=1.0).options(),
+            max_new_tokens=tokens,
+            synced_gpus=False,  # the engine keeps FSDP ranks in step itself, in a way that can be interrupted
+            **options,
+            **sampling.options(),
         ).tolist()
-    return drawn
+    return extended

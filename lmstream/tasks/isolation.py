@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lmstream.model.linear_attention import separating_texts
-from lmstream.model.loss import LossFn
+from lmstream.model.loss import LossFn, LossOptions
 from lmstream.model.types import PreTrainedModel
 
 _TOLERANCE = 1e-4
@@ -43,18 +43,18 @@ class OneTextPerRow(LossFn):
     def __post_init__(self) -> None:
         self.router = self.inner.router
 
-    def losses(self, indices: Tensor, targets: Tensor, **inputs: Any) -> Tensor:
+    def losses(self, options: LossOptions, indices: Tensor, targets: Tensor, **inputs: Any) -> Tensor:
         tokens, positions = inputs.pop("input_ids"), inputs.pop("position_ids")
-        height, width = self._shape(positions.cpu().numpy() if self.positions is None else self.positions)
+        on_host = positions.cpu().numpy() if options.positions is None else options.positions
+        height, width = self._shape(on_host, options.compiled)
         positions = positions.flatten()
         rows = (positions == 0).cumsum(0) - 1
         unpacked = tokens.new_zeros(height, width).index_put_((rows, positions), tokens.flatten())
-        self.inner.factor, self.inner.fused = self.factor, self.fused
-        self.inner.router_loss = self.router_loss
-        if self.router_loss and self.adds_router_loss:  # or the router loss would balance the padding too
+        if options.router_loss and self.adds_router_loss(options):  # or it would balance the padding too
             real = torch.ones_like(positions)
             inputs["attention_mask"] = torch.zeros_like(unpacked).index_put_((rows, positions), real)
-        losses = self.inner.losses((rows * width + positions)[indices], targets, input_ids=unpacked, **inputs)
+        moved = (rows * width + positions)[indices]
+        losses = self.inner.losses(options, moved, targets, input_ids=unpacked, **inputs)
         if torch.is_grad_enabled():
             return losses
         blocks = (positions == 0).nonzero()[:, 0] // tokens.shape[1]
@@ -63,10 +63,10 @@ class OneTextPerRow(LossFn):
     def temporary_bytes(self, tokens: int) -> int:
         return self.inner.temporary_bytes(tokens)
 
-    def _shape(self, positions: NDArray[np.int64]) -> tuple[int, int]:
+    def _shape(self, positions: NDArray[np.int64], compiled: bool) -> tuple[int, int]:
         """A row for each text. Under torch.compile both sizes are powers of two, which leaves few shapes."""
         texts, longest = int((positions == 0).sum()), int(positions.max()) + 1
-        if not self.compiled:
+        if not compiled:
             return texts, longest
         width = next_power_of_two(max(longest, _NARROWEST_COMPILED))
         return next_power_of_two(texts), min(width, positions.shape[1])

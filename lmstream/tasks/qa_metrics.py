@@ -5,12 +5,12 @@ import re
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from lmstream.data.shard import Arrays, record_ranges
 from lmstream.documents.scripts import find_words, is_unspaced
-from lmstream.tasks.task import Metric
+from lmstream.tasks.objective import Metric
 
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
@@ -30,17 +30,18 @@ def squad_scores(prediction: str, answers: Sequence[str], question: str = "") ->
 class SquadMetric(Metric):
     """Computes exact match and F1 over the questions of an evaluation."""
 
-    def __init__(self, decode: Callable[[Arrays, Arrays], Iterable[tuple[str, Sequence[str]]]]) -> None:
-        """`decode(blocks, outputs)` yields the predicted answer and the true answers of each question."""
-        self._decode = decode
+    def __init__(self, predict: Callable[[Arrays, Arrays, range], str]) -> None:
+        """`predict(blocks, outputs, rows)` returns the predicted answer to the question in those rows."""
+        self._predict = predict
         self._questions: Counter[bool] = Counter()  # by whether they have an answer
         self._sums = {"exact_match": {True: 0.0, False: 0.0}, "f1": {True: 0.0, False: 0.0}}
 
     def update(self, blocks: Arrays, outputs: Arrays) -> None:
-        questions = (json.loads(blocks["notes"][rows[0]])["question"] for rows in record_ranges(blocks))
-        for question, (prediction, answers) in zip(questions, self._decode(blocks, outputs), strict=True):
+        for rows in record_ranges(blocks):
+            note = json.loads(blocks["notes"][rows[0]])
+            answers = note["answers"]
             self._questions[bool(answers)] += 1
-            scores = squad_scores(prediction, answers, question)
+            scores = squad_scores(self._predict(blocks, outputs, rows), answers, note["question"])
             for sums, score in zip(self._sums.values(), scores, strict=True):
                 sums[bool(answers)] += score
 

@@ -37,7 +37,7 @@ from lmstream.progress import ProgressCallback
 from lmstream.run.events import ReplayLimited
 from lmstream.run.journal import Journal
 from lmstream.tasks.packing import tokenizer_dtype
-from lmstream.tasks.passages import PassageTask
+from lmstream.tasks.passages import passage_task
 from lmstream.tokenizer import hub
 from lmstream.training import schedule
 
@@ -65,7 +65,7 @@ class BaseText:
     def retain_set(self, eval_tokens: int) -> RetainSet | None:
         """Returns None if the run measures no forgetting."""
         config, source = self.config, self.config.eval.retain
-        is_evaluated = eval_tokens and config.eval.every != "off" and self.engine.task.stop_ids
+        is_evaluated = eval_tokens and config.eval.every != "off" and self.engine.objective.stop_ids
         if not is_evaluated or source == "off" or (source == "auto" and config.model.from_scratch):
             return None
         passages = (
@@ -172,7 +172,7 @@ class BaseText:
                 ids += self._in_run_vocabulary(batch)
                 number += 1
         array = np.array(ids[:wanted], tokenizer_dtype(task.spec.tokenizer)).reshape(blocks, -1)
-        return task.text_blocks(array), rows
+        return task.encoder.text_blocks(array), rows
 
     @cached_property
     def _base(self) -> Engine:
@@ -182,7 +182,7 @@ class BaseText:
             return engine
         if self.has_trained and engine.device.precision == "bf16":  # in half of the memory
             config = SizedConfig.of(config, {"train.weights": "bf16"})
-        task = PassageTask(load_model_spec(config.model.name), engine.task.block_size)
+        task = passage_task(load_model_spec(config.model.name), engine.task.block_size)
         return load_engine(task, engine.device, config, lambda _: None)
 
     def _written_passages(self, eval_tokens: int) -> list[str]:

@@ -21,6 +21,7 @@ from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.evaluation.retain import RetainSet
 from lmstream.model.weights import stored_dtype
 from lmstream.run.metrics_log import MetricsLog
+from lmstream.tasks.task import Task
 from lmstream.training import run_start
 from lmstream.training.context import RunContext, report_metrics_gaps
 from lmstream.training.data_pipeline import DataPipeline, build_data
@@ -69,11 +70,11 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
     checkpoint = run_start.find_checkpoint(context)
     resume_check = ResumeCheck(context)
     spec = resume_check.check_tokenizer(run_start.load_spec(context, checkpoint), bool(checkpoint))
-    data = build_data(config, device, spec, context.corpora, reporter.progress)
-    resume_check.check_template(data.task)
+    task, data = build_data(config, device, spec, context.corpora, reporter.progress)
+    resume_check.check_template(task.encoder)
     data = replace(data, warn=reporter.set_warning, on_draw=partial(run_start.store_eval_set, context))
     with data:
-        engine, loader, eval_set = _load(context, data, device, checkpoint, "eval.blocks" in automatic)
+        engine, loader, eval_set = _load(context, task, data, device, checkpoint, "eval.blocks" in automatic)
         parts = _restore(context, data.config, engine, loader, eval_set, checkpoint, resume_check)
         workload = Workload(data.config, engine, loader, parts.state.next_position)
         with device.raising_on_oom(), device.detecting_shared_gpu():
@@ -88,18 +89,23 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
 
 
 def _load(
-    context: RunContext, data: DataPipeline, device: Device, checkpoint: Path | None, auto_blocks: bool
+    context: RunContext,
+    task: Task,
+    data: DataPipeline,
+    device: Device,
+    checkpoint: Path | None,
+    auto_blocks: bool,
 ) -> tuple[Engine, DataLoader, EvaluationSet]:
     """Tokenizing runs in the background while the weights load."""
     if not checkpoint:
         data.prefetch_first_window()
     with context.live.signals.interruptible():
-        model = load_weights(data.config, data.task, device, checkpoint)
+        model = load_weights(data.config, task, device, checkpoint)
     eval_set = run_start.read_or_draw_eval_set(context, data, auto_blocks)
     loader = data.loader(eval_set, context.journal)
-    save_base = partial(run_start.save_base, context, data.task.spec)
+    save_base = partial(run_start.save_base, context, task.spec)
     engine = build_engine(
-        data.config, data.task, model, device, context.dist, loader, data.on_progress, checkpoint, save_base
+        data.config, task, model, device, context.dist, loader, data.on_progress, checkpoint, save_base
     )
     return engine, loader, eval_set
 
@@ -127,10 +133,10 @@ def _restore(
         retain_set = run_start.read_or_write_base_text(context, config, engine, loader, eval_set, state)
     RuleChange(context, state, loader).take_in(resume_check.renders_otherwise)
     corpora = context.corpora.train
-    follower = CorpusFollower(state, loader, corpora, engine.task, config, context.live, context.dist)
+    follower = CorpusFollower(state, loader, corpora, engine.task.encoder, config, context.live, context.dist)
     follower.catch_up()
     resume_check.check_last_batch(state, loader)
-    resume_check.store_sample(engine.task, loader, state, eval_set.arrays)
+    resume_check.store_sample(engine.task.encoder, loader, state, eval_set.arrays)
     return _Parts(config, engine, loader, state, optimizer, unfreezer, follower, eval_set, retain_set, stored)
 
 

@@ -23,7 +23,7 @@ from lmstream.data.order import windows_of
 from lmstream.dedup.matching import later_with_equal_keys
 from lmstream.dedup.signatures import Words, are_similar
 from lmstream.progress import ProgressCallback
-from lmstream.tasks.task import Task
+from lmstream.tasks.encoder import Encoder
 
 _LANGUAGE_DRAWS, _LANGUAGES_SHOWN = 300, 5
 _LETTERS_SHOWN = 1500
@@ -46,7 +46,7 @@ class CorpusProfile:
     def of(
         cls,
         corpora: Sequence[Corpus],
-        task: Task,
+        encoder: Encoder,
         config: Config,
         on_progress: ProgressCallback,
         show: int,
@@ -55,7 +55,7 @@ class CorpusProfile:
     ) -> Self:
         formats, records, sampled, chance = Counter[str](), list[Record](), 0, random.Random(config.seed)
         for corpus in corpora:
-            plan, options = corpus.plan, corpus.reading(task.read_options(config.data), config.data)
+            plan, options = corpus.plan, corpus.reading(encoder.read_options(config.data), config.data)
             for file in plan.files:
                 formats[format_of(file.name).kind] += file.size
             reader, pieces = (
@@ -84,7 +84,7 @@ class CorpusProfile:
             shares,
             copies,
             sampled / formats.total(),
-            *_examples(records, task, show),
+            *_examples(records, encoder, show),
         )
 
     def fields(self) -> dict[str, Any]:
@@ -122,16 +122,16 @@ def _copies_share(texts: Sequence[Text]) -> float:
 
 
 def _examples(
-    records: Sequence[Record], task: Task, number: int
+    records: Sequence[Record], encoder: Encoder, number: int
 ) -> tuple[list[dict[str, str]], list[dict[str, str]]]:
     """Returns up to `number` kept texts as the tokenizer decodes them, and some that are rejected."""
     kept, rejected, tries = list[dict[str, str]](), dict[str, list[str]](), _TRIES_FOR_EACH * number
-    tokenizer = task.spec.tokenizer
+    tokenizer = encoder.spec.tokenizer
     for record in records if number else ():
         if isinstance(record, BadText) and record.reason != Reason.MAYBE_MISREAD:
             rejected.setdefault(record.reason, []).append(record.problem)
         elif isinstance(record, Text) and (tries := tries - 1) >= 0:
-            shard = task.encode([record])
+            shard = encoder.encode([record])
             if reason := next(iter(shard.counts.rejected), None):
                 rejected.setdefault(reason, []).append(
                     f"{phrases.one_line(record.file)}: {phrases.beginning(record.content)}"

@@ -1,4 +1,4 @@
-"""Connects a task to its corpora, to make shards, the evaluation set and the data loader."""
+"""Connects an encoder to the corpora, to make shards, the evaluation set and the data loader."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -30,6 +30,7 @@ from lmstream.model.spec import ModelSpec
 from lmstream.progress import ProgressCallback
 from lmstream.run.journal import Journal
 from lmstream.tasks.build import resolve_task
+from lmstream.tasks.encoder import Encoder
 from lmstream.tasks.task import Task
 
 _SMALL_TOKENS, _SMALL_BLOCKS = 1 << 21, 1 << 14  # up to this size, a run stores all of a source of data.eval
@@ -39,48 +40,56 @@ _LEFT_BY_DATA_EVAL, _LEFT_BY_COPIES = 0.1, 0.5
 
 def open_builder(
     corpus: Corpus,
-    task: Task,
+    encoder: Encoder,
     data: DataSettings,
     on_progress: ProgressCallback,
     warn: Warn | None = None,
     unpadded: bool = False,
 ) -> ShardBuilder:
-    options, cache = corpus.reading(task.read_options(data), data), open_cache(data, warn)
-    return ShardBuilder(corpus.place, corpus.plan, corpus.root, options, task, cache, on_progress, unpadded)
+    options, cache = corpus.reading(encoder.read_options(data), data), open_cache(data, warn)
+    return ShardBuilder(
+        corpus.place, corpus.plan, corpus.root, options, encoder, cache, on_progress, unpadded
+    )
 
 
 def draw_evaluation_set(
     corpora: Sequence[Corpus],
-    task: Task,
+    encoder: Encoder,
     config: SizedConfig,
     on_progress: ProgressCallback,
     is_auto: bool = False,
 ) -> EvaluationSet:
     """`is_auto` says that the user has left eval.blocks to lmstream."""
-    windows = _first_windows(corpora, task, config, on_progress)
-    drawn = _draw_from(corpora, windows, task, config, hold_out=not config.data.eval)
-    return _with_whole(drawn, corpora, windows, task, is_auto) if config.data.eval else drawn
+    windows = _first_windows(corpora, encoder, config, on_progress)
+    drawn = _draw_from(corpora, windows, encoder, config, hold_out=not config.data.eval)
+    return _with_whole(drawn, corpora, windows, encoder, is_auto) if config.data.eval else drawn
 
 
 def _first_windows(
-    corpora: Sequence[Corpus], task: Task, config: SizedConfig, on_progress: ProgressCallback
+    corpora: Sequence[Corpus], encoder: Encoder, config: SizedConfig, on_progress: ProgressCallback
 ) -> list[FirstWindow]:
     windows = []
     for corpus in corpora:
-        with open_builder(corpus, task, config.data, on_progress, lambda *_: None, unpadded=True) as builder:
+        with open_builder(
+            corpus, encoder, config.data, on_progress, lambda *_: None, unpadded=True
+        ) as builder:
             windows.append(read_first_window(builder, config.seed))
     return windows
 
 
 def _draw_from(
-    corpora: Sequence[Corpus], windows: Sequence[FirstWindow], task: Task, config: SizedConfig, hold_out: bool
+    corpora: Sequence[Corpus],
+    windows: Sequence[FirstWindow],
+    encoder: Encoder,
+    config: SizedConfig,
+    hold_out: bool,
 ) -> EvaluationSet:
     """Draws blocks from each source of `data.eval`, or holds them out of `data.train`."""
     parts, coverage, warnings = {}, {}, []
     for corpus, window in zip(corpora, windows, strict=True):
-        part = EvaluationSet.draw(window, config.eval.blocks, config.seed, hold_out, task.group_keys)
+        part = EvaluationSet.draw(window, config.eval.blocks, config.seed, hold_out, encoder.group_keys)
         # The rest of a later block's group may have been trained on already.
-        follows = hold_out and not task.group_keys
+        follows = hold_out and not encoder.group_keys
         parts[corpus.source.name] = part
         coverage[corpus.source.name] = Coverage.plan(
             corpus.plan, config.seed, window.pieces, len(part) if follows else 0
@@ -91,7 +100,11 @@ def _draw_from(
 
 
 def _with_whole(
-    drawn: EvaluationSet, corpora: Sequence[Corpus], windows: Sequence[FirstWindow], task: Task, is_auto: bool
+    drawn: EvaluationSet,
+    corpora: Sequence[Corpus],
+    windows: Sequence[FirstWindow],
+    encoder: Encoder,
+    is_auto: bool,
 ) -> EvaluationSet:
     """Adds every block of each small source of data.eval. Of a large one, the sample has to do."""
     parts, are_small = drawn.parts(), []
@@ -103,7 +116,7 @@ def _with_whole(
     whole = EvaluationSet.of(parts)
     if not 0 < len(drawn) < len(whole):
         return drawn
-    scores_whole = is_auto and all(are_small) and len(whole) <= task.final_eval_scale * len(drawn)
+    scores_whole = is_auto and all(are_small) and len(whole) <= encoder.final_eval_scale * len(drawn)
     return replace(drawn, whole=whole, scores_whole=scores_whole)
 
 
@@ -121,7 +134,7 @@ class DataPipeline:
     """Builds a run's evaluation set and data loader. Within `with`, its threads tokenize the corpus."""
 
     corpora: Corpora
-    task: Task
+    encoder: Encoder
     config: SizedConfig
     on_progress: ProgressCallback
     warn: Warn | None = None
@@ -130,7 +143,7 @@ class DataPipeline:
     def __enter__(self) -> Self:
         plan, seed = self.corpora.number, self.config.seed
         self.seed = seed_for(SeedTag.PLAN, seed, plan) if plan else seed
-        options = (self.task, self.config.data, self.on_progress, self.warn)
+        options = (self.encoder, self.config.data, self.on_progress, self.warn)
         with ExitStack() as stack:
             opened = (open_builder(corpus, *options, unpadded=True) for corpus in self.corpora.train)
             self.builders = list(map(stack.enter_context, opened))
@@ -148,17 +161,17 @@ class DataPipeline:
         """Reads the first window of each source. Raises InputError if one has no block to learn from."""
         windows = [read_first_window(builder, self.seed) for builder in self.builders]
         for builder, window in zip(self.builders, windows, strict=True):
-            if all(len(self.task.eval_only_rows(shard.arrays)) == len(shard) for shard in window.shards):
+            if all(len(self.encoder.eval_only_rows(shard.arrays)) == len(shard) for shard in window.shards):
                 read, size = builder.plan.size_of(window.pieces), builder.plan.size
-                raise no_blocks_error(builder.corpus, window.counts, self.task.block_size, read, size)
+                raise no_blocks_error(builder.corpus, window.counts, self.encoder.block_size, read, size)
         return windows
 
     def first_evaluation_set(self, is_auto: bool = False) -> EvaluationSet:
         """`is_auto` says that the user has left eval.blocks to lmstream."""
-        corpora, windows, warnings = self.corpora, self.read_first_windows(), list(self.task.warnings)
+        corpora, windows, warnings = self.corpora, self.read_first_windows(), list(self.encoder.warnings)
         drawn = None
         if corpora.eval:
-            drawn = draw_evaluation_set(corpora.eval, self.task, self.config, self.on_progress, is_auto)
+            drawn = draw_evaluation_set(corpora.eval, self.encoder, self.config, self.on_progress, is_auto)
             shared = {each.source.name: _shared_files(each, corpora.eval) for each in corpora.train}
             drawn = replace(drawn, most_left_out=1.0, shared_files=shared if drawn else {})
             if emptied := self._emptied_source(drawn, windows, _LEFT_BY_DATA_EVAL):
@@ -168,7 +181,7 @@ class DataPipeline:
                     " the run holds blocks out of data.train instead"
                 )
         if drawn is None:
-            drawn = _draw_from(corpora.train, windows, self.task, self.config, hold_out=True)
+            drawn = _draw_from(corpora.train, windows, self.encoder, self.config, hold_out=True)
             if not self._emptied_source(
                 strict := replace(drawn, most_left_out=1.0), windows, _LEFT_BY_COPIES
             ):
@@ -205,7 +218,8 @@ class DataPipeline:
         for window, leakage in zip(windows, self._leakages(eval_set), strict=True):
             shards = zip(window.pieces, window.shards, strict=True)
             kept = accumulate(len(shard) - len(leakage(piece, shard)) for piece, shard in shards)
-            own = window.counts.blocks - sum(len(self.task.eval_only_rows(x.arrays)) for x in window.shards)
+            eval_only = sum(len(self.encoder.eval_only_rows(x.arrays)) for x in window.shards)
+            own = window.counts.blocks - eval_only
             if not any(number > least * own for number in kept):
                 return leakage.corpus
         return None
@@ -215,11 +229,11 @@ class DataPipeline:
         known = eval_set.with_later_draws() if self.corpora.number else eval_set
         searched = (eval_set.whole or known).arrays
         if not eval_set.held_out:
-            find, what = self.task.copy_finder(searched), "text of data.eval"
-        elif keys_of := self.task.group_keys:
+            find, what = self.encoder.copy_finder(searched), "text of data.eval"
+        elif keys_of := self.encoder.group_keys:
             find, what = SameGroup(searched, keys_of), "other questions on held-out passages"
         else:
-            find, what = self.task.copy_finder(searched), "copies of held-out text"
+            find, what = self.encoder.copy_finder(searched), "copies of held-out text"
         return [
             Leakage(
                 corpus.place,
@@ -239,7 +253,7 @@ class DataPipeline:
             drawn = eval_set.held_out_by_content()
         else:
             drawn = eval_set.held_out_by_position(corpus.source.name, self.seed)
-        return lambda piece, shard: [*drawn(piece, shard), *self.task.eval_only_rows(shard.arrays)]
+        return lambda piece, shard: [*drawn(piece, shard), *self.encoder.eval_only_rows(shard.arrays)]
 
     def _after_window(self, eval_set: EvaluationSet, leakage: Leakage, shards: Sequence[Shard]) -> None:
         if (draws := len(eval_set.later_draws)) > self._stored_draws:
@@ -252,8 +266,8 @@ class DataPipeline:
 
 def build_data(
     config: Config, device: Device, spec: ModelSpec, corpora: Corpora, on_progress: ProgressCallback
-) -> DataPipeline:
+) -> tuple[Task, DataPipeline]:
     """Picks the `auto` settings that the device and the task decide. The pipeline's `config` has them."""
     sized = SizedConfig.of(config, device_settings(config, device))
     task, picked = resolve_task(sized, spec, corpora.train, on_progress)
-    return DataPipeline(corpora, task, SizedConfig.of(sized, picked), on_progress)
+    return task, DataPipeline(corpora, task.encoder, SizedConfig.of(sized, picked), on_progress)

@@ -74,7 +74,7 @@ class DivergenceDetector:
         if not loss <= (reference.loss + spike_margin(reference.loss)) * self.state.health.noise:
             return False
         batches = [self.loader.batch_at(reference.start, size) for size in (reference.size, _BLOCKS_AHEAD)]
-        units = [self.engine.task.typical_loss(batch.arrays) for batch in batches]
+        units = [self.engine.objective.typical_loss(batch.arrays) for batch in batches]
         return loss <= reference.loss + _MOST_FORGOTTEN * spike_margin(max(reference.loss, *units))
 
     def _is_broken_only_in_training(self, reference_loss: float) -> bool:
@@ -87,10 +87,10 @@ class DivergenceDetector:
         return far_above(reference_loss) and far_above(self._score(self.state.next_position, _BLOCKS_AHEAD))
 
     def _score(self, start: Position, size: int) -> float:
-        batch, task = self.loader.batch_at(start, size), self.engine.task
-        blocks = task.augment(batch.arrays, self.state.seeds(SeedTag.AUGMENT, batch))
+        batch, objective = self.loader.batch_at(start, size), self.engine.objective
+        blocks = objective.augment(batch.arrays, self.state.seeds(SeedTag.AUGMENT, batch))
         losses = self.engine.infer(blocks, 1, partial(self.reporter.progress, "testing the model"))["loss"]
-        return float(losses.sum() / max(1, task.count_targets(blocks).sum()))
+        return float(losses.sum() / max(1, objective.count_targets(blocks).sum()))
 
     def _diverged(self, symptom: str) -> DivergenceError:
         state, health = self.state, self.state.health

@@ -36,11 +36,12 @@ def dry_run(config: Config, console: Console) -> Iterator[tuple[Preflight, DataL
     device = Device.choose(config.train.device, precision_for(config, (), console.warn))
     device.set_up(config.train.deterministic, config.train.tf32)
     silence_libraries(download_bars=console.is_terminal)
-    with build_data(config, device, model_spec_for(config), corpora, console.progress) as data:
+    task, data = build_data(config, device, model_spec_for(config), corpora, console.progress)
+    with data:
         eval_set = data.first_evaluation_set(is_auto=config.eval.blocks == "auto")
         loader = data.loader(eval_set)
-        model = load_weights(data.config, data.task, device)
-        engine = build_engine(data.config, data.task, model, device, DistContext(), loader, console.progress)
+        model = load_weights(data.config, task, device)
+        engine = build_engine(data.config, task, model, device, DistContext(), loader, console.progress)
         workload = Workload(data.config, engine, loader, Position())
         block_bytes = workload.measure_block(console.progress)
         resolved = workload.resolve(block_bytes)

@@ -54,7 +54,7 @@ class Workload:
         self._batch_size = config.train.batch_size
         self._epoch_blocks = loader.blocks_per_epoch(position)
         try:
-            self._blocks: Arrays | None = engine.task.augment(
+            self._blocks: Arrays | None = engine.objective.augment(
                 loader.batch_at(position, _SAMPLED_BLOCKS).arrays
             )
         except NoTextLeftError:
@@ -76,7 +76,7 @@ class Workload:
 
     @cached_property
     def _longest(self) -> Arrays:
-        return self._engine.task.worst_case_blocks(rows(self._sample, 0, 1))
+        return self._engine.objective.worst_case_blocks(rows(self._sample, 0, 1))
 
     def measure_block(self, on_progress: ProgressCallback) -> int | None:
         """The memory that the longest block adds to a step, as rank 0 finds it. It takes a forward pass."""

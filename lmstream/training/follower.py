@@ -24,7 +24,7 @@ from lmstream.errors import LmstreamError, StopRequested
 from lmstream.run.events import FilesChanged
 from lmstream.run.journal import Journal
 from lmstream.run.live import LiveRun
-from lmstream.tasks.task import Task
+from lmstream.tasks.encoder import Encoder
 from lmstream.training.state import TrainState
 
 _LOOK_SECONDS, _REMOTE_LOOK_SECONDS = 1.0, 10.0  # the least time between two looks at the corpus
@@ -57,7 +57,7 @@ class CorpusFollower:
     state: TrainState
     loader: DataLoader
     corpora: Sequence[Corpus]
-    task: Task
+    encoder: Encoder
     config: Config
     live: LiveRun
     dist: DistContext
@@ -178,8 +178,8 @@ class CorpusFollower:
 
     def _watcher(self, corpus: Corpus) -> FileWatcher:
         known = corpus.history.known.copy()  # a watcher is ahead of the journal
-        options = self.task.read_options(self.config.data)
-        least_bytes = 0 if options.parser else _BYTES_A_TOKEN * self.task.block_size
+        options = self.encoder.read_options(self.config.data)
+        least_bytes = 0 if options.parser else _BYTES_A_TOKEN * self.encoder.block_size
         return FileWatcher(corpus.root, known, options, least_bytes, self._check_not_ended)
 
     def _check_not_ended(self, activity: str, fraction: float) -> None:

@@ -88,7 +88,7 @@ class OomRetry:
             return self.change_setting("train.activation_checkpointing", True, held)
         if held:
             return self._wait_for_memory(held, started, duration_seconds(settings.stall_after))
-        blocks = engine.task.augment(batch.arrays, self.state.seeds(SeedTag.AUGMENT, batch))
+        blocks = engine.objective.augment(batch.arrays, self.state.seeds(SeedTag.AUGMENT, batch))
         length = sizing.longest_fitting(engine, blocks, self.reporter.progress)
         memory, device = MemoryEstimate.of(engine, settings.optimizer), engine.device
         raise DoesNotFitError(

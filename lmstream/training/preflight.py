@@ -142,7 +142,7 @@ class Preflight:
             )
         yield from self._resource_warnings(stored_checkpoints)
         kinds = (format_of(file.name).kind for corpus in self.corpora for file in corpus.plan.files)
-        has_dropout = task.model_config(0.0).to_dict() != task.model_config(0.5).to_dict()
+        has_dropout = task.objective.model_config(0.0).to_dict() != task.objective.model_config(0.5).to_dict()
         yield from unused_settings(config, kinds, has_dropout, self.engine.loss_fn.has_router_loss)
         if (last := earliest_last_stage(config.unfreeze, len(layers_of(model)), config.eval.every)) >= steps:
             lower = "eval.every" if config.unfreeze.at == "plateau" else "unfreeze.at"

@@ -53,8 +53,8 @@ class DataLoader:
             raise InputError(cause, "count ranks from 0, and have a block for each")
         corpora = Corpora.find(config.data)
         device = Device.choose(config.train.device, "fp32")
-        pipeline = build_data(config, device, model_spec_for(config), corpora, self._console.progress)
-        self._task = pipeline.task
+        task, pipeline = build_data(config, device, model_spec_for(config), corpora, self._console.progress)
+        self._objective = task.objective
         self._config = pipeline.config
         self._rank = rank
         self._world_size = world_size
@@ -64,7 +64,7 @@ class DataLoader:
             self._loader = pipeline.loader(self._eval_set)
             self.close = weakref.finalize(self, stack.pop_all().close)
         self._position, self._done, self._warned = Position(), schedule.Progress(), set[str]()
-        self._identities = _identities(corpora, self._task.cache_key, self._config)
+        self._identities = _identities(corpora, task.encoder.cache_key, self._config)
         for warning in [
             *(each for corpus in corpora.train for each in corpus.warnings()),
             *self._eval_set.warnings,
@@ -73,7 +73,7 @@ class DataLoader:
 
     @property
     def tokenizer(self) -> Any:
-        return self._task.spec.tokenizer.pretrained
+        return self._objective.spec.tokenizer.pretrained
 
     @property
     def step(self) -> int:
@@ -92,7 +92,7 @@ class DataLoader:
             raise StopIteration
         batch = self._loader.batch_at(self._position, self._config.train.batch_size)
         seed = self._config.seed
-        blocks = self._task.augment(
+        blocks = self._objective.augment(
             batch.arrays, lambda row: seed_for(SeedTag.AUGMENT, seed, 0, batch.start.blocks + row)
         )
         self._position, self._done = batch.end, self._done.after(batch)
@@ -106,7 +106,7 @@ class DataLoader:
         """Yields the evaluation set, which the training batches never include."""
         size = self._config.train.batch_size
         for first in range(0, len(self._eval_set), size):
-            yield self._tensors(self._task.augment(rows(self._eval_set.arrays, first, first + size)))
+            yield self._tensors(self._objective.augment(rows(self._eval_set.arrays, first, first + size)))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch, in plain values that JSON and `torch.save` can store."""
@@ -144,7 +144,7 @@ class DataLoader:
         )
 
     def _tensors(self, blocks: Arrays) -> Tensors:
-        inputs = self._task.model_inputs(blocks).items()
+        inputs = self._objective.model_inputs(blocks).items()
         return {
             name: torch.from_numpy(each.astype(np.float32 if each.dtype.kind == "f" else np.int64))
             for name, each in inputs

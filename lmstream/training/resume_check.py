@@ -10,7 +10,7 @@ from lmstream.data.shard import Arrays, all_tokens
 from lmstream.errors import InputError
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.model.spec import ModelSpec
-from lmstream.tasks.task import Task
+from lmstream.tasks.encoder import Encoder
 from lmstream.tokenizer.load import load_as_configured
 from lmstream.tokenizer.run_class import base_model_type
 from lmstream.tokenizer.sample import DamagedSampleError, TokenSample
@@ -57,9 +57,11 @@ class ResumeCheck:
             raise InputError(cause, difference, _REMEDY)
         return spec
 
-    def check_template(self, task: Task) -> None:
+    def check_template(self, encoder: Encoder) -> None:
         conversations = self._sample.conversations if self._sample else ()
-        self.renders_otherwise = any(each.digest != conversation_digest(each, task) for each in conversations)
+        self.renders_otherwise = any(
+            each.digest != conversation_digest(each, encoder) for each in conversations
+        )
         if self.renders_otherwise and not self._sample_has_other_rules():
             cause = f"the chat template no longer renders conversations as it did in {self.context.run.path}"
             raise InputError(cause, _REMEDY)
@@ -72,13 +74,15 @@ class ResumeCheck:
             if last_batch_differs(state, loader):
                 raise other_batch_error(state.step)
 
-    def store_sample(self, task: Task, loader: DataLoader, state: TrainState, eval_blocks: Arrays) -> None:
+    def store_sample(
+        self, encoder: Encoder, loader: DataLoader, state: TrainState, eval_blocks: Arrays
+    ) -> None:
         """Takes a sample if the run has none, or has a new plan or new rules, which may give other texts."""
         context = self.context
         is_current = self._sample and context.corpora.is_stored and not self._sample_has_other_rules()
         if is_current or not context.dist.is_main:
             return
-        sample = take_token_sample(task, loader, state.next_position, eval_blocks)
+        sample = take_token_sample(encoder, loader, state.next_position, eval_blocks)
         sample = replace(sample, rules=reading_rules())
         context.journal.persist(partial(sample.write, context.run.token_sample))
 

@@ -121,7 +121,7 @@ def _export(context: RunContext, task: Task, step: int) -> None:
     """Exports from a checkpoint, which holds the whole model even after FSDP or LoRA."""
     run, reporter, checkpoint = context.run, context.live.reporter, context.store.path(step)
     reporter.set_state("saving", "writing the finished model")
-    task = replace(task, spec=task.spec.saved_in(checkpoint))
+    task = task.with_weights(task.spec.saved_in(checkpoint))
     if disk.free_bytes(run.path) < 8 * stored_parameters(task.spec):
         context.make_room()
     context.live.folder.check()  # if the run was renamed, the export would create the old folder again

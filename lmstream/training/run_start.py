@@ -121,7 +121,7 @@ def read_or_draw_eval_set(context: RunContext, pipeline: DataPipeline, is_auto: 
     eval_set = pipeline.first_evaluation_set(is_auto)
     if context.dist.is_main:
         eval_set.write(context.run.evaluation_set)
-    _store_plan(context, pipeline.task.spec)
+    _store_plan(context, pipeline.encoder.spec)
     return eval_set
 
 

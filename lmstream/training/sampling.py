@@ -42,7 +42,7 @@ class Sampler(Hook):
     @cached_property
     def _own_prompts(self) -> list[str]:
         eval_set = self.context.eval_set
-        return self._engine.task.prompts(eval_set.arrays if eval_set else None)
+        return self._engine.task.presenter.prompts(eval_set.arrays if eval_set else None)
 
     def _generate(self, prompts: list[str]) -> list[str]:
         engine, config = self._engine, self.state.journal.config

@@ -107,9 +107,10 @@ class ScoredExport:
         task = self.task
         sample = TokenSample.read(self.card.run.token_sample)
         complete = partial(self._complete, may_discard=may_discard)
-        model = task.load(merge=False)
+        model = task.objective.load(merge=False)
+        stop_ids = task.objective.stop_ids
         report = write_export(
-            model, task.spec, dtype, to, task.stop_ids, self.keep_alive, complete, sample, to_nearest
+            model, task.spec, dtype, to, stop_ids, self.keep_alive, complete, sample, to_nearest
         )
         report.log(self.info, self.warn)
         return report
@@ -132,7 +133,7 @@ class ScoredExport:
         is_on_final = own and (own[-1]["blocks"], own[-1].get("covered")) == (len(final), final.covered)
         if is_on_final and self._has_same_bytes(folder):
             return own[-1]
-        exported = replace(self.task, spec=self.task.spec.saved_in(folder))
+        exported = self.task.with_weights(self.task.spec.saved_in(folder))
         dtype = exported.spec.config.dtype
         config, device = self._settings_for(exported, folder)
         score = self._score(exported, config, device, final)

@@ -10,7 +10,7 @@ from lmstream.corpus.conversations import Conversation, ConversationParser
 from lmstream.data.excerpts import choose_excerpts, excerpts_of_blocks, excerpts_of_texts
 from lmstream.data.loader import DataLoader, Position
 from lmstream.data.shard import Arrays, without_padding
-from lmstream.tasks.task import Task
+from lmstream.tasks.encoder import Encoder
 from lmstream.tokenizer.sample import SampledConversation, TokenSample
 
 _OWN_CONVERSATIONS = 3
@@ -30,9 +30,11 @@ _STANDARD_CONVERSATION = SampledConversation(
 )
 
 
-def take_token_sample(task: Task, loader: DataLoader, position: Position, eval_blocks: Arrays) -> TokenSample:
+def take_token_sample(
+    encoder: Encoder, loader: DataLoader, position: Position, eval_blocks: Arrays
+) -> TokenSample:
     """Searches the window that each source is in at `position`, and reads one piece of it again as text."""
-    tokenizer = task.spec.tokenizer
+    tokenizer = encoder.spec.tokenizer
     read: list[str] = []
     blocks: list[Arrays] = []
     conversations: list[Conversation] = []
@@ -47,18 +49,18 @@ def take_token_sample(task: Task, loader: DataLoader, position: Position, eval_b
     chats = [_STANDARD_CONVERSATION, *_one_of_each_form(conversations)] if is_chat else []
     return replace(
         TokenSample.of(excerpts, tokenizer.plain_ids),
-        conversations=[replace(each, digest=conversation_digest(each, task)) for each in chats],
+        conversations=[replace(each, digest=conversation_digest(each, encoder)) for each in chats],
         tokenizer_class=type(tokenizer.pretrained).__name__,
         pipeline=tokenizer.fingerprint.pipeline,
     )
 
 
-def conversation_digest(sampled: SampledConversation, task: Task) -> str:
+def conversation_digest(sampled: SampledConversation, encoder: Encoder) -> str:
     """A digest of the tokens and the loss mask that training would make of the conversation."""
     conversation = Conversation(
         "", "", place="the sample", messages=sampled.messages, learned=sampled.learned, tools=sampled.tools
     )
-    blocks = task.encode([conversation]).arrays
+    blocks = encoder.encode([conversation]).arrays
     made = [without_padding(blocks, name).tolist() for name in ("tokens", "learned")]
     return hashlib.sha256(repr(made).encode()).hexdigest()[:16]
 

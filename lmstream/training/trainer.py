@@ -152,7 +152,7 @@ def compute_gradients(
 ) -> LocalResult:
     """Computes the batch's loss and gradient. It changes no weight or counter, so it can be redone."""
     settings, activity = state.settings, f"step {state.step + 1:,}"
-    blocks = engine.task.augment(batch.arrays, state.seeds(SeedTag.AUGMENT, batch))
+    blocks = engine.objective.augment(batch.arrays, state.seeds(SeedTag.AUGMENT, batch))
     show = partial(on_progress, activity)
     engine.checkpoint_activations(settings.activation_checkpointing)
     engine.compile(settings.compile)
@@ -161,7 +161,7 @@ def compute_gradients(
             f"the processes have different blocks for {activity}", "give every machine the same corpus"
         )
     # Dividing by the whole batch's targets makes the gradient the same however the batch is split.
-    num_targets, scale = max(1, int(engine.task.count_targets(blocks).sum())), optimizer.loss_scale or 1
+    num_targets, scale = max(1, int(engine.objective.count_targets(blocks).sum())), optimizer.loss_scale or 1
     micro_batch = settings.micro_batch
     seeds = state.seeds(SeedTag.DROPOUT, batch)
     router_loss = bool(settings.router_loss)

@@ -170,7 +170,9 @@ def test_on_an_h100_a_speed_check_passes_only_at_its_targets(monkeypatch, tmp_pa
 def test_the_check_of_packing_catches_texts_that_see_each_other(monkeypatch, tmp_path):
     trial = Trial(MACHINE, tmp_path, 0)
     assert "off the CPU's" in packed_attention(trial, TINY_LLAMA.write)
-    monkeypatch.setattr("lmstream.tasks.chat.positions_from", lambda begins: (begins | True).cumsum(1) - 1)
+    monkeypatch.setattr(
+        "lmstream.tasks.next_token.positions_from", lambda begins: (begins | True).cumsum(1) - 1
+    )
     with pytest.raises(CheckFailedError, match="the gradient is"):
         packed_attention(trial, TINY_LLAMA.write)
 

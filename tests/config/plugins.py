@@ -5,13 +5,24 @@ import json
 import torch
 
 from lmstream.optimizers.spec import OptimizerSpec
-from lmstream.tasks.causal import CausalTask
+from lmstream.tasks.causal import CausalEncoder, CausalPresenter
+from lmstream.tasks.next_token import NextTokenObjective
+from lmstream.tasks.task import Task, TaskKind
 from lmstream.training.hook import Hook, add_figures
 
 
-class Backwards(CausalTask):
+class Backwards(NextTokenObjective):
     def augment(self, blocks, seed_of=None):
         return {"tokens": blocks["tokens"][:, ::-1].copy()}
+
+
+def build_backwards(spec, block_size, data):
+    encoder = CausalEncoder(spec, block_size, data.short_texts)
+    objective = Backwards(spec, block_size, isolated=False)
+    return Task(encoder, objective, CausalPresenter(encoder, objective))
+
+
+BACKWARDS = TaskKind(build_backwards, Backwards)
 
 
 class Sgd(OptimizerSpec):

@@ -11,7 +11,7 @@ from tests.kit import STEADY, column, same_weights
 SCRIPT = """
 import json, sys
 from lmstream.config import registry
-registry.TASKS["backwards"] = "tests.config.plugins:Backwards"
+registry.TASKS["backwards"] = "tests.config.plugins:BACKWARDS"
 registry.OPTIMIZERS["sgd"] = registry.OptimizerEntry("tests.config.plugins:Sgd", is_adam=False)
 registry.LOGGERS["lines"] = "tests.config.plugins:Lines"
 registry.HOOKS["loss_sum"] = "tests.config.plugins:LossSum"

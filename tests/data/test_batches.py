@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from lmstream.data.loader import Position
 from lmstream.data.source import SourcePosition
-from lmstream.tasks.causal import CausalTask
+from lmstream.tasks.causal import CausalEncoder
 from tests.kit import builder_for, stream_of
 from tools import tiny
 
@@ -38,7 +38,7 @@ def corpus(tmp_path_factory):
 @pytest.fixture(scope="module")
 def builder(corpus, spec):
     return lambda cache: builder_for(
-        corpus, CausalTask(spec, 32, "reject"), cache, piece_bytes=2000, window_pieces=3
+        corpus, CausalEncoder(spec, 32, "reject"), cache, piece_bytes=2000, window_pieces=3
     )
 
 
@@ -132,8 +132,8 @@ def test_a_late_resume_reads_no_more_than_an_early_one(spec, tmp_path):
     (tmp_path / "a.txt").write_text(tiny.prose(80_000)[:400_000])
     built = []
     for window in (0, 49):
-        cache, task = tmp_path / f"cache{window}", CausalTask(spec, 32, "reject")
-        with builder_for(tmp_path / "a.txt", task, cache, piece_bytes=2000, window_pieces=4) as shards:
+        cache, encoder = tmp_path / f"cache{window}", CausalEncoder(spec, 32, "reject")
+        with builder_for(tmp_path / "a.txt", encoder, cache, piece_bytes=2000, window_pieces=4) as shards:
             stream_of(shards, 0, {}).batch_at(at(0, window, 1), 2)
         built.append(len(list(cache.rglob("*.tar"))))
     assert built == [4, 4]
@@ -143,7 +143,7 @@ def test_the_cache_never_serves_other_text_or_other_settings(spec, tmp_path):
     def tokens(text, block_size=4, short_texts="pack"):
         (tmp_path / "a.txt").write_text(text)
         with builder_for(
-            tmp_path / "a.txt", CausalTask(spec, block_size, short_texts), tmp_path / "cache"
+            tmp_path / "a.txt", CausalEncoder(spec, block_size, short_texts), tmp_path / "cache"
         ) as shards:
             return shards.get([0])[0].arrays["tokens"]
 

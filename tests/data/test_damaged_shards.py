@@ -7,7 +7,7 @@ import pytest
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lmstream.data.loader import Position
-from lmstream.tasks.causal import CausalTask
+from lmstream.tasks.causal import CausalEncoder
 from tests.kit import builder_for, column, same_weights, stream_of
 from tools import tiny
 
@@ -46,7 +46,9 @@ def test_a_shard_that_is_damaged_in_use_changes_no_batch_and_is_built_again(spec
     (tmp_path / "a.txt").write_text(tiny.prose(12_000))
 
     def digests(after_the_first):
-        with builder_for(tmp_path / "a.txt", CausalTask(spec, 32, "reject"), tmp_path / "cache") as builder:
+        with builder_for(
+            tmp_path / "a.txt", CausalEncoder(spec, 32, "reject"), tmp_path / "cache"
+        ) as builder:
             stream, position, found = stream_of(builder), Position(), []
             while not position.places or position.places[0].epoch < 3:
                 batch = stream.batch_at(position, 50)

@@ -34,7 +34,7 @@ def an_epoch(bench, *settings):
     corpora = Corpora.find(config.data)
     task, resolved = resolve_task(config, load_model_spec(config.model.name), corpora.train, no_progress)
     config = dotted.with_changes(config, resolved)
-    with DataPipeline(corpora, task, config, no_progress, said.__setitem__) as pipeline:
+    with DataPipeline(corpora, task.encoder, config, no_progress, said.__setitem__) as pipeline:
         evaluated = pipeline.first_evaluation_set()
         trained = pipeline.loader(evaluated).batch_at(Position(), 3000).arrays
     return evaluated.arrays, trained, " ".join(said.values())

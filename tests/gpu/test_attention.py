@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.model.spec import load_model_spec
-from lmstream.tasks.causal import CausalTask
+from lmstream.tasks.causal import causal_task
 from tests.gpu.harness import command_line
 from tests.gpu.inside import ONLY_STEPS, train
 from tests.simulated_cuda import H100, T4
@@ -57,20 +57,20 @@ class Matrices(TorchDispatchMode):
 
 def against_each_text_alone(folder, packed=True, precision="fp16", checkpointing=False):
     """A pass of the engine on the GPU, and plain transformers in fp32 on the CPU."""
-    task = CausalTask(load_model_spec(str(folder)), LENGTH, "pack", isolated=packed)
+    task = causal_task(load_model_spec(str(folder)), LENGTH, "pack", isolated=packed)
     random, end = np.random.default_rng(0), task.spec.tokenizer.end_id
     rows = [[[*random.integers(5, 300, size - 1), end] for size in row] for row in TEXTS]
     tokens = np.array([np.concatenate(row) for row in rows])
     texts = [text for row in rows for text in row] if packed else tokens.tolist()
 
-    own = task.load().float().eval()
+    own = task.objective.load().float().eval()
     losses = (
         own(ids, labels=ids).loss * (ids.numel() - 1) for ids in (torch.tensor([each]) for each in texts)
     )
     expected = sum(losses)
     expected.backward()
 
-    engine = Engine.of(task.load(), task, Device.choose("cuda", precision))
+    engine = Engine.of(task.objective.load(), task, Device.choose("cuda", precision))
     engine.checkpoint_activations(checkpointing)
     with Matrices() as matrices:
         loss = engine.forward_backward({"tokens": tokens}, 2, 1, lambda _: 0, lambda _: None)
@@ -147,12 +147,12 @@ def test_llama_4_keeps_texts_apart_in_blocks_longer_than_its_chunks(gpu, base):
 
 
 def router_loss_of_a_packed_pass(folder):
-    task = CausalTask(load_model_spec(str(folder)), 16, "pack", isolated=True)
-    engine, losses = Engine.of(task.load(), task, Device.choose("cuda", "bf16")), []
+    task = causal_task(load_model_spec(str(folder)), 16, "pack", isolated=True)
+    engine, losses = Engine.of(task.objective.load(), task, Device.choose("cuda", "bf16")), []
     blocks = {"tokens": np.array([[*range(5, 12), task.spec.tokenizer.end_id] * 2])}
-    for engine.loss_fn.router_loss in (False, True):
-        losses.append(engine.forward_backward(blocks, 1, 1, lambda _: 0, lambda _: None).item())
-    return (losses[1] - losses[0]) / task.count_targets(blocks).sum(), engine.varlen.summary
+    for router_loss in (False, True):
+        losses.append(engine.forward_backward(blocks, 1, 1, lambda _: 0, lambda _: None, router_loss).item())
+    return (losses[1] - losses[0]) / task.objective.count_targets(blocks).sum(), engine.varlen.summary
 
 
 def test_a_published_hybrid_with_experts_packs_and_has_its_router_loss(gpu, bench):

@@ -13,7 +13,7 @@ from lmstream.export import model_folder
 from lmstream.export.model_folder import write_export
 from lmstream.model.saving import write_model
 from lmstream.model.spec import load_model_spec
-from lmstream.tasks.causal import CausalTask
+from lmstream.tasks.causal import causal_task
 from tests.kit import STEADY, edit_weights
 from tools import tiny
 
@@ -112,7 +112,7 @@ def test_an_export_keeps_what_the_base_had_or_names_it(bench, base, train, recip
 
 def test_an_export_stops_at_each_token_that_ended_its_targets(base, tmp_path):
     edit_json(base / "generation_config.json", repetition_penalty=1.0001)
-    task, prompt = CausalTask(load_model_spec(str(base)), 32, "pack"), torch.tensor([[5, 6, 7]])
+    task, prompt = causal_task(load_model_spec(str(base)), 32, "pack"), torch.tensor([[5, 6, 7]])
 
     def reply(folder):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder)
@@ -121,7 +121,7 @@ def test_an_export_stops_at_each_token_that_ended_its_targets(base, tmp_path):
 
     endless = reply(base)
     assert len(endless) == 4
-    write_export(task.load(), task.spec, "fp32", tmp_path / "out", stop_ids=endless[:1])
+    write_export(task.objective.load(), task.spec, "fp32", tmp_path / "out", stop_ids=endless[:1])
     assert reply(tmp_path / "out") == endless[:1]
 
 

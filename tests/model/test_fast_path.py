@@ -20,8 +20,8 @@ from lmstream.model.fast_path import cpu_kernels
 from lmstream.model.flops import ModelFlops
 from lmstream.model.loss import ChunkedCrossEntropy
 from lmstream.model.spec import load_model_spec
-from lmstream.tasks.causal import CausalTask
-from lmstream.tasks.masked import MaskedTask
+from lmstream.tasks.causal import causal_task
+from lmstream.tasks.masked import masked_task
 from tests.kit import STEADY, column, records, same_weights, stored_status
 from tools import tiny
 
@@ -38,8 +38,8 @@ FAMILIES = {
 
 def task_of(folder, family, **shape):
     if family == "bert":
-        return MaskedTask(load_model_spec(str(tiny.write_encoder(folder, **shape))), 128, "pack", 0.5)
-    return CausalTask(load_model_spec(str(tiny.write_model(folder, family, **shape))), 128, "pack")
+        return masked_task(load_model_spec(str(tiny.write_encoder(folder, **shape))), 128, "pack", 0.5)
+    return causal_task(load_model_spec(str(tiny.write_model(folder, family, **shape))), 128, "pack")
 
 
 def gradient(model):
@@ -52,10 +52,12 @@ def distance(one, other):
 
 def both_ways(task, precision, blocks=5, length=128, scale=1.0):
     """The loss and gradient of lmstream's step, of the model's own, and the engine."""
-    model, device = task.load(dropout=0), Device.choose("cpu", precision)
+    model, device = task.objective.load(dropout=0), Device.choose("cpu", precision)
     own = copy.deepcopy(model).train()
-    augmented = task.augment({"tokens": np.random.default_rng(0).integers(1, 400, (blocks, length))})
-    tokens, targets = torch.from_numpy(augmented["tokens"]), task.count_targets(augmented).sum()
+    augmented = task.objective.augment(
+        {"tokens": np.random.default_rng(0).integers(1, 400, (blocks, length))}
+    )
+    tokens, targets = torch.from_numpy(augmented["tokens"]), task.objective.count_targets(augmented).sum()
     labels = tokens.where(torch.from_numpy(augmented["chosen"]), -100) if "chosen" in augmented else tokens
     with device.autocast():
         loss = own(
@@ -127,8 +129,8 @@ def test_a_model_with_a_loss_of_its_own_keeps_it_and_the_run_says_so(bench):
 
 
 def test_a_head_that_does_something_unknown_is_found_out(spec):
-    task = CausalTask(spec, 32, "pack")
-    model = task.load()
+    task = causal_task(spec, 32, "pack")
+    model = task.objective.load()
     model.lm_head.register_forward_hook(lambda _, __, logits: logits.clamp(max=15))
     assert "does more" in Engine.of(model, task, Device.choose("cpu", "fp32")).loss_fn.fallback
 
@@ -163,7 +165,7 @@ def test_a_wide_model_with_dropout_resumes_bit_for_bit(bench, checkpointing):
 
 
 def test_the_cost_of_a_pass_is_what_torch_counts(spec):
-    model, tokens = CausalTask(spec, 32, "pack").load(), torch.ones(3, 32, dtype=torch.long)
+    model, tokens = causal_task(spec, 32, "pack").objective.load(), torch.ones(3, 32, dtype=torch.long)
     model.set_attn_implementation("eager")
     with FlopCounterMode(display=False) as counter:
         model(tokens, labels=tokens).loss.backward()
@@ -209,7 +211,7 @@ def test_the_host_asks_for_no_number_during_the_passes(tmp_path, family):
             return operation(*given, **options or {})
 
     task, asked = task_of(tmp_path, family), []
-    engine = Engine.of(task.load(), task, Device.choose("cpu", "fp32"))
+    engine = Engine.of(task.objective.load(), task, Device.choose("cpu", "fp32"))
     with Asking():
         engine.forward_backward({"tokens": np.ones((4, 16), int)}, 1, 1, lambda _: 0, lambda _: None)
     assert (len(asked) > 0, sum(asked)) == (True, 0)

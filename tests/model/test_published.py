@@ -15,7 +15,7 @@ from lmstream.device import spill
 from lmstream.export.model_folder import ExportMismatchError, write_export
 from lmstream.model import saving
 from lmstream.model.spec import load_model_spec
-from lmstream.tasks.causal import CausalTask
+from lmstream.tasks.causal import causal_task
 from lmstream.tokenizer.sample import TokenSample
 from tests.kit import STEADY, edit_weights, records, same_weights, stored_tensors
 from tests.model.test_exports import edit_json, spoil_saving
@@ -104,7 +104,7 @@ def test_a_tower_takes_no_part_in_training_and_a_checkpoint_loads_with_it(bench,
     )
     assert not info["missing_keys"]
     text = [each for name, each in saved.named_parameters() if "language_model" in name]
-    loaded = CausalTask(load_model_spec(str(checkpoint)), 32, "pack").load()
+    loaded = causal_task(load_model_spec(str(checkpoint)), 32, "pack").objective.load()
     assert loaded.num_parameters() == sum(each.numel() for each in text)
 
 
@@ -120,7 +120,7 @@ def test_a_fine_tune_that_was_published_without_its_tower_goes_out_without_it(be
 
 def test_a_few_tensors_in_fp32_do_not_widen_the_whole_model_in_memory(base):
     stored = stored_tensors(write_published(base, "qwen3_5"))
-    loaded = CausalTask(load_model_spec(str(base)), 32, "pack").load().state_dict()
+    loaded = causal_task(load_model_spec(str(base)), 32, "pack").objective.load().state_dict()
     assert {each.dtype for each in loaded.values()} == {torch.bfloat16, torch.float32}
     for name in loaded:
         torch.testing.assert_close(loaded[name], stored[name], rtol=0, atol=0)
@@ -176,14 +176,14 @@ def test_the_probe_notices_a_wrong_embedding_of_an_added_token(bench, base, monk
 
 
 def test_a_tokenizer_that_differs_only_on_the_corpus_is_noticed(base, tmp_path, monkeypatch):
-    task = CausalTask(load_model_spec(str(tiny.write_model(base))), 32, "pack")
+    task = causal_task(load_model_spec(str(tiny.write_model(base))), 32, "pack")
     sample = TokenSample.of(["a ﬁne day"], task.spec.tokenizer.pretrained.encode)
     spoil_saving(
         monkeypatch, lambda folder: edit_json(folder / "tokenizer.json", normalizer={"type": "NFKC"})
     )
-    write_export(task.load(), task.spec, "fp32", tmp_path / "unnoticed")
+    write_export(task.objective.load(), task.spec, "fp32", tmp_path / "unnoticed")
     with pytest.raises(ExportMismatchError, match="other ids: token"):
-        write_export(task.load(), task.spec, "fp32", tmp_path / "out", sample=sample)
+        write_export(task.objective.load(), task.spec, "fp32", tmp_path / "out", sample=sample)
 
 
 def test_fp8_whose_scales_transformers_would_ignore_is_refused(bench, base):

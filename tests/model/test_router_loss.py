@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import lmstream
-from lmstream.model.loss import ChunkedCrossEntropy, choose_loss_fn
+from lmstream.model.loss import ChunkedCrossEntropy, LossOptions, choose_loss_fn
 from lmstream.tasks.isolation import OneTextPerRow
 from tests.kit import STEADY, column, same_weights, stored_status
 from tests.model.test_long_blocks import checkpoint_activations
@@ -34,9 +34,9 @@ def own(model, **options):
 
 
 def ours(loss_fn, router_loss, indices=INDICES, **inputs):
-    loss_fn.factor, loss_fn.router_loss = FACTOR, router_loss
+    options = LossOptions(FACTOR, router_loss)
     losses = loss_fn.losses(
-        indices, TOKENS.flatten()[indices + 1], input_ids=TOKENS, use_cache=False, **inputs
+        options, indices, TOKENS.flatten()[indices + 1], input_ids=TOKENS, use_cache=False, **inputs
     )
     return with_gradients(loss_fn.model, losses.sum()) if torch.is_grad_enabled() else losses.sum()
 
@@ -79,7 +79,6 @@ def test_one_text_per_row_leaves_its_padding_out_of_the_router_loss():
     positions = torch.tensor([[*range(3), *range(9)], [*range(12)]])
     indices = positions.flatten().nonzero()[:, 0] - 1
     expected = ours(packed, True, indices, position_ids=positions)
-    packed.router_loss = False
     rows = OneTextPerRow(model, inner=packed)
     assert rows.has_router_loss
     torch.testing.assert_close(ours(rows, True, indices, position_ids=positions), expected)

@@ -8,7 +8,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from lmstream.model.spec import load_model_spec
-from lmstream.tasks.causal import CausalTask
+from lmstream.tasks.causal import causal_task
 from tests.kit import STEADY, column, same_weights, stored_status
 from tools import tiny
 
@@ -43,7 +43,7 @@ def test_at_the_same_size_shared_tokens_keep_their_rows_and_new_ones_start_from_
     base, other = tiny.write_model(tmp_path / "base", family), write_tokenizer(tmp_path / "tokenizer")
     old, new = map(transformers.AutoTokenizer.from_pretrained, (base, other))
     before = transformers.AutoModelForCausalLM.from_pretrained(base)
-    after = CausalTask(load_model_spec(str(base), str(other)), 8, "pack").load()
+    after = causal_task(load_model_spec(str(base), str(other)), 8, "pack").objective.load()
     assert len(old) == len(new)
     assert (after.get_input_embeddings().weight is after.get_output_embeddings().weight) == (family == "gpt2")
     kinds = set()

@@ -230,7 +230,7 @@ def test_that_chat_run_differs_from_the_release_in_nothing_else(bench, released,
     run = released("chat")
     before = journal(run)
     mask = Tokenized.mask
-    monkeypatch.setattr("lmstream.tasks.chat.check_loss_mask", lambda *_: None)
+    monkeypatch.setattr("lmstream.tasks.next_token.check_loss_mask", lambda *_: None)
     monkeypatch.setattr(Tokenized, "mask", lambda self: mask(self)[:64])  # so every conversation seems to fit
     assert_resumed_unchanged(bench.cli("resume", run), run, "chat", before)
 

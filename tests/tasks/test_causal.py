@@ -6,7 +6,7 @@ from lmstream.corpus.records import Text
 from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.model.spec import load_model_spec
-from lmstream.tasks.causal import CausalTask
+from lmstream.tasks.causal import causal_task
 from tools import tiny
 
 
@@ -15,7 +15,9 @@ def text_of(tokens, file="a.txt"):
 
 
 def test_a_text_one_token_short_of_a_block_is_rejected_and_counted(spec):
-    shard = CausalTask(spec, 8, "reject").encode([text_of(7), text_of(8), text_of(0), text_of(10, "b.txt")])
+    shard = causal_task(spec, 8, "reject").encoder.encode(
+        [text_of(7), text_of(8), text_of(0), text_of(10, "b.txt")]
+    )
     [tilde] = spec.tokenizer.encode_prompt("~")
     assert shard.arrays["tokens"].tolist() == [[tilde] * 8, [0] + [tilde] * 7]
     assert shard.arrays["tokens"].dtype == "uint16"
@@ -25,18 +27,20 @@ def test_a_text_one_token_short_of_a_block_is_rejected_and_counted(spec):
 
 
 def test_pack_keeps_short_texts(spec):
-    counts = CausalTask(spec, 8, "pack").encode([text_of(3)] * 5).counts
+    counts = causal_task(spec, 8, "pack").encoder.encode([text_of(3)] * 5).counts
     assert (counts.texts, counts.rejected_texts, counts.blocks) == (5, 0, 2)
 
 
 def test_a_part_of_a_long_file_is_never_short_and_only_its_last_ends_the_text(spec):
-    task = CausalTask(spec, 8, "reject")
-    middle, last = (task.encode([Text("a", "~~~", False, ends)]).counts for ends in (False, True))
+    task = causal_task(spec, 8, "reject")
+    middle, last = (task.encoder.encode([Text("a", "~~~", False, ends)]).counts for ends in (False, True))
     assert (middle.tokens, last.tokens, middle.texts, last.rejected_texts) == (3, 4, 0, 0)
 
 
 def test_a_written_end_of_text_mark_is_the_special_token(spec):
-    assert CausalTask(spec, 2, "pack").encode([Text("a", f"~{tiny.END}")]).arrays["tokens"][0, 1] == 0
+    assert (
+        causal_task(spec, 2, "pack").encoder.encode([Text("a", f"~{tiny.END}")]).arrays["tokens"][0, 1] == 0
+    )
 
 
 def test_ids_past_sixteen_bits_are_kept_whole(tmp_path):
@@ -44,17 +48,19 @@ def test_ids_past_sixteen_bits_are_kept_whole(tmp_path):
     tokenizer = tiny.byte_level_tokenizer()
     tokenizer.add_tokens([f"<{number}>" for number in range(66_000)])
     tokenizer.save_pretrained(tmp_path)
-    shard = CausalTask(load_model_spec(str(tmp_path)), 2, "pack").encode([Text("a", "<65999>")])
+    shard = causal_task(load_model_spec(str(tmp_path)), 2, "pack").encoder.encode([Text("a", "<65999>")])
     assert shard.arrays["tokens"].tolist() == [[tiny.VOCABULARY + 65_999, 0]]
 
 
 def test_end_of_text_is_learned_when_it_is_also_the_pad_token(tmp_path):
     spec = load_model_spec(str(tiny.write_model(tmp_path, pad_token_id=0)))
-    task = CausalTask(spec, 8, "pack")
-    blocks = task.encode([text_of(3)] * 4).arrays
+    task = causal_task(spec, 8, "pack")
+    blocks = task.encoder.encode([text_of(3)] * 4).arrays
     tokens = torch.tensor(blocks["tokens"].tolist())
     expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(tokens, labels=tokens).loss
-    losses = Engine.of(task.load(), task, Device.choose("cpu", "fp32")).infer(blocks, 1, lambda _: None)[
-        "loss"
-    ]
-    assert losses.sum().item() / task.count_targets(blocks).sum() == pytest.approx(expected.item(), abs=1e-5)
+    losses = Engine.of(task.objective.load(), task, Device.choose("cpu", "fp32")).infer(
+        blocks, 1, lambda _: None
+    )["loss"]
+    assert losses.sum().item() / task.objective.count_targets(blocks).sum() == pytest.approx(
+        expected.item(), abs=1e-5
+    )

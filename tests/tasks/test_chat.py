@@ -10,8 +10,8 @@ from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.errors import InputError
 from lmstream.model.spec import load_model_spec
-from lmstream.tasks.causal import CausalTask
-from lmstream.tasks.chat import ChatTask, with_template
+from lmstream.tasks.causal import causal_task
+from lmstream.tasks.chat import chat_task, with_template
 from tests.kit import column
 from tools import tiny, tiny_tasks
 from tools.tiny_tasks import CHATML, as_lines, conversations
@@ -27,18 +27,20 @@ TALK = [
 
 
 def encoded(task, *records):
-    return task.encode([next(ConversationParser().examples(each, Origin("f", "f", 0))) for each in records])
+    return task.encoder.encode(
+        [next(ConversationParser().examples(each, Origin("f", "f", 0))) for each in records]
+    )
 
 
 def marked(task, record):
-    parts = task.describe_block({name: each[0] for name, each in encoded(task, record).arrays.items()})[
-        "parts"
-    ]
+    parts = task.presenter.describe_block(
+        {name: each[0] for name, each in encoded(task, record).arrays.items()}
+    )["parts"]
     return "".join(f"⟦{part['text']}⟧" if part["loss"] else part["text"] for part in parts)
 
 
 def losses(task, blocks, fast=True):
-    engine = Engine.of(task.load(), task, Device.choose("cpu", "fp32"), fast=fast)
+    engine = Engine.of(task.objective.load(), task, Device.choose("cpu", "fp32"), fast=fast)
     return engine, engine.infer(blocks, 2, lambda _: None)["loss"]
 
 
@@ -88,13 +90,13 @@ def loss_alone(model, tokenizer, messages):
 )
 def test_loss_covers_the_assistants_turns_and_their_end_token_only(chat_model, template, expected):
     assert (
-        marked(ChatTask(with_template(load_model_spec(str(chat_model)), template), 128), {"messages": TALK})
+        marked(chat_task(with_template(load_model_spec(str(chat_model)), template), 128), {"messages": TALK})
         == expected
     )
 
 
 def test_of_a_prompt_and_its_completion_only_the_completion_carries_loss(chat_model):
-    shown = marked(ChatTask(load_model_spec(str(chat_model)), 128), {"prompt": TALK[:4], "completion": "No"})
+    shown = marked(chat_task(load_model_spec(str(chat_model)), 128), {"prompt": TALK[:4], "completion": "No"})
     assert (shown.count("⟦"), shown.endswith("assistant\n⟦No<|im_end|>⟧\n")) == (1, True)
 
 
@@ -108,7 +110,7 @@ def test_a_tool_call_carries_loss_and_its_result_does_not(chat_model):
         {"role": "tool", "content": "2"},
         TALK[2],
     ]
-    task = ChatTask(with_template(load_model_spec(str(chat_model)), template), 128)
+    task = chat_task(with_template(load_model_spec(str(chat_model)), template), 128)
     assert marked(task, {"messages": messages, "tools": [{"name": "f"}]}) == (
         "f<|im_start|>user\nSay: Hi<|im_end|>\n<|im_start|>assistant\n⟦f(1)<|im_end|>⟧\n"
         "<|im_start|>tool\n2<|im_end|>\n<|im_start|>assistant\n⟦Hi<|im_end|>⟧\n"
@@ -121,7 +123,7 @@ def test_every_conversation_is_accounted_for(chat_model):
     replies = [
         {"prompt": "~" * asked, "completion": "~" * said} for asked, said in [(1, 1), (1, 99), (99, 1)]
     ]
-    counts = encoded(ChatTask(spec, 64), *replies, {"messages": TALK}, {"messages": TALK[1:2]}).counts
+    counts = encoded(chat_task(spec, 64), *replies, {"messages": TALK}, {"messages": TALK[1:2]}).counts
     assert (counts.texts, counts.noted) == (1, {})
     assert counts.rejected == {"longer than a block": 2, "malformed": 2}
     assert "f: the chat template says: no system" in counts.problems
@@ -132,14 +134,14 @@ def test_every_conversation_is_accounted_for(chat_model):
 )
 def test_packed_conversations_have_the_loss_and_gradient_that_they_have_alone(tmp_path, family, fast):
     folder = tiny_tasks.write_chat_model(tmp_path, family, initializer_range=0.2)
-    task, records = ChatTask(load_model_spec(str(folder)), 128), conversations(7)
+    task, records = chat_task(load_model_spec(str(folder)), 128), conversations(7)
     blocks = encoded(task, *records).arrays
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     alone = sum(loss_alone(model, task.spec.tokenizer.pretrained, each["messages"]) for each in records)
     alone.backward()
     assert len(blocks["tokens"]) < 5
     assert losses(task, blocks, fast)[1].sum() == pytest.approx(alone.item(), rel=1e-5)
-    engine = Engine.of(task.load(dropout=0), task, Device.choose("cpu", "fp32"), fast=fast)
+    engine = Engine.of(task.objective.load(dropout=0), task, Device.choose("cpu", "fp32"), fast=fast)
     engine.forward_backward(blocks, 2, 1, lambda row: row, lambda _: None)
     for ours, theirs in zip(engine.model.parameters(), model.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=1e-3)
@@ -148,7 +150,7 @@ def test_packed_conversations_have_the_loss_and_gradient_that_they_have_alone(tm
 def test_smollm2_has_the_same_loss_packed_as_alone_and_the_mask_written_out():
     try:
         transformers.utils.cached_file(SMOLLM, "model.safetensors")
-        task = ChatTask(load_model_spec(SMOLLM), 128)
+        task = chat_task(load_model_spec(SMOLLM), 128)
     except (OSError, InputError):
         pytest.skip(f"needs `hf download {SMOLLM}`")
     records = [{"messages": TALK}, {"messages": TALK[1:3]}]
@@ -162,7 +164,7 @@ def test_smollm2_has_the_same_loss_packed_as_alone_and_the_mask_written_out():
         alone = sum(
             loss_alone(engine.model, task.spec.tokenizer.pretrained, each["messages"]) for each in records
         )
-    assert abs(packed - alone.item()) / task.count_targets(blocks).sum() < 1e-4
+    assert abs(packed - alone.item()) / task.objective.count_targets(blocks).sum() < 1e-4
 
 
 def test_isolated_texts_have_the_loss_that_they_have_alone(spec):
@@ -172,10 +174,10 @@ def test_isolated_texts_have_the_loss_that_they_have_alone(spec):
     )
     ids = [torch.tensor([spec.tokenizer.pretrained(text + tiny.END)["input_ids"]]) for text in texts]
     alone = sum(model(input_ids=each, labels=each).loss.item() * (each.numel() - 1) for each in ids)
-    task = CausalTask(spec, 16, "pack", isolated=True)
-    blocks = task.encode([Text("f", text) for text in texts]).arrays
+    task = causal_task(spec, 16, "pack", isolated=True)
+    blocks = task.encoder.encode([Text("f", text) for text in texts]).arrays
     assert losses(task, blocks)[1].tolist() == pytest.approx([alone], rel=1e-6)
-    assert task.count_targets(blocks).tolist() == [13]
+    assert task.objective.count_targets(blocks).tolist() == [13]
 
 
 def test_the_setting_isolates_texts_in_a_run(bench):

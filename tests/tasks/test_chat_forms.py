@@ -9,7 +9,7 @@ import pytest
 
 from lmstream.errors import InputError
 from lmstream.model.spec import load_model_spec
-from lmstream.tasks.chat import ChatTask, with_template
+from lmstream.tasks.chat import chat_task, with_template
 from tests.kit import read_all
 from tools.checks import chat_forms
 from tools.checks.chat_forms import CONVERSATIONS, as_openai, call, encoded, reference, say, write
@@ -25,7 +25,7 @@ def with_calls(arguments):
 
 
 def task_with(chat_model, template):
-    return ChatTask(with_template(load_model_spec(str(chat_model)), template), 1024)
+    return chat_task(with_template(load_model_spec(str(chat_model)), template), 1024)
 
 
 @pytest.fixture(scope="module")
@@ -123,11 +123,11 @@ def test_what_parquet_took_for_a_date_is_text_again(task, tmp_path):
     ],
 )
 def test_a_record_that_cannot_be_read_is_named_with_its_cause(task, tmp_path, record, words):
-    [bad] = read_all(write(tmp_path / "a.jsonl", [record]), parser=task.record_parser(answered=True))
+    [bad] = read_all(write(tmp_path / "a.jsonl", [record]), parser=task.encoder.record_parser(answered=True))
     assert bad.problem.startswith("a.jsonl, line 1: ") and words in bad.problem
 
 
 def test_the_context_of_an_instruction_is_part_of_the_question(task, tmp_path):
     record = {"instruction": "Who?", "context": "Ann did.", "output": "Ann"}
-    [read] = read_all(write(tmp_path / "a.jsonl", [record]), parser=task.record_parser(answered=True))
+    [read] = read_all(write(tmp_path / "a.jsonl", [record]), parser=task.encoder.record_parser(answered=True))
     assert read.messages == [say("user", "Who?\n\nAnn did."), say("assistant", "Ann")]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from lmstream.errors import InputError
-from lmstream.tasks.chat import ChatTask
+from lmstream.tasks.chat import chat_task
 from lmstream.tasks.chat_sentinels import check_loss_mask
 from lmstream.tasks.chat_template import ChatTemplate
 from tests.tasks.test_chat import marked
@@ -78,9 +78,9 @@ TALK = [
     ids=["answer in the turn", "next role ends", "answer needs its call"],
 )
 def test_calls_and_replies_are_learned_up_to_a_stop_token_and_answers_are_not(template, expected, stops):
-    task = ChatTask(spec_for(template), 256)
+    task = chat_task(spec_for(template), 256)
     assert marked(task, {"messages": TALK}) == expected
-    assert task.spec.tokenizer.decode(list(task.stop_ids)) == stops
+    assert task.spec.tokenizer.decode(list(task.objective.stop_ids)) == stops
 
 
 @pytest.mark.parametrize("template", [ANSWER_IN_TURN, NEXT_ROLE_ENDS, ANSWER_NEEDS_CALL], ids=range(3))
@@ -97,7 +97,7 @@ def test_the_check_of_real_templates_fails_on_a_twin_that_learns_other_words():
 
 def test_a_call_that_quotes_a_stop_token_is_learned_whole():
     messages = [TALK[0], say("assistant", "", tool_calls=[call("echo", text="<|call|>")]), *TALK[2:4]]
-    shown = marked(ChatTask(spec_for(ANSWER_NEEDS_CALL), 256), {"messages": messages})
+    shown = marked(chat_task(spec_for(ANSWER_NEEDS_CALL), 256), {"messages": messages})
     assert '⟦echo({"text": "<|call|>"})<|call|>⟧' in shown
 
 
@@ -105,7 +105,7 @@ def test_the_space_between_the_prompt_and_a_reply_is_learned():
     template = (
         "{% for m in messages %}{{ ('[%s]' if m.role == 'user' else ' %s</s>') % m.content }}{% endfor %}"
     )
-    assert marked(ChatTask(spec_for(template), 64), {"messages": TALK[4:]}) == "[Thanks]⟦ Bye</s>⟧"
+    assert marked(chat_task(spec_for(template), 64), {"messages": TALK[4:]}) == "[Thanks]⟦ Bye</s>⟧"
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ import transformers
 
 from lmstream.data import target_counts
 from lmstream.model.spec import load_model_spec
-from lmstream.tasks.causal import CausalTask
-from lmstream.tasks.chat import ChatTask
-from lmstream.tasks.masked import MaskedTask
+from lmstream.tasks.causal import causal_task
+from lmstream.tasks.chat import chat_task
+from lmstream.tasks.masked import masked_task
 from tests.kit import edit_weights, stored_status
 from tools import tiny, tiny_tasks
 from tools.checks.chat_forms import call, say
@@ -156,7 +156,7 @@ def test_a_system_prompt_that_the_template_writes_only_when_prompting_is_trained
         "{{ m.content }}[/INST]{% else %}{{ m.content + eos_token }}{% endif %}{% endfor %}"
     )
     asked = [say("system", "Answer in French."), say("user", "Hi")]
-    block = by_lmstream(ChatTask(spec, 128), [*asked, say("assistant", "Salut")], None)
+    block = by_lmstream(chat_task(spec, 128), [*asked, say("assistant", "Salut")], None)
     prompt = spec.tokenizer.pretrained.apply_chat_template(asked, tokenize=False, add_generation_prompt=True)
     assert "French" in prompt
     assert (block.text, block.turns()) == (f"{prompt}Salut</s>", ["Salut</s>"])
@@ -244,9 +244,12 @@ def test_an_export_also_stops_on_the_token_that_ends_a_tool_call(bench, task_set
 
 
 def test_each_task_that_generates_names_the_tokens_that_end_its_targets(spec, chat_model, tmp_path):
-    assert ChatTask(load_model_spec(str(chat_model)), 32).stop_ids == (END_OF_TURN,)
-    assert CausalTask(spec, 32, "pack").stop_ids == (spec.tokenizer.pretrained.eos_token_id,)
-    assert MaskedTask(load_model_spec(str(tiny.write_encoder(tmp_path))), 32, "pack", 0.15).stop_ids == ()
+    assert chat_task(load_model_spec(str(chat_model)), 32).objective.stop_ids == (END_OF_TURN,)
+    assert causal_task(spec, 32, "pack").objective.stop_ids == (spec.tokenizer.pretrained.eos_token_id,)
+    assert (
+        masked_task(load_model_spec(str(tiny.write_encoder(tmp_path))), 32, "pack", 0.15).objective.stop_ids
+        == ()
+    )
 
 
 def test_calls_with_broken_arguments_are_skipped_and_named_and_stop_nothing(prepare):

@@ -8,10 +8,11 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmstream.corpus.labelled import LabelledExample, LabelledParser
+from lmstream.config.schema import DataSettings
+from lmstream.corpus.labelled import LabelledExample
 from lmstream.errors import InputError
 from lmstream.model.spec import load_model_spec
-from lmstream.tasks.classify import ClassifyTask
+from lmstream.tasks.classify import CLASSIFY
 from lmstream.tasks.classify_labels import choose_labels
 from lmstream.tasks.classify_metrics import ClassificationMetric, RegressionMetric
 from tests.kit import column, edit_weights, records
@@ -39,15 +40,18 @@ def computed(metric, truth, guesses):
 
 @pytest.fixture(scope="module")
 def pairs(bert):
-    return ClassifyTask(load_model_spec(str(bert)), 12, LabelledParser("a", "b", "c"), ["no", "yes"])
+    fields = {"text_field": "a", "pair_field": "b", "label_field": "c"}
+    return CLASSIFY.build(
+        load_model_spec(str(bert)), 12, DataSettings(train="f", labels=["no", "yes"], **fields)
+    )
 
 
 @given(st.integers(1, 14), st.integers(1, 14))
 def test_a_pair_gets_its_tokenizers_special_tokens_and_truncation(pairs, first, second):
     texts = "good " * first, "bad " * second
-    shard = pairs.encode([LabelledExample("f", texts[0], place="", pair=texts[1], label="yes")])
+    shard = pairs.encoder.encode([LabelledExample("f", texts[0], place="", pair=texts[1], label="yes")])
     plain = pairs.spec.tokenizer.pretrained(*texts, truncation=True, max_length=12)
-    inputs = pairs.collate(shard.arrays)
+    inputs = pairs.objective.collate(shard.arrays)
     assert {name: inputs[name][0].tolist() for name in plain} == dict(plain)
     assert shard.counts.truncated_tokens == max(0, first + second + 3 - 12)
 

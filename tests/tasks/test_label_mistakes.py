@@ -42,7 +42,7 @@ def settled_task(bench, *settings):
 
 def resolved_int(bench, *settings):
     config, task = settled_task(bench, *settings)
-    return config.data.labels, "\n".join(task.warnings)
+    return config.data.labels, "\n".join(task.encoder.warnings)
 
 
 def targets(bench, *settings):

@@ -5,7 +5,7 @@ import pytest
 
 from lmstream.corpus.records import Text
 from lmstream.model.spec import load_model_spec
-from lmstream.tasks.masked import MaskedTask
+from lmstream.tasks.masked import masked_task
 from tests.kit import column, records
 from tools import tiny
 
@@ -16,9 +16,12 @@ def encoder(tmp_path_factory):
 
 
 def test_blocks_have_special_tokens_and_masks_as_in_bert(encoder):
-    task = MaskedTask(load_model_spec(str(encoder)), 102, "pack", 0.15)
-    tokenizer, blocks = task.spec.tokenizer.pretrained, task.encode([Text("a", tiny.prose(9000))]).arrays
-    tokens, augmented = blocks["tokens"], task.augment(blocks, lambda row: row)
+    task = masked_task(load_model_spec(str(encoder)), 102, "pack", 0.15)
+    tokenizer, blocks = (
+        task.spec.tokenizer.pretrained,
+        task.encoder.encode([Text("a", tiny.prose(9000))]).arrays,
+    )
+    tokens, augmented = blocks["tokens"], task.objective.augment(blocks, lambda row: row)
     assert (set(tokens[:, 0]), set(tokens[:, -1]), tokens.shape[1]) == (
         {tokenizer.cls_token_id},
         {tokenizer.sep_token_id},

@@ -6,10 +6,11 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lmstream.config.schema import DataSettings
 from lmstream.corpus.questions import Answer, Question
 from lmstream.evaluation.eval_set import EvaluationSet
 from lmstream.model.spec import load_model_spec
-from lmstream.tasks.qa import QATask
+from lmstream.tasks.qa import QA
 from lmstream.tasks.qa_metrics import squad_scores
 from tests.kit import column, records
 from tools import tiny_tasks
@@ -20,7 +21,7 @@ LEARNING = ["train.steps=50", "train.batch_size=16", "train.lr=5e-3", "sample.ev
 
 @pytest.fixture(scope="module")
 def task(bert):
-    return QATask(load_model_spec(str(bert)), 20, 5, False)
+    return QA.build(load_model_spec(str(bert)), 20, DataSettings(train="f", overlap=5))
 
 
 def asked(context, *answers):
@@ -78,9 +79,9 @@ def test_answers_are_scored_by_the_official_definitions(prediction, answers, sco
 
 
 @given(st.integers(0, 40), st.integers(0, 40))
-def test_windows_are_the_tokenizers_own_and_point_at_the_answer(task, before, after):
+def test_excerpts_are_the_tokenizers_own_and_point_at_the_answer(task, before, after):
     context, tokenizer = "bad " * before + "Gold key" + " bad" * after, task.spec.tokenizer.pretrained
-    blocks = task.encode([asked(context, ("Gold key", 4 * before))]).arrays
+    blocks = task.encoder.encode([asked(context, ("Gold key", 4 * before))]).arrays
     options = {"truncation": "only_second", "max_length": 20, "stride": 5, "return_overflowing_tokens": True}
     rows = [ids[:length].tolist() for ids, length in zip(blocks["tokens"], blocks["lengths"], strict=True)]
     assert rows == tokenizer("where is", context, **options)["input_ids"]
@@ -93,7 +94,7 @@ def test_windows_are_the_tokenizers_own_and_point_at_the_answer(task, before, af
 def test_a_wrong_offset_is_repaired_only_where_that_is_unambiguous(task):
     context = "iron is the gold is bad"
     answers = [("is", 17), ("gold", 3), ("is", 0), ("silver", 0)]
-    shard = task.encode([asked(context, each) for each in answers])
+    shard = task.encoder.encode([asked(context, each) for each in answers])
     assert shard.arrays["spans"].tolist() == [[8, 8], [7, 7], [-1, -1], [-1, -1]]
     assert shard.counts.noted == {"with a repaired answer offset": 1}
     assert shard.counts.rejected == {"with an answer that cannot be placed": 2}
@@ -141,7 +142,7 @@ def test_a_reader_trained_on_unanswerable_questions_abstains(bench, task_setting
         assert sum(json.loads(line)["answer"] == "" for line in lines) == abstentions
 
 
-def test_a_held_out_question_has_all_its_windows_held_out(bench, task_settings):
+def test_a_held_out_question_has_all_its_excerpts_held_out(bench, task_settings):
     rows = [each | {"question": f"key {number}"} for number, each in enumerate(questions(100, words=40))]
     run = bench.train(*task_settings("qa", rows), "train.batch_size=1000", "sample.every=off")
     held = {

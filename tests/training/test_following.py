@@ -18,7 +18,7 @@ from lmstream.data.source import SourceStream
 from lmstream.run.directory import RunDirectory
 from lmstream.run.events import Cooldown, SettingsChanged
 from lmstream.run.journal import Journal
-from lmstream.tasks.causal import CausalTask
+from lmstream.tasks.causal import CausalEncoder
 from tests.kit import (
     NOTIFY,
     OPEN_ENDED,
@@ -55,9 +55,9 @@ def arrivals(tmp_path_factory, spec):
     files = list_corpus("data.train", str(folder / "corpus")).files
 
     def loader():
-        task = CausalTask(spec, 32, "reject")
+        encoder = CausalEncoder(spec, 32, "reject")
         builder = builder_for(
-            folder / "corpus/00.*", task, folder / "cache", piece_bytes=1000, window_pieces=3
+            folder / "corpus/00.*", encoder, folder / "cache", piece_bytes=1000, window_pieces=3
         )
         return builder, DataLoader({"": SourceStream(builder, 0, lambda *_: (), 0, follows=True)}, [1])
 

@@ -22,7 +22,7 @@ from lmstream.model.vocabulary import _untrained_rows
 from lmstream.optimizers.rounding import round_into, rounding_noise
 from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
-from lmstream.tasks.causal import CausalTask
+from lmstream.tasks.causal import causal_task
 from lmstream.training import trainer
 from tests.kit import STEADY, column, journal, same_weights
 from tools import tiny
@@ -145,9 +145,9 @@ def test_a_model_stored_in_bf16_computes_what_it_does_when_loaded_in_fp32(tmp_pa
         torch.bfloat16,
         **({"head_dim": 8, "num_key_value_heads": 1} if family == "gemma" else {}),
     )
-    task, tokens = CausalTask(load_model_spec(str(folder)), 16, "reject"), torch.arange(5, 21)[None]
+    task, tokens = causal_task(load_model_spec(str(folder)), 16, "reject"), torch.arange(5, 21)[None]
     expected = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(tokens).logits
-    model = task.load()
+    model = task.objective.load()
     assert {each.dtype for each in model.parameters()} == {torch.bfloat16}
     with fp32_math(model):
         torch.testing.assert_close(model(tokens).logits, expected, atol=1e-5, rtol=0)

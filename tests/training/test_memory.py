@@ -18,7 +18,7 @@ import lmstream
 from lmstream.device.device import Device
 from lmstream.device.host_memory import cgroup_limit
 from lmstream.engine.engine import Engine
-from lmstream.tasks.causal import CausalTask
+from lmstream.tasks.causal import causal_task
 from tests.kit import OWN_MOUNTS, STEADY, can_run, checkpoint_steps, column, journal, room_for, same_weights
 from tools import tiny
 
@@ -157,8 +157,8 @@ def test_under_a_users_limit_what_training_freed_no_longer_counts():
 
 def test_a_failed_backward_pass_can_be_freed_while_the_parallel_strategy_recovers(spec):
     """FSDP clears the error's frames, and then needs memory to finish the step's collectives."""
-    task = CausalTask(spec, 16, "reject")
-    engine, saved, alive = Engine.of(task.load(), task, Device.choose("cpu", "fp32")), [], []
+    task = causal_task(spec, 16, "reject")
+    engine, saved, alive = Engine.of(task.objective.load(), task, Device.choose("cpu", "fp32")), [], []
 
     def fail(_):
         raise torch.OutOfMemoryError

@@ -6,7 +6,7 @@ from lmstream.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.engine.sizing import bytes_per_block, fit_micro_batch
 from lmstream.progress import no_progress
-from lmstream.tasks.causal import CausalTask
+from lmstream.tasks.causal import causal_task
 
 
 def test_less_memory_gives_a_smaller_micro_batch(spec):
@@ -16,8 +16,8 @@ def test_less_memory_gives_a_smaller_micro_batch(spec):
             def memory(self):
                 return memory
 
-        task = CausalTask(spec, 128, "reject")
-        engine = Engine.of(task.load(), task, Small.choose("cpu", "fp32"))
+        task = causal_task(spec, 128, "reject")
+        engine = Engine.of(task.objective.load(), task, Small.choose("cpu", "fp32"))
         return fit_micro_batch(
             engine, bytes_per_block(engine, {"tokens": np.ones((1, 128), "uint16")}, no_progress), 16
         )

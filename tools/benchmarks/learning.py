@@ -35,7 +35,7 @@ from lmstream.model.flops import ModelFlops
 from lmstream.model.spec import load_model_spec
 from lmstream.run.console import Console
 from lmstream.run.records import RecordFile
-from lmstream.tasks.causal import CausalTask
+from lmstream.tasks.causal import causal_task
 
 BLOCK, NEW_TOKENS, VOCABULARY = 128, 8000, 16_000
 _HELD_OUT, _PASSAGES, _LETTERS = 50, 32, 300  # one text in so many; so many passages, of about such a length
@@ -91,7 +91,7 @@ def passages_of(path: Path) -> list[str]:
 
 def evaluator_of(model: str | Path) -> Evaluator:
     spec, device = load_model_spec(str(model)), Device.choose("auto", "fp32")
-    task = CausalTask(spec, min(512, spec.block_size(None)), "pack")
+    task = causal_task(spec, min(512, spec.block_size(None)), "pack")
     return build_evaluator(task, device, dotted.build(dotted.PLACEHOLDERS), Console(io.StringIO()))
 
 

@@ -49,7 +49,9 @@ def measure(side: str, corpus: str, model: str, cache: str) -> float:
         sys.exit(f"{corpus} has only {size:,} bytes in files that lmstream reads, such as *.txt")
     if side == "tokenizer":
         [found], backend = corpora.train, task.spec.tokenizer.pretrained.backend_tokenizer
-        reader = PieceReader(found.root, task.read_options(config.data), found.plan.piece_bytes, no_progress)
+        reader = PieceReader(
+            found.root, task.encoder.read_options(config.data), found.plan.piece_bytes, no_progress
+        )
         pieces = [reader.records(found.plan.piece(index)) for index in range(len(found.plan))]
         texts = [each.content for piece in pieces for each in piece if isinstance(each, Text)]
         # Short parts keep both cores busy, and are what it is fastest on.
@@ -62,7 +64,7 @@ def measure(side: str, corpus: str, model: str, cache: str) -> float:
         return tokens / (time.monotonic() - started)
     started, position, epoch = time.monotonic(), Position(), 0.0
     sized = SizedConfig.of(config, {"train.batch_size": 1})
-    with DataPipeline(corpora, task, sized, no_progress) as pipeline:
+    with DataPipeline(corpora, task.encoder, sized, no_progress) as pipeline:
         batches = pipeline.loader(pipeline.first_evaluation_set())
         while epoch < 1:
             batch = batches.batch_at(position, BLOCKS_A_BATCH)

@@ -17,6 +17,7 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
+from lmstream.corpus.conversations import ConversationParser
 from lmstream.corpus.listing import list_corpus
 from lmstream.corpus.plan import Plan
 from lmstream.corpus.reader import PieceReader
@@ -24,7 +25,8 @@ from lmstream.corpus.records import BadText, ReadOptions, Text
 from lmstream.errors import InputError
 from lmstream.model.spec import ModelSpec, load_model_spec
 from lmstream.progress import no_progress
-from lmstream.tasks.chat import ChatTask
+from lmstream.tasks.chat import chat_task
+from lmstream.tasks.task import Task
 
 Record = dict[str, Any]
 Encoded = tuple[list[int], list[int]]  # a conversation's tokens, and those of them that carry loss
@@ -142,17 +144,17 @@ def write(path: Path, records: list[Record]) -> Path:
     return path
 
 
-def encoded(task: ChatTask, path: Path) -> list[Encoded | None]:
+def encoded(task: Task, path: Path) -> list[Encoded | None]:
     """None for a conversation that the task rejects."""
     listing, found = list_corpus("data.train", str(path)), list[Encoded | None]()
     plan = Plan(listing.files)
     reader = PieceReader(
-        listing.root, ReadOptions(parser=task.record_parser(answered=True)), plan.piece_bytes, no_progress
+        listing.root, ReadOptions(parser=ConversationParser()), plan.piece_bytes, no_progress
     )
     for record in reader.records(plan.piece(0)):
         if not isinstance(record, Text):
             raise ValueError(record.problem if isinstance(record, BadText) else "not a conversation")
-        if not len(shard := task.encode([record])):
+        if not len(shard := task.encoder.encode([record])):
             found.append(None)
             continue
         tokens, learned, length = (shard.arrays[name][0] for name in ("tokens", "learned", "lengths"))
@@ -185,7 +187,7 @@ def reference(pretrained: Any, conversation: Record) -> Encoded | None:
 
 
 def differences(spec: ModelSpec, folder: Path) -> Iterator[str]:
-    task = ChatTask(spec, _BLOCK_SIZE)
+    task = chat_task(spec, _BLOCK_SIZE)
     expected = [reference(spec.tokenizer.pretrained, each) for each in CONVERSATIONS]
     for (form, convert), name in product(FORMS.items(), FILES):
         records = {place: record for place, x in enumerate(CONVERSATIONS) if (record := convert(x))}

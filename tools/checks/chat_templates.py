@@ -29,9 +29,10 @@ from lmstream.corpus.conversations import ConversationParser
 from lmstream.corpus.records import Origin
 from lmstream.errors import InputError
 from lmstream.model.spec import ModelSpec
-from lmstream.tasks.chat import ChatTask
+from lmstream.tasks.chat import chat_task
 from lmstream.tasks.chat_sentinels import check_loss_mask
 from lmstream.tasks.chat_template import ChatTemplate
+from lmstream.tasks.task import Task
 from lmstream.tokenizer.files import LoadedTokenizer
 from lmstream.tokenizer.tokenizer import Tokenizer
 from tools.checks.chat_forms import Record, as_openai, call, say
@@ -109,13 +110,13 @@ def spec_for(template: str) -> ModelSpec:
     return ModelSpec("the model", transformers.LlamaConfig(), tokenizer, {})
 
 
-def by_lmstream(task: ChatTask, messages: list[Record], tools: Any) -> Masked | str:
+def by_lmstream(task: Task, messages: list[Record], tools: Any) -> Masked | str:
     """Returns the conversation's block, or the reason why it is rejected."""
     record = {"messages": messages, "tools": tools}
-    shard = task.encode(list(ConversationParser().examples(record, Origin("", "", 0))))
+    shard = task.encoder.encode(list(ConversationParser().examples(record, Origin("", "", 0))))
     if shard.counts.problems:
         return shard.counts.problems[0]
-    parts = task.describe_block({name: each[0] for name, each in shard.arrays.items()})["parts"]
+    parts = task.presenter.describe_block({name: each[0] for name, each in shard.arrays.items()})["parts"]
     return Masked("".join(x["text"] for x in parts), [x["loss"] for x in parts for _ in x["text"]])
 
 
@@ -228,11 +229,11 @@ def check(template: str, twin: str | None, kind: str) -> tuple[str, list[tuple[s
     if not (rendered := [(messages, text) for messages, text in cases if text]):
         return "not rendered", []
     try:
-        task = ChatTask(spec, 1 << 13)
+        task = chat_task(spec, 1 << 13)
         check_loss_mask(ChatTemplate(spec), spec)
     except InputError as error:
         return "wrong", [("FAULT: the template is refused", str(error))]
-    stops = tuple(spec.tokenizer.decode([each]) for each in (*task.stop_ids, spec.tokenizer.end_id))
+    stops = tuple(spec.tokenizer.decode([each]) for each in (*task.objective.stop_ids, spec.tokenizer.end_id))
     notes = []
     for messages, text in rendered:
         ours = by_lmstream(task, messages, tools)

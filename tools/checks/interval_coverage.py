@@ -34,20 +34,20 @@ def main() -> int:
     silence_libraries(download_bars=False)
     spec, corpus = load_model_spec(config.model.name), Corpus.find_all("data.train", config.data.train)[0]
     task = build_task(config, spec)
-    engine = Engine.of(task.load(), task, Device.choose(config.train.device, "fp32"))
+    engine = Engine.of(task.objective.load(), task, Device.choose(config.train.device, "fp32"))
     nats_of: dict[bytes, float] = {}
     whole, covered = MeanLoss(), dict.fromkeys(SAMPLE_SIZES, 0)
-    with open_builder(corpus, task, config.data, console.progress) as builder:
+    with open_builder(corpus, task.encoder, config.data, console.progress) as builder:
         for shard in every_shard(builder, counts := Counts()):
             nats = engine.infer(shard.arrays, MICRO_BATCH, partial(console.progress, "a piece"))["loss"]
             nats_of |= zip((block.tobytes() for block in shard.arrays["tokens"]), nats, strict=True)
-            add_stretches(whole, nats, task.count_targets(shard.arrays))
+            add_stretches(whole, nats, task.objective.count_targets(shard.arrays))
         for seed in range(SEEDS):
             opening = read_first_window(builder, seed)
             for size in SAMPLE_SIZES:
                 blocks, sample = EvaluationSet.draw(opening, size, seed, hold_out=False).arrays, MeanLoss()
                 nats = np.array([nats_of[block.tobytes()] for block in blocks["tokens"]])
-                add_stretches(sample, nats, task.count_targets(blocks))
+                add_stretches(sample, nats, task.objective.count_targets(blocks))
                 covered[size] += abs(sample.mean - whole.mean) <= sample.margin
     print(f"{counts.blocks:,} blocks in {len(corpus.plan):,} pieces, with a loss of {whole.mean:.4f}")
     for size, number in covered.items():

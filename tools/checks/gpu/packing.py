@@ -38,7 +38,6 @@ def packed_attention(trial: Trial, write: Callable[[Path], Path], must_pack: boo
     device = Device.choose(trial.machine.device, trial.machine.half)
     device.set_up(deterministic=False, tf32=True)
     engine = Engine.of(load_weights(config, task, device), task, device)
-    engine.loss_fn.router_loss = False
     failed = [*filter(None, [engine.varlen.fault]), *engine.model.failed_kernels.values()]
     trial.record("attention", engine.varlen.summary or engine.loss_fn.fallback)
     trial.record("failed kernels", failed)

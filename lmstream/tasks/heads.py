@@ -1,4 +1,4 @@
-"""The base class of the tasks that put a new head on a model: classify and qa."""
+"""What classify and qa share: each block is one padded text or pair, and the model gets a new head."""
 
 import json
 from abc import abstractmethod
@@ -21,58 +21,25 @@ from lmstream.errors import InputError
 from lmstream.model.loss import LossFn
 from lmstream.model.spec import ModelSpec
 from lmstream.model.types import PreTrainedModel
+from lmstream.tasks.objective import Objective
 from lmstream.tasks.packing import lengths_of, padded, tokenizer_dtype, width_of
+from lmstream.tasks.presenter import Prediction, Predictor, evenly_spaced, unless_bad
 from lmstream.tasks.special_tokens import SpecialTokens
-from lmstream.tasks.supervised import Prediction, SupervisedTask, unless_bad
-from lmstream.tasks.task import evenly_spaced
 
 _CONFIG_ENTRY = "lmstream"  # the entry of config.json that stores the settings needed to predict
 _PROMPTS = 4
 
 
 @dataclass(frozen=True)
-class HeadTask(SupervisedTask):
-    """A task with its own output head. Each block is one text or a pair, with special tokens and padding.
+class RowLayout:
+    """How a block holds one text or a pair, with special tokens and padding.
 
     The array "firsts" holds the number of tokens in each block's first text.
     """
 
-    head_name: ClassVar[str]  # the suffix of such models' class names
-    fills_blocks = False
-    final_eval_scale = 16
-
-    @classmethod
-    def settings_from_head(cls, spec: ModelSpec) -> Settings:
-        """Reads from config.json the `data` settings that a model with this head was trained with."""
-        stored = getattr(spec.config, _CONFIG_ENTRY, None) or {}
-        return {key: value for key, value in stored.items() if key in dotted.KEYS and key.startswith("data.")}
-
-    @property
-    @abstractmethod
-    def is_pair(self) -> bool: ...
-
-    @property
-    @abstractmethod
-    def saved_settings(self) -> dict[str, Any]:
-        """The settings to store in the trained model's config.json."""
-
-    @abstractmethod
-    def record_of(self, block: Arrays) -> dict[str, Any]:
-        """Turns an evaluation block back into a record with its answer, for use as a prompt."""
-
-    @property
-    @abstractmethod
-    def shard_settings(self) -> ShardSettings:
-        tokenizer, special = self.spec.tokenizer.fingerprint, str([self.special_tokens, self.pad_id])
-        return {"tokenizer": tokenizer, "special tokens": special, "data.block_size": self.block_size}
-
-    @cached_property
-    def special_tokens(self) -> SpecialTokens:
-        return SpecialTokens.of(self.spec.tokenizer.pretrained, self.is_pair)
-
-    @property
-    def room(self) -> int:
-        return self.block_size - self.special_tokens.size
+    spec: ModelSpec
+    block_size: int
+    is_pair: bool
 
     def __post_init__(self) -> None:
         if self.room < 2 + self.is_pair:
@@ -80,10 +47,71 @@ class HeadTask(SupervisedTask):
                 f"data.block_size={self.block_size} leaves no room beside the special tokens", "raise it"
             )
 
+    @cached_property
+    def special(self) -> SpecialTokens:
+        return SpecialTokens.of(self.spec.tokenizer.pretrained, self.is_pair)
+
+    @property
+    def room(self) -> int:
+        return self.block_size - self.special.size
+
+    @property
+    def second_offset(self) -> int:
+        """The number of special tokens before the second text."""
+        return len(self.special.before) + len(self.special.between)
+
+    @property
+    def pad_id(self) -> int:
+        tokenizer = self.spec.tokenizer
+        configured = getattr(self.spec.config.get_text_config(), "pad_token_id", None)
+        candidates = (configured, tokenizer.pretrained.pad_token_id, tokenizer.end_id)
+        return next(each for each in candidates if isinstance(each, int) and 0 <= each < tokenizer.size)
+
+    @property
+    def shard_settings(self) -> ShardSettings:
+        tokenizer, special = self.spec.tokenizer.fingerprint, str([self.special, self.pad_id])
+        return {"tokenizer": tokenizer, "special tokens": special, "data.block_size": self.block_size}
+
+    def pad_rows(self, rows: Sequence[list[int]], firsts: Sequence[int]) -> Arrays:
+        tokens = padded(rows, self.block_size, self.pad_id, tokenizer_dtype(self.spec.tokenizer))
+        return {"tokens": tokens, "lengths": lengths_of(rows), "firsts": np.array(firsts, "<i4")}
+
+    def texts_of(self, block: Arrays) -> list[str]:
+        texts = self.special.unwrap(block["tokens"][: int(block["lengths"])], int(block["firsts"]))
+        return [self.spec.tokenizer.decode(ids.tolist()).strip() for ids in texts]
+
+    @property
+    def takes_token_types(self) -> bool:
+        """The tokenizer must make `token_type_ids` too, or inference would give the model other inputs."""
+        types = getattr(self.spec.config, "type_vocab_size", None) or 0
+        input_names = self.spec.tokenizer.pretrained.model_input_names
+        return 0 < max(self.special.types) < types and "token_type_ids" in input_names
+
+
+@dataclass(frozen=True)
+class HeadObjective(Objective):
+    """An objective with its own output head, and one target in each block."""
+
+    layout: RowLayout
+    saved_settings: Settings  # stored in the trained model's config.json
+
+    head_name: ClassVar[str]  # the suffix of such models' class names
+    fills_blocks = False
+
+    @classmethod
+    def has_head(cls, spec: ModelSpec) -> bool:
+        return any(name.endswith(cls.head_name) for name in spec.config.architectures or ())
+
+    @classmethod
+    def settings_from_head(cls, spec: ModelSpec) -> Settings:
+        """Reads from config.json the `data` settings that a model with this head was trained with."""
+        stored = getattr(spec.config, _CONFIG_ENTRY, None) or {}
+        return {key: value for key, value in stored.items() if key in dotted.KEYS and key.startswith("data.")}
+
     def model_config(self, dropout: float | None = None) -> transformers.PreTrainedConfig:
         config = super().model_config(dropout)
         # A decoder uses the pad id to find the last token of a text.
-        config.get_text_config().pad_token_id = self.pad_id
+        config.get_text_config().pad_token_id = self.layout.pad_id
         setattr(config, _CONFIG_ENTRY, {"data.block_size": self.block_size, **self.saved_settings})
         return config
 
@@ -94,22 +122,9 @@ class HeadTask(SupervisedTask):
                 "set model.name to another kind of model, such as FacebookAI/roberta-base",
             )
 
-    def pad_rows(self, rows: Sequence[list[int]], firsts: Sequence[int]) -> Arrays:
-        tokens = padded(rows, self.block_size, self.pad_id, tokenizer_dtype(self.spec.tokenizer))
-        return {"tokens": tokens, "lengths": lengths_of(rows), "firsts": np.array(firsts, "<i4")}
-
     def augment(self, blocks: Arrays, seed_of: Callable[[int], int] | None = None) -> Arrays:
         """Sorts a training batch by length, so that its micro-batches need less padding."""
         return sort_by_length(blocks)[0] if seed_of else blocks
-
-    def worst_case_blocks(self, blocks: Arrays) -> Arrays:
-        return {**blocks, "lengths": np.full_like(blocks["lengths"], self.block_size)}
-
-    def truncate(self, blocks: Arrays, length: int) -> Arrays:
-        tokens, after = blocks["tokens"][:, :length].copy(), self.special_tokens.after
-        if blocks["lengths"].max() > length and after:  # BART and T5 classify by the end token
-            tokens[:, -1] = after[-1]
-        return {**super().truncate(blocks, length), "tokens": tokens}
 
     def collate(self, blocks: Arrays, multiple: int = 1) -> Arrays:
         width, lengths = width_of(blocks, multiple), blocks["lengths"]
@@ -117,14 +132,11 @@ class HeadTask(SupervisedTask):
             "input_ids": blocks["tokens"][:, :width],
             "attention_mask": (np.arange(width) < lengths[:, None]).astype(np.int64),
         }
-        if self._takes_token_types:
+        if self.layout.takes_token_types:
             lengths_and_firsts = zip(lengths, blocks["firsts"], strict=True)
-            types = [self.special_tokens.type_ids(*each)[:width] for each in lengths_and_firsts]
+            types = [self.layout.special.type_ids(*each)[:width] for each in lengths_and_firsts]
             inputs["token_type_ids"] = padded(types, width, 0, np.int64)
         return inputs
-
-    def model_inputs(self, blocks: Arrays) -> Arrays:
-        return self.collate(blocks)
 
     def call_model(self, model: PreTrainedModel, inputs: Tensors) -> Any:
         return model(**{name: each for name, each in inputs.items() if name.endswith(("_ids", "_mask"))})
@@ -132,9 +144,22 @@ class HeadTask(SupervisedTask):
     def count_targets(self, blocks: Arrays) -> NDArray[np.int64]:
         return np.ones(len(blocks["tokens"]), np.int64)
 
-    def texts_of(self, block: Arrays) -> list[str]:
-        texts = self.special_tokens.unwrap(block["tokens"][: int(block["lengths"])], int(block["firsts"]))
-        return [self.spec.tokenizer.decode(ids.tolist()).strip() for ids in texts]
+    def worst_case_blocks(self, blocks: Arrays) -> Arrays:
+        return {**blocks, "lengths": np.full_like(blocks["lengths"], self.block_size)}
+
+    def truncate(self, blocks: Arrays, length: int) -> Arrays:
+        tokens, after = blocks["tokens"][:, :length].copy(), self.layout.special.after
+        if blocks["lengths"].max() > length and after:  # BART and T5 classify by the end token
+            tokens[:, -1] = after[-1]
+        return {**super().truncate(blocks, length), "tokens": tokens}
+
+
+class HeadPresenter(Predictor):
+    """A presenter whose prompts are whole records."""
+
+    @abstractmethod
+    def record_of(self, block: Arrays) -> dict[str, Any]:
+        """Turns an evaluation block back into a record with its answer, for use as a prompt."""
 
     def prompts(self, blocks: Arrays | None) -> list[str]:
         if blocks is None:
@@ -144,31 +169,13 @@ class HeadTask(SupervisedTask):
 
     def predict_one(self, model: PreTrainedModel, example: Any) -> Prediction:
         def outputs(blocks: Arrays) -> Arrays:
-            inputs = Device(model.device, "fp32").to_tensors(self.collate(blocks))
+            inputs = Device(model.device, "fp32").to_tensors(self.objective.collate(blocks))
             with torch.no_grad():
-                results = self.forward(model, LossFn(model), inputs)
+                results = self.objective.forward(model, LossFn(model).losses, inputs)
             return {name: each.cpu().numpy() for name, each in results.items()}
 
         prediction: Prediction = unless_bad(next(self.predict(model, [example], outputs, 0)))
         return prediction
-
-    @property
-    def pad_id(self) -> int:
-        tokenizer = self.spec.tokenizer
-        configured = getattr(self.spec.config.get_text_config(), "pad_token_id", None)
-        candidates = (configured, tokenizer.pretrained.pad_token_id, tokenizer.end_id)
-        return next(each for each in candidates if isinstance(each, int) and 0 <= each < tokenizer.size)
-
-    @property
-    def _takes_token_types(self) -> bool:
-        """The tokenizer must make `token_type_ids` too, or inference would give the model other inputs."""
-        types = getattr(self.spec.config, "type_vocab_size", None) or 0
-        input_names = self.spec.tokenizer.pretrained.model_input_names
-        return 0 < max(self.special_tokens.types) < types and "token_type_ids" in input_names
-
-
-def has_head(spec: ModelSpec, task: type[HeadTask]) -> bool:
-    return any(name.endswith(task.head_name) for name in spec.config.architectures or ())
 
 
 def without_unused_token_types(spec: ModelSpec) -> ModelSpec:

@@ -1,4 +1,4 @@
-"""Finds an answer in its context, and cuts a long context into overlapping windows."""
+"""Finds an answer in its context, and cuts a long context into overlapping excerpts."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from lmstream.corpus.questions import Answer
 
 
-def windows_over(tokens: int, room: int, overlap: int) -> list[range]:
+def excerpts_over(tokens: int, room: int, overlap: int) -> list[range]:
     starts = range(0, max(1, tokens - overlap) if tokens > room else 1, room - overlap)
     return [range(start, min(start + room, tokens)) for start in starts]
 
