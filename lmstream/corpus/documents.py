@@ -1,7 +1,7 @@
 """Reads the records of a document, or of a web archive. `lmstream/documents/` extracts their text."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from xxhash import xxh3_64_intdigest
@@ -11,7 +11,16 @@ from lmstream.corpus.csv_files import table_records
 from lmstream.corpus.decoding import Codec
 from lmstream.corpus.decompress import CHUNK_BYTES, ChunkStream, ReadMeter
 from lmstream.corpus.plain_text import Section, plain_records
-from lmstream.corpus.records import BadFileError, BadRecordError, BadText, ReadOptions, Reason, Record, Text
+from lmstream.corpus.records import (
+    BadFileError,
+    BadRecordError,
+    BadText,
+    DocumentText,
+    ReadOptions,
+    Reason,
+    Record,
+    Text,
+)
 from lmstream.documents.kinds import BROKEN, MAX_BYTES, TOO_LARGE, UnreadableDocumentError
 from lmstream.documents.web_encoding import decode_page
 
@@ -22,13 +31,6 @@ _DECODED = Codec("utf-8")
 _OVER_THE_SIZE = f"it has over {MAX_BYTES >> 20} MiB; split it"
 _WARC_END = b"\r\n\r\n"  # of every record
 _WEB_KINDS = {"text/html": "html", "application/xhtml+xml": "html", "application/pdf": "pdf"}
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class DocumentText(Text):
-    """The whole text of a document."""
-
-    stored_hash: int  # of the document's own bytes
 
 
 def document_records(

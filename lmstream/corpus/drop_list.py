@@ -19,8 +19,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from lmstream import atomic, migrations
-from lmstream.corpus.documents import DocumentText
-from lmstream.corpus.records import Example, Reason, Text
+from lmstream.corpus.records import DocumentText, Example, Reason, Text
 from lmstream.corpus.storage import CorpusFile
 from lmstream.disk import mount_errors_explained
 from lmstream.documents.kinds import library_versions

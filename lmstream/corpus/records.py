@@ -135,6 +135,13 @@ class Text:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class DocumentText(Text):
+    """The whole text of a document."""
+
+    stored_hash: int  # of the document's own bytes
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Example(Text):
     """A text with the extra fields that a supervised task needs, such as its label."""
 
