@@ -4,14 +4,14 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lmstream.errors import InputError, LmstreamError, RunBusyError, UnrecoverableError
+from lmstream.base.errors import InputError, LmstreamError, RunBusyError, UnrecoverableError
 
 if TYPE_CHECKING:
-    from lmstream.commands.resume import resume
-    from lmstream.commands.status import status
-    from lmstream.commands.train import train
-    from lmstream.config.load import load_config
-    from lmstream.config.schema import Config
+    from lmstream.base.config.load import load_config
+    from lmstream.base.config.schema import Config
+    from lmstream.cli.commands.resume import resume
+    from lmstream.cli.commands.status import status
+    from lmstream.cli.commands.train import train
     from lmstream.training.public_loader import DataLoader
 
 __version__ = "0.1.0"
@@ -38,12 +38,12 @@ __all__ = [
 
 # These are imported on first use, so that `--help` and `status` start quickly.
 _MODULES = {
-    "Config": "lmstream.config.schema",
+    "Config": "lmstream.base.config.schema",
     "DataLoader": "lmstream.training.public_loader",
-    "load_config": "lmstream.config.load",
-    "resume": "lmstream.commands.resume",
-    "status": "lmstream.commands.status",
-    "train": "lmstream.commands.train",
+    "load_config": "lmstream.base.config.load",
+    "resume": "lmstream.cli.commands.resume",
+    "status": "lmstream.cli.commands.status",
+    "train": "lmstream.cli.commands.train",
 }
 
 if not TYPE_CHECKING:  # a type checker would take every misspelt name for one of these

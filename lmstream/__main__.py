@@ -1,7 +1,7 @@
 import sys
 
 from lmstream.cli.app import main
-from lmstream.distributed.rank_info import rank_info_from_env
+from lmstream.engine.distributed.rank_info import rank_info_from_env
 
 
 def run() -> None:
@@ -10,7 +10,7 @@ def run() -> None:
         main()
     except SystemExit as leaving:
         if rank_info_from_env() and "torch" in sys.modules:
-            from lmstream.distributed.launcher import exit_before_finalization
+            from lmstream.engine.distributed.launcher import exit_before_finalization
 
             exit_before_finalization(int(leaving.code or 0))
         raise

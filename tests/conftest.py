@@ -17,7 +17,7 @@ gc.disable()  # until the tests are collected: imports make millions of objects,
 import hypothesis
 import pytest
 
-from lmstream.model.spec import load_model_spec
+from lmstream.engine.model.spec import load_model_spec
 from tests.kit import Bench, without_export
 from tools import tiny, tiny_tasks
 

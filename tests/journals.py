@@ -1,8 +1,8 @@
 """Journals and events for tests that need no run."""
 
 from lmstream import load_config
-from lmstream.config import dotted
-from lmstream.run.directory import NULL_RUN
+from lmstream.base.config import dotted
+from lmstream.base.run_directory import NULL_RUN
 from lmstream.run.events import FilesChanged, Start, to_line
 from lmstream.run.journal import Journal
 

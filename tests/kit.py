@@ -20,16 +20,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import lmstream
+from lmstream.base.progress import no_progress
 from lmstream.cli.app import main
-from lmstream.corpus.listing import list_corpus
-from lmstream.corpus.plan import Plan
-from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import ReadOptions
 from lmstream.data.builder import ShardBuilder
 from lmstream.data.cache import ShardCache
+from lmstream.data.files.listing import list_corpus
+from lmstream.data.files.plan import Plan
+from lmstream.data.formats.reader import PieceReader
 from lmstream.data.loader import DataLoader
 from lmstream.data.source import SourceStream
-from lmstream.progress import no_progress
+from lmstream.data.texts.records import ReadOptions
 from tests.forked import Forked, command_line
 from tools import tiny
 

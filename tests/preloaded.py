@@ -9,8 +9,8 @@ from importlib.util import find_spec
 
 _MODULES = [
     "lmstream.cli.app",
-    "lmstream.commands.resume",
-    "lmstream.commands.train",
+    "lmstream.cli.commands.resume",
+    "lmstream.cli.commands.train",
     "lmstream.run.tensorboard",
     "lmstream.training.run",
     "numpy.ma",
@@ -28,6 +28,6 @@ for name in (*_MODULES, *filter(find_spec, _IF_INSTALLED)):
 # transformers builds this table at its first load, which takes longer than a tiny run's steps.
 import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
 # Each start measures the processor's speed, which no test looks at, and larger matrices take long.
-import_module("lmstream.model.flops")._SIZES["cpu"] = (128,)
+import_module("lmstream.engine.model.flops")._SIZES["cpu"] = (128,)
 gc.freeze()  # so that the collections in a run pass over the imports
 gc.enable()

@@ -11,7 +11,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_hook
 
 import lmstream.training.run
-from lmstream.distributed import ddp
+from lmstream.engine.distributed import ddp
 from tests.distributed.second_process import IN_STEPS
 from tests.kit import OTHER_DRAWS, OTHER_MAKE, SHORT_OF_MEMORY, STOPPED_IN_A_SAMPLE, room_for
 

@@ -10,10 +10,10 @@ import pytest
 import typer
 import yaml
 
+from lmstream.base.config import dotted
+from lmstream.base.config.load import parse_overrides, read_file
 from lmstream.cli.app import app
-from lmstream.config import dotted
-from lmstream.config.load import parse_overrides, read_file
-from lmstream.legacy.flags import parse_flags
+from lmstream.cli.legacy.flags import parse_flags
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])

@@ -12,7 +12,7 @@ SOURCE = Path(lmstream.__file__).parent
 
 
 def test_commands_holds_one_file_for_each_command_and_nothing_else():
-    files = {path.stem for path in (SOURCE / "commands").glob("*.py")} - {"__init__"}
+    files = {path.stem for path in (SOURCE / "cli/commands").glob("*.py")} - {"__init__"}
     assert files == set(typer.main.get_command(app).commands)
 
 

@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from lmstream.run.directory import RunDirectory
+from lmstream.base.run_directory import RunDirectory
 from lmstream.run.records import Record, RecordFile
 
 _WIDTH, _HEIGHT = 720, 300

@@ -1,4 +1,4 @@
-"""Rewrites the table in docs/reference/settings.md from lmstream/config/schema.py.
+"""Rewrites the table in docs/reference/settings.md from lmstream/base/config/schema.py.
 
 Usage: python -m tools.settings_page
 """
@@ -6,7 +6,7 @@ Usage: python -m tools.settings_page
 import re
 from pathlib import Path
 
-from lmstream.config.reference import setting_docs
+from lmstream.base.config.reference import setting_docs
 
 PAGE = Path(__file__).parents[1] / "docs/reference/settings.md"
 _HEADER = "| setting | default | on resume | meaning |\n|---|---|---|---|\n"

@@ -1,1 +1,1 @@
-"""The command line. `app.py` parses the arguments, calls a function in `commands/` and prints its result."""
+"""Parses a command line, calls the command, and prints its result."""

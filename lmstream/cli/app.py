@@ -19,14 +19,14 @@ import typer
 from typer import Argument, Option
 
 from lmstream import __version__
-from lmstream.errors import InputError, LmstreamError
-from lmstream.formats import to_json
-from lmstream.phrases import printable, write
-from lmstream.run.directory import RunDirectory
-from lmstream.run.signals import Signals
+from lmstream.base.errors import InputError, LmstreamError
+from lmstream.base.formats import to_json
+from lmstream.base.phrases import printable, write
+from lmstream.base.run_directory import RunDirectory
+from lmstream.base.signals import Signals
 
 if TYPE_CHECKING:
-    from lmstream.config.schema import Config
+    from lmstream.base.config.schema import Config
     from lmstream.run.console import Console
 
 RUN_HELP = "A run directory. Left out: the current directory, or the latest under runs/."
@@ -67,7 +67,7 @@ class _CommandWithSettingsHelp(typer.core.TyperCommand):
     """A command whose help ends with every setting. The schema is imported only if help is asked for."""
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
-        from lmstream.config.reference import settings_help
+        from lmstream.base.config.reference import settings_help
 
         formatter.write(f"\nSettings, with their defaults:\n{settings_help(formatter.width)}\n")
 
@@ -92,7 +92,7 @@ def train(settings: Settings = None) -> None:
     Example: lmstream train model.name=openai-community/gpt2 data.train=corpus/
     """
     with _catch_signals() as signals:
-        from lmstream.commands.train import train
+        from lmstream.cli.commands.train import train
 
         _exit_with(train(_load_config(settings), signals=signals))
 
@@ -106,8 +106,8 @@ def resume(
 ) -> None:
     """Resume a run with its stored settings."""
     with _catch_signals() as signals:
-        from lmstream.commands.resume import resume
-        from lmstream.config.load import split_arguments
+        from lmstream.base.config.load import split_arguments
+        from lmstream.cli.commands.resume import resume
 
         _exit_with(resume(*split_arguments(arguments or []), replan=replan, signals=signals))
 
@@ -116,7 +116,7 @@ def resume(
 def demo(overrides: Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...")] = None) -> None:
     """Fine-tune distilgpt2 on Python's reference, in runs/demo."""
     with _catch_signals() as signals:
-        from lmstream.commands.demo import demo
+        from lmstream.cli.commands.demo import demo
 
         _exit_with(demo(overrides or [], signals))
 
@@ -143,10 +143,10 @@ def check(
         return
     if show:
         raise InputError("--show reads the corpus, and --gpu does not", "give one of them")
-    from lmstream.device.gpus import find_card
+    from lmstream.engine.device.gpus import find_card
 
     card, given = find_card(gpu), _read_settings(settings)
-    from lmstream.commands.check import check_for_gpu
+    from lmstream.cli.commands.check import check_for_gpu
 
     report, text = check_for_gpu(given, card, gpus)
     if as_json:
@@ -190,7 +190,7 @@ def dedup(
     Example: lmstream dedup data.train=corpus/ --to drop.txt
     """
     given = _read_settings(settings)
-    from lmstream.commands.dedup import dedup
+    from lmstream.cli.commands.dedup import dedup
 
     with _open_console(sys.stderr if as_json else sys.stdout) as console:
         report = dedup(given, to, part, exact, console)
@@ -205,7 +205,7 @@ def cache(
     as_json: Json = False,
 ) -> None:
     """Show the shard cache, or clear it."""
-    from lmstream.commands.cache import cache
+    from lmstream.cli.commands.cache import cache
 
     report, text = cache(_read_settings(settings), clear)
     _print(to_json(report, indent=2) if as_json else text)
@@ -219,7 +219,7 @@ def status(
     every_run: Annotated[bool, Option("--all", help="List every run under the folder RUN.")] = False,
 ) -> None:
     """Say where a run is."""
-    from lmstream.commands.status import poll_status, status_of_all
+    from lmstream.cli.commands.status import poll_status, status_of_all
 
     if every_run:
         if watch:
@@ -239,7 +239,7 @@ def status(
 @app.command()
 def stop(run: Run = None) -> None:
     """Ask a live run to save and stop, and wait until it has."""
-    from lmstream.commands.stop import stop
+    from lmstream.cli.commands.stop import stop
 
     stop(_find_run(run), _open_console())
 
@@ -247,7 +247,7 @@ def stop(run: Run = None) -> None:
 @app.command()
 def save(run: Run = None) -> None:
     """Ask a live run to save and go on, and wait until it has."""
-    from lmstream.commands.save import save
+    from lmstream.cli.commands.save import save
 
     save(_find_run(run), _open_console())
 
@@ -258,7 +258,7 @@ def set_settings(arguments: RunAndOverrides = None) -> None:
 
     Example: lmstream set train.lr=2e-5 eval.every=1h
     """
-    from lmstream.commands.set import set_settings
+    from lmstream.cli.commands.set import set_settings
 
     set_settings(*_run_and_overrides(arguments), _open_console())
 
@@ -273,7 +273,7 @@ def finish(
     wait: Annotated[bool, Option("--wait", help="Wait until a live run has finished.")] = False,
 ) -> None:
     """Cool a run down, then evaluate and export. A stopped run is resumed for it."""
-    from lmstream.commands.finish import finish
+    from lmstream.cli.commands.finish import finish
 
     _exit_with(finish(_find_run(run), steps, duration, wait, _open_console()))
 
@@ -285,7 +285,7 @@ def fork(
     step: Annotated[int | None, Option(metavar="N", min=1, help="Left out: the newest checkpoint.")] = None,
 ) -> None:
     """Make a new, stopped run from a checkpoint."""
-    from lmstream.commands.fork import fork
+    from lmstream.cli.commands.fork import fork
 
     run, overrides = _run_and_overrides(arguments)
     fork(run, to, step, overrides, _open_console())
@@ -299,7 +299,7 @@ def service(
     name: Annotated[str | None, Option(help="Left out: lmstream- and the run's name.")] = None,
 ) -> None:
     """Print or install a systemd unit."""
-    from lmstream.commands.service import plan_service
+    from lmstream.cli.commands.service import plan_service
 
     service = plan_service(arguments or [], system, name)
     _print(service.install() if install else service.unit.text().rstrip())
@@ -310,7 +310,7 @@ def service(
 @app.command()
 def schema() -> None:
     """Print a JSON Schema of the settings file, for editors."""
-    from lmstream.commands.schema import schema
+    from lmstream.cli.commands.schema import schema
 
     _print(schema())
 
@@ -340,7 +340,7 @@ def evaluate(
     if tasks is not None:
         if every_block:
             raise InputError("--all and --tasks score different texts", "give one of them")
-        from lmstream.commands.eval import describe_scores, evaluate_tasks
+        from lmstream.cli.commands.eval import describe_scores, evaluate_tasks
         from lmstream.run.console import Console
 
         record = evaluate_tasks(model, given, tasks, options, Console(sys.stderr))
@@ -350,7 +350,7 @@ def evaluate(
         raise InputError(
             f"--{unused[0].replace('_', '-')} needs --tasks", "name them, as in --tasks hellaswag"
         )
-    from lmstream.commands.eval import evaluate
+    from lmstream.cli.commands.eval import evaluate
     from lmstream.run.describe import describe_evaluation
 
     with _open_console(sys.stderr) as console:
@@ -373,7 +373,7 @@ def compare(
         each for each in arguments if re.search(r"=|\.ya?ml$", each.lower()) and not os.path.isdir(each)
     ]
     given = _read_settings(settings)
-    from lmstream.commands.compare import compare, describe_comparison
+    from lmstream.cli.commands.compare import compare, describe_comparison
 
     with _open_console(sys.stderr) as console:
         report = compare([each for each in arguments if each not in settings], given, console)
@@ -397,7 +397,7 @@ def sample(
     system: System = None,
 ) -> None:
     """Generate text."""
-    from lmstream.commands.sample import GenerationOptions, sample
+    from lmstream.cli.commands.sample import GenerationOptions, sample
 
     options = GenerationOptions(tokens, seed, device, temperature, top_p, system)
     with _open_console(sys.stderr) as console:
@@ -416,8 +416,8 @@ def chat(
     system: System = None,
 ) -> None:
     """Talk to a chat model, or to a run as far as it has trained."""
-    from lmstream.commands.chat import chat
-    from lmstream.commands.sample import GenerationOptions
+    from lmstream.cli.commands.chat import chat
+    from lmstream.cli.commands.sample import GenerationOptions
     from lmstream.run.console import Console
 
     chat(model, GenerationOptions(tokens, seed, device, temperature, top_p, system), Console(sys.stderr))
@@ -436,7 +436,7 @@ def predict(
 ) -> None:
     """Label, answer or reply to each record of a file."""
     given = _read_settings(settings)
-    from lmstream.commands.predict import predict
+    from lmstream.cli.commands.predict import predict
     from lmstream.run.console import Console
 
     # Draw no progress bars if the predictions are printed to the same terminal.
@@ -452,7 +452,7 @@ def peek(
 ) -> None:
     """Show the blocks of a step as text, with their files."""
     directory = _find_run(run)
-    from lmstream.commands.peek import describe_blocks, peek
+    from lmstream.cli.commands.peek import describe_blocks, peek
 
     with _open_console(sys.stderr) as console:
         batch = peek(directory, step, console)
@@ -482,7 +482,7 @@ def export(
 ) -> None:
     """Write the model for transformers, peft or llama.cpp, or upload it."""
     directory = _find_run(run)
-    from lmstream.commands.export import ExportOptions, export
+    from lmstream.cli.commands.export import ExportOptions, export
 
     with _open_console() as console:
         export(
@@ -495,7 +495,7 @@ def export(
 @app.command()
 def sync(run: Run = None) -> None:
     """Send a stopped run's trackers the steps that they lack."""
-    from lmstream.commands.sync import sync
+    from lmstream.cli.commands.sync import sync
 
     sync(_find_run(run), _open_console())
 
@@ -512,8 +512,8 @@ def legacy(context: typer.Context) -> None:
     Example: lmstream legacy --output_dir=out --model_name_or_path=gpt2 --do_train --train_data_file=corpus
     """
     with _catch_signals() as signals:
-        from lmstream.commands.legacy import equivalent_yaml, run_legacy
-        from lmstream.legacy.flags import parse_flags
+        from lmstream.cli.commands.legacy import equivalent_yaml, run_legacy
+        from lmstream.cli.legacy.flags import parse_flags
         from lmstream.run.console import Console
 
         flags = parse_flags(context.args)
@@ -546,7 +546,7 @@ def train_tokenizer(
     Example: lmstream tokenizer train model.name=openai-community/gpt2 data.train=corpus/ --to tokenizer/
     """
     given = _read_settings(settings)
-    from lmstream.commands.tokenizer import train_tokenizer
+    from lmstream.cli.commands.tokenizer import train_tokenizer
 
     with _open_console(sys.stderr if as_json else sys.stdout) as console:
         report = train_tokenizer(given, to, kind, size, sample, console, extend)
@@ -568,13 +568,13 @@ def main() -> None:
 
 
 def _load_config(arguments: list[str] | None) -> "Config":
-    from lmstream.config.load import load_config, split_arguments
+    from lmstream.base.config.load import load_config, split_arguments
 
     return load_config(*split_arguments(arguments or []))
 
 
 def _read_settings(arguments: list[str] | None) -> dict[str, Any]:
-    from lmstream.config.load import read_settings, split_arguments
+    from lmstream.base.config.load import read_settings, split_arguments
 
     return read_settings(*split_arguments(arguments or []))
 
@@ -590,7 +590,7 @@ def _find_run(name: str | None) -> RunDirectory:
 
 
 def _run_and_overrides(arguments: list[str] | None) -> tuple[RunDirectory, dict[str, Any]]:
-    from lmstream.config.load import parse_overrides, split_arguments
+    from lmstream.base.config.load import parse_overrides, split_arguments
 
     run, overrides = split_arguments(arguments or [])
     return _find_run(run), parse_overrides(overrides)
@@ -620,7 +620,7 @@ def _print(text: str, to_stderr: bool = False, clear: bool = False) -> None:
 def _run_report(command: str, settings: list[str] | None, as_json: bool, **options: Any) -> None:
     """Runs `check`, `profile` or `prepare`, and prints its report as JSON if asked."""
     config = _load_config(settings)
-    run_command = getattr(import_module(f"lmstream.commands.{command}"), command)
+    run_command = getattr(import_module(f"lmstream.cli.commands.{command}"), command)
     with _open_console(sys.stderr if as_json else sys.stdout) as console:
         report = run_command(config, console, **options)
     if as_json:

@@ -1,1 +1,1 @@
-"""The data pipeline: tokenizes pieces into shards, caches them, orders their blocks and forms batches."""
+"""From files to batches. The modules at this level cut texts into shards, and order their blocks."""

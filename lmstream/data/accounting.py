@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 
 from xxhash import xxh3_64_intdigest
 
-from lmstream.corpus.plan import Piece, Span
-from lmstream.corpus.records import BadText, Example, PortableSample, Reason, Record, Text
-from lmstream.corpus.storage import CorpusFile
 from lmstream.data.counts import EMPTY, KEPT, Counts
+from lmstream.data.files.plan import Piece, Span
+from lmstream.data.files.storage import CorpusFile
+from lmstream.data.texts.records import BadText, Example, PortableSample, Reason, Record, Text
 
 _ONE_IN = 32  # texts has its hash kept. The hash decides which, so all copies of a text are kept or none.
 

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
-from lmstream.corpus.plan import Piece, Plan
-from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import BadText, PortableSample, ReadOptions, Record, Text
-from lmstream.corpus.rules import code_digest
+from lmstream.base.errors import StopRequested
+from lmstream.base.progress import ProgressCallback
 from lmstream.data.accounting import sampled_hashes, stored_by_outcome
 from lmstream.data.cache import KEY_LENGTH, ShardCache
+from lmstream.data.files.plan import Piece, Plan
+from lmstream.data.formats.reader import PieceReader
 from lmstream.data.portable import ShardSettings, read_portable
+from lmstream.data.rules import code_digest
 from lmstream.data.shard import Shard, merge
-from lmstream.errors import StopRequested
-from lmstream.progress import ProgressCallback
+from lmstream.data.texts.records import BadText, PortableSample, ReadOptions, Record, Text
 
 _POLL_SECONDS = 0.1
 _PIECES_IN_FLIGHT = 3  # being read or encoded at once

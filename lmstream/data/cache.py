@@ -8,14 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from lmstream import atomic, disk
-from lmstream.config.schema import DataSettings
-from lmstream.config.values import size_bytes
-from lmstream.corpus.not_text import CACHE_TAG
+from lmstream.base import atomic, disk
+from lmstream.base.config.schema import DataSettings
+from lmstream.base.config.values import size_bytes
+from lmstream.base.errors import InputError, LmstreamError
+from lmstream.base.locks import LockResult, try_lock, try_lock_byte, unlock_byte
+from lmstream.base.retries import attempts
+from lmstream.data.files.not_text import CACHE_TAG
 from lmstream.data.shard import UNREADABLE, Shard, read_shard, shard_bytes
-from lmstream.errors import InputError, LmstreamError
-from lmstream.locks import LockResult, try_lock, try_lock_byte, unlock_byte
-from lmstream.retries import attempts
 
 KEY_LENGTH = 40
 Warn = Callable[[str, str | None], None]  # takes a topic and its warning, or None to clear the warning

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from lmstream.base.formats import SeedTag
 from lmstream.data.order import random_keys
 from lmstream.data.shard import Arrays, Shard, all_tokens, record_ranges, without_padding
-from lmstream.formats import SeedTag
 
 _NGRAM = 8  # a shard is hashed in consecutive n-grams of this many tokens
 _MIN_PASSAGE = 2 * _NGRAM - 1  # tokens; long enough to hold a whole n-gram at any offset

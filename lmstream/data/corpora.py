@@ -7,27 +7,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from lmstream import phrases
-from lmstream.config.checks import WITHOUT_FIELDS
-from lmstream.config.conditions import is_excluded
-from lmstream.config.schema import DataSettings
-from lmstream.config.sources import Source, Sources, sources_of
-from lmstream.corpus.drop_list import DropList, listing_digest
-from lmstream.corpus.file_types import format_of
-from lmstream.corpus.known_files import Changes
-from lmstream.corpus.left_out import EXCLUDED, describe_left_out
-from lmstream.corpus.listing import describe_entries, list_corpus
-from lmstream.corpus.plan import Plan, new_plan
-from lmstream.corpus.records import FilePlace, ReadOptions
-from lmstream.corpus.selection import Selection
-from lmstream.corpus.storage import is_remote, locate
-from lmstream.corpus.watcher import first_places, whole_files
+from lmstream.base import phrases
+from lmstream.base.config.checks import WITHOUT_FIELDS
+from lmstream.base.config.conditions import is_excluded
+from lmstream.base.config.schema import DataSettings
+from lmstream.base.config.sources import Source, Sources, sources_of
+from lmstream.base.errors import InputError
+from lmstream.base.progress import ProgressCallback, no_progress
 from lmstream.data.cache import open_cache
+from lmstream.data.documents.extractor import Extractor
+from lmstream.data.files.file_types import format_of
+from lmstream.data.files.left_out import EXCLUDED, describe_left_out
+from lmstream.data.files.listing import describe_entries, list_corpus
+from lmstream.data.files.plan import Plan, new_plan
+from lmstream.data.files.storage import is_remote, locate
+from lmstream.data.following.known_files import Changes
+from lmstream.data.following.watcher import first_places, whole_files
 from lmstream.data.history import SourceHistory
 from lmstream.data.portable import missing_parts
-from lmstream.documents.extractor import Extractor
-from lmstream.errors import InputError
-from lmstream.progress import ProgressCallback, no_progress
+from lmstream.data.texts.drop_list import DropList, listing_digest
+from lmstream.data.texts.records import FilePlace, ReadOptions
+from lmstream.data.texts.selection import Selection
 
 
 class NoTextYetError(InputError):

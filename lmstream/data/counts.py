@@ -9,8 +9,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from lmstream.corpus.records import BadText, Reason, Text
-from lmstream.documents import kinds
+from lmstream.data.documents import kinds
+from lmstream.data.texts.records import BadText, Reason, Text
 
 # Reasons to reject a text, besides those of the readers.
 SHORT = "shorter than a block"

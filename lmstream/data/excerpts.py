@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 
 from lmstream.data.shard import Arrays, all_tokens
-from lmstream.tokenizer.tokenizer import Tokenizer
+from lmstream.data.tokenizer.tokenizer import Tokenizer
 
 _EXCERPT_BYTES = 120
 _MOST_BYTES = 3600

@@ -5,9 +5,9 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from lmstream.corpus.known_files import Changes, KnownFiles
-from lmstream.corpus.plan import Plan
-from lmstream.corpus.records import FilePlace
+from lmstream.data.files.plan import Plan
+from lmstream.data.following.known_files import Changes, KnownFiles
+from lmstream.data.texts.records import FilePlace
 
 _WINDOWS_AN_EPOCH = 1 << 32  # so that an epoch and a window make one number that sorts like the pair
 

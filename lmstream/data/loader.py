@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from lmstream.corpus.storage import FileLostError
 from lmstream.data.counts import PROBLEMS_PER_CAUSE, Counts, ProblemSampler
+from lmstream.data.files.storage import FileLostError
 from lmstream.data.replay import ReplayPool
 from lmstream.data.shard import Arrays, Shard, gather, tokens_in
 from lmstream.data.source import SourceBlocks, SourcePosition, SourceStream

@@ -8,9 +8,9 @@ from itertools import accumulate, chain
 import numpy as np
 from numpy.typing import NDArray
 
-from lmstream.corpus.plan import Plan
-from lmstream.corpus.reader import OPEN_SEQUENTIAL_FILES
-from lmstream.formats import SeedTag
+from lmstream.base.formats import SeedTag
+from lmstream.data.files.plan import Plan
+from lmstream.data.formats.reader import OPEN_SEQUENTIAL_FILES
 
 Indices = NDArray[np.int64]
 

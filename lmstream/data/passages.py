@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from functools import partial
 
-from lmstream.config.schema import DataSettings
-from lmstream.corpus.records import BadText, ReadOptions, Record, Text
-from lmstream.corpus.sampling import sample_passages
+from lmstream.base.config.schema import DataSettings
+from lmstream.base.errors import InputError
+from lmstream.base.progress import ProgressCallback
 from lmstream.data import report
 from lmstream.data.corpora import Corpus
 from lmstream.data.counts import Counts
-from lmstream.errors import InputError
-from lmstream.progress import ProgressCallback
+from lmstream.data.formats.sampling import sample_passages
+from lmstream.data.texts.records import BadText, ReadOptions, Record, Text
 
 
 def sample_corpora(

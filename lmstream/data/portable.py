@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from lmstream import atomic, phrases
-from lmstream.corpus.file_types import PORTABLE_ENDING
-from lmstream.corpus.records import BadText, PortableSample, Reason
+from lmstream.base import atomic, phrases
+from lmstream.base.errors import InputError
+from lmstream.data.files.file_types import PORTABLE_ENDING
 from lmstream.data.shard import UNREADABLE, Shard, as_shard, sample_bytes, unpack_bytes
-from lmstream.errors import InputError
-from lmstream.tokenizer.fingerprint import Fingerprint
+from lmstream.data.texts.records import BadText, PortableSample, Reason
+from lmstream.data.tokenizer.fingerprint import Fingerprint
 
 SHARD_BYTES = 256 * 10**6
 _NAME = re.compile(r"part-(\d+)-of-(\d+)-\d+" + re.escape(PORTABLE_ENDING) + "$")

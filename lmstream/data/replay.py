@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
-from lmstream import atomic
-from lmstream.config.schema import Config
+from lmstream.base import atomic
+from lmstream.base.config.schema import Config
+from lmstream.base.errors import InputError
+from lmstream.base.formats import SeedTag, unreadable
 from lmstream.data.counts import Counts
 from lmstream.data.order import shuffled
 from lmstream.data.shard import UNREADABLE, Arrays, Shard, blocks_in, concatenate, shard_bytes, unpack
-from lmstream.errors import InputError
-from lmstream.formats import SeedTag, unreadable
 
 _NAME = "text that the base model wrote"  # `peek` shows it in place of a file
 _STAGE_TURNS = 8  # writing a token costs many times as much as training on it

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from lmstream import phrases
-from lmstream.corpus.records import Reason
+from lmstream.base import phrases
+from lmstream.base.errors import InputError
 from lmstream.data import target_counts
 from lmstream.data.counts import REPAIRED, SHORT, TOO_LONG, TRUNCATED, UNCOVERED, Counts, describe_problems
-from lmstream.documents import kinds
-from lmstream.errors import InputError
+from lmstream.data.documents import kinds
+from lmstream.data.texts.records import Reason
 
 _LOSS_TOPICS = ("rejected", "unreadable", "binary", "doubtful", "left over")
 TOPICS = (*_LOSS_TOPICS, TRUNCATED, REPAIRED, UNCOVERED, *target_counts.TOPICS)

@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from lmstream.corpus.plan import Plan
-from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import BadText, PortableSample, ReadOptions, Text
+from lmstream.base.errors import InputError
+from lmstream.base.progress import ProgressCallback
 from lmstream.data.builder import ShardBuilder
 from lmstream.data.counts import Counts
+from lmstream.data.files.plan import Plan
+from lmstream.data.formats.reader import PieceReader
 from lmstream.data.order import windows_of
 from lmstream.data.report import check_labels, no_blocks_error
 from lmstream.data.shard import Shard
-from lmstream.errors import InputError
-from lmstream.progress import ProgressCallback
+from lmstream.data.texts.records import BadText, PortableSample, ReadOptions, Text
 
 _WINDOWS_TRIED = 4
 _READ_WHOLE_UP_TO = 128 << 20  # bytes; a larger corpus is only sampled, so that start-up time is bounded

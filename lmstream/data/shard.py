@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lmstream.base.formats import SHARD_FORMAT
 from lmstream.data.counts import Counts
-from lmstream.formats import SHARD_FORMAT
 
 # Named arrays with one row per block. "tokens" is always present. Code outside a task knows three others:
 # "lengths" counts the tokens before a block's padding, "begins" marks the first token of each record, and

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lmstream.corpus.known_files import Changes
-from lmstream.corpus.records import Text
-from lmstream.corpus.storage import FileLostError
+from lmstream.base.errors import InputError
+from lmstream.base.migrations import with_redacted_messages
 from lmstream.data.builder import ShardBuilder
 from lmstream.data.counts import Counts
+from lmstream.data.files.storage import FileLostError
+from lmstream.data.following.known_files import Changes
 from lmstream.data.history import Boundary, SourceHistory
 from lmstream.data.order import EpochOrder, Indices, block_order
 from lmstream.data.report import check_bad_share, describe_counts, problems_of
 from lmstream.data.shard import Shard
-from lmstream.errors import InputError
-from lmstream.migrations import with_redacted_messages
+from lmstream.data.texts.records import Text
 
 HeldOut = Callable[[int, Shard], Sequence[int]]  # returns the rows of a piece to keep out of training
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from lmstream import phrases
+from lmstream.base import phrases
 from lmstream.data.counts import TOO_LONG, Counts
 
 # Outcomes for target text, counted in characters for conversations and in tokens for running text.

@@ -1,1 +1,1 @@
-"""A model on its devices: building it, sizing its micro-batch, and its forward and backward passes."""
+"""From a batch to an update: a model on its devices, its task and its optimizer."""

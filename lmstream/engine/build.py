@@ -4,29 +4,29 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from lmstream import phrases
-from lmstream.config.schema import Config
+from lmstream.base import phrases
+from lmstream.base.config.schema import Config
+from lmstream.base.errors import DoesNotFitError, InputError
+from lmstream.base.formats import SeedTag
+from lmstream.base.imports import gc_paused
+from lmstream.base.progress import ProgressCallback
 from lmstream.data.loader import DataLoader, Position
 from lmstream.data.order import seed_for
-from lmstream.device.device import Device
-from lmstream.distributed.context import DistContext
+from lmstream.engine.device.device import Device
+from lmstream.engine.distributed.context import DistContext
 from lmstream.engine.engine import Engine
 from lmstream.engine.fp16_overflow import Fp32Modules
 from lmstream.engine.memory import USE_LESS_MEMORY, MemoryEstimate, usable_memory
+from lmstream.engine.model import lora
+from lmstream.engine.model.layers import layers_of
+from lmstream.engine.model.placement import WeightFormat
+from lmstream.engine.model.quantized import check_bitsandbytes
+from lmstream.engine.model.saving import check_layout
+from lmstream.engine.model.spec import ModelSpec, load_model_spec
+from lmstream.engine.model.types import PreTrainedModel
 from lmstream.engine.model_transform import TrainingStart, choose_weights
-from lmstream.errors import DoesNotFitError, InputError
-from lmstream.formats import SeedTag
-from lmstream.imports import gc_paused
-from lmstream.model import lora
-from lmstream.model.layers import layers_of
-from lmstream.model.placement import WeightFormat
-from lmstream.model.quantized import check_bitsandbytes
-from lmstream.model.saving import check_layout
-from lmstream.model.spec import ModelSpec, load_model_spec
-from lmstream.model.types import PreTrainedModel
-from lmstream.optimizers.spec import optimizer_spec
-from lmstream.progress import ProgressCallback
-from lmstream.tasks.task import Task
+from lmstream.engine.optimizers.spec import optimizer_spec
+from lmstream.engine.tasks.task import Task
 
 _BLOCKS_MEASURED = 4
 _STATE_SHARE = 0.75  # of a device's usable memory; above it, DDP leaves too little for the activations

@@ -11,37 +11,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lmstream.config import dotted
-from lmstream.config.schema import Config
+from lmstream.base.config import dotted
+from lmstream.base.config.schema import Config
+from lmstream.base.errors import InputError, PassFailedError
+from lmstream.base.formats import SeedTag
 from lmstream.data.order import seed_for
 from lmstream.data.shard import Arrays, rows
-from lmstream.device.device import Device, SharedGpuError, Tensors, is_out_of_memory, without_tf32
-from lmstream.distributed.context import DistContext
-from lmstream.distributed.ddp import DDP
-from lmstream.distributed.fsdp import FSDP
-from lmstream.distributed.parallel import ParallelStrategy, local_shard
+from lmstream.engine.device.device import Device, SharedGpuError, Tensors, is_out_of_memory, without_tf32
+from lmstream.engine.distributed.context import DistContext
+from lmstream.engine.distributed.ddp import DDP
+from lmstream.engine.distributed.fsdp import FSDP
+from lmstream.engine.distributed.parallel import ParallelStrategy, local_shard
+from lmstream.engine.model.attention.linear_attention import failed_kernels, separating_texts
+from lmstream.engine.model.attention.long_attention import chunked_attention
+from lmstream.engine.model.attention.varlen_attention import VarlenAttention
+from lmstream.engine.model.attention.varlen_probe import choose_varlen_attention
+from lmstream.engine.model.compilation import compile_layers, compiling
+from lmstream.engine.model.fast_path import cpu_kernels, skip_mask_checks
+from lmstream.engine.model.flops import ModelFlops
+from lmstream.engine.model.fp32_math import fp32_math
+from lmstream.engine.model.layers import LayerProgress, layers_of, set_checkpointing
+from lmstream.engine.model.load_errors import explaining_forward_errors
+from lmstream.engine.model.loss import LossFn, LossOptions
+from lmstream.engine.model.optional_kernels import suitable_kernels
+from lmstream.engine.model.placement import Placement, WeightFormat
+from lmstream.engine.model.probe import LogitProbe
+from lmstream.engine.model.quantized import count_weights
+from lmstream.engine.model.types import PreTrainedModel
 from lmstream.engine.model_transform import ModelSetup, prepare_model
-from lmstream.errors import InputError, PassFailedError
-from lmstream.formats import SeedTag
-from lmstream.model.compilation import compile_layers, compiling
-from lmstream.model.fast_path import cpu_kernels, skip_mask_checks
-from lmstream.model.flops import ModelFlops
-from lmstream.model.fp32_math import fp32_math
-from lmstream.model.layers import LayerProgress, layers_of, set_checkpointing
-from lmstream.model.linear_attention import failed_kernels, separating_texts
-from lmstream.model.load_errors import explaining_forward_errors
-from lmstream.model.long_attention import chunked_attention
-from lmstream.model.loss import LossFn, LossOptions
-from lmstream.model.optional_kernels import suitable_kernels
-from lmstream.model.placement import Placement, WeightFormat
-from lmstream.model.probe import LogitProbe
-from lmstream.model.quantized import count_weights
-from lmstream.model.types import PreTrainedModel
-from lmstream.model.varlen_attention import VarlenAttention
-from lmstream.model.varlen_probe import choose_varlen_attention
-from lmstream.tasks.generation import decoding, sample_rows
-from lmstream.tasks.objective import Objective
-from lmstream.tasks.task import Task
+from lmstream.engine.tasks.generation import decoding, sample_rows
+from lmstream.engine.tasks.objective import Objective
+from lmstream.engine.tasks.task import Task
 
 Result = TypeVar("Result")
 OnFraction = Callable[[float], None]  # is told how much of the work is done, from 0 to 1

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from lmstream import phrases
-from lmstream.device.device import is_out_of_memory
+from lmstream.base import phrases
+from lmstream.base.errors import InputError
+from lmstream.engine.device.device import is_out_of_memory
 from lmstream.engine.engine import Engine
-from lmstream.errors import InputError
-from lmstream.model.probe import PROBE_TEXTS
+from lmstream.engine.model.probe import PROBE_TEXTS
 
 _LARGE = 2**14  # a quarter of fp16's range, as other texts and later steps reach further
 _MOST_TOKENS = 128  # of each measured text

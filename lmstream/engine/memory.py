@@ -8,14 +8,14 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from lmstream.config.registry import OPTIMIZERS
-from lmstream.device.device import Device
+from lmstream.base.config.registry import OPTIMIZERS
+from lmstream.engine.device.device import Device
 from lmstream.engine.engine import Engine
-from lmstream.model.layers import weights_by_layer
-from lmstream.model.placement import WeightFormat
-from lmstream.model.quantized import MOST_AT_ONCE, NF4_BYTES, count_weights
-from lmstream.model.types import PreTrainedModel
-from lmstream.optimizers.spec import OptimizerSpec, TrainedSizes, assign_groups
+from lmstream.engine.model.layers import weights_by_layer
+from lmstream.engine.model.placement import WeightFormat
+from lmstream.engine.model.quantized import MOST_AT_ONCE, NF4_BYTES, count_weights
+from lmstream.engine.model.types import PreTrainedModel
+from lmstream.engine.optimizers.spec import OptimizerSpec, TrainedSizes, assign_groups
 
 # The remedy of a DoesNotFitError in training. The planner adds which recipe that is.
 USE_LESS_MEMORY = "choose a recipe that needs less memory, or a device that has more"

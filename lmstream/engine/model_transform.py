@@ -7,14 +7,14 @@ from pkgutil import resolve_name
 
 import torch
 
-from lmstream.config.registry import MODEL_TRANSFORMS
-from lmstream.config.schema import Config
+from lmstream.base.config.registry import MODEL_TRANSFORMS
+from lmstream.base.config.schema import Config
+from lmstream.base.progress import ProgressCallback
 from lmstream.data.loader import DataLoader
-from lmstream.device.device import Device
-from lmstream.model.placement import WeightFormat
-from lmstream.model.types import PreTrainedModel
-from lmstream.progress import ProgressCallback
-from lmstream.tasks.task import Task
+from lmstream.engine.device.device import Device
+from lmstream.engine.model.placement import WeightFormat
+from lmstream.engine.model.types import PreTrainedModel
+from lmstream.engine.tasks.task import Task
 
 
 @dataclass(frozen=True)

@@ -4,20 +4,20 @@ import time
 from collections.abc import Callable, Collection
 from functools import partial
 
-from lmstream.config import dotted
-from lmstream.config.dotted import Settings
-from lmstream.config.resolved import SizedTrain
-from lmstream.config.schema import Config
-from lmstream.config.traits import Trait
+from lmstream.base.config import dotted
+from lmstream.base.config.dotted import Settings
+from lmstream.base.config.resolved import SizedTrain
+from lmstream.base.config.schema import Config
+from lmstream.base.config.traits import Trait
+from lmstream.base.progress import ProgressCallback
 from lmstream.data.shard import Arrays, rows, tokens_in
-from lmstream.device.device import Device, is_out_of_memory
-from lmstream.distributed.context import DistContext
-from lmstream.distributed.devices import choose_device
+from lmstream.engine.device.device import Device, is_out_of_memory
+from lmstream.engine.distributed.context import DistContext
+from lmstream.engine.distributed.devices import choose_device
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate, usable_memory
-from lmstream.progress import ProgressCallback
-from lmstream.tasks.build import task_kind
-from lmstream.tasks.isolation import OneTextPerRow
+from lmstream.engine.tasks.build import task_kind
+from lmstream.engine.tasks.isolation import OneTextPerRow
 
 _CPU_SHARE = 0.5  # the rest of the machine needs some too
 _CPU_TOKENS = 2048  # more at once is no faster on a CPU

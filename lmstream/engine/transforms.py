@@ -1,27 +1,27 @@
-"""lmstream's own model transforms. `MODEL_TRANSFORMS` in config/registry.py has their order."""
+"""lmstream's own model transforms. `MODEL_TRANSFORMS` in base/config/registry.py has their order."""
 
 from functools import partial
 
 import numpy as np
 import torch
 
-from lmstream.config.schema import Config
+from lmstream.base.config.schema import Config
+from lmstream.base.formats import SeedTag
 from lmstream.data.loader import Position
 from lmstream.data.order import seed_for
 from lmstream.data.shard import rows
 from lmstream.engine.memory import usable_memory
+from lmstream.engine.model import freezing, lora
+from lmstream.engine.model.experts import use_grouped_products
+from lmstream.engine.model.fast_path import fuse_activations
+from lmstream.engine.model.fp32_math import fp32_math
+from lmstream.engine.model.loss import NO_TARGET
+from lmstream.engine.model.placement import Placement
+from lmstream.engine.model.transfer import PROBE_ROWS, ProbeBatch, match_frequencies, token_weights
+from lmstream.engine.model.types import PreTrainedModel
+from lmstream.engine.model.vocabulary import untrained_tokens
+from lmstream.engine.model.weights import freeze_padding_row
 from lmstream.engine.model_transform import ModelSetup, ModelTransform, TrainingStart
-from lmstream.formats import SeedTag
-from lmstream.model import freezing, lora
-from lmstream.model.experts import use_grouped_products
-from lmstream.model.fast_path import fuse_activations
-from lmstream.model.fp32_math import fp32_math
-from lmstream.model.loss import NO_TARGET
-from lmstream.model.placement import Placement
-from lmstream.model.transfer import PROBE_ROWS, ProbeBatch, match_frequencies, token_weights
-from lmstream.model.types import PreTrainedModel
-from lmstream.model.vocabulary import untrained_tokens
-from lmstream.model.weights import freeze_padding_row
 
 _TOKENS_COUNTED = 500_000
 

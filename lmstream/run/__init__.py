@@ -1,1 +1,1 @@
-"""The files of a run directory (lock, journal, status, metrics) and the reporting of a live run."""
+"""The run directory and its copies. Nothing here imports torch."""

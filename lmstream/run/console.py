@@ -13,7 +13,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from lmstream import phrases
+from lmstream.base import phrases
 from lmstream.run.describe import describe_checkpoint, describe_pace, describe_progress
 from lmstream.run.status import Status
 

@@ -11,10 +11,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lmstream import atomic
-from lmstream.errors import InputError, LmstreamError
-from lmstream.formats import RUN_FORMAT, to_json
-from lmstream.run.directory import RunDirectory
+from lmstream.base import atomic
+from lmstream.base.errors import InputError, LmstreamError
+from lmstream.base.formats import RUN_FORMAT, to_json
+from lmstream.base.run_directory import RunDirectory
 from lmstream.run.events import SettingsEvent
 from lmstream.run.journal import Journal
 from lmstream.run.status import LIVE_STATES, next_status

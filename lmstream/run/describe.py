@@ -4,12 +4,12 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from lmstream import phrases
+from lmstream.base import phrases
+from lmstream.base.run_directory import resume_command
+from lmstream.base.signals import CTRL_C
 from lmstream.run.charts import chart, sparkline
-from lmstream.run.directory import resume_command
 from lmstream.run.events import Cooldown
 from lmstream.run.records import Record, on_first_set
-from lmstream.run.signals import CTRL_C
 from lmstream.run.status import LIVE_STATES, Status, has_other_blocks
 
 _FIGURES = {

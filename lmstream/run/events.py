@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, fields
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from lmstream import migrations
-from lmstream.formats import to_json
-from lmstream.secrets import Secret
+from lmstream.base import migrations
+from lmstream.base.formats import to_json
+from lmstream.base.secrets import Secret
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter

@@ -8,7 +8,7 @@ from queue import Empty
 
 import psutil
 
-from lmstream import phrases
+from lmstream.base import phrases
 from lmstream.run.control import has_requests
 from lmstream.run.describe import describe_briefly, describe_stopping
 from lmstream.run.live import FOLDER_GONE, MAX_TIME, LiveRun

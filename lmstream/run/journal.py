@@ -8,16 +8,16 @@ from functools import partial
 from itertools import islice
 from typing import Any, Self
 
-from lmstream import atomic, migrations, phrases, secrets
-from lmstream.config import dotted
-from lmstream.config.load import to_yaml
-from lmstream.config.resolved import Resolved
-from lmstream.config.schema import Config
-from lmstream.config.traits import Trait
-from lmstream.disk import mount_errors_explained
-from lmstream.errors import InputError
-from lmstream.formats import unreadable
-from lmstream.run.directory import NULL_RUN, RunDirectory
+from lmstream.base import atomic, migrations, phrases, secrets
+from lmstream.base.config import dotted
+from lmstream.base.config.load import to_yaml
+from lmstream.base.config.resolved import Resolved
+from lmstream.base.config.schema import Config
+from lmstream.base.config.traits import Trait
+from lmstream.base.disk import mount_errors_explained
+from lmstream.base.errors import InputError
+from lmstream.base.formats import unreadable
+from lmstream.base.run_directory import NULL_RUN, RunDirectory
 from lmstream.run.events import (
     FILES_LINE,
     Cooldown,

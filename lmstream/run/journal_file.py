@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Protocol
 
-from lmstream import atomic
-from lmstream.disk import mount_errors_explained
-from lmstream.formats import unreadable
+from lmstream.base import atomic
+from lmstream.base.disk import mount_errors_explained
+from lmstream.base.formats import unreadable
 
 
 class Lines(Protocol):

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import psutil
 
-from lmstream.errors import InputError, LmstreamError
-from lmstream.run.directory import RunDirectory, resume_command
+from lmstream.base.errors import InputError, LmstreamError
+from lmstream.base.run_directory import RunDirectory, resume_command
+from lmstream.base.signals import Signals
 from lmstream.run.log_writer import BufferedLogWriter
 from lmstream.run.reporter import StatusReporter
-from lmstream.run.signals import Signals
 from lmstream.run.status import Status
 
 MAX_TIME = "train.max_time"

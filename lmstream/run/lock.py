@@ -16,12 +16,12 @@ from typing import NamedTuple, Self
 
 import psutil
 
-from lmstream import disk
-from lmstream.disk import mount_errors_explained
-from lmstream.errors import InputError, LmstreamError, RunBusyError
-from lmstream.locks import LockResult, try_lock
-from lmstream.run.directory import RunDirectory
-from lmstream.threads import repeating
+from lmstream.base import disk
+from lmstream.base.disk import mount_errors_explained
+from lmstream.base.errors import InputError, LmstreamError, RunBusyError
+from lmstream.base.locks import LockResult, try_lock
+from lmstream.base.run_directory import RunDirectory
+from lmstream.base.threads import repeating
 
 _TOUCH_SECONDS = 1.0
 _SILENCE_SECONDS = 10.0  # how long a starting process waits for the holder to touch the file

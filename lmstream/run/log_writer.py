@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from lmstream import atomic
+from lmstream.base import atomic
 
 
 @dataclass(frozen=True)

@@ -5,17 +5,17 @@ from itertools import product, takewhile
 from pkgutil import resolve_name
 from typing import Protocol
 
-from lmstream import phrases
-from lmstream.config.registry import LOGGERS
-from lmstream.formats import to_json
-from lmstream.run.directory import NULL_RUN, RunDirectory
+from lmstream.base import phrases
+from lmstream.base.config.registry import LOGGERS
+from lmstream.base.formats import to_json
+from lmstream.base.run_directory import NULL_RUN, RunDirectory
 from lmstream.run.log_writer import BufferedLogWriter
 from lmstream.run.records import Record, RecordFile, evaluation_losses, first_set_losses
 from lmstream.run.status import Status, losses_in
 
 
 class MetricsLogger(Protocol):
-    """A destination for metrics, such as TensorBoard. To add one, register it in `config/registry.py`."""
+    """A destination for metrics, such as TensorBoard. `LOGGERS` in the settings' registry lists them."""
 
     def __init__(self, run: RunDirectory, from_step: int, log_writer: BufferedLogWriter) -> None:
         """Called on rank 0 at each start and rollback. It should drop its records from `from_step` on."""

@@ -10,7 +10,7 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, ClassVar
 
-from lmstream.formats import to_json
+from lmstream.base.formats import to_json
 
 Record = dict[str, Any]
 

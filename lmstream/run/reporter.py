@@ -13,12 +13,12 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 
-from lmstream.formats import to_json
+from lmstream.base.formats import to_json
+from lmstream.base.run_directory import RunDirectory
+from lmstream.base.secrets import Secret
 from lmstream.run.console import Console, timestamped
-from lmstream.run.directory import RunDirectory
 from lmstream.run.log_writer import BufferedLogWriter
 from lmstream.run.status import Status, StatusMarker, status_text
-from lmstream.secrets import Secret
 
 _RECENT_WARNINGS = 5
 _TIMEOUT_SECONDS = 60

@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from lmstream import atomic, secrets
-from lmstream.config import dotted
-from lmstream.config.schema import Config
-from lmstream.config.traits import Trait
-from lmstream.errors import InputError
-from lmstream.formats import RUN_FORMAT, read_document, to_json
-from lmstream.run.directory import RunDirectory
+from lmstream.base import atomic, secrets
+from lmstream.base.config import dotted
+from lmstream.base.config.schema import Config
+from lmstream.base.config.traits import Trait
+from lmstream.base.errors import InputError
+from lmstream.base.formats import RUN_FORMAT, read_document, to_json
+from lmstream.base.run_directory import RunDirectory
 from lmstream.run.journal import Journal
 
 Callback = Callable[..., Mapping[str, Any] | None]

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from lmstream import atomic, disk, phrases
-from lmstream.errors import InputError, LmstreamError
-from lmstream.formats import to_json
+from lmstream.base import atomic, disk, phrases
+from lmstream.base.errors import InputError, LmstreamError
+from lmstream.base.formats import to_json
 
 Write = Callable[[Mapping[str, Any]], None]
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 
-from lmstream import disk
-from lmstream.errors import LmstreamError
-from lmstream.retries import attempts
-from lmstream.run.directory import RunDirectory
+from lmstream.base import disk
+from lmstream.base.errors import LmstreamError
+from lmstream.base.retries import attempts
+from lmstream.base.run_directory import RunDirectory
 from lmstream.run.reporter import StatusReporter
 
 _MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 30.0, 6 * 3600.0

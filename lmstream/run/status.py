@@ -10,11 +10,11 @@ from dataclasses import KW_ONLY, asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from lmstream.disk import mount_errors_explained
-from lmstream.errors import InputError, LmstreamError
-from lmstream.formats import RUN_FORMAT, to_json
-from lmstream.migrations import with_redacted_messages
-from lmstream.run.directory import RunDirectory
+from lmstream.base.disk import mount_errors_explained
+from lmstream.base.errors import InputError, LmstreamError
+from lmstream.base.formats import RUN_FORMAT, to_json
+from lmstream.base.migrations import with_redacted_messages
+from lmstream.base.run_directory import RunDirectory
 from lmstream.run.lock import is_locked, live_holder
 from lmstream.run.records import Record, evaluation_losses
 

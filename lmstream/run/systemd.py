@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from lmstream.errors import InputError
-from lmstream.phrases import printable
-from lmstream.redaction import redact_text
+from lmstream.base.errors import InputError
+from lmstream.base.phrases import printable
+from lmstream.base.redaction import redact_text
 
 _EXACT_NAMES = (
     *("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "XDG_CACHE_HOME", "TMPDIR", "CC", "CXX"),

@@ -13,10 +13,10 @@ from tensorboard.plugins.text.metadata import create_summary_metadata
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tensorboard.util.tensor_util import make_tensor_proto
 
-from lmstream import phrases
-from lmstream.config import dotted
-from lmstream.config.shareable import shareable_settings
-from lmstream.run.directory import RunDirectory
+from lmstream.base import phrases
+from lmstream.base.config import dotted
+from lmstream.base.config.shareable import shareable_settings
+from lmstream.base.run_directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.log_writer import BufferedLogWriter
 from lmstream.run.records import Record, scalars_of

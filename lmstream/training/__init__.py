@@ -1,1 +1,1 @@
-"""The trainer and its parts. Start with `trainer.py`, the loop, and `build.py`, which builds the parts."""
+"""The training loop, and a run's life from its launch to its export."""

@@ -7,22 +7,22 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from lmstream import phrases
-from lmstream.checkpoint.average import write_average
-from lmstream.checkpoint.model_source import ModelSource, started_journal
-from lmstream.checkpoint.store import CheckpointStore, find_damage
-from lmstream.config import dotted
-from lmstream.device.device import Device
+from lmstream.base import phrases
+from lmstream.base.config import dotted
+from lmstream.base.errors import InputError, LmstreamError
+from lmstream.base.run_directory import RunDirectory
+from lmstream.engine.device.device import Device
+from lmstream.engine.model.spec import load_model_spec
 from lmstream.engine.sizing import device_settings
-from lmstream.errors import InputError, LmstreamError
-from lmstream.evaluation.eval_set import EvaluationSet
-from lmstream.evaluation.scores import Scores, describe_interval
-from lmstream.evaluation.standalone import build_evaluator, config_for
-from lmstream.model.spec import load_model_spec
+from lmstream.engine.tasks.build import build_task
+from lmstream.engine.tasks.task import Task
+from lmstream.run.checkpoint_store import CheckpointStore, find_damage
 from lmstream.run.console import Console
-from lmstream.run.directory import RunDirectory
-from lmstream.tasks.build import build_task
-from lmstream.tasks.task import Task
+from lmstream.training.checkpoint.average import write_average
+from lmstream.training.checkpoint.model_source import ModelSource, started_journal
+from lmstream.training.evaluation.eval_set import EvaluationSet
+from lmstream.training.evaluation.scores import Scores, describe_interval
+from lmstream.training.evaluation.standalone import build_evaluator, config_for
 
 
 def steps_to_average(

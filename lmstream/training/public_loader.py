@@ -12,24 +12,24 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from lmstream import migrations
-from lmstream.config import dotted
-from lmstream.config.load import Given, settings_from
-from lmstream.config.schema import Config
-from lmstream.config.traits import Trait
-from lmstream.corpus.rules import reading_rules
+from lmstream.base import migrations
+from lmstream.base.config import dotted
+from lmstream.base.config.load import Given, settings_from
+from lmstream.base.config.schema import Config
+from lmstream.base.config.traits import Trait
+from lmstream.base.errors import InputError
+from lmstream.base.formats import RUN_FORMAT, SeedTag, to_json
 from lmstream.data.corpora import Corpora
 from lmstream.data.loader import Position
 from lmstream.data.order import seed_for
 from lmstream.data.report import warnings_for
+from lmstream.data.rules import reading_rules
 from lmstream.data.shard import Arrays, rows
-from lmstream.device.device import Device
 from lmstream.engine.build import model_spec_for
-from lmstream.errors import InputError
-from lmstream.formats import RUN_FORMAT, SeedTag, to_json
+from lmstream.engine.device.device import Device
 from lmstream.run.console import Console
-from lmstream.training import schedule
-from lmstream.training.data_pipeline import build_data
+from lmstream.training.loop import schedule
+from lmstream.training.start.data_pipeline import build_data
 
 Tensors = dict[str, torch.Tensor]
 

@@ -5,27 +5,27 @@ import hashlib
 from dataclasses import replace
 from functools import partial
 
-from lmstream import disk
-from lmstream.checkpoint.store import find_damage
-from lmstream.corpus.known_files import Changes
-from lmstream.corpus.plan import new_plan
+from lmstream.base import disk
+from lmstream.base.errors import DivergenceError, DoesNotFitError, InputError
 from lmstream.data.corpora import Corpora
-from lmstream.device.host_memory import free_unused_memory
-from lmstream.distributed.context import DistContext
-from lmstream.errors import DivergenceError, DoesNotFitError, InputError
-from lmstream.export.card import ModelCard
-from lmstream.export.choice import step_to_export
-from lmstream.export.user_files import keep_user_files
-from lmstream.model.weights import stored_parameters
-from lmstream.planning.report import append_plan
+from lmstream.data.files.plan import new_plan
+from lmstream.data.following.known_files import Changes
+from lmstream.engine.device.host_memory import free_unused_memory
+from lmstream.engine.distributed.context import DistContext
+from lmstream.engine.model.weights import stored_parameters
+from lmstream.engine.planning.report import append_plan
+from lmstream.engine.tasks.task import Task
+from lmstream.run.checkpoint_store import find_damage
 from lmstream.run.journal import Journal
 from lmstream.run.records import RecordFile
 from lmstream.run.request import ResolvedRequest
-from lmstream.tasks.task import Task
-from lmstream.training.build import build_trainer
-from lmstream.training.context import RunContext
-from lmstream.training.rollback import Divergence, roll_back
+from lmstream.training.export.card import ModelCard
+from lmstream.training.export.choice import step_to_export
+from lmstream.training.export.user_files import keep_user_files
+from lmstream.training.loop.rollback import Divergence, roll_back
 from lmstream.training.scored_export import ScoredExport, score_checkpoint
+from lmstream.training.start.build import build_trainer
+from lmstream.training.start.context import RunContext
 
 
 def run_training(context: RunContext) -> None:

@@ -8,31 +8,31 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-from lmstream import phrases
-from lmstream.checkpoint.model_source import ModelSource
-from lmstream.checkpoint.store import STATE, CheckpointStore, find_damage, read_state
-from lmstream.config import dotted
-from lmstream.config.schema import Config
-from lmstream.device.device import DTYPES, Device, is_out_of_memory
+from lmstream.base import phrases
+from lmstream.base.config import dotted
+from lmstream.base.config.schema import Config
+from lmstream.base.errors import LmstreamError
+from lmstream.base.progress import ProgressCallback
+from lmstream.base.run_directory import RunDirectory
+from lmstream.data.tokenizer.sample import TokenSample
+from lmstream.engine.device.device import DTYPES, Device, is_out_of_memory
 from lmstream.engine.memory import usable_memory
-from lmstream.errors import LmstreamError
-from lmstream.evaluation.eval_set import EvaluationSet
-from lmstream.evaluation.evaluator import Evaluator
-from lmstream.evaluation.mix import set_weights
-from lmstream.evaluation.run_score import score_sets
-from lmstream.evaluation.standalone import config_for, load_engine
-from lmstream.export.card import ModelCard
-from lmstream.export.model_folder import ExportReport, base_dtype_of, write_export
-from lmstream.model.spec import load_model_spec
-from lmstream.model.weights import stored_parameters
-from lmstream.progress import ProgressCallback
-from lmstream.run.directory import RunDirectory
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.model.weights import stored_parameters
+from lmstream.engine.tasks.build import build_task
+from lmstream.engine.tasks.task import Task
+from lmstream.run.checkpoint_store import STATE, CheckpointStore, find_damage, read_state
 from lmstream.run.journal import Journal
 from lmstream.run.records import Record, RecordFile, as_record, on_first_set
 from lmstream.run.status import read_stored_status
-from lmstream.tasks.build import build_task
-from lmstream.tasks.task import Task
-from lmstream.tokenizer.sample import TokenSample
+from lmstream.training.checkpoint.model_source import ModelSource
+from lmstream.training.evaluation.eval_set import EvaluationSet
+from lmstream.training.evaluation.evaluator import Evaluator
+from lmstream.training.evaluation.mix import set_weights
+from lmstream.training.evaluation.run_score import score_sets
+from lmstream.training.evaluation.standalone import config_for, load_engine
+from lmstream.training.export.card import ModelCard
+from lmstream.training.export.model_folder import ExportReport, base_dtype_of, write_export
 
 _MAX_SHARE_LOST = 0.03
 _NOISE = 1e-3  # in nats; two orders of the same sums in half precision may differ by this much

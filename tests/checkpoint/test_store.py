@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmstream import InputError
-from lmstream.checkpoint.store import CheckpointStore, Retention, best_step, checkpoints_to_keep
+from lmstream.run.checkpoint_store import CheckpointStore, Retention, best_step, checkpoints_to_keep
 
 
 def save(store, *steps):

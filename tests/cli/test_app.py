@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import lmstream
-from lmstream.config.load import load_config
+from lmstream.base.config.load import load_config
 from tests.kit import last_step, records, stored_status
 from tools import tiny
 

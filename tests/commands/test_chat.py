@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from lmstream.phrases import printable
+from lmstream.base.phrases import printable
 from tools import tiny_tasks
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from lmstream.training.preflight import time_share
+from lmstream.training.start.preflight import time_share
 from tests.kit import last_step
 from tools import tiny
 

@@ -10,7 +10,7 @@ import transformers
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
-from lmstream.evaluation.scores import Scores
+from lmstream.training.evaluation.scores import Scores
 from tests.kit import STEADY, records
 from tools import tiny, tiny_tasks
 

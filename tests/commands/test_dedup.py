@@ -4,10 +4,10 @@ import shutil
 
 import pytest
 
-from lmstream.commands import dedup as command
-from lmstream.corpus.records import Reason, Text
-from lmstream.dedup.hashing import overlap_hashes
-from lmstream.dedup.signatures import Words, are_similar
+from lmstream.cli.commands import dedup as command
+from lmstream.data.dedup.hashing import overlap_hashes
+from lmstream.data.dedup.signatures import Words, are_similar
+from lmstream.data.texts.records import Reason, Text
 from tests.kit import STEADY
 from tools import sample_documents, samples, tiny
 from tools.benchmarks.dedup import Planted, kept_ids

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from lmstream.commands.demo import python_topics
+from lmstream.cli.commands.demo import python_topics
 from tests.kit import records
 from tools import tiny
 

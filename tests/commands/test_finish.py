@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from lmstream.training.interventions import evaluations_without_gain
+from lmstream.training.hooks.interventions import evaluations_without_gain
 from tests.kit import NOTIFY, OPEN_ENDED, alerts, column, journal, last_step, same_weights, stored_status
 
 QUIET = ["sample.every=off", "sample.tokens=64", "eval.blocks=4"]

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from lmstream.errors import InputError
+from lmstream.base.errors import InputError
 from tests import simulated_cuda
 from tools.checks.gpu import runner, speed
 from tools.checks.gpu.check import Check, Machine, Trial, expect
@@ -171,7 +171,7 @@ def test_the_check_of_packing_catches_texts_that_see_each_other(monkeypatch, tmp
     trial = Trial(MACHINE, tmp_path, 0)
     assert "off the CPU's" in packed_attention(trial, TINY_LLAMA.write)
     monkeypatch.setattr(
-        "lmstream.tasks.next_token.positions_from", lambda begins: (begins | True).cumsum(1) - 1
+        "lmstream.engine.tasks.next_token.positions_from", lambda begins: (begins | True).cumsum(1) - 1
     )
     with pytest.raises(CheckFailedError, match="the gradient is"):
         packed_attention(trial, TINY_LLAMA.write)

@@ -9,11 +9,11 @@ import pytest
 import yaml
 
 import lmstream
-from lmstream import atomic
-from lmstream.commands.set import set_settings
+from lmstream.base import atomic
+from lmstream.base.run_directory import RunDirectory
+from lmstream.cli.commands.set import set_settings
 from lmstream.run.console import NullConsole
 from lmstream.run.control import ControlRequest
-from lmstream.run.directory import RunDirectory
 from lmstream.run.lock import lock_run
 from tests.kit import OPEN_ENDED, STEADY, column, same_weights, stored_status
 from tools import tiny
@@ -129,7 +129,7 @@ def test_a_callbacks_default_stays_unless_it_asks_for_the_training(bench, name):
 
 @pytest.mark.parametrize("recipe", [[], ["lora.rank=2"]])
 def test_an_export_outlasts_the_rotation_of_its_checkpoints(bench, monkeypatch, recipe):
-    from lmstream.commands import export
+    from lmstream.cli.commands import export
 
     run = bench.train(*QUICK, *recipe, "train.steps=3", "checkpoint.every=1")
     assert bench.cli("export", run, "--average", 3, "--to", "undisturbed").code == 0

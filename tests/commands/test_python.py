@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import lmstream
-from lmstream.evaluation.eval_set import Leakage
+from lmstream.training.evaluation.eval_set import Leakage
 from tests.kit import STEADY, column, records, same_weights
 from tools import tiny, tiny_tasks
 

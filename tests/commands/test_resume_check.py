@@ -9,10 +9,10 @@ import transformers
 from tokenizers import trainers
 
 import lmstream
-from lmstream.checkpoint.store import write_manifest
 from lmstream.data import builder
-from lmstream.tokenizer.load import load_tokenizer
-from lmstream.tokenizer.sample import TokenSample
+from lmstream.data.tokenizer.load import load_tokenizer
+from lmstream.data.tokenizer.sample import TokenSample
+from lmstream.run.checkpoint_store import write_manifest
 from tests.kit import STEADY, checkpoint_steps, column, journal
 from tools import tiny
 from tools.tiny_published import write_published

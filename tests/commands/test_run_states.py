@@ -10,10 +10,10 @@ import pytest
 import yaml
 
 import lmstream
-from lmstream import atomic
+from lmstream.base import atomic
+from lmstream.base.signals import Signals
 from lmstream.engine.engine import Engine
 from lmstream.run.metrics_log import MetricsLog
-from lmstream.run.signals import Signals
 from tests.kit import (
     ENDLESS,
     NOTIFY,

@@ -4,7 +4,7 @@ import json
 import pytest
 
 import lmstream
-from lmstream.evaluation.eval_set import EvaluationSet
+from lmstream.training.evaluation.eval_set import EvaluationSet
 from tests.kit import STEADY, column, records, same_weights
 from tools.tiny_tasks import as_lines, reviews
 

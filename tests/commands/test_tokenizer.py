@@ -6,15 +6,15 @@ import transformers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from lmstream.corpus.listing import list_corpus
-from lmstream.corpus.plan import Plan
-from lmstream.corpus.records import ReadOptions, Text
-from lmstream.corpus.sampling import MAX_PASSAGE_CHARS, cut, sample_passages
-from lmstream.progress import no_progress
-from lmstream.tokenizer.files import write_files
-from lmstream.tokenizer.load import load_tokenizer
-from lmstream.tokenizer.tokenizer import Tokenizer
-from lmstream.tokenizer.train import SpecialTokenLayout, train_bpe, train_sentencepiece
+from lmstream.base.progress import no_progress
+from lmstream.data.files.listing import list_corpus
+from lmstream.data.files.plan import Plan
+from lmstream.data.formats.sampling import MAX_PASSAGE_CHARS, cut, sample_passages
+from lmstream.data.texts.records import ReadOptions, Text
+from lmstream.data.tokenizer.files import write_files
+from lmstream.data.tokenizer.load import load_tokenizer
+from lmstream.data.tokenizer.tokenizer import Tokenizer
+from lmstream.data.tokenizer.train import SpecialTokenLayout, train_bpe, train_sentencepiece
 from tests.kit import stored_status
 from tools import tiny
 

@@ -9,14 +9,15 @@ from pathlib import Path
 import pytest
 
 import lmstream
-from lmstream import imports, migrations
-from lmstream.corpus import rules, search
-from lmstream.corpus.decoding import Codec
-from lmstream.corpus.reader import PieceReader
+from lmstream.base import imports, migrations
+from lmstream.data import rules
+from lmstream.data.documents import kinds
+from lmstream.data.files import search
+from lmstream.data.formats.decoding import Codec
+from lmstream.data.formats.reader import PieceReader
 from lmstream.data.shard import all_tokens, unpack
-from lmstream.documents import kinds
-from lmstream.tasks.chat_template import ChatTemplate
-from lmstream.training import run_start
+from lmstream.engine.tasks.chat_template import ChatTemplate
+from lmstream.training.start import run_start
 from tests.kit import STEADY, column, journal, same_weights, stored_status
 from tools import tiny, tiny_tasks
 
@@ -34,9 +35,9 @@ def upgrade(bench, monkeypatch):
     def install(edit=None):
         ignored = shutil.ignore_patterns("__pycache__")
         source = shutil.copytree(Path(lmstream.__file__).parent, bench.folder / "upgraded", ignore=ignored)
-        with (source / "corpus/plain_text.py").open("a") as file:
+        with (source / "data/formats/plain_text.py").open("a") as file:
             file.write("# a fix\n")
-        monkeypatch.setattr(imports, "__file__", str(source / "imports.py"))
+        monkeypatch.setattr(imports, "__file__", str(source / "base/imports.py"))
         forget()
         read = PieceReader.records_by_span
 

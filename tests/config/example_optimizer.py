@@ -2,8 +2,8 @@
 
 import torch
 
-from lmstream.optimizers.adamw import AdamW
-from lmstream.optimizers.spec import OptimizerSpec, ParamGroup
+from lmstream.engine.optimizers.adamw import AdamW
+from lmstream.engine.optimizers.spec import OptimizerSpec, ParamGroup
 
 
 class Muon(OptimizerSpec):

@@ -4,8 +4,8 @@ from functools import partial
 
 from torch.autograd.graph import save_on_cpu
 
+from lmstream.engine.model.freezing import keep_frozen
 from lmstream.engine.model_transform import ModelTransform
-from lmstream.model.freezing import keep_frozen
 
 
 class LeanMlps(ModelTransform):

@@ -4,11 +4,11 @@ import json
 
 import torch
 
-from lmstream.optimizers.spec import OptimizerSpec
-from lmstream.tasks.causal import CausalEncoder, CausalPresenter
-from lmstream.tasks.next_token import NextTokenObjective
-from lmstream.tasks.task import Task, TaskKind
-from lmstream.training.hook import Hook, add_figures
+from lmstream.engine.optimizers.spec import OptimizerSpec
+from lmstream.engine.tasks.causal import CausalEncoder, CausalPresenter
+from lmstream.engine.tasks.next_token import NextTokenObjective
+from lmstream.engine.tasks.task import Task, TaskKind
+from lmstream.training.loop.hook import Hook, add_figures
 
 
 class Backwards(NextTokenObjective):

@@ -11,10 +11,10 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 import lmstream
-from lmstream.config import dotted
-from lmstream.run.directory import RunDirectory
+from lmstream.base.config import dotted
+from lmstream.base.run_directory import RunDirectory
 from lmstream.run.records import RecordFile
-from lmstream.training.optimizer import Optimizer
+from lmstream.training.loop.optimizer import Optimizer
 from tests.kit import NOTIFY, STEADY, without_export
 from tools import tiny, tiny_tasks
 

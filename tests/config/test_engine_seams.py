@@ -7,12 +7,12 @@ import torch
 import transformers
 
 from lmstream import load_config
-from lmstream.config import registry
-from lmstream.device.gpus import find_card
-from lmstream.optimizers.spec import ParamGroup, assign_groups
-from lmstream.planning.forecast import Forecaster
-from lmstream.planning.skeleton import Skeletons
-from lmstream.planning.target import Target
+from lmstream.base.config import registry
+from lmstream.engine.device.gpus import find_card
+from lmstream.engine.optimizers.spec import ParamGroup, assign_groups
+from lmstream.engine.planning.forecast import Forecaster
+from lmstream.engine.planning.skeleton import Skeletons
+from lmstream.engine.planning.target import Target
 from tests.config import example_optimizer, example_transform
 from tests.kit import STEADY, same_weights, stored_tensors
 from tests.training.test_optimizer import optimizer_bytes, optimizer_state

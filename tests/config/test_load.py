@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmstream import InputError, load_config
-from lmstream.config import dotted
-from lmstream.config.load import to_yaml
-from lmstream.config.values import duration_seconds
+from lmstream.base.config import dotted
+from lmstream.base.config.load import to_yaml
+from lmstream.base.config.values import duration_seconds
 
 REQUIRED = ["model.name=org/some-model", "data.train=corpus"]
 

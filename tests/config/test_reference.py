@@ -8,10 +8,10 @@ import pytest
 import yaml
 
 import lmstream
-from lmstream.config import dotted
-from lmstream.config.load import to_yaml
-from lmstream.config.reference import setting_docs
-from lmstream.config.traits import Trait
+from lmstream.base.config import dotted
+from lmstream.base.config.load import to_yaml
+from lmstream.base.config.reference import setting_docs
+from lmstream.base.config.traits import Trait
 from tools.settings_page import PAGE, with_current_table
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))

@@ -10,7 +10,7 @@ from tests.kit import STEADY, column, same_weights
 # The four lines that a contributor would add to the tables, and then some runs.
 SCRIPT = """
 import json, sys
-from lmstream.config import registry
+from lmstream.base.config import registry
 registry.TASKS["backwards"] = "tests.config.plugins:BACKWARDS"
 registry.OPTIMIZERS["sgd"] = registry.OptimizerEntry("tests.config.plugins:Sgd", is_adam=False)
 registry.LOGGERS["lines"] = "tests.config.plugins:Lines"

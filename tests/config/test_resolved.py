@@ -2,9 +2,9 @@
 
 import pytest
 
-from lmstream.config import dotted
-from lmstream.config.resolved import Resolved, SizedConfig
-from lmstream.errors import InputError
+from lmstream.base.config import dotted
+from lmstream.base.config.resolved import Resolved, SizedConfig
+from lmstream.base.errors import InputError
 
 SIZES = {"train.batch_size": 4, "eval.blocks": 2}
 STEP = {"train.micro_batch": 2, "train.lr": 0.5, "train.warmup_steps": 0, "train.compile": False}

@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from lmstream.corpus.records import Text
-from lmstream.corpus.storage import StoredFile
+from lmstream.data.files.storage import StoredFile
+from lmstream.data.texts.records import Text
 from tests.kit import read_all
 from tools import samples, tiny
 

@@ -9,18 +9,18 @@ import signal
 import docx
 import pytest
 
-from lmstream.corpus.listing import list_corpus
-from lmstream.corpus.plan import Plan
-from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import ReadOptions, Reason
+from lmstream.base.progress import no_progress
 from lmstream.data.cache import ShardCache
-from lmstream.documents import kinds
-from lmstream.documents.ebooks import epub_texts, fb2_texts
-from lmstream.documents.extractor import Extractor
-from lmstream.documents.html import html_texts
-from lmstream.documents.office import docx_texts
-from lmstream.documents.pdf import pdf_texts
-from lmstream.progress import no_progress
+from lmstream.data.documents import kinds
+from lmstream.data.documents.ebooks import epub_texts, fb2_texts
+from lmstream.data.documents.extractor import Extractor
+from lmstream.data.documents.html import html_texts
+from lmstream.data.documents.office import docx_texts
+from lmstream.data.documents.pdf import pdf_texts
+from lmstream.data.files.listing import list_corpus
+from lmstream.data.files.plan import Plan
+from lmstream.data.formats.reader import PieceReader
+from lmstream.data.texts.records import ReadOptions, Reason
 from tests.kit import read_all
 from tools import sample_documents as made
 from tools import samples, tiny

@@ -1,9 +1,9 @@
 """A list for data.drop goes on finding its texts after an upgrade."""
 
-from lmstream.corpus.conversations import ConversationParser
-from lmstream.corpus.drop_list import text_ids
-from lmstream.corpus.records import Origin, Reason
-from lmstream.documents.extractor import Extractor
+from lmstream.data.documents.extractor import Extractor
+from lmstream.data.texts.conversations import ConversationParser
+from lmstream.data.texts.drop_list import text_ids
+from lmstream.data.texts.records import Origin, Reason
 from tools import sample_documents, tiny
 
 

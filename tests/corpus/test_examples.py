@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmstream.corpus.conversations import ConversationParser
-from lmstream.corpus.labelled import LabelledParser
-from lmstream.corpus.questions import QuestionParser
-from lmstream.corpus.records import BadText
+from lmstream.data.texts.conversations import ConversationParser
+from lmstream.data.texts.labelled import LabelledParser
+from lmstream.data.texts.questions import QuestionParser
+from lmstream.data.texts.records import BadText
 from tests.kit import read_all
 from tools.tiny_tasks import as_lines, questions
 
@@ -161,8 +161,8 @@ def test_squad_in_many_pieces_gives_each_question_once(tmp_path, form):
 
 
 def test_a_squad_file_may_be_larger_than_any_record(tmp_path, monkeypatch):
-    monkeypatch.setattr("lmstream.corpus.json_files.MAX_RECORD_CHARS", 1000)
-    monkeypatch.setattr("lmstream.corpus.plain_text.MAX_RECORD_CHARS", 1000)
+    monkeypatch.setattr("lmstream.data.formats.json_files.MAX_RECORD_CHARS", 1000)
+    monkeypatch.setattr("lmstream.data.formats.plain_text.MAX_RECORD_CHARS", 1000)
     found = read(
         tmp_path, "a.json", json.dumps({"data": squad(questions(40))}), QuestionParser(), piece_bytes=256
     )

@@ -3,8 +3,8 @@ import os
 import pytest
 
 from lmstream import InputError
-from lmstream.corpus.decompress import ChunkStream
-from lmstream.corpus.listing import list_corpus
+from lmstream.data.files.listing import list_corpus
+from lmstream.data.formats.decompress import ChunkStream
 
 
 def names(*entries):

@@ -11,14 +11,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lmstream.corpus.known_files import Changes, KnownFiles
-from lmstream.corpus.listing import list_corpus
-from lmstream.corpus.plan import Plan
-from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import FilePlace, ReadOptions, Text
-from lmstream.corpus.storage import FileLostError
-from lmstream.corpus.watcher import FileWatcher
-from lmstream.progress import no_progress
+from lmstream.base.progress import no_progress
+from lmstream.data.files.listing import list_corpus
+from lmstream.data.files.plan import Plan
+from lmstream.data.files.storage import FileLostError
+from lmstream.data.following.known_files import Changes, KnownFiles
+from lmstream.data.following.watcher import FileWatcher
+from lmstream.data.formats.reader import PieceReader
+from lmstream.data.texts.records import FilePlace, ReadOptions, Text
 from tests.kit import read_all
 from tools import samples, tiny
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from lmstream.corpus.listing import list_corpus
+from lmstream.data.files.listing import list_corpus
 from lmstream.data.shard import read_shard, unpack
 from tests.kit import STEADY, read_all, stored_status
 from tools import samples, tiny

@@ -8,8 +8,8 @@ import re
 import pytest
 import zstandard
 
-from lmstream.corpus.decoding import HEAD_BYTES
-from lmstream.corpus.records import MAX_RECORD_CHARS, BadText, Text
+from lmstream.data.formats.decoding import HEAD_BYTES
+from lmstream.data.texts.records import MAX_RECORD_CHARS, BadText, Text
 from tests.kit import STEADY, read_all, stored_status
 from tools import samples, tiny, tiny_tasks
 

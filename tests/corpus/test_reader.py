@@ -12,12 +12,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lmstream.corpus.conversations import ConversationParser
-from lmstream.corpus.plan import Plan
-from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import MAX_RECORD_CHARS, BadText, ReadOptions, Reason, Text
-from lmstream.corpus.storage import CorpusFile, StoredFile
-from lmstream.progress import no_progress
+from lmstream.base.progress import no_progress
+from lmstream.data.files.plan import Plan
+from lmstream.data.files.storage import CorpusFile, StoredFile
+from lmstream.data.formats.reader import PieceReader
+from lmstream.data.texts.conversations import ConversationParser
+from lmstream.data.texts.records import MAX_RECORD_CHARS, BadText, ReadOptions, Reason, Text
 from tests.kit import read_all
 from tools import samples, tiny
 from tools.checks import fuzz_readers

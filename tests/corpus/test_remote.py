@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import lmstream
-from lmstream.corpus import storage
+from lmstream.data.files import storage
 from tests.kit import STEADY, column, read_all
 from tools import samples, tiny
 

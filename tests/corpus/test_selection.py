@@ -8,9 +8,9 @@ import pyarrow.parquet
 import pytest
 
 import lmstream
-from lmstream.config.conditions import is_excluded, satisfies
-from lmstream.corpus.records import Reason, Text
-from lmstream.corpus.selection import Selection
+from lmstream.base.config.conditions import is_excluded, satisfies
+from lmstream.data.texts.records import Reason, Text
+from lmstream.data.texts.selection import Selection
 from tests.kit import read_all
 from tools import sample_documents, samples, tiny_tasks
 

@@ -5,8 +5,8 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from lmstream.corpus.labelled import LabelledParser
-from lmstream.corpus.records import BadText, Text
+from lmstream.data.texts.labelled import LabelledParser
+from lmstream.data.texts.records import BadText, Text
 from tests.kit import read_all
 from tools import tiny
 
@@ -64,7 +64,7 @@ def test_the_start_of_a_run_tells_of_rows_above_such_a_cell(bench):
 
 @pytest.mark.parametrize("name", ["a.feather", "a.parquet"])
 def test_compressed_rows_over_the_limit_each_count(bench, monkeypatch, name):
-    monkeypatch.setattr("lmstream.corpus.parquet.MAX_EXPANSION", 100_000)
+    monkeypatch.setattr("lmstream.data.formats.parquet.MAX_EXPANSION", 100_000)
     write = pyarrow.feather.write_feather if name == "a.feather" else pyarrow.parquet.write_table
     write(pyarrow.table({"text": ["a" * 96] * 3000}), bench.corpus / name, compression="zstd")
     bench.write("corpus/a.txt", tiny.prose(20_000))

@@ -8,12 +8,12 @@ import time
 import psutil
 import pytest
 
-from lmstream.documents import kinds
-from lmstream.documents.ebooks import epub_texts
-from lmstream.documents.extractor import Extractor
-from lmstream.documents.html import html_texts
-from lmstream.documents.office import docx_texts
-from lmstream.documents.pdf import pdf_texts
+from lmstream.data.documents import kinds
+from lmstream.data.documents.ebooks import epub_texts
+from lmstream.data.documents.extractor import Extractor
+from lmstream.data.documents.html import html_texts
+from lmstream.data.documents.office import docx_texts
+from lmstream.data.documents.pdf import pdf_texts
 from tests.kit import read_all
 from tools import sample_documents as made
 from tools.checks.document_readers import uncounted
@@ -239,7 +239,7 @@ def test_an_empty_document_and_a_bottomless_page_are_named(bench):
 def test_a_busy_worker_ends_with_the_process_that_started_it():
     program = (
         "import os, signal\n"
-        "from lmstream.documents.extractor import Extractor\n"
+        "from lmstream.data.documents.extractor import Extractor\n"
         "def stop():\n"
         "    print(extractor._worker.process.pid, flush=True)\n"
         "    os.kill(os.getpid(), signal.SIGTERM)\n"

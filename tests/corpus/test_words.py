@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmstream.commands.compare import _in_columns
-from lmstream.documents.scripts import find_words
-from lmstream.tasks.qa_metrics import squad_scores
+from lmstream.cli.commands.compare import _in_columns
+from lmstream.data.documents.scripts import find_words
+from lmstream.engine.tasks.qa.metrics import squad_scores
 from tools import tiny
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from lmstream.data.loader import Position
 from lmstream.data.source import SourcePosition
-from lmstream.tasks.causal import CausalEncoder
+from lmstream.engine.tasks.causal import CausalEncoder
 from tests.kit import builder_for, stream_of
 from tools import tiny
 

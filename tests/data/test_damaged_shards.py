@@ -7,7 +7,7 @@ import pytest
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lmstream.data.loader import Position
-from lmstream.tasks.causal import CausalEncoder
+from lmstream.engine.tasks.causal import CausalEncoder
 from tests.kit import builder_for, column, same_weights, stream_of
 from tools import tiny
 

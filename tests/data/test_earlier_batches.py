@@ -1,7 +1,7 @@
 import shutil
 
 from lmstream.data.loader import Position
-from lmstream.tasks.causal import CausalEncoder
+from lmstream.engine.tasks.causal import CausalEncoder
 from tests.kit import builder_for, stream_of
 from tools import tiny
 

@@ -6,13 +6,13 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmstream.corpus.known_files import Changes
-from lmstream.corpus.plan import Plan
-from lmstream.corpus.reader import OPEN_SEQUENTIAL_FILES
-from lmstream.corpus.records import FilePlace
-from lmstream.corpus.storage import CorpusFile
+from lmstream.data.files.plan import Plan
+from lmstream.data.files.storage import CorpusFile
+from lmstream.data.following.known_files import Changes
+from lmstream.data.formats.reader import OPEN_SEQUENTIAL_FILES
 from lmstream.data.history import SourceHistory
 from lmstream.data.order import EpochOrder, block_order, windows_of
+from lmstream.data.texts.records import FilePlace
 
 SEEDS = st.integers(0, 2**32)
 

@@ -3,7 +3,7 @@ import sys
 import threading
 from dataclasses import dataclass, field
 
-from lmstream.tasks.causal import CausalEncoder
+from lmstream.engine.tasks.causal import CausalEncoder
 from tests.kit import builder_for
 from tools import tiny
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from lmstream.device.device import Device, is_out_of_memory
-from lmstream.device.gpus import datasheet_peak, torch_build_needed
+from lmstream.engine.device.device import Device, is_out_of_memory
+from lmstream.engine.device.gpus import datasheet_peak, torch_build_needed
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,10 @@ from unittest.mock import patch
 import psutil
 import pytest
 
-from lmstream.distributed import rendezvous
-from lmstream.distributed.rank_info import RankInfo
-from lmstream.errors import StopRequested
-from lmstream.run.signals import Signals
+from lmstream.base.errors import StopRequested
+from lmstream.base.signals import Signals
+from lmstream.engine.distributed import rendezvous
+from lmstream.engine.distributed.rank_info import RankInfo
 from tests.kit import (
     ENDLESS,
     STEADY,

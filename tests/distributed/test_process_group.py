@@ -12,12 +12,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmstream.distributed.context import DistContext
-from lmstream.distributed.process_group import Failure, ProcessGroup
-from lmstream.distributed.rank_info import RankInfo, first_host, rank_info_from_env
-from lmstream.distributed.watchdog import RankHeartbeat, RankState, find_lost
-from lmstream.errors import InputError, PassFailedError, StopRequested
-from lmstream.run.signals import Signals
+from lmstream.base.errors import InputError, PassFailedError, StopRequested
+from lmstream.base.signals import Signals
+from lmstream.engine.distributed.context import DistContext
+from lmstream.engine.distributed.process_group import Failure, ProcessGroup
+from lmstream.engine.distributed.rank_info import RankInfo, first_host, rank_info_from_env
+from lmstream.engine.distributed.watchdog import RankHeartbeat, RankState, find_lost
 
 
 @given(st.integers(0, 500), st.integers(1, 40))
@@ -109,9 +109,9 @@ def test_an_error_raised_on_all_ranks_is_freed_with_its_frames():
 ONE_RANK = """
 import sys, weakref
 import torch
-from lmstream.distributed.process_group import ProcessGroup
-from lmstream.distributed.rank_info import RankInfo
-from lmstream.run.signals import Signals
+from lmstream.engine.distributed.process_group import ProcessGroup
+from lmstream.engine.distributed.rank_info import RankInfo
+from lmstream.base.signals import Signals
 
 dist = ProcessGroup(RankInfo(0, 1, 0, "127.0.0.1", int(sys.argv[1])), Signals(), 60, print)
 all_gather, collectives = torch.distributed.all_gather, []

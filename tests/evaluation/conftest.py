@@ -1,6 +1,6 @@
 import pytest
 
-from lmstream.corpus import plan
+from lmstream.data.files import plan
 
 
 @pytest.fixture

@@ -7,11 +7,11 @@ import pytest
 import torch
 import transformers
 
-from lmstream.evaluation.eval_set import EvaluationSet
+from lmstream.base.run_directory import RunDirectory
 from lmstream.run.describe import describe_regression
-from lmstream.run.directory import RunDirectory
 from lmstream.run.records import evaluation_losses
 from lmstream.run.status import read_stored_status
+from lmstream.training.evaluation.eval_set import EvaluationSet
 from tests.kit import STEADY, column, records, same_weights, stored_status
 from tools import tiny
 from tools.tiny_tasks import as_lines, reviews

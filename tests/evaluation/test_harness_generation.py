@@ -42,8 +42,8 @@ def test_the_model_that_the_harness_gets_stops_by_itself(bench, run, monkeypatch
     for name in ("lm_eval", "lm_eval.models.huggingface", "lm_eval.tasks"):
         monkeypatch.setitem(sys.modules, name, stand_in)
     # Import the module anew, and leave no copy that knows the stand-in.
-    monkeypatch.setitem(sys.modules, "lmstream.evaluation.harness", None)
-    del sys.modules["lmstream.evaluation.harness"]
+    monkeypatch.setitem(sys.modules, "lmstream.training.evaluation.harness", None)
+    del sys.modules["lmstream.training.evaluation.harness"]
     scores = bench.cli("eval", run, "--tasks", "reply", "eval.micro_batch=2", "--json").json["tasks"]
     assert scores == {"reply": {"exact_match": 1.0}}
 

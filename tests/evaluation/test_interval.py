@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmstream.evaluation.eval_set import choose_stretches
-from lmstream.evaluation.evaluator import MeanLoss, t_quantile
+from lmstream.training.evaluation.eval_set import choose_stretches
+from lmstream.training.evaluation.evaluator import MeanLoss, t_quantile
 
 
 @pytest.mark.parametrize(

@@ -10,17 +10,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmstream.config import dotted
-from lmstream.config.load import load_config
+from lmstream.base.config import dotted
+from lmstream.base.config.load import load_config
+from lmstream.base.progress import no_progress
 from lmstream.data.copies import OverlappingRows, TextCopies
 from lmstream.data.corpora import Corpora
 from lmstream.data.counts import Counts
 from lmstream.data.loader import Position
 from lmstream.data.shard import Shard, unpack
-from lmstream.model.spec import load_model_spec
-from lmstream.progress import no_progress
-from lmstream.tasks.build import resolve_task
-from lmstream.training.data_pipeline import DataPipeline
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.tasks.build import resolve_task
+from lmstream.training.start.data_pipeline import DataPipeline
 from tests.kit import column, stored_status
 from tools import tiny
 from tools.tiny_tasks import as_lines, conversations, questions

@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from lmstream.export.adapter_weights import AdapterWeights
+from lmstream.training.export.adapter_weights import AdapterWeights
 from tests.kit import STEADY
 from tools import tiny
 from tools.tiny_families import write_family

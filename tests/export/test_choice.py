@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers
 
-from lmstream.evaluation.eval_set import EvaluationSet
-from lmstream.export.choice import step_to_export
 from lmstream.run.events import Replanned
+from lmstream.training.evaluation.eval_set import EvaluationSet
+from lmstream.training.export.choice import step_to_export
 from tests.journals import arrival, journal_of
 from tests.kit import STEADY, checkpoint_steps, records, same_weights, stored_status
 from tools import tiny

@@ -8,12 +8,12 @@ import pytest
 import torch
 import transformers
 
-from lmstream.checkpoint.store import MANIFEST, STATE, new_checkpoint, read_state
-from lmstream.device.device import Device
-from lmstream.evaluation.eval_set import EvaluationSet
-from lmstream.export import model_folder
-from lmstream.optimizers.rounding import dither, rounded, rounding_noise
-from lmstream.run.directory import RunDirectory
+from lmstream.base.run_directory import RunDirectory
+from lmstream.engine.device.device import Device
+from lmstream.engine.optimizers.rounding import dither, rounded, rounding_noise
+from lmstream.run.checkpoint_store import MANIFEST, STATE, new_checkpoint, read_state
+from lmstream.training.evaluation.eval_set import EvaluationSet
+from lmstream.training.export import model_folder
 from tests.kit import STEADY, column, edit_weights, same_weights, stored_tensors
 from tools import tiny
 

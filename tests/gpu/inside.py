@@ -6,7 +6,7 @@ from itertools import count
 from unittest import mock
 
 import lmstream
-from lmstream.training.state import TrainState
+from lmstream.training.loop.state import TrainState
 
 # Evaluations and samples take a tiny run most of its time.
 ONLY_STEPS = ["eval.blocks=0", "sample.every=off", "checkpoint.every=off"]

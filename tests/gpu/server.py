@@ -75,7 +75,7 @@ def serve(connection: Connection, simulate: bool) -> None:
     import_module("tests.preloaded")
     import_module("tests.gpu.harness")
     if simulate:
-        from lmstream.model import flops
+        from lmstream.engine.model import flops
 
         flops._SIZES["cuda"] = (128,)  # this device has no speed to measure, and larger matrices take long
     context = multiprocessing.get_context("fork" if simulate or _can_fork() else "spawn")

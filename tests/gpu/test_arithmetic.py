@@ -8,7 +8,12 @@ import torch
 from torch.nn import functional
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from lmstream.model.chunked_loss import CHUNK_LOGITS, ChunkedLossFunction, LogitTransform, pad_vocabulary
+from lmstream.engine.model.chunked_loss import (
+    CHUNK_LOGITS,
+    ChunkedLossFunction,
+    LogitTransform,
+    pad_vocabulary,
+)
 from tests.gpu.inside import ONLY_STEPS, after_each_step, train
 from tests.kit import STEADY, checkpoint_steps, column, journal
 from tools import tiny
@@ -69,7 +74,7 @@ def errors_of_the_loss_in_three_chunks(vocabulary, dtype, fused):
     expected = with_gradients(functional.cross_entropy(hidden @ weight.T, targets, reduction="sum"))
     with (
         mock.patch.dict(CHUNK_LOGITS, cuda=17 * vocabulary),
-        mock.patch("lmstream.model.chunked_loss.FUSED_CHUNK_LOGITS", 17 * vocabulary),
+        mock.patch("lmstream.engine.model.chunked_loss.FUSED_CHUNK_LOGITS", 17 * vocabulary),
         torch.autocast("cuda", dtype),
     ):
         loss = ChunkedLossFunction.apply(

@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save_file
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lmstream.device.device import Device
+from lmstream.engine.device.device import Device
 from lmstream.engine.engine import Engine
-from lmstream.model.spec import load_model_spec
-from lmstream.tasks.causal import causal_task
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.tasks.causal import causal_task
 from tests.gpu.harness import command_line
 from tests.gpu.inside import ONLY_STEPS, train
 from tests.simulated_cuda import H100, T4

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from lmstream.device.device import Device
+from lmstream.engine.device.device import Device
 from lmstream.run.events import OutOfMemory, SettingsChanged
 from tests.gpu.harness import command_line
 from tests.gpu.inside import ONLY_STEPS, after_each_step, train
@@ -72,13 +72,13 @@ def crowded_from(function, *arguments):
 @pytest.mark.parametrize(
     "function",
     [
-        "lmstream.device.device.Device.set_up",
-        "lmstream.training.build.load_weights",
+        "lmstream.engine.device.device.Device.set_up",
+        "lmstream.training.start.build.load_weights",
         "lmstream.engine.sizing.bytes_per_block",
-        "lmstream.training.optimizer.Optimizer.allocate_state",
-        "lmstream.training.metrics.measure_peak_flops",
-        "lmstream.training.eval_runner.EvalRunner.evaluate",
-        "lmstream.training.divergence.DivergenceDetector.check_weights",
+        "lmstream.training.loop.optimizer.Optimizer.allocate_state",
+        "lmstream.training.loop.metrics.measure_peak_flops",
+        "lmstream.training.hooks.eval_runner.EvalRunner.evaluate",
+        "lmstream.training.loop.divergence.DivergenceDetector.check_weights",
     ],
     ids=["start", "load", "sizing", "optimizer", "peak", "evaluation", "save"],
 )

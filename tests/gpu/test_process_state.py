@@ -8,8 +8,8 @@ from unittest import mock
 import pytest
 import torch
 
-from lmstream.device.device import without_tf32
-from lmstream.device.pinned import PinnedCopier
+from lmstream.engine.device.device import without_tf32
+from lmstream.engine.device.pinned import PinnedCopier
 from tests.gpu.harness import command_line
 from tests.gpu.inside import ONLY_STEPS, after_each_step, train
 from tests.kit import STEADY

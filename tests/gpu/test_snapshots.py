@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from lmstream.device.pinned import PinnedCopier
+from lmstream.engine.device.pinned import PinnedCopier
 from tests.gpu.inside import ONLY_STEPS, train
 from tests.kit import STEADY, checkpoint_steps
 

@@ -11,9 +11,9 @@ import transformers
 import yaml
 from safetensors.torch import load_file
 
-from lmstream.config.load import load_config
-from lmstream.legacy.flags import Flags
-from lmstream.run.directory import RunDirectory
+from lmstream.base.config.load import load_config
+from lmstream.base.run_directory import RunDirectory
+from lmstream.cli.legacy.flags import Flags
 from lmstream.run.journal import Journal
 from tests.kit import checkpoint_steps, column, last_step, records, same_weights, stored_status
 from tests.tokenizer import foreign

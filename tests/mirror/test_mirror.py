@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lmstream
-from lmstream.checkpoint.store import find_damage
-from lmstream.mirror.layout import MirrorState, mirror_state
-from lmstream.mirror.storage import RemoteFolder
-from lmstream.run.directory import RunDirectory
+from lmstream.base.run_directory import RunDirectory
+from lmstream.run.checkpoint_store import find_damage
 from lmstream.run.events import Replanned, Rollback, to_line
 from lmstream.run.journal import Journal
+from lmstream.run.mirror.layout import MirrorState, mirror_state
+from lmstream.run.mirror.storage import RemoteFolder
 from tests.kit import ENDLESS, NOTIFY, STEADY, alerts, checkpoint_steps, column, same_weights, stored_status
 
 QUICK = [*STEADY, "checkpoint.every=2", "eval.every=off", "sample.every=off"]

@@ -4,10 +4,10 @@ import pytest
 import torch
 import transformers
 
-from lmstream.config.schema import LoraSettings
-from lmstream.errors import InputError
-from lmstream.model import towers
-from lmstream.model.lora import add_adapters
+from lmstream.base.config.schema import LoraSettings
+from lmstream.base.errors import InputError
+from lmstream.engine.model import towers
+from lmstream.engine.model.lora import add_adapters
 from tools.checks.architectures import NO_LORA, REFUSED, WORKS, Result, try_family
 from tools.tiny_families import write_family
 

@@ -8,9 +8,9 @@ import torch
 import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from lmstream.device.device import Device
-from lmstream.model.compilation import compile_layers, compiling
-from lmstream.model.varlen_attention import VarlenAttention
+from lmstream.engine.device.device import Device
+from lmstream.engine.model.attention.varlen_attention import VarlenAttention
+from lmstream.engine.model.compilation import compile_layers, compiling
 from tests.simulated_cuda import flash_attention
 
 BATCHES = [[(5, 19), (24,)], [(1, 1, 2, 20), (8, 8, 8)], [(24,), (24,)], [(1,) * 24] * 2]

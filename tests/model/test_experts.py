@@ -14,13 +14,13 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import lmstream
-from lmstream.config.schema import LoraSettings
-from lmstream.model import quantized
-from lmstream.model.compilation import compile_layers, compiling
-from lmstream.model.experts import fused_experts
-from lmstream.model.flops import ModelFlops
-from lmstream.model.lora import add_adapters, describe_adapters
-from lmstream.model.placement import Placement, WeightFormat
+from lmstream.base.config.schema import LoraSettings
+from lmstream.engine.model import quantized
+from lmstream.engine.model.compilation import compile_layers, compiling
+from lmstream.engine.model.experts import fused_experts
+from lmstream.engine.model.flops import ModelFlops
+from lmstream.engine.model.lora import add_adapters, describe_adapters
+from lmstream.engine.model.placement import Placement, WeightFormat
 from tests.kit import STEADY, column, same_weights
 from tools.tiny_families import tiny_config, write_family
 

@@ -9,11 +9,11 @@ import transformers
 from safetensors.torch import load_file
 
 import lmstream
-from lmstream.export import model_folder
-from lmstream.export.model_folder import write_export
-from lmstream.model.saving import write_model
-from lmstream.model.spec import load_model_spec
-from lmstream.tasks.causal import causal_task
+from lmstream.engine.model.saving import write_model
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.tasks.causal import causal_task
+from lmstream.training.export import model_folder
+from lmstream.training.export.model_folder import write_export
 from tests.kit import STEADY, edit_weights
 from tools import tiny
 
@@ -181,7 +181,7 @@ def test_an_export_that_is_another_model_is_never_shown(bench, train, monkeypatc
 
 def test_adapters_that_are_saved_with_another_scale_than_they_had_are_noticed(bench, train, monkeypatch):
     """The checkpoint and the merged model then agree with each other, and only the run's logits tell."""
-    from lmstream.checkpoint import contents
+    from lmstream.training.checkpoint import contents
 
     settings = contents.adapter_settings
     monkeypatch.setattr(

@@ -12,16 +12,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import lmstream
-from lmstream.corpus.listing import list_corpus
-from lmstream.device.device import Device
+from lmstream.data.files.listing import list_corpus
+from lmstream.engine.device.device import Device
 from lmstream.engine.engine import Engine
-from lmstream.model import chunked_loss
-from lmstream.model.fast_path import cpu_kernels
-from lmstream.model.flops import ModelFlops
-from lmstream.model.loss import ChunkedCrossEntropy
-from lmstream.model.spec import load_model_spec
-from lmstream.tasks.causal import causal_task
-from lmstream.tasks.masked import masked_task
+from lmstream.engine.model import chunked_loss
+from lmstream.engine.model.fast_path import cpu_kernels
+from lmstream.engine.model.flops import ModelFlops
+from lmstream.engine.model.loss import ChunkedCrossEntropy
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.tasks.causal import causal_task
+from lmstream.engine.tasks.masked import masked_task
 from tests.kit import STEADY, column, records, same_weights, stored_status
 from tools import tiny
 

@@ -9,9 +9,9 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lmstream.model import long_attention
-from lmstream.model.fast_path import skip_mask_checks, skip_packing_check
-from lmstream.model.long_attention import chunked_attention
+from lmstream.engine.model.attention import long_attention
+from lmstream.engine.model.attention.long_attention import chunked_attention
+from lmstream.engine.model.fast_path import skip_mask_checks, skip_packing_check
 from tests.kit import column
 from tools import tiny
 

@@ -6,9 +6,9 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from lmstream.errors import InputError
-from lmstream.model.spec import load_model_spec
-from lmstream.model.weights import open_model
+from lmstream.base.errors import InputError
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.model.weights import open_model
 from tests.kit import column, edit_weights, same_weights
 from tools import tiny
 

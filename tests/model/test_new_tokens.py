@@ -9,8 +9,8 @@ import transformers
 from safetensors.torch import load_file
 
 import lmstream
-from lmstream.model.spec import load_model_spec
-from lmstream.model.weights import open_model
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.model.weights import open_model
 from tests.kit import STEADY, same_weights
 from tools import tiny, tiny_tasks
 from tools.tiny_families import write_family

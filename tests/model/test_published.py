@@ -11,12 +11,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import lmstream
-from lmstream.device import spill
-from lmstream.export.model_folder import ExportMismatchError, write_export
-from lmstream.model import saving
-from lmstream.model.spec import load_model_spec
-from lmstream.tasks.causal import causal_task
-from lmstream.tokenizer.sample import TokenSample
+from lmstream.data.tokenizer.sample import TokenSample
+from lmstream.engine.device import spill
+from lmstream.engine.model import saving
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.tasks.causal import causal_task
+from lmstream.training.export.model_folder import ExportMismatchError, write_export
 from tests.kit import STEADY, edit_weights, records, same_weights, stored_tensors
 from tests.model.test_exports import edit_json, spoil_saving
 from tests.published import assert_is_its_base_with_new_values
@@ -265,7 +265,7 @@ def test_an_export_that_does_not_fit_in_memory_goes_through_files(bench, base, t
         saving.write_model(model, *arguments)
 
     monkeypatch.setattr(spill, "spare_memory", lambda: 0)
-    monkeypatch.setattr("lmstream.export.model_folder.write_model", write)
+    monkeypatch.setattr("lmstream.training.export.model_folder.write_model", write)
     assert bench.cli("export", "--to", "out").code == 0
     assert in_files == [True] * 4
     assert same_weights(bench.folder / "out", bench.run / "model")

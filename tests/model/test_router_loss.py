@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import lmstream
-from lmstream.model.loss import ChunkedCrossEntropy, LossOptions, choose_loss_fn
-from lmstream.tasks.isolation import OneTextPerRow
+from lmstream.engine.model.loss import ChunkedCrossEntropy, LossOptions, choose_loss_fn
+from lmstream.engine.tasks.isolation import OneTextPerRow
 from tests.kit import STEADY, column, same_weights, stored_status
 from tests.model.test_long_blocks import checkpoint_activations
 from tools import tiny, tiny_families

@@ -7,8 +7,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from lmstream.model.spec import load_model_spec
-from lmstream.tasks.causal import causal_task
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.tasks.causal import causal_task
 from tests.kit import STEADY, column, same_weights, stored_status
 from tools import tiny
 

@@ -9,12 +9,12 @@ import torch
 import transformers
 
 from lmstream import load_config
-from lmstream.device.gpus import CARDS, find_card
-from lmstream.model.attention_span import attended_share
-from lmstream.planning.forecast import Forecaster
-from lmstream.planning.recipes import forecast_as_given
-from lmstream.planning.skeleton import Skeletons
-from lmstream.planning.target import Target
+from lmstream.engine.device.gpus import CARDS, find_card
+from lmstream.engine.model.attention.attention_span import attended_share
+from lmstream.engine.planning.forecast import Forecaster
+from lmstream.engine.planning.recipes import forecast_as_given
+from lmstream.engine.planning.skeleton import Skeletons
+from lmstream.engine.planning.target import Target
 from tools.tiny_published import PUBLISHED, quantize_to_fp8, write_published
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -178,8 +178,8 @@ def test_a_kind_of_layer_that_begins_late_is_traced_as_if_all_were(lone_config, 
     sizes = {"head_dim": 32, "global_head_dim": 32, "num_kv_shared_layers": 6, "use_double_wide_mlp": True}
     settings = [lone_config(shape("gemma4_text", 64, 256, 18, 2, 1, 1000, **sizes)), "data.block_size=512"]
     few = forecast("24GB", *settings, "lora.rank=4")
-    monkeypatch.setattr("lmstream.planning.activations._stand_ins", lambda *_: {})
-    monkeypatch.setattr("lmstream.planning.fake_device._MOST_OPERATIONS", 10**6)
+    monkeypatch.setattr("lmstream.engine.planning.activations._stand_ins", lambda *_: {})
+    monkeypatch.setattr("lmstream.engine.planning.fake_device._MOST_OPERATIONS", 10**6)
     every = forecast("24GB", *settings, "lora.rank=4")
     assert not (few.untraced or every.untraced)
     assert few.memory_bytes - few.state_bytes == pytest.approx(
@@ -251,17 +251,17 @@ def test_a_run_that_does_not_fit_shows_the_table_without_times(bench, monkeypatc
     def full(*_):
         raise MemoryError
 
-    monkeypatch.setattr("lmstream.model.placement.Placement.place_all", full)
+    monkeypatch.setattr("lmstream.engine.model.placement.Placement.place_all", full)
     refusal = bench.cli("train", *bench.settings("train.steps=1"))
     refusal.refused("out of memory on cpu while loading", "as given", "4-bit", "calculated")
     assert "tokens/s" not in refusal.err
 
-    monkeypatch.setattr("lmstream.planning.report.make_plan", full)
+    monkeypatch.setattr("lmstream.engine.planning.report.make_plan", full)
     refusal = bench.cli("check", *bench.settings())
     refusal.refused("out of memory on cpu while loading")
     assert "as given" not in refusal.err
 
 
 def test_plain_check_shows_the_table_if_the_run_would_fail(bench, monkeypatch):
-    monkeypatch.setattr("lmstream.device.device.main_memory", lambda: 100_000)
+    monkeypatch.setattr("lmstream.engine.device.device.main_memory", lambda: 100_000)
     bench.cli("check", *bench.settings()).refused("this run would fail", "as given", "No recipe fits")

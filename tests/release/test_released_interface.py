@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from lmstream import atomic
+from lmstream.base import atomic
 from tests.release.pinned import CASES, INTERFACES, OUTPUTS, name_of
 from tools.checks.public_interface import describe_interface, field_names
 

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 import lmstream
 from lmstream.data.shard import unpack
-from lmstream.evaluation.eval_set import Leakage
-from lmstream.tasks.chat_template import Tokenized
+from lmstream.engine.tasks.chat_template import Tokenized
+from lmstream.training.evaluation.eval_set import Leakage
 from tests.kit import column, journal, records, stored_status
 from tests.release.pinned import CASES, EXPORTS, FIXTURES, RELEASE_OF, name_of
 from tools.checks.pin_release import compared_fields, dropout_mask, load_whole, weight_norms
@@ -230,7 +230,7 @@ def test_that_chat_run_differs_from_the_release_in_nothing_else(bench, released,
     run = released("chat")
     before = journal(run)
     mask = Tokenized.mask
-    monkeypatch.setattr("lmstream.tasks.next_token.check_loss_mask", lambda *_: None)
+    monkeypatch.setattr("lmstream.engine.tasks.next_token.check_loss_mask", lambda *_: None)
     monkeypatch.setattr(Tokenized, "mask", lambda self: mask(self)[:64])  # so every conversation seems to fit
     assert_resumed_unchanged(bench.cli("resume", run), run, "chat", before)
 

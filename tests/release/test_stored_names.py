@@ -2,10 +2,10 @@
 
 import json
 
+from lmstream.base.formats import SeedTag
 from lmstream.data.counts import Counts
-from lmstream.formats import SeedTag
-from lmstream.tasks.special_tokens import SpecialTokens
-from lmstream.training.loss_health import SPIKE
+from lmstream.engine.tasks.special_tokens import SpecialTokens
+from lmstream.training.loop.loss_health import SPIKE
 
 
 def test_the_repr_in_portable_shards():

@@ -11,7 +11,7 @@ from functools import partial
 
 import pytest
 
-from lmstream.run.directory import RunDirectory
+from lmstream.base.run_directory import RunDirectory
 from lmstream.run.log_writer import BufferedLogWriter
 from lmstream.run.metrics_log import MetricsLog
 from lmstream.run.records import EvalRecord, SampleRecord, StepRecord, as_record

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lmstream.errors import InputError
-from lmstream.run.directory import RunDirectory
+from lmstream.base.errors import InputError
+from lmstream.base.run_directory import RunDirectory
 from lmstream.run.events import Cooldown, OutOfMemory, SettingsChanged, Start
 from lmstream.run.journal import Journal
 from tests.journals import SETTINGS, arrival, journal_of

@@ -2,11 +2,11 @@ import pytest
 import torch
 import transformers
 
-from lmstream.corpus.records import Text
-from lmstream.device.device import Device
+from lmstream.data.texts.records import Text
+from lmstream.engine.device.device import Device
 from lmstream.engine.engine import Engine
-from lmstream.model.spec import load_model_spec
-from lmstream.tasks.causal import causal_task
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.tasks.causal import causal_task
 from tools import tiny
 
 

@@ -4,14 +4,14 @@ import pytest
 import torch
 import transformers
 
-from lmstream.corpus.conversations import ConversationParser
-from lmstream.corpus.records import Origin, Text
-from lmstream.device.device import Device
+from lmstream.base.errors import InputError
+from lmstream.data.texts.conversations import ConversationParser
+from lmstream.data.texts.records import Origin, Text
+from lmstream.engine.device.device import Device
 from lmstream.engine.engine import Engine
-from lmstream.errors import InputError
-from lmstream.model.spec import load_model_spec
-from lmstream.tasks.causal import causal_task
-from lmstream.tasks.chat import chat_task, with_template
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.tasks.causal import causal_task
+from lmstream.engine.tasks.chat.task import chat_task, with_template
 from tests.kit import column
 from tools import tiny, tiny_tasks
 from tools.tiny_tasks import CHATML, as_lines, conversations

@@ -7,9 +7,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from lmstream.errors import InputError
-from lmstream.model.spec import load_model_spec
-from lmstream.tasks.chat import chat_task, with_template
+from lmstream.base.errors import InputError
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.tasks.chat.task import chat_task, with_template
 from tests.kit import read_all
 from tools.checks import chat_forms
 from tools.checks.chat_forms import CONVERSATIONS, as_openai, call, encoded, reference, say, write

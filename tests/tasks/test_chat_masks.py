@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from lmstream.errors import InputError
-from lmstream.tasks.chat import chat_task
-from lmstream.tasks.chat_sentinels import check_loss_mask
-from lmstream.tasks.chat_template import ChatTemplate
+from lmstream.base.errors import InputError
+from lmstream.engine.tasks.chat.task import chat_task
+from lmstream.engine.tasks.chat_sentinels import check_loss_mask
+from lmstream.engine.tasks.chat_template import ChatTemplate
 from tests.tasks.test_chat import marked
 from tools.checks import chat_templates
 from tools.checks.chat_forms import call, say

@@ -3,8 +3,8 @@
 import pytest
 import transformers
 
-from lmstream.corpus.conversations import ConversationParser
-from lmstream.tasks.chat_block_size import size_to_hold
+from lmstream.data.texts.conversations import ConversationParser
+from lmstream.engine.tasks.chat.block_size import size_to_hold
 from tests.kit import read_all
 from tests.tasks.test_chat_runs import exchange
 from tools import tiny_tasks
@@ -80,7 +80,7 @@ def test_the_block_size_follows_the_data_and_a_run_keeps_it(bench):
     [block] = bench.cli("peek", run, "--step", 1, "--json").json["blocks"]
     assert block["parts"][1]["text"].endswith(f"{'~' * 1100}<|im_end|>")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lmstream.tasks.chat.choose_block_size", lambda *_: 4096)
+        patch.setattr("lmstream.engine.tasks.chat.task.choose_block_size", lambda *_: 4096)
         for command in (
             ["resume", run, "train.steps=2"],
             ["train", *bench.settings(*given, "train.steps=3")],

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from lmstream.data import target_counts
-from lmstream.model.spec import load_model_spec
-from lmstream.tasks.causal import causal_task
-from lmstream.tasks.chat import chat_task
-from lmstream.tasks.masked import masked_task
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.tasks.causal import causal_task
+from lmstream.engine.tasks.chat.task import chat_task
+from lmstream.engine.tasks.masked import masked_task
 from tests.kit import edit_weights, stored_status
 from tools import tiny, tiny_tasks
 from tools.checks.chat_forms import call, say

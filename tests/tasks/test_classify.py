@@ -8,13 +8,13 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmstream.config.schema import DataSettings
-from lmstream.corpus.labelled import LabelledExample
-from lmstream.errors import InputError
-from lmstream.model.spec import load_model_spec
-from lmstream.tasks.classify import CLASSIFY
-from lmstream.tasks.classify_labels import choose_labels
-from lmstream.tasks.classify_metrics import ClassificationMetric, RegressionMetric
+from lmstream.base.config.schema import DataSettings
+from lmstream.base.errors import InputError
+from lmstream.data.texts.labelled import LabelledExample
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.tasks.classify.labels import choose_labels
+from lmstream.engine.tasks.classify.metrics import ClassificationMetric, RegressionMetric
+from lmstream.engine.tasks.classify.task import CLASSIFY
 from tests.kit import column, edit_weights, records
 from tools import tiny, tiny_tasks
 from tools.tiny_tasks import as_lines, reviews

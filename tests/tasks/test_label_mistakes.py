@@ -6,14 +6,14 @@ from dataclasses import replace
 import pytest
 
 import lmstream
-from lmstream.config import dotted
-from lmstream.corpus.plan import Plan
+from lmstream.base.config import dotted
+from lmstream.base.progress import no_progress
 from lmstream.data import scan
 from lmstream.data.corpora import Corpora
+from lmstream.data.files.plan import Plan
 from lmstream.data.shard import read_shard
-from lmstream.model.spec import load_model_spec
-from lmstream.progress import no_progress
-from lmstream.tasks.build import resolve_task
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.tasks.build import resolve_task
 
 SCORES = ["4.25", "3.5", "1", "2.125", "-0.5", "4.0", "3.5", "1.75"]
 LATE = [*["bad", "good"] * 1000, "late", "late"]

@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 
-from lmstream.corpus.records import Text
-from lmstream.model.spec import load_model_spec
-from lmstream.tasks.masked import masked_task
+from lmstream.data.texts.records import Text
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.tasks.masked import masked_task
 from tests.kit import column, records
 from tools import tiny
 

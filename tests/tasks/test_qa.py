@@ -6,12 +6,12 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmstream.config.schema import DataSettings
-from lmstream.corpus.questions import Answer, Question
-from lmstream.evaluation.eval_set import EvaluationSet
-from lmstream.model.spec import load_model_spec
-from lmstream.tasks.qa import QA
-from lmstream.tasks.qa_metrics import squad_scores
+from lmstream.base.config.schema import DataSettings
+from lmstream.data.texts.questions import Answer, Question
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.tasks.qa.metrics import squad_scores
+from lmstream.engine.tasks.qa.task import QA
+from lmstream.training.evaluation.eval_set import EvaluationSet
 from tests.kit import column, records
 from tools import tiny_tasks
 from tools.tiny_tasks import as_lines, questions

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lmstream.tasks.qa_metrics import squad_scores
+from lmstream.engine.tasks.qa.metrics import squad_scores
 from tests.kit import records
 from tools.tiny_tasks import as_lines, questions
 

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from lmstream.tokenizer.extend import extend_bpe
-from lmstream.tokenizer.files import LoadedTokenizer
-from lmstream.tokenizer.tokenizer import Tokenizer
+from lmstream.data.tokenizer.extend import extend_bpe
+from lmstream.data.tokenizer.files import LoadedTokenizer
+from lmstream.data.tokenizer.tokenizer import Tokenizer
 from tools import tiny
 
 GREEK = "αβγδεζηθικλμνξοπ"

@@ -1,7 +1,7 @@
 import pytest
 import tokenizers
 
-from lmstream.tokenizer.fast import Encoded, FastEncoder
+from lmstream.data.tokenizer.fast import Encoded, FastEncoder
 from tools import tiny
 
 pytest.importorskip("gigatoken", reason="has no wheel for this platform")

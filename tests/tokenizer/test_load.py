@@ -10,11 +10,11 @@ import transformers
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from lmstream.corpus.records import Text
-from lmstream.errors import InputError
-from lmstream.tokenizer.files import write_files
-from lmstream.tokenizer.load import NoTokenizerError, load_tokenizer
-from lmstream.tokenizer.tokenizer import Tokenizer
+from lmstream.base.errors import InputError
+from lmstream.data.texts.records import Text
+from lmstream.data.tokenizer.files import write_files
+from lmstream.data.tokenizer.load import NoTokenizerError, load_tokenizer
+from lmstream.data.tokenizer.tokenizer import Tokenizer
 from tests.tokenizer import foreign
 from tools import tiny
 

@@ -2,8 +2,8 @@
 
 import json
 
-from lmstream.run.directory import RunDirectory
-from lmstream.tokenizer.run_class import base_model_type
+from lmstream.base.run_directory import RunDirectory
+from lmstream.data.tokenizer.run_class import base_model_type
 
 
 def test_the_base_is_the_last_model_that_a_whole_line_of_the_journal_names(tmp_path):

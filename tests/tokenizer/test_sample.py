@@ -1,7 +1,7 @@
 import pytest
 
-from lmstream.errors import InputError
-from lmstream.tokenizer.sample import DamagedSampleError, TokenSample
+from lmstream.base.errors import InputError
+from lmstream.data.tokenizer.sample import DamagedSampleError, TokenSample
 
 SAMPLE = TokenSample.of(["ab", "नम"], lambda text: list(map(ord, text)))
 

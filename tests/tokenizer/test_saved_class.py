@@ -4,9 +4,9 @@ import huggingface_hub
 import transformers
 from tokenizers import normalizers, pre_tokenizers
 
-from lmstream.model.spec import load_model_spec
-from lmstream.tokenizer.files import write_files
-from lmstream.tokenizer.tokenizer import Tokenizer
+from lmstream.data.tokenizer.files import write_files
+from lmstream.data.tokenizer.tokenizer import Tokenizer
+from lmstream.engine.model.spec import load_model_spec
 from tools import tiny
 
 

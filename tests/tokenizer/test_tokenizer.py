@@ -3,8 +3,8 @@ import tokenizers
 import transformers
 from tokenizers import decoders, models, normalizers, trainers
 
-from lmstream.corpus.records import WORD_GAP, Text
-from lmstream.tokenizer.tokenizer import Tokenizer
+from lmstream.data.texts.records import WORD_GAP, Text
+from lmstream.data.tokenizer.tokenizer import Tokenizer
 from tools import tiny
 
 TEXT = tiny.prose(9000) + "  two  spaces\n\n\tand 語 🙂 " + tiny.prose(4000, letters=tiny.CYRILLIC)

@@ -8,13 +8,13 @@ import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 
-from lmstream.config.registry import TRACKERS
-from lmstream.errors import InputError
-from lmstream.run.directory import RunDirectory
+from lmstream.base.config.registry import TRACKERS
+from lmstream.base.errors import InputError
+from lmstream.base.run_directory import RunDirectory
 from lmstream.run.records import RecordFile
-from lmstream.trackers.sender import Sender
-from lmstream.trackers.tracker import Tracker
-from lmstream.trackers.wandb import WandbTracker
+from lmstream.run.trackers.sender import Sender
+from lmstream.run.trackers.tracker import Tracker
+from lmstream.run.trackers.wandb import WandbTracker
 from tests.kit import NOTIFY, STEADY
 
 

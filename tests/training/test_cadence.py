@@ -1,6 +1,6 @@
 import pytest
 
-from lmstream.training.cadence import Cadence
+from lmstream.training.loop.cadence import Cadence
 
 
 def simulate(every, step_seconds, work_seconds, steps, last_step=0):

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 import lmstream
-from lmstream.config import dotted
-from lmstream.device.device import Device
+from lmstream.base.config import dotted
+from lmstream.engine.device.device import Device
 from lmstream.engine.sizing import device_settings
 from tests.kit import column, journal
 

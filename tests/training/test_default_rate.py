@@ -5,8 +5,8 @@ import json
 import pytest
 
 import lmstream
-from lmstream.config import dotted
-from lmstream.training.default_rate import rate_settings
+from lmstream.base.config import dotted
+from lmstream.training.start.default_rate import rate_settings
 from tests.kit import STEADY, column, journal
 from tools import tiny
 

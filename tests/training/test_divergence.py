@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import lmstream
-from lmstream.corpus.plan import Plan
 from lmstream.data import corpora
+from lmstream.data.files.plan import Plan
 from lmstream.data.loader import Position
 from lmstream.data.source import SourcePosition
 from lmstream.engine import fp16_overflow
 from lmstream.run.events import Rollback
-from lmstream.training import rollback
-from lmstream.training.loss_health import NOT_FINITE, SPIKE, LossHealth
+from lmstream.training.loop import rollback
+from lmstream.training.loop.loss_health import NOT_FINITE, SPIKE, LossHealth
 from tests.kit import (
     NOTIFY,
     STEADY,

@@ -10,15 +10,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lmstream.checkpoint.store import CheckpointStore
-from lmstream.corpus.known_files import Changes
-from lmstream.corpus.listing import list_corpus
+from lmstream.base.run_directory import RunDirectory
+from lmstream.data.files.listing import list_corpus
+from lmstream.data.following.known_files import Changes
 from lmstream.data.loader import DataLoader, Position
 from lmstream.data.source import SourceStream
-from lmstream.run.directory import RunDirectory
+from lmstream.engine.tasks.causal import CausalEncoder
+from lmstream.run.checkpoint_store import CheckpointStore
 from lmstream.run.events import Cooldown, SettingsChanged
 from lmstream.run.journal import Journal
-from lmstream.tasks.causal import CausalEncoder
 from tests.kit import (
     NOTIFY,
     OPEN_ENDED,

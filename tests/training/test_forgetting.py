@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import lmstream
 from lmstream.data.replay import ReplayPool
 from lmstream.engine import engine
-from lmstream.training import base_text
+from lmstream.training.start import base_text
 from tests.kit import STEADY, column, records, same_weights, stored_status
 from tools import tiny
 

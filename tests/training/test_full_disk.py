@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import lmstream
-from lmstream.checkpoint.store import find_damage
+from lmstream.run.checkpoint_store import find_damage
 from lmstream.run.save_retry import SaveRetryPolicy
 from tests.kit import (
     ENDLESS,

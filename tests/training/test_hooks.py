@@ -2,8 +2,8 @@
 
 import pytest
 
-from lmstream.config.registry import HOOKS
-from lmstream.training.hook import Hook
+from lmstream.base.config.registry import HOOKS
+from lmstream.training.loop.hook import Hook
 from tests.kit import STEADY, checkpoint_steps
 
 CALLS = []

@@ -12,18 +12,18 @@ import transformers
 from safetensors.torch import load_file
 from torch._dynamo.utils import counters
 
-from lmstream.device.device import Device
+from lmstream.base.imports import import_peft
+from lmstream.base.run_directory import RunDirectory
+from lmstream.engine.device.device import Device
 from lmstream.engine.engine import Engine
-from lmstream.evaluation import standalone
-from lmstream.imports import import_peft
-from lmstream.model.fp32_math import fp32_math
-from lmstream.model.spec import load_model_spec
-from lmstream.model.vocabulary import _untrained_rows
-from lmstream.optimizers.rounding import round_into, rounding_noise
-from lmstream.run.directory import RunDirectory
+from lmstream.engine.model.fp32_math import fp32_math
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.model.vocabulary import _untrained_rows
+from lmstream.engine.optimizers.rounding import round_into, rounding_noise
+from lmstream.engine.tasks.causal import causal_task
 from lmstream.run.journal import Journal
-from lmstream.tasks.causal import causal_task
-from lmstream.training import trainer
+from lmstream.training.evaluation import standalone
+from lmstream.training.loop import trainer
 from tests.kit import STEADY, column, journal, same_weights
 from tools import tiny
 
@@ -266,7 +266,8 @@ def test_the_schedule_falls_to_its_floor(bench):
 def test_importing_bitsandbytes_asks_the_hub_for_nothing(tmp_path):
     (tmp_path / "kernels.py").write_text("def get_kernel(*_, **__):\n    raise SystemExit('asked')\n")
     script = (
-        "from lmstream.imports import *; import_bitsandbytes(''); import kernels; print(kernels.__file__)"
+        "from lmstream.base.imports import *; import_bitsandbytes('');"
+        " import kernels; print(kernels.__file__)"
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr, done.stdout.strip()) == (0, "", str(tmp_path / "kernels.py"))

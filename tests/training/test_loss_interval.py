@@ -5,7 +5,7 @@ from statistics import mean
 import pytest
 
 import lmstream
-from lmstream.training.loss_interval import LossInterval
+from lmstream.training.loop.loss_interval import LossInterval
 from tests.kit import STEADY, column, records
 
 pytestmark = pytest.mark.usefixtures("no_export")

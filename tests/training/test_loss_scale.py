@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lmstream.training.optimizer import LossScale
+from lmstream.training.loop.optimizer import LossScale
 
 
 @given(st.lists(st.booleans(), max_size=30))

@@ -15,10 +15,10 @@ import torch
 import yaml
 
 import lmstream
-from lmstream.device.device import Device
-from lmstream.device.host_memory import cgroup_limit
+from lmstream.engine.device.device import Device
+from lmstream.engine.device.host_memory import cgroup_limit
 from lmstream.engine.engine import Engine
-from lmstream.tasks.causal import causal_task
+from lmstream.engine.tasks.causal import causal_task
 from tests.kit import OWN_MOUNTS, STEADY, can_run, checkpoint_steps, column, journal, room_for, same_weights
 from tools import tiny
 
@@ -142,7 +142,7 @@ def test_the_lowest_limit_on_the_way_up_counts(bench):
 
 FREE_ALL_BUT_THE_LAST = """
 import psutil, resource
-from lmstream.device.host_memory import host_memory_limit
+from lmstream.engine.device.host_memory import host_memory_limit
 resource.setrlimit(resource.RLIMIT_DATA, (500 * 10**6, resource.RLIM_INFINITY))
 bytearray(16 * 10**6)  # once this is freed, glibc takes smaller blocks from its heap
 with host_memory_limit():

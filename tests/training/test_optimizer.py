@@ -6,10 +6,10 @@ import transformers
 from safetensors.torch import load_file
 
 import lmstream
+from lmstream.base.imports import import_bitsandbytes
 from lmstream.engine.memory import MemoryEstimate
-from lmstream.imports import import_bitsandbytes
-from lmstream.optimizers import adamw8bit
-from lmstream.optimizers.adamw8bit import AdamW8bit
+from lmstream.engine.optimizers import adamw8bit
+from lmstream.engine.optimizers.adamw8bit import AdamW8bit
 from tests.kit import STEADY, column, same_weights
 from tools import tiny
 
@@ -96,7 +96,7 @@ def test_without_apex_the_message_says_where_to_get_it(bench):
 def test_check_sizes_the_last_stage_and_names_what_would_fit(bench, monkeypatch):
     base = tiny.write_model(bench.folder / "base", num_hidden_layers=12)
     weights = transformers.AutoModelForCausalLM.from_pretrained(base).num_parameters()
-    monkeypatch.setattr("lmstream.device.device.main_memory", lambda: 13 * weights)
+    monkeypatch.setattr("lmstream.engine.device.device.main_memory", lambda: 13 * weights)
     recipe = bench.settings(f"model.name={base}", "unfreeze.at=1000", "train.steps=1")
     refusal = bench.cli("check", *recipe)
     refusal.refused("last stage of unfreezing", "as given", "The best recipe that fits is")

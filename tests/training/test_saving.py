@@ -7,9 +7,9 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from lmstream.checkpoint import contents
-from lmstream.checkpoint.store import MANIFEST
-from lmstream.model import saving
+from lmstream.engine.model import saving
+from lmstream.run.checkpoint_store import MANIFEST
+from lmstream.training.checkpoint import contents
 from tests.kit import STEADY, checkpoint_steps, last_step, same_weights, stored_status
 
 
@@ -49,7 +49,7 @@ def test_a_save_holds_its_own_step_though_training_has_gone_on(bench, writers):
 
 
 def test_when_memory_is_short_the_save_blocks(bench, writers, monkeypatch):
-    monkeypatch.setattr("lmstream.checkpoint.writer.spare_memory", lambda: 10**6)
+    monkeypatch.setattr("lmstream.training.checkpoint.writer.spare_memory", lambda: 10**6)
     assert checkpoint_steps(bench.train(*RECIPE)) == [2, 5]
     assert "saving" not in writers
 

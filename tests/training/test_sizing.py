@@ -2,11 +2,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lmstream.device.device import Device
+from lmstream.base.progress import no_progress
+from lmstream.engine.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.engine.sizing import bytes_per_block, fit_micro_batch
-from lmstream.progress import no_progress
-from lmstream.tasks.causal import causal_task
+from lmstream.engine.tasks.causal import causal_task
 
 
 def test_less_memory_gives_a_smaller_micro_batch(spec):

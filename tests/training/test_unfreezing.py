@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import lmstream
-from lmstream.config.schema import UnfreezeSettings
-from lmstream.model.freezing import layers_by_stage
+from lmstream.base.config.schema import UnfreezeSettings
+from lmstream.engine.model.freezing import layers_by_stage
 from tests.kit import STEADY, column, same_weights, stored_status
 from tools import tiny
 

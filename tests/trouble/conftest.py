@@ -15,7 +15,7 @@ import pytest
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
 
-from lmstream.corpus import search, storage
+from lmstream.data.files import search, storage
 
 _FILE = re.compile(r"/(?:datasets/)?(?P<repo>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<path>.+)")
 _API = re.compile(

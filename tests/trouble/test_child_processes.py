@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import psutil
 
-from lmstream.run.directory import RunDirectory
-from lmstream.trackers.processes import SenderProcesses
+from lmstream.base.run_directory import RunDirectory
+from lmstream.run.trackers.processes import SenderProcesses
 from tests.kit import STEADY
 
 

@@ -19,10 +19,10 @@ from pathlib import Path
 import pytest
 
 import lmstream
-from lmstream import atomic
-from lmstream.errors import RunBusyError
+from lmstream.base import atomic
+from lmstream.base.errors import RunBusyError
+from lmstream.base.run_directory import RunDirectory
 from lmstream.run import lock, save_retry
-from lmstream.run.directory import RunDirectory
 from tests.kit import ENDLESS, NOTIFY, STEADY, alerts, checkpoint_steps, journal, stored_status
 
 QUICK = [*STEADY, "eval.every=off", "sample.every=off"]

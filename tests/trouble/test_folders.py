@@ -10,14 +10,14 @@ from pathlib import Path
 
 import pytest
 
-from lmstream import atomic, disk
+from lmstream.base import atomic, disk
 from tests.kit import OWN_MOUNTS, STEADY, can_run, same_weights
 
 QUICK = [*STEADY, "train.steps=1", "eval.blocks=2"]
 KILLED_WRITER = """
 import os, sys
 from pathlib import Path
-from lmstream import atomic
+from lmstream.base import atomic
 
 rename = Path.rename
 Path.rename = lambda path, to: os._exit(9) if path.suffix == ".partial" else rename(path, to)
@@ -98,7 +98,7 @@ def test_export_and_fork_fill_the_shells_own_folder(bench, monkeypatch):
 @pytest.mark.skipif(not can_run(*OWN_MOUNTS, "true"), reason="needs mount namespaces")
 def test_an_empty_mount_point_is_filled(tmp_path):
     code = (
-        "from pathlib import Path; from lmstream import atomic, disk\n"
+        "from pathlib import Path; from lmstream.base import atomic, disk\n"
         "with atomic.new_folder(disk.new_folder_path(Path('.'))) as new: (new / 'weights').touch()"
     )
     script = 'mount -t tmpfs none "$1" && cd "$1" && mkdir lost+found && "$2" -c "$3" && ls -A'

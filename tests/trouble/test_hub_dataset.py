@@ -1,6 +1,6 @@
 """A dataset that is read from the Hub gives the same splits as its clone."""
 
-from lmstream.corpus.listing import list_corpus
+from lmstream.data.files.listing import list_corpus
 
 
 def test_each_setting_takes_its_own_split_of_a_repository(hub):

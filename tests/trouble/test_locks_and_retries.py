@@ -8,10 +8,10 @@ from itertools import islice
 
 import pytest
 
-from lmstream import disk
-from lmstream.errors import StopRequested
-from lmstream.locks import LockResult, locked
-from lmstream.retries import attempts, backoff
+from lmstream.base import disk
+from lmstream.base.errors import StopRequested
+from lmstream.base.locks import LockResult, locked
+from lmstream.base.retries import attempts, backoff
 
 
 def failing(code):

@@ -9,10 +9,10 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
-from lmstream.corpus import storage
-from lmstream.corpus.listing import list_corpus
-from lmstream.errors import LmstreamError
-from lmstream.progress import no_progress
+from lmstream.base.errors import LmstreamError
+from lmstream.base.progress import no_progress
+from lmstream.data.files import storage
+from lmstream.data.files.listing import list_corpus
 from tests.kit import OPEN_ENDED, STEADY, checkpoint_steps, column, last_step, read_all, stored_status
 from tools import tiny
 
@@ -199,8 +199,8 @@ def test_a_run_from_before_cards_were_read_goes_on_with_the_card_s_files(bench, 
     files = {"en/a-0.txt": TEXT, "ru/a.txt": tiny.prose(3000, 1, tiny.CYRILLIC).encode()}
     hub.commit(REPO, files | {"README.md": CARD})
     with monkeypatch.context() as earlier:
-        earlier.setattr("lmstream.corpus.listing.find_dataset", lambda *_: None)
-        earlier.setattr("lmstream.training.run_start.reading_rules", lambda: None)
+        earlier.setattr("lmstream.data.files.listing.find_dataset", lambda *_: None)
+        earlier.setattr("lmstream.training.start.run_start.reading_rules", lambda: None)
         run = bench.train(*QUICK, "train.steps=1", f"data.train={URL}")
     outcome = bench.cli("resume", run, "train.steps=2", "train.batch_size=64")
     assert (outcome.code, "it goes on without ru/a.txt" in outcome.err) == (0, True), outcome.err

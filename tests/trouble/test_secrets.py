@@ -18,14 +18,14 @@ from fsspec.implementations.local import LocalFileSystem
 from fsspec.utils import infer_storage_options
 
 import lmstream
-from lmstream import secrets
-from lmstream.checkpoint.store import find_damage, write_manifest
-from lmstream.config import dotted
+from lmstream.base import secrets
+from lmstream.base.config import dotted
+from lmstream.base.migrations import with_redacted_messages
+from lmstream.base.redaction import redact_text, redact_url
+from lmstream.base.run_directory import RunDirectory
 from lmstream.data import shard
-from lmstream.migrations import with_redacted_messages
-from lmstream.redaction import redact_text, redact_url
-from lmstream.run.directory import RunDirectory
-from lmstream.trackers.tracker import Tracker
+from lmstream.run.checkpoint_store import find_damage, write_manifest
+from lmstream.run.trackers.tracker import Tracker
 from tests.kit import STEADY, alerts, column, journal
 from tools import tiny
 

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 
 import pytest
 
-from lmstream.errors import LmstreamError
-from lmstream.mirror import lease
-from lmstream.mirror.layout import RemoteRun
-from lmstream.mirror.storage import RemoteFolder
-from lmstream.run.directory import RunDirectory
+from lmstream.base.errors import LmstreamError
+from lmstream.base.run_directory import RunDirectory
+from lmstream.run.mirror import lease
+from lmstream.run.mirror.layout import RemoteRun
+from lmstream.run.mirror.storage import RemoteFolder
 from tests.kit import ENDLESS, STEADY, checkpoint_steps, column, last_step
 from tools import tiny
 

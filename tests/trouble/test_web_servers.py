@@ -8,10 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from lmstream.corpus import storage
-from lmstream.corpus.listing import list_corpus
-from lmstream.errors import LmstreamError
-from lmstream.progress import no_progress
+from lmstream.base.errors import LmstreamError
+from lmstream.base.progress import no_progress
+from lmstream.data.files import storage
+from lmstream.data.files.listing import list_corpus
 from tools import tiny
 
 TEXT = tiny.prose(3000).encode()

@@ -159,7 +159,7 @@ def lmstream_settings(recipe: Recipe) -> dict[str, Any]:
 
 def lmstream(recipe: Recipe) -> dict[str, Any]:
     from lmstream import load_config, train
-    from lmstream.run.directory import RunDirectory
+    from lmstream.base.run_directory import RunDirectory
     from lmstream.run.journal import Journal
     from lmstream.run.records import RecordFile
 

@@ -22,11 +22,11 @@ from typing import Self
 import psutil
 
 import lmstream
-from lmstream.config.values import size_bytes
-from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import ReadOptions, Text
+from lmstream.base.config.values import size_bytes
+from lmstream.base.progress import no_progress
 from lmstream.data.corpora import Corpora
-from lmstream.progress import no_progress
+from lmstream.data.formats.reader import PieceReader
+from lmstream.data.texts.records import ReadOptions, Text
 
 _RUN_WORDS, _REMEMBERED = 6, 20_000
 # datatrove's stages up to its list of texts to drop, with its default MinHash settings, on two cores.

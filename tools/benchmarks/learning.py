@@ -22,20 +22,20 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import lmstream
-from lmstream.checkpoint.average import write_average
-from lmstream.checkpoint.store import CheckpointStore
-from lmstream.commands.tokenizer import train_tokenizer
-from lmstream.config import dotted
-from lmstream.corpus.sampling import cut
-from lmstream.device.device import Device
-from lmstream.evaluation.evaluator import Evaluator
-from lmstream.evaluation.scores import Scores
-from lmstream.evaluation.standalone import build_evaluator
-from lmstream.model.flops import ModelFlops
-from lmstream.model.spec import load_model_spec
+from lmstream.base.config import dotted
+from lmstream.cli.commands.tokenizer import train_tokenizer
+from lmstream.data.formats.sampling import cut
+from lmstream.engine.device.device import Device
+from lmstream.engine.model.flops import ModelFlops
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.tasks.causal import causal_task
+from lmstream.run.checkpoint_store import CheckpointStore
 from lmstream.run.console import Console
 from lmstream.run.records import RecordFile
-from lmstream.tasks.causal import causal_task
+from lmstream.training.checkpoint.average import write_average
+from lmstream.training.evaluation.evaluator import Evaluator
+from lmstream.training.evaluation.scores import Scores
+from lmstream.training.evaluation.standalone import build_evaluator
 
 BLOCK, NEW_TOKENS, VOCABULARY = 128, 8000, 16_000
 _HELD_OUT, _PASSAGES, _LETTERS = 50, 32, 300  # one text in so many; so many passages, of about such a length

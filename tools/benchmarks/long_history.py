@@ -27,15 +27,15 @@ from typing import NamedTuple
 import psutil
 
 import lmstream
-from lmstream.checkpoint.store import MANIFEST, STATE, CheckpointStore, StoredPart, checksum
-from lmstream.corpus.listing import list_corpus
-from lmstream.corpus.records import ReadOptions
-from lmstream.corpus.watcher import FileWatcher
-from lmstream.progress import no_progress
-from lmstream.run.directory import RunDirectory
+from lmstream.base.progress import no_progress
+from lmstream.base.run_directory import RunDirectory
+from lmstream.data.files.listing import list_corpus
+from lmstream.data.following.watcher import FileWatcher
+from lmstream.data.texts.records import ReadOptions
+from lmstream.run.checkpoint_store import MANIFEST, STATE, CheckpointStore, StoredPart, checksum
 from lmstream.run.events import FilesChanged, SettingsChanged
 from lmstream.run.journal import Journal
-from lmstream.training.stored_plan import reopen_corpora
+from lmstream.training.start.stored_plan import reopen_corpora
 from tools import tiny
 from tools.checks.intervention_storm import deliver
 

@@ -22,7 +22,7 @@ from pathlib import Path
 import psutil
 
 import lmstream
-from lmstream.run.directory import RunDirectory
+from lmstream.base.run_directory import RunDirectory
 from lmstream.run.status import Status, read_status, send_request
 from tools import tiny
 from tools.checks.intervention_storm import deliver

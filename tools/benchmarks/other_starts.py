@@ -11,11 +11,11 @@ import torch
 import transformers
 from torch import Tensor
 
-from lmstream.corpus.records import Text
-from lmstream.model.saving import write_model
-from lmstream.model.spec import load_model_spec
-from lmstream.model.transfer import ProbeBatch, match_frequencies
-from lmstream.model.weights import open_model
+from lmstream.data.texts.records import Text
+from lmstream.engine.model.saving import write_model
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.model.transfer import ProbeBatch, match_frequencies
+from lmstream.engine.model.weights import open_model
 
 STARTS = ("means", "norms-frequencies", "focus-frequencies")
 _WINDOW, _CONTEXTS, _WIDTH = 5, 2000, 100

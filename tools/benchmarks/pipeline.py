@@ -27,15 +27,15 @@ def measure(side: str, corpus: str, model: str, cache: str) -> float:
     if side != "gigatoken":
         sys.modules["gigatoken"] = None  # type: ignore[assignment]  # as if it were not installed
     from lmstream import load_config
-    from lmstream.config.resolved import SizedConfig
-    from lmstream.corpus.reader import PieceReader
-    from lmstream.corpus.records import Text
+    from lmstream.base.config.resolved import SizedConfig
+    from lmstream.base.progress import no_progress
     from lmstream.data.corpora import Corpora
+    from lmstream.data.formats.reader import PieceReader
     from lmstream.data.loader import Position
-    from lmstream.model.spec import load_model_spec
-    from lmstream.progress import no_progress
-    from lmstream.tasks.build import build_task
-    from lmstream.training.data_pipeline import DataPipeline
+    from lmstream.data.texts.records import Text
+    from lmstream.engine.model.spec import load_model_spec
+    from lmstream.engine.tasks.build import build_task
+    from lmstream.training.start.data_pipeline import DataPipeline
 
     settings = [
         f"model.name={model}",

@@ -21,19 +21,19 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lmstream.config.load import load_config
-from lmstream.config.schema import Config
-from lmstream.device.device import Device
-from lmstream.device.gpus import find_card
-from lmstream.distributed.context import DistContext
+from lmstream.base.config.load import load_config
+from lmstream.base.config.schema import Config
+from lmstream.base.progress import no_progress
 from lmstream.engine.build import build_engine, load_weights, model_spec_for
-from lmstream.model.load_errors import silence_libraries
-from lmstream.planning.forecast import Forecaster
-from lmstream.planning.skeleton import Skeletons
-from lmstream.planning.target import Target
-from lmstream.progress import no_progress
-from lmstream.tasks.build import build_task
-from lmstream.training.optimizer import Optimizer
+from lmstream.engine.device.device import Device
+from lmstream.engine.device.gpus import find_card
+from lmstream.engine.distributed.context import DistContext
+from lmstream.engine.model.load_errors import silence_libraries
+from lmstream.engine.planning.forecast import Forecaster
+from lmstream.engine.planning.skeleton import Skeletons
+from lmstream.engine.planning.target import Target
+from lmstream.engine.tasks.build import build_task
+from lmstream.training.loop.optimizer import Optimizer
 from tools import tiny
 
 MOST_ERROR = 0.15

@@ -16,11 +16,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from lmstream.checkpoint.store import MANIFEST, STATE, CheckpointStore
 from lmstream.data.corpora import Corpus
 from lmstream.data.loader import Position
 from lmstream.data.order import windows_of
 from lmstream.data.source import SourcePosition
+from lmstream.run.checkpoint_store import MANIFEST, STATE, CheckpointStore
 from lmstream.run.records import RecordFile
 from tools import tiny
 

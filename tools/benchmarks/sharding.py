@@ -20,8 +20,8 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import lmstream
-from lmstream.distributed.parallel import local_shard
-from lmstream.phrases import size
+from lmstream.base.phrases import size
+from lmstream.engine.distributed.parallel import local_shard
 from tools import tiny
 
 TARGET = 0.6

@@ -31,9 +31,9 @@ import transformers
 from safetensors.torch import load_file
 
 import lmstream
-from lmstream import phrases
-from lmstream.errors import InputError
-from lmstream.model.load_errors import silence_libraries
+from lmstream.base import phrases
+from lmstream.base.errors import InputError
+from lmstream.engine.model.load_errors import silence_libraries
 from tools import tiny
 from tools.tiny_families import AUTO_CLASSES, FAMILIES, tokenizer, write_family
 

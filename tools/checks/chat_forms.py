@@ -17,16 +17,16 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from lmstream.corpus.conversations import ConversationParser
-from lmstream.corpus.listing import list_corpus
-from lmstream.corpus.plan import Plan
-from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import BadText, ReadOptions, Text
-from lmstream.errors import InputError
-from lmstream.model.spec import ModelSpec, load_model_spec
-from lmstream.progress import no_progress
-from lmstream.tasks.chat import chat_task
-from lmstream.tasks.task import Task
+from lmstream.base.errors import InputError
+from lmstream.base.progress import no_progress
+from lmstream.data.files.listing import list_corpus
+from lmstream.data.files.plan import Plan
+from lmstream.data.formats.reader import PieceReader
+from lmstream.data.texts.conversations import ConversationParser
+from lmstream.data.texts.records import BadText, ReadOptions, Text
+from lmstream.engine.model.spec import ModelSpec, load_model_spec
+from lmstream.engine.tasks.chat.task import chat_task
+from lmstream.engine.tasks.task import Task
 
 Record = dict[str, Any]
 Encoded = tuple[list[int], list[int]]  # a conversation's tokens, and those of them that carry loss

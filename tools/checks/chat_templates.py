@@ -25,16 +25,16 @@ import tokenizers
 import transformers
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from lmstream.corpus.conversations import ConversationParser
-from lmstream.corpus.records import Origin
-from lmstream.errors import InputError
-from lmstream.model.spec import ModelSpec
-from lmstream.tasks.chat import chat_task
-from lmstream.tasks.chat_sentinels import check_loss_mask
-from lmstream.tasks.chat_template import ChatTemplate
-from lmstream.tasks.task import Task
-from lmstream.tokenizer.files import LoadedTokenizer
-from lmstream.tokenizer.tokenizer import Tokenizer
+from lmstream.base.errors import InputError
+from lmstream.data.texts.conversations import ConversationParser
+from lmstream.data.texts.records import Origin
+from lmstream.data.tokenizer.files import LoadedTokenizer
+from lmstream.data.tokenizer.tokenizer import Tokenizer
+from lmstream.engine.model.spec import ModelSpec
+from lmstream.engine.tasks.chat.task import chat_task
+from lmstream.engine.tasks.chat_sentinels import check_loss_mask
+from lmstream.engine.tasks.chat_template import ChatTemplate
+from lmstream.engine.tasks.task import Task
 from tools.checks.chat_forms import Record, as_openai, call, say
 
 _BOS, _EOS = "<s>", "</s>"

@@ -12,10 +12,10 @@ from dataclasses import astuple
 from pathlib import Path
 
 import lmstream
+from lmstream.base.progress import no_progress
 from lmstream.data.corpora import Corpus
 from lmstream.data.passages import sample_corpora
-from lmstream.evaluation.scores import Scores
-from lmstream.progress import no_progress
+from lmstream.training.evaluation.scores import Scores
 from tools import tiny
 from tools.benchmarks.learning import evaluator_of
 

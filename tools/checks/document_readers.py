@@ -19,8 +19,8 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from lmstream.documents.extractor import Extractor
-from lmstream.documents.kinds import Extraction
+from lmstream.data.documents.extractor import Extractor
+from lmstream.data.documents.kinds import Extraction
 from tools.sample_documents import SENTENCES
 
 _TABLE = [["Port", "Boats", "Catch"], ["North Bergen", "12", "3400"], ["Oslo", "7", "910"]]

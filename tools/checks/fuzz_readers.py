@@ -14,11 +14,11 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
-from lmstream.corpus.plan import Plan
-from lmstream.corpus.reader import PieceReader
-from lmstream.corpus.records import BadText, ReadOptions, Reason, Record, Text
-from lmstream.corpus.storage import CorpusFile
-from lmstream.progress import no_progress
+from lmstream.base.progress import no_progress
+from lmstream.data.files.plan import Plan
+from lmstream.data.files.storage import CorpusFile
+from lmstream.data.formats.reader import PieceReader
+from lmstream.data.texts.records import BadText, ReadOptions, Reason, Record, Text
 from tools import samples
 
 SLOWEST_SECONDS = 10

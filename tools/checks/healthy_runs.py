@@ -14,8 +14,8 @@ from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 
 import lmstream
-from lmstream.errors import UnrecoverableError
-from lmstream.run.directory import RunDirectory
+from lmstream.base.errors import UnrecoverableError
+from lmstream.base.run_directory import RunDirectory
 from lmstream.run.journal import Journal
 from tools import tiny, tiny_tasks
 

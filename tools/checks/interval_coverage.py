@@ -14,15 +14,15 @@ from lmstream import load_config
 from lmstream.data.corpora import Corpus
 from lmstream.data.counts import Counts
 from lmstream.data.scan import every_shard, read_first_window
-from lmstream.device.device import Device
+from lmstream.engine.device.device import Device
 from lmstream.engine.engine import Engine
-from lmstream.evaluation.eval_set import EvaluationSet
-from lmstream.evaluation.evaluator import MeanLoss, add_stretches
-from lmstream.model.load_errors import silence_libraries
-from lmstream.model.spec import load_model_spec
+from lmstream.engine.model.load_errors import silence_libraries
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.tasks.build import build_task
 from lmstream.run.console import open_console
-from lmstream.tasks.build import build_task
-from lmstream.training.data_pipeline import open_builder
+from lmstream.training.evaluation.eval_set import EvaluationSet
+from lmstream.training.evaluation.evaluator import MeanLoss, add_stretches
+from lmstream.training.start.data_pipeline import open_builder
 
 SEEDS, LEAST_COVERED = 100, 90
 SAMPLE_SIZES = (32, 256)

@@ -19,8 +19,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lmstream.base.run_directory import RunDirectory
 from lmstream.run.control import ControlRequest
-from lmstream.run.directory import RunDirectory
 from lmstream.run.journal import Journal
 from lmstream.run.lock import is_locked
 from lmstream.run.records import RecordFile

@@ -9,6 +9,8 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib import import_module
+from types import ModuleType
 from typing import Any, Literal, get_args, get_origin
 
 import typer
@@ -16,9 +18,19 @@ from pydantic import BaseModel
 
 import lmstream
 from lmstream.cli.app import app
-from lmstream.legacy.flags import Flags
 
 Facts = Iterator[tuple[str, Any]]
+
+
+def module_in_release(name: str, earlier_name: str) -> ModuleType:
+    """`pin_release` runs these checks on any release, and the first two had other folders."""
+    try:
+        return import_module(name)
+    except ModuleNotFoundError:
+        return import_module(earlier_name)
+
+
+Flags = module_in_release("lmstream.cli.legacy.flags", "lmstream.legacy.flags").Flags
 
 _REQUIRED = ["model.name=owner/model", "data.train=corpus"]
 # Tried on every setting, because the schema's types do not show what its parsers accept.

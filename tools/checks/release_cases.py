@@ -29,6 +29,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import lmstream
 from tools import tiny, tiny_tasks
+from tools.checks.public_interface import module_in_release
 
 
 @dataclass(frozen=True)
@@ -319,7 +320,7 @@ def make_case(case: str) -> None:
 @contextmanager
 def _small_pieces() -> Iterator[None]:
     """Gives a tiny corpus several pieces and windows, as a real one has. plan.json keeps the sizes."""
-    plan = import_module("lmstream.corpus.plan")
+    plan = module_in_release("lmstream.data.files.plan", "lmstream.corpus.plan")
     defaults = (300, 2, *plan.Plan.__init__.__defaults__[2:])
     with patch.object(plan.Plan.__init__, "__defaults__", defaults), patch.object(plan, "WINDOW_PIECES", 2):
         yield

@@ -18,8 +18,8 @@ from importlib import import_module
 from importlib.metadata import distributions
 from pathlib import Path
 
-from lmstream import disk
-from lmstream.imports import gc_paused, import_peft
+from lmstream.base import disk
+from lmstream.base.imports import gc_paused, import_peft
 from tools.checks.gpu.check import Check, Machine
 from tools.checks.gpu.child import CheckFailedError, Child
 from tools.checks.gpu.runner import PART_SECONDS, Report, Result, run_part
@@ -29,7 +29,7 @@ PARTS = ("correctness", "speed", "recipes")
 _PACKAGES = ("torch", "triton", "transformers", "accelerate", "peft", "bitsandbytes", "fla-core")
 # Not peft and no hybrid: they import bitsandbytes and flash-linear-attention, which start CUDA.
 _PRELOADED = (
-    "lmstream.commands.train",
+    "lmstream.cli.commands.train",
     "lmstream.training.run",
     "transformers.models.llama.modeling_llama",
     "torch._dynamo",

@@ -16,11 +16,11 @@ import torch
 from safetensors import safe_open
 
 import lmstream
-from lmstream.checkpoint.contents import PROBE
-from lmstream.checkpoint.store import MANIFEST, CheckpointStore
-from lmstream.commands.export import ExportOptions, export
+from lmstream.cli.commands.export import ExportOptions, export
+from lmstream.run.checkpoint_store import MANIFEST, CheckpointStore
 from lmstream.run.console import Console
 from lmstream.run.journal import Journal
+from lmstream.training.checkpoint.contents import PROBE
 from tools import tiny, tiny_tasks
 from tools.checks.gpu.check import Check, Trial, expect
 from tools.checks.gpu.child import SkippedError

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 import lmstream
-from lmstream.device.device import Device
 from lmstream.engine.build import load_weights, model_spec_for
+from lmstream.engine.device.device import Device
 from lmstream.engine.engine import Engine
-from lmstream.model.optional_kernels import torch_kernels
-from lmstream.tasks.build import build_task
+from lmstream.engine.model.optional_kernels import torch_kernels
+from lmstream.engine.tasks.build import build_task
 from tools import tiny
 from tools.checks.gpu.check import Trial, expect
 from tools.checks.gpu.runs import model_folder

@@ -22,8 +22,8 @@ from typing import IO
 import torch
 
 import lmstream
-from lmstream.device.device import Device
-from lmstream.run.directory import RunDirectory
+from lmstream.base.run_directory import RunDirectory
+from lmstream.engine.device.device import Device
 from lmstream.run.journal import Journal
 from lmstream.run.records import Record
 from tools import tiny, tiny_tasks

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 import lmstream
-from lmstream.run.directory import RunDirectory
+from lmstream.base.run_directory import RunDirectory
 from lmstream.run.records import Record
-from lmstream.training.callbacks import Training
+from lmstream.training.hooks.callbacks import Training
 from tools.checks.gpu.check import Check, Trial, expect
 from tools.checks.gpu.models import LLAMA_8B
 from tools.checks.gpu.runs import column, model_folder, settings_of, shrinkings, warnings_of, write_corpus

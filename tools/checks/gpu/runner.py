@@ -16,7 +16,7 @@ from typing import Literal
 
 import psutil
 
-from lmstream import atomic
+from lmstream.base import atomic
 from tools.checks.gpu.check import Check, Machine, Trial
 from tools.checks.gpu.child import SHOW_STACK, CheckFailedError, Child, SkippedError
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 import lmstream
-from lmstream.device.device import Device
-from lmstream.run.directory import RunDirectory
+from lmstream.base.run_directory import RunDirectory
+from lmstream.engine.device.device import Device
 from lmstream.run.events import OutOfMemory
 from lmstream.run.journal import Journal
 from lmstream.run.records import Record, RecordFile

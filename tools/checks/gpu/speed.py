@@ -10,10 +10,10 @@ import torch
 import transformers
 
 import lmstream
-from lmstream.device.device import DTYPES, Device
 from lmstream.engine.build import model_spec_for
-from lmstream.evaluation.standalone import load_engine
-from lmstream.tasks.build import build_task
+from lmstream.engine.device.device import DTYPES, Device
+from lmstream.engine.tasks.build import build_task
+from lmstream.training.evaluation.standalone import load_engine
 from tools.checks.gpu.check import Check, Trial, expect
 from tools.checks.gpu.child import SkippedError
 from tools.checks.gpu.models import EXPERTS, HYBRID, LLAMA_1B, LLAMA_8B, LLAMA_8B_SLICE

@@ -1,0 +1,1 @@
+"""Settings, errors, files and the other plumbing that every part uses."""

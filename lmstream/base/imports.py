@@ -1,0 +1,95 @@
+"""Imports of large or optional libraries, and the versions of the code that is installed."""
+
+import gc
+import hashlib
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from lmstream.base import phrases
+from lmstream.base.errors import InputError
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """For importing torch and transformers, where garbage collection would take a quarter of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def installed_version(package: str) -> str:
+    """Empty if it is absent: plain text trains without the libraries that read documents."""
+    from importlib import metadata
+
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return ""
+
+
+def source_digest(*packages: str) -> str:
+    """A digest of the code in some of lmstream's own packages."""
+    digest = hashlib.sha256()
+    for package in packages:
+        for path in sorted((Path(__file__).parents[1] / package).rglob("[!.]*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def require_extra(module: str, extra: str, needed_by: str) -> None:
+    """Raises InputError, with the install command, unless an optional library is there. Imports nothing."""
+    if not find_spec(module):
+        raise InputError(
+            f"{needed_by} needs the package {module}, which is not installed",
+            f"install it: pip install 'lmstream[{extra}]'",
+        )
+
+
+def import_bitsandbytes(setting: str) -> Any:
+    """Raises InputError, naming the `setting` that needs it, if it is missing or broken."""
+    try:
+        with _without_hub_kernels():
+            return import_module("bitsandbytes")
+    except Exception as error:  # a build for another torch or CUDA fails in any way
+        cause = (
+            f"fails to load: {phrases.first_line(error)}" if find_spec("bitsandbytes") else "is not installed"
+        )
+        raise InputError(
+            f"{setting} needs bitsandbytes, which {cause}",
+            "install it: pip install --upgrade 'lmstream[quantized]'",
+        ) from None
+
+
+def import_peft() -> Any:
+    """peft imports bitsandbytes wherever that is installed, so this imports it first, in the safe way."""
+    if "bitsandbytes" not in sys.modules and find_spec("bitsandbytes"):
+        try:
+            import_bitsandbytes("peft")
+        except InputError:  # LoRA alone does not need it, so peft is told that it is absent
+            sys.modules["bitsandbytes"] = None  # type: ignore[assignment]
+    return import_module("peft")
+
+
+@contextmanager
+def _without_hub_kernels() -> Iterator[None]:
+    """Importing bitsandbytes would fetch code from the Hub, for a CPU kernel that lmstream does not use."""
+    # One would say that the fetch failed. The other logs a traceback for what `check_bitsandbytes` explains.
+    for name in ("bitsandbytes.backends.cpu.ops", "bitsandbytes.cextension"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    kernels, sys.modules["kernels"] = sys.modules.get("kernels"), None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels

@@ -1,0 +1,83 @@
+"""`check`: finds what would fail, and estimates time, memory and disk. It does not create a run."""
+
+from dataclasses import asdict
+from typing import Any
+
+from lmstream.base import disk
+from lmstream.base.config import dotted
+from lmstream.base.config.schema import Config
+from lmstream.base.errors import DoesNotFitError, InputError
+from lmstream.base.run_directory import RunDirectory
+from lmstream.data.report import describe_counts, warnings_for
+from lmstream.engine.device.gpus import Card
+from lmstream.engine.planning.recipes import make_plan
+from lmstream.engine.planning.report import append_plan, describe_plan, plan_fields
+from lmstream.engine.planning.target import Target
+from lmstream.run.checkpoint_store import CheckpointStore
+from lmstream.run.console import Console
+from lmstream.run.describe import table
+from lmstream.run.journal import Journal
+from lmstream.run.request import ResolvedRequest
+from lmstream.training.launch.mirroring import check_mirror
+from lmstream.training.launch.processes import process_count
+from lmstream.training.launch.resolve import check_could_resume
+from lmstream.training.start.corpus_profile import CorpusProfile
+from lmstream.training.start.dry_run import dry_run
+from lmstream.training.start.preflight import cadence_warnings, describe_times
+
+
+def check(config: Config, console: Console, show: int = 0) -> dict[str, Any]:
+    run = RunDirectory.at(config.run)
+    _check_run(run, config)
+    processes = process_count(ResolvedRequest(config), Journal.in_memory())
+    try:
+        with dry_run(config, console) as (preflight, loader):
+            estimate, counts = preflight.estimate, loader.counts
+            profile = CorpusProfile.of(
+                preflight.corpora, preflight.engine.task.encoder, preflight.config, console.progress, show
+            )
+    except DoesNotFitError as error:
+        append_plan(error, config, processes)
+        raise
+    if processes > 1:
+        console.info(f"these figures are for one process; the run will have {processes}")
+    times = describe_times(estimate, fraction_done=0)
+    console.info(
+        table(*preflight.describe(), *times, ("first window", describe_counts(counts)), *profile.describe())
+    )
+    for text in profile.describe_examples():
+        console.info(text)
+    warnings = [
+        *warnings_for(counts).values(),
+        *preflight.warnings(len(CheckpointStore(run.checkpoints).steps())),
+        *cadence_warnings(config, estimate),
+    ]
+    for warning in warnings:
+        console.warn(warning)
+    if problems := preflight.blockers(processes):
+        failure = InputError("this run would fail", *problems)
+        append_plan(failure, config, processes)
+        raise failure
+    console.info("nothing stands in the way of this run")
+    return (
+        asdict(estimate) | {"rejected_share": counts.rejected_share, "warnings": warnings} | profile.fields()
+    )
+
+
+def check_for_gpu(given: dotted.Settings, card: Card, gpus: int | None) -> tuple[dict[str, Any], str]:
+    """`check --gpu`: plans from the model's config alone. Returns the plan's fields, and its text."""
+    config = dotted.build(given | {key: given.get(key) or "." for key in ("run", "data.train")})
+    processes = config.train.processes
+    target = Target(card, gpus or (1 if processes == "auto" else processes))
+    plan = make_plan(config, target, list_corpus=bool(given.get("data.train")))
+    return plan_fields(plan), describe_plan(plan)
+
+
+def _check_run(run: RunDirectory, config: Config) -> None:
+    """Checks that the run could start or resume."""
+    run.check_no_foreign_files()
+    if not disk.can_write(run.path):
+        raise InputError(f"cannot write to {run.path}", "set `run` to a writable folder")
+    if config.checkpoint.remote:
+        check_mirror(run, config.checkpoint.remote)
+    check_could_resume(run, config)

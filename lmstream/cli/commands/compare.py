@@ -1,0 +1,233 @@
+"""`compare`: scores several models on the same text, and gives each one's difference from the first."""
+
+import gc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice, zip_longest
+from typing import Any
+
+import rich.console
+import rich.text
+from rich.cells import set_cell_size
+
+from lmstream.base import phrases
+from lmstream.base.config import dotted
+from lmstream.base.config.resolved import SizedConfig
+from lmstream.base.config.schema import Config
+from lmstream.base.errors import InputError
+from lmstream.data.corpora import Corpus, describe_corpora
+from lmstream.data.documents.scripts import find_words
+from lmstream.data.passages import sample_corpora
+from lmstream.engine.device.device import Device
+from lmstream.engine.model.load_errors import silence_libraries
+from lmstream.engine.model.spec import ModelSpec, load_model_spec
+from lmstream.engine.sizing import device_settings
+from lmstream.engine.tasks.build import build_task, resolve_task
+from lmstream.engine.tasks.causal import causal_task
+from lmstream.engine.tasks.presenter import evenly_spaced
+from lmstream.engine.tasks.task import Task
+from lmstream.run.console import Console
+from lmstream.training.checkpoint.model_source import ModelSource, started_journal
+from lmstream.training.evaluation.eval_set import EvaluationSet
+from lmstream.training.evaluation.evaluator import Evaluator
+from lmstream.training.evaluation.scores import Scores, describe_interval
+from lmstream.training.evaluation.standalone import build_evaluator, config_for, without_discarded_eval
+from lmstream.training.start.data_pipeline import draw_evaluation_set
+
+_BYTES_A_TOKEN, _LEAST_BYTES = 4, 32_000
+_PROMPTS, _PROMPT_WORDS, _PROMPT_LETTERS = 2, 8, 80
+_NARROWEST_COLUMN = 24
+
+
+@dataclass(frozen=True)
+class _Model:
+    name: str  # as the user gave it
+    source: ModelSource
+    spec: ModelSpec
+
+
+@dataclass(frozen=True)
+class _Text:
+    """What all models are scored on."""
+
+    described: str
+    task_for: Callable[[_Model], Task]
+    score: Callable[[Evaluator, str], Scores]
+    prompts: list[str]
+
+
+def compare(names: Sequence[str], settings: dotted.Settings, console: Console) -> dict[str, Any]:
+    if len(names) < 2:
+        raise InputError(
+            "compare needs two models or more", "name them, as in lmstream compare runs/a runs/b"
+        )
+    silence_libraries(download_bars=console.is_terminal)
+    sources = [ModelSource.find(name, console.warn) for name in names]
+    models = [
+        _Model(name, each, load_model_spec(each.name)) for name, each in zip(names, sources, strict=True)
+    ]
+    if "data.eval" not in settings and "data.train" in settings and not any(each.run for each in sources):
+        settings = settings | {"data.eval": settings["data.train"]}
+    elif "data.eval" not in settings and "data.train" in settings:
+        console.warn("data.train does not choose the text that a run is scored on: name that with data.eval")
+    # The first run among the models supplies the task, and the text unless the settings name one.
+    leader = next((each for each in models if each.source.run), models[0])
+    config = without_discarded_eval(leader.source, config_for(leader.source, leader.spec, settings))
+    if not (leader.source.run or config.data.eval):
+        raise InputError("data.eval is not set", "name the text to score, as in data.eval=valid.txt")
+    device = Device.choose(config.train.device, config.train.precision)
+    config = SizedConfig.of(config, device_settings(config, device))
+    text = (_passages if config.task == "causal" else _blocks)(models, leader, config, console)
+    tasks, prompts = list(map(text.task_for, models)), config.sample.prompts or text.prompts
+    prompts = [] if settings.get("sample.every") in ("off", False) else prompts
+    results, scores = [], []
+    for model, task in zip(models, tasks, strict=True):
+        own = config_for(
+            model.source,
+            model.spec,
+            {key: value for key, value in settings.items() if key == "eval.micro_batch"},
+        )
+        own = dotted.with_changes(own, device_settings(own, device))
+        evaluator = build_evaluator(task, device, own, console)
+        scores.append(text.score(evaluator, f"scoring {model.name}"))
+        show = partial(console.progress, f"sampling from {model.name}")
+        samples = evaluator.engine.generate(prompts, config.sample.tokens, config.seed, show)
+        figures = scores[-1].figures() | scores[-1].difference_from(scores[0])
+        results.append({"name": model.name, "step": model.source.step, **figures, "samples": samples})
+        del evaluator
+        gc.collect()
+        device.empty_cache()
+    size, observations = int(scores[0].text_bytes.sum()), len(scores[0].nats)
+    return {
+        "text": text.described,
+        "bytes": size,
+        "observations": observations,
+        "prompts": prompts,
+        "models": results,
+    }
+
+
+def _passages(models: Sequence[_Model], leader: _Model, config: SizedConfig, console: Console) -> _Text:
+    """Running text is scored as passages, so the models may have different tokenizers."""
+    wanted = leader.spec.block_size(config.data.block_size)
+    block_size = min(wanted, *(each.spec.positions or wanted for each in models))
+    if config.data.eval:
+        corpora, warnings = _evaluation_corpora(config, console), list[str]()
+        size = max(_LEAST_BYTES, config.eval.blocks * block_size * _BYTES_A_TOKEN)
+        passages = sample_corpora(corpora, config.data, config.seed, size, warnings, console.progress)
+        for warning in warnings:
+            console.warn(warning)
+        described = f"a sample of {describe_corpora(corpora)}"
+    else:
+        described, held_out = _held_out(models, leader)
+        decode = partial(leader.spec.tokenizer.decode, special=False)
+        passages = [
+            text for row in held_out.arrays["tokens"].tolist() if (text := decode(row).strip("\ufffd"))
+        ]
+    return _Text(
+        described,
+        lambda model: causal_task(model.spec, block_size, "pack"),
+        lambda evaluator, activity: Scores.on_passages(evaluator, passages, activity).in_groups(),
+        [_first_words(passages[each]) for each in evenly_spaced(len(passages), _PROMPTS)],
+    )
+
+
+def _first_words(passage: str) -> str:
+    end = max((word.end() for word in islice(find_words(passage), _PROMPT_WORDS)), default=0)
+    return " ".join(passage[:end].split())[:_PROMPT_LETTERS]
+
+
+def _blocks(models: Sequence[_Model], leader: _Model, config: SizedConfig, console: Console) -> _Text:
+    """Other tasks are scored on the same blocks, which every model must tokenize alike."""
+    corpora = _evaluation_corpora(config, console) if config.data.eval else []
+    task, resolved = resolve_task(config, leader.spec, [] if leader.source.run else corpora, console.progress)
+    config = SizedConfig.of(config, resolved)
+    if corpora:
+        described = f"a sample of {describe_corpora(corpora)}"
+        blocks = draw_evaluation_set(corpora, task.encoder, config, console.progress)
+        for warning in blocks.warnings:
+            console.warn(warning)
+    else:
+        described, blocks = _held_out(models, leader)
+    if not blocks:
+        raise InputError("there is no block to score", "set data.eval to some text, and eval.blocks above 0")
+
+    def task_for(model: _Model) -> Task:
+        if model.spec.tokenizer.fingerprint != leader.spec.tokenizer.fingerprint:
+            raise InputError(
+                f"for task={config.task} the models need one tokenizer, and {model.name} has another",
+                "compare them on running text, with task=causal data.eval=FILE",
+            )
+        return build_task(config, model.spec)
+
+    return _Text(
+        described,
+        task_for,
+        lambda evaluator, activity: Scores.on_blocks(evaluator, blocks.arrays, activity),
+        task.presenter.prompts(blocks.arrays),
+    )
+
+
+def _evaluation_corpora(config: Config, console: Console) -> list[Corpus]:
+    return Corpus.find_all("data.eval", config.data.eval, console.progress, data=config.data)
+
+
+def _held_out(models: Sequence[_Model], leader: _Model) -> tuple[str, EvaluationSet]:
+    run = leader.source.run
+    assert run
+    started_journal(run)
+    if not (blocks := EvaluationSet.read(run.evaluation_set)):
+        raise InputError(f"{run.path} holds no text out", "name the text to score, as in data.eval=valid.txt")
+    held_out = blocks.arrays["tokens"].tolist()
+    for model in models:
+        other = model.source.run
+        if other and EvaluationSet.read(other.evaluation_set).arrays["tokens"].tolist() != held_out:
+            raise InputError(
+                f"{model.name} may have trained on the text that {leader.name} holds out",
+                "that would favour it: name text that neither has seen, as in data.eval=valid.txt",
+            )
+    return f"the text that {leader.name} holds out", blocks
+
+
+def describe_comparison(report: dict[str, Any], width: int) -> str:
+    models = report["models"]
+    figure = "loss" if models[0]["bits_per_byte"] is None else "bits_per_byte"
+    rows = [["model", figure.replace("_", " "), "difference", "95% interval", ""]]
+    for number, each in enumerate(models):
+        low, high = each["difference_low"], each["difference_high"]
+        verdict = "better" if high < 0 else "worse" if low > 0 else "no clear difference"
+        gap = [f"{each['difference']:+.4f}", describe_interval(low, high), verdict] if number else [""] * 3
+        rows.append([phrases.one_line(each["name"]), phrases.decimal(each[figure]), *gap])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    scores = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    size = f"{phrases.size(report['bytes'])} in " if report["bytes"] else ""
+    parts = [
+        f"{report['text']}\n{size}{phrases.count(report['observations'], 'part')}; lower is better",
+        scores,
+    ]
+    names = [phrases.one_line(each["name"]) for each in models]
+    parts += [
+        _in_columns(names, texts, width) for texts in zip(*(each["samples"] for each in models), strict=True)
+    ]
+    return "\n\n".join(parts)
+
+
+def _in_columns(titles: Sequence[str], texts: Sequence[str], width: int) -> str:
+    each = max(_NARROWEST_COLUMN, (width + 3) // len(texts) - 3)
+    columns = [
+        [
+            title[-each:],
+            "-" * each,
+            *(part for line in phrases.printable(text).splitlines() for part in _wrapped(line, each)),
+        ]
+        for title, text in zip(titles, texts, strict=True)
+    ]
+    rows = zip_longest(*columns, fillvalue="")
+    return "\n".join(" | ".join(set_cell_size(cell, each) for cell in row).rstrip() for row in rows)
+
+
+def _wrapped(line: str, width: int) -> list[str]:
+    """Measures as a terminal does, where a Chinese character is two letters wide."""
+    parts = rich.text.Text(line).wrap(rich.console.Console(), width)
+    return [part.plain for part in parts if part.plain.strip()]

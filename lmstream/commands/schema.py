@@ -1,8 +1,0 @@
-"""`schema`: prints a JSON Schema of the settings file, for editors."""
-
-from lmstream.config.reference import json_schema
-from lmstream.formats import to_json
-
-
-def schema() -> str:
-    return to_json(json_schema(), indent=2)

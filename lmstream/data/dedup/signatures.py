@@ -1,0 +1,109 @@
+"""Hashes the runs of words in many texts at once, and makes each text's MinHash signature from them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lmstream.data.documents.scripts import UNSPACED_ALPHABETS, UNSPACED_SYLLABLES
+
+Hashes = NDArray[np.uint64]
+
+# A signature keeps one byte of each of 128 minima. Its 16 bands of 8 bytes are then their own keys: two texts
+# share a band with a chance of 99.5% if 2% of their words differ, and of 6% if half of their shingles do.
+BANDS = 16
+SHINGLE_WORDS = 4
+SIMILAR = 0.7  # the share of equal bytes from which two texts are near copies
+_LEAST_SHINGLES = 8  # a shorter text has no signature, and can only be an exact copy
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+_IS_LETTER = np.array([code >= 128 or chr(code).isalnum() for code in range(256)])
+_FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
+_LETTERS_A_WORD = 4  # on average, in an alphabet without spaces
+
+
+def _first_two_bytes(ranges: Sequence[tuple[int, int]]) -> NDArray[np.bool_]:
+    """Says for each pair of bytes whether it begins the UTF-8 of a character in these ranges."""
+    table = np.zeros((256, 256), bool)
+    for first, last in ranges:
+        for code in (*range(first, last, 64), last):
+            table[tuple(chr(code).encode()[:2])] = True
+    return table
+
+
+_IN_ALPHABET = _first_two_bytes(UNSPACED_ALPHABETS)
+_IS_UNSPACED = _IN_ALPHABET | _first_two_bytes(UNSPACED_SYLLABLES)
+
+
+class Words(NamedTuple):
+    """A hash for each word of some texts, and where each text's words begin, with the total at the end."""
+
+    hashes: Hashes
+    starts: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, texts: Sequence[str], whole_words: bool = False) -> "Words":
+        """Case, spacing and ASCII punctuation do not count. In a script without spaces, a letter is a word.
+
+        With `whole_words`, an alphabet such as Thai's is cut into parts about as long as its words.
+        """
+        encoded = [text.lower().replace("\u200b", "").encode(errors="replace") for text in texts]
+        data = b" ".join([b"", *encoded, bytes(8)])
+        codes = np.frombuffer(data, np.uint8)
+        letters = _IS_LETTER.take(codes)
+        firsts = np.flatnonzero(letters[1:] > letters[:-1]) + 1
+        ends = np.flatnonzero(letters[1:] < letters[:-1]) + 1
+        if not data.isascii():
+            cuts = np.flatnonzero((codes[1:] >= 0xE0) & letters[:-1]) + 1
+            cuts = cuts[_IS_UNSPACED[codes[cuts], codes[cuts + 1]]]
+            if whole_words:  # the two letters at a cut decide, so every copy is cut in the same places
+                is_inside = (codes[cuts - 1] + codes[cuts + 2]) % _LETTERS_A_WORD > 0
+                cuts = cuts[~(is_inside & _IN_ALPHABET[codes[cuts], codes[cuts + 1]])]
+            firsts, ends = (np.sort(np.concatenate([each, cuts]), kind="stable") for each in (firsts, ends))
+        # A word is known by its length and by its first and last eight bytes.
+        lengths, eights = ends - firsts, np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
+        mask = _FIRST_BYTES.take(np.minimum(lengths, 8))
+        hashes = (
+            _mixed(eights[firsts] & mask)
+            + (eights[np.maximum(firsts, ends - 8)] & mask)
+            + lengths.astype(np.uint64)
+        )
+        return cls(
+            _mixed(hashes), np.searchsorted(firsts, np.cumsum([0, *(len(each) + 1 for each in encoded)]))
+        )
+
+    def runs(self, length: int) -> "Words":
+        """A hash for each run of so many words within one text."""
+        counts = np.maximum(0, np.diff(self.starts) - length + 1)
+        total = max(0, len(self.hashes) - length + 1)
+        hashes = self.hashes[:total].copy()
+        for offset in range(1, length):
+            hashes *= _ODD
+            hashes += self.hashes[offset : total + offset]
+        starts = np.concatenate([[0], np.cumsum(counts)])
+        chosen = np.arange(starts[-1]) + np.repeat(self.starts[:-1] - starts[:-1], counts)
+        return Words(_mixed(hashes.take(chosen)), starts)
+
+    def signatures(self) -> Hashes:
+        """A row of `BANDS` keys for each text. It is all zeros for a text that is too short."""
+        from rensa import RMinHash
+
+        shingles = self.runs(SHINGLE_WORDS)
+        if not len(shingles.hashes):
+            return np.zeros((len(self.starts) - 1, BANDS), np.uint64)
+        matrix = RMinHash.digest_matrix_from_flat_token_hashes(
+            shingles.hashes, shingles.starts.astype(np.uint64), 8 * BANDS, 0
+        )
+        minima = np.array(matrix.to_rows(), np.uint32).astype(np.uint8)
+        minima[np.diff(shingles.starts) < _LEAST_SHINGLES] = 0
+        return minima.view(np.uint64)
+
+
+def are_similar(one: Hashes, other: Hashes) -> NDArray[np.bool_]:
+    """Compares two tables of signatures, row by row."""
+    return np.asarray((one.view(np.uint8) == other.view(np.uint8)).mean(axis=1) >= SIMILAR)
+
+
+def _mixed(values: Hashes) -> Hashes:
+    values = values * _ODD
+    return values ^ (values >> np.uint64(29))

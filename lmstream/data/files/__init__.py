@@ -1,0 +1,1 @@
+"""Finds a corpus's files, reads their bytes, and cuts them into pieces."""

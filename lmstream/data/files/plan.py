@@ -1,0 +1,174 @@
+"""Cuts a corpus into pieces by its file sizes, and detects whether its files have changed since."""
+
+import copy
+import hashlib
+import marshal
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from operator import attrgetter
+
+from lmstream.base import phrases
+from lmstream.base.progress import no_progress
+from lmstream.data.files.file_types import format_of
+from lmstream.data.files.storage import CorpusFile, StoredFile, is_remote, locate
+
+PIECE_BYTES = 1 << 20
+WINDOW_PIECES, _DOCUMENT_WINDOW_PIECES = 32, 8
+_FILES_JUDGED = 4096
+_MAX_FILES = 1024  # per piece, because opening a tiny file costs more than reading it
+_BYTES_SAMPLED = 4096
+_FILES_IN_THE_SAMPLE = 8
+_FILES_WITH_A_DIGEST = 64
+_FIELDS_OF = attrgetter(*(each.name for each in fields(CorpusFile)))
+
+
+@dataclass(frozen=True)
+class Span:
+    """A range of one file's stored bytes."""
+
+    file: CorpusFile
+    start: int
+    stop: int
+
+
+Piece = tuple[Span, ...]
+
+
+class Plan:
+    """A corpus cut into numbered pieces. A piece is several small files, a document, or a span of a file."""
+
+    def __init__(
+        self,
+        files: Sequence[CorpusFile],
+        piece_bytes: int = PIECE_BYTES,
+        window_pieces: int = WINDOW_PIECES,
+    ) -> None:
+        self.piece_bytes = piece_bytes
+        self.window_pieces = window_pieces
+        self.files = list(files)  # without those that `extend` adds
+        self.size = 0
+        self._groups = _group_files(files, piece_bytes)
+        # The groups that `extend` adds are packed, as a following run may gain one a minute for months.
+        self._packed = bytearray()
+        self._packed_edges = array("I", [0])
+        self._first_pieces = array("I", [0])  # of each group
+        self._sizes = array("q")  # of each piece
+        for group in self._groups:
+            self._cut(group)
+
+    def extend(self, files: Sequence[CorpusFile]) -> None:
+        """Adds files. Every earlier piece keeps its number and its content."""
+        for group in _group_files(files, self.piece_bytes):
+            self._packed += marshal.dumps([_FIELDS_OF(file) for file in group])
+            self._packed_edges.append(len(self._packed))
+            self._cut(group)
+
+    def copy(self) -> "Plan":
+        plan = copy.copy(self)
+        plan._packed = self._packed[:]
+        plan._packed_edges = self._packed_edges[:]
+        plan._first_pieces = self._first_pieces[:]
+        plan._sizes = self._sizes[:]
+        return plan
+
+    def __len__(self) -> int:
+        return self._first_pieces[-1]
+
+    def has_file(self, name: str) -> bool:
+        groups = map(self._group, range(len(self._first_pieces) - 1))
+        return any(file.name == name for group in groups for file in group)
+
+    def piece(self, index: int) -> Piece:
+        group = bisect_right(self._first_pieces, index) - 1
+        start = (index - self._first_pieces[group]) * self.piece_bytes
+        stop = start + self._sizes[index]
+        return tuple(Span(file, start, min(stop, file.size)) for file in self._group(group))
+
+    def size_of(self, pieces: Sequence[int]) -> int:
+        if isinstance(pieces, range) and pieces.step == 1:
+            return sum(self._sizes[pieces.start : pieces.stop])
+        return sum(map(self._sizes.__getitem__, pieces))
+
+    def sequential_files(self, among: range | None = None) -> list[range]:
+        """Returns the piece numbers of each large file that can only be read from its start."""
+        among, edges = range(len(self)) if among is None else among, self._first_pieces
+        groups = range(bisect_left(edges, among.start), bisect_left(edges, among.stop))
+        return [
+            range(edges[group], edges[group + 1])
+            for group in groups
+            if edges[group + 1] - edges[group] > 1 and format_of(self._group(group)[0].name).is_sequential
+        ]
+
+    def _group(self, number: int) -> list[CorpusFile]:
+        if number < len(self._groups):
+            return self._groups[number]
+        number -= len(self._groups)
+        packed = self._packed[self._packed_edges[number] : self._packed_edges[number + 1]]
+        return [CorpusFile(*values) for values in marshal.loads(packed)]
+
+    def _cut(self, group: Sequence[CorpusFile]) -> None:
+        left = sum([file.size for file in group])
+        self.size += left
+        if left > self.piece_bytes and not format_of(group[0].name).is_document:
+            whole_pieces = (left - 1) // self.piece_bytes
+            self._sizes += array("q", [self.piece_bytes]) * whole_pieces
+            left -= whole_pieces * self.piece_bytes
+        self._sizes.append(left)
+        self._first_pieces.append(len(self._sizes))
+
+
+def new_plan(files: Sequence[CorpusFile]) -> Plan:
+    """Documents are slow to read, so a corpus of them has smaller windows, for an earlier first step."""
+    sample = _evenly_spaced(files, _FILES_JUDGED) if files else []
+    documents = sum(file.size for file in sample if format_of(file.name).is_document)
+    is_slow = 4 * documents > sum(file.size for file in sample)
+    return Plan(files, window_pieces=_DOCUMENT_WINDOW_PIECES if is_slow else WINDOW_PIECES)
+
+
+def _group_files(files: Sequence[CorpusFile], piece_bytes: int) -> list[list[CorpusFile]]:
+    groups: list[list[CorpusFile]] = []
+    room = -1
+    for file in files:
+        if file.size > room or len(groups[-1]) == _MAX_FILES:
+            groups.append([])
+            room = piece_bytes
+        groups[-1].append(file)
+        room -= file.size
+    return groups
+
+
+def describe_differences(planned: Sequence[CorpusFile], found: Sequence[CorpusFile]) -> list[str]:
+    before = {file.name: file.size for file in planned}
+    now = {file.name: file.size for file in found}
+    differences = [f"{name} is missing" for name in before if name not in now]
+    differences += [f"{name} is new" for name in now if name not in before]
+    for name, size in before.items():
+        if now.get(name, size) != size:
+            differences.append(f"{name} had {size:,} bytes and now has {now[name]:,}")
+    return list(map(phrases.one_line, differences))
+
+
+def sampled_files(files: Sequence[CorpusFile]) -> Sequence[CorpusFile]:
+    return _evenly_spaced(files, _FILES_IN_THE_SAMPLE)
+
+
+def digest_of(root: str, files: Sequence[CorpusFile]) -> str:
+    """Hashes a few bytes of each file, to tell apart corpora that have the same names and sizes."""
+    digest = hashlib.sha256()
+    for file in files:
+        stored = StoredFile(root, file, no_progress)
+        for offset in (0, file.size // 2):
+            digest.update(stored.read_at(offset, _BYTES_SAMPLED))
+    return digest.hexdigest()
+
+
+def file_digests(root: str, files: Sequence[CorpusFile]) -> dict[str, str]:
+    """Hashes up to 64 files, each on its own. Remote ones are skipped, as requests delay the first step."""
+    chosen = _evenly_spaced(files, _FILES_WITH_A_DIGEST)
+    return {file.name: digest_of(root, [file]) for file in chosen if not is_remote(locate(root, file.name))}
+
+
+def _evenly_spaced(files: Sequence[CorpusFile], limit: int) -> Sequence[CorpusFile]:
+    return files[:: -(-len(files) // limit)]

@@ -1,0 +1,1 @@
+"""Watches a corpus whose files arrive, grow and move."""

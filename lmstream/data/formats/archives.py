@@ -1,0 +1,187 @@
+"""Reads tar and zip archives one member at a time, without unpacking them to disk."""
+
+import lzma
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+
+from lmstream.base import phrases
+from lmstream.base.config.conditions import is_excluded
+from lmstream.base.progress import ProgressCallback
+from lmstream.data.documents.kinds import EXTRACTORS
+from lmstream.data.files.file_types import known_format
+from lmstream.data.files.splits import find_extra_files, may_be_other_split, splits_named_in
+from lmstream.data.files.storage import StoredFile
+from lmstream.data.formats.decompress import CHUNK_BYTES, ChunkStream, ReadMeter, decompressed
+from lmstream.data.formats.streams import stream_records
+from lmstream.data.texts.records import (
+    BadFileError,
+    BadText,
+    ReadOptions,
+    Reason,
+    Record,
+    Text,
+    expands_too_much,
+)
+
+_MEMBER_KINDS = ("plain", "jsonl", "json", "csv", "tsv", "warc", *EXTRACTORS)
+_SIDECAR_BYTES = 1 << 20
+_MAX_OUTSIDE_SPLITS = 1000  # a tar with so many members that name no split is listed no further
+_TAR_ERRORS = (tarfile.TarError, ValueError, RecursionError)
+_DECOMPRESSION_ERRORS = (zlib.error, lzma.LZMAError, OSError, EOFError)
+_ZIP_ERRORS = (zipfile.BadZipFile, *_DECOMPRESSION_ERRORS, RuntimeError, ValueError, OverflowError)
+
+
+def tar_records(
+    name: str, chunks: Iterator[bytes], names: Iterator[str], options: ReadOptions, meter: ReadMeter
+) -> Iterator[Record]:
+    """Yields each member's records. A WebDataset sample's JSON is skipped if the sample has plain text.
+
+    `names` takes a second pass, so it is drawn on only once a member may be of another split.
+    """
+    sample, has_text, sidecar = "", False, list[Record]()
+    other_splits = cache(partial(_other_splits, names, options))
+    try:
+        with tarfile.open(fileobj=ChunkStream(chunks), mode="r|") as tar:
+            for member in _visible_files(tar):
+                if member.issparse():
+                    yield BadText(Reason.BINARY, member.size, f"{name}/{member.name}: it is a sparse file")
+                    continue
+                if may_be_other_split(member.name, options.setting) and member.name in other_splits():
+                    yield _in_another_split(name, member.name, member.size)
+                    continue
+                folder, _, base = member.name.rpartition("/")
+                if sample != (key := f"{folder}/{base.partition('.')[0]}"):
+                    yield from () if has_text else sidecar
+                    sample, has_text, sidecar = key, False, []
+                stream, fmt = tar.extractfile(member), known_format(base)
+                assert stream
+                content = iter(partial(stream.read, CHUNK_BYTES), b"")
+                records = _member_records(name, member.name, member.size, content, options, meter)
+                if fmt and fmt.kind == "json" and member.size <= _SIDECAR_BYTES:
+                    parsed: list[Record] = []
+                    for record in records:
+                        if isinstance(record, BadText) and record.reason == Reason.MAYBE_MISREAD:
+                            yield record
+                        else:
+                            parsed.append(record)
+                    yield from parsed if len(parsed) > 1 else ()  # metadata is a single object
+                    sidecar += parsed if len(parsed) == 1 else ()
+                else:
+                    has_text |= bool(fmt and (fmt.kind == "plain" or fmt.is_document))
+                    yield from records
+            yield from () if has_text else sidecar
+            # tarfile also stops silently at a truncated or bad header. A real end is blocks of zeros.
+            rest = tar.fileobj.read(tarfile.BLOCKSIZE)
+            if len(rest) < tarfile.BLOCKSIZE or any(rest):
+                raise tarfile.ReadError("it has no proper end")
+    except _TAR_ERRORS as error:
+        raise BadFileError(Reason.DAMAGED, f"not a whole tar file ({error}); fetch it again") from None
+    for _ in chunks:  # read to the end, where a compressed file has its checksum
+        pass
+
+
+def tar_names(stored: StoredFile, compression: str | None, on_progress: ProgressCallback) -> Iterator[str]:
+    """Yields the members' names, up to any damage, which `tar_records` reports."""
+    meter = ReadMeter(CHUNK_BYTES)
+    activity = f"looking for splits in {phrases.one_line(stored.file.name)}"
+
+    def chunks() -> Iterator[bytes]:
+        for offset in range(0, stored.file.size, CHUNK_BYTES):
+            on_progress(activity, offset / stored.file.size)
+            meter.move_to(offset)
+            yield stored.read_at(offset, CHUNK_BYTES)
+
+    outside_splits = 0
+    stream = ChunkStream(decompressed(chunks(), compression, meter))
+    with suppress(BadFileError, *_TAR_ERRORS), tarfile.open(fileobj=stream, mode="r|") as tar:
+        for member in _visible_files(tar):
+            yield member.name
+            outside_splits += not splits_named_in(member.name)
+            if outside_splits == _MAX_OUTSIDE_SPLITS:
+                return
+
+
+def _visible_files(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    while member := tar.next():
+        tar.members.clear()  # type: ignore[attr-defined]  # or tarfile keeps every header
+        if member.isreg() and not _is_hidden(member.name):
+            yield member
+
+
+def zip_records(stored: StoredFile, start: int, options: ReadOptions, meter: ReadMeter) -> Iterator[Record]:
+    """Yields each member's records, beginning with the member that holds byte `start` of the archive."""
+    name = stored.file.name
+    try:
+        archive = zipfile.ZipFile(stored)
+    except _ZIP_ERRORS as error:
+        raise BadFileError(Reason.DAMAGED, f"not a whole zip file ({error}); fetch it again") from None
+    members = sorted(archive.infolist(), key=lambda member: member.header_offset)
+    visible = {each for each in archive.namelist() if not (each.endswith("/") or _is_hidden(each))}
+    other_splits = _other_splits(visible, options)
+    offsets = [min(max(0, member.header_offset), stored.file.size - 1) for member in members]
+    for member, first, after in zip(members, offsets, [*offsets[1:], stored.file.size], strict=False):
+        if after >= start and member.filename in visible:
+            meter.move_to(first)
+            if member.filename in other_splits:
+                yield _in_another_split(name, member.filename, member.file_size)
+                continue
+            chunks = _unzipped(archive, member, first, min(member.compress_size, after - first - 1), meter)
+            yield from _member_records(name, member.filename, member.file_size, chunks, options, meter)
+
+
+def _other_splits(members: Iterable[str], options: ReadOptions) -> set[str]:
+    """The members that would be left out as another split if the archive were a folder."""
+    by_path = {member.removeprefix("./"): member for member in members}
+    return {by_path[path] for path in find_extra_files(list(by_path), (), options.setting).other_splits}
+
+
+def _in_another_split(archive: str, member: str, size: int) -> BadText:
+    return BadText(Reason.OTHER_SPLIT, size, f"{archive}/{member}: unpack the archive to read this split")
+
+
+def _unzipped(
+    archive: zipfile.ZipFile, member: zipfile.ZipInfo, first: int, extent: int, meter: ReadMeter
+) -> Iterator[bytes]:
+    try:
+        # zipfile limits the size of a read only for deflate, so the other methods are checked beforehand.
+        is_bomb = member.file_size > 1000 * member.compress_size + (1 << 20)
+        if member.compress_type > zipfile.ZIP_DEFLATED and is_bomb:
+            raise expands_too_much()
+        with archive.open(member) as stream:
+            done = 0
+            while chunk := stream.read(CHUNK_BYTES):
+                meter.move_to(first + extent * done // member.file_size)
+                meter.expand(len(chunk))
+                done += len(chunk)
+                yield chunk
+    except _ZIP_ERRORS as error:
+        raise BadFileError(Reason.DAMAGED, f"cannot be unzipped ({error})") from None
+
+
+def _member_records(
+    archive: str, member: str, size: int, chunks: Iterable[bytes], options: ReadOptions, meter: ReadMeter
+) -> Iterator[Record]:
+    name, patterns = f"{archive}/{member}", options.selection.exclude if options.selection else ()
+    fmt, counted = known_format(name), 0
+    if is_excluded(name, patterns) or is_excluded(member.removeprefix("./"), patterns):
+        yield BadText(Reason.EXCLUDED, size, f"{name}: its name matches")
+        return
+    if not fmt or fmt.kind not in _MEMBER_KINDS:
+        yield BadText(Reason.BINARY, size, f"{name}: of no format that is read within an archive")
+        return
+    try:
+        for record in stream_records(name, fmt, chunks, options, meter):
+            counted += len(record.content) if isinstance(record, Text) else 0
+            yield record
+    except BadFileError as error:
+        is_lost = fmt.compression and error.discard and not counted
+        yield replace(error.at(name, max(0, size - counted)), stored=size if is_lost else 0)
+
+
+def _is_hidden(member: str) -> bool:
+    return any(part.startswith((".", "__MACOSX")) and part not in (".", "..") for part in member.split("/"))

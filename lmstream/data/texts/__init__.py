@@ -1,0 +1,1 @@
+"""Turns records into texts and examples, and chooses among them."""

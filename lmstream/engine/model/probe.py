@@ -1,0 +1,79 @@
+"""Checks whether two models compute the same function, by comparing their logits on a few tokens."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from lmstream.data.tokenizer.tokenizer import Tokenizer
+from lmstream.engine.device.device import without_tf32
+from lmstream.engine.model.fp32_math import fp32_math
+from lmstream.engine.model.types import PreTrainedModel
+
+PROBE_TEXTS = (
+    "The ferry leaves at noon and is back before it gets dark",
+    "7 of 12 lamps (in room 3) were still on , she said",
+    "Wo ist der Hafen ? Где здесь порт ? 港 は どこ",
+)
+_TOKENS = 8
+_ADDED_TOKENS = 16
+_LOGITS = ("logits", "start_logits", "end_logits")
+_MASKED_OUT = 1e30  # some models give forbidden tokens the lowest float as their logit
+_MIN_SCALE = 0.1  # a regression's output may be near zero by chance
+
+
+def added_ids(tokenizer: Tokenizer) -> list[int]:
+    """The ids of the added tokens, the newest last, without those that frame or pad a text."""
+    pretrained = tokenizer.pretrained
+    framing = {getattr(pretrained, f"{role}_token_id") for role in ("bos", "pad", "sep", "cls")}
+    return sorted(set(pretrained.get_added_vocab().values()) - framing)
+
+
+@dataclass(frozen=True)
+class LogitProbe:
+    """A few rows of tokens, and a model's logits for them."""
+
+    tokens: Tensor
+    logits: Tensor  # a row for each row of tokens
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, tokenizer: Tokenizer) -> Self:
+        rows = [tokenizer.pretrained(text)["input_ids"] for text in PROBE_TEXTS]
+        width = min(_TOKENS, *map(len, rows))
+        room = getattr(model.config.get_text_config(), "max_position_embeddings", 0) - width
+        known = model.get_input_embeddings().weight.shape[0]
+        added = [each for each in reversed(added_ids(tokenizer)) if each < known]
+        added = added[: min(_ADDED_TOKENS, room) if room >= 0 else _ADDED_TOKENS]
+        # The last token stays, as BART and T5 classify by it.
+        return cls.on(model, torch.tensor([[*ids[: width - 1], *added[::-1], ids[-1]] for ids in rows]))
+
+    @classmethod
+    def on(
+        cls, model: PreTrainedModel, tokens: Tensor, held: Mapping[str, torch.dtype] | None = None
+    ) -> Self:
+        """Runs `model`, in eval mode, under `fp32_math`. Keeps only the last position of per-token logits."""
+        options = {"use_cache": False} if model.can_generate() else {}
+        with torch.no_grad(), without_tf32(), fp32_math(model, held):
+            outputs = model(input_ids=tokens.to(model.device), **options)
+        logits = torch.cat([each for name, each in outputs.items() if name in _LOGITS], dim=1)
+        return cls(tokens, (logits[:, -1] if logits.ndim == 3 else logits).float().cpu().contiguous())
+
+    @staticmethod
+    def max_bytes(tokenizer: Tokenizer) -> int:
+        return 4 * len(PROBE_TEXTS) * int(tokenizer.size)
+
+    def distance(self, other: "LogitProbe") -> float:
+        """Returns the largest difference in a row, relative to a typical logit, as the median of rows.
+
+        The median ignores one outlier: on other hardware, an MoE router may break a near tie differently.
+        """
+        if self.logits.shape != other.logits.shape:
+            return float("inf")
+        own, others = (
+            each.logits.nan_to_num(_MASKED_OUT).clamp(-_MASKED_OUT, _MASKED_OUT) for each in (self, other)
+        )
+        sizes = own.abs()[own.abs() < _MASKED_OUT]
+        scale = max(_MIN_SCALE, float(sizes.median()) if len(sizes) else 0)
+        return float((own - others).abs().amax(dim=1).median()) / scale

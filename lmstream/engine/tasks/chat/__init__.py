@@ -1,0 +1,1 @@
+"""Learning the replies of conversations."""

@@ -1,0 +1,262 @@
+"""Chat: conversations packed into blocks, with a loss on the assistant's turns alone."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lmstream.base.config.schema import DataSettings
+from lmstream.base.errors import InputError
+from lmstream.data.counts import TOO_LONG, Counts
+from lmstream.data.portable import ShardSettings
+from lmstream.data.shard import Arrays, Shard, block_at
+from lmstream.data.target_counts import EMPTY_REPLY, NO_CALLS, NO_TURN
+from lmstream.data.texts.conversations import Conversation, ConversationParser
+from lmstream.data.texts.fields import as_text
+from lmstream.data.texts.messages import ASSISTANT, Message, weight_of
+from lmstream.data.texts.records import BadRecordError, BadText, Reason
+from lmstream.engine.model.side_files import with_stop_ids
+from lmstream.engine.model.spec import ModelSpec
+from lmstream.engine.model.types import PreTrainedModel
+from lmstream.engine.tasks import presenter
+from lmstream.engine.tasks.chat import coverage as chat_coverage
+from lmstream.engine.tasks.chat.block_size import choose_block_size
+from lmstream.engine.tasks.chat_template import ChatTemplate, Rendered
+from lmstream.engine.tasks.encoder import RecordEncoder
+from lmstream.engine.tasks.generation import GREEDY, Sampling, generate, max_context
+from lmstream.engine.tasks.next_token import NextTokenObjective
+from lmstream.engine.tasks.packing import best_fit, lengths_of, padded, shard_of, tokenizer_dtype
+from lmstream.engine.tasks.presenter import (
+    Outputs,
+    Prediction,
+    Predictor,
+    evenly_spaced,
+    record_in,
+    side_by_side,
+)
+from lmstream.engine.tasks.task import AutoValues, Scan, Task, TaskKind
+
+_PROMPTS = 2
+
+
+@dataclass(frozen=True)
+class ChatEncoder(RecordEncoder):
+    """Renders conversations with the chat template, packs them whole, and marks the assistant's tokens."""
+
+    template: ChatTemplate
+    list_field: str | None  # the field that holds a record's messages, if it has an unusual name
+
+    @property
+    def shard_settings(self) -> ShardSettings:
+        return {
+            "task": "chat",
+            "tokenizer": self.spec.tokenizer.fingerprint,
+            "chat template": str(self.spec.tokenizer.pretrained.chat_template),
+            "data.block_size": self.block_size,
+        }
+
+    def record_parser(self, answered: bool) -> ConversationParser:
+        return ConversationParser(answered, self.list_field)
+
+    def encode(self, texts: Sequence[Any]) -> Shard:
+        counts, kept, encoded, width = Counts(), [], [], self.block_size
+        rendered: list[tuple[Conversation, Rendered]] = []
+        for conversation in texts:
+            try:
+                rendered.append((conversation, self._render(conversation)))
+            except BadRecordError as error:
+                chat_coverage.count_rejected(counts, conversation, error.reason)
+                counts.reject_bad(conversation.rejected(error.reason, error.advice))
+        tokenized = self.template.encode([each for _, each in rendered])
+        decoded = chat_coverage.decode_replies(tokenized, self.template.decode)
+        for (conversation, text), tokens, replies in zip(rendered, tokenized, decoded, strict=True):
+            mask = tokens.mask()
+            if mask[width:].any():
+                chat_coverage.count_rejected(counts, conversation, TOO_LONG)
+                counts.reject_bad(conversation.rejected(TOO_LONG, self._too_long(len(mask))))
+            else:  # what follows the last reply's end token teaches nothing, and may be cut
+                kept.append(conversation)
+                encoded.append((np.array(tokens.ids[:width], np.int64), mask[:width]))
+                chat_coverage.count_kept(counts, conversation, text, replies)
+        lengths = np.array([len(ids) for ids, _ in encoded], np.int64)
+        counts.count_records(kept, lengths, np.zeros_like(lengths))
+        blocks = best_fit(lengths.tolist(), width)
+        parts = [(ids, learned, np.arange(len(ids)) == 0) for ids, learned in encoded]
+        rows, learned, begins = (
+            [np.concatenate([parts[each][kind] for each in block]) for block in blocks] for kind in range(3)
+        )
+        tokenizer = self.spec.tokenizer
+        arrays = {
+            "tokens": padded(rows, width, tokenizer.end_id, tokenizer_dtype(tokenizer)),
+            "lengths": lengths_of(rows),
+            "learned": padded(learned, width, False, bool),
+            "begins": padded(begins, width, False, bool),
+        }
+        return shard_of(arrays, ([kept[each].file for each in block] for block in blocks), counts)
+
+    def text_blocks(self, tokens: NDArray[Any]) -> Arrays:
+        begins = np.zeros(tokens.shape, bool)
+        begins[:, 0] = True
+        return {"tokens": tokens, "lengths": lengths_of(list(tokens)), "learned": ~begins, "begins": begins}
+
+    def _render(self, conversation: Conversation) -> Rendered:
+        """Renders a conversation and locates its replies. Raises BadRecordError if it cannot be learned."""
+        if chat_coverage.has_empty_reply(conversation):
+            raise BadRecordError(
+                EMPTY_REPLY, 'one of its replies is empty; fill it in, or give it "weight": 0'
+            )
+        rendered = self.template.render_conversation(conversation)
+        if name := chat_coverage.missing_tool_call(conversation, rendered):
+            advice = f"the chat template leaves out its call to {name[:40]}; set data.chat_template to one"
+            raise BadRecordError(NO_CALLS, f'{advice} that writes "tool_calls"')
+        if role := chat_coverage.missing_message(conversation, rendered):
+            advice = f'the chat template leaves out its "{role[:40]}" message; set data.chat_template to one'
+            raise BadRecordError(chat_coverage.NO_MESSAGE, f"{advice} that writes it, or change the role")
+        if any(rendered.spans):
+            return rendered
+        if conversation.learned:
+            raise BadRecordError(Reason.MALFORMED, "the chat template leaves out all of its replies")
+        if any(each["role"] == ASSISTANT and weight_of(each) == 0 for each in conversation.messages):
+            raise BadRecordError(NO_TURN, "each of its replies has the weight 0")
+        raise BadRecordError(Reason.MALFORMED, 'it has no turn with the role "assistant" to learn from')
+
+    def _too_long(self, length: int) -> str:
+        if self.spec.positions and length > self.spec.positions:
+            return f"it has {length:,} tokens, and the model takes {self.spec.positions:,}; split it"
+        return f"it has {length:,} tokens, and a block {self.block_size:,}; raise data.block_size"
+
+
+@dataclass(frozen=True)
+class ChatPresenter(Predictor):
+    """Has the model reply to messages."""
+
+    encoder: ChatEncoder
+    system: str | None = None  # the system prompt
+
+    columns = ("prompt", "completion", "truncated")
+
+    def describe_block(self, block: Arrays) -> dict[str, Any]:
+        learned, decode = block["learned"][: block["lengths"]], self.spec.tokenizer.decode
+        return {
+            "loss_mask": learned.astype(int).tolist(),
+            "starts": np.flatnonzero(block["begins"]).tolist(),
+            "parts": [{"text": decode(ids), "loss": loss} for loss, ids in _loss_runs(block)],
+        }
+
+    def prompts(self, blocks: Arrays | None) -> list[str]:
+        if blocks is None:
+            return ["Hello"]
+        decode, prompts = self.spec.tokenizer.decode, []
+        for row in evenly_spaced(len(blocks["tokens"]), _PROMPTS):
+            (_, question), (_, reply), *_ = _loss_runs(block_at(blocks, row))
+            record = {"rendered": decode(question), "completion": decode(reply, special=False)}
+            prompts.append(json.dumps(record, ensure_ascii=False))
+        return prompts
+
+    def sample(self, model: PreTrainedModel, prompt: str, tokens: int) -> str:
+        record = record_in(prompt) or {"prompt": prompt}
+        try:
+            if not (rendered := as_text(record.get("rendered", ""), "rendered")):
+                _, rendered = self._prompt(self.example(record, ConversationParser(answered=False)))
+        except BadRecordError as error:
+            raise InputError(f"the prompt: {error.advice}", presenter.PROMPT_REMEDY) from None
+        reply, _ = self._generate(model, rendered, tokens, self.sampling)
+        shown = rendered if "rendered" in record else record.get("prompt", rendered)
+        return side_by_side(prompt=shown, predicted=reply, truth=record.get("completion"))
+
+    def predict(
+        self, model: PreTrainedModel, examples: Sequence[Any], outputs: Outputs, tokens: int
+    ) -> Iterator[Prediction | BadText]:
+        for conversation in examples:
+            try:
+                question, rendered = self._prompt(conversation)
+            except BadRecordError as error:
+                yield conversation.rejected(error.reason, error.advice)
+            else:
+                reply = self._generate(model, rendered, tokens, GREEDY)
+                yield dict(zip(self.columns, (question, *reply), strict=True))
+
+    def render_prompt(self, messages: list[Message], tools: Any = None) -> str:
+        """Raises BadRecordError if the template refuses the messages."""
+        system = [{"role": "system", "content": self.system}] if self.system is not None else []
+        return self.encoder.template.render([*system, *messages], tools, prompting=True)
+
+    def fits(self, messages: list[Message], tokens: int) -> bool:
+        """Whether the model can see all of `messages` while it writes a reply of so many tokens."""
+        positions = self.spec.positions
+        length = len(self.encoder.template.ids(self.render_prompt(messages)))
+        return not positions or length <= max_context(tokens, positions)
+
+    def reply(
+        self, model: PreTrainedModel, messages: list[Message], tokens: int, streamer: Any
+    ) -> tuple[str, bool]:
+        """Returns the assistant's next turn, and whether it or the prompt was truncated."""
+        return self._generate(model, self.render_prompt(messages), tokens, self.sampling, streamer)
+
+    def _prompt(self, conversation: Conversation) -> tuple[str, str]:
+        """Returns the message to reply to, and the rendered prompt. A final assistant turn is dropped."""
+        messages = self.encoder.template.adapt_tool_calls(conversation).messages
+        messages = messages[: -1 if messages[-1]["role"] == ASSISTANT else None]
+        if not messages:
+            raise BadRecordError(Reason.MALFORMED, "it has no message to reply to")
+        return messages[-1]["content"], self.render_prompt(messages, conversation.tools)
+
+    def _generate(
+        self, model: PreTrainedModel, prompt: str, tokens: int, sampling: Sampling, streamer: Any = None
+    ) -> tuple[str, bool]:
+        """Returns the generated reply, and whether it or the prompt was truncated."""
+        tokenizer, positions = self.spec.tokenizer, self.spec.positions
+        ids = self.encoder.template.ids(prompt)
+        stop_ids = [*self.objective.stop_ids, tokenizer.end_id]
+        reply = generate(model, ids or stop_ids[:1], tokens, positions, stop_ids, sampling, streamer)
+        ended = reply[-1] in stop_ids
+        fits = not positions or len(ids) <= max_context(tokens, positions)
+        return tokenizer.decode(reply[:-1] if ended else reply, special=False), not (ended and fits)
+
+
+def chat_task(spec: ModelSpec, block_size: int, list_field: str | None = None) -> Task:
+    template = ChatTemplate(spec)
+    template.added_token_ids()  # validates the template and the tokenizer, before a thread needs them
+    spec = replace(spec, side_files=with_stop_ids(spec.side_files, spec.config, template.end_ids))
+    encoder = ChatEncoder(spec, block_size, template, list_field)
+    objective = NextTokenObjective(spec, block_size, isolated=True, template=template)
+    return Task(encoder, objective, ChatPresenter(encoder, objective))
+
+
+def _resolve_auto(spec: ModelSpec, data: DataSettings, seed: int, scan: Scan) -> AutoValues:
+    least = spec.block_size(None)
+    if data.block_size or least == spec.positions:
+        return {}, []
+    scanners = scan(ConversationParser(list_field=_list_field(data)), "data.block_size")
+    return {"data.block_size": choose_block_size(_with_given_template(spec, data), scanners, least)}, []
+
+
+CHAT = TaskKind(
+    lambda spec, block_size, data: chat_task(_with_given_template(spec, data), block_size, _list_field(data)),
+    NextTokenObjective,
+    _resolve_auto,
+)
+
+
+def with_template(spec: ModelSpec, template: str) -> ModelSpec:
+    """Sets the tokenizer's chat template, and adds it to the side files that are saved with the model."""
+    spec.tokenizer.pretrained.chat_template = template
+    return replace(spec, side_files=spec.side_files | {"chat_template.jinja": template.encode()})
+
+
+def _with_given_template(spec: ModelSpec, data: DataSettings) -> ModelSpec:
+    return with_template(spec, data.chat_template) if data.chat_template else spec
+
+
+def _list_field(data: DataSettings) -> str | None:
+    return None if data.text_field == "text" else data.text_field
+
+
+def _loss_runs(block: Arrays) -> list[tuple[bool, list[int]]]:
+    """Splits a block's tokens into runs that do or do not carry loss."""
+    pairs = zip(block["learned"].tolist(), block["tokens"][: block["lengths"]].tolist(), strict=False)
+    return [(loss, [token for _, token in run]) for loss, run in groupby(pairs, lambda pair: pair[0])]

@@ -1,0 +1,1 @@
+"""Learning a label or a number for each text."""

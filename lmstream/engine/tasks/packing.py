@@ -1,0 +1,133 @@
+"""Packs tokens into blocks: running text is joined and cut, and whole records are padded to size."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from lmstream.data.counts import EMPTY, SHORT, Counts
+from lmstream.data.shard import Arrays, FileSpan, Shard
+from lmstream.data.target_counts import LEARNED, UNKNOWN, count_targets
+from lmstream.data.texts.records import Text
+from lmstream.data.tokenizer.tokenizer import Tokenizer
+
+
+def join_and_cut(
+    texts: Sequence[Text],
+    tokenizer: Tokenizer,
+    width: int,
+    short_texts: str,
+    opening: Sequence[int],
+    end_id: int,
+) -> Shard:
+    """Joins texts, each between `opening` and `end_id`, and cuts them into blocks of `width` tokens.
+
+    A text of fewer than `width` tokens is dropped if `short_texts` is "reject".
+    """
+    counts = Counts()
+    ids, lengths = tokenizer.encode(texts)
+    begins = np.array([text.begins for text in texts], bool)
+    ends = np.array([text.ends for text in texts], bool)
+    contents = (text.content for text in texts)
+    sizes = np.array([len(each if each.isascii() else each.encode()) for each in contents], int)
+    empty = begins & ends & (lengths == 0)
+    short = begins & ends & ~empty & (lengths < width) & (short_texts == "reject")
+    kept = ~(empty | short)
+    for reason, which in ((SHORT, short), (EMPTY, empty)):
+        counts.reject(reason, int(which.sum()), int(sizes[which].sum()))
+    counts.measure(lengths[~empty], begins[~empty], short[~empty])
+    ids = ids.astype(tokenizer_dtype(tokenizer))
+    ids = ids if kept.all() else ids[np.repeat(kept, lengths)]
+    _count_unknown(counts, ids, tokenizer)
+    opened = begins & bool(opening)
+    joined, new_lengths = _add_special_tokens(ids, lengths[kept], opened[kept], ends[kept], opening, end_id)
+    counts.texts, counts.later_parts = int((kept & begins).sum()), int((kept & ~begins).sum())
+    counts.text_bytes, counts.tokens = int(sizes[kept].sum()), len(joined)
+    counts.blocks, counts.leftover_tokens = divmod(counts.tokens, width)
+    tokens = joined[: counts.blocks * width].reshape(-1, width)
+    files = [text.file for text in compress(texts, kept)]
+    return Shard({"tokens": tokens}, _sources(files, new_lengths, width, counts.blocks), counts)
+
+
+def tokenizer_dtype(tokenizer: Tokenizer) -> str:
+    return "<u2" if tokenizer.size <= 2**16 else "<u4"
+
+
+def _count_unknown(counts: Counts, ids: NDArray[Any], tokenizer: Tokenizer) -> None:
+    """Counts the unknown tokens, since the text that they replace cannot be learned."""
+    unknown_id = tokenizer.pretrained.unk_token_id
+    # A byte-level tokenizer needs no unknown token, and may use its end token as `unk_token`.
+    unknown = 0 if unknown_id in (None, tokenizer.end_id) else int(np.count_nonzero(ids == unknown_id))
+    count_targets(counts, {LEARNED: len(ids) - unknown, UNKNOWN: unknown})
+
+
+def _add_special_tokens(
+    ids: NDArray[Any],
+    lengths: NDArray[Any],
+    opened: NDArray[Any],
+    ends: NDArray[Any],
+    opening: Sequence[int],
+    end_id: int,
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Inserts each text's opening and end tokens. Returns the ids, and the new length of each text."""
+    stops = np.cumsum(lengths)
+    # Where two texts meet, the end token must be inserted before the next text's opening token.
+    indices = np.concatenate([stops[ends], (stops - lengths)[opened]])
+    special_ids = [end_id] * int(ends.sum()) + list(opening) * int(opened.sum())
+    return np.insert(ids, indices, special_ids) if special_ids else ids, lengths + ends + opened
+
+
+def _sources(files: list[str], lengths: NDArray[Any], width: int, blocks: int) -> list[FileSpan]:
+    sources, first = [], 0
+    for file, after in dict(zip(files, np.cumsum(lengths).tolist(), strict=True)).items():
+        sources.append((file, first // width, min(blocks, -(-after // width))))
+        first = after
+    return sources
+
+
+def padded(rows: Sequence[Any], width: int, pad_value: int, dtype: DTypeLike) -> NDArray[Any]:
+    array = np.full((len(rows), width), pad_value, dtype)
+    for target, row in zip(array, rows, strict=True):
+        target[: len(row)] = row
+    return array
+
+
+def lengths_of(rows: Sequence[Any]) -> NDArray[np.int32]:
+    return np.array([len(row) for row in rows], "<i4")
+
+
+def width_of(blocks: Arrays, multiple: int) -> int:
+    """Returns the length of the longest block, rounded up to a multiple of `multiple`."""
+    return min(-(-int(blocks["lengths"].max()) // multiple) * multiple, int(blocks["tokens"].shape[1]))
+
+
+def best_fit(lengths: Sequence[int], width: int) -> list[list[int]]:
+    """Packs records by best fit, in their order. Returns the indices of the records in each block."""
+    blocks: list[list[int]] = []
+    free_space: list[tuple[int, int]] = []
+    for record, length in enumerate(lengths):
+        if (index := bisect_left(free_space, (length, 0))) < len(free_space):
+            room, block = free_space.pop(index)
+        else:
+            room, block = width, len(blocks)
+            blocks.append([])
+        blocks[block].append(record)
+        insort(free_space, (room - length, block))
+    return blocks
+
+
+def shard_of(arrays: Arrays, files: Iterable[Iterable[str]], counts: Counts) -> Shard:
+    """Builds a shard from padded blocks. `files` lists the source files of each block."""
+    counts.blocks, counts.tokens = len(arrays["tokens"]), int(arrays["lengths"].sum())
+    runs: dict[str, list[list[int]]] = {}
+    for row, names in enumerate(files):
+        for name in dict.fromkeys(names):
+            if (spans := runs.setdefault(name, [])) and spans[-1][1] == row:
+                spans[-1][1] += 1
+            else:
+                spans.append([row, row + 1])
+    sources: list[FileSpan] = [(name, first, after) for name, spans in runs.items() for first, after in spans]
+    return Shard(arrays, sources, counts)

@@ -1,0 +1,1 @@
+"""Writes and verifies a GGUF file, for llama.cpp and Ollama."""

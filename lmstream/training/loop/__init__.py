@@ -1,0 +1,1 @@
+"""The trainer, its state, and the parts of a step."""
