@@ -189,7 +189,8 @@ class DataSettings(Section):
     split: Annotated[Literal["file", "paragraph", "line"], _BLOCKS, _RUNNING_TEXT] = "file"
     """What counts as one text in a plain text file."""
     encoding: Annotated[str | None, parsed(values.optional(values.encoding)), _BLOCKS] = None
-    """The code page of text that is not Unicode, such as `cp1251`."""
+    """The encoding of files that are not UTF-8 and have no byte-order mark, such as `cp1251` or `utf-16-le`.
+    `resume --replan` may change it."""
     max_bad_fraction: Annotated[float, _FRACTION] = 0.05
     """The run stops if more than this fraction of the texts are [bad](../guides/corpus.md#rejected-texts)."""
     block_size: Annotated[int | None, parsed(values.whole(2, None)), _BLOCKS | _MODEL | Trait.AUTO] = None
