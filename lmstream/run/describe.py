@@ -76,7 +76,7 @@ def describe_regression(status: Status) -> str | None:
     if not last or base is None or not _is_worse(last["loss"], base):
         return None
     if has_other_blocks(status):  # the best loss is on other blocks than these two
-        is_earlier = status.model_step not in (None, last["step"])
+        is_earlier = status.model_step not in (0, last["step"])
         how = f"model/ holds step {status.model_step:,}" if is_earlier else "see `lmstream export --best`"
         remedy = f"that is on the blocks from the beginning of the corpus; {how}"
     elif status.best_checkpoint and not _is_worse(status.best_loss, base):

@@ -1,6 +1,7 @@
 """The journal: a run's initial settings, and each later intervention with the step after which it applies."""
 
 import math
+import re
 from bisect import bisect_right, insort
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
@@ -40,6 +41,7 @@ from lmstream.run.timeline import Timeline
 
 _LENGTH = frozenset(dotted.keys_with(Trait.LENGTH))
 _CONFIGS_KEPT = 3
+_FILES_STEP = re.compile(re.escape(FILES_LINE) + rb', "step": (\d{1,18}),')  # opening needs no more of it
 
 
 class Journal:
@@ -59,18 +61,12 @@ class Journal:
         self.persist: Callable[[Callable[[], None]], None] = lambda write: write()
         self._length = 0
         self.begin_again()
-        unread: tuple[bytes, int] | None = None  # of several changes to files in a row, the last says enough
-        for index, line in enumerate(self._lines):
-            if self.started and line.startswith(FILES_LINE):
-                unread = (line, index)
+        for line in self._lines:
+            if self.started and (files := _FILES_STEP.match(line)):
+                self._take_in_step(int(files[1]), changes_corpus=True)
             else:
-                if unread:
-                    self._take_in(self._parse(*unread, self.exposed))
-                    unread = None
-                self._take_in(self._parse(line, index, self.exposed))
+                self._take_in(self._parse(line, self._length, self.exposed))
             self._length += 1
-        if unread:
-            self._take_in(self._parse(*unread, self.exposed))
         if copied is None:  # these settings are of no use without them
             with mount_errors_explained(run.secrets):
                 secrets.use([*self.exposed, *secrets.SecretsFile.read(run.secrets).secrets], replace=False)
@@ -224,8 +220,7 @@ class Journal:
             self._start = event
         elif not self.started:
             raise unreadable(self._run.journal, ValueError("the run's start is missing"))
-        self.last_step = event.step
-        self.has_steps = self.has_steps or event.step > 0 or isinstance(event, Rollback)
+        self._take_in_step(event.step, changes_corpus=isinstance(event, FilesChanged | Replanned))
         if isinstance(event, SettingsEvent):
             self._take_in_settings(event)
         match event:
@@ -239,15 +234,19 @@ class Journal:
                 self.replay_limits[event.stage] = event
             case Rollback():
                 self.rollbacks.append(event)
-            case FilesChanged():
-                self.corpus_changed_after = max(self.corpus_changed_after, event.step)
+                self.has_steps = True
             case Replanned():
-                self.corpus_changed_after = max(self.corpus_changed_after, event.step)
                 self.plan = event.number
                 self.planned_after = event.step
             case RulesChanged():
                 self.readings.append(event)
                 self.rules = event.rules
+
+    def _take_in_step(self, step: int, changes_corpus: bool) -> None:
+        self.last_step = step
+        self.has_steps = self.has_steps or step > 0
+        if changes_corpus:
+            self.corpus_changed_after = max(self.corpus_changed_after, step)
 
     def _take_in_settings(self, event: SettingsEvent) -> None:
         for key, value in event.settings.items():

@@ -25,29 +25,34 @@ class JournalFile:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._was_there = False
 
     def __iter__(self) -> Iterator[bytes]:
         try:
             with mount_errors_explained(self._path):
                 if self._path.exists():
+                    self._was_there = True
                     with self._path.open("rb") as stream:
                         yield from whole_lines(stream)
         except OSError as error:
             raise unreadable(self._path, error) from error
 
     def append(self, line: bytes) -> None:
-        """Returns when the line is on the disk."""
-        if self._ends_with_newline():
+        """Returns when the line is on the disk. After an error, it may be called again with the same line."""
+        # If the file has been deleted this raises, as a new one would lack the run's start.
+        tail = self._tail(len(line)) if self._was_there or self._path.exists() else b""
+        if tail == line:  # it was written, and only the sync failed
+            atomic.sync(self._path)
+        elif tail.endswith(b"\n"):
             atomic.append(self._path, line)
         else:
             atomic.write_file(self._path, b"".join([*self, line]))
+        self._was_there = True
 
-    def _ends_with_newline(self) -> bool:
-        if not self._path.exists():
-            return False
+    def _tail(self, size: int) -> bytes:
         with self._path.open("rb") as stream:
-            stream.seek(max(0, stream.seek(0, os.SEEK_END) - 1))
-            return stream.read() == b"\n"
+            stream.seek(max(0, stream.seek(0, os.SEEK_END) - size))
+            return stream.read()
 
 
 def lines_in(content: bytes) -> list[bytes]:

@@ -68,6 +68,7 @@ class MetricsLog:
         self.first_evaluation = first if first and first["step"] <= self._opened_at else None
         recalled = {step: loss for step, loss in losses_in(status).items() if step <= self._opened_at}
         self.losses = recalled | self.losses
+        self.first_set_losses = recalled | self.first_set_losses  # none is recalled once the sample has moved
 
     def add(self, record: Record) -> None:
         try:

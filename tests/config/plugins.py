@@ -44,7 +44,7 @@ class LossSum(Hook):
     total = 0.0
 
     def after_step(self):
-        self.total += self.state.last.loss
+        self.total += self.state.last.loss or 0.0  # it is None if it was not finite
 
     def on_record(self, record):
         if record["kind"] == "train":

@@ -102,7 +102,7 @@ def test_an_export_keeps_what_the_base_had_or_names_it(bench, base, train, recip
     for outcome in outcomes:
         [said] = [line for line in outcome.out.splitlines() if "leaves out" in line]
         named = said.rpartition(": ")[2].split(", ")
-        assert sorted(named) == ["README.md", "onnx", "tokenizer.model"]
+        assert sorted(named) == ["onnx", "tokenizer.model"]
     for folder in (bench.run / "model", bench.folder / "out"):
         assert {name: (folder / name).read_text() for name in kept} == kept
         assert load_file(folder / "model.safetensors")["value_head.out.weight"].tolist() == [1, 1]

@@ -1,5 +1,6 @@
 """The journal's file, and its answers, which are compared with a plain scan of all its events."""
 
+import errno
 import json
 import os
 
@@ -102,3 +103,37 @@ def test_a_damaged_change_of_files_is_named_by_its_line(run):
     run.journal.write_text(run.journal.read_text().replace('"source": 0', '"source": "x"'))
     with pytest.raises(InputError, match="line 2 is not an entry"):
         list(Journal(run).file_changes(0))
+
+
+def test_an_append_that_is_tried_again_after_an_outage_writes_its_event_once(run, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "the mount is away")
+
+    def try_twice(write):
+        with monkeypatch.context() as patch, pytest.raises(OSError):
+            patch.setattr(os, "fsync", fail)
+            patch.setattr(os, "truncate", fail)
+            write()
+        write()
+
+    journal = Journal(run)
+    journal.persist = try_twice
+    journal.append(event := arrival())
+    assert list(Journal(run).file_changes(0)) == [event]
+
+
+def test_a_journal_that_is_deleted_under_a_live_run_is_not_begun_again(run):
+    journal = Journal(run)
+    run.journal.unlink()
+    with pytest.raises(FileNotFoundError):
+        journal.append(arrival())
+    assert not run.journal.exists()
+
+
+def test_the_corpus_changed_after_the_latest_step_even_if_a_resume_went_back(run):
+    journal = Journal(run)
+    for step in (100, 50):
+        journal.append(arrival(step=step))
+    assert [(each.corpus_changed_after, each.last_step) for each in (journal, Journal(run))] == [
+        (100, 50)
+    ] * 2
