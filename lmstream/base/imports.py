@@ -27,6 +27,19 @@ def gc_paused() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def gc_frozen() -> Iterator[None]:
+    """Keeps the objects that exist now out of garbage collection, as each pass over torch's takes 0.3 s."""
+    if gc.get_freeze_count():  # the calling program sees to that
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 def installed_version(package: str) -> str:
     """Empty if it is absent: plain text trains without the libraries that read documents."""
     from importlib import metadata

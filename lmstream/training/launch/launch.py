@@ -17,7 +17,7 @@ from lmstream.base.config.schema import TrainSettings
 from lmstream.base.config.values import duration_seconds
 from lmstream.base.errors import InputError, LmstreamError, LostProcessError, StopRequested
 from lmstream.base.formats import RUN_FORMAT, read_document
-from lmstream.base.imports import gc_paused
+from lmstream.base.imports import gc_frozen, gc_paused
 from lmstream.base.progress import ProgressCallback
 from lmstream.base.run_directory import RunDirectory
 from lmstream.base.secrets import SecretsFile
@@ -84,6 +84,7 @@ def launch(
                 with gc_paused():  # this takes seconds, so the run has reported first
                     from lmstream.training.run import run_training
 
+                    stack.enter_context(gc_frozen())
                 run_training(context)
     except StopRequested:  # before the processes had found each other
         return asdict(stopped_early(request, signals))
