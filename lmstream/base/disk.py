@@ -106,6 +106,15 @@ def same_volume(one: Path, other: Path) -> bool:
     return nearest_existing(one).stat().st_dev == nearest_existing(other).stat().st_dev
 
 
+def is_missing(path: str | Path) -> bool:
+    """A mount that does not answer has not lost the path, as it may come back."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
+
+
 def is_unavailable(error: BaseException) -> bool:
     """Whether the error means that a mount is unavailable, as when an NFS server is down."""
     # safetensors passes on only the text of an error.

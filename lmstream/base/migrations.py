@@ -180,8 +180,7 @@ def todays_event(stored: Any, exposed: list[secrets.Secret]) -> Any:
 
 def with_redacted_names(stored: Any, exposed: Sequence[secrets.Secret]) -> Any:
     """Gives the files in a plan or a journal entry the names that a listing gives them today."""
-    parts = [part for secret in exposed for part in secrets.hidden_parts(secret)]
-    parts.sort(key=lambda part: -len(part[0]))  # one token may begin with another
+    parts = secrets.all_hidden_parts(exposed)
     # A name began after the last slash, even if that was within a token.
     tails = {
         each.reveal().rpartition("/")[2]: each.rpartition("/")[2]

@@ -108,6 +108,12 @@ def hidden_parts(secret: Secret) -> list[tuple[str, str]]:
     return [(part, redacted) for part, redacted in pairs if redacted and part != redacted]
 
 
+def all_hidden_parts(secrets: Iterable[Secret]) -> list[tuple[str, str]]:
+    """In the order in which to replace them: the longest first, as one token may begin with another."""
+    parts = (part for secret in secrets for part in hidden_parts(secret))
+    return sorted(parts, key=lambda part: -len(part[0]))
+
+
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
     """Changes every string in nested lists and mappings, keys too."""
     if isinstance(value, Mapping):

@@ -76,10 +76,7 @@ class SourceStream:
         self._counted = {"windows": 0, "bytes": 0, "held_out": 0}
         self._by_epoch: dict[int, EpochOrder] = {}
         self._window: _Window | None = None
-        self._left_out: tuple[int, set[str]] = (
-            0,
-            set(),
-        )  # the builder's losses and absent files
+        self._left_out = (0, set[str]())  # the builder's losses and absent files
         self._offsets: dict[SourcePosition, int] = {}  # where to go on, from a place in other blocks
         self._shard_keys: dict[tuple[int, int], dict[int, str]] = {}  # of the latest windows, by piece
 

@@ -48,7 +48,7 @@ class ModelTransform:
     """
 
     def choose_weights(self, model: PreTrainedModel, config: Config, start: TrainingStart | None) -> None:
-        """Adds, changes or freezes weights, before their memory is estimated and they leave their files.
+        """Freezes weights or sets first values, before memory is estimated and they leave their files.
 
         To freeze some, call `freezing.keep_frozen`. `start` is None in the planner.
         An evaluation of a stored model does not call this.

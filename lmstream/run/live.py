@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from lmstream.base.disk import is_missing
 from lmstream.base.errors import InputError, LmstreamError
 from lmstream.base.run_directory import RunDirectory, resume_command
 from lmstream.base.signals import Signals
@@ -39,7 +40,7 @@ class FolderWatcher:
         """Whether the folder has left its path. If it was renamed, calls each of `on_move` once."""
         with self._mutex:
             run = self._run
-            if self._lock_file and not self._gone and _is_missing(run.lock) and _is_missing(run.request):
+            if self._lock_file and not self._gone and is_missing(run.lock) and is_missing(run.request):
                 self._gone, self._moved_to = True, _folder_of(self._lock_file)
                 if self._moved_to:
                     for listener in self.on_move:
@@ -96,14 +97,6 @@ class LiveRun:
     signals: Signals
     time_limit: TimeLimit
     folder: FolderWatcher
-
-
-def _is_missing(path: Path) -> bool:
-    try:
-        os.stat(path)
-    except OSError as error:
-        return isinstance(error, FileNotFoundError)  # a stale mount may come back
-    return False
 
 
 def _folder_of(lock_file: os.stat_result) -> RunDirectory | None:

@@ -181,7 +181,7 @@ class ScoredExport:
         if (size := parameters * dtype.itemsize) > usable_memory(device):
             raise LmstreamError(f"its {phrases.size(size)} do not fit on {device.name}")
         flops = 2 * parameters * self._blocks.final().arrays["tokens"].size
-        if device.is_cpu and Journal(run).config.train.device != "cpu" and flops > _MAX_CPU_FLOPS:
+        if device.is_cpu and self._journal.config.train.device != "cpu" and flops > _MAX_CPU_FLOPS:
             raise LmstreamError("that would take long on a CPU")
         held: dotted.Settings = {"lora.base": device.precision} if config.lora.rank else {}
         if device.precision == "fp32":
@@ -189,18 +189,22 @@ class ScoredExport:
         return dotted.with_changes(config, held), device
 
     def _score(self, task: Task, config: Config, device: Device, blocks: EvaluationSet) -> Record:
-        journal = Journal(self.card.run)
+        journal = self._journal
         micro_batch = config.eval.micro_batch or journal.config.train.micro_batch
         try:
             with device.raising_on_oom():
                 engine = load_engine(task, device, config, self.info)
-                evaluator = Evaluator(engine, int(micro_batch), self.on_progress, lambda _: None)
+                evaluator = Evaluator(engine, micro_batch, self.on_progress, lambda _: None)
                 result = score_sets(evaluator, blocks, self._blocks, self.card.step, set_weights(journal))
                 del engine, evaluator
         finally:
             gc.collect()  # the device never holds two models
             device.empty_cache()
         return as_record(result)
+
+    @cached_property
+    def _journal(self) -> Journal:
+        return Journal(self.card.run)
 
     @cached_property
     def _blocks(self) -> EvaluationSet:

@@ -13,7 +13,8 @@ from lmstream.data.files.file_types import Format, format_of
 from lmstream.data.files.storage import CorpusFile, StoredFile, is_remote
 from lmstream.data.formats.byte_ranges import chunks_of
 from lmstream.data.formats.decoding import HEAD_BYTES, Codec
-from lmstream.data.formats.followed_file import open_file, unpacked_chunks
+from lmstream.data.formats.decompress import unpacked_chunks
+from lmstream.data.formats.followed_file import open_file
 from lmstream.data.formats.json_files import is_json_lines
 from lmstream.data.texts.records import BadFileError, ReadOptions
 

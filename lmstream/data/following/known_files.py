@@ -4,7 +4,7 @@ import copy
 import marshal
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Self
 
 from lmstream.data.files.storage import VANISHED, CorpusFile
 from lmstream.data.formats.followed_file import opening_of
@@ -14,19 +14,6 @@ _LOST_FILES_COMPARED = 64  # the most recent of those that begin like a new file
 _CLUE_BUCKETS = 1 << 12
 
 
-class StoredChanges(Protocol):
-    """The fields in which a run's journal stores `Changes`."""
-
-    @property
-    def added(self) -> Sequence[Sequence[Any]]: ...
-    @property
-    def gone(self) -> Mapping[str, str]: ...
-    @property
-    def back(self) -> Sequence[str]: ...
-    @property
-    def places(self) -> Mapping[str, Sequence[Any]] | None: ...
-
-
 class Changes(NamedTuple):
     """What has happened to the files of one source."""
 
@@ -34,10 +21,6 @@ class Changes(NamedTuple):
     gone: Mapping[str, str] = {}  # what happened, by name
     back: Sequence[str] = ()  # they were gone, and are there again
     places: Mapping[str, FilePlace] = {}  # of the files that have arrived, grown or moved
-
-    @classmethod
-    def of(cls, stored: StoredChanges) -> Self:
-        return cls.parse(stored.added, stored.gone, stored.back, stored.places)
 
     @classmethod
     def parse(

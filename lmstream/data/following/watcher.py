@@ -21,6 +21,7 @@ from lmstream.data.files.storage import (
 )
 from lmstream.data.following.growth import Writing, whole_part
 from lmstream.data.following.known_files import Changes, KnownFiles, outward_clue
+from lmstream.data.formats.decompress import unpacked_chunks
 from lmstream.data.formats.followed_file import (
     SAMPLE_BYTES,
     content_size,
@@ -29,7 +30,6 @@ from lmstream.data.formats.followed_file import (
     is_packed,
     open_file,
     opening_of,
-    unpacked_chunks,
 )
 from lmstream.data.texts.records import BadFileError, FilePlace, ReadOptions
 

@@ -16,7 +16,12 @@ from lmstream.data.documents.kinds import EXTRACTORS
 from lmstream.data.files.file_types import known_format
 from lmstream.data.files.splits import find_extra_files, may_be_other_split, splits_named_in
 from lmstream.data.files.storage import StoredFile
-from lmstream.data.formats.decompress import CHUNK_BYTES, ChunkStream, ReadMeter, decompressed
+from lmstream.data.formats.decompress import (
+    CHUNK_BYTES,
+    ChunkStream,
+    ReadMeter,
+    unpacked_chunks,
+)
 from lmstream.data.formats.streams import stream_records
 from lmstream.data.texts.records import (
     BadFileError,
@@ -85,19 +90,11 @@ def tar_records(
         pass
 
 
-def tar_names(stored: StoredFile, compression: str | None, on_progress: ProgressCallback) -> Iterator[str]:
+def tar_names(stored: StoredFile, on_progress: ProgressCallback) -> Iterator[str]:
     """Yields the members' names, up to any damage, which `tar_records` reports."""
-    meter = ReadMeter(CHUNK_BYTES)
     activity = f"looking for splits in {phrases.one_line(stored.file.name)}"
-
-    def chunks() -> Iterator[bytes]:
-        for offset in range(0, stored.file.size, CHUNK_BYTES):
-            on_progress(activity, offset / stored.file.size)
-            meter.move_to(offset)
-            yield stored.read_at(offset, CHUNK_BYTES)
-
     outside_splits = 0
-    stream = ChunkStream(decompressed(chunks(), compression, meter))
+    stream = ChunkStream(unpacked_chunks(stored, partial(on_progress, activity)))
     with suppress(BadFileError, *_TAR_ERRORS), tarfile.open(fileobj=stream, mode="r|") as tar:
         for member in _visible_files(tar):
             yield member.name

@@ -10,6 +10,8 @@ from typing import Any
 
 import zstandard
 
+from lmstream.data.files.file_types import format_of
+from lmstream.data.files.storage import StoredFile
 from lmstream.data.texts.records import MAX_EXPANSION, BadFileError, Reason, expands_too_much
 
 CHUNK_BYTES = 1 << 16
@@ -51,6 +53,21 @@ class ReadMeter:
         self._expanded += amount
         if self._expanded > MAX_EXPANSION:
             raise expands_too_much()
+
+
+def unpacked_chunks(
+    stored: StoredFile, show: Callable[[float], None] = lambda share: None
+) -> Iterator[bytes]:
+    """Reads a whole file from its start, decompressed. `show` is told the share that has been read."""
+    meter = ReadMeter(CHUNK_BYTES)
+
+    def chunks() -> Iterator[bytes]:
+        for offset in range(0, stored.file.size, CHUNK_BYTES):
+            show(offset / stored.file.size)
+            meter.move_to(offset)
+            yield stored.read_at(offset, CHUNK_BYTES)
+
+    return decompressed(chunks(), format_of(stored.file.name).compression, meter)
 
 
 def decompressed(chunks: Iterable[bytes], compression: str | None, meter: ReadMeter) -> Iterator[bytes]:

@@ -3,12 +3,13 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import IO
 
+from lmstream.base.disk import is_missing
 from lmstream.base.progress import ProgressCallback, no_progress
 from lmstream.data.files.file_types import format_of
 from lmstream.data.files.storage import (
@@ -20,7 +21,7 @@ from lmstream.data.files.storage import (
     is_remote,
     locate,
 )
-from lmstream.data.formats.decompress import CHUNK_BYTES, ReadMeter, decompressed
+from lmstream.data.formats.decompress import unpacked_chunks
 from lmstream.data.texts.records import BadFileError, FilePlace
 
 SAMPLE_BYTES = 4096
@@ -50,7 +51,7 @@ class FollowedFile(StoredFile):
                 if not self._remote or self._remote.location != location:
                     self._remote = StoredFile(root, replace(self.file, name=place.path), self.on_progress)
                 return self._remote.read_at(start, amount)
-            if _is_missing(location):
+            if is_missing(location):
                 raise FileLostError(root, name, VANISHED)
             copy = _unpacked(location) if is_packed(name, place.path) else None
             data = self._stored_at(location, copy, self.file).read_at(start, amount)
@@ -107,26 +108,6 @@ def content_size(root: str, name: str, listed: CorpusFile) -> int:
     if not is_packed(name, listed.name):
         return listed.size
     return os.fstat(_unpacked(locate(root, listed.name)).fileno()).st_size
-
-
-def unpacked_chunks(stored: StoredFile) -> Iterator[bytes]:
-    meter = ReadMeter(CHUNK_BYTES)
-
-    def chunks() -> Iterator[bytes]:
-        for offset in range(0, stored.file.size, CHUNK_BYTES):
-            meter.move_to(offset)
-            yield stored.read_at(offset, CHUNK_BYTES)
-
-    return decompressed(chunks(), format_of(stored.file.name).compression, meter)
-
-
-def _is_missing(location: str) -> bool:
-    """A mount that does not answer has not lost the file. Reading then waits for it."""
-    try:
-        os.stat(location)
-    except OSError as error:
-        return isinstance(error, FileNotFoundError)
-    return False
 
 
 def _unpacked(location: str) -> IO[bytes]:

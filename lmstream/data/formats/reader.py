@@ -189,7 +189,7 @@ class PieceReader:
             yield from zip_records(stored, span.start, self._options, meter)
         elif fmt.kind == "tar":
             tar = decompressed(chunks(), fmt.compression, meter)
-            names = tar_names(stored, fmt.compression, self._on_progress)
+            names = tar_names(stored, self._on_progress)
             yield from tar_records(file.name, tar, names, self._options, meter)
         else:
             # An appended part begins with the file's head, for its header. Those rows were read before.

@@ -112,7 +112,7 @@ class Checkpointer:
                 self.dist.all_gather(None, "the end of a save")
         elif self.dist.is_main:
             self._rotate()
-            reporter.status.saves_requested = reporter.status.saves_requested + requested
+            reporter.status.saves_requested += requested
 
     def _report_save(self, step: int, started: float, requested: bool, failure: Failure) -> None:
         reporter, path, self._failure = self.live.reporter, self.store.path(step), failure
@@ -127,7 +127,7 @@ class Checkpointer:
         reporter.status.save_error = "\n  ".join(failure) or None
         reporter.set_warning("save", reporter.status.save_error, alert="failed save")
         self._rotate()
-        reporter.status.saves_requested = reporter.status.saves_requested + requested
+        reporter.status.saves_requested += requested
         reporter.write_status()
 
     def _rotate(self) -> None:

@@ -93,8 +93,7 @@ def clean_files(run: RunDirectory, reader: JournalReader | None = None) -> None:
 
 def _redacted(stored: Any, exposed: list[Secret]) -> Any:
     """Removes the secrets from messages, in which a file's name may be all that is left of its URL."""
-    parts = [part for secret in exposed for part in secrets.hidden_parts(secret)]
-    parts.sort(key=lambda part: -len(part[0]))  # one token may begin with another
+    parts = secrets.all_hidden_parts(exposed)
     # A name began after the last slash, even if that was within a token.
     tails = [whole.rpartition("/")[2] for whole, _ in parts if whole[0] == "?" and "/" in whole]
 

@@ -250,7 +250,8 @@ def _as_recorded(
         sources.append(_Recorded(plan, SourceHistory(places), may_differ, is_followed))
     for event in events() if has_events else ():
         source = sources[event.source]
-        source.history.apply(Changes.of(event), event.at, source.plan)
+        changes = Changes.parse(event.added, event.gone, event.back, event.places)
+        source.history.apply(changes, event.at, source.plan)
     return sources
 
 
