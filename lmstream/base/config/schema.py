@@ -50,6 +50,7 @@ _MODEL = Trait.FIXED | Trait.EXPERIMENT
 _BLOCKS = Trait.FIXED | Trait.EVAL_SET
 _STAGES = Trait.MEMORY | Trait.EXPERIMENT
 _WEIGHTS = Trait.AT_START | Trait.MEMORY | Trait.EXPERIMENT
+_OFFLOAD = Trait.AT_START | Trait.MEMORY
 _LENGTH = Trait.LENGTH | Trait.LIVE
 _RECIPE = Trait.EXPERIMENT | Trait.LIVE
 _PER_DEVICE = Trait.AUTO | Trait.HARDWARE | Trait.PROCESS
@@ -82,6 +83,8 @@ class ModelSettings(Section):
     [initialized](../guides/new-language.md#vocabulary-transfer)."""
     add_tokens: Annotated[list[str], parsed(values.tokens, list[str] | str | None), _MODEL] = []
     """[New tokens](../guides/chat.md#new-tokens) for the vocabulary, such as `[<think>, </think>]`."""
+    context: Annotated[int | None, parsed(values.whole(2, None)), _MODEL] = None
+    """Stretches the model's positions to this many tokens. Exports record it."""
     from_scratch: Annotated[bool, _MODEL] = False
     """Takes only the architecture from `model.name`, and starts from random weights."""
     dropout: Annotated[float | None, _RATE_OR_NULL, _MODEL] = None
@@ -260,11 +263,19 @@ class TrainSettings(Section):
     """The precision of autocast. `auto` is bf16 where that is native, fp16 on other GPUs, or else fp32."""
     activation_checkpointing: Annotated[bool, Trait.LIVE] = False
     """Recomputes activations in the backward pass. That saves memory, and takes about a third more time."""
+    offload: Annotated[
+        list[str], parsed(values.some_of("activations", "optimizer"), list[str] | str), _OFFLOAD
+    ] = []
+    """What to keep [in main memory](../guides/large-models.md#saving-memory): `activations`, or the
+    gradients and the `optimizer`'s state."""
     deterministic: Annotated[bool, Trait.AT_START] = False
     """Uses torch's deterministic algorithms. They are slower, but exact resume on CUDA needs them."""
     fast_path: Annotated[bool, Trait.AT_START | Trait.MEMORY] = True
     """Uses [faster code for the step](../guides/large-models.md#speed). `false` runs the model just as
     `transformers` does."""
+    cpu_matmul: Annotated[Literal["auto", "torch", "onednn"], _PER_DEVICE | Trait.AT_START] = "auto"
+    """What multiplies fp32 matrices on a CPU. `auto` times both once for each machine, and takes the
+    faster."""
     compile: Annotated[bool | Auto, Trait.AT_START | Trait.AUTO] = "auto"
     """Runs each layer through `torch.compile`, which needs a compiler and slows the first step. `auto` does
     so for [long runs on recent GPUs](../guides/large-models.md#speed)."""
