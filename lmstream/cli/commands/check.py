@@ -10,6 +10,7 @@ from lmstream.base.errors import DoesNotFitError, InputError
 from lmstream.base.run_directory import RunDirectory
 from lmstream.data.report import describe_counts, warnings_for
 from lmstream.engine.device.gpus import Card
+from lmstream.engine.planning.cost import check_price, cost_of, describe_cost
 from lmstream.engine.planning.recipes import make_plan
 from lmstream.engine.planning.report import append_plan, describe_plan, plan_fields
 from lmstream.engine.planning.target import Target
@@ -23,10 +24,12 @@ from lmstream.training.launch.processes import process_count
 from lmstream.training.launch.resolve import check_could_resume
 from lmstream.training.start.corpus_profile import CorpusProfile
 from lmstream.training.start.dry_run import dry_run
+from lmstream.training.start.estimate import RunEstimate
 from lmstream.training.start.preflight import cadence_warnings, describe_times
 
 
-def check(config: Config, console: Console, show: int = 0) -> dict[str, Any]:
+def check(config: Config, console: Console, show: int = 0, price: float | None = None) -> dict[str, Any]:
+    check_price(price)
     run = RunDirectory.at(config.run)
     _check_run(run, config)
     processes = process_count(ResolvedRequest(config), Journal.in_memory())
@@ -41,7 +44,7 @@ def check(config: Config, console: Console, show: int = 0) -> dict[str, Any]:
         raise
     if processes > 1:
         console.info(f"these figures are for one process; the run will have {processes}")
-    times = describe_times(estimate, fraction_done=0)
+    times = [*describe_times(estimate, fraction_done=0), ("cost", _describe_cost(estimate, price))]
     console.info(
         table(*preflight.describe(), *times, ("first window", describe_counts(counts)), *profile.describe())
     )
@@ -59,18 +62,35 @@ def check(config: Config, console: Console, show: int = 0) -> dict[str, Any]:
         append_plan(failure, config, processes)
         raise failure
     console.info("nothing stands in the way of this run")
-    return (
-        asdict(estimate) | {"rejected_share": counts.rejected_share, "warnings": warnings} | profile.fields()
-    )
+    return {
+        **asdict(estimate),
+        "price": price,
+        "cost": cost_of(estimate.seconds_left(0), 1, price),
+        "rejected_share": counts.rejected_share,
+        "warnings": warnings,
+        **profile.fields(),
+    }
 
 
-def check_for_gpu(given: dotted.Settings, card: Card, gpus: int | None) -> tuple[dict[str, Any], str]:
+def check_for_gpu(
+    given: dotted.Settings, card: Card, gpus: int | None, price: float | None = None
+) -> tuple[dict[str, Any], str]:
     """`check --gpu`: plans from the model's config alone. Returns the plan's fields, and its text."""
+    check_price(price)
     config = dotted.build(given | {key: given.get(key) or "." for key in ("run", "data.train")})
     processes = config.train.processes
-    target = Target(card, gpus or (1 if processes == "auto" else processes))
+    target = Target(card, gpus or (1 if processes == "auto" else processes), price=price)
     plan = make_plan(config, target, list_corpus=bool(given.get("data.train")))
     return plan_fields(plan), describe_plan(plan)
+
+
+def _describe_cost(estimate: RunEstimate, price: float | None) -> str | None:
+    """The times are for one device. Several share the hours, so together they cost about the same."""
+    cost = cost_of(estimate.seconds_left(0) if estimate.steps else estimate.epoch_seconds, 1, price)
+    if cost is None:
+        return None
+    what = "the run's steps" if estimate.steps else "each epoch"
+    return f"about {describe_cost(cost)} for {what}, at {price:g} for each GPU-hour"
 
 
 def _check_run(run: RunDirectory, config: Config) -> None:

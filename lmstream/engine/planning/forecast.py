@@ -10,6 +10,7 @@ from lmstream.engine.model.placement import WeightFormat
 from lmstream.engine.model.types import PreTrainedModel
 from lmstream.engine.model.weights import stored_itemsize
 from lmstream.engine.planning.activations import Pass, PassMemory, loss_bytes, pass_memory, rough_memory
+from lmstream.engine.planning.cost import cost_of
 from lmstream.engine.planning.run_size import run_bytes
 from lmstream.engine.planning.skeleton import Skeletons
 from lmstream.engine.planning.target import Target
@@ -33,6 +34,7 @@ class Forecast:
     run_bytes: int
     tokens_per_second: float | None  # None if the device's speed is not known
     seconds: float | None  # None also if the run's length is not known
+    cost: float | None  # of those seconds on all devices; None also without a price
     untraced: str | None  # why the activations come from a rough formula, if they do
 
 
@@ -67,6 +69,7 @@ class Forecaster:
         peak = self._peak_bytes(config, state, shape, traced)
         checkpoint, run = self._disk_bytes(config, state)
         speed = self._tokens_per_second(config, model, shape)
+        seconds = self.tokens / speed if self.tokens and speed else None
         return Forecast(
             fits=peak <= self.target.usable_bytes,
             memory_bytes=peak,
@@ -78,7 +81,8 @@ class Forecaster:
             checkpoint_bytes=checkpoint,
             run_bytes=run,
             tokens_per_second=speed,
-            seconds=self.tokens / speed if self.tokens and speed else None,
+            seconds=seconds,
+            cost=cost_of(seconds, self.target.count, self.target.price),
             untraced=traced.untraced,
         )
 

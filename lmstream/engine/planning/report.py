@@ -11,12 +11,13 @@ from lmstream.base.config import dotted
 from lmstream.base.config.schema import Config
 from lmstream.base.errors import InputError
 from lmstream.engine.planning.activations import ROUGH_VALUES
+from lmstream.engine.planning.cost import describe_cost
 from lmstream.engine.planning.forecast import UTILIZATION, Forecast
 from lmstream.engine.planning.length import BYTES_A_TOKEN
 from lmstream.engine.planning.recipes import Plan, Recipe, make_plan
 from lmstream.engine.planning.target import Target
 
-_HEADINGS = ("recipe", "memory", "fits", "disk", "tokens/s", "time", "with")
+_HEADINGS = ("recipe", "memory", "fits", "disk", "tokens/s", "time", "cost", "with")
 
 
 def append_plan(error: InputError, config: Config, processes: int) -> None:
@@ -33,6 +34,7 @@ def plan_fields(plan: Plan) -> dict[str, Any]:
         "device": target.card.name,
         "gpus": target.count,
         "device_bytes": target.card.memory,
+        "price": target.price,
         "margin_bytes": target.margin_bytes,
         "parameters": plan.parameters,
         "block_size": plan.block_size,
@@ -67,6 +69,7 @@ def _row(recipe: Recipe) -> tuple[str, ...]:
         phrases.size(forecast.run_bytes),
         f"{float(f'{speed:.2g}'):,.0f}" if speed else "",
         phrases.duration(seconds) if seconds else "",
+        "" if forecast.cost is None else describe_cost(forecast.cost),
         recipe.obstacle or _describe_form(forecast),
     )
 
@@ -114,9 +117,12 @@ def _assumptions(plan: Plan) -> Iterator[str]:
         exchange = ", and no wait for other GPUs" if target.count > 1 else ""
         yield f"Speed is rough: it assumes {UTILIZATION:.0%} of {whose} {card.tflops:g} TFLOP/s{exchange}."
         if not plan.tokens:
-            yield "For the run's duration, set train.steps or train.tokens."
+            wanted = "duration" if target.price is None else "duration and cost"
+            yield f"For the run's {wanted}, set train.steps or train.tokens."
         elif not (settings.steps or settings.tokens):
             yield f"Time is for about {plan.tokens:,} tokens: one for every {BYTES_A_TOKEN} bytes of text."
+    if plan.given.cost is not None:
+        yield f"Cost is that time on {target.count} x {card.name}, at {target.price:g} for each GPU-hour."
     if plan.config.model.tokenizer:
         yield "The vocabulary is taken to be as large as the model's own, since model.tokenizer is not read."
     if plan.assumes_linear_attention_kernels:

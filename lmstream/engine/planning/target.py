@@ -24,6 +24,7 @@ class Target:
     count: int = 1
     kind: str = "cuda"  # the type of torch's device
     native_precision: str | None = None  # of a device in this machine
+    price: float | None = None  # of one device for an hour
 
     @classmethod
     def in_use(cls, device_name: str, count: int) -> Self:
