@@ -1,7 +1,7 @@
 """The forward and backward passes of a model on its devices, split into micro-batches."""
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,11 +17,19 @@ from lmstream.base.errors import InputError, PassFailedError
 from lmstream.base.formats import SeedTag
 from lmstream.data.order import seed_for
 from lmstream.data.shard import Arrays, rows
-from lmstream.engine.device.device import Device, SharedGpuError, Tensors, is_out_of_memory, without_tf32
+from lmstream.engine.device.device import (
+    DTYPES,
+    Device,
+    SharedGpuError,
+    Tensors,
+    is_out_of_memory,
+    without_tf32,
+)
 from lmstream.engine.distributed.context import DistContext
 from lmstream.engine.distributed.ddp import DDP
 from lmstream.engine.distributed.fsdp import FSDP
 from lmstream.engine.distributed.parallel import ParallelStrategy, local_shard
+from lmstream.engine.model.activation_offload import ActivationOffload
 from lmstream.engine.model.attention.linear_attention import failed_kernels, separating_texts
 from lmstream.engine.model.attention.long_attention import chunked_attention
 from lmstream.engine.model.attention.varlen_attention import VarlenAttention
@@ -30,13 +38,20 @@ from lmstream.engine.model.compilation import compile_layers, compiling
 from lmstream.engine.model.fast_path import cpu_kernels, skip_mask_checks
 from lmstream.engine.model.flops import ModelFlops
 from lmstream.engine.model.fp32_math import fp32_math
-from lmstream.engine.model.layers import LayerProgress, layers_of, set_checkpointing
+from lmstream.engine.model.layers import (
+    CannotCheckpointError,
+    LayerProgress,
+    hidden_size,
+    layers_of,
+    set_checkpointing,
+)
 from lmstream.engine.model.load_errors import explaining_forward_errors
 from lmstream.engine.model.loss import LossFn, LossOptions
 from lmstream.engine.model.optional_kernels import suitable_kernels
 from lmstream.engine.model.placement import Placement, WeightFormat
 from lmstream.engine.model.probe import LogitProbe
 from lmstream.engine.model.quantized import count_weights
+from lmstream.engine.model.tiling import Tiling, tile_length, tileable_modules
 from lmstream.engine.model.types import PreTrainedModel
 from lmstream.engine.model_transform import ModelSetup, prepare_model
 from lmstream.engine.tasks.generation import decoding, sample_rows
@@ -64,10 +79,12 @@ class Engine:
     fast: bool  # train.fast_path
     weights: WeightFormat
     varlen: VarlenAttention
+    tiling: Tiling
     weight_rms: float | None = None  # of the weights under new adapters, which `train.lr=auto` follows
     compiled: bool = False
     flops: float = 0.0  # of this process's training passes so far
     _checkpointing: bool = False
+    _offload: ActivationOffload | None = None
     _router_loss: bool = False  # as in the last step, so that a trial pass needs as much memory as a step
     _has_compiled_layers: bool = False
     _held_at_failure: int = 0  # the GPU memory that other programs held when memory last ran out
@@ -98,6 +115,7 @@ class Engine:
             loss_fn = task.objective.build_loss_fn(model, fast)
             varlen = choose_varlen_attention(model, device, loss_fn.packs, task.block_size)
             model.failed_kernels = failed_kernels(model, device)
+            tiling = Tiling(tileable_modules(model, task.block_size) if fast else [])
         if not dist or dist.world_size == 1:
             parallel = ParallelStrategy(model)
         elif sharded:
@@ -106,9 +124,8 @@ class Engine:
         else:
             parallel = DDP(model, dist)
         layers = LayerProgress(model)
-        return cls(
-            model, task, loss_fn, device, dist or DistContext(), parallel, layers, fast, weights, varlen
-        )
+        dist = dist or DistContext()
+        return cls(model, task, loss_fn, device, dist, parallel, layers, fast, weights, varlen, tiling)
 
     @property
     def objective(self) -> Objective:
@@ -151,7 +168,7 @@ class Engine:
                 if number == len(micro_batches):
                     self.parallel.before_last_pass()
                 weight = factor * self.parallel.shards * bool(part)
-                loss = self._backward(self._forward(inputs, replace(options, factor=weight)), weight)
+                loss = self._train_on(inputs, replace(options, factor=weight))
                 if part:
                     losses.append(loss)
                     size, length = next(each.shape for each in inputs.values() if each.ndim == 2)
@@ -213,7 +230,7 @@ class Engine:
         """Runs one forward and backward pass over all of `blocks`, and discards the gradient."""
         factor = 1 / blocks["tokens"].size
         with self._passes(True, 2, show) as options:
-            self._backward(self._forward(self._collate(blocks), replace(options, factor=factor)), factor)
+            self._train_on(self._collate(blocks), replace(options, factor=factor))
         self.device.synchronize()
         self.parallel.zero_grad()
 
@@ -283,16 +300,28 @@ class Engine:
     def can_checkpoint_activations(self) -> bool:
         return bool(self.model.supports_gradient_checkpointing)
 
-    def checkpoint_activations(self, wanted: bool) -> None:
-        if wanted == self._checkpointing:
+    @property
+    def can_offload_activations(self) -> bool:
+        return self.can_checkpoint_activations and self.device.torch_device.type == "cuda"
+
+    def checkpoint_activations(self, wanted: bool, offload: Collection[str] = ()) -> None:
+        """Takes train.activation_checkpointing and train.offload, and tiles long blocks where that pays."""
+        device = self.device
+        offloading = "activations" in offload and device.torch_device.type == "cuda"
+        checkpointing = wanted or offloading
+        if checkpointing == self._checkpointing and offloading == bool(self._offload):
             return
         if not self.can_checkpoint_activations:
-            raise InputError(
-                f"a {type(self.model).__name__} cannot checkpoint its activations",
-                "set train.activation_checkpointing=false",
-            )
-        set_checkpointing(self.model, wanted)
-        self._checkpointing = wanted
+            raise CannotCheckpointError(f"a {type(self.model).__name__}", offloading)
+        if checkpointing != self._checkpointing:
+            set_checkpointing(self.model, checkpointing)
+        self._checkpointing = checkpointing
+        self._offload = ActivationOffload(self.model, device.torch_device) if offloading else None
+        itemsize = DTYPES[device.precision].itemsize
+        tile = tile_length(
+            self.task.block_size, hidden_size(self.model), itemsize, device.memory(), offloading
+        )
+        self.tiling.set_length(tile if checkpointing else None)
 
     def compile(self, wanted: bool) -> None:
         """Turns torch.compile on or off. The compiling itself happens in the next training pass."""
@@ -300,6 +329,11 @@ class Engine:
             compile_layers(self.model)
             self._has_compiled_layers = True
         self.compiled = wanted
+
+    def _train_on(self, inputs: Arrays, options: LossOptions) -> Tensor:
+        """One forward and backward pass. Returns its summed loss."""
+        with self._offload.one_pass() if self._offload else nullcontext():
+            return self._backward(self._forward(inputs, options), options.factor)
 
     def _forward(self, inputs: Arrays, options: LossOptions) -> Tensors:
         """The task's forward pass on collated inputs, under autocast and with packed texts kept apart."""

@@ -90,6 +90,7 @@ TRIALS = {
     "train.device": ["mps"],
     "train.precision": ["bf16"],
     "train.activation_checkpointing": [True],
+    "train.offload": ["[activations]"],
     "train.deterministic": [True],
     "train.fast_path": [False],
     "train.tf32": [False],

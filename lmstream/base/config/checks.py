@@ -188,6 +188,7 @@ def unused_settings(
             ["train.router_loss"],
         ),
         (not train.device.startswith("cuda"), "only CUDA has TF32", ["train.tf32"]),
+        (not train.device.startswith("cuda"), "only CUDA has memory of its own", ["train.offload"]),
         (train.processes == 1, "the run has one process", ["train.process_timeout"]),
         (train.processes == 1 and train.parallel == "fsdp", "the run has one process", ["train.parallel"]),
         (config.eval.every == "off", "eval.every is off", for_evaluating),

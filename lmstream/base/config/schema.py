@@ -50,7 +50,6 @@ _MODEL = Trait.FIXED | Trait.EXPERIMENT
 _BLOCKS = Trait.FIXED | Trait.EVAL_SET
 _STAGES = Trait.MEMORY | Trait.EXPERIMENT
 _WEIGHTS = Trait.AT_START | Trait.MEMORY | Trait.EXPERIMENT
-_OFFLOAD = Trait.AT_START | Trait.MEMORY
 _LENGTH = Trait.LENGTH | Trait.LIVE
 _RECIPE = Trait.EXPERIMENT | Trait.LIVE
 _PER_DEVICE = Trait.AUTO | Trait.HARDWARE | Trait.PROCESS
@@ -264,10 +263,10 @@ class TrainSettings(Section):
     activation_checkpointing: Annotated[bool, Trait.LIVE] = False
     """Recomputes activations in the backward pass. That saves memory, and takes about a third more time."""
     offload: Annotated[
-        list[str], parsed(values.some_of("activations", "optimizer"), list[str] | str), _OFFLOAD
+        list[str], parsed(values.some_of("activations", "optimizer"), list[str] | str), Trait.MEMORY
     ] = []
-    """What to keep [in main memory](../guides/large-models.md#saving-memory): `activations`, or the
-    gradients and the `optimizer`'s state."""
+    """What a GPU keeps [in main memory](../guides/large-models.md#saving-memory): `activations`, which it
+    then checkpoints too, or the gradients and the `optimizer`'s state."""
     deterministic: Annotated[bool, Trait.AT_START] = False
     """Uses torch's deterministic algorithms. They are slower, but exact resume on CUDA needs them."""
     fast_path: Annotated[bool, Trait.AT_START | Trait.MEMORY] = True

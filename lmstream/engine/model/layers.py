@@ -6,11 +6,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lmstream.base.errors import InputError
+from lmstream.engine.model.types import PreTrainedModel
+
 
 def layers_of(model: nn.Module) -> list[nn.Module]:
     """Returns the modules with weights in the model's largest `nn.ModuleList`."""
     stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     return [layer for layer in max(stacks, key=_parameter_count, default=[]) if _parameter_count(layer)]
+
+
+def hidden_size(model: PreTrainedModel) -> int:
+    """The width of the hidden states between the layers."""
+    size = getattr(model.config.get_text_config(), "hidden_size", None)
+    return int(size or model.get_input_embeddings().weight.shape[1])
 
 
 def uncalled_linears(model: nn.Module) -> list[nn.Module]:
@@ -58,6 +67,16 @@ class LayerProgress:
 
 def _parameter_count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
+
+
+class CannotCheckpointError(InputError):
+    """The settings ask for activation checkpointing, which this model's family lacks."""
+
+    def __init__(self, model: str, offloading: bool) -> None:
+        super().__init__(
+            f"{model} cannot checkpoint its activations",
+            "set train.activation_checkpointing=false" + ", and take them out of train.offload" * offloading,
+        )
 
 
 def set_checkpointing(model: nn.Module, wanted: bool, **options: object) -> None:

@@ -28,7 +28,7 @@ _POLL_SECONDS = 0.2
 
 @dataclass
 class OomRetry:
-    """Halves the micro-batch, then turns on activation checkpointing, then waits for memory or gives up."""
+    """Halves the micro-batch, checkpoints the activations, offloads them, and then waits or gives up."""
 
     state: TrainState
     engine: Engine
@@ -84,8 +84,11 @@ class OomRetry:
         micro_batch = min(settings.micro_batch, -(-len(batch.blocks) // engine.dist.world_size))
         if micro_batch > 1:
             return self.change_setting("train.micro_batch", micro_batch // 2, held)
-        if not settings.activation_checkpointing and engine.can_checkpoint_activations:
+        is_offloading = "activations" in settings.offload and engine.can_offload_activations
+        if engine.can_checkpoint_activations and not (settings.activation_checkpointing or is_offloading):
             return self.change_setting("train.activation_checkpointing", True, held)
+        if engine.can_offload_activations and not is_offloading:
+            return self.change_setting("train.offload", [*settings.offload, "activations"], held)
         if held:
             return self._wait_for_memory(held, started, duration_seconds(settings.stall_after))
         blocks = engine.objective.augment(batch.arrays, self.state.seeds(SeedTag.AUGMENT, batch))

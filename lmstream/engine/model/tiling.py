@@ -1,0 +1,122 @@
+"""Runs MLPs and norms on slices of a long block, so that only one slice's activations exist at a time."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from lmstream.engine.device.device import is_out_of_memory
+from lmstream.engine.model.experts import fused_experts
+from lmstream.engine.model.layers import hidden_size
+from lmstream.engine.model.types import PreTrainedModel
+
+MOST_TILES = 8  # by then attention holds more than an MLP does; more would only lengthen compiling
+_MLP_VALUES = 20  # that an MLP's passes hold, for each token and unit of the model's width
+_MLP_SHARE = 0.25  # of the device's memory; above it, tiles are worth one more forward pass of the MLP
+_CANDIDATE = re.compile(r"(MLP|Mlp|FeedForward|FFN|Norm)$")
+_ROUTING = re.compile(r"expert|router", re.IGNORECASE)
+_PROBE_SLICES = [3, 5]  # tokens
+_TOLERANCE = 1e-4
+
+
+def tile_length(block_size: int, width: int, itemsize: int, memory: int, offloading: bool) -> int | None:
+    """The tokens of a tile in a run that checkpoints its activations, or None if tiles would not pay.
+
+    A tile has at least `width` tokens, since the activations of fewer are smaller than the weights.
+    """
+    tiles = min(MOST_TILES, block_size // width)
+    is_short_of_memory = offloading or _MLP_VALUES * block_size * width * itemsize > _MLP_SHARE * memory
+    return -(-block_size // tiles) if tiles > 1 and is_short_of_memory else None
+
+
+@dataclass(frozen=True)
+class Tileable:
+    """A module that acts on each token alone, when it is called with so many tensors and nothing else."""
+
+    module: nn.Module
+    inputs: int = 1
+
+
+class Tiling:
+    """Switches the tiles of some modules on and off. Each tile is computed again in the backward pass."""
+
+    def __init__(self, modules: list[Tileable], **options: Any) -> None:
+        """`options` go to torch's `checkpoint`."""
+        self._unwrapped = modules
+        # Modules that draw random numbers are never tiled, so there is no generator's state to keep.
+        self._checkpoint = partial(checkpoint, use_reentrant=False, preserve_rng_state=False, **options)
+        self._length: int | None = None
+
+    def set_length(self, length: int | None) -> None:
+        """Sets the tokens of a tile. With None, the modules run whole."""
+        self._length = length
+        while length and self._unwrapped:
+            each = self._unwrapped.pop()
+            each.module.forward = partial(self._forward, each.module.forward, each.inputs)
+
+    def _forward(self, whole: Callable[..., Any], inputs: int, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._length or kwargs or len(args) != inputs or args[0].ndim < 2:
+            return whole(*args, **kwargs)
+        leading = list(args[0].shape[:-1])  # the tokens may come before the heads, or after them
+        if max(leading) <= self._length:
+            return whole(*args)
+        dim = leading.index(max(leading))
+        tiles = zip(*(each.split(self._length, dim) for each in args), strict=True)
+        return torch.cat([self._checkpoint(whole, *tile) for tile in tiles], dim)
+
+
+def tileable_modules(model: PreTrainedModel, block_size: int) -> list[Tileable]:
+    """Finds the MLPs, norms and fused experts whose tiles give what the whole gives. It must compute in fp32.
+
+    Routers stay whole, for their loss. So do modules with dropout, whose tiles would drop other elements.
+    """
+    if block_size < 2 * hidden_size(model):  # too short for two tiles
+        return []
+    found = [Tileable(each.module, 3) for each in fused_experts(model) if not _has_dropout(each.outermost)]
+    verdicts: dict[tuple[type, int], bool] = {}
+    for module in _candidates(model):
+        own = next(module.parameters(recurse=False), None)  # a norm's, which may be of one head
+        size = hidden_size(model) if own is None else own.shape[-1]
+        if (kind := (type(module), size)) not in verdicts:
+            verdicts[kind] = _acts_on_each_token(module, size, model.get_input_embeddings().weight.device)
+        if verdicts[kind]:
+            found.append(Tileable(module))
+    return list(dict.fromkeys(found))  # layers may share a module
+
+
+def _candidates(parent: nn.Module) -> Iterator[nn.Module]:
+    for name, child in parent.named_children():
+        if name == "experts":  # each has a few of the tokens already
+            continue
+        routes = any(_ROUTING.search(each) for each, _ in child.named_modules())
+        if _CANDIDATE.search(type(child).__name__) and not routes and not _has_dropout(child):
+            yield child
+        else:
+            yield from _candidates(child)
+
+
+def _has_dropout(module: nn.Module) -> bool:
+    """A family may use `nn.Dropout`, whose rate is `p`, or keep the rate and call the function."""
+    fields = (field for each in module.modules() for field in vars(each).items())
+    return any(isinstance(value, float) and value > 0 for key, value in fields if key == "p" or "drop" in key)
+
+
+def _acts_on_each_token(module: nn.Module, size: int, device: torch.device) -> bool:
+    """Tries it, as a name proves nothing: RWKV's feed-forward module also reads the token before."""
+    steps = torch.arange(sum(_PROBE_SLICES) * size, dtype=torch.float32, device=device)
+    hidden = steps.sin().view(1, -1, size)
+    try:
+        with torch.no_grad():
+            whole = module(hidden)
+            tiled = torch.cat([module(each) for each in hidden.split(_PROBE_SLICES, 1)], 1)
+            differs = (whole - tiled).norm() > _TOLERANCE * whole.norm()
+    except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
+        if is_out_of_memory(error):
+            raise
+        return False  # it takes or returns more than the hidden states
+    return not differs  # in the planner, which has no values, nothing differs
