@@ -94,7 +94,7 @@ def build_engine(
         if device.precision == "fp16":
             # A resume takes up its checkpoint's choice, and so need not tokenize the run's first blocks.
             model.fp32_modules = Fp32Modules(engine, [] if checkpoint else _first_rows(task, loader))
-    engine.checkpoint_activations(settings.activation_checkpointing)
+    engine.checkpoint_activations(settings.activation_checkpointing, settings.offload)
     return engine
 
 
