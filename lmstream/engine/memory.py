@@ -1,4 +1,4 @@
-"""Estimates the device memory of weights, gradients and optimizer state."""
+"""Estimates the memory of weights, gradients and optimizer state, on the device and in main memory."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -8,8 +8,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from lmstream.base import phrases
 from lmstream.base.config.registry import OPTIMIZERS
+from lmstream.base.errors import DoesNotFitError, InputError, LmstreamError
 from lmstream.engine.device.device import Device
+from lmstream.engine.device.host_gradients import chunk_bytes, in_flight_limit
+from lmstream.engine.device.host_memory import main_memory, spare_memory
 from lmstream.engine.engine import Engine
 from lmstream.engine.model.layers import weights_by_layer
 from lmstream.engine.model.placement import WeightFormat
@@ -22,11 +26,16 @@ USE_LESS_MEMORY = "choose a recipe that needs less memory, or a device that has 
 
 _UNPACKED_SCALE_BYTES = 4 / 64  # for each element
 _USABLE_SHARE = 0.85  # the rest is lost to the allocator's fragmentation and to libraries
+_OTHER_HOST_BYTES = 4 * 10**9  # the system, the libraries, CUDA's context and the data
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """The memory that a model needs on each device for training, apart from its activations."""
+    """The memory that a model needs for training, apart from its activations.
+
+    The sizes of the weights, the gradients and the optimizer's state hold wherever those are. `minimum_bytes`
+    and `state_bytes` are what each device holds of them, and `host_bytes` is what main memory does.
+    """
 
     weights: int
     trained: TrainedSizes
@@ -78,15 +87,12 @@ class MemoryEstimate:
 
     @property
     def can_shard(self) -> bool:
-        return OPTIMIZERS[self.optimizer].supports_fsdp and not self.held.quantized
+        return OPTIMIZERS[self.optimizer].supports_fsdp and not (self.held.quantized or self.held.masters)
 
     @property
     def weight_bytes(self) -> int:
-        """All the weights, unsharded."""
-        trained, frozen = self.trained.total, self.weights - self.trained.total - self.quantized
-        return int(
-            self.held.trained_itemsize * trained + self.held.itemsize * frozen + NF4_BYTES * self.quantized
-        )
+        """All the weights, unsharded and exact."""
+        return self._bytes_in(self.held.exact)
 
     @property
     def unpacked_bytes(self) -> int:
@@ -96,14 +102,28 @@ class MemoryEstimate:
 
     @property
     def gradient_bytes(self) -> int:
-        return self.held.trained_itemsize * self.trained.total
+        return self.held.exact.trained_itemsize * self.trained.total
 
     @property
     def update_bytes(self) -> int:
-        """The temporary memory of an optimizer step, which copies a bf16 weight and its gradient to fp32."""
-        copies = 8 * self.trained.largest * (self.held.trained_itemsize < 4)
-        temporary = (algorithm.temporary_bytes(sizes) for algorithm, sizes in self.algorithms.items())
-        return max(temporary, default=0) + copies
+        """The temporary memory of an optimizer step on the device."""
+        return 0 if self.held.masters else self._temporary_bytes
+
+    @property
+    def in_flight_bytes(self) -> int:
+        """The most that gradients on their way to main memory add to a pass, beside the one being made."""
+        if not self.held.masters:
+            return 0
+        waiting = in_flight_limit(self.held.trained_itemsize * self.trained.total)
+        return waiting + chunk_bytes(self.trained.largest, self.held.exact.trained_itemsize)
+
+    @property
+    def host_bytes(self) -> int:
+        """The main memory that train.offload=[optimizer] takes, at the peak of an update."""
+        if not self.held.masters:
+            return 0
+        masters = 4 * self.trained.total if self.held.lora else self.weight_bytes
+        return masters + self.gradient_bytes + self.optimizer_bytes + self._temporary_bytes
 
     @property
     def optimizer_bytes(self) -> int:
@@ -112,6 +132,8 @@ class MemoryEstimate:
     @property
     def minimum_bytes(self) -> int:
         """The weights, gradients and optimizer state on each device."""
+        if self.held.masters:
+            return self._bytes_in(self.held) + self.in_flight_bytes
         return (self.weight_bytes + self.gradient_bytes + self.optimizer_bytes) // self.shards
 
     @property
@@ -123,13 +145,65 @@ class MemoryEstimate:
         in_fp32 = (
             self.weights - self.quantized if self.held.itemsize == 4 else self.trained.total * self.held.lora
         )
-        return self.minimum_bytes + max(
-            self.update_bytes, 2 * in_fp32 * self.half_precision + self.unpacked_bytes
-        )
+        passes = 2 * in_fp32 * self.half_precision + self.unpacked_bytes
+        if self.held.masters:  # the largest gradient, which the loss makes in fp32 if it is the head's
+            passes += (4 + 2 * self.half_precision) * self.trained.largest
+        return self.minimum_bytes + max(self.update_bytes, passes)
+
+    @property
+    def _temporary_bytes(self) -> int:
+        """An optimizer step also copies a bf16 weight and its gradient to fp32."""
+        copies = 8 * self.trained.largest * (self.held.exact.trained_itemsize < 4)
+        temporary = (algorithm.temporary_bytes(sizes) for algorithm, sizes in self.algorithms.items())
+        return max(temporary, default=0) + copies
+
+    def _bytes_in(self, held: WeightFormat) -> int:
+        frozen = self.weights - self.trained.total - self.quantized
+        unquantized = held.trained_itemsize * self.trained.total + held.itemsize * frozen
+        return int(unquantized + NF4_BYTES * self.quantized)
 
 
 def usable_memory(device: Device) -> int:
     return int(device.memory() * _USABLE_SHARE)
+
+
+def check_can_offload(memory: MemoryEstimate, processes: int) -> None:
+    """Refuses a run under train.offload=[optimizer] that could not work, before it takes any memory."""
+    if not memory.held.masters:
+        return
+    if processes > 1:
+        raise InputError(
+            f"train.offload=[optimizer] is for one GPU, and this run has {processes} processes",
+            "set train.processes=1; or leave `optimizer` out, and FSDP will divide its state among the GPUs",
+        )
+    if not all(algorithm.can_offload for algorithm in memory.algorithms):
+        raise InputError(
+            f"train.optimizer={memory.optimizer} is for GPUs, and train.offload=[optimizer] uses the CPU",
+            "set train.optimizer=adamw, or leave `optimizer` out of train.offload",
+        )
+    needed = f"train.offload=[optimizer] needs {phrases.size(memory.host_bytes)} of main memory"
+    if memory.host_bytes > (total := main_memory()) - _OTHER_HOST_BYTES:
+        raise DoesNotFitError(
+            f"{needed}, beside {phrases.size(_OTHER_HOST_BYTES)} for the rest of the run,"
+            f" and this machine has {phrases.size(total)}",
+            _less_main_memory(memory),
+        )
+    if memory.host_bytes > (spare := spare_memory()):  # not an InputError, as a restart can help
+        raise LmstreamError(
+            f"{needed}, and only {phrases.size(spare)} are free",
+            f"end other programs and start again; or {_less_main_memory(memory)}",
+        )
+
+
+def _less_main_memory(memory: MemoryEstimate) -> str:
+    if memory.held.lora:
+        return "lower lora.rank, or leave `optimizer` out of train.offload"
+    options = []
+    if memory.held.masters == "fp32":
+        options.append("train.weights=bf16 (saves 4 bytes a parameter)")
+    if memory.optimizer == "adamw":
+        options.append("train.optimizer=adafactor (saves 8 bytes a parameter)")
+    return f"set {' or '.join([*options, 'lora.rank=16'])}"
 
 
 def _sizes(weights: Collection[Tensor]) -> TrainedSizes:

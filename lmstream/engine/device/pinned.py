@@ -1,7 +1,8 @@
-"""Copies GPU tensors to main memory on a separate CUDA stream, so that training continues meanwhile."""
+"""Pinned main memory, to and from which a GPU copies while training continues."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from itertools import accumulate
 
 import torch
@@ -10,16 +11,42 @@ from torch import Tensor
 _ALIGNMENT = 64
 
 
-class PinnedCopier:
-    """Copies tensors into one pinned buffer, which it reuses because pinning takes longer than a copy.
+class PinnedBuffer:
+    """Main memory that is pinned while this object lives.
 
-    It pins the buffer itself, because torch's allocator would round each tensor up to a power of two.
+    It pins the memory itself, because torch's allocator would round each tensor up to a power of two.
     """
+
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        self.nbytes = nbytes
+        self._bytes = torch.zeros(nbytes, dtype=torch.uint8)  # pages that exist already are quick to pin
+        if not nbytes:
+            return
+        if int(torch.cuda.cudart().cudaHostRegister(self._bytes.data_ptr(), nbytes, 0)):
+            # If the system refuses to pin this much, copies still work, only more slowly.
+            with suppress(RuntimeError):  # CUDA reports the refusal once more, at this thread's next kernel
+                torch.ones(1, device=device)
+        else:
+            weakref.finalize(self, _unregister, self._bytes, device).atexit = False
+
+    def views_like(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Views with the shapes and dtypes of `tensors`, which together take `packed_bytes`."""
+        return [
+            self._bytes[start : start + each.nbytes].view(each.dtype).view(each.shape)
+            for start, each in zip(_starts(tensors), tensors, strict=False)
+        ]
+
+
+def packed_bytes(tensors: Sequence[Tensor]) -> int:
+    return _starts(tensors)[-1]
+
+
+class PinnedCopier:
+    """Copies GPU tensors on a stream of its own, into one buffer, as pinning takes longer than a copy."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
-        self._buffer = torch.empty(0, dtype=torch.uint8)
-        self._unpin: Callable[[], object] = lambda: None
+        self._buffer = PinnedBuffer(0, device)
 
     @property
     def nbytes(self) -> int:
@@ -31,31 +58,24 @@ class PinnedCopier:
 
     def copy(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Returns copies that are valid until the next call. Any thread may call it."""
-        starts = [0, *accumulate(-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors)]
         # A new thread begins on GPU 0, and leaving the stream there would open a context on it.
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            if starts[-1] > self.nbytes:
-                self._grow(starts[-1])
-            copies = [
-                self._buffer[start : start + each.nbytes].view(each.dtype).view(each.shape)
-                for start, each in zip(starts, tensors, strict=False)
-            ]
+            if (size := packed_bytes(tensors)) > self.nbytes:
+                self._buffer = PinnedBuffer(0, self._device)  # frees the old one first
+                self._buffer = PinnedBuffer(size, self._device)
+            copies = self._buffer.views_like(tensors)
             for copy, each in zip(copies, tensors, strict=True):
                 copy.copy_(each.detach(), non_blocking=True)
             self._stream.synchronize()
         return copies
 
-    def _grow(self, size: int) -> None:
-        self._unpin()
-        self._buffer = torch.empty(0, dtype=torch.uint8)
-        buffer = torch.zeros(size, dtype=torch.uint8)  # pages that exist already are quick to pin
-        # If the system refuses to pin this much, the copy still works, only more slowly.
-        if not int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size, 0)):
-            self._unpin = unpin = weakref.finalize(self, _unregister, buffer, self._device)
-            unpin.atexit = False
-        self._buffer = buffer
+
+def _starts(tensors: Sequence[Tensor]) -> list[int]:
+    return [0, *accumulate(-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors)]
 
 
 def _unregister(buffer: Tensor, device: torch.device) -> None:
-    with torch.cuda.device(device):  # the garbage collector may call this in any thread
+    # The garbage collector may call this in any thread, and after CUDA has failed.
+    with suppress(RuntimeError), torch.cuda.device(device):
+        torch.cuda.synchronize()  # a copy may still be under way
         torch.cuda.cudart().cudaHostUnregister(buffer.data_ptr())

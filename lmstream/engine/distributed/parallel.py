@@ -1,4 +1,4 @@
-"""The interface that DDP and FSDP implement, and functions for tensors that may be sharded."""
+"""The interface that DDP, FSDP and offloading implement, and functions for tensors that may be sharded."""
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -19,6 +19,11 @@ class ParallelStrategy:
 
     def __init__(self, model: nn.Module) -> None:
         self.weights = dict(model.named_parameters())
+        self.masters: dict[str, nn.Parameter] = {}  # the exact values of weights that the model only copies
+
+    def weights_to_update(self) -> dict[str, nn.Parameter]:
+        """By name, the weights that the optimizer changes now, with the gradients that it reads."""
+        return {name: each for name, each in self.weights.items() if each.requires_grad}
 
     def wrap(self, function: Callable[..., Result]) -> Callable[..., Result]:
         """Every function that calls the model must be wrapped in this, so that FSDP gathers the weights."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lmstream.base.config.schema import Config
-from lmstream.engine.device.device import DTYPES
+from lmstream.engine.device.device import DTYPES, Device
 from lmstream.engine.device.host_memory import MappedFiles
 from lmstream.engine.model.experts import use_grouped_products
 from lmstream.engine.model.quantized import NF4Experts, NF4Linear, quantizable_experts, quantizable_layers
@@ -22,6 +22,17 @@ class WeightFormat:
     lora: bool = False  # the trained weights are in fp32
     quantized: bool = False  # the frozen matrices of the layers are in NF4
     with_experts: bool = True  # those matrices include the fused experts
+    masters: str | None = None  # the dtype of the exact weights in main memory, if the optimizer is there
+
+    @classmethod
+    def for_training(cls, config: Config, device: Device) -> Self:
+        """Like `of`, but under train.offload=[optimizer] a GPU holds only a copy in the passes' precision."""
+        held = cls.of(config, device.precision)
+        if "optimizer" not in config.train.offload or device.torch_device.type != "cuda":
+            return held
+        return replace(
+            held, dtype=held.dtype if held.lora else device.precision, masters=config.train.weights
+        )
 
     @classmethod
     def of(cls, config: Config, precision: str) -> Self:
@@ -43,6 +54,15 @@ class WeightFormat:
     @property
     def trained_itemsize(self) -> int:
         return 4 if self.lora else self.itemsize
+
+    @property
+    def exact(self) -> Self:
+        """The format that the optimizer updates, and that checkpoints store."""
+        return replace(self, dtype=self.masters, masters=None) if self.masters and not self.lora else self
+
+    def has_master(self, weight: Tensor) -> bool:
+        """Except under LoRA, a frozen weight has one too, because checkpoints store it exactly."""
+        return bool(self.masters) and (weight.requires_grad or not self.lora)
 
     def dtypes(self, model: PreTrainedModel) -> dict[str, torch.dtype]:
         """The dtype of each floating-point weight, by name. transformers keeps a few in fp32."""
@@ -83,12 +103,19 @@ class Placement:
     """Copies a model's weights out of their memory-mapped files, to a device and into a format.
 
     The CPU needs a copy too: rotation deletes a checkpoint's files, and their alignment affects rounding.
+    If the format has masters, `model.originals` keeps what they start from, each with its master's dtype.
     """
 
     def __init__(self, model: PreTrainedModel, weights: WeightFormat, device: torch.device) -> None:
         self._model, self._weights, self._device = model, weights, device
         self._pending = {id(model.get_parameter(name)): each for name, each in weights.dtypes(model).items()}
         self._files = MappedFiles()
+        if weights.masters:
+            model.originals = {
+                name: (each.data, dtype)
+                for name, dtype in weights.exact.dtypes(model).items()
+                if weights.has_master(each := model.get_parameter(name))
+            }
         use_grouped_products(model)
 
     def place_all(self) -> None:
@@ -126,7 +153,9 @@ class Placement:
         dtype = self._pending.pop(id(tensor)) if is_weight else tensor.dtype
         # It travels in its stored dtype, so the host never holds a wider copy.
         copy = tensor.to(self._device).to(dtype, copy=tensor.device == self._device)
-        self._files.release(tensor)
+        # Releasing an original would undo any change to it since it was loaded.
+        if not (is_weight and self._weights.has_master(tensor)):
+            self._files.release(tensor)
         return copy
 
 

@@ -24,6 +24,7 @@ class AdamW8bit(OptimizerSpec):
     """
 
     state_layout = "adam8bit"
+    can_offload = False  # a CPU takes over 30 times as long as for AdamW
 
     def check(self, device: torch.device) -> None:
         check_bitsandbytes("train.optimizer=adamw8bit", device)

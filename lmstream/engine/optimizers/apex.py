@@ -16,6 +16,8 @@ _REMEDY = "or set train.optimizer=adamw, which is fused too"
 class ApexAdam(AdamW):
     """FusedAdam from NVIDIA's apex. It has AdamW's state, so a run can switch between the two."""
 
+    can_offload = False
+
     def check(self, device: torch.device) -> None:
         try:
             from apex.optimizers import FusedAdam

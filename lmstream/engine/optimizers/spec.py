@@ -50,6 +50,7 @@ class OptimizerSpec(ABC):
 
     # Optimizers with the same layout can load each other's checkpoints. Any other state starts afresh.
     state_layout: ClassVar[str]
+    can_offload: ClassVar[bool] = True  # it is fast enough on a CPU for train.offload=[optimizer]
 
     def check(self, device: torch.device) -> None:  # noqa: B027
         """Raises InputError if the optimizer cannot run here. It is called before the model loads."""

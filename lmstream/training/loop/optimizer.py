@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from lmstream.base import migrations
 from lmstream.base.config.schema import TrainSettings
+from lmstream.engine.device.device import Device
+from lmstream.engine.distributed.offload import OptimizerOffload
 from lmstream.engine.distributed.parallel import copy_local_shard, local_shard
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import USE_LESS_MEMORY, MemoryEstimate
@@ -45,7 +47,8 @@ class LossScale:
 class Optimizer:
     """Clips and unscales the gradient, steps each algorithm, and keeps their state by weight name.
 
-    It takes no memory until `allocate_state` is called.
+    It takes no memory until `allocate_state` is called. Under train.offload=[optimizer] it works on the CPU,
+    on the masters of the model's weights.
     """
 
     def __init__(self, engine: Engine, settings: TrainSettings) -> None:
@@ -57,6 +60,8 @@ class Optimizer:
         self._undithered: list[Tensor] = []
         self._temporary_bytes = 0
         self._scaling = LossScale() if engine.device.precision == "fp16" else None
+        self._offload = engine.parallel if isinstance(engine.parallel, OptimizerOffload) else None
+        self._device = Device(torch.device("cpu"), "fp32") if self._offload else engine.device
 
     @property
     def loss_scale(self) -> float | None:
@@ -65,12 +70,13 @@ class Optimizer:
     def allocate_state(self) -> None:
         """Takes on the weights that are trainable now. Call it again whenever more are unfrozen."""
         engine, memory = self._engine, MemoryEstimate.of(self._engine, self._settings.optimizer)
-        trained = {name: each for name, each in engine.parallel.weights.items() if each.requires_grad}
-        groups = assign_groups(self._settings.optimizer, engine.model, trained)
+        in_model = {name: each for name, each in engine.parallel.weights.items() if each.requires_grad}
+        groups = assign_groups(self._settings.optimizer, engine.model, in_model)
         with (
             engine.dist.sync_errors(),
-            engine.device.explaining_oom("the optimizer's state", USE_LESS_MEMORY),
+            self._device.explaining_oom("the optimizer's state", USE_LESS_MEMORY),
         ):
+            trained = engine.parallel.weights_to_update()
             state = {
                 name: self._state.get(name) or groups[name].algorithm.initial_state(each)
                 for name, each in trained.items()
@@ -88,6 +94,8 @@ class Optimizer:
 
     def gradient_norm(self) -> Tensor:
         """The norm of this process's part of the gradient, times the loss scale. It stays on the device."""
+        if self._offload:
+            return self._offload.gradient_norm()
         gradients = self._gradients()
         if not self._engine.device.is_cpu:
             norm: Tensor = torch.stack(torch._foreach_norm(gradients, 2, torch.float32)).norm()
@@ -111,14 +119,12 @@ class Optimizer:
                 group["weight_decay"] = weight_decay if group["decays"] else 0.0
         if not skip:
             for number, weight in enumerate(self._undithered):
-                dither(local_shard(weight.detach()), rounding_noise(seed + number, self._engine.device))
+                dither(local_shard(weight.detach()), rounding_noise(seed + number, self._device))
             self._undithered = []
             clipping = clip_norm / (norm + 1e-6) if clip_norm and norm > clip_norm else 1
             factor = clipping / (self.loss_scale or 1)
-            if self._engine.weights.trained_itemsize < 4:
-                noise = rounding_noise(seed, self._engine.device)
-                for algorithm, optimizer in self._torch_optimizers.items():
-                    _step_through_fp32(algorithm, optimizer, factor, noise)
+            if self._offload or self._engine.weights.trained_itemsize < 4:
+                self._step_each_weight(factor, rounding_noise(seed, self._device))
             else:
                 if factor != 1:
                     torch._foreach_mul_(self._gradients(), factor)
@@ -150,15 +156,23 @@ class Optimizer:
             if isinstance(allocated, Tensor) and allocated.dtype == value.dtype:
                 copy_local_shard(allocated, value)
             elif isinstance(value, Tensor):
-                self._state[name][key] = value.to(self._engine.device.torch_device, copy=True)
+                self._state[name][key] = value.to(self._device.torch_device, copy=True)
             else:
                 self._state[name][key] = value
         self._build()
 
+    def _step_each_weight(self, factor: float, noise: Tensor) -> None:
+        """An updated master is on its way to the GPU while the CPU updates the next."""
+        names: dict[Tensor, str] = {each: name for name, each in self._trained.items()}
+        for algorithm, optimizer in self._torch_optimizers.items():
+            for weight in _step_through_fp32(algorithm, optimizer, factor, noise):
+                if self._offload:
+                    self._offload.upload(names[weight])
+
     def _find_undithered(self) -> list[Tensor]:
         """The trained fp32 weights that autocast rounds, and that still have the values of a bf16 base."""
         engine = self._engine
-        if engine.device.precision != "bf16" or engine.weights.lora or engine.weights.dtype != "fp32":
+        if engine.device.precision != "bf16" or engine.weights.lora or engine.weights.exact.dtype != "fp32":
             return []
         names = cast_matrices(engine.model)
         matrices = (each for name, each in self._trained.items() if name in names and each.is_contiguous())
@@ -186,16 +200,20 @@ class Optimizer:
 @torch.no_grad()
 def _step_through_fp32(
     algorithm: OptimizerSpec, optimizer: torch.optim.Optimizer, factor: float, noise: Tensor
-) -> None:
-    """Has the torch optimizer update an fp32 copy of one weight at a time, and rounds the result back."""
+) -> Iterator[Tensor]:
+    """Updates one weight at a time, and yields it. One in bf16 is copied to fp32, and rounded back."""
     groups, states = optimizer.param_groups, optimizer.state
     for group in groups:
         for weight in (each for each in group["params"] if each.grad is not None):
-            copy, state = weight.detach().to(torch.float32, copy=True), states[weight]
-            copy.grad = weight.grad.to(torch.float32, copy=True).mul_(factor)
+            copy, state = weight.detach().float(), states[weight]
+            copy.grad = weight.grad.float()
+            if factor != 1:
+                copy.grad.mul_(factor)
             optimizer.param_groups = [group | algorithm.group_options(state) | {"params": [copy]}]
             optimizer.state = defaultdict(dict, {copy: state})
             algorithm.step(optimizer)
-            round_into(local_shard(weight.detach()), local_shard(copy), noise)
+            if weight.dtype != copy.dtype:
+                round_into(local_shard(weight.detach()), local_shard(copy), noise)
             del copy, optimizer.param_groups, optimizer.state  # free it before the next is made
+            yield weight
     optimizer.param_groups, optimizer.state = groups, states
