@@ -16,7 +16,7 @@ from lmstream.engine.device.device import Device
 from lmstream.engine.distributed.context import DistContext
 from lmstream.engine.engine import Engine
 from lmstream.engine.fp16_overflow import Fp32Modules
-from lmstream.engine.memory import USE_LESS_MEMORY, MemoryEstimate, usable_memory
+from lmstream.engine.memory import USE_LESS_MEMORY, MemoryEstimate, check_can_offload, usable_memory
 from lmstream.engine.model import lora
 from lmstream.engine.model.layers import layers_of
 from lmstream.engine.model.placement import WeightFormat
@@ -70,10 +70,11 @@ def build_engine(
 ) -> Engine:
     """Prepares a loaded model for training. `save_base` is called just before new LoRA adapters are added."""
     settings = config.train
-    weights = WeightFormat.of(config, device.precision)
+    weights = WeightFormat.for_training(config, device)
     with device.explaining_oom(config.model.name, USE_LESS_MEMORY):
         choose_weights(model, config, TrainingStart(task, device, loader, on_progress, checkpoint, save_base))
         memory = MemoryEstimate.of_model(model, settings.optimizer, device.precision, weights=weights)
+        check_can_offload(memory, dist.world_size)
         sharded = dist.world_size > 1 and needs_sharding(memory, settings.parallel, device)
         _check_suits_format(model, weights, sharded, config.model.name)
         if device.held_by_others():
@@ -122,7 +123,9 @@ def _check_suits_format(model: PreTrainedModel, weights: WeightFormat, sharded: 
         )
     # RWKV divides its weights in place for each evaluation, which only works on the plain fp32 ones.
     if weights.name != "fp32" and 0 < getattr(model.config, "rescale_every", 0) < len(layers_of(model)):
-        raise InputError(f"{name} can only be held in fp32", "leave out lora.rank and train.weights")
+        raise InputError(
+            f"{name} can only be held in fp32", "leave out lora.rank, train.weights and train.offload"
+        )
 
 
 def _check_could_fit(memory: MemoryEstimate, device: Device) -> None:

@@ -117,7 +117,7 @@ class CheckpointSource:
         if has_adapters(model):
             weights = adapter_contents(model, self.base)
         else:
-            weights = model_contents(model, spec, _distinct_tensors(model))
+            weights = model_contents(model, spec, _distinct_tensors(model) | self.engine.parallel.masters)
         return weights | probe_contents(self.engine.probe()) | parts_contents(self.parts, metadata)
 
 

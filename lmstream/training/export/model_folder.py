@@ -121,7 +121,7 @@ def write_export(
         _check_tokenizer(folder, spec, sample)
         add_card(folder)
         left_out = [each for each in left_out if not os.path.exists(folder / each)]  # such as the card
-    moved = saved.distance(exact) if saved else 0.0
+    moved = saved.distance(exact) if saved and spec.adapter else 0.0
     dequantized_from = getattr(spec.config, DEQUANTIZED_FROM, None)
     return ExportReport(
         dtype,
@@ -163,8 +163,9 @@ def verified_logits(model: PreTrainedModel, spec: ModelSpec) -> tuple[LogitProbe
         return LogitProbe.of(model, spec.tokenizer), None, "fp32"
     exact, trained_in = LogitProbe.on(model, saved.tokens), read_state(source).get("weights", "fp32")
     if trained_in != "nf4":  # whose rounding differs between devices, so it cannot be repeated here
-        # A frozen base may have trained in a coarser format than its files, which the export starts from.
-        held = WeightFormat(trained_in, lora=True).dtypes(model) if spec.adapter else None
+        # The GPU may have held a frozen base, or a copy of offloaded weights, more coarsely than the files.
+        weights = WeightFormat(trained_in, lora=bool(spec.adapter))
+        held = None if trained_in == "fp32" else weights.dtypes(model)
         _check_logits(
             saved, LogitProbe.on(model, saved.tokens, held) if held else exact, "the saved model", spec
         )

@@ -23,7 +23,7 @@ from lmstream.data.corpora import Corpus, describe_corpora
 from lmstream.data.files.file_types import format_of
 from lmstream.engine.device.device import Device
 from lmstream.engine.engine import Engine
-from lmstream.engine.memory import MemoryEstimate
+from lmstream.engine.memory import MemoryEstimate, check_can_offload
 from lmstream.engine.model.freezing import earliest_last_stage
 from lmstream.engine.model.layers import layers_of
 from lmstream.engine.model.lora import describe_adapters
@@ -80,7 +80,8 @@ class Preflight:
             ("model", f"{config.model.name}, {engine.parameters:,} parameters"),
             ("vocabulary", tokenizer and f"{spec.tokenizer.size:,} tokens, of {tokenizer}{start}"),
             ("trained", self._describe_trained()),
-            ("weights", _describe_weights(engine.weights)),
+            ("weights", _describe_weights(engine.weights.exact)),
+            ("offloaded", self._describe_offloaded()),
             ("new head", head and f"a new head is being trained: {head}"),
             ("corpus", describe_corpora(self.corpora)),
             (
@@ -106,6 +107,8 @@ class Preflight:
         """What will make the run fail. `check` builds one process, and says how many `processes` will run."""
         config, settings, estimate = self.config, self.config.train, self.estimate
         memory, found = MemoryEstimate.of(self.engine, settings.optimizer), []
+        if processes > 1:
+            check_can_offload(memory, processes)
         if processes > 1 and settings.parallel != "ddp" and memory.can_shard:
             memory = min(memory, replace(memory, shards=processes), key=lambda each: each.state_bytes)
         if memory.state_bytes > estimate.device_bytes:
@@ -167,6 +170,8 @@ class Preflight:
             yield f"train.warmup_steps is more than the run's {steps:,} steps: train.lr is never reached"
         if device.is_cpu and device.precision not in ("fp32", device.native_precision):
             yield f"{device.precision} can be many times slower than fp32 on this CPU: see train.precision"
+        if "optimizer" in config.train.offload and not self.engine.weights.masters:
+            yield f"train.offload=[optimizer] has no effect on {device.name}, which uses main memory anyway"
         if device.torch_device.type == "cuda" and not device.is_ampere_or_later:
             yield from _older_gpu_warnings(device, model.config.get_text_config())
 
@@ -183,6 +188,10 @@ class Preflight:
             if needed > (free := disk.free_bytes(path)):
                 growth = phrases.size(needed)
                 yield f"{path} may grow by {growth}, and has {phrases.size(free)} free: {remedy}"
+
+    def _describe_offloaded(self) -> str | None:
+        size = MemoryEstimate.of(self.engine, self.config.train.optimizer).host_bytes
+        return f"the gradients and the optimizer, in {phrases.size(size)} of main memory" if size else None
 
     def _describe_trained(self) -> str | None:
         trained = f"{MemoryEstimate.of(self.engine, self.config.train.optimizer).trained.total:,} parameters"
