@@ -28,6 +28,7 @@ from lmstream.engine.device.device import (
 from lmstream.engine.distributed.context import DistContext
 from lmstream.engine.distributed.ddp import DDP
 from lmstream.engine.distributed.fsdp import FSDP
+from lmstream.engine.distributed.offload import OptimizerOffload
 from lmstream.engine.distributed.parallel import ParallelStrategy, local_shard
 from lmstream.engine.model.activation_offload import ActivationOffload
 from lmstream.engine.model.attention.linear_attention import failed_kernels, separating_texts
@@ -117,7 +118,7 @@ class Engine:
             model.failed_kernels = failed_kernels(model, device)
             tiling = Tiling(tileable_modules(model, task.block_size) if fast else [])
         if not dist or dist.world_size == 1:
-            parallel = ParallelStrategy(model)
+            parallel = OptimizerOffload(model) if weights.masters else ParallelStrategy(model)
         elif sharded:
             placement = Placement(model, weights, device.torch_device)
             parallel = FSDP(model, layers_of(model), device, dist, placement.place)
