@@ -13,7 +13,7 @@ from lmstream.base.config.registry import OPTIMIZERS
 from lmstream.base.errors import DoesNotFitError, InputError, LmstreamError
 from lmstream.engine.device.device import Device
 from lmstream.engine.device.host_gradients import chunk_bytes, in_flight_limit
-from lmstream.engine.device.host_memory import main_memory, spare_memory
+from lmstream.engine.device.host_memory import main_memory, spare_memory, trim_heap
 from lmstream.engine.engine import Engine
 from lmstream.engine.model.layers import weights_by_layer
 from lmstream.engine.model.placement import WeightFormat
@@ -26,7 +26,7 @@ USE_LESS_MEMORY = "choose a recipe that needs less memory, or a device that has 
 
 _UNPACKED_SCALE_BYTES = 4 / 64  # for each element
 _USABLE_SHARE = 0.85  # the rest is lost to the allocator's fragmentation and to libraries
-_OTHER_HOST_BYTES = 4 * 10**9  # the system, the libraries, CUDA's context and the data
+OTHER_HOST_BYTES = 4 * 10**9  # the system, the libraries, CUDA's context and the data
 
 
 @dataclass(frozen=True)
@@ -167,8 +167,8 @@ def usable_memory(device: Device) -> int:
     return int(device.memory() * _USABLE_SHARE)
 
 
-def check_can_offload(memory: MemoryEstimate, processes: int) -> None:
-    """Refuses a run under train.offload=[optimizer] that could not work, before it takes any memory."""
+def check_suits_offload(memory: MemoryEstimate, processes: int) -> None:
+    """Refuses the settings with which train.offload=[optimizer] works on no machine."""
     if not memory.held.masters:
         return
     if processes > 1:
@@ -181,13 +181,21 @@ def check_can_offload(memory: MemoryEstimate, processes: int) -> None:
             f"train.optimizer={memory.optimizer} is for GPUs, and train.offload=[optimizer] uses the CPU",
             "set train.optimizer=adamw, or leave `optimizer` out of train.offload",
         )
+
+
+def check_can_offload(memory: MemoryEstimate, processes: int) -> None:
+    """Also checks main memory before the run takes it, as Linux would kill the process without a word."""
+    if not memory.held.masters:
+        return
+    check_suits_offload(memory, processes)
     needed = f"train.offload=[optimizer] needs {phrases.size(memory.host_bytes)} of main memory"
-    if memory.host_bytes > (total := main_memory()) - _OTHER_HOST_BYTES:
+    if memory.host_bytes > (total := main_memory()) - OTHER_HOST_BYTES:
         raise DoesNotFitError(
-            f"{needed}, beside {phrases.size(_OTHER_HOST_BYTES)} for the rest of the run,"
+            f"{needed}, beside {phrases.size(OTHER_HOST_BYTES)} for the rest of the run,"
             f" and this machine has {phrases.size(total)}",
             _less_main_memory(memory),
         )
+    trim_heap()  # of the state from before a rollback
     if memory.host_bytes > (spare := spare_memory()):  # not an InputError, as a restart can help
         raise LmstreamError(
             f"{needed}, and only {phrases.size(spare)} are free",

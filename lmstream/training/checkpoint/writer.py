@@ -46,8 +46,10 @@ class AsyncCheckpointWriter:
         self._pending: Future[None] | None = None
         self.copied = threading.Event()  # clear while the thread is still reading the live tensors
         self.copied.set()
-        device = self.source.engine.device.torch_device
-        self._pinned = PinnedCopier(device) if device.type == "cuda" else None
+        engine = self.source.engine
+        device = engine.device.torch_device
+        # Under train.offload=[optimizer], what is saved is in main memory already.
+        self._pinned = PinnedCopier(device) if device.type == "cuda" and not engine.weights.masters else None
 
     @property
     def is_busy(self) -> bool:

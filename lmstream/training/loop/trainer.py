@@ -154,7 +154,7 @@ def compute_gradients(
     settings, activity = state.settings, f"step {state.step + 1:,}"
     blocks = engine.objective.augment(batch.arrays, state.seeds(SeedTag.AUGMENT, batch))
     show = partial(on_progress, activity)
-    engine.checkpoint_activations(settings.activation_checkpointing)
+    engine.checkpoint_activations(settings.activation_checkpointing, settings.offload)
     engine.compile(settings.compile)
     if len(set(engine.dist.all_gather(batch.digest, "the batch"))) > 1:
         raise InputError(
