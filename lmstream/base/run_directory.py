@@ -49,6 +49,7 @@ class RunDirectory:
     config: Path = field(metadata={"name": "config.yaml"})
     secrets: Path = field(metadata={"name": SECRETS_FILE})
     plan: Path = field(metadata={"name": "plan.json"})
+    start_cache: Path = field(metadata={"name": "start-cache"})
     token_sample: Path = field(metadata={"name": "token_sample.json"})
     evaluation_set: Path = field(metadata={"name": "evaluation.tar"})
     retain_set: Path = field(metadata={"name": "retain.json"})

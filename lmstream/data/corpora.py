@@ -1,7 +1,7 @@
 """Lists the files of each source of data, and cuts them into pieces."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,9 +14,10 @@ from lmstream.base.config.schema import DataSettings
 from lmstream.base.config.sources import Source, Sources, sources_of
 from lmstream.base.errors import InputError
 from lmstream.base.progress import ProgressCallback, no_progress
+from lmstream.base.start_cache import StartCache
 from lmstream.data.cache import open_cache
 from lmstream.data.documents.extractor import Extractor
-from lmstream.data.files.file_types import format_of
+from lmstream.data.files.file_types import PORTABLE_ENDING, format_of
 from lmstream.data.files.left_out import EXCLUDED, describe_left_out
 from lmstream.data.files.listing import describe_entries, list_corpus
 from lmstream.data.files.plan import Plan, new_plan
@@ -46,6 +47,7 @@ class Corpus:
     commits: dict[str, str] = field(default_factory=dict)  # the pinned commit of each hf:// repository
     lost_bytes: int = 0  # the size of the left-out files that may have been meant as text
     file_warnings: Sequence[str] = ()
+    access_sample: Sequence[str] | None = None  # of the listing, if the plan has the same files
     has_changed: bool = False  # it is followed, and its files differed from the run's at the start
     setting: str = ""  # that names it; without one, all the splits in an archive are read
     selection: Selection | None = None
@@ -62,14 +64,26 @@ class Corpus:
         commits: Mapping[str, str] | None = None,
         data: DataSettings | None = None,
         may_be_empty: bool = False,
+        cache: StartCache | None = None,
     ) -> list[Self]:
         """Lists the files of each source, as `data` says. `setting` names the sources in error messages."""
         corpora, exclude = [], data.exclude if data else []
-        for source in sources_of(sources):
-            found = list_corpus(setting, source.entries, on_progress, commits, exclude, may_be_empty)
+        for number, source in enumerate(sources_of(sources)):
+            found = list_corpus(
+                setting, source.entries, on_progress, commits, exclude, may_be_empty, cache, number
+            )
             commits = found.commits  # sources in one repository share its commit
             plan, left_out = new_plan(found.files), (found.left_out, found.left_out_bytes)
-            corpus = cls(source, found.root, plan, *left_out, commits, found.lost_bytes, found.warnings)
+            corpus = cls(
+                source,
+                found.root,
+                plan,
+                *left_out,
+                commits,
+                found.lost_bytes,
+                found.warnings,
+                found.access_sample,
+            )
             corpora.append(corpus._with_selection(setting, data) if data else corpus)
         return corpora
 
@@ -153,19 +167,24 @@ class Corpus:
                 "start again when it has a whole file",
             )
         history = SourceHistory(first_places(self.root, files, on_progress))
-        return replace(self, plan=new_plan(files), history=history)
+        return replace(self, plan=new_plan(files), history=history, access_sample=None)
 
     def warnings(self) -> list[str]:
         found = list(self.file_warnings)
-        if missing := missing_parts([file.name for file in self.plan.files]):
+        names = self.plan.files.names
+        if names.has_ending(PORTABLE_ENDING) and (missing := missing_parts(list(names))):
             parts = phrases.listing(missing)
             found.append(f"{self.place} lacks these parts of its shards: {parts}")
         return found
 
+    def files_that_decide_access(self) -> Iterable[str]:
+        """Paths or URLs. Whoever may read these may read the whole corpus."""
+        return self.access_sample or (locate(self.root, name) for name in self.plan.files.names)
+
     @cached_property
     def real_paths(self) -> set[str]:
         """The real path or URL of every file."""
-        locations = (locate(self.root, file.name) for file in self.plan.files)
+        locations = (locate(self.root, name) for name in self.plan.files.names)
         return {each if is_remote(each) else os.path.realpath(each) for each in locations}
 
 
@@ -200,13 +219,19 @@ class Corpora:
     is_stored: bool = False  # the plan was read from plan.json
 
     @classmethod
-    def find(cls, data: DataSettings, on_progress: ProgressCallback = no_progress) -> Self:
+    def find(
+        cls, data: DataSettings, on_progress: ProgressCallback = no_progress, cache: StartCache | None = None
+    ) -> Self:
         return cls(
-            find_train(data, on_progress),
+            find_train(data, on_progress, cache),
             Corpus.find_all("data.eval", data.eval, on_progress, data=data),
         )
 
 
-def find_train(data: DataSettings, on_progress: ProgressCallback) -> list[Corpus]:
-    corpora = Corpus.find_all("data.train", data.train, on_progress, data=data, may_be_empty=data.follow)
-    return [corpus.with_whole_files(data, on_progress) for corpus in corpora] if data.follow else corpora
+def find_train(
+    data: DataSettings, on_progress: ProgressCallback, cache: StartCache | None = None
+) -> list[Corpus]:
+    if not data.follow:
+        return Corpus.find_all("data.train", data.train, on_progress, data=data, cache=cache)
+    corpora = Corpus.find_all("data.train", data.train, on_progress, data=data, may_be_empty=True)
+    return [corpus.with_whole_files(data, on_progress) for corpus in corpora]

@@ -3,7 +3,7 @@
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from lmstream.data.files.plan import Plan
 from lmstream.data.following.known_files import Changes, KnownFiles
@@ -43,6 +43,24 @@ class SourceHistory:
         self._windows = array("q")
         self._first_pieces = array("I")
         self._waits = bytearray()
+
+    def pack(self) -> Any:
+        """As plain values, for a `StartCache`."""
+        plan = None if self.plan is None else self.plan.pack()
+        arrivals = (self._windows, self._first_pieces, self._waits)
+        return self.known.pack(), plan, list(map(tuple, self.absences)), self.losses, arrivals
+
+    @classmethod
+    def unpack(cls, packed: Any, planned: Plan) -> Self:
+        history = cls()
+        known, plan, absences, history.losses, (windows, first_pieces, waits) = packed
+        history.known = KnownFiles.unpack(known)
+        history.plan = planned.unpack(plan) if plan else None
+        history.absences = list(map(Absence._make, absences))
+        history._windows = array("q", windows)
+        history._first_pieces = array("I", first_pieces)
+        history._waits = bytearray(waits)
+        return history
 
     def apply(self, changes: Changes, at: tuple[int, int, bool], planned: Plan) -> None:
         """`at` is a `Boundary`. `planned` is the plan that the source began with, which stays as it is."""

@@ -1,5 +1,6 @@
 """The journal: a run's initial settings, and each later intervention with the step after which it applies."""
 
+import hashlib
 import math
 import re
 from bisect import bisect_right, insort
@@ -105,6 +106,11 @@ class Journal:
         return self._start is not None
 
     @property
+    def entries(self) -> int:
+        """Their number since the start."""
+        return self._length - self._first_line
+
+    @property
     def start(self) -> Start:
         assert self._start, "the run has not started"
         return self._start
@@ -141,18 +147,28 @@ class Journal:
         """
         return {key: value for key, value in self._lowered.items() if self._settings[key].last_step <= step}
 
-    def events(self, containing: str = "") -> Iterator[Event]:
-        """Reads the events since the start again. Passing over lines without some text is much quicker."""
+    def digest(self, entries: int) -> str:
+        """Identifies the first so many entries since the start."""
+        digest = hashlib.sha256()
+        for line in islice(self._lines, self._first_line, self._first_line + entries):
+            digest.update(line)
+        return digest.hexdigest()
+
+    def events(self, containing: str = "", after: int = 0) -> Iterator[Event]:
+        """Reads the events since the start again, but for the first `after`.
+
+        Passing over lines without some text is much quicker.
+        """
         wanted = containing.encode()
         exposed = list(self.exposed)
-        lines = islice(enumerate(self._lines), self._first_line, self._length)
+        lines = islice(enumerate(self._lines), self._first_line + after, self._length)
         return (self._parse(line, index, exposed) for index, line in lines if wanted in line)
 
     def file_changes(
-        self, plan: int, source: int | None = None, step: int | None = None
+        self, plan: int, source: int | None = None, step: int | None = None, after: int = 0
     ) -> Iterator[FilesChanged]:
         """Yields the files that the sources gained and lost under a plan, by following or by new rules."""
-        for event in self.events('"files"' if step is None else f'"step": {step},'):
+        for event in self.events('"files"' if step is None else f'"step": {step},', after):
             for change in event.files if isinstance(event, RulesChanged) else [event]:
                 if (
                     isinstance(change, FilesChanged)

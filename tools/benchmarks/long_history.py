@@ -1,13 +1,16 @@
 """Measures what a long journal costs a real `lmstream resume`: its start, its peak memory, and a step.
 
-Usage: python -m tools.benchmarks.long_history [--entries 1000 100000] [--repeats 3] [--steps 300] [--apart]
+Usage: python -m tools.benchmarks.long_history [--entries 1000 100000] [--repeats 3] [--steps 300]
+       [--apart] [--uncached]
 
 The run follows an inbox with a tiny model. Of every 20 entries, one is a `set` of train.lr. Each of the
 others is one look of the watcher, which finds that a file has arrived and that the one before it was removed.
 With --apart, an arrival and a removal are an entry each, so that half as many files come and go.
 
 The files are real, and the watcher and the journal are lmstream's own. But no step is trained on them: the
-checkpoint is moved on to the last file, which is long enough for the steps that are timed.
+checkpoint is moved on to the last file, which is long enough for the steps that are timed. The history is
+cached as in a following run, and is as far behind as it can be. With --uncached it is deleted before each
+resume, as an upgrade or a restore from the mirror would in effect do.
 
 The resumes of the journals take turns. Times are processor times, which other programs disturb less, and the
 least of the repeats counts. It needs Linux.
@@ -17,6 +20,7 @@ import argparse
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -35,6 +39,7 @@ from lmstream.data.texts.records import ReadOptions
 from lmstream.run.checkpoint_store import MANIFEST, STATE, CheckpointStore, StoredPart, checksum
 from lmstream.run.events import FilesChanged, SettingsChanged
 from lmstream.run.journal import Journal
+from lmstream.training.corpus_record import ENTRIES_A_SAVE, cache_history
 from lmstream.training.start.stored_plan import reopen_corpora
 from tools import tiny
 from tools.checks.intervention_storm import deliver
@@ -67,6 +72,8 @@ def write_history(folder: Path, model: Path, entries: int, apart: bool) -> None:
     watcher = FileWatcher(corpus.root, corpus.history.known, ReadOptions(), 0, no_progress)
     text, window = tiny.prose(100), 0
     for step in range(3, entries + 1):
+        if journal.entries == entries - (ENTRIES_A_SAVE - 1):
+            cache_history(run, journal)
         if step % ENTRIES_A_SET == ENTRIES_A_SET // 2:
             rate = {"train.lr": 1e-4 + step * 1e-10}
             journal.append(SettingsChanged(step=step, settings=rate, request=f"{time.time_ns()}-0000"))
@@ -128,6 +135,7 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--apart", action="store_true")
+    parser.add_argument("--uncached", action="store_true")
     options = parser.parse_args()
     costs: dict[int, list[Cost]] = {entries: [] for entries in options.entries}
     with tempfile.TemporaryDirectory() as temporary:
@@ -137,7 +145,10 @@ def main() -> int:
             write_history(folder / str(entries), model, entries, options.apart)
         for _ in range(options.repeats):
             for entries, own in costs.items():
-                own.append(measure(RunDirectory.at(folder / str(entries) / "run"), entries, options.steps))
+                run = RunDirectory.at(folder / str(entries) / "run")
+                if options.uncached:
+                    shutil.rmtree(run.start_cache, ignore_errors=True)
+                own.append(measure(run, entries, options.steps))
                 print(describe(entries, own[-1]), flush=True)
     short, long = (Cost(*map(min, zip(*own, strict=True))) for own in costs.values())
     start, step, peak = long.start - short.start, long.step / short.step - 1, long.peak / short.peak - 1

@@ -1,16 +1,20 @@
 """Lists the files that data.train or data.eval names, and decides which of them are left out."""
 
+import stat
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from operator import attrgetter
+from typing import Any, Self
 
 from lmstream.base import disk, lfs, phrases
 from lmstream.base.config.conditions import is_excluded
 from lmstream.base.errors import InputError, LmstreamError
 from lmstream.base.progress import ProgressCallback, no_progress
+from lmstream.base.start_cache import StartCache
 from lmstream.data.files import left_out
 from lmstream.data.files.file_types import DATASET_DICT, DATASET_STATE
+from lmstream.data.files.folder_scan import are_unchanged
 from lmstream.data.files.hub_dataset import find_dataset
 from lmstream.data.files.left_out import (
     DOCUMENTATION,
@@ -24,10 +28,12 @@ from lmstream.data.files.left_out import (
 from lmstream.data.files.search import EntryMatch, FileSearch, FoundFile
 from lmstream.data.files.splits import find_extra_files
 from lmstream.data.files.storage import CorpusFile, StoredFile, is_remote, locate
+from lmstream.data.files.table import FileTable
 
 _POINTER_SIZES = range(50, 200)  # of a git-lfs pointer
 # The search stops after this many small files that are not pointers. The readers reject any that it misses.
 _LOCAL_MISSES, _REMOTE_MISSES = 32, 4
+_LEAST_CACHED = 20_000  # files; fewer are listed in a fifth of a second
 
 _Locations = dict[str, set[str]]  # paths or URLs, by reason
 
@@ -37,12 +43,20 @@ class Listing:
     """The files of a corpus, the files that were left out, and the warnings to show about them."""
 
     root: str = ""
-    files: list[CorpusFile] = field(default_factory=list)
+    files: FileTable = field(default_factory=lambda: FileTable.of([]))
     left_out: dict[str, list[str]] = field(default_factory=dict)  # by reason
     commits: dict[str, str] = field(default_factory=dict)  # by hf:// repository
     lost_bytes: int = 0  # of the files left out that may hold text
     warnings: list[str] = field(default_factory=list)
     left_out_bytes: dict[str, int] = field(default_factory=dict)  # by reason; a folder's are not all measured
+    access_sample: list[str] = field(default_factory=list)  # whoever may read these files may read all
+
+    def pack(self) -> Any:
+        return vars(self) | {"files": self.files.pack()}
+
+    @classmethod
+    def unpack(cls, packed: Any) -> Self:
+        return cls(**packed | {"files": FileTable.unpack(packed["files"])})
 
 
 def list_corpus(
@@ -52,14 +66,33 @@ def list_corpus(
     commits: Mapping[str, str] | None = None,
     exclude: Sequence[str] = (),
     may_be_empty: bool = False,
+    cache: StartCache | None = None,
+    source: int = 0,
 ) -> Listing:
     """Lists the files that absolute paths, globs and URLs name, sorted by name.
 
     `setting` decides which split of a dataset's folder is taken. `exclude` is data.exclude.
     An hf:// repository is listed at its commit in `commits`, or else at its newest commit.
+    The `cache` keeps a long listing of local folders by the number of its `source`, until an entry changes.
     """
     entries = [entries] if isinstance(entries, str) else entries
+    key = ascii((setting, list(entries), list(exclude)))
+    name = f"listing-{source}"
+    if cache and (cached := cache.load(name, key)):
+        digests, packed = cached
+        if are_unchanged(digests, cache.meanwhile, lambda seen: on_progress(f"listing: {seen:,} files", 0)):
+            return replace(Listing.unpack(packed), commits=dict(commits or {}))
     search = FileSearch(setting, on_progress, dict(commits or {}), may_be_empty)
+    listing = _list(entries, search, exclude)
+    if cache and cache.may_write and len(listing.files) >= _LEAST_CACHED:
+        digests = {scan.path: scan.digest() for scan in search.scans}
+        if all(entry in digests for entry in entries):  # none is a glob, a file or a URL
+            cache.save(name, key, (digests, listing.pack()))
+    return listing
+
+
+def _list(entries: Sequence[str], search: FileSearch, exclude: Sequence[str]) -> Listing:
+    setting, on_progress = search.setting, search.on_progress
     place = describe_entries(entries)
     try:
         matches = [_search(entry, search) for entry in entries]
@@ -74,25 +107,26 @@ def list_corpus(
         [_without_excluded(match, search, exclude, root_length) for match in matches] if exclude else matches
     )
     taken = [found for match in matches for found in _select(match, search, surplus)]
-    # A file reached twice would be trained on twice, and held out only once.
-    by_real_path: dict[str, CorpusFile] = {}
-    for found in sorted(taken, key=attrgetter("location")):
-        file = CorpusFile(found.location[root_length:], found.size, found.version, found.pinned)
-        by_real_path.setdefault(found.real, file)
-    files = list(by_real_path.values())
+    files = _each_once(sorted(taken, key=attrgetter("location")))
     if search.left_out:  # one entry may name what another leaves out
         locations = {found.location for found in taken}
         for sizes in search.left_out.values():
             for location in sizes.keys() & locations:
                 del sizes[location]
-    if pointers := _find_lfs_pointers(root, files, on_progress):
-        files = [file for file in files if file.name not in pointers]
+    if pointers := _find_lfs_pointers(root, root_length, files, on_progress):
+        files = [found for found in files if found.location[root_length:] not in pointers]
         search.left_out[POINTER] = {locate(root, name): size for name, size in pointers.items()}
     omitted = {
         why: sorted(path[root_length:] for path in paths) for why, paths in search.left_out.items() if paths
     }
-    kept = sum(file.size for file in files)
-    if not (kept or may_be_empty):
+    table = FileTable.from_columns(
+        [found.location[root_length:] for found in files],
+        [found.size for found in files],
+        [found.version for found in files],
+        [found.pinned for found in files],
+    )
+    kept = sum(table.sizes)
+    if not (kept or search.may_be_empty):
         raise _no_text_error(setting, place, bool(files), omitted)
     totals = {reason: sum(sizes.values()) for reason, sizes in search.left_out.items()}
     included = {reason: [path[root_length:] for path in paths] for reason, paths in surplus.items()}
@@ -100,7 +134,25 @@ def list_corpus(
         *left_out.left_out_warnings(setting, place, omitted, totals, kept),
         *left_out.included_warning(place, included),
     ]
-    return Listing(root, files, omitted, search.commits, left_out.lost_bytes(totals), warnings, totals)
+    lost = left_out.lost_bytes(totals)
+    return Listing(root, table, omitted, search.commits, lost, warnings, totals, _access_sample(files))
+
+
+def _each_once(files: list[FoundFile]) -> list[FoundFile]:
+    """A file reached twice would be trained on twice, and held out only once."""
+    if len({found.real for found in files}) == len(files):
+        return files
+    by_real_path: dict[str, FoundFile] = {}
+    for found in files:
+        by_real_path.setdefault(found.real, found)
+    return list(by_real_path.values())
+
+
+def _access_sample(files: Sequence[FoundFile]) -> list[str]:
+    """One file that not everyone may read, if there is one. Otherwise, one of each folder."""
+    if private := next((found for found in files if not found.mode & stat.S_IROTH), None):
+        return [private.location]
+    return list({found.location.rpartition("/")[0]: found.location for found in files}.values())
 
 
 def describe_entries(entries: Sequence[str]) -> str:
@@ -184,11 +236,12 @@ def _common_root(folders: Sequence[str]) -> str:
 
 
 def _find_lfs_pointers(
-    root: str, files: Sequence[CorpusFile], on_progress: ProgressCallback
+    root: str, root_length: int, files: Sequence[FoundFile], on_progress: ProgressCallback
 ) -> dict[str, int]:
     """Maps the name of each pointer among a corpus's files to the size of the file that it stands for."""
     found, misses = dict[str, int](), _REMOTE_MISSES if is_remote(root) else _LOCAL_MISSES
-    for file in (file for file in files if file.size in _POINTER_SIZES):
+    for small in [each for each in files if each.size in _POINTER_SIZES]:
+        file = CorpusFile(small.location[root_length:], small.size, small.version, small.pinned)
         if (size := lfs.size_pointed_to(StoredFile(root, file, on_progress).read())) is not None:
             found[file.name] = size
             on_progress(f"listing: {len(found):,} git-lfs pointers", 0)

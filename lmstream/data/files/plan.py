@@ -2,17 +2,18 @@
 
 import copy
 import hashlib
-import marshal
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from operator import attrgetter
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
 
 from lmstream.base import phrases
 from lmstream.base.progress import no_progress
-from lmstream.data.files.file_types import format_of
+from lmstream.data.files.file_types import Format, format_of
 from lmstream.data.files.storage import CorpusFile, StoredFile, is_remote, locate
+from lmstream.data.files.table import FileTable
 
 PIECE_BYTES = 1 << 20
 WINDOW_PIECES, _DOCUMENT_WINDOW_PIECES = 32, 8
@@ -21,7 +22,6 @@ _MAX_FILES = 1024  # per piece, because opening a tiny file costs more than read
 _BYTES_SAMPLED = 4096
 _FILES_IN_THE_SAMPLE = 8
 _FILES_WITH_A_DIGEST = 64
-_FIELDS_OF = attrgetter(*(each.name for each in fields(CorpusFile)))
 
 
 @dataclass(frozen=True)
@@ -47,44 +47,55 @@ class Plan:
     ) -> None:
         self.piece_bytes = piece_bytes
         self.window_pieces = window_pieces
-        self.files = list(files)  # without those that `extend` adds
+        self.files = FileTable.of(files)  # without those that `extend` adds
         self.size = 0
-        self._groups = _group_files(files, piece_bytes)
-        # The groups that `extend` adds are packed, as a following run may gain one a minute for months.
-        self._packed = bytearray()
-        self._packed_edges = array("I", [0])
+        self._added = FileTable.of([])
+        # A group is the files of one piece, or the one file of several.
+        self._first_files = array("I", [0])  # of each group
         self._first_pieces = array("I", [0])  # of each group
         self._sizes = array("q")  # of each piece
-        for group in self._groups:
-            self._cut(group)
+        self._cut(self.files.sizes)
 
     def extend(self, files: Sequence[CorpusFile]) -> None:
         """Adds files. Every earlier piece keeps its number and its content."""
-        for group in _group_files(files, self.piece_bytes):
-            self._packed += marshal.dumps([_FIELDS_OF(file) for file in group])
-            self._packed_edges.append(len(self._packed))
-            self._cut(group)
+        self._added.extend(files)
+        self._cut([file.size for file in files])
 
     def copy(self) -> "Plan":
+        return self.unpack(self.pack())
+
+    def over(self, files: FileTable) -> "Plan":
+        """The same pieces, of files that have the same names and sizes. Only one of the two may grow."""
         plan = copy.copy(self)
-        plan._packed = self._packed[:]
-        plan._packed_edges = self._packed_edges[:]
-        plan._first_pieces = self._first_pieces[:]
-        plan._sizes = self._sizes[:]
+        plan.files = files
+        return plan
+
+    def pack(self) -> Any:
+        """All but `files`, as plain values for a `StartCache`."""
+        return self.size, self._added.pack(), self._first_files, self._first_pieces, self._sizes
+
+    def unpack(self, packed: Any) -> "Plan":
+        """Returns the plan that has grown from one like this, and was then packed."""
+        plan = copy.copy(self)
+        plan.size, added, first_files, first_pieces, sizes = packed
+        plan._added = FileTable.unpack(added)
+        plan._first_files = array("I", first_files)
+        plan._first_pieces = array("I", first_pieces)
+        plan._sizes = array("q", sizes)
         return plan
 
     def __len__(self) -> int:
         return self._first_pieces[-1]
 
     def has_file(self, name: str) -> bool:
-        groups = map(self._group, range(len(self._first_pieces) - 1))
-        return any(file.name == name for group in groups for file in group)
+        return name in self.files.names or name in self._added.names
 
     def piece(self, index: int) -> Piece:
         group = bisect_right(self._first_pieces, index) - 1
         start = (index - self._first_pieces[group]) * self.piece_bytes
         stop = start + self._sizes[index]
-        return tuple(Span(file, start, min(stop, file.size)) for file in self._group(group))
+        files = map(self._file, range(self._first_files[group], self._first_files[group + 1]))
+        return tuple(Span(file, start, min(stop, file.size)) for file in files)
 
     def size_of(self, pieces: Sequence[int]) -> int:
         if isinstance(pieces, range) and pieces.step == 1:
@@ -98,25 +109,36 @@ class Plan:
         return [
             range(edges[group], edges[group + 1])
             for group in groups
-            if edges[group + 1] - edges[group] > 1 and format_of(self._group(group)[0].name).is_sequential
+            if edges[group + 1] - edges[group] > 1 and self._format(group).is_sequential
         ]
 
-    def _group(self, number: int) -> list[CorpusFile]:
-        if number < len(self._groups):
-            return self._groups[number]
-        number -= len(self._groups)
-        packed = self._packed[self._packed_edges[number] : self._packed_edges[number + 1]]
-        return [CorpusFile(*values) for values in marshal.loads(packed)]
+    def _file(self, number: int) -> CorpusFile:
+        planned = len(self.files)
+        return self.files[number] if number < planned else self._added[number - planned]
 
-    def _cut(self, group: Sequence[CorpusFile]) -> None:
-        left = sum([file.size for file in group])
+    def _format(self, group: int) -> Format:
+        return format_of(self._file(self._first_files[group]).name)
+
+    def _cut(self, sizes: Sequence[int]) -> None:
+        """Makes groups of the newest files, which have these sizes."""
+        edges = array("q", accumulate(sizes, initial=0))
+        first = 0
+        while first < len(sizes):
+            limit = min(first + _MAX_FILES, len(sizes))
+            fitting = bisect_right(edges, edges[first] + self.piece_bytes, first, limit + 1) - 1
+            after = max(fitting, first + 1)
+            self._add_group(after - first, edges[after] - edges[first])
+            first = after
+
+    def _add_group(self, files: int, left: int) -> None:
         self.size += left
-        if left > self.piece_bytes and not format_of(group[0].name).is_document:
+        if left > self.piece_bytes and not self._format(-1).is_document:
             whole_pieces = (left - 1) // self.piece_bytes
             self._sizes += array("q", [self.piece_bytes]) * whole_pieces
             left -= whole_pieces * self.piece_bytes
         self._sizes.append(left)
         self._first_pieces.append(len(self._sizes))
+        self._first_files.append(self._first_files[-1] + files)
 
 
 def new_plan(files: Sequence[CorpusFile]) -> Plan:
@@ -125,18 +147,6 @@ def new_plan(files: Sequence[CorpusFile]) -> Plan:
     documents = sum(file.size for file in sample if format_of(file.name).is_document)
     is_slow = 4 * documents > sum(file.size for file in sample)
     return Plan(files, window_pieces=_DOCUMENT_WINDOW_PIECES if is_slow else WINDOW_PIECES)
-
-
-def _group_files(files: Sequence[CorpusFile], piece_bytes: int) -> list[list[CorpusFile]]:
-    groups: list[list[CorpusFile]] = []
-    room = -1
-    for file in files:
-        if file.size > room or len(groups[-1]) == _MAX_FILES:
-            groups.append([])
-            room = piece_bytes
-        groups[-1].append(file)
-        room -= file.size
-    return groups
 
 
 def describe_differences(planned: Sequence[CorpusFile], found: Sequence[CorpusFile]) -> list[str]:

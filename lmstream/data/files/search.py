@@ -2,7 +2,8 @@
 
 import glob
 import os
-from collections.abc import Callable, Iterator
+import stat
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -15,6 +16,7 @@ from lmstream.base.progress import ProgressCallback
 from lmstream.base.retries import is_denied, is_expired, is_outage
 from lmstream.base.secrets import redact_like, reveal_url
 from lmstream.data.files.file_types import KNOWN_ENDINGS, METADATA_NAMES, known_format
+from lmstream.data.files.folder_scan import FolderScan, scan_folder
 from lmstream.data.files.left_out import HIDDEN, METADATA, UNKNOWN
 from lmstream.data.files.not_text import not_text_in
 from lmstream.data.files.storage import AccessLostError, Result, describe_failure, file_system, retrying
@@ -23,6 +25,7 @@ _LISTING_PATIENCE_SECONDS = 5.0
 _VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "Last-Modified", "mtime")
 _TOOL_FOLDERS = (".git", ".hg", ".svn", ".dvc", ".cache", ".venv", ".ipynb_checkpoints")
 _MAX_HIDDEN_MEASURED = 1000
+_ENTRIES_A_REPORT = 4096
 
 
 class NoCorpusError(InputError):
@@ -41,6 +44,7 @@ class FoundFile(NamedTuple):
     size: int
     version: str  # a modification time or an ETag
     pinned: str = ""  # the URL at a fixed commit, for hf://
+    mode: int = 0  # of a local file
 
 
 class EntryMatch(NamedTuple):
@@ -74,6 +78,7 @@ class FileSearch:
     commits: dict[str, str]  # by hf:// repository
     may_be_empty: bool = False  # files may yet arrive
     left_out: dict[str, dict[str, int]] = field(default_factory=dict)  # sizes, by reason and location
+    scans: list[FolderScan] = field(default_factory=list)  # of the local folders that were searched
     _seen: int = 0
     _hidden_measured: int = 0
 
@@ -81,7 +86,7 @@ class FileSearch:
         """Searches a local path. It is taken as a glob only if nothing has that exact name."""
         disk.check_available(entry)
         if os.path.isdir(entry):
-            return EntryMatch("folder", entry, list(self._walk(entry, Path(entry))))
+            return EntryMatch("folder", entry, self._walk(entry, Path(entry)))
         if os.path.isfile(entry):
             return EntryMatch("file", os.path.dirname(entry), [self._found(entry, os.path.realpath(entry))])
         if os.path.exists(entry):
@@ -185,33 +190,41 @@ class FileSearch:
         version = next((str(info[name]) for name in _VERSION_FIELDS if info.get(name)), "")
         return FoundFile(location, location, info["size"], version)
 
-    def _walk(self, folder: str, top: Path, ancestors: frozenset[str] = frozenset()) -> Iterator[FoundFile]:
+    def _walk(self, folder: str, top: Path, ancestors: frozenset[str] = frozenset()) -> list[FoundFile]:
         if (real := os.path.realpath(folder)) in ancestors:
-            return
-        entries = {entry.name: entry for entry in os.scandir(folder)}
-        reasons = not_text_in(Path(folder), entries, top)
+            return []
+        scan = scan_folder(folder, self._count)
+        self.scans.append(scan)
+        reasons = not_text_in(Path(folder), scan.names, top)
         if folder in reasons:
             self.leave_out(folder, reasons[folder])
-            return
-        for entry in entries.values():
-            if (path := entry.path) in reasons:
+            return []
+        found: list[FoundFile] = []
+        start, real_start = os.path.join(folder, ""), os.path.join(real, "")
+        for name, mode, size, time in zip(scan.names, scan.modes, scan.sizes, scan.times, strict=True):
+            if (path := start + name) in reasons:
                 self.leave_out(path, reasons[path])
-            elif entry.name[0] == ".":
-                self.leave_out(path, HIDDEN, self._hidden_size(entry))
-            elif entry.is_dir():
-                yield from self._walk(path, top, ancestors | {real})
-            elif entry.is_symlink():
-                if self._is_known(path):
-                    yield self._found(path, os.path.realpath(path))
-            elif entry.is_file() and (path.endswith(KNOWN_ENDINGS) or self._is_known(path)):
-                yield self._found(path, path if real == folder else os.path.join(real, entry.name))
+            elif name[0] == ".":
+                self.leave_out(path, HIDDEN, self._hidden_size(path))
+            elif stat.S_ISREG(mode):
+                if name.endswith(KNOWN_ENDINGS) or self._is_known(path, size):
+                    real_path = path if real == folder else real_start + name
+                    found.append(FoundFile(path, real_path, size, str(time), "", mode))
+            elif stat.S_ISDIR(mode) or Path(path).is_dir():
+                found += self._walk(path, top, ancestors | {real})
+            elif (stat.S_ISLNK(mode) or not mode) and self._is_known(path):
+                found.append(self._found(path, os.path.realpath(path)))
+        return found
 
     def _found(self, path: str, real: str) -> FoundFile:
-        self._seen += 1
-        if self._seen % 4096 == 0:
+        self._count(1)
+        found = os.stat(path)
+        return FoundFile(path, real, found.st_size, str(found.st_mtime_ns), mode=found.st_mode)
+
+    def _count(self, entries: int) -> None:
+        self._seen += entries
+        if self._seen % _ENTRIES_A_REPORT < entries:
             self.on_progress(f"listing: {self._seen:,} files", 0)
-        stat = os.stat(path)
-        return FoundFile(path, real, stat.st_size, str(stat.st_mtime_ns))
 
     def _is_known(self, location: str, size: int | None = None) -> bool:
         """Whether the file has a known format; if not, it is left out. A remote file needs its `size`."""
@@ -221,17 +234,16 @@ class FileSearch:
         self.leave_out(location, reason, _size(location) if size is None else size)
         return False
 
-    def _hidden_size(self, entry: os.DirEntry[str]) -> int:
+    def _hidden_size(self, path: str) -> int:
         """Measures a hidden entry. Only the first ones count: they show whether the text lies there."""
         self._hidden_measured += 1
-        if entry.name in _TOOL_FOLDERS or self._hidden_measured > _MAX_HIDDEN_MEASURED:
+        if os.path.basename(path) in _TOOL_FOLDERS or self._hidden_measured > _MAX_HIDDEN_MEASURED:
             return 0
         with suppress(OSError):
-            if entry.is_dir(follow_symlinks=False):
-                with os.scandir(entry.path) as entries:
-                    return sum(map(self._hidden_size, islice(entries, _MAX_HIDDEN_MEASURED)))
-            return entry.stat().st_size
-        return 0
+            if stat.S_ISDIR(os.lstat(path).st_mode):
+                with os.scandir(path) as entries:
+                    return sum(self._hidden_size(each.path) for each in islice(entries, _MAX_HIDDEN_MEASURED))
+        return _size(path)
 
     def _not_found_error(self, entry: str, is_glob: bool) -> NoCorpusError:
         problem = "matches no file" if is_glob else "does not exist"

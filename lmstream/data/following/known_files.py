@@ -2,6 +2,7 @@
 
 import copy
 import marshal
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -81,6 +82,19 @@ class KnownFiles:
         known.gone = self.gone.copy()
         return known
 
+    def pack(self) -> Any:
+        """As plain values, for a `StartCache`."""
+        places = {name: tuple(place) for name, place in self.places.items()}
+        return places, self.by_path, self.gone, dict(self._by_clue)
+
+    @classmethod
+    def unpack(cls, packed: Any) -> Self:
+        known = cls({})
+        places, known.by_path, known.gone, by_clue = packed
+        known.places = {name: FilePlace(*place) for name, place in places.items()}
+        known._by_clue.update(by_clue)
+        return known
+
     def apply(self, changes: Changes, at: tuple[int, int] = (0, 0)) -> None:
         """`at` is the epoch and window from which the changes apply."""
         for name in changes.back:
@@ -110,7 +124,7 @@ class KnownFiles:
     def lost_with(self, clue: str) -> list[str]:
         """The latest lost files that have this among their `_clues`."""
         alike: list[str] = []
-        for name in reversed(self._by_clue.get(hash(clue) % _CLUE_BUCKETS, [])):
+        for name in reversed(self._by_clue.get(_bucket(clue), [])):
             if name in self.gone and name not in alike and clue in _clues(self.lost(name).place):
                 alike.append(name)
             if len(alike) == _LOST_FILES_COMPARED:
@@ -142,7 +156,11 @@ class KnownFiles:
         version = "" if fingerprint else version
         self.gone[name] = marshal.dumps((path, size, version, fingerprint, how, since))
         for clue in _clues(place):
-            self._by_clue[hash(clue) % _CLUE_BUCKETS].append(name)
+            self._by_clue[_bucket(clue)].append(name)
+
+
+def _bucket(clue: str) -> int:
+    return zlib.crc32(clue.encode(errors="surrogatepass")) % _CLUE_BUCKETS  # `hash` differs in each process
 
 
 def _clues(place: FilePlace) -> list[str]:

@@ -66,6 +66,7 @@ class FileWatcher:
 
     def look(self, files: Sequence[CorpusFile], now: float) -> Changes:
         """Returns what has changed, and from then on takes that as known. `now` is the time of day."""
+        files = list(files)  # a table would make them anew for each pass
         known, listed = self.known, {file.name: file for file in files}
         gone = self._losses(listed)
         known.apply(Changes(gone=gone))

@@ -25,6 +25,7 @@ from lmstream.engine.tasks.encoder import Encoder
 from lmstream.run.events import FilesChanged
 from lmstream.run.journal import Journal
 from lmstream.run.live import LiveRun
+from lmstream.training.corpus_record import ENTRIES_A_SAVE, cache_history
 from lmstream.training.loop.state import TrainState
 
 _LOOK_SECONDS, _REMOTE_LOOK_SECONDS = 1.0, 10.0  # the least time between two looks at the corpus
@@ -72,6 +73,7 @@ class CorpusFollower:
         self._reporter.status.pending_files = 0
         self._has_no_text = False  # no block is left in a whole pass, until the files change
         self.has_lost_text = False  # since a cool-down's length was last checked
+        self._cached_entries = self.state.journal.entries
         self._unchecked_step = self._last_step_to_check() if self._follows else None
 
     def catch_up(self) -> None:
@@ -255,6 +257,10 @@ class CorpusFollower:
         found = self.dist.run_on_main(lambda: [self._found.pop(0) for _ in range(len(self._found))])
         for index, stored in found:
             self._journal(index, Changes.parse(**stored))
+        journal = self.state.journal
+        if self.dist.is_main and journal.entries >= self._cached_entries + ENTRIES_A_SAVE:
+            cache_history(self.live.directory, journal)
+            self._cached_entries = journal.entries
 
     def _journal(self, index: int, changes: Changes) -> None:
         state, corpus = self.state, self.corpora[index]

@@ -2,30 +2,30 @@
 
 import hashlib
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain, repeat
 from typing import Any, NamedTuple
 
-from lmstream.base import atomic, migrations, phrases
+from lmstream.base import migrations, phrases
 from lmstream.base.config.schema import DataSettings
 from lmstream.base.errors import InputError
-from lmstream.base.formats import RUN_FORMAT, read_document, to_json
+from lmstream.base.imports import gc_paused
 from lmstream.base.progress import ProgressCallback, no_progress
 from lmstream.base.run_directory import RunDirectory
+from lmstream.base.start_cache import StartCache
 from lmstream.data.corpora import Corpora, Corpus, find_train
 from lmstream.data.files.left_out import POINTER
 from lmstream.data.files.plan import Plan, describe_differences, digest_of, file_digests, sampled_files
 from lmstream.data.files.search import AccessDeniedError
 from lmstream.data.files.storage import AccessLostError, CorpusFile, is_remote, locate, loss_of
+from lmstream.data.files.table import FileTable, Strings
 from lmstream.data.following.known_files import Changes, KnownFiles
 from lmstream.data.history import SourceHistory
 from lmstream.data.rules import NO_LONGER_READ, reading_rules
-from lmstream.data.texts.records import FilePlace
 from lmstream.data.tokenizer.fingerprint import Fingerprint
-from lmstream.run.events import FilesChanged
 from lmstream.run.journal import Journal
+from lmstream.training.corpus_record import FoldedSource, PlanFile, PlannedSource, fold_changes
 
 _NEW_RUN = "start a new run with run=runs/another-name"
 
@@ -47,14 +47,28 @@ class _Recorded(NamedTuple):
     is_followed: bool  # now, or earlier under this plan
 
 
+@gc_paused()  # a million files make many objects, and no garbage
+def open_corpora(
+    run: RunDirectory,
+    journal: Journal,
+    now: DataSettings,
+    replan: bool,
+    cache: StartCache,
+    on_progress: ProgressCallback,
+) -> Corpora:
+    """The corpora that a start trains on: those of the stored plan, or of a new one."""
+    if not journal.started:
+        return Corpora.find(now, on_progress, cache)
+    stored = _read_plan(run, journal, now, on_progress, cache)
+    if replan or journal.plan > stored.number:
+        return _replanned(stored, journal, now, on_progress, cache)
+    return _reopened(stored, journal, now, on_progress, cache, sampling=False)
+
+
 def replan_corpora(
     run: RunDirectory, journal: Journal, now: DataSettings, on_progress: ProgressCallback
 ) -> Corpora:
-    """Makes the run's next plan from the training files as they are now."""
-    stored = _read_plan(run, journal, now, on_progress)
-    with _denied_access_as_outage(now.train == journal.config.data.train):
-        train = find_train(now, on_progress)
-    return Corpora(train, [], stored["number"] + 1)
+    return open_corpora(run, journal, now, True, StartCache(run.start_cache), on_progress)
 
 
 def reopen_corpora(
@@ -66,42 +80,66 @@ def reopen_corpora(
 ) -> Corpora:
     """Applies the run's stored plan to the files where they are now. Raises if the files differ.
 
-    Returns the next plan instead, if new reading rules leave nothing of the stored one's order.
+    It writes nothing. If new reading rules leave nothing of the stored order, it returns the next plan.
     """
-    stored = _read_plan(run, journal, now, on_progress)
-    moved = now.train != journal.config.data.train
-    try:
-        with _denied_access_as_outage(not moved):
-            train = _reopen("data.train", stored, now, on_progress, moved, sampling, journal)
-    except _PlanOutdatedError:
-        return replan_corpora(run, journal, now, on_progress)
-    return Corpora(train, [], stored["number"], is_stored=True)
+    cache = StartCache(run.start_cache)
+    stored = _read_plan(run, journal, now, on_progress, cache)
+    return _reopened(stored, journal, now, on_progress, cache, sampling)
 
 
+@gc_paused()
 def store_plan(corpora: Corpora, run: RunDirectory, tokenizer: Fingerprint) -> None:
-    earlier = read_document(run.plan, RUN_FORMAT)["data.eval"] if corpora.number else []
-    document = {"format": RUN_FORMAT, "number": corpora.number, "tokenizer": tokenizer.ids}
-    document["data.train"] = list(map(_plan_entry, corpora.train))
-    document["data.eval"] = earlier or list(map(_plan_entry, corpora.eval))
-    atomic.write_file(run.plan, to_json(document) + "\n")
+    cache = StartCache(run.start_cache, may_write=True)
+    earlier = PlanFile.read(run.plan, cache).sources["data.eval"] if corpora.number else []
+    sources = {
+        "data.train": list(map(_planned_source, corpora.train)),
+        "data.eval": earlier or list(map(_planned_source, corpora.eval)),
+    }
+    PlanFile.write(run.plan, corpora.number, tokenizer.ids, sources, cache)
 
 
 def is_planned_corpus(plan: dict[str, Any], data: DataSettings, moved: bool) -> bool:
     """Returns whether data.train holds the training files that a plan.json lists, wherever they are."""
     try:
         with _denied_access_as_outage(not moved):
-            _reopen("data.train", plan, data, no_progress, moved)
+            _reopen("data.train", PlanFile.parse(plan), data, no_progress, moved)
     except _CorpusChangedError as error:
         return isinstance(error, _PlanOutdatedError)
     return True
 
 
 def check_tokenizer(run: RunDirectory, fingerprint: Fingerprint) -> None:
-    if read_document(run.plan, RUN_FORMAT)["tokenizer"] != fingerprint.ids:
+    if PlanFile.read(run.plan, StartCache(run.start_cache)).tokenizer != fingerprint.ids:
         raise InputError(
             f"the tokenizer no longer gives the ids that it gave when {run.path} began",
             f"restore the model's files and the versions of transformers and tokenizers, or {_NEW_RUN}",
         )
+
+
+def _replanned(
+    stored: PlanFile, journal: Journal, now: DataSettings, on_progress: ProgressCallback, cache: StartCache
+) -> Corpora:
+    """Makes the run's next plan from the training files as they are now."""
+    with _denied_access_as_outage(now.train == journal.config.data.train):
+        train = find_train(now, on_progress, cache)
+    return Corpora(train, [], stored.number + 1)
+
+
+def _reopened(
+    stored: PlanFile,
+    journal: Journal,
+    now: DataSettings,
+    on_progress: ProgressCallback,
+    cache: StartCache,
+    sampling: bool,
+) -> Corpora:
+    moved = now.train != journal.config.data.train
+    try:
+        with _denied_access_as_outage(not moved):
+            train = _reopen("data.train", stored, now, on_progress, moved, sampling, journal, cache)
+    except _PlanOutdatedError:
+        return _replanned(stored, journal, now, on_progress, cache)
+    return Corpora(train, [], stored.number, is_stored=True)
 
 
 @contextmanager
@@ -116,11 +154,9 @@ def _denied_access_as_outage(was_read_before: bool) -> Iterator[None]:
 
 
 def _read_plan(
-    run: RunDirectory, journal: Journal, now: DataSettings, on_progress: ProgressCallback
-) -> dict[str, Any]:
-    stored: dict[str, Any] = migrations.with_redacted_names(
-        read_document(run.plan, RUN_FORMAT), journal.exposed
-    )
+    run: RunDirectory, journal: Journal, now: DataSettings, on_progress: ProgressCallback, cache: StartCache
+) -> PlanFile:
+    stored = PlanFile.read(run.plan, cache, journal.exposed)
     before = journal.config.data
     if now.eval != before.eval:
         if not (now.eval and before.eval):
@@ -129,7 +165,7 @@ def _read_plan(
     return stored
 
 
-def _plan_entry(corpus: Corpus) -> dict[str, Any]:
+def _planned_source(corpus: Corpus) -> PlannedSource:
     files = corpus.plan.files
     optional = {
         "commits": corpus.commits,
@@ -138,7 +174,7 @@ def _plan_entry(corpus: Corpus) -> dict[str, Any]:
         # A pointer that `git lfs pull` has replaced is a change to the corpus, not to the rules.
         "left_out": [name for why, names in corpus.left_out.items() if why != POINTER for name in names],
     }
-    return {
+    entry = {
         "name": corpus.source.name,
         "weight": corpus.source.weight,
         "piece_bytes": corpus.plan.piece_bytes,
@@ -147,9 +183,8 @@ def _plan_entry(corpus: Corpus) -> dict[str, Any]:
         "sample": digest_of(corpus.root, sampled_files(files)),
         "digests": file_digests(corpus.root, files),
         "root_digest": _root_digest(corpus),
-        "files": [(file.name, file.size) for file in files],
-        "file_versions": [file.version for file in files],
     } | {name: value for name, value in optional.items() if value}
+    return PlannedSource(entry, files.as_stored())
 
 
 def _drop_digest(corpus: Corpus) -> str | None:
@@ -158,29 +193,34 @@ def _drop_digest(corpus: Corpus) -> str | None:
 
 def _reopen(
     setting: str,
-    document: dict[str, Any],
+    plan_file: PlanFile,
     data: DataSettings,
     on_progress: ProgressCallback,
     moved: bool,
     sampling: bool = False,
     journal: Journal | None = None,
+    cache: StartCache | None = None,
 ) -> list[Corpus]:
-    stored = document[setting]
-    commits = {name: commit for each in stored for name, commit in each.get("commits", {}).items()}
+    stored = plan_file.sources[setting]
+    commits = {name: commit for each in stored for name, commit in each.entry.get("commits", {}).items()}
     sources, follow = (data.train, data.follow) if setting == "data.train" else (data.eval, False)
     has_new_rules = journal is None or journal.rules != reading_rules()
-    found = Corpus.find_all(setting, sources, on_progress, commits, data, may_be_empty=follow and not moved)
+    found = Corpus.find_all(
+        setting, sources, on_progress, commits, data, follow and not moved, None if follow else cache
+    )
     replan = "go on over the corpus as it is now with `lmstream resume --replan`, or "
     remedy = replan + _NEW_RUN if setting == "data.train" else _NEW_RUN
-    if [each["weight"] for each in stored] != [corpus.source.weight for corpus in found]:
+    if [each.entry["weight"] for each in stored] != [corpus.source.weight for corpus in found]:
         raise _CorpusChangedError(f"{setting} has other sources or weights than this run began with", remedy)
     reopened, is_recut = [], False
-    for planned, corpus, recorded in zip(
-        stored, found, _as_recorded(stored, found, follow, journal, document["number"]), strict=True
-    ):
+    folded = fold_changes(plan_file, journal, cache) if journal and cache else []
+    for index, (source, corpus) in enumerate(zip(stored, found, strict=True)):
+        planned = source.entry
+        recorded = _as_recorded(source, corpus.plan.files, follow, folded[index] if folded else None)
         plan, known, edits = recorded.plan, recorded.history.known, list[str]()
         differences: list[str] = []
         if recorded.may_differ:
+            corpus = replace(corpus, access_sample=None)
             if has_new_rules:
                 relisted = _relisted(corpus, planned, known, moved)
                 # A following run takes in new files by itself, once they are whole.
@@ -194,7 +234,7 @@ def _reopen(
             has_changed = bool(differences or known.gone) or _has_other_versions(corpus, known)
             corpus = replace(corpus, has_changed=has_changed)
             # A moved corpus must have some file of the old one.
-            names = (file.name for file in corpus.plan.files)
+            names = corpus.plan.files.names
             if follow and not ((moved or sampling) and known.by_path.keys().isdisjoint(names)):
                 differences = []
             # A following run takes in a replaced file by itself, if it can tell that file by its fingerprint.
@@ -204,7 +244,7 @@ def _reopen(
             }
             differences = differences or _rewritten(corpus, plan.files, digests, known)
         elif not differences:
-            differences, edits = _compare_content(corpus, plan.files, planned, known.gone, moved or sampling)
+            differences, edits = _compare_content(corpus, plan.files, source, known.gone, moved or sampling)
         if planned.get("drop") != _drop_digest(corpus):
             raise _CorpusChangedError(
                 "data.drop is not the list that this run has used", f"put that back, or {remedy}"
@@ -215,73 +255,56 @@ def _reopen(
                 *phrases.first_few(differences),
                 f"put the files back, or {remedy}",
             )
-        is_recut = is_recut or _is_recut(plan, planned, corpus.relisted)
-        source = corpus.source._replace(name=planned["name"])
+        is_recut = is_recut or _is_recut(source, corpus.relisted)
+        named = corpus.source._replace(name=planned["name"])
         corpus = replace(corpus, file_warnings=[*corpus.file_warnings, *edits], may_be_edited=bool(edits))
-        reopened.append(replace(corpus, source=source, plan=plan, history=recorded.history))
+        reopened.append(replace(corpus, source=named, plan=plan, history=recorded.history))
     if is_recut and setting == "data.train":
         raise _PlanOutdatedError("new reading rules cut data.train into other pieces", remedy)
     return reopened
 
 
 def _as_recorded(
-    stored: Sequence[dict[str, Any]],
-    found: Sequence[Corpus],
-    follow: bool,
-    journal: Journal | None,
-    number: int,
-) -> list[_Recorded]:
-    """Each source as the plan `number` and the journal have it. Only this reads all the changes of files."""
-
-    def events(source: int | None = None) -> Iterator[FilesChanged]:
-        return journal.file_changes(number, source) if journal else iter(())
-
-    by_new_rules = [each for reading in journal.readings for each in reading.files] if journal else []
-    has_events, sources = any(events()), []
-    for index, (planned, corpus) in enumerate(zip(stored, found, strict=True)):
-        files = corpus.plan.files
-        may_differ = has_events or planned["files"] != [[file.name, file.size] for file in files]
-        is_followed = follow or (has_events and any(each not in by_new_rules for each in events(index)))
-        places = {}  # most corpora need no record of each file, which would take seconds for a million
-        if may_differ or follow:
-            files = _as_planned(files, planned, is_followed)
-            places = _planned_places(planned)
-        plan = Plan(files, planned["piece_bytes"], planned["window_pieces"])
-        sources.append(_Recorded(plan, SourceHistory(places), may_differ, is_followed))
-    for event in events() if has_events else ():
-        source = sources[event.source]
-        changes = Changes.parse(event.added, event.gone, event.back, event.places)
-        source.history.apply(changes, event.at, source.plan)
-    return sources
-
-
-def _planned_places(planned: dict[str, Any]) -> dict[str, FilePlace]:
-    versions = chain(planned.get("file_versions", ()), repeat(""))
-    fingerprints = planned.get("fingerprints", {})
-    return {
-        name: FilePlace(name, size, version, fingerprints.get(name, ""))
-        for (name, size), version in zip(planned["files"], versions, strict=False)
-    }
+    source: PlannedSource, listed: FileTable, follow: bool, folded: FoldedSource | None
+) -> _Recorded:
+    may_differ = bool(folded) or not source.files.has_same_files(listed)
+    is_followed = follow or bool(folded and folded.was_followed)
+    if not (may_differ or follow):
+        return _Recorded(source.plan.over(listed), SourceHistory(), may_differ, is_followed)
+    files = _as_planned(listed, source.files, is_followed)
+    history = folded.history if folded else SourceHistory(source.places())
+    history.plan = history.plan and history.plan.over(files)
+    return _Recorded(source.plan.over(files), history, may_differ, is_followed)
 
 
 def _has_other_versions(corpus: Corpus, known: KnownFiles) -> bool:
     versions = {path: known.places[name].version for path, name in known.by_path.items()}
-    return any(file.version != versions.get(file.name) for file in corpus.plan.files)
+    files = corpus.plan.files
+    return any(
+        version != versions.get(name) for name, version in zip(files.names, files.versions, strict=True)
+    )
 
 
-def _as_planned(listed: Sequence[CorpusFile], planned: dict[str, Any], followed: bool) -> list[CorpusFile]:
+def _as_planned(listed: FileTable, planned: FileTable, followed: bool) -> FileTable:
     """The files of the plan, each with its version and commit if it is still listed."""
-    found = {file.name: (file.version, "" if followed else file.pinned) for file in listed}
-    return [CorpusFile(name, size, *found.get(name, ("", "")), followed) for name, size in planned["files"]]
+    names = list(planned.names)
+    versions = dict(zip(listed.names, listed.versions, strict=True))
+    pinned = {} if followed else dict(zip(listed.names, listed.pinned, strict=True))
+    return replace(
+        planned,
+        versions=Strings.of([versions.get(name, "") for name in names]),
+        pinned=Strings.of([pinned.get(name, "") for name in names]),
+        followed=bytearray([followed]) * len(names),
+    )
 
 
 def _relisted(corpus: Corpus, planned: dict[str, Any], known: KnownFiles, moved: bool) -> Changes:
     """The differences from the `known` files that come from new reading rules, and not from the user."""
-    listed = {file.name for file in corpus.plan.files}
+    listed = set(corpus.plan.files.names)
     left_out = {name for names in corpus.left_out.values() for name in names}
     was_left_out = migrations.left_out_of(planned)
     # A Hub repository is listed at the commit that the run began with, so the user cannot have changed it.
-    is_pinned = "commits" in planned and not moved and all(file.pinned for file in corpus.plan.files)
+    is_pinned = "commits" in planned and not moved and "" not in corpus.plan.files.pinned
 
     def is_still_there(file: CorpusFile) -> bool:
         path = locate(corpus.root, file.name)
@@ -297,18 +320,20 @@ def _relisted(corpus: Corpus, planned: dict[str, Any], known: KnownFiles, moved:
     )
 
 
-def _is_recut(plan: Plan, planned: dict[str, Any], relisted: Changes) -> bool:
+def _is_recut(source: PlannedSource, relisted: Changes) -> bool:
     """Whether the pieces have other numbers now, or no planned file is left, so that no place is left."""
-    has_lost_all = all(file.name in relisted.gone for file in plan.files)
-    return has_lost_all or migrations.had_other_pieces(planned, len(plan))
+    files = source.files
+    has_lost_all = bool(relisted.gone) and all(name in relisted.gone for name in files.names)
+    planned = source.entry | {"files": zip(files.names, files.sizes, strict=True)}
+    return has_lost_all or migrations.had_other_pieces(planned, len(source.plan))
 
 
 def _rewritten(
-    corpus: Corpus, planned: Sequence[CorpusFile], digests: Mapping[str, str], known: KnownFiles
+    corpus: Corpus, planned: FileTable, digests: Mapping[str, str], known: KnownFiles
 ) -> list[str]:
     """Checks the stored digests of a followed corpus, for those files that the run would go on reading."""
-    sizes = {file.name: file.size for file in corpus.plan.files}
-    checked = (file for file in planned if file.name in digests and known.by_path.get(file.name) == file.name)
+    sizes = dict(zip(corpus.plan.files.names, corpus.plan.files.sizes, strict=True))
+    checked = (file for file in _among(planned, digests) if known.by_path.get(file.name) == file.name)
     return [
         f"{phrases.one_line(file.name)} has other content than it had"
         for file in checked
@@ -317,39 +342,42 @@ def _rewritten(
     ]
 
 
+def _among(files: FileTable, names: Collection[str]) -> list[CorpusFile]:
+    return [files[row] for row, name in enumerate(files.names) if name in names]
+
+
 def _compare_content(
-    corpus: Corpus,
-    files: Sequence[CorpusFile],
-    planned: dict[str, Any],
-    gone: Collection[str],
-    check_all: bool,
+    corpus: Corpus, files: FileTable, source: PlannedSource, gone: Collection[str], check_all: bool
 ) -> tuple[list[str], list[str]]:
     """Checks the digests of files that may have been rewritten. Returns the differences and warnings."""
-    root, digests = corpus.root, planned.get("digests", {})
-    if not check_all and [file.version or None for file in files] == planned.get("file_versions"):
+    root, digests, before = corpus.root, source.entry.get("digests", {}), source.files
+    if not check_all and files.versions == before.versions and "" not in files.versions:
         return [], []
-    names = [name for name, _ in planned["files"]]
-    versions = dict(zip(names, planned.get("file_versions", ()), strict=False))
-    suspects = {
-        file for file in files if check_all or not file.version or file.version != versions.get(file.name)
-    }
-    suspects = {file for file in suspects if file.name not in gone}
+    sample = sampled_files(files)
+    versions = {file.name: file.version for file in [*_among(before, digests), *sampled_files(before)]}
+
+    def is_suspect(file: CorpusFile) -> bool:
+        return file.name not in gone and (
+            check_all or not file.version or file.version != versions[file.name]
+        )
+
     differences = [
         f"{phrases.one_line(file.name)} has the same size, but other content"
-        for file in files
-        if file in suspects and file.name in digests and digest_of(root, [file]) != digests[file.name]
+        for file in _among(files, digests)
+        if is_suspect(file) and digest_of(root, [file]) != digests[file.name]
     ]
-    sample = sampled_files(files)
     is_whole = not any(file.name in gone for file in sample)
     if (
         is_whole
-        and not (differences or suspects.isdisjoint(sample))
-        and digest_of(root, sample) != planned["sample"]
+        and not differences
+        and any(map(is_suspect, sample))
+        and digest_of(root, sample) != source.entry["sample"]
     ):
         differences = ["the files have the same names and sizes, but other content"]
-    dated = [file for file in files if file.version and versions.get(file.name)]
-    written = [file.name for file in dated if file.version != versions[file.name]]
-    if not written or planned.get("root_digest") != _root_digest(corpus):  # every copied file has a new time
+    if source.entry.get("root_digest") != _root_digest(corpus):  # every copied file has a new time
+        return differences, []
+    dated = zip(files.names, files.versions, before.versions, strict=True)
+    if not (written := [name for name, now, then in dated if now and then and now != then]):
         return differences, []
     return differences, [
         f"{phrases.count(len(written), 'file')} of {corpus.place} may have been edited since this run began:"
