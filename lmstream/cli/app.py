@@ -129,6 +129,9 @@ def check(
         Option(metavar="SIZE_OR_NAME", help="Plan for this GPU, such as 24GB or H100, without weights."),
     ] = None,
     gpus: Annotated[int | None, Option(metavar="N", min=1, help="How many such GPUs.")] = None,
+    price: Annotated[
+        float | None, Option(metavar="PER_GPU_HOUR", help="Turn the hours into a cost, at this price.")
+    ] = None,
     show: Show = 0,
     as_json: Json = False,
 ) -> None:
@@ -139,7 +142,7 @@ def check(
     if gpu is None:
         if gpus:
             raise InputError("--gpus needs --gpu", f"say which GPU, as in --gpu 80GB --gpus {gpus}")
-        _run_report("check", settings, as_json, show=show)
+        _run_report("check", settings, as_json, show=show, price=price)
         return
     if show:
         raise InputError("--show reads the corpus, and --gpu does not", "give one of them")
@@ -148,7 +151,7 @@ def check(
     card, given = find_card(gpu), _read_settings(settings)
     from lmstream.cli.commands.check import check_for_gpu
 
-    report, text = check_for_gpu(given, card, gpus)
+    report, text = check_for_gpu(given, card, gpus, price)
     if as_json:
         _print(text, to_stderr=True)
     _print(to_json(report, indent=2) if as_json else text)
