@@ -13,6 +13,7 @@ from lmstream.data.texts.messages import ASSISTANT, Message
 from lmstream.data.texts.records import BadRecordError
 from lmstream.engine.engine import Engine
 from lmstream.engine.tasks.chat.task import ChatPresenter
+from lmstream.engine.tasks.generation import PrefixCache
 from lmstream.run.console import Console
 from lmstream.training.checkpoint.model_source import ModelSource
 
@@ -28,19 +29,20 @@ def chat(model: str, options: GenerationOptions, console: Console) -> None:
     """Reads one message from each line of standard input. Only the replies go to standard output."""
     engine, presenter = _load(model, options, console)
     messages: list[Message] = []
+    cache = PrefixCache()
     if sys.stdin.isatty():
         console.info(_HELP)
     for line in _lines():
         if line == "/clear":
             messages = []
         elif line == "/reload":
+            cache = PrefixCache()
             del engine  # free one model before loading the next
             engine, presenter = _load(model, options, console)
         elif line:
             try:
-                messages = _answer(
-                    [*messages, {"role": "user", "content": line}], engine, presenter, options, console
-                )
+                asked = [*messages, {"role": "user", "content": line}]
+                messages = _answer(asked, engine, presenter, cache, options, console)
             except BadRecordError as error:
                 console.warn(f"that message was left out: {error.advice}")
             except KeyboardInterrupt:  # it cancels this exchange, and the conversation goes on
@@ -62,6 +64,7 @@ def _answer(
     messages: list[Message],
     engine: Engine,
     presenter: ChatPresenter,
+    cache: PrefixCache,
     options: GenerationOptions,
     console: Console,
 ) -> list[Message]:
@@ -74,7 +77,7 @@ def _answer(
     decoding = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
     printer = _Printer(presenter.spec.tokenizer.pretrained, skip_prompt=True, **decoding)
     with engine.inference():
-        reply, truncated = presenter.reply(engine.model, messages, options.tokens, printer)
+        reply, truncated = presenter.reply(engine.model, messages, options.tokens, printer, cache)
     phrases.write(sys.stdout, "\n")
     if truncated:
         console.warn("the reply reached --tokens or the model's context, and was cut off")

@@ -1,17 +1,24 @@
 """Generates tokens with a causal model."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 import torch
+import transformers
 
 from lmstream.base.errors import PassFailedError
+from lmstream.engine.device.device import is_out_of_memory
 from lmstream.engine.model.optional_kernels import suitable_kernels
 from lmstream.engine.model.types import PreTrainedModel
 
 _TOP_K = 50
+_BATCH_TOKENS = 4096  # the most in all the rows of a batch, with their padding and what is generated
+_PADDING_TOLERANCE = 1e-4  # of the largest logit; rounding in fp32 stays far below it
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,34 @@ class Sampling:
 GREEDY = Sampling(temperature=0)
 
 
+@dataclass
+class PrefixCache:
+    """Keeps the keys and values of the last text generated, so that a conversation is read only once."""
+
+    _ids: list[int] = field(default_factory=list)
+    _cache: Any = None
+
+    def keep(self, ids: list[int], cache: Any) -> None:
+        """Only full attention can go back to an earlier token, so any other kind of cache is dropped."""
+        kinds = set(map(type, cache.layers)) if type(cache) is transformers.DynamicCache else None
+        if kinds == {transformers.DynamicLayer} and cache.get_seq_length() == len(ids) - 1:
+            self._ids = ids[:-1]  # the model has not read its last token
+            self._cache = cache
+
+    def take(self, context: list[int]) -> dict[str, Any]:
+        """Arguments for `generate`. This forgets the cache, which an interrupt would leave half written."""
+        ids, cache = self._ids, self._cache
+        self._ids, self._cache = [], None
+        shared = sum(1 for _ in takewhile(bool, map(eq, ids, context[:-1])))
+        if not shared:
+            return {}
+        if shared < len(ids):
+            cache.crop(shared - len(ids))
+        # transformers 5.17 does not know the new name.
+        warnings.filterwarnings("ignore", "`past_key_values` is deprecated", FutureWarning)
+        return {"past_key_values": cache}
+
+
 @contextmanager
 def decoding(model: PreTrainedModel) -> Iterator[None]:
     """Picks the kernels for generating text. It leaves out cuDNN, which plans anew for each token's shape."""
@@ -69,13 +104,40 @@ def generate(
     stop_ids: Sequence[int],
     sampling: Sampling,
     streamer: Any = None,
+    cache: PrefixCache | None = None,
 ) -> list[int]:
     """Returns up to `tokens` new ids, stopping at any of `stop_ids`. A `streamer` gets each as it comes."""
-    if positions:
-        context = context[-max_context(tokens, positions) :]
-        tokens = min(tokens, positions - len(context))
-    options = {"eos_token_id": list(stop_ids), "pad_token_id": stop_ids[0], "streamer": streamer}
-    return _extend(model, [context], tokens, sampling, **options)[0][len(context) :]
+    context, tokens = _fitted(context, tokens, positions)
+    cache = cache or PrefixCache()
+    options = {"eos_token_id": list(stop_ids), "streamer": streamer, **cache.take(context)}
+    output = _extend(model, [context], tokens, sampling, stop_ids[0], **options)
+    ids: list[int] = output.sequences[0].tolist()
+    cache.keep(ids, output.past_key_values)
+    return ids[len(context) :]
+
+
+def generate_greedily(
+    model: PreTrainedModel,
+    contexts: Sequence[list[int]],
+    tokens: int,
+    positions: int | None,
+    stop_ids: Sequence[int],
+) -> Iterator[list[int]]:
+    """Yields what `generate` gives for each context. Those of like length are continued in one batch."""
+    fitted = [_fitted(context, tokens, positions) for context in contexts]
+    can_batch = len(contexts) > 1 and _ignores_padding(model, min(contexts, key=len)[:4], stop_ids[0])
+    batch_of = {row: batch for batch in _batches(fitted) for row in batch} if can_batch else {}
+    ready: dict[int, list[int]] = {}
+    for row, context in enumerate(contexts):
+        if row not in ready and (batch := batch_of.get(row)):
+            try:
+                replies = _replies(model, [fitted[each][0] for each in batch], fitted[row][1], stop_ids)
+                ready.update(zip(batch, replies, strict=True))
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                batch_of = {}
+        yield ready.pop(row, None) or generate(model, context, tokens, positions, stop_ids, GREEDY)
 
 
 def sample_rows(model: PreTrainedModel, first: int, rows: int, length: int) -> list[list[int]]:
@@ -84,20 +146,77 @@ def sample_rows(model: PreTrainedModel, first: int, rows: int, length: int) -> l
     No token ends a row, so every process makes the same number of passes, as FSDP needs.
     """
     sampling = Sampling(temperature=1.0, top_p=1.0)
-    return _extend(model, [[first]] * rows, length - 1, sampling, eos_token_id=None, pad_token_id=first)
+    output = _extend(model, [[first]] * rows, length - 1, sampling, first, eos_token_id=None)
+    drawn: list[list[int]] = output.sequences.tolist()
+    return drawn
+
+
+def _fitted(context: list[int], tokens: int, positions: int | None) -> tuple[list[int], int]:
+    """Cuts a context, and the number of tokens to generate, to what the model's positions hold."""
+    if not positions:
+        return context, tokens
+    context = context[-max_context(tokens, positions) :]
+    return context, min(tokens, positions - len(context))
+
+
+def _batches(fitted: Sequence[tuple[list[int], int]]) -> Iterator[list[int]]:
+    """Groups the indices of contexts by length. All in a batch may generate the same number of tokens."""
+    batch: list[int] = []
+    for row in sorted(range(len(fitted)), key=lambda row: len(fitted[row][0])):
+        context, tokens = fitted[row]
+        size = (len(batch) + 1) * (len(context) + tokens)
+        if batch and (size > _BATCH_TOKENS or tokens != fitted[batch[0]][1]):
+            yield batch
+            batch = []
+        batch.append(row)
+    yield batch
+
+
+def _ignores_padding(model: PreTrainedModel, ids: list[int], pad_id: int) -> bool:
+    """Whether a padded row has the logits that it has alone. Some models read the padding, or count it."""
+    if model.dtype != torch.float32:  # a batch would round differently enough to change some replies
+        return False
+
+    def logits(*rows: list[int]) -> torch.Tensor:
+        output = _extend(model, rows, 2, GREEDY, pad_id, eos_token_id=None, output_logits=True)
+        return torch.stack(output.logits)[:, 0]
+
+    alone = logits(ids)
+    try:
+        padded = logits(ids, 3 * ids)
+    except (RuntimeError, ValueError, IndexError):  # some take only one row, or no padding
+        return False
+    return bool((padded - alone).abs().max() <= _PADDING_TOLERANCE * alone.abs().max())
+
+
+def _replies(
+    model: PreTrainedModel, rows: list[list[int]], tokens: int, stop_ids: Sequence[int]
+) -> Iterator[list[int]]:
+    output = _extend(model, rows, tokens, GREEDY, stop_ids[0], eos_token_id=list(stop_ids))
+    for reply in output.sequences[:, max(map(len, rows)) :].tolist():
+        yield reply[: next((at + 1 for at, each in enumerate(reply) if each in stop_ids), None)]
 
 
 def _extend(
-    model: PreTrainedModel, rows: list[list[int]], tokens: int, sampling: Sampling, **options: Any
-) -> list[list[int]]:
-    inputs = torch.tensor(rows, device=model.device)
+    model: PreTrainedModel,
+    rows: Sequence[list[int]],
+    tokens: int,
+    sampling: Sampling,
+    pad_id: int,
+    **options: Any,
+) -> Any:
+    """Returns the output of `model.generate`. Shorter rows are padded on the left."""
+    width = max(map(len, rows))
+    inputs = [[pad_id] * (width - len(row)) + row for row in rows]
+    mask = [[0] * (width - len(row)) + [1] * len(row) for row in rows]
     with decoding(model):
-        extended: list[list[int]] = model.generate(
-            input_ids=inputs,
-            attention_mask=torch.ones_like(inputs),
+        return model.generate(
+            input_ids=torch.tensor(inputs, device=model.device),
+            attention_mask=torch.tensor(mask, device=model.device),
             max_new_tokens=tokens,
+            pad_token_id=pad_id,
+            return_dict_in_generate=True,
             synced_gpus=False,  # the engine keeps FSDP ranks in step itself, in a way that can be interrupted
             **options,
             **sampling.options(),
-        ).tolist()
-    return extended
+        )

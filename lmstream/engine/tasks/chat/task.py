@@ -27,7 +27,7 @@ from lmstream.engine.tasks.chat import coverage as chat_coverage
 from lmstream.engine.tasks.chat.block_size import choose_block_size
 from lmstream.engine.tasks.chat_template import ChatTemplate, Rendered
 from lmstream.engine.tasks.encoder import RecordEncoder
-from lmstream.engine.tasks.generation import GREEDY, Sampling, generate, max_context
+from lmstream.engine.tasks.generation import PrefixCache, generate, generate_greedily, max_context
 from lmstream.engine.tasks.next_token import NextTokenObjective
 from lmstream.engine.tasks.packing import best_fit, lengths_of, padded, shard_of, tokenizer_dtype
 from lmstream.engine.tasks.presenter import (
@@ -164,20 +164,29 @@ class ChatPresenter(Predictor):
                 _, rendered = self._prompt(self.example(record, ConversationParser(answered=False)))
         except BadRecordError as error:
             raise InputError(f"the prompt: {error.advice}", presenter.PROMPT_REMEDY) from None
-        reply, _ = self._generate(model, rendered, tokens, self.sampling)
+        reply, _ = self._generate(model, rendered, tokens)
         shown = rendered if "rendered" in record else record.get("prompt", rendered)
         return side_by_side(prompt=shown, predicted=reply, truth=record.get("completion"))
 
     def predict(
         self, model: PreTrainedModel, examples: Sequence[Any], outputs: Outputs, tokens: int
     ) -> Iterator[Prediction | BadText]:
+        asked: list[tuple[str, list[int]] | BadText] = []
         for conversation in examples:
             try:
                 question, rendered = self._prompt(conversation)
             except BadRecordError as error:
-                yield conversation.rejected(error.reason, error.advice)
+                asked.append(conversation.rejected(error.reason, error.advice))
             else:
-                reply = self._generate(model, rendered, tokens, GREEDY)
+                asked.append((question, self._ids(rendered)))
+        contexts = [each[1] for each in asked if not isinstance(each, BadText)]
+        replies = generate_greedily(model, contexts, tokens, self.spec.positions, self._stop_ids)
+        for each in asked:
+            if isinstance(each, BadText):
+                yield each
+            else:
+                question, ids = each
+                reply = self._decode(ids, next(replies), tokens)
                 yield dict(zip(self.columns, (question, *reply), strict=True))
 
     def render_prompt(self, messages: list[Message], tools: Any = None) -> str:
@@ -192,10 +201,10 @@ class ChatPresenter(Predictor):
         return not positions or length <= max_context(tokens, positions)
 
     def reply(
-        self, model: PreTrainedModel, messages: list[Message], tokens: int, streamer: Any
+        self, model: PreTrainedModel, messages: list[Message], tokens: int, streamer: Any, cache: PrefixCache
     ) -> tuple[str, bool]:
         """Returns the assistant's next turn, and whether it or the prompt was truncated."""
-        return self._generate(model, self.render_prompt(messages), tokens, self.sampling, streamer)
+        return self._generate(model, self.render_prompt(messages), tokens, streamer, cache)
 
     def _prompt(self, conversation: Conversation) -> tuple[str, str]:
         """Returns the message to reply to, and the rendered prompt. A final assistant turn is dropped."""
@@ -205,17 +214,33 @@ class ChatPresenter(Predictor):
             raise BadRecordError(Reason.MALFORMED, "it has no message to reply to")
         return messages[-1]["content"], self.render_prompt(messages, conversation.tools)
 
+    @property
+    def _stop_ids(self) -> list[int]:
+        return [*self.objective.stop_ids, self.spec.tokenizer.end_id]
+
+    def _ids(self, prompt: str) -> list[int]:
+        return self.encoder.template.ids(prompt) or self._stop_ids[:1]
+
     def _generate(
-        self, model: PreTrainedModel, prompt: str, tokens: int, sampling: Sampling, streamer: Any = None
+        self,
+        model: PreTrainedModel,
+        prompt: str,
+        tokens: int,
+        streamer: Any = None,
+        cache: PrefixCache | None = None,
     ) -> tuple[str, bool]:
-        """Returns the generated reply, and whether it or the prompt was truncated."""
-        tokenizer, positions = self.spec.tokenizer, self.spec.positions
-        ids = self.encoder.template.ids(prompt)
-        stop_ids = [*self.objective.stop_ids, tokenizer.end_id]
-        reply = generate(model, ids or stop_ids[:1], tokens, positions, stop_ids, sampling, streamer)
-        ended = reply[-1] in stop_ids
-        fits = not positions or len(ids) <= max_context(tokens, positions)
-        return tokenizer.decode(reply[:-1] if ended else reply, special=False), not (ended and fits)
+        ids = self._ids(prompt)
+        reply = generate(
+            model, ids, tokens, self.spec.positions, self._stop_ids, self.sampling, streamer, cache
+        )
+        return self._decode(ids, reply, tokens)
+
+    def _decode(self, prompt: list[int], reply: list[int], tokens: int) -> tuple[str, bool]:
+        """Returns the reply's text, and whether it or the prompt was truncated."""
+        positions = self.spec.positions
+        ended = reply[-1] in self._stop_ids
+        fits = not positions or len(prompt) <= max_context(tokens, positions)
+        return self.spec.tokenizer.decode(reply[:-1] if ended else reply, special=False), not (ended and fits)
 
 
 def chat_task(spec: ModelSpec, block_size: int, list_field: str | None = None) -> Task:
