@@ -4,16 +4,18 @@ import json
 import math
 import mmap
 import os
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, BinaryIO, ClassVar
 
 from lmstream.base.formats import to_json
 
 Record = dict[str, Any]
 
+_COPY_BYTES = 1 << 20
 _SAMPLE_BYTES = 1 << 21  # about the most that `spread` parses
 _CURVE_WINDOW_BYTES = 1 << 13  # how much of the file is read for each point of a loss curve
 _STEP_FIGURES = (
@@ -110,19 +112,35 @@ class RecordFile:
             records = (parse_record(line) for line in stream if mark in line)
             return [record for record in records if record and record["kind"] == kind]
 
-    def up_to(self, step: int) -> Iterator[Record]:
-        if self.path.exists():
-            with self.path.open("rb") as stream:
-                yield from takewhile(
-                    lambda record: record["step"] <= step, filter(None, map(parse_record, stream))
-                )
+    def end_of(self, step: int) -> int:
+        """The offset at which the records up to `step` end. It is found by bisection."""
 
-    def backwards(self) -> Iterator[tuple[Record, int]]:
-        """Yields the records from last to first, each with the offset at which its line ends."""
+        def next_step(offset: int) -> float:
+            _seek_line(stream, offset)
+            return next((record["step"] for record in map(parse_record, stream) if record), math.inf)
+
+        if not self.path.exists():
+            return 0
+        with self.path.open("rb") as stream:
+            return _seek_line(stream, bisect_right(range(self.path.stat().st_size), step, key=next_step))
+
+    def copy_up_to(self, step: int, to: Path) -> None:
+        if end := self.end_of(step):
+            with self.path.open("rb") as source, to.open("wb") as target:
+                while chunk := source.read(min(_COPY_BYTES, end - source.tell())):
+                    target.write(chunk)
+
+    def last_logged(self, at_most: int) -> Record | None:
+        """The record of the last training step that was logged, up to the step `at_most`."""
+        records = (record for record, _ in self.backwards(self.end_of(at_most)))
+        return next((record for record in records if record["kind"] == "train"), None)
+
+    def backwards(self, end: int | None = None) -> Iterator[tuple[Record, int]]:
+        """Yields the records before the offset `end`, from last to first, each with the offset of its end."""
         if not self.path.exists() or not self.path.stat().st_size:
             return
         with self.path.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            end = len(data)
+            end = len(data) if end is None else end
             while end:
                 start = data.rfind(b"\n", 0, end - 1) + 1
                 if record := parse_record(data[start:end]):
@@ -208,6 +226,14 @@ def evaluation_losses(evaluations: list[Record]) -> dict[int, float]:
 def first_set_losses(evaluations: list[Record]) -> dict[int, float]:
     """The losses on the run's first blocks. Only they compare across a move of the sample."""
     return {each["step"]: each["loss"] for each in map(on_first_set, evaluations) if each["loss"] is not None}
+
+
+def _seek_line(stream: BinaryIO, offset: int) -> int:
+    """Moves to the first line that begins at or after `offset`, and returns where that is."""
+    stream.seek(max(0, offset - 1))
+    if offset:
+        stream.readline()
+    return stream.tell()
 
 
 def parse_record(line: bytes) -> Record | None:

@@ -2,9 +2,12 @@
 
 import io
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams import metadata as hparams
@@ -21,6 +24,9 @@ from lmstream.run.journal import Journal
 from lmstream.run.log_writer import BufferedLogWriter
 from lmstream.run.records import Record, scalars_of
 
+_EVENT_FILES = "events.out.tfevents.*"
+_LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4  # a frame holds an event's length and the event, each with a checksum
+
 
 class TensorBoardLogger:
     """The MetricsLogger that writes event files into the run's tensorboard/ folder."""
@@ -30,7 +36,7 @@ class TensorBoardLogger:
         self._log_writer, folder = log_writer, run.tensorboard
         log_writer.allow_creating(folder)
         # TensorBoard reads files in name order, so they are numbered: a timestamp could go backwards.
-        suffixes = (path.suffix[1:] for path in folder.glob("events.out.tfevents.*"))
+        suffixes = (path.suffix[1:] for path in folder.glob(_EVENT_FILES))
         numbers = [int(suffix) for suffix in suffixes if suffix.isdigit()]
         self.path = folder / f"events.out.tfevents.{max(numbers, default=0) + 1:010d}"
         self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
@@ -55,6 +61,30 @@ class TensorBoardLogger:
         framed = io.BytesIO()
         RecordWriter(framed).write(event.SerializeToString())
         self._log_writer.append(self.path, framed.getvalue())
+
+
+def copy_events(source: Path, target: Path, before_step: int) -> None:
+    """Copies the curves and samples of a TensorBoard folder. Writing them anew would take far longer."""
+    for path in source.glob(_EVENT_FILES):
+        target.mkdir(exist_ok=True)
+        with (target / path.name).open("wb") as stream, suppress(DecodeError):  # as TensorBoard stops there
+            for event, frame in _frames(path.read_bytes()):
+                values = event.summary.value
+                is_settings = values and values[0].tag == hparams.SESSION_START_INFO_TAG
+                if event.step < before_step and not is_settings:
+                    stream.write(frame)
+
+
+def _frames(data: bytes) -> Iterator[tuple[Event, bytes]]:
+    """Yields each whole event of a file, with its stored bytes."""
+    start = 0
+    while True:
+        length = int.from_bytes(data[start : start + _LENGTH_BYTES], "little")
+        body = start + _LENGTH_BYTES + _CHECKSUM_BYTES
+        if (end := body + length + _CHECKSUM_BYTES) > len(data):
+            return
+        yield Event.FromString(data[body : body + length]), data[start:end]
+        start = end
 
 
 def _hparams(settings: Mapping[str, Any]) -> Summary.Value:

@@ -34,6 +34,7 @@ from lmstream.run.metrics_log import MetricsLog
 from lmstream.run.records import RecordFile
 from lmstream.run.request import read_request, write_request
 from lmstream.run.status import Status, read_stored_status, status_text
+from lmstream.run.tensorboard import copy_events
 from lmstream.training.checkpoint import consistency
 from lmstream.training.checkpoint.model_source import started_journal
 from lmstream.training.launch.lifecycle import disk_errors_explained
@@ -162,20 +163,19 @@ def _share_files(run: RunDirectory, new: RunDirectory, step: int) -> int:
 
 def _copy_history(run: RunDirectory, new: RunDirectory, journal: Journal, step: int) -> Status:
     """Gives the fork the metrics, samples and TensorBoard curves up to `step`, and returns its status."""
-    config, last = journal.config, {}
-    log = MetricsLog(new, 0, BufferedLogWriter(), config.log.to)
-    for path in (run.metrics, run.samples):
-        for record in RecordFile(path).up_to(step):
-            log.add(record)
-            last[record["kind"]] = record
-    trunk, trained = read_stored_status(run), last.get("train", {})
+    config = journal.config
+    RecordFile(run.metrics).copy_up_to(step, new.metrics)
+    RecordFile(run.samples).copy_up_to(step, new.samples)
+    copy_events(run.tensorboard, new.tensorboard, before_step=step)
+    log = MetricsLog(new, step, BufferedLogWriter(), config.log.to)  # it logs the records of `step` itself
+    trunk, trained = read_stored_status(run), RecordFile(new.metrics).last_logged(step) or {}
     status = Status(str(new.path), "stopped", loss=trained.get("loss"), lr=trained.get("lr"))
     consistency.restore_progress(new, status)
     done = fraction_done(Progress(step, status.tokens, status.epoch), config)
     return replace(
         status,
         progress=None if config.is_endless else done,
-        evaluation=last.get("eval"),
+        evaluation=log.last.get("eval"),
         first_evaluation=log.first_evaluation,
         tokens_per_second=trunk.tokens_per_second,
         save_seconds=trunk.save_seconds,

@@ -82,8 +82,7 @@ def _describe_block(block: dict[str, Any]) -> str:
 
 
 def _logged_digest(run: RunDirectory, step: int) -> str | None:
-    logged = (record for record, _ in RecordFile(run.metrics).backwards() if record["kind"] == "train")
-    last = next((record for record in logged if record["step"] <= step), None)
+    last = RecordFile(run.metrics).last_logged(step)
     return last["batch"] if last and last["step"] == step else None
 
 
@@ -92,11 +91,9 @@ def _batch_of(
 ) -> Batch:
     """Replays the loader from the last logged step before `step`, so that little of the corpus is read."""
     done, position = Progress(), Position()
-    for record, _ in RecordFile(run.metrics).backwards():
-        if record["kind"] == "train" and record["step"] < step:
-            done = Progress(record["step"], record["tokens"], record["epoch"])
-            position = Position.parse(record["position"])
-            break
+    if record := RecordFile(run.metrics).last_logged(step - 1):
+        done = Progress(record["step"], record["tokens"], record["epoch"])
+        position = Position.parse(record["position"])
     if step <= journal.planned_after:
         raise InputError(
             f"step {step:,} was over the corpus as it was before `resume --replan`",
