@@ -64,6 +64,7 @@ class DataLoader:
             self._loader = pipeline.loader(self._eval_set)
             self.close = weakref.finalize(self, stack.pop_all().close)
         self._position, self._done, self._warned = Position(), schedule.Progress(), set[str]()
+        self._counts_version = -1
         self._identities = _identities(corpora, task.encoder.cache_key, self._config)
         for warning in [
             *(each for corpus in corpora.train for each in corpus.warnings()),
@@ -151,6 +152,9 @@ class DataLoader:
         }
 
     def _warn_of_rejected(self) -> None:
+        if self._counts_version == self._loader.counts_version:
+            return
+        self._counts_version = self._loader.counts_version
         for topic, warning in warnings_for(self._loader.counts).items():
             if topic not in self._warned:
                 self._warned.add(topic)
