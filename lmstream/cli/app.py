@@ -559,6 +559,8 @@ def train_tokenizer(
 
 def main() -> None:
     atexit.register(gc.freeze)  # or Python spends seconds at exit, collecting torch's objects
+    # By default, full collections recur all through the import of torch, and take a seventh of its time.
+    gc.set_threshold(*gc.get_threshold()[:2], 200)
     try:
         app(prog_name="lmstream")
     except LmstreamError as error:
