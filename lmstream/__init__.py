@@ -51,4 +51,7 @@ if not TYPE_CHECKING:  # a type checker would take every misspelt name for one o
     def __getattr__(name: str) -> Any:
         if name not in _MODULES:
             raise AttributeError(f"module 'lmstream' has no attribute {name!r}")
-        return getattr(import_module(_MODULES[name]), name)
+        from lmstream.base.imports import gc_paused
+
+        with gc_paused():
+            return getattr(import_module(_MODULES[name]), name)

@@ -4,8 +4,9 @@ import gc
 import hashlib
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +14,8 @@ from typing import Any
 
 from lmstream.base import phrases
 from lmstream.base.errors import InputError
+
+_SCAN = "create_import_structure_from_path"
 
 
 @contextmanager
@@ -27,12 +30,14 @@ def gc_paused() -> Iterator[None]:
             gc.enable()
 
 
+def gc_is_frozen() -> bool:
+    """Whether the program has called `gc.freeze`. Its count is slow, and not 0 in a new Python 3.12."""
+    return not any(each is sys.modules for each in gc.get_objects())
+
+
 @contextmanager
 def gc_frozen() -> Iterator[None]:
     """Keeps the objects that exist now out of garbage collection, as each pass over torch's takes 0.3 s."""
-    if gc.get_freeze_count():  # the calling program sees to that
-        yield
-        return
     gc.freeze()
     try:
         yield
@@ -68,6 +73,22 @@ def require_extra(module: str, extra: str, needed_by: str) -> None:
         )
 
 
+def import_transformers() -> None:
+    """Imports transformers and `transformers.models`. Each would read all models' sources to list them.
+
+    That takes half a second. The library caches the list by its argument, but names the folder in two ways.
+    """
+    folder = Path(str(import_module("transformers").__file__)).parent / "models"
+    library = vars(import_module("transformers.utils.import_utils"))
+    if not (scan := library.get(_SCAN)):
+        return
+    library[_SCAN] = lambda path: scan(folder if Path(path) == folder / "__init__.py" else path)
+    try:
+        import_module("transformers.models")
+    finally:
+        library[_SCAN] = scan
+
+
 def import_bitsandbytes(setting: str) -> Any:
     """Raises InputError, naming the `setting` that needs it, if it is missing or broken."""
     try:
@@ -84,13 +105,22 @@ def import_bitsandbytes(setting: str) -> Any:
 
 
 def import_peft() -> Any:
-    """peft imports bitsandbytes wherever that is installed, so this imports it first, in the safe way."""
-    if "bitsandbytes" not in sys.modules and find_spec("bitsandbytes"):
-        try:
-            import_bitsandbytes("peft")
-        except InputError:  # LoRA alone does not need it, so peft is told that it is absent
-            sys.modules["bitsandbytes"] = None  # type: ignore[assignment]
-    return import_module("peft")
+    """Returns peft, which then looks for layers of bitsandbytes only once something else has imported that.
+
+    Until then no model can have such a layer. peft would import it just to ask, which takes two seconds, may
+    fetch code from the Hub, and fails if it was built for another torch.
+    """
+    with gc_paused():
+        peft = import_module("peft")
+    for name in ("peft.tuners.lora.model", "peft.utils.quantization_utils"):
+        asking = vars(sys.modules.get(name, peft))
+        for check in asking.keys() & {"is_bnb_available", "is_bnb_4bit_available"}:
+            asking[check] = partial(_if_bitsandbytes_is_imported, getattr(peft.import_utils, check))
+    return peft
+
+
+def _if_bitsandbytes_is_imported(check: Callable[[], bool]) -> bool:
+    return "bitsandbytes" in sys.modules and check()
 
 
 @contextmanager

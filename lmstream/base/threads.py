@@ -1,8 +1,26 @@
-"""Repeats an action in the background for the duration of a `with` block."""
+"""Runs an action in the background, once or for the duration of a `with` block."""
 
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+
+def in_background(action: Callable[[], Result], name: str) -> Future[Result]:
+    """Calls `action` on a daemon thread. Unlike an executor's, it does not delay the end of the process."""
+    future = Future[Result]()
+
+    def call() -> None:
+        try:
+            future.set_result(action())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, name=name, daemon=True).start()
+    return future
 
 
 @contextmanager

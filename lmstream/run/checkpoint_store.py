@@ -7,8 +7,10 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +19,7 @@ from lmstream.base import atomic
 from lmstream.base.errors import InputError
 from lmstream.base.formats import CHECKPOINT_FORMAT, read_document, to_json
 from lmstream.base.run_directory import RunDirectory
+from lmstream.base.threads import in_background
 
 if TYPE_CHECKING:  # `lmstream status` imports this file, and must not wait for pydantic
     from lmstream.base.config.schema import CheckpointSettings
@@ -24,6 +27,8 @@ if TYPE_CHECKING:  # `lmstream status` imports this file, and must not wait for 
 MANIFEST = "manifest.json"
 STATE = "state.json"
 _NAME = re.compile(r"step-(\d{8,})")
+# A thread waits for the GIL after each chunk, so with small ones it would crawl beside an import.
+_CHUNK_BYTES = 1 << 23
 
 
 class StoredPart:
@@ -111,6 +116,7 @@ class CheckpointStore:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._verifying: dict[Path, Future[str | None]] = {}
 
     def follow_rename(self, run: RunDirectory) -> None:
         """Points the store at the run's new location, after its folder has been renamed."""
@@ -153,11 +159,19 @@ class CheckpointStore:
         for step in set(steps) - keep - {also}:
             atomic.remove_folder(self.path(step))
 
+    def verify_ahead(self, folders: Sequence[Path]) -> None:
+        """Begins to verify `folders` in the background, for `damage_in`. It forgets any earlier ones."""
+        self._verifying = {each: in_background(partial(find_damage, each), "verifying") for each in folders}
+
+    def damage_in(self, folder: Path) -> str | None:
+        begun = self._verifying.pop(folder, None)
+        return begun.result() if begun else find_damage(folder)
+
     def newest_good(self, warn: Callable[[str], None], among: Sequence[int] | None = None) -> int | None:
         """Returns the newest undamaged step, or None if there is no checkpoint. Raises if all are damaged."""
         damaged: list[str] = []
         for step in reversed(self.steps() if among is None else among):
-            if not (damage := find_damage(self.path(step))):
+            if not (damage := self.damage_in(self.path(step))):
                 for each in damaged:
                     warn(f"passing over the damaged checkpoint {each}")
                 return step
@@ -182,5 +196,9 @@ class CheckpointStore:
 
 
 def checksum(path: Path) -> str:
+    digest = hashlib.sha256()
     with path.open("rb") as stream:
-        return "sha256:" + hashlib.file_digest(stream, "sha256").hexdigest()
+        chunk = memoryview(bytearray(min(_CHUNK_BYTES, path.stat().st_size + 1)))
+        while size := stream.readinto(chunk):
+            digest.update(chunk[:size])
+    return "sha256:" + digest.hexdigest()

@@ -13,7 +13,6 @@ from lmstream.data.following.known_files import Changes
 from lmstream.engine.device.host_memory import free_unused_memory
 from lmstream.engine.distributed.context import DistContext
 from lmstream.engine.model.weights import stored_parameters
-from lmstream.engine.planning.report import append_plan
 from lmstream.engine.tasks.task import Task
 from lmstream.run.checkpoint_store import find_damage
 from lmstream.run.journal import Journal
@@ -47,6 +46,8 @@ def run_training(context: RunContext) -> None:
         except DivergenceError as error:
             [divergence] = error.args
         except DoesNotFitError as error:
+            from lmstream.engine.planning.report import append_plan  # which few starts need to import
+
             # Every process plans, so that none ends long before the one that prints the error.
             append_plan(error, context.request.config, context.dist.world_size)
             raise

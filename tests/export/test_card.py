@@ -26,6 +26,6 @@ def test_the_card_has_the_figures_and_nothing_private(bench):
     assert "| `train.lr` | `0.001` |" in card.text
     for word in ("secret", str(bench.folder), "alerts", "<img", tiny.prose(3000)[:12]):
         assert word not in card.content
-    assert {(0x48, 0x78, 0xB0), (0xD9, 0x70, 0x1E)} <= {
-        colour for _, colour in Image.open(run / "model/loss.png").getcolors(10**6)
+    assert {(0x33, 0x66, 0xCC), (0xCC, 0x66, 0x00)} <= {
+        colour for _, colour in Image.open(run / "model/loss.png").convert("RGB").getcolors(10**6)
     }

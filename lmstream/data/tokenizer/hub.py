@@ -7,8 +7,13 @@ name, or silently build a different tokenizer. huggingface_hub does the retrying
 import errno
 import json
 import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 from huggingface_hub import constants, errors
@@ -17,6 +22,7 @@ from lmstream.base import disk, phrases
 from lmstream.base.errors import LmstreamError, mount_unavailable
 from lmstream.base.lfs import is_pointer
 from lmstream.base.retries import causes, http_status, is_outage
+from lmstream.base.threads import in_background
 
 # Weight file names, in the order that transformers prefers them.
 _WEIGHTS = (
@@ -29,10 +35,54 @@ _LISTING_SECONDS = 3
 _USER_ERRORS = (errors.EntryNotFoundError, errors.HFValidationError, PermissionError)
 
 
+class _Listing(NamedTuple):
+    """What the Hub has of a model now."""
+
+    commit: str
+    files: list[str]
+
+
+_listings: dict[str, Future[_Listing | None]] = {}  # by repository, within `listing_ahead`
+
+
+@contextmanager
+def listing_ahead(repository: str) -> Iterator[None]:
+    """Asks the Hub once, in the background. If the cache is up to date, nothing here then asks it again."""
+    if not os.path.isdir(repository):
+        ask = huggingface_hub.model_info  # imported here: two threads may deadlock on one package
+        _listings[repository] = in_background(partial(_list, ask, repository), "asking the Hub")
+    try:
+        yield
+    finally:
+        _listings.pop(repository, None)
+
+
+def is_up_to_date(repository: str, *patterns: str) -> bool:
+    """Whether the cache is known to have the newest of all such files, so that a load can stay offline."""
+    if (files := _files_of_cached_commit(repository)) is None:
+        return False
+    return all(is_cached(repository, name) for name in files if any(fnmatch(name, x) for x in patterns))
+
+
+def _files_of_cached_commit(repository: str) -> list[str] | None:
+    listing = _listings[repository].result() if repository in _listings else None
+    return listing.files if listing and listing.commit == revision_of(repository) else None
+
+
+def _list(model_info: Callable[..., Any], repository: str) -> _Listing | None:
+    try:
+        info = model_info(repository, timeout=_LISTING_SECONDS)
+    except Exception:  # offline mode, httpx and the Hub each raise their own types
+        return None
+    return _Listing(info.sha, [each.rfilename for each in info.siblings]) if info.siblings else None
+
+
 def download(repository: str, name: str) -> Path | None:
     """Fetches one file. Raises only on a temporary failure; a wrong name is left for the loader to report."""
     disk.check_mount(os.path.join(repository, name))
     if os.path.isdir(repository) or huggingface_hub.is_offline_mode():
+        return None
+    if name not in (_files_of_cached_commit(repository) or [name]):
         return None
     try:
         if (cached := huggingface_hub.try_to_load_from_cache(repository, name)) is not None:
@@ -103,11 +153,10 @@ def list_files(repository: str) -> list[str] | None:
     """Lists a model's files, or returns None. Asks the Hub only once: a cached model must start offline."""
     if os.path.isdir(repository):
         return os.listdir(repository)
-    try:
-        info = huggingface_hub.model_info(repository, timeout=_LISTING_SECONDS)
-    except Exception:  # offline mode, httpx and the Hub each raise their own types
-        return None
-    return [each.rfilename for each in info.siblings or []] or None
+    if files := _files_of_cached_commit(repository):
+        return files
+    listing = _list(huggingface_hub.model_info, repository)
+    return listing.files if listing else None
 
 
 def download_error(what: str, error: BaseException) -> LmstreamError:

@@ -26,6 +26,8 @@ _SIDE_FILES = (*_ALWAYS_READ, "chat_template.json", "additional_chat_templates/*
 _VOCABULARIES = (DEFINITION, "vocab.json", "vocab.txt", "tekken.json")
 _MODEL_FILES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
 _WITHOUT_DEFINITION = ("vocab.json", "merges.txt", "vocab.txt", *_MODEL_FILES)
+# Between them, these match the files that the many tokenizer classes ask for.
+_MAY_BE_READ = (*_SIDE_FILES, *_VOCABULARIES, "*vocab*", "tokenizer*", "*.model", "*.spm", "*.txt", "*.codes")
 _LARGEST_FILE = 200 * 10**6
 _ACCEPTED_FORMS = (
     "give a hub name, a folder, a tokenizer.json, or a SentencePiece or YouTokenToMe .model file"
@@ -83,6 +85,7 @@ def _from_ru_transformers(path: str) -> LoadedTokenizer:
 
 def _from_repository(name: str, loader: Any = transformers.AutoTokenizer) -> LoadedTokenizer:
     failure: Exception = ValueError("it has no vocabulary")
+    offline = hub.is_cached(name, DEFINITION) and hub.is_up_to_date(name, *_MAY_BE_READ)
     hub.download_side_files(name, "config.json", *_ALWAYS_READ)
     if not hub.is_cached(name, DEFINITION):
         hub.download_side_files(name, *_WITHOUT_DEFINITION)
@@ -90,7 +93,7 @@ def _from_repository(name: str, loader: Any = transformers.AutoTokenizer) -> Loa
         read = _ALWAYS_READ if (folder / DEFINITION).exists() else (*_ALWAYS_READ, *_WITHOUT_DEFINITION)
         check_no_lfs_pointers(folder / each for each in read)
     try:
-        pretrained = loader.from_pretrained(name, trust_remote_code=False)
+        pretrained = loader.from_pretrained(name, trust_remote_code=False, local_files_only=offline)
         # With no tokenizer files, transformers makes an empty tokenizer and says nothing.
         if len(pretrained.get_vocab().keys() - pretrained.get_added_vocab().keys()) > 1:
             return _with_source_files(name, pretrained)

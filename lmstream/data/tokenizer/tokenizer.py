@@ -42,10 +42,12 @@ class Tokenizer:
         self._backend = None
         if hasattr(pretrained, "backend_tokenizer"):
             # The background thread gets a copy, without any truncation or padding that the file sets.
-            self._backend = tokenizers.Tokenizer.from_str(pretrained.backend_tokenizer.to_str())
-            self._backend.no_truncation()
-            self._backend.no_padding()
-            self._definition = self._backend.to_str()
+            self._definition = pretrained.backend_tokenizer.to_str()
+            self._backend = tokenizers.Tokenizer.from_str(self._definition)
+            if self._backend.truncation or self._backend.padding:
+                self._backend.no_truncation()
+                self._backend.no_padding()
+                self._definition = self._backend.to_str()
             self._backend.encode_special_tokens = pretrained.split_special_tokens
         names_are_text = self._definition and pretrained.split_special_tokens
         fast_definition = _without_special_tokens(self._definition) if names_are_text else self._definition

@@ -162,11 +162,12 @@ def load_model_config(name: str) -> transformers.PreTrainedConfig:
 
 
 def read_config(name: str) -> transformers.PreTrainedConfig:
-    stored, _ = transformers.PreTrainedConfig.get_config_dict(name)
+    offline = hub.is_up_to_date(name, "config*.json")
+    stored, _ = transformers.PreTrainedConfig.get_config_dict(name, local_files_only=offline)
     # ru_transformers saved GPT-2 configs without a model_type. Only the first GPT's have `afn`.
     if "n_ctx" in stored and not stored.keys() & {"model_type", "afn"}:
         return transformers.GPT2Config.from_dict(stored)
-    return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, local_files_only=offline)
 
 
 def _generation_keys(side_files: dict[str, bytes]) -> set[str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -37,6 +37,7 @@ from lmstream.engine.model.weight_files import Target, WeightFiles, find_targets
 
 _DROPOUT_SETTING = re.compile(r"dropout|pdrop|layerdrop")
 _HALF_DTYPES = (torch.bfloat16, torch.float16)
+_READ_WITH_WEIGHTS = ("model*.safetensors*", "adapter_*", "generation_config.json")
 _WHOLE_MODEL = "set model.name to a whole model of a kind that the task trains"
 # transformers zeroes these families' padding embedding at every load, so training must not change it.
 _ZEROED_PADDING_ROW = ("funnel", "youtu")
@@ -132,7 +133,7 @@ def freeze_padding_row(model: PreTrainedModel) -> None:
 
 def _restore_fp32_buffers(model: PreTrainedModel, auto_class: Any) -> None:
     """Building a model in half precision also rounds the tables that it computes, such as Gemma's scale."""
-    if all(each.dtype not in _HALF_DTYPES for each in model.parameters()):
+    if not (_has_half(model.buffers()) and _has_half(model.parameters())):
         return
     with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
         exact = auto_class.from_config(model.config, dtype=torch.float32, trust_remote_code=False)
@@ -140,6 +141,10 @@ def _restore_fp32_buffers(model: PreTrainedModel, auto_class: Any) -> None:
     for name, buffer in model.named_buffers():
         if buffer.dtype in _HALF_DTYPES:
             buffer.data = (buffer if name in stored else computed.get(name, buffer)).float()
+
+
+def _has_half(tensors: Iterable[torch.Tensor]) -> bool:
+    return any(each.dtype in _HALF_DTYPES for each in tensors)
 
 
 def _rows_needed(spec: ModelSpec) -> int:
@@ -206,6 +211,7 @@ def map_weights(
     auto_class = model_class(auto_class, config)
     # With `use_kernels`, `train()` and `eval()` would fetch kernel code from the Hub on a GPU.
     options |= {"output_loading_info": True, "trust_remote_code": False, "use_kernels": False}
+    options["local_files_only"] = bool(files.paths) and hub.is_up_to_date(name, *_READ_WITH_WEIGHTS)
     for dtype in dict.fromkeys([_main_dtype(files), torch.float32]):
         given = dequantizing(config, files.config) if is_quantized(files.config) else config
         model, info = auto_class.from_pretrained(name, config=given, dtype=dtype, **options)

@@ -5,6 +5,8 @@ files, and the rest of its state in state.json.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, Self
@@ -14,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lmstream.base.formats import CHECKPOINT_FORMAT, to_json
+from lmstream.base.threads import in_background
 from lmstream.data.tokenizer.files import write_files
 from lmstream.engine.distributed.context import DistContext
 from lmstream.engine.distributed.parallel import full_tensor
@@ -104,7 +107,8 @@ class CheckpointSource:
 
     @property
     def size(self) -> int:
-        return checkpoint_bytes(self.engine, self.journal.config.train.optimizer)
+        memory = MemoryEstimate.of(self.engine, self.journal.config.train.optimizer)
+        return checkpoint_bytes(self.engine, memory)
 
     def contents(self, step: int, logged_step: int) -> CheckpointContents:
         """Returns the files for `step`. They refer to the live tensors, which the next step will change."""
@@ -121,9 +125,9 @@ class CheckpointSource:
         return weights | probe_contents(self.engine.probe()) | parts_contents(self.parts, metadata)
 
 
-def checkpoint_bytes(engine: Engine, optimizer: str) -> int:
+def checkpoint_bytes(engine: Engine, memory: MemoryEstimate) -> int:
     """Estimates the size of one checkpoint on disk."""
-    memory, side_files = MemoryEstimate.of(engine, optimizer), engine.task.spec.side_files
+    side_files = engine.task.spec.side_files
     others = memory.optimizer_bytes + LogitProbe.max_bytes(engine.task.spec.tokenizer) + _OTHER_BYTES
     if has_adapters(engine.model):
         return 4 * memory.trained.total + others
@@ -187,10 +191,13 @@ def read_probe(checkpoint: Path) -> LogitProbe | None:
     return LogitProbe(**load_file(checkpoint / PROBE)) if (checkpoint / PROBE).exists() else None
 
 
-def write_lora_base(model: PreTrainedModel, spec: ModelSpec, trained: Collection[str], to: Path) -> None:
+def write_lora_base(
+    model: PreTrainedModel, spec: ModelSpec, trained: Collection[str], to: Path
+) -> Future[None]:
     """Writes a LoRA run's base model as it was loaded, and in its original dtype wherever that loses nothing.
 
     The `trained` weights may be rounded, since each checkpoint stores them exactly, beside the adapters.
+    The model may change once this returns. The checksums and the sync to disk follow in the background.
     """
     name, tensors = stored_dtype(spec), _distinct_tensors(model)
     dtype = getattr(torch, name)
@@ -199,9 +206,11 @@ def write_lora_base(model: PreTrainedModel, spec: ModelSpec, trained: Collection
             rounded = tensor.to(dtype)
             tensors[key] = rounded if key in trained or torch.equal(tensor, rounded.float()) else tensor
     contents = model_contents(model, spec, tensors) | CheckpointContents(_initial_adapters(spec))
-    with new_checkpoint(to) as folder:
+    with ExitStack() as stack:
+        folder = stack.enter_context(new_checkpoint(to))
         contents.write(folder, contents.gathered(DistContext()))
         (folder / STATE).write_text(to_json({"format": CHECKPOINT_FORMAT, "step": 0, "base_dtype": name}))
+        return in_background(stack.pop_all().close, "storing the base model")
 
 
 def _initial_adapters(spec: ModelSpec) -> dict[str, bytes]:

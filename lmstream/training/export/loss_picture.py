@@ -10,7 +10,7 @@ from lmstream.run.records import Record
 
 _SIZE, _LEFT, _TOP, _RIGHT, _BOTTOM = (1200, 600), 110, 70, 1140, 530
 _MOST_POINTS, _GRID_LINES = 300, 5
-_COLOURS = {"training loss": "#4878b0", "evaluation loss": "#d9701e"}
+_COLOURS = {"training loss": "#3366cc", "evaluation loss": "#cc6600"}
 
 
 def draw_losses(steps: Sequence[Record], evaluations: Sequence[Record], path: Path) -> bool:
@@ -33,7 +33,7 @@ def draw_losses(steps: Sequence[Record], evaluations: Sequence[Record], path: Pa
 
     for share in np.linspace(0, 1, _GRID_LINES):
         x, y = at(step := round(share * last), loss := low + share * spread)
-        pen.line([(_LEFT, y), (_RIGHT, y)], "#dddddd")
+        pen.line([(_LEFT, y), (_RIGHT, y)], "#cccccc")
         pen.text((_LEFT - 12, y), f"{loss:.4g}", "black", font, anchor="rm")
         pen.text((x, _BOTTOM + 16), f"{step:,}" if share else "step 0", "black", font, anchor="mt")
     for number, (name, points) in enumerate(curves.items()):
@@ -42,7 +42,7 @@ def draw_losses(steps: Sequence[Record], evaluations: Sequence[Record], path: Pa
         for place in places if len(places) < 50 else ():
             pen.circle(place, 5, _COLOURS[name])
         pen.text((_LEFT + 220 * number, 22), name, _COLOURS[name], font)
-    picture.save(path)
+    picture.convert("P", dither=Image.Dither.NONE).save(path)  # a palette is four times as quick to compress
     return True
 
 

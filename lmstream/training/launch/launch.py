@@ -17,13 +17,14 @@ from lmstream.base.config.schema import TrainSettings
 from lmstream.base.config.values import duration_seconds
 from lmstream.base.errors import InputError, LmstreamError, LostProcessError, StopRequested
 from lmstream.base.formats import RUN_FORMAT, read_document
-from lmstream.base.imports import gc_frozen, gc_paused
+from lmstream.base.imports import gc_frozen, gc_is_frozen, gc_paused, import_transformers
 from lmstream.base.progress import ProgressCallback
 from lmstream.base.run_directory import RunDirectory
 from lmstream.base.secrets import SecretsFile
 from lmstream.base.signals import Signals
 from lmstream.data.corpora import Corpora, NoTextYetError
 from lmstream.data.files.storage import locate
+from lmstream.data.tokenizer import hub
 from lmstream.engine.distributed.context import DistContext
 from lmstream.engine.distributed.launcher import exit_with_parent
 from lmstream.engine.distributed.process_group import ProcessGroup
@@ -82,9 +83,13 @@ def launch(
             if context:
                 context.live.reporter.set_state("starting", "loading torch")
                 with gc_paused():  # this takes seconds, so the run has reported first
+                    was_frozen = gc_is_frozen()  # then the calling program sees to that
+                    _work_ahead(context, stack)
+                    import_transformers()
                     from lmstream.training.run import run_training
 
-                    stack.enter_context(gc_frozen())
+                    if not was_frozen:
+                        stack.enter_context(gc_frozen())
                 run_training(context)
     except StopRequested:  # before the processes had found each other
         return asdict(stopped_early(request, signals))
@@ -92,6 +97,16 @@ def launch(
         error.reported_elsewhere = not (dist.is_main or isinstance(error, LostProcessError))
         raise
     return asdict(opener.status)
+
+
+def _work_ahead(context: RunContext, stack: ExitStack) -> None:
+    """Begins what only needs the disk or the network, which can go on while Python imports torch."""
+    config, store = context.request.config, context.store
+    if not (steps := store.steps()):
+        stack.enter_context(hub.listing_ahead(config.model.name))
+    elif context.dist.is_main:
+        base = [context.run.base] if config.lora.rank else []
+        store.verify_ahead([store.path(steps[-1]), *base])
 
 
 @dataclass

@@ -103,10 +103,10 @@ def _load(
         model = load_weights(data.config, task, device, checkpoint)
     eval_set = run_start.read_or_draw_eval_set(context, data, auto_blocks)
     loader = data.loader(eval_set, context.journal)
-    save_base = partial(run_start.save_base, context, task.spec)
-    engine = build_engine(
-        data.config, task, model, device, context.dist, loader, data.on_progress, checkpoint, save_base
-    )
+    with run_start.saving_base(context, task.spec) as save_base:
+        engine = build_engine(
+            data.config, task, model, device, context.dist, loader, data.on_progress, checkpoint, save_base
+        )
     return engine, loader, eval_set
 
 

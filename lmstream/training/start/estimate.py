@@ -105,8 +105,8 @@ class Workload:
         """Estimates memory and disk. `with_times` then adds the times."""
         engine, settings = self._engine, config.train
         micro_batch = min(settings.micro_batch, -(-self._batch_size // engine.dist.world_size))
-        checkpoint = checkpoint_bytes(engine, settings.optimizer)
         memory = MemoryEstimate.of(engine, settings.optimizer)
+        checkpoint = checkpoint_bytes(engine, memory)
         model_bytes = (memory.weights + memory.carried) * stored_itemsize(engine.task.spec.config)
         blocks_read = min(self._epoch_blocks, (self.steps + 1) * self._batch_size)
         stored_block = sum(array.nbytes for array in self._longest.values()) if self._blocks else 0

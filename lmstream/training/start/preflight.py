@@ -6,6 +6,7 @@ import shlex
 import socket
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import transformers
@@ -23,7 +24,7 @@ from lmstream.data.corpora import Corpus, describe_corpora
 from lmstream.data.files.file_types import format_of
 from lmstream.engine.device.device import Device
 from lmstream.engine.engine import Engine
-from lmstream.engine.memory import MemoryEstimate, check_can_offload
+from lmstream.engine.memory import MemoryEstimate, check_suits_offload
 from lmstream.engine.model.freezing import earliest_last_stage
 from lmstream.engine.model.layers import layers_of
 from lmstream.engine.model.lora import describe_adapters
@@ -61,6 +62,10 @@ class Preflight:
     corpora: Sequence[Corpus]
     eval_set: EvaluationSet
     estimate: RunEstimate
+
+    @cached_property
+    def _memory(self) -> MemoryEstimate:
+        return MemoryEstimate.of(self.engine, self.config.train.optimizer)
 
     def describe(self) -> Rows:
         config, engine, estimate, spec = self.config, self.engine, self.estimate, self.engine.task.spec
@@ -106,9 +111,8 @@ class Preflight:
     def blockers(self, processes: int = 1) -> list[str]:
         """What will make the run fail. `check` builds one process, and says how many `processes` will run."""
         config, settings, estimate = self.config, self.config.train, self.estimate
-        memory, found = MemoryEstimate.of(self.engine, settings.optimizer), []
-        if processes > 1:
-            check_can_offload(memory, processes)
+        memory, found = self._memory, []
+        check_suits_offload(memory, processes)
         if processes > 1 and settings.parallel != "ddp" and memory.can_shard:
             memory = min(memory, replace(memory, shards=processes), key=lambda each: each.state_bytes)
         if memory.state_bytes > estimate.device_bytes:
@@ -170,8 +174,6 @@ class Preflight:
             yield f"train.warmup_steps is more than the run's {steps:,} steps: train.lr is never reached"
         if device.is_cpu and device.precision not in ("fp32", device.native_precision):
             yield f"{device.precision} can be many times slower than fp32 on this CPU: see train.precision"
-        if "optimizer" in config.train.offload and not self.engine.weights.masters:
-            yield f"train.offload=[optimizer] has no effect on {device.name}, which uses main memory anyway"
         if device.torch_device.type == "cuda" and not device.is_ampere_or_later:
             yield from _older_gpu_warnings(device, model.config.get_text_config())
 
@@ -190,11 +192,11 @@ class Preflight:
                 yield f"{path} may grow by {growth}, and has {phrases.size(free)} free: {remedy}"
 
     def _describe_offloaded(self) -> str | None:
-        size = MemoryEstimate.of(self.engine, self.config.train.optimizer).host_bytes
+        size = self._memory.host_bytes
         return f"the gradients and the optimizer, in {phrases.size(size)} of main memory" if size else None
 
     def _describe_trained(self) -> str | None:
-        trained = f"{MemoryEstimate.of(self.engine, self.config.train.optimizer).trained.total:,} parameters"
+        trained = f"{self._memory.trained.total:,} parameters"
         if self.config.lora.rank:
             return f"{describe_adapters(self.engine.model)}: {trained}"
         if self.config.unfreeze.at is not None:

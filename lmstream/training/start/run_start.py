@@ -1,7 +1,7 @@
 """What a start reads from the run directory, and what it stores there. Every process calls these."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from lmstream.base.config.resolved import Resolved, SizedConfig
 from lmstream.base.config.schema import Config
 from lmstream.base.config.traits import Trait
 from lmstream.base.errors import InputError, LmstreamError
+from lmstream.base.imports import gc_paused
 from lmstream.data.loader import DataLoader
 from lmstream.data.replay import ReplayPool
 from lmstream.data.rules import reading_rules
@@ -28,7 +29,6 @@ from lmstream.engine.model.load_errors import silence_libraries
 from lmstream.engine.model.spec import ModelSpec
 from lmstream.engine.model.types import PreTrainedModel
 from lmstream.engine.sizing import outdated_settings, precision_for
-from lmstream.run.checkpoint_store import find_damage
 from lmstream.run.events import Replanned, Start
 from lmstream.run.request import automatic_settings, write_request
 from lmstream.training.checkpoint.contents import write_lora_base
@@ -93,8 +93,10 @@ def find_checkpoint(context: RunContext) -> Path | None:
 
     def choose() -> str | None:
         checkpoint = choose_checkpoint(context.store, context.journal, reporter)
-        if checkpoint and context.request.config.lora.rank and (damage := find_damage(run.base)):
+        has_base = checkpoint and context.request.config.lora.rank
+        if has_base and (damage := context.store.damage_in(run.base)):
             raise InputError(f"the base model in {run.base} is damaged: {damage}", "restore it from a copy")
+        context.store.verify_ahead([])  # a folder that was not needed may be written anew
         return checkpoint.name if checkpoint else None
 
     context.live.signals.check()
@@ -108,7 +110,7 @@ def load_spec(context: RunContext, checkpoint: Path | None) -> ModelSpec:
     reporter.set_state("starting", "loading the model")
     reporter.info(f"loading {checkpoint or config.model.name}")
     silence_libraries(download_bars=reporter.console.is_terminal)
-    with context.live.signals.interruptible():
+    with context.live.signals.interruptible(), gc_paused():  # a vocabulary is many objects, and no garbage
         return model_spec_for(config, checkpoint)
 
 
@@ -162,10 +164,19 @@ def _grow_pool(context: RunContext, state: TrainState, writer: BaseText, pool: R
         context.live.reporter.info(f"the pool of data.replay has grown to {len(pool.shard):,} blocks")
 
 
-def save_base(context: RunContext, spec: ModelSpec, model: PreTrainedModel, trained: set[str]) -> None:
-    if context.dist.is_main:
-        context.live.reporter.set_state("starting", "storing the base model")
-        write_lora_base(model, spec, trained, context.run.base)
+@contextmanager
+def saving_base(
+    context: RunContext, spec: ModelSpec
+) -> Iterator[Callable[[PreTrainedModel, set[str]], None]]:
+    """Yields the function that stores a LoRA run's base model. The folder is whole when the block ends."""
+
+    def save(model: PreTrainedModel, trained: set[str]) -> None:
+        if context.dist.is_main:
+            context.live.reporter.set_state("starting", "storing the base model")
+            stack.callback(write_lora_base(model, spec, trained, context.run.base).result)
+
+    with ExitStack() as stack:
+        yield save
 
 
 def journal_the_start(
