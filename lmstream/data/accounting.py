@@ -20,6 +20,15 @@ def stored_by_outcome(piece: Piece, records: Sequence[Sequence[Record]], encoded
     """
     found = Counter[str]()
     for span, own in zip(piece, records, strict=True):
+        if (
+            span.file.size
+            and not _is_part(span)
+            and len(own) == 1
+            and type(own[0]) is Text
+            and own[0].content
+        ):
+            found[KEPT] += span.file.size  # a shortcut for a piece of a thousand small files
+            continue
         sizes = Counter[str]()
         for record in own:
             if isinstance(record, BadText):

@@ -108,7 +108,8 @@ class TextCopies:
         if self._passages:
             lengths = np.array([each.length for each in self._passages])
             spread = (lengths - _MIN_PASSAGE)[:, None] * np.arange(_PROBES) // (_PROBES - 1)
-            starts = ((np.cumsum(lengths) - lengths)[:, None] + spread)[..., None] + np.arange(_NGRAM)
+            self._probe_offsets = spread[..., None] + np.arange(_NGRAM)  # within its passage
+            starts = (np.cumsum(lengths) - lengths)[:, None, None] + self._probe_offsets
             ngrams = sliding_window_view(np.frombuffer(self._joined, blocks.dtype), _NGRAM)[starts.ravel()]
             self._hashes = _HashSet(hashes := _ngram_hashes(ngrams))
             self._probes = self._hashes.find(hashes)[1].reshape(starts.shape)
@@ -117,13 +118,18 @@ class TextCopies:
         blocks = arrays["tokens"][:, self._columns]
         if not (self._passages and blocks.size):
             return
-        tokens, seen = blocks.ravel(), np.zeros(len(self._hashes), bool)
-        seen[self._hashes.find(_ngram_hashes(tokens[: len(tokens) // _NGRAM * _NGRAM]))[1]] = True
+        tokens = blocks.ravel()
+        places, ngrams = self._hashes.find(_ngram_hashes(tokens[: len(tokens) // _NGRAM * _NGRAM]))
+        matches = np.bincount(ngrams, minlength=len(self._hashes))[self._probes].sum(axis=2)  # of each probe
         content, row_bytes = tokens.tobytes(), blocks[0].nbytes
         text_edges = cache(lambda: np.flatnonzero(np.isin(tokens, self._separators)) * tokens.itemsize)
-        for index in np.flatnonzero(seen[self._probes].any(axis=2).all(axis=1)).tolist():
+        for index in np.flatnonzero(matches.all(axis=1)).tolist():
             passage = self._passages[index]
-            if not (starts := list(_occurrences(content, passage.tokens, tokens.itemsize))):
+            # Every occurrence matches each probe, so the rarest probe shows where to look.
+            rarest = (index, matches[index].argmin())
+            match, shift = np.nonzero(ngrams[:, None] == self._probes[rarest])
+            likely = np.unique(places[match] * _NGRAM - self._probe_offsets[rarest][shift]) * tokens.itemsize
+            if not (starts := list(_occurrences(content, passage.tokens, likely.tolist()))):
                 continue
             rows = [range(at // row_bytes, (at + len(passage.tokens) - 1) // row_bytes + 1) for at in starts]
             is_boilerplate = len(starts) > _MOST_REPEATS and (
@@ -221,14 +227,13 @@ def _passages(
     return passages
 
 
-def _occurrences(content: bytes, wanted: bytes, token_bytes: int) -> Iterator[int]:
-    start = content.find(wanted)
-    while start >= 0:
-        if start % token_bytes:
-            start = content.find(wanted, start + 1)
-        else:
+def _occurrences(content: bytes, wanted: bytes, likely: list[int]) -> Iterator[int]:
+    """Yields those of the sorted `likely` starts at which `wanted` begins, without overlaps."""
+    free = 0
+    for start in likely:
+        if start >= free and content.startswith(wanted, start):
             yield start
-            start = content.find(wanted, start + len(wanted))
+            free = start + len(wanted)
 
 
 def _is_in_many_texts(content: bytes, starts: list[int], edges: NDArray[np.intp]) -> bool:

@@ -1,6 +1,7 @@
 """Tells a file's format and compression from its name."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from lmstream.data.documents.kinds import EXTRACTORS
@@ -74,6 +75,7 @@ def known_format(name: str) -> Format | None:
     return Format(kind, compression)
 
 
+@lru_cache(1 << 11)  # a piece's reader asks several times about each of its files
 def format_of(name: str) -> Format:
     """Returns the format of a file that the user named. An unknown ending means plain text."""
     plain = name.partition("?")[0] if "://" in name else name

@@ -153,6 +153,8 @@ class StoredFile(io.RawIOBase):
         self._buffer = (0, b"")  # the last range fetched
 
     def read_at(self, start: int, amount: int) -> bytes:
+        if not self.file.head:
+            return self._read_stored(start + self.file.skipped, amount)
         head = self._read_stored(start, min(amount, self.file.head - start))
         rest = self._read_stored(start + len(head) + self.file.skipped, amount - len(head))
         return head + rest if head else rest

@@ -234,6 +234,8 @@ def _in_appended_part(record: Record, file: CorpusFile) -> Record:
 
 def _join_parts(records: list[Record]) -> list[Record]:
     """Joins the parts of a text that fall in the same piece into one record."""
+    if len(records) < 2:
+        return records
     runs: list[list[Any]] = []
     for record in records:
         last = runs[-1][-1] if runs else None
