@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,13 @@ from lmstream.base.config.load import to_yaml
 from lmstream.base.config.schema import TrainSettings
 from lmstream.base.config.values import duration_seconds
 from lmstream.base.errors import InputError, LmstreamError, LostProcessError, StopRequested
-from lmstream.base.formats import RUN_FORMAT, read_document
 from lmstream.base.imports import gc_frozen, gc_is_frozen, gc_paused, import_transformers
 from lmstream.base.progress import ProgressCallback
 from lmstream.base.run_directory import RunDirectory
 from lmstream.base.secrets import SecretsFile
 from lmstream.base.signals import Signals
+from lmstream.base.start_cache import StartCache
 from lmstream.data.corpora import Corpora, NoTextYetError
-from lmstream.data.files.storage import locate
 from lmstream.data.tokenizer import hub
 from lmstream.engine.distributed.context import DistContext
 from lmstream.engine.distributed.launcher import exit_with_parent
@@ -44,7 +44,7 @@ from lmstream.training.launch.processes import process_count, train_in_workers
 from lmstream.training.launch.resolve import has_trained, resolve
 from lmstream.training.launch.run_secrets import secrets_in_use, store_secrets, use_secrets
 from lmstream.training.start.context import RunContext
-from lmstream.training.start.stored_plan import reopen_corpora, replan_corpora
+from lmstream.training.start.stored_plan import open_corpora
 
 _NO_FLOCK = "has no flock, so a second start is refused only while this process shows signs of life"
 _LOOK_SECONDS = 2.0
@@ -85,7 +85,7 @@ def launch(
                 with gc_paused():  # this takes seconds, so the run has reported first
                     was_frozen = gc_is_frozen()  # then the calling program sees to that
                     _work_ahead(context, stack)
-                    import_transformers()
+                    _load_torch()
                     from lmstream.training.run import run_training
 
                     if not was_frozen:
@@ -97,6 +97,12 @@ def launch(
         error.reported_elsewhere = not (dist.is_main or isinstance(error, LostProcessError))
         raise
     return asdict(opener.status)
+
+
+@gc_paused()
+def _load_torch() -> None:
+    import_transformers()
+    import_module("lmstream.training.run")
 
 
 def _work_ahead(context: RunContext, stack: ExitStack) -> None:
@@ -205,7 +211,9 @@ class _RunOpener:
     def _context(self, journal: Journal, resolved: ResolvedRequest, live: LiveRun) -> RunContext:
         run = self.request.run
         live.reporter.set_state("starting", "listing the corpus")
-        corpora = _once_there_is_text(partial(_corpora_for, run, journal, resolved), live)
+        cache = StartCache(run.start_cache, may_write=self.dist.is_main, meanwhile=_load_torch)
+        find = partial(open_corpora, run, journal, resolved.config.data, resolved.replan, cache)
+        corpora = _once_there_is_text(find, live)
         if self.dist.is_main:
             _close_if_corpus_is_private(run, corpora, live.reporter)
         store = CheckpointStore(run.checkpoints)
@@ -214,9 +222,7 @@ class _RunOpener:
 
 def _close_if_corpus_is_private(run: RunDirectory, corpora: Corpora, reporter: StatusReporter) -> None:
     """The evaluation set, the token sample, the replay pool, the samples and TensorBoard all quote it."""
-    files = (
-        locate(each.root, file.name) for each in [*corpora.train, *corpora.eval] for file in each.plan.files
-    )
+    files = (file for each in [*corpora.train, *corpora.eval] for file in each.files_that_decide_access())
     if not (disk.is_closed(run.path) or disk.is_public(files)) and disk.restrict_to_writers(run.path):
         reporter.info(f"not every user may read the corpus, so {run.path} is closed to them too")
 
@@ -248,18 +254,6 @@ def _once_there_is_text(find: Callable[[ProgressCallback], Corpora], live: LiveR
             if said:
                 reporter.set_state("starting", "listing the corpus")
             return corpora
-
-
-@gc_paused()  # a million files make many objects, and no garbage
-def _corpora_for(
-    run: RunDirectory, journal: Journal, resolved: ResolvedRequest, on_progress: ProgressCallback
-) -> Corpora:
-    data = resolved.config.data
-    if not journal.started:
-        return Corpora.find(data, on_progress)
-    if resolved.replan or (journal.plan and journal.plan > read_document(run.plan, RUN_FORMAT)["number"]):
-        return replan_corpora(run, journal, data, on_progress)
-    return reopen_corpora(run, journal, data, on_progress)
 
 
 @contextmanager
