@@ -18,7 +18,8 @@ import hypothesis
 import pytest
 
 from lmstream.engine.model.spec import load_model_spec
-from tests.kit import Bench, without_export
+from tests.kit import NO_EXPORT, Bench, Patches
+from tests.shortcuts import take_shortcuts
 from tools import tiny, tiny_tasks
 
 for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
@@ -28,6 +29,7 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60
 )
 hypothesis.settings.load_profile("seeded")
+take_shortcuts()
 
 
 def pytest_itemcollected(item):
@@ -81,16 +83,28 @@ def spec(model):
 
 
 @pytest.fixture
-def no_export():
-    with without_export():
-        yield
+def patches(monkeypatch):
+    return Patches(monkeypatch)
 
 
 @pytest.fixture
-def bench(tmp_path, model, monkeypatch, capsys):
+def no_export(patches):
+    patches.set(*NO_EXPORT)
+
+
+@pytest.fixture
+def quick_polls(patches):
+    """A live run notices requests and new files within a tenth of a second."""
+    patches.set("lmstream.run.heartbeat._BEAT_SECONDS", 0.1)
+    patches.set("lmstream.training.loop.follower._LOOK_SECONDS", 0.1)
+    patches.set("lmstream.training.launch.launch._LOOK_SECONDS", 0.1)
+
+
+@pytest.fixture
+def bench(tmp_path, model, patches, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    bench = Bench(tmp_path, model, monkeypatch, capsys)
+    bench = Bench(tmp_path, model, patches, monkeypatch, capsys)
     yield bench
     for process in bench.processes:
         process.kill()

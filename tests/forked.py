@@ -20,6 +20,12 @@ def command_line(*arguments):
     main()
 
 
+def with_patches(patches, function):
+    for target, value in patches.items():
+        patch(target, value).start()
+    return function()
+
+
 def _run(function, environment, output, cwd, start_new_session):
     if start_new_session:
         os.setsid()
@@ -52,3 +58,22 @@ class Forked:
     def wait(self, timeout=None):
         self._process.join(timeout)
         return self.poll()
+
+
+class Job:
+    """The processes of one distributed run, as if they were one. This process holds their store."""
+
+    def __init__(self, ranks, store):
+        self._ranks, self._store = ranks, store
+
+    def kill(self):
+        for each in self._ranks:
+            each.kill()
+
+    def poll(self):
+        return self.wait(0)
+
+    def wait(self, timeout=None):
+        """The first exit code that is not 0. A process that still runs has None."""
+        codes = [each.wait(timeout) for each in self._ranks]
+        return next((code for code in codes if code != 0), 0)

@@ -30,7 +30,7 @@ from lmstream.data.formats.reader import PieceReader
 from lmstream.data.loader import DataLoader
 from lmstream.data.source import SourceStream
 from lmstream.data.texts.records import ReadOptions
-from tests.forked import Forked, command_line
+from tests.forked import Forked, Job, command_line, with_patches
 from tools import tiny
 
 LMSTREAM = [sys.executable, "-m", "lmstream"]
@@ -65,9 +65,24 @@ class Outcome:
             assert word in message
 
 
+class Patches:
+    """Attributes that a test replaces both in its own process and in those that it forks afterwards."""
+
+    def __init__(self, monkeypatch):
+        self._monkeypatch, self._values = monkeypatch, {}
+
+    def set(self, dotted_name, value):
+        self._monkeypatch.setattr(dotted_name, value)
+        self._values[dotted_name] = value
+
+    def around(self, function):
+        return partial(with_patches, self._values, function)
+
+
 class Bench:
-    def __init__(self, folder, model, monkeypatch, capsys):
+    def __init__(self, folder, model, patches, monkeypatch, capsys):
         self.folder, self.model, self.processes = folder, model, []
+        self.patches = patches
         self._monkeypatch, self._capsys = monkeypatch, capsys
         self.corpus = self.write("corpus/a.txt", tiny.prose(3000)).parent
         self.run = folder / "runs" / "one"
@@ -124,26 +139,34 @@ class Bench:
 
     def start(self, function, output=None, **options):
         """Calls a function from the top of a module in a forked process."""
-        self.processes.append(Forked(function, output or self.folder / "output.txt", **options))
+        patched = self.patches.around(function)
+        self.processes.append(Forked(patched, output or self.folder / "output.txt", **options))
         return self.processes[-1]
+
+    def fork_job(self, count, *arguments):
+        """The command line in so many processes, for tests that are not about the launcher."""
+        return self._start_job(count, partial(command_line, *arguments))
 
     def on_processes(self, count, *recipes):
         """Trains each recipe in turn in one set of processes. Returns their exit codes."""
         from tests.recipes import train_each
 
         train = partial(train_each, [self.settings(*recipe) for recipe in recipes])
+        assert self._start_job(count, train).wait(600) == 0, self.output()[-5000:]
+        codes = [json.loads((self.folder / f"codes-{rank}.json").read_text()) for rank in range(count)]
+        assert codes == [codes[0]] * count
+        return codes[0]
+
+    def _start_job(self, count, function):
         # This process holds the store and sets the variables, as torchrun does.
         store = torch.distributed.TCPStore("localhost", 0, is_master=True, wait_for_workers=False)
         job = {"MASTER_ADDR": "localhost", "MASTER_PORT": str(store.port), "WORLD_SIZE": str(count)}
         job |= {"LOCAL_WORLD_SIZE": str(count), "TORCHELASTIC_USE_AGENT_STORE": "True"}
         ranks = [
-            self.start(train, env=os.environ | job | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
+            self.start(function, env=os.environ | job | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
             for rank in range(count)
         ]
-        assert all(each.wait(600) == 0 for each in ranks), self.output()[-5000:]
-        codes = [json.loads((self.folder / f"codes-{rank}.json").read_text()) for rank in range(count)]
-        assert codes == [codes[0]] * count
-        return codes[0]
+        return Job(ranks, store)
 
     def output(self):
         return (self.folder / "output.txt").read_bytes().decode()
@@ -242,9 +265,16 @@ def read_all(folder, piece_bytes=1 << 20, shuffle=False, **reading):
     return [record for index in sorted(pieces) for record in pieces[index]]
 
 
+def _do_nothing(*_):
+    pass
+
+
+NO_EXPORT = "lmstream.training.scored_export.ScoredExport.write", _do_nothing
+
+
 def without_export():
-    """Runs in this process write no model/, which is a third of a tiny run's time."""
-    return patch("lmstream.training.scored_export.ScoredExport.write", lambda *_: None)
+    """Runs in this process write no model/, which is a fifth of a tiny run's time."""
+    return patch(*NO_EXPORT)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ _MODULES = [
     "peft",
     "PIL.PngImagePlugin",
     "pytest",
+    "tests.kit",
     "webdataset",
     *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama", "qwen3")),
 ]
@@ -27,7 +28,6 @@ for name in (*_MODULES, *filter(find_spec, _IF_INSTALLED)):
     import_module(name)
 # transformers builds this table at its first load, which takes longer than a tiny run's steps.
 import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
-# Each start measures the processor's speed, which no test looks at, and larger matrices take long.
-import_module("lmstream.engine.model.flops")._SIZES["cpu"] = (128,)
+import_module("tests.shortcuts").take_shortcuts()
 gc.freeze()  # so that the collections in a run pass over the imports
 gc.enable()

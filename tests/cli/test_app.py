@@ -78,16 +78,14 @@ def test_help_and_status_import_nothing_heavy(bench):
         assert imported.isdisjoint({"torch", "transformers", "numpy", "tensorboard", "lmstream.run.reporter"})
 
 
-def test_status_watch_follows_a_run_to_its_end(bench):
-    process = bench.spawn("train", *bench.settings("train.steps=3"))
+def test_status_watch_follows_a_run_whose_piped_output_is_plain_lines_with_the_summary_first(bench, patches):
+    patches.set("lmstream.cli.commands.status._WATCH_SECONDS", 0.2)
+    bench.write("corpus/\x1b[31m\r.bin", "a hostile name")
+    process = bench.spawn("train", *bench.settings("train.steps=3"), env=os.environ | {"FORCE_COLOR": "1"})
     bench.wait_for(lambda: stored_status(bench.run), process)
     watched = bench.cli("status", "--watch", "--json")
     assert (watched.json["state"], "starting" in watched.err) == ("finished", True)
 
-
-def test_piped_output_is_plain_timestamped_lines_with_the_summary_first(bench):
-    bench.write("corpus/\x1b[31m\r.bin", "a hostile name")
-    process = bench.spawn("train", *bench.settings("train.steps=3"), env=os.environ | {"FORCE_COLOR": "1"})
     assert process.wait() == 0
     output = bench.output()
     assert all(

@@ -46,7 +46,7 @@ def test_a_cosine_run_cools_down_from_its_present_rate_and_no_further_than_its_e
     assert same_weights(bench.folder / "late/model", trunk / "model")
 
 
-def test_a_live_endless_run_shows_no_percentage_and_ends_when_told(bench):
+def test_a_live_endless_run_shows_no_percentage_and_ends_when_told(bench, quick_polls):
     process = bench.fork("train", *bench.settings(*QUIET, *OPEN_ENDED))
     bench.wait_for(lambda: stored_status(bench.run).get("step", 0) > 3, process)
     status = bench.cli("status", bench.run, "--json").json
@@ -70,7 +70,7 @@ def test_a_live_endless_run_shows_no_percentage_and_ends_when_told(bench):
     assert column(bench.run, "lr")[-3:] == pytest.approx([1e-3] * 3)
 
 
-def test_a_deadline_becomes_steps_once(bench):
+def test_a_deadline_becomes_steps_once(bench, quick_polls):
     process = bench.fork("train", *bench.settings(*QUIET, *OPEN_ENDED))
     bench.wait_for(lambda: last_step(bench.run) > 3, process)
     assert bench.cli("finish", bench.run, "--in", "30s").code == 0

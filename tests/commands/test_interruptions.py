@@ -76,7 +76,7 @@ def test_a_signal_saves_the_last_whole_step_and_exits_zero(bench, number):
     assert same_weights(bench.run / "model", bench.train(*recipe, length, "run=runs/whole") / "model")
 
 
-def test_a_stop_does_not_wait_for_a_long_step(bench):
+def test_a_stop_does_not_wait_for_a_long_step(bench, quick_polls):
     bench.write("corpus/a.txt", tiny.prose(150_000))
     bench.train("train.steps=2", "data.block_size=4")
     process = bench.fork("resume", "train.steps=3", "train.batch_size=50000", "train.micro_batch=1")

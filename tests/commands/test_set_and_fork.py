@@ -16,7 +16,7 @@ from tests.kit import (
 )
 
 
-def test_a_live_run_takes_a_change_at_the_step_that_is_reported(bench):
+def test_a_live_run_takes_a_change_at_the_step_that_is_reported(bench, quick_polls):
     process, run = bench.fork("train", *bench.settings(*OPEN_ENDED, "eval.blocks=2")), bench.run
     bench.wait_for(lambda: last_step(run) > 2, process)
     bench.cli("set", run, "train.lr=5e-4", "train.batch_size=2").refused("train.batch_size needs a restart")

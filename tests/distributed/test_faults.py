@@ -70,7 +70,7 @@ def test_each_fault_ends_all_processes_with_its_exit_code_and_the_run_resumes_bi
 
     steps = f"train.steps={last_step(run) + 4}"
     assert bench.spawn("resume", steps).wait() == 0, bench.output()
-    assert bench.spawn("train", *recipe, steps, "run=runs/whole").wait() == 0
+    assert bench.fork_job(2, "train", *recipe, steps, "run=runs/whole").wait() == 0
     assert same_weights(run / "model", run.with_name("whole") / "model")
     assert column(run, "loss") == column(run.with_name("whole"), "loss")
     assert "Traceback" not in bench.output()

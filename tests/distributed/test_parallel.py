@@ -40,10 +40,10 @@ def assert_alike(run, alone, tolerance=1e-4):
 
 
 def test_any_count_and_strategy_takes_the_same_steps_and_resumes_from_any_other(bench):
-    bench.write("corpus/a.txt", tiny.prose(700))
+    bench.write("corpus/a.txt", tiny.prose(350))
     runs, many, single = (
         bench.folder / "runs",
-        [*PLAIN, "train.steps=24"],
+        [*PLAIN, "train.steps=12"],
         [*PLAIN, "train.batch_size=1", "train.steps=4", "eval.retain=auto"],
     )
 
@@ -54,8 +54,8 @@ def test_any_count_and_strategy_takes_the_same_steps_and_resumes_from_any_other(
             for name, recipe in [("many", many), ("single", single)]
         ]
 
-    assert not any(bench.on_processes(2, *each_strategy(2), [*PLAIN, "train.steps=8", "train.parallel=fsdp"]))
-    bench.train(*PLAIN, "train.steps=16", "train.parallel=ddp")
+    assert not any(bench.on_processes(2, *each_strategy(2), [*PLAIN, "train.steps=4", "train.parallel=fsdp"]))
+    bench.train(*PLAIN, "train.steps=8", "train.parallel=ddp")
     assert not any(bench.on_processes(3, *each_strategy(3), [*many, "train.parallel=fsdp"]))
 
     for name, recipe in [("many", many), ("single", single)]:

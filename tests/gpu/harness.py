@@ -117,9 +117,8 @@ class Gpu:
 
     def _start(self, call, out, err):
         result, other = self._folder / f"{len(self._bench.processes)}.result", self._folder / "other-program"
-        request = Request(
-            pickle.dumps(call), Path.cwd(), dict(os.environ), out, err, result, self.card, other
-        )
+        pickled = pickle.dumps(self._bench.patches.around(call))
+        request = Request(pickled, Path.cwd(), dict(os.environ), out, err, result, self.card, other)
         self._bench.processes.append(Process(self._server, request))
         return self._bench.processes[-1]
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 from collections import Counter
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
@@ -114,7 +115,7 @@ def test_a_file_that_comes_back_stays_out_of_the_windows_that_began_without_it(a
         ]
 
 
-def test_a_run_that_was_told_to_finish_does_not_wait_for_text_that_is_gone(bench):
+def test_a_run_that_was_told_to_finish_does_not_wait_for_text_that_is_gone(bench, quick_polls):
     run = bench.train(*FOLLOWING, "train.steps=3", "train.batch_size=64")
     Journal(RunDirectory.at(run)).append(SettingsChanged(step=3, settings={"train.steps": None}))
     cooldown = {"settings": {"train.steps": 12}, "steps": 2, "lr_share": 1.0, "reason": "lmstream finish"}
@@ -127,7 +128,7 @@ def test_a_run_that_was_told_to_finish_does_not_wait_for_text_that_is_gone(bench
     assert stored_status(run)["epoch"] > 1
 
 
-def test_a_run_waits_takes_in_new_text_names_lost_files_and_finishes(bench):
+def test_a_run_waits_takes_in_new_text_names_lost_files_and_finishes(bench, quick_polls):
     run, log = bench.run, bench.corpus / "log.jsonl"
     texts = [tiny.prose(100, seed) for seed in range(1, 21)]
     deliver(log, samples.json_lines(texts[:10]))
@@ -178,7 +179,7 @@ def logged(*numbers):
     return samples.json_lines([tiny.prose(100, number) for number in numbers])
 
 
-def test_rotated_and_replaced_files_give_each_text_once(bench):
+def test_rotated_and_replaced_files_give_each_text_once(bench, quick_polls):
     run, log = bench.run, bench.corpus / "log.jsonl"
     deliver(log, logged(1, 2, 3))
     process = bench.fork("train", *bench.settings(*FOLLOWING))
@@ -220,7 +221,7 @@ def test_a_log_that_is_rotated_before_it_is_read_is_read_under_its_new_name(benc
 
 
 @pytest.mark.parametrize("pattern", ["", "/*.txt"])
-def test_a_run_waits_while_its_inbox_is_empty_at_the_start_and_at_a_restart(bench, pattern):
+def test_a_run_waits_while_its_inbox_is_empty_at_the_start_and_at_a_restart(bench, quick_polls, pattern):
     run, text = bench.run, (bench.corpus / "a.txt").read_text()
     (bench.corpus / "a.txt").unlink()
     settings = bench.settings(*FOLLOWING, f"data.train={bench.corpus}{pattern}", "train.epochs=2")
@@ -243,7 +244,7 @@ def test_a_run_waits_while_its_inbox_is_empty_at_the_start_and_at_a_restart(benc
 
 
 @pytest.mark.parametrize("emptied", ["before", "after"])
-def test_a_cool_down_does_not_repeat_the_last_small_file_of_an_inbox(bench, emptied):
+def test_a_cool_down_does_not_repeat_the_last_small_file_of_an_inbox(bench, quick_polls, emptied):
     run = bench.run
     deliver(bench.corpus / "small.txt", tiny.prose(100, 1))
     process = bench.fork("train", *bench.settings(*FOLLOWING, "train.cooldown=0.5"))
@@ -323,7 +324,7 @@ def test_following_can_be_turned_on_for_a_corpus_that_has_grown(bench):
 
 @pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.long)])
 def test_a_run_killed_amid_interventions_is_the_replay_of_its_journal(bench, processes):
-    start = bench.fork if processes == 1 else bench.spawn
+    start = bench.fork if processes == 1 else partial(bench.fork_job, processes)
     outcome = weather(bench.folder, start, kills=3, seed=0, processes=processes)
     assert outcome.same_batches and outcome.same_weights
     assert (outcome.entries["change"], outcome.entries["finish"]) == (3, 1)

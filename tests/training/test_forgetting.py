@@ -202,6 +202,6 @@ def test_two_processes_grow_the_pool_together(bench):
     """The first pool of a short run is small, and lasts for 8 turns."""
     settings = [*SHORT, "data.block_size=64", "data.replay=0.9", "train.batch_size=256", "train.processes=2"]
     for steps in (["train.tokens=1"], ["train.tokens=160000"]):
-        process = bench.spawn("train", *bench.settings(*settings, *steps))
+        process = bench.fork_job(2, "train", *bench.settings(*settings, *steps))
         assert process.wait() == 0, bench.output()
     assert "the pool of data.replay has grown" in bench.output()

@@ -3,6 +3,7 @@
 import os
 import resource
 import shutil
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -11,6 +12,7 @@ import pytest
 import lmstream
 from lmstream.run.checkpoint_store import find_damage
 from lmstream.run.save_retry import SaveRetryPolicy
+from tests.forked import command_line
 from tests.kit import (
     ENDLESS,
     NOTIFY,
@@ -31,7 +33,12 @@ def limit_files(process, size):
     psutil.Process(process.pid).rlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
 
 
-def test_failed_saves_and_log_writes_cost_no_training_and_no_record(bench):
+def with_files_up_to(size, *arguments):
+    limit_files(psutil.Process(), size)
+    command_line(*arguments)
+
+
+def test_failed_saves_and_log_writes_cost_no_training_and_no_record(bench, quick_polls):
     process = bench.fork("train", *bench.settings(ENDLESS, "checkpoint.every=20", NOTIFY), output=os.devnull)
     run = bench.run
     bench.wait_for(lambda: checkpoint_steps(run), process)
@@ -57,10 +64,10 @@ def test_failed_saves_and_log_writes_cost_no_training_and_no_record(bench):
 
 
 @pytest.mark.long
-def test_a_failure_that_lasts_stops_the_run_with_the_path_and_the_bytes(bench):
+def test_a_failure_that_lasts_stops_the_run_with_the_path_and_the_bytes(bench, patches):
     run = bench.train(*STEADY, "train.steps=2")
-    process = bench.spawn("resume", "train.steps=4")
-    limit_files(process, 100_000)
+    patches.set("lmstream.run.save_retry._MIN_RETRY_SECONDS", 1.0)
+    process = bench.start(partial(with_files_up_to, 100_000, "resume", "train.steps=4"))
     assert process.wait() == 1
     assert all(words in stored_status(run)["error"] for words in ("step-00000004", "File too large", "bytes"))
     assert ("Traceback" not in bench.output(), checkpoint_steps(run)) == (True, [2])
