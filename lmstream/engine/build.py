@@ -37,7 +37,8 @@ def model_spec_for(config: Config, checkpoint: Path | None = None) -> ModelSpec:
     if checkpoint:
         return load_model_spec(str(checkpoint))
     vocabulary = (model.add_tokens, config.data.chat_template)
-    return load_model_spec(model.name, model.tokenizer, model.embeddings, model.from_scratch, *vocabulary)
+    spec = load_model_spec(model.name, model.tokenizer, model.embeddings, model.from_scratch, *vocabulary)
+    return spec.with_context(model.context)
 
 
 def load_weights(

@@ -22,12 +22,18 @@ from lmstream.data.tokenizer.tokenizer import Tokenizer
 from lmstream.engine.model import vocabulary
 from lmstream.engine.model.dequantize import without_quantization
 from lmstream.engine.model.load_errors import loading
+from lmstream.engine.model.positions import (
+    as_adapter_needs,
+    is_rotary,
+    position_limit,
+    stretched,
+    with_longer_limits,
+)
 from lmstream.engine.model.side_files import read_side_files
-from lmstream.engine.model.vocabulary import GENERATION, POSITIONS_AFTER_PAD_ID, SourceVocab, with_settings
+from lmstream.engine.model.vocabulary import GENERATION, SourceVocab, with_settings
 
 ADAPTER_SETTINGS = "adapter_config.json"
 
-_POSITION_LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _DEFAULT_BLOCK_SIZE = 1024
 
 
@@ -45,25 +51,31 @@ class ModelSpec:
     borrowed_tokenizer: bool = False  # the model came without a tokenizer, so this one cannot be checked
     left_out: tuple[str, ...] = ()  # the base model's files and settings that `side_files` lacks
     added_tokens: dict[int, list[int]] = field(default_factory=dict)  # the old ids that spell each new one
+    stretched_from: int | None = None  # the limit of `name` itself, if `model.context` has raised it here
 
     @property
     def positions(self) -> int | None:
         """The longest input that the model takes, if it has a limit."""
-        limits = (getattr(self.config.get_text_config(), name, None) for name in _POSITION_LIMITS)
-        limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
-        if limit and self.config.model_type.startswith(POSITIONS_AFTER_PAD_ID):
-            return int(limit - self.config.pad_token_id - 1)
-        return limit and limit - 2 * (self.config.model_type == "mpnet")  # MPNet's positions start at 2
+        return position_limit(self.config)
 
     def block_size(self, wanted: int | None) -> int:
         if wanted is None:
             return min(_DEFAULT_BLOCK_SIZE, self.positions or _DEFAULT_BLOCK_SIZE)
         if self.positions and wanted > self.positions:
+            stretch = f", or stretch its positions with model.context={wanted}" * is_rotary(self.config)
             raise InputError(
                 f"data.block_size is {wanted}, but {self.name} takes at most {self.positions} tokens",
-                f"set data.block_size={self.positions} or less",
+                f"set data.block_size={self.positions} or less{stretch}",
             )
         return wanted
+
+    def with_context(self, context: int | None) -> Self:
+        """Returns the spec with its positions stretched to `model.context`, if that is set."""
+        if not context:
+            return self
+        config = stretched(self.config, self.name, context, self.from_scratch)
+        files = with_longer_limits(self.side_files, self.positions or 0, context)
+        return replace(self, config=config, side_files=files, stretched_from=self.positions)
 
     def saved_in(self, checkpoint: Path) -> Self:
         """Returns the spec of this model as it was saved in `checkpoint`."""
@@ -71,7 +83,7 @@ class ModelSpec:
         config = transformers.AutoConfig.from_pretrained(name)
         left_out = tuple(read_side_files(name, config)[1])
         saved = replace(self, name=name, config=config, adapter=adapter, left_out=left_out)
-        return replace(saved, source_vocab=None, from_scratch=False, added_tokens={})
+        return replace(saved, source_vocab=None, from_scratch=False, added_tokens={}, stretched_from=None)
 
 
 def load_model_spec(
@@ -87,7 +99,8 @@ def load_model_spec(
     The vocabulary gains `add_tokens`, and any special tokens of `chat_template` that it lacks.
     """
     name, adapter = base_and_adapter(name)
-    config, given = load_model_config(name), load_tokenizer(tokenizer) if tokenizer else None
+    config = as_adapter_needs(load_model_config(name), adapter)
+    given = load_tokenizer(tokenizer) if tokenizer else None
     try:
         own = load_tokenizer(name)
     except NoTokenizerError:

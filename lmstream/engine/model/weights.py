@@ -27,6 +27,7 @@ from lmstream.engine.model.dequantize import (
 from lmstream.engine.model.layout import Layout
 from lmstream.engine.model.load_errors import WORKING_FAMILY, loading
 from lmstream.engine.model.lora import attach_adapters
+from lmstream.engine.model.positions import with_positions_of
 from lmstream.engine.model.side_files import is_checkpoint
 from lmstream.engine.model.spec import ModelSpec, read_config
 from lmstream.engine.model.towers import detach_towers, find_towers, tower_tensors
@@ -290,9 +291,9 @@ def _carry_the_rest(model: PreTrainedModel, source: Path, report: LoadReport) ->
 
 @torch.no_grad()
 def copy_saved_weights(folder: Path, model: PreTrainedModel) -> bool:
-    """Copies a model folder's weights into `model`, unless any differ in shape. Returns whether it did."""
-    [name] = PreTrainedConfig.get_config_dict(folder)[0]["architectures"]
-    if name != type(model).__name__:
+    """Copies a model folder's weights into `model`, unless shapes or positions differ. Says if it did."""
+    config = read_config(str(folder))
+    if config.architectures != [type(model).__name__] or with_positions_of(model.config, config):
         return False
     saved, own = type(model).from_pretrained(folder, use_kernels=False), model.state_dict()
     if {key: each.shape for key, each in saved.state_dict().items()} != {

@@ -26,10 +26,15 @@ def task_kind(name: str) -> TaskKind:
 
 def build_task(config: Config, spec: ModelSpec) -> Task:
     refuse_settings_of_other_tasks(config)
-    kind, block_size = task_kind(config.task), spec.block_size(config.data.block_size)
-    if not config.data.block_size:
-        block_size = min(block_size, kind.default_block_size or block_size)
-    return kind.build(spec, block_size, config.data)
+    return task_kind(config.task).build(spec, block_size_for(config, spec), config.data)
+
+
+def block_size_for(config: Config, spec: ModelSpec) -> int:
+    """Stretched positions are learned only from blocks that reach them, so `model.context` is the default."""
+    if wanted := config.data.block_size or config.model.context:
+        return spec.block_size(wanted)
+    usual = spec.block_size(None)
+    return min(usual, task_kind(config.task).default_block_size or usual)
 
 
 def resolve_task(

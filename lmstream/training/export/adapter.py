@@ -15,6 +15,7 @@ from lmstream.base.formats import to_json
 from lmstream.data.tokenizer.files import write_files
 from lmstream.engine.model.adapter_names import moving, text_paths
 from lmstream.engine.model.lora import ADAPTER_WEIGHTS, attach_adapters, load_with_peft, trained_tokens
+from lmstream.engine.model.positions import BASE_CONFIG, with_positions_of
 from lmstream.engine.model.probe import LogitProbe
 from lmstream.engine.model.spec import ADAPTER_SETTINGS, load_model_config
 from lmstream.engine.model.towers import attach_towers
@@ -58,8 +59,20 @@ def write_adapter(task: Task, base: BaseModel, folder: Path) -> None:
     name_in_file = _published_names(original) if is_misnamed else str
     tensors = {name_in_file(name): each for name, each in weights.tensors().items()}
     save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+    if stretched := with_positions_of(load_model_config(base.download()), spec.config):
+        stretched.save_pretrained(folder / BASE_CONFIG)
     write_files(spec.side_files | {ADAPTER_SETTINGS: f"{to_json(settings, indent=2)}\n".encode()}, folder)
     _check_in_peft(original, folder, expected, base)
+
+
+def loading_advice(folder: Path) -> str | None:
+    """Says how to load an adapter that needs its base stretched. peft's own files cannot record that."""
+    if not (folder / BASE_CONFIG).is_dir():
+        return None
+    return (
+        "this adapter needs its base's positions stretched, which peft does not do by itself: load the base"
+        f' with `config=AutoConfig.from_pretrained(ADAPTER, subfolder="{BASE_CONFIG}")`, then the adapter'
+    )
 
 
 def _read_initial(task: Task, base: BaseModel, prefix: str) -> AdapterWeights:
@@ -85,6 +98,7 @@ def _load_base(task: Task, base: BaseModel, tokens: int) -> PreTrainedModel:
     with _refusing(base, "transformers cannot load it"):
         folder = base.download()
         config = load_model_config(folder)
+        config = with_positions_of(config, task.spec.config) or config
         config.num_labels = task.spec.config.num_labels
         model, _ = map_weights(folder, task.objective.auto_class, config)
         if tokens > len(model.get_input_embeddings().weight):

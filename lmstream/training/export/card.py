@@ -17,6 +17,7 @@ from lmstream.engine.model.dequantize import DEQUANTIZED_FROM
 from lmstream.run.journal import Journal
 from lmstream.run.records import Record, RecordFile, on_first_set
 from lmstream.run.status import Status
+from lmstream.training.export.adapter import loading_advice
 from lmstream.training.export.base_model import BaseModel
 from lmstream.training.export.loss_picture import draw_losses
 
@@ -57,6 +58,7 @@ class ModelCard:
             f"# {_literal(self.name)}",
             self._introduction(journal, base, licence),
             *_dequantizing(folder),
+            *_stretching(journal.config.model.context, folder),
             *self._earlier_step(),
             *self._averaging(),
             *self._corpus(journal),
@@ -150,6 +152,11 @@ def _dequantizing(folder: Path) -> list[str]:
     if not published_in:
         return []
     return [f"The base model was dequantized from {_literal(published_in)}. These weights are not quantized."]
+
+
+def _stretching(context: int | None, folder: Path) -> list[str]:
+    notes = [f"Its positions were stretched to {context:,} tokens."] if context else []
+    return [*notes, f"**Note:** {advice}."] if (advice := loading_advice(folder)) else notes
 
 
 def _options(record: Record) -> str:

@@ -76,7 +76,7 @@ class PythonInputs:
             console.info("the model object now has the trained weights")
         else:
             console.info(
-                f"the trained model has another shape than the object you gave; load it from {run.model}"
+                f"the trained model has another shape or context than your object; load it from {run.model}"
             )
 
     @property

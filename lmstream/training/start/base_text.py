@@ -4,6 +4,7 @@ import gc
 import hashlib
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from lmstream.base import phrases
 from lmstream.base.config.resolved import SizedConfig
 from lmstream.base.config.schema import Config, DataSettings
 from lmstream.base.config.sources import sources_of
-from lmstream.base.errors import InputError, PassFailedError
+from lmstream.base.errors import DoesNotFitError, InputError, PassFailedError
 from lmstream.base.formats import SeedTag
 from lmstream.base.progress import ProgressCallback
 from lmstream.data.cache import open_cache
@@ -71,7 +72,7 @@ class BaseText:
         passages = (
             self._written_passages(eval_tokens) if source == "auto" else self._named_passages(eval_tokens)
         )
-        if not (passages and self.engine.task.spec.source_vocab):
+        if not passages or self._base is self.engine:
             return RetainSet(passages) if passages else None
         evaluator = Evaluator(self._base, 1, self.on_progress, lambda _: None)
         return RetainSet(
@@ -176,13 +177,26 @@ class BaseText:
 
     @cached_property
     def _base(self) -> Engine:
-        """After a step, or with a new vocabulary, the base model has to be loaded beside the run's."""
-        engine, config = self.engine, self.config
-        if not (self.has_trained or engine.task.spec.source_vocab):
+        """After a step, or with other tokens or positions, the base model is loaded beside the run's."""
+        engine, spec = self.engine, self.engine.task.spec
+        if self.has_trained or spec.source_vocab:
+            return self._load_beside()
+        if spec.from_scratch or not spec.stretched_from:
             return engine
+        base = None
+        with suppress(DoesNotFitError):
+            base = self._load_beside()
+        if not engine.dist.any(base is None) and base:
+            return base
+        self.warn("the base model does not fit beside the run's, so the stretched one stands in for it")
+        return engine
+
+    def _load_beside(self) -> Engine:
+        engine, config = self.engine, self.config
         if self.has_trained and engine.device.precision == "bf16":  # in half of the memory
             config = SizedConfig.of(config, {"train.weights": "bf16"})
-        task = passage_task(load_model_spec(config.model.name), engine.task.block_size)
+        spec, size = load_model_spec(config.model.name), engine.task.block_size
+        task = passage_task(spec, min(size, spec.positions or size))
         return load_engine(task, engine.device, config, lambda _: None)
 
     def _written_passages(self, eval_tokens: int) -> list[str]:

@@ -84,6 +84,7 @@ class Preflight:
         return [
             ("model", f"{config.model.name}, {engine.parameters:,} parameters"),
             ("vocabulary", tokenizer and f"{spec.tokenizer.size:,} tokens, of {tokenizer}{start}"),
+            ("context", f"stretched to {context:,} tokens" if (context := config.model.context) else None),
             ("trained", self._describe_trained()),
             ("weights", _describe_weights(engine.weights.exact)),
             ("offloaded", self._describe_offloaded()),
@@ -156,6 +157,11 @@ class Preflight:
             yield (
                 f"some layers will never be trained: the last stage of unfreezing cannot begin before step"
                 f" {last:,}, and the run has about {steps:,}; lower {lower}, or set unfreeze.at=null"
+            )
+        if task.block_size <= (task.spec.stretched_from or 0):
+            yield (
+                f"blocks of {task.block_size:,} tokens train none of the positions that model.context adds:"
+                " raise data.block_size, or leave model.context out"
             )
         if fallback := self.engine.loss_fn.fallback:
             yield f"{fallback}, which is slower and takes more memory"

@@ -42,6 +42,7 @@ _ASSUMED = {
     "scale_attn_by_inverse_layer_idx": False,
     "use_sliding_window": False,
 }
+_PLAIN_YARN = {"rope_type", "rope_theta", "factor", "original_max_position_embeddings"}
 
 
 def check_convertible(spec: ModelSpec) -> None:
@@ -64,7 +65,8 @@ def needs_converter(config: transformers.PreTrainedConfig, vocabulary: GgufVocab
     if config.model_type not in _ARCHITECTURES:
         return f"the family {config.model_type}"
     rope = _rope(config).get("rope_type", "default")
-    if rope != "default" and not (rope in ("llama3", "linear") and _is_llama(config)):
+    is_plain_yarn = rope == "yarn" and _rope(config).keys() == _PLAIN_YARN
+    if not (rope == "default" or is_plain_yarn or (rope in ("llama3", "linear") and _is_llama(config))):
         return f"rope_type={rope}"
     return None if vocabulary.kind else "this model's tokenizer"
 
@@ -154,6 +156,10 @@ def _add_sizes(writer: gguf.GGUFWriter, config: Any) -> None:
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(_rope(config)["rope_theta"])
+    if _rope(config)["rope_type"] == "yarn":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(_rope(config)["factor"])
+        writer.add_rope_scaling_orig_ctx_len(_rope(config)["original_max_position_embeddings"])
     for add in (writer.add_key_length, writer.add_value_length, writer.add_rope_dimension_count):
         add(_head_size(config))
 
@@ -171,7 +177,7 @@ def _tensors(
         weight = weight.t() if isinstance(module, transformers.Conv1D) else weight
         is_rotated = _is_llama(config) and key.split(".")[-2] in ("attn_q", "attn_k")
         yield key, tuple(weight.shape), partial(_interleaved, weight, size) if is_rotated else weight.detach
-    if _rope(config).get("rope_type", "default") != "default":
+    if _rope(config).get("rope_type") in ("llama3", "linear"):
         plain = _rope(config)["rope_theta"] ** -(torch.arange(0, size, 2) / size)
         yield "rope_freqs.weight", (size // 2,), lambda: plain / model.base_model.rotary_emb.inv_freq
 

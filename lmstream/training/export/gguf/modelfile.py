@@ -10,6 +10,7 @@ from lmstream.engine.tasks.chat.task import ChatPresenter
 from lmstream.training.export.gguf.prompts import PromptFormat
 
 _MARK = "\ue000text\ue001"  # private-use characters, which no template holds
+_OLLAMA_CONTEXT = 2048  # its least default; it silently cuts a prompt that is longer than its context
 _ROLES = ("user", "assistant", "user", "assistant", "user")
 
 
@@ -19,9 +20,11 @@ def modelfile(prompts: PromptFormat, gguf_name: str) -> tuple[str, str | None]:
     if template and prompts.opens_with_space:
         template = _constant(" ") + template
     stops = prompts.task.spec.tokenizer.pretrained.convert_ids_to_tokens(prompts.stop_ids)
+    block_size = prompts.task.block_size
     lines = [
         f"FROM ./{gguf_name}",
         *([f'TEMPLATE """{template}"""'] if template else []),
+        *([f"PARAMETER num_ctx {block_size}"] if block_size > _OLLAMA_CONTEXT else []),
         # A token that this syntax cannot hold still stops the model, as the GGUF file lists it too.
         *(f'PARAMETER stop "{name}"' for name in stops if re.fullmatch(r'[^"\s]+', name)),
     ]
