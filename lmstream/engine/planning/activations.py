@@ -3,9 +3,10 @@
 import copy
 import logging
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,12 +16,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from lmstream.base import phrases
 from lmstream.base.config.schema import Config
 from lmstream.engine.device.device import DTYPES
+from lmstream.engine.model.activation_offload import is_layer_input
 from lmstream.engine.model.attention.attention_span import layer_types
 from lmstream.engine.model.chunked_loss import CHUNK_LOGITS, ChunkedLossFunction
 from lmstream.engine.model.fast_path import skip_packing_check
-from lmstream.engine.model.layers import layers_of, set_checkpointing
+from lmstream.engine.model.layers import hidden_size, layers_of, set_checkpointing
 from lmstream.engine.model.loss import LossOptions, ModelLoss
 from lmstream.engine.model.placement import WeightFormat
+from lmstream.engine.model.tiling import Tiling, tileable_modules
 from lmstream.engine.model.types import PreTrainedModel
 from lmstream.engine.model_transform import ModelSetup, prepare_model
 from lmstream.engine.planning.fake_attention import FakeAttention
@@ -41,6 +44,8 @@ class Pass:
     weights: WeightFormat
     precision: str
     checkpointing: bool
+    offloading: bool  # the checkpointed layers' inputs go to main memory
+    tile: int | None  # the tokens of a tile, if MLPs and norms are tiled
     fast: bool  # train.fast_path
     device_type: str
     has_bf16: bool
@@ -60,6 +65,7 @@ class PassMemory:
 
     first: int  # of a step's first pass, with the gradients that it has made by then
     later: int  # of a pass that adds to existing gradients, without those
+    offloaded: int = 0  # what it holds in main memory
     untraced: str | None = None  # why a rough formula was used
 
 
@@ -96,17 +102,24 @@ def _trace(model: PreTrainedModel, config: Config, shape: Pass) -> PassMemory:
     depth = 1 + max(set(range(len(layers))) - stand_ins.keys(), default=-1)
     with FakeTensorMode(allow_non_fake_inputs=True):
         short = _fake_copy(model, layers[depth:], config, shape)
-        live = LiveBytes([*short.parameters(), *short.buffers()])
+        live = LiveBytes(
+            [*short.parameters(), *short.buffers()], -(-shape.length // (shape.tile or shape.length))
+        )
         kept = _first_layers(model, short, depth)
+        offload = _FakeOffload(hidden_size(model), (kept or [short])[-1])
         for number in (each for each in stand_ins if each < depth):
             kept[number].forward = lambda hidden, *_, **__: hidden
         with live, _kernels(shape), _attention(model, shape).applied_to(short):
             # The peak comes in the forward pass, or at either end of the backward pass.
-            with torch.autocast("cpu", DTYPES[shape.precision], enabled=shape.precision != "fp32"):
-                with _counting_by_layer(kept, live) as held:
+            with _autocast(shape):
+                with (
+                    _counting_by_layer(kept, live) as held,
+                    offload.applied() if shape.offloading else nullcontext(),
+                ):
                     loss = _forward(short, shape)
                 before = live.by_label.copy()
             cached = before - live.by_label  # autocast's copies of weights, if nothing else needs them
+            held = [each - offload.largest for each in held]  # a layer's output is the next one's input
             forward = live.take_peak() + sum(held[each] for each in stand_ins.values())
             left_out = sum(held[each] - cached[each + 1] for each in stand_ins.values())
             moments = _backward(short, loss, live)
@@ -118,7 +131,33 @@ def _trace(model: PreTrainedModel, config: Config, shape: Pass) -> PassMemory:
     for number, (_, peak, made) in enumerate(moments):
         first.append(peak + made + (max(left_out, gradients) if number <= top else gradients))
         later.append(peak + left_out * (number <= top))
-    return PassMemory(max(first), max(later))
+    arriving = offload.largest  # the input of the layer below, during a layer's backward pass
+    return PassMemory(max(first) + arriving, max(later) + arriving, offload.largest * (len(layers) - 1))
+
+
+@dataclass
+class _FakeOffload:
+    """Frees what `ActivationOffload` would move to main memory, and allocates it again when it is needed."""
+
+    width: int
+    last_layer: nn.Module
+    is_collecting: bool = True
+    largest: int = 0  # bytes
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """The last traced layer stands for those below the real last one, so its input goes too."""
+        with (
+            self.last_layer.register_forward_hook(lambda *_: setattr(self, "is_collecting", False)),
+            torch.autograd.graph.saved_tensors_hooks(self._pack, lambda restore: restore()),
+        ):
+            yield
+
+    def _pack(self, saved: Tensor) -> Callable[[], Tensor]:
+        if not (self.is_collecting and is_layer_input(saved, self.width)):
+            return saved.detach().detach
+        self.largest = max(self.largest, saved.nbytes)
+        return partial(torch.empty, saved.shape, dtype=saved.dtype)
 
 
 def _stand_ins(layers: list[nn.Module], types: list[str]) -> dict[int, int]:
@@ -164,9 +203,17 @@ def _fake_copy(
     for stack in [each for each in short.modules() if isinstance(each, nn.ModuleList) and gap in each]:
         del stack[list(stack).index(gap) :]
     prepare_model(short, ModelSetup(config, shape.weights, shape.precision, shape.fast, device=None))
+    recomputing = {"context_fn": lambda: (ExitStack(), _kernels(shape))}
     if shape.checkpointing:
-        set_checkpointing(short, True, context_fn=lambda: (ExitStack(), _kernels(shape)))  # for recomputing
+        set_checkpointing(short, True, **recomputing)
+    if shape.tile:
+        with LiveBytes([]), _autocast(shape):
+            Tiling(tileable_modules(short, shape.length), **recomputing).set_length(shape.tile)
     return short
+
+
+def _autocast(shape: Pass) -> AbstractContextManager[None]:
+    return torch.autocast("cpu", DTYPES[shape.precision], enabled=shape.precision != "fp32")
 
 
 @contextmanager
@@ -272,10 +319,12 @@ def rough_memory(model: PreTrainedModel, shape: Pass, why: str) -> PassMemory:
     """A formula, for a model that cannot run on fake tensors for the reason `why`."""
     itemsize, width = DTYPES[shape.precision].itemsize, model.get_input_embeddings().weight.shape[1]
     depth = getattr(model.config.get_text_config(), "num_hidden_layers", None) or len(layers_of(model))
-    values = 2 * (depth + ROUGH_VALUES) if shape.checkpointing else ROUGH_VALUES * (depth + 1)
+    moved = (depth - 1) * shape.offloading
+    values = 2 * (depth - moved + ROUGH_VALUES) if shape.checkpointing else ROUGH_VALUES * (depth + 1)
+    value_bytes = itemsize * width * shape.blocks * shape.length
     copies = 2 * model.num_parameters() * (shape.weights.itemsize > itemsize)  # autocast's
-    later = values * itemsize * width * shape.blocks * shape.length + copies + loss_bytes(model, shape)
-    return PassMemory(later + _gradient_bytes(model, shape), later, why)
+    later = values * value_bytes + copies + loss_bytes(model, shape)
+    return PassMemory(later + _gradient_bytes(model, shape), later, 2 * moved * value_bytes, why)
 
 
 @contextmanager

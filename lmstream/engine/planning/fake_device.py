@@ -19,9 +19,11 @@ _MOST_OPERATIONS = 12_000  # a recurrent layer that loops over the tokens would 
 class LiveBytes(TorchDispatchMode):
     """Counts the bytes of every tensor that is made within it, until the tensor is freed."""
 
-    def __init__(self, existing: Iterable[Tensor]) -> None:
+    def __init__(self, existing: Iterable[Tensor], repeats: int = 1) -> None:
+        """It allows `repeats` times as many operations as usual."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.total = self._peak = self._operations = 0
+        self._most_operations = repeats * _MOST_OPERATIONS
         self.label = 0  # new tensors are counted under it in `by_label`
         self.by_label = Counter[int]()
         self._known = weakref.WeakSet(each.untyped_storage() for each in existing)
@@ -35,7 +37,7 @@ class LiveBytes(TorchDispatchMode):
         if func is torch.ops.prim.device.default:
             return func(*args)
         self._operations += 1
-        if self._operations > _MOST_OPERATIONS:
+        if self._operations > self._most_operations:
             raise RuntimeError("its layers take too many operations")
         result = _run_without_values(func, args, kwargs or {})
         for each in result if isinstance(result, tuple | list) else [result]:

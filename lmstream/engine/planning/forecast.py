@@ -4,9 +4,12 @@ from dataclasses import dataclass, field, replace
 
 from lmstream.base.config.schema import Config
 from lmstream.engine.build import needs_sharding
-from lmstream.engine.memory import MemoryEstimate
+from lmstream.engine.device.device import DTYPES
+from lmstream.engine.memory import MemoryEstimate, check_suits_offload
 from lmstream.engine.model.flops import ModelFlops
+from lmstream.engine.model.layers import hidden_size
 from lmstream.engine.model.placement import WeightFormat
+from lmstream.engine.model.tiling import tile_length
 from lmstream.engine.model.types import PreTrainedModel
 from lmstream.engine.model.weights import stored_itemsize
 from lmstream.engine.planning.activations import Pass, PassMemory, loss_bytes, pass_memory, rough_memory
@@ -17,6 +20,10 @@ from lmstream.engine.planning.target import Target
 
 UTILIZATION = 0.35  # of the data-sheet speed; docs/benchmarks.md has 32% to 52% for an H100
 _NF4_SLOWDOWN = 1.25  # each matrix is unpacked for each product
+_MLP_SHARE = 2 / 3  # of a layer's products with weights
+# Bytes a second, in an ordinary workstation.
+HOST_BANDWIDTH = 50e9
+BUS_BANDWIDTH = 20e9  # each way, between main memory and the GPU
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,10 +33,13 @@ class Forecast:
     fits: bool
     memory_bytes: int  # the peak on each device
     state_bytes: int  # the part of it that is weights, gradients and optimizer state
+    host_bytes: int  # the main memory that train.offload takes, for all devices together
     precision: str
     parallel: str | None  # None on one device
     micro_batch: int
     activation_checkpointing: bool
+    offload: list[str]  # what is in main memory
+    tile: int | None  # the tokens that MLPs take at a time, if not all
     checkpoint_bytes: int
     run_bytes: int
     tokens_per_second: float | None  # None if the device's speed is not known
@@ -51,13 +61,14 @@ class Forecaster:
     def state(self, config: Config) -> MemoryEstimate:
         """The weights, gradients and optimizer state, sharded if training would shard them."""
         model, device = self.skeletons.model_for(config), self.target.device_for(config)
-        settings, held = config.train, WeightFormat.of(config, device.precision)
+        settings, held = config.train, WeightFormat.for_training(config, device)
         if (key := (id(model), held.quantized, settings.optimizer)) not in self._states:
             self._states[key] = MemoryEstimate.of_model(
                 model, settings.optimizer, device.precision, weights=held
             )
         half = device.precision != "fp32"
         whole = replace(self._states[key], held=held, half_precision=half)
+        check_suits_offload(whole, self.target.count)
         sharded = needs_sharding(whole, settings.parallel, device)
         return replace(whole, shards=self.target.count) if sharded else whole
 
@@ -68,16 +79,21 @@ class Forecaster:
         traced = self._trace(model, config, shape)
         peak = self._peak_bytes(config, state, shape, traced)
         checkpoint, run = self._disk_bytes(config, state)
-        speed = self._tokens_per_second(config, model, shape)
+        speed = self._tokens_per_second(config, state, shape)
+        host = state.host_bytes + self.target.count * traced.offloaded
+        offloaded = {"activations": shape.offloading, "optimizer": state.held.masters}
         seconds = self.tokens / speed if self.tokens and speed else None
         return Forecast(
-            fits=peak <= self.target.usable_bytes,
+            fits=peak <= self.target.usable_bytes and self.target.has_main_memory_for(host),
             memory_bytes=peak,
             state_bytes=state.minimum_bytes,
+            host_bytes=host,
             precision=shape.precision,
             parallel=None if self.target.count == 1 else "fsdp" if state.shards > 1 else "ddp",
             micro_batch=shape.blocks,
             activation_checkpointing=shape.checkpointing,
+            offload=[name for name in offloaded if offloaded[name]],
+            tile=shape.tile,
             checkpoint_bytes=checkpoint,
             run_bytes=run,
             tokens_per_second=speed,
@@ -100,16 +116,22 @@ class Forecaster:
         settings, precision = config.train, self.target.device_for(config).precision
         # FSDP gathers weights in the precision of the pass, and NF4 unpacks them to it.
         weights = WeightFormat(precision if state.shards > 1 else state.held.dtype, state.held.lora)
+        offloading = "activations" in settings.offload and self.target.kind == "cuda"
+        checkpointing = settings.activation_checkpointing or offloading
+        length, width = self.skeletons.block_size, hidden_size(self.skeletons.model_for(config))
+        tile = tile_length(length, width, DTYPES[precision].itemsize, self.target.card.memory, offloading)
         return Pass(
             blocks=1
             if settings.micro_batch == "auto"
             else min(settings.micro_batch, self._local_batch(config)),
-            length=self.skeletons.block_size,
+            length=length,
             target_share=config.data.mask_rate if config.task == "masked" else 1.0,
             packed=config.task == "chat" or config.data.isolate_texts,
             weights=weights,
             precision=precision,
-            checkpointing=settings.activation_checkpointing,
+            checkpointing=checkpointing,
+            offloading=offloading,
+            tile=tile if checkpointing and settings.fast_path else None,
             fast=settings.fast_path,
             device_type=self.target.kind,
             has_bf16=self.target.card.has_bf16,
@@ -120,6 +142,8 @@ class Forecaster:
         model = self.skeletons.model_for(config)
         if state.shards > 1:
             return state.state_bytes + max(traced.later, state.update_bytes // state.shards)
+        if state.held.masters:  # each gradient leaves the device when it is made
+            return state.minimum_bytes + traced.later + state.unpacked_bytes
         # One device frees the gradients before each step, so a step of one pass starts without them.
         one_pass = self.target.count == 1 and shape.blocks == self._local_batch(config)
         training = traced.first - state.gradient_bytes if one_pass else traced.later
@@ -140,18 +164,23 @@ class Forecaster:
         )
         return checkpoint, run_bytes(config, steps, checkpoint, (state.weights + state.carried) * itemsize)
 
-    def _tokens_per_second(self, config: Config, model: PreTrainedModel, shape: Pass) -> float | None:
+    def _tokens_per_second(self, config: Config, state: MemoryEstimate, shape: Pass) -> float | None:
         card, length = self.target.card, shape.length
         if not card.tflops:
             return None
-        cost = ModelFlops.of(model).for_batch(1, length, round(length * shape.target_share)) / length
+        flops = ModelFlops.of(self.skeletons.model_for(config))
+        cost = flops.for_batch(1, length, round(length * shape.target_share)) / length
         if shape.checkpointing:  # one more forward pass, which is half of a pass over frozen weights
             cost *= 3 / 2 if shape.weights.lora else 4 / 3
+        if shape.tile:  # and one more through the MLPs
+            cost += _MLP_SHARE * flops.per_token / (2 if shape.weights.lora else 3)
         if config.lora.base == "nf4":
             cost *= _NF4_SLOWDOWN
         if shape.precision == "fp32" or (shape.precision == "bf16" and not card.has_bf16):
             cost *= 2 if card.has_bf16 and config.train.tf32 else 8  # TF32, or no tensor cores at all
-        busy = config.train.batch_size_on(self.target.count) / self._local_batch(
-            config
-        )  # a small batch leaves devices idle
-        return busy * UTILIZATION * card.tflops * 1e12 / cost if cost else None
+        local_batch = self._local_batch(config)  # a step takes as long as the device with the most blocks
+        seconds = local_batch * length * cost / (UTILIZATION * card.tflops * 1e12)
+        if state.held.masters:  # each pass sends all gradients, and the update reads and writes everything
+            copying = -(-local_batch // shape.blocks) * state.gradient_bytes / BUS_BANDWIDTH
+            seconds = max(seconds, copying) + 2 * state.host_bytes / HOST_BANDWIDTH
+        return config.train.batch_size_on(self.target.count) * length / seconds if cost else None

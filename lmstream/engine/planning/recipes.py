@@ -8,6 +8,7 @@ from lmstream.base.config.checks import check_combinations, refuse_settings_of_o
 from lmstream.base.config.dotted import Settings
 from lmstream.base.config.schema import Config
 from lmstream.base.errors import InputError
+from lmstream.engine.model.layers import CannotCheckpointError
 from lmstream.engine.model.load_errors import silence_libraries
 from lmstream.engine.planning.fake_attention import delta_rule_kernels
 from lmstream.engine.planning.forecast import Forecast, Forecaster
@@ -16,7 +17,6 @@ from lmstream.engine.planning.skeleton import Skeletons
 from lmstream.engine.planning.target import Target
 
 _DEFAULT_RANK = 16
-_CHECKPOINTING = {"train.activation_checkpointing": True}
 
 
 @dataclass(frozen=True)
@@ -68,18 +68,25 @@ def make_plan(config: Config, target: Target, list_corpus: bool = False) -> Plan
 
 
 def forecast_as_given(forecaster: Forecaster, config: Config) -> Forecast:
-    """If only that makes one block fit, it turns activation checkpointing on, as training would."""
+    """If only that makes one block fit, it checkpoints or offloads the activations, as training would."""
+    offloading = "activations" in config.train.offload and forecaster.target.kind == "cuda"
     can_checkpoint = forecaster.skeletons.model_for(config).supports_gradient_checkpointing
-    if config.train.activation_checkpointing and not can_checkpoint:
-        raise InputError(
-            f"{config.model.name} cannot checkpoint its activations",
-            "set train.activation_checkpointing=false",
-        )
+    if (config.train.activation_checkpointing or offloading) and not can_checkpoint:
+        raise CannotCheckpointError(config.model.name, offloading)
     plain = forecaster.forecast(config)
-    if plain.fits or plain.micro_batch > 1 or not can_checkpoint:
+    if plain.fits or plain.micro_batch > 1 or plain.state_bytes > forecaster.target.usable_bytes:
         return plain
-    leaner = forecaster.forecast(dotted.with_changes(config, _CHECKPOINTING))
-    return leaner if leaner.fits else plain
+    leaner = (forecaster.forecast(dotted.with_changes(config, each)) for each in _levers(forecaster, config))
+    return next((each for each in leaner if each.fits), plain)
+
+
+def _levers(forecaster: Forecaster, config: Config) -> Iterator[Settings]:
+    """What training turns on by itself, one after the other, when a single block does not fit."""
+    if not forecaster.skeletons.model_for(config).supports_gradient_checkpointing:
+        return
+    yield {"train.activation_checkpointing": True}
+    if forecaster.target.kind == "cuda" and "activations" not in config.train.offload:
+        yield {"train.offload": [*config.train.offload, "activations"]}
 
 
 def _choices(config: Config, target: Target) -> Iterator[tuple[str, Settings]]:
@@ -89,16 +96,25 @@ def _choices(config: Config, target: Target) -> Iterator[tuple[str, Settings]]:
     yield "bf16", {"train.optimizer": "adamw8bit", "train.weights": "bf16"}
     if target.count > 1:
         yield "bf16 sharded", {"train.optimizer": "adamw", "train.weights": "bf16", "train.parallel": "fsdp"}
+    if target.count == 1 and target.kind == "cuda":
+        offloaded = {"train.optimizer": "adamw", "train.offload": [*_without_optimizer(config), "optimizer"]}
+        yield "full offloaded", offloaded | {"train.weights": "fp32"}
+        yield "bf16 offloaded", offloaded | {"train.weights": "bf16"}
     rank = config.lora.rank or _DEFAULT_RANK
     yield "LoRA", {"lora.rank": rank, "lora.base": "auto"}
     yield "4-bit", {"lora.rank": rank, "lora.base": "nf4"}
+
+
+def _without_optimizer(config: Config) -> list[str]:
+    return [each for each in config.train.offload if each != "optimizer"]
 
 
 def _fit(forecaster: Forecaster, config: Config, name: str, chosen: Settings) -> Recipe | None:
     """The fastest form of a recipe that fits, or else its smallest. None if this run cannot use it."""
     others = ("unfreeze.", "train.weights", "train.optimizer") if "lora.rank" in chosen else ("lora.",)
     defaults = {key: dotted.FIELDS[key].default for key in dotted.KEYS if key.startswith(others)}
-    start = dotted.with_changes(config, defaults | {"train.parallel": "auto"} | chosen)
+    defaults |= {"train.parallel": "auto", "train.offload": _without_optimizer(config)}
+    start = dotted.with_changes(config, defaults | chosen)
     try:
         check_combinations(start)
         forms = list(_forms(forecaster, start))
@@ -121,7 +137,6 @@ def _forms(forecaster: Forecaster, config: Config) -> Iterator[Config]:
     steps: list[Settings] = [{}]
     if config.train.micro_batch not in ("auto", 1):
         steps.append({"train.micro_batch": 1})
-    if forecaster.skeletons.model_for(config).supports_gradient_checkpointing:
-        steps.append(steps[-1] | _CHECKPOINTING)
+    steps += [steps[-1] | lever for lever in _levers(forecaster, config)]
     for strategy in strategies:
         yield from (dotted.with_changes(config, step | {"train.parallel": strategy}) for step in steps)

@@ -10,14 +10,15 @@ from lmstream.base import phrases
 from lmstream.base.config import dotted
 from lmstream.base.config.schema import Config
 from lmstream.base.errors import InputError
+from lmstream.engine.memory import OTHER_HOST_BYTES
 from lmstream.engine.planning.activations import ROUGH_VALUES
 from lmstream.engine.planning.cost import describe_cost
-from lmstream.engine.planning.forecast import UTILIZATION, Forecast
+from lmstream.engine.planning.forecast import BUS_BANDWIDTH, HOST_BANDWIDTH, UTILIZATION, Forecast
 from lmstream.engine.planning.length import BYTES_A_TOKEN
 from lmstream.engine.planning.recipes import Plan, Recipe, make_plan
 from lmstream.engine.planning.target import Target
 
-_HEADINGS = ("recipe", "memory", "fits", "disk", "tokens/s", "time", "cost", "with")
+_HEADINGS = ("recipe", "memory", "fits", "main memory", "disk", "tokens/s", "time", "cost", "with")
 
 
 def append_plan(error: InputError, config: Config, processes: int) -> None:
@@ -66,6 +67,7 @@ def _row(recipe: Recipe) -> tuple[str, ...]:
         recipe.name,
         phrases.size(forecast.memory_bytes),
         "yes" if forecast.fits else "no",
+        phrases.size(forecast.host_bytes) if forecast.host_bytes else "",
         phrases.size(forecast.run_bytes),
         f"{float(f'{speed:.2g}'):,.0f}" if speed else "",
         phrases.duration(seconds) if seconds else "",
@@ -78,7 +80,10 @@ def _describe_form(forecast: Forecast) -> str:
     parts = [
         forecast.parallel,
         forecast.micro_batch > 1 and f"{forecast.micro_batch} blocks at a time",
-        forecast.activation_checkpointing and "activation checkpointing",
+        "offloaded activations"
+        if "activations" in forecast.offload
+        else forecast.activation_checkpointing and "activation checkpointing",
+        forecast.tile and f"tiles of {forecast.tile:,} tokens",
     ]
     return ", ".join(each for each in parts if each)
 
@@ -103,7 +108,18 @@ def _advice(plan: Plan) -> Iterator[str]:
         yield "No recipe fits: choose a smaller model.name or data.block_size, more memory, or more GPUs."
         return
     yield f"The best recipe that fits is {best.name}. To use it, add these settings to a new run:"
-    yield "  " + shlex.join(f"{key}={dotted.shown(value)}" for key, value in best.settings.items())
+    yield _as_arguments(best)
+    if best.forecast.host_bytes:
+        yield f"It takes {phrases.size(best.forecast.host_bytes)} of main memory."
+        if other := next(
+            (each for each in plan.recipes if each.forecast.fits and not each.forecast.offload), None
+        ):
+            yield f"Without that, the best is {other.name}:"
+            yield _as_arguments(other)
+
+
+def _as_arguments(recipe: Recipe) -> str:
+    return "  " + shlex.join(f"{key}={dotted.shown(value)}" for key, value in recipe.settings.items())
 
 
 def _assumptions(plan: Plan) -> Iterator[str]:
@@ -112,10 +128,17 @@ def _assumptions(plan: Plan) -> Iterator[str]:
     yield "These figures are calculated from the model's config, not measured."
     margin = phrases.size(target.margin_bytes)
     yield f"Memory is the peak on a device. To fit, it must leave {margin} for {kept}."
+    forecasts = [plan.given, *(each.forecast for each in plan.recipes)]
+    if any(each.host_bytes for each in forecasts):
+        has = f" This machine has {phrases.size(target.main_memory)}." if target.main_memory else ""
+        yield f"Main memory is what is offloaded. The rest takes about {phrases.size(OTHER_HOST_BYTES)}.{has}"
     if card.tflops:
         whose = f"the {card.speed_of}'s" if card.speed_of else "the data sheet's"
         exchange = ", and no wait for other GPUs" if target.count > 1 else ""
         yield f"Speed is rough: it assumes {UTILIZATION:.0%} of {whose} {card.tflops:g} TFLOP/s{exchange}."
+        if any("optimizer" in each.offload for each in forecasts):
+            rates = f"{phrases.size(BUS_BANDWIDTH)} a second to the GPU, and {phrases.size(HOST_BANDWIDTH)} to the CPU"
+            yield f"An offloaded optimizer is taken to move {rates}."
         if not plan.tokens:
             wanted = "duration" if target.price is None else "duration and cost"
             yield f"For the run's {wanted}, set train.steps or train.tokens."
@@ -127,7 +150,6 @@ def _assumptions(plan: Plan) -> Iterator[str]:
         yield "The vocabulary is taken to be as large as the model's own, since model.tokenizer is not read."
     if plan.assumes_linear_attention_kernels:
         yield "Recurrent layers are taken to have their kernels: pip install 'lmstream[linear-attention]'."
-    forecasts = [plan.given, *(each.forecast for each in plan.recipes)]
     if why := next(filter(None, (each.untraced for each in forecasts)), None):
         yield f"This model cannot run without its weights ({why})."
         yield f"So activations follow a rough formula: {ROUGH_VALUES} values x tokens x layers x width."

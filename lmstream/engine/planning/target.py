@@ -8,6 +8,8 @@ import torch
 from lmstream.base.config.schema import Config
 from lmstream.engine.device.device import Device
 from lmstream.engine.device.gpus import Card, datasheet_peak
+from lmstream.engine.device.host_memory import main_memory
+from lmstream.engine.memory import OTHER_HOST_BYTES
 from lmstream.engine.sizing import precision_for
 
 _CONTEXT_BYTES = 750e6  # CUDA's context and its libraries' workspaces
@@ -24,6 +26,7 @@ class Target:
     count: int = 1
     kind: str = "cuda"  # the type of torch's device
     native_precision: str | None = None  # of a device in this machine
+    main_memory: int | None = None  # if the machine is known
     price: float | None = None  # of one device for an hour
 
     @classmethod
@@ -34,7 +37,7 @@ class Target:
         memory = device.memory() // (count if device.is_cpu else 1)
         has_bf16 = device.is_cpu or device.is_ampere_or_later
         card = Card("CPU" if device.is_cpu else device.product, memory, peak and peak / 1e12, has_bf16)
-        return cls(card, count, device.torch_device.type, device.precision)
+        return cls(card, count, device.torch_device.type, device.precision, main_memory())
 
     @property
     def margin_bytes(self) -> int:
@@ -45,6 +48,9 @@ class Target:
     @property
     def usable_bytes(self) -> int:
         return self.card.memory - self.margin_bytes
+
+    def has_main_memory_for(self, offloaded: int) -> bool:
+        return not (offloaded and self.main_memory) or offloaded <= self.main_memory - OTHER_HOST_BYTES
 
     def device_for(self, config: Config) -> Device:
         """The device as a run with these settings would see it."""
