@@ -58,7 +58,8 @@ class ActivationOffload:
         self._width = hidden_size(model)
         self._last_layer = (layers_of(model) or [model])[-1]
         self._device = device
-        self._stream = torch.cuda.Stream(device)
+        self._cuda = torch.get_device_module(device)
+        self._stream = self._cuda.Stream()
         self._pages: list[Tensor] = []
         self._used = 0  # bytes of the pages, in this pass
         self._newest: _Offloaded | None = None
@@ -93,7 +94,8 @@ class ActivationOffload:
     def _pack(self, saved: Tensor) -> Tensor | _Offloaded:
         if not self._is_collecting:
             self._finish_copy()
-        if not (self._is_collecting and saved.is_cuda and is_layer_input(saved, self._width)):
+        on_device = saved.device.type == self._device.type
+        if not (self._is_collecting and on_device and is_layer_input(saved, self._width)):
             return saved.detach()
         self._newest = _Offloaded(self._reserve(saved), saved.shape, self._newest)
         self._start_copy(self._newest, saved.detach(), to_host=True)
@@ -123,9 +125,9 @@ class ActivationOffload:
     def _start_copy(self, offloaded: _Offloaded, tensor: Tensor, to_host: bool) -> None:
         self._finish_copy()
         # Queued kernels may still write the tensor, or use its memory for a tensor that has been freed.
-        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        self._stream.wait_stream(self._cuda.current_stream(self._device))
         slices = tensor.view(-1).split([len(each) for each in offloaded.parts])
-        with torch.cuda.stream(self._stream):
+        with self._cuda.stream(self._stream):
             for host, device in zip(offloaded.parts, slices, strict=True):
                 target, source = (host, device) if to_host else (device, host)
                 target.copy_(source, non_blocking=True)
@@ -134,7 +136,7 @@ class ActivationOffload:
     def _finish_copy(self) -> None:
         """Makes later kernels wait for the running copy, so that its tensor may be read or freed."""
         if self._running:
-            torch.cuda.current_stream(self._device).wait_event(self._running.done)
+            self._cuda.current_stream(self._device).wait_event(self._running.done)
             self._running = None
 
     def _reserve(self, tensor: Tensor) -> list[Tensor]:
