@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lmstream.engine.device.device import is_out_of_memory
@@ -67,7 +67,12 @@ class Tiling:
             return whole(*args)
         dim = leading.index(max(leading))
         tiles = zip(*(each.split(self._length, dim) for each in args), strict=True)
-        return torch.cat([self._checkpoint(whole, *tile) for tile in tiles], dim)
+        return torch.cat([self._checkpoint(_call_contiguous, whole, *tile) for tile in tiles], dim)
+
+
+def _call_contiguous(forward: Callable[..., Any], *tile: Tensor) -> Any:
+    """A slice of several blocks has gaps, and some modules take views of their input."""
+    return forward(*(each.contiguous() for each in tile))
 
 
 def tileable_modules(model: PreTrainedModel, block_size: int) -> list[Tileable]:
