@@ -31,7 +31,7 @@ def tile(model, length=TILE):
     """Returns the last part of the name of each module that is tiled."""
     use_grouped_products(model)
     found = tileable_modules(model.eval(), LENGTH)
-    Tiling([*found]).set_length(length)
+    Tiling(found).set_length(length)
     modules = {each.module for each in found}
     return {name.rpartition(".")[2] for name, each in model.named_modules() if each in modules}
 

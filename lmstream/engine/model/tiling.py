@@ -1,9 +1,10 @@
 """Runs MLPs and norms on slices of a long block, so that only one slice's activations exist at a time."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -45,29 +46,40 @@ class Tileable:
 class Tiling:
     """Switches the tiles of some modules on and off. Each tile is computed again in the backward pass."""
 
-    def __init__(self, modules: list[Tileable], **options: Any) -> None:
+    def __init__(self, modules: Iterable[Tileable], **options: Any) -> None:
         """`options` go to torch's `checkpoint`."""
-        self._unwrapped = modules
+        self._unwrapped = list(modules)
         # Modules that draw random numbers are never tiled, so there is no generator's state to keep.
-        self._checkpoint = partial(checkpoint, use_reentrant=False, preserve_rng_state=False, **options)
-        self._length: int | None = None
+        self.checkpoint = partial(checkpoint, use_reentrant=False, preserve_rng_state=False, **options)
+        self.length: int | None = None
 
     def set_length(self, length: int | None) -> None:
         """Sets the tokens of a tile. With None, the modules run whole."""
-        self._length = length
+        self.length = length
         while length and self._unwrapped:
             each = self._unwrapped.pop()
-            each.module.forward = partial(self._forward, each.module.forward, each.inputs)
+            vars(each.module)["tiled"] = _Tiled(self, each.module.forward, each.inputs)
+            # With a partial or a closure here, torch.compile would compile every layer on its own.
+            each.module.forward = MethodType(_forward_in_tiles, each.module)
 
-    def _forward(self, whole: Callable[..., Any], inputs: int, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._length or kwargs or len(args) != inputs or args[0].ndim < 2:
-            return whole(*args, **kwargs)
-        leading = list(args[0].shape[:-1])  # the tokens may come before the heads, or after them
-        if max(leading) <= self._length:
-            return whole(*args)
-        dim = leading.index(max(leading))
-        tiles = zip(*(each.split(self._length, dim) for each in args), strict=True)
-        return torch.cat([self._checkpoint(_call_contiguous, whole, *tile) for tile in tiles], dim)
+
+@dataclass(frozen=True)
+class _Tiled:
+    tiling: Tiling
+    whole: Callable[..., Any]  # the forward pass that the module had
+    inputs: int
+
+
+def _forward_in_tiles(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    tiling, whole = module.tiled.tiling, module.tiled.whole
+    if not tiling.length or kwargs or len(args) != module.tiled.inputs or args[0].ndim < 2:
+        return whole(*args, **kwargs)
+    leading = list(args[0].shape[:-1])  # the tokens may come before the heads, or after them
+    if max(leading) <= tiling.length:
+        return whole(*args)
+    dim = leading.index(max(leading))
+    tiles = zip(*(each.split(tiling.length, dim) for each in args), strict=True)
+    return torch.cat([tiling.checkpoint(partial(_call_contiguous, whole), *tile) for tile in tiles], dim)
 
 
 def _call_contiguous(forward: Callable[..., Any], *tile: Tensor) -> Any:
