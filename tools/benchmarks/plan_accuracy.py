@@ -1,8 +1,10 @@
 """Compares the memory that `check --gpu` forecasts with the peak of real steps, on three small models.
 
-The steps run on the simulated CUDA device. Those that need bitsandbytes run on the CPU, where torch's
+The steps run on the simulated CUDA device. Those in `ON_CPU` run on the CPU, where torch's
 profiler records every allocation. Both are compared with the forecast for an A100. The simulated device has
-no flash attention, so its peak is also compared with a forecast without that. Run it in the repository root.
+flash attention only for packed texts, so its peak is also compared with a forecast without that. The recipes
+for long blocks pack their texts, and have a narrow model, so that activations are most of their peak. Run it
+in the repository root.
 
 Usage: python -m tools.benchmarks.plan_accuracy [SETTING=VALUE ...] [--families ...] [--recipes ...]
 """
@@ -16,6 +18,7 @@ import tempfile
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, cast
+from unittest import mock
 
 import numpy as np
 import torch
@@ -23,6 +26,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lmstream.base.config.load import load_config
 from lmstream.base.config.schema import Config
+from lmstream.base.imports import import_bitsandbytes
 from lmstream.base.progress import no_progress
 from lmstream.engine.build import build_engine, load_weights, model_spec_for
 from lmstream.engine.device.device import Device
@@ -49,6 +53,10 @@ FAMILIES: dict[str, dict[str, Any]] = {
     },
 }
 CHECKPOINTING = "train.activation_checkpointing=true"
+ACTIVATIONS, OPTIMIZER = "train.offload=[activations]", "train.offload=[optimizer]"
+LONG = ["data.block_size=4096", "data.isolate_texts=true"]
+LONG_SHAPE = {"hidden_size": 128, "intermediate_size": 448, "vocab_size": 512, "resid_pdrop": 0.0}
+TEXT_TOKENS = 128
 RECIPES = {
     "full": [],
     "full-checkpointing": [CHECKPOINTING],
@@ -59,6 +67,13 @@ RECIPES = {
     "8-bit": ["train.optimizer=adamw8bit"],
     "bf16": ["train.optimizer=adamw8bit", "train.weights=bf16"],
     "4-bit": ["lora.rank=16", "lora.base=nf4"],
+    "full-offloaded": [OPTIMIZER],
+    "full-offloaded-checkpointing": [OPTIMIZER, CHECKPOINTING],
+    "bf16-offloaded": [OPTIMIZER, CHECKPOINTING, "train.weights=bf16"],
+    "long-full": [*LONG, ACTIVATIONS],
+    "long-full-offloaded": [*LONG, "train.offload=[activations,optimizer]"],
+    "long-lora": [*LONG, ACTIVATIONS, "lora.rank=16"],
+    "long-4-bit": [*LONG, ACTIVATIONS, "lora.rank=16", "lora.base=nf4"],
 }
 ON_CPU = ("8-bit", "bf16", "4-bit")
 COMMON = ["data.train=.", "data.block_size=256", "train.batch_size=2", "train.precision=bf16"]
@@ -78,6 +93,7 @@ def train(config: Config, device: Device) -> None:
     optimizer.allocate_state()
     shape = (config.train.batch_size_on(1), task.block_size)
     tokens = np.random.default_rng(0).integers(1, tiny.VOCABULARY, shape)
+    tokens[:, ::TEXT_TOKENS] = tokens[:, 1::TEXT_TOKENS] = task.spec.tokenizer.end_id
     engine.forward_backward({"tokens": tokens}, 1, 1 / tokens.size, lambda row: row, lambda _: None)
     optimizer.step(1e-4, 0.0, 1.0, float(optimizer.gradient_norm()), skip=False, seed=0)
     engine.infer({"tokens": tokens[:1]}, 1, lambda _: None)
@@ -107,7 +123,7 @@ def measure_simulated(runs: list[list[str]]) -> list[int]:
 def compare(family: str, recipe: str, config: Config, simulated_peak: int | None) -> float:
     """Prints one row. Returns the error of the forecast whose attention is like that of the measurement."""
     planned, peak = forecast(config), simulated_peak or measure(config, "cpu")
-    row = f"{family:6} {recipe:19} {'simulated' if simulated_peak else 'cpu':10} peak {peak / 1e6:6.1f} MB"
+    row = f"{family:6} {recipe:28} {'simulated' if simulated_peak else 'cpu':10} peak {peak / 1e6:6.1f} MB"
     row += f"  forecast {planned / 1e6:6.1f} MB {planned / peak - 1:+6.1%}"
     if simulated_peak:
         with sdpa_kernel(SDPBackend.MATH):
@@ -126,14 +142,20 @@ def main() -> int:
     options = parser.parse_args()
     silence_libraries(download_bars=False)
     if options.measure:
+        with mock.patch.object(torch.cuda, "is_available", return_value=False):
+            import_bitsandbytes("lora.base=nf4")  # its kernels for a CPU then serve the simulated device
         print(json.dumps([measure(load_config(None, each), "cuda") for each in options.measure]))
         return 0
     with tempfile.TemporaryDirectory() as folder:
         runs = {}
         for family in options.families:
-            shape: dict[str, Any] = SHAPE | FAMILIES[family] | {"max_position_embeddings": 2048}
-            model = tiny.write_model(Path(folder, family), family, torch.bfloat16, **shape)
+            shape: dict[str, Any] = SHAPE | FAMILIES[family] | {"max_position_embeddings": 4096}
+            usual = tiny.write_model(Path(folder, family), family, torch.bfloat16, **shape)
+            narrow = tiny.write_model(
+                Path(folder, f"{family}-long"), family, torch.bfloat16, **shape | LONG_SHAPE
+            )
             for recipe in options.recipes:
+                model = narrow if recipe.startswith("long") else usual
                 runs[family, recipe] = [f"model.name={model}", *COMMON, *RECIPES[recipe], *options.settings]
         simulated = {key: run for key, run in runs.items() if key[1] not in ON_CPU}
         peaks = dict(zip(simulated, measure_simulated(list(simulated.values())), strict=True))
