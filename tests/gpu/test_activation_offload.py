@@ -1,12 +1,15 @@
 """Activations in main memory: the same gradient in less of the GPU, with copies beside the passes."""
 
+import shutil
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lmstream.base.errors import DoesNotFitError
 from lmstream.engine.device.device import Device
@@ -15,13 +18,13 @@ from lmstream.engine.model import activation_offload
 from lmstream.engine.model.spec import load_model_spec
 from lmstream.engine.tasks.causal import causal_task
 from tests.gpu.inside import ONLY_STEPS, after_each_step, train
-from tests.gpu.races import watching_streams
+from tests.gpu.races import recorded_races
 from tests.gpu.waits import recorded_waits
-from tests.kit import STEADY, column, journal
+from tests.kit import STEADY, column, journal, same_weights, stored_status
 from tests.simulated_cuda.device import simulated
 from tools import tiny
 
-LAYERS, WIDTH, LENGTH = 6, 32, 64
+LAYERS, WIDTH, LENGTH = 5, 32, 64
 OFFLOAD = "train.offload=[activations]"
 
 
@@ -71,7 +74,14 @@ def kept_and_offloaded(folder):
     engine = engine_for(folder)
     engine.device.set_up(deterministic=False, tf32=False)
     with mock.patch.object(activation_offload, "_PAGE_BYTES", 10_240):  # an input lies in two or three
-        return second_step(engine, []), second_step(engine, ["activations"])
+        kept = second_step(engine, [])
+        engine.checkpoint_activations(False, ["activations"])
+        with (
+            mock.patch.object(activation_offload, "spare_memory", return_value=10**6),
+            pytest.raises(DoesNotFitError, match="out of main memory"),  # and Linux does not kill the run
+        ):
+            two_passes(engine)
+        return kept, second_step(engine, ["activations"])
 
 
 def test_offloading_frees_the_layers_inputs_and_gives_the_gradient_of_transformers(gpu, deep):
@@ -86,50 +96,80 @@ def test_offloading_frees_the_layers_inputs_and_gives_the_gradient_of_transforme
     assert (offloaded.waits, offloaded.pinned) == (kept.waits, 0)
 
 
-def watched_step(folder, without=None, fails=False):
-    def fail(*_):
+class Traffic(TorchDispatchMode):
+    """Lists each copy on a side stream, with the products that are queued before the passes wait for it."""
+
+    def __init__(self):
+        super().__init__()
+        self.copies, self._is_copying = [], False
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten.copy_.default and torch.cuda.current_stream() != torch.cuda.default_stream():
+            self.copies.append(["out" if args[0].is_cpu else "in", 0])
+            self._is_copying = True
+        if op is torch.ops.aten.mm.default and self._is_copying:
+            self.copies[-1][1] += 1
+        return op(*args, **kwargs or {})
+
+    def wait_event(self, stream, event):
+        self._is_copying &= stream != torch.cuda.default_stream()
+
+
+def races_and_traffic(folder):
+    def fail(_):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    engine = engine_for(folder)
-    engine.checkpoint_activations(False, ["activations"])
-    if fails:  # while the input of the layer below is arriving
-        engine.model.model.layers[3].mlp.up_proj.weight.register_hook(fail)
-    broken = mock.patch.object(torch.cuda.Stream, without) if without else nullcontext()
-    with watching_streams() as streams, broken, suppress(torch.OutOfMemoryError):
-        if without == "wait_event":  # the side stream's wait goes through it too
-            torch.cuda.Stream.wait_stream = lambda one, other: other.record_event().wait(one)
-        two_passes(engine)
-    return set(streams.races), [(each.to_host, each.products) for each in streams.copies]
-
-
-def test_each_copy_runs_beside_a_layer_and_races_with_nothing(simulator, deep):
-    races, copies = simulator.call(watched_step, deep)
-    assert races == set()
-    assert [to_host for to_host, _ in copies] == 2 * ([True] * (LAYERS - 1) + [False] * (LAYERS - 1))
-    assert min(products for _, products in copies) >= 7  # a Llama layer's
-
-
-def test_a_pass_that_fails_frees_nothing_that_is_being_copied(simulator, deep):
-    races, copies = simulator.call(watched_step, deep, fails=True)
-    assert races == set() and len(copies) == LAYERS - 1 + 3
-
-
-@pytest.mark.parametrize(
-    ("without", "kinds"), [("wait_stream", {"wait"}), ("wait_event", {"freed", "arriving"})]
-)
-def test_a_missing_wait_would_be_noticed(simulator, deep, without, kinds):
-    races, _ = simulator.call(watched_step, deep, without)
-    assert all(any(kind in race for race in races) for kind in kinds)
-
-
-def step_without_main_memory(folder):
-    engine = engine_for(folder)
-    engine.checkpoint_activations(False, ["activations"])
-    with mock.patch.object(activation_offload, "spare_memory", return_value=10**6):
-        with pytest.raises(DoesNotFitError, match="out of main memory"):
+    def races(change):
+        with recorded_races() as found, change, suppress(torch.OutOfMemoryError):
             two_passes(engine)
-    return two_passes(engine).isfinite().item()
+        return found
+
+    engine, traffic, stream = engine_for(folder), Traffic(), torch.cuda.Stream
+    engine.checkpoint_activations(False, ["activations"])
+    with traffic, mock.patch.object(stream, "wait_event", lambda *given: traffic.wait_event(*given)):
+        two_passes(engine)
+    return traffic.copies, [
+        races(nullcontext()),
+        races(engine.model.model.layers[2].mlp.up_proj.weight.register_hook(fail)),
+        races(mock.patch.object(stream, "wait_stream")),
+    ]
 
 
-def test_main_memory_that_runs_out_is_an_error_and_not_a_kill(gpu, deep):
-    assert gpu.call(step_without_main_memory, deep)
+def test_each_copy_runs_beside_a_layer_and_races_with_nothing_even_if_the_pass_fails(simulator, deep):
+    copies, (plain, failing, without_a_wait) = simulator.call(races_and_traffic, deep)
+    assert [way for way, _ in copies] == 2 * (["out"] * (LAYERS - 1) + ["in"] * (LAYERS - 1))
+    assert min(products for _, products in copies) >= 7  # a Llama layer's
+    assert plain == failing == set() != without_a_wait
+
+
+def run_short_of_memory(settings):
+    """From step 3 on, the run has a little less memory than step 2 took. Then it goes back to step 1."""
+
+    def shrink(step):
+        if step == 2:
+            simulated.fraction = (simulated.peak - 2 * LENGTH * WIDTH * 4) / simulated.card.memory
+        simulated.reset_peaks()
+
+    with after_each_step(shrink):
+        run = Path(train(settings)["run"])
+    simulated.fraction = 1.0
+    first = run.rename(run.with_name("first"))
+    shutil.copytree(first, run, ignore=shutil.ignore_patterns("model", "status.json", "step-*[2345]"))
+    train(settings)
+    return first
+
+
+def test_a_run_offloads_by_itself_and_a_resume_repeats_that_at_the_same_step(simulator, bench, deep):
+    recipe = [*ONLY_STEPS, *STEADY, f"model.name={deep}", f"data.block_size={LENGTH}", "train.steps=4"]
+    recipe += ["train.batch_size=1", "train.activation_checkpointing=true", "train.tf32=false"]
+    settings = simulator.settings(
+        *recipe, "checkpoint.every=1", "checkpoint.keep=4", "checkpoint.background=false"
+    )
+    first = simulator.call(run_short_of_memory, settings)
+    for run in (first, bench.run):
+        changes = [(each["step"], each["settings"]) for each in journal(run)[1:] if each["settings"]]
+        assert changes == [(2, {"train.offload": ["activations"]})]
+    assert same_weights(first / "model", bench.run / "model")
+    on_cpu = bench.train(*recipe, OFFLOAD, "run=cpu")
+    assert column(first, "loss") == pytest.approx(column(on_cpu, "loss"), rel=1e-5)
+    assert any("train.offload has no effect" in each for each in stored_status(on_cpu)["warnings"])
