@@ -30,7 +30,7 @@ from lmstream.engine.distributed.ddp import DDP
 from lmstream.engine.distributed.fsdp import FSDP
 from lmstream.engine.distributed.offload import OptimizerOffload
 from lmstream.engine.distributed.parallel import ParallelStrategy, local_shard
-from lmstream.engine.model.activation_offload import ActivationOffload
+from lmstream.engine.model.activation_offload import ActivationOffload, is_layer_input
 from lmstream.engine.model.attention.linear_attention import failed_kernels, separating_texts
 from lmstream.engine.model.attention.long_attention import chunked_attention
 from lmstream.engine.model.attention.varlen_attention import VarlenAttention
@@ -61,6 +61,8 @@ from lmstream.engine.tasks.task import Task
 
 Result = TypeVar("Result")
 OnFraction = Callable[[float], None]  # is told how much of the work is done, from 0 to 1
+
+_INPUTS_IN_A_LAYER = 16  # the backward pass of one tiled layer holds about so many times its input
 
 
 @dataclass
@@ -237,14 +239,20 @@ class Engine:
 
     def activation_bytes(self, blocks: Arrays, show: OnFraction) -> int:
         """Measures what a forward pass would save for the backward pass, without saving it."""
-        sizes: list[int] = []
+        kept: list[int] = []
+        offloaded: list[int] = []
+
+        def count(saved: Tensor) -> None:
+            leaves = self._offload and is_layer_input(saved, hidden_size(self.model))
+            (offloaded if leaves else kept).append(saved.nbytes)
+
         with (
-            torch.autograd.graph.saved_tensors_hooks(lambda saved: sizes.append(saved.nbytes), _never),
+            torch.autograd.graph.saved_tensors_hooks(count, _never),
             self._passes(True, 1, show, measuring=True) as options,
         ):
             self._forward(self._collate(blocks), options)
         self.parallel.zero_grad()
-        return sum(sizes)
+        return sum(kept) + sum(offloaded[:_INPUTS_IN_A_LAYER])
 
     def run_unless_oom(self, work: Callable[[], Result]) -> Result | None:
         """Returns the result of `work`, or None in every process if any of them runs out of memory."""

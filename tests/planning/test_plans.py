@@ -69,7 +69,8 @@ def test_llama_3_8b_is_planned_from_a_lone_config(bench, lone_config):
     assert (plan["fits"], plan["device_bytes"], plan["parameters"]) == (False, 20e9, parameters)
     assert plan["memory_bytes"] > plan["state_bytes"] == 16 * parameters
     fits = {each["name"]: each["fits"] for each in plan["recipes"]}
-    assert fits == {"full": False, "8-bit": False, "bf16": False, "LoRA": True, "4-bit": True}
+    full = dict.fromkeys(["full", "8-bit", "bf16", "full offloaded", "bf16 offloaded"], False)
+    assert fits == full | {"LoRA": True, "4-bit": True}
     assert all(each["seconds"] == 1e6 / each["tokens_per_second"] for each in plan["recipes"])
     assert "lora.rank=16 lora.base=auto train.activation_checkpointing=true" in outcome.err
     assert "calculated" in outcome.err
@@ -79,6 +80,51 @@ def test_llama_3_8b_is_planned_from_a_lone_config(bench, lone_config):
 def test_llama_3_8b_fits_10_gb_in_4_bits(lone_config):
     small = forecast("10GB", lone_config(LLAMA_3_8B), "data.block_size=2048", "lora.rank=16", "lora.base=nf4")
     assert small.fits and small.activation_checkpointing and not small.untraced
+
+
+def test_llama_3_8b_fits_81920_tokens_on_24_gb_in_4_bits(lone_config):
+    model = lone_config(LLAMA_3_8B | {"max_position_embeddings": 131072})
+    long = forecast("24GB", model, "data.block_size=81920", "lora.rank=16", "lora.base=nf4")
+    assert (long.fits, long.offload, long.tile, long.untraced) == (True, ["activations"], 10240, None)
+    one_input = 81920 * 4096 * 2
+    assert long.host_bytes == 31 * one_input
+    # Attention holds its input, queries, output and their gradients, and two layers' inputs are there.
+    assert long.memory_bytes > long.state_bytes + 8 * one_input
+
+
+def test_llama_3_8b_trains_all_its_weights_on_24_gb_at_2048_tokens(bench, lone_config):
+    settings = [lone_config(LLAMA_3_8B), "data.block_size=2048", "train.tokens=100000000"]
+    outcome = bench.cli("check", *settings, "--gpu", "24GB", "--price", "0.5", "--json")
+    recipes, parameters = {each["name"]: each for each in outcome.json["recipes"]}, 8_030_261_248
+    best = recipes[outcome.json["best"]]
+    assert (best["name"], best["offload"], best["untraced"]) == ("full offloaded", ["optimizer"], None)
+    assert best["host_bytes"] == pytest.approx(16 * parameters, rel=0.001)
+    head_gradient = 4 * 128256 * 4096
+    assert 2 * parameters + head_gradient < best["memory_bytes"] < 24e9 - outcome.json["margin_bytes"]
+    assert best["cost"] == pytest.approx(1e8 / best["tokens_per_second"] / 3600 * 0.5)
+    assert "It takes 128.5 GB of main memory.\nWithout that, the best is LoRA" in outcome.err
+    pasted = shlex.split(outcome.err.partition("to a new run:\n")[2].splitlines()[0])
+    assert forecast("24GB", *settings, *pasted).memory_bytes == best["memory_bytes"]
+
+
+def test_a_recipe_does_not_fit_a_machine_that_lacks_its_main_memory(lone_config):
+    config = load_config(None, ["data.train=.", lone_config(ONE_LAYER), "train.offload=[optimizer]"])
+    planned = [
+        Forecaster(Skeletons.of(config), Target(find_card("A100"), main_memory=each), None).forecast(config)
+        for each in (4 * 10**9, 8 * 10**9)
+    ]
+    assert [each.fits for each in planned] == [False, True]
+
+
+def test_a_price_is_for_each_gpu_and_hour(bench, lone_config):
+    settings = [lone_config(ONE_LAYER), "data.block_size=64", "train.tokens=10000000000"]
+    plan = bench.cli("check", *settings, "--gpu", "T4", "--gpus", "4", "--price", "2", "--json").json
+    assert (plan["price"], plan["cost"]) == (2, pytest.approx(plan["seconds"] / 3600 * 8))
+    measured = bench.cli("check", *bench.settings("train.steps=7200"), "--price", "3", "--json")
+    assert measured.json["cost"] == pytest.approx(measured.json["step_seconds"] * 6)
+    assert "at 3 for each GPU-hour" in measured.err
+    for wrong in ("-1", "nan", "inf"):
+        bench.cli("check", *settings, "--gpu", "T4", f"--price={wrong}").refused("--price")
 
 
 def test_qwen3_30b_a3b_fits_24_gb_with_its_experts_adapted_and_in_4_bits(bench, lone_config):
@@ -210,7 +256,7 @@ def test_an_old_card_plans_in_fp16_and_the_corpus_gives_the_length(bench, lone_c
     settings = [lone_config(ONE_LAYER), f"data.train={corpus}", "train.epochs=2"]
     plan = bench.cli("check", *settings, "--gpu", "t4", "--json").json
     assert (plan["precision"], plan["tokens"], plan["best"]) == ("fp16", 2000, "full")
-    assert [each["name"] for each in plan["recipes"] if not each["fits"]] == ["bf16"]
+    assert [each["name"] for each in plan["recipes"] if not each["fits"]] == ["bf16", "bf16 offloaded"]
 
 
 @pytest.mark.parametrize(
@@ -240,6 +286,7 @@ def test_mistakes_are_refused_with_a_remedy(bench, lone_config):
     for unknown in ("RTX 9999", "24", "0GB", ""):
         bench.cli("check", model, "--gpu", unknown).refused("24GB", "RTX 4090", "A100-80GB")
     bench.cli("check", model, "--gpus", "2").refused("--gpus needs --gpu")
+    bench.cli("check", model, "train.offload=optimizer", "--gpu", "T4", "--gpus", "2").refused("for one GPU")
     bench.cli("check", "--gpu", "T4").refused("model.name")
     bench.cli("check", model, "data.block_size=9000", "--gpu", "T4").refused("at most 8192")
     bench.cli("check", model, "task=masked", "--gpu", "T4").refused("task=masked")

@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from lmstream.base import phrases
 from lmstream.base.config.schema import Config
 from lmstream.engine.device.device import DTYPES
+from lmstream.engine.device.host_gradients import chunk_bytes
 from lmstream.engine.model.activation_offload import is_layer_input
 from lmstream.engine.model.attention.attention_span import layer_types
 from lmstream.engine.model.chunked_loss import CHUNK_LOGITS, ChunkedLossFunction
@@ -46,6 +47,7 @@ class Pass:
     checkpointing: bool
     offloading: bool  # the checkpointed layers' inputs go to main memory
     tile: int | None  # the tokens of a tile, if MLPs and norms are tiled
+    sum_itemsize: int  # of the gradients' sums if those are in main memory, or else 0
     fast: bool  # train.fast_path
     device_type: str
     has_bf16: bool
@@ -122,7 +124,7 @@ def _trace(model: PreTrainedModel, config: Config, shape: Pass) -> PassMemory:
             held = [each - offload.largest for each in held]  # a layer's output is the next one's input
             forward = live.take_peak() + sum(held[each] for each in stand_ins.values())
             left_out = sum(held[each] - cached[each + 1] for each in stand_ins.values())
-            moments = _backward(short, loss, live)
+            moments = _backward(short, loss, live, shape.sum_itemsize)
     gradients = sum(_gradient_bytes(layers[number], shape) for number in stand_ins)
     # Whatever the left-out layers hold is there until the backward pass has left the last traced layer.
     last = {id(each) for layer in kept[-1:] for each in layer.parameters()}
@@ -293,12 +295,16 @@ class _LossBuffers(ChunkedLossFunction):
         return torch.zeros(())
 
 
-def _backward(model: PreTrainedModel, loss: Tensor, live: LiveBytes) -> list[tuple[int, int, int]]:
+def _backward(
+    model: PreTrainedModel, loss: Tensor, live: LiveBytes, sum_itemsize: int
+) -> list[tuple[int, int, int]]:
     """Lists, as each gradient is made: its weight's id, the peak since the last, and the gradients so far."""
     moments, made = [], 0
 
     def on_gradient(weight: Tensor) -> None:
         nonlocal made
+        if sum_itemsize:  # a gradient is added to its sum in parts, on the device
+            torch.empty(chunk_bytes(weight.numel(), sum_itemsize), dtype=torch.uint8)
         moments.append((id(weight), live.take_peak(), made))
         made, weight.grad = made + weight.nbytes, None
         live.take_peak()  # or the next peak would count this gradient again

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from lmstream.base.config.schema import Config
 from lmstream.engine.build import needs_sharding
 from lmstream.engine.device.device import DTYPES
+from lmstream.engine.device.host_gradients import chunk_bytes
 from lmstream.engine.memory import MemoryEstimate, check_suits_offload
 from lmstream.engine.model.flops import ModelFlops
 from lmstream.engine.model.layers import hidden_size
@@ -132,6 +133,7 @@ class Forecaster:
             checkpointing=checkpointing,
             offloading=offloading,
             tile=tile if checkpointing and settings.fast_path else None,
+            sum_itemsize=state.held.exact.trained_itemsize if state.held.masters else 0,
             fast=settings.fast_path,
             device_type=self.target.kind,
             has_bf16=self.target.card.has_bf16,
@@ -143,7 +145,8 @@ class Forecaster:
         if state.shards > 1:
             return state.state_bytes + max(traced.later, state.update_bytes // state.shards)
         if state.held.masters:  # each gradient leaves the device when it is made
-            return state.minimum_bytes + traced.later + state.unpacked_bytes
+            traced_too = chunk_bytes(state.trained.largest, shape.sum_itemsize)
+            return state.minimum_bytes - traced_too + traced.later + state.unpacked_bytes
         # One device frees the gradients before each step, so a step of one pass starts without them.
         one_pass = self.target.count == 1 and shape.blocks == self._local_batch(config)
         training = traced.first - state.gradient_bytes if one_pass else traced.later

@@ -94,12 +94,20 @@ class OomRetry:
         blocks = engine.objective.augment(batch.arrays, self.state.seeds(SeedTag.AUGMENT, batch))
         length = sizing.longest_fitting(engine, blocks, self.reporter.progress)
         memory, device = MemoryEstimate.of(engine, settings.optimizer), engine.device
+        remedies = [
+            f"a new run with data.block_size={length} would fit, or resume with more memory"
+            if length
+            else USE_LESS_MEMORY
+        ]
+        # The run does not turn this on itself: it takes most of a machine, and rounds the passes otherwise.
+        is_one_gpu = device.torch_device.type == "cuda" and engine.dist.world_size == 1
+        if is_one_gpu and not (engine.weights.lora or engine.weights.masters):
+            offload = ",".join([*settings.offload, "optimizer"])
+            remedies.append(f"train.offload=[{offload}] moves the gradients and that state to main memory")
         raise DoesNotFitError(
             f"out of memory on {device.torch_device}, even for a block of {engine.task.block_size:,} tokens",
             f"the weights, gradients and optimizer state alone take {phrases.size(memory.state_bytes)}",
-            f"a new run with data.block_size={length} would fit, or resume with more memory"
-            if length
-            else USE_LESS_MEMORY,
+            *remedies,
         )
 
     def _wait_for_memory(self, held: int, started: float, timeout: float) -> None:
