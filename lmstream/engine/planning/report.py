@@ -137,8 +137,8 @@ def _assumptions(plan: Plan) -> Iterator[str]:
         exchange = ", and no wait for other GPUs" if target.count > 1 else ""
         yield f"Speed is rough: it assumes {UTILIZATION:.0%} of {whose} {card.tflops:g} TFLOP/s{exchange}."
         if any("optimizer" in each.offload for each in forecasts):
-            rates = f"{phrases.size(BUS_BANDWIDTH)} a second to the GPU, and {phrases.size(HOST_BANDWIDTH)} to the CPU"
-            yield f"An offloaded optimizer is taken to move {rates}."
+            bus, host = phrases.size(BUS_BANDWIDTH), phrases.size(HOST_BANDWIDTH)
+            yield f"An offloaded optimizer is taken to move {bus} a second from the GPU, and update {host}."
         if not plan.tokens:
             wanted = "duration" if target.price is None else "duration and cost"
             yield f"For the run's {wanted}, set train.steps or train.tokens."
