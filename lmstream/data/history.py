@@ -68,7 +68,7 @@ class SourceHistory:
         if changes.gone or changes.back:
             self.losses += 1
         for name in changes.back:
-            if name in self.known.gone and (since := self.known.lost(name).since) < (epoch, window):
+            if name in self.known.gone and (since := self.known.gone[name].since) < (epoch, window):
                 self.absences.append(Absence(name, since, (epoch, window)))
         self.known.apply(changes, (epoch, window))
         if changes.added:

@@ -1,8 +1,8 @@
 """Streams the blocks of one source, in the order that the seed decides."""
 
-from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +55,23 @@ class _Window:
     blocks: Indices  # (shard, row), in training order
     bytes_before: int  # of the epoch's earlier windows
     size: int
+
+
+@dataclass(frozen=True)
+class _LeftOut(Collection[str]):
+    """The files that a window goes without. It copies neither part, as very many may be gone."""
+
+    gone: Collection[str]
+    absent: Collection[str]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.absent or name in self.gone
+
+    def __iter__(self) -> Iterator[str]:
+        return chain(self.gone, self.absent)
+
+    def __len__(self) -> int:
+        return len(self.gone) + len(self.absent)
 
 
 @dataclass(eq=False)
@@ -273,7 +290,7 @@ class SourceStream:
         absent = {name for name, since, until in self.history.absences if since <= window < until}
         if (self.history.losses, absent) != self._left_out:
             self._left_out = (self.history.losses, absent)
-            self.builder.leave_out(ChainMap(self.history.known.gone, dict.fromkeys(absent, b"")))
+            self.builder.leave_out(_LeftOut(self.history.known.gone, absent))
         if not self.follows:
             return self.builder.get(pieces)
         keys = self._shard_keys.pop(window, {}) if self.history.losses else {}

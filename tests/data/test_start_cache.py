@@ -19,7 +19,9 @@ from lmstream.data.files.listing import list_corpus
 from lmstream.data.files.plan import Plan
 from lmstream.data.files.storage import CorpusFile
 from lmstream.data.files.table import FileTable
-from lmstream.data.following.known_files import Changes, outward_clue
+from lmstream.data.following import lost_files
+from lmstream.data.following.known_files import Changes
+from lmstream.data.following.lost_files import LostFile, LostFiles, outward_clue
 from lmstream.data.history import SourceHistory
 from lmstream.data.texts.records import FilePlace
 from lmstream.run.events import FilesChanged, Start, to_line
@@ -108,6 +110,33 @@ def test_a_value_is_given_back_only_whole_and_for_its_key(tmp_path):
     assert run.start_cache not in small_files(run)
 
 
+@pytest.mark.parametrize("collides", [False, True])
+def test_lost_files_and_their_copies_each_behave_like_a_dict(collides, monkeypatch):
+    if collides:
+        monkeypatch.setattr(lost_files, "_hash", len)
+    chance, pairs = random.Random(0), [(LostFiles(), {})]
+    names = [f"{odd}{number}" for odd in ODD_NAMES for number in range(3)]
+    for step in range(400):
+        (lost, plain), name = chance.choice(pairs), chance.choice(names)
+        if step % 50 == 49:
+            pairs.append((chance.choice([lost.copy(), LostFiles.unpack(lost.pack())]), dict(plain)))
+        elif name in plain:
+            assert lost.pop(name) == plain.pop(name)
+        else:
+            place = FilePlace(chance.choice([name, "moved"]), 5, "", f"{step % 3}" * 32)
+            plain[name] = LostFile(place, chance.choice(["has vanished", "has shrunk"]), (0, step))
+            lost.add(name, plain[name])
+        for lost, plain in pairs:
+            assert (list(lost), len(lost), list(lost.latest())[::-1]) == (
+                list(plain),
+                len(plain),
+                [*plain.values()],
+            )
+            assert {each: lost[each] for each in names if each in lost} == plain
+            alike = [each for each in reversed(plain) if plain[each].place.fingerprint[0] == "1"]
+            assert list(lost.with_clue("1" * 8)) == list(lost.with_clue("1" * 32)) == alike
+
+
 def some_event(chance, step, names):
     added = [some_file(chance, f"{step}-{each}") for each in range(chance.choice([0, 1, 1, 3]))]
     gone = {name: chance.choice(["has vanished", "has shrunk"]) for name in chance.sample(names, 2)}
@@ -125,7 +154,7 @@ def some_event(chance, step, names):
 
 def all_that_shows(history, planned):
     known, plan = history.known, history.plan or planned
-    lost = {name: known.lost(name) for name in known.gone}
+    lost = {name: known.gone[name] for name in known.gone}
     clues = [each for place, *_ in lost.values() for each in (place.fingerprint, outward_clue(*place[:2]))]
     return [
         [list(each.items()) for each in (known.places, known.by_path, lost)],

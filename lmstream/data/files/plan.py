@@ -58,7 +58,8 @@ class Plan:
 
     def extend(self, files: Sequence[CorpusFile]) -> None:
         """Adds files. Every earlier piece keeps its number and its content."""
-        self._added.extend(files)
+        for file in files:
+            self._added.append(file)
         self._cut([file.size for file in files])
 
     def copy(self) -> "Plan":

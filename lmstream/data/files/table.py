@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import Any, Self, overload
 
 from lmstream.data.files.storage import CorpusFile
@@ -21,18 +21,16 @@ class Strings:
 
     @classmethod
     def of(cls, strings: Iterable[str]) -> Self:
-        made = cls()
-        made.extend(strings)
-        return made
+        encoded = [each.encode("utf-8", _ERRORS) + _END for each in strings]
+        return cls(bytearray().join([_END, *encoded]), array("I", accumulate(map(len, encoded), initial=1)))
 
     @classmethod
     def empty(cls, count: int) -> Self:
         return cls(bytearray(_END) * (count + 1), array("I", range(1, count + 2)))
 
-    def extend(self, strings: Iterable[str]) -> None:
-        encoded = [each.encode("utf-8", _ERRORS) + _END for each in strings]
-        self._starts.extend(islice(accumulate(map(len, encoded), initial=len(self._bytes)), 1, None))
-        self._bytes += b"".join(encoded)
+    def append(self, string: str) -> None:
+        self._bytes += string.encode("utf-8", _ERRORS) + _END
+        self._starts.append(len(self._bytes))
 
     def __getitem__(self, index: int) -> str:
         return self._bytes[self._starts[index] : self._starts[index + 1] - 1].decode("utf-8", _ERRORS)
@@ -73,7 +71,8 @@ class FileTable(Sequence[CorpusFile]):
         if isinstance(files, FileTable):
             return files
         table = cls.from_columns([], [], [])
-        table.extend(files)
+        for file in files:
+            table.append(file)
         return table
 
     @classmethod
@@ -89,14 +88,14 @@ class FileTable(Sequence[CorpusFile]):
         zeros = array("q", [0]) * len(sizes)
         return cls(names, sizes, versions, Strings.empty(len(sizes)), bytearray(len(sizes)), zeros, zeros[:])
 
-    def extend(self, files: Sequence[CorpusFile]) -> None:
-        self.names.extend([file.name for file in files])
-        self.sizes.extend([file.size for file in files])
-        self.versions.extend([file.version for file in files])
-        self.pinned.extend([file.pinned for file in files])
-        self.followed.extend([file.followed for file in files])
-        self.heads.extend([file.head for file in files])
-        self.skipped.extend([file.skipped for file in files])
+    def append(self, file: CorpusFile) -> None:
+        self.names.append(file.name)
+        self.sizes.append(file.size)
+        self.versions.append(file.version)
+        self.pinned.append(file.pinned)
+        self.followed.append(file.followed)
+        self.heads.append(file.head)
+        self.skipped.append(file.skipped)
 
     def as_stored(self) -> Self:
         """With only the names, sizes and versions, which plan.json keeps."""

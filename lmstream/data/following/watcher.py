@@ -20,7 +20,8 @@ from lmstream.data.files.storage import (
     loss_of,
 )
 from lmstream.data.following.growth import Writing, whole_part
-from lmstream.data.following.known_files import Changes, KnownFiles, outward_clue
+from lmstream.data.following.known_files import Changes, KnownFiles
+from lmstream.data.following.lost_files import outward_clue
 from lmstream.data.formats.decompress import unpacked_chunks
 from lmstream.data.formats.followed_file import (
     SAMPLE_BYTES,

@@ -290,7 +290,7 @@ class CorpusFollower:
 
     def _warn_of_lost(self, corpus: Corpus) -> None:
         known = corpus.history.known
-        latest, number = list(map(known.lost, islice(reversed(known.gone), _NAMES_SHOWN))), len(known.gone)
+        latest, number = list(islice(known.gone.latest(), _NAMES_SHOWN)), len(known.gone)
         lost = ", ".join(f"{place.path} {how}" for place, how, _ in latest if how != NO_LONGER_READ)
         files = phrases.count(number, "file")
         more = f", and {number - len(latest):,} more" if number > len(latest) else ""
