@@ -65,12 +65,6 @@ def open_corpora(
     return _reopened(stored, journal, now, on_progress, cache, sampling=False)
 
 
-def replan_corpora(
-    run: RunDirectory, journal: Journal, now: DataSettings, on_progress: ProgressCallback
-) -> Corpora:
-    return open_corpora(run, journal, now, True, StartCache(run.start_cache), on_progress)
-
-
 def reopen_corpora(
     run: RunDirectory,
     journal: Journal,
