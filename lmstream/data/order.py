@@ -59,8 +59,7 @@ class EpochOrder:
         self.first_new_piece = pieces.stop
         self._stop = pieces.stop  # of the pieces that have joined
         self._size = (pieces.stop, plan.size_of(pieces))  # of the pieces before a number
-        self._sequential = {piece for file in plan.sequential_files(pieces) for piece in file}
-        self._looked_at = pieces.stop  # `_sequential` knows of the pieces before this one
+        self._is_sequential = bytearray()  # by piece, for those that a join has looked at
         self._before_join: tuple[int, Sequence[int]] = (-1, [])
         # Flat, as an inbox makes a window of each file.
         windows = windows_of(plan, seed, epoch, pieces)
@@ -95,24 +94,37 @@ class EpochOrder:
             self._before_join = (window, self._pieces[start:])
         del self._pieces[start:]
         old = self._before_join[1]
-        fits_one_window = len(old) + len(pieces) <= self._plan.window_pieces
-        for part in [[*old, *pieces]] if fits_one_window else self._spread(old, pieces):
-            self._pieces.fromlist(sorted(part))
+        if len(old) + len(pieces) <= self._plan.window_pieces:
+            self._pieces.fromlist(sorted([*old, *pieces]))
             self._edges.append(len(self._pieces))
+        else:
+            self._add_windows(self._spread(old, pieces))
         self._stop = pieces.stop
 
-    def _spread(self, old: Sequence[int], pieces: range) -> list[list[int]]:
+    def _add_windows(self, pieces: Indices) -> None:
+        """Divides them evenly. There is no loop over windows, as a start repeats every join of the epoch."""
+        count = -(-len(pieces) // self._plan.window_pieces)
+        size, longer = divmod(len(pieces), count)
+        first, others = np.split(pieces, [longer * (size + 1)])
+        for part, width in [(first, size + 1), (others, size)]:
+            start = len(self._pieces)
+            self._pieces.frombytes(np.sort(part.astype(np.uintc).reshape(-1, width)).tobytes())
+            self._edges.extend(range(start + width, len(self._pieces) + 1, width))
+
+    def _spread(self, old: Sequence[int], pieces: range) -> Indices:
         plan = self._plan
-        self._sequential.update(*plan.sequential_files(range(self._looked_at, pieces.stop)))
-        self._looked_at = pieces.stop
+        looked_at = len(self._is_sequential)
+        self._is_sequential += bytes(pieces.stop - looked_at)
+        for file in plan.sequential_files(range(looked_at, pieces.stop)):
+            self._is_sequential[file.start : file.stop] = b"\1" * len(file)
         new = list(chain.from_iterable(windows_of(plan, self._seed, self._epoch, pieces)))
         along = np.concatenate([(np.arange(len(each)) + 0.5) / max(1, len(each)) for each in (old, new)])
-        in_turn = [*old, *new]
-        merged = np.array(in_turn)[np.argsort(along, kind="stable")]
+        in_turn = np.concatenate([np.asarray(each, np.int64) for each in (old, new)])
+        merged = in_turn[np.argsort(along, kind="stable")]
         # New files that are read in order come after the old ones, so that no more of them are open at once.
-        sequential = [piece for piece in in_turn if piece in self._sequential]
-        merged[np.isin(merged, sequential)] = sequential
-        return [part.tolist() for part in np.array_split(merged, -(-len(merged) // plan.window_pieces))]
+        is_sequential = np.frombuffer(bytes(self._is_sequential), bool)
+        merged[is_sequential[merged]] = in_turn[is_sequential[in_turn]]
+        return merged
 
 
 def block_order(count: int, seed: int, epoch: int, window: int) -> Indices:

@@ -29,8 +29,10 @@ from lmstream.run.journal import Journal
 from lmstream.run.mirror.layout import small_files
 from lmstream.training import corpus_record
 from lmstream.training.corpus_record import PlanFile, cache_history, fold_changes
+from lmstream.training.loop import follower
 from lmstream.training.start.stored_plan import open_corpora
 from tools import tiny
+from tools.checks.intervention_storm import deliver
 
 PIECE_BYTES = 100
 ODD_NAMES = ["", "é", "\udcff", "a\0b", "x/y"]
@@ -297,3 +299,16 @@ def test_a_resume_from_the_cache_is_exact_and_still_refuses_a_changed_corpus(ben
     for _ in range(2):
         with pytest.raises(InputError, match=r"3\.txt had .* bytes and now has 5"):
             lmstream.resume(run.path, {"train.steps": 2})
+
+
+def test_a_following_run_caches_its_history_as_it_goes(bench, no_export, caches_all, monkeypatch):
+    monkeypatch.setattr(follower, "ENTRIES_A_SAVE", 1)
+    deliver(bench.folder / "inbox/a.txt", tiny.prose(600))
+    settings = [f"data.train={bench.folder}/inbox", "data.follow=true", "train.schedule=wsd", "train.steps=1"]
+    run = RunDirectory.at(bench.train(*settings))
+    deliver(bench.folder / "inbox/b.txt", tiny.prose(600, 1))
+    lmstream.resume(run.path, {"train.steps": 2})
+    monkeypatch.setattr(Changes, "parse", None)  # so that the arrival cannot come from the journal
+    cache = StartCache(run.start_cache)
+    [(history, _)] = fold_changes(PlanFile.read(run.plan, cache), Journal(run), cache)
+    assert list(history.known.places) == ["a.txt", "b.txt"]
