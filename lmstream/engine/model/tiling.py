@@ -1,7 +1,7 @@
 """Runs MLPs and norms on slices of a long block, so that only one slice's activations exist at a time."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import MethodType
@@ -16,7 +16,7 @@ from lmstream.engine.model.experts import fused_experts
 from lmstream.engine.model.layers import hidden_size
 from lmstream.engine.model.types import PreTrainedModel
 
-MOST_TILES = 8  # by then attention holds more than an MLP does; more would only lengthen compiling
+_MOST_TILES = 8  # by then attention holds more than an MLP does; more would only lengthen compiling
 _MLP_VALUES = 20  # that an MLP's passes hold, for each token and unit of the model's width
 _MLP_SHARE = 0.25  # of the device's memory; above it, tiles are worth one more forward pass of the MLP
 _CANDIDATE = re.compile(r"(MLP|Mlp|FeedForward|FFN|Norm)$")
@@ -30,7 +30,7 @@ def tile_length(block_size: int, width: int, itemsize: int, memory: int, offload
 
     A tile has at least `width` tokens, since the activations of fewer are smaller than the weights.
     """
-    tiles = min(MOST_TILES, block_size // width)
+    tiles = min(_MOST_TILES, block_size // width)
     is_short_of_memory = offloading or _MLP_VALUES * block_size * width * itemsize > _MLP_SHARE * memory
     return -(-block_size // tiles) if tiles > 1 and is_short_of_memory else None
 
@@ -50,7 +50,7 @@ class Tiling:
         """`options` go to torch's `checkpoint`."""
         self._unwrapped = list(modules)
         # Modules that draw random numbers are never tiled, so there is no generator's state to keep.
-        self.checkpoint = partial(checkpoint, use_reentrant=False, preserve_rng_state=False, **options)
+        self._checkpoint = partial(checkpoint, use_reentrant=False, preserve_rng_state=False, **options)
         self.length: int | None = None
 
     def set_length(self, length: int | None) -> None:
@@ -61,6 +61,9 @@ class Tiling:
             vars(each.module)["tiled"] = _Tiled(self, each.module.forward, each.inputs)
             # With a partial or a closure here, torch.compile would compile every layer on its own.
             each.module.forward = MethodType(_forward_in_tiles, each.module)
+
+    def run(self, forward: Callable[..., Any], tiles: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        return [self._checkpoint(partial(_call_contiguous, forward), *tile) for tile in tiles]
 
 
 @dataclass(frozen=True)
@@ -78,8 +81,8 @@ def _forward_in_tiles(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     if max(leading) <= tiling.length:
         return whole(*args)
     dim = leading.index(max(leading))
-    tiles = zip(*(each.split(tiling.length, dim) for each in args), strict=True)
-    return torch.cat([tiling.checkpoint(partial(_call_contiguous, whole), *tile) for tile in tiles], dim)
+    tiles = list(zip(*(each.split(tiling.length, dim) for each in args), strict=True))
+    return torch.cat(tiling.run(whole, tiles), dim)
 
 
 def _call_contiguous(forward: Callable[..., Any], *tile: Tensor) -> Any:

@@ -3,7 +3,7 @@
 import copy
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -104,9 +104,7 @@ def _trace(model: PreTrainedModel, config: Config, shape: Pass) -> PassMemory:
     depth = 1 + max(set(range(len(layers))) - stand_ins.keys(), default=-1)
     with FakeTensorMode(allow_non_fake_inputs=True):
         short = _fake_copy(model, layers[depth:], config, shape)
-        live = LiveBytes(
-            [*short.parameters(), *short.buffers()], -(-shape.length // (shape.tile or shape.length))
-        )
+        live = LiveBytes([*short.parameters(), *short.buffers()], repeats=3 if shape.tile else 1)
         kept = _first_layers(model, short, depth)
         offload = _FakeOffload(hidden_size(model), (kept or [short])[-1])
         for number in (each for each in stand_ins if each < depth):
@@ -135,6 +133,15 @@ def _trace(model: PreTrainedModel, config: Config, shape: Pass) -> PassMemory:
         later.append(peak + left_out * (number <= top))
     arriving = offload.largest  # the input of the layer below, during a layer's backward pass
     return PassMemory(max(first) + arriving, max(later) + arriving, offload.largest * (len(layers) - 1))
+
+
+class _FakeTiling(Tiling):
+    """The peaks come at the first tile and the last. The others only allocate, which is quicker to trace."""
+
+    def run(self, forward: Callable[..., Any], tiles: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        [first] = super().run(forward, tiles[:1])
+        between = [tile[0].to(first.dtype, copy=True) for tile in tiles[1:-1]]
+        return [first, *between, *super().run(forward, tiles[-1:])]
 
 
 @dataclass
@@ -210,7 +217,7 @@ def _fake_copy(
         set_checkpointing(short, True, **recomputing)
     if shape.tile:
         with LiveBytes([]), _autocast(shape):
-            Tiling(tileable_modules(short, shape.length), **recomputing).set_length(shape.tile)
+            _FakeTiling(tileable_modules(short, shape.length), **recomputing).set_length(shape.tile)
     return short
 
 
