@@ -115,6 +115,7 @@ TRIALS = {
 # These show only in a longer run, or in other processes. Each has a test that sets it and looks there.
 TESTED_BY = {
     "data.cache_size": "test_the_cache_keeps_to_its_limit_and_evicts_what_was_used_longest_ago",
+    "model.context": "test_the_first_loss_is_that_of_plain_transformers_with_yarn",
     "train.compile": "test_a_long_run_compiles_once_and_learns_the_same",
     "train.stall_after": "test_status_tells_a_frozen_run_from_a_live_one_and_a_dead_one",
     "train.processes": (

@@ -83,8 +83,7 @@ def test_llama_3_8b_fits_10_gb_in_4_bits(lone_config):
 
 
 def test_llama_3_8b_fits_81920_tokens_on_24_gb_in_4_bits(lone_config):
-    model = lone_config(LLAMA_3_8B | {"max_position_embeddings": 131072})
-    long = forecast("24GB", model, "data.block_size=81920", "lora.rank=16", "lora.base=nf4")
+    long = forecast("24GB", lone_config(LLAMA_3_8B), "model.context=81920", "lora.rank=16", "lora.base=nf4")
     assert (long.fits, long.offload, long.tile, long.untraced) == (True, ["activations"], 10240, None)
     one_input = 81920 * 4096 * 2
     assert long.host_bytes == 31 * one_input

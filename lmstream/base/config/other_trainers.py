@@ -47,6 +47,8 @@ _ANSWERS = {
     "bf16": "write train.precision=bf16",
     "torch_dtype dtype": "write train.precision for the arithmetic, or train.weights=bf16 for the weights",
     "gradient_checkpointing use_gradient_checkpointing": "write train.activation_checkpointing=true",
+    "activation_offloading": "write train.offload=activations",
+    "rope_scaling rope_theta max_position_embeddings": "write model.context, the tokens to stretch to",
     "torch_compile": "write train.compile=true",
     "full_determinism": "write train.deterministic=true",
     "no_cuda use_cpu": "write train.device=cpu",

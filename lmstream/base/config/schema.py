@@ -83,7 +83,8 @@ class ModelSettings(Section):
     add_tokens: Annotated[list[str], parsed(values.tokens, list[str] | str | None), _MODEL] = []
     """[New tokens](../guides/chat.md#new-tokens) for the vocabulary, such as `[<think>, </think>]`."""
     context: Annotated[int | None, parsed(values.whole(2, None)), _MODEL] = None
-    """Stretches the model's positions to this many tokens. Exports record it."""
+    """Stretches the model's rotary positions to this many tokens, which must be more than its own limit.
+    Exports record it."""
     from_scratch: Annotated[bool, _MODEL] = False
     """Takes only the architecture from `model.name`, and starts from random weights."""
     dropout: Annotated[float | None, _RATE_OR_NULL, _MODEL] = None
@@ -196,8 +197,9 @@ class DataSettings(Section):
     max_bad_fraction: Annotated[float, _FRACTION] = 0.05
     """The run stops if more than this fraction of the texts are [bad](../guides/corpus.md#rejected-texts)."""
     block_size: Annotated[int | None, parsed(values.whole(2, None)), _BLOCKS | _MODEL | Trait.AUTO] = None
-    """Tokens per block. `null` is 1,024 (512 for `classify`, 384 for `qa`), or the model's limit if that is
-    lower. For `chat` it [follows the data](../guides/chat.md#blocks-and-packing)."""
+    """Tokens per block. `null` is `model.context` if that is set, and otherwise 1,024 (512 for `classify`,
+    384 for `qa`), or the model's limit if that is lower. For `chat` it
+    [follows the data](../guides/chat.md#blocks-and-packing)."""
     short_texts: Annotated[Literal["reject", "pack"], _BLOCKS, _RUNNING_TEXT] = "reject"
     """What to do with texts that are shorter than a block. `pack` joins them, and so keeps them."""
     mask_rate: Annotated[float, _MASK_RATE, Trait.FIXED, Tasks(("masked",), warn_only=True)] = 0.15

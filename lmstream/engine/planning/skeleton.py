@@ -11,12 +11,13 @@ from torch import nn
 from lmstream.base.config.schema import Config
 from lmstream.engine.model.dequantize import check_not_quantized
 from lmstream.engine.model.load_errors import WORKING_FAMILY, loading
+from lmstream.engine.model.positions import as_adapter_needs
 from lmstream.engine.model.spec import ModelSpec, base_and_adapter, load_model_config
 from lmstream.engine.model.towers import detach_towers
 from lmstream.engine.model.types import PreTrainedModel
 from lmstream.engine.model.weights import model_class, set_dropout
 from lmstream.engine.model_transform import choose_weights
-from lmstream.engine.tasks.build import task_kind
+from lmstream.engine.tasks.build import block_size_for, task_kind
 
 
 @dataclass
@@ -30,19 +31,18 @@ class Skeletons:
     @classmethod
     def of(cls, config: Config) -> Self:
         """Reads config.json, and no other file of the model."""
-        name, _ = base_and_adapter(config.model.name)
-        stored = load_model_config(name)
+        name, adapter = base_and_adapter(config.model.name)
+        stored = as_adapter_needs(load_model_config(name), adapter)
         check_not_quantized(name, stored)
         # The block size depends on the config only, so this spec needs no tokenizer.
-        block_size = ModelSpec(name, stored, cast(Any, None), {}).block_size(config.data.block_size)
-        if not config.data.block_size:
-            block_size = min(block_size, task_kind(config.task).default_block_size or block_size)
-        text = stored.get_text_config()
+        spec = ModelSpec(name, stored, cast(Any, None), {}, from_scratch=config.model.from_scratch)
+        spec = spec.with_context(config.model.context)
+        text = spec.config.get_text_config()
         if config.model.dropout is not None:
             set_dropout(text, config.model.dropout)
         if getattr(text, "pad_token_id", None) is None:
             text.pad_token_id = 0  # a decoder that classifies needs one
-        return cls(stored, block_size)
+        return cls(spec.config, block_size_for(config, spec))
 
     def model_for(self, config: Config) -> PreTrainedModel:
         """The model, with the adapters and the frozen weights that these settings give it."""
