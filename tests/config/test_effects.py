@@ -39,6 +39,7 @@ TRIALS = {
     "model.tokenizer": ["chat"],
     "model.embeddings": ["reuse", "model.tokenizer=bert"],
     "model.add_tokens": ["[<new>]"],
+    "model.context": [256, "model.name=experts"],
     "model.from_scratch": [True],
     "model.dropout": [0.5],
     "lora.rank": [4, *LORA],
@@ -115,7 +116,6 @@ TRIALS = {
 # These show only in a longer run, or in other processes. Each has a test that sets it and looks there.
 TESTED_BY = {
     "data.cache_size": "test_the_cache_keeps_to_its_limit_and_evicts_what_was_used_longest_ago",
-    "model.context": "test_the_first_loss_is_that_of_plain_transformers_with_yarn",
     "train.compile": "test_a_long_run_compiles_once_and_learns_the_same",
     "train.stall_after": "test_status_tells_a_frozen_run_from_a_live_one_and_a_dead_one",
     "train.processes": (
