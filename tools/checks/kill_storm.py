@@ -1,7 +1,7 @@
 """Kills a run with SIGKILL again and again, and compares it with one that was left alone.
 
 Usage: python -m tools.checks.kill_storm [--kills 100] [--seed 0] [--precision fp32] [--processes 1]
-           [KEY=VALUE ...]
+           [--simulated-gpu] [KEY=VALUE ...]
 
 Kills fall in turn within a save, at any moment of training, and now and then during the start. With several
 processes, they fall in turn on each of them and on their launcher, and none may be left behind.
@@ -43,10 +43,12 @@ def weather(
     precision: str = "fp32",
     processes: int = 1,
     settings: Sequence[str] = (),
+    simulated_gpu: bool = False,
 ) -> Storm:
     (folder / "corpus.txt").write_text(tiny.prose(6000))
+    modules = ["tests.simulated_cuda", "lmstream"] if simulated_gpu else ["lmstream"]
     command = [
-        *(sys.executable, "-m", "lmstream", "train"),
+        *(sys.executable, "-m", *modules, "train"),
         f"model.name={tiny.write_model(folder / 'model')}",
         f"data.train={folder / 'corpus.txt'}",
         f"data.cache={folder / 'cache'}",
@@ -157,11 +159,18 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--precision", default="fp32")
     parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument("--simulated-gpu", action="store_true", help="train on the tests' simulated device")
     parser.add_argument("settings", nargs="*")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         storm = weather(
-            Path(folder), options.kills, options.seed, options.precision, options.processes, options.settings
+            Path(folder),
+            options.kills,
+            options.seed,
+            options.precision,
+            options.processes,
+            options.settings,
+            options.simulated_gpu,
         )
     passed = storm.same_weights and storm.same_batches and not storm.orphans
     print(storm, "ok" if passed else "MISSED", sep="\n")
