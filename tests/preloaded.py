@@ -11,7 +11,10 @@ _MODULES = [
     "lmstream.cli.app",
     "lmstream.cli.commands.resume",
     "lmstream.cli.commands.train",
+    "lmstream.engine.optimizers.adamw",
+    "lmstream.engine.transforms",
     "lmstream.run.tensorboard",
+    *(f"lmstream.training.hooks.{name}" for name in ("callbacks", "eval_runner", "sampling", "small_hooks")),
     "lmstream.training.run",
     "numpy.ma",
     "peft",
@@ -29,5 +32,11 @@ for name in (*_MODULES, *filter(find_spec, _IF_INSTALLED)):
 # transformers builds this table at its first load, which takes longer than a tiny run's steps.
 import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
 import_module("tests.shortcuts").take_shortcuts()
+# lmstream makes these at their first use in each process.
+import_module("lmstream.run.events")._validator()
+import_module("lmstream.base.start_cache")._code_version()
+for name in ("SizedConfig", "Resolved"):
+    getattr(import_module("lmstream.base.config.resolved"), name).model_rebuild()
+import_module("typer.main").get_command(import_module("lmstream.cli.app").app)
 gc.freeze()  # so that the collections in a run pass over the imports
 gc.enable()

@@ -71,7 +71,7 @@ def test_the_report_accounts_for_everything(bench):
     )
 
 
-def test_bad_records_are_logged_and_stop_a_run_only_past_their_fraction(bench):
+def test_bad_records_are_logged_and_stop_a_run_only_past_their_fraction(bench, no_export):
     (bench.corpus / "a.txt").unlink()
     bench.write(
         "corpus/b.jsonl", samples.json_lines([tiny.prose(50, seed) for seed in range(72)]) + "{\n" * 8
@@ -114,7 +114,7 @@ def test_a_mix_repeats_each_source_on_its_own_resumes_exactly_and_shows_forgetti
     bench.cli("resume", MIX.replace("3", "4"), "train.steps=31").refused("weights", "--replan")
 
 
-def test_named_evaluation_sets_show_forgetting(bench):
+def test_named_evaluation_sets_show_forgetting(bench, no_export):
     bench.write("same.txt", tiny.prose(500, 7))
     bench.write("other.txt", tiny.prose(500, 7, tiny.CYRILLIC))
     run = bench.train("data.eval=[{path: same.txt}, {path: other.txt}]", "train.lr=1e-2")
@@ -182,7 +182,7 @@ def test_runs_that_share_a_tiny_cache_get_the_same_batches(bench):
     assert column(bench.folder / "runs/a", "batch") == column(bench.folder / "runs/b", "batch") == expected
 
 
-def test_parts_add_up_and_portable_shards_train_without_their_source(bench):
+def test_parts_add_up_and_portable_shards_train_without_their_source(bench, no_export):
     bench.write("corpus/a.txt", tiny.prose(500_000))
     whole, expected = prepared(bench), bench.train("train.steps=3", "run=runs/source")
     assert [path for part in "1234" for path in prepared(bench, "--part", f"{part}/4")["shards"]] == whole[
@@ -228,7 +228,7 @@ def test_a_flipped_bit_in_a_portable_shard_is_never_silent(bench, place):
     bench.cli("prepare", *bench.settings("data.train=portable")).refused(path.name, "damaged")
 
 
-def test_sources_that_share_files_are_warned_of(bench):
+def test_sources_that_share_files_are_warned_of(bench, no_export):
     bench.write("corpus/sub/b.txt", tiny.prose(1000, 1))
     run = bench.train("data.train=[{path: corpus}, {path: corpus/sub}]", "train.steps=1")
     assert "two sources share files" in str(stored_status(run)["warnings"])

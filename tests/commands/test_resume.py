@@ -23,7 +23,7 @@ def test_a_finished_run_says_so_and_changes_nothing(bench):
     assert {path: path.read_bytes() for path in before} == before
 
 
-def test_a_change_is_applied_logged_and_journalled(bench):
+def test_a_change_is_applied_logged_and_journalled(bench, no_export):
     run = bench.train(*STEADY, "train.steps=2")
     said = bench.cli("resume", "train.steps=4", "train.lr=5e-4", "train.batch_size=3").out
     assert "after step 2, train.lr changes from 0.001 to 0.0005" in said
@@ -42,7 +42,7 @@ def test_a_restart_loop_does_not_undo_a_resume_but_a_changed_command_counts(benc
     assert column(run, "lr") == [1e-3, 5e-4, 5e-4]
 
 
-def test_an_edit_to_config_yaml_is_applied(bench):
+def test_an_edit_to_config_yaml_is_applied(bench, no_export):
     run = bench.train(*STEADY, "train.steps=1")
     stored = yaml.safe_load((run / "config.yaml").read_text())
     stored["train"] |= {"steps": 2, "lr": 2e-3}
@@ -131,11 +131,11 @@ def test_rotation_keeps_the_newest_and_the_best(bench):
     assert same_weights(bench.folder / "best", run / "checkpoints/step-00000003")
 
 
-def test_checkpoints_come_by_time_too(bench):
+def test_checkpoints_come_by_time_too(bench, no_export):
     assert checkpoint_steps(bench.train("train.steps=4", "checkpoint.every=0.000001s")) == [2, 3, 4]
 
 
-def test_only_what_was_fitted_to_the_hardware_is_settled_again_on_other_hardware(bench):
+def test_only_what_was_fitted_to_the_hardware_is_settled_again_on_other_hardware(bench, no_export):
     run = bench.train("train.steps=1")
     [start] = journal(run)
     start["hardware"] = "a GPU"
@@ -146,7 +146,7 @@ def test_only_what_was_fitted_to_the_hardware_is_settled_again_on_other_hardware
     assert journal(run)[-1]["settings"] == {"train.steps": 2, "train.micro_batch": 8}
 
 
-def test_a_run_inside_its_corpus_does_not_train_on_its_own_output(bench):
+def test_a_run_inside_its_corpus_does_not_train_on_its_own_output(bench, no_export):
     for corpus, name in [(".", "folder"), ("**/*.txt", "glob")]:
         bench.train("train.steps=1", f"data.train={corpus}", f"run=runs/{name}")
         assert lmstream.resume(f"runs/{name}", ["train.steps=2"])["step"] == 2
@@ -159,7 +159,7 @@ def test_a_later_format_is_refused_and_left_whole(bench):
     assert checkpoint_steps(bench.run) == [1]
 
 
-def test_a_cut_off_gzip_is_named_and_never_ends_a_run_that_has_other_text(bench):
+def test_a_cut_off_gzip_is_named_and_never_ends_a_run_that_has_other_text(bench, no_export):
     bench.write("corpus/b.txt.gz", gzip.compress(tiny.prose(3000).encode())[:-100])
     bench.cli("train", *bench.settings("data.train=corpus/b.txt.gz")).refused("b.txt.gz", "cut short")
     assert "b.txt.gz: this gzip file is cut short" in str(
@@ -168,7 +168,7 @@ def test_a_cut_off_gzip_is_named_and_never_ends_a_run_that_has_other_text(bench)
 
 
 @pytest.mark.parametrize("corpus", ["exp", "exp/*.txt", "exp/**/*"])
-def test_a_corpus_inside_its_run_resumes(bench, corpus):
+def test_a_corpus_inside_its_run_resumes(bench, corpus, no_export):
     bench.corpus.rename("exp")
     bench.train("run=exp", f"data.train={corpus}", "train.steps=1")
     assert lmstream.resume("exp", ["train.steps=2"])["texts"].startswith("1 text kept, 0 rejected")
@@ -204,6 +204,6 @@ def test_a_length_that_adds_no_step_is_pointed_out(bench):
     assert "length already: train.steps=2 or" in bench.cli("resume", "train.tokens=1e6").err
 
 
-def test_warnings_about_the_evaluation_text_outlive_a_resume(bench):
+def test_warnings_about_the_evaluation_text_outlive_a_resume(bench, no_export):
     run = bench.train("train.steps=1", "data.eval=corpus")
     assert "data.eval holds nearly all" in str(lmstream.resume(run, ["train.steps=2"])["warnings"])

@@ -103,7 +103,7 @@ def test_other_text_is_journaled_once_and_keeps_the_place_and_the_held_out_text(
 
 
 def test_conversations_that_are_rendered_otherwise_go_on_and_stay_held_out(
-    bench, task_settings, upgrade, monkeypatch
+    bench, task_settings, upgrade, monkeypatch, no_export
 ):
     questions = [tiny.prose(8, seed) for seed in range(100)]
     records = [{"prompt": each, "completion": "ab"} for each in questions]
@@ -122,7 +122,7 @@ def test_conversations_that_are_rendered_otherwise_go_on_and_stay_held_out(
     assert lmstream.resume(run, ["train.steps=4"])["step"] == 4
 
 
-def test_a_file_of_a_newly_known_format_joins_the_epoch(bench, upgrade, monkeypatch):
+def test_a_file_of_a_newly_known_format_joins_the_epoch(bench, upgrade, monkeypatch, no_export):
     bench.write("corpus/b.novel", tiny.prose(600, 1))
     run = bench.train(*QUICK, "train.steps=1")
     upgrade()
@@ -133,7 +133,7 @@ def test_a_file_of_a_newly_known_format_joins_the_epoch(bench, upgrade, monkeypa
     assert (column(run, "epoch")[-1], lmstream.resume(run, ["train.steps=3"])["step"]) == (1, 3)
 
 
-def test_a_following_run_takes_in_an_upgrade_and_a_lost_file_at_once(bench, upgrade):
+def test_a_following_run_takes_in_an_upgrade_and_a_lost_file_at_once(bench, upgrade, no_export):
     for path in (bench.corpus / "a.txt", bench.write("corpus/b.txt", tiny.prose(1000, 1))):
         os.utime(path, (0, 0))
     run = bench.train(*QUICK, "data.follow=true", "train.steps=2")
@@ -146,7 +146,7 @@ def test_a_following_run_takes_in_an_upgrade_and_a_lost_file_at_once(bench, upgr
     assert any(" not " in block["text"] for block in blocks), "no cached shard is used"
 
 
-def test_an_upgraded_library_is_taken_in_the_same_way(bench, upgrade, monkeypatch):
+def test_an_upgraded_library_is_taken_in_the_same_way(bench, upgrade, monkeypatch, no_export):
     run = bench.train(*QUICK, "train.steps=1")
     monkeypatch.setattr(rules, "library_versions", lambda: kinds.library_versions() | {"lxml": "99"})
     rules.reading_rules.cache_clear()
@@ -154,7 +154,7 @@ def test_an_upgraded_library_is_taken_in_the_same_way(bench, upgrade, monkeypatc
     assert readings(run) == [(1, False)]
 
 
-def test_a_document_that_was_cut_up_as_plain_text_makes_a_fresh_pass(bench):
+def test_a_document_that_was_cut_up_as_plain_text_makes_a_fresh_pass(bench, no_export):
     bench.write("corpus/b.html", f"<p>{tiny.prose(600, 1)}</p>")
     run = bench.train(*QUICK, "train.steps=1")
     plan = json.loads((run / "plan.json").read_text())
@@ -237,7 +237,7 @@ def test_the_status_and_the_card_count_what_todays_rules_read(bench, upgrade):
     assert "| texts rejected | 200 |" in (run / "model/README.md").read_text()
 
 
-def test_leaving_the_block_size_out_keeps_the_runs_own(bench):
+def test_leaving_the_block_size_out_keeps_the_runs_own(bench, no_export):
     bench.train(*QUICK, "train.steps=1")
     settings = [each for each in bench.settings(*QUICK, "train.steps=2") if each != "data.block_size=32"]
     assert bench.cli("train", *settings).code == 0

@@ -45,7 +45,9 @@ def dataset(bench):
     bench.write(f"ds/{TEST}", samples.parquet(RUSSIAN))
 
 
-def test_a_hub_dataset_trains_on_its_train_split_and_is_evaluated_on_its_test_split(bench, dataset):
+def test_a_hub_dataset_trains_on_its_train_split_and_is_evaluated_on_its_test_split(
+    bench, dataset, no_export
+):
     outcome = bench.cli("train", *bench.settings(*QUICK, "data.train=ds", "data.eval=ds"))
     assert (planned(bench.run), planned(bench.run, "data.eval")) == ([TRAIN], [TEST])
     assert f"1 left out as of another split: {TEST}" in outcome.err
@@ -147,7 +149,7 @@ def test_a_number_after_a_dot_is_no_ending(bench):
     ]
 
 
-def test_the_share_that_is_left_out_is_said_and_prepare_lists_every_file(bench):
+def test_the_share_that_is_left_out_is_said_and_prepare_lists_every_file(bench, no_export):
     size = (bench.corpus / "a.txt").stat().st_size
     pages = [bench.write(f"corpus/{number}.odt", "x" * size).name for number in range(9)]
     run = bench.train(*QUICK)

@@ -25,6 +25,8 @@ from tests.kit import column, stored_status
 from tools import tiny
 from tools.tiny_tasks import as_lines, conversations, questions
 
+pytestmark = pytest.mark.usefixtures("no_export")
+
 TEXTS = [tiny.prose(90, seed) for seed in range(30)]
 
 

@@ -20,7 +20,7 @@ MIX = "[{path: latin.txt, weight: 9}, {path: cyrillic.txt, weight: 1}]"
     ],
     ids=["held-out", "same-names", "own-weights"],
 )
-def test_the_best_checkpoint_follows_the_weights(bench, data):
+def test_the_best_checkpoint_follows_the_weights(bench, data, no_export):
     bench.write("latin.txt", tiny.prose(2000))
     bench.write("cyrillic.txt", tiny.prose(2000, letters=tiny.CYRILLIC))
     run = bench.train(*SHORT, *data)

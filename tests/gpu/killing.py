@@ -15,6 +15,13 @@ def resumed_and_whole(gpu, bench, settings, killed_after, more_steps):
 
     steps = last_step(run) + more_steps
     assert gpu.fork("resume", run, f"train.steps={steps}").wait() == 0, bench.output()
-    assert gpu.fork("train", *settings, f"train.steps={steps}", f"run={whole}").wait() == 0, bench.output()
+    reference = [
+        *settings,
+        f"train.steps={steps}",
+        f"run={whole}",
+        "sample.every=off",
+        "checkpoint.every=off",
+    ]
+    assert gpu.fork("train", *reference).wait() == 0, bench.output()
     assert column(run, "step") == list(range(1, steps + 1))
     return run, whole

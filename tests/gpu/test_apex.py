@@ -52,7 +52,7 @@ def test_apex_without_its_cuda_extension_is_refused_with_the_remedy(gpu, bench):
     assert "APEX_CUDA_EXT=1" in said and "train.optimizer=adamw" in said and "Traceback" not in said
 
 
-def test_apex_resumes_and_learns_as_adamw_does(gpu, bench):
+def test_apex_resumes_and_learns_as_adamw_does(gpu, bench, no_export):
     install_stand_in(bench, WORKING)
     for steps in (2, 5):
         settings = gpu.settings(*RECIPE, "train.optimizer=apex", f"train.steps={steps}")

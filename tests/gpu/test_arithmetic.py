@@ -28,7 +28,7 @@ def verdicts_and_tf32(settings):
 
 
 @pytest.mark.parametrize(("family", "expected"), [("llama", []), ("bloom", ["cannot keep texts apart"])])
-def test_tf32_changes_no_verdict_of_the_probes(gpu, bench, recipe, family, expected):
+def test_tf32_changes_no_verdict_of_the_probes(gpu, bench, recipe, family, expected, no_export):
     model = tiny.write_model(bench.folder / family, family, hidden_size=128)
     settings = recipe("gpt2", "causal", f"model.name={model}", "data.isolate_texts=true", *ONLY_STEPS)
     settings += ["train.steps=1", "train.batch_size=2"]

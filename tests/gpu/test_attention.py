@@ -186,7 +186,7 @@ def with_a_faulty_kernel(fault, settings):
 
 
 @pytest.mark.parametrize(("fault", "words"), [("missing", "was not enabled"), ("wrong", "other results")])
-def test_a_faulty_kernel_is_found_at_the_start_and_left_out(simulator, recipe, fault, words):
+def test_a_faulty_kernel_is_found_at_the_start_and_left_out(simulator, recipe, fault, words, no_export):
     settings = recipe("llama", "chat", *ONE_STEP)
     masks, warnings = simulator.call(with_a_faulty_kernel, fault, settings)
     assert masks and "attention gets a mask" in warnings and words in warnings
@@ -209,7 +209,7 @@ def masks_and_warnings(settings):
     ("task", "more"),
     [("chat", "lora.rank=2"), ("causal", "data.isolate_texts=true"), ("causal", "train.fast_path=false")],
 )
-def test_a_run_gives_sdpa_no_mask(gpu, recipe, task, more):
+def test_a_run_gives_sdpa_no_mask(gpu, recipe, task, more, no_export):
     settings = recipe("llama", task, *ONE_STEP, more)
     masks, warnings = gpu.call(masks_and_warnings, settings)
     assert masks == 0 and "mask" not in warnings

@@ -47,7 +47,7 @@ def train_with_room_for_two_blocks(settings, message):
     ],
     ids=["cuDNN", "cuBLAS"],
 )
-def test_out_of_memory_in_a_librarys_words_splits_the_batch(gpu, bench, undisturbed, message):
+def test_out_of_memory_in_a_librarys_words_splits_the_batch(gpu, bench, undisturbed, message, no_export):
     gpu.call(train_with_room_for_two_blocks, gpu.settings(*RECIPE), message)
     assert changes(bench.run) == [(0, {"train.micro_batch": 4}), (0, {"train.micro_batch": 2})]
     assert column(bench.run, "loss") == undisturbed

@@ -38,7 +38,7 @@ def waits_by_step(settings):
 
 
 @pytest.mark.parametrize("case", CASES, ids="-".join)
-def test_a_steady_step_waits_for_the_device_at_most_twice(gpu, recipe, case):
+def test_a_steady_step_waits_for_the_device_at_most_twice(gpu, recipe, case, no_export):
     family, task, precision, *more = case
     settings = recipe(family, task, f"train.precision={precision}", *ONLY_STEPS, *more)
     steps = gpu.call(waits_by_step, [*settings, "train.steps=5", "train.batch_size=6", "train.micro_batch=2"])
@@ -88,7 +88,7 @@ def widths_of_steps(settings):
 
 
 @pytest.mark.parametrize(("family", "task"), [("llama", "classify"), ("bert", "qa")])
-def test_padded_widths_are_rounded_up_to_64_and_change_no_loss(gpu, bench, recipe, family, task):
+def test_padded_widths_are_rounded_up_to_64_and_change_no_loss(gpu, bench, recipe, family, task, no_export):
     settings = recipe(family, task, *ONLY_STEPS, "data.block_size=100", "model.dropout=0", "train.tf32=false")
     settings += ["train.steps=2", "train.batch_size=4", "train.micro_batch=1"]
     widths = gpu.call(widths_of_steps, settings)

@@ -45,7 +45,7 @@ def test_a_killed_run_resumes_exactly_and_exports(gpu, bench, recipe, family, ta
         family, task, f"train.precision={precision}", "train.deterministic=true", *STEADY, *more
     )
     settings += ["train.batch_size=4", "train.micro_batch=2", "model.dropout=0.1", "eval.blocks=2"]
-    settings += ["eval.every=1000", "checkpoint.every=4"]
+    settings += ["eval.every=1000", "checkpoint.every=4", "sample.tokens=2"]
     more_steps = 2
     if task == "classify":  # labels take longer, even where a text is nothing but its label
         rows = [{"text": f"{label} " * (1 + n % 5), "label": label} for n, label in enumerate(LABELS)]

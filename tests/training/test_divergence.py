@@ -94,7 +94,7 @@ def test_weights_that_are_not_finite_are_never_saved(bench):
     assert not list(bench.run.rglob("*.safetensors"))
 
 
-def test_a_nan_step_is_shown_and_counted_and_changes_no_weight_or_moment(bench, poisoned):
+def test_a_nan_step_is_shown_and_counted_and_changes_no_weight_or_moment(bench, poisoned, no_export):
     bench.write("corpus/a.txt", tiny.prose(1500) + "~" + tiny.prose(1500, 1))
     run = bench.train(
         *poisoned, "train.epochs=2", "log.every=1000", "checkpoint.every=1", "checkpoint.keep=99"

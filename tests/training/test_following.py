@@ -164,7 +164,7 @@ def test_a_run_waits_takes_in_new_text_names_lost_files_and_finishes(bench, quic
     assert {alert["event"] for alert in alerts(bench.folder)} == {"waiting", "failure", "finish"}
 
 
-def test_a_run_goes_on_without_a_file_that_vanished_before_it_was_read(bench):
+def test_a_run_goes_on_without_a_file_that_vanished_before_it_was_read(bench, no_export):
     deliver(bench.corpus / "b.txt", tiny.prose(1000, 1))
     run = bench.train(*FOLLOWING, "train.epochs=9", "train.steps=3")
     (bench.corpus / "a.txt").unlink()
@@ -209,7 +209,7 @@ def test_rotated_and_replaced_files_give_each_text_once(bench, quick_polls):
     assert "a.txt has been rewritten" in str(stored_status(run)["warnings"])
 
 
-def test_a_log_that_is_rotated_before_it_is_read_is_read_under_its_new_name(bench):
+def test_a_log_that_is_rotated_before_it_is_read_is_read_under_its_new_name(bench, no_export):
     deliver(bench.corpus / "log.jsonl", logged(*range(1, 21)))
     settings = [*FOLLOWING, "train.epochs=9", "train.steps=30"]
     steady = bench.train(*settings, f"run={bench.folder / 'steady'}", "train.schedule=constant")
@@ -311,7 +311,7 @@ def test_what_lmstream_writes_into_the_corpus_s_folder_is_not_corpus(bench, chat
     assert "said.jsonl" in [file.name for file in list_corpus("data.train", str(bench.corpus)).files]
 
 
-def test_following_can_be_turned_on_for_a_corpus_that_has_grown(bench):
+def test_following_can_be_turned_on_for_a_corpus_that_has_grown(bench, no_export):
     run = bench.train(*OPEN_ENDED, "train.steps=3")
     deliver(bench.corpus / "b.txt", tiny.prose(1000, 1))
     bench.cli("resume", run, "train.steps=5").refused("b.txt", "--replan")

@@ -85,7 +85,7 @@ def test_replay_is_made_once_and_survives_a_resume_and_a_fork(bench, task_settin
     bench.cli("resume", run, "train.steps=6").refused("replay.tar")
 
 
-def test_an_epoch_with_replay_has_every_block_of_the_corpus(bench):
+def test_an_epoch_with_replay_has_every_block_of_the_corpus(bench, no_export):
     corpus = f"data.train={bench.write('small.txt', tiny.prose(300))}"
     plain, mixed = (
         bench.train(*SHORT, corpus, f"run=run{share}", f"data.replay={share}") for share in (0, 0.8)
@@ -118,7 +118,9 @@ def in_little_memory(real, model, first, rows, length):
     return real(model, first, rows, length)
 
 
-def test_writing_the_pool_survives_too_little_memory_and_a_worn_pool_is_warned_of(bench, monkeypatch):
+def test_writing_the_pool_survives_too_little_memory_and_a_worn_pool_is_warned_of(
+    bench, monkeypatch, no_export
+):
     monkeypatch.setattr(engine, "sample_rows", partial(in_little_memory, engine.sample_rows))
     settings = [*SHORT, "data.replay=0.5", "data.replay_tokens=64", f"eval.retain={bench.corpus}/a.txt"]
     run = bench.train(*settings, "train.steps=2")

@@ -13,7 +13,7 @@ from tools import tiny
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_losses_match_a_plain_pytorch_loop_for_any_micro_batch(bench, family):
+def test_losses_match_a_plain_pytorch_loop_for_any_micro_batch(bench, family, no_export):
     base = tiny.write_model(bench.folder / "base", family)
     recipe = [f"model.name={base}", "model.dropout=0", "train.steps=20", "train.warmup_steps=4"]
     recipe += ["train.lr=1e-2", "train.weight_decay=0.5", "train.clip_norm=0.3"]
@@ -64,12 +64,12 @@ def test_evaluation_and_samples_do_not_disturb_training(bench):
     ],
 )
 @pytest.mark.parametrize("length", ["train.steps=6", f"train.tokens={6 * 8 * 32}"])
-def test_the_learning_rate_warms_up_and_decays_over_the_run(bench, schedule, expected, length):
+def test_the_learning_rate_warms_up_and_decays_over_the_run(bench, schedule, expected, length, no_export):
     run = bench.train(length, "train.warmup_steps=2", f"train.schedule={schedule}")
     assert column(run, "lr") == pytest.approx([1e-3 * share for share in expected], rel=1e-3)
 
 
-def test_a_length_in_epochs_steers_the_schedule(bench):
+def test_a_length_in_epochs_steers_the_schedule(bench, no_export):
     run = bench.train("train.epochs=1.5", "train.schedule=linear", "train.warmup_steps=0")
     epochs = column(run, "epoch")
     assert epochs[-2] < 1.5 <= epochs[-1]
@@ -85,7 +85,7 @@ def test_half_precision_is_honoured_and_stays_near_fp32(bench, precision):
     assert half == pytest.approx(full, abs=0.05)
 
 
-def test_an_overflow_skips_the_step_and_lowers_the_loss_scale(bench):
+def test_an_overflow_skips_the_step_and_lowers_the_loss_scale(bench, no_export):
     run = bench.train("train.precision=fp16", "train.steps=6", "train.batch_size=1", "data.block_size=2")
     steps = records(run)
     assert (steps[0]["grad_norm"], steps[0]["loss_scale"], steps[1]["loss_scale"]) == (None, 65536, 32768)
@@ -93,7 +93,7 @@ def test_an_overflow_skips_the_step_and_lowers_the_loss_scale(bench):
     assert "overflowed" in (run / "train.log").read_text()
 
 
-def test_the_run_keeps_what_each_auto_became(bench):
+def test_the_run_keeps_what_each_auto_became(bench, no_export):
     run = bench.train("train.steps=40", "train.batch_size=20", "data.block_size=null", "eval.every=off")
     stored = yaml.safe_load((run / "config.yaml").read_text())
     assert (stored["data"]["block_size"], stored["eval"]["blocks"]) == (tiny.POSITIONS, 32)

@@ -79,7 +79,7 @@ def test_a_plateau_thaws_the_next_layers_whenever_the_run_is_resumed(bench):
     assert same_weights(run / "model", whole / "model")
 
 
-def test_a_level_may_be_raised_or_lowered_on_resume(bench):
+def test_a_level_may_be_raised_or_lowered_on_resume(bench, no_export):
     base = tiny.write_model(bench.folder / "base", num_hidden_layers=4)
     run = bench.train(f"model.name={base}", "unfreeze.level=0", "train.steps=1")
     for step, (level, expected) in enumerate({"1": [0, 3], "null": [0, 1, 2, 3], "0": [0]}.items(), 2):
@@ -109,7 +109,7 @@ def test_the_usual_stages_rise_from_no_layer_to_all_within_the_steps_given(layer
     assert isinstance(at, int) or len(stages) <= len(at) + 1
 
 
-def test_a_run_too_short_for_its_stages_says_so_at_both_ends(bench):
+def test_a_run_too_short_for_its_stages_says_so_at_both_ends(bench, no_export):
     short = str(stored_status(bench.train("unfreeze.at=5", "train.steps=5"))["warnings"])
     assert ("will never be trained" in short, "still frozen" in short) == (True, True)
     assert "frozen" not in str(lmstream.resume(bench.run, ["train.steps=6"])["warnings"])
