@@ -9,9 +9,10 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import lmstream
-from lmstream.base.errors import InputError
+from lmstream.base.errors import DoesNotFitError, InputError
 from lmstream.base.imports import import_peft
 from lmstream.engine.model.positions import position_limit, stretched
+from lmstream.training.start import base_text
 from tests.kit import column, same_weights
 from tools import tiny
 
@@ -105,6 +106,22 @@ def test_forgetting_is_measured_from_the_model_as_it_was_published(bench, base, 
     assert at_start["bits_per_byte"] != pytest.approx(published["bits_per_byte"], rel=1e-3)
 
 
+def test_a_base_that_does_not_fit_beside_the_run_is_no_obstacle(bench, settings, monkeypatch, no_export):
+    def out_of_memory(*_):
+        raise DoesNotFitError("out of memory")
+
+    monkeypatch.setattr(base_text, "load_engine", out_of_memory)
+    retained = f"eval.retain={bench.write('other/b.txt', tiny.prose(10, seed=1))}"
+    outcome = bench.cli("train", *bench.settings(*settings, "train.steps=1", "eval.blocks=2", retained))
+    assert (outcome.code, "the stretched one stands in" in outcome.err) == (0, True)
+
+
+def test_ollama_is_told_of_a_long_context(bench, settings):
+    run = bench.train(*settings, "model.context=2100", "train.batch_size=1", "train.steps=1", "eval.blocks=0")
+    assert bench.cli("export", run, "--format", "gguf", "--to", "gguf").code == 0
+    assert "PARAMETER num_ctx 2100\n" in (bench.folder / "gguf/Modelfile").read_text()
+
+
 def test_a_model_object_is_not_given_weights_for_other_positions(bench, base, settings):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(base), AutoTokenizer.from_pretrained(base)
     before, given = logits(model), bench.settings(*settings, "train.steps=1", "eval.every=off")
@@ -138,6 +155,7 @@ GEMMA = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "max_position_e
 @pytest.mark.parametrize(
     ("family", "given", "slowest"),
     [
+        ("mixtral", {"head_dim": None}, {"": 4}),
         ("gpt_neox", {"rotary_pct": 0.25}, {"": 4}),
         ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 128}}, {"": 4}),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {"": 4}),

@@ -32,7 +32,7 @@ def position_limit(config: PreTrainedConfig) -> int | None:
     limit: int = getattr(config.get_text_config(), setting)
     if config.model_type.startswith(POSITIONS_AFTER_PAD_ID):
         return int(limit - config.pad_token_id - 1)
-    return limit - 2 * (config.model_type == "mpnet")  # MPNet's positions start at 2
+    return limit - 2 if config.model_type == "mpnet" else limit  # MPNet's positions start at 2
 
 
 def is_rotary(config: PreTrainedConfig) -> bool:
@@ -57,6 +57,8 @@ def stretched(config: PreTrainedConfig, name: str, context: int, from_scratch: b
         return with_settings(config, changes)
     if not is_rotary(config):
         raise _cannot_stretch(name, "it has no rotary positions that transformers can scale")
+    if getattr(text, "head_dim", 0) is None:  # as in Mixtral, whose layers work it out. YaRN does not.
+        changes["head_dim"] = text.hidden_size // text.num_attention_heads
     try:
         changes["rope_parameters"] = _scaled_layers(text.rope_parameters, limit, context)
     except ValueError as error:
@@ -76,7 +78,8 @@ def with_positions_of(config: PreTrainedConfig, other: PreTrainedConfig) -> PreT
     setting, text = _limit_setting(other), other.get_text_config()
     if not (setting and is_rotary(other) and (position_limit(other) or 0) > (position_limit(config) or 0)):
         return None
-    return with_settings(config, {key: getattr(text, key) for key in (setting, "rope_parameters")})
+    keys = [setting, "rope_parameters", *(vars(text).keys() & {"head_dim"})]
+    return with_settings(config, {key: getattr(text, key) for key in keys})
 
 
 def as_adapter_needs(config: PreTrainedConfig, adapter: str | None) -> PreTrainedConfig:
