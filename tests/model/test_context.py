@@ -1,6 +1,7 @@
 """`model.context` stretches a model's positions, and every export records that."""
 
 import json
+import re
 
 import gguf
 import pytest
@@ -160,6 +161,7 @@ GEMMA = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "max_position_e
         ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 128}}, {"": 4}),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {"": 4}),
         ("qwen2", {"rope_parameters": YARN | {"original_max_position_embeddings": 256}}, {"": 4}),
+        ("gemma4", {"text_config": {"max_position_embeddings": 1024}}, {"sliding_attention_": 1}),
         ("gemma3", {"text_config": GEMMA}, {"full_attention_": 4, "sliding_attention_": 1}),
     ],
 )
@@ -169,7 +171,9 @@ def test_the_slowest_rotation_takes_as_many_times_longer_as_the_context(family, 
     longer = stretched(config, family, 4096, from_scratch=False)
     longer = type(config).from_dict(json.loads(longer.to_json_string()))
     module = getattr(getattr(transformers.models, family), f"modeling_{family}")
-    [rotary] = (each for name, each in vars(module).items() if name.endswith("RotaryEmbedding"))
+    [rotary] = (
+        each for name, each in vars(module).items() if re.fullmatch(r"(?!.*Vision).*RotaryEmbedding", name)
+    )
     before, after = (rotary(each.get_text_config()) for each in (config, longer))
     assert position_limit(longer) == 4096
     for prefix, times in slowest.items():

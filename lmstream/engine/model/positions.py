@@ -57,8 +57,7 @@ def stretched(config: PreTrainedConfig, name: str, context: int, from_scratch: b
         return with_settings(config, changes)
     if not is_rotary(config):
         raise _cannot_stretch(name, "it has no rotary positions that transformers can scale")
-    if getattr(text, "head_dim", 0) is None:  # as in Mixtral, whose layers work it out. YaRN does not.
-        changes["head_dim"] = text.hidden_size // text.num_attention_heads
+    changes |= _head_size(config)
     try:
         changes["rope_parameters"] = _scaled_layers(text.rope_parameters, limit, context)
     except ValueError as error:
@@ -78,8 +77,8 @@ def with_positions_of(config: PreTrainedConfig, other: PreTrainedConfig) -> PreT
     setting, text = _limit_setting(other), other.get_text_config()
     if not (setting and is_rotary(other) and (position_limit(other) or 0) > (position_limit(config) or 0)):
         return None
-    keys = [setting, "rope_parameters", *(vars(text).keys() & {"head_dim"})]
-    return with_settings(config, {key: getattr(text, key) for key in keys})
+    changes = {key: getattr(text, key) for key in (setting, "rope_parameters")}
+    return with_settings(config, changes | _head_size(config))
 
 
 def as_adapter_needs(config: PreTrainedConfig, adapter: str | None) -> PreTrainedConfig:
@@ -109,6 +108,13 @@ def with_longer_limits(files: Mapping[str, bytes], before: int, context: int) ->
 def _limit_setting(config: PreTrainedConfig) -> str | None:
     limits = {name: getattr(config.get_text_config(), name, None) for name in _LIMITS}
     return next((name for name, limit in limits.items() if isinstance(limit, int) and limit > 0), None)
+
+
+def _head_size(config: PreTrainedConfig) -> dict[str, int]:
+    """Mixtral's config leaves it null, for its layers to work out. transformers' YaRN needs the number."""
+    text = config.get_text_config()
+    is_null = vars(text).get("head_dim", 0) is None
+    return {"head_dim": text.hidden_size // text.num_attention_heads} if is_null else {}
 
 
 def _scaled_layers(rope: Mapping[str, Any], limit: int, context: int) -> dict[str, Any]:
