@@ -182,6 +182,7 @@ def test_a_check_of_each_part_passes_on_the_simulated_device(tmp_path):
     if reason := simulated_cuda.obstacle():
         pytest.skip(reason)
     names = ["chat", "packed", "memory", "experts", "decoding", "fits_24gb"]
+    names += ["offload.optimizer", "long_texts"]
     command = [
         sys.executable,
         "-m",

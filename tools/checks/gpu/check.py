@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tools.checks.gpu.child import CheckFailedError, Child, Value
 
@@ -41,7 +42,7 @@ class Trial:
         with self._figures.open("a") as stream:
             stream.write(json.dumps([name, value]) + "\n")
 
-    def figures(self) -> dict[str, object]:
+    def figures(self) -> dict[str, Any]:
         lines = self._figures.read_text().splitlines(keepends=True) if self._figures.exists() else []
         return dict(json.loads(line) for line in lines if line.endswith("\n"))
 

@@ -16,6 +16,7 @@ import torch
 from safetensors import safe_open
 
 import lmstream
+from lmstream.base.run_directory import RunDirectory
 from lmstream.cli.commands.export import ExportOptions, export
 from lmstream.run.checkpoint_store import MANIFEST, CheckpointStore
 from lmstream.run.console import Console
@@ -128,14 +129,39 @@ def kills(trial: Trial) -> str:
     model = trial.in_child(partial(tiny.write_model, model_folder(trial)))
     recipe = [f"model.name={model}", *write_corpus(trial), "train.steps=20", "train.micro_batch=3"]
     recipe += ["train.precision=fp16", "train.deterministic=true", "checkpoint.every=3", "eval.every=10"]
-    for step in (7, 14):
+    _expect_exact_resume(trial, recipe, kill_at=(7, 14))
+    return "2 kills, and the same weights, bit for bit"
+
+
+def offloaded(trial: Trial, what: str) -> str:
+    """The blocks are long enough for tiles, and a step sums several micro-batches."""
+    if not trial.machine.is_gpu:
+        raise SkippedError("it needs a GPU")
+    model = trial.in_child(partial(TINY_LLAMA.write, model_folder(trial)))
+    recipe = [
+        f"model.name={model}",
+        *write_corpus(trial),
+        "data.block_size=256",
+        "train.steps=6",
+        *_NO_EXTRAS,
+    ]
+    recipe += ["train.batch_size=3", "train.micro_batch=2", "train.deterministic=true", "checkpoint.every=2"]
+    run = _expect_exact_resume(trial, [*recipe, f"train.offload=[{what}]"], kill_at=(5,))
+    worst = expect_alike(trial, run, train(trial, "plain", *recipe), 0.01)
+    return f"the losses of a plain run to {worst:.4f}, and the same weights after a kill"
+
+
+def _expect_exact_resume(trial: Trial, recipe: list[str], kill_at: tuple[int, ...]) -> RunDirectory:
+    for step in kill_at:
         train_until_killed(trial, "killed", step, *recipe)
+    last_kill = time.time()
     killed, calm = (train(trial, name, *recipe) for name in ("killed", "calm"))
+    expect(column(killed, "time")[0] < last_kill, "the run began again, and did not resume")
     for name in ("batch", "loss"):
         expect(column(killed, name) == column(calm, name), f"{column(killed, name)} != {column(calm, name)}")
     weights = [(each.model / "model.safetensors").read_bytes() for each in (killed, calm)]
     expect(weights[0] == weights[1], "the weights differ")
-    return "2 kills, and the same weights, bit for bit"
+    return killed
 
 
 def saves(trial: Trial) -> str:
@@ -297,6 +323,7 @@ CHECKS = [
     Check("precisions", precisions),
     Check("overflow", overflow),
     Check("kills", kills),
+    *(Check(f"offload.{what}", partial(offloaded, what=what)) for what in ("activations", "optimizer")),
     Check("saves", saves),
     Check("processes", processes),
     Check("memory", memory, 45, alone=True),

@@ -72,8 +72,12 @@ def train(trial: Trial, name: str, *settings: str, callbacks: Sequence[Callback]
     return RunDirectory.at(trial.folder / name)
 
 
-def train_until_killed(trial: Trial, name: str, step: int, *settings: str) -> None:
-    child = trial.start(partial(train, trial, name, *settings, callbacks=[partial(_kill_at, step)]))
+def train_until_killed(
+    trial: Trial, name: str, step: int, *settings: str, callbacks: Sequence[Callback] = ()
+) -> None:
+    child = trial.start(
+        partial(train, trial, name, *settings, callbacks=[*callbacks, partial(_kill_at, step)])
+    )
     child.process.join()
     if child.process.exitcode != -signal.SIGKILL:
         child.result()
