@@ -21,6 +21,7 @@ from typer import Argument, Option
 from lmstream import __version__
 from lmstream.base.errors import InputError, LmstreamError
 from lmstream.base.formats import to_json
+from lmstream.base.imports import import_transformers
 from lmstream.base.phrases import printable, write
 from lmstream.base.run_directory import RunDirectory
 from lmstream.base.signals import Signals
@@ -149,6 +150,7 @@ def check(
     from lmstream.engine.device.gpus import find_card
 
     card, given = find_card(gpu), _read_settings(settings)
+    import_transformers()
     from lmstream.cli.commands.check import check_for_gpu
 
     report, text = check_for_gpu(given, card, gpus, price)
@@ -343,6 +345,7 @@ def evaluate(
     if tasks is not None:
         if every_block:
             raise InputError("--all and --tasks score different texts", "give one of them")
+        import_transformers()
         from lmstream.cli.commands.eval import describe_scores, evaluate_tasks
         from lmstream.run.console import Console
 
@@ -353,6 +356,7 @@ def evaluate(
         raise InputError(
             f"--{unused[0].replace('_', '-')} needs --tasks", "name them, as in --tasks hellaswag"
         )
+    import_transformers()
     from lmstream.cli.commands.eval import evaluate
     from lmstream.run.describe import describe_evaluation
 
@@ -376,6 +380,7 @@ def compare(
         each for each in arguments if re.search(r"=|\.ya?ml$", each.lower()) and not os.path.isdir(each)
     ]
     given = _read_settings(settings)
+    import_transformers()
     from lmstream.cli.commands.compare import compare, describe_comparison
 
     with _open_console(sys.stderr) as console:
@@ -400,6 +405,7 @@ def sample(
     system: System = None,
 ) -> None:
     """Generate text."""
+    import_transformers()
     from lmstream.cli.commands.sample import GenerationOptions, sample
 
     options = GenerationOptions(tokens, seed, device, temperature, top_p, system)
@@ -419,6 +425,7 @@ def chat(
     system: System = None,
 ) -> None:
     """Talk to a chat model, or to a run as far as it has trained."""
+    import_transformers()
     from lmstream.cli.commands.chat import chat
     from lmstream.cli.commands.sample import GenerationOptions
     from lmstream.run.console import Console
@@ -439,6 +446,7 @@ def predict(
 ) -> None:
     """Label, answer or reply to each record of a file."""
     given = _read_settings(settings)
+    import_transformers()
     from lmstream.cli.commands.predict import predict
     from lmstream.run.console import Console
 
@@ -455,6 +463,7 @@ def peek(
 ) -> None:
     """Show the blocks of a step as text, with their files."""
     directory = _find_run(run)
+    import_transformers()
     from lmstream.cli.commands.peek import describe_blocks, peek
 
     with _open_console(sys.stderr) as console:
@@ -485,6 +494,7 @@ def export(
 ) -> None:
     """Write the model for transformers, peft or llama.cpp, or upload it."""
     directory = _find_run(run)
+    import_transformers()
     from lmstream.cli.commands.export import ExportOptions, export
 
     with _open_console() as console:
@@ -625,6 +635,7 @@ def _print(text: str, to_stderr: bool = False, clear: bool = False) -> None:
 def _run_report(command: str, settings: list[str] | None, as_json: bool, **options: Any) -> None:
     """Runs `check`, `profile` or `prepare`, and prints its report as JSON if asked."""
     config = _load_config(settings)
+    import_transformers()
     run_command = getattr(import_module(f"lmstream.cli.commands.{command}"), command)
     with _open_console(sys.stderr if as_json else sys.stdout) as console:
         report = run_command(config, console, **options)
