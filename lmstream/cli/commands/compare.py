@@ -21,7 +21,7 @@ from lmstream.data.documents.scripts import find_words
 from lmstream.data.passages import sample_corpora
 from lmstream.engine.device.device import Device
 from lmstream.engine.model.load_errors import silence_libraries
-from lmstream.engine.model.spec import ModelSpec, load_model_spec
+from lmstream.engine.model.spec import ModelSpec
 from lmstream.engine.sizing import device_settings
 from lmstream.engine.tasks.build import build_task, resolve_task
 from lmstream.engine.tasks.causal import causal_task
@@ -32,7 +32,12 @@ from lmstream.training.checkpoint.model_source import ModelSource, started_journ
 from lmstream.training.evaluation.eval_set import EvaluationSet
 from lmstream.training.evaluation.evaluator import Evaluator
 from lmstream.training.evaluation.scores import Scores, describe_interval
-from lmstream.training.evaluation.standalone import build_evaluator, config_for, without_discarded_eval
+from lmstream.training.evaluation.standalone import (
+    build_evaluator,
+    config_for,
+    spec_for,
+    without_discarded_eval,
+)
 from lmstream.training.start.data_pipeline import draw_evaluation_set
 
 _BYTES_A_TOKEN, _LEAST_BYTES = 4, 32_000
@@ -64,9 +69,7 @@ def compare(names: Sequence[str], settings: dotted.Settings, console: Console) -
         )
     silence_libraries(download_bars=console.is_terminal)
     sources = [ModelSource.find(name, console.warn) for name in names]
-    models = [
-        _Model(name, each, load_model_spec(each.name)) for name, each in zip(names, sources, strict=True)
-    ]
+    models = [_Model(name, each, spec_for(each, settings)) for name, each in zip(names, sources, strict=True)]
     if "data.eval" not in settings and "data.train" in settings and not any(each.run for each in sources):
         settings = settings | {"data.eval": settings["data.train"]}
     elif "data.eval" not in settings and "data.train" in settings:

@@ -23,7 +23,6 @@ from lmstream.data.scan import every_shard
 from lmstream.engine.device.device import Device
 from lmstream.engine.model.load_errors import silence_libraries
 from lmstream.engine.model.side_files import with_stop_ids
-from lmstream.engine.model.spec import load_model_spec
 from lmstream.engine.model.vocabulary import read_generation_settings
 from lmstream.engine.sizing import device_settings
 from lmstream.engine.tasks.build import build_task, resolve_task
@@ -39,6 +38,7 @@ from lmstream.training.evaluation.standalone import (
     build_evaluator,
     config_for,
     load_engine,
+    spec_for,
     without_discarded_eval,
 )
 from lmstream.training.start.data_pipeline import draw_evaluation_set, open_builder
@@ -51,7 +51,7 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
             raise InputError("data.eval is not set", "name the text to score, as in data.eval=valid.txt")
         settings = settings | {"data.train": corpus}
     silence_libraries(download_bars=console.is_terminal)
-    spec = load_model_spec(source.name, None if source.run else settings.get("model.tokenizer"))
+    spec = spec_for(source, settings, None if source.run else settings.get("model.tokenizer"))
     config = without_discarded_eval(source, config_for(source, spec, settings))
     device = Device.choose(config.train.device, config.train.precision)
     is_auto = config.eval.blocks == "auto" or (
@@ -104,7 +104,7 @@ def evaluate_tasks(
     harness, source = Harness(names, **options), ModelSource.find(model, console.warn)
     manager = harness.find_tasks()
     silence_libraries(download_bars=console.is_terminal)
-    spec = load_model_spec(source.name)
+    spec = spec_for(source, settings)
     config = config_for(source, spec, settings)
     if not (task := build_task(config, spec)).objective.stop_ids:
         raise InputError(f"--tasks is for models that generate text, not task={config.task}", "leave it out")

@@ -33,7 +33,7 @@ from lmstream.run.records import RecordFile, evaluation_losses
 from lmstream.run.status import losses_in, read_stored_status
 from lmstream.training.averaging import averaged_task, steps_to_average
 from lmstream.training.checkpoint.model_source import ModelSource, started_journal
-from lmstream.training.export.adapter import write_adapter
+from lmstream.training.export.adapter import loading_advice, write_adapter
 from lmstream.training.export.base_model import BaseModel
 from lmstream.training.export.card import ModelCard
 from lmstream.training.export.choice import better_of_earlier
@@ -181,6 +181,8 @@ class _Writer:
         with new_export_folder(to) as folder:
             write_adapter(self.task, self.base, folder)
             self.card.write(folder)
+        if advice := loading_advice(to):
+            self.console.warn(advice)
         if self.base.is_local:
             self.console.warn(
                 f"the adapter names {self.base.name} as its base, and loads only where that folder exists;"

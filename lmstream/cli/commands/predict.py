@@ -17,14 +17,13 @@ from lmstream.data.report import check_bad_share, problems_of, warnings_for
 from lmstream.data.texts.records import BadText, Example, ReadOptions, Reason
 from lmstream.engine.device.device import Device
 from lmstream.engine.model.load_errors import silence_libraries
-from lmstream.engine.model.spec import load_model_spec
 from lmstream.engine.tasks.build import build_task, settings_of_model
 from lmstream.engine.tasks.presenter import Prediction, Predictor
 from lmstream.run.console import Console
 from lmstream.run.rows import choose_format, writing_rows
 from lmstream.training.checkpoint.model_source import ModelSource
 from lmstream.training.evaluation.evaluator import Evaluator
-from lmstream.training.evaluation.standalone import build_evaluator, config_for
+from lmstream.training.evaluation.standalone import build_evaluator, config_for, spec_for
 
 _BATCH_RECORDS = 256
 
@@ -45,7 +44,7 @@ def predict(
         raise InputError(f"{to} exists already", "give --to a new name, or remove the file first")
     source = ModelSource.find(model, console.warn)
     silence_libraries(download_bars=console.is_terminal)
-    spec = load_model_spec(source.name)
+    spec = spec_for(source, settings)
     is_chat = spec.tokenizer.pretrained.chat_template and not (source.run or settings_of_model(spec))
     # Default to fp32, so that the predictions equal those of plain `transformers`.
     defaults = {"train.precision": "fp32"} | ({"task": "chat"} if is_chat else {})

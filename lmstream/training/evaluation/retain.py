@@ -18,7 +18,7 @@ _NOISE = 0.97  # of the loss of a uniform guess; a model that is no better has n
 
 @dataclass(frozen=True)
 class RetainSet:
-    """The passages, and the base model's figures if a new vocabulary makes it differ from step 0."""
+    """The passages, and the base model's figures if a new vocabulary or context has changed it."""
 
     passages: Sequence[str]
     base: Record | None = None
@@ -51,6 +51,7 @@ class RetainSet:
         worse = f"bits per byte on general text are {rise:.0%} above the base model's"
         if not evaluation["step"]:
             return (
-                f"with the new vocabulary, {worse}; one from `tokenizer train --extend` keeps the old tokens"
+                f"before any training, {worse}: model.context does that, and so does a new vocabulary,"
+                " unless it is from `tokenizer train --extend`"
             )
         return f"the model is forgetting: its {worse}; if that matters, lower train.lr, or see data.replay"

@@ -14,7 +14,7 @@ from lmstream.engine.fp16_overflow import Fp32Modules
 from lmstream.engine.memory import usable_memory
 from lmstream.engine.model.lora import has_adapters
 from lmstream.engine.model.placement import WeightFormat
-from lmstream.engine.model.spec import ModelSpec
+from lmstream.engine.model.spec import ModelSpec, load_model_spec
 from lmstream.engine.sizing import outdated_settings
 from lmstream.engine.tasks.build import settings_of_model
 from lmstream.engine.tasks.task import Task
@@ -25,6 +25,15 @@ from lmstream.training.evaluation.eval_set import EvaluationSet
 from lmstream.training.evaluation.evaluator import Evaluator
 
 _TOKENS_AT_ONCE = 1024
+
+
+def spec_for(source: ModelSource, settings: dotted.Settings, tokenizer: str | None = None) -> ModelSpec:
+    """The model's spec, stretched to the user's model.context unless it has that length already."""
+    spec = load_model_spec(source.name, tokenizer)
+    context = dotted.build(
+        dotted.PLACEHOLDERS | {"model.context": settings.get("model.context")}
+    ).model.context
+    return spec if context == spec.positions else spec.with_context(context)
 
 
 def config_for(source: ModelSource, spec: ModelSpec, settings: dotted.Settings) -> Config:
