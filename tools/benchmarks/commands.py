@@ -145,11 +145,11 @@ CASES = [
     ),
     Case(
         "compare",
-        8,
+        6,
         "KB of text",
         lambda it, n: [MODEL, it.run("short"), f"data.eval={it.text(n)}", "eval.blocks=1000"],
     ),
-    Case("predict", 1000, "rows to label", lambda it, n: [it.classifier, it.rows("text", n)]),
+    Case("predict", 500, "rows to label", lambda it, n: [it.classifier, it.rows("text", n)]),
     Case("predict", 10, "replies", lambda it, n: [it.chat_model, it.rows("prompt", n), "--tokens", 16]),
     Case("sample", 100, "tokens", lambda it, n: [MODEL, "--prompt", "The river", "--tokens", n, *_GREEDY]),
     Case("chat", 3, "turns", lambda it, n: [it.chat_model, "--tokens", 8, *_GREEDY]),
