@@ -24,6 +24,7 @@ from lmstream.data.files.table import FileTable
 from lmstream.data.following.known_files import Changes
 from lmstream.data.history import SourceHistory
 from lmstream.data.texts.records import FilePlace
+from lmstream.engine.device.host_memory import trim_heap
 from lmstream.run.journal import Journal
 
 ENTRIES_A_SAVE = 1000  # the history is cached again after this many, which a start folds in 0.03 s
@@ -136,13 +137,9 @@ def fold_changes(plan_file: PlanFile, journal: Journal, cache: StartCache) -> li
     The cache has them up to some entry, so that only the later ones are read.
     """
     planned = plan_file.sources["data.train"]
-    folded: list[FoldedSource] = []
-    entries, digest, packed = cache.load(_HISTORY, plan_file.digest) or (0, "", [])
-    if entries and digest == journal.digest(entries):
-        for source, (history, was_followed) in zip(planned, packed, strict=False):
-            folded.append(FoldedSource(SourceHistory.unpack(history, source.plan), was_followed))
-    else:
-        entries = 0
+    entries, folded = _cached_fold(plan_file, journal, cache)
+    if entries:
+        trim_heap()  # loading has made two copies
     by_new_rules = [each for reading in journal.readings for each in reading.files]
     for event in journal.file_changes(plan_file.number, after=entries):
         # Most corpora never need a record of each file, which would take seconds for a million.
@@ -156,6 +153,17 @@ def fold_changes(plan_file: PlanFile, journal: Journal, cache: StartCache) -> li
         packed = [(history.pack(), was_followed) for history, was_followed in folded]
         cache.save(_HISTORY, plan_file.digest, (journal.entries, journal.digest(journal.entries), packed))
     return folded
+
+
+def _cached_fold(plan_file: PlanFile, journal: Journal, cache: StartCache) -> tuple[int, list[FoldedSource]]:
+    """How many of the journal's entries the cache has folded, and the result."""
+    entries, digest, packed = cache.load(_HISTORY, plan_file.digest) or (0, "", [])
+    if not entries or digest != journal.digest(entries):
+        return 0, []
+    return entries, [
+        FoldedSource(SourceHistory.unpack(history, source.plan), was_followed)
+        for source, (history, was_followed) in zip(plan_file.sources["data.train"], packed, strict=False)
+    ]
 
 
 def cache_history(run: RunDirectory, journal: Journal) -> None:
