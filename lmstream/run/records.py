@@ -122,7 +122,9 @@ class RecordFile:
         if not self.path.exists():
             return 0
         with self.path.open("rb") as stream:
-            return _seek_line(stream, bisect_right(range(self.path.stat().st_size), step, key=next_step))
+            return _seek_line(
+                stream, bisect_right(range(self.path.stat().st_size), float(step), key=next_step)
+            )
 
     def copy_up_to(self, step: int, to: Path) -> None:
         if end := self.end_of(step):

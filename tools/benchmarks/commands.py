@@ -18,7 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import cached_property
@@ -132,7 +132,7 @@ class Case:
     command: str
     small: int
     grows: str
-    arguments: Callable[[Inputs, int], list[object]]
+    arguments: Callable[[Inputs, int], Sequence[object]]
 
 
 _GREEDY = ["--temperature", 0]  # which repeats itself, and so writes all the tokens that it may

@@ -137,7 +137,7 @@ def generate_greedily(
                 if not is_out_of_memory(error):
                     raise
                 batch_of = {}
-        yield ready.pop(row, None) or generate(model, context, tokens, positions, stop_ids, GREEDY)
+        yield ready.pop(row, []) or generate(model, context, tokens, positions, stop_ids, GREEDY)
 
 
 def sample_rows(model: PreTrainedModel, first: int, rows: int, length: int) -> list[list[int]]:
