@@ -67,7 +67,8 @@ def without_discarded_eval(source: ModelSource, config: Config) -> Config:
 def load_engine(task: Task, device: Device, config: Config, warn: Callable[[str], None]) -> Engine:
     """Loads the model in the format that `config` asks for, or in a smaller one if that would not fit."""
     device.make_current()
-    trained_in = WeightFormat.of(config, device.precision)
+    # A run with an offloaded optimizer computed with a rounded copy, and its GPU may have room for no more.
+    trained_in = replace(WeightFormat.for_training(config, device), masters=None)
     with device.explaining_oom(task.spec.name):
         model = task.objective.load(merge=False)
         # A merged export is in the original weights, even if its run had them in 4 bits.
