@@ -76,6 +76,19 @@ def test_lora_on_a_base_in_half_precision_or_4_bits_follows_fp32(bench, gemma, b
     assert "step 3: wrote 2 samples" in (run / "train.log").read_text()
 
 
+@pytest.mark.long
+def test_modules_that_are_kept_in_fp32_stay_so_in_tiles(simulator, bench, gemma):
+    recipe = [f"model.name={gemma}", *SHORT, *LORA, *ONLY_STEPS, "data.block_size=64", "train.steps=2"]
+    simulator.use(T4)
+    outcome = simulator.cli(
+        "train", *simulator.settings(*recipe, "train.precision=auto", "train.offload=activations")
+    )
+    assert outcome.code == 0, outcome.err
+    exact = bench.train(*recipe, "run=exact")
+    assert column(bench.run, "loss") == pytest.approx(column(exact, "loss"), abs=5e-3)
+    assert column(bench.run, "grad_norm") == pytest.approx(column(exact, "grad_norm"), rel=0.02)
+
+
 def test_a_resume_keeps_the_choice_though_it_would_measure_another(bench, gemma, monkeypatch):
     recipe = [f"model.name={gemma}", *SHORT, *ONLY_STEPS, "train.precision=fp16"]
     whole = bench.train(*recipe, "run=whole")

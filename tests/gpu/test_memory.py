@@ -17,6 +17,7 @@ from tests.simulated_cuda.device import simulated
 
 RECIPE = [*ONLY_STEPS, *STEADY, "model.dropout=0", "train.tf32=false", "train.batch_size=8", "train.steps=6"]
 HALF_A_STEP = 1_200_000  # bytes: enough for some of the batch's blocks, and not for all
+RESTORED = {"train.micro_batch": 8, "train.activation_checkpointing": False, "train.offload": []}
 
 
 @pytest.fixture
@@ -121,7 +122,7 @@ def test_a_run_with_no_room_waits_until_the_other_program_ends(simulator, bench,
     assert last_step(bench.run) == 2
     simulator.hold(0)
     assert process.wait() == 0, bench.output()
-    assert changes(bench.run)[-1] == (3, {"train.micro_batch": 8, "train.activation_checkpointing": False})
+    assert changes(bench.run)[-1] == (3, RESTORED)
     assert column(bench.run, "loss") == undisturbed
 
 
@@ -133,7 +134,7 @@ def test_a_run_that_waits_in_vain_saves_and_exits_1(simulator, bench, undisturbe
 
     simulator.hold(0)
     assert simulator.fork("train", *settings).wait() == 0, bench.output()
-    assert changes(bench.run)[-1] == (2, {"train.micro_batch": 8, "train.activation_checkpointing": False})
+    assert changes(bench.run)[-1] == (2, RESTORED)
     assert column(bench.run, "loss") == undisturbed
 
 

@@ -50,7 +50,7 @@ class Tiling:
         """`options` go to torch's `checkpoint`."""
         self._unwrapped = list(modules)
         # Modules that draw random numbers are never tiled, so there is no generator's state to keep.
-        self._checkpoint = partial(checkpoint, use_reentrant=False, preserve_rng_state=False, **options)
+        self._options = {"use_reentrant": False, "preserve_rng_state": False, **options}
         self.length: int | None = None
 
     def set_length(self, length: int | None) -> None:
@@ -63,7 +63,7 @@ class Tiling:
             each.module.forward = MethodType(_forward_in_tiles, each.module)
 
     def run(self, forward: Callable[..., Any], tiles: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-        return [self._checkpoint(partial(_call_contiguous, forward), *tile) for tile in tiles]
+        return [checkpoint(partial(_call_contiguous, forward), *tile, **self._options) for tile in tiles]
 
 
 @dataclass(frozen=True)
