@@ -57,7 +57,7 @@ class OutOfMemory(SettingsEvent):
     """A change to one setting, so that a step fits."""
 
     kind: Literal["out of memory"] = "out of memory"
-    former: bool | int | None = None  # the value to go back to when other programs have left the GPU
+    former: bool | int | list[str] | None = None  # to go back to when other programs have left the GPU
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
