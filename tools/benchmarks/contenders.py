@@ -1,6 +1,6 @@
-"""One timed process of the speed benchmark: the Hugging Face Trainer, or lmstream.
+"""One timed process of the speed benchmark: lmstream, or one of its peers.
 
-Usage: python -m tools.benchmarks.contenders trainer|lmstream RECIPE_AS_JSON, which reports in FOLDER.json
+Usage: python -m tools.benchmarks.contenders CONTENDER RECIPE_AS_JSON, which reports in FOLDER.json
 
 Each trains to `steps`, going on from its own checkpoint if it has one, and saves once, at the end.
 Or, unless the recipe `finishes`, it begins a long run and is cut off after so many steps, with no save.
@@ -14,11 +14,12 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 _LONG_RUN = 100_000  # steps
-_RANK = 8
+_RANK = 16
 # The settings that lmstream gets for each way of training. `_model_for_trainer` does the same for the peer.
 METHODS: dict[str, dict[str, Any]] = {
     "full": {},
@@ -54,7 +55,9 @@ class Recipe:
         return json.dumps(asdict(self))
 
 
-def trainer(recipe: Recipe) -> dict[str, Any]:
+def peer(name: str, recipe: Recipe) -> dict[str, Any]:
+    if name == "Unsloth":
+        import unsloth  # noqa: F401  # it must come before transformers
     import torch
 
     ends: list[float] = []
@@ -65,11 +68,13 @@ def trainer(recipe: Recipe) -> dict[str, Any]:
         if not recipe.finishes and len(ends) == recipe.steps:
             _leave({"ends": ends}, recipe)
 
-    run_trainer(recipe, on_step)
+    run_trainer(recipe, on_step, peer=name)
     return {"ends": ends}
 
 
-def run_trainer(recipe: Recipe, on_step: Callable[[int], None], backend: str = "inductor") -> None:
+def run_trainer(
+    recipe: Recipe, on_step: Callable[[int], None], backend: str = "inductor", peer: str = "Trainer"
+) -> None:
     """`on_step` gets the number of each step that ends. `backend` is that of a compiled Trainer."""
     import numpy as np
     import torch
@@ -79,32 +84,70 @@ def run_trainer(recipe: Recipe, on_step: Callable[[int], None], backend: str = "
         def on_step_end(self, _arguments: Any, state: Any, *_: Any, **__: Any) -> None:
             on_step(state.global_step)
 
-    model = _model_for_trainer(recipe)
-    arguments = transformers.TrainingArguments(
-        recipe.folder,
-        max_steps=recipe.length,
-        torch_compile=recipe.compiled_trainer,
-        torch_compile_backend=backend if recipe.compiled_trainer else None,
-        per_device_train_batch_size=recipe.micro_batch,
-        gradient_accumulation_steps=recipe.batch_size // recipe.micro_batch,
-        optim="adamw_bnb_8bit" if recipe.method.endswith("8bit") else "adamw_torch_fused",
-        weight_decay=0.01,
-        lr_scheduler_type="constant",
-        bf16=recipe.precision == "bf16",
-        fp16=recipe.precision == "fp16",
-        tf32=torch.cuda.get_device_capability()[0] >= 8 if recipe.device == "cuda" else None,
-        use_cpu=recipe.device == "cpu",
-        dataloader_pin_memory=recipe.device == "cuda",
-        save_steps=10**9,
-        logging_strategy="no",
-        logging_nan_inf_filter=False,  # it would wait for a GPU in every micro-batch
-        report_to="none",
-        disable_tqdm=True,
+    model = _model_for_unsloth(recipe) if peer == "Unsloth" else _model_for_trainer(recipe)
+    options = {
+        "output_dir": recipe.folder,
+        "gradient_checkpointing": False,  # TRL's default saves memory, but is slower
+        "max_steps": recipe.length,
+        "torch_compile": recipe.compiled_trainer,
+        "torch_compile_backend": backend if recipe.compiled_trainer else None,
+        "per_device_train_batch_size": recipe.micro_batch,
+        "gradient_accumulation_steps": recipe.batch_size // recipe.micro_batch,
+        "optim": "adamw_bnb_8bit" if recipe.method.endswith("8bit") else "adamw_torch_fused",
+        "weight_decay": 0.01,
+        "lr_scheduler_type": "constant",
+        "bf16": recipe.precision == "bf16",
+        "fp16": recipe.precision == "fp16",
+        "tf32": torch.cuda.get_device_capability()[0] >= 8 if recipe.device == "cuda" else None,
+        "use_cpu": recipe.device == "cpu",
+        "dataloader_pin_memory": recipe.device == "cuda",
+        "save_steps": 10**9,
+        "logging_strategy": "no",
+        "logging_nan_inf_filter": False,  # it would wait for a GPU in every micro-batch
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    tokens = np.load(recipe.tokens)
+    if peer == "Trainer":
+        blocks = [{"input_ids": row, "labels": row} for row in torch.from_numpy(tokens)]
+        trainer = transformers.Trainer(model, transformers.TrainingArguments(**options), train_dataset=blocks)
+    else:
+        import datasets
+        import trl
+
+        trainer = trl.SFTTrainer(
+            model,
+            args=trl.SFTConfig(**options, max_length=recipe.block_size),
+            train_dataset=datasets.Dataset.from_dict({"input_ids": tokens}),
+            processing_class=transformers.AutoTokenizer.from_pretrained(recipe.model),
+        )
+    trainer.add_callback(Stopwatch())
+    trainer.train(resume_from_checkpoint=any(Path(recipe.folder).glob("checkpoint-*")))
+
+
+def _dtype(recipe: Recipe) -> Any:
+    import torch
+
+    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(recipe.precision, torch.float32)
+
+
+def _model_for_unsloth(recipe: Recipe) -> Any:
+    """It is fastest without its activation checkpointing."""
+    from unsloth import FastLanguageModel
+
+    is_lora = "lora.rank" in METHODS[recipe.method]
+    model, _ = FastLanguageModel.from_pretrained(
+        recipe.model,
+        max_seq_length=recipe.block_size,
+        dtype=_dtype(recipe),
+        load_in_4bit=recipe.method == "nf4",
+        full_finetuning=not is_lora,
+        use_gradient_checkpointing=False,
+        use_exact_model_name=True,
     )
-    blocks = [{"input_ids": row, "labels": row} for row in torch.from_numpy(np.load(recipe.tokens))]
-    transformers.Trainer(model, arguments, train_dataset=blocks, callbacks=[Stopwatch()]).train(
-        resume_from_checkpoint=any(Path(recipe.folder).glob("checkpoint-*"))
-    )
+    if not is_lora:
+        return model
+    return FastLanguageModel.get_peft_model(model, r=_RANK, lora_alpha=16, use_gradient_checkpointing=False)
 
 
 def _model_for_trainer(recipe: Recipe) -> Any:
@@ -112,7 +155,7 @@ def _model_for_trainer(recipe: Recipe) -> Any:
     import torch
     import transformers
 
-    half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(recipe.precision, torch.float32)
+    half = _dtype(recipe)
     options: dict[str, Any] = {"dtype": torch.float32 if recipe.method in ("full", "8bit") else half}
     if recipe.offline:
         options["use_kernels"] = False
@@ -202,4 +245,5 @@ def peak_bytes(device: str) -> int:
 
 if __name__ == "__main__":
     given = Recipe(**json.loads(sys.argv[2]))
-    _leave({"trainer": trainer, "lmstream": lmstream}[sys.argv[1]](given), given)
+    contender = lmstream if sys.argv[1] == "lmstream" else partial(peer, sys.argv[1])
+    _leave(contender(given), given)

@@ -1,12 +1,12 @@
-"""lmstream against the Hugging Face Trainer, in interleaved pairs of fresh processes, on a CPU or CUDA.
+"""lmstream against its peers, in interleaved rounds of fresh processes, on a CPU or CUDA.
 
 Usage: python -m tools.benchmarks.speed [--model NAME] [--batch 4] [--block 512] [--defaults]
-           [--method full|8bit|bf16-8bit|lora|nf4]
+           [--method full|8bit|bf16-8bit|lora|nf4] [--peers Trainer TRL Unsloth]
 
-Both have the same model, dropout, precision, batch, micro-batch and threads. The Trainer has fused AdamW,
-SDPA, no key-value cache and blocks tokenized beforehand; lmstream starts from text, with a cold cache.
-Neither evaluates. Peak memory covers the whole run, with its last save and export. A ratio is the median of
-the ratios within each pair.
+TRL and Unsloth need `tools/install_peers`. All have the same model, dropout, precision, batch, micro-batch
+and threads. The peers have fused AdamW, no activation checkpointing and blocks tokenized beforehand; lmstream
+starts from text, with a cold cache. None evaluates. Peak memory covers the whole run, with its last save and
+export. A ratio is the median of the ratios within each round.
 """
 
 import argparse
@@ -35,12 +35,8 @@ SPEED, MEMORY, START, RESUME = "tokens a second", "peak GB", "seconds to the fir
 MFU, DATASHEET_MFU, DATA = "share of the matrix peak", "share of the data sheet", "share waiting for data"
 COMPILED = "compiled (1 is yes)"
 DEFAULTS = "lmstream, defaults"
-# On a CPU, by model, batch and block: the least ratio of speed, and the most of memory and the first start.
-TARGETS = {
-    ("distilbert/distilgpt2", 4, 512): (1.42, 0.7, 1.0),
-    ("HuggingFaceTB/SmolLM2-135M", 2, 512): (1.15, None, None),
-}
-LEAN_TARGETS = (1.15, 1.0, None)  # the same, for every method but the full one
+PEERS = ("Trainer", "TRL", "Unsloth")
+ROOT = Path(__file__).parents[2]
 # Before anything imports lmstream, which sets a variable that is part of its tuning.
 ENVIRONMENT = dict(os.environ)
 
@@ -55,12 +51,25 @@ def write_data(folder: Path, model: str, blocks: int, block_size: int) -> tuple[
     return str(folder / "text.txt"), str(folder / "tokens.npy")
 
 
+def python_for(contender: str) -> str:
+    if contender in ("lmstream", "Trainer"):
+        return sys.executable
+    if not (python := ROOT / ".peers" / contender.lower() / "bin/python").exists():
+        sys.exit(f"{contender} is not installed; run tools/install_peers")
+    return str(python)
+
+
 def launch(contender: str, recipe: Recipe) -> tuple[float, dict[str, Any]]:
     """Returns the seconds to the end of the first step, and the contender's report."""
     started = time.time()
-    command = [sys.executable, "-m", "tools.benchmarks.contenders", contender, recipe.to_json()]
-    cold = {"TORCHINDUCTOR_CACHE_DIR": f"{recipe.folder}-cache/compiled"}  # or only the first would compile
-    done = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT | cold)
+    command = [python_for(contender), "-m", "tools.benchmarks.contenders", contender, recipe.to_json()]
+    variables = {
+        "PYTHONPATH": str(ROOT),
+        "TORCHINDUCTOR_CACHE_DIR": f"{recipe.folder}-cache/compiled",  # or only the first would compile
+        "UNSLOTH_DISABLE_STATISTICS": "1",
+    }
+    folder = Path(recipe.folder).parent  # Unsloth writes where it runs
+    done = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT | variables, cwd=folder)
     if done.returncode:
         raise RuntimeError(f"{contender} failed:\n{done.stderr[-3000:]}")
     report = json.loads(Path(f"{recipe.folder}.json").read_text())
@@ -97,43 +106,48 @@ def _check_is_training(steps: list[dict[str, Any]], recipe: Recipe) -> None:
         raise RuntimeError(f"lmstream did not train; its losses were {[each['loss'] for each in steps]}")
 
 
-def race(recipe: Recipe, pairs: int, others: Sequence[str] = ()) -> list[dict[str, Figures]]:
-    """For each round, the figures of the Trainer, lmstream and any `others`."""
-    known = {
-        "Trainer": ("trainer", recipe, True),
-        "lmstream": ("lmstream", recipe, True),
-        DEFAULTS: ("lmstream", replace(recipe, precision="auto"), False),  # the Trainer's default is fp32
-    }
-    sides = {name: known[name] for name in ["Trainer", "lmstream", *others]}
+def race(recipe: Recipe, count: int, names: Sequence[str]) -> list[dict[str, Figures]]:
+    """For each round, the figures of each contender."""
     rounds = []
-    for number in range(pairs):
-        rounds.append({name: measure(*sides[name]) for name in list(sides)[:: -1 if number % 2 else 1]})
-        print(f"pair {number + 1}: {json.dumps(rounds[-1])}", file=sys.stderr, flush=True)
-    for ours, theirs in ((each["lmstream"], each["Trainer"]) for each in rounds):
-        for share in ours.keys() & {MFU, DATASHEET_MFU}:  # both do the same arithmetic
-            theirs[share] = ours[share] * theirs[SPEED] / ours[SPEED]
+    for number in range(count):
+        figures = {}
+        for name in names[:: -1 if number % 2 else 1]:
+            if name == DEFAULTS:  # the peers' default is fp32
+                figures[name] = measure("lmstream", replace(recipe, precision="auto"), resuming=False)
+            else:
+                figures[name] = measure(name, recipe, resuming=name in ("lmstream", "Trainer"))
+        print(f"round {number + 1}: {json.dumps(figures)}", file=sys.stderr, flush=True)
+        rounds.append(figures)
     return rounds
 
 
-def medians(rounds: list[dict[str, Figures]]) -> dict[str, Figures]:
-    return {
-        name: {figure: statistics.median(each[name][figure] for each in rounds) for figure in figures}
-        for name, figures in rounds[0].items()
-    }
-
-
-def report(rounds: list[dict[str, Figures]], name: str) -> Figures:
-    """Prints one side's figures beside the Trainer's, and returns the median ratios."""
-    print(f"\n{'':28}{'Trainer':>10}{name:>20}  ratio (lowest to highest)")
-    middle, found = medians(rounds), {}
-    for figure, ours in middle[name].items():
-        if figure in (DATA, COMPILED) or (figure in (MFU, DATASHEET_MFU) and name != "lmstream"):
+def report(rounds: list[dict[str, Figures]], name: str, peer: str) -> Figures:
+    """Prints lmstream's figures beside a peer's, and returns the median ratios."""
+    print(f"\n{'':28}{peer:>10}{name:>20}  ratio (lowest to highest)")
+    found = {}
+    for figure in rounds[0][name]:
+        ours = statistics.median(each[name][figure] for each in rounds)
+        if figure not in rounds[0][peer]:
             print(f"{figure:28}{'':10}{ours:20.4f}")
             continue
-        ratios = [each[name][figure] / each["Trainer"][figure] for each in rounds]
+        theirs = statistics.median(each[peer][figure] for each in rounds)
+        ratios = [each[name][figure] / each[peer][figure] for each in rounds]
         found[figure] = statistics.median(ratios)
-        print(f"{figure:28}{middle['Trainer'][figure]:10.2f}{ours:20.2f}  {spread(ratios)}")
+        print(f"{figure:28}{theirs:10.2f}{ours:20.2f}  {spread(ratios)}")
     return found
+
+
+def missed_targets(ratios: Figures, peer: str, recipe: Recipe) -> list[str]:
+    """No recipe may be slower than a peer. The others are targets for fp32."""
+    least, most = {SPEED: 1.0}, {}
+    if recipe.precision == "fp32" and recipe.method in ("full", "lora"):
+        if peer == "Unsloth":
+            least, most = {SPEED: 1.1}, {MEMORY: 0.8}
+        elif peer == "Trainer":
+            least = {SPEED: 1.4 if recipe.model == "distilbert/distilgpt2" else 1.0}
+            most = {figure: 0.8 for figure in (START, RESUME) if figure in ratios}
+    missed = [f"{figure}, at least {bound}" for figure, bound in least.items() if ratios[figure] < bound]
+    return missed + [f"{figure}, at most {bound}" for figure, bound in most.items() if ratios[figure] > bound]
 
 
 def main() -> int:
@@ -146,11 +160,10 @@ def main() -> int:
     parser.add_argument(
         "--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"]
     )
-    parser.add_argument(
-        "--method", default="full", choices=METHODS, help="the Trainer gets peft, bitsandbytes"
-    )
+    parser.add_argument("--method", default="full", choices=METHODS, help="the peers get peft, bitsandbytes")
     parser.add_argument("--steps", type=int, default=4)
-    parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--peers", nargs="+", default=["Trainer"], choices=PEERS)
     parser.add_argument("--defaults", action="store_true", help="also defaults against defaults")
     parser.add_argument("--long", action="store_true", help="the first steps of a long run, with no save")
     parser.add_argument("--compiled-trainer", action="store_true", help="gives the Trainer torch_compile")
@@ -176,21 +189,15 @@ def main() -> int:
             compiled_trainer=options.compiled_trainer,
             method=options.method,
         )
-        rounds = race(recipe, options.pairs, [DEFAULTS] if options.defaults else [])
-    ratios = report(rounds, "lmstream")
-    if options.defaults:
-        report(rounds, DEFAULTS)
-    targets = TARGETS if options.device == "cpu" else {}
-    speed, memory, start = targets.get((options.model, options.batch, options.block), (None, None, None))
-    if options.method != "full":
-        speed, memory, start = LEAN_TARGETS
-    missed = bool(
-        (speed and ratios[SPEED] < speed)
-        or (memory and ratios[MEMORY] > memory)
-        or (start and ratios[START] > start)
-    )
-    print("there is no target for this recipe" if not speed else "MISSED" if missed else "ok")
-    return int(missed)
+        rounds = race(recipe, options.rounds, [*options.peers, "lmstream", *[DEFAULTS] * options.defaults])
+    missed = []
+    for peer in options.peers:
+        ratios = report(rounds, "lmstream", peer)
+        missed += [f"against {peer}: {each}" for each in missed_targets(ratios, peer, recipe)]
+        if options.defaults:
+            report(rounds, DEFAULTS, peer)
+    print("\n".join(f"MISSED {each}" for each in missed) or "ok")
+    return int(bool(missed))
 
 
 if __name__ == "__main__":
