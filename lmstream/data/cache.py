@@ -63,13 +63,16 @@ class CacheEntry(NamedTuple):
     path: Path
 
 
+def default_cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "lmstream")
+
+
 class ShardCache:
     """Stores shards in a folder, and evicts the least recently used once they exceed `limit` bytes."""
 
     def __init__(self, folder: str | None, limit: int, warn: Warn | None = None) -> None:
         """If a shard cannot be written, `store` calls `warn` and goes on. Without `warn`, it raises."""
-        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        self.folder = Path(folder or Path(home, "lmstream"))
+        self.folder = Path(folder or default_cache_folder())
         self.limit = limit
         self._shards = self.folder / "shards"
         self._warn = warn

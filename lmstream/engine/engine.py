@@ -36,7 +36,8 @@ from lmstream.engine.model.attention.long_attention import chunked_attention
 from lmstream.engine.model.attention.varlen_attention import VarlenAttention
 from lmstream.engine.model.attention.varlen_probe import choose_varlen_attention
 from lmstream.engine.model.compilation import compile_layers, compiling
-from lmstream.engine.model.fast_path import cpu_kernels, skip_mask_checks
+from lmstream.engine.model.cpu.kernels import CpuKernels
+from lmstream.engine.model.fast_path import skip_mask_checks
 from lmstream.engine.model.flops import ModelFlops
 from lmstream.engine.model.fp32_math import fp32_math
 from lmstream.engine.model.layers import (
@@ -84,6 +85,7 @@ class Engine:
     varlen: VarlenAttention
     tiling: Tiling
     weight_rms: float | None = None  # of the weights under new adapters, which `train.lr=auto` follows
+    cpu_kernels: CpuKernels = field(default_factory=CpuKernels)
     compiled: bool = False
     flops: float = 0.0  # of this process's training passes so far
     _checkpointing: bool = False
@@ -128,7 +130,10 @@ class Engine:
             parallel = DDP(model, dist)
         layers = LayerProgress(model)
         dist = dist or DistContext()
-        return cls(model, task, loss_fn, device, dist, parallel, layers, fast, weights, varlen, tiling)
+        engine = cls(model, task, loss_fn, device, dist, parallel, layers, fast, weights, varlen, tiling)
+        if fast:
+            engine.cpu_kernels = CpuKernels.of(model, device, config.train.cpu_kernels, dist)
+        return engine
 
     @property
     def objective(self) -> Objective:
@@ -247,8 +252,8 @@ class Engine:
             (offloaded if leaves else kept).append(saved.nbytes)
 
         with (
-            torch.autograd.graph.saved_tensors_hooks(count, _never),
             self._passes(True, 1, show, measuring=True) as options,
+            torch.autograd.graph.saved_tensors_hooks(count, _never),
         ):
             self._forward(self._collate(blocks), options)
         self.parallel.zero_grad()
@@ -403,7 +408,7 @@ class Engine:
         repeatable = torch.are_deterministic_algorithms_enabled()
         fused = compiled and self.device.torch_device.type == "cuda" and not repeatable
         with (
-            self._kernels(),
+            nullcontext() if self.compiled else self.cpu_kernels.in_use(),
             nullcontext() if self.device.is_cpu else skip_mask_checks(),
             chunked_attention(self.model),
             self.varlen.kernel(),
@@ -416,11 +421,6 @@ class Engine:
 
     def _compiling(self, wanted: bool) -> AbstractContextManager[None]:
         return compiling(wanted) if self._has_compiled_layers else nullcontext()
-
-    def _kernels(self) -> AbstractContextManager[None]:
-        if self.fast and self.device.is_cpu and not self.compiled:
-            return cpu_kernels(self.model.get_input_embeddings().weight.shape[1])
-        return nullcontext()
 
     def _backward(self, outputs: Tensors, factor: float) -> Tensor:
         """Empties `outputs`, so that only this frame holds the graph: FSDP must free it after a failure."""

@@ -44,6 +44,8 @@ def outdated_settings(
         stale = ["train.micro_batch", "train.parallel"]
     if {"lora.base", "train.weights"} & set(changed):  # weights in half precision set the precision too
         stale = [*stale, "train.precision"]
+    if {"train.precision", "train.fast_path", "train.compile", "lora.base", "train.weights"} & set(changed):
+        stale = [*stale, "train.cpu_kernels"]
     # Whether compiling pays depends on the run's length, and on a compiler that may be newly installed.
     return {key: "auto" for key in [*stale, "train.compile", "lora.base"] if key in automatic}
 
@@ -84,6 +86,8 @@ def step_settings(settings: SizedTrain, engine: Engine, steps: int, block_bytes:
     if settings.compile == "auto":
         pays = worth_compiling(engine, steps * settings.batch_size, settings.deterministic)
         picked["train.compile"] = engine.dist.broadcast(pays)
+    if engine.cpu_kernels.backends is not None and picked.get("train.compile", settings.compile) is False:
+        picked["train.cpu_kernels"] = engine.cpu_kernels.backends
     if engine.dist.world_size > 1:
         picked["train.parallel"] = engine.parallel.name
     return picked

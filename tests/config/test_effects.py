@@ -117,6 +117,7 @@ TRIALS = {
 TESTED_BY = {
     "data.cache_size": "test_the_cache_keeps_to_its_limit_and_evicts_what_was_used_longest_ago",
     "train.compile": "test_a_long_run_compiles_once_and_learns_the_same",
+    "train.cpu_kernels": "test_the_choice_is_kept_for_the_machine_and_for_the_run",
     "train.stall_after": "test_status_tells_a_frozen_run_from_a_live_one_and_a_dead_one",
     "train.processes": (
         "test_each_fault_ends_all_processes_with_its_exit_code_and_the_run_resumes_bit_for_bit"

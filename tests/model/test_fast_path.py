@@ -16,7 +16,6 @@ from lmstream.data.files.listing import list_corpus
 from lmstream.engine.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.engine.model import chunked_loss
-from lmstream.engine.model.fast_path import cpu_kernels
 from lmstream.engine.model.flops import ModelFlops
 from lmstream.engine.model.loss import ChunkedCrossEntropy
 from lmstream.engine.model.spec import load_model_spec
@@ -139,19 +138,6 @@ def test_the_plain_path_learns_the_same(bench):
     recipe = ["train.steps=5", "model.dropout=0"]
     plain = bench.train(*recipe, "train.fast_path=false", "run=runs/plain")
     assert column(bench.train(*recipe), "loss") == pytest.approx(column(plain, "loss"), abs=1e-5)
-
-
-def test_cheap_dropout_has_the_rate_the_mean_and_the_gradient_of_torchs():
-    values = torch.ones(1500, 1000, requires_grad=True)
-    with cpu_kernels(1000):
-        torch.manual_seed(0)
-        first, second = (torch.nn.functional.dropout(values, 0.1) for _ in range(2))
-        torch.manual_seed(0)
-        assert torch.equal(torch.nn.functional.dropout(values, 0.1), first)
-    first.sum().backward()
-    assert torch.equal(values.grad, first)
-    assert ((first == 0).float().mean().item(), first.mean().item()) == pytest.approx((0.1, 1), abs=1e-3)
-    assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(0.01, abs=5e-4)
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

@@ -189,6 +189,11 @@ def unused_settings(
         ),
         (not train.device.startswith("cuda"), "only CUDA has TF32", ["train.tf32"]),
         (not train.device.startswith("cuda"), "only CUDA has memory of its own", ["train.offload"]),
+        (
+            (train.device, train.precision, train.fast_path, train.compile) != ("cpu", "fp32", True, False),
+            "it needs a CPU, fp32, train.fast_path and no compiling",
+            ["train.cpu_kernels"],
+        ),
         (train.processes == 1, "the run has one process", ["train.process_timeout"]),
         (train.processes == 1 and train.parallel == "fsdp", "the run has one process", ["train.parallel"]),
         (config.eval.every == "off", "eval.every is off", for_evaluating),

@@ -44,6 +44,7 @@ _FIELD_OR_NULL = parsed(values.optional(values.field), str | int | None)
 _SOURCES = parsed(sources.parse, sources.Given)
 _SOURCES_OR_NULL = parsed(values.optional(sources.parse), sources.Given | None)
 _LABELS = parsed(values.labels, list[str | float | bool] | Literal["auto", "regression"])
+_CPU_KERNELS = parsed(values.or_auto(values.some_of("onednn", "attention")), list[str] | str)
 _DESTINATIONS = (*registry.LOGGERS, *registry.TRACKERS)
 
 _MODEL = Trait.FIXED | Trait.EXPERIMENT
@@ -274,9 +275,9 @@ class TrainSettings(Section):
     fast_path: Annotated[bool, Trait.AT_START | Trait.MEMORY] = True
     """Uses [faster code for the step](../guides/large-models.md#speed). `false` runs the model just as
     `transformers` does."""
-    cpu_matmul: Annotated[Literal["auto", "torch", "onednn"], _PER_DEVICE | Trait.AT_START] = "auto"
-    """What multiplies fp32 matrices on a CPU. `auto` times both once for each machine, and takes the
-    faster."""
+    cpu_kernels: Annotated[list[str] | Auto, _CPU_KERNELS, _PER_DEVICE | Trait.AT_START] = "auto"
+    """Which of `onednn` and `attention` [replace torch's kernels](../guides/large-models.md#speed) on a CPU.
+    `auto` times them once for each machine."""
     compile: Annotated[bool | Auto, Trait.AT_START | Trait.AUTO] = "auto"
     """Runs each layer through `torch.compile`, which needs a compiler and slows the first step. `auto` does
     so for [long runs on recent GPUs](../guides/large-models.md#speed)."""

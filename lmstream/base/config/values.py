@@ -268,6 +268,10 @@ def some_of(*choices: str) -> Parser:
     return parse
 
 
+def or_auto(parse: Parser) -> Parser:
+    return lambda value: "auto" if value == "auto" else parse(value)
+
+
 def optional(parse: Parser) -> Parser:
     return lambda value: None if value is None else parse(value)
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Self
@@ -13,14 +12,13 @@ from torch import nn
 from lmstream.engine.device.device import DTYPES, Device
 from lmstream.engine.model.attention.attention_span import attended_share
 from lmstream.engine.model.experts import experts_per_token, fused_experts
-from lmstream.engine.model.fast_path import cpu_kernels
 from lmstream.engine.model.layers import layers_of
 from lmstream.engine.model.quantized import count_weights
 from lmstream.engine.model.types import PreTrainedModel
 
 _LONG_ENOUGH = 0.01  # seconds for one matmul, beyond which no larger size is tried
 _SIZES = {"cpu": (128, 256, 512, 1024), "mps": (1024, 2048, 4096), "cuda": (2048, 4096, 8192)}
-_TRIES = 4
+_TRIES = 2
 
 
 @dataclass(frozen=True)
@@ -51,24 +49,26 @@ class ModelFlops:
 
 @cache
 def measure_peak_flops(device: Device) -> float:
-    """Measures the device's FLOP/s, as the best of a few large matmuls at its precision."""
+    """The FLOP/s of the best of a few large matmuls. Call it with the kernels of a pass in use."""
     best, dtype = 0.0, DTYPES[device.precision]
-    with cpu_kernels(max(_SIZES["cpu"])) if device.is_cpu else nullcontext():
-        for size in _SIZES[device.torch_device.type]:
-            matrix = torch.full((size, size), 1 / size, device=device.torch_device, dtype=dtype)
-            seconds = min(_time_matmul(matrix, other, device) for other in [matrix, matrix.T] * _TRIES)
-            best = max(best, 2 * size**3 / seconds)
-            if seconds > _LONG_ENOUGH:
-                break
+    for size in _SIZES[device.torch_device.type]:
+        matrix = torch.full((size, size), 1 / size, device=device.torch_device, dtype=dtype)
+        seconds = _time_matmul(matrix, device)
+        best = max(best, 2 * size**3 / seconds)
+        if seconds > _LONG_ENOUGH:
+            break
     return best
 
 
-def _time_matmul(left: torch.Tensor, right: torch.Tensor, device: Device) -> float:
-    device.synchronize()
-    started = time.perf_counter()
-    torch.mm(left, right)
-    device.synchronize()
-    return time.perf_counter() - started
+def _time_matmul(matrix: torch.Tensor, device: Device) -> float:
+    seconds = []
+    for other in [matrix, matrix.T] * _TRIES:
+        device.synchronize()
+        started = time.perf_counter()
+        torch.mm(matrix, other)
+        device.synchronize()
+        seconds.append(time.perf_counter() - started)
+    return min(seconds)
 
 
 def _active_shares(model: PreTrainedModel) -> dict[int, float]:

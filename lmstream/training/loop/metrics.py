@@ -36,7 +36,9 @@ class MetricsProcessor:
     on_speed: Callable[[float], None] | None  # is told the second step's tokens a second; the first warms up
 
     def __post_init__(self) -> None:
-        self._reporter, self._peak = self.live.reporter, measure_peak_flops(self.engine.device)
+        self._reporter = self.live.reporter
+        with self.engine.cpu_kernels.in_use():
+            self._peak = measure_peak_flops(self.engine.device)
         self._logged_step = self._printed_step = self.state.step
         self._tokens, self._seconds, self._flops = 0, 0.0, self.engine.flops  # since the last record
         self._began: tuple[float, float] | None = None  # the time and fraction done that the ETA counts from

@@ -1,0 +1,228 @@
+"""The CPU's kernels against torch's and transformers' own code."""
+
+import copy
+import json
+import random
+import time
+from contextlib import contextmanager
+
+import pytest
+import torch
+import transformers
+from torch.nn import functional
+from torch.nn.functional import scaled_dot_product_attention
+
+import lmstream
+from lmstream.base.config.schema import LoraSettings
+from lmstream.base.run_directory import RunDirectory
+from lmstream.engine.model import lora
+from lmstream.engine.model.cpu import backends
+from lmstream.engine.model.cpu.attention import causal_attention
+from lmstream.engine.model.cpu.kernels import CpuKernels
+from lmstream.engine.model.layers import set_checkpointing
+from lmstream.run.journal import Journal
+from tests.kit import STEADY, same_weights
+from tools import tiny
+
+SHAPE = {
+    **{"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8},
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.3, "pad_token_id": 0},
+}
+ALL = {"_CausalAttention", "_RmsNorm", "_Rotation", "_GatedMlp"}
+# A family's settings, and the kernels that suit it.
+FAMILIES = {
+    "llama": ({"mlp_bias": True, "attention_bias": True}, ALL),
+    "qwen3": ({}, ALL),
+    "gemma3_text": ({}, ALL - {"_RmsNorm"}),  # its norm adds 1 to the weight
+    "cohere": ({}, {"_CausalAttention", "_GatedMlp"}),  # it rotates neighbours, not halves
+    "seed_oss": ({"residual_dropout": 0.0, "attention_dropout": 0.0}, ALL - {"_GatedMlp"}),  # dropout in it
+    "gpt_neox": ({}, {"_CausalAttention"}),
+}
+
+
+def model_of(family, **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **SHAPE | settings, use_cache=False)
+    return transformers.AutoModelForCausalLM.from_config(config).train()
+
+
+def kernels_in(loss):
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) and node not in seen:
+            seen.add(node)
+            waiting += [each for each, _ in node.next_functions]
+    return {name.removesuffix("Backward") for each in seen if (name := each.name()).startswith("_")}
+
+
+def compared_with_its_own_code(model):
+    """Checks the loss and every gradient, and returns the kernels that ran."""
+    with torch.no_grad():
+        for each in model.parameters():  # biases and adapters begin at 0, and norms at 1
+            each += 0.1 * torch.randn_like(each)
+    own = copy.deepcopy(model)
+    tokens = torch.randint(1, 50, (2, 150))
+    expected = own(tokens, labels=tokens).loss
+    expected.backward()
+    with CpuKernels(model, ["attention"]).in_use():
+        loss = model(tokens, labels=tokens).loss
+        used = kernels_in(loss)
+        loss.backward()
+    torch.testing.assert_close(loss, expected)
+    gradients = [{name: each.grad for name, each in one.named_parameters()} for one in (model, own)]
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
+    assert kernels_in(model(tokens, labels=tokens).loss) == set()
+    return used
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_gets_the_kernels_that_compute_what_it_does(family):
+    settings, suitable = FAMILIES[family]
+    assert compared_with_its_own_code(model_of(family, **settings)) == suitable
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("targets", [[], ["q_proj", "up_proj"]], ids=str)
+def test_adapters_get_the_gradients_that_peft_gives(targets, checkpointing):
+    model = model_of("llama", mlp_bias=True)
+    lora.add_adapters(model, LoraSettings(rank=4, alpha=6, targets=targets), ["model.norm.weight"])
+    if checkpointing:
+        set_checkpointing(model, True)
+    assert compared_with_its_own_code(model) == ALL | {"_Linear"}
+
+
+def test_a_hook_on_a_layer_is_still_called():
+    model = model_of("llama")
+    for layer in model.model.layers:
+        layer.mlp.up_proj.register_forward_hook(lambda _, __, outputs: outputs * 2)
+    assert compared_with_its_own_code(model) == ALL - {"_GatedMlp"}
+
+
+def test_a_pass_holds_under_three_fifths_of_the_activations():
+    model = model_of("llama", intermediate_size=96)
+
+    def held(kernels):
+        with kernels.in_use(), torch.profiler.profile(profile_memory=True) as profile:
+            outputs = model.model(torch.ones(4, 256, dtype=torch.long))
+        assert outputs.last_hidden_state.requires_grad
+        return sum(each.self_cpu_memory_usage for each in profile.events())
+
+    assert 0 < held(CpuKernels(model, ["attention"])) < 0.6 * held(CpuKernels())
+
+
+def test_a_norms_output_that_was_changed_in_place_is_saved_as_it_is():
+    model = model_of("llama")
+    for layer in model.model.layers:
+        layer.input_layernorm.register_forward_hook(lambda _, __, outputs: outputs.mul_(2))
+    assert compared_with_its_own_code(model) == ALL
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_attention_is_torchs_for_any_shape(seed):
+    pick = random.Random(seed).choice
+    blocks, key_heads, group = pick([1, 3]), pick([1, 2]), pick([1, 3])
+    length, width = pick([5, 128, 129, 200]), pick([4, 7])
+    options = {"is_causal": pick([True, True, False]), "scale": pick([None, 0.3]), "enable_gqa": True}
+    torch.manual_seed(seed)
+    counts = (key_heads * group, key_heads, key_heads)
+    inputs = [torch.randn(blocks, count, length, width, requires_grad=True) for count in counts]
+    outputs = [each(*inputs, **options) for each in (causal_attention, scaled_dot_product_attention)]
+    torch.testing.assert_close(*outputs)
+    grad = torch.randn(outputs[0].shape)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, inputs, grad) for each in outputs), atol=1e-4, rtol=0
+    )
+
+
+def test_attention_drops_the_same_probabilities_in_both_passes():
+    torch.manual_seed(0)
+    query, key, value = inputs = [torch.randn(1, 2, 150, 150, requires_grad=True) for _ in range(3)]
+
+    def attend(values):
+        torch.manual_seed(1)
+        return causal_attention(query, key, values, dropout_p=0.25, is_causal=True, scale=0.1)
+
+    kept = attend(torch.eye(150).expand_as(value)) > 0  # these values make the output the probabilities
+    scores = (0.1 * query @ key.mT).masked_fill(torch.ones(150, 150).triu(1).bool(), -torch.inf)
+    outputs = attend(value), (scores.softmax(-1) * kept / 0.75) @ value
+    assert kept.sum() / scores.isfinite().sum() == pytest.approx(0.75, abs=0.01)
+    torch.testing.assert_close(*outputs)
+    grad = torch.randn(value.shape)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, inputs, grad) for each in outputs), atol=1e-4, rtol=0
+    )
+
+
+def test_cheap_dropout_has_the_rate_the_mean_and_the_gradient_of_torchs():
+    values = torch.ones(1500, 1000, requires_grad=True)
+    with CpuKernels(torch.nn.Identity()).in_use():
+        torch.manual_seed(0)
+        first, second = (functional.dropout(values, 0.1) for _ in range(2))
+        torch.manual_seed(0)
+        assert torch.equal(functional.dropout(values, 0.1), first)
+    assert kernels_in(first) == {"_Dropout"}
+    first.sum().backward()
+    assert torch.equal(values.grad, first)
+    assert ((first == 0).float().mean().item(), first.mean().item()) == pytest.approx((0.1, 1), abs=1e-3)
+    assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(0.01, abs=5e-4)
+
+
+def test_onednn_gives_the_products_that_torch_does():
+    left, right, total = torch.randn(3, 256, 256)
+
+    def products():
+        added = [total.clone().addmm_(left.T, right, beta=beta) for beta in (0, 1)]
+        return left @ right.T, torch.addmm(total[0], left, right), *added
+
+    with backends.BACKENDS["onednn"](), torch.profiler.profile() as profile:
+        found = products()
+    torch.testing.assert_close(found, products(), atol=1e-3, rtol=0)
+    assert [each.name for each in profile.events()].count("mkldnn::_linear_pointwise") == 3
+
+
+def test_the_trial_keeps_only_a_kernel_that_is_faster(monkeypatch):
+    clock = [0.0]
+    speed = [1.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+
+    @contextmanager
+    def at(factor):
+        speed[0] = factor
+        yield
+        speed[0] = 1.0
+
+    def work():
+        clock[0] += 1 / speed[0]
+        return torch.ones(1, requires_grad=True) * 2
+
+    assert [backends._wins(lambda f=factor: at(f), work) for factor in (0.5, 1.05, 1.5)] == [
+        False,
+        False,
+        True,
+    ]
+
+
+def test_the_choice_is_kept_for_the_machine_and_for_the_run(bench, monkeypatch, no_export):
+    base = tiny.write_model(bench.folder / "base", "llama", hidden_size=128, num_hidden_layers=1)
+    recipe = [f"model.name={base}", *STEADY, "data.block_size=128", "train.batch_size=1", "eval.every=off"]
+    recipe += ["sample.every=off", "train.steps=2"]
+
+    def trained(name, winner, *settings):
+        monkeypatch.setattr(backends, "_trial", lambda: {each: each == winner for each in backends.BACKENDS})
+        run = bench.train(*recipe, f"run=runs/{name}", *settings)
+        return run, Journal(RunDirectory.at(run)).config.train.cpu_kernels
+
+    def last(run):
+        return max((run / "checkpoints").iterdir())
+
+    whole, chosen = trained("whole", "attention")
+    halted, chosen_again = trained("halted", "onednn", "train.steps=1")
+    assert chosen == chosen_again == ["attention"]
+    [kept] = (bench.folder / "cache/lmstream/cpu_kernels").iterdir()
+    kept.write_text(json.dumps(dict.fromkeys(backends.BACKENDS, False)))
+    lmstream.resume(halted, ["train.steps=2"])
+    assert same_weights(last(halted), last(whole))
+    kept.write_text("{")
+    assert trained("anew", "onednn")[1] == ["onednn"]
+    plain, fixed = trained("fixed", "attention", "train.cpu_kernels=[]")
+    assert (fixed, same_weights(last(plain), last(whole))) == ([], False)
