@@ -40,3 +40,12 @@ def test_a_newer_commit_takes_the_place_of_the_cached_one(bench, hub, model, no_
     run, local = bench.train(*QUICK), bench.train(*QUICK, f"model.name={newer}", "run=local")
     assert column(run, "loss") == column(local, "loss") != column(old, "loss")
     assert journal(run)[0]["base_revision"] == commit
+
+
+def test_after_one_start_a_model_needs_no_hub_whoever_filled_the_cache(bench, hub, model, no_export):
+    hub.commit(NAME, files_of(model))
+    for name in files_of(model):
+        hf_hub_download(NAME, name)
+    first = bench.train(*QUICK, "run=first")
+    hub.fault = lambda path: 503
+    assert column(bench.train(*QUICK), "loss") == column(first, "loss")

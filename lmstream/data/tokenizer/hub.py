@@ -82,9 +82,7 @@ def download(repository: str, name: str) -> Path | None:
     disk.check_mount(os.path.join(repository, name))
     if os.path.isdir(repository) or huggingface_hub.is_offline_mode():
         return None
-    if name not in (_files_of_cached_commit(repository) or [name]):
-        return None
-    try:
+    try:  # even if the listing lacks it: the cache notes its absence, for a start that cannot reach the Hub
         if (cached := huggingface_hub.try_to_load_from_cache(repository, name)) is not None:
             return Path(cached) if isinstance(cached, str) else None  # None: known to be absent
         return Path(huggingface_hub.hf_hub_download(repository, name))
