@@ -2,6 +2,7 @@
 
 import json
 import re
+import weakref
 
 import gguf
 import pytest
@@ -11,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import lmstream
 from lmstream.base.errors import DoesNotFitError, InputError
-from lmstream.base.imports import import_peft
+from lmstream.base.imports import gc_paused, import_peft
 from lmstream.engine.model.positions import position_limit, stretched
 from lmstream.training.start import base_text
 from tests.kit import column, same_weights
@@ -193,3 +194,20 @@ def test_the_slowest_rotation_takes_as_many_times_longer_as_the_context(family, 
 def test_positions_that_cannot_be_stretched_are_refused(family, given, words):
     with pytest.raises(InputError, match=words):
         stretched(AutoConfig.for_model(family, **given), family, 10**6, from_scratch=False)
+
+
+def test_the_published_model_is_freed_before_the_first_step(bench, settings, monkeypatch, no_export):
+    loaded, alive, load = [], [], base_text.load_engine
+
+    def load_and_watch(*given):
+        engine = load(*given)
+        loaded.extend(map(weakref.ref, engine.model.parameters()))
+        return engine
+
+    monkeypatch.setattr(base_text, "load_engine", load_and_watch)
+    given = bench.settings(
+        *settings, "train.steps=1", "eval.blocks=2", "eval.retain=auto", "train.precision=fp16"
+    )
+    with gc_paused():  # when it runs by itself is a matter of chance
+        lmstream.train(given, callbacks=[lambda _: alive.append(any(each() is not None for each in loaded))])
+    assert loaded and alive and not any(alive)

@@ -113,14 +113,19 @@ class BaseText:
             is_limited = rows < planned
         except PassFailedError as error:
             blocks, rows, reason, is_limited = None, 0, str(error), True
-        del writer
-        gc.collect()
-        self.engine.device.empty_cache()
+        writer.free_base()
         if is_limited:
             if journal.started:  # until then, a restart writes the whole pool anew
                 journal.append(ReplayLimited(step=step, stage=stage, rows=rows, reason=reason))
             self.warn(_FEWER_ROWS.format(rows) if rows else _NO_MORE.format(reason))
         return blocks
+
+    def free_base(self) -> None:
+        """Frees a model that was loaded beside the run's, or a part of one. In fp16 it refers to itself."""
+        vars(self).pop("_base", None)
+        if self._needs_own_base:
+            gc.collect()
+            self.engine.device.empty_cache()
 
     def _load_base(self, digest: str) -> None:
         self.engine.device.empty_cache()
@@ -175,14 +180,19 @@ class BaseText:
         array = np.array(ids[:wanted], tokenizer_dtype(task.spec.tokenizer)).reshape(blocks, -1)
         return task.encoder.text_blocks(array), rows
 
+    @property
+    def _needs_own_base(self) -> bool:
+        """After a step, or with other tokens or positions, the base model is loaded beside the run's."""
+        spec = self.engine.task.spec
+        return bool(self.has_trained or spec.source_vocab or (spec.stretched_from and not spec.from_scratch))
+
     @cached_property
     def _base(self) -> Engine:
-        """After a step, or with other tokens or positions, the base model is loaded beside the run's."""
-        engine, spec = self.engine, self.engine.task.spec
-        if self.has_trained or spec.source_vocab:
-            return self._load_beside()
-        if spec.from_scratch or not spec.stretched_from:
+        engine = self.engine
+        if not self._needs_own_base:
             return engine
+        if self.has_trained or engine.task.spec.source_vocab:
+            return self._load_beside()
         base = None
         with suppress(DoesNotFitError):
             base = self._load_beside()

@@ -148,10 +148,11 @@ def read_or_write_base_text(
     else:
         retain_set = writer.retain_set(tokens_in(eval_set.arrays))
         pool = writer.replay_pool(loader) if config.data.replay else None
+        writer.free_base()
         for made, path in [(retain_set, run.retain_set), (pool, run.replay_pool)]:
             if context.dist.is_main:
                 made.write(path) if made else path.unlink(missing_ok=True)
-    grow = partial(_grow_pool, context, state, replace(writer))  # a copy, which holds no base model
+    grow = partial(_grow_pool, context, state, writer)
     loader.replay = pool and replace(pool, warn=reporter.set_warning, grow=grow)
     return retain_set
 
