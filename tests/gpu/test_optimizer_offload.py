@@ -2,21 +2,28 @@
 
 import gc
 import math
+import sys
 from itertools import count
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import transformers
 
+import lmstream
 from lmstream.base.errors import DoesNotFitError, InputError, LmstreamError
-from lmstream.engine import memory
+from lmstream.cli.commands.check import check as check_run
+from lmstream.engine import memory, sizing
 from lmstream.engine.device import host_gradients
 from lmstream.engine.device.host_gradients import HostGradients
 from lmstream.engine.distributed.offload import OptimizerOffload
+from lmstream.engine.engine import Engine
 from lmstream.engine.model.placement import WeightFormat
+from lmstream.run.console import Console
 from lmstream.training.loop import optimizer
 from lmstream.training.loop.trainer import Trainer
+from lmstream.training.start import estimate
 from tests.gpu.inside import ONLY_STEPS, after_each_step, train
 from tests.gpu.killing import resumed_and_whole
 from tests.gpu.races import recorded_races
@@ -211,6 +218,46 @@ def test_the_gpu_holds_little_but_the_weights_and_the_host_waits_once(simulator,
     assert waits == 1
 
 
+def check_with_slow_copies_and_updates(settings):
+    """On a clock that only they move: each update by 1,000 s, and each pass that copies by 100 s."""
+    now, step, run = [0.0], optimizer.Optimizer.step, Engine.dry_run
+
+    def slow_step(*given, **options):
+        step(*given, **options)
+        now[0] += 1000
+
+    def slow_run(*given):
+        with mock.patch.object(host_gradients, "_add", wraps=host_gradients._add) as add:
+            run(*given)
+        now[0] += 3 + 100 * add.called
+
+    clock = SimpleNamespace(monotonic=lambda: now[0])
+    with (
+        mock.patch.object(optimizer.Optimizer, "step", slow_step),
+        mock.patch.object(Engine, "dry_run", slow_run),
+        mock.patch.object(estimate, "time", clock),
+        mock.patch.object(sizing, "time", clock),
+    ):
+        return check_run(lmstream.load_config(None, settings), Console(sys.stdout))
+
+
+def test_check_times_the_copies_and_the_update(gpu):
+    found = gpu.call(check_with_slow_copies_and_updates, gpu.settings(*RECIPE, OFFLOAD, "eval.blocks=2"))
+    assert (found["step_seconds"], found["evaluation_seconds"]) == (2 * 103 + 1000, 2)
+
+
+def check_and_train_without_pinning(settings):
+    with mock.patch.object(torch.cuda, "cudart", lambda: SimpleNamespace(cudaHostRegister=lambda *_: 2)):
+        checked = check_run(lmstream.load_config(None, settings), Console(sys.stdout))
+        with without_export():
+            return checked["warnings"], train(settings)["warnings"]
+
+
+def test_a_refusal_to_pin_memory_is_reported_and_no_obstacle(gpu):
+    for warnings in gpu.call(check_and_train_without_pinning, gpu.settings(*RECIPE, OFFLOAD)):
+        assert sum("refuses to pin" in each for each in warnings) == 1
+
+
 @pytest.fixture(scope="module")
 def llama_8b():
     sizes = {"vocab_size": 128_256, "intermediate_size": 14_336, "num_key_value_heads": 8}
@@ -219,14 +266,12 @@ def llama_8b():
 
 
 def check(model, gigabytes=256, free=256, processes=1, optimizer="adamw", masters="fp32"):
-    estimate = memory.MemoryEstimate.of_model(
-        model, optimizer, "bf16", 1, WeightFormat("bf16", masters=masters)
-    )
+    needs = memory.MemoryEstimate.of_model(model, optimizer, "bf16", 1, WeightFormat("bf16", masters=masters))
     with (
         mock.patch.object(memory, "main_memory", return_value=gigabytes * 2**30),
         mock.patch.object(memory, "spare_memory", return_value=free * 2**30),
     ):
-        memory.check_can_offload(estimate, processes)
+        memory.check_can_offload(needs, processes)
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,10 @@ class HostGradients:
         self._in_flight: deque[_InFlight] = deque()
         self._in_flight_bytes = 0
 
+    @property
+    def unpinned_bytes(self) -> int:
+        return sum(each.nbytes for each in self._buffers if each.was_refused)
+
     def allocate(self, like: Mapping[str, Tensor]) -> None:
         """Makes room for those of the gradients that have none yet."""
         if new := {name: each for name, each in like.items() if name not in self._sums}:

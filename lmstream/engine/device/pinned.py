@@ -19,11 +19,12 @@ class PinnedBuffer:
 
     def __init__(self, nbytes: int, device: torch.device) -> None:
         self.nbytes = nbytes
+        self.was_refused = False  # then copies still work, but the host waits for each
         self._bytes = torch.zeros(nbytes, dtype=torch.uint8)  # pages that exist already are quick to pin
         if not nbytes:
             return
         if int(torch.cuda.cudart().cudaHostRegister(self._bytes.data_ptr(), nbytes, 0)):
-            # If the system refuses to pin this much, copies still work, only more slowly.
+            self.was_refused = True
             with suppress(RuntimeError):  # CUDA reports the refusal once more, at this thread's next kernel
                 torch.ones(1, device=device)
         else:

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from lmstream.base import phrases
 from lmstream.engine.device.host_gradients import HostGradients, in_flight_limit
 from lmstream.engine.device.host_memory import MappedFiles
 from lmstream.engine.distributed.parallel import ParallelStrategy
@@ -40,6 +41,14 @@ class OptimizerOffload(ParallelStrategy):
         self._gradients.allocate(trained)
         self._add_hooks()
         return trained
+
+    def slowdown(self) -> str | None:
+        if not (size := self._gradients.unpinned_bytes):
+            return None
+        return (
+            f"the system refuses to pin {phrases.size(size)} of main memory for the gradients, so the passes"
+            " wait for every copy: end other programs that pin memory, or try train.weights=bf16"
+        )
 
     @contextmanager
     def syncing_gradients(self, layout: Hashable) -> Iterator[None]:

@@ -25,6 +25,10 @@ class ParallelStrategy:
         """By name, the weights that the optimizer changes now, with the gradients that it reads."""
         return {name: each for name, each in self.weights.items() if each.requires_grad}
 
+    def slowdown(self) -> str | None:
+        """A warning, if the memory that `weights_to_update` took makes steps slower than they need be."""
+        return None
+
     def wrap(self, function: Callable[..., Result]) -> Callable[..., Result]:
         """Every function that calls the model must be wrapped in this, so that FSDP gathers the weights."""
         return function

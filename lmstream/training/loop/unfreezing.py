@@ -50,6 +50,7 @@ class Unfreezer:
             return
         engine.parallel.zero_grad()
         self.optimizer.allocate_state()
+        self.reporter.set_warning("slowdown", engine.parallel.slowdown())
         memory = MemoryEstimate.of(engine, config.train.optimizer)
         if before or (memory.trained.total < memory.weights and not has_adapters(engine.model)):
             share = f"{memory.trained.total:,} of {memory.weights:,} parameters"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from lmstream.base.config.checks import check_combinations
 from lmstream.base.config.resolved import Resolved
@@ -10,6 +11,7 @@ from lmstream.data.corpora import Corpora
 from lmstream.data.loader import DataLoader, Position
 from lmstream.engine.build import build_engine, load_weights, model_spec_for
 from lmstream.engine.device.device import Device
+from lmstream.engine.device.host_memory import free_unused_memory
 from lmstream.engine.distributed.context import DistContext
 from lmstream.engine.engine import Engine
 from lmstream.engine.model.compilation import CompileError
@@ -54,6 +56,11 @@ def dry_run(config: Config, console: Console) -> Iterator[tuple[Preflight, DataL
             resolved = Resolved.of(resolved, {"train.compile": False})
             seconds = _time_block(workload, engine, resolved, console)
         estimate = workload.with_times(workload.estimate(resolved, block_bytes), seconds, len(eval_set))
+        if seconds and engine.weights.masters:
+            seconds = workload.time_offloaded_block(resolved, console.progress)
+            free_unused_memory()  # `profile` allocates an optimizer's state of its own
+            timed = workload.with_times(estimate, seconds, len(eval_set))
+            estimate = replace(timed, evaluation_seconds=estimate.evaluation_seconds)  # which copies nothing
         yield Preflight(resolved, engine, corpora.train, eval_set, estimate), loader
 
 

@@ -1,7 +1,8 @@
 """Measures a run's workload, to pick its last `auto` settings and to estimate its memory, disk and time."""
 
+import time
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from lmstream.base.config.resolved import Resolved, SizedConfig
 from lmstream.base.errors import LmstreamError
@@ -17,6 +18,7 @@ from lmstream.engine.model.weights import stored_itemsize
 from lmstream.engine.planning.run_size import run_bytes
 from lmstream.training.checkpoint.contents import checkpoint_bytes
 from lmstream.training.loop import schedule
+from lmstream.training.loop.optimizer import Optimizer
 from lmstream.training.start.default_rate import rate_settings
 
 _FORWARD_SHARE = 1 / 3  # of the time of a forward and backward pass
@@ -86,6 +88,28 @@ class Workload:
         """The seconds that a typical block takes, in a dry run in this process."""
         block, size = typical_block(self._sample), min(micro_batch, self._batch_size)
         return sizing.seconds_per_block(self._engine, block, size, on_progress)
+
+    def time_offloaded_block(self, config: Resolved, on_progress: ProgressCallback) -> float | None:
+        """Like `time_block`, with the copies of the gradients and the block's share of the CPU's update.
+
+        It takes the main memory that the run will. A rate of 0 leaves the weights as they are.
+        """
+        engine, block = self._engine, typical_block(self._sample)
+        show = partial(on_progress, "timing the update")
+        optimizer = Optimizer(engine, config.train)
+        optimizer.allocate_state()
+
+        def time_update() -> float:
+            engine.forward_backward(block, micro_batch=1, factor=0.0, seed_of=lambda _: 0, show=show)
+            engine.device.synchronize()
+            started = time.monotonic()
+            optimizer.step(lr=0.0, weight_decay=0.0, clip_norm=None, norm=0.0, skip=False, seed=0)
+            engine.device.synchronize()
+            return time.monotonic() - started
+
+        update = engine.run_unless_oom(lambda: min(time_update(), time_update()))  # the first is slower
+        passes = self.time_block(config.train.micro_batch, on_progress)
+        return None if update is None or passes is None else passes + update / self._batch_size
 
     @property
     def tokens_per_block(self) -> float:

@@ -165,6 +165,8 @@ class Preflight:
             )
         if fallback := self.engine.loss_fn.fallback:
             yield f"{fallback}, which is slower and takes more memory"
+        if slowdown := self.engine.parallel.slowdown():
+            yield slowdown
         if fault := self.engine.varlen.fault:
             yield f"attention gets a mask, which is slower and takes more memory, as {fault}"
         if device.torch_device.type == "cuda":
