@@ -100,6 +100,12 @@ def test_a_killed_run_resumes_exactly_and_exports(gpu, bench):
     assert same_weights(run / "model", whole / "model")
 
 
+def test_eval_holds_the_weights_as_the_run_did(gpu, bench):
+    gpu.call(train_each, gpu.settings(*RECIPE, OFFLOAD, "train.precision=bf16", "eval.blocks=2"))
+    logged = column(bench.run, "loss", "eval")[-1]
+    assert gpu.cli("eval", bench.run, "--json").json["loss"] == pytest.approx(logged, rel=1e-7)
+
+
 def train_and_run_out_of_memory(settings, plain):
     """The backward pass of step 2 fails when some gradients are in main memory already."""
     add, steps, calls = host_gradients._add, [], count()

@@ -11,7 +11,6 @@ from lmstream.base import phrases
 from lmstream.engine.device.host_gradients import HostGradients, in_flight_limit
 from lmstream.engine.device.host_memory import MappedFiles
 from lmstream.engine.distributed.parallel import ParallelStrategy
-from lmstream.engine.model.types import PreTrainedModel
 
 
 class OptimizerOffload(ParallelStrategy):
@@ -20,7 +19,7 @@ class OptimizerOffload(ParallelStrategy):
     It takes no main memory until `weights_to_update` is called, and until then a pass drops its gradients.
     """
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self._originals: dict[str, tuple[Tensor, torch.dtype]] = vars(model).pop("originals")
         trained = [each for each in self.weights.values() if each.requires_grad]
