@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from lmstream.base import phrases
 from lmstream.base.errors import InputError
 
 _SCAN = "create_import_structure_from_path"
+_ASKS_FOR_BITSANDBYTES = re.compile(r"peft\.(tuners\.\w+\.model|utils\.quantization_utils)")
 
 
 @contextmanager
@@ -112,8 +114,8 @@ def import_peft() -> Any:
     """
     with gc_paused():
         peft = import_module("peft")
-    for name in ("peft.tuners.lora.model", "peft.utils.quantization_utils"):
-        asking = vars(sys.modules.get(name, peft))
+    for name in filter(_ASKS_FOR_BITSANDBYTES.fullmatch, list(sys.modules)):
+        asking = vars(sys.modules[name])
         for check in asking.keys() & {"is_bnb_available", "is_bnb_4bit_available"}:
             asking[check] = partial(_if_bitsandbytes_is_imported, getattr(peft.import_utils, check))
     return peft

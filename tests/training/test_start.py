@@ -50,6 +50,17 @@ def test_lora_does_not_import_bitsandbytes(bench, monkeypatch):
     assert not (bench.folder / "imported").exists()
 
 
+def test_no_other_kind_of_adapter_imports_bitsandbytes(bench, monkeypatch):
+    bench.write("broken/bitsandbytes.py", "raise RuntimeError('built for another torch')")
+    monkeypatch.delitem(sys.modules, "bitsandbytes", raising=False)
+    monkeypatch.syspath_prepend(bench.folder / "broken")
+    peft = import_peft()
+    for config in (peft.IA3Config(feedforward_modules=[]), peft.OFTConfig()):
+        config.target_modules = {"0"}
+        model = peft.inject_adapter_in_model(config, torch.nn.Sequential(torch.nn.Linear(64, 64)))
+        assert type(model[0]).__module__.startswith("peft.")
+
+
 def test_peft_still_adapts_the_4_bit_layers_of_a_users_own_program():
     peft, bitsandbytes = import_peft(), import_bitsandbytes("this test")
     model = torch.nn.Sequential(bitsandbytes.nn.Linear4bit(64, 64))
