@@ -252,6 +252,12 @@ def test_check_times_the_copies_and_the_update(gpu):
     assert (found["step_seconds"], found["evaluation_seconds"]) == (2 * 103 + 1000, 2)
 
 
+def test_profile_takes_offloaded_steps_and_says_if_it_saw_no_kernels(simulator, bench):
+    options = ["--steps", "1", "--to", str(bench.folder / "trace.json")]
+    outcome = simulator.cli("profile", *simulator.settings(*RECIPE, OFFLOAD), *options)
+    assert (outcome.code, "no GPU kernels" in outcome.err) == (0, True), outcome.err
+
+
 def check_and_train_without_pinning(settings):
     with mock.patch.object(torch.cuda, "cudart", lambda: SimpleNamespace(cudaHostRegister=lambda *_: 2)):
         checked = check_run(lmstream.load_config(None, settings), Console(sys.stdout))

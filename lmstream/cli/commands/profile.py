@@ -74,7 +74,10 @@ def profile(config: Config, console: Console, steps: int, to: Path) -> dict[str,
         "datasheet_mfu": peak and (engine.flops - flops) / seconds / peak,
         "operations": operations,
     }
-    console.info(table(*((f"{share:.1%}", name) for name, share in operations.items())))
+    if operations:
+        console.info(table(*((f"{share:.1%}", name) for name, share in operations.items())))
+    else:
+        console.warn("the trace has no GPU kernels: torch's profiler needs CUPTI, and the right to use it")
     speed = f"{report['tokens_per_second']:,.0f} tokens/s, {report['mfu']:.0%} of the matrix peak"
     console.info(f"{phrases.count(steps, 'step')} at {speed}; open {to} in Perfetto or chrome://tracing")
     return report
