@@ -66,11 +66,13 @@ def profile(config: Config, console: Console, steps: int, to: Path) -> dict[str,
     mark_as_output(to)
     operations = _time_shares(profiler.key_averages(), device.torch_device.type == "cuda")
     peak = device.datasheet_peak
+    with engine.cpu_kernels.in_use():
+        matrix_peak = measure_peak_flops(device)
     report = {
         "trace": str(to),
         "steps": steps,
         "tokens_per_second": (state.progress.tokens - tokens) / seconds,
-        "mfu": (engine.flops - flops) / seconds / measure_peak_flops(device),
+        "mfu": (engine.flops - flops) / seconds / matrix_peak,
         "datasheet_mfu": peak and (engine.flops - flops) / seconds / peak,
         "operations": operations,
     }
