@@ -5,12 +5,15 @@ import json
 import random
 import time
 from contextlib import contextmanager
+from functools import partial, wraps
 
 import pytest
 import torch
 import transformers
 from torch.nn import functional
 from torch.nn.functional import scaled_dot_product_attention
+from transformers.integrations import use_kernel_forward_from_hub
+from transformers.models.qwen3 import modeling_qwen3
 
 import lmstream
 from lmstream.base.config.schema import LoraSettings
@@ -91,11 +94,66 @@ def test_adapters_get_the_gradients_that_peft_gives(targets, checkpointing):
     assert compared_with_its_own_code(model) == ALL | {"_Linear"}
 
 
-def test_a_hook_on_a_layer_is_still_called():
+def doubled(module, inputs):
+    return 2 * type(module).forward(module, inputs)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda mlp: mlp.up_proj.register_forward_hook(lambda _, __, outputs: outputs * 2),
+        lambda mlp: mlp.up_proj.register_full_backward_hook(lambda _, grads, __: (grads[0] * 2,)),
+        lambda mlp: mlp.up_proj.register_full_backward_pre_hook(lambda _, grads: (grads[0] * 2,)),
+        lambda mlp: setattr(mlp.up_proj, "forward", partial(doubled, mlp.up_proj)),
+        lambda mlp: mlp.act_fn.register_forward_hook(lambda _, __, outputs: functional.dropout(outputs)),
+    ],
+)
+def test_a_layer_that_a_user_has_hooked_or_wrapped_is_still_called(change):
     model = model_of("llama")
     for layer in model.model.layers:
-        layer.mlp.up_proj.register_forward_hook(lambda _, __, outputs: outputs * 2)
-    assert compared_with_its_own_code(model) == ALL - {"_GatedMlp"}
+        change(layer.mlp)
+    with CpuKernels(model, ["attention"]).in_use():
+        used = kernels_in(model(torch.ones(1, 128, dtype=torch.long)).logits)
+    assert used & ALL == ALL - {"_GatedMlp"}
+
+
+def test_a_patch_of_llamas_own_class_is_still_called(monkeypatch):
+    model = model_of("llama")
+    assert compared_with_its_own_code(model) == ALL
+    own = type(model.model.norm).forward
+    monkeypatch.setattr(type(model.model.norm), "forward", wraps(own)(lambda *given: own(*given).tanh()))
+    assert compared_with_its_own_code(model_of("llama")) == ALL - {"_RmsNorm"}
+
+
+def test_another_rotation_is_told_apart_within_the_wrapper_of_hub_kernels(monkeypatch):
+    own = modeling_qwen3.apply_rotary_pos_emb
+
+    @use_kernel_forward_from_hub("rotary_pos_emb")
+    def backwards(query, key, cos, sin):
+        return own(query, key, cos, -sin)
+
+    monkeypatch.setattr(modeling_qwen3, "apply_rotary_pos_emb", backwards)
+    assert compared_with_its_own_code(model_of("qwen3")) == ALL - {"_Rotation"}
+
+
+def overwrite_input(_module, inputs, _outputs):
+    inputs[0].mul_(2)
+
+
+def test_a_saved_tensor_that_was_overwritten_is_an_error_as_in_torch():
+    """A model that adds to its residual in place trains in bf16, where the norm saves a copy."""
+    model = model_of("llama")
+    model.model.layers[1].input_layernorm.register_forward_hook(overwrite_input)
+    for kernels in (CpuKernels(), CpuKernels(model, [])):
+        with kernels.in_use(), pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            model(torch.ones(1, 8, dtype=torch.long)).logits.sum().backward()
+
+
+def test_a_frozen_norms_input_may_be_overwritten_as_in_torch():
+    model = model_of("llama")
+    lora.add_adapters(model, LoraSettings(rank=4), [])
+    model.model.layers[0].input_layernorm.register_forward_hook(overwrite_input)
+    assert compared_with_its_own_code(model) == ALL | {"_Linear"}
 
 
 def test_a_pass_holds_under_three_fifths_of_the_activations():
@@ -160,6 +218,7 @@ def test_cheap_dropout_has_the_rate_the_mean_and_the_gradient_of_torchs():
         first, second = (functional.dropout(values, 0.1) for _ in range(2))
         torch.manual_seed(0)
         assert torch.equal(functional.dropout(values, 0.1), first)
+        assert not functional.dropout(values, 1.0).any()
     assert kernels_in(first) == {"_Dropout"}
     first.sum().backward()
     assert torch.equal(values.grad, first)
@@ -172,7 +231,7 @@ def test_onednn_gives_the_products_that_torch_does():
 
     def products():
         added = [total.clone().addmm_(left.T, right, beta=beta) for beta in (0, 1)]
-        return left @ right.T, torch.addmm(total[0], left, right), *added
+        return left @ right.T, torch.addmm(total[:, 0], left, right), *added
 
     with backends.BACKENDS["onednn"](), torch.profiler.profile() as profile:
         found = products()
@@ -224,5 +283,7 @@ def test_the_choice_is_kept_for_the_machine_and_for_the_run(bench, monkeypatch, 
     assert same_weights(last(halted), last(whole))
     kept.write_text("{")
     assert trained("anew", "onednn")[1] == ["onednn"]
+    kept.write_text("{}")
+    assert backends.fastest_backends() == ["onednn"]
     plain, fixed = trained("fixed", "attention", "train.cpu_kernels=[]")
     assert (fixed, same_weights(last(plain), last(whole))) == ([], False)

@@ -55,7 +55,7 @@ def _onednn_products() -> AbstractContextManager[None]:
 
     def addmm(keys: Any, bias: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
         if not factors and bias.shape == right.shape[1:] and suits(left, right):
-            return onednn(left, right, bias)
+            return onednn(left, right, bias.contiguous())  # oneDNN ignores the strides of a bias
         return original_addmm.call_boxed(keys, bias, left, right, **factors)
 
     def addmm_(keys: Any, total: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
@@ -85,7 +85,7 @@ def fastest_backends() -> list[str]:
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with locks.locked(path.parent):
-            with suppress(FileNotFoundError, ValueError, TypeError):
+            with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
                 return [name for name in BACKENDS if json.loads(path.read_bytes())[name]]
             atomic.write_file(path, json.dumps(_trial()))
     return [name for name, wins in _trial().items() if wins]

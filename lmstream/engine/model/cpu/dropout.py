@@ -14,6 +14,8 @@ _CHUNK = 1 << 19  # elements masked at a time, so that the mask stays in the CPU
 def dropout(values: Tensor, rate: float, train: bool) -> Any:
     if not train or not rate:
         return values
+    if rate == 1:
+        return values * 0
     return _Dropout.apply(values, rate, new_seed())  # type: ignore[no-untyped-call]
 
 

@@ -28,7 +28,12 @@ class _RmsNorm(torch.autograd.Function):
         squares = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_()
         scales = squares.div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
         ctx.save_for_backward(hidden, weight, scales)
-        return recomputable(lambda: (hidden * scales).mul_(weight))
+
+        def normed() -> Tensor:
+            return (hidden * scales).mul_(weight)
+
+        # Without a backward pass, nothing would notice that `hidden` has been overwritten.
+        return recomputable(normed) if any(ctx.needs_input_grad) else normed()
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor | None, None]:

@@ -6,15 +6,18 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any, Self
 from unittest.mock import patch
+
+from torch import nn
 
 from lmstream.engine.device.device import Device
 from lmstream.engine.distributed.context import DistContext
 from lmstream.engine.model.cpu.backends import BACKENDS, fastest_backends, replacing_operators
 from lmstream.engine.model.cpu.dropout import dropout
 from lmstream.engine.model.cpu.elementwise import rms_norm, rotate
-from lmstream.engine.model.cpu.projections import adapted_linear, gated_mlp, is_projection
+from lmstream.engine.model.cpu.projections import adapted_linear, gated_mlp, is_hooked, is_projection
 from lmstream.engine.model.cpu.recomputing import saving_recipes
 from lmstream.engine.model.layers import hidden_size
 from lmstream.engine.model.types import PreTrainedModel
@@ -72,9 +75,10 @@ def _by_position(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _leaner_forward(module: Any) -> Callable[..., Any] | None:
-    if _is_llamas(type(module), "LlamaRMSNorm") and module.weight.ndim == 1:
+    forward = getattr(type(module), "forward", None)
+    if _is_llamas(forward, "LlamaRMSNorm.forward") and module.weight.ndim == 1:
         return rms_norm
-    if _is_llamas(type(module), "LlamaMLP"):
+    if _is_llamas(forward, "LlamaMLP.forward"):
         is_plain = all(map(is_projection, (module.gate_proj, module.up_proj, module.down_proj)))
         return gated_mlp if is_plain and _is_function(module.act_fn) else None
     return adapted_linear if hasattr(module, "lora_A") and is_projection(module) else None
@@ -82,26 +86,33 @@ def _leaner_forward(module: Any) -> Callable[..., Any] | None:
 
 def _is_function(activation: Any) -> bool:
     """Whether it can be computed again in the backward pass. One with weights would get no gradient."""
-    return type(activation).__name__ in _ACTIVATIONS and not getattr(activation, "inplace", False)
+    is_known = type(activation).__name__ in _ACTIVATIONS
+    return is_known and not getattr(activation, "inplace", False) and not is_hooked(activation)
 
 
 @cache
 def _is_llamas(function: Any, name: str) -> bool:
-    """Whether it has the bytecode of Llama's function, or class's `forward`, which most families copy.
+    """Whether it has the bytecode of Llama's function, which most families copy.
 
     A trial on some input would miss a clamp that acts on large values only, or dropout.
     """
     from transformers.models.llama import modeling_llama
 
-    llamas = getattr(modeling_llama, name)
-    return function is not None and _code(function) == _code(llamas)
+    llamas = _unwrapped(attrgetter(name)(modeling_llama))
+    is_unpatched = getattr(llamas, "__globals__", None) is vars(modeling_llama)
+    return is_unpatched and _code(_unwrapped(function)) == _code(llamas)
+
+
+def _unwrapped(function: Any) -> Any:
+    """The `kernels` package wraps some functions in modules, which all have the same bytecode."""
+    if isinstance(function, nn.Module):
+        return inspect.getclosurevars(function.forward).nonlocals.get("func")
+    return function
 
 
 def _code(function: Any) -> object:
-    # With the `kernels` package, transformers wraps some functions in a module.
-    function = inspect.unwrap(getattr(function, "forward", function))
     code = getattr(function, "__code__", None)
     if code is None:
-        return function
+        return None
     constants = [each for each in code.co_consts if each is not None and each != function.__doc__]
     return code.co_code, code.co_names, constants, function.__defaults__

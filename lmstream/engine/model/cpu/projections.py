@@ -46,9 +46,16 @@ class Projection(NamedTuple):
         return total.addmm_(grad_between, self.a), [*own, grad_between.T @ inputs, (between.T @ grad).T]
 
 
+def is_hooked(module: nn.Module) -> bool:
+    """Whether calling it does more than its class's `forward`."""
+    forward_hooks = module._forward_hooks or module._forward_pre_hooks
+    backward_hooks = module._backward_hooks or module._backward_pre_hooks
+    return bool(forward_hooks or backward_hooks) or "forward" in vars(module)
+
+
 def is_projection(layer: Any) -> bool:
     """Whether `Projection` has all that the layer does. 4 bits, dropout, DoRA and hooks do more."""
-    if any(each._forward_hooks or each._forward_pre_hooks for each in layer.modules()):
+    if any(map(is_hooked, layer.modules())):
         return False
     if type(layer) is nn.Linear:
         return True

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -25,6 +25,17 @@ def _pack(saved: Tensor) -> Callable[[], Tensor]:
     whole = saved if saved._base is None else saved._base
     recipe, version = vars(whole).get("recipe", (None, None))
     if version != whole._version:
-        return saved.detach().detach  # detached, as an output that its own node holds would never be freed
+        # Detached, as an output that its own node holds would never be freed.
+        return partial(_unchanged, saved.detach(), saved._version)
     view = (saved.size(), saved.stride(), saved.storage_offset())
     return lambda: recipe().as_strided(*view)
+
+
+def _unchanged(saved: Tensor, version: int) -> Tensor:
+    """Autograd skips this check for tensors that go through hooks, and would give a wrong gradient."""
+    if saved._version != version:
+        raise RuntimeError(
+            f"a tensor of shape {list(saved.shape)} that the backward pass needs"
+            " has been modified by an inplace operation"
+        )
+    return saved
