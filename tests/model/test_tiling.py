@@ -64,6 +64,16 @@ def test_tiles_change_only_the_rounding_even_with_dropout_or_a_router_loss(famil
     torch.testing.assert_close(loss_and_gradients(model), expected)
 
 
+def test_a_tile_draws_the_same_numbers_in_both_passes():
+    """A model with code of its own may keep its rate of dropout where nothing finds it."""
+    module = torch.nn.Dropout(0.5)
+    Tiling([tiling.Tileable(module)]).set_length(TILE)
+    ones = torch.ones(1, LENGTH, 8, requires_grad=True)
+    outputs = module(ones)
+    outputs.sum().backward()
+    assert torch.equal(ones.grad, outputs)
+
+
 def peak_bytes(model):
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         loss_and_gradients(model)

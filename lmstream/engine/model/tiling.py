@@ -49,8 +49,7 @@ class Tiling:
     def __init__(self, modules: Iterable[Tileable], **options: Any) -> None:
         """`options` go to torch's `checkpoint`."""
         self._unwrapped = list(modules)
-        # Modules that draw random numbers are never tiled, so there is no generator's state to keep.
-        self._options = {"use_reentrant": False, "preserve_rng_state": False, **options}
+        self._options = {"use_reentrant": False, **options}
         self.length: int | None = None
 
     def set_length(self, length: int | None) -> None:
