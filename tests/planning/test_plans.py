@@ -101,9 +101,17 @@ def test_llama_3_8b_trains_all_its_weights_on_24_gb_at_2048_tokens(bench, lone_c
     head_gradient = 4 * 128256 * 4096
     assert 2 * parameters + head_gradient < best["memory_bytes"] < 24e9 - outcome.json["margin_bytes"]
     assert best["cost"] == pytest.approx(1e8 / best["tokens_per_second"] / 3600 * 0.5)
-    assert "It takes 128.5 GB of main memory.\nWithout that, the best is LoRA" in outcome.err
+    assert "It takes 128.5 GB of main memory.\nWith less main memory, the best is LoRA" in outcome.err
     pasted = shlex.split(outcome.err.partition("to a new run:\n")[2].splitlines()[0])
     assert forecast("24GB", *settings, *pasted).memory_bytes == best["memory_bytes"]
+
+
+def test_a_long_block_gets_a_recipe_for_a_machine_with_little_main_memory(bench, lone_config):
+    layers = shape("llama", 2048, 8192, 16, 16, 16, 1000)
+    outcome = bench.cli("check", lone_config(layers), "model.context=32768", "--gpu", "7GB")
+    assert "The best recipe that fits is full offloaded" in outcome.out
+    other = outcome.out.partition("With less main memory, the best is LoRA:\n")[2].splitlines()[0]
+    assert shlex.split(other)[-1] == 'train.offload=["activations"]'
 
 
 def test_a_recipe_does_not_fit_a_machine_that_lacks_its_main_memory(lone_config):

@@ -111,10 +111,10 @@ def _advice(plan: Plan) -> Iterator[str]:
     yield _as_arguments(best)
     if best.forecast.host_bytes:
         yield f"It takes {phrases.size(best.forecast.host_bytes)} of main memory."
-        if other := next(
-            (each for each in plan.recipes if each.forecast.fits and not each.forecast.offload), None
-        ):
-            yield f"Without that, the best is {other.name}:"
+    if "optimizer" in best.forecast.offload:
+        fitting = (each for each in plan.recipes if each.forecast.fits)
+        if other := next((each for each in fitting if "optimizer" not in each.forecast.offload), None):
+            yield f"With less main memory, the best is {other.name}:"
             yield _as_arguments(other)
 
 
