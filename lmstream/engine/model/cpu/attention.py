@@ -106,7 +106,7 @@ def _blocks(
 
 def _grouped(heads: Tensor, key_heads: int) -> Tensor:
     """A view as (block, key head, token, query head, width), so that one product serves a key head."""
-    return heads.unflatten(1, (key_heads, -1)).transpose(2, 3)
+    return torch.unflatten(heads, 1, (key_heads, -1)).transpose(2, 3)
 
 
 def _empty_like(heads: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ def rotate(original: Callable[..., Any], query: Tensor, key: Tensor, *tables: Te
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        squares = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_()
+        squares: Tensor = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True).square_()
         scales = squares.div_(hidden.shape[-1]).add_(epsilon).rsqrt_()
         ctx.save_for_backward(hidden, weight, scales)
 
@@ -49,7 +49,8 @@ class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _rotated(heads, cos, *sin.chunk(2, -1), 1)
+        first, second = sin.chunk(2, -1)
+        return _rotated(heads, cos, first, second, 1)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
