@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import signal
 from dataclasses import astuple, replace
 
 import pytest
@@ -257,6 +258,35 @@ def test_a_cached_listing_is_used_until_anything_changes(change, tmp_path, cache
     assert len(waits) == 4
     without = list_corpus("data.train", str(top), exclude=["link*"], cache=cache)
     assert without == list_corpus("data.train", str(top), exclude=["link*"]) != expected
+
+
+def test_a_change_is_seen_where_no_process_has_an_exit_status(tmp_path, caches_all):
+    (top := tmp_path / "corpus").mkdir()
+    (top / "1.txt").write_text("text")
+    cache = StartCache(tmp_path / "cache", may_write=True)
+    list_corpus("data.train", str(top), cache=cache)
+    (top / "2.txt").write_text("text")
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # as a program inherits it from some launchers
+    try:
+        assert list(list_corpus("data.train", str(top), cache=cache).files.names) == ["1.txt", "2.txt"]
+    finally:
+        signal.signal(signal.SIGCHLD, before)
+
+
+def test_a_file_that_grows_behind_a_link_during_the_listing_is_listed_again(
+    tmp_path, caches_all, monkeypatch
+):
+    def grow_afterwards(*arguments):
+        found = real(*arguments)
+        os.truncate(target, 99)
+        return found
+
+    (top := tmp_path / "corpus").mkdir()
+    (target := tmp_path / "target.txt").write_text("text")
+    (top / "link.txt").symlink_to(target)
+    cache, real = StartCache(tmp_path / "cache", may_write=True), listing._list
+    monkeypatch.setattr(listing, "_list", grow_afterwards)
+    assert [list_corpus("data.train", str(top), cache=cache).files[0].size for _ in range(2)] == [4, 99]
 
 
 @pytest.mark.parametrize("private", [None, "a", "a/2.txt", "b/1.txt"])

@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 _ENTRIES_A_REPORT = 4096
+_UNCHANGED = b"="  # the check ends with this. Where SIGCHLD is ignored, every exit status reads as 0.
 _NOTHING = os.stat_result([0] * 10, {"st_mtime_ns": 0})
 
 
@@ -85,9 +86,11 @@ def are_unchanged(
             meanwhile()
             entries = 0
             while reports := process.stdout.read(_ENTRIES_A_REPORT):
+                if reports.endswith(_UNCHANGED):
+                    return True
                 entries += len(reports) * _ENTRIES_A_REPORT
                 on_progress(entries)
-            return process.wait() == 0
+            return False
         finally:
             process.kill()
 
@@ -113,5 +116,5 @@ def _check(digests: Mapping[str, bytes]) -> bool:
     return all(scan_folder(path, report).digest() == digest for path, digest in digests.items())
 
 
-if __name__ == "__main__":
-    sys.exit(not _check(marshal.loads(sys.stdin.buffer.read())))
+if __name__ == "__main__" and _check(marshal.loads(sys.stdin.buffer.read())):
+    os.write(sys.stdout.fileno(), _UNCHANGED)

@@ -82,12 +82,13 @@ def list_corpus(
         digests, packed = cached
         if are_unchanged(digests, cache.meanwhile, lambda seen: on_progress(f"listing: {seen:,} files", 0)):
             return replace(Listing.unpack(packed), commits=dict(commits or {}))
-    search = FileSearch(setting, on_progress, dict(commits or {}), may_be_empty)
-    listing = _list(entries, search, exclude)
-    if cache and cache.may_write and len(listing.files) >= _LEAST_CACHED:
-        digests = {scan.path: scan.digest() for scan in search.scans}
-        if all(entry in digests for entry in entries):  # none is a glob, a file or a URL
-            cache.save(name, key, (digests, listing.pack()))
+    digests = {} if cache and cache.may_write else None
+    listing = _list(
+        entries, FileSearch(setting, on_progress, dict(commits or {}), may_be_empty, digests), exclude
+    )
+    are_folders = digests and all(entry in digests for entry in entries)  # none is a glob, a file or a URL
+    if cache and are_folders and len(listing.files) >= _LEAST_CACHED:
+        cache.save(name, key, (digests, listing.pack()))
     return listing
 
 

@@ -16,7 +16,7 @@ from lmstream.base.progress import ProgressCallback
 from lmstream.base.retries import is_denied, is_expired, is_outage
 from lmstream.base.secrets import redact_like, reveal_url
 from lmstream.data.files.file_types import KNOWN_ENDINGS, METADATA_NAMES, known_format
-from lmstream.data.files.folder_scan import FolderScan, scan_folder
+from lmstream.data.files.folder_scan import scan_folder
 from lmstream.data.files.left_out import HIDDEN, METADATA, UNKNOWN
 from lmstream.data.files.not_text import not_text_in
 from lmstream.data.files.storage import AccessLostError, Result, describe_failure, file_system, retrying
@@ -77,8 +77,8 @@ class FileSearch:
     on_progress: ProgressCallback
     commits: dict[str, str]  # by hf:// repository
     may_be_empty: bool = False  # files may yet arrive
+    digests: dict[str, bytes] | None = None  # if given, it gains that of each local folder that is searched
     left_out: dict[str, dict[str, int]] = field(default_factory=dict)  # sizes, by reason and location
-    scans: list[FolderScan] = field(default_factory=list)  # of the local folders that were searched
     _seen: int = 0
     _hidden_measured: int = 0
 
@@ -194,7 +194,8 @@ class FileSearch:
         if (real := os.path.realpath(folder)) in ancestors:
             return []
         scan = scan_folder(folder, self._count)
-        self.scans.append(scan)
+        if self.digests is not None:  # before any link is followed, so that a later change outdates it
+            self.digests.setdefault(folder, scan.digest())
         reasons = not_text_in(Path(folder), scan.names, top)
         if folder in reasons:
             self.leave_out(folder, reasons[folder])
