@@ -10,10 +10,13 @@ from lmstream.engine.tasks.generation import GREEDY, PrefixCache, generate, gene
 from tools import tiny
 
 TOKENS, STOPS = 6, list(range(100))  # so many that replies end at different lengths
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [8.0] * 8}
 SHAPES = {
     "gpt2": {},
     "llama": {},
     "mistral": {"sliding_window": 8, "num_key_value_heads": 1},
+    "phi3": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 19, "pad_token_id": 0},
+    "prophetnet": {"num_decoder_layers": 2, "num_decoder_attention_heads": 2, "decoder_ffn_dim": 64},
     "rwkv": {"attention_hidden_size": 32, "intermediate_size": 64},  # it reads its padding
 }
 
@@ -21,6 +24,8 @@ SHAPES = {
 def model_of(family, dtype=torch.float32):
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     sizes |= {"vocab_size": tiny.VOCABULARY, "intermediate_size": 64}
+    if family == "prophetnet":  # it counts the layers of its two halves apart
+        del sizes["num_hidden_layers"]
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **sizes | SHAPES[family])
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
@@ -52,6 +57,7 @@ def shapes_read(model):
     [
         ("gpt2", torch.float32, True),
         ("mistral", torch.float32, True),
+        ("phi3", torch.float32, False),
         ("rwkv", torch.float32, False),
         ("llama", torch.bfloat16, False),
     ],
@@ -83,7 +89,9 @@ def test_a_batch_that_does_not_fit_is_continued_row_by_row():
     ]
 
 
-@pytest.mark.parametrize(("family", "is_kept"), [("llama", True), ("mistral", False)])
+@pytest.mark.parametrize(
+    ("family", "is_kept"), [("llama", True), ("mistral", False), ("phi3", False), ("prophetnet", False)]
+)
 def test_a_conversation_is_read_only_from_where_it_differs(family, is_kept):
     model, cache, first = model_of(family), PrefixCache(), ids_of(20)
     second = first + plain(model, first) + ids_of(4)
@@ -94,6 +102,13 @@ def test_a_conversation_is_read_only_from_where_it_differs(family, is_kept):
         shapes.clear()
         assert generate(model, context, TOKENS, None, STOPS, GREEDY, cache=cache) == reply
         assert shapes[0] == (1, new if is_kept else len(context))
+
+
+def test_a_model_that_looks_ahead_reads_the_whole_conversation_again():
+    model, cache, first = model_of("llama"), PrefixCache(), ids_of(20)
+    model.get_input_embeddings().register_forward_hook(lambda _, __, out: out + out.mean(1, keepdim=True))
+    for context in (first, first + ids_of(9)):
+        assert generate(model, context, TOKENS, None, STOPS, GREEDY, cache=cache) == plain(model, context)
 
 
 def test_an_interrupted_reply_leaves_nothing_in_the_cache():

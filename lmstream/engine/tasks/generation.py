@@ -18,7 +18,9 @@ from lmstream.engine.model.types import PreTrainedModel
 
 _TOP_K = 50
 _BATCH_TOKENS = 4096  # the most in all the rows of a batch, with their padding and what is generated
-_PADDING_TOLERANCE = 1e-4  # of the largest logit; rounding in fp32 stays far below it
+_FP32_TOLERANCE = 1e-4  # of the largest logit; rounding stays far below it
+_HALF_TOLERANCE = 0.05  # the same for bf16 and fp16
+_REFUSALS = (RuntimeError, ValueError, IndexError, AssertionError)
 
 
 @dataclass(frozen=True)
@@ -57,11 +59,16 @@ class PrefixCache:
 
     _ids: list[int] = field(default_factory=list)
     _cache: Any = None
+    _suits_model: bool | None = None  # until the first reply
 
-    def keep(self, ids: list[int], cache: Any) -> None:
+    def keep(self, model: PreTrainedModel, ids: list[int], cache: Any) -> None:
         """Only full attention can go back to an earlier token, so any other kind of cache is dropped."""
         kinds = set(map(type, cache.layers)) if type(cache) is transformers.DynamicCache else None
-        if kinds == {transformers.DynamicLayer} and cache.get_seq_length() == len(ids) - 1:
+        if kinds != {transformers.DynamicLayer} or cache.get_seq_length() != len(ids) - 1:
+            return
+        if self._suits_model is None:
+            self._suits_model = not _rescales_positions(model) and _reads_in_parts(model, (4 * ids)[:8])
+        if self._suits_model:
             self._ids = ids[:-1]  # the model has not read its last token
             self._cache = cache
 
@@ -74,9 +81,7 @@ class PrefixCache:
             return {}
         if shared < len(ids):
             cache.crop(shared - len(ids))
-        # transformers 5.17 does not know the new name.
-        warnings.filterwarnings("ignore", "`past_key_values` is deprecated", FutureWarning)
-        return {"past_key_values": cache}
+        return _after(cache)
 
 
 @contextmanager
@@ -108,11 +113,11 @@ def generate(
 ) -> list[int]:
     """Returns up to `tokens` new ids, stopping at any of `stop_ids`. A `streamer` gets each as it comes."""
     context, tokens = _fitted(context, tokens, positions)
-    cache = cache or PrefixCache()
-    options = {"eos_token_id": list(stop_ids), "streamer": streamer, **cache.take(context)}
+    options = {"eos_token_id": list(stop_ids), "streamer": streamer, **(cache.take(context) if cache else {})}
     output = _extend(model, [context], tokens, sampling, stop_ids[0], **options)
     ids: list[int] = output.sequences[0].tolist()
-    cache.keep(ids, output.past_key_values)
+    if cache:
+        cache.keep(model, ids, output.past_key_values)
     return ids[len(context) :]
 
 
@@ -125,7 +130,11 @@ def generate_greedily(
 ) -> Iterator[list[int]]:
     """Yields what `generate` gives for each context. Those of like length are continued in one batch."""
     fitted = [_fitted(context, tokens, positions) for context in contexts]
-    can_batch = len(contexts) > 1 and _ignores_padding(model, min(contexts, key=len)[:4], stop_ids[0])
+    can_batch = (
+        len(contexts) > 1
+        and not _rescales_positions(model)
+        and _ignores_padding(model, min(contexts, key=len)[:4], stop_ids[0])
+    )
     batch_of = {row: batch for batch in _batches(fitted) for row in batch} if can_batch else {}
     ready: dict[int, list[int]] = {}
     for row, context in enumerate(contexts):
@@ -172,21 +181,51 @@ def _batches(fitted: Sequence[tuple[list[int], int]]) -> Iterator[list[int]]:
     yield batch
 
 
+def _rescales_positions(model: PreTrainedModel) -> bool:
+    """Whether a token's key depends on the longest row of the pass that read it, as with Phi's LongRoPE."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    by_layer = [each for each in rope.values() if isinstance(each, dict)]
+    return any(each.get("rope_type") == "longrope" for each in [rope, *by_layer])
+
+
 def _ignores_padding(model: PreTrainedModel, ids: list[int], pad_id: int) -> bool:
     """Whether a padded row has the logits that it has alone. Some models read the padding, or count it."""
     if model.dtype != torch.float32:  # a batch would round differently enough to change some replies
         return False
-
-    def logits(*rows: list[int]) -> torch.Tensor:
-        output = _extend(model, rows, 2, GREEDY, pad_id, eos_token_id=None, output_logits=True)
-        return torch.stack(output.logits)[:, 0]
-
-    alone = logits(ids)
+    alone = _first_logits(model, [ids], pad_id)
     try:
-        padded = logits(ids, 3 * ids)
-    except (RuntimeError, ValueError, IndexError):  # some take only one row, or no padding
+        padded = _first_logits(model, [ids, 3 * ids], pad_id)
+    except _REFUSALS:  # some take only one row, or no padding
         return False
-    return bool((padded - alone).abs().max() <= _PADDING_TOLERANCE * alone.abs().max())
+    return _are_close(padded, alone, _FP32_TOLERANCE)
+
+
+def _reads_in_parts(model: PreTrainedModel, ids: list[int]) -> bool:
+    """Whether a text has the same logits when its start comes from a cache. Some models look ahead."""
+    start = _extend(model, [ids[: len(ids) // 2]], 1, GREEDY, ids[0], eos_token_id=None)
+    try:
+        in_parts = _first_logits(model, [ids], ids[0], **_after(start.past_key_values))
+    except _REFUSALS:  # some take only one token after a cache
+        return False
+    tolerance = _FP32_TOLERANCE if model.dtype == torch.float32 else _HALF_TOLERANCE
+    return _are_close(in_parts, _first_logits(model, [ids], ids[0]), tolerance)
+
+
+def _first_logits(model: PreTrainedModel, rows: list[list[int]], pad_id: int, **options: Any) -> torch.Tensor:
+    """Those of the first row, for the next two tokens."""
+    output = _extend(model, rows, 2, GREEDY, pad_id, eos_token_id=None, output_logits=True, **options)
+    return torch.stack(output.logits)[:, 0]
+
+
+def _are_close(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+    return bool((found - expected).abs().max() <= tolerance * expected.abs().max())
+
+
+def _after(cache: Any) -> dict[str, Any]:
+    """The arguments with which `generate` goes on from a cache."""
+    # transformers 5.17 does not know the new name.
+    warnings.filterwarnings("ignore", "`past_key_values` is deprecated", FutureWarning)
+    return {"past_key_values": cache}
 
 
 def _replies(
