@@ -112,6 +112,13 @@ class RecordFile:
             records = (parse_record(line) for line in stream if mark in line)
             return [record for record in records if record and record["kind"] == kind]
 
+    def up_to(self, step: int) -> Iterator[Record]:
+        if self.path.exists():
+            with self.path.open("rb") as stream:
+                yield from takewhile(
+                    lambda record: record["step"] <= step, filter(None, map(parse_record, stream))
+                )
+
     def end_of(self, step: int) -> int:
         """The offset at which the records up to `step` end. It is found by bisection."""
 

@@ -2,8 +2,9 @@
 
 import io
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from lmstream.run.log_writer import BufferedLogWriter
 from lmstream.run.records import Record, scalars_of
 
 _EVENT_FILES = "events.out.tfevents.*"
+_SAMPLES = "samples"
 _LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4  # a frame holds an event's length and the event, each with a checksum
 
 
@@ -38,8 +40,8 @@ class TensorBoardLogger:
         # TensorBoard reads files in name order, so they are numbered: a timestamp could go backwards.
         suffixes = (path.suffix[1:] for path in folder.glob(_EVENT_FILES))
         numbers = [int(suffix) for suffix in suffixes if suffix.isdigit()]
-        self.path = folder / f"events.out.tfevents.{max(numbers, default=0) + 1:010d}"
-        self._write(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        self.path = _event_file(folder, max(numbers, default=0) + 1)
+        self._write(_first_event())
         restart = SessionLog(status=SessionLog.START)
         self._write(Event(wall_time=time.time(), step=from_step, session_log=restart))
         if (journal := Journal(run)).started:
@@ -47,44 +49,66 @@ class TensorBoardLogger:
             self._write(Event(wall_time=time.time(), step=from_step, summary=settings))
 
     def add(self, record: Record) -> None:
-        kind = record["kind"]
-        if kind == "sample":
-            values = [_text(f"samples/{number}", text) for number, text in enumerate(record["texts"], 1)]
-        else:
-            values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars_of(record).items()]
-        self._write(Event(wall_time=record["time"], step=record["step"], summary=Summary(value=values)))
+        self._write(_event_of(record))
 
     def sync(self) -> None:
         self._log_writer.sync(self.path)
 
     def _write(self, event: Event) -> None:
-        framed = io.BytesIO()
-        RecordWriter(framed).write(event.SerializeToString())
-        self._log_writer.append(self.path, framed.getvalue())
+        self._log_writer.append(self.path, _frame(event))
 
 
-def copy_events(source: Path, target: Path, before_step: int) -> None:
-    """Copies the curves and samples of a TensorBoard folder. Writing them anew would take far longer."""
-    for path in source.glob(_EVENT_FILES):
-        target.mkdir(exist_ok=True)
-        with (target / path.name).open("wb") as stream, suppress(DecodeError):  # as TensorBoard stops there
-            for event, frame in _frames(path.read_bytes()):
-                values = event.summary.value
-                is_settings = values and values[0].tag == hparams.SESSION_START_INFO_TAG
-                if event.step < before_step and not is_settings:
-                    stream.write(frame)
+def write_past_events(folder: Path, records: Iterable[Record], like: Path) -> None:
+    """Makes a TensorBoard folder with the events of `records`.
+
+    An event's checksum is slow to compute, so any event that the folder `like` has is copied from there.
+    """
+    stored = {
+        (event.summary.value[0].tag.partition("/")[0], event.step, event.wall_time): frame
+        for path in like.glob(_EVENT_FILES)
+        for (event, frame), _ in pairwise(_frames(path.read_bytes()))  # a crash may have torn the last one
+        if event.summary.value
+    }
+    folder.mkdir()
+    with _event_file(folder, 1).open("wb") as stream:
+        stream.write(_frame(_first_event()))
+        for record in records:
+            group = _SAMPLES if record["kind"] == "sample" else record["kind"]
+            stream.write(stored.get((group, record["step"], record["time"])) or _frame(_event_of(record)))
+
+
+def _event_file(folder: Path, number: int) -> Path:
+    return folder / f"events.out.tfevents.{number:010d}"
+
+
+def _first_event() -> Event:
+    return Event(wall_time=time.time(), file_version="brain.Event:2")
+
+
+def _event_of(record: Record) -> Event:
+    if record["kind"] == "sample":
+        values = [_text(f"{_SAMPLES}/{number}", text) for number, text in enumerate(record["texts"], 1)]
+    else:
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars_of(record).items()]
+    return Event(wall_time=record["time"], step=record["step"], summary=Summary(value=values))
+
+
+def _frame(event: Event) -> bytes:
+    framed = io.BytesIO()
+    RecordWriter(framed).write(event.SerializeToString())
+    return framed.getvalue()
 
 
 def _frames(data: bytes) -> Iterator[tuple[Event, bytes]]:
-    """Yields each whole event of a file, with its stored bytes."""
+    """Yields each event of a file, with its stored bytes, up to any that is cut short or unreadable."""
     start = 0
-    while True:
-        length = int.from_bytes(data[start : start + _LENGTH_BYTES], "little")
-        body = start + _LENGTH_BYTES + _CHECKSUM_BYTES
-        if (end := body + length + _CHECKSUM_BYTES) > len(data):
-            return
-        yield Event.FromString(data[body : body + length]), data[start:end]
-        start = end
+    with suppress(DecodeError):
+        while length := int.from_bytes(data[start : start + _LENGTH_BYTES], "little"):
+            body = start + _LENGTH_BYTES + _CHECKSUM_BYTES
+            if (end := body + length + _CHECKSUM_BYTES) > len(data):
+                return
+            yield Event.FromString(data[body : body + length]), data[start:end]
+            start = end
 
 
 def _hparams(settings: Mapping[str, Any]) -> Summary.Value:

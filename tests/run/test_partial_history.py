@@ -2,11 +2,16 @@
 
 import json
 import random
+import shutil
 
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
+from lmstream.run import tensorboard
 from lmstream.run.records import RecordFile
 from tests.kit import STEADY, records
+
+KINDS = ("train", "eval")
+SETTINGS = "_hparams_/session_start_info"
 
 
 def test_bisection_finds_each_step_as_a_scan_does_amid_damaged_lines(tmp_path):
@@ -29,11 +34,27 @@ def test_bisection_finds_each_step_as_a_scan_does_amid_damaged_lines(tmp_path):
         assert (copy.read_text() if copy.exists() else "") == "".join(lines[: len(before)])
 
 
-def test_a_fork_has_the_records_and_curves_of_a_run_that_ended_at_its_step(bench, no_export):
-    def curves(run):
-        board = EventAccumulator(str(run / "tensorboard"), size_guidance={"tensors": 0}).Reload()
-        return {tag: [each.step for each in board.Tensors(tag)] for tag in board.Tags()["tensors"]}
+def curves(run, point=lambda each: each.step):
+    board = EventAccumulator(str(run / "tensorboard"), size_guidance={"tensors": 0}).Reload()
+    return {tag: list(map(point, board.Tensors(tag))) for tag in board.Tags()["tensors"]}
 
+
+def test_a_fork_copies_the_events_that_its_records_have_and_no_others(tmp_path, monkeypatch):
+    def history(steps, time):
+        return [{"kind": kind, "step": step, "loss": time, "time": time} for step in steps for kind in KINDS]
+
+    kept = history([1, 2], 1.0) + history([3, 4], 2.0)
+    rolled_back = [*kept[:4], *history([3, 4, 5], 1.0), *kept[4:], *history([5], 2.0)]
+    for name, written in [("trunk", rolled_back), ("straight", kept)]:
+        (tmp_path / name).mkdir()
+        tensorboard.write_past_events(tmp_path / name / "tensorboard", written, like=tmp_path / "none")
+    monkeypatch.setattr(tensorboard, "_event_of", None)
+    tensorboard.write_past_events(tmp_path / "tensorboard", kept, like=tmp_path / "trunk/tensorboard")
+    assert curves(tmp_path) == {"train/loss": [1, 2, 3, 4], "eval/loss": [1, 2, 3, 4]}
+    assert curves(tmp_path, repr) == curves(tmp_path / "straight", repr)
+
+
+def test_a_fork_has_the_records_and_curves_of_a_run_that_ended_at_its_step(bench, no_export):
     recipe = [*STEADY, "eval.every=2", "eval.blocks=2", "sample.every=2", "checkpoint.milestones=[4]"]
     short = bench.train(*recipe, "train.steps=4", f"run={bench.folder / 'short'}")
     trunk, fork = bench.train(*recipe, "train.steps=7"), bench.folder / "fork"
@@ -44,8 +65,27 @@ def test_a_fork_has_the_records_and_curves_of_a_run_that_ended_at_its_step(bench
         assert records(fork, kind) == [each for each in records(trunk, kind) if each["step"] <= 4]
     assert (fork / "sample.txt").read_text() == (short / "sample.txt").read_text()
     found, expected = curves(fork), curves(short)
-    assert len(found.pop(settings := "_hparams_/session_start_info")) == len(expected.pop(settings)) == 1
+    assert len(found.pop(SETTINGS)) == len(expected.pop(SETTINGS)) == 1
     assert found == expected
     assert found["train/loss"] == [1, 2, 3, 4]
     status = bench.cli("status", fork, "--json").json
     assert (status["loss"], status["evaluation"]) == (records(trunk)[3]["loss"], records(fork, "eval")[-1])
+
+    whole = curves(fork, repr)
+    del whole[SETTINGS]
+    [events] = (trunk / "tensorboard").iterdir()
+    stored = events.read_bytes()
+    cut = stored.index(b"train/loss") + 1
+    for number, damage in enumerate(
+        [
+            lambda: events.write_bytes(stored[:cut]),  # a mirror that is behind
+            lambda: events.write_bytes(stored[:cut].ljust(len(stored), b"\0")),  # a power cut
+            lambda: shutil.rmtree(events.parent),
+        ]
+    ):
+        damage()
+        fork = bench.folder / f"{number}"
+        assert bench.cli("fork", trunk, "--to", fork, "--step", 4).code == 0
+        found = curves(fork, repr)
+        del found[SETTINGS]
+        assert found == whole

@@ -32,6 +32,7 @@ import lmstream
 from lmstream.base.run_directory import RunDirectory
 from lmstream.run.checkpoint_store import MANIFEST, STATE, CheckpointStore, StoredPart, checksum
 from lmstream.run.records import RecordFile
+from lmstream.run.tensorboard import write_past_events
 from tools.tiny_tasks import CHATML, as_lines
 
 MODEL, FACTOR = "EleutherAI/pythia-14m", 10
@@ -98,6 +99,14 @@ class Inputs:
         _lengthen(RunDirectory.at(path), steps)
         return path
 
+    def history_with_curves(self, steps: int) -> Path:
+        run, events = RunDirectory.at(self.history(steps)), self.folder / f"events-{steps}"
+        if not events.exists():
+            write_past_events(events, RecordFile(run.metrics).up_to(steps), like=run.tensorboard)
+        shutil.rmtree(run.tensorboard)
+        shutil.copytree(events, run.tensorboard)
+        return run.path
+
 
 def _write_model(folder: Path, changes: dict[str, int]) -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
@@ -154,7 +163,7 @@ CASES = [
     Case("sample", 100, "tokens", lambda it, n: [MODEL, "--prompt", "The river", "--tokens", n, *_GREEDY]),
     Case("chat", 3, "turns", lambda it, n: [it.chat_model, "--tokens", 8, *_GREEDY]),
     Case("export", 14, "million weights", lambda it, n: [it.lora_run(n // 14), "--to", "new/model"]),
-    Case("fork", 20_000, "logged steps", lambda it, n: [it.history(n), "--to", "new/fork"]),
+    Case("fork", 20_000, "logged steps", lambda it, n: [it.history_with_curves(n), "--to", "new/fork"]),
     Case("peek", 20_000, "logged steps", lambda it, n: [it.history(n), "--step", 2]),
     Case("status", 20_000, "logged steps", lambda it, n: [it.history(n)]),
     Case("check", 10, "MB of text", lambda it, n: it.settings(1000 * n)),

@@ -34,7 +34,7 @@ from lmstream.run.metrics_log import MetricsLog
 from lmstream.run.records import RecordFile
 from lmstream.run.request import read_request, write_request
 from lmstream.run.status import Status, read_stored_status, status_text
-from lmstream.run.tensorboard import copy_events
+from lmstream.run.tensorboard import write_past_events
 from lmstream.training.checkpoint import consistency
 from lmstream.training.checkpoint.model_source import started_journal
 from lmstream.training.launch.lifecycle import disk_errors_explained
@@ -166,7 +166,9 @@ def _copy_history(run: RunDirectory, new: RunDirectory, journal: Journal, step: 
     config = journal.config
     RecordFile(run.metrics).copy_up_to(step, new.metrics)
     RecordFile(run.samples).copy_up_to(step, new.samples)
-    copy_events(run.tensorboard, new.tensorboard, before_step=step)
+    if "tensorboard" in config.log.to:
+        past = (record for path in (new.metrics, new.samples) for record in RecordFile(path).up_to(step - 1))
+        write_past_events(new.tensorboard, past, like=run.tensorboard)
     log = MetricsLog(new, step, BufferedLogWriter(), config.log.to)  # it logs the records of `step` itself
     trunk, trained = read_stored_status(run), RecordFile(new.metrics).last_logged(step) or {}
     status = Status(str(new.path), "stopped", loss=trained.get("loss"), lr=trained.get("lr"))
