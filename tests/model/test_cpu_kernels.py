@@ -23,6 +23,7 @@ from lmstream.engine.model.cpu import backends
 from lmstream.engine.model.cpu.attention import causal_attention
 from lmstream.engine.model.cpu.kernels import CpuKernels
 from lmstream.engine.model.layers import set_checkpointing
+from lmstream.engine.model.tiling import Tileable, Tiling
 from lmstream.run.journal import Journal
 from tests.kit import STEADY, same_weights
 from tools import tiny

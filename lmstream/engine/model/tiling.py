@@ -84,6 +84,13 @@ def _forward_in_tiles(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return torch.cat(tiling.run(whole, tiles), dim)
 
 
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether it runs anything but its class's `forward`. Tiles that are switched off do not count."""
+    tiled = vars(module).get("tiled")
+    forward = tiled.whole if tiled and not tiled.tiling.length else module.forward
+    return getattr(forward, "__func__", None) is not type(module).forward
+
+
 def _call_contiguous(forward: Callable[..., Any], *tile: Tensor) -> Any:
     """A slice of several blocks has gaps, and some modules take views of their input."""
     return forward(*(each.contiguous() for each in tile))

@@ -88,7 +88,8 @@ def fastest_backends() -> list[str]:
             with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
                 return [name for name in BACKENDS if json.loads(path.read_bytes())[name]]
             atomic.write_file(path, json.dumps(_trial()))
-    return [name for name, wins in _trial().items() if wins]
+            return [name for name, wins in _trial().items() if wins]
+    return []  # no answer can be kept
 
 
 @cache

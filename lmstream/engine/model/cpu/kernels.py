@@ -20,6 +20,7 @@ from lmstream.engine.model.cpu.elementwise import rms_norm, rotate
 from lmstream.engine.model.cpu.projections import adapted_linear, gated_mlp, is_hooked, is_projection
 from lmstream.engine.model.cpu.recomputing import saving_recipes
 from lmstream.engine.model.layers import hidden_size
+from lmstream.engine.model.tiling import has_own_forward
 from lmstream.engine.model.types import PreTrainedModel
 
 _MIN_WIDTH = 128  # for narrower models, the Python overhead costs more than these kernels save
@@ -59,7 +60,7 @@ class CpuKernels:
 def _replacements(model: PreTrainedModel) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     """It looks anew in each pass, since hooks and tiles come and go."""
     for module in model.modules():
-        if "forward" not in vars(module) and (forward := _leaner_forward(module)):
+        if (forward := _leaner_forward(module)) and not has_own_forward(module):
             yield module, "forward", partial(_by_position, forward, module)
     code: Any
     for code in {sys.modules.get(type(each).__module__) for each in model.modules()}:
