@@ -262,6 +262,23 @@ def test_the_trial_keeps_only_a_kernel_that_is_faster(monkeypatch):
     ]
 
 
+def test_tiles_that_are_switched_off_leave_no_trace():
+    model = model_of("llama")
+    tiling = Tiling(Tileable(layer.mlp) for layer in model.model.layers)
+    tokens = torch.ones(1, 150, dtype=torch.long)
+    for length, expected in [(50, ALL - {"_GatedMlp"}), (None, ALL)]:
+        tiling.set_length(length)
+        with CpuKernels(model, ["attention"]).in_use():
+            assert kernels_in(model(tokens, labels=tokens).loss) == expected
+
+
+def test_a_machine_that_cannot_keep_a_choice_makes_none(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    monkeypatch.setattr(backends, "_trial", lambda: dict.fromkeys(backends.BACKENDS, True))
+    assert backends.fastest_backends() == []
+
+
 def test_the_choice_is_kept_for_the_machine_and_for_the_run(bench, monkeypatch, no_export):
     base = tiny.write_model(bench.folder / "base", "llama", hidden_size=128, num_hidden_layers=1)
     recipe = [f"model.name={base}", *STEADY, "data.block_size=128", "train.batch_size=1", "eval.every=off"]
