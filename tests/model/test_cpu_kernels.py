@@ -228,7 +228,7 @@ def test_cheap_dropout_has_the_rate_the_mean_and_the_gradient_of_torchs():
 
 
 def test_onednn_gives_the_products_that_torch_does():
-    left, right, total = torch.randn(3, 256, 256)
+    left, right, total = torch.randn(3, 256, 272)[..., :256]  # with gaps, as the logits have
 
     def products():
         added = [total.clone().addmm_(left.T, right, beta=beta) for beta in (0, 1)]
@@ -237,7 +237,7 @@ def test_onednn_gives_the_products_that_torch_does():
     with backends.BACKENDS["onednn"](), torch.profiler.profile() as profile:
         found = products()
     torch.testing.assert_close(found, products(), atol=1e-3, rtol=0)
-    assert [each.name for each in profile.events()].count("mkldnn::_linear_pointwise") == 3
+    assert [each.name for each in profile.events()].count("mkldnn::_linear_pointwise") == 4
 
 
 def test_the_trial_keeps_only_a_kernel_that_is_faster(monkeypatch):

@@ -115,7 +115,8 @@ def race(recipe: Recipe, count: int, names: Sequence[str]) -> list[dict[str, Fig
             if name == DEFAULTS:  # the peers' default is fp32
                 figures[name] = measure("lmstream", replace(recipe, precision="auto"), resuming=False)
             else:
-                figures[name] = measure(name, recipe, resuming=name in ("lmstream", "Trainer"))
+                resuming = "Trainer" in names and name in ("lmstream", "Trainer")
+                figures[name] = measure(name, recipe, resuming)
         print(f"round {number + 1}: {json.dumps(figures)}", file=sys.stderr, flush=True)
         rounds.append(figures)
     return rounds

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 _MAPS = Path("/proc/self/maps")
 _USABLE_SHARE = 0.95  # the rest is for the kernel, and for the libraries' code
-_M_MMAP_THRESHOLD, _LARGE_BLOCK = -3, 2 * 2**20  # an option of glibc's mallopt, and its value
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # options of glibc's mallopt
+_MIB = 2**20
 
 
 def cgroup_limit(
@@ -63,22 +64,28 @@ def host_memory_limit() -> Iterator[None]:
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     wanted = int(memory * _USABLE_SHARE) + untouched
     if soft != resource.RLIM_INFINITY and soft < wanted:
-        _unmap_freed_blocks()
+        # Freed blocks count against `ulimit -d`, and would leave no room for the export.
+        _keep_freed_blocks(up_to=2 * _MIB, in_all=4 * _MIB)
     else:
+        # Getting the same memory from the system again in each step would take a twentieth of the time.
+        _keep_freed_blocks(up_to=32 * _MIB, in_all=2047 * _MIB)
         resource.setrlimit(resource.RLIMIT_DATA, (wanted, hard))
     try:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+        _mallopt(_M_TRIM_THRESHOLD, 64 * _MIB)  # the most that glibc would choose by itself
 
 
-def _unmap_freed_blocks() -> None:
-    """Makes glibc unmap large freed blocks, which count against `ulimit -d` and leave no room for the export.
+def _keep_freed_blocks(up_to: int, in_all: int) -> None:
+    """Has glibc keep freed blocks of `up_to` bytes for reuse, until `in_all` are free at the heap's end."""
+    _mallopt(_M_MMAP_THRESHOLD, up_to)
+    _mallopt(_M_TRIM_THRESHOLD, in_all)
 
-    This slows steps by about a tenth, so it is only for runs under such a limit.
-    """
+
+def _mallopt(option: int, value: int) -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
+        mallopt(option, value)
 
 
 class MappedFiles:

@@ -14,6 +14,7 @@ from lmstream.engine.device.device import is_ampere_or_later
 CHUNK_LOGITS = {"cpu": 1 << 25, "mps": 1 << 26, "cuda": 1 << 27}
 FUSED_CHUNK_LOGITS = 1 << 29  # larger, as the fused kernel makes no fp32 copy of the logits
 _ALIGNED_TOKENS = 64
+_CACHE_LINE = 16  # fp32 values
 
 
 @dataclass(frozen=True)
@@ -92,16 +93,26 @@ def _chunked_losses(
     losses = hidden.new_empty(len(hidden), dtype=torch.float32)
     chunks = max(1, -(-len(hidden) * len(weight) // (FUSED_CHUNK_LOGITS if fused else CHUNK_LOGITS[backend])))
     with_grad = any(each is not None for each in gradients)
+    is_plain = (
+        backend == "cpu" and dtype == torch.float32 and bias is None and not transform.cap and not fused
+    )
+    padded = _padded_logits(-(-len(hidden) // chunks), weight) if is_plain else None
     with torch.autocast(backend, enabled=False):
         for chunk in range(chunks):
             rows = slice(len(hidden) * chunk // chunks, len(hidden) * (chunk + 1) // chunks)
-            logits = functional.linear(hidden[rows], weight, bias)
+            if padded is None:
+                logits = functional.linear(hidden[rows], weight, bias)
+            else:
+                logits = padded[: rows.stop - rows.start]
+                logits[:, : len(weight)].addmm_(hidden[rows], weight.T, beta=0)
+                logits[:, len(weight) :] = -torch.inf
             if fused and len(logits) > 1:  # torch would recompile for 0 rows and for 1
                 losses[rows], dlogits = _fused_softmax(logits, targets[rows], transform, factor)
             else:
                 logits = logits.float()
                 losses[rows], dlogits = _softmax_in_place(logits, targets[rows], transform, factor, with_grad)
             del logits
+            dlogits = dlogits[:, : len(weight)]
             if grad_bias is not None:
                 (grad_bias.add_ if chunk else grad_bias.copy_)(dlogits.sum(0, dtype=torch.float32))
             dlogits = dlogits.to(dtype) if with_grad else dlogits
@@ -111,6 +122,12 @@ def _chunked_losses(
                 _add_product(grad_weight, dlogits.T, hidden[rows], first=not chunk)
             del dlogits  # free it before the next chunk is computed
     return losses
+
+
+def _padded_logits(rows: int, weight: Tensor) -> Tensor:
+    """One buffer for all chunks. Rows a power of two apart would evict each other from a CPU's cache."""
+    lines = -(-len(weight) // _CACHE_LINE) | 1
+    return weight.new_empty(rows, lines * _CACHE_LINE)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:

@@ -59,8 +59,8 @@ def _onednn_products() -> AbstractContextManager[None]:
         return original_addmm.call_boxed(keys, bias, left, right, **factors)
 
     def addmm_(keys: Any, total: Tensor, left: Tensor, right: Tensor, **factors: float) -> Any:
-        if not factors and suits(left, right):
-            return total.add_(onednn(left, right, None))
+        if factors in ({}, {"beta": 0}) and suits(left, right):
+            return (total.copy_ if factors else total.add_)(onednn(left, right, None))
         return original_addmm_.call_boxed(keys, total, left, right, **factors)
 
     return replacing_operators("CPU", with_keyset=True, mm=mm, addmm=addmm, addmm_=addmm_)
