@@ -83,6 +83,7 @@ def test_updates_too_small_for_the_gpus_copy_add_up_in_main_memory(gpu, bench):
     assert 0 < (update - expected).norm() < 0.1 * expected.norm()
 
 
+@pytest.mark.long
 def test_a_resume_can_turn_offloading_on_and_off(gpu, bench):
     settings, plain = gpu.settings(*RECIPE), bench.folder / "plain"
     stages = [["train.steps=1"], ["train.steps=2", OFFLOAD], ["train.steps=3", "train.offload=[]"]]
@@ -91,6 +92,7 @@ def test_a_resume_can_turn_offloading_on_and_off(gpu, bench):
     torch.testing.assert_close(weights_at(bench.run, 3), weights_at(plain, 3), rtol=0, atol=2e-5)
 
 
+@pytest.mark.long
 def test_a_killed_run_resumes_exactly_and_exports(gpu, bench):
     model = tiny.write_model(bench.folder / "llama", "llama", torch.bfloat16)
     settings = gpu.settings(*RECIPE, OFFLOAD, f"model.name={model}", "train.precision=bf16")
@@ -100,6 +102,7 @@ def test_a_killed_run_resumes_exactly_and_exports(gpu, bench):
     assert same_weights(run / "model", whole / "model")
 
 
+@pytest.mark.long
 def test_eval_holds_the_weights_as_the_run_did(gpu, bench):
     gpu.call(train_each, gpu.settings(*RECIPE, OFFLOAD, "train.precision=bf16", "eval.blocks=2"))
     logged = column(bench.run, "loss", "eval")[-1]
@@ -148,6 +151,7 @@ def states_alive_at_each_start(settings):
     return alive
 
 
+@pytest.mark.long
 def test_a_rollback_frees_main_memory_before_it_loads_again(gpu, bench):
     assert gpu.call(states_alive_at_each_start, gpu.settings(*RECIPE, OFFLOAD)) == [0, 0]
     assert weights_at(bench.run, 3).isfinite().all()
@@ -252,6 +256,7 @@ def test_check_times_the_copies_and_the_update(gpu):
     assert (found["step_seconds"], found["evaluation_seconds"]) == (2 * 103 + 1000, 2)
 
 
+@pytest.mark.long
 def test_profile_takes_offloaded_steps_and_says_if_it_saw_no_kernels(simulator, bench):
     options = ["--steps", "1", "--to", str(bench.folder / "trace.json")]
     outcome = simulator.cli("profile", *simulator.settings(*RECIPE, OFFLOAD), *options)

@@ -106,6 +106,7 @@ def test_llama_3_8b_trains_all_its_weights_on_24_gb_at_2048_tokens(bench, lone_c
     assert forecast("24GB", *settings, *pasted).memory_bytes == best["memory_bytes"]
 
 
+@pytest.mark.long
 def test_a_long_block_gets_a_recipe_for_a_machine_with_little_main_memory(bench, lone_config):
     layers = shape("llama", 2048, 8192, 16, 16, 16, 1000)
     outcome = bench.cli("check", lone_config(layers), "model.context=32768", "--gpu", "7GB")
