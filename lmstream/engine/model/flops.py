@@ -18,7 +18,7 @@ from lmstream.engine.model.types import PreTrainedModel
 
 _LONG_ENOUGH = 0.01  # seconds for one matmul, beyond which no larger size is tried
 _SIZES = {"cpu": (128, 256, 512, 1024), "mps": (1024, 2048, 4096), "cuda": (2048, 4096, 8192)}
-_TRIES = 2
+_TRIES = 4
 
 
 @dataclass(frozen=True)
