@@ -30,7 +30,7 @@ from lmstream.engine.distributed.ddp import DDP
 from lmstream.engine.distributed.fsdp import FSDP
 from lmstream.engine.distributed.offload import OptimizerOffload
 from lmstream.engine.distributed.parallel import ParallelStrategy, local_shard
-from lmstream.engine.model.activation_offload import ActivationOffload, is_layer_input
+from lmstream.engine.model.activation_offload import ActivationOffload, is_layer_input, offloads_activations
 from lmstream.engine.model.attention.linear_attention import failed_kernels, separating_texts
 from lmstream.engine.model.attention.long_attention import chunked_attention
 from lmstream.engine.model.attention.varlen_attention import VarlenAttention
@@ -321,7 +321,7 @@ class Engine:
     def checkpoint_activations(self, wanted: bool, offload: Collection[str] = ()) -> None:
         """Takes train.activation_checkpointing and train.offload, and tiles long blocks where that pays."""
         device = self.device
-        offloading = "activations" in offload and device.torch_device.type == "cuda"
+        offloading = offloads_activations(offload, device.torch_device.type)
         checkpointing = wanted or offloading
         if checkpointing == self._checkpointing and offloading == bool(self._offload):
             return

@@ -5,7 +5,7 @@ tensors belong to the computing stream, which waits for a tensor's copy before t
 So none needs `record_stream`, which would let the memory in flight grow as far as the host runs ahead.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +22,11 @@ from lmstream.engine.model.types import PreTrainedModel
 _PAGE_BYTES = 1 << 25  # torch rounds pinned memory up to a power of two, so it is taken in such pages
 _ALIGNMENT = 512
 _SPARE_BYTES = 8 * _PAGE_BYTES  # of main memory, which pinning leaves to everything else
+
+
+def offloads_activations(offload: Collection[str], device_type: str) -> bool:
+    """Whether train.offload moves them. Only CUDA has memory of its own."""
+    return "activations" in offload and device_type == "cuda"
 
 
 def is_layer_input(saved: Tensor, width: int) -> bool:

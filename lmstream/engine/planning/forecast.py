@@ -7,6 +7,7 @@ from lmstream.engine.build import needs_sharding
 from lmstream.engine.device.device import DTYPES
 from lmstream.engine.device.host_gradients import chunk_bytes
 from lmstream.engine.memory import MemoryEstimate, check_suits_offload
+from lmstream.engine.model.activation_offload import offloads_activations
 from lmstream.engine.model.flops import ModelFlops
 from lmstream.engine.model.layers import hidden_size
 from lmstream.engine.model.placement import WeightFormat
@@ -117,7 +118,7 @@ class Forecaster:
         settings, precision = config.train, self.target.device_for(config).precision
         # FSDP gathers weights in the precision of the pass, and NF4 unpacks them to it.
         weights = WeightFormat(precision if state.shards > 1 else state.held.dtype, state.held.lora)
-        offloading = "activations" in settings.offload and self.target.kind == "cuda"
+        offloading = offloads_activations(settings.offload, self.target.kind)
         checkpointing = settings.activation_checkpointing or offloading
         length, width = self.skeletons.block_size, hidden_size(self.skeletons.model_for(config))
         tile = tile_length(length, width, DTYPES[precision].itemsize, self.target.card.memory, offloading)

@@ -8,6 +8,7 @@ from lmstream.base.config.checks import check_combinations, refuse_settings_of_o
 from lmstream.base.config.dotted import Settings
 from lmstream.base.config.schema import Config
 from lmstream.base.errors import InputError
+from lmstream.engine.model.activation_offload import offloads_activations
 from lmstream.engine.model.layers import CannotCheckpointError
 from lmstream.engine.model.load_errors import silence_libraries
 from lmstream.engine.planning.fake_attention import delta_rule_kernels
@@ -69,7 +70,7 @@ def make_plan(config: Config, target: Target, list_corpus: bool = False) -> Plan
 
 def forecast_as_given(forecaster: Forecaster, config: Config) -> Forecast:
     """If only that makes one block fit, it checkpoints or offloads the activations, as training would."""
-    offloading = "activations" in config.train.offload and forecaster.target.kind == "cuda"
+    offloading = offloads_activations(config.train.offload, forecaster.target.kind)
     can_checkpoint = forecaster.skeletons.model_for(config).supports_gradient_checkpointing
     if (config.train.activation_checkpointing or offloading) and not can_checkpoint:
         raise CannotCheckpointError(config.model.name, offloading)

@@ -56,7 +56,8 @@ class _CausalAttention(torch.autograd.Function):
         outputs = _grouped(output, key.shape[1])
         for span, _, probabilities, mask in _blocks(queries, keys, scale, rate, seed):
             kept = probabilities if mask is None else probabilities.mul_(mask)
-            _copy(outputs[:, :, span], kept @ values[:, : span.stop])
+            part = outputs[:, :, span]
+            part.copy_((kept @ values[:, : span.stop]).view_as(part))
         return output
 
     @staticmethod
@@ -78,7 +79,8 @@ class _CausalAttention(torch.autograd.Function):
                 kept = mask.mul_(probabilities)
             grad_values[:, seen] += kept.mT @ grads[:, rows]
             torch._softmax_backward_data(grad, probabilities, -1, grad.dtype, grad_input=grad)
-            torch.mul((grad @ keys[:, seen]).view_as(part := grad_queries[:, :, span]), scale, out=part)
+            part = grad_queries[:, :, span]
+            torch.mul((grad @ keys[:, seen]).view_as(part), scale, out=part)
             grad_keys[:, seen].add_(grad.mT @ queries[:, rows], alpha=scale)
         heads = (-1, key_heads)
         return grad_query, grad_keys.unflatten(0, heads), grad_values.unflatten(0, heads), None, None, None
@@ -112,7 +114,3 @@ def _grouped(heads: Tensor, key_heads: int) -> Tensor:
 def _empty_like(heads: Tensor) -> Tensor:
     """Its memory is in the order of the tokens, as the projections before and after want it."""
     return torch.empty_permuted(heads.shape, (0, 2, 1, 3), dtype=heads.dtype)
-
-
-def _copy(target: Tensor, source: Tensor) -> None:
-    target.copy_(source.view_as(target))
