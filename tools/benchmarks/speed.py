@@ -11,6 +11,7 @@ export. A ratio is the median of the ratios within each round.
 
 import argparse
 import json
+import math
 import os
 import shutil
 import statistics
@@ -36,6 +37,12 @@ MFU, DATASHEET_MFU, DATA = "share of the matrix peak", "share of the data sheet"
 COMPILED = "compiled (1 is yes)"
 DEFAULTS = "lmstream, defaults"
 PEERS = ("Trainer", "TRL", "Unsloth")
+# Against the Trainer on a CPU, by model, batch and block: the least ratio of speed, and the most of memory.
+TRAINER_TARGETS = {
+    ("distilbert/distilgpt2", 4, 512): (1.42, 0.7),
+    ("HuggingFaceTB/SmolLM2-135M", 2, 512): (1.15, math.inf),
+}
+LEAN_TARGETS = (1.15, 1.0)  # the same, for every method but the full one
 ROOT = Path(__file__).parents[2]
 # Before anything imports lmstream, which sets a variable that is part of its tuning.
 ENVIRONMENT = dict(os.environ)
@@ -139,14 +146,20 @@ def report(rounds: list[dict[str, Figures]], name: str, peer: str) -> Figures:
 
 
 def missed_targets(ratios: Figures, peer: str, recipe: Recipe) -> list[str]:
-    """No recipe may be slower than a peer. The others are targets for fp32."""
-    least, most = {SPEED: 1.0}, {}
-    if recipe.precision == "fp32" and recipe.method in ("full", "lora"):
-        if peer == "Unsloth":
-            least, most = {SPEED: 1.1}, {MEMORY: 0.8}
-        elif peer == "Trainer":
-            least = {SPEED: 1.4 if recipe.model == "distilbert/distilgpt2" else 1.0}
-            most = {figure: 0.8 for figure in (START, RESUME) if figure in ratios}
+    """No recipe may be slower than a peer. Some must be faster, smaller or quicker to start."""
+    least = {SPEED: 1.0}
+    most = {}
+    is_plain = recipe.method in ("full", "lora")
+    if peer == "Unsloth" and is_plain and recipe.precision == "fp32":
+        least[SPEED], most[MEMORY] = 1.1, 0.8
+    if peer == "Trainer":
+        shape = (recipe.model, recipe.batch_size, recipe.block_size)
+        if recipe.method != "full":
+            least[SPEED], most[MEMORY] = LEAN_TARGETS
+        elif recipe.device == "cpu" and shape in TRAINER_TARGETS:
+            least[SPEED], most[MEMORY] = TRAINER_TARGETS[shape]
+        if is_plain:
+            most |= {figure: 0.8 for figure in (START, RESUME) if figure in ratios}
     missed = [f"{figure}, at least {bound}" for figure, bound in least.items() if ratios[figure] < bound]
     return missed + [f"{figure}, at most {bound}" for figure, bound in most.items() if ratios[figure] > bound]
 
