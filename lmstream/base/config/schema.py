@@ -90,6 +90,10 @@ class ModelSettings(Section):
     """Takes only the architecture from `model.name`, and starts from random weights."""
     dropout: Annotated[float | None, _RATE_OR_NULL, _MODEL] = None
     """Replaces every dropout rate of the model during training. Exports keep the base model's rates."""
+    chats: Annotated[bool | Auto, Trait.FIXED | Trait.AUTO, Tasks(("causal", "chat"), warn_only=True)] = (
+        "auto"
+    )
+    """Whether the base model chats. `auto` tests it, as many a model that cannot has a chat template."""
 
 
 class LoraSettings(Section):
@@ -203,6 +207,11 @@ class DataSettings(Section):
     [follows the data](../guides/chat.md#blocks-and-packing)."""
     short_texts: Annotated[Literal["reject", "pack"], _BLOCKS, _RUNNING_TEXT] = "reject"
     """What to do with texts that are shorter than a block. `pack` joins them, and so keeps them."""
+    packing: Annotated[Literal["cut", "whole"], _BLOCKS, _GENERATING] = "cut"
+    """`cut` joins texts and cuts them into full blocks. `whole` never cuts a text that fits a block, keeps
+    short texts, and keeps texts from attending to each other."""
+    fim: Annotated[float, _FRACTION, _BLOCKS, _GENERATING] = 0.0
+    """The share of the texts that are rearranged for filling in the middle."""
     mask_rate: Annotated[float, _MASK_RATE, Trait.FIXED, Tasks(("masked",), warn_only=True)] = 0.15
     """The fraction of tokens to predict."""
     cache: Annotated[str | None, parsed(values.optional(values.path))] = None
@@ -347,6 +356,8 @@ class EvalSettings(Section):
     ] = "auto"
     """General text on which each evaluation [measures forgetting](../guides/choosing-settings.md#forgetting):
     a corpus, `off`, or `auto` to have the base model write it."""
+    quiz: Annotated[str | None, parsed(values.optional(values.path)), Trait.MOVABLE, _GENERATING] = None
+    """A file of questions with reference answers, which each evaluation asks the model."""
 
 
 class SampleSettings(Section):
