@@ -20,6 +20,8 @@ from lmstream.data.counts import Counts
 # Named arrays with one row per block. "tokens" is always present. Code outside a task knows three others:
 # "lengths" counts the tokens before a block's padding, "begins" marks the first token of each record, and
 # "continues" marks a block of the same record as the one before. A per-token array is constant in padding.
+# Plain blocks hold "tokens" alone. Beside blocks that mark their targets as "learned", they get that layout
+# too, and "running" marks them.
 Arrays = Mapping[str, NDArray[Any]]
 FileSpan = tuple[str, int, int]  # a file, and the range of blocks that hold its text
 
@@ -170,11 +172,25 @@ def _checksum(arrays: Arrays, notes: Mapping[str, Any]) -> int:
 def gather(blocks: Sequence[tuple[Shard, int]]) -> Arrays:
     """Copies the given rows of the given shards into new arrays."""
     found = [block_at(shard.arrays, row) for shard, row in blocks]
+    if any(block.keys() != found[0].keys() for block in found):
+        return concatenate([{name: each[None] for name, each in block.items()} for block in found])
     return {name: np.stack([block[name] for block in found]) for name in found[0]}
 
 
 def concatenate(parts: Sequence[Arrays]) -> Arrays:
+    if any(part.keys() != parts[0].keys() for part in parts):
+        parts = list(map(_marked, parts))
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _marked(arrays: Arrays) -> Arrays:
+    """Returns blocks in the one layout that holds both running text and marked records."""
+    size, width = arrays["tokens"].shape
+    if "learned" in arrays:
+        return {"running": np.zeros(size, bool), **arrays}
+    begins = np.tile(np.arange(width) == 0, (size, 1))
+    marks = {"lengths": np.full(size, width, "<i4"), "learned": ~begins, "begins": begins}
+    return {"running": np.ones(size, bool), **arrays, **marks}
 
 
 def rows(arrays: Arrays, start: int, stop: int) -> Arrays:

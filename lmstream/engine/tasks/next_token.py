@@ -1,6 +1,7 @@
 """The objective of causal and chat: each token that carries loss is predicted from those before it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,10 +24,11 @@ CONTINUES_TEXT = "lmstream_continues_text"  # a config.json entry that marks a m
 
 @dataclass(frozen=True)
 class NextTokenObjective(Objective):
-    """Trains a decoder on running text, or on blocks that mark their targets in the array "learned"."""
+    """Trains a decoder on running text, on blocks that mark their targets as "learned", or on both."""
 
     isolated: bool  # no text attends to another in its block
     template: ChatTemplate | None = None  # set if the model is to chat
+    joins_running_text: bool = False  # only the texts of marked blocks are isolated
 
     auto_class = transformers.AutoModelForCausalLM
     may_train_new_head = False
@@ -57,20 +59,28 @@ class NextTokenObjective(Objective):
         return self.template.added_token_ids() if self.template else []
 
     def begins(self, blocks: Arrays) -> NDArray[np.bool_]:
-        """Marks the tokens that have no context to attend to."""
-        if "begins" in blocks:
+        """Marks the tokens that have no context to attend to, if the objective is isolated."""
+        if "begins" not in blocks:
+            return self._begins_of_running_text(blocks["tokens"])
+        if "running" not in blocks:
             return blocks["begins"]
-        begins, tokenizer = np.zeros(blocks["tokens"].shape, bool), self.spec.tokenizer
+        found = self._begins_of_running_text(blocks["tokens"])
+        return np.where(blocks["running"][:, None], found, blocks["begins"])
+
+    def _begins_of_running_text(self, tokens: NDArray[Any]) -> NDArray[np.bool_]:
+        begins, tokenizer = np.zeros(tokens.shape, bool), self.spec.tokenizer
         begins[:, 0] = True
-        if self.isolated:
-            ends = blocks["tokens"] == tokenizer.end_id
+        if self.isolated and not self.joins_running_text:
+            ends = tokens == tokenizer.end_id
             # Where one token both ends a text and opens the next, a text begins at the second of two.
             begins[:, 1:] = ends[:, :-1] & (ends[:, 1:] | (tokenizer.opening != [tokenizer.end_id]))
         return begins
 
     def learned(self, blocks: Arrays) -> NDArray[np.bool_]:
         """Marks the tokens that are predicted."""
-        return blocks["learned"] if "learned" in blocks else ~self.begins(blocks)
+        if "learned" not in blocks:
+            return ~self.begins(blocks)
+        return blocks["learned"] & ~self.begins(blocks) if "running" in blocks else blocks["learned"]
 
     def collate(self, blocks: Arrays, multiple: int = 1) -> Arrays:
         width = width_of(blocks, multiple) if "lengths" in blocks else None
@@ -98,12 +108,13 @@ class NextTokenObjective(Objective):
         return {**blocks, "lengths": lengths, "learned": ~blocks["begins"]}
 
     def model_inputs(self, blocks: Arrays) -> Arrays:
-        if not self.isolated:
+        if not self.isolated and "learned" not in blocks:
             return {"input_ids": blocks["tokens"], "labels": blocks["tokens"]}
         inputs = self.collate(blocks)
         tokens = inputs["tokens"].astype(np.int64)
         labels = np.where(self.learned(blocks)[:, : tokens.shape[1]], tokens, NO_TARGET)
-        return {"input_ids": tokens, "position_ids": inputs["positions"], "labels": labels}
+        positions = {"position_ids": inputs["positions"]} if self.isolated else {}
+        return {"input_ids": tokens, **positions, "labels": labels}
 
 
 def _check_causal(model: PreTrainedModel, name: str) -> None:

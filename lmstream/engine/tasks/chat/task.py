@@ -19,6 +19,7 @@ from lmstream.data.texts.conversations import Conversation, ConversationParser
 from lmstream.data.texts.fields import as_text
 from lmstream.data.texts.messages import ASSISTANT, Message, weight_of
 from lmstream.data.texts.records import BadRecordError, BadText, Reason
+from lmstream.data.tokenizer.tokenizer import Tokenizer
 from lmstream.engine.model.side_files import with_stop_ids
 from lmstream.engine.model.spec import ModelSpec
 from lmstream.engine.model.types import PreTrainedModel
@@ -41,6 +42,29 @@ from lmstream.engine.tasks.presenter import (
 from lmstream.engine.tasks.task import AutoValues, Scan, Task, TaskKind
 
 _PROMPTS = 2
+_GREETING = "Hello"
+_ABOUT_A_DOCUMENT = "Tell me more about this: {}"
+_QUOTED_TOKENS = 24
+
+MaskedIds = tuple[Sequence[int], NDArray[np.bool_]]  # a conversation's tokens, and which of them carry loss
+
+
+def pack_conversations(
+    conversations: Sequence[MaskedIds], tokenizer: Tokenizer, width: int
+) -> tuple[Arrays, list[list[int]]]:
+    """Packs conversations of up to `width` tokens whole. Also returns the indices of those in each block."""
+    blocks = best_fit([len(ids) for ids, _ in conversations], width)
+    parts = [(np.asarray(ids, np.int64), learned, np.arange(len(ids)) == 0) for ids, learned in conversations]
+    rows, learned, begins = (
+        [np.concatenate([parts[each][kind] for each in block]) for block in blocks] for kind in range(3)
+    )
+    arrays = {
+        "tokens": padded(rows, width, tokenizer.end_id, tokenizer_dtype(tokenizer)),
+        "lengths": lengths_of(rows),
+        "learned": padded(learned, width, False, bool),
+        "begins": padded(begins, width, False, bool),
+    }
+    return arrays, blocks
 
 
 @dataclass(frozen=True)
@@ -80,28 +104,12 @@ class ChatEncoder(RecordEncoder):
                 counts.reject_bad(conversation.rejected(TOO_LONG, self._too_long(len(mask))))
             else:  # what follows the last reply's end token teaches nothing, and may be cut
                 kept.append(conversation)
-                encoded.append((np.array(tokens.ids[:width], np.int64), mask[:width]))
+                encoded.append((tokens.ids[:width], mask[:width]))
                 chat_coverage.count_kept(counts, conversation, text, replies)
         lengths = np.array([len(ids) for ids, _ in encoded], np.int64)
         counts.count_records(kept, lengths, np.zeros_like(lengths))
-        blocks = best_fit(lengths.tolist(), width)
-        parts = [(ids, learned, np.arange(len(ids)) == 0) for ids, learned in encoded]
-        rows, learned, begins = (
-            [np.concatenate([parts[each][kind] for each in block]) for block in blocks] for kind in range(3)
-        )
-        tokenizer = self.spec.tokenizer
-        arrays = {
-            "tokens": padded(rows, width, tokenizer.end_id, tokenizer_dtype(tokenizer)),
-            "lengths": lengths_of(rows),
-            "learned": padded(learned, width, False, bool),
-            "begins": padded(begins, width, False, bool),
-        }
+        arrays, blocks = pack_conversations(encoded, self.spec.tokenizer, width)
         return shard_of(arrays, ([kept[each].file for each in block] for block in blocks), counts)
-
-    def text_blocks(self, tokens: NDArray[Any]) -> Arrays:
-        begins = np.zeros(tokens.shape, bool)
-        begins[:, 0] = True
-        return {"tokens": tokens, "lengths": lengths_of(list(tokens)), "learned": ~begins, "begins": begins}
 
     def _render(self, conversation: Conversation) -> Rendered:
         """Renders a conversation and locates its replies. Raises BadRecordError if it cannot be learned."""
@@ -135,23 +143,28 @@ class ChatPresenter(Predictor):
     """Has the model reply to messages."""
 
     encoder: ChatEncoder
+    objective: NextTokenObjective
     system: str | None = None  # the system prompt
 
     columns = ("prompt", "completion", "truncated")
 
     def describe_block(self, block: Arrays) -> dict[str, Any]:
-        learned, decode = block["learned"][: block["lengths"]], self.spec.tokenizer.decode
+        blocks, decode = {name: each[None] for name, each in block.items()}, self.spec.tokenizer.decode
+        block = {**block, "learned": self.objective.learned(blocks)[0]}
         return {
-            "loss_mask": learned.astype(int).tolist(),
-            "starts": np.flatnonzero(block["begins"]).tolist(),
+            "loss_mask": block["learned"][: block.get("lengths")].astype(int).tolist(),
+            "starts": np.flatnonzero(self.objective.begins(blocks)).tolist(),
             "parts": [{"text": decode(ids), "loss": loss} for loss, ids in _loss_runs(block)],
         }
 
     def prompts(self, blocks: Arrays | None) -> list[str]:
         if blocks is None:
-            return ["Hello"]
+            return [_GREETING]
+        if not (rows := _conversation_rows(blocks)):
+            quoted = self.text_prompts(blocks, min(_QUOTED_TOKENS, self.encoder.block_size // 2))
+            return [_GREETING, *map(_ABOUT_A_DOCUMENT.format, quoted[:1])]
         decode, prompts = self.spec.tokenizer.decode, []
-        for row in evenly_spaced(len(blocks["tokens"]), _PROMPTS):
+        for row in (rows[each] for each in evenly_spaced(len(rows), _PROMPTS)):
             (_, question), (_, reply), *_ = _loss_runs(block_at(blocks, row))
             record = {"rendered": decode(question), "completion": decode(reply, special=False)}
             prompts.append(json.dumps(record, ensure_ascii=False))
@@ -244,12 +257,27 @@ class ChatPresenter(Predictor):
 
 
 def chat_task(spec: ModelSpec, block_size: int, list_field: str | None = None) -> Task:
+    objective = NextTokenObjective(spec, block_size, isolated=True, joins_running_text=True)
+    chat = _chat_presenter(objective, list_field)
+    return Task(chat.encoder, chat.objective, chat)
+
+
+def as_chat_model(task: Task) -> Task:
+    """Returns a causal task whose result is a chat model. Its blocks and its loss stay as they are."""
+    if isinstance(task.presenter, ChatPresenter):
+        return task
+    assert isinstance(task.objective, NextTokenObjective)
+    chat = _chat_presenter(task.objective)
+    return replace(task, objective=chat.objective, presenter=chat)
+
+
+def _chat_presenter(objective: NextTokenObjective, list_field: str | None = None) -> ChatPresenter:
+    spec = objective.spec
     template = ChatTemplate(spec)
     template.added_token_ids()  # validates the template and the tokenizer, before a thread needs them
     spec = replace(spec, side_files=with_stop_ids(spec.side_files, spec.config, template.end_ids))
-    encoder = ChatEncoder(spec, block_size, template, list_field)
-    objective = NextTokenObjective(spec, block_size, isolated=True, template=template)
-    return Task(encoder, objective, ChatPresenter(encoder, objective))
+    encoder = ChatEncoder(spec, objective.block_size, template, list_field)
+    return ChatPresenter(encoder, replace(objective, spec=spec, template=template))
 
 
 def _resolve_auto(spec: ModelSpec, data: DataSettings, seed: int, scan: Scan) -> AutoValues:
@@ -281,7 +309,15 @@ def _list_field(data: DataSettings) -> str | None:
     return None if data.text_field == "text" else data.text_field
 
 
+def _conversation_rows(blocks: Arrays) -> list[int]:
+    """Only a conversation has a prompt: tokens, other than its first, that carry no loss."""
+    if "learned" not in blocks:
+        return []
+    prompted = (blocks["learned"] | blocks["begins"]).sum(axis=1) < blocks["lengths"]
+    return list(np.flatnonzero(prompted).tolist())
+
+
 def _loss_runs(block: Arrays) -> list[tuple[bool, list[int]]]:
     """Splits a block's tokens into runs that do or do not carry loss."""
-    pairs = zip(block["learned"].tolist(), block["tokens"][: block["lengths"]].tolist(), strict=False)
+    pairs = zip(block["learned"].tolist(), block["tokens"][: block.get("lengths")].tolist(), strict=False)
     return [(loss, [token for _, token in run]) for loss, run in groupby(pairs, lambda pair: pair[0])]
