@@ -52,14 +52,14 @@ class ReplayPool:
     @classmethod
     def read(cls, path: Path, config: Config) -> Self | None:
         """Returns None for a run without data.replay."""
-        if not config.data.replay:
+        if not config.data.replay_share:
             return None
         try:
             blocks, notes = unpack(path)
             stages = [range(*stage) for stage in notes.get("stages", ())]
         except UNREADABLE as error:
             raise unreadable(path, error) from error
-        return cls(_shard_of(blocks), config.data.replay, config.seed, stages, notes.get("base", ""))
+        return cls(_shard_of(blocks), config.data.replay_share, config.seed, stages, notes.get("base", ""))
 
     def write(self, path: Path) -> None:
         stages = [(stage.start, stage.stop) for stage in self.stages]

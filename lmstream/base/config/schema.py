@@ -31,6 +31,7 @@ _NOT_NEGATIVE = parsed(values.number(lambda number: number >= 0, "a number from 
 _NOT_NEGATIVE_OR_NULL = parsed(values.number(lambda number: number >= 0, "a number from 0 up", None))
 _NOT_NEGATIVE_OR_AUTO = parsed(values.number(lambda number: number >= 0, "a number from 0 up", "auto"))
 _BELOW_ONE = parsed(values.number(lambda number: 0 <= number < 1, "from 0 to below 1"))
+_REPLAY = parsed(values.number(lambda number: 0 <= number < 1, "from 0 to below 1", "auto"))
 _RATE_OR_NULL = parsed(values.number(lambda number: 0 <= number < 1, "a rate from 0 to below 1", None))
 _SHARE = parsed(values.number(lambda number: 0 < number < 1, "above 0 and below 1"))
 _FRACTION = parsed(values.number(lambda number: 0 <= number <= 1, "from 0 to 1"))
@@ -144,9 +145,9 @@ class DataSettings(Section):
     follow: Annotated[bool, Trait.AT_START] = False
     """Takes in [files that arrive](../guides/corpus.md#a-corpus-that-grows) during the run, and waits for
     more when all text is used."""
-    replay: Annotated[float, _BELOW_ONE, _MODEL, _GENERATING] = 0.0
+    replay: Annotated[float | Auto, _REPLAY, _MODEL | Trait.AUTO, Tasks(("causal", "chat"), off=0)] = 0.0
     """The share of the blocks that [the base model wrote](../guides/choosing-settings.md#forgetting), which
-    limits forgetting."""
+    limits forgetting. `auto` is an eighth when a chat model trains on documents alone, and otherwise 0."""
     replay_tokens: Annotated[int | Auto, _COUNT_OR_AUTO, Trait.FIXED, _GENERATING] = "auto"
     """A fixed size for the pool of `data.replay`. With `auto`, the pool
     [grows](../guides/choosing-settings.md#forgetting) with the run."""
@@ -218,6 +219,11 @@ class DataSettings(Section):
     """The folder of the shard cache. `null` is `$XDG_CACHE_HOME/lmstream`, or `~/.cache/lmstream`."""
     cache_size: Annotated[str, parsed(values.size, str | int)] = "50GB"
     """The size limit of the shard cache."""
+
+    @property
+    def replay_share(self) -> float:
+        """`replay`, which is 0 for as long as it is `auto`."""
+        return 0.0 if self.replay == "auto" else self.replay
 
 
 class TrainSettings(Section):

@@ -26,6 +26,7 @@ class Tasks:
 
     names: tuple[str, ...]
     warn_only: bool = False
+    off: object = "auto"  # a value that, like the default, asks nothing of the other tasks
 
 
 @dataclass(frozen=True)
