@@ -33,12 +33,14 @@ def retirement_warning(settings: Mapping[str, Any]) -> str | None:
 def implied_settings(at_start: Mapping[str, Any]) -> dict[str, Any]:
     """The values that a run has in effect resolved, if it began before these settings existed."""
     implied: dict[str, Any] = {"train.router_loss": None, "checkpoint.export": "last"}
+    if at_start.get("task") in ("causal", "chat"):
+        implied["model.chats"] = False
     if at_start.get("lora.rank"):
         implied |= {"lora.base": "fp32", "lora.expert_rank": None}
     return {key: value for key, value in implied.items() if key not in at_start}
 
 
-DEFAULTS_BEFORE_AUTO = {"train.lr": 5e-5, "train.batch_size": 8}
+DEFAULTS_BEFORE_AUTO = {"train.lr": 5e-5, "train.batch_size": 8, "data.replay": 0}
 
 
 def began_in_earlier_release(first_rules: str | None) -> bool:

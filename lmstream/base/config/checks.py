@@ -62,7 +62,7 @@ def check_combinations(config: Config) -> None:
             "leave out one of them",
         ),
         (
-            config.data.replay and config.model.from_scratch,
+            config.data.replay_share and config.model.from_scratch,
             "with model.from_scratch there is no base model to write the text of data.replay",
             "leave out one of them",
         ),
@@ -152,7 +152,7 @@ def refuse_settings_of_other_tasks(config: Config) -> None:
     """Raises InputError: the usual cause is a forgotten `task`, and the run would learn the wrong thing."""
     given = dotted.settings_of(config)
     for key, tasks in _for_other_tasks(config.task).items():
-        if not tasks.warn_only and given[key] != dotted.FIELDS[key].default:
+        if not tasks.warn_only and given[key] not in (dotted.FIELDS[key].default, tasks.off):
             raise InputError(
                 f"{key} has no effect on task={config.task}",
                 f"leave it out, or set task to {' or '.join(tasks.names)}",
@@ -164,13 +164,17 @@ def unused_settings(
 ) -> list[str]:
     """Returns a warning for each unused setting that is not at its default. No `auto` may be left."""
     train, optimizer = config.train, OPTIMIZERS[config.train.optimizer]
-    others = list(_for_other_tasks(config.task))
+    others = _for_other_tasks(config.task)
     given = dotted.differences(dotted.build(dotted.PLACEHOLDERS), config)
     for_evaluating = ["eval.micro_batch", "train.patience", "eval.retain"]
     if config.eval.retain == "off":
         del given["eval.retain"]
     reasons: list[_Reason] = [
-        (True, f"task={config.task} does not use it", others),
+        (
+            True,
+            f"task={config.task} does not use it",
+            [key for key in others if given.get(key) != others[key].off],
+        ),
         (config.data.template, "data.template makes the text", ["data.text_field"]),
         (not has_dropout, "this model has no dropout", ["model.dropout"]),
         (config.model.from_scratch, "model.from_scratch draws every weight anew", ["model.embeddings"]),
@@ -198,7 +202,7 @@ def unused_settings(
         (train.processes == 1 and train.parallel == "fsdp", "the run has one process", ["train.parallel"]),
         (config.eval.every == "off", "eval.every is off", for_evaluating),
         (config.eval.blocks == 0, "eval.blocks is 0", ["data.eval", *for_evaluating]),
-        (not config.data.replay, "data.replay is 0", ["data.replay_tokens"]),
+        (not config.data.replay_share, "data.replay is 0", ["data.replay_tokens"]),
         (config.sample.every == "off", "sample.every is off", ["sample.prompts", "sample.tokens"]),
     ]
     # The files of data.eval may be of other kinds. Look only if needed: a million names take a second.
