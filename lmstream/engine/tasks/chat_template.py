@@ -122,11 +122,19 @@ class ChatTemplate:
             return conversation
         return replace(conversation, messages=list(map(_with_json_calls, conversation.messages)))
 
-    def render(self, messages: list[Message], tools: Any = None, prompting: bool = False) -> str:
+    def render(
+        self, messages: list[Message], tools: Any = None, prompting: bool = False, **variables: Any
+    ) -> str:
+        """The template may read `variables`, such as `enable_thinking`."""
         try:
             template = _with_fixed_date(self._pretrained.get_chat_template(tools=tools))
             text: str = self._pretrained.apply_chat_template(
-                messages, tools, chat_template=template, tokenize=False, add_generation_prompt=prompting
+                messages,
+                tools,
+                chat_template=template,
+                tokenize=False,
+                add_generation_prompt=prompting,
+                **variables,
             )
             text.encode()
         except Exception as error:  # a Jinja template can raise anything

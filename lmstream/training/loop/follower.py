@@ -152,7 +152,7 @@ class CorpusFollower:
         epoch = state.progress.epoch - state.position.epochs_before
         unread = min(present, max(0.0, position.epoch + 1 - epoch) * source.builder.plan.size)
         passes = max(1, _passes(state.config) - position.epoch - 1)
-        corpus_blocks = state.settings.batch_size * (1 - state.config.data.replay)
+        corpus_blocks = state.settings.batch_size * (1 - state.config.data.replay_share)
         return math.ceil((unread + passes * present) * blocks_a_byte / corpus_blocks)
 
     def pause(self) -> None:
