@@ -206,12 +206,19 @@ class Engine:
                 texts.append(self.parallel.wrap(self._sample_in_lockstep)(prompt, tokens))
         return texts
 
+    def write(
+        self, draw: Callable[[PreTrainedModel], Result], length: int, seed: int, show: OnFraction
+    ) -> Result:
+        """Has `draw` sample rows of `length` tokens from the model, with the same passes in every process."""
+        self.device.seed(seed)
+        with self.layers.reporting(lambda passes: show(min(1, passes / length))), self.inference():
+            return self.parallel.wrap(draw)(self.model)
+
     def write_freely(self, rows: int, length: int, seed: int, show: OnFraction) -> list[list[int]]:
         """Returns rows of ids that the model writes without a prompt. Each has its opening token first."""
-        self.device.seed(seed)
         tokenizer = self.task.spec.tokenizer
-        with self.layers.reporting(lambda passes: show(min(1, passes / length))), self.inference():
-            drawn = self.parallel.wrap(sample_rows)(self.model, tokenizer.encode_prompt("")[0], rows, length)
+        opening = tokenizer.encode_prompt("")[:1]
+        drawn = self.write(lambda model: sample_rows(model, opening, rows, length), length, seed, show)
         # A model may have spare rows in its head, for which the tokenizer has no token.
         return [[each if each < tokenizer.size else tokenizer.end_id for each in row] for row in drawn]
 

@@ -51,6 +51,7 @@ class Sampling:
 
 
 GREEDY = Sampling(temperature=0)
+_WHOLE_DISTRIBUTION = Sampling(temperature=1.0, top_p=1.0)
 
 
 @dataclass
@@ -149,13 +150,18 @@ def generate_greedily(
         yield ready.pop(row, []) or generate(model, context, tokens, positions, stop_ids, GREEDY)
 
 
-def sample_rows(model: PreTrainedModel, first: int, rows: int, length: int) -> list[list[int]]:
-    """Draws rows that begin with the token `first`, from the model's whole distribution.
+def sample_rows(
+    model: PreTrainedModel,
+    prompt: list[int],
+    rows: int,
+    length: int,
+    sampling: Sampling = _WHOLE_DISTRIBUTION,
+) -> list[list[int]]:
+    """Draws rows of `length` tokens that begin with `prompt`.
 
     No token ends a row, so every process makes the same number of passes, as FSDP needs.
     """
-    sampling = Sampling(temperature=1.0, top_p=1.0)
-    output = _extend(model, [[first]] * rows, length - 1, sampling, first, eos_token_id=None)
+    output = _extend(model, [prompt] * rows, length - len(prompt), sampling, prompt[0], eos_token_id=None)
     drawn: list[list[int]] = output.sequences.tolist()
     return drawn
 
