@@ -14,7 +14,7 @@ from lmstream.data.order import shuffled
 from lmstream.data.shard import UNREADABLE, Arrays, Shard, blocks_in, concatenate, shard_bytes, unpack
 
 _NAME = "text that the base model wrote"  # `peek` shows it in place of a file
-_STAGE_TURNS = 8  # writing a token costs many times as much as training on it
+_STAGE_TURNS = 8  # of a pool that does not store its own
 _MOST_TURNS = 20
 _REPEATED = (
     f"the run has gone through the text of data.replay over {_MOST_TURNS} times, and may learn it by heart:"
@@ -41,13 +41,14 @@ class ReplayPool:
     seed: int
     stages: list[range] = field(default_factory=list)
     base: str = ""  # a digest of the weights that wrote it, which must write every further stage too
+    turns: int = _STAGE_TURNS  # that each stage serves for
     warn: Callable[[str, str], None] = lambda topic, text: None
     grow: Callable[["ReplayPool"], None] = _not_written_yet  # must call `add_stage`
 
     @classmethod
-    def of(cls, blocks: Arrays, share: float, seed: int, base: str = "") -> Self:
+    def of(cls, blocks: Arrays, share: float, seed: int, base: str = "", turns: int = _STAGE_TURNS) -> Self:
         """The pool grows if it is given its `base`."""
-        return cls(_shard_of(blocks), share, seed, [range(blocks_in(blocks))] if base else [], base)
+        return cls(_shard_of(blocks), share, seed, [range(blocks_in(blocks))] if base else [], base, turns)
 
     @classmethod
     def read(cls, path: Path, config: Config) -> Self | None:
@@ -59,11 +60,14 @@ class ReplayPool:
             stages = [range(*stage) for stage in notes.get("stages", ())]
         except UNREADABLE as error:
             raise unreadable(path, error) from error
-        return cls(_shard_of(blocks), config.data.replay_share, config.seed, stages, notes.get("base", ""))
+        base, turns = notes.get("base", ""), notes.get("turns", _STAGE_TURNS)
+        return cls(_shard_of(blocks), config.data.replay_share, config.seed, stages, base, turns)
 
     def write(self, path: Path) -> None:
         stages = [(stage.start, stage.stop) for stage in self.stages]
-        atomic.write_file(path, shard_bytes("replay", self.shard, stages=stages, base=self.base))
+        atomic.write_file(
+            path, shard_bytes("replay", self.shard, stages=stages, base=self.base, turns=self.turns)
+        )
 
     def add_stage(self, blocks: Arrays | None) -> None:
         """Without new `blocks`, the stage goes through all of the old ones."""
@@ -78,7 +82,7 @@ class ReplayPool:
         return min(size, max(0, int(self.share * (blocks + size) + 0.5) - replayed))
 
     def take(self, start: int, number: int) -> list[tuple[Shard, int]]:
-        while self.stages and start + number > _STAGE_TURNS * sum(map(len, self.stages)):
+        while self.stages and start + number > self.turns * sum(map(len, self.stages)):
             self.grow(self)
         if start + number > _MOST_TURNS * len(self.shard):
             self.warn("replay", _REPEATED)
@@ -91,10 +95,10 @@ class ReplayPool:
         """The rows that the run's `index`th replayed block comes from, the turn, and the offset in it."""
         rows, turns_before = range(len(self.shard)), 0
         for rows in self.stages:
-            if index < _STAGE_TURNS * len(rows):
+            if index < self.turns * len(rows):
                 break
-            index -= _STAGE_TURNS * len(rows)
-            turns_before += _STAGE_TURNS
+            index -= self.turns * len(rows)
+            turns_before += self.turns
         turn, offset = divmod(index, len(rows))
         return rows, turns_before + turn, offset
 

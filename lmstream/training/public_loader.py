@@ -32,6 +32,10 @@ from lmstream.training.loop import schedule
 from lmstream.training.start.data_pipeline import build_data
 
 Tensors = dict[str, torch.Tensor]
+_NO_REPLAY = (
+    "these batches lack the conversations of data.replay, so a chat model may forget how to end its replies\n"
+    "  add a source of conversations, use lmstream.train, or set data.replay=0"
+)
 
 
 class DataLoader:
@@ -44,16 +48,19 @@ class DataLoader:
         config, self._console = dotted.build(settings_from(config)), Console(sys.stderr)
         if config.data.follow:
             raise InputError("data.follow needs a run's journal", "leave it out, or use lmstream.train")
-        if config.data.replay:
+        if config.data.replay_share:
             raise InputError("data.replay needs the model's weights", "leave it out, or use lmstream.train")
+        may_replay = config.data.replay == "auto" and config.task == "causal" and config.model.chats
         batch_size = config.train.batch_size_on(world_size)
-        config = dotted.with_changes(config, {"train.batch_size": batch_size})
+        config = dotted.with_changes(config, {"train.batch_size": batch_size, "data.replay": 0.0})
         if not 0 <= rank < world_size <= batch_size:
             cause = f"rank {rank} of {world_size} has no share of train.batch_size={batch_size}"
             raise InputError(cause, "count ranks from 0, and have a block for each")
         corpora = Corpora.find(config.data)
         device = Device.choose(config.train.device, "fp32")
         task, pipeline = build_data(config, device, model_spec_for(config), corpora, self._console.progress)
+        if may_replay and task.spec.tokenizer.pretrained.chat_template and not task.objective.template_ids:
+            self._console.warn(_NO_REPLAY)
         self._objective = task.objective
         self._config = pipeline.config
         self._rank = rank

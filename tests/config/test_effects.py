@@ -115,6 +115,7 @@ TRIALS = {
 }
 # These show only in a longer run, or in other processes. Each has a test that sets it and looks there.
 TESTED_BY = {
+    "model.chats": "test_a_model_that_only_has_a_template_trains_as_before",
     "data.cache_size": "test_the_cache_keeps_to_its_limit_and_evicts_what_was_used_longest_ago",
     "train.compile": "test_a_long_run_compiles_once_and_learns_the_same",
     "train.cpu_kernels": "test_the_choice_is_kept_for_the_machine_and_for_the_run",

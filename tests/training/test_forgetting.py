@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import lmstream
 from lmstream.data.replay import ReplayPool
 from lmstream.engine import engine
-from lmstream.training.start import base_text
+from lmstream.training.start import replay_text
 from tests.kit import STEADY, column, records, same_weights, stored_status
 from tools import tiny
 
@@ -132,8 +132,8 @@ def test_writing_the_pool_survives_too_little_memory_and_a_worn_pool_is_warned_o
 @pytest.fixture
 def growing(monkeypatch):
     """Settings whose pool begins with 2 blocks, and replays 8 in each step."""
-    monkeypatch.setattr(base_text, "_REPLAY_TOKENS", {"cpu": 64})
-    monkeypatch.setattr(base_text, "_REPLAY_ROWS", 4)
+    monkeypatch.setattr(replay_text, "_STAGE_TOKENS", {"cpu": 64})
+    monkeypatch.setattr(replay_text, "_TEXT_ROWS", 4)
     return [*SHORT, "train.batch_size=16", "data.replay=0.5", "train.lr=1e-2"]
 
 

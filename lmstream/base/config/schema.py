@@ -145,7 +145,7 @@ class DataSettings(Section):
     follow: Annotated[bool, Trait.AT_START] = False
     """Takes in [files that arrive](../guides/corpus.md#a-corpus-that-grows) during the run, and waits for
     more when all text is used."""
-    replay: Annotated[float | Auto, _REPLAY, _MODEL | Trait.AUTO, Tasks(("causal", "chat"), off=0)] = 0.0
+    replay: Annotated[float | Auto, _REPLAY, _MODEL | Trait.AUTO, Tasks(("causal", "chat"), off=0)] = "auto"
     """The share of the blocks that [the base model wrote](../guides/choosing-settings.md#forgetting), which
     limits forgetting. `auto` is an eighth when a chat model trains on documents alone, and otherwise 0."""
     replay_tokens: Annotated[int | Auto, _COUNT_OR_AUTO, Trait.FIXED, _GENERATING] = "auto"
@@ -416,6 +416,11 @@ class Config(Section):
     sample: SampleSettings = SampleSettings()
     log: LogSettings = LogSettings()
     notify: NotifySettings = NotifySettings()
+
+    @property
+    def replays_conversations(self) -> bool:
+        """Whether the text of data.replay is conversations, which keep a chat model one."""
+        return self.task == "causal" and self.model.chats is True and self.data.replay_share > 0
 
     @property
     def is_endless(self) -> bool:

@@ -15,6 +15,7 @@ from lmstream.data.corpora import Corpus
 from lmstream.data.scan import TextScanner
 from lmstream.data.texts.records import ReadOptions, RecordParser
 from lmstream.engine.model.spec import ModelSpec
+from lmstream.engine.tasks.chat.task import as_chat_model
 from lmstream.engine.tasks.heads import HeadObjective
 from lmstream.engine.tasks.task import Task, TaskKind
 
@@ -25,6 +26,16 @@ def task_kind(name: str) -> TaskKind:
 
 
 def build_task(config: Config, spec: ModelSpec) -> Task:
+    return with_result(_task_of_corpus(config, spec), config)
+
+
+def with_result(task: Task, config: Config) -> Task:
+    """A run on documents that replays conversations trains a chat model."""
+    return as_chat_model(task) if config.replays_conversations else task
+
+
+def _task_of_corpus(config: Config, spec: ModelSpec) -> Task:
+    """Every start builds its engine from this, as the first cannot know yet whether the model chats."""
     refuse_settings_of_other_tasks(config)
     return task_kind(config.task).build(spec, block_size_for(config, spec), config.data)
 
@@ -51,7 +62,7 @@ def resolve_task(
         ]
 
     resolved, warnings = task_kind(config.task).resolve_auto(spec, data, config.seed, scan)
-    task = build_task(dotted.with_changes(config, resolved), spec)
+    task = _task_of_corpus(dotted.with_changes(config, resolved), spec)
     task = replace(task, encoder=replace(task.encoder, warnings=warnings)) if warnings else task
     return task, resolved | {"data.block_size": task.block_size}
 

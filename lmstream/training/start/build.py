@@ -76,7 +76,7 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
     with data:
         engine, loader, eval_set = _load(context, task, data, device, checkpoint, "eval.blocks" in automatic)
         parts = _restore(context, data.config, engine, loader, eval_set, checkpoint, resume_check)
-        workload = Workload(data.config, engine, loader, parts.state.next_position)
+        workload = Workload(parts.config, engine, loader, parts.state.next_position)
         with device.raising_on_oom(), device.detecting_shared_gpu():
             speed = reporter.status.tokens_per_second if device.hardware == context.journal.hardware else None
             preflight = _resolve(context, parts, workload)
@@ -130,7 +130,9 @@ def _restore(
     }
     restore_parts(checkpoint, stored)
     with engine.device.raising_on_oom(), engine.device.detecting_shared_gpu():
-        retain_set = run_start.read_or_write_base_text(context, config, engine, loader, eval_set, state)
+        config, retain_set = run_start.read_or_write_base_text(
+            context, config, engine, loader, eval_set, state
+        )
     RuleChange(context, state, loader).take_in(resume_check.renders_otherwise)
     corpora = context.corpora.train
     follower = CorpusFollower(state, loader, corpora, engine.task.encoder, config, context.live, context.dist)

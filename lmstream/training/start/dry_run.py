@@ -20,6 +20,7 @@ from lmstream.engine.sizing import precision_for
 from lmstream.run.console import Console
 from lmstream.run.trackers.tracker import checked_trackers
 from lmstream.training.start.base_text import named_passages
+from lmstream.training.start.chat_probe import resolve_chat
 from lmstream.training.start.data_pipeline import build_data
 from lmstream.training.start.estimate import Workload
 from lmstream.training.start.preflight import Preflight
@@ -44,7 +45,7 @@ def dry_run(config: Config, console: Console) -> Iterator[tuple[Preflight, DataL
         loader = data.loader(eval_set)
         model = load_weights(data.config, task, device)
         engine = build_engine(data.config, task, model, device, DistContext(), loader, console.progress)
-        workload = Workload(data.config, engine, loader, Position())
+        workload = Workload(resolve_chat(data.config, engine), engine, loader, Position())
         block_bytes = workload.measure_block(console.progress)
         resolved = workload.resolve(block_bytes)
         try:

@@ -90,12 +90,7 @@ class Preflight:
             ("offloaded", self._describe_offloaded()),
             ("new head", head and f"a new head is being trained: {head}"),
             ("corpus", describe_corpora(self.corpora)),
-            (
-                "replay",
-                f"{share:.0%} of the blocks are text that the base model wrote"
-                if (share := config.data.replay)
-                else None,
-            ),
+            ("replay", self._describe_replay()),
             ("precision", f"{device.precision} on {device.name} ({device.hardware})"),
             ("overflow", engine.model.fp32_modules.describe() if device.precision == "fp16" else None),
             ("attention", engine.varlen.summary),
@@ -108,6 +103,14 @@ class Preflight:
             ("evaluation", f"{phrases.count(len(self.eval_set), 'block')} {origin}"),
             ("length", f"about {phrases.count(estimate.steps, 'step')}" if estimate.steps else _NO_END),
         ]
+
+    def _describe_replay(self) -> str | None:
+        config = self.config
+        if not (share := config.data.replay_share):
+            return None
+        if config.replays_conversations:
+            return f"{share:.1%} of the blocks are the base model's own conversations, to keep it chatting"
+        return f"{share:.0%} of the blocks are text that the base model wrote"
 
     def blockers(self, processes: int = 1) -> list[str]:
         """What will make the run fail. `check` builds one process, and says how many `processes` will run."""

@@ -37,8 +37,10 @@ from lmstream.training.evaluation.retain import RetainSet
 from lmstream.training.loop.rollback import choose_checkpoint
 from lmstream.training.loop.state import TrainState
 from lmstream.training.start.base_text import BaseText
+from lmstream.training.start.chat_probe import keep_chat_model, resolve_chat
 from lmstream.training.start.context import RunContext
 from lmstream.training.start.data_pipeline import DataPipeline
+from lmstream.training.start.replay_writer import ReplayWriter
 from lmstream.training.start.stored_plan import store_plan
 
 
@@ -139,26 +141,48 @@ def read_or_write_base_text(
     loader: DataLoader,
     eval_set: EvaluationSet,
     state: TrainState,
-) -> RetainSet | None:
-    """Gives the loader its replay pool, and returns the retain set. A new run makes and stores both."""
+) -> tuple[SizedConfig, RetainSet | None]:
+    """Gives the loader its replay pool. A new run makes and stores that and the retain set.
+
+    Returns the settings with `model.chats` and `data.replay` picked, and the retain set.
+    """
     run, reporter = context.run, context.live.reporter
+    is_optional = config.data.replay == "auto"
+    config = resolve_chat(config, engine)
     writer = BaseText(config, engine, reporter.progress, reporter.warn)
     if context.journal.started:
         retain_set, pool = RetainSet.read(run.retain_set), ReplayPool.read(run.replay_pool, config)
     else:
         retain_set = writer.retain_set(tokens_in(eval_set.arrays))
-        pool = writer.replay_pool(loader) if config.data.replay else None
+        pool = _first_pool(writer, loader, is_optional) if config.data.replay_share else None
         writer.free_base()
         for made, path in [(retain_set, run.retain_set), (pool, run.replay_pool)]:
             if context.dist.is_main:
                 made.write(path) if made else path.unlink(missing_ok=True)
+    if config.data.replay_share and not pool:
+        config = SizedConfig.of(config, {"data.replay": 0.0})
+    if config.replays_conversations:
+        keep_chat_model(engine, config)
     grow = partial(_grow_pool, context, state, writer)
     loader.replay = pool and replace(pool, warn=reporter.set_warning, grow=grow)
-    return retain_set
+    return config, retain_set
+
+
+def _first_pool(writer: BaseText, loader: DataLoader, is_optional: bool) -> ReplayPool | None:
+    try:
+        return ReplayWriter(writer).first_stage(loader)
+    except InputError as error:
+        if not is_optional:
+            raise
+        writer.warn(
+            f"the result will not be a chat model, as {phrases.first_line(error)}\n"
+            "  raise data.block_size, or add a source of conversations: see docs/guides/chat.md"
+        )
+        return None
 
 
 def _grow_pool(context: RunContext, state: TrainState, writer: BaseText, pool: ReplayPool) -> None:
-    pool.add_stage(blocks := writer.more_replay(pool, context.journal, state.step))
+    pool.add_stage(blocks := ReplayWriter.next_stage(writer, pool, context.journal, state.step))
     if context.dist.is_main:
         context.journal.persist(partial(pool.write, context.run.replay_pool))
     if blocks is not None:
