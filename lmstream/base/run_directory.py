@@ -53,6 +53,7 @@ class RunDirectory:
     token_sample: Path = field(metadata={"name": "token_sample.json"})
     evaluation_set: Path = field(metadata={"name": "evaluation.tar"})
     retain_set: Path = field(metadata={"name": "retain.json"})
+    quiz: Path = field(metadata={"name": "quiz.json"})  # the questions of eval.quiz
     replay_pool: Path = field(metadata={"name": "replay.tar"})
     status: Path = field(metadata={"name": _STATUS})
     metrics: Path = field(metadata={"name": "metrics.jsonl"})

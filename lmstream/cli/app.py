@@ -334,7 +334,7 @@ def evaluate(
     chat_template: Annotated[bool, Option("--chat-template", help="Ask the tasks as a user would.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Score a model on the evaluation sample, or on benchmarks."""
+    """Score a model on the evaluation sample and eval.quiz, or on benchmarks."""
     given = _read_settings(settings)
     options = {
         "include_path": include_path,
@@ -357,12 +357,11 @@ def evaluate(
             f"--{unused[0].replace('_', '-')} needs --tasks", "name them, as in --tasks hellaswag"
         )
     import_transformers()
-    from lmstream.cli.commands.eval import evaluate
-    from lmstream.run.describe import describe_evaluation
+    from lmstream.cli.commands.eval import describe_result, evaluate
 
     with _open_console(sys.stderr) as console:
         record = evaluate(model, given, every_block, console)
-    _print(to_json(record, indent=2) if as_json else describe_evaluation(record))
+    _print(to_json(record, indent=2) if as_json else describe_result(record))
 
 
 @app.command()
@@ -443,8 +442,18 @@ def predict(
     ] = None,
     form: Annotated[str | None, Option("--format", help="jsonl or csv. Left out: by --to.")] = None,
     tokens: Annotated[int, Option(min=1, help="The most tokens of a chat model's reply.")] = 256,
+    as_json: Annotated[
+        bool, Option("--json", help="For a quiz: print one JSON document, with the score.")
+    ] = False,
 ) -> None:
-    """Label, answer or reply to each record of a file."""
+    """Label, answer or reply to each record of a file, or score a quiz.
+
+    Example: lmstream predict runs/docs eval.quiz=quiz.csv --to answers.csv
+    """
+    if file.startswith("eval.quiz="):
+        file, settings = file.partition("=")[2], [*(settings or []), file]
+    if as_json and form and not to:
+        raise InputError("--json and --format both choose what is printed", "give one of them, or add --to")
     given = _read_settings(settings)
     import_transformers()
     from lmstream.cli.commands.predict import predict
@@ -452,7 +461,9 @@ def predict(
 
     # Draw no progress bars if the predictions are printed to the same terminal.
     with (_open_console if to or not sys.stdout.isatty() else Console)(sys.stderr) as console:
-        predict(model, file, given, to, form, tokens, console)
+        report = predict(model, file, given, to, form, tokens, console, as_json)
+    if as_json:
+        _print(to_json(report, indent=2))
 
 
 @app.command()

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lmstream.base import phrases
 from lmstream.base.config import dotted
 from lmstream.base.config.schema import Config
 from lmstream.base.errors import InputError, PassFailedError
@@ -56,7 +57,7 @@ from lmstream.engine.model.quantized import count_weights
 from lmstream.engine.model.tiling import Tiling, tile_length, tileable_modules
 from lmstream.engine.model.types import PreTrainedModel
 from lmstream.engine.model_transform import ModelSetup, prepare_model
-from lmstream.engine.tasks.generation import decoding, sample_rows
+from lmstream.engine.tasks.generation import decoding, generate_batch, plan_batches, sample_rows
 from lmstream.engine.tasks.objective import Objective
 from lmstream.engine.tasks.task import Task
 
@@ -64,6 +65,7 @@ Result = TypeVar("Result")
 OnFraction = Callable[[float], None]  # is told how much of the work is done, from 0 to 1
 
 _INPUTS_IN_A_LAYER = 16  # the backward pass of one tiled layer holds about so many times its input
+_MOST_REPLIES_AT_ONCE = 64
 
 
 @dataclass
@@ -203,7 +205,8 @@ class Engine:
             self.device.seed(seed_for(SeedTag.SAMPLE, seed, len(texts)))
             progress = self.layers.reporting(lambda n: show(min(1, (len(texts) + n / tokens) / len(prompts))))
             with progress, self.inference():
-                texts.append(self.parallel.wrap(self._sample_in_lockstep)(prompt, tokens))
+                sample = partial(self.task.presenter.sample, self.model, prompt, tokens)
+                texts.append(self.parallel.wrap(self._in_lockstep)(sample))
         return texts
 
     def write(
@@ -213,6 +216,37 @@ class Engine:
         self.device.seed(seed)
         with self.layers.reporting(lambda passes: show(min(1, passes / length))), self.inference():
             return self.parallel.wrap(draw)(self.model)
+
+    def reply(
+        self, contexts: Sequence[list[int]], tokens: int, stop_ids: Sequence[int], show: OnFraction
+    ) -> list[list[int]]:
+        """Continues each context greedily, in batches that are halved if memory runs out.
+
+        Raises PassFailedError in every process if the model cannot write in any of them.
+        """
+        own = [contexts[row] for row in self.dist.local_range(len(contexts))]
+        causes: list[str] = []
+
+        def write() -> list[list[int]]:
+            work = partial(self._reply_in_batches, own, tokens, stop_ids, most_rows, show)
+            try:
+                with self.inference():
+                    return self.parallel.wrap(self._in_lockstep)(work)
+            except Exception as error:  # `generate` has many ways to fail
+                if is_out_of_memory(error) or self.dist.raised_on_all_ranks(error):
+                    raise
+                causes.append(phrases.first_line(error))
+                raise PassFailedError(causes[0]) from None
+
+        most_rows = min(len(contexts), _MOST_REPLIES_AT_ONCE)
+        while most_rows:
+            if (shares := self.gather_unless_oom(write)) is not None:
+                return [reply for share in shares for reply in share]
+            if failed := [each for found in self.dist.all_gather(causes, "a failure") for each in found]:
+                raise PassFailedError(failed[0])
+            if not (most_rows := most_rows // 2):
+                raise PassFailedError("out of memory")
+        return []
 
     def write_freely(self, rows: int, length: int, seed: int, show: OnFraction) -> list[list[int]]:
         """Returns rows of ids that the model writes without a prompt. Each has its opening token first."""
@@ -390,19 +424,37 @@ class Engine:
         most = -(-size // (self.dist.world_size * micro_batch)) if self.parallel.shards > 1 else 0
         return parts + [(0, None)] * (most - len(parts))
 
-    def _sample_in_lockstep(self, prompt: str, tokens: int) -> str:
+    def _reply_in_batches(
+        self,
+        contexts: list[list[int]],
+        tokens: int,
+        stop_ids: Sequence[int],
+        most_rows: int,
+        show: OnFraction,
+    ) -> list[list[int]]:
+        positions, replies = self.task.spec.positions, dict[int, list[int]]()
+        for batch in plan_batches(self.model, contexts, tokens, positions, stop_ids[0], most_rows):
+            done, share = len(replies) / len(contexts), len(batch) / len(contexts)
+            with self.layers.reporting(partial(_show_part, show, done, share / tokens)):
+                written = generate_batch(
+                    self.model, [contexts[row] for row in batch], tokens, positions, stop_ids
+                )
+            replies.update(zip(batch, written, strict=True))
+        return [replies[row] for row in range(len(contexts))]
+
+    def _in_lockstep(self, write: Callable[[], Result]) -> Result:
         """Under FSDP, a process whose text ends early makes dummy passes until the others have finished."""
         if self.parallel.shards == 1:
-            return self.task.presenter.sample(self.model, prompt, tokens)
+            return write()
 
         def announce(*_: object) -> None:
             self.dist.any(True)
 
         with self.model.register_forward_pre_hook(announce):
-            text = self.task.presenter.sample(self.model, prompt, tokens)
+            written = write()
         while self.dist.any(False):
             self.model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.device.torch_device))
-        return text
+        return written
 
     @contextmanager
     def _passes(
@@ -445,6 +497,10 @@ class Engine:
     def _set_training(self, training: bool) -> None:
         if self.model.training != training:
             self.model.train(training)
+
+
+def _show_part(show: OnFraction, done: float, share_of_a_pass: float, passes: float) -> None:
+    show(min(1, done + share_of_a_pass * passes))
 
 
 def _never(_: object) -> Tensor:

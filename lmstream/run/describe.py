@@ -8,6 +8,7 @@ from lmstream.base import phrases
 from lmstream.base.run_directory import resume_command
 from lmstream.base.signals import CTRL_C
 from lmstream.run.charts import chart, sparkline
+from lmstream.run.describe_quiz import describe_quiz
 from lmstream.run.events import Cooldown
 from lmstream.run.records import Record, on_first_set
 from lmstream.run.status import LIVE_STATES, Status, has_other_blocks
@@ -66,7 +67,9 @@ def describe_evaluation(record: Record) -> str:
     sets = "".join(f"\n  {name}: {_describe_figures(each, since)}" for name, each in named)
     if (retain := record.get("retain")) and retain["rise"] is not None:
         bits = phrases.decimal(retain["bits_per_byte"])
-        sets += f"\n  general text: {bits} bits/byte, {retain['rise']:+.1%} against the base model"
+        what = "the base model's replies" if retain.get("replies") else "general text"
+        sets += f"\n  {what}: {bits} bits/byte, {retain['rise']:+.1%} against the base model"
+    sets += "".join(f"\n  {line}" for line in describe_quiz(record.get("quiz")))
     return f"{_describe_figures(record, since)} in {record['seconds']:.1f}s{sets}{_describe_classes(record)}"
 
 

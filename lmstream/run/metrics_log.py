@@ -9,6 +9,7 @@ from lmstream.base import phrases
 from lmstream.base.config.registry import LOGGERS
 from lmstream.base.formats import to_json
 from lmstream.base.run_directory import NULL_RUN, RunDirectory
+from lmstream.run.describe_quiz import describe_answers
 from lmstream.run.log_writer import BufferedLogWriter
 from lmstream.run.records import Record, RecordFile, evaluation_losses, first_set_losses
 from lmstream.run.status import Status, losses_in
@@ -21,7 +22,7 @@ class MetricsLogger(Protocol):
         """Called on rank 0 at each start and rollback. It should drop its records from `from_step` on."""
 
     def add(self, record: Record) -> None:
-        """Takes a record of the kind "train", "eval" or "sample". It must not block or raise."""
+        """Takes a record of the kind "train", "eval", "sample" or "answers". It must not block or raise."""
 
     def sync(self) -> None:
         """Makes the records so far durable. It is called before each checkpoint, perhaps from a thread."""
@@ -51,7 +52,7 @@ class MetricsLog:
         self._loggers = [] if run is NULL_RUN else self._open_loggers(step)
         self._metrics.cut_after(step)
         self._samples.cut_after(step)
-        evaluations, samples = self._metrics.of_kind("eval"), self._samples.of_kind("sample")
+        evaluations, samples = self._metrics.of_kind("eval"), list(self._samples.up_to(step))
         log_writer.rewrite(run.sample_text, "".join(map(_as_text, samples)))
         self.losses = evaluation_losses(evaluations)
         self.first_set_losses = first_set_losses(evaluations)
@@ -77,7 +78,7 @@ class MetricsLog:
             self._write(record)
 
     def _write(self, record: Record) -> None:
-        is_sample = record["kind"] == "sample"
+        is_sample = record["kind"] in ("sample", "answers")
         file = self._samples if is_sample else self._metrics
         self._log_writer.append(file.path, f"{to_json(record)}\n".encode())
         if is_sample:
@@ -129,5 +130,7 @@ class MetricsLog:
 
 
 def _as_text(samples: Record) -> str:
+    if samples["kind"] == "answers":
+        return f"===== step {samples['step']}: quiz =====\n\n{describe_answers(samples['answers'])}\n\n"
     body = "\n\n-----\n\n".join(map(phrases.printable, samples["texts"]))
     return f"===== step {samples['step']} =====\n\n{body}\n\n"

@@ -33,6 +33,7 @@ _LOSS_FIGURES = ("loss", "loss_low", "loss_high", "perplexity", "bits_per_byte",
 _CLASSIFY_FIGURES = ("accuracy", "f1", "matthews", "pearson", "spearman")
 _QA_FIGURES = ("exact_match", "f1_answerable", "f1_unanswerable")
 _RETAIN_FIGURES = ("loss", "bits_per_byte", "rise")
+_QUIZ_FIGURES = ("correct", "ended", "base_correct", "base_ended")
 _SCALARS = {
     "train": (*_STEP_FIGURES, "mfu", "datasheet_mfu"),
     "eval": (*_LOSS_FIGURES, *_CLASSIFY_FIGURES, *_QA_FIGURES),
@@ -77,6 +78,7 @@ class EvalRecord:
     covered: float | None = None  # the share of the corpus that the blocks were sampled from, if it is known
     all_of_data_eval: bool = False
     first_set: Record | None = None  # `figures` and `sets` on the run's first blocks, if these are others
+    quiz: Record | None = None  # the shares of the model's answers that are correct, and that end
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,17 @@ class SampleRecord:
     time: float
 
 
-def as_record(what: StepRecord | EvalRecord | SampleRecord) -> Record:
+@dataclass(frozen=True)
+class AnswersRecord:
+    """A model's answers to eval.quiz at one step, in samples.jsonl."""
+
+    kind: ClassVar = "answers"
+    step: int
+    answers: list[Record]
+    time: float
+
+
+def as_record(what: StepRecord | EvalRecord | SampleRecord | AnswersRecord) -> Record:
     """Converts a record to the dict that reading it back from its file would give."""
     fields = asdict(what)
     figures = fields.pop("figures", {})
@@ -212,11 +224,14 @@ def comparable(evaluations: Sequence[Record]) -> list[Record]:
 
 def scalars_of(record: Record) -> dict[str, float]:
     """The figures of a step or an evaluation, by the names that TensorBoard and the trackers show."""
-    kind = record["kind"]
+    kind, quiz = record["kind"], record.get("quiz") or {}
+    curve = quiz.get("sample") or quiz  # on the same questions at every step
     scalars = [
         *((f"{kind}/{name}", value) for name, value in record.get("custom", {}).items()),
         *((f"{kind}/{name}", record.get(name)) for name in _SCALARS[kind]),
         *((f"retain/{name}", (record.get("retain") or {}).get(name)) for name in _RETAIN_FIGURES),
+        *((f"quiz/{name}", curve.get(name)) for name in _QUIZ_FIGURES),
+        *((f"quiz/everyday_{name}", (quiz.get("everyday") or {}).get(name)) for name in _QUIZ_FIGURES),
         *((f"time/{kind}", share) for kind, share in record.get("time_shares", {}).items()),
         *((f"epochs/{source}", epoch) for source, epoch in record.get("epochs", {}).items()),
         *(

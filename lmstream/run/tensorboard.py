@@ -21,12 +21,14 @@ from lmstream.base import phrases
 from lmstream.base.config import dotted
 from lmstream.base.config.shareable import shareable_settings
 from lmstream.base.run_directory import RunDirectory
+from lmstream.run.describe_quiz import describe_answers
 from lmstream.run.journal import Journal
 from lmstream.run.log_writer import BufferedLogWriter
 from lmstream.run.records import Record, scalars_of
 
 _EVENT_FILES = "events.out.tfevents.*"
 _SAMPLES = "samples"
+_MOST_ANSWERS = 200  # a browser shows them at once; sample.txt has them all
 _LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4  # a frame holds an event's length and the event, each with a checksum
 
 
@@ -88,6 +90,8 @@ def _first_event() -> Event:
 def _event_of(record: Record) -> Event:
     if record["kind"] == "sample":
         values = [_text(f"{_SAMPLES}/{number}", text) for number, text in enumerate(record["texts"], 1)]
+    elif record["kind"] == "answers":
+        values = [_text("answers", describe_answers(record["answers"][:_MOST_ANSWERS]))]
     else:
         values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars_of(record).items()]
     return Event(wall_time=record["time"], step=record["step"], summary=Summary(value=values))

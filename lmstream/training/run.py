@@ -18,6 +18,7 @@ from lmstream.run.checkpoint_store import find_damage
 from lmstream.run.journal import Journal
 from lmstream.run.records import RecordFile
 from lmstream.run.request import ResolvedRequest
+from lmstream.training.evaluation.quiz.questions import keep_quiz
 from lmstream.training.export.card import ModelCard
 from lmstream.training.export.choice import step_to_export
 from lmstream.training.export.user_files import keep_user_files
@@ -34,6 +35,10 @@ def run_training(context: RunContext) -> None:
     if context.request.config.data.follow and not context.corpora.is_stored:
         context.corpora = _as_rank_0_found_it(context.corpora, context.dist)
     _check_same_corpus(context.corpora, context.dist)
+    if quiz := context.request.config.eval.quiz:
+        with context.dist.sync_errors():
+            if context.dist.is_main:
+                keep_quiz(quiz, context.run, context.live.reporter.warn)
     while True:
         try:
             with build_trainer(context) as trainer:

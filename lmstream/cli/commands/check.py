@@ -14,11 +14,14 @@ from lmstream.engine.planning.cost import check_price, cost_of, describe_cost
 from lmstream.engine.planning.recipes import make_plan
 from lmstream.engine.planning.report import append_plan, describe_plan, plan_fields
 from lmstream.engine.planning.target import Target
+from lmstream.engine.tasks.prompter import Prompter
 from lmstream.run.checkpoint_store import CheckpointStore
 from lmstream.run.console import Console
 from lmstream.run.describe import table
 from lmstream.run.journal import Journal
 from lmstream.run.request import ResolvedRequest
+from lmstream.training.evaluation.quiz.examiner import context_of
+from lmstream.training.evaluation.quiz.questions import open_quiz
 from lmstream.training.launch.mirroring import check_mirror
 from lmstream.training.launch.processes import process_count
 from lmstream.training.launch.resolve import check_could_resume
@@ -32,9 +35,15 @@ def check(config: Config, console: Console, show: int = 0, price: float | None =
     check_price(price)
     run = RunDirectory.at(config.run)
     _check_run(run, config)
+    quiz = open_quiz(config.eval.quiz, run, console.warn)
     processes = process_count(ResolvedRequest(config), Journal.in_memory())
     try:
         with dry_run(config, console) as (preflight, loader):
+            prompter = Prompter.of(
+                preflight.engine.objective, bool(quiz) and preflight.config.model.chats is True
+            )
+            for question in quiz:  # the chat template may refuse one
+                context_of(prompter, question)
             estimate, counts = preflight.estimate, loader.counts
             profile = CorpusProfile.of(
                 preflight.corpora, preflight.engine.task.encoder, preflight.config, console.progress, show

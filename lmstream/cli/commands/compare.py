@@ -1,7 +1,7 @@
 """`compare`: scores several models on the same text, and gives each one's difference from the first."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, zip_longest
@@ -28,9 +28,13 @@ from lmstream.engine.tasks.causal import causal_task
 from lmstream.engine.tasks.presenter import evenly_spaced
 from lmstream.engine.tasks.task import Task
 from lmstream.run.console import Console
+from lmstream.run.describe_quiz import describe_verdict, labelled, out_of
+from lmstream.run.records import Record
 from lmstream.training.checkpoint.model_source import ModelSource, started_journal
 from lmstream.training.evaluation.eval_set import EvaluationSet
 from lmstream.training.evaluation.evaluator import Evaluator
+from lmstream.training.evaluation.quiz.examiner import Exam, chance_of_difference
+from lmstream.training.evaluation.quiz.standalone import RunQuestions, prompter_for
 from lmstream.training.evaluation.scores import Scores, describe_interval
 from lmstream.training.evaluation.standalone import (
     build_evaluator,
@@ -43,6 +47,11 @@ from lmstream.training.start.data_pipeline import draw_evaluation_set
 _BYTES_A_TOKEN, _LEAST_BYTES = 4, 32_000
 _PROMPTS, _PROMPT_WORDS, _PROMPT_LETTERS = 2, 8, 80
 _NARROWEST_COLUMN = 24
+_SIGNIFICANT = 0.05  # as for the 95% intervals
+
+
+class _NoSharedTextError(InputError):
+    """No text is known to be new to all the models."""
 
 
 @dataclass(frozen=True)
@@ -56,9 +65,9 @@ class _Model:
 class _Text:
     """What all models are scored on."""
 
-    described: str
+    described: str | None  # None if they only take a quiz
     task_for: Callable[[_Model], Task]
-    score: Callable[[Evaluator, str], Scores]
+    score: Callable[[Evaluator, str], Scores] | None
     prompts: list[str]
 
 
@@ -77,38 +86,72 @@ def compare(names: Sequence[str], settings: dotted.Settings, console: Console) -
     # The first run among the models supplies the task, and the text unless the settings name one.
     leader = next((each for each in models if each.source.run), models[0])
     config = without_discarded_eval(leader.source, config_for(leader.source, leader.spec, settings))
-    if not (leader.source.run or config.data.eval):
-        raise InputError("data.eval is not set", "name the text to score, as in data.eval=valid.txt")
+    questions = RunQuestions.of(config, leader.source.run, console)
+    if not (leader.source.run or config.data.eval or questions.quiz):
+        raise InputError(
+            "data.eval is not set", "name the text to score, as in data.eval=valid.txt, or set eval.quiz"
+        )
     device = Device.choose(config.train.device, config.train.precision)
     config = SizedConfig.of(config, device_settings(config, device))
-    text = (_passages if config.task == "causal" else _blocks)(models, leader, config, console)
+    text = _choose_text(models, leader, config, bool(questions.quiz), console)
     tasks, prompts = list(map(text.task_for, models)), config.sample.prompts or text.prompts
     prompts = [] if settings.get("sample.every") in ("off", False) else prompts
-    results, scores = [], []
+    results, scores = [], list[Scores]()
+    exams: list[Exam | None] = []
     for model, task in zip(models, tasks, strict=True):
         own = config_for(
             model.source,
             model.spec,
-            {key: value for key, value in settings.items() if key == "eval.micro_batch"},
+            {key: value for key, value in settings.items() if key in ("eval.micro_batch", "model.chats")},
         )
         own = dotted.with_changes(own, device_settings(own, device))
         evaluator = build_evaluator(task, device, own, console)
-        scores.append(text.score(evaluator, f"scoring {model.name}"))
+        result: Record = {"name": model.name, "step": model.source.step}
+        if text.score:
+            scores.append(text.score(evaluator, f"scoring {model.name}"))
+            result |= scores[-1].figures() | scores[-1].difference_from(scores[0])
         show = partial(console.progress, f"sampling from {model.name}")
-        samples = evaluator.engine.generate(prompts, config.sample.tokens, config.seed, show)
-        figures = scores[-1].figures() | scores[-1].difference_from(scores[0])
-        results.append({"name": model.name, "step": model.source.step, **figures, "samples": samples})
+        result["samples"] = evaluator.engine.generate(prompts, config.sample.tokens, config.seed, show)
+        prompter = prompter_for(task.objective, own, console)
+        result["retain"] = questions.forgetting(evaluator, prompter)
+        exams.append(exam := questions.examine(evaluator.engine, prompter, console))
+        result["quiz"] = exam and questions.figures(exam) | _against_first(exam, exams[0])
+        results.append(result | {"answers": exam.answers() if exam else []})
         del evaluator
         gc.collect()
         device.empty_cache()
-    size, observations = int(scores[0].text_bytes.sum()), len(scores[0].nats)
     return {
         "text": text.described,
-        "bytes": size,
-        "observations": observations,
+        "bytes": int(scores[0].text_bytes.sum()) if scores else 0,
+        "observations": len(scores[0].nats) if scores else 0,
         "prompts": prompts,
         "models": results,
     }
+
+
+def _against_first(exam: Exam, first: Exam | None) -> Record:
+    """How likely each difference from the first model is by chance alone."""
+    if not first:
+        return {"correct_p_value": None, "ended_p_value": None}
+    pairs = list(zip(first.quiz or first.everyday, exam.quiz or exam.everyday, strict=True))
+    correct = [(bool(one.correct), bool(other.correct)) for one, other in pairs]
+    return {
+        "correct_p_value": chance_of_difference(correct) if exam.quiz else None,
+        "ended_p_value": chance_of_difference([(one.ended, other.ended) for one, other in pairs]),
+    }
+
+
+def _choose_text(
+    models: Sequence[_Model], leader: _Model, config: SizedConfig, has_quiz: bool, console: Console
+) -> _Text:
+    try:
+        if leader.source.run or config.data.eval:
+            return (_passages if config.task == "causal" else _blocks)(models, leader, config, console)
+    except _NoSharedTextError as error:
+        if not has_quiz:
+            raise
+        console.warn(f"only the quiz is scored: {phrases.first_line(error)}")
+    return _Text(None, lambda model: causal_task(model.spec, model.spec.block_size(None), "pack"), None, [])
 
 
 def _passages(models: Sequence[_Model], leader: _Model, config: SizedConfig, console: Console) -> _Text:
@@ -181,12 +224,14 @@ def _held_out(models: Sequence[_Model], leader: _Model) -> tuple[str, Evaluation
     assert run
     started_journal(run)
     if not (blocks := EvaluationSet.read(run.evaluation_set)):
-        raise InputError(f"{run.path} holds no text out", "name the text to score, as in data.eval=valid.txt")
+        raise _NoSharedTextError(
+            f"{run.path} holds no text out", "name the text to score, as in data.eval=valid.txt"
+        )
     held_out = blocks.arrays["tokens"].tolist()
     for model in models:
         other = model.source.run
         if other and EvaluationSet.read(other.evaluation_set).arrays["tokens"].tolist() != held_out:
-            raise InputError(
+            raise _NoSharedTextError(
                 f"{model.name} may have trained on the text that {leader.name} holds out",
                 "that would favour it: name text that neither has seen, as in data.eval=valid.txt",
             )
@@ -195,6 +240,55 @@ def _held_out(models: Sequence[_Model], leader: _Model) -> tuple[str, Evaluation
 
 def describe_comparison(report: dict[str, Any], width: int) -> str:
     models = report["models"]
+    names = [phrases.one_line(each["name"]) for each in models]
+    parts = [_describe_scores(report) if report["text"] else "", _describe_replies(models)]
+    parts += [
+        _in_columns(names, texts, width) for texts in zip(*(each["samples"] for each in models), strict=True)
+    ]
+    return "\n\n".join(filter(None, [*_describe_answers(names, models), *parts]))
+
+
+def _describe_answers(names: Sequence[str], models: Sequence[Record]) -> Iterator[str]:
+    """The quiz comes first in each model's answers. Only those with a template have everyday ones too."""
+    for answers in zip_longest(*(each["answers"] for each in models)):
+        asked = next(filter(None, answers))
+        rows = [("question", asked["question"]), ("reference", " | ".join(asked["references"]))]
+        for name, answer in zip(names, answers, strict=True):
+            rows += [(name, f"[{describe_verdict(answer)}] {answer['answer']}")] if answer else []
+        yield labelled(*rows)
+
+
+def _describe_replies(models: Sequence[Record]) -> str:
+    first = models[0]["quiz"]
+    rows = [["model", "correct", "", "replies that end", "", "forgetting"]]
+    for number, each in enumerate(models):
+        quiz, rise, row = each["quiz"], (each["retain"] or {}).get("rise"), [phrases.one_line(each["name"])]
+        for name in ("correct", "ended"):
+            is_known = quiz and quiz[name] is not None
+            verdict = _describe_chance(quiz, first, name) if is_known and number and first else ""
+            row += [out_of(quiz, name) if is_known else "", verdict]
+        rows.append([*row, "" if rise is None else f"{rise:+.1%}"])
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    return _aligned(list(zip(*columns, strict=True))) if len(columns) > 1 else ""
+
+
+def _describe_chance(quiz: Record, first: Record, name: str) -> str:
+    if quiz[name] == first[name]:
+        return "the same"
+    chance = quiz[f"{name}_p_value"]
+    verdict = (
+        "could be chance" if chance > _SIGNIFICANT else "better" if quiz[name] > first[name] else "worse"
+    )
+    return f"{verdict} (p={chance:.2g})"
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _describe_scores(report: dict[str, Any]) -> str:
+    models = report["models"]
     figure = "loss" if models[0]["bits_per_byte"] is None else "bits_per_byte"
     rows = [["model", figure.replace("_", " "), "difference", "95% interval", ""]]
     for number, each in enumerate(models):
@@ -202,18 +296,9 @@ def describe_comparison(report: dict[str, Any], width: int) -> str:
         verdict = "better" if high < 0 else "worse" if low > 0 else "no clear difference"
         gap = [f"{each['difference']:+.4f}", describe_interval(low, high), verdict] if number else [""] * 3
         rows.append([phrases.one_line(each["name"]), phrases.decimal(each[figure]), *gap])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    scores = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     size = f"{phrases.size(report['bytes'])} in " if report["bytes"] else ""
-    parts = [
-        f"{report['text']}\n{size}{phrases.count(report['observations'], 'part')}; lower is better",
-        scores,
-    ]
-    names = [phrases.one_line(each["name"]) for each in models]
-    parts += [
-        _in_columns(names, texts, width) for texts in zip(*(each["samples"] for each in models), strict=True)
-    ]
-    return "\n\n".join(parts)
+    parts = phrases.count(report["observations"], "part")
+    return f"{report['text']}\n{size}{parts}; lower is better\n\n{_aligned(rows)}"
 
 
 def _in_columns(titles: Sequence[str], texts: Sequence[str], width: int) -> str:

@@ -12,6 +12,7 @@ from transformers import GenerationConfig
 from lmstream.base import phrases
 from lmstream.base.config import dotted
 from lmstream.base.config.resolved import SizedConfig
+from lmstream.base.config.schema import Config
 from lmstream.base.config.traits import Trait
 from lmstream.base.errors import InputError
 from lmstream.base.formats import to_json
@@ -28,12 +29,15 @@ from lmstream.engine.sizing import device_settings
 from lmstream.engine.tasks.build import build_task, resolve_task
 from lmstream.engine.tasks.task import Task
 from lmstream.run.console import Console
-from lmstream.run.describe import table
+from lmstream.run.describe import describe_evaluation, table
+from lmstream.run.describe_quiz import describe_answers, describe_quiz
 from lmstream.run.journal import Journal
-from lmstream.run.records import Record, as_record
+from lmstream.run.records import EvalRecord, Record, as_record
 from lmstream.training.checkpoint.model_source import ModelSource, started_journal
 from lmstream.training.evaluation.eval_set import EvaluationSet
+from lmstream.training.evaluation.evaluator import Evaluator
 from lmstream.training.evaluation.mix import set_weights, weighted
+from lmstream.training.evaluation.quiz.standalone import RunQuestions, prompter_for
 from lmstream.training.evaluation.standalone import (
     build_evaluator,
     config_for,
@@ -45,14 +49,19 @@ from lmstream.training.start.data_pipeline import draw_evaluation_set, open_buil
 
 
 def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: Console) -> Record:
+    """A model that has a quiz but no text to score gets a record without a loss."""
     source = ModelSource.find(model, console.warn)
-    if not source.run:
-        if not (corpus := settings.get("data.train") or settings.get("data.eval")):
-            raise InputError("data.eval is not set", "name the text to score, as in data.eval=valid.txt")
+    corpus = settings.get("data.train") or settings.get("data.eval")
+    if not (source.run or corpus or settings.get("eval.quiz")):
+        raise InputError(
+            "data.eval is not set", "name the text to score, as in data.eval=valid.txt, or set eval.quiz"
+        )
+    if corpus and not source.run:
         settings = settings | {"data.train": corpus}
     silence_libraries(download_bars=console.is_terminal)
     spec = spec_for(source, settings, None if source.run else settings.get("model.tokenizer"))
     config = without_discarded_eval(source, config_for(source, spec, settings))
+    questions = RunQuestions.of(config, source.run, console)
     device = Device.choose(config.train.device, config.train.precision)
     is_auto = config.eval.blocks == "auto" or (
         source.run is not None
@@ -63,9 +72,44 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
     setting = "data.eval" if config.data.eval else "data.train"
     sources = config.data.eval or config.data.train
     get_corpora = cache(partial(Corpus.find_all, setting, sources, console.progress, data=config.data))
+    if not (source.run or corpus):
+        evaluator = build_evaluator(build_task(config, spec), device, config, console)
+        return {"kind": "eval", "step": source.step} | _replies(evaluator, questions, config, console)
     task, resolved = resolve_task(config, spec, [] if source.run else get_corpora(), console.progress)
     config = SizedConfig.of(config, resolved)
-    evaluator = partial(build_evaluator, task, device, config, console)
+    get_evaluator = cache(partial(build_evaluator, task, device, config, console))
+    result = _score(source, config, task, get_corpora, get_evaluator, every_block, is_auto, console)
+    if not (result or questions.quiz):
+        raise InputError("there is no block to score", "set data.eval to some text, and eval.blocks above 0")
+    record = as_record(result) if result else {"kind": "eval", "step": source.step}
+    return record | _replies(get_evaluator(), questions, config, console)
+
+
+def describe_result(record: Record) -> str:
+    figures = describe_evaluation(record) if "loss" in record else "\n".join(describe_quiz(record["quiz"]))
+    return "\n\n".join(filter(None, [describe_answers(record.get("answers", [])), figures]))
+
+
+def _replies(evaluator: Evaluator, questions: RunQuestions, config: Config, console: Console) -> Record:
+    """The fields of an evaluation that are not about the evaluation set."""
+    prompter = prompter_for(evaluator.engine.objective, config, console)
+    record: Record = {"retain": questions.forgetting(evaluator, prompter)}
+    if exam := questions.examine(evaluator.engine, prompter, console):
+        record |= {"quiz": questions.figures(exam), "answers": exam.answers()}
+    return record
+
+
+def _score(
+    source: ModelSource,
+    config: SizedConfig,
+    task: Task,
+    get_corpora: Callable[[], list[Corpus]],
+    evaluator: Callable[[], Evaluator],
+    every_block: bool,
+    is_auto: bool,
+    console: Console,
+) -> EvalRecord | None:
+    """Returns None if there is no block to score."""
     weights = set_weights(Journal(source.run)) if source.run else {}
     if every_block and config.data.eval:
         corpora, counts = get_corpora(), []
@@ -82,14 +126,15 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
         for corpus, counted in zip(corpora, counts, strict=True):
             for warning in [*corpus.warnings(), *warnings_for(counted).values()]:
                 console.warn(warning)
-        return as_record(result)
+        return result
     if every_block:
         console.info(
             "the run uses no data.eval, so --all scores all the blocks that are held out of data.train"
         )
-    eval_set = _evaluation_set(source, config, task, get_corpora, is_auto, console).final()
+    if not (eval_set := _evaluation_set(source, config, task, get_corpora, is_auto, console).final()):
+        return None
     result = weighted(evaluator().evaluate(eval_set.named(), source.step), weights)
-    return as_record(replace(result, covered=eval_set.covered))
+    return replace(result, covered=eval_set.covered)
 
 
 def evaluate_tasks(
@@ -162,6 +207,4 @@ def _evaluation_set(
             warnings.append(f"with another {names}, these blocks may have been trained on")
         for warning in warnings:
             console.warn(warning)
-    if not blocks:
-        raise InputError("there is no block to score", "set data.eval to some text, and eval.blocks above 0")
     return blocks

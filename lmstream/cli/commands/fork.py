@@ -144,7 +144,7 @@ def _share_files(run: RunDirectory, new: RunDirectory, step: int) -> int:
 
     for source, target in [(run.plan, new.plan), (run.evaluation_set, new.evaluation_set)]:
         share(source, target)
-    for source in (run.token_sample, run.retain_set, run.replay_pool, run.python_model):
+    for source in (run.token_sample, run.retain_set, run.quiz, run.replay_pool, run.python_model):
         if source.exists():
             share(source, new.path / source.name)
     for source, target in [(run.base, new.base), (run.from_python, new.from_python)]:

@@ -1,13 +1,15 @@
 """`predict`: writes a label, an answer or a reply for each record of a file, in the file's order."""
 
+import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from lmstream.base import phrases
 from lmstream.base.config import dotted, values
+from lmstream.base.config.schema import Config
 from lmstream.base.errors import InputError
 from lmstream.data.corpora import Corpus
 from lmstream.data.counts import Counts
@@ -19,13 +21,19 @@ from lmstream.engine.device.device import Device
 from lmstream.engine.model.load_errors import silence_libraries
 from lmstream.engine.tasks.build import build_task, settings_of_model
 from lmstream.engine.tasks.presenter import Prediction, Predictor
+from lmstream.engine.tasks.task import Task
 from lmstream.run.console import Console
+from lmstream.run.describe_quiz import describe_quiz
+from lmstream.run.records import Record
 from lmstream.run.rows import choose_format, writing_rows
 from lmstream.training.checkpoint.model_source import ModelSource
 from lmstream.training.evaluation.evaluator import Evaluator
-from lmstream.training.evaluation.standalone import build_evaluator, config_for, spec_for
+from lmstream.training.evaluation.quiz.questions import is_only_a_quiz, read_quiz
+from lmstream.training.evaluation.quiz.standalone import RunQuestions, prompter_for
+from lmstream.training.evaluation.standalone import build_evaluator, config_for, load_engine, spec_for
 
 _BATCH_RECORDS = 256
+_QUIZ_COLUMNS = ("id", "question", "answer", "references", "correct", "mentioned", "ended")
 
 
 def predict(
@@ -36,7 +44,9 @@ def predict(
     form: str | None,
     tokens: int,
     console: Console,
-) -> None:
+    as_json: bool = False,
+) -> Record | None:
+    """Returns the score and the answers if the file is a quiz. With `as_json` it prints no rows."""
     form, [corpus] = choose_format(to, form), Corpus.find_all("FILE", _location(file), console.progress)
     if to and str(to.expanduser().resolve()) in corpus.real_paths:
         raise InputError(f"{to} is a file that is being read", "give --to another name")
@@ -50,10 +60,29 @@ def predict(
     defaults = {"train.precision": "fp32"} | ({"task": "chat"} if is_chat else {})
     config = config_for(source, spec, defaults | settings)
     task = build_task(config, spec)
+    is_named = config.eval.quiz == os.path.abspath(os.path.expanduser(file))
+    # A run's own quiz may be in a form that it has always predicted for, so only the user's word decides.
+    if task.objective.stop_ids and (
+        (is_named and "eval.quiz" in settings) or as_json or is_only_a_quiz(corpus)
+    ):
+        report = _answer_quiz(corpus, source, task, config, console)
+        if to or not as_json:
+            with writing_rows(to, form, _QUIZ_COLUMNS) as write:
+                for answer in report["answers"]:
+                    write(
+                        answer | {"references": " | ".join(answer["references"])} if form == "csv" else answer
+                    )
+        if to:
+            mark_as_output(to.expanduser().resolve())
+        console.info("\n".join(describe_quiz(report["quiz"])))
+        return report
+    if as_json:
+        raise InputError(f"--json scores a quiz, which task={config.task} cannot take", "leave it out")
     if not isinstance(presenter := task.presenter, Predictor):
         raise InputError(
             f"{model} is a {config.task} language model, which has nothing to predict",
             "name a model for task=classify, qa or chat; `lmstream sample` continues a text",
+            "or, if the file is a quiz, name it as eval.quiz=FILE",
         )
     device = Device.choose(config.train.device, config.train.precision)
     predictor = _RowPredictor(presenter, build_evaluator(task, device, config, console), tokens, console)
@@ -70,6 +99,21 @@ def predict(
     predictions = phrases.count(predictor.counts.texts, "prediction")
     truncated = f", {predictor.truncated:,} of them truncated" if predictor.truncated else ""
     console.info(f"{predictions}{f' in {to}' if to else ''}{truncated}")
+    return None
+
+
+def _answer_quiz(corpus: Corpus, source: ModelSource, task: Task, config: Config, console: Console) -> Record:
+    without_quiz = dotted.with_changes(config, {"eval.quiz": None})
+    questions = replace(
+        RunQuestions.of(without_quiz, source.run, console), quiz=read_quiz(corpus, console.warn)
+    )
+    device = Device.choose(config.train.device, config.train.precision)
+    engine = load_engine(task, device, config, console.warn)
+    exam = questions.examine(engine, prompter_for(task.objective, config, console), console)
+    assert exam
+    ids = ({} if each.id is None else {"id": each.id} for each in questions.quiz)
+    answers = [known | asdict(answer) for known, answer in zip(ids, exam.quiz, strict=True)]
+    return {"quiz": questions.figures(exam), "answers": answers}
 
 
 @dataclass

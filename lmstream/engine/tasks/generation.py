@@ -130,24 +130,67 @@ def generate_greedily(
     stop_ids: Sequence[int],
 ) -> Iterator[list[int]]:
     """Yields what `generate` gives for each context. Those of like length are continued in one batch."""
-    fitted = [_fitted(context, tokens, positions) for context in contexts]
-    can_batch = (
-        len(contexts) > 1
-        and not _rescales_positions(model)
-        and _ignores_padding(model, min(contexts, key=len)[:4], stop_ids[0])
-    )
-    batch_of = {row: batch for batch in _batches(fitted) for row in batch} if can_batch else {}
+    # In half precision, a batch would round differently enough to change some replies.
+    most_rows = len(contexts) if model.dtype == torch.float32 else 1
+    batches = plan_batches(model, contexts, tokens, positions, stop_ids[0], most_rows)
+    batch_of = {row: batch for batch in batches if len(batch) > 1 for row in batch}
     ready: dict[int, list[int]] = {}
     for row, context in enumerate(contexts):
         if row not in ready and (batch := batch_of.get(row)):
             try:
-                replies = _replies(model, [fitted[each][0] for each in batch], fitted[row][1], stop_ids)
+                replies = generate_batch(
+                    model, [contexts[each] for each in batch], tokens, positions, stop_ids
+                )
                 ready.update(zip(batch, replies, strict=True))
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
                 batch_of = {}
         yield ready.pop(row, []) or generate(model, context, tokens, positions, stop_ids, GREEDY)
+
+
+def plan_batches(
+    model: PreTrainedModel,
+    contexts: Sequence[list[int]],
+    tokens: int,
+    positions: int | None,
+    pad_id: int,
+    most_rows: int,
+) -> list[list[int]]:
+    """Groups the indices of contexts by length, for `generate_batch`. Some models need each one alone."""
+    can_batch = (
+        min(len(contexts), most_rows) > 1
+        and not _rescales_positions(model)
+        and _ignores_padding(model, min(contexts, key=len)[:4], pad_id)
+    )
+    fitted = [_fitted(context, tokens, positions) for context in contexts]
+    batches: list[list[int]] = []
+    for row in sorted(range(len(fitted)), key=lambda row: len(fitted[row][0])):
+        context, new = fitted[row]
+        last = batches[-1] if batches and can_batch else []
+        has_room = 0 < len(last) < most_rows and (len(last) + 1) * (len(context) + new) <= _BATCH_TOKENS
+        if has_room and new == fitted[last[0]][1]:  # all in a batch may generate the same number of tokens
+            last.append(row)
+        else:
+            batches.append([row])
+    return batches
+
+
+def generate_batch(
+    model: PreTrainedModel,
+    contexts: Sequence[list[int]],
+    tokens: int,
+    positions: int | None,
+    stop_ids: Sequence[int],
+) -> list[list[int]]:
+    """Continues the contexts of one planned batch greedily, each up to its first stop token."""
+    fitted = [_fitted(context, tokens, positions) for context in contexts]
+    rows = [context for context, _ in fitted]
+    output = _extend(model, rows, fitted[0][1], GREEDY, stop_ids[0], eos_token_id=list(stop_ids))
+    return [
+        reply[: next((at + 1 for at, each in enumerate(reply) if each in stop_ids), None)]
+        for reply in output.sequences[:, max(map(len, rows)) :].tolist()
+    ]
 
 
 def sample_rows(
@@ -174,19 +217,6 @@ def _fitted(context: list[int], tokens: int, positions: int | None) -> tuple[lis
     return context, min(tokens, positions - len(context))
 
 
-def _batches(fitted: Sequence[tuple[list[int], int]]) -> Iterator[list[int]]:
-    """Groups the indices of contexts by length. All in a batch may generate the same number of tokens."""
-    batch: list[int] = []
-    for row in sorted(range(len(fitted)), key=lambda row: len(fitted[row][0])):
-        context, tokens = fitted[row]
-        size = (len(batch) + 1) * (len(context) + tokens)
-        if batch and (size > _BATCH_TOKENS or tokens != fitted[batch[0]][1]):
-            yield batch
-            batch = []
-        batch.append(row)
-    yield batch
-
-
 def _rescales_positions(model: PreTrainedModel) -> bool:
     """Whether a token's key depends on the longest row of the pass that read it, as with Phi's LongRoPE."""
     rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
@@ -196,14 +226,12 @@ def _rescales_positions(model: PreTrainedModel) -> bool:
 
 def _ignores_padding(model: PreTrainedModel, ids: list[int], pad_id: int) -> bool:
     """Whether a padded row has the logits that it has alone. Some models read the padding, or count it."""
-    if model.dtype != torch.float32:  # a batch would round differently enough to change some replies
-        return False
     alone = _first_logits(model, [ids], pad_id)
     try:
         padded = _first_logits(model, [ids, 3 * ids], pad_id)
     except _REFUSALS:  # some take only one row, or no padding
         return False
-    return _are_close(padded, alone, _FP32_TOLERANCE)
+    return _are_close(padded, alone, model.dtype)
 
 
 def _reads_in_parts(model: PreTrainedModel, ids: list[int]) -> bool:
@@ -213,8 +241,7 @@ def _reads_in_parts(model: PreTrainedModel, ids: list[int]) -> bool:
         in_parts = _first_logits(model, [ids], ids[0], **_after(start.past_key_values))
     except _REFUSALS:  # some take only one token after a cache
         return False
-    tolerance = _FP32_TOLERANCE if model.dtype == torch.float32 else _HALF_TOLERANCE
-    return _are_close(in_parts, _first_logits(model, [ids], ids[0]), tolerance)
+    return _are_close(in_parts, _first_logits(model, [ids], ids[0]), model.dtype)
 
 
 def _first_logits(model: PreTrainedModel, rows: list[list[int]], pad_id: int, **options: Any) -> torch.Tensor:
@@ -223,7 +250,8 @@ def _first_logits(model: PreTrainedModel, rows: list[list[int]], pad_id: int, **
     return torch.stack(output.logits)[:, 0]
 
 
-def _are_close(found: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+def _are_close(found: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype) -> bool:
+    tolerance = _FP32_TOLERANCE if dtype == torch.float32 else _HALF_TOLERANCE
     return bool((found - expected).abs().max() <= tolerance * expected.abs().max())
 
 
@@ -232,14 +260,6 @@ def _after(cache: Any) -> dict[str, Any]:
     # transformers 5.17 does not know the new name.
     warnings.filterwarnings("ignore", "`past_key_values` is deprecated", FutureWarning)
     return {"past_key_values": cache}
-
-
-def _replies(
-    model: PreTrainedModel, rows: list[list[int]], tokens: int, stop_ids: Sequence[int]
-) -> Iterator[list[int]]:
-    output = _extend(model, rows, tokens, GREEDY, stop_ids[0], eos_token_id=list(stop_ids))
-    for reply in output.sequences[:, max(map(len, rows)) :].tolist():
-        yield reply[: next((at + 1 for at, each in enumerate(reply) if each in stop_ids), None)]
 
 
 def _extend(

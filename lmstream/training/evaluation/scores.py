@@ -29,19 +29,26 @@ class Scores:
     @classmethod
     def on_passages(cls, evaluator: Evaluator, passages: Sequence[str], activity: str) -> Self:
         """Scores every byte of each passage, with any model that generates text."""
-        engine = evaluator.engine
-        task = passage_task(
-            engine.task.spec, engine.task.block_size, isolated=isinstance(engine.loss_fn, OneTextPerRow)
-        )
-        blocks, owners = passage_blocks(task, passages)
-        # Passages are often much shorter than a block, so more of them fit in a pass.
-        micro_batch = evaluator.micro_batch * (task.block_size // blocks["tokens"].shape[1])
+        own = evaluator.engine.task
+        blocks, owners = passage_blocks(passage_task(own.spec, own.block_size), passages)
+        return cls.on_rows(evaluator, blocks, owners, [len(each.encode()) for each in passages], activity)
+
+    @classmethod
+    def on_rows(
+        cls, evaluator: Evaluator, blocks: Arrays, owners: NDArray[np.int64], sizes: list[int], activity: str
+    ) -> Self:
+        """Scores padded rows that mark their targets. Each belongs to one of the texts that have `sizes`."""
+        engine, width = evaluator.engine, blocks["tokens"].shape[1]
+        block_size, isolated = engine.task.block_size, isinstance(engine.loss_fn, OneTextPerRow)
+        task = passage_task(engine.task.spec, block_size, isolated)
+        # The rows are often much shorter than a block, so more of them fit in a pass.
+        micro_batch = max(1, evaluator.micro_batch * block_size // width)
         own = Evaluator(replace(engine, task=task), micro_batch, evaluator.on_progress, lambda _: None)
         nats = own.outputs(blocks, partial(evaluator.on_progress, activity))["loss"]
         return cls(
-            np.bincount(owners, nats, len(passages)).astype(np.float64),
-            np.bincount(owners, task.objective.count_targets(blocks), len(passages)).astype(np.int64),
-            np.array([len(each.encode()) for each in passages]),
+            np.bincount(owners, nats, len(sizes)).astype(np.float64),
+            np.bincount(owners, task.objective.count_targets(blocks), len(sizes)).astype(np.int64),
+            np.array(sizes),
         )
 
     @classmethod

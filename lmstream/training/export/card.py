@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import yaml
@@ -14,6 +15,7 @@ from lmstream.base.config.shareable import shareable_settings
 from lmstream.base.formats import RUN_FORMAT, read_document
 from lmstream.base.run_directory import RunDirectory
 from lmstream.engine.model.dequantize import DEQUANTIZED_FROM
+from lmstream.run.describe_quiz import out_of
 from lmstream.run.journal import Journal
 from lmstream.run.records import Record, RecordFile, on_first_set
 from lmstream.run.status import Status
@@ -24,6 +26,7 @@ from lmstream.training.export.loss_picture import draw_losses
 _PICTURE = "loss.png"
 _PIPELINES = {"masked": "fill-mask", "classify": "text-classification", "qa": "question-answering"}
 _FIGURES = ("loss", "perplexity", "bits_per_byte", "accuracy", "f1", "exact_match", "pearson")
+_REPLY_FIGURES = {"correct": "correct answers", "ended": "replies that end"}
 _ALWAYS_SHOWN = ("task", "train.lr", "train.batch_size", "train.schedule", "train.optimizer")
 _LIBRARIES = {"hf": "transformers", "adapter": "peft", "gguf": "gguf"}
 
@@ -63,6 +66,7 @@ class ModelCard:
             *self._averaging(),
             *self._corpus(journal),
             *_evaluation(evaluations, self.score),
+            *_replies(evaluations),
             *self._benchmarks(),
             *(
                 [f"## Loss\n\n![Loss by step]({_PICTURE})"]
@@ -187,6 +191,24 @@ def _evaluation(evaluations: Sequence[Record], score: Record | None) -> list[str
     size = _describe_blocks(shown[-1])
     size += "" if score else " These figures are from training: the exported files were not scored."
     return ["## Evaluation", size, _table(["", *titles], rows)]
+
+
+def _replies(evaluations: Sequence[Record]) -> list[str]:
+    """Only the counts: the questions of a quiz are the user's text."""
+    last = next((each for each in reversed(evaluations) if each.get("quiz")), None)
+    if not last:
+        return []
+    quiz, rows = last["quiz"], []
+    parts = {
+        "everyday questions": quiz["everyday"],
+        "quiz": quiz["total"] and quiz,
+        "its sample": quiz["sample"],
+    }
+    for (title, part), (name, words) in product(parts.items(), _REPLY_FIGURES.items()):
+        if part and part[name] is not None:
+            before = "-" if part[f"base_{name}"] is None else out_of(part, f"base_{name}")
+            rows.append([f"{title}: {words}", before, out_of(part, name)])
+    return ["## Replies", _table(["", "before training", f"at step {last['step']:,}"], rows)]
 
 
 def _describe_blocks(evaluation: Record) -> str:

@@ -2,12 +2,18 @@
 
 import math
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 
+from lmstream.base.errors import PassFailedError
+from lmstream.data.shard import tokens_in
+from lmstream.engine.tasks.prompter import Prompter
 from lmstream.run.describe import describe_evaluation
-from lmstream.run.records import EvalRecord, add_changes, as_record
+from lmstream.run.records import AnswersRecord, EvalRecord, Record, add_changes, as_record
 from lmstream.training.evaluation.evaluator import Evaluator
 from lmstream.training.evaluation.mix import set_weights
+from lmstream.training.evaluation.quiz.everyday import SHORT_QUESTIONS
+from lmstream.training.evaluation.quiz.examiner import Exam, Examiner, base_figures, describe_endless_replies
+from lmstream.training.evaluation.quiz.questions import Question, stored_quiz
 from lmstream.training.evaluation.run_score import score_sets
 from lmstream.training.loop.cadence import Cadence
 from lmstream.training.loop.hook import Hook, HookContext
@@ -24,6 +30,12 @@ class EvalRunner(Hook):
         self._reporter = context.live.reporter
         self._eval_set = context.eval_set
         self._retain_set = context.retain_set
+        config = self.state.journal.config
+        self._prompter = Prompter.of(self._engine.objective, config.model.chats is True)
+        quiz = self._read_quiz() if config.eval.quiz and self._engine.objective.stop_ids else []
+        self._examiner = Examiner(self._prompter, quiz, config.seed, tokens_in(self._eval_set.arrays))
+        if quiz and not self._eval_set and config.eval.blocks:
+            self._reporter.warn("the run has no text to evaluate on, so only `lmstream eval` asks eval.quiz")
         last = context.last_records.get("eval", {})
         self._cadence = Cadence("off", context.engine.dist.clock, last.get("step"), last.get("seconds", 0))
         self._log.recover_from_status(self._reporter.status)
@@ -47,21 +59,56 @@ class EvalRunner(Hook):
         with reporter.in_state("evaluating", "evaluation"):
             evaluator = Evaluator(self._engine, micro_batch, reporter.progress, self._keep_micro_batch)
             started, result = time.monotonic(), self._score(evaluator, step)
-            retain = (
-                self._retain_set.score(evaluator, self._log.first_evaluation) if self._retain_set else None
-            )
-            record = as_record(replace(result, retain=retain, seconds=time.monotonic() - started))
+            first = self._log.first_evaluation
+            retain = self._retain_set.score(evaluator, self._prompter, first) if self._retain_set else None
+            exam = self._examine(step)
+            quiz = exam.figures(base_figures(first) if step else exam.figures()) if exam else None
+            record = as_record(replace(result, retain=retain, quiz=quiz, seconds=time.monotonic() - started))
             add_changes(record, self._log.first_evaluation or record)
+            if exam and exam.quiz:
+                self._log.add(as_record(AnswersRecord(step, exam.answers(), time.time())))
             self._log.add(record)
             with reporter.updating() as status:
                 status.evaluation = record
                 status.first_evaluation = self._log.first_evaluation
         reporter.info(f"step {step:,}: evaluation {describe_evaluation(record)}")
         self._warn_if_worse(step)
-        if self._retain_set:
+        if quiz:
+            self._warn_if_endless(quiz)
+        if self._retain_set and retain:
             first, vocabulary = self._log.first_evaluation or record, self._engine.task.spec.tokenizer.size
             reporter.set_warning("forgetting", self._retain_set.warning(record, first, vocabulary))
         self.context.report_evaluation(record)
+
+    def _read_quiz(self) -> list[Question]:
+        run, dist = self.context.live.directory, self._engine.dist
+        with dist.sync_errors():
+            stored = list(map(asdict, stored_quiz(run))) if dist.is_main else []
+        return [Question(**each) for each in dist.broadcast(stored)]
+
+    def _examine(self, step: int) -> Exam | None:
+        """A model that cannot write is only a warning."""
+        if not self._examiner:
+            return None
+        retained = self._retain_set
+        is_base = not step and retained and retained.questions and not retained.base
+        known = retained.replies[: len(SHORT_QUESTIONS)] if retained and is_base else None
+        try:
+            return self._examiner.examine(self._engine, self._reporter.progress, self.state.finished, known)
+        except PassFailedError as error:
+            self._reporter.warn(f"the replies are not tested at step {step:,}: {error}", topic="quiz")
+            return None
+
+    def _warn_if_endless(self, quiz: Record) -> None:
+        config = self.state.journal.config
+        if config.task == "chat":
+            remedy = "unless it is meant to reply at length, lower train.lr"
+        elif config.data.replay:
+            remedy = "train again with more data.replay, or a lower train.lr"
+        else:
+            remedy = "to keep it a chat model, train again with data.replay=auto"
+        endless = describe_endless_replies(quiz)
+        self._reporter.set_warning("endless", endless and f"{endless}; {remedy}", alert="endless replies")
 
     def _score(self, evaluator: Evaluator, step: int) -> EvalRecord:
         first = self._eval_set
