@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lmstream.data.documents import kinds
+from lmstream.data.files.left_out import NOT_SOURCE
 from lmstream.data.texts.records import BadText, Reason, Text
 
 # Reasons to reject a text, besides those of the readers.
@@ -66,6 +67,7 @@ class Counts:
     stray_labels: list[str] = field(default_factory=list)  # messages locating labels outside the head
     stored_by_outcome: dict[str, int] = field(default_factory=dict)  # `stored_bytes`, as KEPT or by reason
     documents: list[str] = field(default_factory=list)  # messages about unreadable ones; a piece keeps all
+    not_source: list[str] = field(default_factory=list)  # messages about the first generated files and such
     text_hashes: list[int] = field(default_factory=list)  # of a sample of a piece's texts, to count copies
 
     @property
@@ -137,6 +139,8 @@ class Counts:
                 self.doubts = [*self.doubts, bad.problem][:_FILES_NAMED]
             return
         self.reject(bad.reason, bad.number, bad.size)
+        if bad.reason in NOT_SOURCE and bad.number:
+            self.not_source = [*self.not_source, bad.problem][:_FILES_NAMED]
         if bad.reason in Reason.CHOSEN:
             return
         self.documents += [bad.problem] * (bad.reason in kinds.REASONS)

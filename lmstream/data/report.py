@@ -9,13 +9,14 @@ from lmstream.base.errors import InputError
 from lmstream.data import target_counts
 from lmstream.data.counts import REPAIRED, SHORT, TOO_LONG, TRUNCATED, UNCOVERED, Counts, describe_problems
 from lmstream.data.documents import kinds
+from lmstream.data.files.left_out import NOT_SOURCE
 from lmstream.data.texts.records import Reason
 
 _LOSS_TOPICS = ("rejected", "unreadable", "binary", "doubtful", "left over")
-TOPICS = (*_LOSS_TOPICS, TRUNCATED, REPAIRED, UNCOVERED, *target_counts.TOPICS)
+TOPICS = (*_LOSS_TOPICS, "not source", TRUNCATED, REPAIRED, UNCOVERED, *target_counts.TOPICS)
 
 _REMEDIES = {
-    SHORT: "set data.short_texts=pack in a new run to keep it",
+    SHORT: "set data.short_texts=pack in a new run to keep it, or for source code data.packing=whole",
     TOO_LONG: "raise data.block_size in a new run to keep it",
 }
 _REMARKS = {
@@ -73,6 +74,11 @@ def warnings_for(counts: Counts) -> dict[str, str]:
         share_read = f"{phrases.share(counts.binary_share)} of the bytes read"
         left_out = f"{phrases.count(files, 'file')} left out as binary, {share_read}:"
         warnings["binary"] = "\n  ".join([left_out, *_first_of(counts.binaries, files)])
+    if not_source := {why: counts.rejected[why] for why in NOT_SOURCE if why in counts.rejected}:
+        numbers = ", ".join(f"{number:,} as {reason}" for reason, number in not_source.items())
+        examples = _first_of(counts.not_source, sum(not_source.values()))
+        remedy = "to read one of them, name the file, or a glob with its ending"
+        warnings["not source"] = "\n  ".join([f"source files left out, {numbers}:", *examples, remedy])
     if counts.doubts:
         misread = f"{phrases.count(counts.doubtful_files, 'file')} perhaps misread:"
         warnings["doubtful"] = "\n  ".join([misread, *_first_of(counts.doubts, counts.doubtful_files)])
@@ -151,8 +157,9 @@ def no_blocks_error(corpus: str, counts: Counts, block_size: int, read: int, siz
         )
     if not counts.short_lengths:
         binaries = _first_of(counts.binaries, counts.binary_files)
+        remedy = dict.fromkeys(NOT_SOURCE, "name a file to read it")
         chosen = [
-            f"{number:,} {reason}: choose more widely"
+            f"{number:,} {reason}: {remedy.get(reason, 'choose more widely')}"
             for reason, number in counts.rejected.items()
             if reason in Reason.CHOSEN
         ]
@@ -170,4 +177,5 @@ def no_blocks_error(corpus: str, counts: Counts, block_size: int, read: int, siz
         f"{texts}; the longest has {phrases.count(int(lengths.max()), 'token')}, the median {median:,}",
         *problems_of(counts),
         ", or ".join(remedies),
+        "for source code, set data.packing=whole, which keeps short files and does not cut them",
     )

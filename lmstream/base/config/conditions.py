@@ -3,7 +3,7 @@
 import json
 import operator
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import translate
 from functools import cache
@@ -19,6 +19,7 @@ _OPERATORS: dict[str | None, Callable[[Any, Any], bool]] = {
 }
 _DATE = re.compile(r"\d{4}-\d\d")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+PATH_FIELD = "path"  # of data.template; a record without it gets the path of its file
 Condition = str | list[str]
 
 
@@ -95,6 +96,14 @@ def fill_template(template: str, text_of: Callable[[str], str]) -> str:
     return _PLACEHOLDER.sub(lambda match: text_of(match[1]) if match[1] else match[0][0], template)
 
 
+def around_text(template: str) -> tuple[str, str] | None:
+    """What a template has before and after `{text}`. None unless it suits a file without fields."""
+    found = [match for match in _PLACEHOLDER.finditer(template) if match[1] not in (None, PATH_FIELD)]
+    if [match[1] for match in found] != ["text"]:
+        return None
+    return template[: found[0].start()], template[found[0].end() :]
+
+
 def parse_languages(value: Any) -> list[str] | None:
     items = value if isinstance(value, list | tuple) else str(value).split(",")
     codes = ["no" if item is False else str(item).strip().lower() for item in items]  # YAML 1.1's Norwegian
@@ -129,6 +138,12 @@ def _part_pattern(part: str) -> str:
         )
         + "/"
     )
+
+
+def is_named(name: str, entries: Collection[str]) -> bool:
+    """Whether one of these relative paths is the file's, or is a glob with an ending that matches it."""
+    globs = (each for each in entries if "." in each.rpartition("/")[2] and not each.endswith("*"))
+    return name in entries or any(exclusion(f"./{each}").fullmatch(f"/{name}/") for each in globs)
 
 
 def is_excluded(name: str, patterns: Sequence[str]) -> bool:

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from lmstream.data.documents.kinds import EXTRACTORS
+from lmstream.data.files.source_names import JSON_SETTINGS
 
 COMPRESSIONS = {"gz": "gzip", "zst": "zstd", "zstd": "zstd", "xz": "xz", "bz2": "bzip2"}
 _KINDS = {
@@ -72,7 +73,7 @@ def known_format(name: str) -> Format | None:
         kind = inner.kind if inner and not inner.is_sequential and inner.kind in ("plain", "jsonl") else None
     if kind is None or base in METADATA_NAMES or (compression and kind in _INDEXED):
         return None
-    return Format(kind, compression)
+    return None if kind == "json" and JSON_SETTINGS.fullmatch(base) else Format(kind, compression)
 
 
 @lru_cache(1 << 11)  # a piece's reader asks several times about each of its files

@@ -14,8 +14,17 @@ POINTER = "git-lfs pointers"
 OTHER_SPLIT = "of another split"
 DOCUMENTATION = "documentation"
 METADATA = "a saved dataset's metadata or cache"
+STRAY_CODE = "source code in a folder of other text"
+# In a folder that is read as source code:
+VENDORED = "vendored"
+GENERATED = "generated"
+MINIFIED = "minified"
+IGNORED = "git-ignored"
+SECRETS = "likely to hold secrets"
+BESIDE_CODE = "data or web pages among source code"
+NOT_SOURCE = (VENDORED, GENERATED, MINIFIED, IGNORED, SECRETS, BESIDE_CODE)
 
-_MAY_BE_TEXT = (UNKNOWN, HIDDEN, POINTER)  # these may hold text, so their bytes count as lost
+_MAY_BE_TEXT = (UNKNOWN, STRAY_CODE, HIDDEN, POINTER)  # these may hold text, so their bytes count as lost
 _MAX_SILENT_SHARE = 0.5  # of the bytes; a greater loss is always warned of
 _HOW_TO_READ = "name a file or a glob to read it"
 
@@ -43,10 +52,15 @@ def left_out_warnings(
 
     warnings, lost = [], lost_bytes(sizes)
     share = lost / max(1, lost + bytes_kept)
-    if UNKNOWN in left_out or POINTER in left_out or (bytes_kept and share > _MAX_SILENT_SHARE):
+    if left_out.keys() & {UNKNOWN, STRAY_CODE, POINTER} or (bytes_kept and share > _MAX_SILENT_SHARE):
         headline = f"{phrases.share(share)} of the bytes in {place} are left out ({phrases.size(lost)})"
         remedy = lfs.REMEDY if POINTER in left_out else _HOW_TO_READ
+        if STRAY_CODE in left_out:
+            remedy += "; to read a folder as source code, put its data in data.exclude"
         warnings.append([headline, *lines(*_MAY_BE_TEXT), f"{remedy}; `lmstream prepare` lists them all"])
+    if not_source := lines(*NOT_SOURCE):
+        remedy = "to read one of them, name the file or its folder, or a glob with its ending"
+        warnings.append([f"the source code in {place} is read without these files:", *not_source, remedy])
     if OTHER_SPLIT in left_out:
         split, remedy = "validation split, or else its test split,", _HOW_TO_READ
         if setting == "data.train":

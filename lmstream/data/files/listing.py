@@ -13,6 +13,7 @@ from lmstream.base.errors import InputError, LmstreamError
 from lmstream.base.progress import ProgressCallback, no_progress
 from lmstream.base.start_cache import StartCache
 from lmstream.data.files import left_out
+from lmstream.data.files.code_search import take_source_code
 from lmstream.data.files.file_types import DATASET_DICT, DATASET_STATE
 from lmstream.data.files.folder_scan import are_unchanged
 from lmstream.data.files.hub_dataset import find_dataset
@@ -20,8 +21,10 @@ from lmstream.data.files.left_out import (
     DOCUMENTATION,
     EXCLUDED,
     METADATA,
+    NOT_SOURCE,
     OTHER_SPLIT,
     POINTER,
+    STRAY_CODE,
     UNKNOWN,
     Names,
 )
@@ -68,31 +71,32 @@ def list_corpus(
     may_be_empty: bool = False,
     cache: StartCache | None = None,
     source: int = 0,
+    finds_code: bool = True,
 ) -> Listing:
     """Lists the files that absolute paths, globs and URLs name, sorted by name.
 
     `setting` decides which split of a dataset's folder is taken. `exclude` is data.exclude.
     An hf:// repository is listed at its commit in `commits`, or else at its newest commit.
     The `cache` keeps a long listing of local folders by the number of its `source`, until an entry changes.
+    Without `finds_code`, no folder is read as source code.
     """
     entries = [entries] if isinstance(entries, str) else entries
-    key = ascii((setting, list(entries), list(exclude)))
+    key = ascii((setting, list(entries), list(exclude), finds_code))
     name = f"listing-{source}"
     if cache and (cached := cache.load(name, key)):
         digests, packed = cached
         if are_unchanged(digests, cache.meanwhile, lambda seen: on_progress(f"listing: {seen:,} files", 0)):
             return replace(Listing.unpack(packed), commits=dict(commits or {}))
     digests = {} if cache and cache.may_write else None
-    listing = _list(
-        entries, FileSearch(setting, on_progress, dict(commits or {}), may_be_empty, digests), exclude
-    )
+    search = FileSearch(setting, on_progress, dict(commits or {}), may_be_empty, digests)
+    listing = _list(entries, search, exclude, finds_code)
     are_folders = digests and all(entry in digests for entry in entries)  # none is a glob, a file or a URL
     if cache and are_folders and len(listing.files) >= _LEAST_CACHED:
         cache.save(name, key, (digests, listing.pack()))
     return listing
 
 
-def _list(entries: Sequence[str], search: FileSearch, exclude: Sequence[str]) -> Listing:
+def _list(entries: Sequence[str], search: FileSearch, exclude: Sequence[str], finds_code: bool) -> Listing:
     setting, on_progress = search.setting, search.on_progress
     place = describe_entries(entries)
     try:
@@ -107,7 +111,10 @@ def _list(entries: Sequence[str], search: FileSearch, exclude: Sequence[str]) ->
     matches = (
         [_without_excluded(match, search, exclude, root_length) for match in matches] if exclude else matches
     )
-    taken = [found for match in matches for found in _select(match, search, surplus)]
+    taken: list[FoundFile] = []
+    for match in matches:
+        code, others = take_source_code(match, search) if finds_code else ([], match)
+        taken += [*code, *_select(others, search, surplus)]
     files = _each_once(sorted(taken, key=attrgetter("location")))
     if search.left_out:  # one entry may name what another leaves out
         locations = {found.location for found in taken}
@@ -156,6 +163,11 @@ def _access_sample(files: Sequence[FoundFile]) -> list[str]:
     return list({found.location.rpartition("/")[0]: found.location for found in files}.values())
 
 
+def relative_entries(root: str, entries: Sequence[str]) -> frozenset[str]:
+    """In the form of the names of a listing with that root."""
+    return frozenset(entry.removeprefix(f"{root.rstrip('/')}/") if root else entry for entry in entries)
+
+
 def describe_entries(entries: Sequence[str]) -> str:
     return phrases.one_line(phrases.listing(entries, 3))
 
@@ -178,7 +190,13 @@ def _without_excluded(
             search.leave_out(found.location, EXCLUDED, found.size)
         else:
             kept.append(found)
-    return match._replace(files=kept)
+    for_code = [
+        found
+        for found in match.for_code
+        if found.location.rpartition("/")[2][0] == "."
+        or not is_excluded(found.location[root_length:], exclude)
+    ]
+    return match._replace(files=kept, for_code=for_code)
 
 
 def _select(match: EntryMatch, search: FileSearch, included: _Locations) -> list[FoundFile]:
@@ -219,6 +237,8 @@ def _cache_files(names: Sequence[str], metadata: set[str]) -> list[str]:
 def _no_text_error(setting: str, place: str, has_files: bool, omitted: Names) -> InputError:
     cause = "its files are empty" if has_files else "it has no file of a known format"
     remedy = f"point {setting} at files that hold text; docs/reference/formats.md lists the formats"
+    if omitted.keys() & {STRAY_CODE, *NOT_SOURCE} and not has_files:
+        cause, remedy = "all its files are left out", "name a file or a glob with an ending to read it"
     if POINTER in omitted:
         cause, remedy = "its files are only git-lfs pointers", lfs.REMEDY
     if EXCLUDED in omitted and not has_files:

@@ -2,8 +2,9 @@
 
 import glob
 import os
+import re
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -19,11 +20,15 @@ from lmstream.data.files.file_types import KNOWN_ENDINGS, METADATA_NAMES, known_
 from lmstream.data.files.folder_scan import scan_folder
 from lmstream.data.files.left_out import HIDDEN, METADATA, UNKNOWN
 from lmstream.data.files.not_text import not_text_in
+from lmstream.data.files.source_names import CHECKOUT_SIGNS, RULE_FILES, is_source_file
 from lmstream.data.files.storage import AccessLostError, Result, describe_failure, file_system, retrying
 
 _LISTING_PATIENCE_SECONDS = 5.0
 _VERSION_FIELDS = ("ETag", "etag", "generation", "blob_id", "Last-Modified", "mtime")
-_TOOL_FOLDERS = (".git", ".hg", ".svn", ".dvc", ".cache", ".venv", ".ipynb_checkpoints")
+_TOOL_FOLDER = re.compile(
+    r"\.(git|hg|svn|dvc|(\w+_)?cache|venv|ipynb_checkpoints|tox|hypothesis|gradle|idea)"
+)
+_OF_GIT = frozenset([*RULE_FILES, *CHECKOUT_SIGNS])
 _MAX_HIDDEN_MEASURED = 1000
 _ENTRIES_A_REPORT = 4096
 
@@ -53,6 +58,8 @@ class EntryMatch(NamedTuple):
     kind: str  # file, folder or glob
     folder: str  # where the search started
     files: list[FoundFile]
+    # Source files and git's files, which are left out unless they prove to lie in a folder of code.
+    for_code: Sequence[FoundFile] = ()
 
 
 class PinnedRevision(NamedTuple):
@@ -79,14 +86,16 @@ class FileSearch:
     may_be_empty: bool = False  # files may yet arrive
     digests: dict[str, bytes] | None = None  # if given, it gains that of each local folder that is searched
     left_out: dict[str, dict[str, int]] = field(default_factory=dict)  # sizes, by reason and location
+    _for_code: list[FoundFile] = field(default_factory=list)  # of the entry that is being searched
     _seen: int = 0
     _hidden_measured: int = 0
 
     def local(self, entry: str) -> EntryMatch:
         """Searches a local path. It is taken as a glob only if nothing has that exact name."""
         disk.check_available(entry)
+        self._for_code = []
         if os.path.isdir(entry):
-            return EntryMatch("folder", entry, self._walk(entry, Path(entry)))
+            return EntryMatch("folder", entry, self._walk(entry, Path(entry)), self._for_code)
         if os.path.isfile(entry):
             return EntryMatch("file", os.path.dirname(entry), [self._found(entry, os.path.realpath(entry))])
         if os.path.exists(entry):
@@ -103,6 +112,8 @@ class FileSearch:
         for folder in folders:
             names = os.listdir(folder) if folder.is_relative_to(top) else []
             reasons |= not_text_in(folder, names, top)
+            for name in _OF_GIT.intersection(names):
+                self._keep_for_code(str(folder / name))
         # A pattern with an ending, such as `*.py`, takes files of unknown formats too. `*` does not.
         names_ending = "." in pattern.rpartition("/")[2] and not pattern.endswith("*")
         found: list[FoundFile] = []
@@ -114,7 +125,9 @@ class FileSearch:
                 found += self._walk(str(match), top)
             elif names_ending or self._is_known(str(match)):
                 found.append(self._found(str(match), os.path.realpath(match)))
-        return EntryMatch("glob", str(top), found)
+            elif is_source_file(match.name) and match.is_file():
+                self._keep_for_code(str(match))
+        return EntryMatch("glob", str(top), found, self._for_code)
 
     def remote(self, entry: str) -> EntryMatch:
         protocol = entry.partition("://")[0]
@@ -125,17 +138,22 @@ class FileSearch:
         url = pin.add_to(entry) if pin else entry
         single, infos = self._request(url, lambda system: _list_remote(system, url, is_glob)) or (False, {})
         folder = entry.partition("*")[0].rpartition("/")[0] if single or is_glob else entry.rstrip("/")
-        found = []
+        found, for_code = [], []
         for path, info in infos.items():
             listed = path if "://" in path else f"{protocol}://{path}"
             location = pin.remove_from(listed) if pin else listed
             if info["type"] != "file" or location.endswith("/"):
                 continue
             if not single and "/." in location[len(folder) :]:
-                in_tool_folder = any(name in _TOOL_FOLDERS for name in location[len(folder) :].split("/"))
+                in_tool_folder = any(map(_TOOL_FOLDER.fullmatch, location[len(folder) :].split("/")))
                 self.leave_out(location, HIDDEN, 0 if in_tool_folder else info.get("size") or 0)
             elif single or self._is_known(location, info.get("size") or 0):
                 found.append(self._found_remote(location, info)._replace(pinned=listed if pin else ""))
+                continue
+            is_code = is_source_file(location) and "/." not in location[len(folder) :]
+            if is_code or location.rpartition("/")[2] in RULE_FILES:
+                with suppress(InputError):  # a dead link on an index page is no error if it is left out
+                    for_code.append(self._found_remote(location, info)._replace(pinned=listed if pin else ""))
         if not (infos or (self.may_be_empty and (is_glob or not _names_file(entry)))):
             is_training = self.setting == "data.train"
             if pin and is_training and not self._request(url, lambda system: system.info(pin.at_commit)):
@@ -147,7 +165,7 @@ class FileSearch:
         # Anyone may be able to list a bucket or gated dataset, so try a read now. Later refusals are retried.
         if not protocol.startswith("http") and (first := next((each for each in found if each.size), None)):
             self._request(first.location, lambda system: _first_byte(system, first.pinned or first.location))
-        return EntryMatch("file" if single else "glob" if is_glob else "folder", folder, found)
+        return EntryMatch("file" if single else "glob" if is_glob else "folder", folder, found, for_code)
 
     def read_pinned(self, repository: str, name: str) -> bytes | None:
         """Reads one file of an hf:// repository, at the commit that its other files will be listed at."""
@@ -207,15 +225,25 @@ class FileSearch:
                 self.leave_out(path, reasons[path])
             elif name[0] == ".":
                 self.leave_out(path, HIDDEN, self._hidden_size(path))
+                if name in _OF_GIT:
+                    self._keep_for_code(path)
             elif stat.S_ISREG(mode):
-                if name.endswith(KNOWN_ENDINGS) or self._is_known(path, size):
+                is_known = name.endswith(KNOWN_ENDINGS) or self._is_known(path, size)
+                if is_known or is_source_file(name):
                     real_path = path if real == folder else real_start + name
-                    found.append(FoundFile(path, real_path, size, str(time), "", mode))
+                    file = FoundFile(path, real_path, size, str(time), "", mode)
+                    (found if is_known else self._for_code).append(file)
             elif stat.S_ISDIR(mode) or Path(path).is_dir():
                 found += self._walk(path, top, ancestors | {real})
             elif (stat.S_ISLNK(mode) or not mode) and self._is_known(path):
                 found.append(self._found(path, os.path.realpath(path)))
+            elif is_source_file(name) and os.path.isfile(path):
+                self._keep_for_code(path)
         return found
+
+    def _keep_for_code(self, path: str) -> None:
+        with suppress(OSError):  # a broken link is not an error if it is left out anyway
+            self._for_code.append(self._found(path, os.path.realpath(path)))
 
     def _found(self, path: str, real: str) -> FoundFile:
         self._count(1)
@@ -238,7 +266,7 @@ class FileSearch:
     def _hidden_size(self, path: str) -> int:
         """Measures a hidden entry. Only the first ones count: they show whether the text lies there."""
         self._hidden_measured += 1
-        if os.path.basename(path) in _TOOL_FOLDERS or self._hidden_measured > _MAX_HIDDEN_MEASURED:
+        if _TOOL_FOLDER.fullmatch(os.path.basename(path)) or self._hidden_measured > _MAX_HIDDEN_MEASURED:
             return 0
         with suppress(OSError):
             if stat.S_ISDIR(os.lstat(path).st_mode):

@@ -72,6 +72,7 @@ def find_header(top: Sequence[str], options: ReadOptions, delimiters: str) -> tu
         if len(settings) == 1:  # a row with two of the names is surely the header
             header = _check_header(top, above - 1, header, name, setting)
     optional = [name for name in parser.fields if not name.isdecimal()] if parser and above else []
+    optional += options.optional_columns if above else []
     columns = {name: column for name in optional if (column := header.find(name)) is not None} | needed
     columns |= {name: _column(header, name, setting) for name, setting in options.tested_columns.items()}
     return above, replace(header, columns=columns, needed=sorted(needed.values()))

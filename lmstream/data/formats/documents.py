@@ -64,7 +64,8 @@ def document_records(
         yield from _sheet_records(name, texts, options)
         return
     if options.split == "file":
-        yield DocumentText(name, texts[0], left_out=left_out, stored_hash=xxh3_64_intdigest(content))
+        document = DocumentText(name, texts[0], left_out=left_out, stored_hash=xxh3_64_intdigest(content))
+        yield options.templated(document)
         return
     for record in _text_records(name, texts[0], options):
         if left_out and isinstance(record, Text):  # the document's first text carries the count
@@ -88,7 +89,7 @@ def _page_in_utf8(content: bytes, charset: str | None, options: ReadOptions) -> 
 
 def _text_records(name: str, text: str, options: ReadOptions) -> Iterator[Record]:
     if options.split == "file" or not text:
-        yield Text(name, text)
+        yield options.templated(Text(name, text))
     else:
         yield from plain_records(_section(name, name, text, options))
 

@@ -45,6 +45,7 @@ class ColumnFile:
         self._kind = kind
         parser = options.parser
         fields = [*(parser.fields if parser else options.text_columns), *options.tested_columns]
+        fields += options.optional_columns
         wanted = {field if field in names else field.partition(".")[0] for field in fields}
         self._columns = [name for name in names if name in wanted]
         # A parser's error about a record lists its fields, so the unread columns are included as None.
@@ -94,6 +95,7 @@ class ColumnFile:
         place = f"{self._name}, {label} {number}"
         try:
             row = self._unread | {name: _to_python(value, self._is_chat) for name, value in cells}
+            row = self._options.with_path(row, self._name)
             for record in parse_record(row, self._options, Origin(self._name, place, 0)):
                 if type(record) is Text and len(record.content) > MAX_RECORD_CHARS:
                     raise too_long()

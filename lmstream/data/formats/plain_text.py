@@ -45,7 +45,9 @@ class Section:
 
     def parse(self, record: Any, line: int, size: int) -> Iterable[Record]:
         place = self.place(line) if self.options.parser else ""  # finding it may read the file
-        return parse_record(record, self.options, Origin(self.file, place, size))
+        return parse_record(
+            self.options.with_path(record, self.file), self.options, Origin(self.file, place, size)
+        )
 
     def reject(self, error: BadRecordError, line: int, content: str | None) -> BadText:
         return error.at(self.place(line), len(content) if content else MAX_RECORD_CHARS)
@@ -98,7 +100,7 @@ def plain_records(section: Section) -> Iterator[Record]:
                 origin = Origin(section.file, section.place(number), len(content))
                 yield from parser.examples(dict.fromkeys(parser.columns, text), origin)
             else:
-                yield Text(section.file, text.removeprefix("\ufeff"))
+                yield section.options.templated(Text(section.file, text.removeprefix("\ufeff")))
         except BadRecordError as error:
             yield section.reject(error, number, content)
 
@@ -135,7 +137,7 @@ def _one_text(section: Section) -> Iterator[Record]:
 
 def _part(section: Section, content: str, begins: bool, ends: bool, lines_before: int) -> Record:
     try:
-        return Text(section.file, section.codec.validate(content), begins, ends)
+        return section.options.templated(Text(section.file, section.codec.validate(content), begins, ends))
     except BadRecordError as error:
         first = re.search("[\ud800-\udfff]", content)
         line = lines_before + content.count("\n", 0, first.start() if first else 0) + 1

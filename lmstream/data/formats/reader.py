@@ -6,16 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from lmstream.base import phrases
 from lmstream.base.progress import ProgressCallback
 from lmstream.data.documents.kinds import EXTRACTORS, library_versions
 from lmstream.data.files.file_types import format_of
+from lmstream.data.files.left_out import NOT_SOURCE
 from lmstream.data.files.plan import Piece, Span
 from lmstream.data.files.storage import CorpusFile, StoredFile, is_remote
 from lmstream.data.formats import byte_ranges
-from lmstream.data.formats.archives import tar_names, tar_records, zip_records
+from lmstream.data.formats.archives import tar_names, tar_records, tar_trees, zip_records
 from lmstream.data.formats.decoding import HEAD_BYTES, Codec, utf8_warnings
 from lmstream.data.formats.decompress import CHUNK_BYTES, ReadMeter, decompressed
 from lmstream.data.formats.documents import document_records
@@ -23,6 +24,7 @@ from lmstream.data.formats.followed_file import open_file
 from lmstream.data.formats.json_files import is_json_lines, line_records
 from lmstream.data.formats.parquet import ColumnFile
 from lmstream.data.formats.plain_text import Section, plain_records
+from lmstream.data.formats.source_code import check_source_file, forgiving_encoding
 from lmstream.data.formats.streams import stream_records
 from lmstream.data.texts.records import BadFileError, BadText, ReadOptions, Reason, Record, Text
 
@@ -40,6 +42,12 @@ class _Cursor:
     pending: Record | None = None  # read ahead; it belongs to the piece at the meter's offset
     failure: BadFileError | None = None
     served_until: int = 0
+
+
+class _Head(NamedTuple):
+    content: bytes
+    codec: Codec
+    is_json_lines: bool
 
 
 class PieceReader:
@@ -99,6 +107,9 @@ class PieceReader:
                 part, version = seekable[0], ascii(seekable[1])
             # Otherwise the span depends on bytes elsewhere in the file, and the file's version covers those.
             digest.update(ascii((file.name, file.size, span.start, part, version)).encode())
+            if self._options.is_screened(file.name):
+                is_stamped_in_part = part and len(part) < file.size
+                digest.update(b"screened" + (self._head(file).content if is_stamped_in_part else b""))
             if file.head or file.skipped:
                 digest.update(ascii((file.head, file.skipped)).encode())
             for chunk in byte_ranges.chunks_of(stored, part):
@@ -109,7 +120,7 @@ class PieceReader:
         """Describes a span that failed. For a compressed file, the size estimates the text that was lost."""
         fmt, stored = format_of(span.file.name), span.stop - span.start
         bad, size = error.at(span.file.name, stored), round(stored * error.expansion)
-        if error.reason == Reason.BINARY:
+        if error.reason in (Reason.BINARY, *NOT_SOURCE):
             return replace(bad, size=size, number=int(not span.start))
         is_compressed = fmt.compression or fmt.kind in ("parquet", "arrow", "zip")
         if not is_compressed or (gave_text and error.reason == Reason.DAMAGED):  # cut short, after good text
@@ -127,11 +138,14 @@ class PieceReader:
         elif span.stop - span.start < file.size and (seekable := self._seekable_range(span)):
             part, codec = seekable
             codec.check_is_text(kind)
+            if is_screened := self._options.is_screened(file.name):
+                check_source_file(file.name, self._head(file).content, codec, self._options)
             begins, ends = not span.start, part.stop == file.size
             chunks = codec.decode(byte_ranges.chunks_of(self._opened(file), part), begins)
             place = partial(self._place, file, codec, part.start)
             section = Section(file.name, chunks, codec, self._options, place, begins, ends)
-            yield from plain_records(section) if kind == "plain" else line_records(section)
+            records = plain_records(section) if kind == "plain" else line_records(section)
+            yield from map(forgiving_encoding, records) if is_screened else records
         else:
             yield from self._read_in_order(span)
 
@@ -142,7 +156,7 @@ class PieceReader:
             return None
         if fmt.kind == "plain" and self._options.parser:
             return None  # it may be a table
-        codec, is_lines = self._head(span.file)
+        _, codec, is_lines = self._head(span.file)
         if fmt.kind == "jsonl" and not is_lines:
             return None
         split = self._options.split if fmt.kind == "plain" else "line"
@@ -190,7 +204,8 @@ class PieceReader:
         elif fmt.kind == "tar":
             tar = decompressed(chunks(), fmt.compression, meter)
             names = tar_names(stored, self._on_progress)
-            yield from tar_records(file.name, tar, names, self._options, meter)
+            trees = partial(tar_trees, stored, self._on_progress)
+            yield from tar_records(file.name, tar, names, trees, self._options, meter)
         else:
             # An appended part begins with the file's head, for its header. Those rows were read before.
             repeated = 0
@@ -207,10 +222,10 @@ class PieceReader:
         stored = self._small_files.get(file) or self._open(file)
         return ColumnFile(stored, format_of(file.name).kind, self._options)
 
-    def _read_head(self, file: CorpusFile) -> tuple[Codec, bool]:
+    def _read_head(self, file: CorpusFile) -> _Head:
         head = self._open(file).read_at(0, HEAD_BYTES)
         codec = Codec.detect(head, self._options)
-        return codec, is_json_lines(next(codec.decode([head])))
+        return _Head(head, codec, is_json_lines(next(codec.decode([head]))))
 
     def _place(self, file: CorpusFile, codec: Codec, offset: int, line: int) -> str:
         name = phrases.one_line(file.name)

@@ -13,6 +13,7 @@ from lmstream.data.formats.decompress import ReadMeter, decompressed
 from lmstream.data.formats.documents import document_records, warc_records
 from lmstream.data.formats.json_files import json_records
 from lmstream.data.formats.plain_text import Section, plain_records
+from lmstream.data.formats.source_code import check_source_file, forgiving_encoding
 from lmstream.data.texts.records import BadFileError, ReadOptions, Reason, Record
 
 
@@ -37,6 +38,8 @@ def stream_records(
         return
     codec = Codec.detect(head, options)
     codec.check_is_text(fmt.kind)
+    if is_screened := options.is_screened(name):
+        check_source_file(name, head, codec, options)
     if fmt.kind == "plain" and options.parser and "\t" in codec.view(head).lstrip().partition("\n")[0]:
         fmt = fmt._replace(kind="tsv")  # MRPC, for one, ships its tables as .txt
     if fmt.kind in ("csv", "tsv") and re.match("[^\n]*?\r[^\n]", codec.view(head[:HEAD_BYTES])):
@@ -45,7 +48,8 @@ def stream_records(
     decoded = codec.decode(chain([head], chunks))
     section = Section(name, decoded, codec, options, lambda line: f"{shown}, line {line}")
     if fmt.kind == "plain":
-        yield from plain_records(section)
+        records = plain_records(section)
+        yield from map(forgiving_encoding, records) if is_screened else records
     elif fmt.kind in ("csv", "tsv"):
         yield from table_records(section, tabs=fmt.kind == "tsv")
     else:

@@ -1,13 +1,23 @@
 """The records that corpus readers yield, the errors that they raise, and their size limits."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from lmstream.base import phrases
-from lmstream.base.config.conditions import Condition, template_fields
+from lmstream.base.config.conditions import (
+    PATH_FIELD,
+    Condition,
+    around_text,
+    fill_template,
+    is_named,
+    template_fields,
+)
 from lmstream.data.documents.extractor import Extractor
+from lmstream.data.files import left_out
+from lmstream.data.files.source_names import is_source_file
 
 # A space between two words. Tokenizers begin a new token there, so a text cut there keeps its token ids.
 # The surrogates match the letters of a code page, which `Codec.view` leaves undecoded.
@@ -28,6 +38,7 @@ class Reason:
     UNKNOWN_LABEL = "with a label outside the head"
     BAD = (DAMAGED, UNDECODABLE, MALFORMED, NO_TEXT, OVER_LIMIT, UNKNOWN_LABEL)
     OTHER_SHEET = "in a sheet without the columns"
+    CODE_PAGE = "source code in another encoding"
     BINARY = "left out as binary"
     MAYBE_MISREAD = "perhaps misread"  # a warning about a file whose texts are kept
     NOT_RECORDS = (BINARY, MAYBE_MISREAD)
@@ -36,7 +47,9 @@ class Reason:
     OTHER_LANGUAGE, NOT_A_PAGE = "in another language", "not a fetched page"
     EXACT_COPY, NEAR_COPY, IN_EVAL = "an exact copy", "a near copy", "overlapping data.eval"
     OTHER_SPLIT = "in another split"
+    GENERATED, MINIFIED, PRIVATE_KEY = left_out.GENERATED, left_out.MINIFIED, left_out.SECRETS
     CHOSEN = (
+        *left_out.NOT_SOURCE,
         EXCLUDED,
         OUTSIDE_WHERE,
         OTHER_LANGUAGE,
@@ -106,7 +119,9 @@ class ReadOptions:
     encoding: str | None = None
     parser: RecordParser | None = None  # None if only the text of each record is read
     setting: str = ""  # the one that names the corpus, which decides the split that an archive gives
+    finds_code: bool = True  # whether an archive may be read as source code
     # These have no stable repr, so `PieceReader.stamp` adds what they change to a cache key.
+    named: Collection[str] = field(default=(), repr=False)  # the source's entries, relative to its root
     selection: RecordSelector | None = field(default=None, repr=False)
     extractor: Extractor = field(default_factory=Extractor, repr=False, compare=False)
     places: Mapping[str, FilePlace] = field(default_factory=dict, repr=False, compare=False)  # by name
@@ -114,13 +129,52 @@ class ReadOptions:
     @property
     def text_columns(self) -> dict[str, str]:
         """The fields that a record's text is made of, each with the setting that names it."""
-        if self.selection and self.selection.template:
-            return dict.fromkeys(template_fields(self.selection.template), "data.template")
+        if fields := self._template_fields:
+            needed = [name for name in fields if name != PATH_FIELD] or fields
+            return dict.fromkeys(needed, "data.template")
         return {self.text_field: "data.text_field"}
+
+    @cached_property
+    def optional_columns(self) -> list[str]:
+        """The fields that a record's text is made of, if it has them."""
+        return [PATH_FIELD] if PATH_FIELD in self._template_fields else []
 
     @property
     def tested_columns(self) -> dict[str, str]:
         return dict.fromkeys(self.selection.where if self.selection else (), "data.where")
+
+    def is_screened(self, name: str) -> bool:
+        """Whether this is a source file that its content may leave out, as the user has not named it."""
+        return self.finds_code and is_source_file(name) and not is_named(name, self.named)
+
+    def with_path(self, record: Any, file: str) -> Any:
+        """Gives a record the path of its file, if data.template asks for a path and the record has none."""
+        if not self.optional_columns or not isinstance(record, dict | str):
+            return record
+        fields = record if isinstance(record, dict) else {"text": record}
+        return fields if PATH_FIELD in fields else fields | {PATH_FIELD: _as_valid_text(file)}
+
+    def templated(self, text: "Text") -> "Text":
+        """Applies data.template to a text without fields. Of its parts, only the first and last change."""
+        if not self._around_text or (text.begins and text.ends and not text.content.strip()):
+            return text
+        before, after = (
+            fill_template(each, lambda _: _as_valid_text(text.file)) for each in self._around_text
+        )
+        return replace(text, content=before * text.begins + text.content + after * text.ends)
+
+    @cached_property
+    def _template_fields(self) -> list[str]:
+        return template_fields(self.selection.template or "") if self.selection else []
+
+    @cached_property
+    def _around_text(self) -> tuple[str, str] | None:
+        return around_text(self.selection.template or "") if self.selection else None
+
+
+def _as_valid_text(name: str) -> str:
+    """A file's name need not be valid UTF-8."""
+    return name.encode(errors="replace").decode()
 
 
 @dataclass(frozen=True, slots=True)
