@@ -204,8 +204,11 @@ def describe_corpora(corpora: Sequence[Corpus]) -> str:
     if len(corpora) == 1:
         return corpora[0].describe()
     total = sum(corpus.source.weight for corpus in corpora)
+    is_mixed = len({corpus.source.kind for corpus in corpora}) > 1
     return "\n".join(
-        f"{each.source.name}, {each.source.weight / total:.0%}: {each.describe()}" for each in corpora
+        f"{each.source.name}, {each.source.weight / total:.0%}: {each.describe()}"
+        + f" of {each.source.kind}" * is_mixed
+        for each in corpora
     )
 
 

@@ -57,12 +57,13 @@ def write_portable(
     return paths
 
 
-def block_size_of(sample: PortableSample) -> int | None:
-    """Returns the block size that a sample was prepared with, or None if it is damaged."""
+def prepared_with(sample: PortableSample, setting: str) -> str | int | None:
+    """Returns one of the `ShardSettings` of a sample, or None if it is damaged."""
     try:
-        return int(unpack_bytes(sample.tar)[1]["made_with"]["data.block_size"])
+        value: str | int = unpack_bytes(sample.tar)[1]["made_with"][setting]
     except UNREADABLE:
         return None
+    return value
 
 
 def read_portable(sample: PortableSample, shard_settings: ShardSettings) -> Shard | BadText:

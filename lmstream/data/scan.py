@@ -1,6 +1,6 @@
 """Reads a corpus outside the training loop: its first window, its raw texts, or all of its shards."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from lmstream.base.errors import InputError
@@ -29,9 +29,13 @@ class FirstWindow:
     shards: list[Shard]
     counts: Counts
     corpus_blocks: float  # the estimated number of blocks in the whole corpus
+    warnings: Sequence[str] = ()
 
 
-def read_first_window(builder: ShardBuilder, seed: int) -> FirstWindow:
+def read_first_window(
+    builder: ShardBuilder, seed: int, check: Callable[[Counts], str | None] = lambda counts: None
+) -> FirstWindow:
+    """`check` may raise an error that explains the counts better, or return a warning."""
     counts, read = Counts(), 0
     for pieces in windows_of(builder.plan, seed, 0)[:_WINDOWS_TRIED]:
         shards = builder.get(pieces)
@@ -40,8 +44,17 @@ def read_first_window(builder: ShardBuilder, seed: int) -> FirstWindow:
             counts.add(shard.counts)
         check_labels(builder.corpus, counts)
         if counts.blocks:
-            return FirstWindow(pieces, shards, counts, counts.blocks * builder.plan.size / read)
+            warnings = list(filter(None, [check(counts)]))
+            return FirstWindow(pieces, shards, counts, counts.blocks * builder.plan.size / read, warnings)
+    check(counts)
     raise no_blocks_error(builder.corpus, counts, builder.encoder.block_size, read, builder.plan.size)
+
+
+def sampled_pieces(plan: Plan) -> list[int]:
+    """A few pieces, spread over the corpus. They depend on no seed."""
+    window = windows_of(plan, 0, 0)[0]
+    places = {each * (len(window) - 1) // (_SAMPLED_PIECES - 1) for each in range(_SAMPLED_PIECES)}
+    return [window[place] for place in sorted(places)]
 
 
 @dataclass(eq=False)
@@ -82,12 +95,11 @@ class TextScanner:
         return self.texts_of([0] if in_order else [0, last])
 
     def sample(self) -> Iterator[Text | PortableSample]:
-        """Yields the records of a few pieces, spread over the corpus. They depend on no seed."""
-        window = windows_of(self.plan, 0, 0)[0]
-        places = {each * (len(window) - 1) // (_SAMPLED_PIECES - 1) for each in range(_SAMPLED_PIECES)}
-        for done, place in enumerate(sorted(places)):
-            self.on_progress(f"settling {self.setting}", done / len(places))
-            records = self._reader.records(self.plan.piece(window[place]))
+        """Yields the records of the `sampled_pieces`."""
+        pieces = sampled_pieces(self.plan)
+        for done, index in enumerate(pieces):
+            self.on_progress(f"settling {self.setting}", done / len(pieces))
+            records = self._reader.records(self.plan.piece(index))
             yield from (record for record in records if not isinstance(record, BadText))
 
     def texts_of(self, pieces: Iterable[int]) -> Iterator[Text]:

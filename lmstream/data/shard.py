@@ -183,6 +183,15 @@ def concatenate(parts: Sequence[Arrays]) -> Arrays:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
+def laid_out_like(arrays: Arrays, other: Arrays) -> Arrays:
+    """Returns those of the blocks that came in the layout of `other`, plain or marked, and in that layout."""
+    if arrays.keys() == other.keys():
+        return arrays
+    marked = _marked(arrays)
+    chosen = marked["running"] != ("learned" in other)
+    return {name: marked[name][chosen] for name in other}
+
+
 def _marked(arrays: Arrays) -> Arrays:
     """Returns blocks in the one layout that holds both running text and marked records."""
     size, width = arrays["tokens"].shape

@@ -1,10 +1,11 @@
 """Kills a run with SIGKILL again and again, and compares it with one that was left alone.
 
 Usage: python -m tools.checks.kill_storm [--kills 100] [--seed 0] [--precision fp32] [--processes 1]
-           [--simulated-gpu] [KEY=VALUE ...]
+           [--simulated-gpu] [--mixed] [KEY=VALUE ...]
 
 Kills fall in turn within a save, at any moment of training, and now and then during the start. With several
 processes, they fall in turn on each of them and on their launcher, and none may be left behind.
+With --mixed, a chat model trains on documents and conversations together.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from pathlib import Path
 import psutil
 
 from lmstream.run.records import RecordFile
-from tools import tiny
+from tools import tiny, tiny_tasks
 
 STEPS_A_KILL = 16
 
@@ -44,6 +45,7 @@ def weather(
     processes: int = 1,
     settings: Sequence[str] = (),
     simulated_gpu: bool = False,
+    mixed: bool = False,
 ) -> Storm:
     (folder / "corpus.txt").write_text(tiny.prose(6000))
     modules = ["tests.simulated_cuda", "lmstream"] if simulated_gpu else ["lmstream"]
@@ -57,6 +59,7 @@ def weather(
         *("data.block_size=32", "train.lr=1e-3", "train.micro_batch=3", "train.deterministic=true"),
         *("log.every=1", "checkpoint.every=3", "checkpoint.keep=2", "eval.every=10", "sample.every=25"),
         f"train.processes={processes}",
+        *(_mixed_recipe(folder) if mixed else ()),
         *settings,
     ]
     calm, run, storm, chance = folder / "calm", folder / "storm", Storm(), random.Random(seed)
@@ -84,6 +87,16 @@ def weather(
     batches = [[(record["step"], record["batch"], record["loss"]) for record in each] for each in steps]
     storm.same_weights, storm.same_batches = weights[0] == weights[1], batches[0] == batches[1]
     return storm
+
+
+def _mixed_recipe(folder: Path) -> list[str]:
+    chats = folder / "chats.jsonl"
+    chats.write_text(tiny_tasks.as_lines(tiny_tasks.conversations(200)))
+    return [
+        f"model.name={tiny_tasks.write_chat_model(folder / 'chat-model')}",
+        f"data.train=[{{path: {folder / 'corpus.txt'}}}, {{path: {chats}, weight: 0.3}}]",
+        "data.block_size=128",
+    ]
 
 
 def _kill_one_of(process: subprocess.Popen[bytes], turn: int) -> list[psutil.Process]:
@@ -160,6 +173,7 @@ def main() -> int:
     parser.add_argument("--precision", default="fp32")
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--simulated-gpu", action="store_true", help="train on the tests' simulated device")
+    parser.add_argument("--mixed", action="store_true", help="train on documents and conversations")
     parser.add_argument("settings", nargs="*")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -171,6 +185,7 @@ def main() -> int:
             options.processes,
             options.settings,
             options.simulated_gpu,
+            options.mixed,
         )
     passed = storm.same_weights and storm.same_batches and not storm.orphans
     print(storm, "ok" if passed else "MISSED", sep="\n")

@@ -162,7 +162,16 @@ def _relocated(settings: Mapping[str, Any]) -> Settings:
     """Finds the files that were stored from Python in the run's present folder, if the run has moved."""
     found: Settings = {}
     for key in ("model.name", "model.tokenizer", "data.train", "data.eval"):
-        if isinstance(old := settings.get(key), str) and (path := Path(old)).parent.name == FROM_PYTHON:
-            own = Path(str(settings.get("run")), FROM_PYTHON, path.name)
-            found |= {key: str(own)} if not path.exists() and own.exists() else {}
+        match settings.get(key):
+            case str(old):
+                found[key] = _in_present_folder(old, settings)
+            case [{"path": str(old)} as source]:  # as a run states its kind
+                found[key] = [{**source, "path": _in_present_folder(old, settings)}]
     return found
+
+
+def _in_present_folder(old: str, settings: Mapping[str, Any]) -> str:
+    if (path := Path(old)).parent.name != FROM_PYTHON:
+        return old
+    own = Path(str(settings.get("run")), FROM_PYTHON, path.name)
+    return str(own) if not path.exists() and own.exists() else old

@@ -16,11 +16,11 @@ class OptimizerEntry(NamedTuple):
 
 # The values of `task`. Each is a lmstream.engine.tasks.task.TaskKind.
 TASKS = {
-    "causal": "lmstream.engine.tasks.causal:CAUSAL",
+    "causal": "lmstream.engine.tasks.mixed:MIXED_CAUSAL",
     "masked": "lmstream.engine.tasks.masked:MASKED",
     "classify": "lmstream.engine.tasks.classify.task:CLASSIFY",
     "qa": "lmstream.engine.tasks.qa.task:QA",
-    "chat": "lmstream.engine.tasks.chat.task:CHAT",
+    "chat": "lmstream.engine.tasks.mixed:MIXED_CHAT",
 }
 
 # The values of `train.optimizer`. Each is a subclass of lmstream.engine.optimizers.spec.OptimizerSpec.

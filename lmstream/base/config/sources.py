@@ -2,13 +2,16 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lmstream.base.config import values
 
 Sources = str | list[str] | list[dict[str, Any]]
 Given = str | dict[str, Any] | list[str | dict[str, Any]]  # what a user may write for them
+
+DOCUMENTS, CONVERSATIONS = "documents", "conversations"
+KIND_OF_TASK = {"causal": DOCUMENTS, "chat": CONVERSATIONS}  # either task takes the other kind too
 
 _FORM = "a path, a list of paths, or a list of sources such as {path: books/, name: books, weight: 3}"
 
@@ -19,6 +22,7 @@ class Source(NamedTuple):
     name: str
     entries: str | list[str]
     weight: float
+    kind: str | None = None  # what it holds; in a run's settings, None is the task's kind
 
     @property
     def locations(self) -> list[str]:
@@ -40,11 +44,25 @@ def sources_of(setting: Sources | None) -> list[Source]:
         return []
     if isinstance(setting, str) or isinstance(setting[0], str):
         return [Source("corpus", setting if isinstance(setting, str) else list(map(str, setting)), 1.0)]
-    return [Source(each["name"], each["path"], each["weight"]) for each in setting if isinstance(each, dict)]
+    named = (each for each in setting if isinstance(each, dict))
+    return [Source(each["name"], each["path"], each["weight"], each.get("kind")) for each in named]
+
+
+def kinds_in(task: str, *settings: Sources | None) -> set[str]:
+    """The kinds of source in a run's settings. It is empty for a task that knows no kinds."""
+    if task not in KIND_OF_TASK:
+        return set()
+    return {source.kind or KIND_OF_TASK[task] for each in settings for source in sources_of(each)}
+
+
+def stating_kinds(setting: Any, kinds: Sequence[str], usual: str) -> Sources:
+    """Returns the setting with the kind of each source that is not of the `usual` one."""
+    sources = setting if isinstance(setting[0], dict) else [{"name": "corpus", "path": setting}]
+    return [x if kind == usual else x | {"kind": kind} for x, kind in zip(sources, kinds, strict=True)]
 
 
 def _source(item: Mapping[str, Any]) -> dict[str, Any]:
-    if "path" not in item or item.keys() - {"path", "name", "weight"}:
+    if "path" not in item or item.keys() - {"path", "name", "weight", "kind"}:
         raise ValueError(_FORM)
     entries = values.locations(item["path"])
     first = entries if isinstance(entries, str) else entries[0]
@@ -54,4 +72,7 @@ def _source(item: Mapping[str, Any]) -> dict[str, Any]:
     if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*|-[\w-]*", name)):
         raise ValueError("sources whose names have only letters, digits, dots and dashes")
     parse_weight = values.number(lambda number: number > 0, "sources whose weights are above 0")
-    return {"name": name, "path": entries, "weight": parse_weight(item.get("weight", 1))}
+    source = {"name": name, "path": entries, "weight": parse_weight(item.get("weight", 1))}
+    if (kind := item.get("kind")) not in (None, DOCUMENTS, CONVERSATIONS):
+        raise ValueError(f"sources whose kind is {DOCUMENTS} or {CONVERSATIONS}")
+    return source | {"kind": kind} if kind else source

@@ -14,6 +14,7 @@ from lmstream.base import atomic, disk, phrases
 from lmstream.base.config import dotted, values
 from lmstream.base.config.checks import refuse_settings_of_other_tasks
 from lmstream.base.config.schema import Config
+from lmstream.base.config.sources import DOCUMENTS, KIND_OF_TASK
 from lmstream.base.errors import InputError
 from lmstream.base.locks import locked
 from lmstream.data import report
@@ -24,6 +25,7 @@ from lmstream.data.dedup.hashing import UNIT_PIECES, Source, Unit, hash_units, o
 from lmstream.data.dedup.matching import Matches
 from lmstream.data.documents.kinds import library_versions
 from lmstream.data.formats.reader import PieceReader
+from lmstream.data.kinds import read_options_for, with_kinds
 from lmstream.data.rules import reading_rules
 from lmstream.data.texts.drop_list import DropList, listing_digest, write_drop_list
 from lmstream.data.texts.records import ReadOptions, Text
@@ -37,16 +39,18 @@ _DIGEST_LENGTH = 16
 _MAX_EVAL_HASHES = 20_000_000  # about as many words
 _REASONS = {"exact_copies": matching.EXACT, "near_copies": matching.NEAR, "eval_overlaps": matching.OVERLAPS}
 
+_ByKind = dict[str | None, ReadOptions]  # how each kind of source is read; other tasks know no kinds
+
 
 def dedup(
     given: dotted.Settings, to: Path, part: str | None, exact: bool, console: Console
 ) -> dict[str, Any]:
     (number, parts), to, started = values.part_of(part), to.expanduser().resolve(), time.monotonic()
     config = dotted.build({"run": ".", "model.name": "."} | given | {"data.drop": None, "data.follow": False})
-    corpora = Corpora.find(config.data, console.progress)
+    config, corpora = with_kinds(config, Corpora.find(config.data, console.progress), console.progress)
     _check_target(to, corpora.train)
     options = _read_options(config, "model.name" in given)
-    near = not (exact or options.parser)  # two questions about one passage are nearly equal, and no copies
+    near = not (exact or all(options[each.source.kind].parser for each in corpora.train))
     work = to.with_name(f"{to.name}.work")
     with disk_errors_explained():
         folder = work / _digest(corpora, options, near)
@@ -101,11 +105,13 @@ def _check_target(to: Path, corpora: Sequence[Corpus]) -> None:
             raise InputError(f"{to} exists, and is not an earlier list", "give --to another name") from None
 
 
-def _read_options(config: Config, has_model: bool) -> ReadOptions:
+def _read_options(config: Config, has_model: bool) -> _ByKind:
     refuse_settings_of_other_tasks(config)
     data = config.data
-    if config.task in ("causal", "masked"):
-        return ReadOptions(data.text_field, data.split, data.encoding)
+    if config.task in KIND_OF_TASK:
+        return {kind: read_options_for(kind, config) for kind in KIND_OF_TASK.values()}
+    if config.task == "masked":
+        return {None: read_options_for(DOCUMENTS, config)}
     from lmstream.engine.build import model_spec_for  # these import torch, which plain text does not need
     from lmstream.engine.tasks.build import resolve_task
 
@@ -113,10 +119,10 @@ def _read_options(config: Config, has_model: bool) -> ReadOptions:
         raise InputError(f"task={config.task} needs model.name", "give the settings that you will train with")
     corpora = Corpus.find_all("data.train", data.train, data=data)
     task, _ = resolve_task(config, model_spec_for(config), corpora, lambda *_: None)
-    return task.encoder.read_options(data)
+    return {None: task.encoder.read_options(data)}
 
 
-def _digest(corpora: Corpora, options: ReadOptions, near: bool) -> str:
+def _digest(corpora: Corpora, options: _ByKind, near: bool) -> str:
     """Names the stored work, so that it is reused only for the same files, read in the same way."""
     digest = hashlib.sha256(ascii((options, near, reading_rules(), len(corpora.train))).encode())
     for corpus in [*corpora.train, *corpora.eval]:
@@ -125,6 +131,7 @@ def _digest(corpora: Corpora, options: ReadOptions, near: bool) -> str:
             ascii(
                 (
                     corpus.source.name,
+                    corpus.source.kind,
                     listing_digest(corpus.plan.files),
                     versions,
                     corpus.selection and corpus.selection.key,
@@ -136,7 +143,7 @@ def _digest(corpora: Corpora, options: ReadOptions, near: bool) -> str:
 
 def _units(
     corpora: Sequence[Corpus],
-    options: ReadOptions,
+    options: _ByKind,
     config: Config,
     folder: Path,
     near: bool,
@@ -144,10 +151,8 @@ def _units(
 ) -> list[Unit]:
     units: list[Unit] = []
     for corpus in corpora:
-        plan = corpus.plan
-        source = Source(
-            corpus.source.name, corpus.root, corpus.reading(options, config.data), plan.piece_bytes
-        )
+        plan, own = corpus.plan, corpus.reading(options[corpus.source.kind], config.data)
+        source = Source(corpus.source.name, corpus.root, own, plan.piece_bytes)
         for first in range(0, len(plan), UNIT_PIECES):
             pieces = [plan.piece(index) for index in range(first, min(first + UNIT_PIECES, len(plan)))]
             units.append(Unit(source, pieces, folder / f"{len(units):07d}.npy", near, eval_hashes))
@@ -155,20 +160,18 @@ def _units(
 
 
 def _eval_hashes(
-    corpora: Sequence[Corpus], options: ReadOptions, config: Config, folder: Path, console: Console
+    corpora: Sequence[Corpus], options: _ByKind, config: Config, folder: Path, console: Console
 ) -> Path | None:
     path, found = folder / "eval.npy", []
     if not corpora or path.exists():
         return path if corpora else None
     for corpus in corpora:
-        plan = corpus.plan
-        reader = PieceReader(
-            corpus.root, corpus.reading(options, config.data), plan.piece_bytes, console.progress
-        )
+        plan, own = corpus.plan, corpus.reading(options[corpus.source.kind], config.data)
+        reader = PieceReader(corpus.root, own, plan.piece_bytes, console.progress)
         for index in range(len(plan)):
             console.progress("reading data.eval", index / len(plan))
             texts = [each for each in reader.records(plan.piece(index)) if isinstance(each, Text)]
-            found.append(overlap_hashes(texts, by_words=not options.parser))
+            found.append(overlap_hashes(texts, by_words=not own.parser))
             if sum(map(len, found)) > _MAX_EVAL_HASHES:
                 raise InputError(
                     f"data.eval has over {_MAX_EVAL_HASHES:,} words",

@@ -60,7 +60,7 @@ def describe_blocks(batch: dict[str, Any]) -> str:
         for number, block in enumerate(batch["blocks"], 1)
     )
     legend = f"{_LOSS_MARK.format('This')} marks the tokens that carry loss.\n\n"
-    return legend + blocks if "parts" in batch["blocks"][0] else blocks
+    return legend + blocks if any("parts" in block for block in batch["blocks"]) else blocks
 
 
 def _decode_block(presenter: Presenter, shard: Shard, row: int) -> dict[str, Any]:

@@ -14,10 +14,11 @@ from lmstream.data import report
 from lmstream.data.accounting import ByteAccounts, CopyEstimate
 from lmstream.data.builder import ShardBuilder
 from lmstream.data.cache import open_cache
-from lmstream.data.corpora import Corpus, check_outside_corpus, describe_corpora
+from lmstream.data.corpora import Corpora, Corpus, check_outside_corpus, describe_corpora
 from lmstream.data.counts import KEPT, TRUNCATED, Counts, ProblemSampler
 from lmstream.data.files.left_out import describe_left_out
 from lmstream.data.files.plan import Piece
+from lmstream.data.kinds import check_one_kind, with_kinds
 from lmstream.data.portable import write_portable
 from lmstream.data.scan import every_shard
 from lmstream.data.shard import Shard
@@ -56,6 +57,8 @@ def prepare(
     if to and not disk.can_write(to):
         raise InputError(f"cannot write to {to}", "give --to a place where you may make a folder")
     corpora = Corpus.find_all("data.train", config.data.train, console.progress, data=config.data)
+    config, found = with_kinds(config, Corpora(corpora, []), console.progress)
+    corpora = found.train
     if to:
         check_outside_corpus(to, corpora, "which would then hold its text twice")
     silence_libraries(download_bars=console.is_terminal)
@@ -125,6 +128,9 @@ def prepare(
     for warning in warnings:
         console.warn(warning)
     for corpus, counts in zip(corpora, counted, strict=True):  # last, as the report shows what is wrong
+        if of_both_kinds := check_one_kind(corpus, config, counts, console.progress):
+            console.warn(of_both_kinds)
+            warnings.append(of_both_kinds)
         report.check_bad_share(corpus.place, counts, config.data.max_bad_fraction)
     files = sum(len(corpus.plan.files) for corpus in corpora)
     skipped_files = sum(len(names) for corpus in corpora for names in corpus.left_out.values())

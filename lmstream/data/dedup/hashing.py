@@ -137,7 +137,8 @@ def _hash_piece(unit: Unit, number: int, reader: PieceReader, counts: Counts) ->
     table[ID], table[CONTENT], table[PLACE] = ids, contents, np.arange(len(texts)) + (number << 32)
     table[SIZE] = [len(text) if text.isascii() else len(text.encode()) for text in texts]
     counts.texts, counts.text_bytes = counts.texts + len(texts), counts.text_bytes + int(table[SIZE].sum())
-    if unit.near:
+    # Two questions about one passage are nearly equal, and no copies.
+    if unit.near and not unit.source.options.parser:
         table[FIRST_BAND:] = Words.of(texts).signatures().T
     if unit.eval_hashes:
         evaluated = np.load(unit.eval_hashes, mmap_mode="r")

@@ -76,4 +76,5 @@ def no_such_field(field: str, fields: list[str], setting: str = "data.text_field
         return f'no field "{field}"; its fields are: {listed}'
     task = next((task for name, task in _TASK_BY_FIELD.items() if name in fields), None)
     hint = f"; or set task={task}" if task else ""
+    hint += ", or give conversations a source of their own" * (task == "chat")
     return f'no field "{field}"; {setting} can be one of: {listed}{hint}'

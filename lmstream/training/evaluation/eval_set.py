@@ -22,6 +22,7 @@ from lmstream.data.shard import (
     blocks_in,
     concatenate,
     gather,
+    laid_out_like,
     pack,
     record_ranges,
     rows,
@@ -230,13 +231,18 @@ class EvaluationSet:
         return find
 
     def held_out_by_content(self) -> HeldOut:
-        """Finds held-out rows by their tokens, for any other plan."""
+        """Finds one source's held-out rows by their tokens, for any other plan."""
         if not self.held_out:
             return lambda piece, shard: ()
-        arrays = self.with_later_draws().arrays
-        exact = SameRecordRows(arrays) if "lengths" in arrays else OverlappingRows(arrays["tokens"])
-        edited = EditedRows(arrays)
-        return lambda piece, shard: sorted({*exact(piece, shard), *edited(piece, shard)})
+        drawn, searches = self.with_later_draws().arrays, list[HeldOut]()
+
+        def find(piece: int, shard: Shard) -> Sequence[int]:
+            if not searches and blocks_in(arrays := laid_out_like(drawn, shard.arrays)):
+                exact = SameRecordRows(arrays) if "lengths" in arrays else OverlappingRows(arrays["tokens"])
+                searches.extend([exact, EditedRows(arrays)])
+            return sorted({row for search in searches for row in search(piece, shard)})
+
+        return find
 
 
 def _exchange(blocks: Arrays, new: Arrays) -> Arrays:

@@ -22,6 +22,7 @@ from lmstream.data.rules import NO_LONGER_READ
 from lmstream.data.source import NoTextLeftError
 from lmstream.engine.distributed.context import DistContext
 from lmstream.engine.tasks.encoder import Encoder
+from lmstream.engine.tasks.mixed_encoder import encoder_of
 from lmstream.run.events import FilesChanged
 from lmstream.run.journal import Journal
 from lmstream.run.live import LiveRun
@@ -180,7 +181,7 @@ class CorpusFollower:
 
     def _watcher(self, corpus: Corpus) -> FileWatcher:
         known = corpus.history.known.copy()  # a watcher is ahead of the journal
-        options = self.encoder.read_options(self.config.data)
+        options = encoder_of(corpus.source, self.encoder).read_options(self.config.data)
         least_bytes = 0 if options.parser else _BYTES_A_TOKEN * self.encoder.block_size
         return FileWatcher(corpus.root, known, options, least_bytes, self._check_not_ended)
 

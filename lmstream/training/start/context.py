@@ -1,12 +1,13 @@
 """What `launch` hands to `run_training`. Importing this does not import torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lmstream.base import disk
 from lmstream.base.run_directory import RunDirectory
 from lmstream.data.cache import open_cache
 from lmstream.data.corpora import Corpora
+from lmstream.data.kinds import with_kinds, with_kinds_of_run
 from lmstream.engine.distributed.context import DistContext
 from lmstream.run.checkpoint_store import CheckpointStore
 from lmstream.run.journal import Journal
@@ -27,6 +28,14 @@ class RunContext:
     live: LiveRun
     dist: DistContext
     callbacks: Sequence[Callback] = ()
+
+    def __post_init__(self) -> None:
+        config, progress = self.request.config, self.live.reporter.progress
+        if self.journal.started:
+            config, self.corpora = with_kinds_of_run(config, self.corpora, self.journal.config, progress)
+        else:
+            config, self.corpora = with_kinds(config, self.corpora, progress)
+        self.request = replace(self.request, config=config)
 
     def make_room(self) -> None:
         """Empties the shard cache, if that is on the same disk as the run."""

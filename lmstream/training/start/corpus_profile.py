@@ -24,6 +24,7 @@ from lmstream.data.texts.drop_list import text_ids
 from lmstream.data.texts.language import language_of
 from lmstream.data.texts.records import BadText, Example, Reason, Record, Text
 from lmstream.engine.tasks.encoder import Encoder
+from lmstream.engine.tasks.mixed_encoder import encoder_of
 
 _LANGUAGE_DRAWS, _LANGUAGES_SHOWN = 300, 5
 _LETTERS_SHOWN = 1500
@@ -55,7 +56,8 @@ class CorpusProfile:
     ) -> Self:
         formats, records, sampled, chance = Counter[str](), list[Record](), 0, random.Random(config.seed)
         for corpus in corpora:
-            plan, options = corpus.plan, corpus.reading(encoder.read_options(config.data), config.data)
+            own = encoder_of(corpus.source, encoder).read_options(config.data)
+            plan, options = corpus.plan, corpus.reading(own, config.data)
             for file in plan.files:
                 formats[format_of(file.name).kind] += file.size
             reader, pieces = (

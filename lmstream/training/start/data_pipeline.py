@@ -14,20 +14,22 @@ from lmstream.base.formats import SeedTag
 from lmstream.base.progress import ProgressCallback
 from lmstream.data.builder import ShardBuilder
 from lmstream.data.cache import Warn, open_cache
-from lmstream.data.copies import SameGroup
+from lmstream.data.copies import CopyFinder, SameGroup
 from lmstream.data.corpora import Corpora, Corpus
 from lmstream.data.files.storage import is_remote, locate
+from lmstream.data.kinds import check_one_kind, with_kinds
 from lmstream.data.loader import DataLoader
 from lmstream.data.order import seed_for, windows_of
 from lmstream.data.report import no_blocks_error, warnings_for
 from lmstream.data.scan import FirstWindow, read_first_window
-from lmstream.data.shard import Shard, concatenate
+from lmstream.data.shard import Arrays, Shard, concatenate, laid_out_like
 from lmstream.data.source import HeldOut, SourcePosition, SourceStream, trainable_blocks
 from lmstream.engine.device.device import Device
 from lmstream.engine.model.spec import ModelSpec
 from lmstream.engine.sizing import device_settings
 from lmstream.engine.tasks.build import resolve_task
 from lmstream.engine.tasks.encoder import Encoder
+from lmstream.engine.tasks.mixed_encoder import encoder_of
 from lmstream.engine.tasks.task import Task
 from lmstream.run.journal import Journal
 from lmstream.training.evaluation.coverage import Coverage
@@ -46,6 +48,7 @@ def open_builder(
     warn: Warn | None = None,
     unpadded: bool = False,
 ) -> ShardBuilder:
+    encoder = encoder_of(corpus.source, encoder)
     options, cache = corpus.reading(encoder.read_options(data), data), open_cache(data, warn)
     return ShardBuilder(
         corpus.place, corpus.plan, corpus.root, options, encoder, cache, on_progress, unpadded
@@ -73,8 +76,13 @@ def _first_windows(
         with open_builder(
             corpus, encoder, config.data, on_progress, lambda *_: None, unpadded=True
         ) as builder:
-            windows.append(read_first_window(builder, config.seed))
+            windows.append(_first_window(corpus, builder, config, config.seed))
     return windows
+
+
+def _first_window(corpus: Corpus, builder: ShardBuilder, config: Config, seed: int) -> FirstWindow:
+    check = partial(check_one_kind, corpus, config, on_progress=builder.on_progress)
+    return read_first_window(builder, seed, check)
 
 
 def _draw_from(
@@ -94,7 +102,8 @@ def _draw_from(
         coverage[corpus.source.name] = Coverage.plan(
             corpus.plan, config.seed, window.pieces, len(part) if follows else 0
         )
-        warnings += [] if hold_out else [*corpus.warnings(), *warnings_for(window.counts).values()]
+        if not hold_out:
+            warnings += [*corpus.warnings(), *window.warnings, *warnings_for(window.counts).values()]
     drawn = EvaluationSet.join(parts, [f"data.eval: {warning}" for warning in warnings])
     return replace(drawn, coverage=coverage)
 
@@ -129,6 +138,16 @@ def _shared_files(corpus: Corpus, others: Sequence[Corpus]) -> list[str]:
     return [name for name, at in located.items() if (at if is_remote(at) else os.path.realpath(at)) in shared]
 
 
+def _search_for(eval_set: EvaluationSet, encoder: Encoder) -> tuple[Arrays, CopyFinder, str]:
+    """The evaluation blocks that this encoder's shards may hold, the search, and their name in messages."""
+    searched = laid_out_like((eval_set.whole or eval_set).arrays, encoder.encode([]).arrays)
+    if not eval_set.held_out:
+        return searched, encoder.copy_finder(searched), "text of data.eval"
+    if keys_of := encoder.group_keys:
+        return searched, SameGroup(searched, keys_of), "other questions on held-out passages"
+    return searched, encoder.copy_finder(searched), "copies of held-out text"
+
+
 @dataclass
 class DataPipeline:
     """Builds a run's evaluation set and data loader. Within `with`, its threads tokenize the corpus."""
@@ -159,7 +178,8 @@ class DataPipeline:
 
     def read_first_windows(self) -> list[FirstWindow]:
         """Reads the first window of each source. Raises InputError if one has no block to learn from."""
-        windows = [read_first_window(builder, self.seed) for builder in self.builders]
+        sources = zip(self.corpora.train, self.builders, strict=True)
+        windows = [_first_window(corpus, builder, self.config, self.seed) for corpus, builder in sources]
         for builder, window in zip(self.builders, windows, strict=True):
             if all(len(self.encoder.eval_only_rows(shard.arrays)) == len(shard) for shard in window.shards):
                 read, size = builder.plan.size_of(window.pieces), builder.plan.size
@@ -169,6 +189,7 @@ class DataPipeline:
     def first_evaluation_set(self, is_auto: bool = False) -> EvaluationSet:
         """`is_auto` says that the user has left eval.blocks to lmstream."""
         corpora, windows, warnings = self.corpora, self.read_first_windows(), list(self.encoder.warnings)
+        warnings += [each for window in windows for each in window.warnings]
         drawn = None
         if corpora.eval:
             drawn = draw_evaluation_set(corpora.eval, self.encoder, self.config, self.on_progress, is_auto)
@@ -227,13 +248,8 @@ class DataPipeline:
     def _leakages(self, eval_set: EvaluationSet) -> list[Leakage]:
         # Under the first plan, which later blocks are known depends on how far the run has come.
         known = eval_set.with_later_draws() if self.corpora.number else eval_set
-        searched = (eval_set.whole or known).arrays
-        if not eval_set.held_out:
-            find, what = self.encoder.copy_finder(searched), "text of data.eval"
-        elif keys_of := self.encoder.group_keys:
-            find, what = SameGroup(searched, keys_of), "other questions on held-out passages"
-        else:
-            find, what = self.encoder.copy_finder(searched), "copies of held-out text"
+        encoders = {each.source.kind: encoder_of(each.source, self.encoder) for each in self.corpora.train}
+        searches = {kind: _search_for(known, encoder) for kind, encoder in encoders.items()}
         return [
             Leakage(
                 corpus.place,
@@ -246,6 +262,7 @@ class DataPipeline:
                 set(eval_set.shared_files.get(corpus.source.name, ())),
             )
             for corpus in self.corpora.train
+            for searched, find, what in [searches[corpus.source.kind]]
         ]
 
     def _held_out(self, eval_set: EvaluationSet, corpus: Corpus) -> HeldOut:
@@ -268,6 +285,7 @@ def build_data(
     config: Config, device: Device, spec: ModelSpec, corpora: Corpora, on_progress: ProgressCallback
 ) -> tuple[Task, DataPipeline]:
     """Picks the `auto` settings that the device and the task decide. The pipeline's `config` has them."""
+    config, corpora = with_kinds(config, corpora, on_progress)
     sized = SizedConfig.of(config, device_settings(config, device))
     task, picked = resolve_task(sized, spec, corpora.train, on_progress)
     return task, DataPipeline(corpora, task.encoder, SizedConfig.of(sized, picked), on_progress)

@@ -44,7 +44,7 @@ def take_token_sample(
         texts = source.some_texts_at(place)
         read += excerpts_of_texts([each.content for each in texts])
         conversations += [each for each in texts if isinstance(each, Conversation)]
-        is_chat = isinstance(source.builder.options.parser, ConversationParser)
+        is_chat |= isinstance(source.builder.options.parser, ConversationParser)
     excerpts = choose_excerpts(read, excerpts_of_blocks([*blocks, eval_blocks], tokenizer))
     chats = [_STANDARD_CONVERSATION, *_one_of_each_form(conversations)] if is_chat else []
     return replace(

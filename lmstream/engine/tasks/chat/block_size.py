@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from lmstream.data.portable import block_size_of
+from lmstream.data.portable import prepared_with
 from lmstream.data.scan import TextScanner
 from lmstream.data.texts.conversations import Conversation
 from lmstream.data.texts.records import BadRecordError, PortableSample
@@ -24,8 +24,10 @@ def choose_block_size(spec: ModelSpec, scanners: Sequence[TextScanner], least: i
         for record in scanner.sample():
             if isinstance(record, Conversation):
                 conversations.append(record)
-            elif isinstance(record, PortableSample) and (prepared := block_size_of(record)):
-                return prepared
+            elif isinstance(record, PortableSample) and (
+                prepared := prepared_with(record, "data.block_size")
+            ):
+                return int(prepared)
         if conversations:
             size = max(size, _size_for(conversations, template, spec, least))
     return size

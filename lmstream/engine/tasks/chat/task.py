@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lmstream.base.config.dotted import Settings
 from lmstream.base.config.schema import DataSettings
 from lmstream.base.errors import InputError
 from lmstream.data.counts import TOO_LONG, Counts
@@ -39,7 +40,7 @@ from lmstream.engine.tasks.presenter import (
     record_in,
     side_by_side,
 )
-from lmstream.engine.tasks.task import AutoValues, Scan, Task, TaskKind
+from lmstream.engine.tasks.task import Scan, Task
 
 _PROMPTS = 2
 _GREETING = "Hello"
@@ -280,19 +281,12 @@ def _chat_presenter(objective: NextTokenObjective, list_field: str | None = None
     return ChatPresenter(encoder, replace(objective, spec=spec, template=template))
 
 
-def _resolve_auto(spec: ModelSpec, data: DataSettings, seed: int, scan: Scan) -> AutoValues:
+def resolve_block_size(spec: ModelSpec, data: DataSettings, list_field: str | None, scan: Scan) -> Settings:
     least = spec.block_size(None)
     if data.block_size or least == spec.positions:
-        return {}, []
-    scanners = scan(ConversationParser(list_field=_list_field(data)), "data.block_size")
-    return {"data.block_size": choose_block_size(_with_given_template(spec, data), scanners, least)}, []
-
-
-CHAT = TaskKind(
-    lambda spec, block_size, data: chat_task(_with_given_template(spec, data), block_size, _list_field(data)),
-    NextTokenObjective,
-    _resolve_auto,
-)
+        return {}
+    scanners = scan(ConversationParser(list_field=list_field), "data.block_size")
+    return {"data.block_size": choose_block_size(spec, scanners, least)}
 
 
 def with_template(spec: ModelSpec, template: str) -> ModelSpec:
@@ -301,12 +295,8 @@ def with_template(spec: ModelSpec, template: str) -> ModelSpec:
     return replace(spec, side_files=spec.side_files | {"chat_template.jinja": template.encode()})
 
 
-def _with_given_template(spec: ModelSpec, data: DataSettings) -> ModelSpec:
+def with_given_template(spec: ModelSpec, data: DataSettings) -> ModelSpec:
     return with_template(spec, data.chat_template) if data.chat_template else spec
-
-
-def _list_field(data: DataSettings) -> str | None:
-    return None if data.text_field == "text" else data.text_field
 
 
 def _conversation_rows(blocks: Arrays) -> list[int]:
