@@ -22,6 +22,7 @@ class SeedTag:
     WEIGHTS, ADAPTERS, DROPOUT, SAMPLE = "weights", "adapters", "dropout", "sample"
     ROUNDING, RETAIN, REPLAY = "rounding", "retain", "replay"
     AUGMENT, MASKS, EVAL_SET, COPIES = "draw", "masks", "stretches", "copies"
+    FIM = "fim"
     PLAN, PIECES, LANE, BLOCKS, BLOCK_GROUPS = "plan", "pieces", "lane", "blocks", "hands"
 
 

@@ -36,7 +36,7 @@ def model_spec_for(config: Config, checkpoint: Path | None = None) -> ModelSpec:
     model = config.model
     if checkpoint:
         return load_model_spec(str(checkpoint))
-    vocabulary = (model.add_tokens, config.data.chat_template)
+    vocabulary = (model.add_tokens, config.data.chat_template, config.data.fim > 0)
     spec = load_model_spec(model.name, model.tokenizer, model.embeddings, model.from_scratch, *vocabulary)
     return spec.with_context(model.context)
 

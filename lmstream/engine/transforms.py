@@ -51,7 +51,8 @@ class AddAdapters(ModelTransform):
         fully_trained = _fully_trained_under_lora(model, bool(spec.source_vocab))
         if not checkpoint:
             start.save_base(model, fully_trained)
-        untrained = [] if spec.source_vocab else untrained_tokens(model, start.task.objective.template_ids)
+        needed = [*start.task.objective.template_ids, *(spec.tokenizer.marker_ids if config.data.fim else ())]
+        untrained = [] if spec.source_vocab else untrained_tokens(model, needed)
         tokens = lora.trained_tokens(checkpoint) if checkpoint else sorted({*spec.added_tokens, *untrained})
         torch.manual_seed(seed_for(SeedTag.ADAPTERS, config.seed))
         lora.add_adapters(model, config.lora, fully_trained, tokens)

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable
 
 from lmstream.base.config import dotted
+from lmstream.base.config.conditions import around_text
 from lmstream.base.config.registry import OPTIMIZERS
-from lmstream.base.config.schema import Config, LoraSettings
+from lmstream.base.config.schema import Config, DataSettings, LoraSettings
 from lmstream.base.config.sources import sources_of
 from lmstream.base.config.traits import Tasks, Trait
 from lmstream.base.errors import InputError
@@ -118,6 +119,11 @@ def check_rates(lr: float, min_lr: float) -> None:
         raise InputError(f"train.min_lr={min_lr:g} is above train.lr={lr:g}", "lower train.min_lr")
 
 
+def packs_whole(data: DataSettings) -> bool:
+    """A rearranged text teaches nothing once it is cut, so data.fim implies data.packing=whole."""
+    return data.packing == "whole" or data.fim > 0
+
+
 def epochs_matter(config: Config) -> bool:
     """Whether train.epochs is read: as the run's length, or as the passes before a following run waits."""
     return config.data.follow or not (config.train.steps or config.train.tokens)
@@ -176,6 +182,11 @@ def unused_settings(
             [key for key in others if given.get(key) != others[key].off],
         ),
         (config.data.template, "data.template makes the text", ["data.text_field"]),
+        (
+            packs_whole(config.data),
+            "texts are packed whole, which keeps short ones and keeps them apart",
+            ["data.short_texts", "data.isolate_texts"],
+        ),
         (not has_dropout, "this model has no dropout", ["model.dropout"]),
         (config.model.from_scratch, "model.from_scratch draws every weight anew", ["model.embeddings"]),
         (config.unfreeze.at != "plateau", "unfreeze.at is not plateau", ["unfreeze.min_gain"]),
@@ -207,7 +218,9 @@ def unused_settings(
     ]
     # The files of data.eval may be of other kinds. Look only if needed: a million names take a second.
     if given.keys() & _FOR_READING and not config.data.eval:
-        reasons += _reasons_in_files(set(kinds_of_file), is_supervised="data.split" in others)
+        reasons += _reasons_in_files(
+            set(kinds_of_file), config.data.template, is_supervised="data.split" in others
+        )
     unused = {key: why for applies, why, keys in reversed(reasons) if applies for key in keys if key in given}
     return [f"{key} has no effect: {why}" for key, why in sorted(unused.items())]
 
@@ -216,11 +229,16 @@ def _for_other_tasks(task: str) -> dict[str, Tasks]:
     return {key: tasks for key, tasks in dotted.metadata(Tasks).items() if task not in tasks.names}
 
 
-def _reasons_in_files(kinds: set[str], is_supervised: bool) -> list[_Reason]:
+def _reasons_in_files(kinds: set[str], template: str | None, is_supervised: bool) -> list[_Reason]:
     return [
         (kinds == {"portable"}, "portable shards are read and tokenized already", _FOR_READING),
         (not kinds & {*WITHOUT_FIELDS, *_ARCHIVES}, "the corpus has no plain text file", ["data.split"]),
         (kinds <= WITHOUT_FIELDS and not is_supervised, "the corpus is plain text", ["data.text_field"]),
-        (kinds <= WITHOUT_FIELDS, "the corpus has no records with fields", ["data.where", "data.template"]),
+        (kinds <= WITHOUT_FIELDS, "the corpus has no records with fields", ["data.where"]),
+        (
+            kinds <= WITHOUT_FIELDS and not around_text(template or ""),
+            "the corpus has no records with fields, and a file has only {path} and one {text}",
+            ["data.template"],
+        ),
         (kinds <= {"parquet", "arrow"}, "Parquet and Arrow always hold UTF-8", ["data.encoding"]),
     ]

@@ -13,6 +13,7 @@ import tokenizers
 from lmstream.data.texts.records import WORD_GAP, Text
 from lmstream.data.tokenizer.fast import Encoded, FastEncoder
 from lmstream.data.tokenizer.files import EXTENSION
+from lmstream.data.tokenizer.fim import markers_in
 from lmstream.data.tokenizer.fingerprint import Fingerprint, pipeline_digest
 from lmstream.data.tokenizer.ru_transformers import LINE_BREAK
 from lmstream.data.tokenizer.token_bytes import BYTE_TOKEN, spell_vocabulary
@@ -54,7 +55,9 @@ class Tokenizer:
         self._fast = FastEncoder(fast_definition, self._ids)
         self._lock = threading.Lock()
         self._vocabulary: dict[str, int] = pretrained.get_vocab()
-        self._token_bytes = dict.fromkeys([end_id, *pretrained.all_special_ids], 0)
+        self.markers = markers_in(self._vocabulary)  # for filling in the middle
+        self.marker_ids = [self._vocabulary[name] for name in self.markers.names] if self.markers else []
+        self._token_bytes = dict.fromkeys([end_id, *pretrained.all_special_ids, *self.marker_ids], 0)
         self._anchor_ids = self._ids([_ANCHOR])[0]
         self.size = max(self._vocabulary.values()) + 1
         self.end_id = end_id

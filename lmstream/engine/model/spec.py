@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -16,6 +15,7 @@ from lmstream.base.lfs import check_no_lfs_pointers
 from lmstream.base.run_directory import RunDirectory, is_run
 from lmstream.data.tokenizer import hub
 from lmstream.data.tokenizer.files import DEFINITION, LoadedTokenizer
+from lmstream.data.tokenizer.fim import missing_markers
 from lmstream.data.tokenizer.load import NoTokenizerError, load_tokenizer
 from lmstream.data.tokenizer.special import template_tokens, with_added_tokens
 from lmstream.data.tokenizer.tokenizer import Tokenizer
@@ -93,10 +93,12 @@ def load_model_spec(
     from_scratch: bool = False,
     add_tokens: Sequence[str] = (),
     chat_template: str | None = None,
+    fim: bool = False,
 ) -> ModelSpec:
     """Loads a model's spec. With another `tokenizer`, `embeddings` says how to initialize its tokens.
 
-    The vocabulary gains `add_tokens`, and any special tokens of `chat_template` that it lacks.
+    The vocabulary gains `add_tokens`, any special tokens of `chat_template` that it lacks, and with `fim`
+    markers for filling in the middle, unless it has its own.
     """
     name, adapter = base_and_adapter(name)
     config = as_adapter_needs(load_model_config(name), adapter)
@@ -113,9 +115,12 @@ def load_model_spec(
     differs = own and given and not given.pretrained.get_vocab().items() <= own.pretrained.get_vocab().items()
     before, added = given or own, {}
     assert before
-    extend = partial(
-        with_added_tokens, plain=add_tokens, special=template_tokens(chat_template, before.pretrained)
-    )
+    special = template_tokens(chat_template, before.pretrained)
+
+    def extend(loaded: LoadedTokenizer) -> LoadedTokenizer:
+        markers = missing_markers(loaded.pretrained) if fim else ()
+        return with_added_tokens(loaded, add_tokens, [*special, *markers])
+
     if given and (differs or from_scratch):
         given = extend(vocabulary.complete_tokenizer(given, own, config))
         settings = vocabulary.settings_for(config, given.pretrained)

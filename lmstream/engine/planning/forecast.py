@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from lmstream.base.config.checks import packs_whole
 from lmstream.base.config.schema import Config
 from lmstream.engine.build import needs_sharding
 from lmstream.engine.device.device import DTYPES
@@ -128,7 +129,7 @@ class Forecaster:
             else min(settings.micro_batch, self._local_batch(config)),
             length=length,
             target_share=config.data.mask_rate if config.task == "masked" else 1.0,
-            packed=config.task == "chat" or config.data.isolate_texts,
+            packed=config.task == "chat" or config.data.isolate_texts or packs_whole(config.data),
             weights=weights,
             precision=precision,
             checkpointing=checkpointing,

@@ -1,20 +1,26 @@
-"""Causal language modelling: texts joined and cut into blocks, each token predicting the next."""
+"""Causal language modelling: texts joined or packed into blocks, each token predicting the next."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from lmstream.base.config.checks import packs_whole
+from lmstream.base.config.schema import DataSettings
 from lmstream.data.shard import Arrays, Shard
 from lmstream.data.texts.records import Text
+from lmstream.engine.model.side_files import with_stop_ids
 from lmstream.engine.model.spec import ModelSpec
 from lmstream.engine.model.types import PreTrainedModel
 from lmstream.engine.tasks.encoder import TextEncoder
+from lmstream.engine.tasks.fim import FimFormat, Rearranger
 from lmstream.engine.tasks.generation import generate
 from lmstream.engine.tasks.next_token import NextTokenObjective
 from lmstream.engine.tasks.packing import join_and_cut
 from lmstream.engine.tasks.presenter import Presenter
 from lmstream.engine.tasks.task import Task, TaskKind
+from lmstream.engine.tasks.whole_texts import WholeTextEncoder
 
 _PROMPT_TOKENS = 12
 
@@ -46,7 +52,7 @@ class CausalPresenter(Presenter):
         return prompt + tokenizer.decode(ids + generated, special=False)[len(before) :]
 
     def describe_block(self, block: Arrays) -> dict[str, Any]:
-        starts = np.flatnonzero(self.objective.begins({"tokens": block["tokens"][None]}))
+        starts = np.flatnonzero(self.objective.begins({name: each[None] for name, each in block.items()}))
         return {"starts": starts.tolist()} if self.objective.isolated else {}
 
 
@@ -56,7 +62,22 @@ def causal_task(spec: ModelSpec, block_size: int, short_texts: str, isolated: bo
     return Task(encoder, objective, CausalPresenter(encoder, objective))
 
 
-CAUSAL = TaskKind(
-    lambda spec, block_size, data: causal_task(spec, block_size, data.short_texts, data.isolate_texts),
-    NextTokenObjective,
-)
+def whole_texts_task(spec: ModelSpec, block_size: int, fim: float = 0.0, template: str | None = None) -> Task:
+    rearranger = None
+    if fim:
+        rearranger = Rearranger(FimFormat(spec.tokenizer, template or ""), fim, block_size)
+        rearranger.check()
+        stop_ids = [spec.tokenizer.end_id, rearranger.format.end_id]
+        spec = replace(spec, side_files=with_stop_ids(spec.side_files, spec.config, stop_ids))
+    encoder = WholeTextEncoder(spec, block_size, rearranger=rearranger)
+    objective = NextTokenObjective(spec, block_size, isolated=True)
+    return Task(encoder, objective, CausalPresenter(encoder, objective))
+
+
+def documents_task(spec: ModelSpec, block_size: int, data: DataSettings) -> Task:
+    if packs_whole(data):
+        return whole_texts_task(spec, block_size, data.fim, data.template)
+    return causal_task(spec, block_size, data.short_texts, data.isolate_texts)
+
+
+CAUSAL = TaskKind(documents_task, NextTokenObjective)

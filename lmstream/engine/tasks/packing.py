@@ -2,17 +2,30 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Sequence
-from itertools import compress
-from typing import Any
+from itertools import compress, groupby
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from lmstream.data.counts import EMPTY, SHORT, Counts
 from lmstream.data.shard import Arrays, FileSpan, Shard
 from lmstream.data.target_counts import LEARNED, UNKNOWN, count_targets
 from lmstream.data.texts.records import Text
+from lmstream.data.tokenizer.fast import Encoded
 from lmstream.data.tokenizer.tokenizer import Tokenizer
+
+_SPAN = np.dtype([("start", "<i8"), ("length", "<i8"), ("text", "<i8")])
+Spans = NDArray[np.void]  # of joined ids; each has a "start", a "length", and the index of its "text"
+
+
+class Joined(NamedTuple):
+    """The ids of texts, end to end, with their special tokens."""
+
+    texts: list[Text]  # those that are kept
+    ids: NDArray[Any]
+    lengths: NDArray[Any]
+    counts: Counts  # of the texts, but not yet of blocks
 
 
 def join_and_cut(
@@ -27,6 +40,18 @@ def join_and_cut(
 
     A text of fewer than `width` tokens is dropped if `short_texts` is "reject".
     """
+    least = width if short_texts == "reject" else 0
+    kept, ids, lengths, counts = join_texts(texts, tokenizer, least, opening, end_id)
+    counts.blocks, counts.leftover_tokens = divmod(counts.tokens, width)
+    tokens = ids[: counts.blocks * width].reshape(-1, width)
+    files = [text.file for text in kept]
+    return Shard({"tokens": tokens}, _sources(files, lengths, width, counts.blocks), counts)
+
+
+def join_texts(
+    texts: Sequence[Text], tokenizer: Tokenizer, least: int, opening: Sequence[int], end_id: int
+) -> Joined:
+    """Rejects texts that are empty, or have fewer than `least` tokens."""
     counts = Counts()
     ids, lengths = tokenizer.encode(texts)
     begins = np.array([text.begins for text in texts], bool)
@@ -34,7 +59,7 @@ def join_and_cut(
     contents = (text.content for text in texts)
     sizes = np.array([len(each if each.isascii() else each.encode()) for each in contents], int)
     empty = begins & ends & (lengths == 0)
-    short = begins & ends & ~empty & (lengths < width) & (short_texts == "reject")
+    short = begins & ends & ~empty & (lengths < least)
     kept = ~(empty | short)
     for reason, which in ((SHORT, short), (EMPTY, empty)):
         counts.reject(reason, int(which.sum()), int(sizes[which].sum()))
@@ -46,10 +71,7 @@ def join_and_cut(
     joined, new_lengths = _add_special_tokens(ids, lengths[kept], opened[kept], ends[kept], opening, end_id)
     counts.texts, counts.later_parts = int((kept & begins).sum()), int((kept & ~begins).sum())
     counts.text_bytes, counts.tokens = int(sizes[kept].sum()), len(joined)
-    counts.blocks, counts.leftover_tokens = divmod(counts.tokens, width)
-    tokens = joined[: counts.blocks * width].reshape(-1, width)
-    files = [text.file for text in compress(texts, kept)]
-    return Shard({"tokens": tokens}, _sources(files, new_lengths, width, counts.blocks), counts)
+    return Joined(list(compress(texts, kept)), joined, new_lengths, counts)
 
 
 def tokenizer_dtype(tokenizer: Tokenizer) -> str:
@@ -108,15 +130,79 @@ def best_fit(lengths: Sequence[int], width: int) -> list[list[int]]:
     """Packs records by best fit, in their order. Returns the indices of the records in each block."""
     blocks: list[list[int]] = []
     free_space: list[tuple[int, int]] = []
-    for record, length in enumerate(lengths):
-        if (index := bisect_left(free_space, (length, 0))) < len(free_space):
-            room, block = free_space.pop(index)
-        else:
-            room, block = width, len(blocks)
-            blocks.append([])
-        blocks[block].append(record)
-        insort(free_space, (room - length, block))
+    record = 0
+    for length, equals in groupby(lengths):
+        stop = record + len(list(equals))
+        while record < stop:
+            if (index := bisect_left(free_space, (length, 0))) < len(free_space):
+                room, block = free_space.pop(index)
+            else:
+                room, block = width, len(blocks)
+                blocks.append([])
+            # A block stays the best fit for records of one length, for as long as they fit.
+            number = min(stop - record, room // length)
+            blocks[block] += range(record, record + number)
+            insort(free_space, (room - number * length, block))
+            record += number
     return blocks
+
+
+def spans_of(starts: ArrayLike, lengths: ArrayLike, texts: ArrayLike) -> Spans:
+    spans = np.empty(np.size(starts), _SPAN)
+    spans["start"], spans["length"], spans["text"] = starts, lengths, texts
+    return spans
+
+
+def marked_blocks(
+    ids: NDArray[Any],
+    blocks: Sequence[Spans],
+    width: int,
+    pad_id: int,
+    learned: NDArray[np.bool_] | None = None,
+) -> Arrays:
+    """Lays out packed spans of `ids` as padded blocks.
+
+    `learned` marks those of `ids` that carry loss. By default, all but the first of a span do.
+    """
+    starts, lengths = (
+        np.concatenate([np.zeros(0, int), *(each[name] for each in blocks)]) for name in ("start", "length")
+    )
+    firsts = np.cumsum(lengths) - lengths
+    indices = np.repeat(starts - firsts, lengths) + np.arange(lengths.sum())
+    begins = np.zeros(len(indices), bool)
+    begins[firsts] = True
+    filled = np.array([block["length"].sum() for block in blocks], "<i4")
+    is_real = np.arange(width) < filled[:, None]
+
+    def spread(values: NDArray[Any], pad_value: int) -> NDArray[Any]:
+        array = np.full(is_real.shape, pad_value, values.dtype)
+        array[is_real] = values
+        return array
+
+    return {
+        "tokens": spread(ids[indices], pad_id),
+        "lengths": filled,
+        "learned": spread(~begins if learned is None else learned[indices], False),
+        "begins": spread(begins, False),
+    }
+
+
+def pack_records(
+    records: Sequence[tuple[Sequence[int], NDArray[np.bool_]]], tokenizer: Tokenizer, width: int
+) -> tuple[Arrays, list[list[int]]]:
+    """Packs records, each of ids and their loss mask, in their order. Also returns those in each block."""
+    ids, lengths = Encoded.of([each for each, _ in records])
+    learned = np.concatenate([np.zeros(0, bool), *(mask for _, mask in records)])
+    spans = spans_of(np.cumsum(lengths) - lengths, lengths, np.arange(len(records)))
+    blocks = best_fit(lengths.tolist(), width)
+    ids = ids.astype(tokenizer_dtype(tokenizer))
+    return marked_blocks(ids, [spans[each] for each in blocks], width, tokenizer.end_id, learned), blocks
+
+
+def wasted_share(counts: Counts, width: int) -> float:
+    """The share of padding and of left-over tokens, if every block is trained on at its full width."""
+    room = counts.blocks * width + counts.leftover_tokens
+    return 1 - (counts.tokens - counts.leftover_tokens) / room if room else 0.0
 
 
 def shard_of(arrays: Arrays, files: Iterable[Iterable[str]], counts: Counts) -> Shard:

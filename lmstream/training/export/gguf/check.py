@@ -13,6 +13,7 @@ from lmstream.base import phrases
 from lmstream.base.errors import InputError
 from lmstream.data.tokenizer.patterns import SPACE_MARK
 from lmstream.data.tokenizer.sample import TokenSample
+from lmstream.engine.tasks.fim import FimFormat, Gap
 from lmstream.engine.tasks.special_tokens import offsets_tokenizer
 from lmstream.training.export.gguf import llama_cpp
 from lmstream.training.export.gguf.prompts import PromptFormat, known_words
@@ -32,6 +33,7 @@ class GgufReport:
 
     checked: str
     warning: str | None = None
+    infill_warning: str | None = None
 
 
 class GgufMismatchError(InputError):
@@ -65,9 +67,10 @@ def check_gguf(path: Path, prompts: PromptFormat, sample: TokenSample | None) ->
         subjects.append(subject)
     warning = _check_sample(tokenize, prompts, sample, stored.unspelled_ids) if sample else None
     subjects += [f"{phrases.count(len(sample.texts), 'text')} of the corpus"] if sample else []
-    return GgufReport(
-        f"checked the GGUF file's ids for {', '.join(dict.fromkeys(subjects))}, {means}", warning
-    )
+    infill_warning = _check_infill(stored, tokenize, prompts, prompts.fim) if prompts.fim else None
+    subjects += ["a prompt of /infill"] if prompts.fim and not infill_warning else []
+    checked = f"checked the GGUF file's ids for {', '.join(dict.fromkeys(subjects))}, {means}"
+    return GgufReport(checked, warning, infill_warning)
 
 
 def _check_vocabulary(stored: StoredTokenizer, prompts: PromptFormat) -> None:
@@ -118,6 +121,27 @@ def _probes(stored: StoredTokenizer, prompts: PromptFormat) -> Iterator[tuple[st
     if ids:
         text = "".join(pretrained.convert_ids_to_tokens(ids))
         yield "the added tokens", text, tokenizer.opening * prompts.adds_bos + ids
+
+
+def _check_infill(
+    stored: StoredTokenizer, tokenize: Tokenize, prompts: PromptFormat, fim: FimFormat
+) -> str | None:
+    """Builds a prompt as `/infill` does. Only warns, as the file's other uses do not depend on it."""
+    if fim.end_id not in {stored.id_of(role) for role in ("eos", "eot", "eom")}:
+        return f"/infill will not stop at {stored.tokens[fim.end_id]} by itself: give it that as a stop word"
+
+    def part(role: str, text: str) -> list[int]:
+        return [stored.id_of(role) or 0, *tokenize(text, False)[stored.adds_bos :]]
+
+    words = known_words(prompts.task.spec.tokenizer)
+    gap = Gap(words, "", f"  {words}")
+    parts = [part("fim_pre", gap.prefix), part("fim_suf", gap.suffix)]
+    first, second = reversed(parts) if fim.markers.suffix_first else parts
+    found = [*[stored.id_of("bos") or 0] * stored.adds_bos, *first, *second, stored.id_of("fim_mid") or 0]
+    (own, _), (served, _) = fim.encode([(gap, fim.own_layout), (gap, fim.served_layout)])
+    if own == found or served == [*fim.served_headings, *found]:
+        return None
+    return f"/infill builds another prompt than data.fim does: {_first_difference(found, own, stored)}"
 
 
 def _check_sample(

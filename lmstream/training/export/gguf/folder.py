@@ -66,7 +66,8 @@ class GgufExport:
         (folder / "Modelfile").write_text(text, "utf-8")
         console.info(report.checked)
         self._describe(console)
-        for warning in filter(None, (report.warning, self._vocabulary.warning, template_warning)):
+        warnings = (report.warning, report.infill_warning, self._vocabulary.warning, template_warning)
+        for warning in filter(None, warnings):
             console.warn(warning)
         return merged_report
 
@@ -85,6 +86,8 @@ class GgufExport:
             console.info("the GGUF file holds the text model alone, without a vision or audio tower")
         if not self._sample:
             console.info("the run has no sample of its corpus to check the file with; a resume takes one")
+        if self._prompts.fim and self._prompts.fim.markers.suffix_first:
+            console.info("this model takes the suffix first: for /infill, give llama-server --spm-infill")
         if isinstance(self._task.presenter, ChatPresenter):
             return
         if self._prompts.templates:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lmstream.data.texts.records import BadRecordError
+from lmstream.data.tokenizer.fim import Markers
 from lmstream.engine.tasks.chat.task import ChatPresenter
 from lmstream.training.export.gguf.prompts import PromptFormat
 
@@ -19,6 +20,10 @@ def modelfile(prompts: PromptFormat, gguf_name: str) -> tuple[str, str | None]:
     template = _go_template(prompts.chat) if prompts.chat else "{{ .Prompt }}"
     if template and prompts.opens_with_space:
         template = _constant(" ") + template
+    if template and prompts.fim:
+        template = (
+            f"{{{{ if .Suffix }}}}{_gap_template(prompts.fim.markers)}{{{{ else }}}}{template}{{{{ end }}}}"
+        )
     stops = prompts.task.spec.tokenizer.pretrained.convert_ids_to_tokens(prompts.stop_ids)
     block_size = prompts.task.block_size
     lines = [
@@ -30,6 +35,12 @@ def modelfile(prompts: PromptFormat, gguf_name: str) -> tuple[str, str | None]:
     ]
     warning = "the chat template writes turns in varying ways, so the Modelfile leaves the template to Ollama"
     return "\n".join(lines) + "\n", None if template else warning
+
+
+def _gap_template(markers: Markers) -> str:
+    parts = [_constant(markers.prefix) + "{{ .Prompt }}", _constant(markers.suffix) + "{{ .Suffix }}"]
+    ordered = reversed(parts) if markers.suffix_first else parts
+    return "".join(ordered) + _constant(markers.middle) * markers.announces_middle
 
 
 def _go_template(chat: ChatPresenter) -> str | None:

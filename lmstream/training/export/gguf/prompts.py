@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import gguf
@@ -16,12 +17,18 @@ from lmstream.data.tokenizer.tokenizer import Tokenizer
 from lmstream.engine.model.side_files import as_ids
 from lmstream.engine.model.vocabulary import read_generation_settings
 from lmstream.engine.tasks.chat.task import ChatPresenter, chat_task
+from lmstream.engine.tasks.fim import FimFormat
 from lmstream.engine.tasks.special_tokens import offsets_tokenizer
 from lmstream.engine.tasks.task import Task
 
 _TURNS = ("user", "assistant", "user")
 _TOKENS_READ = 200
 _WORDS = 8
+_MARKER_KEYS = (
+    gguf.Keys.Tokenizer.FIM_PRE_ID,
+    gguf.Keys.Tokenizer.FIM_SUF_ID,
+    gguf.Keys.Tokenizer.FIM_MID_ID,
+)
 
 
 @dataclass(frozen=True)
@@ -55,12 +62,19 @@ class PromptFormat:
     def chat(self) -> ChatPresenter | None:
         return self.task.presenter if isinstance(self.task.presenter, ChatPresenter) else None
 
+    @cached_property
+    def fim(self) -> FimFormat | None:
+        """Set if the vocabulary has markers for filling in the middle, from this run or from before it."""
+        tokenizer = self.task.spec.tokenizer
+        return FimFormat(tokenizer) if tokenizer.markers else None
+
     @property
     def stop_ids(self) -> list[int]:
         """llama.cpp takes the first as its end token, which is also what a template calls `eos_token`."""
         end_id = self.task.spec.tokenizer.end_id
         is_named = any("eos_token" in each for each in self.templates.values())
-        return list(dict.fromkeys([*([end_id] if is_named else []), *self.task.objective.stop_ids, end_id]))
+        stops = [*([end_id] if is_named else []), *self.task.objective.stop_ids, end_id]
+        return list(dict.fromkeys([*stops, *([self.fim.end_id] if self.fim else [])]))
 
     @property
     def templates(self) -> dict[str, str]:
@@ -92,15 +106,16 @@ class PromptFormat:
         adders = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
         for add, token in zip(adders, self.stop_ids, strict=False):
             add(token)
+        for key, token in zip(_MARKER_KEYS, tokenizer.marker_ids, strict=False):
+            writer.add_uint32(key, token)
         writer.add_add_bos_token(self.adds_bos)
         writer.add_add_eos_token(False)
         writer.add_add_space_prefix(self.adds_space)
         writer.add_chat_template([{"name": name, "template": text} for name, text in self.templates.items()])
 
-    @staticmethod
-    def sets_key(key: str) -> bool:
+    def sets_key(self, key: str) -> bool:
         keys = gguf.Keys.Tokenizer
-        ids = (keys.BOS_ID, keys.EOS_ID, keys.EOT_ID, keys.EOM_ID)
+        ids = (keys.BOS_ID, keys.EOS_ID, keys.EOT_ID, keys.EOM_ID, *(_MARKER_KEYS if self.fim else ()))
         switches = (keys.ADD_BOS, keys.ADD_EOS, keys.ADD_PREFIX)
         return key in (*ids, *switches) or key.startswith(keys.CHAT_TEMPLATE)
 

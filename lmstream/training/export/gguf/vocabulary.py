@@ -99,6 +99,8 @@ class GgufVocabulary:
             return TokenType.UNUSED
         if self.kind != "gpt2" and token == self._tokenizer.pretrained.unk_token_id:
             return TokenType.UNKNOWN
+        if token in self._tokenizer.marker_ids:  # or `/infill` would take their names in a file for markers
+            return TokenType.CONTROL
         if token in self._added:
             is_control = self._added[token]["special"] or token in self._stop_ids
             return TokenType.CONTROL if is_control else TokenType.USER_DEFINED
