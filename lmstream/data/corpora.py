@@ -19,7 +19,7 @@ from lmstream.data.cache import open_cache
 from lmstream.data.documents.extractor import Extractor
 from lmstream.data.files.file_types import PORTABLE_ENDING, format_of
 from lmstream.data.files.left_out import EXCLUDED, describe_left_out
-from lmstream.data.files.listing import describe_entries, list_corpus
+from lmstream.data.files.listing import describe_entries, list_corpus, relative_entries
 from lmstream.data.files.plan import Plan, new_plan
 from lmstream.data.files.storage import is_remote, locate
 from lmstream.data.following.known_files import Changes
@@ -48,6 +48,7 @@ class Corpus:
     lost_bytes: int = 0  # the size of the left-out files that may have been meant as text
     file_warnings: Sequence[str] = ()
     access_sample: Sequence[str] | None = None  # of the listing, if the plan has the same files
+    finds_code: bool = True  # whether folders of source code are read; a run keeps to what it began with
     has_changed: bool = False  # it is followed, and its files differed from the run's at the start
     setting: str = ""  # that names it; without one, all the splits in an archive are read
     selection: Selection | None = None
@@ -65,12 +66,21 @@ class Corpus:
         data: DataSettings | None = None,
         may_be_empty: bool = False,
         cache: StartCache | None = None,
+        finds_code: bool = True,
     ) -> list[Self]:
         """Lists the files of each source, as `data` says. `setting` names the sources in error messages."""
         corpora, exclude = [], data.exclude if data else []
         for number, source in enumerate(sources_of(sources)):
             found = list_corpus(
-                setting, source.entries, on_progress, commits, exclude, may_be_empty, cache, number
+                setting,
+                source.entries,
+                on_progress,
+                commits,
+                exclude,
+                may_be_empty,
+                cache,
+                number,
+                finds_code,
             )
             commits = found.commits  # sources in one repository share its commit
             plan, left_out = new_plan(found.files), (found.left_out, found.left_out_bytes)
@@ -83,6 +93,7 @@ class Corpus:
                 found.lost_bytes,
                 found.warnings,
                 found.access_sample,
+                finds_code,
             )
             corpora.append(corpus._with_selection(setting, data) if data else corpus)
         return corpora
@@ -91,7 +102,13 @@ class Corpus:
         """Adds to a task's `options` the choices of what to read, and the cache of extracted texts."""
         extractor = Extractor(open_cache(data))
         return replace(
-            options, setting=self.setting, selection=self.selection, extractor=extractor, places=self.places
+            options,
+            setting=self.setting,
+            finds_code=self.finds_code,
+            named=relative_entries(self.root, self.source.locations),
+            selection=self.selection,
+            extractor=extractor,
+            places=self.places,
         )
 
     def _with_selection(self, setting: str, data: DataSettings) -> Self:

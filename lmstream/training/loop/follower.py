@@ -218,6 +218,7 @@ class CorpusFollower:
                     None,
                     self.config.data.exclude,
                     may_be_empty=True,
+                    finds_code=corpus.finds_code,
                 )
                 if listing.root != corpus.root:  # the folder that a glob starts from is gone
                     raise LmstreamError(f"{corpus.root} is gone")

@@ -163,6 +163,7 @@ def _planned_source(corpus: Corpus) -> PlannedSource:
     files = corpus.plan.files
     optional = {
         "commits": corpus.commits,
+        "finds_code": corpus.finds_code,
         "drop": _drop_digest(corpus),
         "fingerprints": {name: each.fingerprint for name, each in corpus.places.items() if each.fingerprint},
         # A pointer that `git lfs pull` has replaced is a change to the corpus, not to the rules.
@@ -199,8 +200,16 @@ def _reopen(
     commits = {name: commit for each in stored for name, commit in each.entry.get("commits", {}).items()}
     sources, follow = (data.train, data.follow) if setting == "data.train" else (data.eval, False)
     has_new_rules = journal is None or journal.rules != reading_rules()
+    finds_code = any(each.entry.get("finds_code") for each in stored)
     found = Corpus.find_all(
-        setting, sources, on_progress, commits, data, follow and not moved, None if follow else cache
+        setting,
+        sources,
+        on_progress,
+        commits,
+        data,
+        follow and not moved,
+        None if follow else cache,
+        finds_code,
     )
     replan = "go on over the corpus as it is now with `lmstream resume --replan`, or "
     remedy = replan + _NEW_RUN if setting == "data.train" else _NEW_RUN
