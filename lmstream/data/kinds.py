@@ -12,7 +12,14 @@ from lmstream.base import phrases
 from lmstream.base.config import dotted
 from lmstream.base.config.checks import WITHOUT_FIELDS
 from lmstream.base.config.schema import Config, DataSettings
-from lmstream.base.config.sources import CONVERSATIONS, DOCUMENTS, KIND_OF_TASK, sources_of, stating_kinds
+from lmstream.base.config.sources import (
+    CONVERSATIONS,
+    DOCUMENTS,
+    KIND_OF_TASK,
+    Sources,
+    sources_of,
+    stating_kinds,
+)
 from lmstream.base.errors import InputError
 from lmstream.base.progress import ProgressCallback
 from lmstream.data.corpora import Corpora, Corpus
@@ -26,6 +33,7 @@ from lmstream.data.scan import sampled_pieces
 from lmstream.data.texts.conversations import ConversationParser
 from lmstream.data.texts.records import PortableSample, ReadOptions, Reason, Record, Text
 
+_SETTINGS = ("data.train", "data.eval")
 _HEAD_BYTES = 1 << 14
 _FILES_LOOKED_AT = 64  # of each ending, to tell which files of a source hold what
 _PATHS_SHOWN = 12
@@ -81,6 +89,27 @@ def with_kinds_of_run(
             "keep a source of them, or start a new run with this run's model as model.name",
         )
     return with_given_kinds(config, corpora, {"data.train": found, "data.eval": evaluated})
+
+
+def with_kinds_to_score(config: Config, stored: Config | None, on_progress: ProgressCallback) -> Config:
+    """For a command that scores data.eval, or else data.train. `stored` is from the model's run."""
+    if config.task not in KIND_OF_TASK:
+        return config
+    now, before = dotted.settings_of(config), dotted.settings_of(stored) if stored else {}
+    same = {key: before[key] for key in _SETTINGS if key in before and _is_same(now[key], before[key])}
+    config, setting = dotted.with_changes(config, same), "data.eval" if config.data.eval else "data.train"
+    if setting in same:
+        return config
+    found = Corpus.find_all(setting, config.data.eval or config.data.train, on_progress, data=config.data)
+    return with_kinds(config, Corpora([], found) if config.data.eval else Corpora(found, []), on_progress)[0]
+
+
+def _is_same(given: Sources | None, stored: Sources | None) -> bool:
+    """Whether a setting differs from a run's only in that it leaves out kinds."""
+    ours, theirs = sources_of(given), sources_of(stored)
+    return len(ours) == len(theirs) and all(
+        one._replace(kind=one.kind or other.kind) == other for one, other in zip(ours, theirs, strict=True)
+    )
 
 
 def _check_stated(setting: str, stated: Sequence[str | None], stored: Sequence[str]) -> None:

@@ -33,7 +33,7 @@ def _build(task: str, spec: ModelSpec, block_size: int, data: DataSettings) -> T
 
 
 def _resolve_auto(task: str, spec: ModelSpec, data: DataSettings, seed: int, scan: Scan) -> AutoValues:
-    kinds = kinds_in(task, data.train)
+    kinds = kinds_in(task, data.train, data.eval)
     if CONVERSATIONS not in kinds or (DOCUMENTS in kinds and spec.stretched_from):
         return {}, []
     return resolve_block_size(_with_template(task, spec, data), data, messages_field(task, data), scan), []
