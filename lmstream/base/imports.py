@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial, wraps
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -93,8 +93,10 @@ def import_transformers() -> None:
 
 def import_bitsandbytes(setting: str) -> Any:
     """Raises InputError, naming the `setting` that needs it, if it is missing or broken."""
+    if imported := sys.modules.get("bitsandbytes"):
+        return imported
     try:
-        with _without_hub_kernels():
+        with _without_hub_kernels(), _compiling_on_first_call():
             return import_module("bitsandbytes")
     except Exception as error:  # a build for another torch or CUDA fails in any way
         cause = (
@@ -138,3 +140,22 @@ def _without_hub_kernels() -> Iterator[None]:
         del sys.modules["kernels"]
         if kernels:
             sys.modules["kernels"] = kernels
+
+
+@contextmanager
+def _compiling_on_first_call() -> Iterator[None]:
+    """bitsandbytes gives functions to `torch.compile` as it is imported, and that imports the compiler."""
+    torch = vars(import_module("torch"))
+    compile_now = torch["compile"]
+
+    def compile_later(function: Any = None, **options: Any) -> Any:
+        if function is None:
+            return partial(compile_later, **options)
+        compiled = cache(partial(compile_now, function, **options))
+        return wraps(function)(lambda *args, **kwargs: compiled()(*args, **kwargs))
+
+    torch["compile"] = compile_later
+    try:
+        yield
+    finally:
+        torch["compile"] = compile_now

@@ -4,6 +4,7 @@ import hashlib
 import json
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -39,6 +40,26 @@ def test_transformers_lists_its_models_once_and_has_them_all():
     times_read, names, lacking, owner = json.loads(printed)
     assert (times_read, lacking, owner) == (1, [], "transformers.utils.import_utils")
     assert names > 1000
+
+
+def test_a_function_of_bitsandbytes_is_compiled_only_once_it_is_called(tmp_path, monkeypatch):
+    (tmp_path / "bitsandbytes.py").write_text(
+        "import torch\nplain = torch.compile(abs)\nwith_options = torch.compile(dynamic=False)(round)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    compiled = []
+
+    def compile_now(function, **options):
+        compiled.append((function, options))
+        return function
+
+    monkeypatch.setattr(torch, "compile", compile_now)
+    with patch.dict(sys.modules):
+        sys.modules.pop("bitsandbytes", None)
+        library = import_bitsandbytes("this test")
+    assert (compiled, torch.compile) == ([], compile_now)
+    assert [library.plain(-1), library.plain(-2), library.with_options(0.26, ndigits=1)] == [1, 2, 0.3]
+    assert compiled == [(abs, {}), (round, {"dynamic": False})]
 
 
 def test_lora_does_not_import_bitsandbytes(bench, monkeypatch):
