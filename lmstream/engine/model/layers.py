@@ -13,7 +13,8 @@ from lmstream.engine.model.types import PreTrainedModel
 def layers_of(model: nn.Module) -> list[nn.Module]:
     """Returns the modules with weights in the model's largest `nn.ModuleList`."""
     stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    return [layer for layer in max(stacks, key=_parameter_count, default=[]) if _parameter_count(layer)]
+    largest = stacks[0] if len(stacks) == 1 else max(stacks, key=_parameter_count, default=[])
+    return [layer for layer in largest if any(each.numel() for each in layer.parameters())]
 
 
 def hidden_size(model: PreTrainedModel) -> int:
