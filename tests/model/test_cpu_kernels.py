@@ -17,12 +17,15 @@ from transformers.models.qwen3 import modeling_qwen3
 
 import lmstream
 from lmstream.base.config.schema import LoraSettings
+from lmstream.base.imports import import_bitsandbytes, import_peft
 from lmstream.base.run_directory import RunDirectory
 from lmstream.engine.model import lora
 from lmstream.engine.model.cpu import backends
 from lmstream.engine.model.cpu.attention import causal_attention
 from lmstream.engine.model.cpu.kernels import CpuKernels
 from lmstream.engine.model.layers import set_checkpointing
+from lmstream.engine.model.placement import Placement, WeightFormat
+from lmstream.engine.model.quantized import NF4Linear
 from lmstream.engine.model.tiling import Tileable, Tiling
 from lmstream.run.journal import Journal
 from tests.kit import STEADY, same_weights
@@ -63,7 +66,8 @@ def compared_with_its_own_code(model):
     """Checks the loss and every gradient, and returns the kernels that ran."""
     with torch.no_grad():
         for each in model.parameters():  # biases and adapters begin at 0, and norms at 1
-            each += 0.1 * torch.randn_like(each)
+            if each.is_floating_point():
+                each += 0.1 * torch.randn_like(each)
     own = copy.deepcopy(model)
     tokens = torch.randint(1, 50, (2, 150))
     expected = own(tokens, labels=tokens).loss
@@ -93,6 +97,103 @@ def test_adapters_get_the_gradients_that_peft_gives(targets, checkpointing):
     if checkpointing:
         set_checkpointing(model, True)
     assert compared_with_its_own_code(model) == ALL | {"_Linear"}
+
+
+def in_4_bits(model):
+    Placement(model, WeightFormat(lora=True, quantized=True), torch.device("cpu")).place_all()
+    return model
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize(
+    ("family", "targets", "kernels"),
+    [
+        ("llama", [], ALL | {"_Linear"}),
+        ("llama", ["down_proj"], ALL),  # the first MLP's input needs no gradient
+        ("llama", ["v_proj", "gate_proj"], ALL | {"_Linear"}),
+        ("gpt2", [], {"_CausalAttention", "_Linear"}),
+    ],
+    ids=["all", "down_proj", "v_proj and gate_proj", "gpt2"],
+)
+@pytest.mark.parametrize("quantized", [False, True])
+def test_adapters_on_any_base_get_the_gradients_of_the_libraries(
+    family, targets, kernels, quantized, checkpointing
+):
+    no_dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+    model = model_of(family, mlp_bias=True, attention_bias=True, **no_dropout)
+    lora.add_adapters(model, LoraSettings(rank=4, alpha=6, targets=targets), [])
+    if checkpointing:
+        set_checkpointing(model, True)
+    assert compared_with_its_own_code(in_4_bits(model) if quantized else model) == kernels
+
+
+def test_a_4_bit_model_trains_as_one_of_bitsandbytes_own_layers():
+    model = model_of("llama", mlp_bias=True)
+    theirs = copy.deepcopy(model)
+    for name, layer in list(theirs.model.layers.named_modules()):
+        if isinstance(layer, torch.nn.Linear):
+            packed = import_bitsandbytes("this test").nn.LinearNF4(
+                layer.in_features, layer.out_features, layer.bias is not None, torch.float32
+            )
+            packed.load_state_dict(layer.state_dict())
+            theirs.model.layers.set_submodule(name, packed.to("cpu"))
+            assert packed.weight.dtype == torch.uint8
+    theirs.is_loaded_in_4bit = True
+    peft = import_peft()
+    peft.inject_adapter_in_model(peft.LoraConfig(r=4, lora_alpha=6, target_modules=".*_proj"), theirs)
+    lora.add_adapters(model, LoraSettings(rank=4, alpha=6), [])
+    trained = {name: each for name, each in in_4_bits(model).named_parameters() if each.requires_grad}
+    for name, each in trained.items():
+        theirs.get_parameter(name).data.copy_(each.data.normal_(0, 0.1))
+    tokens = torch.randint(1, 50, (2, 150))
+    expected = theirs(tokens, labels=tokens).loss
+    expected.backward()
+    with CpuKernels(model, ["attention"]).in_use():
+        loss = model(tokens, labels=tokens).loss
+        assert kernels_in(loss) == ALL | {"_Linear"}
+        loss.backward()
+    torch.testing.assert_close(loss, expected)
+    for name, each in trained.items():
+        torch.testing.assert_close(each.grad, theirs.get_parameter(name).grad, atol=1e-5, rtol=1e-3)
+
+
+def test_a_4_bit_layer_with_a_hook_or_dropout_is_still_called():
+    for dropout, hooked in [(0.1, False), (0.0, True)]:
+        model = model_of("llama")
+        lora.add_adapters(model, LoraSettings(rank=4, dropout=dropout), [])
+        for layer in in_4_bits(model).modules():
+            if hooked and isinstance(layer, NF4Linear):
+                layer.register_forward_hook(lambda _, __, outputs: outputs * 2)
+        with CpuKernels(model, ["attention"]).in_use():
+            used = kernels_in(model(torch.ones(1, 128, dtype=torch.long)).logits)
+        assert used - {"_Dropout"} == ALL - {"_GatedMlp"}
+
+
+def test_a_pass_keeps_no_unpacked_weight():
+    model = model_of("llama", hidden_size=256, intermediate_size=256, head_dim=64)
+    lora.add_adapters(model, LoraSettings(rank=1), [])
+    with CpuKernels(in_4_bits(model), []).in_use(), torch.profiler.profile(profile_memory=True) as profile:
+        outputs = model.model(torch.ones(1, 2, dtype=torch.long))
+    assert "_GatedMlp" in kernels_in(outputs.last_hidden_state)
+    assert 0 < sum(each.self_cpu_memory_usage for each in profile.events()) < 4 * 128 * 256
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(600, 512), (32, 6), (10, 14)], ids=str)
+def test_quantizing_gives_the_bits_of_bitsandbytes(shape, dtype):
+    library = import_bitsandbytes("this test").functional
+    levels = library.get_4bit_type("nf4", device="cpu")
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(*shape[::-1])
+    values = layer.weight.data.view(-1)
+    values[:31] = torch.cat([levels, (levels[:-1] + levels[1:]) / 2])  # with ties, at a scale of 1
+    values[64:128] = 0
+    packed, state = library.quantize_4bit(
+        values.view(shape).to(dtype), quant_type="nf4", compress_statistics=True
+    )
+    ours = NF4Linear(layer, dtype, torch.device("cpu"))
+    assert torch.equal(ours.weight, packed)
+    torch.testing.assert_close(ours.unpack(), library.dequantize_4bit(packed, state), atol=0, rtol=0)
 
 
 def doubled(module, inputs):

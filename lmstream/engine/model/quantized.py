@@ -11,6 +11,7 @@ from lmstream.base import phrases
 from lmstream.base.errors import InputError
 from lmstream.base.imports import import_bitsandbytes
 from lmstream.engine.device.device import is_out_of_memory
+from lmstream.engine.model.cpu.nf4 import BLOCK_SIZE, quantize_nf4
 from lmstream.engine.model.experts import as_right_operand, compute_dtype, fused_experts, grouped_matmul
 from lmstream.engine.model.layers import layers_of, uncalled_linears
 from lmstream.engine.model.types import PreTrainedModel
@@ -31,7 +32,14 @@ class NF4Linear(nn.Module):
         packed, self._quant_state = _quantize(weight, dtype, device)
         self.out_features, self.in_features = weight.shape
         self.weight, self.bias = nn.Parameter(packed, requires_grad=False), layer.bias
-        self._matmul = import_bitsandbytes("lora.base=nf4").matmul_4bit
+        bitsandbytes = import_bitsandbytes("lora.base=nf4")
+        self._matmul = bitsandbytes.matmul_4bit
+        self._dequantize = bitsandbytes.functional.dequantize_4bit
+
+    def unpack(self) -> Tensor:
+        """Returns the matrix as (outputs, inputs)."""
+        matrix: Tensor = self._dequantize(self.weight, self._quant_state)
+        return matrix
 
     def forward(self, inputs: Tensor) -> Tensor:
         dtype = compute_dtype(inputs)
@@ -86,9 +94,11 @@ class _NF4GroupedMatmul(torch.autograd.Function):
 
 def _quantize(weight: Tensor, dtype: torch.dtype, device: torch.device) -> Any:
     """Returns the packed bytes, and the scales that unpack them to `dtype`."""
-    return import_bitsandbytes("lora.base=nf4").functional.quantize_4bit(
-        weight.detach().to(device, dtype).contiguous(), quant_type="nf4", compress_statistics=True
-    )
+    functional = import_bitsandbytes("lora.base=nf4").functional
+    weight = weight.detach().to(device, dtype).contiguous()
+    if device.type == "cpu" and weight.numel() % BLOCK_SIZE == 0:
+        return quantize_nf4(weight, functional)
+    return functional.quantize_4bit(weight, quant_type="nf4", compress_statistics=True)
 
 
 def check_bitsandbytes(setting: str, device: torch.device) -> None:

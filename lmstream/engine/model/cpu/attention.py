@@ -77,11 +77,11 @@ class _CausalAttention(torch.autograd.Function):
             if mask is not None:
                 grad.mul_(mask)
                 kept = mask.mul_(probabilities)
-            grad_values[:, seen] += kept.mT @ grads[:, rows]
+            grad_values[:, seen].baddbmm_(kept.mT, grads[:, rows])
             torch._softmax_backward_data(grad, probabilities, -1, grad.dtype, grad_input=grad)
             part = grad_queries[:, :, span]
             torch.mul((grad @ keys[:, seen]).view_as(part), scale, out=part)
-            grad_keys[:, seen].add_(grad.mT @ queries[:, rows], alpha=scale)
+            grad_keys[:, seen].baddbmm_(grad.mT, queries[:, rows], alpha=scale)
         heads = (-1, key_heads)
         return grad_query, grad_keys.unflatten(0, heads), grad_values.unflatten(0, heads), None, None, None
 
