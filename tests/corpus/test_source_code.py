@@ -191,6 +191,25 @@ def test_a_corpus_beside_checkouts_is_read_with_them(tmp_path, posts):
     assert names(tmp_path) == sorted(files)
 
 
+def test_a_followed_folder_does_not_turn_to_its_script_while_it_is_empty(tmp_path):
+    write(tmp_path, {"fetch.py": CODE})
+    assert names(tmp_path, may_be_empty=True) == []
+    write(tmp_path, {"a/.git/HEAD": "", "a/x.py": CODE})
+    assert names(tmp_path, may_be_empty=True) == ["a/x.py"]
+
+
+def test_videos_are_not_taken_for_typescript(tmp_path):
+    write(tmp_path, {"words.jsonl": RECORDS, **{f"{number}.ts": "" for number in range(25)}})
+    for video in tmp_path.glob("*.ts"):
+        os.truncate(video, 2 << 20)
+    assert names(tmp_path) == ["words.jsonl"]
+
+
+def test_a_vendored_folder_is_named_once_and_its_files_are_counted(tmp_path):
+    write(tmp_path, {"a.py": CODE, **{f"x/vendor/{name}": code for name, code in SCRIPTS.items()}})
+    assert "25 left out as vendored: x/vendor/\n" in list_corpus("data.train", str(tmp_path)).warnings[0]
+
+
 def test_checkouts_in_a_folder_that_ignores_all_are_read(tmp_path):
     write(tmp_path, {".gitignore": "*", "a/.git/HEAD": "", "a/x.py": CODE, "b/.git": "", "b/y.py": CODE})
     assert names(tmp_path) == ["a/x.py", "b/y.py"]

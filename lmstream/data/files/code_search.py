@@ -33,7 +33,9 @@ def take_source_code(match: EntryMatch, search: FileSearch) -> tuple[list[FoundF
         file = CorpusFile(name, found.size, found.version, found.pinned)
         return StoredFile(match.folder, file, search.on_progress).read_at(0, MAX_RULE_BYTES)
 
-    trees = SourceTrees(sizes, hidden, read, partial(_inherited_rules, match.folder, search))
+    trees = SourceTrees(
+        sizes, hidden, read, partial(_inherited_rules, match.folder, search), search.may_be_empty
+    )
     taken, others = [], []
     for name, size in sizes.items():
         if name in trees:

@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 _ANY_FOLDERS = "**"
-_ESCAPE_OR_SET = re.compile(r"\\(.)|\[([!^]?)(\]?(?:\[:\w+:\]|\\.|[^]\\])*+)\]|([\[\\])", re.DOTALL)
+_ESCAPE_OR_SET = re.compile(r"\\(.)|\[([!^]?)(\]?(?:\[:\w+:\]|\\.|[^]\\])*+)\]|([\[\\]).*", re.DOTALL)
 _CLASSES = {
     "alnum": "a-zA-Z0-9",
     "alpha": "a-zA-Z",
@@ -53,6 +53,8 @@ class GitPatterns:
         return GitPatterns((*self._rules, *filter(None, rules)))
 
     def within(self, folder: str) -> "GitPatterns":
+        if self._holds_at_any_depth:
+            return self
         name = _as_bytes(folder)
         rules = [
             rule if parts == rule.parts else rule._replace(parts=parts)
@@ -63,9 +65,15 @@ class GitPatterns:
         return self if distinct == self._rules else GitPatterns(distinct)
 
     def value_of(self, name: str, is_folder: bool = False) -> bool | None:
+        if not self._rules:
+            return None
         pattern, values = self._for_folders if is_folder else self._for_files
         match = pattern.match(_as_bytes(name))
         return values[match.lastindex - 1] if match and match.lastindex else None
+
+    @cached_property
+    def _holds_at_any_depth(self) -> bool:
+        return all(rule.parts[:-1] == (_ANY_FOLDERS,) for rule in self._rules)
 
     @cached_property
     def _for_folders(self) -> tuple[re.Pattern[str], list[bool | None]]:

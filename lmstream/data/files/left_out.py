@@ -1,8 +1,10 @@
 """The reasons for leaving a file out of a corpus, and the warnings that report them."""
 
+import re
 from collections.abc import Collection, Mapping
 
 from lmstream.base import lfs, phrases
+from lmstream.data.files.source_names import GENERATED_FOLDER, VENDORED_FOLDER
 
 UNKNOWN = "of no known format"
 HIDDEN = "hidden"
@@ -25,6 +27,10 @@ BESIDE_CODE = "data or web pages among source code"
 NOT_SOURCE = (VENDORED, GENERATED, MINIFIED, IGNORED, SECRETS, BESIDE_CODE)
 
 _MAY_BE_TEXT = (UNKNOWN, STRAY_CODE, HIDDEN, POINTER)  # these may hold text, so their bytes count as lost
+_WHOLE_FOLDERS = {
+    reason: re.compile(f"(?:[^/]+/)*?(?:{folder.pattern})/", folder.flags)
+    for reason, folder in [(VENDORED, VENDORED_FOLDER), (GENERATED, GENERATED_FOLDER)]
+}
 _MAX_SILENT_SHARE = 0.5  # of the bytes; a greater loss is always warned of
 _HOW_TO_READ = "name a file or a glob to read it"
 
@@ -33,7 +39,7 @@ Names = Mapping[str, Collection[str]]  # file names, by the reason for leaving t
 
 def describe_left_out(left_out: Names, in_full: bool = False) -> list[str]:
     return [
-        f"{len(names):,} left out as {reason}: {_join_names(names, in_full)}"
+        f"{len(names):,} left out as {reason}: {_join_names(_shown(reason, names), in_full)}"
         for reason, names in left_out.items()
     ]
 
@@ -81,6 +87,13 @@ def included_warning(place: str, included: Names) -> list[str]:
         lines.append(f"{len(names):,} that look like {kind}: {_join_names(names)}")
     remedy = "if that is not meant, name the files that are, as with a narrower glob"
     return ["\n  ".join([*lines, remedy])] if included else []
+
+
+def _shown(reason: str, names: Collection[str]) -> Collection[str]:
+    """A folder such as node_modules stands for its thousands of files."""
+    if not (folder := _WHOLE_FOLDERS.get(reason)):
+        return names
+    return {match[0] if (match := folder.match(name)) else name for name in names}
 
 
 def _join_names(names: Collection[str], in_full: bool = False) -> str:

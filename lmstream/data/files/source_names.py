@@ -22,7 +22,7 @@ _ENDINGS = PROGRAM_ENDINGS | WEB_ENDINGS | frozenset(_SUPPORTING.split())
 
 JSON_SETTINGS = re.compile(r"package\.json|[jt]sconfig(\.[\w.-]+)?\.json")  # they hold no records
 _SOURCE_NAME = re.compile(
-    r"(gnu)?makefile|(docker|container)file(\.[\w.-]+)?|(gem|rake|jenkins|vagrant|just|pod)file"
+    r"configure|(gnu)?makefile|(docker|container)file(\.[\w.-]+)?|(gem|rake|jenkins|vagrant|just|pod)file"
     rf"|cmakelists\.txt|go\.mod|meson\.build|{JSON_SETTINGS.pattern}"
 )
 
@@ -40,7 +40,7 @@ VENDORED_FOLDER = re.compile(
     r"|(?-i:Pods|Carthage)",
     re.IGNORECASE,
 )
-GENERATED_FOLDER = re.compile(r"__pycache__|__generated__|CMakeFiles|htmlcov|.*\.(egg|dist)-info")
+GENERATED_FOLDER = re.compile(r"__pycache__|__generated__|CMakeFiles|htmlcov|[^/]*\.(egg|dist)-info")
 GENERATED_FILE = re.compile(
     r".*\.(lock|lockb|lockfile|pyc|(js|css)\.map)|(package|pnpm)-lock\.\w+|packages\.lock\.json|go\.sum"
     r"|npm-shrinkwrap\.json|.*_pb2(_grpc)?\.pyi?|.*[._]pb(\.gw)?\.(go|cc|h|c|swift|dart|rb|js|ts|d\.ts)"

@@ -38,6 +38,8 @@ _INCIDENTAL_PATH = re.compile(
 _IN_CHECKOUT = re.compile(rf"((?:[^/]+/)*?)(?:{'|'.join(map(re.escape, source_names.CHECKOUT_SIGNS))})(/|$)")
 _ANY_NAME = "\0"  # only a pattern for all names matches it
 _MANY_FILES = 20  # of code; fewer may be the scripts that made a corpus
+_LEAST_FOLLOWED = 3  # files of code; an inbox may for a while hold only the script that fills it
+_LARGEST_PROGRAM = 1 << 20  # bytes; a larger file is no sign of code, as `.ts` is video too, and `.pl` Polish
 _MOST_TEXT_PER_CODE = 10  # bytes; with more, a few scripts are strays, and data is no program's resource
 
 
@@ -165,12 +167,14 @@ class SourceTrees:
         hidden: Collection[str],
         read: Callable[[str], bytes],
         inherited: Callable[[], FolderRules] = FolderRules,
+        is_followed: bool = False,
     ) -> None:
         self._sizes = sizes
         self._names = sorted(sizes)
         self._hidden = hidden
         self._read = read
         self._inherited = inherited
+        self._is_followed = is_followed
         self._rules: dict[_Folder, FolderRules] = {}
         self._reasons: dict[str, str | None] = {}  # of the files of the trees
         self._trees: dict[str, str] = {}  # by the path of a tree, or of a part of one
@@ -201,7 +205,8 @@ class SourceTrees:
         if not is_project and not programs.isdisjoint(("html", "htm")):
             programs &= source_names.PROGRAM_ENDINGS  # the scripts of a web site
         programs &= source_names.PROGRAM_ENDINGS | source_names.WEB_ENDINGS
-        if (reasons := self._reasons_if_code(folder, names, programs)) is None:
+        least_files = _LEAST_FOLLOWED if self._is_followed and not is_project else 1
+        if (reasons := self._reasons_if_code(folder, names, programs, least_files)) is None:
             last = None
             for project in projects[is_project:]:
                 if last is None or not project.startswith(last):
@@ -215,13 +220,16 @@ class SourceTrees:
             self._reasons |= {name: why for name, why in reasons.items() if _entry_of(name, folder) in parts}
 
     def _reasons_if_code(
-        self, folder: str, names: list[str], programs: set[str]
+        self, folder: str, names: list[str], programs: set[str], least_files: int
     ) -> dict[str, str | None] | None:
         """What becomes of each file, if the folder is mainly code. `programs` are the endings that count."""
         balance = _Balance()
         reasons = {name: self._reason(folder, name) for name in names if ending_of(name) in programs}
         for name in (name for name, reason in reasons.items() if reason is None):
-            balance.code.add(self._sizes[name])
+            if (size := self._sizes[name]) <= _LARGEST_PROGRAM:
+                balance.code.add(size)
+        if balance.code.files < least_files:
+            return None
         for name in (name for name in names if name not in reasons):
             if not balance.is_mainly_code:  # so that one script costs a large corpus little
                 return None

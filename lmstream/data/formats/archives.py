@@ -15,7 +15,14 @@ from lmstream.base.progress import ProgressCallback
 from lmstream.data.documents.kinds import EXTRACTORS
 from lmstream.data.files.file_types import format_of, known_format
 from lmstream.data.files.left_out import NOT_SOURCE
-from lmstream.data.files.source_names import RULE_FILES, is_source_file
+from lmstream.data.files.source_names import (
+    PROGRAM_ENDINGS,
+    PROJECT_SIGNS,
+    RULE_FILES,
+    WEB_ENDINGS,
+    ending_of,
+    is_source_file,
+)
 from lmstream.data.files.source_trees import MAX_RULE_BYTES, SourceTrees
 from lmstream.data.files.splits import find_extra_files, may_be_other_split, splits_named_in
 from lmstream.data.files.storage import StoredFile
@@ -57,7 +64,7 @@ def tar_records(
     """Yields each member's records. A WebDataset sample's JSON is skipped if the sample has plain text.
 
     `names` takes a second pass, so it is drawn on only once a member may be of another split. So does
-    `find_trees`, which waits for the first source file or file of git's.
+    `find_trees`, which waits for the first member that hints at code.
     """
     trees: SourceTrees | None = None
     sample, has_text, sidecar = "", False, list[Record]()
@@ -155,7 +162,10 @@ def _source_trees(sizes: dict[str, int], read: Callable[[str], bytes]) -> Source
 
 
 def _hints_at_code(member: str) -> bool:
-    return is_source_file(member) or "/.git" in f"/{member}"
+    """Not every source file does: a WebDataset's samples may each have one in XML or YAML."""
+    name = member.rpartition("/")[2]
+    is_program = ending_of(name) in PROGRAM_ENDINGS or ending_of(name) in WEB_ENDINGS
+    return is_program or name in PROJECT_SIGNS or "/.git" in f"/{member}"
 
 
 def _path_of(member: str) -> str:

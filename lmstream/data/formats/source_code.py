@@ -15,8 +15,8 @@ _GENERATED = re.compile(
     r"@generated\b|<auto-?generated"
     r"|\bthis (source |header )?(file|code|module|header) (is|was|has been)"
     r" (\w+ly |auto-?|machine[- ])?generated"
-    r"|^\W*(code |file )?(auto(matically)?[- ]?)generated( file| code)?(\W*$| by | from | with |\W+do not)"
-    r"|^\W*(code |file )?generated (automatically )?by (the protocol|gnu |cython|django|protoc)"
+    r"|^[^\w\n]*(code |file )?auto(matically)?[- ]?generated( file| code)?(\W*$| by | from | with |\W+do not)"
+    r"|^[^\w\n]*(code |file )?generated (automatically )?by (the protocol|gnu |cython|django|protoc)"
     r"|generated\b.{0,200}\bdo not (edit|modify)|\bdo not (edit|modify)\b.{0,200}generated",
     re.IGNORECASE | re.MULTILINE,
 )
