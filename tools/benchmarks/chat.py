@@ -1,0 +1,132 @@
+"""What a chat model recalls of invented facts after training on documents, and whether its replies still end.
+
+Usage: python -m tools.benchmarks.chat SQUAD_FILE [--wide] [--seeds 1] [--model NAME] [--graft BASE] [KEY=VALUE ...]
+
+Plain transformers asks the exported model, greedily. The run's own figures stand beside the result.
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import mean
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from lmstream.run.records import RecordFile
+from tools.benchmarks.chat_facts import GENERAL, Fact, facts, write_documents
+
+ALONE, DEFAULT, GRAFT = "documents alone", "default", "grafted"
+_REPLY_TOKENS = 64
+_COMMON = ["data.block_size=128", "train.batch_size=2", "train.lr=2e-4", "sample.every=off"]
+_LEAST_RECALL, _LEAST_ENDED, _LEAST_SHARE_OF_ALONE = 5 / 6, 7 / 8, 0.9
+
+
+class Score(NamedTuple):
+    """The shares of the facts that are recalled, and of the replies that end."""
+
+    recalled: float
+    ended: float
+
+
+def load(name: str | Path) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+def ask(model: Any, chat_model: str, known: list[Fact], show: bool) -> Score:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(chat_model, padding_side="left")
+    questions = [*(fact.question for fact in known), *GENERAL]
+    chats = [[{"role": "user", "content": each}] for each in questions]
+    inputs: Any = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
+    )
+    end = tokenizer.eos_token_id
+    written = model.generate(**inputs, do_sample=False, max_new_tokens=_REPLY_TOKENS, eos_token_id=end)
+    rows = written[:, inputs["input_ids"].shape[1] :].tolist()
+    replies = tokenizer.batch_decode(rows, skip_special_tokens=True)
+    for question, reply in zip(questions, replies, strict=True) if show else ():
+        print(f"    {question} {reply!r}")
+    recalled = mean(fact.is_in(reply) for fact, reply in zip(known, replies, strict=False))
+    return Score(recalled, mean(end in row for row in rows))
+
+
+def grafted(trained: Any, base: str, chat_model: str) -> Any:
+    """Adds what the chat model learned over its base (arXiv 2504.21023)."""
+    with torch.no_grad():
+        for own, before, after in zip(
+            trained.parameters(), load(base).parameters(), load(chat_model).parameters(), strict=True
+        ):
+            own += after - before
+    return trained
+
+
+def own_figures(run: Path) -> str:
+    *_, last = RecordFile(run / "metrics.jsonl").of_kind("eval")
+    quiz, ended = last["quiz"], last["replies"]["ended"]
+    return f"quiz {quiz['correct']:.0%}, everyday replies that end {ended:.0%}, forgetting {last['retain']['rise']:+.0%}"
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("squad", type=Path, help="its sentences stand between the facts")
+    parser.add_argument("settings", nargs="*")
+    parser.add_argument("--wide", action="store_true", help="30 facts, asked in other words")
+    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--graft", metavar="BASE", help="also train the model's base, on the first seed")
+    parser.add_argument("--show", action="store_true", help="print the replies")
+    options = parser.parse_intermixed_args()
+    transformers.logging.disable_progress_bar()
+    known = facts(options.wide)
+    steps, filler = (96, 1) if options.wide else (32, 3)
+    recipes = {ALONE: ["data.replay=0"], DEFAULT: list[str]()}
+    if options.graft:
+        recipes[GRAFT] = [f"model.name={options.graft}", "eval.every=off", "eval.quiz=null"]
+    untrained = ask(load(options.model), options.model, known, options.show)
+    print(f"{'untrained':24}recalls {untrained.recalled:4.0%}, ends {untrained.ended:4.0%}")
+    scores: dict[str, list[Score]] = {name: [] for name in recipes}
+    with tempfile.TemporaryDirectory() as folder:
+        run, quiz = Path(folder, "run"), Path(folder, "quiz.json")
+        quiz.write_text(json.dumps([{"question": each.question, "answer": each.answer} for each in known]))
+        for seed in range(options.seeds):
+            write_documents(documents := Path(folder, str(seed)), known, options.squad, filler, seed)
+            common = [
+                *_COMMON,
+                f"run={run}",
+                f"data.cache={folder}/cache",
+                f"data.train={documents}",
+                f"seed={seed}",
+            ]
+            common += [f"model.name={options.model}", f"train.steps={steps}", f"eval.quiz={quiz}"]
+            for name, settings in recipes.items():
+                if name == GRAFT and seed:
+                    continue
+                command = [sys.executable, "-m", "lmstream", "train", *common, *settings, *options.settings]
+                if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+                    sys.exit(done.stderr)
+                model = load(run / "model")
+                model = grafted(model, options.graft, options.model) if name == GRAFT else model
+                scores[name].append(score := ask(model, options.model, known, options.show))
+                figures = "" if name == GRAFT else f"; the run says: {own_figures(run)}"
+                label = f"{name}, seed {seed}"
+                print(
+                    f"{label:24}recalls {score.recalled:4.0%}, ends {score.ended:4.0%}{figures}", flush=True
+                )
+                shutil.rmtree(run)
+    alone, default = (Score(*map(mean, zip(*scores[name], strict=True))) for name in (ALONE, DEFAULT))
+    least = Score(_LEAST_RECALL, _LEAST_ENDED)
+    if options.wide:
+        least = Score(_LEAST_SHARE_OF_ALONE * alone.recalled, untrained.ended)
+    is_met = default.recalled >= least.recalled and default.ended >= least.ended
+    print(f"the default recalls {default.recalled:.0%} and ends {default.ended:.0%}", end=", ")
+    print(f"against {least.recalled:.0%} and {least.ended:.0%}: {'ok' if is_met else 'MISSED'}")
+    return int(not is_met)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
