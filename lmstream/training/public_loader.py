@@ -50,7 +50,7 @@ class DataLoader:
             raise InputError("data.follow needs a run's journal", "leave it out, or use lmstream.train")
         if config.data.replay_share:
             raise InputError("data.replay needs the model's weights", "leave it out, or use lmstream.train")
-        may_replay = config.data.replay == "auto" and config.task == "causal" and config.model.chats
+        may_replay = config.data.replay == "auto" and config.task in ("causal", "chat") and config.model.chats
         batch_size = config.train.batch_size_on(world_size)
         config = dotted.with_changes(config, {"train.batch_size": batch_size, "data.replay": 0.0})
         if not 0 <= rank < world_size <= batch_size:
@@ -59,7 +59,11 @@ class DataLoader:
         corpora = Corpora.find(config.data)
         device = Device.choose(config.train.device, "fp32")
         task, pipeline = build_data(config, device, model_spec_for(config), corpora, self._console.progress)
-        if may_replay and task.spec.tokenizer.pretrained.chat_template and not task.objective.template_ids:
+        if (
+            may_replay
+            and task.spec.tokenizer.pretrained.chat_template
+            and not pipeline.config.has_conversations
+        ):
             self._console.warn(_NO_REPLAY)
         self._objective = task.objective
         self._config = pipeline.config

@@ -68,6 +68,8 @@ TRIALS = {
     "data.block_size": [16],
     "data.short_texts": ["pack", *RECORDS],
     "data.isolate_texts": [True, *RECORDS, "data.short_texts=pack"],
+    "data.packing": ["whole"],
+    "data.fim": [0.5],
     "data.mask_rate": [0.5],
     "data.cache": ["my-cache"],
     "train.epochs": [0.02, "train.steps=null", "train.epochs=0.01"],
@@ -116,6 +118,7 @@ TRIALS = {
 # These show only in a longer run, or in other processes. Each has a test that sets it and looks there.
 TESTED_BY = {
     "model.chats": "test_a_model_that_only_has_a_template_trains_as_before",
+    "eval.quiz": "test_a_run_reports_its_quiz_as_plain_transformers_answers_it",
     "data.cache_size": "test_the_cache_keeps_to_its_limit_and_evicts_what_was_used_longest_ago",
     "train.compile": "test_a_long_run_compiles_once_and_learns_the_same",
     "train.cpu_kernels": "test_the_choice_is_kept_for_the_machine_and_for_the_run",

@@ -1,6 +1,6 @@
-"""What a chat model recalls of invented facts after training on documents, and whether its replies still end.
+"""What a chat model recalls of facts in its training documents, and whether its replies still end.
 
-Usage: python -m tools.benchmarks.chat SQUAD_FILE [--wide] [--seeds 1] [--model NAME] [--graft BASE] [KEY=VALUE ...]
+Usage: python -m tools.benchmarks.chat SQUAD_FILE [--wide] [--seeds 1] [--graft BASE] [KEY=VALUE ...]
 
 Plain transformers asks the exported model, greedily. The run's own figures stand beside the result.
 """
@@ -67,8 +67,9 @@ def grafted(trained: Any, base: str, chat_model: str) -> Any:
 
 def own_figures(run: Path) -> str:
     *_, last = RecordFile(run / "metrics.jsonl").of_kind("eval")
-    quiz, ended = last["quiz"], last["replies"]["ended"]
-    return f"quiz {quiz['correct']:.0%}, everyday replies that end {ended:.0%}, forgetting {last['retain']['rise']:+.0%}"
+    quiz, rise = last["quiz"], last["retain"]["rise"]
+    ended = f"{quiz['ended']:.0%} and {quiz['everyday']['ended']:.0%} of everyday ones"
+    return f"{quiz['correct']:.0%} correct, ends {ended}, forgetting {rise:+.0%}"
 
 
 def main() -> int:

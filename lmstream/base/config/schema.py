@@ -138,7 +138,7 @@ class DataSettings(Section):
         Sources, _SOURCES, Trait.MOVABLE, Required("a file, folder or glob, as in data.train=corpus/")
     ]
     """The [training data](../guides/corpus.md): a file, folder, glob or URL; a list of them; or a list of
-    [weighted sources](../guides/corpus.md#mixing-sources)."""
+    [weighted sources](../guides/corpus.md#mixing-sources), each of documents or of conversations."""
     eval: Annotated[Sources | None, _SOURCES_OR_NULL, Trait.MOVABLE | Trait.EVAL_SET] = None
     """The evaluation data, in the same forms. Training leaves its text out. With `null`, blocks are held out
     of `data.train`."""
@@ -212,7 +212,7 @@ class DataSettings(Section):
     """`cut` joins texts and cuts them into full blocks. `whole` never cuts a text that fits a block, keeps
     short texts, and keeps texts from attending to each other."""
     fim: Annotated[float, _FRACTION, _BLOCKS, _GENERATING] = 0.0
-    """The share of the texts that are rearranged for filling in the middle."""
+    """The share of the texts that are rearranged for filling in the middle. It implies `data.packing=whole`."""
     mask_rate: Annotated[float, _MASK_RATE, Trait.FIXED, Tasks(("masked",), warn_only=True)] = 0.15
     """The fraction of tokens to predict."""
     cache: Annotated[str | None, parsed(values.optional(values.path))] = None
@@ -420,7 +420,12 @@ class Config(Section):
     @property
     def replays_conversations(self) -> bool:
         """Whether the text of data.replay is conversations, which keep a chat model one."""
-        return self.task == "causal" and self.model.chats is True and self.data.replay_share > 0
+        return self.model.chats is True and self.data.replay_share > 0 and not self.has_conversations
+
+    @property
+    def has_conversations(self) -> bool:
+        """Whether a source of data.train holds conversations. A start finds out what each holds."""
+        return sources.CONVERSATIONS in sources.kinds_in(self.task, self.data.train)
 
     @property
     def is_endless(self) -> bool:

@@ -21,7 +21,8 @@ from lmstream.data.texts.records import BadFileError, ReadOptions
 _TAIL_BYTES = 1 << 16  # the end of a file is searched backwards, this much at a time
 _LINE_END, _PARAGRAPH_END = re.compile("(?s).*\n"), re.compile("(?s).*\n[ \t\r]*\n")
 # A quote opens a cell only at the cell's start. Elsewhere, as in 5" nail, it is a letter.
-_ROWS = re.compile(r"""(?:(?:[^"\n]++|(?<=[^,;|\t\n])"|"(?:[^"]++|"")*+")*+\n)++""")
+# Before Python 3.11.5, possessive groups match this wrongly, and atomic ones do not.
+_ROWS = re.compile(r"""(?>(?:(?>(?:[^"\n]++|(?<=[^,;|\t\n])"|"(?>(?:[^"]++|"")*)")*)\n)+)""")
 _LONGEST_ROW = 1 << 27
 _ENDINGS = {
     "parquet": (b"PAR1",),

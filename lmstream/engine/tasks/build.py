@@ -9,6 +9,7 @@ from lmstream.base.config.checks import refuse_settings_of_other_tasks
 from lmstream.base.config.dotted import Settings
 from lmstream.base.config.registry import TASKS
 from lmstream.base.config.schema import Config
+from lmstream.base.config.sources import DOCUMENTS
 from lmstream.base.errors import InputError
 from lmstream.base.progress import ProgressCallback
 from lmstream.data.corpora import Corpus
@@ -59,6 +60,7 @@ def resolve_task(
         return [
             TextScanner(c.place, c.plan, c.root, c.reading(options, data), setting, on_progress)
             for c in corpora
+            if c.source.kind != DOCUMENTS
         ]
 
     resolved, warnings = task_kind(config.task).resolve_auto(spec, data, config.seed, scan)

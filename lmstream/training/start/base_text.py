@@ -48,6 +48,10 @@ class BaseText:
         is_evaluated = eval_tokens and config.eval.every != "off" and self.engine.objective.stop_ids
         if not is_evaluated or source == "off" or (source == "auto" and config.model.from_scratch):
             return None
+        has_template = self.engine.task.spec.tokenizer.pretrained.chat_template
+        if source == "auto" and config.model.chats is True and has_template:
+            is_other_model = self.base is not self.engine
+            return RetainSet.of_replies(self.base, is_other_model, eval_tokens, self.on_progress, self.warn)
         passages = (
             self._written_passages(eval_tokens) if source == "auto" else self._named_passages(eval_tokens)
         )

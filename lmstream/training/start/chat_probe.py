@@ -28,13 +28,12 @@ _LEAST_CHANCE = 0.1
 
 def resolve_chat(config: SizedConfig, engine: Engine) -> SizedConfig:
     """Picks `model.chats` and `data.replay`. A run with conversations of its own needs no others."""
-    objective = engine.objective
-    if not isinstance(objective, NextTokenObjective):
+    if not isinstance(engine.objective, NextTokenObjective):
         return config
     chats = _chats(engine) if config.model.chats == "auto" else config.model.chats
     replay = config.data.replay
     if replay == "auto":
-        replay = _AUTO_SHARE if chats and not objective.template else 0.0
+        replay = _AUTO_SHARE if chats and not config.has_conversations else 0.0
     return SizedConfig.of(config, {"model.chats": chats, "data.replay": replay})
 
 

@@ -12,9 +12,8 @@ from lmstream.data.shard import Arrays
 from lmstream.data.texts.records import Text
 from lmstream.engine.engine import Engine, OnFraction
 from lmstream.engine.model.layers import hidden_size
-from lmstream.engine.tasks.chat.task import pack_conversations
 from lmstream.engine.tasks.chat_template import ChatTemplate
-from lmstream.engine.tasks.packing import tokenizer_dtype
+from lmstream.engine.tasks.packing import pack_records, tokenizer_dtype
 from lmstream.engine.tasks.self_chat import Turns, worth_learning, write_conversations
 from lmstream.training.start.chat_probe import template_of
 
@@ -157,7 +156,7 @@ class Conversations(ReplayText):
         for turns in rows:
             is_reply = np.repeat(np.arange(len(turns)) % 2 == 1, list(map(len, turns)))
             masked.append((np.concatenate(turns)[:width].tolist(), is_reply[:width]))
-        return pack_conversations(masked, self.run.task.spec.tokenizer, width)[0]
+        return pack_records(masked, self.run.task.spec.tokenizer, width)[0]
 
     @cached_property
     def _template(self) -> ChatTemplate:
