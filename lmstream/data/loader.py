@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from lmstream.data.counts import PROBLEMS_PER_CAUSE, Counts, ProblemSampler
 from lmstream.data.files.storage import FileLostError
 from lmstream.data.replay import ReplayPool
+from lmstream.data.report import warnings_for
 from lmstream.data.shard import Arrays, Shard, gather, tokens_in
 from lmstream.data.source import SourceBlocks, SourcePosition, SourceStream
 
@@ -62,6 +63,15 @@ def pick_sources(taken: Sequence[int], weights: Sequence[float], number: int) ->
     return order
 
 
+def warnings_by_source(counts: Mapping[str, Counts]) -> dict[str, str]:
+    """Warnings by topic. Each source is judged alone, or a large one would hide what a small one loses."""
+    found: dict[str, list[str]] = {}
+    for name, own in counts.items():
+        for topic, warning in warnings_for(own).items():
+            found.setdefault(topic, []).append(f"{name}: {warning}" if len(counts) > 1 else warning)
+    return {topic: "\n  ".join(warnings) for topic, warnings in found.items()}
+
+
 class DataLoader:
     """Returns the batch at any position, mixing the blocks of its sources by weight."""
 
@@ -87,6 +97,9 @@ class DataLoader:
             each.tokens + each.rejected_texts + each.binary_files + each.binary_bytes + each.doubtful_files
             for each in counts
         )
+
+    def warnings(self) -> dict[str, str]:
+        return warnings_by_source({name: source.counts for name, source in self._sources.items()})
 
     def take_problems(self) -> list[str]:
         """Returns the messages about bad texts that are new since the last call, up to a limit per cause."""

@@ -18,6 +18,7 @@ SHARD_BYTES = 256 * 10**6
 _NAME = re.compile(r"part-(\d+)-of-(\d+)-\d+" + re.escape(PORTABLE_ENDING) + "$")
 
 _PIPELINE = "normalizer or pre-tokenizer"  # a stored name; shards of earlier releases lack it
+_IF_PACKED_WHOLE = ("data.packing", "data.fim")  # settings that other shards do not state
 
 # The settings that a portable shard and a run must agree on.
 ShardSettings = dict[str, str | int | Fingerprint]
@@ -78,7 +79,8 @@ def read_portable(sample: PortableSample, shard_settings: ShardSettings) -> Shar
     wanted = _stored(shard_settings)
     if _PIPELINE not in made_with or made_with.get("tokenizer") != wanted.get("tokenizer"):
         wanted.pop(_PIPELINE, None)
-    if differing := [key for key in wanted if made_with.get(key) != wanted[key]]:
+    compared = [*wanted, *(key for key in _IF_PACKED_WHOLE if key not in wanted)]
+    if differing := [key for key in compared if made_with.get(key) != wanted.get(key)]:
         remedy = "use the same model and settings"
         if differing == ["data.block_size"]:
             remedy = f"set data.block_size={made_with['data.block_size']}"

@@ -126,6 +126,23 @@ def test_a_few_conversations_among_documents_are_skipped_with_that_setting(bench
     assert re.search(r"few.jsonl, which are skipped: set 'data.train=.*\*\.jsonl", capsys.readouterr().err)
 
 
+def test_a_large_source_does_not_hide_what_a_small_one_loses(bench, mixed, no_export):
+    bench.write("corpus/a.txt", tiny.prose(200))
+    bench.write("corpus/short.txt", tiny.prose(20, 1))
+    bench.write("chats.jsonl", as_lines(conversations(600)))
+    outcome = bench.cli("train", *bench.settings(*mixed, *QUIET, "train.steps=1"))
+    assert re.search(r"corpus: \d+% of the text is rejected.*data.short_texts=pack", outcome.err)
+
+
+@pytest.mark.long
+def test_conversations_from_python_need_no_task_and_move_with_their_run(bench, mixed, no_export):
+    config = lmstream.load_config(None, bench.settings(*mixed, *QUIET, *STEADY))
+    lmstream.train(config, data=conversations(30))
+    moved = shutil.move(bench.run, bench.folder / "moved")
+    assert bench.cli("resume", moved, "train.steps=3").code == 0
+    assert "⟧" in bench.cli("peek", moved, "--step", "3").out
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -216,6 +233,9 @@ def test_portable_shards_and_a_drop_list_keep_each_kind(bench, chats, mixed):
     shards, drop = bench.folder / "shards", bench.folder / "drop.txt"
     assert bench.cli("prepare", *bench.settings(*mixed), "--to", shards, "--show", "2").code == 0
     portable = f"data.train=[{{path: {shards / 'corpus'}}}, {{path: {shards / 'chats'}, weight: 0.5}}]"
+    checked = bench.cli("check", *bench.settings(*mixed), "--show", "2")
+    assert "of conversations" in checked.out
+    assert "rejected as" not in checked.out
     assert batches(portable) == batches(portable, "task=chat") == batches()
     text, talks = tiny.prose(300, 1), conversations(3)
     bench.write("corpus/b.txt", text)

@@ -19,6 +19,7 @@ from lmstream.data.counts import KEPT, TRUNCATED, Counts, ProblemSampler
 from lmstream.data.files.left_out import describe_left_out
 from lmstream.data.files.plan import Piece
 from lmstream.data.kinds import check_one_kind, with_kinds
+from lmstream.data.loader import warnings_by_source
 from lmstream.data.portable import write_portable
 from lmstream.data.scan import every_shard
 from lmstream.data.shard import Shard
@@ -26,7 +27,10 @@ from lmstream.data.texts.records import Reason
 from lmstream.engine.build import model_spec_for
 from lmstream.engine.model.load_errors import silence_libraries
 from lmstream.engine.tasks.build import resolve_task
-from lmstream.engine.tasks.encoder import RecordEncoder
+from lmstream.engine.tasks.encoder import TextEncoder
+from lmstream.engine.tasks.mixed_encoder import encoder_of
+from lmstream.engine.tasks.packing import wasted_share
+from lmstream.engine.tasks.whole_texts import WholeTextEncoder
 from lmstream.run.console import Console
 from lmstream.run.describe import table
 from lmstream.training.start.corpus_profile import CorpusProfile, left_out_bytes
@@ -81,9 +85,10 @@ def prepare(
         for reason, names in (corpus.left_out | ({_BINARY: binaries} if binaries else {})).items():
             left_out.setdefault(reason, []).extend(names)
     seconds = time.monotonic() - started
+    sources = [corpus.source.name for corpus in corpora]
     warnings = [
         *(each for corpus in corpora for each in corpus.warnings()),
-        *report.warnings_for(total).values(),
+        *warnings_by_source(dict(zip(sources, counted, strict=True))).values(),
         *task.encoder.warnings,
     ]
     if not to and (evicted := sum(not path.exists() for path in paths)):
@@ -94,6 +99,10 @@ def prepare(
     left_out_lines = describe_left_out(left_out, in_full=True)
     lost = sum(corpus.lost_bytes for corpus in corpora)
     lost_share = lost / (lost + sum(corpus.plan.size for corpus in corpora))
+    encoders = [encoder_of(corpus.source, task.encoder) for corpus in corpora]
+    is_joined = any(isinstance(each, TextEncoder) for each in encoders)
+    is_packed = any(isinstance(each, WholeTextEncoder) for each in encoders)
+    wasted = wasted_share(total, task.block_size) if is_packed else None
     tokens_per_byte = total.tokens / max(1, total.text_bytes)
     samples = bool(show) or not part  # or each job of an array would read outside its part
     profile = CorpusProfile.of(
@@ -119,7 +128,8 @@ def prepare(
             ("not read", "\n".join(tally.documents)),
             ("texts", report.describe_counts(total)),
             ("tokens", f"{total.tokens:,}, in blocks of {task.block_size:,}; {tokens_per_byte:.3f} a byte"),
-            ("lengths", report.describe_lengths(total, joined=not isinstance(task.encoder, RecordEncoder))),
+            ("wasted", "" if wasted is None else f"{wasted:.2%} of the blocks' tokens, as padding"),
+            ("lengths", report.describe_lengths(total, joined=is_joined)),
             ("shards", f"{len(paths):,} in {to or 'the cache'}, in {phrases.duration(seconds)}"),
         )
     )
@@ -151,6 +161,7 @@ def prepare(
         "tokens": total.tokens,
         "tokens_per_byte": tokens_per_byte,
         "leftover_tokens": total.leftover_tokens,
+        "wasted_share": wasted,
         "left_out_characters": total.left_out_characters,
         "blocks": total.blocks,
         "block_size": task.block_size,

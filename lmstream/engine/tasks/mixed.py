@@ -8,7 +8,7 @@ from lmstream.base.config.sources import CONVERSATIONS, DOCUMENTS, KIND_OF_TASK,
 from lmstream.base.errors import InputError
 from lmstream.data.kinds import messages_field
 from lmstream.engine.model.spec import ModelSpec
-from lmstream.engine.tasks.causal import CAUSAL
+from lmstream.engine.tasks.causal import documents_task
 from lmstream.engine.tasks.chat.task import chat_task, resolve_block_size, with_given_template
 from lmstream.engine.tasks.mixed_encoder import MixedEncoder
 from lmstream.engine.tasks.next_token import NextTokenObjective
@@ -18,11 +18,11 @@ from lmstream.engine.tasks.task import AutoValues, Scan, Task, TaskKind
 def _build(task: str, spec: ModelSpec, block_size: int, data: DataSettings) -> Task:
     kinds = kinds_in(task, data.train, data.eval)
     if task == "causal" and kinds == {DOCUMENTS}:
-        return CAUSAL.build(spec, block_size, data)
+        return documents_task(spec, block_size, data)
     spec, field = _with_template(task, spec, data), messages_field(task, data)
     if kinds == {CONVERSATIONS}:
         return chat_task(spec, block_size, field)
-    causal = CAUSAL.build(spec, block_size, data)
+    causal = documents_task(spec, block_size, data)
     chat = chat_task(causal.spec, block_size, field)
     assert isinstance(chat.objective, NextTokenObjective)
     assert isinstance(causal.objective, NextTokenObjective)

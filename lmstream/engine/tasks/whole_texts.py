@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lmstream.data.copies import CopyFinder
+from lmstream.data.copies import CopyFinder, ScatteredCopies
 from lmstream.data.portable import ShardSettings
-from lmstream.data.scattered_copies import ScatteredCopies
 from lmstream.data.shard import Arrays, Shard
 from lmstream.data.texts.records import Text
 from lmstream.data.tokenizer.fast import Encoded

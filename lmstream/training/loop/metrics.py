@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from lmstream.base import phrases
 from lmstream.base.errors import LmstreamError
 from lmstream.data.loader import DataLoader
-from lmstream.data.report import TOPICS, describe_counts, warnings_for
+from lmstream.data.report import TOPICS, describe_counts
 from lmstream.engine.engine import Engine
 from lmstream.engine.model.flops import measure_peak_flops
 from lmstream.run.describe import describe_step
@@ -158,7 +158,7 @@ class MetricsProcessor:
                 status.leftover_tokens = counts.leftover_tokens
             for problem in self.loader.take_problems():
                 self._reporter.log_to_file(f"skipped {problem}")
-            warnings = warnings_for(counts)
+            warnings = self.loader.warnings()
             for topic in TOPICS:
                 self._reporter.set_warning(topic, warnings.get(topic))
 

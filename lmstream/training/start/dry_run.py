@@ -62,7 +62,7 @@ def dry_run(config: Config, console: Console) -> Iterator[tuple[Preflight, DataL
             free_unused_memory()  # `profile` allocates an optimizer's state of its own
             timed = workload.with_times(estimate, seconds, len(eval_set))
             estimate = replace(timed, evaluation_seconds=estimate.evaluation_seconds)  # which copies nothing
-        yield Preflight(resolved, engine, corpora.train, eval_set, estimate), loader
+        yield Preflight(resolved, engine, data.corpora.train, eval_set, estimate), loader
 
 
 def _time_block(workload: Workload, engine: Engine, config: Resolved, console: Console) -> float | None:

@@ -31,7 +31,14 @@ from lmstream.engine.tasks.chat_template import ChatTemplate, Rendered
 from lmstream.engine.tasks.encoder import RecordEncoder
 from lmstream.engine.tasks.generation import PrefixCache, generate, generate_greedily, max_context
 from lmstream.engine.tasks.next_token import NextTokenObjective
-from lmstream.engine.tasks.packing import best_fit, lengths_of, padded, shard_of, tokenizer_dtype
+from lmstream.engine.tasks.packing import (
+    best_fit,
+    lengths_of,
+    pack_records,
+    padded,
+    shard_of,
+    tokenizer_dtype,
+)
 from lmstream.engine.tasks.presenter import (
     Outputs,
     Prediction,
@@ -109,7 +116,7 @@ class ChatEncoder(RecordEncoder):
                 chat_coverage.count_kept(counts, conversation, text, replies)
         lengths = np.array([len(ids) for ids, _ in encoded], np.int64)
         counts.count_records(kept, lengths, np.zeros_like(lengths))
-        arrays, blocks = pack_conversations(encoded, self.spec.tokenizer, width)
+        arrays, blocks = pack_records(encoded, self.spec.tokenizer, width)
         return shard_of(arrays, ([kept[each].file for each in block] for block in blocks), counts)
 
     def _render(self, conversation: Conversation) -> Rendered:
