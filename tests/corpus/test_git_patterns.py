@@ -69,6 +69,7 @@ def rules_for(file, ignore, attributes):
 
 @settings(max_examples=EXAMPLES, deadline=None)
 @given(in_some_folders(PATTERNS))
+@example({"": ["[^/]*.c", "[*/[ab]", "a\\/c"]})
 @example({"": ["*", "!*/", "!*.c"]})
 @example({"": ["a/", "!a/a.c"], "a/": ["!c"]})
 @example({"": ["*.c", "!a"], "a/": ["!/a.c"]})

@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 _ANY_FOLDERS = "**"
-_ESCAPE_OR_SET = re.compile(r"\\(.)|\[([!^]?)(\]?(?:\[:\w+:\]|\\.|[^]\\])*+)\]|([\[\\]).*", re.DOTALL)
+_SPECIAL = re.compile(r"\\?/|\\(.)|\[([!^]?)(\]?(?:\[:\w+:\]|\\.|[^]\\])*+)\]|([\[\\]).*", re.DOTALL)
 _CLASSES = {
     "alnum": "a-zA-Z0-9",
     "alpha": "a-zA-Z",
@@ -21,6 +21,7 @@ _CLASSES = {
 }
 _WITHOUT_TRAILING_SPACES = re.compile(r"(?: *+(?:\\.|[^ ]))*+")
 _NO_NAME = "/"
+_BETWEEN_PARTS = "\n"  # a set may hold a slash, but no pattern holds this
 
 
 class _Rule(NamedTuple):
@@ -115,9 +116,10 @@ def _rule(pattern: str, value: bool | None) -> _Rule | None:
     if not path:
         return None
     parts: list[str] = []
-    for part in path.removeprefix("/").split("/") if "/" in path else [_ANY_FOLDERS, path]:
+    anchored = path.removeprefix("/") if "/" in path else f"{_ANY_FOLDERS}/{path}"
+    for part in _SPECIAL.sub(_for_fnmatch, anchored).split(_BETWEEN_PARTS):
         if len(part) < 2 or part.strip("*"):
-            parts.append(_ESCAPE_OR_SET.sub(_for_fnmatch, part))
+            parts.append(part)
         elif parts[-1:] != [_ANY_FOLDERS]:
             parts.append(_ANY_FOLDERS)
     if parts[-1] == _ANY_FOLDERS:
@@ -131,5 +133,7 @@ def _for_fnmatch(match: re.Match[str]) -> str:
         return _NO_NAME
     if escaped:
         return f"[{escaped}]" if escaped in "*?[" else escaped
+    if members is None:
+        return _BETWEEN_PARTS
     members = re.sub(r"\[:(\w+):\]|\\(.)", lambda each: each[2] or _CLASSES.get(each[1], ""), members)
     return f"[{'!' if negation else ''}{members}]"
