@@ -441,7 +441,9 @@ def predict(
         Path | None, Option(metavar="FILE", help="A .jsonl or .csv file. Left out: standard output.")
     ] = None,
     form: Annotated[str | None, Option("--format", help="jsonl or csv. Left out: by --to.")] = None,
-    tokens: Annotated[int, Option(min=1, help="The most tokens of a chat model's reply.")] = 256,
+    tokens: Annotated[
+        int, Option(min=1, help="The most tokens of a chat model's reply, except in a quiz.")
+    ] = 256,
     as_json: Annotated[
         bool, Option("--json", help="For a quiz: print one JSON document, with the score.")
     ] = False,

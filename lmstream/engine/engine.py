@@ -231,7 +231,8 @@ class Engine:
             work = partial(self._reply_in_batches, own, tokens, stop_ids, most_rows, show)
             try:
                 with self.inference():
-                    return self.parallel.wrap(self._in_lockstep)(work)
+                    replies: list[list[int]] = self.parallel.wrap(self._in_lockstep)(work)
+                return replies
             except Exception as error:  # `generate` has many ways to fail
                 if is_out_of_memory(error) or self.dist.raised_on_all_ranks(error):
                     raise

@@ -175,6 +175,11 @@ def test_models_outside_a_run_take_a_quiz_with_no_other_text(bench, chats, quiz,
     assert rows == [("In Gold.", "gold", "True"), ("Abe", "Abe | Abraham", "True"), ("120", "12", "False")]
 
 
+def test_a_question_that_the_model_cannot_see_whole_is_pointed_out(bench):
+    file = bench.write("quiz.csv", f"question,answer\n{'and then ' * tiny.POSITIONS}?,42\n")
+    assert "only the last 64 tokens of 1 question" in bench.cli("eval", bench.model, f"eval.quiz={file}").err
+
+
 def test_a_bad_quiz_is_refused_before_training(bench):
     file = bench.write("quiz.csv", "question,answer\nWho?,Abe\nWhere?,\n")
     for command in ("check", "train"):

@@ -8,7 +8,7 @@ from lmstream.base.config import dotted
 from lmstream.base.config.schema import Config
 from lmstream.base.errors import DoesNotFitError, InputError
 from lmstream.base.run_directory import RunDirectory
-from lmstream.data.report import describe_counts, warnings_for
+from lmstream.data.report import describe_counts
 from lmstream.engine.device.gpus import Card
 from lmstream.engine.planning.cost import check_price, cost_of, describe_cost
 from lmstream.engine.planning.recipes import make_plan
@@ -45,6 +45,7 @@ def check(config: Config, console: Console, show: int = 0, price: float | None =
             for question in quiz:  # the chat template may refuse one
                 context_of(prompter, question)
             estimate, counts = preflight.estimate, loader.counts
+            reading_warnings = loader.warnings()
             profile = CorpusProfile.of(
                 preflight.corpora, preflight.engine.task.encoder, preflight.config, console.progress, show
             )
@@ -60,7 +61,7 @@ def check(config: Config, console: Console, show: int = 0, price: float | None =
     for text in profile.describe_examples():
         console.info(text)
     warnings = [
-        *warnings_for(counts).values(),
+        *reading_warnings.values(),
         *preflight.warnings(len(CheckpointStore(run.checkpoints).steps())),
         *cadence_warnings(config, estimate),
     ]

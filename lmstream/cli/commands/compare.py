@@ -15,6 +15,7 @@ from lmstream.base import phrases
 from lmstream.base.config import dotted
 from lmstream.base.config.resolved import SizedConfig
 from lmstream.base.config.schema import Config
+from lmstream.base.config.sources import DOCUMENTS, kinds_in
 from lmstream.base.errors import InputError
 from lmstream.data.corpora import Corpus, describe_corpora
 from lmstream.data.documents.scripts import find_words
@@ -34,13 +35,13 @@ from lmstream.training.checkpoint.model_source import ModelSource, started_journ
 from lmstream.training.evaluation.eval_set import EvaluationSet
 from lmstream.training.evaluation.evaluator import Evaluator
 from lmstream.training.evaluation.quiz.examiner import Exam, chance_of_difference
-from lmstream.training.evaluation.quiz.standalone import RunQuestions, prompter_for
+from lmstream.training.evaluation.run_questions import RunQuestions, prompter_for
 from lmstream.training.evaluation.scores import Scores, describe_interval
 from lmstream.training.evaluation.standalone import (
     build_evaluator,
     config_for,
+    config_to_score,
     spec_for,
-    without_discarded_eval,
 )
 from lmstream.training.start.data_pipeline import draw_evaluation_set
 
@@ -85,7 +86,7 @@ def compare(names: Sequence[str], settings: dotted.Settings, console: Console) -
         console.warn("data.train does not choose the text that a run is scored on: name that with data.eval")
     # The first run among the models supplies the task, and the text unless the settings name one.
     leader = next((each for each in models if each.source.run), models[0])
-    config = without_discarded_eval(leader.source, config_for(leader.source, leader.spec, settings))
+    config = config_to_score(leader.source, leader.spec, settings, console)
     questions = RunQuestions.of(config, leader.source.run, console)
     if not (leader.source.run or config.data.eval or questions.quiz):
         raise InputError(
@@ -146,7 +147,9 @@ def _choose_text(
 ) -> _Text:
     try:
         if leader.source.run or config.data.eval:
-            return (_passages if config.task == "causal" else _blocks)(models, leader, config, console)
+            scored = kinds_in(config.task, config.data.eval or config.data.train)
+            is_text = config.task == "causal" and scored == {DOCUMENTS}
+            return (_passages if is_text else _blocks)(models, leader, config, console)
     except _NoSharedTextError as error:
         if not has_quiz:
             raise
@@ -199,10 +202,12 @@ def _blocks(models: Sequence[_Model], leader: _Model, config: SizedConfig, conso
     if not blocks:
         raise InputError("there is no block to score", "set data.eval to some text, and eval.blocks above 0")
 
+    needs = "conversations" if config.task == "causal" else f"task={config.task}"
+
     def task_for(model: _Model) -> Task:
         if model.spec.tokenizer.fingerprint != leader.spec.tokenizer.fingerprint:
             raise InputError(
-                f"for task={config.task} the models need one tokenizer, and {model.name} has another",
+                f"for {needs} the models need one tokenizer, and {model.name} has another",
                 "compare them on running text, with task=causal data.eval=FILE",
             )
         return build_task(config, model.spec)
@@ -245,7 +250,7 @@ def describe_comparison(report: dict[str, Any], width: int) -> str:
     parts += [
         _in_columns(names, texts, width) for texts in zip(*(each["samples"] for each in models), strict=True)
     ]
-    return "\n\n".join(filter(None, [*_describe_answers(names, models), *parts]))
+    return "\n\n".join(filter(None, [*parts, *_describe_answers(names, models)]))
 
 
 def _describe_answers(names: Sequence[str], models: Sequence[Record]) -> Iterator[str]:

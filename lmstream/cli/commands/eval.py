@@ -37,10 +37,11 @@ from lmstream.training.checkpoint.model_source import ModelSource, started_journ
 from lmstream.training.evaluation.eval_set import EvaluationSet
 from lmstream.training.evaluation.evaluator import Evaluator
 from lmstream.training.evaluation.mix import set_weights, weighted
-from lmstream.training.evaluation.quiz.standalone import RunQuestions, prompter_for
+from lmstream.training.evaluation.run_questions import RunQuestions, prompter_for
 from lmstream.training.evaluation.standalone import (
     build_evaluator,
     config_for,
+    config_to_score,
     load_engine,
     spec_for,
     without_discarded_eval,
@@ -60,7 +61,7 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
         settings = settings | {"data.train": corpus}
     silence_libraries(download_bars=console.is_terminal)
     spec = spec_for(source, settings, None if source.run else settings.get("model.tokenizer"))
-    config = without_discarded_eval(source, config_for(source, spec, settings))
+    config = config_to_score(source, spec, settings, console)
     questions = RunQuestions.of(config, source.run, console)
     device = Device.choose(config.train.device, config.train.precision)
     is_auto = config.eval.blocks == "auto" or (
@@ -87,7 +88,7 @@ def evaluate(model: str, settings: dotted.Settings, every_block: bool, console: 
 
 def describe_result(record: Record) -> str:
     figures = describe_evaluation(record) if "loss" in record else "\n".join(describe_quiz(record["quiz"]))
-    return "\n\n".join(filter(None, [describe_answers(record.get("answers", [])), figures]))
+    return "\n\n".join(filter(None, [figures, describe_answers(record.get("answers", []))]))
 
 
 def _replies(evaluator: Evaluator, questions: RunQuestions, config: Config, console: Console) -> Record:

@@ -29,7 +29,7 @@ from lmstream.run.rows import choose_format, writing_rows
 from lmstream.training.checkpoint.model_source import ModelSource
 from lmstream.training.evaluation.evaluator import Evaluator
 from lmstream.training.evaluation.quiz.questions import is_only_a_quiz, read_quiz
-from lmstream.training.evaluation.quiz.standalone import RunQuestions, prompter_for
+from lmstream.training.evaluation.run_questions import RunQuestions, prompter_for
 from lmstream.training.evaluation.standalone import build_evaluator, config_for, load_engine, spec_for
 
 _BATCH_RECORDS = 256
@@ -60,20 +60,10 @@ def predict(
     defaults = {"train.precision": "fp32"} | ({"task": "chat"} if is_chat else {})
     config = config_for(source, spec, defaults | settings)
     task = build_task(config, spec)
-    is_named = config.eval.quiz == os.path.abspath(os.path.expanduser(file))
-    # A run's own quiz may be in a form that it has always predicted for, so only the user's word decides.
-    if task.objective.stop_ids and (
-        (is_named and "eval.quiz" in settings) or as_json or is_only_a_quiz(corpus)
-    ):
+    if task.objective.stop_ids and (as_json or _is_quiz(file, corpus, config, "eval.quiz" in settings)):
         report = _answer_quiz(corpus, source, task, config, console)
         if to or not as_json:
-            with writing_rows(to, form, _QUIZ_COLUMNS) as write:
-                for answer in report["answers"]:
-                    write(
-                        answer | {"references": " | ".join(answer["references"])} if form == "csv" else answer
-                    )
-        if to:
-            mark_as_output(to.expanduser().resolve())
+            _write_answers(report["answers"], to, form)
         console.info("\n".join(describe_quiz(report["quiz"])))
         return report
     if as_json:
@@ -100,6 +90,21 @@ def predict(
     truncated = f", {predictor.truncated:,} of them truncated" if predictor.truncated else ""
     console.info(f"{predictions}{f' in {to}' if to else ''}{truncated}")
     return None
+
+
+def _is_quiz(file: str, corpus: Corpus, config: Config, is_quiz_given: bool) -> bool:
+    """A file that task=chat can read gets plain replies, unless the user names it as eval.quiz."""
+    if is_quiz_given and config.eval.quiz == os.path.abspath(os.path.expanduser(file)):
+        return True
+    return (config.task != "chat" or config.data.text_field == "text") and is_only_a_quiz(corpus)
+
+
+def _write_answers(answers: list[Record], to: Path | None, form: str) -> None:
+    with writing_rows(to, form, _QUIZ_COLUMNS) as write:
+        for answer in answers:
+            write(answer | {"references": " | ".join(answer["references"])} if form == "csv" else answer)
+    if to:
+        mark_as_output(to.expanduser().resolve())
 
 
 def _answer_quiz(corpus: Corpus, source: ModelSource, task: Task, config: Config, console: Console) -> Record:

@@ -28,7 +28,8 @@ from lmstream.training.evaluation.scores import Scores
 
 WARN_FROM_RISE = 0.10
 # A model finds its own greedy replies very likely, so a small change is a large share of their loss.
-_WARN_FROM_NATS = 0.5
+# After six facts, SmolLM2-135M-Instruct had lost 0.11 a token with replay, and 0.37 without.
+_WARN_FROM_NATS = 0.25
 _TOKENS_AN_OPEN_QUESTION = 4096  # of the evaluation set, as writing costs more than scoring
 _NOISE = 0.97  # of the loss of a uniform guess; a model that is no better has nothing to forget
 

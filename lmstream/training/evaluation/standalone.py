@@ -7,6 +7,7 @@ import torch
 
 from lmstream.base.config import dotted
 from lmstream.base.config.schema import Config
+from lmstream.data.kinds import with_kinds_to_score
 from lmstream.engine.device.device import Device
 from lmstream.engine.distributed.context import DistContext
 from lmstream.engine.engine import Engine
@@ -52,6 +53,17 @@ def config_for(source: ModelSource, spec: ModelSpec, settings: dotted.Settings) 
     left_open = automatic_settings(config, journal, given)
     outdated = outdated_settings(config, left_open, given, journal.hardware, DistContext())
     return dotted.with_changes(config, outdated)
+
+
+def config_to_score(
+    source: ModelSource, spec: ModelSpec, settings: dotted.Settings, console: Console
+) -> Config:
+    """Like `config_for`, with the kind of each source that the user names."""
+    config = config_for(source, spec, settings)
+    if settings.get("data.train") or settings.get("data.eval"):
+        stored = started_journal(source.run).config if source.run else None
+        config = with_kinds_to_score(config, stored, console.progress)
+    return without_discarded_eval(source, config)
 
 
 def without_discarded_eval(source: ModelSource, config: Config) -> Config:

@@ -4,6 +4,7 @@ import math
 import time
 from dataclasses import asdict, replace
 
+from lmstream.base.config.sources import DOCUMENTS, kinds_in
 from lmstream.base.errors import PassFailedError
 from lmstream.data.shard import tokens_in
 from lmstream.engine.tasks.prompter import Prompter
@@ -34,6 +35,8 @@ class EvalRunner(Hook):
         self._prompter = Prompter.of(self._engine.objective, config.model.chats is True)
         quiz = self._read_quiz() if config.eval.quiz and self._engine.objective.stop_ids else []
         self._examiner = Examiner(self._prompter, quiz, config.seed, tokens_in(self._eval_set.arrays))
+        if warning := self._examiner.warning():
+            self._reporter.warn(warning)
         if quiz and not self._eval_set and config.eval.blocks:
             self._reporter.warn("the run has no text to evaluate on, so only `lmstream eval` asks eval.quiz")
         last = context.last_records.get("eval", {})
@@ -101,9 +104,9 @@ class EvalRunner(Hook):
 
     def _warn_if_endless(self, quiz: Record) -> None:
         config = self.state.journal.config
-        if config.task == "chat":
+        if DOCUMENTS not in kinds_in(config.task, config.data.train):
             remedy = "unless it is meant to reply at length, lower train.lr"
-        elif config.data.replay:
+        elif config.data.replay or self._engine.objective.template_ids:
             remedy = "train again with more data.replay, or a lower train.lr"
         else:
             remedy = "to keep it a chat model, train again with data.replay=auto"

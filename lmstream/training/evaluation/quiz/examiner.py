@@ -13,6 +13,7 @@ from lmstream.base.progress import ProgressCallback
 from lmstream.data.order import seed_for
 from lmstream.data.texts.records import BadRecordError
 from lmstream.engine.engine import Engine
+from lmstream.engine.tasks.generation import max_context
 from lmstream.engine.tasks.prompter import Prompter, Reply, without_thought
 from lmstream.run.records import Record
 from lmstream.training.evaluation.quiz.everyday import SHORT_QUESTIONS
@@ -90,6 +91,16 @@ class Examiner:
 
     def __bool__(self) -> bool:
         return bool(self._prompter.template or self._quiz)
+
+    def warning(self) -> str | None:
+        positions = self._prompter.spec.positions
+        room = max_context(self._tokens, positions) if positions else math.inf
+        if not (number := sum(len(each) > room for each in self._contexts)):
+            return None
+        questions = phrases.count(number, "question")
+        return (
+            f"eval.quiz: the model sees only the last {room:,} tokens of {questions}, to have room to reply"
+        )
 
     def examine(
         self,

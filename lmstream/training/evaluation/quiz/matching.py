@@ -57,7 +57,7 @@ def key_words(reference: str) -> list[str]:
 def words_of(text: str) -> list[str]:
     """Splits a text into words without case or punctuation. Each number is one word, in one spelling."""
     text = unicodedata.normalize("NFKC", text).casefold().replace("−", "-").replace("’", "'")
-    text = "".join(str(unicodedata.decimal(each, each)) for each in text)  # type: ignore[arg-type]
+    text = "".join(str(unicodedata.decimal(each, each)) for each in text)
     words, done = list[str](), 0
     for number in _NUMBER.finditer(text):
         words += [*_plain_words(text[done : number.start()]), *_spelled(number)]

@@ -5,6 +5,7 @@ from typing import Self
 
 from lmstream.base import phrases
 from lmstream.base.config.schema import Config
+from lmstream.base.config.sources import CONVERSATIONS, kinds_in
 from lmstream.base.errors import InputError, PassFailedError
 from lmstream.base.run_directory import RunDirectory
 from lmstream.data.shard import tokens_in
@@ -43,8 +44,10 @@ class RunQuestions:
         """Returns None if there is nothing to ask. A model that cannot write fails only a quiz."""
         if not (engine.objective.stop_ids and (prompter.template or self.quiz)):
             return None
+        examiner = Examiner(prompter, self.quiz, self.seed, self.eval_tokens)
+        if warning := examiner.warning():
+            console.warn(warning)
         try:
-            examiner = Examiner(prompter, self.quiz, self.seed, self.eval_tokens)
             return examiner.examine(engine, console.progress)
         except PassFailedError as error:
             if self.quiz:
@@ -67,7 +70,7 @@ class RunQuestions:
 
 def prompter_for(objective: Objective, config: Config, console: Console) -> Prompter:
     """A model that has not been probed is taken to chat if it has a template that works."""
-    chats = config.task == "chat" or config.model.chats is not False
+    chats = CONVERSATIONS in kinds_in(config.task, config.data.train) or config.model.chats is not False
     try:
         return Prompter.of(objective, chats and bool(objective.stop_ids))
     except InputError as error:
