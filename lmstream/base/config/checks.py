@@ -7,7 +7,7 @@ from lmstream.base.config import dotted
 from lmstream.base.config.conditions import around_text
 from lmstream.base.config.registry import OPTIMIZERS
 from lmstream.base.config.schema import Config, DataSettings, LoraSettings
-from lmstream.base.config.sources import sources_of
+from lmstream.base.config.sources import CONVERSATIONS, KIND_OF_TASK, kinds_in, sources_of
 from lmstream.base.config.traits import Tasks, Trait
 from lmstream.base.errors import InputError
 
@@ -157,7 +157,7 @@ def live_changes(current: Config, asked: dotted.Settings) -> dotted.Settings:
 def refuse_settings_of_other_tasks(config: Config) -> None:
     """Raises InputError: the usual cause is a forgotten `task`, and the run would learn the wrong thing."""
     given = dotted.settings_of(config)
-    for key, tasks in _for_other_tasks(config.task).items():
+    for key, tasks in _for_other_tasks(config).items():
         if not tasks.warn_only and given[key] not in (dotted.FIELDS[key].default, tasks.off):
             raise InputError(
                 f"{key} has no effect on task={config.task}",
@@ -170,9 +170,9 @@ def unused_settings(
 ) -> list[str]:
     """Returns a warning for each unused setting that is not at its default. No `auto` may be left."""
     train, optimizer = config.train, OPTIMIZERS[config.train.optimizer]
-    others = _for_other_tasks(config.task)
+    others = _for_other_tasks(config)
     given = dotted.differences(dotted.build(dotted.PLACEHOLDERS), config)
-    for_evaluating = ["eval.micro_batch", "train.patience", "eval.retain"]
+    for_evaluating = ["eval.micro_batch", "train.patience", "eval.retain", "eval.quiz"]
     if config.eval.retain == "off":
         del given["eval.retain"]
     reasons: list[_Reason] = [
@@ -180,6 +180,11 @@ def unused_settings(
             True,
             f"task={config.task} does not use it",
             [key for key in others if given.get(key) != others[key].off],
+        ),
+        (
+            kinds_in(config.task, config.data.train, config.data.eval) == {CONVERSATIONS},
+            "no source holds documents",
+            ["data.split", "data.short_texts", "data.packing", "data.fim"],
         ),
         (config.data.template, "data.template makes the text", ["data.text_field"]),
         (
@@ -225,8 +230,11 @@ def unused_settings(
     return [f"{key} has no effect: {why}" for key, why in sorted(unused.items())]
 
 
-def _for_other_tasks(task: str) -> dict[str, Tasks]:
-    return {key: tasks for key, tasks in dotted.metadata(Tasks).items() if task not in tasks.names}
+def _for_other_tasks(config: Config) -> dict[str, Tasks]:
+    """A source of another task's kind reads that task's settings."""
+    kinds = kinds_in(config.task, config.data.train, config.data.eval)
+    reading = {config.task, *(task for task, kind in KIND_OF_TASK.items() if kind in kinds)}
+    return {key: tasks for key, tasks in dotted.metadata(Tasks).items() if reading.isdisjoint(tasks.names)}
 
 
 def _reasons_in_files(kinds: set[str], template: str | None, is_supervised: bool) -> list[_Reason]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from lmstream.base.config.checks import packs_whole
 from lmstream.base.config.schema import Config
+from lmstream.base.config.sources import CONVERSATIONS, kinds_in
 from lmstream.engine.build import needs_sharding
 from lmstream.engine.device.device import DTYPES
 from lmstream.engine.device.host_gradients import chunk_bytes
@@ -123,13 +124,14 @@ class Forecaster:
         checkpointing = settings.activation_checkpointing or offloading
         length, width = self.skeletons.block_size, hidden_size(self.skeletons.model_for(config))
         tile = tile_length(length, width, DTYPES[precision].itemsize, self.target.card.memory, offloading)
+        has_conversations = CONVERSATIONS in kinds_in(config.task, config.data.train, config.data.eval)
         return Pass(
             blocks=1
             if settings.micro_batch == "auto"
             else min(settings.micro_batch, self._local_batch(config)),
             length=length,
             target_share=config.data.mask_rate if config.task == "masked" else 1.0,
-            packed=config.task == "chat" or config.data.isolate_texts or packs_whole(config.data),
+            packed=has_conversations or config.data.isolate_texts or packs_whole(config.data),
             weights=weights,
             precision=precision,
             checkpointing=checkpointing,

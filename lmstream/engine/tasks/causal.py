@@ -19,7 +19,7 @@ from lmstream.engine.tasks.generation import generate
 from lmstream.engine.tasks.next_token import NextTokenObjective
 from lmstream.engine.tasks.packing import join_and_cut
 from lmstream.engine.tasks.presenter import Presenter
-from lmstream.engine.tasks.task import Task, TaskKind
+from lmstream.engine.tasks.task import Task
 from lmstream.engine.tasks.whole_texts import WholeTextEncoder
 
 _PROMPT_TOKENS = 12
@@ -78,6 +78,3 @@ def documents_task(spec: ModelSpec, block_size: int, data: DataSettings) -> Task
     if packs_whole(data):
         return whole_texts_task(spec, block_size, data.fim, data.template)
     return causal_task(spec, block_size, data.short_texts, data.isolate_texts)
-
-
-CAUSAL = TaskKind(documents_task, NextTokenObjective)
