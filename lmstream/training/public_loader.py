@@ -22,7 +22,6 @@ from lmstream.base.formats import RUN_FORMAT, SeedTag, to_json
 from lmstream.data.corpora import Corpora
 from lmstream.data.loader import Position
 from lmstream.data.order import seed_for
-from lmstream.data.report import warnings_for
 from lmstream.data.rules import reading_rules
 from lmstream.data.shard import Arrays, rows
 from lmstream.engine.build import model_spec_for
@@ -166,7 +165,7 @@ class DataLoader:
         if self._counts_version == self._loader.counts_version:
             return
         self._counts_version = self._loader.counts_version
-        for topic, warning in warnings_for(self._loader.counts).items():
+        for topic, warning in self._loader.warnings().items():
             if topic not in self._warned:
                 self._warned.add(topic)
                 self._console.warn(warning)

@@ -17,6 +17,7 @@ INTENDED_CHANGES = {
     "default of train.compile": "auto",  # which is off on a CPU; true and false stay valid
     "default of train.lr": "auto",  # a stored run keeps its rate
     "default of train.batch_size": "auto",  # which is 8, as before, on up to 8 processes
+    "default of data.replay": "auto",  # which is 0, as before, unless a chat model trains on documents
     "lmstream.train(config=)": {"position": 1, "default": None},  # a model and data may be given in its place
     "lmstream.train: required parameters": [],
 }

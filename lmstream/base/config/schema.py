@@ -212,7 +212,7 @@ class DataSettings(Section):
     """`cut` joins texts and cuts them into full blocks. `whole` never cuts a text that fits a block, keeps
     short texts, and keeps texts from attending to each other."""
     fim: Annotated[float, _FRACTION, _BLOCKS, _GENERATING] = 0.0
-    """The share of the texts that are rearranged for filling in the middle. It implies `data.packing=whole`."""
+    """The share of the texts rearranged for filling in the middle. It implies `data.packing=whole`."""
     mask_rate: Annotated[float, _MASK_RATE, Trait.FIXED, Tasks(("masked",), warn_only=True)] = 0.15
     """The fraction of tokens to predict."""
     cache: Annotated[str | None, parsed(values.optional(values.path))] = None
