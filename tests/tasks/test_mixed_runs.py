@@ -13,7 +13,7 @@ from lmstream.base.config.load import read_file
 from tests.kit import ENDLESS, STEADY, column, last_step, records, same_weights
 from tests.tasks.test_chat import loss_alone
 from tools import tiny
-from tools.tiny_tasks import as_lines, conversations
+from tools.tiny_tasks import CHATML, as_lines, conversations
 
 QUIET = ["sample.every=off", "eval.every=off"]
 
@@ -124,6 +124,46 @@ def test_a_few_conversations_among_documents_are_skipped_with_that_setting(bench
     bench.write("corpus/few.jsonl", as_lines(conversations(1)))
     loader(bench, *mixed, f"data.train={bench.corpus}")
     assert re.search(r"few.jsonl, which are skipped: set 'data.train=.*\*\.jsonl", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("task", ["causal", "chat"])
+def test_settings_of_either_kind_are_read_under_either_task(bench, chats, mixed, task):
+    pages = ({"title": f"Page {seed}", "body": tiny.prose(60, seed)} for seed in range(30))
+    sources = f"data.train=[{{path: {bench.write('pages.jsonl', as_lines(pages))}}}, {{path: {chats}}}]"
+    template = bench.write("template.jinja", CHATML.replace("<|im_start|>", "<|im_start|>role "))
+    settings = [
+        sources,
+        "data.template={title}: {body}",
+        "data.short_texts=pack",
+        f"data.chat_template={template}",
+    ]
+    checked = bench.cli("check", *bench.settings(*mixed, f"task={task}", *settings), "--show", "60")
+    assert checked.code == 0, checked.err
+    assert "no effect" not in checked.err
+    assert re.search(r"Page \d+: ", checked.out)
+    assert "<|im_start|>role user" in checked.out
+
+
+@pytest.mark.long
+def test_eval_and_compare_score_each_source_as_what_it_holds(bench, chat_model, chats, mixed):
+    def score(model, *settings):
+        return bench.cli("eval", model, "data.block_size=128", *settings, "--json").json
+
+    both = f"data.eval=[{{path: {bench.corpus}}}, {{path: {chats}}}]"
+    alone = {"corpus": [f"data.eval={bench.corpus}"], "chats": ["task=chat", f"data.eval={chats}"]}
+    for name, figures in score(chat_model, both, "--all")["sets"].items():
+        assert figures["loss"] == pytest.approx(
+            score(chat_model, *alone.pop(name), "--all")["loss"], rel=1e-5
+        )
+    assert not alone
+    run = bench.train(*mixed, "sample.every=off")
+    last = records(run, "eval")[-1]
+    [held_out] = loader(bench, *mixed, "train.batch_size=8").evaluation_batches()
+    chats.unlink()  # the settings that the run was given name its stored set, though they state no kind
+    assert score(run, mixed[1])["loss"] == pytest.approx(last["loss"], rel=1e-5)
+    compared = bench.cli("compare", chat_model, run, "sample.every=off", "--json").json["models"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(chat_model)
+    assert compared[0]["loss"] == pytest.approx(model(**held_out, use_cache=False).loss.item(), rel=1e-5)
 
 
 def test_a_large_source_does_not_hide_what_a_small_one_loses(bench, mixed, no_export):

@@ -7,7 +7,6 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lmstream.base.config.dotted import Settings
 from lmstream.base.config.schema import DataSettings
@@ -20,7 +19,6 @@ from lmstream.data.texts.conversations import Conversation, ConversationParser
 from lmstream.data.texts.fields import as_text
 from lmstream.data.texts.messages import ASSISTANT, Message, weight_of
 from lmstream.data.texts.records import BadRecordError, BadText, Reason
-from lmstream.data.tokenizer.tokenizer import Tokenizer
 from lmstream.engine.model.side_files import with_stop_ids
 from lmstream.engine.model.spec import ModelSpec
 from lmstream.engine.model.types import PreTrainedModel
@@ -32,12 +30,8 @@ from lmstream.engine.tasks.encoder import RecordEncoder
 from lmstream.engine.tasks.generation import PrefixCache, generate, generate_greedily, max_context
 from lmstream.engine.tasks.next_token import NextTokenObjective
 from lmstream.engine.tasks.packing import (
-    best_fit,
-    lengths_of,
     pack_records,
-    padded,
     shard_of,
-    tokenizer_dtype,
 )
 from lmstream.engine.tasks.presenter import (
     Outputs,
@@ -53,26 +47,6 @@ _PROMPTS = 2
 _GREETING = "Hello"
 _ABOUT_A_DOCUMENT = "Tell me more about this: {}"
 _QUOTED_TOKENS = 24
-
-MaskedIds = tuple[Sequence[int], NDArray[np.bool_]]  # a conversation's tokens, and which of them carry loss
-
-
-def pack_conversations(
-    conversations: Sequence[MaskedIds], tokenizer: Tokenizer, width: int
-) -> tuple[Arrays, list[list[int]]]:
-    """Packs conversations of up to `width` tokens whole. Also returns the indices of those in each block."""
-    blocks = best_fit([len(ids) for ids, _ in conversations], width)
-    parts = [(np.asarray(ids, np.int64), learned, np.arange(len(ids)) == 0) for ids, learned in conversations]
-    rows, learned, begins = (
-        [np.concatenate([parts[each][kind] for each in block]) for block in blocks] for kind in range(3)
-    )
-    arrays = {
-        "tokens": padded(rows, width, tokenizer.end_id, tokenizer_dtype(tokenizer)),
-        "lengths": lengths_of(rows),
-        "learned": padded(learned, width, False, bool),
-        "begins": padded(begins, width, False, bool),
-    }
-    return arrays, blocks
 
 
 @dataclass(frozen=True)
