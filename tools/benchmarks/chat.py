@@ -1,6 +1,6 @@
 """What a chat model recalls of facts in its training documents, and whether its replies still end.
 
-Usage: python -m tools.benchmarks.chat SQUAD_FILE [--wide] [--seeds 1] [--graft BASE] [KEY=VALUE ...]
+Usage: python -m tools.benchmarks.chat SQUAD_FILE [--wide] [--seeds 0,1,2] [--graft BASE] [KEY=VALUE ...]
 
 Plain transformers asks the exported model, greedily. The run's own figures stand beside the result.
 """
@@ -31,7 +31,11 @@ class Score(NamedTuple):
     """The shares of the facts that are recalled, and of the replies that end."""
 
     recalled: float
+    at_once: float  # in the first sentence: a model that recites its documents hits some answers by chance
     ended: float
+
+    def __str__(self) -> str:
+        return f"recalls {self.recalled:4.0%}, {self.at_once:4.0%} at once, ends {self.ended:4.0%}"
 
 
 def load(name: str | Path) -> Any:
@@ -51,8 +55,12 @@ def ask(model: Any, chat_model: str, known: list[Fact], show: bool) -> Score:
     replies = tokenizer.batch_decode(rows, skip_special_tokens=True)
     for question, reply in zip(questions, replies, strict=True) if show else ():
         print(f"    {question} {reply!r}")
-    recalled = mean(fact.is_in(reply) for fact, reply in zip(known, replies, strict=False))
-    return Score(recalled, mean(end in row for row in rows))
+    answers = list(zip(known, replies, strict=False))
+    return Score(
+        mean(fact.is_in(reply) for fact, reply in answers),
+        mean(fact.is_in(reply.partition(". ")[0]) for fact, reply in answers),
+        mean(end in row for row in rows),
+    )
 
 
 def grafted(trained: Any, base: str, chat_model: str) -> Any:
@@ -77,7 +85,7 @@ def main() -> int:
     parser.add_argument("squad", type=Path, help="its sentences stand between the facts")
     parser.add_argument("settings", nargs="*")
     parser.add_argument("--wide", action="store_true", help="30 facts, asked in other words")
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--seeds", type=lambda text: list(map(int, text.split(","))), default=[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--graft", metavar="BASE", help="also train the model's base, on the first seed")
     parser.add_argument("--show", action="store_true", help="print the replies")
@@ -89,12 +97,12 @@ def main() -> int:
     if options.graft:
         recipes[GRAFT] = [f"model.name={options.graft}", "eval.every=off", "eval.quiz=null"]
     untrained = ask(load(options.model), options.model, known, options.show)
-    print(f"{'untrained':24}recalls {untrained.recalled:4.0%}, ends {untrained.ended:4.0%}")
+    print(f"{'untrained':24}{untrained}")
     scores: dict[str, list[Score]] = {name: [] for name in recipes}
     with tempfile.TemporaryDirectory() as folder:
         run, quiz = Path(folder, "run"), Path(folder, "quiz.json")
         quiz.write_text(json.dumps([{"question": each.question, "answer": each.answer} for each in known]))
-        for seed in range(options.seeds):
+        for seed in options.seeds:
             write_documents(documents := Path(folder, str(seed)), known, options.squad, filler, seed)
             common = [
                 *_COMMON,
@@ -105,7 +113,7 @@ def main() -> int:
             ]
             common += [f"model.name={options.model}", f"train.steps={steps}", f"eval.quiz={quiz}"]
             for name, settings in recipes.items():
-                if name == GRAFT and seed:
+                if name == GRAFT and scores[name]:
                     continue
                 command = [sys.executable, "-m", "lmstream", "train", *common, *settings, *options.settings]
                 if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
@@ -115,17 +123,14 @@ def main() -> int:
                 scores[name].append(score := ask(model, options.model, known, options.show))
                 figures = "" if name == GRAFT else f"; the run says: {own_figures(run)}"
                 label = f"{name}, seed {seed}"
-                print(
-                    f"{label:24}recalls {score.recalled:4.0%}, ends {score.ended:4.0%}{figures}", flush=True
-                )
+                print(f"{label:24}{score}{figures}", flush=True)
                 shutil.rmtree(run)
     alone, default = (Score(*map(mean, zip(*scores[name], strict=True))) for name in (ALONE, DEFAULT))
-    least = Score(_LEAST_RECALL, _LEAST_ENDED)
-    if options.wide:
-        least = Score(_LEAST_SHARE_OF_ALONE * alone.recalled, untrained.ended)
-    is_met = default.recalled >= least.recalled and default.ended >= least.ended
-    print(f"the default recalls {default.recalled:.0%} and ends {default.ended:.0%}", end=", ")
-    print(f"against {least.recalled:.0%} and {least.ended:.0%}: {'ok' if is_met else 'MISSED'}")
+    least_recalled = _LEAST_SHARE_OF_ALONE * alone.recalled if options.wide else _LEAST_RECALL
+    least_ended = untrained.ended if options.wide else _LEAST_ENDED
+    is_met = default.recalled >= least_recalled and default.ended >= least_ended
+    print(f"{ALONE:24}{alone}\n{DEFAULT:24}{default}")
+    print(f"the targets are {least_recalled:.0%} and {least_ended:.0%}: {'ok' if is_met else 'MISSED'}")
     return int(not is_met)
 
 
