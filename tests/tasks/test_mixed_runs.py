@@ -126,6 +126,7 @@ def test_a_few_conversations_among_documents_are_skipped_with_that_setting(bench
     assert re.search(r"few.jsonl, which are skipped: set 'data.train=.*\*\.jsonl", capsys.readouterr().err)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("task", ["causal", "chat"])
 def test_settings_of_either_kind_are_read_under_either_task(bench, chats, mixed, task):
     pages = ({"title": f"Page {seed}", "body": tiny.prose(60, seed)} for seed in range(30))
@@ -142,6 +143,8 @@ def test_settings_of_either_kind_are_read_under_either_task(bench, chats, mixed,
     assert "no effect" not in checked.err
     assert re.search(r"Page \d+: ", checked.out)
     assert "<|im_start|>role user" in checked.out
+    planned = bench.cli("check", *bench.settings(*mixed, f"task={task}", *settings), "--gpu", "20GB")
+    assert planned.code == 0, planned.err
 
 
 @pytest.mark.long

@@ -1,13 +1,19 @@
 """`check`: finds what would fail, and estimates time, memory and disk. It does not create a run."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 from lmstream.base import disk
 from lmstream.base.config import dotted
 from lmstream.base.config.schema import Config
-from lmstream.base.errors import DoesNotFitError, InputError
+from lmstream.base.config.sources import sources_of
+from lmstream.base.errors import DoesNotFitError, InputError, LmstreamError
+from lmstream.base.progress import no_progress
 from lmstream.base.run_directory import RunDirectory
+from lmstream.data.corpora import Corpora, Corpus
+from lmstream.data.files.storage import is_remote
+from lmstream.data.kinds import with_kinds
 from lmstream.data.report import describe_counts
 from lmstream.engine.device.gpus import Card
 from lmstream.engine.planning.cost import check_price, cost_of, describe_cost
@@ -88,10 +94,20 @@ def check_for_gpu(
     """`check --gpu`: plans from the model's config alone. Returns the plan's fields, and its text."""
     check_price(price)
     config = dotted.build(given | {key: given.get(key) or "." for key in ("run", "data.train")})
+    config = _with_local_kinds(config) if given.get("data.train") else config
     processes = config.train.processes
     target = Target(card, gpus or (1 if processes == "auto" else processes), price=price)
     plan = make_plan(config, target, list_corpus=bool(given.get("data.train")))
     return plan_fields(plan), describe_plan(plan)
+
+
+def _with_local_kinds(config: Config) -> Config:
+    """Finds the kind of each source of data.train, if the files are on this machine."""
+    if not any(is_remote(entry) for source in sources_of(config.data.train) for entry in source.locations):
+        with suppress(LmstreamError):  # the corpus may be only on the machine that will train
+            corpora = Corpus.find_all("data.train", config.data.train, data=config.data)
+            return with_kinds(config, Corpora(corpora, []), no_progress)[0]
+    return config
 
 
 def _describe_cost(estimate: RunEstimate, price: float | None) -> str | None:
