@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -127,6 +128,14 @@ def test_a_sentencepiece_middle_gets_no_space_that_the_text_lacks(tmp_path):
 def test_a_block_too_small_for_the_markers_is_refused(added):
     with pytest.raises(InputError, match=r"data\.block_size=16 or more"):
         whole_texts_task(added, 12, 0.5)
+
+
+def test_a_tokenizer_that_loses_whitespace_is_refused(tmp_path):
+    tokenizer = tiny.byte_level_tokenizer()
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.Replace("\n", " ")
+    tokenizer.save_pretrained(tiny.write_model(tmp_path, "llama"))
+    with pytest.raises(InputError, match="this tokenizer loses line breaks"):
+        whole_texts_task(load_model_spec(str(tmp_path), fim=True), 64, 0.5)
 
 
 @pytest.mark.long

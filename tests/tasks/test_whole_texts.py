@@ -128,3 +128,12 @@ def test_each_packed_text_is_scored_as_transformers_scores_it_alone(bench, no_ex
 @pytest.fixture(scope="module")
 def fim_spec(model):
     return load_model_spec(str(model), fim=True)
+
+
+def test_prepare_reports_the_waste_and_its_shards_need_the_same_packing(bench, no_export):
+    bench.write("corpus/a.txt", "~" * 19)
+    bench.write("corpus/b.txt", "~" * 27)
+    report = bench.cli("prepare", *bench.settings("data.packing=whole"), "--to", "shards", "--json").json
+    assert report["wasted_share"] == 1 - (20 + 28) / 64
+    bench.cli("train", *bench.settings("data.train=shards")).refused("another data.packing")
+    assert column(bench.train("data.train=shards", "data.packing=whole", "run=runs/two"), "step") == [1]

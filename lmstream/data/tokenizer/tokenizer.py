@@ -123,7 +123,7 @@ class Tokenizer:
 
     def count_bytes(self, ids: Sequence[int]) -> int:
         """Counts the UTF-8 bytes of text that these tokens stand for. Special tokens count as none."""
-        if self._adds_spaces:
+        if self.pads_line_breaks:
             text = self.decode([*self._anchor_ids, *ids], special=False)
             return len(text.removeprefix(self.decode(self._anchor_ids, special=False)).encode())
         for token in set(ids) - self._token_bytes.keys():
@@ -152,7 +152,7 @@ class Tokenizer:
         return next((each for each in letters if self.decode(self._ids([each])[0]).strip() == each), _ANCHOR)
 
     @cached_property
-    def _adds_spaces(self) -> bool:
+    def pads_line_breaks(self) -> bool:
         """Whether tokens hold spaces that the text lacked, as in ru_transformers. Decoding drops them."""
         return LINE_BREAK in "".join(self.pretrained.convert_ids_to_tokens(self._ids(["a\na"])[0]))
 

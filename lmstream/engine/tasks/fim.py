@@ -24,7 +24,7 @@ from lmstream.engine.tasks.packing import Joined
 _SLACK = 4  # tokens that a chunk leaves free, as cutting through words makes more of them
 _TRIES = 8  # draws of the two cuts; a chunk that outgrows its block with each is left as it is
 _LEAST_ROOM = 8  # tokens of text
-_ANCHOR = "\n"  # takes the space that a tokenizer puts before a text, and joins no other token there
+_ANCHOR = "\ue000"  # takes the space that a tokenizer puts before a text; no token joins this character
 _INVALID = b"\xff"  # spells an unknown token, so that its chunk does not decode
 
 
@@ -150,9 +150,15 @@ class Rearranger:
 
     def check(self) -> None:
         tokenizer = self.format.tokenizer
-        if lost := tokenizer.round_trip_loss():
+        if not hasattr(tokenizer.pretrained, "backend_tokenizer"):
+            lost: str | None = "has no tokenizer.json"
+        elif tokenizer.pads_line_breaks:
+            lost = "adds spaces around line breaks"
+        else:
+            lost = (whitespace := tokenizer.round_trip_loss()) and f"loses {whitespace}"
+        if lost:
             raise InputError(
-                f"data.fim needs the exact text around a gap, and this tokenizer loses {lost}",
+                f"data.fim needs the exact text around a gap, and this tokenizer {lost}",
                 "use another model or model.tokenizer, or leave data.fim out",
             )
         if (lacking := _LEAST_ROOM - self._room(self.format.served_layout)) > 0:
