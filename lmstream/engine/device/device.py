@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from lmstream.base import phrases
+from lmstream.base.cgroups import usable_cores
 from lmstream.base.errors import DoesNotFitError, InputError, LmstreamError, LostProcessError
 from lmstream.data.shard import Arrays
 from lmstream.engine.device.gpus import datasheet_peak, torch_build_needed
@@ -181,6 +182,8 @@ class Device:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         if deterministic != torch.are_deterministic_algorithms_enabled():
             torch.use_deterministic_algorithms(deterministic)
+        if not os.environ.get("OMP_NUM_THREADS") and (cores := usable_cores()) < torch.get_num_threads():
+            torch.set_num_threads(cores)
         self.make_current()
         if self.torch_device.type == "cuda":
             _set_tf32(tf32)

@@ -7,6 +7,7 @@ import traceback
 from functools import partial
 from pathlib import Path
 
+from lmstream.base.cgroups import usable_cores
 from lmstream.base.child_process import RUN_SIGNALS
 from lmstream.base.signals import Signals
 from lmstream.engine.distributed.launcher import exit_before_finalization, exit_with_parent
@@ -21,8 +22,7 @@ def main(folder: Path, launcher: int) -> int:
         from lmstream.training.launch.processes import REQUEST, write_outcome
 
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // size)))
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // size)))
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
         report = partial(write_outcome, folder, rank)
         try:
