@@ -20,20 +20,20 @@ class PinnedBuffer:
     def __init__(self, nbytes: int, device: torch.device) -> None:
         self.nbytes = nbytes
         self.was_refused = False  # then copies still work, but the host waits for each
-        self._bytes = torch.zeros(nbytes, dtype=torch.uint8)  # pages that exist already are quick to pin
+        self.bytes = torch.zeros(nbytes, dtype=torch.uint8)  # pages that exist already are quick to pin
         if not nbytes:
             return
-        if int(torch.cuda.cudart().cudaHostRegister(self._bytes.data_ptr(), nbytes, 0)):
+        if int(torch.cuda.cudart().cudaHostRegister(self.bytes.data_ptr(), nbytes, 0)):
             self.was_refused = True
             with suppress(RuntimeError):  # CUDA reports the refusal once more, at this thread's next kernel
                 torch.ones(1, device=device)
         else:
-            weakref.finalize(self, _unregister, self._bytes, device).atexit = False
+            weakref.finalize(self, _unregister, self.bytes, device).atexit = False
 
     def views_like(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Views with the shapes and dtypes of `tensors`, which together take `packed_bytes`."""
         return [
-            self._bytes[start : start + each.nbytes].view(each.dtype).view(each.shape)
+            self.bytes[start : start + each.nbytes].view(each.dtype).view(each.shape)
             for start, each in zip(_starts(tensors), tensors, strict=False)
         ]
 

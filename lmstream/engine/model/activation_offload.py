@@ -16,12 +16,14 @@ from torch import Tensor, nn
 from lmstream.base import phrases
 from lmstream.base.errors import DoesNotFitError
 from lmstream.engine.device.host_memory import spare_memory
+from lmstream.engine.device.pinned import PinnedBuffer
 from lmstream.engine.model.layers import hidden_size, layers_of
 from lmstream.engine.model.types import PreTrainedModel
 
-_PAGE_BYTES = 1 << 25  # torch rounds pinned memory up to a power of two, so it is taken in such pages
+_PAGE_BYTES = 1 << 25  # pinned memory is taken in such pages, as a pass finds that it needs more
 _ALIGNMENT = 512
 _SPARE_BYTES = 8 * _PAGE_BYTES  # of main memory, which pinning leaves to everything else
+_OFFLOAD_LESS = "lower train.micro_batch or data.block_size"
 
 
 def offloads_activations(offload: Collection[str], device_type: str) -> bool:
@@ -65,7 +67,7 @@ class ActivationOffload:
         self._device = device
         self._cuda = torch.get_device_module(device)
         self._stream = self._cuda.Stream()
-        self._pages: list[Tensor] = []
+        self._pages: list[PinnedBuffer] = []
         self._used = 0  # bytes of the pages, in this pass
         self._newest: _Offloaded | None = None
         self._running: _Copy | None = None
@@ -153,15 +155,22 @@ class ActivationOffload:
         self._used = -(-stop // _ALIGNMENT) * _ALIGNMENT
         firsts = range(start - start % _PAGE_BYTES, stop, _PAGE_BYTES)
         return [
-            self._pages[first // _PAGE_BYTES][max(0, start - first) : stop - first].view(tensor.dtype)
+            self._pages[first // _PAGE_BYTES].bytes[max(0, start - first) : stop - first].view(tensor.dtype)
             for first in firsts
         ]
 
-    def _new_page(self) -> Tensor:
+    def _new_page(self) -> PinnedBuffer:
+        held = f"with {phrases.size(self.pinned_bytes)} of activations offloaded to it"
         # Pinned memory cannot be swapped out, so Linux would kill the process without a word.
         if spare_memory() < _PAGE_BYTES + _SPARE_BYTES:
             raise DoesNotFitError(
-                f"out of main memory, with {phrases.size(self.pinned_bytes)} of activations offloaded to it",
-                "lower train.micro_batch or data.block_size, or resume on a machine with more main memory",
+                f"out of main memory, {held}",
+                f"{_OFFLOAD_LESS}, or resume on a machine with more main memory",
             )
-        return torch.empty(_PAGE_BYTES, dtype=torch.uint8, pin_memory=True)
+        page = PinnedBuffer(_PAGE_BYTES, self._device)
+        if page.was_refused:
+            raise DoesNotFitError(
+                f"the system refuses to pin more main memory, {held}",
+                f"{_OFFLOAD_LESS}, or end other programs that pin memory",
+            )
+        return page
