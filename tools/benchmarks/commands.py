@@ -10,7 +10,6 @@ with the imports as `python -X importtime` counts them. It exits 1 if that grows
 """
 
 import argparse
-import json
 import random
 import re
 import shutil
@@ -30,9 +29,9 @@ import transformers
 
 import lmstream
 from lmstream.base.run_directory import RunDirectory
-from lmstream.run.checkpoint_store import MANIFEST, STATE, CheckpointStore, StoredPart, checksum
 from lmstream.run.records import RecordFile
 from lmstream.run.tensorboard import write_past_events
+from tools.benchmarks.moved_checkpoint import moved_checkpoint
 from tools.tiny_tasks import CHATML, as_lines
 
 MODEL, FACTOR = "EleutherAI/pythia-14m", 10
@@ -124,13 +123,8 @@ def _lengthen(run: RunDirectory, steps: int) -> None:
         for number in range(3, steps + 1):
             records = [step] if number % STEPS_AN_EVALUATION else [step, evaluation]
             stream.write(as_lines([each | {"step": number} for each in records]))
-    store = CheckpointStore(run.checkpoints)
-    folder = store.path(2).rename(store.path(steps))
-    state, manifest = (json.loads((folder / name).read_bytes()) for name in (STATE, MANIFEST))
-    state["step"] = state["logged_step"] = state[StoredPart.STATE]["done"]["step"] = steps
-    (folder / STATE).write_text(json.dumps(state))
-    manifest["files"][STATE] = checksum(folder / STATE)
-    (folder / MANIFEST).write_text(json.dumps(manifest))
+    with moved_checkpoint(run, steps) as state:
+        state["logged_step"] = steps
     shutil.rmtree(run.model)
 
 

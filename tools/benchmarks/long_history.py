@@ -17,7 +17,6 @@ least of the repeats counts. It needs Linux.
 """
 
 import argparse
-import json
 import os
 import re
 import shutil
@@ -36,12 +35,13 @@ from lmstream.base.run_directory import RunDirectory
 from lmstream.data.files.listing import list_corpus
 from lmstream.data.following.watcher import FileWatcher
 from lmstream.data.texts.records import ReadOptions
-from lmstream.run.checkpoint_store import MANIFEST, STATE, CheckpointStore, StoredPart, checksum
+from lmstream.run.checkpoint_store import StoredPart
 from lmstream.run.events import FilesChanged, SettingsChanged
 from lmstream.run.journal import Journal
 from lmstream.training.corpus_record import ENTRIES_A_SAVE, cache_history
 from lmstream.training.start.stored_plan import reopen_corpora
 from tools import tiny
+from tools.benchmarks.moved_checkpoint import moved_checkpoint
 from tools.checks.intervention_storm import deliver
 
 SETTINGS = [
@@ -89,18 +89,8 @@ def write_history(folder: Path, model: Path, entries: int, apart: bool) -> None:
         at = (0, window + 1, True)  # the run has used all its text, and waits
         journal.append(FilesChanged(step=step, plan=0, source=0, at=at, **changes.stored()))
         window += len(changes.added)
-    _move_checkpoint(run, entries, window)
-
-
-def _move_checkpoint(run: RunDirectory, step: int, window: int) -> None:
-    store = CheckpointStore(run.checkpoints)
-    folder = store.path(1).rename(store.path(step))
-    state, manifest = (json.loads((folder / name).read_bytes()) for name in (STATE, MANIFEST))
-    state["step"] = state[StoredPart.STATE]["done"]["step"] = step
-    state[StoredPart.STATE]["position"][1][0][1:3] = [window, 0]
-    (folder / STATE).write_text(json.dumps(state))
-    manifest["files"][STATE] = checksum(folder / STATE)
-    (folder / MANIFEST).write_text(json.dumps(manifest))
+    with moved_checkpoint(run, entries) as state:
+        state[StoredPart.STATE]["position"][1][0][1:3] = [window, 0]
 
 
 def measure(run: RunDirectory, from_step: int, steps: int) -> Cost:
