@@ -12,6 +12,8 @@ from lmstream.cli.app import main
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preloaded"])
 _PYTHON_PATH = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+# A server does not take over sys.path. With huge pages, its processes spend less time in page faults.
+SERVER_VARIABLES = {"PYTHONPATH": _PYTHON_PATH, "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 def command_line(*arguments):
@@ -42,7 +44,7 @@ class Forked:
     """As much of a Popen as the tests use."""
 
     def __init__(self, function, output, env=None, cwd=".", start_new_session=False):
-        with patch.dict(os.environ, PYTHONPATH=_PYTHON_PATH):  # the server does not take over sys.path
+        with patch.dict(os.environ, SERVER_VARIABLES):
             forkserver.ensure_running()
         arguments = function, dict(env or os.environ), output, cwd, start_new_session
         self._process = _CONTEXT.Process(target=_run, args=arguments)

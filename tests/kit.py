@@ -43,6 +43,7 @@ NOTIFY = "notify.command=cat >> alerts.jsonl"
 OWN_MOUNTS = ["unshare", "--map-root-user", "--mount"]
 ENDLESS = "train.steps=1000000"
 OPEN_ENDED = ["train.schedule=wsd", "train.epochs=inf", "train.warmup_steps=0"]
+_CORPUS = tiny.prose(3000)
 
 
 @dataclass
@@ -84,7 +85,7 @@ class Bench:
         self.folder, self.model, self.processes = folder, model, []
         self.patches = patches
         self._monkeypatch, self._capsys = monkeypatch, capsys
-        self.corpus = self.write("corpus/a.txt", tiny.prose(3000)).parent
+        self.corpus = self.write("corpus/a.txt", _CORPUS).parent
         self.run = folder / "runs" / "one"
 
     def write(self, name, content):

@@ -1,5 +1,6 @@
 """Spares each tiny run some work that is slow beside its steps, and that no test looks at."""
 
+import gc
 import os
 from functools import cache
 
@@ -16,6 +17,8 @@ def take_shortcuts():
     flops._SIZES["cpu"] = (128,)
     # typer would build every command anew for each call.
     typer.main.get_command = cache(typer.main.get_command)
+    # By default, Python looks for garbage after every 700 new objects.
+    gc.set_threshold(20_000)
     _skip_drawing_without_values()
 
 

@@ -19,23 +19,28 @@ VOCABULARY = 400
 POSITIONS = 128
 
 _SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+_ZIPF = list(accumulate(1 / rank for rank in range(1, 301)))  # the cumulative weight of each word
 
 
 @cache
 def _lexicon(letters: str) -> list[str]:
     chance = random.Random(letters)
-    return ["".join(chance.choices(letters, k=chance.randint(2, 7))) for _ in range(300)]
+    return ["".join(chance.choices(letters, k=chance.randint(2, 7))) for _ in _ZIPF]
 
 
 def prose(words: int, seed: int = 0, letters: str = LATIN) -> str:
     """Lines of made-up words with Zipf's frequencies, so that there is something to learn."""
-    lexicon = _lexicon(letters)
-    weights = list(accumulate(1 / rank for rank in range(1, len(lexicon) + 1)))
-    drawn = random.Random(seed).choices(lexicon, cum_weights=weights, k=words)
+    drawn = random.Random(seed).choices(_lexicon(letters), cum_weights=_ZIPF, k=words)
     return ".\n".join(" ".join(drawn[start : start + 12]) for start in range(0, words, 12)) + ".\n"
 
 
 def byte_level_tokenizer() -> Any:
+    backend = Tokenizer.from_str(_trained_tokenizer())
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END, bos_token=END)
+
+
+@cache
+def _trained_tokenizer() -> str:
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -44,7 +49,7 @@ def byte_level_tokenizer() -> Any:
         vocab_size=VOCABULARY, special_tokens=[END], initial_alphabet=alphabet, show_progress=False
     )
     backend.train_from_iterator([prose(3000), prose(3000, letters=CYRILLIC)], trainer)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END, bos_token=END)
+    return str(backend.to_str())
 
 
 def write_encoder(folder: Path, family: str = "bert", **shape: Any) -> Path:

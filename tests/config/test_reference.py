@@ -49,9 +49,11 @@ def test_the_page_says_on_resume_what_the_traits_say():
 
 @pytest.fixture
 def validator(bench):
-    schema = bench.cli("schema").json
-    jsonschema.Draft202012Validator.check_schema(schema)
-    return jsonschema.Draft202012Validator(schema)
+    return jsonschema.Draft202012Validator(bench.cli("schema").json)
+
+
+def test_the_json_schema_is_valid(validator):
+    validator.check_schema(validator.schema)
 
 
 def as_an_editor_reads(text):

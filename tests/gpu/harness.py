@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from tests.forked import command_line
+from tests.forked import SERVER_VARIABLES, command_line
 from tests.gpu.server import Request
 from tests.kit import Outcome
 from tests.simulated_cuda import A100
@@ -24,14 +24,13 @@ class Server:
     def __init__(self, simulated):
         self.simulated = simulated
         self._connection, theirs = multiprocessing.Pipe()
-        path = filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
         kind = "simulated" if simulated else "real"
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "tests.gpu.server", str(theirs.fileno()), kind],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
+                env=os.environ | SERVER_VARIABLES,
             )
 
     def ask(self, message):
@@ -93,8 +92,8 @@ class Gpu:
         self.card = A100 if server.simulated else None
 
     def settings(self, *overrides):
-        """The bench's, on one GPU."""
-        return self._bench.settings("train.device=cuda", "train.processes=1", *overrides)
+        """The bench's, on one GPU. A sample has one token from the prompt's pass, and one from the cache."""
+        return self._bench.settings("train.device=cuda", "train.processes=1", "sample.tokens=2", *overrides)
 
     def start(self, function, /, *arguments, **options):
         """The function must be at the top of a module. What it prints goes to `bench.output()`."""

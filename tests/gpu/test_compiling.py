@@ -35,7 +35,9 @@ def compilations_and_waits(settings, steps):
 
 def test_a_long_run_compiles_once_and_learns_the_same(gpu, bench, recipe):
     settings, plain = recipe("llama", "causal", *LONG, "train.micro_batch=2"), bench.folder / "plain"
-    compilations, waits = gpu.call(compilations_and_waits, [*settings, "sample.every=3"], 5)
+    compilations, waits = gpu.call(
+        compilations_and_waits, [*settings, "sample.every=3", "sample.tokens=4"], 5
+    )
     assert compile_settings(bench.run) == [True]
     assert compilations[0] > 0 and len(set(compilations)) == 1  # not in later steps, nor for a sample
     assert 1 <= waits[-1] - waits[-2] <= 2

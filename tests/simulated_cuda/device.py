@@ -101,14 +101,18 @@ class Device:
         watcher, before = self._blocks.get(key, (None, 0))
         if size == before:
             return
-        total = self.card.memory
-        if self.allocated + size - before > min(total - self.other_program.held, total * self.fraction):
+        total, allocated = self.card.memory, self.allocated + size - before
+        if allocated > total - self.other_program.held or allocated > total * self.fraction:
             self.empty_cache()  # as torch does before it gives up
             raise torch.OutOfMemoryError(self._out_of_memory(size))
         self._blocks[key] = watcher or weakref.ref(storage, lambda _: self._release(key)), size
         self.allocated += size - before
-        self.peak, self._reserved = max(self.peak, self.allocated), max(self._reserved, self.allocated)
-        self.peak_reserved = max(self.peak_reserved, self._reserved)
+        if self.allocated > self.peak:
+            self.peak = self.allocated
+        if self.allocated > self._reserved:
+            self._reserved = self.allocated
+        if self._reserved > self.peak_reserved:
+            self.peak_reserved = self._reserved
 
     def _release(self, key: int) -> None:
         _, size = self._blocks.pop(key)

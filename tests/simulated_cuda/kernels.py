@@ -38,7 +38,7 @@ def kernel_for(op: OpOverload) -> Kernel:
         return partial(_multinomial, op)
     if name in ("embedding", "index_select", "gather", "nll_loss_forward"):
         return partial(_look_up, op)
-    return op
+    return op._op  # without the call in Python around it
 
 
 def _product(

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from functools import cache
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +22,7 @@ _NO_KERNEL = {"_to_copy", "_local_scalar_dense", "resize_", "set_", *_COPIES}
 _WAITING = {"equal", "allclose", "nonzero", "masked_select", "bincount"}
 _WAITING |= {"_unique", "_unique2", "unique_dim", "unique_consecutive"}
 _MAY_WAIT = {"_local_scalar_dense", "_to_copy", "repeat_interleave", *_WAITING, *_COPIES, *_INDEXING}
+_make_wrapper = Tensor._make_wrapper_subclass
 
 
 class SimulatedTensor(Tensor):
@@ -31,16 +31,9 @@ class SimulatedTensor(Tensor):
     inner: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, inner: Tensor) -> Self:
-        self = Tensor._make_wrapper_subclass(
-            cls, inner.shape, inner.stride(), inner.storage_offset(), dtype=inner.dtype, device=DEVICE
-        )
-        self.inner = inner
-        return self
-
     @classmethod
     def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return run(op, *args, **kwargs or {})
+        return _dispatch(op, args, kwargs or {})
 
     @property
     def data(self) -> Tensor:
@@ -78,37 +71,63 @@ class SimulatedTensor(Tensor):
 
 
 class _Operator(NamedTuple):
+    op: OpOverload  # held, so that its id stays its own
     name: str
     kernel: Kernel
+    is_python: bool  # it runs as it is, and calls the kernels
     is_view: bool
     launches_kernel: bool
     is_random: bool
+    may_resize: bool
 
 
-@cache
+_operators: dict[int, _Operator] = {}  # by id, as an operator's hash is written in Python
+
+
 def _describe(op: OpOverload) -> _Operator:
-    name = op.overloadpacket.__name__
-    launches = name not in _NO_KERNEL and "empty" not in name
-    return _Operator(name, kernel_for(op), op.is_view, launches, torch.Tag.nondeterministic_seeded in op.tags)
+    name, is_python = op.overloadpacket.__name__, op.namespace == "torch_attn"
+    _operators[id(op)] = _Operator(
+        op,
+        name,
+        kernel=OPDEFS[op.name()]._init_fn if is_python else kernel_for(op),
+        is_python=is_python,
+        is_view=op.is_view,
+        launches_kernel=name not in _NO_KERNEL and "empty" not in name,
+        is_random=torch.Tag.nondeterministic_seeded in op.tags,
+        may_resize=not (name.endswith("_") and (name in _COPIES or torch.Tag.pointwise in op.tags)),
+    )
+    return _operators[id(op)]
 
 
 def run(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    """Runs one operator on the inner tensors, and wraps the results that belong on the device."""
-    if op.namespace == "torch_attn":  # written in Python, which runs as it is and calls the kernels
-        return OPDEFS[op.name()]._init_fn(*args, **kwargs)
-    name, kernel, is_view, launches_kernel, is_random = _describe(op)
+    return _dispatch(op, args, kwargs)
+
+
+def _dispatch(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs one operator on the inner tensors, and wraps the results that belong on the device.
+
+    A tiny run comes here ten thousand times, so the usual case calls as little as it can.
+    """
+    operator = _operators.get(id(op)) or _describe(op)
+    _, name, kernel, is_python, is_view, launches_kernel, is_random, _ = operator
+    if is_python:
+        return kernel(*args, **kwargs)
     given: dict[int, Tensor] = {}  # by the id of the tensor that holds the values
-    inner_args = _unwrap(args, given)
-    inner_kwargs = dict(zip(kwargs, _unwrap(kwargs.values(), given), strict=True))
-    target = kwargs.get("device") or DEVICE
-    on_device = target.type == "cuda"
-    if on_device and kwargs.get("device"):
-        if target.index:
-            raise cuda_error("invalid device ordinal")
-        inner_kwargs["device"] = HOST
+    on_host: list[Tensor] = []
+    inner_args = _unwrap(args, given, on_host)
+    inner_kwargs, target, on_device = kwargs, None, True
+    if kwargs:
+        inner_kwargs = dict(zip(kwargs, _unwrap(kwargs.values(), given, on_host), strict=True))
+        target = kwargs.get("device")
+        on_device = target is None or target == DEVICE or target.type == "cuda"
+        if target and on_device:
+            if target.index:
+                raise cuda_error("invalid device ordinal")
+            inner_kwargs["device"] = HOST
     if not is_view:
         simulated.check(launches_kernel)
-        _check_devices(name, args, kwargs, given)
+        if on_host:
+            _check_devices(name, args, kwargs, on_host)
     if name in _MAY_WAIT and (kind := _kind_of_wait(name, args, kwargs)):
         simulated.wait(kind)
     if is_random:
@@ -116,49 +135,65 @@ def run(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
             result = kernel(*inner_args, **inner_kwargs)
     else:
         result = kernel(*inner_args, **inner_kwargs)
-    if name == "_to_copy" and target == HOST and kwargs.get("non_blocking"):
-        return result.pin_memory()
-    return _wrap(result, given, is_view) if on_device else result
+    if on_device:
+        return _wrap(result, given, operator)
+    is_pinned = name == "_to_copy" and target == HOST and kwargs.get("non_blocking")
+    return result.pin_memory() if is_pinned else result
 
 
-def _unwrap(values: Any, given: dict[int, Tensor]) -> list[Any]:
+def _unwrap(values: Any, given: dict[int, Tensor], on_host: list[Tensor]) -> list[Any]:
     # By hand: torch's pytree takes several times as long as a tiny model's operators.
     inners = []
     for each in values:
-        if type(each) is SimulatedTensor:
+        kind = type(each)
+        if kind is SimulatedTensor:
             given[id(each.inner)], each = each, each.inner
-        elif type(each) in (list, tuple):
-            each = _unwrap(each, given)
-        elif isinstance(each, Tensor):
+        elif kind is list or kind is tuple:
+            each = _unwrap(each, given, on_host)
+        elif kind is not int and isinstance(each, Tensor):
             given[id(each)] = each
+            on_host.append(each)
         inners.append(each)
     return inners
 
 
-def _wrap(result: Any, given: dict[int, Tensor], is_view: bool) -> Any:
-    if type(result) in (list, tuple):
-        return type(result)(_wrap(each, given, is_view) for each in result)
+def _wrap(result: Any, given: dict[int, Tensor], operator: _Operator) -> Any:
     if not isinstance(result, Tensor):
-        return result
+        is_sequence = type(result) in (list, tuple)
+        return type(result)([_wrap(each, given, operator) for each in result]) if is_sequence else result
     owner = given.get(id(result))
     if owner is None:
-        if not is_view:
+        if not operator.is_view:
             simulated.account_for(result.untyped_storage())
-        return SimulatedTensor(result)
-    if type(owner) is SimulatedTensor and _layout(owner) != _layout(result):  # resized in place
+        return _holding(result)
+    if operator.may_resize and type(owner) is SimulatedTensor and _layout(owner) != _layout(result):
         simulated.account_for(result.untyped_storage())
-        owner.data = SimulatedTensor(result)
+        owner.data = _holding(result)
     return owner
+
+
+def _holding(inner: Tensor) -> SimulatedTensor:
+    tensor = _make_wrapper(
+        SimulatedTensor,
+        inner.shape,
+        inner.stride(),
+        inner.storage_offset(),
+        None,
+        inner.dtype,
+        torch.strided,
+        DEVICE,
+    )
+    tensor.inner = inner
+    return tensor
 
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
-def _check_devices(name: str, args: Any, kwargs: Any, given: dict[int, Tensor]) -> None:
+def _check_devices(name: str, args: Any, kwargs: Any, on_host: list[Tensor]) -> None:
     """CUDA takes a CPU tensor only in a copy, as an index, or as a scalar that it reads."""
-    on_host = [each for each in given.values() if type(each) is not SimulatedTensor]
-    if not on_host or name in _COPIES:
+    if name in _COPIES:
         return
     if name in _INDEXING and args[0].is_cuda:
         on_host = [each for each in on_host if not any(each is index for index in args[1])]

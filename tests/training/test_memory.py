@@ -42,7 +42,7 @@ def wide(bench):
 
 def test_the_same_batch_is_done_again_in_smaller_parts_and_the_run_remembers(bench, wide):
     recipe = [*wide, "train.micro_batch=8", "eval.every=off"]
-    whole = bench.train(*recipe, "train.steps=3", "run=runs/whole")
+    whole = bench.train(*recipe, "train.steps=3", "train.fast_path=true", "run=runs/whole")
     run = bench.train(*recipe, "train.steps=1")
     with room_for(400):
         lmstream.resume(run, ["train.steps=2"])

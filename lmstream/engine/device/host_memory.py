@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from lmstream.base.cgroups import MEMBERSHIP, ROOT, cgroup_folders
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -20,21 +22,13 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # options of glibc's mallopt
 _MIB = 2**20
 
 
-def cgroup_limit(
-    membership: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
-) -> int | None:
-    """Returns the lowest memory limit of this process's cgroup and its ancestors, in cgroup v1 or v2."""
+def cgroup_limit(membership: Path = MEMBERSHIP, root: Path = ROOT) -> int | None:
+    """Returns the lowest memory limit of this process's cgroup and its ancestors."""
     limits = []
-    for line in membership.read_text().splitlines() if membership.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        top = root / "memory" if controllers else root
-        names = ["memory.limit_in_bytes"] if controllers else ["memory.max", "memory.high"]
-        inner = Path(group.lstrip("/"))
-        for path in (top / folder / name for folder in [inner, *inner.parents] for name in names):
+    for folder in cgroup_folders("memory", membership, root):
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
             with suppress(OSError, ValueError):  # absent, or "max"
-                limits.append(int(path.read_text()))
+                limits.append(int((folder / name).read_text()))
     return min(limits, default=None)
 
 

@@ -127,5 +127,7 @@ def assign_groups(
 
 def _is_bias_or_norm(model: nn.Module, name: str) -> bool:
     owner, _, attribute = name.rpartition(".")
-    in_norm = "norm" in type(model.get_submodule(owner)).__name__.lower()
-    return in_norm or attribute.endswith("bias") or model.get_parameter(name).ndim < 2
+    if attribute.endswith("bias"):
+        return True
+    module = model.get_submodule(owner)
+    return "norm" in type(module).__name__.lower() or module.get_parameter(attribute).ndim < 2
