@@ -13,7 +13,9 @@ from lmstream.engine.model.types import PreTrainedModel
 def layers_of(model: nn.Module) -> list[nn.Module]:
     """Returns the modules with weights in the model's largest `nn.ModuleList`."""
     stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    largest = stacks[0] if len(stacks) == 1 else max(stacks, key=_parameter_count, default=[])
+    if not stacks:
+        return []
+    largest = stacks[0] if len(stacks) == 1 else max(stacks, key=_parameter_count)
     return [layer for layer in largest if any(each.numel() for each in layer.parameters())]
 
 

@@ -11,9 +11,9 @@ from lmstream.base import phrases
 from lmstream.base.errors import InputError
 from lmstream.base.imports import import_bitsandbytes
 from lmstream.engine.device.device import is_out_of_memory
-from lmstream.engine.model.cpu.nf4 import BLOCK_SIZE, quantize_nf4
 from lmstream.engine.model.experts import as_right_operand, compute_dtype, fused_experts, grouped_matmul
 from lmstream.engine.model.layers import layers_of, uncalled_linears
+from lmstream.engine.model.nf4 import BLOCK_SIZE, quantize_nf4
 from lmstream.engine.model.types import PreTrainedModel
 
 NF4_BYTES = 0.516  # a weight's 4 bits, and its share of the scales

@@ -1,4 +1,4 @@
-"""Quantizes to NF4 with the bits that bitsandbytes gives, but without its slow search for each level."""
+"""Quantizes to NF4 on a CPU, with the bits of bitsandbytes but without its slow search for each level."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
