@@ -34,7 +34,7 @@ def implied_settings(at_start: Mapping[str, Any]) -> dict[str, Any]:
     """The values that a run has in effect resolved, if it began before these settings existed."""
     implied: dict[str, Any] = {"train.router_loss": None, "checkpoint.export": "last"}
     if at_start.get("task") in ("causal", "chat"):
-        implied["model.chats"] = False
+        implied |= {"model.chats": False, "data.replay": 0.0}
     if at_start.get("lora.rank"):
         implied |= {"lora.base": "fp32", "lora.expert_rank": None}
     return {key: value for key, value in implied.items() if key not in at_start}
