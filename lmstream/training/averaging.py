@@ -81,7 +81,8 @@ def _score(run: RunDirectory, model: Path, blocks: EvaluationSet, console: Conso
     spec = load_model_spec(str(model))
     config = config_for(ModelSource(str(model), run=run), spec, {})
     # The run may have trained on another machine, but a GPU that it names is the only one to touch.
-    device = Device.choose(config.train.device if config.train.device.startswith("cuda:") else "auto", "auto")
+    where = config.train.device if config.train.device.startswith("cuda:") else "auto"
+    device = Device.choose(where, "fp32" if config.train.precision == "fp32" else "auto")
     config = dotted.with_changes(config, device_settings(config, device))
     evaluator = build_evaluator(build_task(config, spec), device, config, console)
     return Scores.on_blocks(evaluator, blocks.arrays, "scoring")

@@ -94,6 +94,7 @@ def test_an_adapter_carries_its_bases_new_config(bench, base, settings):
     ]:
         torch.testing.assert_close(logits(model), expected, atol=1e-3, rtol=0)
     scoring = [f"data.eval={bench.corpus}", f"data.block_size={CONTEXT}", "eval.blocks=2", "--json"]
+    scoring.append("train.precision=fp32")
     losses = [bench.cli("eval", each, *scoring).json["loss"] for each in (adapter, run / "model")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
