@@ -152,6 +152,7 @@ def test_a_folder_of_a_checkout_has_its_rules_and_a_changed_rule_outdates_the_ca
 
 
 SCRIPTS = {f"src/{number}.py": CODE for number in range(25)}
+CODE_ENDINGS = (".py", ".sh", ".js", ".toml")
 PAGES = {f"{number}.html": f"<p>{tiny.prose(30)}</p>" for number in range(3)}
 
 
@@ -160,6 +161,11 @@ PAGES = {f"{number}.html": f"<p>{tiny.prose(30)}</p>" for number in range(3)}
     [
         ({".git/HEAD": "", ".gitignore": "data/", "data/a.jsonl": RECORDS, **SCRIPTS}, "data"),
         ({".git/HEAD": "", ".gitignore": "data/", "data/a.jsonl": RECORDS * 100, **SCRIPTS}, ""),
+        ({".git/HEAD": "", ".gitignore": "data/", "data/a.jsonl": RECORDS, **SCRIPTS}, ""),
+        ({"pyproject.toml": "", "reviews.csv": f"text\n{tiny.prose(30)}\n", **SCRIPTS}, ""),
+        ({"reviews.json": RECORDS * 100, **SCRIPTS}, ""),
+        ({"train.txt": tiny.prose(30), "test.txt": tiny.prose(30), **SCRIPTS}, ""),
+        ({"vendor/contract.md": tiny.prose(30), "book.md": tiny.prose(20000), **SCRIPTS}, ""),
         ({".git/HEAD": "", ".gitignore": "books/", "books/a.txt": tiny.prose(20000), **SCRIPTS}, ""),
         ({".git/HEAD": "", ".gitignore": "*", "a.txt": "text", "get.sh": CODE, "clean.py": CODE}, ""),
         ({".gitignore": "*.jsonl", "a.jsonl": RECORDS, "get.sh": CODE, "clean.py": CODE}, ""),
@@ -172,11 +178,16 @@ def test_a_corpus_of_data_or_documents_loses_nothing_and_gains_no_script(tmp_pat
     folder = write(tmp_path, files) / entry
     expected = [name for name in files if not name.startswith((".", "test"))]
     expected = [
-        name.removeprefix(f"{entry}/") for name in expected if not name.endswith((".py", ".sh", ".js"))
+        name.removeprefix(f"{entry}/") for name in expected if not name.endswith(CODE_ENDINGS)
     ]
     assert names(folder) == sorted(expected)
     if not entry:
         assert "left out as source code in a folder of other text" in list_corpus("", str(folder)).warnings[0]
+
+
+def test_a_small_table_or_a_page_on_training_leaves_a_project_its_code(tmp_path):
+    write(tmp_path, {"src/units.csv": "m,1\n", "docs/training.md": tiny.prose(300), **SCRIPTS})
+    assert names(tmp_path) == sorted(["docs/training.md", *SCRIPTS])
 
 
 def test_excluding_a_projects_data_leaves_its_code(tmp_path):

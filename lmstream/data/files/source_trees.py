@@ -27,7 +27,7 @@ from lmstream.data.files.source_names import RULE_FILES, ending_of, is_source_fi
 MAX_RULE_BYTES = 1 << 18  # that are read of a .gitignore or .gitattributes
 
 _READ_AS_THEY_ARE = ("plain", "pdf", "docx", "epub", "fb2")
-_DATASET_KINDS = ("jsonl", "parquet", "arrow", "warc", "portable")
+_DATASET_KINDS = ("jsonl", "csv", "tsv", "parquet", "arrow", "warc", "portable")
 _DATASET_PATH = re.compile(r"(^|/)(data(sets?)?|corpus|corpora|train(ing)?)[/._-]", re.IGNORECASE)
 # Whatever such a folder of a project holds, it is not what someone keeps the project for.
 _INCIDENTAL_PATH = re.compile(
@@ -40,7 +40,8 @@ _ANY_NAME = "\0"  # only a pattern for all names matches it
 _MANY_FILES = 20  # of code; fewer may be the scripts that made a corpus
 _LEAST_FOLLOWED = 3  # files of code; an inbox may for a while hold only the script that fills it
 _LARGEST_PROGRAM = 1 << 20  # bytes; a larger file is no sign of code, as `.ts` is video too, and `.pl` Polish
-_MOST_TEXT_PER_CODE = 10  # bytes; with more, a few scripts are strays, and data is no program's resource
+_MOST_TEXT_PER_CODE = 10  # bytes; with more, the scripts are strays
+_LARGEST_RESOURCE = 0.01  # of the code's bytes; a larger dataset may be what the folder was named for
 
 
 @dataclass(frozen=True)
@@ -127,26 +128,31 @@ class _Balance:
     code: _Amount = field(default_factory=_Amount)
     text: _Amount = field(default_factory=_Amount)
     data: _Amount = field(default_factory=_Amount)
-    datasets: _Amount = field(default_factory=_Amount)  # the part of the data that looks like a corpus
+    datasets: _Amount = field(default_factory=_Amount)  # the text and data that look like a corpus
 
     def add_other(self, path: str, size: int, is_read: bool) -> None:
         if is_read:
             self.text.add(size)
-        elif (fmt := known_format(path)) and not _INCIDENTAL_PATH.search(path):
+        if not (fmt := known_format(path)) or _INCIDENTAL_PATH.search(path):
+            return
+        if not is_read:
             self.data.add(size)
-            if fmt.kind in _DATASET_KINDS or _DATASET_PATH.search(path):
-                self.datasets.add(size)
+        # A dataset in .txt files would be read among the code, but with its test split.
+        may_be_dataset = not is_read or ending_of(path) == "txt"
+        if fmt.kind in _DATASET_KINDS or (may_be_dataset and _DATASET_PATH.search(path)):
+            self.datasets.add(size)
 
     @property
     def is_mainly_code(self) -> bool:
-        code, text, data = self.code, self.text, self.data
-        most = _MOST_TEXT_PER_CODE * code.size
+        code, text, data, datasets = self.code, self.text, self.data, self.datasets
+        most_text = _MOST_TEXT_PER_CODE * code.size
+        if data.size >= code.size or text.size >= most_text:
+            return False
         if code.files >= _MANY_FILES:
-            most_data = most if data.files < code.files else code.size
-            return self.datasets.size < code.size and data.size < most_data
-        most_text = most if code.files > 1 and 4 * code.files >= text.files else code.size
-        has_data = self.datasets.files or data.size >= code.size or data.files >= code.files
-        return text.size < most_text and not has_data
+            return datasets.size < _LARGEST_RESOURCE * code.size
+        if datasets.files or data.files >= code.files:
+            return False
+        return text.size < code.size or (code.files > 1 and 4 * code.files >= text.files)
 
 
 class _Folder(NamedTuple):
