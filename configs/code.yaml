@@ -1,0 +1,13 @@
+# A model that completes your code and fills gaps in it, for an editor that asks llama.cpp's /infill.
+#   lmstream train configs/code.yaml data.train=my-project/
+#   lmstream export runs/code --format gguf --to code-gguf
+model:
+  name: HuggingFaceTB/SmolLM2-135M
+data:
+  train: my-project/
+  block_size: 1024
+  packing: whole
+  fim: 0.5
+train:
+  epochs: 2
+  batch_size: 8
