@@ -1,7 +1,6 @@
 """Trains a new tokenizer, with the same special tokens as the model that it is for."""
 
 import io
-import os
 import re
 import unicodedata
 from collections import Counter
@@ -14,6 +13,7 @@ import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, pre_tokenizers, processors, trainers
 
 from lmstream.base import phrases
+from lmstream.base.cgroups import usable_cores
 from lmstream.base.errors import InputError
 from lmstream.data.tokenizer.files import ROLES, LoadedTokenizer
 from lmstream.data.tokenizer.patterns import SPACE_MARK
@@ -128,7 +128,7 @@ def train_sentencepiece(passages: Sequence[str], size: int, layout: SpecialToken
             bos_piece=layout.settings.get("bos_token", "<s>"),
             eos_piece=layout.settings.get("eos_token", "</s>"),
             pad_piece=layout.settings.get("pad_token", "<pad>"),
-            num_threads=os.cpu_count() or 1,
+            num_threads=usable_cores(),
             minloglevel=2,
         )
     except (RuntimeError, ValueError) as error:
