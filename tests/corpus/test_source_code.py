@@ -177,9 +177,7 @@ PAGES = {f"{number}.html": f"<p>{tiny.prose(30)}</p>" for number in range(3)}
 def test_a_corpus_of_data_or_documents_loses_nothing_and_gains_no_script(tmp_path, files, entry):
     folder = write(tmp_path, files) / entry
     expected = [name for name in files if not name.startswith((".", "test"))]
-    expected = [
-        name.removeprefix(f"{entry}/") for name in expected if not name.endswith(CODE_ENDINGS)
-    ]
+    expected = [name.removeprefix(f"{entry}/") for name in expected if not name.endswith(CODE_ENDINGS)]
     assert names(folder) == sorted(expected)
     if not entry:
         assert "left out as source code in a folder of other text" in list_corpus("", str(folder)).warnings[0]

@@ -11,6 +11,7 @@ from lmstream.base.errors import InputError
 from lmstream.data.texts.records import Text
 from lmstream.engine.model.spec import load_model_spec
 from lmstream.engine.tasks.causal import whole_texts_task
+from lmstream.engine.tasks.fim import in_reading_order
 from lmstream.engine.tasks.packing import join_texts
 from tests.export.test_gguf_prompts import write_sentencepiece_model
 from tests.kit import STEADY, column, edit_weights, same_weights, stored_tensors
@@ -110,6 +111,25 @@ def test_a_model_s_own_markers_are_used_in_its_own_order(tmp_path, names, forms)
     assert not spec.added_tokens
     shard = whole_texts_task(spec, 128, 1).encoder.encode([Text("a", "~" * 100)] * 8)
     assert {re.sub("~+", "~", spec.tokenizer.decode(each)) for each in samples_of(shard.arrays)} == set(forms)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [*ADDED, "<reponame>"],
+        ["▁<PRE>", "▁<MID>", "▁<SUF>", "▁<EOT>"],
+        ["[PREFIX]", "[MIDDLE]", "[SUFFIX]"],
+    ],
+    ids=["with a heading", "code llama", "codestral"],
+)
+def test_prompts_and_passages_are_the_text_as_it_was_written(tmp_path, names):
+    spec = load_model_spec(str(with_tokens(tmp_path, names, special=False)), fim=True)
+    texts, task = texts_of([6, 9, 12] * 10), whole_texts_task(spec, 128, 0.8)
+    blocks, contents = task.encoder.encode(texts).arrays, [each.content for each in texts]
+    rows = map(spec.tokenizer.decode, in_reading_order(blocks, spec.tokenizer))
+    assert sorted(text for row in rows for text in row.split(tiny.END) if text) == sorted(contents)
+    for prompt in task.presenter.prompts(blocks):
+        assert any(prompt.startswith(each) or each.startswith(prompt) for each in contents)
 
 
 def test_a_sentencepiece_middle_gets_no_space_that_the_text_lacks(tmp_path):

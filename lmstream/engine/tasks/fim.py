@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from xxhash import xxh3_64_intdigest
 from lmstream.base.errors import InputError
 from lmstream.base.formats import SeedTag
 from lmstream.data.order import random_keys
+from lmstream.data.shard import Arrays
 from lmstream.data.texts.records import Text
 from lmstream.data.tokenizer.fim import Layout, Markers, llama_cpp_headings
 from lmstream.data.tokenizer.tokenizer import Tokenizer
@@ -244,6 +246,31 @@ class Rearranger:
     @cached_property
     def _spellings(self) -> list[bytes]:
         return [each or _INVALID for each in self.format.literal.spellings()]
+
+
+def in_reading_order(blocks: Arrays, tokenizer: Tokenizer) -> list[list[int]]:
+    """Returns the ids of each block, with each rearranged sample put back as the text that it was."""
+    rows: list[list[int]] = blocks["tokens"].tolist()
+    if "begins" in blocks:
+        for row in np.flatnonzero(np.isin(blocks["tokens"], tokenizer.marker_ids).any(axis=1)).tolist():
+            edges = [*np.flatnonzero(blocks["begins"][row, 1:]) + 1, blocks["lengths"][row]]
+            samples = (rows[row][first:after] for first, after in pairwise([0, *edges]))
+            rows[row] = [token for each in samples for token in _restored(each, tokenizer)]
+    return rows
+
+
+def _restored(sample: list[int], tokenizer: Tokenizer) -> list[int]:
+    prefix, suffix, middle = tokenizer.marker_ids
+    if prefix not in sample or suffix not in sample:
+        return sample
+    parts: dict[int, list[int]] = {prefix: [], middle: [], suffix: []}
+    part: list[int] = []  # what precedes the first marker is not of the text
+    for token in sample[:-1]:
+        if token in parts:
+            part = parts[token]
+        else:
+            part.append(token)
+    return [*parts[prefix], *parts[middle], *parts[suffix], tokenizer.end_id]
 
 
 def _without_added_space(spelled: str, content: str) -> str:

@@ -12,6 +12,7 @@ from lmstream.data.texts.records import BadRecordError, BadText, Origin, Reason,
 from lmstream.engine.model.spec import ModelSpec
 from lmstream.engine.model.types import PreTrainedModel
 from lmstream.engine.tasks.encoder import Encoder, RecordEncoder
+from lmstream.engine.tasks.fim import in_reading_order
 from lmstream.engine.tasks.generation import Sampling
 from lmstream.engine.tasks.objective import Objective
 
@@ -45,8 +46,10 @@ class Presenter(ABC):
 
     def text_prompts(self, blocks: Arrays, length: int) -> list[str]:
         """Decodes the first `length` tokens of two blocks, dropping any partial character at either end."""
-        rows = (blocks["tokens"][row, :length] for row in evenly_spaced(len(blocks["tokens"]), 2))
-        return [self.spec.tokenizer.decode(ids.tolist(), special=False).strip("\ufffd") for ids in rows]
+        tokenizer = self.spec.tokenizer
+        rows = in_reading_order(blocks, tokenizer)
+        starts = (rows[row][:length] for row in evenly_spaced(len(rows), 2))
+        return [tokenizer.decode(ids, special=False).strip("\ufffd") for ids in starts]
 
 
 class Predictor(Presenter):
