@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,6 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmstream.base.errors import InputError
+from lmstream.data.texts.quiz import QuizParser
+from lmstream.data.texts.records import BadRecordError, Origin
 from lmstream.engine.model.spec import load_model_spec
 from lmstream.engine.tasks.causal import causal_task
 from lmstream.engine.tasks.prompter import Prompter, without_thought
@@ -32,6 +35,8 @@ FILES = {
     "pairs.csv": 'prompt,completion\nWho has it?,Abe | Abraham\n"How many, in all?",12\n',
     "excel.csv": "\ufeffOur quiz\r\nQuestion;Answer 1;Answer 2\r\n"
     "Who has it?;Abe;Abraham\r\n;;\r\nHow many, in all?;12;\r\n",
+    "pandas.csv": ",question,answers\n0,Who has it?,\"['Abe', 'Abraham']\"\n1,\"How many, in all?\",['12']\n",
+    "truth.csv": 'question,ground_truth,B\nWho has it?,Abe|Abraham,Bob\n"How many, in all?",12,13\n',
     "lists.tsv": 'q\ta\nWho has it?\t["Abe", "Abraham"]\nHow many, in all?\t12\n',
 }
 
@@ -61,13 +66,39 @@ def test_a_parquet_file_is_a_quiz_too(tmp_path):
         ("a.csv", "question,answer\n,Abe\n", "has no question"),
         ("a.csv", "question,answer\n", "has no question"),
         ("a.csv", "question,answer\n" + "Who?,Abe\n" * 20_001, "over 20,000 questions"),
+        ("a.csv", "question,response,expected\nWho?,Bob,Abe\n", '"expected" and "response" differ'),
+        ("a.jsonl", '{"question": "Who?", "answer": "Bob", "references": ["Abe"]}\n', "differ"),
+        ("a.csv", "question,A,B,correct\nWho?,Bob,Abe,B\n", "choices would not be shown"),
+        ("a.csv", "question,A,B,answer\nWho?,Bob,Abe,B\n", "choices would not be shown"),
+        ("a.jsonl", '{"question": "Who?", "choices": ["Bob", "Abe"], "answer": 1}\n', "choices"),
+        ("a.jsonl", '{"messages": [{"role": "system", "content": "Be"}], "answer": "Abe"}\n', "no question"),
     ],
-    ids=range(6),
+    ids=range(12),
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, cause):
     (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=cause):
         read(tmp_path / name)
+
+
+def test_code_is_one_answer_and_an_input_is_asked(tmp_path):
+    records = [
+        {"question": "What does it give?", "input": "list(range(3))", "answer": "[0, 1, 2]"},
+        {"question": "Which type?", "answers": ["int | None"]},
+    ]
+    (tmp_path / "a.jsonl").write_text(tiny_tasks.as_lines(records))
+    assert read(tmp_path / "a.jsonl") == [
+        ("What does it give?\n\nlist(range(3))", ["[0, 1, 2]"]),
+        ("Which type?", ["int | None"]),
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:invalid")
+@given(st.text(st.sampled_from("[]{}'\",:|\\ a1\0"), max_size=12))
+def test_any_cell_gives_answers_or_a_cause(cell):
+    with suppress(BadRecordError):
+        [example] = QuizParser().examples({"question": "Who?", "answer": f"[{cell}"}, Origin("", "", 0))
+        assert all(each.strip() for each in example.references)
 
 
 def test_a_question_that_holds_its_answer_is_pointed_out(tmp_path):
@@ -85,6 +116,10 @@ def test_a_question_that_holds_its_answer_is_pointed_out(tmp_path):
         ("the Red Sea", "Red-sea's coast", "the sea is red"),
         ("12", "twelve", "112, 12.5 or -12"),
         ("42", "Forty-two!", "forty, or two"),
+        ("2", "two of them", "two hundred, or 2 million"),
+        ("200,000", "two hundred thousand", "two hundred"),
+        ("2.5 million", "2,500,000 (2020)", "2.5 billion"),
+        ("a hundred", "100", "two hundred"),
         ("1,250,000", "1 250 000 people", "250,000"),
         ("1250", "$1,250.00", "1.25"),
         ("1.250,5", "1250.50", "1250"),

@@ -1,6 +1,8 @@
 """Parses the questions of a quiz, each with the answers that count as correct."""
 
+import ast
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,9 +16,11 @@ from lmstream.data.texts.records import BadRecordError, Origin, Reason
 
 _QUESTION_FIELDS = ("question", "prompt", "instruction", "query", "q", "input")
 _ANSWER_FIELDS = (
-    *("answers", "answer", "references", "reference"),
-    *("completion", "output", "response", "target", "expected", "a"),
+    *("answer", "answers", "reference", "references", "expected", "expected_answer", "correct_answer"),
+    *("ground_truth", "target", "completion", "output", "response", "a"),
 )
+_CHOICE_FIELDS = ("choices", "options", "b")  # a table has a column for each letter
+_NAME_OF_A_CHOICE = re.compile(r"\(?[A-Ja-j\d][.)]?")
 _FURTHER_ANSWERS = ("aliases", *(f"answer{gap}{number}" for number in range(1, 10) for gap in ("", "_", " ")))
 _MESSAGE_FIELDS = ("messages", "conversations")
 _ALTERNATIVE = "|"  # separates the accepted answers in one cell
@@ -40,27 +44,27 @@ class QuizParser(ConversationParser):
 
     @property
     def forms(self) -> list[dict[str, str]]:
-        pairs = product(
-            _QUESTION_FIELDS, (*_ANSWER_FIELDS[1::-1], *_ANSWER_FIELDS[2:], *_FURTHER_ANSWERS[1:4])
-        )
+        pairs = product(_QUESTION_FIELDS, (*_ANSWER_FIELDS, *_FURTHER_ANSWERS[1:4]))
         return [*(dict.fromkeys(pair, "") for pair in pairs), *({name: ""} for name in _MESSAGE_FIELDS)]
 
     @property
     def fields(self) -> tuple[str, ...]:
-        names = (*_QUESTION_FIELDS, *_ANSWER_FIELDS, *_FURTHER_ANSWERS, *_MESSAGE_FIELDS, "context", "system")
+        asking = (*_QUESTION_FIELDS, *_MESSAGE_FIELDS, "context", "system")
+        names = (*asking, *_ANSWER_FIELDS, *_FURTHER_ANSWERS, *_CHOICE_FIELDS)
         return (*names, *map(str.capitalize, names), *ID_FIELDS)
 
     def examples(self, record: Any, origin: Origin) -> Iterator[QuizExample]:
         record = record if isinstance(record, dict) else {"messages": record}
         fields = {str(name).strip().lower(): value for name, value in record.items() if _is_filled(value)}
         messages = _messages(fields, list(record), origin)
-        given = [fields[name] for name in _ANSWER_FIELDS if name in fields][:1]
-        given += [fields[name] for name in _FURTHER_ANSWERS if name in fields]
-        references = _references(given)
+        references = _main_references(fields)
+        references += [
+            text for name in _FURTHER_ANSWERS if name in fields for text in _in_field(fields[name])
+        ]
         if messages[-1]["role"] == ASSISTANT:
             reply = messages.pop()["content"]
-            references = references or _references(reply)
-        if not (messages and messages[-1]["content"].strip()):
+            references = references or _in_field(reply)
+        if not (messages and messages[-1]["role"] != "system" and messages[-1]["content"].strip()):
             raise BadRecordError(Reason.MALFORMED, "it has no question")
         if not references:
             raise BadRecordError(Reason.MALFORMED, 'it has no answer; write one in the field "answer"')
@@ -86,7 +90,7 @@ def _messages(fields: dict[str, Any], names: list[str], origin: Origin) -> list[
     if asked in _MESSAGE_FIELDS or isinstance(fields[asked], list):
         record = {"messages": fields[asked]}
     else:
-        parts = ("context", asked, "input") if asked == "instruction" else ("context", asked)
+        parts = dict.fromkeys(["context", asked, "input"])
         text = "\n\n".join(as_text(fields[name], name).strip() for name in parts if name in fields)
         record = {"messages": [{"role": "user", "content": text}]}
     conversation = ConversationParser(answered=False).examples(
@@ -95,18 +99,46 @@ def _messages(fields: dict[str, Any], names: list[str], origin: Origin) -> list[
     return next(conversation).messages
 
 
+def _main_references(fields: dict[str, Any]) -> list[str]:
+    """Refuses to guess: a second answer field may hold a model's reply, and a column "A" a wrong choice."""
+    has_choices = not fields.keys().isdisjoint(_CHOICE_FIELDS)
+    names = [name for name in _ANSWER_FIELDS if name in fields and not (has_choices and name == "a")]
+    references = _in_field(fields[names[0]]) if names else []
+    if other := next((name for name in names[1:] if _in_field(fields[name]) != references), None):
+        advice = f'"{names[0]}" and "{other}" differ; rename the one that is not the right answer'
+        raise BadRecordError(Reason.MALFORMED, advice)
+    if has_choices and all(map(_NAME_OF_A_CHOICE.fullmatch, references)):
+        advice = (
+            'its choices would not be shown; leave them out, and write the right one\'s words in "answer"'
+        )
+        raise BadRecordError(Reason.MALFORMED, advice)
+    return references
+
+
+def _in_field(given: Any) -> list[str]:
+    """Text is split into alternatives, unless it is a list's item: an answer may be `int | None`."""
+    if isinstance(given, str):
+        given = _written_list(given.strip()) or as_text(given, "answer").split(_ALTERNATIVE)
+    return _references(given)
+
+
+def _written_list(text: str) -> list[Any] | None:
+    """A cell may hold a list as JSON or as pandas writes it. One of numbers, as `[0, 1]`, is one answer."""
+    for parse in (json.loads, ast.literal_eval) if text.startswith("[") else ():
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            items = parse(text)
+            return items if all(isinstance(each, str | dict) for each in items) else None
+    return None
+
+
 def _references(given: Any) -> list[str]:
     """Flattens an answer, a list of answers, or an object that holds them, as SQuAD and TriviaQA write it."""
-    if isinstance(given, str) and given.lstrip().startswith("["):
-        with suppress(ValueError, RecursionError):
-            given = json.loads(given)
     if isinstance(given, bool):
         return ["true", "yes"] if given else ["false", "no"]
     if isinstance(given, int | float):
         return [str(given)]
     if isinstance(given, str):
-        parts = as_text(given, "answer").split(_ALTERNATIVE)
-        return [part.strip() for part in parts if part.strip()]
+        return [as_text(given, "answer").strip()]
     if isinstance(given, dict):
         given = [given.get(name) for name in ("text", "content", "value", "aliases")]
     if not isinstance(given, list):

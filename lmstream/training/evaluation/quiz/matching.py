@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import NamedTuple
 
 from lmstream.data.documents.scripts import find_words
@@ -17,6 +18,8 @@ _SMALL = (
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _NUMBER_WORDS = {word: number for number, word in enumerate(_SMALL.split())}
 _NUMBER_WORDS |= {word: 10 * number for number, word in enumerate(_TENS.split(), 2)}
+_SCALES = {"hundred": 100, "thousand": 1000, "million": 10**6, "billion": 10**9}
+_COUNT = re.compile(r"-?\d{1,12}(\.\d{1,9})?")
 _NUMBER = re.compile(
     r"((?<![\w)])-)?"
     r"(?:([1-9]\d{0,2}([,.' ])\d{3}(?:\3\d{3})*(?!\d))|(\d+))"  # with its thousands in groups, or without
@@ -62,7 +65,18 @@ def words_of(text: str) -> list[str]:
     for number in _NUMBER.finditer(text):
         words += [*_plain_words(text[done : number.start()]), *_spelled(number)]
         done = number.end()
-    return words + _plain_words(text[done:])
+    return _with_scales(words + _plain_words(text[done:]))
+
+
+def _with_scales(words: list[str]) -> list[str]:
+    """Makes one number of "2.5 million", and of "two hundred", which is not 2."""
+    joined: list[str] = []
+    for word in words:
+        if word in _SCALES:
+            count = Decimal(joined.pop() if joined and _COUNT.fullmatch(joined[-1]) else 1)
+            word = f"{(count * _SCALES[word]).normalize():f}"
+        joined.append(word)
+    return joined
 
 
 def _plain_words(text: str) -> list[str]:
