@@ -188,6 +188,15 @@ def test_a_bad_quiz_is_refused_before_training(bench):
     assert not records(bench.run)
 
 
+def test_a_quiz_that_is_trained_on_is_pointed_out(bench, chat_model, no_export):
+    lines = tiny_tasks.as_lines({"prompt": question, "completion": "fine"} for question in SHORT_QUESTIONS)
+    inside, outside = bench.write("chats/quiz.jsonl", lines), bench.write("quiz.jsonl", lines)
+    settings = [f"model.name={chat_model}", "data.train=chats", "data.block_size=128", "eval.blocks=0"]
+    for file in (inside, outside):
+        given = bench.settings(*settings, "train.steps=1", f"eval.quiz={file}", f"run={file.parent.name}-run")
+        assert ("eval.quiz is also in data.train" in bench.cli("train", *given).err) == (file == inside)
+
+
 def test_a_model_that_cannot_write_trains_on_with_a_warning(bench, chats, quiz, patches, no_export):
     def refuse(*_, **__):
         raise ValueError("no cache for this model")

@@ -106,7 +106,9 @@ class EvalRunner(Hook):
         config = self.state.journal.config
         if DOCUMENTS not in kinds_in(config.task, config.data.train):
             remedy = "unless it is meant to reply at length, lower train.lr"
-        elif config.data.replay or self._engine.objective.template_ids:
+        elif config.has_conversations:  # data.replay would add running text
+            remedy = "train again with more weight on the conversations, or a lower train.lr"
+        elif config.data.replay:
             remedy = "train again with more data.replay, or a lower train.lr"
         else:
             remedy = "to keep it a chat model, train again with data.replay=auto"

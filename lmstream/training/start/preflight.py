@@ -22,6 +22,7 @@ from lmstream.base.errors import InputError
 from lmstream.data.cache import open_cache
 from lmstream.data.corpora import Corpus, describe_corpora
 from lmstream.data.files.file_types import format_of
+from lmstream.data.files.storage import locate
 from lmstream.engine.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.engine.memory import MemoryEstimate, check_suits_offload
@@ -146,6 +147,8 @@ class Preflight:
         device, name, steps = self.engine.device, config.model.name, self.estimate.steps or math.inf
         yield from (each for corpus in self.corpora for each in corpus.warnings())
         yield from self.eval_set.warnings
+        if (quiz := config.eval.quiz) and any(_has_file(corpus, quiz) for corpus in self.corpora):
+            yield "eval.quiz is also in data.train, so the model may learn its answers by heart: move it out"
         if tokens := getattr(model, "untrained_tokens", None):
             yield (
                 f"{name} was never trained on {', '.join(tokens)}, and this run leaves their embeddings"
@@ -304,3 +307,7 @@ def _login() -> str:
         return f"{getpass.getuser()}@{socket.gethostname()}"
     except (KeyError, OSError):  # a container's user may have no name
         return socket.gethostname()
+
+
+def _has_file(corpus: Corpus, path: str) -> bool:
+    return any(locate(corpus.root, name) == path for name in corpus.plan.files.names)
