@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 from collections import Counter
 
@@ -15,7 +16,7 @@ from lmstream.engine.model.spec import load_model_spec
 from lmstream.engine.tasks.chat_template import ChatTemplate
 from lmstream.engine.tasks.self_chat import worth_learning
 from tests.kit import STEADY, column, last_step, same_weights
-from tools import tiny_chat
+from tools import tiny_chat, tiny_tasks
 
 SHORT = [*STEADY, "data.block_size=128", "train.batch_size=4", "eval.blocks=0", "sample.every=off"]
 EXCHANGE = r"<\|im_start\|>user\n(?s:.+?)<\|im_end\|>\n<\|im_start\|>assistant\n⟦([^⟧]+)<\|im_end\|>⟧"
@@ -110,6 +111,31 @@ def test_blocks_too_small_for_a_reply_are_warned_of_or_refused(bench, chatting, 
     )
 
 
+def test_a_model_without_a_template_cannot_be_said_to_chat(bench):
+    bench.cli("train", *bench.settings("model.chats=true")).refused("model.chats", "no chat template")
+
+
+def test_a_long_system_prompt_leaves_room_for_conversations(bench, chatting, patches, no_export):
+    patches.set("lmstream.training.start.replay_text._FIRST_LENGTH", 56)
+    model = shutil.copytree(chatting, bench.folder / "instructed")
+    template = model / "chat_template.jinja"
+    template.write_text("<|im_start|>system\n" + "~" * 56 + "<|im_end|>\n" + template.read_text())
+    run = bench.train(*SHORT, f"model.name={model}", "model.chats=true", "train.steps=1")
+    assert picked(run) == (True, 0.125)
+
+
+@pytest.mark.long
+def test_the_pool_stays_conversations_when_a_new_plan_adds_some(bench, chatting, no_export):
+    settings = [*SHORT, f"model.name={chatting}", "train.batch_size=32", "data.replay=0.9"]
+    run = bench.train(*settings, "train.steps=1")
+    chats = bench.write("chats.jsonl", tiny_tasks.as_lines(tiny_tasks.conversations(40)))
+    sources = f"data.train=[{{path: {bench.corpus}}}, {{path: {chats}}}]"
+    assert bench.cli("resume", run, "--replan", sources, "train.steps=16").code == 0
+    assert len(pool_of(run).stages) == 2
+    written = conversations(run, transformers.AutoTokenizer.from_pretrained(chatting))
+    assert all(re.fullmatch(rf"({EXCHANGE}\n?)+", each) for each in written), written
+
+
 def test_the_loss_of_a_batch_with_conversations_is_that_of_transformers(bench, chatting, no_export):
     run = bench.train(*SHORT, f"model.name={chatting}", "train.steps=1", "data.replay=0.5")
     blocks = bench.cli("peek", run, "--step", 1, "--json").json["blocks"]
@@ -151,6 +177,8 @@ def test_several_processes_write_the_pool_together(bench, chatting, no_export):
     ddp, fsdp = (bench.folder / each for each in ("ddp", "fsdp"))
     assert picked(ddp) == picked(fsdp) == (True, 0.125)
     assert column(fsdp, "loss") == pytest.approx(column(ddp, "loss"), rel=1e-4)
+    alone = bench.train(*settings)
+    assert pool_of(ddp).shard.arrays["tokens"].tolist() == pool_of(alone).shard.arrays["tokens"].tolist()
 
 
 @pytest.mark.parametrize(

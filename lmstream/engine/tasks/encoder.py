@@ -3,9 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
-
-from numpy.typing import NDArray
+from typing import ClassVar
 
 from lmstream.base.config.schema import DataSettings
 from lmstream.data.copies import CopyFinder, GroupKeys, RecordCopies, TextCopies
@@ -41,10 +39,6 @@ class Encoder(ABC):
     @abstractmethod
     def encode(self, texts: Sequence[Text]) -> Shard:
         """Runs on a background thread. The shard is cached."""
-
-    def text_blocks(self, tokens: NDArray[Any]) -> Arrays:
-        """Returns full rows of running text as this encoder's blocks, for data.replay."""
-        return {"tokens": tokens}
 
     def eval_only_rows(self, blocks: Arrays) -> list[int]:
         """Returns the rows that have no training target, but are still scored in an evaluation."""

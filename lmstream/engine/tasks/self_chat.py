@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from lmstream.data.texts.records import BadRecordError
 from lmstream.engine.model.types import PreTrainedModel
 from lmstream.engine.tasks.chat_template import ChatTemplate
 from lmstream.engine.tasks.generation import Sampling, sample_rows
@@ -134,6 +135,14 @@ class _Steered(Sampling):
     def options(self) -> dict[str, Any]:
         options = super().options()
         return options | {"logits_processor": [*options["logits_processor"], self.processor]}
+
+
+def opening_length(template: ChatTemplate) -> int:
+    """The number of tokens before the first question, such as those of a default system prompt."""
+    try:
+        return len(template.ids(_Frame.of(template).head))
+    except BadRecordError:  # `write_conversations` will report it
+        return 0
 
 
 def write_conversations(

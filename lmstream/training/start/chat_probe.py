@@ -31,9 +31,14 @@ def resolve_chat(config: SizedConfig, engine: Engine) -> SizedConfig:
     if not isinstance(engine.objective, NextTokenObjective):
         return config
     chats = _chats(engine) if config.model.chats == "auto" else config.model.chats
+    if chats and not engine.task.spec.tokenizer.pretrained.chat_template:
+        raise InputError(
+            f"model.chats is true, but the tokenizer of {config.model.name} has no chat template",
+            "leave model.chats out, or set model.name to an instruction-tuned model",
+        )
     replay = config.data.replay
     if replay == "auto":
-        replay = _AUTO_SHARE if chats and not config.has_conversations else 0.0
+        replay = _AUTO_SHARE if chats and not (config.has_conversations or config.model.from_scratch) else 0.0
     return SizedConfig.of(config, {"model.chats": chats, "data.replay": replay})
 
 

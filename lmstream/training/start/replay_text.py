@@ -14,13 +14,14 @@ from lmstream.engine.engine import Engine, OnFraction
 from lmstream.engine.model.layers import hidden_size
 from lmstream.engine.tasks.chat_template import ChatTemplate
 from lmstream.engine.tasks.packing import pack_records, tokenizer_dtype
-from lmstream.engine.tasks.self_chat import Turns, worth_learning, write_conversations
+from lmstream.engine.tasks.self_chat import Turns, opening_length, worth_learning, write_conversations
 from lmstream.training.start.chat_probe import template_of
 
 _STAGE_TOKENS = {"cpu": 1 << 16, "gpu": 1 << 19}
 _GROWTH = 1 / 4
 _TEXT_LENGTH, _TEXT_ROWS, _TEXT_TOKENS_AT_ONCE = 512, 64, 1 << 14
 _FIRST_LENGTH, _LATER_LENGTH = 256, 1024  # a start waits for the first stage
+_LEAST_SHARE_OF_TURNS = 3 / 4  # of those lengths, however long a system prompt the template adds
 _EARLY_GROWTH = 3
 _CPU_TOKENS_AT_ONCE = 1 << 12
 _LEAST_ROWS, _MOST_ROWS = 16, 512
@@ -112,9 +113,16 @@ class Conversations(ReplayText):
 
     turns = 16
 
+    @staticmethod
+    def are_in(pool: Arrays) -> bool:
+        """A block of running text has a loss on every token but its first."""
+        return "learned" in pool and not pool["learned"][0, 1:].all()
+
     @property
     def length(self) -> int:
-        return min(_FIRST_LENGTH if self.is_first else _LATER_LENGTH, self.base.task.block_size)
+        usual = _FIRST_LENGTH if self.is_first else _LATER_LENGTH
+        needed = opening_length(self._template) + int(usual * _LEAST_SHARE_OF_TURNS)
+        return min(max(usual, needed), self.base.task.block_size)
 
     @property
     def rows(self) -> int:

@@ -39,6 +39,7 @@ class ReplayWriter:
     """Writes one stage of a pool. Every process calls it."""
 
     writer: BaseText
+    writes_conversations: bool
 
     def first_stage(self, loader: DataLoader) -> ReplayPool:
         config, block_size = self.writer.config, self.writer.engine.task.block_size
@@ -65,7 +66,9 @@ class ReplayWriter:
         limit = journal.replay_limits.get(stage)
         if pooled >= _LARGEST_POOL or (limit and not limit.rows):
             return None
-        self, reason = cls(replace(writer, has_trained=True)), "out of memory"
+        # The pool keeps its kind, even if a new plan has given the run conversations of its own.
+        is_chat = Conversations.are_in(pool.shard.arrays)
+        self, reason = cls(replace(writer, has_trained=True), is_chat), "out of memory"
         try:
             with writer.engine.dist.sync_errors():
                 self._load_base(pool.base)
@@ -84,7 +87,7 @@ class ReplayWriter:
     @property
     def _text(self) -> ReplayText:
         writer = self.writer
-        kind = Conversations if writer.config.replays_conversations else RunningText
+        kind = Conversations if self.writes_conversations else RunningText
         is_first = not writer.has_trained and writer.config.data.replay_tokens == "auto"
         return kind(writer.base, writer.engine, is_first)
 
@@ -135,13 +138,15 @@ class ReplayWriter:
                 # From the beginning, so that one number says which text the stage has.
                 return self._blocks(tokens, stage, rows // 2) if rows > 1 else (None, 0)
             number += len(batches)
-            new = [row for batch in batches for row in batch]
-            fruitless = 0 if new else fruitless + 1
-            if fruitless == _MOST_FRUITLESS_BATCHES:
-                raise _cannot_write(f"it has no reply worth learning within {text.length:,} tokens")
-            new = text.translated(new) if new and is_translated else new
-            written += sum(len(turn) for row in new for turn in row)
-            kept += new
+            for batch in batches:
+                if written >= wanted:  # or the stage would depend on the number of processes
+                    break
+                fruitless = 0 if batch else fruitless + 1
+                if fruitless == _MOST_FRUITLESS_BATCHES:
+                    raise _cannot_write(f"it has no reply worth learning within {text.length:,} tokens")
+                new = text.translated(batch) if batch and is_translated else batch
+                written += sum(len(turn) for row in new for turn in row)
+                kept += new
         return text.blocks(kept, wanted), rows
 
     def _batches(

@@ -170,7 +170,7 @@ def read_or_write_base_text(
 
 def _first_pool(writer: BaseText, loader: DataLoader, is_optional: bool) -> ReplayPool | None:
     try:
-        return ReplayWriter(writer).first_stage(loader)
+        return ReplayWriter(writer, writer.config.replays_conversations).first_stage(loader)
     except InputError as error:
         if not is_optional:
             raise
