@@ -2,6 +2,7 @@
 #   lmstream train configs/code.yaml data.train=my-project/
 #   lmstream export runs/code --format gguf --to code-gguf
 model:
+  # This small model has to learn gaps from the start. A code model, such as Qwen2.5-Coder, knows them already.
   name: HuggingFaceTB/SmolLM2-135M
 data:
   train: my-project/
