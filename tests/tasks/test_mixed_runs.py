@@ -268,6 +268,12 @@ def test_kinds_outlast_a_move_and_are_found_again_by_a_new_plan(bench, chats, mi
         assert not any(row[: len(tokens)] == tokens for tokens in set(own) for row in held_out)
 
 
+def test_a_source_too_small_for_figures_of_its_own_is_named(bench, mixed, no_export):
+    bench.write("chats.jsonl", as_lines(conversations(5)))
+    outcome = bench.cli("train", *bench.settings(*mixed, "sample.every=off", "train.steps=1"))
+    assert "and so not evaluated: chats;" in outcome.err
+
+
 @pytest.mark.long
 def test_portable_shards_and_a_drop_list_keep_each_kind(bench, chats, mixed):
     def batches(*settings):

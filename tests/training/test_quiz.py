@@ -3,6 +3,9 @@
 import csv
 import json
 import shutil
+import time
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -195,6 +198,12 @@ def test_a_quiz_that_is_trained_on_is_pointed_out(bench, chat_model, no_export):
     for file in (inside, outside):
         given = bench.settings(*settings, "train.steps=1", f"eval.quiz={file}", f"run={file.parent.name}-run")
         assert ("eval.quiz is also in data.train" in bench.cli("train", *given).err) == (file == inside)
+
+
+def test_the_pace_gives_the_time_that_an_evaluation_with_replies_took(bench, chats, patches, no_export):
+    clock = SimpleNamespace(time=time.time, monotonic=count(step=300).__next__)
+    patches.set("lmstream.training.hooks.eval_runner.time", clock)
+    assert "an evaluation about 5m" in bench.cli("train", *bench.settings(*chats, "train.steps=3")).out
 
 
 def test_a_model_that_cannot_write_trains_on_with_a_warning(bench, chats, quiz, patches, no_export):

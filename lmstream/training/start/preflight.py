@@ -184,6 +184,8 @@ class Preflight:
             yield f"the tokenizer drops {lost}, so the model cannot learn them: see model.tokenizer"
         if not self.eval_set and config.eval.blocks:
             yield "the corpus is too small to hold a block out, so nothing is evaluated: set data.eval"
+        elif self.eval_set and (small := [name for name, size in self.eval_set.sizes.items() if not size]):
+            yield f"too small to hold a block out, and so not evaluated: {', '.join(small)}; see data.eval"
         if config.train.warmup_steps > steps:
             yield f"train.warmup_steps is more than the run's {steps:,} steps: train.lr is never reached"
         if device.is_cpu and device.precision not in ("fp32", device.native_precision):
@@ -247,6 +249,8 @@ def report_plan(preflight: Preflight, context: RunContext, finished: bool, timed
 
 def report_times(config: Config, estimate: RunEstimate, done: float, reporter: StatusReporter) -> None:
     """Prints the expected duration, once the speed is known, and warns of cadences that cost much time."""
+    if (last := reporter.status.evaluation) and last.get("quiz"):  # a step's speed says little of writing
+        estimate = replace(estimate, evaluation_seconds=last["seconds"])
     reporter.status.eta_seconds = estimate.seconds_left(done)
     reporter.info(table(*describe_times(estimate, done)))
     for number, warning in enumerate(cadence_warnings(config, estimate)):
