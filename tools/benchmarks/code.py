@@ -77,11 +77,11 @@ def write_corpus(files: Sequence[Path], folder: Path) -> Path:
 
 
 def measure_waste(model: str, folder: Path) -> bool:
-    corpus, shares = write_corpus(source_files(), folder / "corpus"), []
+    corpus, shares = write_corpus(source_files(), folder / "corpus"), list[float]()
+    places = {"model.name": model, "data.train": str(corpus), "data.cache": str(folder / "cache")}
     for block_size in _BLOCK_SIZES:
         for fim in (0, 0.5):
-            settings = {"model.name": model, "data.train": str(corpus), "data.cache": str(folder / "cache")}
-            settings |= {"data.packing": "whole", "data.fim": fim, "data.block_size": block_size}
+            settings = places | {"data.packing": "whole", "data.fim": fim, "data.block_size": block_size}
             report = prepare(dotted.build({**dotted.PLACEHOLDERS, **settings}), Console(io.StringIO()))
             shares.append(report["wasted_share"])
             counted = f"{report['texts']:,} files, {report['tokens']:,} tokens"
