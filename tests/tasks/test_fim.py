@@ -13,6 +13,7 @@ from lmstream.engine.model.spec import load_model_spec
 from lmstream.engine.tasks.causal import whole_texts_task
 from lmstream.engine.tasks.fim import in_reading_order
 from lmstream.engine.tasks.packing import join_texts
+from lmstream.training.evaluation.scores import Scores
 from tests.export.test_gguf_prompts import write_sentencepiece_model
 from tests.kit import STEADY, column, edit_weights, same_weights, stored_tensors
 from tests.tasks.test_whole_texts import samples_of, texts_of
@@ -181,3 +182,20 @@ def test_lora_trains_the_markers_and_resumes_and_exports_them(bench, own):
     first = before[400:] if own else torch.stack([before[each].mean(0) for each in spelled])
     assert torch.equal(after[:400], before[:400])
     assert ((after[400:] - first).abs().amax(1) > 5e-4).all()
+
+
+def test_compare_scores_the_held_out_text_as_it_was_written(bench, monkeypatch):
+    texts, scored, on_passages = texts_of([5] * 200), [], Scores.on_passages
+    for text in texts:
+        bench.write(f"code/{text.file}", f"{text.content}|")
+    run = bench.train("data.train=code", "data.fim=1", "data.block_size=64", "train.steps=1", "eval.blocks=4")
+
+    def recording(evaluator, passages, activity):
+        scored.extend(passages)
+        return on_passages(evaluator, passages, activity)
+
+    monkeypatch.setattr(Scores, "on_passages", recording)
+    assert bench.cli("compare", run, bench.model, "sample.every=off").code == 0
+    found = set("".join(scored).split("|")) - {""}
+    assert found
+    assert found <= {text.content for text in texts}

@@ -26,6 +26,7 @@ from lmstream.engine.model.spec import ModelSpec
 from lmstream.engine.sizing import device_settings
 from lmstream.engine.tasks.build import build_task, resolve_task
 from lmstream.engine.tasks.causal import causal_task
+from lmstream.engine.tasks.fim import in_reading_order
 from lmstream.engine.tasks.presenter import evenly_spaced
 from lmstream.engine.tasks.task import Task
 from lmstream.run.console import Console
@@ -171,9 +172,8 @@ def _passages(models: Sequence[_Model], leader: _Model, config: SizedConfig, con
     else:
         described, held_out = _held_out(models, leader)
         decode = partial(leader.spec.tokenizer.decode, special=False)
-        passages = [
-            text for row in held_out.arrays["tokens"].tolist() if (text := decode(row).strip("\ufffd"))
-        ]
+        rows = in_reading_order(held_out.arrays, leader.spec.tokenizer)
+        passages = [text for row in rows if (text := decode(row).strip("\ufffd"))]
     return _Text(
         described,
         lambda model: causal_task(model.spec, block_size, "pack"),
