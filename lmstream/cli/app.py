@@ -188,9 +188,13 @@ def dedup(
     settings: Settings = None,
     part: Part = None,
     exact: Annotated[bool, Option("--exact", help="Look only for exact copies, which is faster.")] = False,
+    keep: Annotated[
+        str,
+        Option(metavar="WHICH", help="The copy to keep: first, last, newest, oldest, longest or a pattern."),
+    ] = "first",
     as_json: Json = False,
 ) -> None:
-    """Find copies in the corpus, and texts that overlap data.eval.
+    """Find copies and repeated paragraphs in the corpus, and texts that overlap data.eval.
 
     Example: lmstream dedup data.train=corpus/ --to drop.txt
     """
@@ -198,7 +202,7 @@ def dedup(
     from lmstream.cli.commands.dedup import dedup
 
     with _open_console(sys.stderr if as_json else sys.stdout) as console:
-        report = dedup(given, to, part, exact, console)
+        report = dedup(given, to, part, exact, console, keep)
     if as_json:
         _print(to_json(report, indent=2))
 
@@ -325,6 +329,9 @@ def evaluate(
     model: Model,
     settings: Settings = None,
     every_block: Annotated[bool, Option("--all", help="Score every block of data.eval.")] = False,
+    recite: Annotated[
+        bool, Option("--recite", help="Measure how much training text it gives back word for word.")
+    ] = False,
     tasks: Annotated[
         str | None, Option(metavar="A,B", help="Run these tasks of lm-evaluation-harness.")
     ] = None,
@@ -342,9 +349,10 @@ def evaluate(
         "fewshot": fewshot,
         "chat_template": chat_template,
     }
+    measures = {"--all": every_block, "--tasks": tasks is not None, "--recite": recite}
+    if len(asked := [flag for flag, is_given in measures.items() if is_given]) > 1:
+        raise InputError(f"{asked[0]} and {asked[1]} score different texts", "give one of them")
     if tasks is not None:
-        if every_block:
-            raise InputError("--all and --tasks score different texts", "give one of them")
         import_transformers()
         from lmstream.cli.commands.eval import describe_scores, evaluate_tasks
         from lmstream.run.console import Console
@@ -357,6 +365,13 @@ def evaluate(
             f"--{unused[0].replace('_', '-')} needs --tasks", "name them, as in --tasks hellaswag"
         )
     import_transformers()
+    if recite:
+        from lmstream.cli.commands.recite import describe_recital, measure_recital
+
+        with _open_console(sys.stderr) as console:
+            record = measure_recital(model, given, console)
+        _print(to_json(record, indent=2) if as_json else describe_recital(record))
+        return
     from lmstream.cli.commands.eval import describe_result, evaluate
 
     with _open_console(sys.stderr) as console:
@@ -470,17 +485,24 @@ def predict(
 
 @app.command()
 def peek(
-    step: Annotated[int, Option(min=1, help="The step to show, from 1.")],
     run: Run = None,
+    step: Annotated[int | None, Option(min=1, help="The step to show, from 1.")] = None,
+    steps: Annotated[str | None, Option(metavar="A:B", help="The steps to search, with both ends.")] = None,
+    worst: Annotated[
+        int | None, Option(metavar="N", min=1, help="Show the blocks that had the highest loss.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Show the blocks of a step as text, with their files."""
+    """Show the blocks of a step, or the worst of many steps, with their files and lines.
+
+    Example: lmstream peek --steps 900:1000 --worst 5
+    """
     directory = _find_run(run)
     import_transformers()
     from lmstream.cli.commands.peek import describe_blocks, peek
 
     with _open_console(sys.stderr) as console:
-        batch = peek(directory, step, console)
+        batch = peek(directory, step, console, steps, worst)
     _print(to_json(batch) if as_json else describe_blocks(batch))
 
 
