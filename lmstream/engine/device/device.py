@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import psutil
 import torch
 
 from lmstream.base import phrases
@@ -119,6 +120,14 @@ class Device:
         if self.torch_device.type == "mps":
             return torch.mps.recommended_max_memory()
         return main_memory()
+
+    def memory_in_use(self) -> int:
+        """Returns the bytes that this process holds on the device, without waiting for a GPU."""
+        if self.torch_device.type == "cuda":
+            return torch.cuda.memory_reserved(self.torch_device)
+        if self.torch_device.type == "mps":
+            return torch.mps.driver_allocated_memory()
+        return int(psutil.Process().memory_info().rss)
 
     def raising_on_oom(self) -> AbstractContextManager[None]:
         """Makes running out of memory raise an error on a CPU too, as it does on a GPU."""
