@@ -6,7 +6,7 @@ import tarfile
 import tokenize
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from lmstream.base.formats import SHARD_FORMAT
 from lmstream.data.counts import Counts
+from lmstream.data.text_index import TextIndex
 
 # Named arrays with one row per block. "tokens" is always present. Code outside a task knows three others:
 # "lengths" counts the tokens before a block's padding, "begins" marks the first token of each record, and
@@ -76,11 +77,12 @@ class UnpaddedArrays(Mapping[str, NDArray[Any]]):
 
 @dataclass(frozen=True)
 class Shard:
-    """The blocks of one piece, with the files that they came from and the counts of its texts."""
+    """The blocks of one piece, with the files and texts that they hold, and the counts of its texts."""
 
     arrays: Arrays
     sources: Sequence[FileSpan]
     counts: Counts
+    index: TextIndex = field(default_factory=TextIndex)
 
     def __len__(self) -> int:
         return blocks_in(self.arrays)
@@ -94,7 +96,8 @@ class Shard:
 
 
 def shard_bytes(key: str, shard: Shard, **notes: Any) -> bytes:
-    return pack(key, shard.arrays, {"sources": shard.sources, "counts": vars(shard.counts), **notes})
+    own = {"sources": shard.sources, "counts": vars(shard.counts), "index": shard.index.stored()}
+    return pack(key, shard.arrays, own | notes)
 
 
 def sample_bytes(key: str, shard: Shard, **notes: Any) -> bytes:
@@ -110,16 +113,18 @@ def read_shard(path: Path) -> Shard:
 
 
 def as_shard(arrays: Arrays, notes: Mapping[str, Any]) -> Shard:
-    return Shard(arrays, [tuple(source) for source in notes["sources"]], Counts(**notes["counts"]))
+    sources = [tuple(source) for source in notes["sources"]]
+    return Shard(arrays, sources, Counts(**notes["counts"]), TextIndex.parse(notes.get("index", ())))
 
 
 def merge(shards: Sequence[Shard]) -> Shard:
-    counts, sources = Counts(), []
+    counts, sources, offsets = Counts(), [], []
     for shard in shards:
-        offset = counts.blocks
+        offsets.append(offset := counts.blocks)
         sources += [(file, first + offset, after + offset) for file, first, after in shard.sources]
         counts.add(shard.counts)
-    return Shard(concatenate([shard.arrays for shard in shards]), sources, counts)
+    index = TextIndex.merged([shard.index for shard in shards], offsets)
+    return Shard(concatenate([shard.arrays for shard in shards]), sources, counts, index)
 
 
 def pack(key: str, arrays: Arrays, notes: Mapping[str, Any]) -> bytes:

@@ -159,10 +159,9 @@ def _not_a_whole_warc(cause: str) -> BadFileError:
 
 
 def _web_records(name: str, record: "WarcRecord", options: ReadOptions, meter: ReadMeter) -> Iterator[Record]:
-    place, size = (
-        f"{name}, {(record.headers.get('WARC-Target-URI') or 'a record')[:200]}",
-        record.content_length,
-    )
+    address = record.headers.get("WARC-Target-URI")
+    place = f"{name}, {(address or 'a record')[:200]}"
+    size = record.content_length
     if size > MAX_BYTES:
         yield BadText(TOO_LARGE, size, f"{place}: it has over {MAX_BYTES >> 20} MiB")
         return
@@ -184,7 +183,11 @@ def _web_records(name: str, record: "WarcRecord", options: ReadOptions, meter: R
         yield BadText(BROKEN, size, f"{place}: {phrases.first_line(error)}")
         return
     if text is not None:
-        yield from _text_records(name, text, options)
-        return
-    for found in document_records(place, _WEB_KINDS[media], [content], options, meter, record.http_charset):
-        yield replace(found, file=name) if isinstance(found, Text) else found
+        records = _text_records(name, text, options)
+    else:
+        records = document_records(place, _WEB_KINDS[media], [content], options, meter, record.http_charset)
+    for found in records:
+        if isinstance(found, Text):
+            yield replace(found, file=name, location=found.location._replace(id=address))
+        else:
+            yield found

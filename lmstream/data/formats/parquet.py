@@ -19,6 +19,7 @@ from lmstream.data.texts.records import (
     BadFileError,
     BadRecordError,
     BadText,
+    Location,
     Origin,
     ReadOptions,
     Reason,
@@ -70,6 +71,11 @@ class ColumnFile:
             found = [self._lost_rows(start, stop, error)]
         yield from found
 
+    def rows_before(self, batch: int) -> int:
+        """What a row's `Location` leaves uncounted, given its `start`."""
+        with _as_bad_file(self._kind):
+            return self._source.rows_before(batch) if isinstance(self._source, _Arrow) else 0
+
     def _lost_rows(self, start: int, stop: int, error: BadFileError) -> BadText:
         """Counts the rows of a span that is over the limit, as an uncompressed file would count them."""
         rows = size = 0
@@ -84,19 +90,20 @@ class ColumnFile:
         expanded = 0
         with _as_bad_file(self._kind):
             for label, first, batch in self._source.batches_in(self._columns, start, stop, self._size):
-                for number, values in enumerate(zip(*batch.columns, strict=True), first):
-                    for record in self._records(zip(batch.schema.names, values, strict=True), label, number):
+                for number, values in enumerate(zip(*batch.columns, strict=True), first.line):
+                    cells = zip(batch.schema.names, values, strict=True)
+                    for record in self._records(cells, label, Location(number, first.start)):
                         expanded += len(record.content) if isinstance(record, Text) else 0
                         if expanded > MAX_EXPANSION:
                             raise expands_too_much()
                         yield record
 
-    def _records(self, cells: Iterable[tuple[str, Any]], label: str, number: int) -> Iterator[Record]:
-        place = f"{self._name}, {label} {number}"
+    def _records(self, cells: Iterable[tuple[str, Any]], label: str, location: Location) -> Iterator[Record]:
+        place = f"{self._name}, {label} {location.line}"
         try:
             row = self._unread | {name: _to_python(value, self._is_chat) for name, value in cells}
             row = self._options.with_path(row, self._name)
-            for record in parse_record(row, self._options, Origin(self._name, place, 0)):
+            for record in parse_record(row, self._options, Origin(self._name, place, 0, location)):
                 if type(record) is Text and len(record.content) > MAX_RECORD_CHARS:
                     raise too_long()
                 yield record
@@ -134,8 +141,8 @@ def _as_json(value: Any) -> Any:
     return value
 
 
-# Batches of rows, each with its position for messages: a label such as "row", and the first row's number.
-_Batches = Iterator[tuple[str, int, Any]]
+# Batches of rows, each with a label for messages, such as "row", and the location of its first row.
+_Batches = Iterator[tuple[str, Location, Any]]
 
 
 class _Parquet:
@@ -154,7 +161,7 @@ class _Parquet:
         while row < after:
             first, values = self._batch_with(columns, row)
             taken = values.slice(row - first, after - row)
-            yield "row", row + 1, taken
+            yield "row", Location(row + 1), taken
             row += len(taken)
 
     def _batch_with(self, columns: list[str], row: int) -> tuple[int, Any]:
@@ -189,6 +196,9 @@ class _Arrow:
         self._count = len(batches) if is_stream else reader.num_record_batches
         self._batch = batches.__getitem__ if is_stream else reader.get_batch
 
+    def rows_before(self, batch: int) -> int:
+        return sum(len(self._batch(index)) for index in range(batch))
+
     def batches_in(self, columns: list[str], start: int, stop: int, size: int) -> _Batches:
         for index in range(self._count * start // size, math.ceil(self._count * stop / size)):
             values = self._batch(index).select(columns)
@@ -199,7 +209,7 @@ class _Arrow:
             taken = values.slice(first, after - first)
             values.validate()
             taken.validate(full=True)  # pyarrow would otherwise follow damaged offsets
-            yield f"batch {index + 1}, row", first + 1, taken
+            yield f"batch {index + 1}, row", Location(first + 1, index), taken
 
 
 @contextmanager

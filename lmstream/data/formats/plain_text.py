@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from lmstream.data.formats.decoding import Codec
-from lmstream.data.texts.fields import parse_record
+from lmstream.data.texts.fields import located, parse_record
 from lmstream.data.texts.records import (
     MAX_RECORD_CHARS,
     WORD_GAP,
     BadFileError,
     BadRecordError,
     BadText,
+    Location,
     Origin,
     ReadOptions,
     Reason,
@@ -39,15 +40,20 @@ class Section:
     place: Callable[[int], str]  # describes the section's Nth line for messages
     begins: bool = True
     ends: bool = True
+    start: int = 0  # the byte of the file at which it begins
 
     def lines(self) -> Iterator[NumberedLine]:
         return enumerate(_split_lines(self.chunks), 1)
 
     def parse(self, record: Any, line: int, size: int) -> Iterable[Record]:
         place = self.place(line) if self.options.parser else ""  # finding it may read the file
-        return parse_record(
-            self.options.with_path(record, self.file), self.options, Origin(self.file, place, size)
-        )
+        origin = Origin(self.file, place, size, Location(line, self.start))
+        return parse_record(self.options.with_path(record, self.file), self.options, origin)
+
+    def text(self, content: str, line: int, begins: bool = True, ends: bool = True) -> Text:
+        """A plain text that begins in the section's Nth line."""
+        location = Location(line, self.start, None, True)
+        return self.options.templated(Text(self.file, content, begins, ends, location=location))
 
     def reject(self, error: BadRecordError, line: int, content: str | None) -> BadText:
         return error.at(self.place(line), len(content) if content else MAX_RECORD_CHARS)
@@ -98,9 +104,10 @@ def plain_records(section: Section) -> Iterator[Record]:
             text = section.codec.validate(content)
             if parser:
                 origin = Origin(section.file, section.place(number), len(content))
-                yield from parser.examples(dict.fromkeys(parser.columns, text), origin)
+                examples = parser.examples(dict.fromkeys(parser.columns, text), origin)
+                yield from located(examples, Location(number, section.start))
             else:
-                yield section.options.templated(Text(section.file, text.removeprefix("\ufeff")))
+                yield section.text(text.removeprefix("\ufeff"), number)
         except BadRecordError as error:
             yield section.reject(error, number, content)
 
@@ -137,7 +144,7 @@ def _one_text(section: Section) -> Iterator[Record]:
 
 def _part(section: Section, content: str, begins: bool, ends: bool, lines_before: int) -> Record:
     try:
-        return section.options.templated(Text(section.file, section.codec.validate(content), begins, ends))
+        return section.text(section.codec.validate(content), lines_before + 1, begins, ends)
     except BadRecordError as error:
         first = re.search("[\ud800-\udfff]", content)
         line = lines_before + content.count("\n", 0, first.start() if first else 0) + 1

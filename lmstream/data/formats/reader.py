@@ -18,7 +18,7 @@ from lmstream.data.files.storage import CorpusFile, StoredFile, is_remote
 from lmstream.data.formats import byte_ranges
 from lmstream.data.formats.archives import tar_names, tar_records, tar_trees, zip_records
 from lmstream.data.formats.decoding import HEAD_BYTES, Codec, utf8_warnings
-from lmstream.data.formats.decompress import CHUNK_BYTES, ReadMeter, decompressed
+from lmstream.data.formats.decompress import CHUNK_BYTES, ReadMeter, decompressed, unpacked_chunks
 from lmstream.data.formats.documents import document_records
 from lmstream.data.formats.followed_file import open_file
 from lmstream.data.formats.json_files import is_json_lines, line_records
@@ -89,6 +89,24 @@ class PieceReader:
         self._small_files.clear()
         return found
 
+    def lines_before(self, file: CorpusFile, start: int) -> int:
+        """What to add to the line of a `Location` with this `start`. It reads the file up to there."""
+        fmt, lines = format_of(file.name), 0
+        if fmt.kind in ("parquet", "arrow"):
+            return self._column_file(file).rows_before(start) if start else 0
+        activity = f"counting the lines of {phrases.one_line(file.name)}"
+        before = replace(file, size=file.head + file.skipped, head=0, skipped=0)
+        if file.skipped and fmt.compression:
+            chunks = unpacked_chunks(self._open(before), partial(self._on_progress, activity))
+            return sum(chunk.count(b"\n") for chunk in chunks)
+        for each, part in ((before, range(file.head, before.size)), (file, range(start))):
+            for done, count in enumerate(
+                self._line_counts(each, self._head(file).codec, part) if part else ()
+            ):
+                self._on_progress(activity, done * _LINE_COUNT_STEP / len(part))
+                lines += count
+        return lines
+
     def stamp(self, piece: Piece) -> str:
         """Hashes everything that the piece's records depend on, without parsing or decompressing it."""
         digest, self._small_files = hashlib.sha256(ascii((self._options, self._piece_bytes)).encode()), {}
@@ -143,7 +161,7 @@ class PieceReader:
             begins, ends = not span.start, part.stop == file.size
             chunks = codec.decode(byte_ranges.chunks_of(self._opened(file), part), begins)
             place = partial(self._place, file, codec, part.start)
-            section = Section(file.name, chunks, codec, self._options, place, begins, ends)
+            section = Section(file.name, chunks, codec, self._options, place, begins, ends, part.start)
             records = plain_records(section) if kind == "plain" else line_records(section)
             yield from map(forgiving_encoding, records) if is_screened else records
         else:
@@ -231,15 +249,19 @@ class PieceReader:
         name = phrases.one_line(file.name)
         if offset > _MAX_LINE_COUNT_BYTES or (offset and is_remote(self._opened(file).location)):
             return f"{name}, line {line} counting from byte {offset}"
-        for start in range(0, offset, _LINE_COUNT_STEP):
-            line += self._lines_in(file, codec, range(start, min(start + _LINE_COUNT_STEP, offset)))
-        return f"{name}, line {line}"
+        return f"{name}, line {line + sum(self._line_counts(file, codec, range(offset)))}"
+
+    def _line_counts(self, file: CorpusFile, codec: Codec, part: range) -> Iterator[int]:
+        for start in part[::_LINE_COUNT_STEP]:
+            yield self._lines_in(file, codec, range(start, min(start + _LINE_COUNT_STEP, part.stop)))
 
     def _count_lines(self, file: CorpusFile, codec: Codec, part: range) -> int:
         return codec.view(self._open(file).read_at(part.start, len(part))).count("\n")
 
 
 def _in_appended_part(record: Record, file: CorpusFile) -> Record:
+    if isinstance(record, Text):
+        return replace(record, location=record.location._replace(skipped=file.skipped))
     if not isinstance(record, BadText):
         return record
     return replace(

@@ -1,11 +1,21 @@
 """Reads a record's fields, checks their types, and words the error for a missing field."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from lmstream.base import phrases
-from lmstream.data.texts.records import BadRecordError, Origin, ReadOptions, Reason, Record, Text
+from lmstream.data.texts.records import (
+    BadRecordError,
+    Example,
+    Location,
+    Origin,
+    ReadOptions,
+    Reason,
+    Record,
+    Text,
+)
 
 ID_FIELDS = ("id", "idx", "index")
 _TASK_BY_FIELD = {
@@ -36,10 +46,22 @@ def parse_record(record: Any, options: ReadOptions, origin: Origin) -> Iterable[
     if selection := options.selection:
         selection.check_fields(record)
     if options.parser:
-        return options.parser.examples(record, origin)
+        return located(options.parser.examples(record, origin), origin.location)
     if selection and selection.template:
-        return [Text(origin.file, selection.text_from(record))]
-    return [Text(origin.file, text_of(record, options.text_field))]
+        content = selection.text_from(record)
+    else:
+        content = text_of(record, options.text_field)
+    return [Text(origin.file, content, location=_with_id(origin.location, id_of(record)))]
+
+
+def located(records: Iterable[Record], location: Location) -> Iterator[Record]:
+    """Gives the examples of one record its location."""
+    for each in records:
+        yield replace(each, location=_with_id(location, each.id)) if isinstance(each, Example) else each
+
+
+def _with_id(location: Location, own: str | int | None) -> Location:
+    return location if own is None else Location(location.line, location.start, own)
 
 
 def as_text(value: Any, field: str) -> str:

@@ -61,12 +61,24 @@ class Reason:
     )
 
 
+class Location(NamedTuple):
+    """Where in its file a text begins. Counting from `start` spares a reader the rest of the file."""
+
+    line: int = 0  # or a table's row, from 1; 0 if the text has neither
+    start: int = 0  # the byte that `line` counts from; in an Arrow file, the batch
+    id: str | int | None = None  # the record's own
+    runs_on: bool = False  # the text's later lines are the file's later lines, as in plain text
+    shifts: tuple[tuple[int, int], ...] = ()  # (n, lines): after n line feeds, the file is so many lines on
+    skipped: int = 0  # tells which appended part of a followed file it is in: see `CorpusFile`
+
+
 class Origin(NamedTuple):
     """Where a record was found."""
 
     file: str
     place: str  # the file and the line or row, as messages show them
     size: int
+    location: Location = Location()
 
 
 class FilePlace(NamedTuple):
@@ -161,7 +173,11 @@ class ReadOptions:
         before, after = (
             fill_template(each, lambda _: _as_valid_text(text.file)) for each in self._around_text
         )
-        return replace(text, content=before * text.begins + text.content + after * text.ends)
+        location = text.location
+        if added := before.count("\n") * text.begins:
+            location = location._replace(shifts=((0, -added),))
+        content = before * text.begins + text.content + after * text.ends
+        return replace(text, content=content, location=location)
 
     @cached_property
     def _template_fields(self) -> list[str]:
@@ -186,6 +202,7 @@ class Text:
     begins: bool = True
     ends: bool = True
     left_out: int = field(default=0, compare=False)  # characters of its document, such as those of menus
+    location: Location = field(default=Location(), compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -54,7 +54,8 @@ class MaskedEncoder(TextEncoder):
         shard = join_and_cut(texts, tokenizer, self.text_width, self.short_texts, [], separator)
         rows = shard.arrays["tokens"]
         first, last = (np.tile(np.array(ids, rows.dtype), (len(rows), 1)) for ids in (before, after))
-        return replace(shard, arrays={"tokens": np.hstack([first, rows, last])})
+        arrays = {"tokens": np.hstack([first, rows, last])}
+        return replace(shard, arrays=arrays, index=shard.index.moved_right(len(before)))
 
     @property
     def text_columns(self) -> slice:

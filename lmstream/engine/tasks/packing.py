@@ -1,7 +1,7 @@
 """Packs tokens into blocks: running text is joined and cut, and whole records are padded to size."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import compress, groupby
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from lmstream.data.counts import EMPTY, SHORT, Counts
 from lmstream.data.shard import Arrays, FileSpan, Shard
 from lmstream.data.target_counts import LEARNED, UNKNOWN, count_targets
+from lmstream.data.text_index import Parts, TextIndex, parts_of
 from lmstream.data.texts.records import Text
 from lmstream.data.tokenizer.fast import Encoded
 from lmstream.data.tokenizer.tokenizer import Tokenizer
@@ -45,7 +46,8 @@ def join_and_cut(
     counts.blocks, counts.leftover_tokens = divmod(counts.tokens, width)
     tokens = ids[: counts.blocks * width].reshape(-1, width)
     files = [text.file for text in kept]
-    return Shard({"tokens": tokens}, _sources(files, lengths, width, counts.blocks), counts)
+    index = TextIndex.of(kept, _cut_parts(lengths, width, counts.blocks))
+    return Shard({"tokens": tokens}, _sources(files, lengths, width, counts.blocks), counts, index)
 
 
 def join_texts(
@@ -108,6 +110,15 @@ def _sources(files: list[str], lengths: NDArray[Any], width: int, blocks: int) -
         sources.append((file, first // width, min(blocks, -(-after // width))))
         first = after
     return sources
+
+
+def _cut_parts(lengths: NDArray[Any], width: int, blocks: int) -> Parts:
+    """The parts of texts of these lengths, if they are joined and cut. One ends with each text and block."""
+    stops = np.cumsum(lengths)
+    edges = np.union1d(stops[stops < blocks * width], np.arange(blocks + 1) * width)
+    starts = edges[:-1]
+    texts = np.searchsorted(stops, starts, side="right")
+    return parts_of(starts // width, starts % width, np.diff(edges), texts, starts - (stops - lengths)[texts])
 
 
 def padded(rows: Sequence[Any], width: int, pad_value: int, dtype: DTypeLike) -> NDArray[Any]:
@@ -205,15 +216,26 @@ def wasted_share(counts: Counts, width: int) -> float:
     return 1 - (counts.tokens - counts.leftover_tokens) / room if room else 0.0
 
 
-def shard_of(arrays: Arrays, files: Iterable[Iterable[str]], counts: Counts) -> Shard:
-    """Builds a shard from padded blocks. `files` lists the source files of each block."""
+def shard_of(arrays: Arrays, texts: Sequence[Text], parts: Parts, counts: Counts) -> Shard:
+    """Builds a shard from padded blocks, which hold these `parts` of `texts`."""
     counts.blocks, counts.tokens = len(arrays["tokens"]), int(arrays["lengths"].sum())
     runs: dict[str, list[list[int]]] = {}
-    for row, names in enumerate(files):
-        for name in dict.fromkeys(names):
-            if (spans := runs.setdefault(name, [])) and spans[-1][1] == row:
-                spans[-1][1] += 1
-            else:
-                spans.append([row, row + 1])
+    for row, text in zip(parts["row"].tolist(), parts["text"].tolist(), strict=True):
+        if (spans := runs.setdefault(texts[text].file, [])) and spans[-1][1] >= row:
+            spans[-1][1] = row + 1
+        else:
+            spans.append([row, row + 1])
     sources: list[FileSpan] = [(name, first, after) for name, spans in runs.items() for first, after in spans]
-    return Shard(arrays, sources, counts)
+    return Shard(arrays, sources, counts, TextIndex.of(texts, parts))
+
+
+def whole_blocks(arrays: Arrays, texts: ArrayLike) -> Parts:
+    """The parts of blocks that each hold one text, whose index is in `texts`."""
+    return parts_of(np.arange(len(arrays["lengths"])), 0, arrays["lengths"], texts)
+
+
+def packed_parts(arrays: Arrays, texts: ArrayLike, offsets: ArrayLike = 0) -> Parts:
+    """The parts of `marked_blocks`. `texts` has the index of each one's text, block after block."""
+    rows, columns = np.nonzero(arrays["begins"])
+    starts = (np.cumsum(arrays["lengths"]) - arrays["lengths"])[rows] + columns
+    return parts_of(rows, columns, np.diff(starts, append=arrays["lengths"].sum()), texts, offsets)

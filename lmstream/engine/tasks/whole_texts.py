@@ -14,7 +14,15 @@ from lmstream.data.texts.records import Text
 from lmstream.data.tokenizer.fast import Encoded
 from lmstream.engine.tasks.encoder import Encoder
 from lmstream.engine.tasks.fim import Rearranger
-from lmstream.engine.tasks.packing import Spans, best_fit, join_texts, marked_blocks, shard_of, spans_of
+from lmstream.engine.tasks.packing import (
+    Spans,
+    best_fit,
+    join_texts,
+    marked_blocks,
+    packed_parts,
+    shard_of,
+    spans_of,
+)
 
 _MOST_PADDING = 0.01  # of a piece's blocks; above it, long texts are cut further to fill the gaps
 _SMALLEST_GAP = 16  # tokens; a shorter part of a text would have too little context to teach anything
@@ -54,9 +62,15 @@ class WholeTextEncoder(Encoder):
         divisible = {row: plain[each] for row, each in enumerate(chosen) if is_cut[each].all()}
         blocks = _with_gaps_filled([chunks[each] for each in chosen], divisible, width)
 
-        names = [text.file for text in joined.texts]
-        files = (map(names.__getitem__, block["text"].tolist()) for block in blocks)
-        shard = shard_of(marked_blocks(ids, blocks, width, tokenizer.end_id), files, joined.counts)
+        arrays = marked_blocks(ids, blocks, width, tokenizer.end_id)
+        spans = np.concatenate([plain[:0], *blocks])
+        # The ids of a rearranged chunk lie after those of all texts, so look up where the chunk was.
+        is_moved = spans["start"] >= len(joined.ids)
+        moved = np.array(list(rearranged), int)
+        places = spans["start"].copy()
+        places[is_moved] = starts[moved[np.searchsorted(chunks["start"][moved], places[is_moved])]]
+        offsets = places - (np.cumsum(joined.lengths) - joined.lengths)[spans["text"]]
+        shard = shard_of(arrays, joined.texts, packed_parts(arrays, spans["text"], offsets), joined.counts)
         shard.counts.leftover_tokens = len(chunks) - len(longest_first)
         shard.counts.tokens += shard.counts.leftover_tokens
         return shard

@@ -31,6 +31,7 @@ from lmstream.engine.tasks.generation import PrefixCache, generate, generate_gre
 from lmstream.engine.tasks.next_token import NextTokenObjective
 from lmstream.engine.tasks.packing import (
     pack_records,
+    packed_parts,
     shard_of,
 )
 from lmstream.engine.tasks.presenter import (
@@ -91,7 +92,9 @@ class ChatEncoder(RecordEncoder):
         lengths = np.array([len(ids) for ids, _ in encoded], np.int64)
         counts.count_records(kept, lengths, np.zeros_like(lengths))
         arrays, blocks = pack_records(encoded, self.spec.tokenizer, width)
-        return shard_of(arrays, ([kept[each].file for each in block] for block in blocks), counts)
+        return shard_of(
+            arrays, kept, packed_parts(arrays, [each for block in blocks for each in block]), counts
+        )
 
     def _render(self, conversation: Conversation) -> Rendered:
         """Renders a conversation and locates its replies. Raises BadRecordError if it cannot be learned."""

@@ -33,7 +33,7 @@ from lmstream.engine.tasks.classify.metrics import ClassificationMetric, Regress
 from lmstream.engine.tasks.encoder import RecordEncoder
 from lmstream.engine.tasks.heads import HeadObjective, HeadPresenter, RowLayout, without_unused_token_types
 from lmstream.engine.tasks.objective import Metric
-from lmstream.engine.tasks.packing import shard_of
+from lmstream.engine.tasks.packing import shard_of, whole_blocks
 from lmstream.engine.tasks.presenter import Outputs, Prediction, record_in, side_by_side
 from lmstream.engine.tasks.special_tokens import longest_first
 from lmstream.engine.tasks.task import AutoValues, Scan, Task, TaskKind
@@ -71,7 +71,7 @@ class ClassifyEncoder(RecordEncoder):
                 targets.append(target)
         blocks, lost = self.blocks_of(kept, targets)
         counts.count_records(kept, blocks["lengths"] + lost, lost)
-        return shard_of(blocks, ([example.file] for example in kept), counts)
+        return shard_of(blocks, kept, whole_blocks(blocks, np.arange(len(kept))), counts)
 
     def blocks_of(
         self, examples: Sequence[LabelledExample], targets: Sequence[float]

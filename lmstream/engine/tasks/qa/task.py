@@ -29,7 +29,7 @@ from lmstream.engine.model.types import PreTrainedModel
 from lmstream.engine.tasks.encoder import RecordEncoder
 from lmstream.engine.tasks.heads import HeadObjective, HeadPresenter, RowLayout, without_unused_token_types
 from lmstream.engine.tasks.objective import Metric
-from lmstream.engine.tasks.packing import padded, shard_of, width_of
+from lmstream.engine.tasks.packing import padded, shard_of, whole_blocks, width_of
 from lmstream.engine.tasks.presenter import Outputs, Prediction, record_in, side_by_side
 from lmstream.engine.tasks.qa.excerpts import excerpts_over, locate, tokens_over
 from lmstream.engine.tasks.qa.metrics import SquadMetric
@@ -86,15 +86,16 @@ class QAEncoder(RecordEncoder):
         return QuestionParser(answered)
 
     def encode(self, texts: Sequence[Any]) -> Shard:
-        counts, excerpts, files, kept, sizes = Counts(), [], [], [], []
-        for question, (query, context, offsets) in zip(texts, self.tokenized(texts), strict=True):
+        counts, excerpts, owners, kept, sizes = Counts(), [], [], [], []
+        for number, (query, context, offsets) in enumerate(self.tokenized(texts)):
+            question = texts[number]
             characters, repaired = locate(question.content, question.answers) or (None, False)
             answer = range(0) if characters is None else tokens_over(offsets, characters)
             group = self.excerpts_of(question, (query, context, offsets), answer)
             if question.answers and not answer and not isinstance(group, BadText):
                 why = f"{_why_misplaced(question)}; it is not trained on, but an evaluation scores it"
                 excerpts += [each._replace(span=(_NO_TARGET, _NO_TARGET)) for each in group]
-                files += [[question.file]] * len(group)
+                owners += [number] * len(group)
                 group = question.rejected(MISPLACED, why)
             if isinstance(group, BadText):
                 counts.reject_bad(group)
@@ -102,11 +103,12 @@ class QAEncoder(RecordEncoder):
             counts.note(REPAIRED, repaired)
             counts.note(UNCOVERED, bool(answer) and all(each.span == (_NO_ANSWER,) * 2 for each in group))
             excerpts += group
-            files += [[question.file]] * len(group)
+            owners += [number] * len(group)
             kept.append(question)
             sizes.append((len(query) + len(context) + self.layout.special.size, len(query) - group[0].first))
         counts.count_records(kept, *np.array(sizes, np.int64).reshape(-1, 2).T)
-        return shard_of(self.blocks_of(excerpts), files, counts)
+        blocks = self.blocks_of(excerpts)
+        return shard_of(blocks, texts, whole_blocks(blocks, owners), counts)
 
     def eval_only_rows(self, blocks: Arrays) -> list[int]:
         return np.flatnonzero(blocks["spans"][:, 0] == _NO_TARGET).tolist()
