@@ -8,6 +8,8 @@ from contextlib import suppress
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+# Each test has a cache folder of its own, in which the rules for keys would be compiled again.
+os.environ.setdefault("KF_RULE_CACHE_DIR", os.path.expanduser("~/.cache/kingfisher/rule-cache"))
 
 # gloo's threads spin when they preempt each other, as they do where processes outnumber the cores.
 with suppress(AttributeError, OSError):

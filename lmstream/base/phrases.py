@@ -4,11 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import TextIO
 
+from lmstream.base.key_scan import mask_keys
 from lmstream.base.redaction import redact_text
 
 # Control characters except tab and line feed, and the surrogates that undecodable file names contain.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _LINE_BREAK = re.compile("[\n\r\u2028\u2029]")
+_LONGEST_KEY = 8192  # characters
 
 
 def printable(text: str) -> str:
@@ -21,9 +23,14 @@ def one_line(text: str) -> str:
     return _LINE_BREAK.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def excerpt(text: str, length: int = 40) -> str:
+    """The first characters of a text of the corpus, with any key in them masked."""
+    return mask_keys(text[: length + _LONGEST_KEY])[:length]
+
+
 def beginning(text: str, length: int = 100) -> str:
-    """The start of a text, on one line."""
-    words = " ".join(text[: 4 * length].split())
+    """Like `excerpt`, on one line."""
+    words = " ".join(excerpt(text, 4 * length).split())
     return words if len(words) <= length else f"{words[:length]}…"
 
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from lmstream.base.key_scan import PRIVATE_KEY
 from lmstream.data.formats.decoding import HEAD_BYTES, Codec
 from lmstream.data.texts.records import BadFileError, BadText, ReadOptions, Reason, Record
 
@@ -20,7 +21,6 @@ _GENERATED = re.compile(
     r"|generated\b.{0,200}\bdo not (edit|modify)|\bdo not (edit|modify)\b.{0,200}generated",
     re.IGNORECASE | re.MULTILINE,
 )
-_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----[^-]{0,40}?[A-Za-z0-9+/]{40}")
 _LONG_LINE = 1000  # characters; a file that is mostly such lines is minified
 _WITH_LONG_LINES = (".mdx", ".adoc")  # prose, with a paragraph on each line
 
@@ -35,7 +35,7 @@ def check_source_file(name: str, start: bytes, codec: Codec, options: ReadOption
     in_long_lines = sum(length for length in map(len, head.split("\n")) if length > _LONG_LINE)
     if 2 * in_long_lines > len(head) and not name.lower().endswith(_WITH_LONG_LINES):
         raise BadFileError(Reason.MINIFIED, f"most of it is in lines of over {_LONG_LINE:,} characters")
-    if _PRIVATE_KEY.search(head):
+    if PRIVATE_KEY.search(head):
         raise BadFileError(Reason.PRIVATE_KEY, "it holds a private key")
 
 

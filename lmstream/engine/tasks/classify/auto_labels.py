@@ -102,7 +102,7 @@ def infer_labels(scanners: Sequence[TextScanner], seed: int, head: Labels | None
         remedy = "correct the file and start a new run, or list the labels in data.labels if they are meant"
         warnings += _warning("a rare label has become a class", _rare_labels(seen, labels, places), remedy)
         strays = classify_labels.words_among_fractions(labels)
-        words = (f'{places[word]}: "{word[:40]}"' for word in strays)
+        words = (f'{places[word]}: "{phrases.excerpt(word)}"' for word in strays)
         remedy = "for a regression, remove those records and start a new run"
         warnings += _warning("numbers are learned as classes, since some labels are words", words, remedy)
         warnings += filter(None, map(_partial_read_warning, scanners))
@@ -153,10 +153,10 @@ def _rare_labels(seen: Counter[str], labels: Sequence[str], places: dict[str, st
     # With few classes, most may be mistakes, so the median would be too small.
     usual = statistics.median_high(sizes.values()) if len(labels) > 2 * _USUAL_CLASS else max(sizes.values())
     for label, size in sizes.items():
-        found = f'{places[label]}: "{label[:40]}" is the label of {phrases.count(size, "record")}'
+        found = f'{places[label]}: "{phrases.excerpt(label)}" is the label of {phrases.count(size, "record")}'
         like = commonest[_letters(label)]
         if sizes[like] > size and size <= max(1, _RARE_SHARE * sizes[like]) and as_number(label) is None:
-            yield f'{found}, and "{like[:40]}" of {sizes[like]:,}'
+            yield f'{found}, and "{phrases.excerpt(like)}" of {sizes[like]:,}'
         elif size == 1 and usual >= _USUAL_CLASS:
             yield found
 

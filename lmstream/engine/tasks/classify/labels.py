@@ -103,7 +103,7 @@ def choose_labels(
             return REGRESSION
         distinct = list(numbers)  # a stray word is reported as a mistake, not made a class
     labels = sorted(distinct, key=lambda label: (label not in numbers, numbers.get(label, 0), label))
-    shown = ", ".join(label[:40] for label in phrases.first_few(labels))
+    shown = ", ".join(phrases.excerpt(label) for label in phrases.first_few(labels))
     if len(labels) < 2:
         raise InputError(
             f"every one of {phrases.count(seen.total(), 'record')} read from {corpus} has the label {shown}",
