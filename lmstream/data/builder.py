@@ -3,7 +3,7 @@
 import hashlib
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,6 +72,8 @@ class ShardBuilder:
         self._read_progress: tuple[str, float] | None = None
         self._closed = False
         self.gone: Collection[str] = ()  # the files that a following run has lost
+        # Called on the encoding thread, with the key and the records of each piece that was not cached.
+        self.on_read: Callable[[str, Piece, list[list[Record]]], None] = lambda *_: None
 
     def __enter__(self) -> Self:
         return self
@@ -177,6 +179,7 @@ class ShardBuilder:
         try:
             found = read.result()
             if isinstance(found, _Read):
+                self.on_read(self._keys[index], *found)
                 found = self._build(found, self.plan.size_of([index]))
                 self.cache.store(self._keys[index], found)
             return None if found is None else self._maybe_unpad(found)
