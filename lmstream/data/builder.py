@@ -1,14 +1,16 @@
 """Turns pieces into shards in the background: one thread reads while another encodes."""
 
 import hashlib
+import re
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
+from lmstream.base.config.conditions import is_excluded
 from lmstream.base.errors import StopRequested
 from lmstream.base.progress import ProgressCallback
 from lmstream.data.accounting import sampled_hashes, stored_by_outcome
@@ -18,11 +20,18 @@ from lmstream.data.formats.reader import PieceReader
 from lmstream.data.portable import ShardSettings, read_portable
 from lmstream.data.rules import code_digest
 from lmstream.data.shard import Shard, merge
-from lmstream.data.texts.records import BadText, PortableSample, ReadOptions, Record, Text
+from lmstream.data.texts.records import BadText, PortableSample, ReadOptions, Record, RecordSelector, Text
 
 _POLL_SECONDS = 0.1
 _PIECES_IN_FLIGHT = 3  # being read or encoded at once
 _LOCK_WAIT_SECONDS = 60.0  # a process that holds a shard's lock for longer may be frozen
+_NUMBERED = re.compile(r"\(\d+\) (?=[^/]*$)")  # see `KnownFiles.unused_name`
+
+
+def is_excluded_file(name: str, selection: RecordSelector | None) -> bool:
+    """Whether data.exclude matches a file of a plan, as it may once the setting has changed."""
+    patterns = selection.exclude if selection else ()
+    return bool(patterns) and (is_excluded(name, patterns) or is_excluded(_NUMBERED.sub("", name), patterns))
 
 
 class Encoder(Protocol):
@@ -109,6 +118,14 @@ class ShardBuilder:
             self.on_progress("tokenizing", 0)
         self._requested, self._keys, self.gone = {}, {}, gone
 
+    def select(self, selection: RecordSelector | None) -> None:
+        """Builds all later shards from the texts that `selection` chooses."""
+        if selection is not self.options.selection:
+            self.leave_out(self.gone)
+            self._reader.extractor.close()
+            self.options = replace(self.options, selection=selection)
+            self._reader = PieceReader(self.root, self.options, self.plan.piece_bytes, self._on_read_progress)
+
     def key(self, index: int) -> str:
         """Returns the cache key of a piece's shard. Call `get` for that piece first."""
         return self._keys[index]
@@ -169,7 +186,8 @@ class ShardBuilder:
         return found
 
     def _piece(self, index: int) -> Piece:
-        return tuple(span for span in self.plan.piece(index) if span.file.name not in self.gone)
+        present = (span for span in self.plan.piece(index) if span.file.name not in self.gone)
+        return tuple(span for span in present if not is_excluded_file(span.file.name, self.options.selection))
 
     def _key_of(self, piece: Piece) -> str:
         key_text = f"{code_digest()} {self._encoder_key} {self._reader.stamp(piece)}"

@@ -39,6 +39,7 @@ class Batch:
     end: Position
     epoch: float  # the first source's epoch fraction, after this batch
     epochs: Mapping[str, float]  # the epoch fraction of each source; empty if there is only one
+    sources: Sequence[int]  # of each block, by number; data.replay's comes after the corpora's
 
     @cached_property
     def arrays(self) -> Arrays:
@@ -63,6 +64,13 @@ def pick_sources(taken: Sequence[int], weights: Sequence[float], number: int) ->
     return order
 
 
+class _Mix(NamedTuple):
+    """Weights, and the blocks that each source had given when they were set."""
+
+    weights: Sequence[float]
+    since: Sequence[int]
+
+
 def warnings_by_source(counts: Mapping[str, Counts]) -> dict[str, str]:
     """Warnings by topic. Each source is judged alone, or a large one would hide what a small one loses."""
     found: dict[str, list[str]] = {}
@@ -79,8 +87,12 @@ class DataLoader:
         self.plan = plan
         self.replay: ReplayPool | None = None
         self._sources = sources
-        self._weights = weights
+        self._mixes = [_Mix(weights, [0] * len(sources))]
         self._problem_sampler = ProblemSampler(PROBLEMS_PER_CAUSE)
+
+    @property
+    def source_names(self) -> list[str]:
+        return list(self._sources)
 
     @property
     def counts(self) -> Counts:
@@ -118,7 +130,25 @@ class DataLoader:
         pooled = self.replay.take(replayed, number)
         batch = self._corpus_batch(start, size - number)
         end = batch.end._replace(places=(*batch.end.places, SourcePosition(taken=replayed + number)))
-        return replace(batch, blocks=[*batch.blocks, *pooled], end=end)
+        sources = [*batch.sources, *[len(self._sources)] * number]
+        return replace(batch, blocks=[*batch.blocks, *pooled], end=end, sources=sources)
+
+    def reweigh(self, position: Position, weights: Sequence[float]) -> None:
+        """From `position` on, mixes by these weights, without making up for the blocks before it."""
+        since = [place.taken for place in self._source_positions(position)]
+        self._mixes[1:] = [mix for mix in self._mixes[1:] if sum(mix.since) < sum(since)]
+        if list(weights) != list(self._mixes[-1].weights):
+            self._mixes.append(_Mix(weights, since))
+
+    def _pick_sources(self, taken: Sequence[int], number: int) -> list[int]:
+        counts, order = list(taken), list[int]()
+        ends = [sum(mix.since) for mix in self._mixes[1:]] + [sum(taken) + number]
+        for mix, end in zip(self._mixes, ends, strict=True):
+            since = [count - before for count, before in zip(counts, mix.since, strict=True)]
+            for source in pick_sources(since, mix.weights, min(number - len(order), end - sum(counts))):
+                order.append(source)
+                counts[source] += 1
+        return order
 
     def batch_if_at_hand(self, start: Position, size: int, end: Position, ahead: Position) -> Batch | None:
         """Forms an earlier batch again, if that needs no tokenizing beyond what the batch at `ahead` does."""
@@ -137,14 +167,15 @@ class DataLoader:
         if len(sources) == 1:
             parts = [sources[0].take(places[0], size)]
             blocks = parts[0].blocks
+            order = [0] * len(blocks)
         else:
-            order = pick_sources([place.taken for place in places], self._weights, size)
+            order = self._pick_sources([place.taken for place in places], size)
             parts = [_take_across_epochs(each, places[i], order.count(i)) for i, each in enumerate(sources)]
             queues = [iter(part.blocks) for part in parts]
             blocks = [next(queues[i]) for i in order]
         end = start._replace(places=tuple(part.end for part in parts))
         epochs = {name: part.epoch for name, part in zip(self._sources, parts, strict=True) if len(parts) > 1}
-        return Batch(blocks, start, end, start.epochs_before + parts[0].epoch, epochs)
+        return Batch(blocks, start, end, start.epochs_before + parts[0].epoch, epochs, order)
 
     def passes_done(self, position: Position) -> int:
         """The epochs done at `position` if the last has no text left, or else 0. A mix never runs out."""
@@ -161,7 +192,8 @@ class DataLoader:
         """Estimates the blocks taken from all sources during one epoch of the first source."""
         blocks = [source.blocks_per_epoch(place) for source, place in self.sources_at(position)]
         from_corpus = 1 - self.replay.share if self.replay else 1
-        return round(blocks[0] * sum(self._weights) / self._weights[0] / from_corpus)
+        weights = self._mixes[-1].weights
+        return round(blocks[0] * sum(weights) / weights[0] / from_corpus)
 
     def state_dict(self) -> dict[str, Any]:
         return {"plan": self.plan, "sources": [source.state_dict() for source in self._sources.values()]}

@@ -150,14 +150,17 @@ def live_changes(current: Config, asked: dotted.Settings) -> dotted.Settings:
         )
     check_epochs_change(changed, wanted)
     check_combinations(wanted)
-    refuse_settings_of_other_tasks(wanted)
+    refuse_settings_of_other_tasks(wanted, kinds_known=False)
     return {key: values[key] for key in asked if key in live}
 
 
-def refuse_settings_of_other_tasks(config: Config) -> None:
-    """Raises InputError: the usual cause is a forgotten `task`, and the run would learn the wrong thing."""
+def refuse_settings_of_other_tasks(config: Config, kinds_known: bool = True) -> None:
+    """Raises InputError: the usual cause is a forgotten `task`, and the run would learn the wrong thing.
+
+    Until a start has looked at the sources, each may be of either kind.
+    """
     given = dotted.settings_of(config)
-    for key, tasks in _for_other_tasks(config).items():
+    for key, tasks in _for_other_tasks(config, kinds_known).items():
         if not tasks.warn_only and given[key] not in (dotted.FIELDS[key].default, tasks.off):
             raise InputError(
                 f"{key} has no effect on task={config.task}",
@@ -230,9 +233,11 @@ def unused_settings(
     return [f"{key} has no effect: {why}" for key, why in sorted(unused.items())]
 
 
-def _for_other_tasks(config: Config) -> dict[str, Tasks]:
+def _for_other_tasks(config: Config, kinds_known: bool = True) -> dict[str, Tasks]:
     """A source of another task's kind reads that task's settings."""
     kinds = kinds_in(config.task, config.data.train, config.data.eval)
+    if kinds and not kinds_known:
+        kinds = set(KIND_OF_TASK.values())
     reading = {config.task, *(task for task, kind in KIND_OF_TASK.items() if kind in kinds)}
     return {key: tasks for key, tasks in dotted.metadata(Tasks).items() if reading.isdisjoint(tasks.names)}
 

@@ -77,7 +77,7 @@ def resolve_overrides(run: RunDirectory, overrides: Mapping[str, Any]) -> Resolv
     status = consistency.recover_status(run, read_stored_status(run))
     resolved = _resolve_started_run(Request(run, None, overrides), started_journal(run), status)
     check_combinations(resolved.config)
-    refuse_settings_of_other_tasks(resolved.config)
+    refuse_settings_of_other_tasks(resolved.config, kinds_known=False)
     return resolved
 
 
