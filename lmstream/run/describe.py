@@ -25,6 +25,7 @@ _FIGURES = {
     "questions": ("{} questions", 0),
 }
 _MAX_CLASSES, _MAX_LABEL_CHARS = 10, 14
+_MOST_SETTINGS = 6
 
 
 def describe_pace(status: Status) -> str:
@@ -202,10 +203,13 @@ def describe_status(status: Status, losses: Sequence[float]) -> str:
     )
 
 
-def describe_runs(runs: Sequence[tuple[str, Status, Sequence[float]]]) -> str:
-    """One line for each run, from its name, its status and its loss curve."""
-    rows = [["run", "state", "step", "progress", "loss", "", "evaluation", "updated"]]
-    for name, status, losses in runs:
+def describe_runs(
+    runs: Sequence[tuple[str, Status, Sequence[float]]], differences: Sequence[Mapping[str, str]]
+) -> str:
+    """One line for each run, from its name, its status, its loss curve and the settings that differ."""
+    settings_title = "settings that differ" if any(differences) else ""
+    rows = [["run", "state", "step", "progress", "loss", "", "evaluation", "updated", settings_title]]
+    for (name, status, losses), settings in zip(runs, differences, strict=True):
         rows.append(
             [
                 phrases.one_line(name),
@@ -216,6 +220,7 @@ def describe_runs(runs: Sequence[tuple[str, Status, Sequence[float]]]) -> str:
                 sparkline(losses) if losses else "",
                 phrases.decimal(status.evaluation["loss"] if status.evaluation else None),
                 _ago(status.time) if status.time else "-",
+                phrases.listing([f"{key}={value}" for key, value in settings.items()], _MOST_SETTINGS),
             ]
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

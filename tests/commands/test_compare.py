@@ -1,6 +1,7 @@
 """`compare` and `export --average`."""
 
 import math
+import re
 import socket
 
 import numpy as np
@@ -10,6 +11,8 @@ import transformers
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
 
+from lmstream import load_config
+from lmstream.run.differences import differing_settings, shown_differences
 from lmstream.training.evaluation.scores import Scores
 from tests.kit import STEADY, records
 from tools import tiny, tiny_tasks
@@ -58,6 +61,46 @@ def test_compare_prints_a_table_and_refuses_what_is_unfair_or_missing(bench):
     bench.cli("compare", bench.model, one, other).refused("other may have trained on the text", "data.eval")
     bench.cli("compare", one).refused("two models")
     bench.cli("compare", bench.model, bench.model).refused("data.eval")
+
+
+@pytest.mark.parametrize("setting", ["data.train", "data.eval"])
+def test_each_source_is_scored_and_the_settings_that_differ_are_shown_without_secrets(bench, setting):
+    texts = {"one": tiny.prose(3000, seed=1), "two": tiny.prose(3000, seed=2, letters="абвгдежзик")}
+    paths = {name: bench.write(f"{name}.txt", text) for name, text in texts.items()}
+    mix = f"{setting}=[{{path: {paths['one']}}}, {{path: {paths['two']}}}]"
+    trunk = bench.train(*SHORT, mix, "checkpoint.milestones=[3]")
+    fork = trunk.with_name("other")
+    changes = ["train.lr=1e-4", "notify.command=true hunter2hunter2"]
+    assert bench.cli("fork", trunk, "--to", fork, "--step", 3, *changes).code == 0
+    assert bench.cli("resume", fork).code == 0
+    differing = [
+        {"train.lr": 1e-2, "notify.command": None},
+        {"train.lr": 1e-4, "notify.command": "REDACTED"},
+    ]
+
+    models = bench.cli("compare", bench.model, trunk, fork, "--json").json["models"]
+    assert [each["settings"] for each in models] == [{}, *differing]
+    assert [each["settings"] for each in bench.cli("status", "--all", "--json").json] == differing
+    for name, figures in models[1]["sets"].items():
+        assert figures["difference"] == pytest.approx(
+            figures["bits_per_byte"] - models[0]["sets"][name]["bits_per_byte"]
+        )
+    one, two = (models[1]["sets"][name]["bits_per_byte"] for name in texts)
+    assert min(one, two) < models[1]["bits_per_byte"] < max(one, two)
+    if setting == "data.eval":
+        alone = bench.cli("compare", bench.model, trunk, f"data.eval={paths['two']}", "--json").json["models"]
+        assert (alone[1]["sets"], alone[1]["bits_per_byte"]) == ({}, pytest.approx(two, rel=0.02))
+        return
+    table, listed = bench.cli("compare", trunk, fork).out, bench.cli("status", "--all").out
+    assert re.search(r"\n  two +\d.*\ntrain.lr +0.01 +0.0001\n", table, re.DOTALL)
+    assert ("train.lr=0.0001" in listed, "hunter2" in table + listed) == (True, False)
+
+
+def test_of_a_mix_only_what_differs_is_shown():
+    mixes = [f"data.train=[{{path: a}}, {{path: b, weight: {weight}}}]" for weight in (1, 3)]
+    configs = [load_config(None, ["model.name=a/b", mix]) for mix in mixes]
+    shown = shown_differences(differing_settings([*configs, None]))
+    assert shown == [{"data.train[b].weight": "1.0"}, {"data.train[b].weight": "3.0"}, {}]
 
 
 def test_the_paired_interval_covers_the_whole_difference_95_times_in_100():

@@ -19,7 +19,8 @@ from lmstream.base.config.sources import DOCUMENTS, kinds_in
 from lmstream.base.errors import InputError
 from lmstream.data.corpora import Corpus, describe_corpora
 from lmstream.data.documents.scripts import find_words
-from lmstream.data.passages import sample_corpora
+from lmstream.data.passages import sample_each
+from lmstream.data.shard import blocks_in
 from lmstream.engine.device.device import Device
 from lmstream.engine.model.load_errors import silence_libraries
 from lmstream.engine.model.spec import ModelSpec
@@ -30,6 +31,7 @@ from lmstream.engine.tasks.presenter import evenly_spaced
 from lmstream.engine.tasks.task import Task
 from lmstream.run.console import Console
 from lmstream.run.describe_quiz import describe_verdict, labelled, out_of
+from lmstream.run.differences import config_of, differing_settings, shown_differences
 from lmstream.run.records import Record
 from lmstream.training.checkpoint.model_source import ModelSource, started_journal
 from lmstream.training.evaluation.eval_set import EvaluationSet
@@ -68,7 +70,7 @@ class _Text:
 
     described: str | None  # None if they only take a quiz
     task_for: Callable[[_Model], Task]
-    score: Callable[[Evaluator, str], Scores] | None
+    score: Callable[[Evaluator, str], dict[str, Scores]] | None  # by source
     prompts: list[str]
 
 
@@ -97,9 +99,11 @@ def compare(names: Sequence[str], settings: dotted.Settings, console: Console) -
     text = _choose_text(models, leader, config, bool(questions.quiz), console)
     tasks, prompts = list(map(text.task_for, models)), config.sample.prompts or text.prompts
     prompts = [] if settings.get("sample.every") in ("off", False) else prompts
-    results, scores = [], list[Scores]()
+    results = []
+    scores: list[dict[str, Scores]] = []
+    differing = differing_settings([config_of(each.run, each.step) if each.run else None for each in sources])
     exams: list[Exam | None] = []
-    for model, task in zip(models, tasks, strict=True):
+    for model, task, its_own in zip(models, tasks, differing, strict=True):
         own = config_for(
             model.source,
             model.spec,
@@ -107,10 +111,10 @@ def compare(names: Sequence[str], settings: dotted.Settings, console: Console) -
         )
         own = dotted.with_changes(own, device_settings(own, device))
         evaluator = build_evaluator(task, device, own, console)
-        result: Record = {"name": model.name, "step": model.source.step}
+        result: Record = {"name": model.name, "step": model.source.step, "settings": its_own}
         if text.score:
             scores.append(text.score(evaluator, f"scoring {model.name}"))
-            result |= scores[-1].figures() | scores[-1].difference_from(scores[0])
+            result |= _figures(scores[-1], scores[0])
         show = partial(console.progress, f"sampling from {model.name}")
         result["samples"] = evaluator.engine.generate(prompts, config.sample.tokens, config.seed, show)
         prompter = prompter_for(task.objective, own, console)
@@ -123,11 +127,21 @@ def compare(names: Sequence[str], settings: dotted.Settings, console: Console) -
         device.empty_cache()
     return {
         "text": text.described,
-        "bytes": int(scores[0].text_bytes.sum()) if scores else 0,
-        "observations": len(scores[0].nats) if scores else 0,
+        "bytes": sum(int(each.text_bytes.sum()) for each in scores[0].values()) if scores else 0,
+        "observations": sum(len(each.nats) for each in scores[0].values()) if scores else 0,
         "prompts": prompts,
         "models": results,
     }
+
+
+def _figures(scores: dict[str, Scores], first: dict[str, Scores]) -> Record:
+    """A model's score and its difference from the first model's: on all the text, and on each source."""
+
+    def on(*sources: str) -> Record:
+        own = Scores.join([scores[name] for name in sources])
+        return own.figures() | own.difference_from(Scores.join([first[name] for name in sources]))
+
+    return on(*scores) | {"sets": {name: on(name) for name in scores if len(scores) > 1}}
 
 
 def _against_first(exam: Exam, first: Exam | None) -> Record:
@@ -164,20 +178,27 @@ def _passages(models: Sequence[_Model], leader: _Model, config: SizedConfig, con
     if config.data.eval:
         corpora, warnings = _evaluation_corpora(config, console), list[str]()
         size = max(_LEAST_BYTES, config.eval.blocks * block_size * _BYTES_A_TOKEN)
-        passages = sample_corpora(corpora, config.data, config.seed, size, warnings, console.progress)
+        sampled = sample_each(corpora, config.data, config.seed, size, warnings, console.progress)
+        by_source = {corpus.source.name: each for corpus, each in zip(corpora, sampled, strict=True)}
         for warning in warnings:
             console.warn(warning)
         described = f"a sample of {describe_corpora(corpora)}"
     else:
         described, held_out = _held_out(models, leader)
         decode = partial(leader.spec.tokenizer.decode, special=False)
-        passages = [
-            text for row in held_out.arrays["tokens"].tolist() if (text := decode(row).strip("\ufffd"))
-        ]
+        by_source = {
+            name: [text for row in part["tokens"].tolist() if (text := decode(row).strip("\ufffd"))]
+            for name, part in held_out.parts().items()
+        }
+    passages = [passage for each in by_source.values() for passage in each]
     return _Text(
         described,
         lambda model: causal_task(model.spec, block_size, "pack"),
-        lambda evaluator, activity: Scores.on_passages(evaluator, passages, activity).in_groups(),
+        lambda evaluator, activity: {
+            name: Scores.on_passages(evaluator, each, activity).in_groups()
+            for name, each in by_source.items()
+            if each
+        },
         [_first_words(passages[each]) for each in evenly_spaced(len(passages), _PROMPTS)],
     )
 
@@ -215,7 +236,11 @@ def _blocks(models: Sequence[_Model], leader: _Model, config: SizedConfig, conso
     return _Text(
         described,
         task_for,
-        lambda evaluator, activity: Scores.on_blocks(evaluator, blocks.arrays, activity),
+        lambda evaluator, activity: {
+            name: Scores.on_blocks(evaluator, part, activity)
+            for name, part in blocks.parts().items()
+            if blocks_in(part)
+        },
         task.presenter.prompts(blocks.arrays),
     )
 
@@ -247,10 +272,20 @@ def describe_comparison(report: dict[str, Any], width: int) -> str:
     models = report["models"]
     names = [phrases.one_line(each["name"]) for each in models]
     parts = [_describe_scores(report) if report["text"] else "", _describe_replies(models)]
+    parts.append(_describe_settings(models))
     parts += [
         _in_columns(names, texts, width) for texts in zip(*(each["samples"] for each in models), strict=True)
     ]
     return "\n\n".join(filter(None, [*parts, *_describe_answers(names, models)]))
+
+
+def _describe_settings(models: Sequence[Record]) -> str:
+    runs = [each for each in models if each["settings"]]
+    shown = shown_differences([each["settings"] for each in runs])
+    rows = [["settings that differ", *(phrases.one_line(each["name"]) for each in runs)]]
+    keys = dict.fromkeys(key for each in shown for key in each)
+    rows += [[key, *(each.get(key, "-") for each in shown)] for key in keys]
+    return _aligned(rows) if keys else ""
 
 
 def _describe_answers(names: Sequence[str], models: Sequence[Record]) -> Iterator[str]:
@@ -296,11 +331,15 @@ def _describe_scores(report: dict[str, Any]) -> str:
     models = report["models"]
     figure = "loss" if models[0]["bits_per_byte"] is None else "bits_per_byte"
     rows = [["model", figure.replace("_", " "), "difference", "95% interval", ""]]
-    for number, each in enumerate(models):
-        low, high = each["difference_low"], each["difference_high"]
-        verdict = "better" if high < 0 else "worse" if low > 0 else "no clear difference"
-        gap = [f"{each['difference']:+.4f}", describe_interval(low, high), verdict] if number else [""] * 3
-        rows.append([phrases.one_line(each["name"]), phrases.decimal(each[figure]), *gap])
+    for number, model in enumerate(models):
+        sources = [(f"  {name}", each) for name, each in model["sets"].items()]
+        for name, each in [(model["name"], model), *sources]:
+            low, high = each["difference_low"], each["difference_high"]
+            verdict = "better" if high < 0 else "worse" if low > 0 else "no clear difference"
+            gap = (
+                [f"{each['difference']:+.4f}", describe_interval(low, high), verdict] if number else [""] * 3
+            )
+            rows.append([phrases.one_line(name), phrases.decimal(each[figure]), *gap])
     size = f"{phrases.size(report['bytes'])} in " if report["bytes"] else ""
     parts = phrases.count(report["observations"], "part")
     return f"{report['text']}\n{size}{parts}; lower is better\n\n{_aligned(rows)}"

@@ -39,17 +39,26 @@ def poll_status(run: RunDirectory, watch: bool) -> Iterator[tuple[dict[str, Any]
 
 def status_of_all(folder: str | None) -> tuple[list[dict[str, Any]], str]:
     """Returns the status of every run under a folder, and a table of them."""
+    # These import pydantic, which the status of one run does without.
+    from lmstream.run.differences import config_of, differing_settings, shown_differences
+
     top = Path(folder or ("runs" if os.path.isdir("runs") else ".")).expanduser()
     if not top.is_dir():
         raise InputError(f"{top} is not a folder", "name the folder that holds the runs, such as runs/")
     rows = []
+    configs = []
     for path in find_runs(top.resolve()):
         run, name = RunDirectory.at(path), str(top / path.relative_to(top.resolve()))
+        configs.append(config_of(run))
         try:
             rows.append((name, _checked_status(run), RecordFile(run.metrics).loss_curve(_SHORT_CURVE_POINTS)))
         except (LmstreamError, OSError) as error:  # one unreadable run must not hide the others
             rows.append((name, Status(str(run.path), UNKNOWN, error=str(error)), []))
-    return [asdict(row[1]) for row in rows], describe_runs(rows) if rows else f"there is no run under {top}"
+    if not rows:
+        return [], f"there is no run under {top}"
+    differing = differing_settings(configs)
+    statuses = [asdict(row[1]) | {"settings": each} for row, each in zip(rows, differing, strict=True)]
+    return statuses, describe_runs(rows, shown_differences(differing))
 
 
 def _checked_status(run: RunDirectory) -> Status:

@@ -1,7 +1,7 @@
 """A model's loss on each of many texts, and the paired difference between two models on the same texts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -62,6 +62,14 @@ class Scores:
             np.add.reduceat(nats, starts),
             np.add.reduceat(objective.count_targets(blocks), starts),
             np.array([objective.target_bytes(rows(blocks, start, start + starts.step)) for start in starts]),
+        )
+
+    @classmethod
+    def join(cls, parts: Collection["Scores"]) -> Self:
+        return cls(
+            np.concatenate([each.nats for each in parts]),
+            np.concatenate([each.targets for each in parts]),
+            np.concatenate([each.text_bytes for each in parts]),
         )
 
     def in_groups(self) -> "Scores":
