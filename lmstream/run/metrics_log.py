@@ -25,7 +25,7 @@ class MetricsLogger(Protocol):
         """Takes a record of the kind "train", "eval", "sample" or "answers". It must not block or raise."""
 
     def sync(self) -> None:
-        """Makes the records so far durable. It is called before each checkpoint, perhaps from a thread."""
+        """Writes all out durably: on a resume, and before each checkpoint, perhaps from a thread."""
 
 
 class MetricsLog:
@@ -126,6 +126,8 @@ class MetricsLog:
         ]
         for record, logger in product(sorted(recent, key=lambda record: record["step"]), loggers):
             logger.add(record)
+        for logger in loggers if step else []:
+            logger.sync()
         return loggers
 
 

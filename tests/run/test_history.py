@@ -67,7 +67,8 @@ def tensorboard(folder, fast):
         while time.monotonic() < deadline:
             with suppress(OSError, TypeError):
                 address = re.search(r"http://127\.0\.0\.1:\d+/", log.read_text())[0]
-                answer = json.load(direct.open(f"{address}data/plugin/{route}&run=."))
+                reply = direct.open(f"{address}data/plugin/{route}&run=.")
+                answer = json.load(reply) if "json" in reply.headers["Content-Type"] else reply.read()
                 if condition(answer):
                     return answer
             time.sleep(0.2)

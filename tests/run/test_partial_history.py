@@ -5,8 +5,9 @@ import random
 import shutil
 
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from tensorboard.plugins.custom_scalar.metadata import CONFIG_SUMMARY_TAG as LAYOUT
 
-from lmstream.run import tensorboard
+from lmstream.run import dashboard, tensorboard
 from lmstream.run.records import RecordFile
 from tests.kit import STEADY, records
 
@@ -36,7 +37,9 @@ def test_bisection_finds_each_step_as_a_scan_does_amid_damaged_lines(tmp_path):
 
 def curves(run, point=lambda each: each.step):
     board = EventAccumulator(str(run / "tensorboard"), size_guidance={"tensors": 0}).Reload()
-    return {tag: list(map(point, board.Tensors(tag))) for tag in board.Tags()["tensors"]}
+    # Pictures are drawn by the clock, and the fork itself is an intervention.
+    tags = set(board.Tags()["tensors"]) - {dashboard.OVERVIEW, dashboard.COUNT, dashboard.LIST, LAYOUT}
+    return {tag: list(map(point, board.Tensors(tag))) for tag in tags}
 
 
 def test_a_fork_copies_the_events_that_its_records_have_and_no_others(tmp_path, monkeypatch):
@@ -67,7 +70,7 @@ def test_a_fork_has_the_records_and_curves_of_a_run_that_ended_at_its_step(bench
     found, expected = curves(fork), curves(short)
     assert len(found.pop(SETTINGS)) == len(expected.pop(SETTINGS)) == 1
     assert found == expected
-    assert found["train/loss"] == [1, 2, 3, 4]
+    assert found["train/loss"] == found["dashboard/2 training loss"] == [1, 2, 3, 4]
     status = bench.cli("status", fork, "--json").json
     assert (status["loss"], status["evaluation"]) == (records(trunk)[3]["loss"], records(fork, "eval")[-1])
 

@@ -11,9 +11,9 @@ _NEVER = ("sample.prompts", "notify.command", "data.labels", "data.exclude")
 
 
 def shareable_settings(config: Config) -> dotted.Settings:
-    return {
-        key: value
-        for key, value in dotted.settings_of(config).items()
-        if key not in _NEVER
-        and all(_PLAIN.fullmatch(str(each)) for each in (value if isinstance(value, list) else [value]))
-    }
+    return {key: value for key, value in dotted.settings_of(config).items() if is_shareable(key, value)}
+
+
+def is_shareable(key: str, value: object) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return key not in _NEVER and all(_PLAIN.fullmatch(str(each)) for each in items)
