@@ -117,7 +117,8 @@ def compare(names: Sequence[str], settings: dotted.Settings, console: Console) -
             result |= _figures(scores[-1], scores[0])
         show = partial(console.progress, f"sampling from {model.name}")
         result["samples"] = evaluator.engine.generate(prompts, config.sample.tokens, config.seed, show)
-        prompter = prompter_for(task.objective, own, console)
+        is_base = not model.source.run and model.source.name == config.model.name  # the run has probed it
+        prompter = prompter_for(task.objective, config if is_base else own, console)
         result["retain"] = questions.forgetting(evaluator, prompter)
         exams.append(exam := questions.examine(evaluator.engine, prompter, console))
         result["quiz"] = exam and questions.figures(exam) | _against_first(exam, exams[0])
