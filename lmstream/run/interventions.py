@@ -4,6 +4,7 @@ import re
 from bisect import insort
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import fields
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
@@ -101,7 +102,7 @@ def in_series(interventions: Sequence[Intervention]) -> list[Series]:
 
 
 def _describe(event: Event) -> str:
-    """A kind of event that has no words here is shown by its name, with its settings and its reason."""
+    """A kind of event that has no words here is shown by its name, with its settings or counts."""
     settings = ", ".join(
         f"{key}={dotted.shown(value)}" if is_shareable(key, value) else f"{key} changed"
         for key, value in getattr(event, "settings", {}).items()
@@ -118,6 +119,12 @@ def _describe(event: Event) -> str:
         case Replanned():
             what = "a fresh pass over the corpus"
         case _:
-            what = f"{event.kind}: {settings}" if settings else event.kind
+            details = settings or _counts_in(event)
+            what = f"{event.kind}: {details}" if details else event.kind
     reason = getattr(event, "reason", None)
     return phrases.one_line(f"{what} ({reason})" if reason else what)
+
+
+def _counts_in(event: Event) -> str:
+    values = {each.name: getattr(event, each.name) for each in fields(event) if each.name != "step"}
+    return ", ".join(f"{name} {value:,}" for name, value in values.items() if type(value) is int)

@@ -169,14 +169,15 @@ def test_a_new_kind_of_event_is_marked_by_its_name(tmp_path, monkeypatch):
     @dataclass(frozen=True, kw_only=True)
     class Pruned(events._Event):
         kind: str = "pruned"
+        layers: int
         reason: str
 
     monkeypatch.setattr(interventions, "parse_line", lambda line, _: Pruned(**json.loads(line)))
     run = RunDirectory.at(tmp_path)
-    write_journal(run, Pruned(step=4, reason="too large"))
+    write_journal(run, Pruned(step=4, layers=2, reason="too large"))
     found = Interventions(run.journal)
     found.update()
-    assert found.all == [(4, "pruned (too large)")]
+    assert found.all == [(4, "pruned: layers 2 (too large)")]
 
 
 def test_the_picture_has_the_figures_and_an_interval_as_wide_as_it_is():
