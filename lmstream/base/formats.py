@@ -11,7 +11,7 @@ from lmstream.base.errors import InputError, LmstreamError, mount_unavailable
 RUN_FORMAT = 1
 CHECKPOINT_FORMAT = 1
 SHARD_FORMAT = 1
-DROP_LIST_FORMAT = 2
+DROP_LIST_FORMAT = 3
 HEALTHY_THROUGH = "well_through"  # the name under which a checkpoint stores the last healthy step
 FROM_PYTHON = "from-python"  # the folder of a run that holds what `lmstream.train` was given in memory
 

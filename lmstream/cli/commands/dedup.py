@@ -1,4 +1,4 @@
-"""`dedup`: finds exact and near copies, and writes the list of texts that data.drop leaves out."""
+"""`dedup`: finds copies and repeated paragraphs, and writes the list of what data.drop leaves out."""
 
 import hashlib
 import shutil
@@ -21,8 +21,11 @@ from lmstream.data import report
 from lmstream.data.corpora import Corpora, Corpus, check_outside_corpus, describe_corpora, drop_list_settings
 from lmstream.data.counts import Counts
 from lmstream.data.dedup import matching
-from lmstream.data.dedup.hashing import UNIT_PIECES, Source, Unit, hash_units, overlap_hashes
+from lmstream.data.dedup.entries import Entries
+from lmstream.data.dedup.hashing import UNIT_PIECES, Source, Unit, close_readers, hash_units, overlap_hashes
 from lmstream.data.dedup.matching import Matches
+from lmstream.data.dedup.preference import Preference
+from lmstream.data.dedup.repeats import Repeats
 from lmstream.data.documents.kinds import library_versions
 from lmstream.data.formats.reader import PieceReader
 from lmstream.data.kinds import read_options_for, with_kinds
@@ -43,12 +46,13 @@ _ByKind = dict[str | None, ReadOptions]  # how each kind of source is read; othe
 
 
 def dedup(
-    given: dotted.Settings, to: Path, part: str | None, exact: bool, console: Console
+    given: dotted.Settings, to: Path, part: str | None, exact: bool, console: Console, keep: str = "first"
 ) -> dict[str, Any]:
     (number, parts), to, started = values.part_of(part), to.expanduser().resolve(), time.monotonic()
     config = dotted.build({"run": ".", "model.name": "."} | given | {"data.drop": None, "data.follow": False})
     config, corpora = with_kinds(config, Corpora.find(config.data, console.progress), console.progress)
     _check_target(to, corpora.train)
+    preference = Preference(keep, corpora.train)
     options = _read_options(config, "model.name" in given)
     near = not (exact or all(options[each.source.kind].parser for each in corpora.train))
     work = to.with_name(f"{to.name}.work")
@@ -78,7 +82,8 @@ def dedup(
                 console.info(f"part {number} of {parts} is done; {ending}")
                 return {"complete": not folder.exists(), "units_left": missing * folder.exists()}
             _check_target(to, corpora.train)  # again, as hours may have passed
-            found = _write_list(units, corpora.train, config, to, folder, console)
+            stack.callback(close_readers)
+            found = _write_list(units, corpora.train, config, preference, to, folder, console)
             _remove_work(work)
     warnings = [*(each for corpus in corpora.train for each in corpus.warnings()), *found["warnings"]]
     found |= {"seconds": time.monotonic() - started, "warnings": warnings, "complete": True, "units_left": 0}
@@ -101,8 +106,9 @@ def _check_target(to: Path, corpora: Sequence[Corpus]) -> None:
     if to.exists():
         try:
             DropList.open(str(to))
-        except InputError:
-            raise InputError(f"{to} exists, and is not an earlier list", "give --to another name") from None
+        except InputError as error:
+            cause = f"{to} exists, and is not an earlier list"
+            raise InputError(cause, phrases.first_line(error), "give --to another name") from None
 
 
 def _read_options(config: Config, has_model: bool) -> _ByKind:
@@ -194,20 +200,28 @@ def _remove_work(work: Path) -> None:
 
 
 def _write_list(
-    units: Sequence[Unit], corpora: Sequence[Corpus], config: Config, to: Path, folder: Path, console: Console
+    units: Sequence[Unit],
+    corpora: Sequence[Corpus],
+    config: Config,
+    preference: Preference,
+    to: Path,
+    folder: Path,
+    console: Console,
 ) -> dict[str, Any]:
     counts = Counts()
     for unit in units:
         counts.add(unit.counts())
     report.check_bad_share("data.train", counts, config.data.max_bad_fraction)
-    matches = Matches(units, folder, console.progress)
+    matches = Matches(units, folder, preference, console.progress)
+    repeats = Repeats(matches, console.progress) if units[0].near else None
+    entries = Entries(matches, repeats, _SHOWN, console.progress)
     sources = {corpus.source.name: listing_digest(corpus.plan.files) for corpus in corpora}
     header = {
         "settings": drop_list_settings(config.data),
         "sources": sources,
         "extraction": library_versions(),
     }
-    write_drop_list(to, header, matches.dropped())
+    write_drop_list(to, header, entries)
     totals = {name: matches.totals(reason) for name, reason in _REASONS.items()}
     return {
         "texts": matches.texts,
@@ -215,6 +229,9 @@ def _write_list(
         "bytes": counts.text_bytes,
         "dropped_bytes": sum(size for _, size in totals.values()),
         "groups": [{"copies": copies, **_shown(text)} for copies, text in matches.largest_groups(_SHOWN)],
+        "paragraphs": entries.paragraphs,
+        "paragraph_bytes": entries.paragraph_bytes,
+        "most_repeated": entries.most_repeated,
         "overlapping": list(map(_shown, matches.overlapping(_SHOWN))),
         "rejected": counts.rejected,
         "warnings": list(report.warnings_for(counts).values()),
@@ -227,10 +244,15 @@ def _shown(text: Text) -> dict[str, str]:
 
 def _describe(found: dict[str, Any], near: bool, has_eval: bool) -> list[tuple[str, str | None]]:
     def line(each: dict[str, Any]) -> str:
-        return phrases.one_line(f"{each['file']}: {each['text']}")
+        return phrases.one_line(f"{each.get('place', each['file'])}: {each['text']}")
 
     near_copies = f"{found['near_copies']:,} near" if near else "near copies were not looked for"
-    share = found["dropped_bytes"] / max(1, found["bytes"])
+    dropped = found["dropped_bytes"] + found["paragraph_bytes"]
+    share = dropped / max(1, found["bytes"])
+    paragraphs = [
+        f"{found['paragraphs']:,} repeated",
+        *(f"{each['copies']:,} more of {line(each)}" for each in found["most_repeated"]),
+    ]
     overlaps = [
         f"{phrases.count(found['eval_overlaps'], 'text')} overlap data.eval",
         *map(line, found["overlapping"]),
@@ -242,6 +264,10 @@ def _describe(found: dict[str, Any], near: bool, has_eval: bool) -> list[tuple[s
         ),
         ("copies", f"{found['exact_copies']:,} exact, {near_copies}"),
         ("most copied", "\n".join(f"{each['copies']:,} more of {line(each)}" for each in found["groups"])),
+        ("paragraphs", "\n".join(paragraphs) if near else None),
         ("evaluation", "\n".join(overlaps) if has_eval else None),
-        ("dropped", f"{phrases.size(found['dropped_bytes'])}, {share:.1%} of the text"),
+        (
+            "dropped",
+            f"{'about ' * bool(found['paragraphs'])}{phrases.size(dropped)}, {share:.1%} of the text",
+        ),
     ]

@@ -13,25 +13,31 @@ from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict, dataclass
 from functools import cache
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lmstream.base import atomic, secrets
+from lmstream.base.cgroups import usable_cores
 from lmstream.base.errors import InputError, LmstreamError
 from lmstream.base.progress import ProgressCallback, no_progress
 from lmstream.data.counts import Counts
 from lmstream.data.dedup.signatures import BANDS, Hashes, Words
-from lmstream.data.files.plan import Piece
+from lmstream.data.files.file_types import format_of
+from lmstream.data.files.plan import Piece, Span
 from lmstream.data.formats.reader import PieceReader
 from lmstream.data.texts.drop_list import text_ids
+from lmstream.data.texts.paragraphs import Paragraphs
 from lmstream.data.texts.records import BadText, PortableSample, ReadOptions, Text
 
 UNIT_PIECES = 32
 OVERLAP_WORDS = 13  # so many words in a row that data.eval also has are an overlap
 # The rows of a unit's table, which has a column for each text.
-ID, CONTENT, SIZE, PLACE, IN_EVAL, FIRST_BAND = range(6)
+ID, CONTENT, SIZE, PLACE, SPAN, LINE, IN_EVAL, FIRST_BAND = range(8)
+HEAD_LENGTH = 120  # characters: the first words that the list shows, and enough more to recognise a key
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,15 @@ class Source:
     piece_bytes: int
 
 
+class Notes(NamedTuple):
+    """What the list needs to describe a unit's texts without reading them again."""
+
+    files: list[str]
+    heads: list[str]
+    details: dict[str, str]  # by column: the batch of an Arrow file, or the address of a page
+    span_lines: list[int]  # the lines in each span, where those of its texts count from its start
+
+
 @dataclass(frozen=True)
 class Unit:
     """Some neighbouring pieces of one source."""
@@ -51,12 +66,24 @@ class Unit:
     source: Source
     pieces: Sequence[Piece]
     path: Path
-    near: bool  # whether to make signatures
+    near: bool  # whether to make signatures, and the keys of paragraphs
     eval_hashes: Path | None
 
     @property
     def is_done(self) -> bool:
         return self.path.exists()
+
+    @property
+    def spans(self) -> list[Span]:
+        return [span for piece in self.pieces for span in piece]
+
+    def notes(self) -> Notes:
+        return Notes(*json.loads(self.path.with_suffix(".notes").read_bytes()))
+
+    def paragraphs(self) -> tuple[Hashes, Hashes]:
+        """The keys in ascending order, and the column of each one's text. Both are mapped."""
+        keys, columns = np.load(self.path.with_suffix(".keys"), mmap_mode="r")
+        return np.asarray(keys), np.asarray(columns)
 
     def counts(self) -> Counts:
         return Counts(**json.loads(self.path.with_suffix(".json").read_bytes()))
@@ -65,25 +92,24 @@ class Unit:
         """Reads a part of the table, and leaves nothing mapped."""
         return np.array(np.load(self.path, mmap_mode="r")[number])
 
-    def text_at(self, column: int, on_progress: ProgressCallback) -> Text:
-        piece, number = divmod(int(self.row(PLACE)[column]), 1 << 32)
-        reader = PieceReader(self.source.root, self.source.options, self.source.piece_bytes, on_progress)
-        return [
-            each for each in reader.records(self.pieces[piece]) if isinstance(each, Text) and each.content
-        ][number]
+    def texts_at(self, columns: NDArray[np.int64], on_progress: ProgressCallback) -> Iterator[Text]:
+        """Reads texts again. The columns must be in ascending order."""
+        for piece, places in groupby(self.row(PLACE)[columns].tolist(), lambda place: place >> 32):
+            on_progress("reading what is kept", piece / len(self.pieces))
+            records = _reader(self.source).records(self.pieces[piece])
+            texts = [each for each in records if isinstance(each, Text) and each.content]
+            yield from (texts[place % (1 << 32)] for place in places)
 
 
 def hash_units(units: Sequence[Unit], on_progress: ProgressCallback) -> None:
     """Does those units that are not done yet, on every core."""
     left = [unit for unit in units if not unit.is_done]
-    workers = min(
-        len(left), len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    workers = min(len(left), usable_cores())
     if workers <= 1:
         for number, unit in enumerate(left):
             on_progress("hashing", 1 - (len(left) - number) / len(units))
             _hash_unit(unit)
-        _readers().clear()
+        close_readers()
         return
     context = multiprocessing.get_context("spawn")
     pool = ProcessPoolExecutor(workers, context, _start_worker, (secrets.in_use(),))
@@ -114,27 +140,62 @@ def _overlap_runs(texts: Sequence[str]) -> Words:
     return Words.of(texts, whole_words=True).runs(OVERLAP_WORDS)
 
 
+def close_readers() -> None:
+    while _readers():
+        _readers().popitem()[1].extractor.close()
+
+
 def _hash_unit(unit: Unit) -> None:
-    counts, source = Counts(), unit.source
-    if source.name not in (
-        readers := _readers()
-    ):  # one for all units, so that it keeps its place in a gzip file
-        readers[source.name] = PieceReader(source.root, source.options, source.piece_bytes, no_progress)
-    tables = [_hash_piece(unit, number, readers[source.name], counts) for number in range(len(unit.pieces))]
+    counts = Counts()
+    notes = Notes([], [], {}, [])
+    tables = []
+    paragraphs = [np.zeros((2, 0), np.uint64)]
+    for number in range(len(unit.pieces)):
+        first = len(notes.files)
+        texts, table = _hash_piece(unit, number, counts, notes)
+        tables.append(table)
+        if unit.near and not unit.source.options.parser:
+            found = Paragraphs.of(texts)
+            paragraphs.append(np.stack([found.keys, (first + found.texts).astype(np.uint64)]))
     atomic.write_file(unit.path.with_suffix(".json"), json.dumps(asdict(counts.trimmed())))
-    with atomic.new_file(unit.path) as temporary, temporary.open("wb") as file:
-        np.save(file, np.concatenate(tables, axis=1))
+    atomic.write_file(unit.path.with_suffix(".notes"), json.dumps(notes))
+    _save(unit.path.with_suffix(".keys"), _once_for_each_text(np.concatenate(paragraphs, axis=1)))
+    _save(unit.path, np.concatenate(tables, axis=1))
 
 
-def _hash_piece(unit: Unit, number: int, reader: PieceReader, counts: Counts) -> Hashes:
-    texts, ids, contents, piece = list[str](), list[int](), list[int](), unit.pieces[number]
+def _save(path: Path, table: Hashes) -> None:
+    with atomic.new_file(path) as temporary, temporary.open("wb") as file:
+        np.save(file, np.ascontiguousarray(table))
+
+
+def _once_for_each_text(paragraphs: Hashes) -> Hashes:
+    """Sorts keys and their columns by key, without repetitions."""
+    keys, columns = paragraphs
+    paragraphs = paragraphs[:, np.unique(keys + columns, return_index=True)[1]]
+    return paragraphs[:, np.argsort(paragraphs[0], kind="stable")]  # quick, as they are nearly in order
+
+
+def _hash_piece(unit: Unit, number: int, counts: Counts, notes: Notes) -> tuple[list[str], Hashes]:
+    """Returns the piece's texts and its part of the table, and adds to `counts` and `notes`."""
+    reader = _reader(unit.source)
+    piece = unit.pieces[number]
+    lines_before = reader.lines_read
+    texts: list[str] = []
+    rows: dict[int, list[int]] = {ID: [], CONTENT: [], SPAN: [], LINE: []}
     for span, records in zip(piece, reader.records_by_span(piece), strict=True):
         own = list(_texts_among(records, counts))
-        for found, more in zip((ids, contents), text_ids(unit.source.name, span.start, own), strict=True):
-            found += more
+        ids, contents = text_ids(unit.source.name, span.start, own)
+        rows[ID] += ids
+        rows[CONTENT] += contents
+        rows[SPAN] += [len(notes.span_lines)] * len(own)
+        rows[LINE] += [text.location.line for text in own]
         texts += [text.content for text in own]
+        _take_notes(notes, span, own)
+        notes.span_lines.append(reader.lines_read - lines_before)  # a part of a file has a piece to itself
     table = np.zeros((FIRST_BAND + BANDS * unit.near, len(texts)), np.uint64)
-    table[ID], table[CONTENT], table[PLACE] = ids, contents, np.arange(len(texts)) + (number << 32)
+    for row, values in rows.items():
+        table[row] = values
+    table[PLACE] = np.arange(len(texts)) + (number << 32)
     table[SIZE] = [len(text) if text.isascii() else len(text.encode()) for text in texts]
     counts.texts, counts.text_bytes = counts.texts + len(texts), counts.text_bytes + int(table[SIZE].sum())
     # Two questions about one passage are nearly equal, and no copies.
@@ -149,7 +210,16 @@ def _hash_piece(unit: Unit, number: int, reader: PieceReader, counts: Counts) ->
                 IN_EVAL,
                 np.searchsorted(runs.starts, np.flatnonzero(_are_in(runs.hashes, evaluated)), "right") - 1,
             ] = 1
-    return table
+    return texts, table
+
+
+def _take_notes(notes: Notes, span: Span, texts: Sequence[Text]) -> None:
+    kind = format_of(span.file.name).kind
+    for column, text in enumerate(texts if kind in ("arrow", "warc") else (), len(notes.files)):
+        location = text.location
+        notes.details[str(column)] = f"batch {location.start + 1}" if kind == "arrow" else f"id {location.id}"
+    notes.files.extend(text.file for text in texts)
+    notes.heads.extend(text.content[:HEAD_LENGTH] for text in texts)
 
 
 def _texts_among(records: Sequence[object], counts: Counts) -> Iterator[Text]:
@@ -166,6 +236,13 @@ def _texts_among(records: Sequence[object], counts: Counts) -> Iterator[Text]:
 
 def _are_in(values: Hashes, ordered: Hashes) -> np.ndarray:
     return np.asarray(ordered[np.searchsorted(ordered, values).clip(max=len(ordered) - 1)] == values)
+
+
+def _reader(source: Source) -> PieceReader:
+    """One for all of a source's units, so that it keeps its place in a gzip file."""
+    if source.name not in (readers := _readers()):
+        readers[source.name] = PieceReader(source.root, source.options, source.piece_bytes, no_progress)
+    return readers[source.name]
 
 
 @cache

@@ -1,10 +1,10 @@
-"""The second half of `dedup`: sorts the units' hashes to find copies. A group's first text is kept."""
+"""The second half of `dedup`: sorts the units' hashes to find copies. One text of each group is kept."""
 
 import os
 import tempfile
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,17 @@ from numpy.typing import NDArray
 
 from lmstream.base.progress import ProgressCallback
 from lmstream.data.dedup.hashing import CONTENT, FIRST_BAND, ID, IN_EVAL, SIZE, Unit
+from lmstream.data.dedup.preference import PRIORITY_BITS, Preference
 from lmstream.data.dedup.signatures import BANDS, Hashes, are_similar
 from lmstream.data.texts.records import Text
 
 Numbers = NDArray[np.int64]  # of texts, in the order of the corpus
 
-KEPT, EXACT, NEAR, OVERLAPS = 0, *b"env"  # the letters of the list
+KEPT, EXACT, NEAR, OVERLAPS = range(4)
 KEYS_AT_ONCE = 6_000_000  # a larger corpus is sorted in several passes, each over a range of keys
 _AT_ONCE = 100_000
+_NUMBER_BITS = 63 - PRIORITY_BITS
+_LAST_NUMBER = (1 << _NUMBER_BITS) - 1
 
 
 def later_with_equal_keys(keys: Hashes, numbers: Numbers) -> tuple[Numbers, Numbers]:
@@ -34,55 +37,69 @@ def later_with_equal_keys(keys: Hashes, numbers: Numbers) -> tuple[Numbers, Numb
     return numbers[numbers != lowest], lowest[numbers != lowest]
 
 
+def key_ranges(keys: int, at_once: int) -> list[tuple[np.uint64, np.uint64]]:
+    """The lowest and the highest key of each pass. A key of 0 stands for none."""
+    passes = max(1, -(-keys // at_once))
+    edges = [(1 << 64) * part // passes for part in range(passes + 1)]
+    return [(np.uint64(max(1, low)), np.uint64(stop - 1)) for low, stop in pairwise(edges)]
+
+
 class Matches:
-    """For each text: why it is dropped, and the earlier text that it is a copy of. Both are in files."""
+    """For each text: why it is dropped, and the better text that it is a copy of. Both are in files."""
 
     def __init__(
         self,
         units: Sequence[Unit],
         folder: Path,
+        preference: Preference,
         on_progress: ProgressCallback,
         keys_at_once: int = KEYS_AT_ONCE,
     ) -> None:
-        self._units, self._folder, self._on_progress, self._keys_at_once = (
-            units,
-            folder,
-            on_progress,
-            keys_at_once,
-        )
+        self._units = units
+        self._folder = folder
+        self._on_progress = on_progress
+        self.keys_at_once = keys_at_once
         self._starts = [0, *accumulate(len(unit.row(ID)) for unit in units)]
         self.texts = self._starts[-1]
-        self._reasons, self._originals = self._array(np.uint8), self._array(np.int64)
+        self._flip = _LAST_NUMBER * preference.prefers_later
+        self._priorities = self._array(np.uint32) if preference.has_priorities else None
+        if self._priorities is not None:
+            for unit, own in self.by_unit():
+                self._priorities[own] = preference.priorities(unit)
+        self.reasons, self._originals = self._array(np.uint8), self._array(np.int64)
         for copies, originals in self._equal_keys(CONTENT, 0):
-            self._reasons[copies], self._originals[copies] = EXACT, originals
+            self.reasons[copies], self._originals[copies] = EXACT, originals
         if units[0].near:
             self._find_near_copies()
         for unit, start in zip(units, self._starts, strict=False):
-            self._reasons[start + np.flatnonzero(unit.row(IN_EVAL))] = OVERLAPS
+            self.reasons[start + np.flatnonzero(unit.row(IN_EVAL))] = OVERLAPS
 
     def totals(self, reason: int) -> tuple[int, int]:
         """The number and the bytes of the texts that are dropped for a reason."""
-        sizes = (unit.row(SIZE)[self._reasons[numbers] == reason] for unit, numbers in self._by_unit())
+        sizes = (unit.row(SIZE)[self.reasons[numbers] == reason] for unit, numbers in self.by_unit())
         number, size = np.sum([(len(each), int(each.sum())) for each in sizes], axis=0)
         return int(number), int(size)
 
-    def dropped(self) -> Iterator[tuple[Hashes, NDArray[np.uint8]]]:
-        """Yields the ids of the dropped texts in ascending order, with their reasons."""
-        for ids, numbers in self._sorted(ID, lambda reasons: reasons != KEPT):
-            for first in range(0, len(ids), _AT_ONCE):
-                yield ids[first : first + _AT_ONCE], self._reasons[numbers[first : first + _AT_ONCE]]
+    def ranks(self, numbers: Numbers) -> Numbers:
+        """Of several copies, that with the lowest rank is kept. No two texts have the same."""
+        if self._priorities is None:
+            return numbers ^ self._flip
+        return (self._priorities[numbers].astype(np.int64) << _NUMBER_BITS) | (numbers ^ self._flip)
+
+    def numbers(self, ranks: Numbers) -> Numbers:
+        return (ranks & _LAST_NUMBER) ^ self._flip
 
     def largest_groups(self, most: int) -> list[tuple[int, Text]]:
         """The texts with the most copies, each with the number of those."""
         copies = self._array(np.int64)
-        for _, numbers in self._by_unit():
-            kept = self._originals[numbers][self._is_copy(self._reasons[numbers])]
-            while (is_copy := self._is_copy(self._reasons[kept])).any():  # a copy of a copy
+        for _, numbers in self.by_unit():
+            kept = self._originals[numbers][self._is_copy(self.reasons[numbers])]
+            while (is_copy := self._is_copy(self.reasons[kept])).any():  # a copy of a copy
                 kept[is_copy] = self._originals[kept[is_copy]]
             np.add.at(copies, kept, 1)
         leaders = [
             numbers.start + int(each)
-            for _, numbers in self._by_unit()
+            for _, numbers in self.by_unit()
             for each in np.argsort(-copies[numbers], kind="stable")[:most]
         ]
         largest = sorted(leaders, key=lambda number: -copies[number])[:most]
@@ -91,8 +108,8 @@ class Matches:
     def overlapping(self, most: int) -> list[Text]:
         found = (
             numbers.start + int(each)
-            for _, numbers in self._by_unit()
-            for each in np.flatnonzero(self._reasons[numbers] == OVERLAPS)
+            for _, numbers in self.by_unit()
+            for each in np.flatnonzero(self.reasons[numbers] == OVERLAPS)
         )
         return [self._text(number) for number, _ in zip(found, range(most), strict=False)]
 
@@ -109,48 +126,41 @@ class Matches:
 
             for band in range(BANDS):
                 for copies, originals in self._equal_keys(FIRST_BAND + band, (band + 1) / (BANDS + 1)):
-                    is_new = self._reasons[copies] == KEPT
+                    is_new = self.reasons[copies] == KEPT
                     copies, originals = copies[is_new], originals[is_new]
                     similar = are_similar(signatures(copies), signatures(originals))
-                    self._reasons[copies[similar]], self._originals[copies[similar]] = (
+                    self.reasons[copies[similar]], self._originals[copies[similar]] = (
                         NEAR,
                         originals[similar],
                     )
 
     def _equal_keys(self, row: int, progress: float) -> Iterator[tuple[Numbers, Numbers]]:
-        """Yields the texts whose key an earlier text has too, each with the first text that has it."""
-        for keys, numbers in self._sorted(row, lambda reasons: reasons != EXACT):
+        """Yields the texts whose key a better text has too, each with the best text that has it."""
+        for keys, ranks in self._sorted(row):
             self._on_progress("finding copies", progress)
-            copies, originals = later_with_equal_keys(keys, numbers)
+            copies, originals = map(self.numbers, later_with_equal_keys(keys, ranks))
             for first in range(0, len(copies), _AT_ONCE):
                 yield copies[first : first + _AT_ONCE], originals[first : first + _AT_ONCE]
 
-    def _sorted(
-        self, row: int, wanted: Callable[[NDArray[np.uint8]], NDArray[np.bool_]]
-    ) -> Iterator[tuple[Hashes, Numbers]]:
-        """Yields a row's keys in ascending order, with their texts. A key of 0 stands for none."""
-        passes = -(-self.texts // self._keys_at_once)
-        for part in range(passes):
-            low, high = (
-                np.uint64(max(1, (1 << 64) * part // passes)),
-                np.uint64((1 << 64) * (part + 1) // passes - 1),
-            )
-            keys, numbers = [], []
-            for unit, own in self._by_unit():
+    def _sorted(self, row: int) -> Iterator[tuple[Hashes, Numbers]]:
+        """Yields a row's keys in ascending order, with the ranks of their texts, except for exact copies."""
+        for low, high in key_ranges(self.texts, self.keys_at_once):
+            keys, ranks = [], []
+            for unit, own in self.by_unit():
                 values = unit.row(row)
-                chosen = np.flatnonzero((values >= low) & (values <= high) & wanted(self._reasons[own]))
+                chosen = np.flatnonzero((values >= low) & (values <= high) & (self.reasons[own] != EXACT))
                 keys.append(values[chosen])
-                numbers.append(own.start + chosen)
+                ranks.append(self.ranks(own.start + chosen))
             order = np.argsort(joined := np.concatenate(keys))
             del keys
-            yield joined[order], np.concatenate(numbers)[order]
+            yield joined[order], np.concatenate(ranks)[order]
 
-    def _by_unit(self) -> Iterator[tuple[Unit, slice]]:
+    def by_unit(self) -> Iterator[tuple[Unit, slice]]:
         return zip(self._units, map(slice, self._starts, self._starts[1:]), strict=True)
 
     def _text(self, number: int) -> Text:
         unit = bisect_right(self._starts, number) - 1
-        return self._units[unit].text_at(number - self._starts[unit], self._on_progress)
+        return next(self._units[unit].texts_at(np.array([number - self._starts[unit]]), self._on_progress))
 
     def _array(self, dtype: type) -> NDArray[Any]:
         with tempfile.TemporaryFile(dir=self._folder) as file:

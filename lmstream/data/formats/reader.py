@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ from lmstream.data.formats.parquet import ColumnFile
 from lmstream.data.formats.plain_text import Section, plain_records
 from lmstream.data.formats.source_code import check_source_file, forgiving_encoding
 from lmstream.data.formats.streams import stream_records
-from lmstream.data.texts.records import BadFileError, BadText, ReadOptions, Reason, Record, Text
+from lmstream.data.texts.records import BadFileError, BadText, ReadOptions, Reason, Record, SpanPlace, Text
 
 OPEN_SEQUENTIAL_FILES = 16
 _LINE_COUNT_STEP = 1 << 20
@@ -66,7 +66,9 @@ class PieceReader:
         self._opened = lru_cache(2)(self._open)
         self._head = lru_cache(4 * OPEN_SEQUENTIAL_FILES)(self._read_head)
         self._column_file = lru_cache(2)(self._open_columns)
-        self._lines_in = lru_cache(1 << 12)(self._count_lines)
+        self._last_lines = lru_cache(16)(self._count_lines)
+        self._line_totals: dict[tuple[CorpusFile, int], list[int]] = {}  # at each step from a byte on
+        self.lines_read = 0  # in the spans that were read without the rest of their files
 
     def records(self, piece: Piece) -> list[Record]:
         return [record for records in self.records_by_span(piece) for record in records]
@@ -85,13 +87,14 @@ class PieceReader:
             if span.file.skipped:
                 records = [_in_appended_part(each, span.file) for each in records]
             records = [*_join_parts(records), *utf8_warnings(records, self._options)]
-            found.append(selection.choose(records, span.start) if selection else records)
+            place = SpanPlace(self._root, span.start, cache(partial(self.lines_before, span.file)))
+            found.append(selection.choose(records, place) if selection else records)
         self._small_files.clear()
         return found
 
     def lines_before(self, file: CorpusFile, start: int) -> int:
         """What to add to the line of a `Location` with this `start`. It reads the file up to there."""
-        fmt, lines = format_of(file.name), 0
+        fmt = format_of(file.name)
         if fmt.kind in ("parquet", "arrow"):
             return self._column_file(file).rows_before(start) if start else 0
         activity = f"counting the lines of {phrases.one_line(file.name)}"
@@ -99,13 +102,10 @@ class PieceReader:
         if file.skipped and fmt.compression:
             chunks = unpacked_chunks(self._open(before), partial(self._on_progress, activity))
             return sum(chunk.count(b"\n") for chunk in chunks)
-        for each, part in ((before, range(file.head, before.size)), (file, range(start))):
-            for done, count in enumerate(
-                self._line_counts(each, self._head(file).codec, part) if part else ()
-            ):
-                self._on_progress(activity, done * _LINE_COUNT_STEP / len(part))
-                lines += count
-        return lines
+        parts = ((before, range(file.head, before.size)), (file, range(start)))
+        return sum(
+            self._lines_in(each, self._head(file).codec, part, activity) for each, part in parts if part
+        )
 
     def stamp(self, piece: Piece) -> str:
         """Hashes everything that the piece's records depend on, without parsing or decompressing it."""
@@ -123,6 +123,8 @@ class PieceReader:
                 self._small_files[file], version = stored, ""
             elif seekable := self._seekable_range(span):
                 part, version = seekable[0], ascii(seekable[1])
+            if span.start and (selection := self._options.selection):
+                version += file.version * selection.depends_on_lines(self._root, file.name)
             # Otherwise the span depends on bytes elsewhere in the file, and the file's version covers those.
             digest.update(ascii((file.name, file.size, span.start, part, version)).encode())
             if self._options.is_screened(file.name):
@@ -159,7 +161,7 @@ class PieceReader:
             if is_screened := self._options.is_screened(file.name):
                 check_source_file(file.name, self._head(file).content, codec, self._options)
             begins, ends = not span.start, part.stop == file.size
-            chunks = codec.decode(byte_ranges.chunks_of(self._opened(file), part), begins)
+            chunks = self._counted(codec.decode(byte_ranges.chunks_of(self._opened(file), part), begins))
             place = partial(self._place, file, codec, part.start)
             section = Section(file.name, chunks, codec, self._options, place, begins, ends, part.start)
             records = plain_records(section) if kind == "plain" else line_records(section)
@@ -249,11 +251,22 @@ class PieceReader:
         name = phrases.one_line(file.name)
         if offset > _MAX_LINE_COUNT_BYTES or (offset and is_remote(self._opened(file).location)):
             return f"{name}, line {line} counting from byte {offset}"
-        return f"{name}, line {line + sum(self._line_counts(file, codec, range(offset)))}"
+        return f"{name}, line {line + self._lines_in(file, codec, range(offset))}"
 
-    def _line_counts(self, file: CorpusFile, codec: Codec, part: range) -> Iterator[int]:
-        for start in part[::_LINE_COUNT_STEP]:
-            yield self._lines_in(file, codec, range(start, min(start + _LINE_COUNT_STEP, part.stop)))
+    def _counted(self, chunks: Iterator[str]) -> Iterator[str]:
+        for chunk in chunks:
+            self.lines_read += chunk.count("\n")
+            yield chunk
+
+    def _lines_in(self, file: CorpusFile, codec: Codec, part: range, activity: str = "") -> int:
+        totals = self._line_totals.setdefault((file, part.start), [0])
+        steps, rest = divmod(len(part), _LINE_COUNT_STEP)
+        for step in range(len(totals) - 1, steps):
+            if activity:
+                self._on_progress(activity, step / steps)
+            own = part[step * _LINE_COUNT_STEP :][:_LINE_COUNT_STEP]
+            totals.append(totals[-1] + self._count_lines(file, codec, own))
+        return totals[steps] + (self._last_lines(file, codec, part[-rest:]) if rest else 0)
 
     def _count_lines(self, file: CorpusFile, codec: Codec, part: range) -> int:
         return codec.view(self._open(file).read_at(part.start, len(part))).count("\n")

@@ -1,7 +1,7 @@
 """The records that corpus readers yield, the errors that they raise, and their size limits."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -46,6 +46,7 @@ class Reason:
     EXCLUDED, OUTSIDE_WHERE = "matched by data.exclude", "outside data.where"
     OTHER_LANGUAGE, NOT_A_PAGE = "in another language", "not a fetched page"
     EXACT_COPY, NEAR_COPY, IN_EVAL = "an exact copy", "a near copy", "overlapping data.eval"
+    REPEATED, LISTED = "a repeated paragraph", "named in data.drop"  # these may be parts of kept texts
     OTHER_SPLIT = "in another split"
     GENERATED, MINIFIED, PRIVATE_KEY = left_out.GENERATED, left_out.MINIFIED, left_out.SECRETS
     CHOSEN = (
@@ -57,6 +58,8 @@ class Reason:
         EXACT_COPY,
         NEAR_COPY,
         IN_EVAL,
+        REPEATED,
+        LISTED,
         OTHER_SPLIT,
     )
 
@@ -105,6 +108,14 @@ class RecordParser(Protocol):
         """Yields the record's examples. Raises BadRecordError if it holds none."""
 
 
+class SpanPlace(NamedTuple):
+    """Where the records of one span lie."""
+
+    root: str
+    start: int
+    lines_before: Callable[[int], int]  # given a `Location.start`; it may have to read the file up to there
+
+
 class RecordSelector(Protocol):
     """What the readers ask of a `Selection`."""
 
@@ -119,7 +130,8 @@ class RecordSelector(Protocol):
 
     def check_fields(self, record: Any) -> None: ...
     def text_from(self, record: Any) -> str: ...
-    def choose(self, records: list["Record"], span_start: int) -> list["Record"]: ...
+    def depends_on_lines(self, root: str, file: str) -> bool: ...
+    def choose(self, records: list["Record"], span: SpanPlace) -> list["Record"]: ...
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ from importlib import metadata
 from typing import Any
 
 from lmstream.base import phrases
-from lmstream.base.config.conditions import Condition, fill_template, satisfies
+from lmstream.base.config.conditions import Condition, around_text, fill_template, satisfies
+from lmstream.data.texts.cutting import lines_of_passage, passages, rejected, without_lines
 from lmstream.data.texts.drop_list import DropList
 from lmstream.data.texts.fields import as_text, value_of
 from lmstream.data.texts.language import check_languages, language_of
-from lmstream.data.texts.records import BadRecordError, BadText, Reason, Record, Text
+from lmstream.data.texts.records import BadRecordError, Example, Reason, Record, SpanPlace, Text
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,9 @@ class Selection:
         """Raises BadRecordError unless the record meets data.where."""
         for name, condition in self.where.items():
             if not satisfies(value := value_of(record, name, "data.where"), condition):
-                raise BadRecordError(Reason.OUTSIDE_WHERE, f"its {name} is {value!r:.60}")
+                raise BadRecordError(
+                    Reason.OUTSIDE_WHERE, f"its {name} is {phrases.excerpt(repr(value), 60)}"
+                )
 
     def text_from(self, record: Any) -> str:
         def text_of(name: str) -> str:
@@ -58,22 +61,54 @@ class Selection:
 
         return fill_template(self.template or "", text_of)
 
-    def choose(self, records: list[Record], span_start: int) -> list[Record]:
-        """Rejects those of one span's texts that data.drop lists, or that are in another language."""
-        texts = [each for each in records if isinstance(each, Text)] if self.drop else []
-        listed = iter(self.drop.reasons(self.source, span_start, texts) if self.drop else ())
+    def depends_on_lines(self, root: str, file: str) -> bool:
+        """Whether data.drop names lines of this file, so that a piece depends on those before it."""
+        return bool(self.drop and any(place.first for place in self.drop.places_in(root, file)))
+
+    def choose(self, records: list[Record], span: SpanPlace) -> list[Record]:
+        """Rejects those of one span's texts that data.drop lists, or that are in another language.
+
+        What data.drop cuts out of a text follows that text, as rejected texts of its own.
+        """
+        texts = [each for each in records if isinstance(each, Text)]
+        listed = iter(self.drop.verdicts(self.source, span.start, texts) if self.drop else ())
         chosen: list[Record] = []
         for record in records:
-            if isinstance(record, Text):
-                reason, detail = next(listed, None), ""
-                if (
-                    not reason
-                    and self.languages
-                    and (found := language_of(record.content)) not in (None, *self.languages)
-                ):
-                    reason, detail = Reason.OTHER_LANGUAGE, f" ({found})"
-                if reason:
-                    shown = f"{record.file}{detail}: {phrases.beginning(record.content)}"
-                    record = BadText(reason, len(record.content.encode()), shown)
-            chosen.append(record)
+            if not isinstance(record, Text):
+                chosen.append(record)
+                continue
+            reason, paragraphs = next(listed, (None, []))
+            if reason:
+                chosen.append(rejected(record, reason))
+            elif self.languages and (found := language_of(record.content)) not in (None, *self.languages):
+                chosen.append(rejected(record, Reason.OTHER_LANGUAGE, f" ({found})"))
+            else:
+                chosen += self._rest_of(record, paragraphs, span)
         return chosen
+
+    def _rest_of(self, text: Text, paragraphs: Sequence[range], span: SpanPlace) -> list[Record]:
+        """What is left without the repeated paragraphs, and without what the list names by its place."""
+        location = text.location
+        named: list[range] = []  # lines, counted from the text's first
+        for place in self.drop.places_in(span.root, text.file) if self.drop else ():
+            if place.first:
+                first = (location.line or 1) + span.lines_before(location.start)
+                named.append(range(place.first - first, place.last + 1 - first))
+            elif not place.id or place.id == str(location.id):
+                return [rejected(text, Reason.LISTED)]
+        # A document's lines are those of its extracted text.
+        has_lines = not isinstance(text, Example) and (location.runs_on or not location.line)
+        if not has_lines and any(0 in each for each in named):
+            return [rejected(text, Reason.LISTED)]
+        if not (paragraphs or (named and has_lines)):
+            return [text]
+        lines = text.content.split("\n")
+        before, after = (around_text(self.template or "") if has_lines else None) or ("", "")
+        own = range(before.count("\n") * text.begins, len(lines) - after.count("\n") * text.ends)
+        repeated = (
+            number for each in passages(lines, paragraphs) for number in lines_of_passage(lines, each)
+        )
+        reasons = dict.fromkeys(repeated, Reason.REPEATED)
+        for each in named if has_lines else ():
+            reasons |= dict.fromkeys(own[max(0, each.start) : max(0, each.stop)], Reason.LISTED)
+        return without_lines(text, lines, reasons, own)

@@ -1,0 +1,113 @@
+"""Turns what `dedup` found into the lines of its list, each with its place and its first words."""
+
+import heapq
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from lmstream.base import phrases
+from lmstream.base.key_scan import find_keys, mask_keys
+from lmstream.base.progress import ProgressCallback
+from lmstream.data.dedup import matching
+from lmstream.data.dedup.hashing import HEAD_LENGTH, ID, LINE, SPAN, Notes, Unit
+from lmstream.data.dedup.matching import Matches
+from lmstream.data.dedup.repeats import Passage, Repeats
+from lmstream.data.files.file_types import format_of
+from lmstream.data.texts import drop_file
+
+_REASONS = {
+    matching.EXACT: drop_file.EXACT,
+    matching.NEAR: drop_file.NEAR,
+    matching.OVERLAPS: drop_file.OVERLAP,
+}
+_SHOWN_LENGTH = 60
+_SCANNED_AT_ONCE = 200
+_LAST_WORD = re.compile(r"(?<![!-~])[!-~]+\Z")
+
+
+class Entries:
+    """The lines of a list: the paragraphs and then the texts, in the order of the corpus."""
+
+    def __init__(
+        self, matches: Matches, repeats: Repeats | None, shown: int, on_progress: ProgressCallback
+    ) -> None:
+        self._matches = matches
+        self._repeats = repeats
+        self._shown = shown
+        self._on_progress = on_progress
+        # These are complete once the lines have been taken.
+        self.paragraphs = 0
+        self.paragraph_bytes = 0
+        self.most_repeated: list[dict[str, Any]] = []
+
+    def __iter__(self) -> Iterator[str]:
+        if self._repeats:
+            for unit, own, places in self._units("listing paragraphs"):
+                for passage in self._repeats.passages(unit, own):
+                    yield self._paragraph_line(passage, places)
+        for unit, own, places in self._units("listing copies"):
+            reasons = self._matches.reasons[own]
+            columns = np.flatnonzero(reasons)
+            ids = unit.row(ID)[columns].tolist()
+            words = _first_words([places.notes.heads[column] for column in columns])
+            for column, text_id, shown in zip(columns.tolist(), ids, words, strict=True):
+                yield drop_file.copy_line(_REASONS[reasons[column]], places.of(column), shown, text_id)
+
+    def _paragraph_line(self, passage: Passage, places: "_Places") -> str:
+        location = passage.text.location
+        added = sum(lines for _, lines in location.shifts)
+        within = range(passage.lines.start + added, passage.lines.stop + added)
+        place = places.of(passage.column, within) if location.runs_on else places.of(passage.column)
+        words = phrases.beginning(passage.content, _SHOWN_LENGTH)
+        self.paragraphs += 1
+        self.paragraph_bytes += passage.dropped_bytes
+        shown = {"copies": passage.others, "file": passage.text.file, "place": place, "text": words}
+        self.most_repeated = heapq.nlargest(self._shown, [*self.most_repeated, shown], lambda x: x["copies"])
+        return drop_file.paragraph_line(place, passage.others, words, passage.text_id, passage.keys)
+
+    def _units(self, activity: str) -> Iterator[tuple[Unit, slice, "_Places"]]:
+        lines = 0
+        for unit, own in self._matches.by_unit():
+            self._on_progress(activity, own.start / max(1, self._matches.texts))
+            places = _Places(unit, lines)
+            lines = places.lines_after
+            yield unit, own, places
+
+
+class _Places:
+    """Names the places of a unit's texts. Earlier units had so many `lines` of its first file."""
+
+    def __init__(self, unit: Unit, lines: int) -> None:
+        self.notes: Notes = unit.notes()
+        self._lines = unit.row(LINE)
+        self._spans = unit.row(SPAN)
+        self._lines_before = []
+        for span, own in zip(unit.spans, self.notes.span_lines, strict=True):
+            self._lines_before.append(lines if span.start else 0)
+            lines = self._lines_before[-1] + own
+        self.lines_after = lines
+
+    def of(self, column: int, within: range = range(1)) -> str:
+        file, detail = self.notes.files[column], self.notes.details.get(str(column))
+        if not self._lines[column]:
+            return f"{file}, {detail}" if detail else file
+        line = int(self._lines[column]) + self._lines_before[self._spans[column]]
+        noun = "row" if format_of(file).kind in ("parquet", "arrow") else "line"
+        first = line + within[0]
+        numbers = f"lines {first}-{line + within[-1]}" if len(within) > 1 else f"{noun} {first}"
+        return f"{file}, {detail}, {numbers}" if detail else f"{file}, {numbers}"
+
+
+def _first_words(heads: Sequence[str]) -> Iterator[str]:
+    """Shows only whole words, as a key that the end of a head has cut would not be recognised."""
+    for first in range(0, len(heads), _SCANNED_AT_ONCE):
+        some = heads[first : first + _SCANNED_AT_ONCE]
+        has_keys = bool(find_keys("\n".join(some)))
+        for head in some:
+            words = " ".join((mask_keys(head) if has_keys else head).split())
+            if len(head) < HEAD_LENGTH and len(words) <= _SHOWN_LENGTH:
+                yield words
+            else:
+                yield _LAST_WORD.sub("", words[:_SHOWN_LENGTH]).rstrip() + "…"

@@ -1,0 +1,93 @@
+"""Writes and parses the lines of a drop list, which a person may read and edit."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from lmstream.base import phrases
+
+HELP = """\
+# What data.drop leaves out. Delete a line to keep its text. Only what is in [brackets] identifies it.
+# One copy of each paragraph stays, at the place shown. To drop that too, delete "keep" and its id.
+# To drop more, add lines such as `a.jsonl, line 17`, `b.txt, lines 3-24`, `c.parquet, row 5` or `d.pdf`.
+"""
+EXACT, NEAR, OVERLAP, PARAGRAPH = "exact copy", "near copy", "overlap", "paragraph"
+
+_ID = "[0-9a-f]{16}"
+_COPY = re.compile(rf"({EXACT}|{NEAR}|{OVERLAP}): .*\[({_ID})\]", re.IGNORECASE)
+_PARAGRAPH = re.compile(rf"{PARAGRAPH}: .*\[ *(?:keep +({_ID}) +)?drop((?: +{_ID})+) *\]", re.IGNORECASE)
+_FROM_DEDUP = re.compile(f"({EXACT}|{NEAR}|{OVERLAP}|{PARAGRAPH}):", re.IGNORECASE)
+_NUMBER = r"(?:\d{1,3}(?:,\d{3}){1,5}|\d{1,18})"
+_LINES = rf"(?:(?:, ?| )(?:line|row)s? |:)(?P<first>{_NUMBER})(?: ?[-\u2013] ?(?P<last>{_NUMBER}))?"
+_PLACE = re.compile(
+    rf"(?P<file>.+?)(?:{_LINES}|, ?id (?P<id>\S+?)|(?P<ending>\.\w{{1,10}}))(?::|:\s.*)?",
+    re.IGNORECASE | re.ASCII,
+)
+
+
+class Copy(NamedTuple):
+    """A whole text, known by its id."""
+
+    reason: str
+    id: str
+
+
+class Repeat(NamedTuple):
+    """The keys of neighbouring paragraphs, and the id of the one text that keeps them."""
+
+    keys: list[str]
+    kept_in: str | None
+
+
+class Place(NamedTuple):
+    """Some lines or rows of a file, or its records with one id, or else all of it."""
+
+    file: str
+    first: int = 0
+    last: int = 0
+    id: str = ""
+
+
+def copy_line(reason: str, place: str, words: str, text_id: int) -> str:
+    return f"{reason}: {as_listed(place)}: {as_listed(words)} [{text_id:016x}]\n"
+
+
+def paragraph_line(place: str, others: int, words: str, kept_in: int, keys: Iterable[int]) -> str:
+    shown = f"{as_listed(place)}, and {phrases.count(others, 'other text')}: {as_listed(words)}"
+    return f"{PARAGRAPH}: {shown} [keep {kept_in:016x} drop {' '.join(f'{key:016x}' for key in keys)}]\n"
+
+
+def as_listed(text: str) -> str:
+    """A file's name or a text's words, as a list and a terminal show them."""
+    return text if text.isprintable() else phrases.printable(phrases.one_line(text))
+
+
+def is_from_dedup(line: str) -> bool:
+    return bool(_FROM_DEDUP.match(line))
+
+
+def parse_line(line: str) -> Copy | Repeat | Place:
+    """Takes a line that is stripped, and is no comment. Raises ValueError with the remedy."""
+    if match := _COPY.fullmatch(line):
+        return Copy(match[1].lower(), match[2].lower())
+    if match := _PARAGRAPH.fullmatch(line):
+        return Repeat(match[2].lower().split(), match[1] and match[1].lower())
+    if is_from_dedup(line):
+        raise ValueError("it lacks the whole ids in [brackets] at its end; restore them, or delete the line")
+    if "\0" in line:
+        raise ValueError("it is not UTF-8; save the list as UTF-8")
+    if not (match := _PLACE.fullmatch(line)):
+        raise ValueError("write `FILE, line 17`, `FILE, lines 3-24`, `FILE, row 5`, `FILE, id ID` or `FILE`")
+    file = re.sub(r"^(\.\.?/)+", "", match["file"] + (match["ending"] or ""))
+    if not match["first"]:
+        return Place(file, id=match["id"] or "")
+    first, last = (int(each.replace(",", "")) for each in (match["first"], match["last"] or match["first"]))
+    if not 1 <= first <= last:
+        raise ValueError("lines count from 1, and a range begins with its first")
+    return Place(file, first, last)
+
+
+def leading_folders(root: str) -> list[str]:
+    """What may stand before the name of a file of this root: nothing, or its last folders, or all of it."""
+    folders = f"{root.rstrip('/')}/" if root else ""
+    return [folders, *(folders[match.end() :] for match in re.finditer("/", folders))]
