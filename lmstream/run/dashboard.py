@@ -7,6 +7,7 @@ import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from operator import attrgetter
+from textwrap import TextWrapper
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -32,6 +33,7 @@ _FIGURES = {  # a field of a training record, and its factor
     "dashboard/7 memory in GB": ("memory_bytes", 1e-9),
 }
 _MOST_LISTED = 500
+_LIST_WRAPPER = TextWrapper(90, subsequent_indent=" " * 8)
 # Every picture stays in the event file, so the pause between two grows with the time that the run has had.
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_SHARE = 10.0, 900.0, 0.05
 _STEP = attrgetter("step")
@@ -87,12 +89,13 @@ class Dashboard:
         for number, each in enumerate(reached[self._marked :], self._marked + 1):
             yield _event(each.step, Summary.Value(tag=COUNT, simple_value=number))
             self._has_news = self._has_unlisted = True
+            draw = draw or number == 1 or each.what != reached[number - 2].what  # a repeat can wait
         self._marked = len(reached)
         if not (draw and self._has_news):
             return
         series = in_series(reached)
         if self._has_unlisted:  # TensorBoard keeps only ten texts of a tag, so each has the whole list
-            rows = [f"{each.number:>4}  {each}" for each in series[-_MOST_LISTED:]]
+            rows = [_LIST_WRAPPER.fill(f"{each.number:>4}  {each}") for each in series[-_MOST_LISTED:]]
             yield _event(reached[-1].step, text_value(LIST, "\n".join(rows)))
         picture = self._overview.draw(self._step, series)
         image = Summary.Image(

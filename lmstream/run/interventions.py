@@ -122,6 +122,8 @@ def _describe(event: Event) -> str:
             details = settings or _counts_in(event)
             what = f"{event.kind}: {details}" if details else event.kind
     reason = getattr(event, "reason", None)
+    if reason and isinstance(event, SettingsChanged):  # the list of settings may be long, and be cut
+        return phrases.one_line(f"{reason}: {what}")
     return phrases.one_line(f"{what} ({reason})" if reason else what)
 
 

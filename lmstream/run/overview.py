@@ -96,7 +96,7 @@ class Overview:
 
     def legend(self) -> tuple[str, str]:
         """The latest training loss, and the latest evaluation loss with its interval."""
-        training = f"training {phrases.decimal(shown_loss(self._latest), 3)}"
+        training = f"training loss {phrases.decimal(shown_loss(self._latest), 3)}"
         if not self._evaluations:
             return training, "no evaluation"
         loss, low, high = (phrases.decimal(each, 3) for each in self._evaluations[-1][1:])

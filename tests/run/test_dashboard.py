@@ -128,6 +128,14 @@ def test_each_intervention_is_marked_once_wherever_the_run_is_killed(tmp_path):
         assert steps_of(run, COUNT) == steps
 
 
+def test_an_intervention_is_drawn_with_the_next_record_unless_it_repeats(tmp_path, monkeypatch):
+    monkeypatch.setattr("lmstream.run.dashboard._SHORTEST_PAUSE", 900)
+    run = started(tmp_path)
+    change = SettingsChanged(step=45, settings={"train.lr": 0.25})
+    train(run, 0, 60, [arrival(step=15), arrival(step=25), change])
+    assert steps_of(run, OVERVIEW) == [20, 50]
+
+
 @pytest.mark.parametrize("is_deleted", [False, True], ids=["from a release", "deleted"])
 def test_event_files_without_the_dashboard_get_it_with_its_history_once(tmp_path, is_deleted):
     run = started(tmp_path)
@@ -195,7 +203,7 @@ def test_the_picture_has_the_figures_and_an_interval_as_wide_as_it_is():
     (view, narrow), (_, wide) = drawn(0.4), drawn(0.8)
     assert wide / narrow == pytest.approx(2, rel=0.1)
     assert [figure for figure, _ in view.headline()] == ["25.0%", "10d 10h", "4,321", "60.0 GB"]
-    assert view.legend() == ("training 1.000", "evaluation 2.000 (95%: 1.600 to 2.400)")
+    assert view.legend() == ("training loss 1.000", "evaluation 2.000 (95%: 1.600 to 2.400)")
 
 
 @pytest.mark.parametrize("losses", [[], [None], [0.0], [2.0] * 30, [3e38] + [1e-9] * 99, [1.0, 1e300]])
