@@ -50,6 +50,7 @@ class RunDirectory:
     secrets: Path = field(metadata={"name": SECRETS_FILE})
     plan: Path = field(metadata={"name": "plan.json"})
     start_cache: Path = field(metadata={"name": "start-cache"})
+    drop_lists: Path = field(metadata={"name": "drop-lists"})  # a copy of each list that data.drop has named
     token_sample: Path = field(metadata={"name": "token_sample.json"})
     evaluation_set: Path = field(metadata={"name": "evaluation.tar"})
     retain_set: Path = field(metadata={"name": "retain.json"})

@@ -1,15 +1,16 @@
 """Lists the files of each source of data, and cuts them into pieces."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from lmstream.base import phrases
 from lmstream.base.config.checks import WITHOUT_FIELDS
-from lmstream.base.config.conditions import is_excluded
+from lmstream.base.config.conditions import Condition, is_excluded
 from lmstream.base.config.schema import DataSettings
 from lmstream.base.config.sources import Source, Sources, sources_of
 from lmstream.base.errors import InputError
@@ -29,6 +30,20 @@ from lmstream.data.portable import missing_parts
 from lmstream.data.texts.drop_list import DropList, listing_digest
 from lmstream.data.texts.records import FilePlace, ReadOptions
 from lmstream.data.texts.selection import Selection
+
+_CHOOSING = ("data.where", "data.exclude")
+
+
+class Choice(NamedTuple):
+    """The settings that choose among the texts, and may change within a pass."""
+
+    exclude: Sequence[str] = ()
+    where: Mapping[str, Condition] = {}
+    drop: DropList | None = None
+
+    def is_like(self, other: "Choice") -> bool:
+        ours, theirs = ((list(x.exclude), x.where, x.drop and x.drop.digest) for x in (self, other))
+        return ours == theirs
 
 
 class NoTextYetError(InputError):
@@ -51,7 +66,8 @@ class Corpus:
     finds_code: bool = True  # whether folders of source code are read; a run keeps to what it began with
     has_changed: bool = False  # it is followed, and its files differed from the run's at the start
     setting: str = ""  # that names it; without one, all the splits in an archive are read
-    selection: Selection | None = None
+    selection: Selection | None = None  # in a run, the one that its plan began with
+    missing: Collection[str] = ()  # planned files that have been excluded, and then deleted or rewritten
     may_be_edited: bool = False  # some files were written to after the run began, though they look the same
     relisted: Changes = field(default_factory=Changes)  # by new reading rules, and not journaled yet
     history: SourceHistory = field(default_factory=SourceHistory)  # its stream adds to this
@@ -67,8 +83,12 @@ class Corpus:
         may_be_empty: bool = False,
         cache: StartCache | None = None,
         finds_code: bool = True,
+        planned: Choice | None = None,
     ) -> list[Self]:
-        """Lists the files of each source, as `data` says. `setting` names the sources in error messages."""
+        """Lists the files of each source, as `data` says. `setting` names the sources in error messages.
+
+        For a run's stored plan, the texts are chosen as `planned`.
+        """
         corpora, exclude = [], data.exclude if data else []
         for number, source in enumerate(sources_of(sources)):
             found = list_corpus(
@@ -95,7 +115,10 @@ class Corpus:
                 found.access_sample,
                 finds_code,
             )
-            corpora.append(corpus._with_selection(setting, data) if data else corpus)
+            corpora.append(corpus._with_selection(setting, data, planned) if data else corpus)
+        if corpora and planned is None and (drop := corpora[0].choice.drop):
+            warnings = [*corpora[0].file_warnings, *check_places(drop, corpora)]
+            corpora[0] = replace(corpora[0], file_warnings=warnings)
         return corpora
 
     def reading(self, options: ReadOptions, data: DataSettings) -> ReadOptions:
@@ -111,53 +134,79 @@ class Corpus:
             places=self.places,
         )
 
-    def _with_selection(self, setting: str, data: DataSettings) -> Self:
-        drop, warnings = DropList.open(data.drop) if data.drop and setting == "data.train" else None, []
-        if drop:
-            drop.check_fits(drop_list_settings(data), self.source.name)
-            if drop.sources[self.source.name] != listing_digest(self.plan.files):
-                warnings.append(
-                    f"{drop.path} was made from other files than {self.place} has; run `lmstream dedup` again"
-                )
-            elif drop.may_miss_documents and any(
-                format_of(file.name).may_hold_documents for file in self.plan.files
-            ):
-                warnings.append(
-                    f"{drop.path} was made before an upgrade, and does not drop a document whose text"
-                    " has changed since; run `lmstream dedup` again"
-                )
-        if (
-            setting == "data.train"
-            and len(sources_of(data.train)) == 1
-            and (idle := self._idle_patterns(data.exclude))
-        ):
-            warnings.append(f"data.exclude: no file of {self.place} matches {phrases.listing(idle)}")
-        if data.where and setting == "data.train" and (passing := self._file_without_fields()):
-            warnings.append(f"data.where keeps every text of a file without fields, such as {passing}")
-        # An evaluation set seldom has the fields that the training records are chosen by.
-        chosen = (
-            data.where if setting == "data.train" else {},
-            data.template,
-            data.language,
-            data.exclude,
-            drop,
-        )
-        selection = Selection(*chosen, self.source.name) if any(chosen) else None
-        return replace(
-            self, setting=setting, selection=selection, file_warnings=[*self.file_warnings, *warnings]
+    def _with_selection(self, setting: str, data: DataSettings, planned: Choice | None) -> Self:
+        fixed = Selection(template=data.template, languages=data.language)
+        corpus, warnings = replace(self, setting=setting, selection=fixed), []
+        if setting != "data.train":  # an evaluation set seldom has the fields that training is chosen by
+            choice = Choice(data.exclude)
+        elif planned is not None:
+            choice = planned
+        else:
+            choice = Choice(data.exclude, data.where, DropList.open(data.drop) if data.drop else None)
+            warnings += self.check_drop_list(choice.drop, data) if choice.drop else []
+            if len(sources_of(data.train)) == 1 and (idle := self.idle_patterns(data.exclude)):
+                warnings.append(f"data.exclude: no file of {self.place} matches {phrases.listing(idle)}")
+            warnings += self.where_warnings() if data.where else []
+        selection = corpus.selection_for(choice)
+        return replace(corpus, selection=selection, file_warnings=[*self.file_warnings, *warnings])
+
+    @property
+    def choice(self) -> Choice:
+        own = self.selection
+        return Choice(own.exclude, own.where, own.drop) if own else Choice()
+
+    def selection_for(self, choice: Choice) -> Selection | None:
+        """The corpus's selection, but with that choice."""
+        fixed = self.selection or Selection()
+        chosen = (choice.where, fixed.template, fixed.languages, choice.exclude, choice.drop)
+        return Selection(*chosen, self.source.name) if any(chosen) else None
+
+    def check_drop_list(self, drop: DropList, data: DataSettings) -> list[str]:
+        """Raises InputError if the list would drop the wrong texts. Otherwise it returns any warnings."""
+        settings = drop_list_settings(data)
+        made_with = {key: drop.settings.get(key, settings[key]) for key in _CHOOSING}
+        drop.check_fits(settings | made_with, self.source.name)
+        again = "run `lmstream dedup` again"
+        if other := [key for key in _CHOOSING if made_with[key] != settings[key]]:
+            risk = "it may drop a copy whose original is left out"
+            return [f"{drop.path} was made with another {other[0]}, so {risk}; {again}"]
+        if self.source.name in drop.sources and drop.sources[self.source.name] != self._listing_digest(data):
+            return [f"{drop.path} was made from other files than {self.place} has; {again}"]
+        if drop.may_miss_documents and any(format_of(x).may_hold_documents for x in self.plan.files.names):
+            return [
+                f"{drop.path} was made before an upgrade, and does not drop a document whose text"
+                f" has changed since; {again}"
+            ]
+        return []
+
+    def _listing_digest(self, data: DataSettings) -> str:
+        added = [each for each in data.exclude if each not in self.choice.exclude] if self.setting else []
+        return listing_digest(
+            file for file in self.plan.files if not (added and is_excluded(file.name, added))
         )
 
-    def _file_without_fields(self) -> str | None:
-        """Names one, if the corpus also has records. Otherwise data.where is reported as having no effect."""
-        files = {format_of(file.name).kind: file.name for file in self.plan.files}
+    def where_warnings(self, is_only_warning: bool = False) -> list[str]:
+        """For a corpus with no records at all, a start reports instead that data.where has no effect."""
+        files = {format_of(name).kind: name for name in self.plan.files.names}
         plain = sorted(files.keys() & WITHOUT_FIELDS)
-        return phrases.one_line(files[plain[0]]) if 0 < len(plain) < len(files) else None
+        if not plain or (len(plain) == len(files) and not is_only_warning):
+            return []
+        example = phrases.one_line(files[plain[0]])
+        return [f"data.where keeps every text of a file without fields, such as {example}"]
 
-    def _idle_patterns(self, patterns: Sequence[str]) -> list[str]:
-        names = self.left_out.get(EXCLUDED, ())
-        idle = [each for each in patterns if not any(is_excluded(name, [each]) for name in names)]
+    def idle_patterns(self, patterns: Sequence[str]) -> list[str]:
+        """Those that match no file."""
+        idle = [each for each in patterns if not any(is_excluded(name, [each]) for name in self.names())]
         has_archive = idle and any(format_of(file.name).kind in ("tar", "zip") for file in self.plan.files)
         return [] if has_archive else idle
+
+    def names(self) -> Iterable[str]:
+        """Of the files that are excluded, that are planned, and that have joined since."""
+        return chain(self.left_out.get(EXCLUDED, ()), self.plan.files.names, self.places)
+
+    @property
+    def has_portable_shards(self) -> bool:
+        return self.plan.files.names.has_ending(PORTABLE_ENDING)
 
     @property
     def places(self) -> Mapping[str, FilePlace]:
@@ -188,8 +237,7 @@ class Corpus:
 
     def warnings(self) -> list[str]:
         found = list(self.file_warnings)
-        names = self.plan.files.names
-        if names.has_ending(PORTABLE_ENDING) and (missing := missing_parts(list(names))):
+        if self.has_portable_shards and (missing := missing_parts(list(self.plan.files.names))):
             parts = phrases.listing(missing)
             found.append(f"{self.place} lacks these parts of its shards: {parts}")
         return found
@@ -209,6 +257,10 @@ def drop_list_settings(data: DataSettings) -> dict[str, Any]:
     """What decides which texts there are. A list for data.drop fits only those it was made with."""
     names = ("text_field", "pair_field", "label_field", "template", "split", "encoding")
     return {f"data.{name}": getattr(data, name) for name in (*names, "where", "language", "exclude")}
+
+
+def check_places(drop: DropList, corpora: Sequence[Corpus]) -> list[str]:
+    return drop.check_places([(each.root, each.names()) for each in corpora])
 
 
 def check_outside_corpus(to: Path, corpora: Sequence[Corpus], why: str) -> None:
@@ -237,6 +289,12 @@ class Corpora:
     eval: list[Corpus]  # a run needs them only to draw its evaluation set
     number: int = 0  # the plan's number: how many times the run has replanned
     is_stored: bool = False  # the plan was read from plan.json
+    stored_weights: Sequence[float] = ()
+
+    @property
+    def weights(self) -> list[float]:
+        """Those that the plan began with."""
+        return list(self.stored_weights or (corpus.source.weight for corpus in self.train))
 
     @classmethod
     def find(

@@ -207,10 +207,12 @@ class SourceStream:
             self._shard_keys = {key: keys for key, keys in self._shard_keys.items() if key < first}
             self._window = self._window if self._window and self._window.key < first else None
 
-    def try_selection(self, position: SourcePosition, selection: RecordSelector | None) -> Trial:
+    def try_selection(
+        self, position: SourcePosition, selection: RecordSelector | None, gains_files: bool = False
+    ) -> Trial:
         """Changes nothing. Raises InputError if the selection leaves no text, or too much that is bad."""
         selection, at = self.selections.shared(selection), self._cursor(position)
-        if selection is not self.selections.before(at):
+        if selection is not self.selections.before(at) and not gains_files:
             self._check_selection(position, selection)
         # A window is begun once a batch has looked into it, which the last batch of an epoch does not.
         if not self._pieces_at(position) or (position.epoch and not (position.window or position.offset)):

@@ -49,6 +49,14 @@ class ControlRequest:
         with suppress(OSError):  # a leftover is harmless: the journal shows that it was carried out
             self.path(run).unlink()
 
+    def refuse(self, run: RunDirectory, message: str) -> None:
+        """Leaves the cause for the sender. Call it before `remove`."""
+        with suppress(OSError):
+            atomic.write_file(self._refusal(run), message, durable=False)
+
+    def _refusal(self, run: RunDirectory) -> Path:
+        return run.control / f"{self.id}.refused"
+
     def wait_for_answer(self, run: RunDirectory) -> SettingsEvent | None:
         """Returns the journal's event for this request. If the run ends first, it is withdrawn."""
         while next_status(run).state in LIVE_STATES:
@@ -56,6 +64,10 @@ class ControlRequest:
                 continue
             if event := Journal(run).answer_to(self.id):
                 return event
+            if (refusal := self._refusal(run)).exists():
+                message = refusal.read_text()
+                refusal.unlink()
+                raise InputError(f"nothing was changed: {message}")
             if self.settings:  # a request to finish is dropped only when the run is ending anyway
                 raise LmstreamError(f"{run.path} did not take the request", f"the cause is in {run.log}")
         self.remove(run)

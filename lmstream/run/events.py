@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from lmstream.base import migrations
+from lmstream.base import migrations, phrases
 from lmstream.base.formats import to_json
 from lmstream.base.secrets import Secret
 
@@ -123,6 +123,37 @@ class RulesChanged(_Event):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class SelectionChanged(_Event):
+    """From `position` on, the run chooses other texts, or mixes its sources by other weights.
+
+    It is tied to a place in the data, which a rollback may make the run reach at another step.
+    """
+
+    kind: Literal["selection"] = "selection"
+    plan: int
+    position: Any
+    exclude: list[str]
+    where: dict[str, Any]
+    drop: str | None = None  # the digest of the list, of which the run has a copy
+    weights: list[float]
+    files: list[FilesChanged]  # those that data.exclude had kept out of the plan
+    skips: list[tuple[int, str] | None]  # by source, the blocks to skip in the window that is begun
+    skipped: int  # their number
+    left: int  # the blocks that those windows had left
+    skipped_in_all: int  # by this change and all earlier ones
+    warnings: list[str]
+
+    def describe(self) -> str:
+        news = "no block is skipped"
+        if self.skipped:
+            left = phrases.count(self.left, "block")
+            news = f"it skips {self.skipped:,} of the {left} left in the current window, for removed text"
+        if added := sum(len(each.added) for each in self.files):
+            news += f"; the epoch gains {phrases.count(added, 'file')}"
+        return f"after step {self.step:,}, the pass goes on with the new choice of text: {news}"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class ReplayLimited(_Event):
     """The base model could not write a stage of the replay pool as planned, so the stage has other text."""
 
@@ -142,6 +173,7 @@ Event = (
     | Replanned
     | FilesChanged
     | RulesChanged
+    | SelectionChanged
     | ReplayLimited
 )
 
@@ -160,7 +192,9 @@ def parse_line(line: str | bytes, exposed: list[Secret]) -> Event:
 
 def _stored(event: Event) -> dict[str, Any]:
     stored = {each.name: value for each in fields(event) if (value := getattr(event, each.name)) is not None}
-    return stored | {"files": list(map(_stored, event.files))} if isinstance(event, RulesChanged) else stored
+    if isinstance(event, RulesChanged | SelectionChanged):
+        stored["files"] = list(map(_stored, event.files))
+    return stored
 
 
 @cache

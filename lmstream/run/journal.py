@@ -31,6 +31,7 @@ from lmstream.run.events import (
     ReplayLimited,
     Rollback,
     RulesChanged,
+    SelectionChanged,
     SettingsChanged,
     SettingsEvent,
     Start,
@@ -54,7 +55,7 @@ class Journal:
 
     def __init__(self, run: RunDirectory, copied: str | None = None) -> None:
         """Reads the run's journal. Given the `copied` text of one, it never touches the disk."""
-        self._run = run
+        self.run = run
         self._is_copy = copied is not None
         self._lines: Lines = JournalFile(run.journal) if copied is None else lines_in(copied.encode())
         self.exposed: list[secrets.Secret] = []  # what an earlier release wrote there; the events show none
@@ -92,6 +93,7 @@ class Journal:
         self.rollbacks: list[Rollback] = []
         self.cooldowns: list[Cooldown] = []
         self.readings: list[RulesChanged] = []
+        self.selections: list[SelectionChanged] = []
         self.forks: list[Forked] = []
         self.replay_limits: dict[int, ReplayLimited] = {}  # by stage
         self._settings: dict[str, Timeline[Any]] = defaultdict(Timeline)
@@ -167,9 +169,9 @@ class Journal:
     def file_changes(
         self, plan: int, source: int | None = None, step: int | None = None, after: int = 0
     ) -> Iterator[FilesChanged]:
-        """Yields the files that the sources gained and lost under a plan, by following or by new rules."""
+        """Yields the files that the sources gained and lost under a plan, for whatever reason."""
         for event in self.events('"files"' if step is None else f'"step": {step},', after):
-            for change in event.files if isinstance(event, RulesChanged) else [event]:
+            for change in event.files if isinstance(event, RulesChanged | SelectionChanged) else [event]:
                 if (
                     isinstance(change, FilesChanged)
                     and change.plan == plan
@@ -177,6 +179,9 @@ class Journal:
                     and step in (None, change.step)
                 ):
                     yield change
+
+    def selections_of(self, plan: int) -> list[SelectionChanged]:
+        return [each for each in self.selections if each.plan == plan]
 
     def answer_to(self, request: str) -> SettingsEvent | None:
         """Returns the event that carried out a request from `lmstream set` or `lmstream finish`."""
@@ -193,7 +198,7 @@ class Journal:
             if self.started:
                 self.config_after(math.inf)
         except InputError as error:
-            raise unreadable(self._run.journal, ValueError(phrases.first_line(error))) from error
+            raise unreadable(self.run.journal, ValueError(phrases.first_line(error))) from error
 
     def append(self, event: Event) -> None:
         """Returns when the event is on the disk."""
@@ -217,11 +222,11 @@ class Journal:
         """Writes the same events again, without the `exposed` secrets."""
         exposed = list(self.exposed)
         events = (self._parse(line, index, exposed) for index, line in enumerate(self._lines))
-        atomic.write_file(self._run.journal, "".join(map(to_line, events)))
+        atomic.write_file(self.run.journal, "".join(map(to_line, events)))
 
     def _write_config(self, config: Config) -> None:
         if not self._is_copy:
-            atomic.update_file(self._run.config, to_yaml(config))
+            atomic.update_file(self.run.config, to_yaml(config))
 
     def _write(self, event: Event) -> None:
         if isinstance(event, SettingsEvent):
@@ -235,8 +240,8 @@ class Journal:
             self.begin_again()
             self._start = event
         elif not self.started:
-            raise unreadable(self._run.journal, ValueError("the run's start is missing"))
-        self._take_in_step(event.step, changes_corpus=isinstance(event, FilesChanged | Replanned))
+            raise unreadable(self.run.journal, ValueError("the run's start is missing"))
+        self._take_in_step(event.step, isinstance(event, FilesChanged | Replanned | SelectionChanged))
         if isinstance(event, SettingsEvent):
             self._take_in_settings(event)
         match event:
@@ -254,6 +259,8 @@ class Journal:
             case Replanned():
                 self.plan = event.number
                 self.planned_after = event.step
+            case SelectionChanged():
+                self.selections.append(event)
             case RulesChanged():
                 self.readings.append(event)
                 self.rules = event.rules
@@ -283,13 +290,13 @@ class Journal:
 
     def _build(self, settings: dotted.Settings) -> Config:
         old = migrations.implied_settings(self._start.settings) if self._start else {}
-        return dotted.build(old | settings | {"run": str(self._run.path)})
+        return dotted.build(old | settings | {"run": str(self.run.path)})
 
     def _parse(self, line: bytes, index: int, exposed: list[secrets.Secret]) -> Event:
         try:
             return parse_line(line, exposed)
         except ValueError:
-            raise unreadable(self._run.journal, ValueError(f"line {index + 1} is not an entry")) from None
+            raise unreadable(self.run.journal, ValueError(f"line {index + 1} is not an entry")) from None
 
 
 class JournalReader:

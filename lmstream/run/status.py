@@ -98,6 +98,7 @@ class _Training:
     tokens: int = 0
     tokens_per_second: float | None = None
     skipped_steps: int = 0
+    skipped_blocks: int = 0  # for the text in them that was removed from the run
     rollbacks: int = 0
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_SPENT_ON, 0.0))
 

@@ -25,6 +25,7 @@ from lmstream.data.following.known_files import Changes
 from lmstream.data.history import SourceHistory
 from lmstream.data.texts.records import FilePlace
 from lmstream.engine.device.host_memory import trim_heap
+from lmstream.run.events import SelectionChanged
 from lmstream.run.journal import Journal
 
 ENTRIES_A_SAVE = 1000  # the history is cached again after this many, which a start folds in 0.03 s
@@ -128,7 +129,7 @@ class FoldedSource(NamedTuple):
     """What the journal says of one source."""
 
     history: SourceHistory
-    was_followed: bool  # some change came from data.follow, and not from new reading rules
+    was_followed: bool  # some change came from data.follow, and not from new rules or settings
 
 
 def fold_changes(plan_file: PlanFile, journal: Journal, cache: StartCache) -> list[FoldedSource]:
@@ -140,14 +141,16 @@ def fold_changes(plan_file: PlanFile, journal: Journal, cache: StartCache) -> li
     entries, folded = _cached_fold(plan_file, journal, cache)
     if entries:
         trim_heap()  # loading has made two copies
-    by_new_rules = [each for reading in journal.readings for each in reading.files]
+    not_followed = [
+        each for events in (journal.readings, journal.selections) for x in events for each in x.files
+    ]
     for event in journal.file_changes(plan_file.number, after=entries):
         # Most corpora never need a record of each file, which would take seconds for a million.
         folded = folded or [FoldedSource(SourceHistory(source.places()), False) for source in planned]
         history, was_followed = folded[event.source]
         changes = Changes.parse(event.added, event.gone, event.back, event.places)
         history.apply(changes, event.at, planned[event.source].plan)
-        if not was_followed and event not in by_new_rules:
+        if not was_followed and event not in not_followed:
             folded[event.source] = FoldedSource(history, True)
     if cache.may_write and not journal.exposed and journal.entries >= entries + ENTRIES_A_SAVE:
         packed = [(history.pack(), was_followed) for history, was_followed in folded]
@@ -164,6 +167,11 @@ def _cached_fold(plan_file: PlanFile, journal: Journal, cache: StartCache) -> tu
         FoldedSource(SourceHistory.unpack(history, source.plan), was_followed)
         for source, (history, was_followed) in zip(plan_file.sources["data.train"], packed, strict=False)
     ]
+
+
+def always_excluded(planned: Sequence[str], changes: Sequence[SelectionChanged]) -> list[str]:
+    """The patterns that have held for all of a plan. A listing without their files has every planned one."""
+    return [pattern for pattern in planned if all(pattern in each.exclude for each in changes)]
 
 
 def cache_history(run: RunDirectory, journal: Journal) -> None:

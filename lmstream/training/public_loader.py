@@ -175,8 +175,9 @@ def _identities(corpora: Corpora, task_key: str, config: Config) -> list[str]:
     """The digest that this loader's states have, and then the one that an earlier release gave them."""
     files = [[(file.name, file.size) for file in corpus.plan.files] for corpus in corpora.train]
     settings = dotted.settings_of(config)
+    keys = {*dotted.keys_with(Trait.FIXED), "data.exclude", "data.where"}  # a loader has no journal
     fixed = [
-        settings[key] for key in dotted.keys_with(Trait.FIXED) if key.startswith(("data.", "eval.", "seed"))
+        settings[key] for key in dotted.KEYS if key in keys and key.startswith(("data.", "eval.", "seed"))
     ]
     forms = [fixed, migrations.loader_settings(settings)]
     return [hashlib.sha256(repr((files, task_key, each)).encode()).hexdigest()[:16] for each in forms]

@@ -73,13 +73,12 @@ def test_a_run_drops_the_listed_texts_keeps_one_of_each_and_holds_to_its_list(be
     shutil.move("drop.txt", "moved.txt")
     assert bench.cli("resume", run, "train.steps=2", "data.drop=moved.txt").code == 0
     assert bench.cli("dedup", *settings, "--to", "moved.txt", "--exact").code == 0
-    bench.cli("resume", run, "train.steps=3").refused("data.drop", "--replan")
-    assert bench.cli("resume", run, "train.steps=3", "--replan").code == 0
+    assert "the pass goes on" in bench.cli("resume", run, "train.steps=3").out
+    assert bench.cli("resume", run, "train.steps=4", "--replan").code == 0
 
     bench.cli("prepare", *settings, "data.drop=moved.txt", "data.split=line").refused("another data.split")
-    bench.cli("prepare", *settings, "data.drop=moved.txt", "data.exclude=[*.md,x]").refused(
-        "another data.exclude"
-    )
+    narrower = bench.cli("prepare", *settings, "data.drop=moved.txt", "data.exclude=[*.md,x]", "--json").json
+    assert any("another data.exclude" in each for each in narrower["warnings"])
     bench.cli("prepare", *settings, "data.drop=held.txt").refused("not a whole list")
     bench.cli("dedup", *settings, "--to", "held.txt").refused("not an earlier list")
     bench.cli("dedup", *settings, "--to", "one/drop.txt").refused("within data.train")

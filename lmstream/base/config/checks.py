@@ -7,7 +7,7 @@ from lmstream.base.config import dotted
 from lmstream.base.config.conditions import around_text
 from lmstream.base.config.registry import OPTIMIZERS
 from lmstream.base.config.schema import Config, DataSettings, LoraSettings
-from lmstream.base.config.sources import CONVERSATIONS, KIND_OF_TASK, kinds_in, sources_of
+from lmstream.base.config.sources import CONVERSATIONS, KIND_OF_TASK, kinds_in, reweighted, sources_of
 from lmstream.base.config.traits import Tasks, Trait
 from lmstream.base.errors import InputError
 
@@ -140,9 +140,12 @@ def check_epochs_change(changed: Iterable[str], wanted: Config) -> None:
 def live_changes(current: Config, asked: dotted.Settings) -> dotted.Settings:
     """Returns the parsed values of what `lmstream set` asks of a live run. Raises if one cannot apply now."""
     wanted = dotted.with_changes(current, asked)
+    if mix := reweighted(current.data.train, wanted.data.train):
+        wanted = dotted.with_changes(wanted, {"data.train": mix})
     values, changed = dotted.settings_of(wanted), dotted.differences(current, wanted)
     automatic = {key for key in dotted.keys_with(Trait.AUTO) if values[key] == "auto"}
     live = set(dotted.keys_with(Trait.LIVE)) - automatic  # only a start can pick the value of an `auto`
+    live |= {"data.train"} if mix else set()
     if later := [key for key in changed if key not in live]:
         raise InputError(
             f"a change of {', '.join(later)} needs a restart, so nothing was changed",

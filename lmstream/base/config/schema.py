@@ -50,6 +50,7 @@ _DESTINATIONS = (*registry.LOGGERS, *registry.TRACKERS)
 
 _MODEL = Trait.FIXED | Trait.EXPERIMENT
 _BLOCKS = Trait.FIXED | Trait.EVAL_SET
+_SELECTION = Trait.SELECTION | Trait.LIVE
 _STAGES = Trait.MEMORY | Trait.EXPERIMENT
 _WEIGHTS = Trait.AT_START | Trait.MEMORY | Trait.EXPERIMENT
 _LENGTH = Trait.LENGTH | Trait.LIVE
@@ -138,7 +139,8 @@ class DataSettings(Section):
         Sources, _SOURCES, Trait.MOVABLE, Required("a file, folder or glob, as in data.train=corpus/")
     ]
     """The [training data](../guides/corpus.md): a file, folder, glob or URL; a list of them; or a list of
-    [weighted sources](../guides/corpus.md#mixing-sources), each of documents or of conversations."""
+    [weighted sources](../guides/corpus.md#mixing-sources), each of documents or of conversations. `lmstream
+    set` can change the weights of a live run."""
     eval: Annotated[Sources | None, _SOURCES_OR_NULL, Trait.MOVABLE | Trait.EVAL_SET] = None
     """The evaluation data, in the same forms. Training leaves its text out. With `null`, blocks are held out
     of `data.train`."""
@@ -159,11 +161,15 @@ class DataSettings(Section):
     ] = None
     """Makes [one text from several fields](../guides/corpus.md#what-counts-as-a-text), such as
     `{title}\\n\\n{body}`."""
-    exclude: Annotated[list[str], parsed(conditions.parse_patterns, list[str] | str | None), _BLOCKS] = []
+    exclude: Annotated[
+        list[str], parsed(conditions.parse_patterns, list[str] | str | None), _SELECTION | Trait.EVAL_SET
+    ] = []
     """[Patterns of files](../guides/corpus.md#training-on-a-part) to leave out, such as
     `[drafts, "*.pdf"]`."""
     where: Annotated[
-        dict[str, str | list[str]], parsed(conditions.parse_where, dict[str, Any] | None), _BLOCKS
+        dict[str, str | list[str]],
+        parsed(conditions.parse_where, dict[str, Any] | None),
+        _SELECTION | Trait.EVAL_SET,
     ] = {}
     """Keeps only [records whose fields match](../guides/corpus.md#training-on-a-part), such as
     `{lang: ru, score: ">=0.8"}`."""
@@ -172,7 +178,7 @@ class DataSettings(Section):
     ] = None
     """Keeps only texts [in these languages](../guides/corpus.md#training-on-a-part), such as `ru` or
     `[ru, uk]`."""
-    drop: Annotated[str | None, parsed(values.optional(values.path)), Trait.MOVABLE] = None
+    drop: Annotated[str | None, parsed(values.optional(values.path)), _SELECTION] = None
     """A list of texts to leave out, from [`lmstream dedup`](../guides/corpus.md#removing-copies)."""
     pair_field: Annotated[str | None, _FIELD_OR_NULL, _BLOCKS, _CLASSIFY] = None
     """The field or column that holds the second text of a pair."""

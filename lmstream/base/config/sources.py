@@ -48,6 +48,24 @@ def sources_of(setting: Sources | None) -> list[Source]:
     return [Source(each["name"], each["path"], each["weight"], each.get("kind")) for each in named]
 
 
+def has_moved(before: Sources | None, now: Sources | None) -> bool:
+    return [each.locations for each in sources_of(before)] != [each.locations for each in sources_of(now)]
+
+
+def reweighted(current: Sources, asked: Sources) -> Sources | None:
+    """Returns `current` with the weights of `asked`, or None if more differs. Kinds may be left out."""
+    ours, theirs = sources_of(current), sources_of(asked)
+    if has_moved(current, asked) or any(
+        one.name != other.name or other.kind not in (None, one.kind)
+        for one, other in zip(ours, theirs, strict=True)
+    ):
+        return None
+    if isinstance(current, str) or isinstance(current[0], str):
+        return current
+    named = (each for each in current if isinstance(each, dict))
+    return [each | {"weight": other.weight} for each, other in zip(named, theirs, strict=True)]
+
+
 def kinds_in(task: str, *settings: Sources | None) -> set[str]:
     """The kinds of source in a run's settings. It is empty for a task that knows no kinds."""
     if task not in KIND_OF_TASK:

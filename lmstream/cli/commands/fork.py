@@ -11,12 +11,14 @@ from lmstream.base import atomic, disk, phrases
 from lmstream.base.config import dotted
 from lmstream.base.config.load import to_yaml
 from lmstream.base.config.schema import DataSettings
+from lmstream.base.config.sources import has_moved
 from lmstream.base.errors import InputError
 from lmstream.base.formats import RUN_FORMAT, read_document
 from lmstream.base.run_directory import RunDirectory, resume_command
 from lmstream.base.secrets import SecretsFile
 from lmstream.data.files.search import NoCorpusError
-from lmstream.run.checkpoint_store import CheckpointStore, find_damage, read_state
+from lmstream.data.loader import Position
+from lmstream.run.checkpoint_store import CheckpointStore, StoredPart, find_damage, read_state
 from lmstream.run.console import Console
 from lmstream.run.events import (
     Cooldown,
@@ -26,6 +28,9 @@ from lmstream.run.events import (
     Replanned,
     ReplayLimited,
     Rollback,
+    SelectionChanged,
+    SettingsChanged,
+    SettingsEvent,
     to_line,
 )
 from lmstream.run.journal import Journal
@@ -41,6 +46,7 @@ from lmstream.training.launch.lifecycle import disk_errors_explained
 from lmstream.training.launch.resolve import resolve_overrides
 from lmstream.training.launch.run_secrets import clean_files, store_secrets
 from lmstream.training.loop.schedule import Progress, fraction_done
+from lmstream.training.loop.selector import SELECTION_KEYS
 from lmstream.training.start.stored_plan import is_planned_corpus
 
 _MIRROR = "checkpoint.remote"
@@ -61,8 +67,10 @@ def fork(run: RunDirectory, to: Path, step: int | None, overrides: dotted.Settin
             clean_files(run)
         replace(SecretsFile.read(run.secrets), path=new.secrets).write()
         copied = _share_files(run, new, step)
-        rollbacks = read_state(_checkpoint(new, step))["rollbacks"]
-        atomic.write_file(new.journal, "".join(map(to_line, inherited(journal.events(), step, rollbacks))))
+        state = read_state(_checkpoint(new, step))
+        position = Position.parse(state[StoredPart.STATE]["position"])
+        events = inherited(journal.events(), step, state["rollbacks"], position)
+        atomic.write_file(new.journal, "".join(map(to_line, events)))
         forked = Journal(new)
         forked.append(Forked(step=step, settings={_MIRROR: None}, parent=str(run.path)))  # none is shared
         write_request(new, dotted.with_changes(read_request(run), {"run": to, _MIRROR: None}))
@@ -87,7 +95,7 @@ def fork(run: RunDirectory, to: Path, step: int | None, overrides: dotted.Settin
     for line in changes:
         console.info(f"after step {step:,}, {line}")
     if replans:
-        console.info("data.train has other files or weights, so the fork begins a fresh pass over it")
+        console.info("data.train has other files, so the fork begins a fresh pass over it")
     for warning in resolved.warnings:
         console.warn(warning.replace(str(folder), str(to)))
     if journal.config.checkpoint.remote and not resolved.config.checkpoint.remote:
@@ -99,22 +107,29 @@ def fork(run: RunDirectory, to: Path, step: int | None, overrides: dotted.Settin
         console.info(f"go on with `{resume_command(to)}`, or cool it down with `{finish}`")
 
 
-def inherited(events: Iterable[Event], step: int, rollbacks: int) -> Iterator[Event]:
+def inherited(events: Iterable[Event], step: int, rollbacks: int, position: Position) -> Iterator[Event]:
     """The journal up to the checkpoint of `step`, which was saved after so many `rollbacks`.
 
     The fork has the corpus and the replay pool as they are now, so it also takes every later change to them.
+    After a rollback, the checkpoint's `position` may lie past a change of text that has a later step.
     """
+    chosen: dotted.Settings = {}
     for event in events:
+        if isinstance(event, SettingsEvent):
+            chosen = chosen | {key: value for key, value in event.settings.items() if key in SELECTION_KEYS}
         rollbacks -= isinstance(event, Rollback)
         first_step = event.step + isinstance(event, Cooldown)  # one that has not begun is the trunk's own
         if isinstance(event, Replanned | FilesChanged | ReplayLimited):
             yield replace(event, step=min(step, event.step))
         elif first_step <= step or (isinstance(event, Rollback) and rollbacks >= 0):
             yield event
+        elif isinstance(event, SelectionChanged) and Position.parse(event.position) < position:
+            yield SettingsChanged(step=step, settings=chosen)
+            yield replace(event, step=step)
 
 
 def _has_other_corpus(fork: RunDirectory, before: DataSettings, data: DataSettings) -> bool:
-    if data.train == before.train:
+    if not has_moved(before.train, data.train):
         return False
     try:
         return not is_planned_corpus(read_document(fork.plan, RUN_FORMAT), data, moved=True)
@@ -147,7 +162,11 @@ def _share_files(run: RunDirectory, new: RunDirectory, step: int) -> int:
     for source in (run.token_sample, run.retain_set, run.quiz, run.replay_pool, run.python_model):
         if source.exists():
             share(source, new.path / source.name)
-    for source, target in [(run.base, new.base), (run.from_python, new.from_python)]:
+    for source, target in [
+        (run.base, new.base),
+        (run.from_python, new.from_python),
+        (run.drop_lists, new.drop_lists),
+    ]:
         if source.exists():
             shutil.copytree(source, target, copy_function=share)
     try:

@@ -8,6 +8,7 @@ from lmstream.base.config.traits import Trait
 from lmstream.base.errors import InputError
 from lmstream.base.locks import locked
 from lmstream.base.run_directory import RunDirectory, resume_command
+from lmstream.data.texts.drop_list import DropList
 from lmstream.run.console import Console
 from lmstream.run.control import ControlRequest
 from lmstream.run.journal import Journal
@@ -76,13 +77,19 @@ def _ask_live_run(run: RunDirectory, asked: dotted.Settings, console: Console) -
     if not (settings := live_changes(before, asked)):
         console.info(f"{run.path} has these settings already")
         return True
-    request = ControlRequest(settings)
+    request, earlier = ControlRequest(settings), len(Journal(run).selections)
     request.send(run)
     console.info(f"asking {run.path} to make the change when its step ends")
     if not (event := request.wait_for_answer(run)):
         return False
-    for line in dotted.describe_changes(before, dotted.with_changes(before, settings)) or ["nothing differs"]:
+    selections = [each for each in Journal(run).selections[earlier:] if each.step == event.step]
+    lines = dotted.describe_changes(before, dotted.with_changes(before, settings))
+    for line in lines or ["nothing differs"] * (not selections):
         console.info(f"after step {event.step:,}, {line}")
+    for selection in selections:
+        console.info(selection.describe())
+        for warning in selection.warnings:
+            console.warn(warning)
     return True
 
 
@@ -94,7 +101,11 @@ def _store(run: RunDirectory, asked: dotted.Settings, console: Console) -> None:
     after = dotted.with_changes(before, {key: wanted[key] for key in asked})
     for warning in resolved.warnings:
         console.warn(warning)
-    if not (lines := dotted.describe_changes(before, after)):
+    lines = dotted.describe_changes(before, after)
+    if "data.drop" in asked and after.data.drop:
+        DropList.open(after.data.drop)
+        lines = lines or [f"the run reads {after.data.drop} again"]
+    if not lines:
         return console.info("nothing was changed")
     with disk_errors_explained():
         atomic.update_file(run.config, to_yaml(after))

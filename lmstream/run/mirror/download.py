@@ -55,10 +55,11 @@ class Downloader:
     def _fetch_small_files(self) -> None:
         run, folder = self.remote.run, self.remote.folder
         names = folder.names()
-        paths = [path for path in small_files(run) if path.name in names and path != run.tensorboard]
-        events = [run.tensorboard / name for name in folder.sizes(run.tensorboard.name) if name[0] != "."]
+        folders = (run.drop_lists, run.tensorboard)
+        paths = [path for path in small_files(run) if path.name in names and path not in folders]
+        inner = [path / name for path in folders for name in folder.sizes(path.name) if name[0] != "."]
         # run.json comes first, because it marks the folder as a run.
-        for path in sorted([*paths, *events], key=lambda path: path != run.request):
+        for path in sorted([*inner, *paths], key=lambda path: path != run.request):
             with atomic.new_file(path) as temporary:
                 folder.get(self.remote.name_of(path), temporary)
 

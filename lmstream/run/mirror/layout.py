@@ -136,7 +136,7 @@ class RemoteRun:
 
 
 def small_files(run: RunDirectory) -> list[Path]:
-    """Returns the paths to mirror, except weights, secrets and caches. One, tensorboard/, is a folder."""
+    """Returns the paths to mirror, except weights, secrets and caches. Two of them are folders."""
     others = (run.path, run.lock, run.stop_request, run.save_request, run.control, run.trackers, run.secrets)
     weights = (run.checkpoints, run.model, run.base, run.from_python)
     return [path for path in vars(run).values() if path not in (*others, *weights, run.start_cache)]

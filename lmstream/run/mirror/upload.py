@@ -97,6 +97,7 @@ class Uploader:
             for number, path in enumerate(reversed(paths)):
                 if path.is_file() and (version := _file_version(path)) != self._sent.get(path):
                     copies[path] = (shutil.copyfile(path, stage / str(number)), version)
+            self._send_drop_lists()
             if run.journal.name not in folder.names():
                 # A new mirror gets run.json (it is a run) first, and the journal (it has begun) last.
                 paths.sort(key=lambda path: (path != run.request, path == run.journal))
@@ -104,6 +105,15 @@ class Uploader:
                 copy, version = copies[path]
                 folder.put(copy, self.remote.name_of(path))
                 self._sent[path] = version
+
+    def _send_drop_lists(self) -> None:
+        """They never change, and must be there before a journal or a plan that names them."""
+        run, folder = self.remote.run, self.remote.folder
+        lists = [path for path in run.drop_lists.glob("*") if "." not in path.name]
+        sizes = folder.sizes(run.drop_lists.name) if lists else {}
+        for path in lists:
+            if sizes.get(path.name) != path.stat().st_size:
+                folder.put(path, self.remote.name_of(path))
 
     def _send_verified(self, path: Path, distrusted: bool = False) -> bool:
         """Uploads a folder unless it is damaged or already mirrored. Returns whether it uploaded it."""

@@ -11,11 +11,12 @@ from lmstream.base.config.checks import live_changes
 from lmstream.base.errors import InputError
 from lmstream.run.control import ControlRequest, pending_requests
 from lmstream.run.describe import describe_cooldown
-from lmstream.run.events import Cooldown, Event, SettingsChanged, parse_line, to_line
+from lmstream.run.events import Cooldown, Event, SelectionChanged, SettingsChanged, parse_line, to_line
 from lmstream.run.records import Record
 from lmstream.training.loop import schedule
 from lmstream.training.loop.cadence import seconds_per_step
 from lmstream.training.loop.hook import Hook, HookContext
+from lmstream.training.loop.selector import SELECTION_KEYS
 
 _AIM = 0.9  # of the time until a deadline; the rest allows for a machine that slows down
 _TIMING_SHARE, _LONGEST_TIMING = 0.03, 60.0  # steps are timed for this long before a deadline becomes steps
@@ -37,6 +38,7 @@ class Interventions(Hook):
         self.live = context.live
         self.dist = context.engine.dist
         self._has_looked = False
+        self._selection: SelectionChanged | None = None  # follows from the settings that were just changed
         signals = self.live.signals  # `dist` keeps the lambda, so `self` would keep the model alive
         self._has_requests = self.dist.vote("requests", lambda: signals.has_requests)
 
@@ -66,7 +68,12 @@ class Interventions(Hook):
         if not line:
             return False
         state, info, before = self.state, self.live.reporter.info, self.state.config
-        state.journal.append(event := parse_line(line, []))
+        if isinstance(event := parse_line(line, []), SelectionChanged):
+            self.context.selector.record(event)
+            self.context.selector.apply(event)
+            self.context.follower.reselect(event.exclude)
+            return True
+        state.journal.append(event)
         if isinstance(event, Cooldown):
             info(describe_cooldown(event))
         else:
@@ -76,12 +83,16 @@ class Interventions(Hook):
 
     def _next_event(self) -> Event | None:
         run, journal = self.live.directory, self.state.journal
+        if selection := self._selection:
+            self._selection = None
+            return selection
         for request in pending_requests(run):
             if not journal.answer_to(request.id):
                 try:
                     event = self._change(request.settings) if request.settings else self._finish(request)
                 except InputError as error:
                     self.live.reporter.warn(f"a request was not carried out: {error}", topic="request")
+                    request.refuse(run, str(error))
                 else:
                     if event:
                         return replace(event, request=request.id)
@@ -93,6 +104,9 @@ class Interventions(Hook):
     def _change(self, asked: dotted.Settings) -> SettingsChanged:
         journal = self.state.journal
         settings = live_changes(journal.config, asked)
+        if not SELECTION_KEYS.isdisjoint(settings):
+            wanted = dotted.with_changes(journal.config, settings)
+            self._selection = self.context.selector.decide(wanted, settings, is_start=False)
         automatic = [key for key in journal.automatic if key not in settings]
         changed = None if automatic == journal.automatic else automatic
         return SettingsChanged(step=self.state.step, settings=settings, automatic=changed)

@@ -10,11 +10,12 @@ from itertools import islice
 from typing import Any
 
 from lmstream.base import phrases
+from lmstream.base.config.conditions import is_excluded
 from lmstream.base.config.schema import Config
 from lmstream.base.errors import LmstreamError, StopRequested
 from lmstream.data.corpora import Corpus
 from lmstream.data.files.listing import list_corpus
-from lmstream.data.files.storage import FileLostError, is_remote
+from lmstream.data.files.storage import CorpusFile, FileLostError, is_remote
 from lmstream.data.following.known_files import Changes
 from lmstream.data.following.watcher import FileWatcher
 from lmstream.data.loader import Batch, DataLoader, Position
@@ -26,7 +27,7 @@ from lmstream.engine.tasks.mixed_encoder import encoder_of
 from lmstream.run.events import FilesChanged
 from lmstream.run.journal import Journal
 from lmstream.run.live import LiveRun
-from lmstream.training.corpus_record import ENTRIES_A_SAVE, cache_history
+from lmstream.training.corpus_record import ENTRIES_A_SAVE, always_excluded, cache_history
 from lmstream.training.loop.state import TrainState
 
 _LOOK_SECONDS, _REMOTE_LOOK_SECONDS = 1.0, 10.0  # the least time between two looks at the corpus
@@ -71,6 +72,7 @@ class CorpusFollower:
         self._ended, self._looking = threading.Event(), threading.Lock()
         watches = self._follows and self.dist.is_main
         self._watchers = list(map(self._watcher, self.corpora)) if watches else []
+        self._exclude: Sequence[str] = self.config.data.exclude
         self._reporter.status.pending_files = 0
         self._has_no_text = False  # no block is left in a whole pass, until the files change
         self.has_lost_text = False  # since a cool-down's length was last checked
@@ -101,6 +103,11 @@ class CorpusFollower:
             self._unchecked_step = None
         if self._has_found():
             self._journal_found()
+
+    def reselect(self, exclude: Sequence[str]) -> None:
+        """The run has another choice of text."""
+        self._exclude = exclude
+        self._has_no_text = False
 
     def next_batch(self) -> Batch | None:
         """Returns None if the run must wait for more text."""
@@ -210,20 +217,29 @@ class CorpusFollower:
             # A local listing mostly waits for the training thread to yield the interpreter, which is free.
             clock = time.monotonic if is_remote(corpus.root) else time.thread_time
             started, entries = clock(), corpus.source.locations
+            always = always_excluded(
+                corpus.choice.exclude, self.state.journal.selections_of(self.loader.plan)
+            )
             with self._looking:  # so that an older listing never follows a newer one
                 listing = list_corpus(
                     "data.train",
                     entries,
                     self._check_not_ended,
                     None,
-                    self.config.data.exclude,
+                    always,
                     may_be_empty=True,
                     finds_code=corpus.finds_code,
                 )
                 if listing.root != corpus.root:  # the folder that a glob starts from is gone
                     raise LmstreamError(f"{corpus.root} is gone")
                 seconds += clock() - started
-                changes = watcher.look(listing.files, time.time())
+                files: Sequence[CorpusFile] = listing.files
+                if (exclude := self._exclude) != always:
+                    known = watcher.known.by_path  # an excluded file that the run has taken in is not lost
+                    files = [
+                        each for each in files if each.name in known or not is_excluded(each.name, exclude)
+                    ]
+                changes = watcher.look(files, time.time())
                 if any(changes):
                     self._found.append((index, changes.stored()))
             stuck = phrases.one_line(phrases.listing(watcher.stuck(time.time())))

@@ -13,6 +13,7 @@ from lmstream.training.loop.follower import CorpusFollower
 from lmstream.training.loop.metrics import MetricsProcessor
 from lmstream.training.loop.oom_retry import OomRetry
 from lmstream.training.loop.optimizer import Optimizer
+from lmstream.training.loop.selector import Selector
 from lmstream.training.loop.state import TrainState
 from lmstream.training.loop.unfreezing import Unfreezer
 
@@ -27,6 +28,7 @@ class HookContext:
     metrics: MetricsProcessor  # `log()` writes the present step's record, unless it has one
     live: LiveRun  # `reporter` prints and warns, and `signals` can stop the run
     follower: CorpusFollower
+    selector: Selector
     unfreezer: Unfreezer
     oom_retry: OomRetry
     eval_set: EvaluationSet

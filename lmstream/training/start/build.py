@@ -16,10 +16,12 @@ from lmstream.engine.engine import Engine
 from lmstream.engine.model.weights import stored_dtype
 from lmstream.engine.tasks.task import Task
 from lmstream.run.checkpoint_store import Retention, StoredPart, read_state
+from lmstream.run.events import SelectionChanged, parse_line, to_line
 from lmstream.run.metrics_log import MetricsLog
 from lmstream.training.checkpoint.checkpointer import Checkpointer
 from lmstream.training.checkpoint.contents import CheckpointSource, Stateful, restore_parts
 from lmstream.training.checkpoint.writer import AsyncCheckpointWriter
+from lmstream.training.drop_lists import keep_drop_list, kept_drop_list
 from lmstream.training.evaluation.eval_set import EvaluationSet
 from lmstream.training.evaluation.retain import RetainSet
 from lmstream.training.loop.divergence import DivergenceDetector
@@ -28,6 +30,7 @@ from lmstream.training.loop.hook import HookContext
 from lmstream.training.loop.metrics import MetricsProcessor
 from lmstream.training.loop.oom_retry import OomRetry
 from lmstream.training.loop.optimizer import Optimizer
+from lmstream.training.loop.selector import Selector
 from lmstream.training.loop.state import TrainState
 from lmstream.training.loop.trainer import Trainer
 from lmstream.training.loop.unfreezing import Unfreezer
@@ -53,6 +56,8 @@ class _Parts:
     optimizer: Optimizer
     unfreezer: Unfreezer
     follower: CorpusFollower
+    selector: Selector
+    selection: SelectionChanged | None  # of this start; the loader has it, and the journal not yet
     eval_set: EvaluationSet
     retain_set: RetainSet | None
     stored: dict[str, Stateful]  # the parts that a checkpoint stores, by name
@@ -70,6 +75,7 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
     checkpoint = run_start.find_checkpoint(context)
     resume_check = ResumeCheck(context)
     spec = resume_check.check_tokenizer(run_start.load_spec(context, checkpoint), bool(checkpoint))
+    _read_own_drop_list(context)
     task, data = build_data(config, device, spec, context.corpora, reporter.progress)
     resume_check.check_template(task.encoder)
     data = replace(data, warn=reporter.set_warning, on_draw=partial(run_start.store_eval_set, context))
@@ -83,9 +89,24 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
             run_start.journal_the_start(
                 context, parts.state.step, preflight.config, automatic, device.hardware, spec
             )
+            if parts.selection:
+                parts.selector.record(parts.selection)
             on_speed = _report(context, preflight, workload, parts.state, speed)
             with _build_loop(context, parts, checkpoint, on_speed) as trainer:
                 yield trainer
+
+
+def _read_own_drop_list(context: RunContext) -> None:
+    """Puts the run's copy in place of the user's list, which may be edited while the run trains."""
+    choice = context.corpora.train[0].choice
+    if not (drop := choice.drop) or drop.path.parent == context.run.drop_lists:
+        return
+    with context.dist.sync_errors():
+        if context.dist.is_main:
+            keep_drop_list(context.run, drop)
+    choice = choice._replace(drop=kept_drop_list(context.run, drop.digest))
+    train = [replace(each, selection=each.selection_for(choice)) for each in context.corpora.train]
+    context.corpora = replace(context.corpora, train=train)
 
 
 def _load(
@@ -138,8 +159,40 @@ def _restore(
     follower = CorpusFollower(state, loader, corpora, engine.task.encoder, config, context.live, context.dist)
     follower.catch_up()
     resume_check.check_last_batch(state, loader)
+    selector = Selector(state, loader, context.corpora, context.live.reporter)
+    selection = _reselect(context, selector, config) if context.journal.started else None
     resume_check.store_sample(engine.task.encoder, loader, state, eval_set.arrays)
-    return _Parts(config, engine, loader, state, optimizer, unfreezer, follower, eval_set, retain_set, stored)
+    return _Parts(
+        config,
+        engine,
+        loader,
+        state,
+        optimizer,
+        unfreezer,
+        follower,
+        selector,
+        selection,
+        eval_set,
+        retain_set,
+        stored,
+    )
+
+
+def _reselect(context: RunContext, selector: Selector, config: SizedConfig) -> SelectionChanged | None:
+    """Takes in a choice of text or weights that differs from the run's latest. A new plan has it already."""
+    if not context.corpora.is_stored:
+        return None
+
+    def decide() -> str | None:
+        event = selector.decide(config, context.request.named, is_start=True)
+        return to_line(event) if event else None
+
+    with context.dist.sync_errors():
+        line = context.dist.run_on_main(decide)
+    if not line or not isinstance(event := parse_line(line, []), SelectionChanged):
+        return None
+    selector.apply(event)
+    return event
 
 
 def _resolve(context: RunContext, parts: _Parts, workload: Workload) -> Preflight:
@@ -229,6 +282,7 @@ def _add_hooks(context: RunContext, trainer: Trainer, parts: _Parts, checkpoint:
         metrics=trainer.metrics,
         live=context.live,
         follower=parts.follower,
+        selector=parts.selector,
         unfreezer=parts.unfreezer,
         oom_retry=trainer.oom_retry,
         eval_set=parts.eval_set,

@@ -34,6 +34,7 @@ from lmstream.engine.tasks.task import Task
 from lmstream.run.journal import Journal
 from lmstream.training.evaluation.coverage import Coverage
 from lmstream.training.evaluation.eval_set import EvaluationSet, Leakage
+from lmstream.training.loop.selector import reselect
 
 _SMALL_TOKENS, _SMALL_BLOCKS = 1 << 21, 1 << 14  # up to this size, a run stores all of a source of data.eval
 # The share of a source that must remain, once the text of data.eval or the copies of held-out text are out.
@@ -216,21 +217,32 @@ class DataPipeline:
         return replace(drawn, warnings=[*drawn.warnings, *warnings])
 
     def loader(self, eval_set: EvaluationSet, journal: Journal | None = None) -> DataLoader:
-        """`journal` says where new reading rules have moved the run's place."""
+        """`journal` says where the choice of text has changed, and new reading rules have moved the place."""
         sources, bad = {}, self.config.data.max_bad_fraction
         leakages, self._stored_draws = self._leakages(eval_set), len(eval_set.later_draws)
         for corpus, builder, leakage in zip(self.corpora.train, self.builders, leakages, strict=True):
             on_window = partial(self._after_window, eval_set, leakage)
             sources[corpus.source.name] = SourceStream(
-                builder, self.seed, leakage, bad, on_window, self.config.data.follow, corpus.history
+                builder,
+                self.seed,
+                leakage,
+                bad,
+                on_window,
+                self.config.data.follow,
+                corpus.history,
+                corpus.missing,
+                self.warn or (lambda topic, text: None),
             )
         streams = list(sources.values())
         for reading in journal.readings if journal else ():
             for plan, index, position, offset in reading.offsets:
                 if plan == self.corpora.number:
                     streams[index].redirect(SourcePosition(*position), offset)
-        weights = [corpus.source.weight for corpus in self.corpora.train]
-        return DataLoader(sources, weights, self.corpora.number)
+        loader = DataLoader(sources, self.corpora.weights, self.corpora.number)
+        if journal:
+            for event in journal.selections_of(loader.plan):
+                reselect(loader, self.corpora, journal, event)
+        return loader
 
     def _emptied_source(
         self, eval_set: EvaluationSet, windows: Sequence[FirstWindow], least: float

@@ -2,19 +2,21 @@
 
 import hashlib
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from lmstream.base import migrations, phrases
+from lmstream.base.config.conditions import is_excluded
 from lmstream.base.config.schema import DataSettings
+from lmstream.base.config.sources import has_moved
 from lmstream.base.errors import InputError
 from lmstream.base.imports import gc_paused
 from lmstream.base.progress import ProgressCallback, no_progress
 from lmstream.base.run_directory import RunDirectory
 from lmstream.base.start_cache import StartCache
-from lmstream.data.corpora import Corpora, Corpus, find_train
+from lmstream.data.corpora import Choice, Corpora, Corpus, find_train
 from lmstream.data.files.left_out import POINTER
 from lmstream.data.files.plan import Plan, describe_differences, digest_of, file_digests, sampled_files
 from lmstream.data.files.search import AccessDeniedError
@@ -25,7 +27,14 @@ from lmstream.data.history import SourceHistory
 from lmstream.data.rules import NO_LONGER_READ, reading_rules
 from lmstream.data.tokenizer.fingerprint import Fingerprint
 from lmstream.run.journal import Journal
-from lmstream.training.corpus_record import FoldedSource, PlanFile, PlannedSource, fold_changes
+from lmstream.training.corpus_record import (
+    FoldedSource,
+    PlanFile,
+    PlannedSource,
+    always_excluded,
+    fold_changes,
+)
+from lmstream.training.drop_lists import kept_drop_list
 
 _NEW_RUN = "start a new run with run=runs/another-name"
 
@@ -114,7 +123,7 @@ def _replanned(
     stored: PlanFile, journal: Journal, now: DataSettings, on_progress: ProgressCallback, cache: StartCache
 ) -> Corpora:
     """Makes the run's next plan from the training files as they are now."""
-    with _denied_access_as_outage(now.train == journal.config.data.train):
+    with _denied_access_as_outage(not has_moved(journal.config.data.train, now.train)):
         train = find_train(now, on_progress, cache)
     return Corpora(train, [], stored.number + 1)
 
@@ -127,13 +136,14 @@ def _reopened(
     cache: StartCache,
     sampling: bool,
 ) -> Corpora:
-    moved = now.train != journal.config.data.train
+    moved = has_moved(journal.config.data.train, now.train)
     try:
         with _denied_access_as_outage(not moved):
             train = _reopen("data.train", stored, now, on_progress, moved, sampling, journal, cache)
     except _PlanOutdatedError:
         return _replanned(stored, journal, now, on_progress, cache)
-    return Corpora(train, [], stored.number, is_stored=True)
+    weights = [each.entry["weight"] for each in stored.sources["data.train"]]
+    return Corpora(train, [], stored.number, is_stored=True, stored_weights=weights)
 
 
 @contextmanager
@@ -155,7 +165,8 @@ def _read_plan(
     if now.eval != before.eval:
         if not (now.eval and before.eval):
             raise InputError("data.eval cannot be added to a run or taken from it", _NEW_RUN)
-        _reopen("data.eval", stored, now, on_progress, moved=True)
+        first = now.model_copy(update={"exclude": journal.start.settings.get("data.exclude", [])})
+        _reopen("data.eval", stored, first, on_progress, moved=True)
     return stored
 
 
@@ -164,7 +175,7 @@ def _planned_source(corpus: Corpus) -> PlannedSource:
     optional = {
         "commits": corpus.commits,
         "finds_code": corpus.finds_code,
-        "drop": _drop_digest(corpus),
+        "drop": corpus.choice.drop and corpus.choice.drop.digest,
         "fingerprints": {name: each.fingerprint for name, each in corpus.places.items() if each.fingerprint},
         # A pointer that `git lfs pull` has replaced is a change to the corpus, not to the rules.
         "left_out": [name for why, names in corpus.left_out.items() if why != POINTER for name in names],
@@ -172,6 +183,8 @@ def _planned_source(corpus: Corpus) -> PlannedSource:
     entry = {
         "name": corpus.source.name,
         "weight": corpus.source.weight,
+        "exclude": corpus.choice.exclude,
+        "where": corpus.choice.where,
         "piece_bytes": corpus.plan.piece_bytes,
         "window_pieces": corpus.plan.window_pieces,
         "pieces": len(corpus.plan),
@@ -182,8 +195,16 @@ def _planned_source(corpus: Corpus) -> PlannedSource:
     return PlannedSource(entry, files.as_stored())
 
 
-def _drop_digest(corpus: Corpus) -> str | None:
-    return corpus.selection.drop.digest if corpus.selection and corpus.selection.drop else None
+def _planned_choice(entry: Mapping[str, Any], data: DataSettings, journal: Journal | None) -> Choice:
+    """A plan of an earlier release states only its list, as the other settings could not change."""
+    first = journal.start.settings if journal else {"data.exclude": data.exclude}
+    drop = (
+        kept_drop_list(journal.run, entry.get("drop"), journal.config.data.drop, data.drop)
+        if journal
+        else None
+    )
+    exclude = entry.get("exclude", first.get("data.exclude", []))
+    return Choice(exclude, entry.get("where", first.get("data.where", {})), drop)
 
 
 def _reopen(
@@ -201,20 +222,26 @@ def _reopen(
     sources, follow = (data.train, data.follow) if setting == "data.train" else (data.eval, False)
     has_new_rules = journal is None or journal.rules != reading_rules()
     finds_code = any(each.entry.get("finds_code") for each in stored)
+    choice = _planned_choice(stored[0].entry if stored else {}, data, journal)
+    changes = journal.selections_of(plan_file.number) if journal else []
+    unwanted = data.exclude if setting == "data.train" else []
     found = Corpus.find_all(
         setting,
         sources,
         on_progress,
         commits,
-        data,
+        data.model_copy(update={"exclude": always_excluded(choice.exclude, changes)}),
         follow and not moved,
         None if follow else cache,
         finds_code,
+        choice,
     )
     replan = "go on over the corpus as it is now with `lmstream resume --replan`, or "
     remedy = replan + _NEW_RUN if setting == "data.train" else _NEW_RUN
-    if [each.entry["weight"] for each in stored] != [corpus.source.weight for corpus in found]:
-        raise _CorpusChangedError(f"{setting} has other sources or weights than this run began with", remedy)
+    if len(stored) != len(found):
+        raise _CorpusChangedError(f"{setting} has other sources than this run began with", remedy)
+    if setting == "data.eval" and [x.entry["weight"] for x in stored] != [x.source.weight for x in found]:
+        raise _CorpusChangedError("data.eval has other weights than this run began with", remedy)
     reopened, is_recut = [], False
     folded = fold_changes(plan_file, journal, cache) if journal and cache else []
     for index, (source, corpus) in enumerate(zip(stored, found, strict=True)):
@@ -222,6 +249,7 @@ def _reopen(
         recorded = _as_recorded(source, corpus.plan.files, follow, folded[index] if folded else None)
         plan, known, edits = recorded.plan, recorded.history.known, list[str]()
         differences: list[str] = []
+        missing: set[str] = set()
         if recorded.may_differ:
             corpus = replace(corpus, access_sample=None)
             if has_new_rules:
@@ -232,7 +260,15 @@ def _reopen(
                 known.apply(corpus.relisted)
             files = corpus.plan.files
             listed = [file for file in files if file.name in known.by_path or file.name not in known.gone]
-            differences = describe_differences(known.present(), listed)
+            present = known.present()
+            if unwanted or changes:
+                missing = _missing(present, listed, unwanted)
+                present = [file for file in present if file.name not in missing]
+                # Those that were left out at the last change, and are wanted now, join at this start.
+                aside = [*unwanted, *(changes[-1].exclude if changes else ())]
+                kept = {file.name for file in present}
+                listed = [file for file in listed if file.name in kept or not is_excluded(file.name, aside)]
+            differences = describe_differences(present, listed)
         if recorded.is_followed:
             has_changed = bool(differences or known.gone) or _has_other_versions(corpus, known)
             corpus = replace(corpus, has_changed=has_changed)
@@ -245,26 +281,34 @@ def _reopen(
             digests = {
                 name: each for name, each in planned.get("digests", {}).items() if name not in replaceable
             }
+            digests = {name: each for name, each in digests.items() if name not in missing}
             differences = differences or _rewritten(corpus, plan.files, digests, known)
         elif not differences:
-            differences, edits = _compare_content(corpus, plan.files, source, known.gone, moved or sampling)
-        if planned.get("drop") != _drop_digest(corpus):
-            raise _CorpusChangedError(
-                "data.drop is not the list that this run has used", f"put that back, or {remedy}"
-            )
+            gone = {*known.gone, *missing} if missing else known.gone
+            differences, edits = _compare_content(corpus, plan.files, source, gone, moved or sampling)
         if differences:
             raise _CorpusChangedError(
                 f"{setting}: {corpus.place} is not the corpus that this run began with",
                 *phrases.first_few(differences),
-                f"put the files back, or {remedy}",
+                f"put the files back{', name them in data.exclude' * (setting == 'data.train')}, or {remedy}",
             )
         is_recut = is_recut or _is_recut(source, corpus.relisted)
         named = corpus.source._replace(name=planned["name"])
+        selection = corpus.selection and replace(corpus.selection, source=named.name)
+        corpus = replace(corpus, selection=selection, missing=() if follow else missing)
         corpus = replace(corpus, file_warnings=[*corpus.file_warnings, *edits], may_be_edited=bool(edits))
         reopened.append(replace(corpus, source=named, plan=plan, history=recorded.history))
     if is_recut and setting == "data.train":
         raise _PlanOutdatedError("new reading rules cut data.train into other pieces", remedy)
     return reopened
+
+
+def _missing(planned: Sequence[CorpusFile], listed: Sequence[CorpusFile], exclude: Sequence[str]) -> set[str]:
+    """The excluded files of a plan that are gone, or have another size. The run can do without them."""
+    sizes = {file.name: file.size for file in listed}
+    return {
+        each.name for each in planned if sizes.get(each.name) != each.size and is_excluded(each.name, exclude)
+    }
 
 
 def _as_recorded(
@@ -380,7 +424,9 @@ def _compare_content(
     if source.entry.get("root_digest") != _root_digest(corpus):  # every copied file has a new time
         return differences, []
     dated = zip(files.names, files.versions, before.versions, strict=True)
-    if not (written := [name for name, now, then in dated if now and then and now != then]):
+    if not (
+        written := [name for name, now, then in dated if now and then and now != then and name not in gone]
+    ):
         return differences, []
     return differences, [
         f"{phrases.count(len(written), 'file')} of {corpus.place} may have been edited since this run began:"

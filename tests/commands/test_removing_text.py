@@ -1,0 +1,154 @@
+"""data.exclude, data.where, data.drop and the weights change, and the pass goes on."""
+
+import json
+import re
+import shutil
+from functools import partial
+
+import pytest
+
+from lmstream.base.run_directory import RunDirectory
+from lmstream.cli.commands.peek import peek
+from lmstream.run.console import open_console
+from tests.kit import OPEN_ENDED, STEADY, column, journal, last_step, same_weights, stored_status
+from tools import tiny
+from tools.checks.intervention_storm import deliver, remove_text
+
+QUICK = ["sample.every=off", "eval.blocks=0", "train.batch_size=4"]
+
+
+def write_records(bench, name, numbers):
+    """Each fills one block under data.packing=whole."""
+    records = ({"text": f"<{each:016}>", "number": each, "odd": each % 2} for each in numbers)
+    return bench.write(name, "".join(json.dumps(each) + "\n" for each in records))
+
+
+@pytest.fixture
+def numbered(bench):
+    write_records(bench, "texts/a.jsonl", range(12))
+    write_records(bench, "texts/b.jsonl", range(100, 112))
+    return [*STEADY, *QUICK, "data.train=texts", "data.packing=whole"]
+
+
+def batch_of(run, step):
+    return peek(RunDirectory.at(run), step, open_console())
+
+
+def trained(run, first, last):
+    batches = (batch_of(run, step) for step in range(first, last + 1))
+    return [int(re.search(r"<(\d+)>", block["text"])[1]) for batch in batches for block in batch["blocks"]]
+
+
+def selections(run):
+    return [entry for entry in journal(run) if entry["kind"] == "selection"]
+
+
+def test_a_file_leaves_and_is_deleted_and_no_other_text_repeats_or_is_lost(bench, numbered, no_export):
+    run = bench.train(*numbered, "train.steps=2")
+    before = trained(run, 1, 2)
+    told = bench.cli("resume", run, "train.steps=3", "data.exclude=[b.jsonl, typo]")
+    skipped = 12 - sum(each >= 100 for each in before)
+    assert f"skips {skipped} of the 16 blocks" in told.out and "matches typo" in told.err
+    assert stored_status(run)["skipped_blocks"] == skipped
+    assert trained(run, 1, 2) == before
+    after = trained(run, 3, 3)
+
+    (bench.folder / "texts/b.jsonl").unlink()
+    assert bench.cli("resume", run, "train.steps=null", "train.epochs=2").code == 0
+    assert "may repeat" not in (run / "train.log").read_text()
+    write_records(bench, "texts/b.jsonl", range(100, 112))
+    after += trained(run, 4, last_step(run))
+    assert (
+        sorted([each for each in before if each < 100] + after[:-12]) == sorted(after[-12:]) == [*range(12)]
+    )
+    assert stored_status(run)["rejected"] == {"matched by data.exclude": 1}
+
+
+def test_files_that_the_plan_lacks_join_the_epoch_and_earlier_steps_keep_their_rates(bench, numbered):
+    settings = [*numbered, "train.schedule=linear", "data.exclude=b.jsonl", "checkpoint.milestones=[1,2]"]
+    trunk, run = bench.train(*settings), bench.folder / "runs/two"
+    assert bench.cli("fork", trunk, "--to", run, "--step", 2, "data.exclude=[]").code == 0
+    assert "gains 1 file" in bench.cli("resume", run).out
+    assert sorted(trained(run, 1, last_step(run))) == [*range(12), *range(100, 112)]
+    assert batch_of(run, 2)["epoch"] == column(trunk, "epoch")[1]
+
+
+def test_a_change_that_leaves_nothing_is_refused_and_changes_nothing(bench, numbered, no_export):
+    run = bench.train(*numbered, "train.steps=5")
+    entries, last = journal(run), trained(run, 1, 5)
+    bench.cli("resume", run, "data.exclude=*.jsonl").refused("leaves no file")
+    bench.cli("resume", run, "data.where.odd=7").refused("outside data.where")
+    bench.cli("resume", run, "data.drop=nowhere.txt").refused("cannot read")
+    bench.cli("set", run, "data.drop=nowhere.txt").refused("cannot read")
+    only_trained = json.dumps({"number": last})
+    change = [f"data.where={only_trained}", "train.steps=null"]
+    bench.cli("resume", run, *change).refused("last epoch", "train.epochs=2")
+    assert journal(run) == entries
+    assert bench.cli("resume", run, *change, "train.epochs=2").code == 0
+    assert sorted(trained(run, 6, last_step(run))) == sorted(last)
+
+
+def test_a_run_keeps_each_drop_list_in_its_mirror(bench, numbered, no_export):
+    write_records(bench, "texts/c.jsonl", range(12))
+    mirror = f"checkpoint.remote={bench.folder / 'mirror'}"
+    assert bench.cli("dedup", *bench.settings(*numbered), "--to", "drop.txt", "--exact").code == 0
+    run = bench.train(*numbered, mirror, "train.steps=2")
+    assert bench.cli("resume", run, "train.steps=3", "data.drop=drop.txt").code == 0
+    assert selections(run)[0]["skipped"] > 0
+    before = trained(run, 1, 3)
+
+    (bench.folder / "drop.txt").unlink()
+    shutil.rmtree(run)
+    assert bench.cli("train", *bench.settings(*numbered, mirror, "train.steps=2")).code == 0
+    assert "its own copy" in bench.cli("resume", run, "train.steps=null", "train.epochs=2").err
+    assert trained(run, 1, 3) == before
+    assert sorted(trained(run, last_step(run) - 5, last_step(run))) == [*range(12), *range(100, 112)]
+
+
+def test_a_live_run_loses_text_and_changes_its_weights_as_a_fork_of_it_does(bench, numbered, quick_polls):
+    def mix(weight):
+        return f"data.train=[{{path: texts, weight: {weight}}}, {{path: corpus}}]"
+
+    settings = [*numbered, *OPEN_ENDED, mix(1), "checkpoint.milestones=[2]"]
+    process, run = bench.fork("train", *bench.settings(*settings)), bench.run
+    bench.wait_for(lambda: last_step(run) > 2, process)
+    bench.cli("set", run, "data.exclude=*").refused("nothing was changed", "leaves no file")
+    bench.cli("set", run, "data.train=corpus").refused("needs a restart")
+    assert "the pass goes on" in bench.cli("set", run, mix(3), "data.where.odd=1").out
+    [step] = (entry["step"] for entry in selections(run))
+    assert bench.cli("finish", run, "--steps", 3).code == process.wait() == 0
+    blocks = batch_of(run, step + 1)["blocks"]
+    assert [int(each) % 2 for block in blocks for each in re.findall(r"<(\d+)>", block["text"])] == [1, 1, 1]
+
+    replay = bench.folder / "runs/replay"
+    assert bench.cli("fork", run, "--to", replay, "--step", 2).code == 0
+    lines = (run / "journal.jsonl").read_text().splitlines(keepends=True)
+    with (replay / "journal.jsonl").open("a") as file:
+        file.writelines(lines[1:])
+    (replay / "config.yaml").unlink()
+    assert bench.cli("resume", replay).code == 0
+    assert same_weights(run / "model", replay / "model")
+
+
+def test_a_followed_folder_loses_a_file_and_takes_in_one_that_was_excluded(bench, quick_polls, no_export):
+    for number, name in enumerate(["a.txt", "junk.txt", "later.txt"]):
+        deliver(bench.corpus / name, tiny.prose(300, number))
+    settings = [*OPEN_ENDED, *QUICK, "data.follow=true", "train.epochs=1", "data.exclude=later.txt"]
+    run = bench.train(*settings, "train.steps=1")
+    process = bench.fork("resume", run, "train.steps=null", "data.exclude=junk*")
+    deliver(bench.corpus / "junk2.txt", tiny.prose(300, 9))
+    bench.wait_for(lambda: "joins the epoch" in (run / "train.log").read_text(), process)
+    bench.wait_for(lambda: stored_status(run)["state"] == "waiting", process)
+    assert bench.cli("finish", run, "--steps", 1).code == process.wait() == 0
+    assert [file[0] for entry in journal(run) for file in entry.get("added", ())] == ["later.txt"]
+    assert selections(run)[0]["skipped"] > 0
+    batch = batch_of(run, last_step(run))
+    assert {file for block in batch["blocks"] for file in block["sources"]} <= {"a.txt", "later.txt"}
+
+
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.long)])
+def test_a_run_that_loses_text_amid_kills_accounts_for_each_and_is_its_journal(bench, quick_polls, processes):
+    start = bench.fork if processes == 1 else partial(bench.fork_job, processes)
+    outcome = remove_text(bench.folder, start, kills=2, seed=0, processes=processes, files=34, records=8)
+    assert outcome.passed, outcome
+    assert outcome.entries["selection"] >= 2 and outcome.texts.skipped and outcome.texts.left_out
