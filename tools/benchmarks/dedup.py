@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,7 +26,7 @@ from lmstream.base.config.values import size_bytes
 from lmstream.base.progress import no_progress
 from lmstream.data.corpora import Corpora
 from lmstream.data.formats.reader import PieceReader
-from lmstream.data.texts.records import ReadOptions, Text
+from lmstream.data.texts.records import ReadOptions, Reason, Record, Text
 
 _RUN_WORDS, _REMEMBERED = 6, 20_000
 # datatrove's stages up to its list of texts to drop, with its default MinHash settings, on two cores.
@@ -92,18 +92,21 @@ class Planted:
 
 def kept_ids(folder: Path, drop: Path) -> set[int]:
     """The numbers of the texts that a run with this data.drop would read."""
+    whole = (each for each in records_with(folder, drop) if getattr(each, "reason", "") != Reason.REPEATED)
+    return {number for number, record in enumerate(whole) if isinstance(record, Text)}
+
+
+def records_with(folder: Path, drop: Path) -> Iterator[Record]:
     data = lmstream.load_config(None, {"model.name": "none", "data.train": folder, "data.drop": drop}).data
     [corpus] = Corpora.find(data).train
     reader = PieceReader(
         corpus.root, corpus.reading(ReadOptions(), data), corpus.plan.piece_bytes, no_progress
     )
-    records = (
-        record for index in range(len(corpus.plan)) for record in reader.records(corpus.plan.piece(index))
-    )
-    return {number for number, record in enumerate(records) if isinstance(record, Text)}
+    for index in range(len(corpus.plan)):
+        yield from reader.records(corpus.plan.piece(index))
 
 
-def _measure(*command: object) -> tuple[float, int]:
+def measure(*command: object) -> tuple[float, int]:
     """Returns a command's seconds, and the peak memory of all its processes together."""
     started, peak = time.monotonic(), 0
     process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -139,7 +142,7 @@ def main() -> None:
                 "near, again": ours,
             }
         for title, command in commands.items():
-            seconds, peak = _measure(*command)
+            seconds, peak = measure(*command)
             print(
                 f"{title:12}{seconds:8.1f} s{size / seconds / 1e6:8.1f} MB/s{peak / 1e6:8.0f} MB", flush=True
             )

@@ -25,7 +25,6 @@ from lmstream.data.dedup.entries import Entries
 from lmstream.data.dedup.hashing import UNIT_PIECES, Source, Unit, close_readers, hash_units, overlap_hashes
 from lmstream.data.dedup.matching import Matches
 from lmstream.data.dedup.preference import Preference
-from lmstream.data.dedup.repeats import Repeats
 from lmstream.data.documents.kinds import library_versions
 from lmstream.data.formats.reader import PieceReader
 from lmstream.data.kinds import read_options_for, with_kinds
@@ -213,8 +212,7 @@ def _write_list(
         counts.add(unit.counts())
     report.check_bad_share("data.train", counts, config.data.max_bad_fraction)
     matches = Matches(units, folder, preference, console.progress)
-    repeats = Repeats(matches, console.progress) if units[0].near else None
-    entries = Entries(matches, repeats, _SHOWN, console.progress)
+    entries = Entries(matches, _SHOWN, console.progress)
     sources = {corpus.source.name: listing_digest(corpus.plan.files) for corpus in corpora}
     header = {
         "settings": drop_list_settings(config.data),

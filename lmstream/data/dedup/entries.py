@@ -30,11 +30,9 @@ _LAST_WORD = re.compile(r"(?<![!-~])[!-~]+\Z")
 class Entries:
     """The lines of a list: the paragraphs and then the texts, in the order of the corpus."""
 
-    def __init__(
-        self, matches: Matches, repeats: Repeats | None, shown: int, on_progress: ProgressCallback
-    ) -> None:
+    def __init__(self, matches: Matches, shown: int, on_progress: ProgressCallback) -> None:
         self._matches = matches
-        self._repeats = repeats
+        self._repeats = Repeats(matches, on_progress)
         self._shown = shown
         self._on_progress = on_progress
         # These are complete once the lines have been taken.
@@ -43,7 +41,7 @@ class Entries:
         self.most_repeated: list[dict[str, Any]] = []
 
     def __iter__(self) -> Iterator[str]:
-        if self._repeats:
+        if len(self._matches.frequent.keys):
             for unit, own, places in self._units("listing paragraphs"):
                 for passage in self._repeats.passages(unit, own):
                     yield self._paragraph_line(passage, places)

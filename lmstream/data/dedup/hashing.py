@@ -37,6 +37,7 @@ UNIT_PIECES = 32
 OVERLAP_WORDS = 13  # so many words in a row that data.eval also has are an overlap
 # The rows of a unit's table, which has a column for each text.
 ID, CONTENT, SIZE, PLACE, SPAN, LINE, IN_EVAL, FIRST_BAND = range(8)
+_WHOLE_TEXT = (1 << 16) - 1
 HEAD_LENGTH = 120  # characters: the first words that the list shows, and enough more to recognise a key
 
 
@@ -48,6 +49,32 @@ class Source:
     root: str
     options: ReadOptions
     piece_bytes: int
+
+
+class StoredParagraphs(NamedTuple):
+    """The keys of a unit's paragraphs, in ascending order and once for each text, and where each one lies."""
+
+    keys: Hashes
+    places: Hashes  # 32 bits for its text's column, and 16 each for its start and its end in that text
+
+    @classmethod
+    def of(cls, found: Paragraphs, first_column: int) -> "StoredParagraphs":
+        starts, ends = np.rint(found.extents * _WHOLE_TEXT).astype(np.int64)
+        return cls(found.keys, ((first_column + found.texts) << 32 | starts << 16 | ends).astype(np.uint64))
+
+    @classmethod
+    def join(cls, parts: Sequence["StoredParagraphs"]) -> "StoredParagraphs":
+        every = cls(*np.concatenate([np.zeros((2, 0), np.uint64), *parts], axis=1))
+        _, rows = np.unique(every.keys + (every.places >> np.uint64(32)), return_index=True)
+        rows = rows[np.argsort(every.keys[rows], kind="stable")]  # quick, as they are nearly in order
+        return cls(every.keys[rows], every.places[rows])
+
+    def columns(self, rows: slice | NDArray[np.int64]) -> NDArray[np.int64]:
+        return self.places[rows].astype(np.int64) >> 32
+
+    def extents(self, rows: NDArray[np.int64]) -> NDArray[np.float64]:
+        places = self.places[rows].astype(np.int64)
+        return np.asarray((np.stack([places >> 16, places]) & _WHOLE_TEXT) / _WHOLE_TEXT)
 
 
 class Notes(NamedTuple):
@@ -80,10 +107,8 @@ class Unit:
     def notes(self) -> Notes:
         return Notes(*json.loads(self.path.with_suffix(".notes").read_bytes()))
 
-    def paragraphs(self) -> tuple[Hashes, Hashes]:
-        """The keys in ascending order, and the column of each one's text. Both are mapped."""
-        keys, columns = np.load(self.path.with_suffix(".keys"), mmap_mode="r")
-        return np.asarray(keys), np.asarray(columns)
+    def paragraphs(self) -> StoredParagraphs:
+        return StoredParagraphs(*np.asarray(np.load(self.path.with_suffix(".keys"), mmap_mode="r")))
 
     def counts(self) -> Counts:
         return Counts(**json.loads(self.path.with_suffix(".json").read_bytes()))
@@ -149,30 +174,22 @@ def _hash_unit(unit: Unit) -> None:
     counts = Counts()
     notes = Notes([], [], {}, [])
     tables = []
-    paragraphs = [np.zeros((2, 0), np.uint64)]
+    paragraphs = []
     for number in range(len(unit.pieces)):
         first = len(notes.files)
         texts, table = _hash_piece(unit, number, counts, notes)
         tables.append(table)
         if unit.near and not unit.source.options.parser:
-            found = Paragraphs.of(texts)
-            paragraphs.append(np.stack([found.keys, (first + found.texts).astype(np.uint64)]))
+            paragraphs.append(StoredParagraphs.of(Paragraphs.of(texts), first))
     atomic.write_file(unit.path.with_suffix(".json"), json.dumps(asdict(counts.trimmed())))
     atomic.write_file(unit.path.with_suffix(".notes"), json.dumps(notes))
-    _save(unit.path.with_suffix(".keys"), _once_for_each_text(np.concatenate(paragraphs, axis=1)))
+    _save(unit.path.with_suffix(".keys"), np.stack(StoredParagraphs.join(paragraphs)))
     _save(unit.path, np.concatenate(tables, axis=1))
 
 
 def _save(path: Path, table: Hashes) -> None:
     with atomic.new_file(path) as temporary, temporary.open("wb") as file:
-        np.save(file, np.ascontiguousarray(table))
-
-
-def _once_for_each_text(paragraphs: Hashes) -> Hashes:
-    """Sorts keys and their columns by key, without repetitions."""
-    keys, columns = paragraphs
-    paragraphs = paragraphs[:, np.unique(keys + columns, return_index=True)[1]]
-    return paragraphs[:, np.argsort(paragraphs[0], kind="stable")]  # quick, as they are nearly in order
+        np.save(file, table)
 
 
 def _hash_piece(unit: Unit, number: int, counts: Counts, notes: Notes) -> tuple[list[str], Hashes]:

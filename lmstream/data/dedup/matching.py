@@ -4,7 +4,7 @@ import os
 import tempfile
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lmstream.base.progress import ProgressCallback
+from lmstream.data.dedup.frequent import FrequentParagraphs, key_ranges
 from lmstream.data.dedup.hashing import CONTENT, FIRST_BAND, ID, IN_EVAL, SIZE, Unit
 from lmstream.data.dedup.preference import PRIORITY_BITS, Preference
 from lmstream.data.dedup.signatures import BANDS, Hashes, are_similar
@@ -37,13 +38,6 @@ def later_with_equal_keys(keys: Hashes, numbers: Numbers) -> tuple[Numbers, Numb
     return numbers[numbers != lowest], lowest[numbers != lowest]
 
 
-def key_ranges(keys: int, at_once: int) -> list[tuple[np.uint64, np.uint64]]:
-    """The lowest and the highest key of each pass. A key of 0 stands for none."""
-    passes = max(1, -(-keys // at_once))
-    edges = [(1 << 64) * part // passes for part in range(passes + 1)]
-    return [(np.uint64(max(1, low)), np.uint64(stop - 1)) for low, stop in pairwise(edges)]
-
-
 class Matches:
     """For each text: why it is dropped, and the better text that it is a copy of. Both are in files."""
 
@@ -58,7 +52,7 @@ class Matches:
         self._units = units
         self._folder = folder
         self._on_progress = on_progress
-        self.keys_at_once = keys_at_once
+        self._keys_at_once = keys_at_once
         self._starts = [0, *accumulate(len(unit.row(ID)) for unit in units)]
         self.texts = self._starts[-1]
         self._flip = _LAST_NUMBER * preference.prefers_later
@@ -69,6 +63,8 @@ class Matches:
         self.reasons, self._originals = self._array(np.uint8), self._array(np.int64)
         for copies, originals in self._equal_keys(CONTENT, 0):
             self.reasons[copies], self._originals[copies] = EXACT, originals
+        flagged = [(unit, self.reasons[own]) for unit, own in self.by_unit()]
+        self.frequent = FrequentParagraphs(flagged, keys_at_once, on_progress)
         if units[0].near:
             self._find_near_copies()
         for unit, start in zip(units, self._starts, strict=False):
@@ -114,6 +110,9 @@ class Matches:
         return [self._text(number) for number, _ in zip(found, range(most), strict=False)]
 
     def _find_near_copies(self) -> None:
+        shares = self._array(np.float16)
+        for unit, own in self.by_unit():
+            shares[own] = self.frequent.shares(unit, own.stop - own.start)
         with tempfile.TemporaryFile(dir=self._folder) as file:
             for unit in self._units:
                 file.write(unit.row(slice(FIRST_BAND, None)).T.tobytes())
@@ -128,7 +127,8 @@ class Matches:
                 for copies, originals in self._equal_keys(FIRST_BAND + band, (band + 1) / (BANDS + 1)):
                     is_new = self.reasons[copies] == KEPT
                     copies, originals = copies[is_new], originals[is_new]
-                    similar = are_similar(signatures(copies), signatures(originals))
+                    common = (shares[copies].astype(np.float32) + shares[originals]) / 2
+                    similar = are_similar(signatures(copies), signatures(originals), common)
                     self.reasons[copies[similar]], self._originals[copies[similar]] = (
                         NEAR,
                         originals[similar],
@@ -144,7 +144,7 @@ class Matches:
 
     def _sorted(self, row: int) -> Iterator[tuple[Hashes, Numbers]]:
         """Yields a row's keys in ascending order, with the ranks of their texts, except for exact copies."""
-        for low, high in key_ranges(self.texts, self.keys_at_once):
+        for low, high in key_ranges(self.texts, self._keys_at_once):
             keys, ranks = [], []
             for unit, own in self.by_unit():
                 values = unit.row(row)

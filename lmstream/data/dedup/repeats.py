@@ -1,23 +1,18 @@
-"""Finds the paragraphs that recur in many of the kept texts, by sorting the keys that the units stored."""
+"""Chooses the text that keeps each repeated paragraph, and finds the paragraph's lines in it."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lmstream.base.config.conditions import fill_template
 from lmstream.base.progress import ProgressCallback
 from lmstream.data.dedup.hashing import ID, Unit
-from lmstream.data.dedup.matching import KEPT, Matches, Numbers, key_ranges
-from lmstream.data.dedup.signatures import Hashes
+from lmstream.data.dedup.matching import KEPT, Matches
 from lmstream.data.texts.cutting import passages
 from lmstream.data.texts.paragraphs import Paragraphs
 from lmstream.data.texts.records import Text
 
-# A paragraph is repeated if a tenth of the texts have it, within these bounds. Manuals and papers share a
-# sentence among a few of their texts by nature.
-_FEWEST_TEXTS, _ENOUGH_TEXTS = 3, 20
 _TELLING_LENGTH = 20  # characters, from which a part of data.template is recognised within a line
 _FIELD = "\0"
 
@@ -36,24 +31,25 @@ class Passage(NamedTuple):
 
 
 class Repeats:
-    """The keys of the repeated paragraphs, in the order of the texts that keep them."""
+    """The frequent paragraphs that more than one kept text has, in the order of the texts that keep them."""
 
     def __init__(self, matches: Matches, on_progress: ProgressCallback) -> None:
-        self._matches = matches
         self._on_progress = on_progress
-        least = np.clip(matches.totals(KEPT)[0] // 10, _FEWEST_TEXTS, _ENOUGH_TEXTS)
-        stored = sum(len(unit.paragraphs()[0]) for unit, _ in matches.by_unit())
-        ranges = key_ranges(stored, matches.keys_at_once // 2)
-        found = []
-        for done, (low, high) in enumerate(ranges):
-            on_progress("finding paragraphs", done / len(ranges))
-            # A unit is tallied by itself first, so that a header of every text does not fill the memory.
-            tally = _Tally.join([self._tally(unit, own, low, high) for unit, own in matches.by_unit()])
-            found.append(tally.part(tally.texts >= least))
-        tally = _Tally.join(found)
-        keepers = matches.numbers(tally.ranks)
-        order = np.argsort(keepers, kind="stable")
-        self._tallied = tally.part(order)
+        keys = matches.frequent.keys
+        counts = np.zeros(len(keys), np.int64)
+        ranks = np.full(len(keys), np.iinfo(np.int64).max)
+        for unit, own in matches.by_unit():
+            on_progress("choosing paragraphs", own.start / max(1, matches.texts))
+            rows, places = matches.frequent.within(unit)
+            numbers = own.start + unit.paragraphs().columns(rows)
+            is_kept = matches.reasons[numbers] == KEPT
+            np.add.at(counts, places[is_kept], 1)
+            np.minimum.at(ranks, places[is_kept], matches.ranks(numbers[is_kept]))
+        keepers = matches.numbers(ranks)
+        order = np.argsort(keepers)
+        order = order[counts[order] > 1]
+        self._keys = keys[order]
+        self._counts = counts[order]
         self._keepers = keepers[order]
 
     def passages(self, unit: Unit, own: slice) -> Iterator[Passage]:
@@ -65,45 +61,9 @@ class Repeats:
         texts = unit.texts_at(columns, self._on_progress)
         for column, text_id, text in zip(columns.tolist(), ids, texts, strict=True):
             number = own.start + column
-            kept = self._tallied.part(slice(*np.searchsorted(self._keepers, [number, number + 1])))
-            counts = dict(zip(kept.keys.tolist(), kept.texts.tolist(), strict=True))
+            kept = slice(*np.searchsorted(self._keepers, [number, number + 1]))
+            counts = dict(zip(self._keys[kept].tolist(), self._counts[kept].tolist(), strict=True))
             yield from _passages(text, text_id, column, counts, template or "")
-
-    def _tally(self, unit: Unit, own: slice, low: np.uint64, high: np.uint64) -> "_Tally":
-        keys, columns = unit.paragraphs()
-        part = slice(np.searchsorted(keys, low), np.searchsorted(keys, high, "right"))
-        numbers = own.start + columns[part].astype(np.int64)
-        every = _Tally(keys[part], np.ones(len(numbers), np.int64), self._matches.ranks(numbers))
-        return every.part(self._matches.reasons[numbers] == KEPT).merged()
-
-
-class _Tally(NamedTuple):
-    """For each key: the number of texts that have it, and the best of their ranks."""
-
-    keys: Hashes
-    texts: Numbers
-    ranks: Numbers
-
-    @classmethod
-    def join(cls, tallies: list["_Tally"]) -> "_Tally":
-        """Empties the list, to free its memory."""
-        joined = cls(*(np.concatenate(each) for each in zip(*tallies, strict=True)))
-        tallies.clear()
-        joined = joined.part(np.argsort(joined.keys))
-        return joined.merged()
-
-    def part(self, chosen: slice | Numbers | NDArray[np.bool_]) -> "_Tally":
-        return _Tally(self.keys[chosen], self.texts[chosen], self.ranks[chosen])
-
-    def merged(self) -> "_Tally":
-        """The keys must be sorted."""
-        is_first = np.ones(len(self.keys), bool)
-        is_first[1:] = self.keys[1:] != self.keys[:-1]
-        if is_first.all():
-            return self
-        firsts = np.flatnonzero(is_first)
-        texts = np.add.reduceat(self.texts, firsts)
-        return _Tally(self.keys[firsts], texts, np.minimum.reduceat(self.ranks, firsts))
 
 
 def _passages(

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lmstream.data.documents.scripts import UNSPACED_ALPHABETS, UNSPACED_SYLLABLES
+from lmstream.data.texts.paragraphs import are_letters
 
 Hashes = NDArray[np.uint64]
 
@@ -15,9 +16,9 @@ Hashes = NDArray[np.uint64]
 BANDS = 16
 SHINGLE_WORDS = 4
 SIMILAR = 0.7  # the share of equal bytes from which two texts are near copies
+_MARGIN = 1 / (8 * BANDS)  # where the rest is too small for a signature to judge, both texts are kept
 _LEAST_SHINGLES = 8  # a shorter text has no signature, and can only be an exact copy
 _ODD = np.uint64(0x9E3779B97F4A7C15)
-_IS_LETTER = np.array([code >= 128 or chr(code).isalnum() for code in range(256)])
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 _LETTERS_A_WORD = 4  # on average, in an alphabet without spaces
 
@@ -50,9 +51,11 @@ class Words(NamedTuple):
         encoded = [text.lower().replace("\u200b", "").encode(errors="replace") for text in texts]
         data = b" ".join([b"", *encoded, bytes(8)])
         codes = np.frombuffer(data, np.uint8)
-        letters = _IS_LETTER.take(codes)
-        firsts = np.flatnonzero(letters[1:] > letters[:-1]) + 1
-        ends = np.flatnonzero(letters[1:] < letters[:-1]) + 1
+        letters = are_letters(codes)
+        edges = np.flatnonzero(letters[1:] != letters[:-1])
+        edges += 1
+        firsts = edges[::2]
+        ends = edges[1::2]
         if not data.isascii():
             cuts = np.flatnonzero((codes[1:] >= 0xE0) & letters[:-1]) + 1
             cuts = cuts[_IS_UNSPACED[codes[cuts], codes[cuts + 1]]]
@@ -63,11 +66,10 @@ class Words(NamedTuple):
         # A word is known by its length and by its first and last eight bytes.
         lengths, eights = ends - firsts, np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
         mask = _FIRST_BYTES.take(np.minimum(lengths, 8))
-        hashes = (
-            _mixed(eights[firsts] & mask)
-            + (eights[np.maximum(firsts, ends - 8)] & mask)
-            + lengths.astype(np.uint64)
-        )
+        hashes = _mixed(eights[firsts] & mask)
+        long = np.flatnonzero(lengths > 8)
+        hashes[long] += eights[ends[long] - 8]
+        hashes += lengths.view(np.uint64)
         return cls(
             _mixed(hashes), np.searchsorted(firsts, np.cumsum([0, *(len(each) + 1 for each in encoded)]))
         )
@@ -81,8 +83,10 @@ class Words(NamedTuple):
             hashes *= _ODD
             hashes += self.hashes[offset : total + offset]
         starts = np.concatenate([[0], np.cumsum(counts)])
-        chosen = np.arange(starts[-1]) + np.repeat(self.starts[:-1] - starts[:-1], counts)
-        return Words(_mixed(hashes.take(chosen)), starts)
+        is_within = np.ones(total, bool)
+        straddling = (self.starts[1:-1, None] - np.arange(1, length)).ravel()
+        is_within[straddling[(straddling >= 0) & (straddling < total)]] = False
+        return Words(_mixed(hashes[is_within]), starts)
 
     def signatures(self) -> Hashes:
         """A row of `BANDS` keys for each text. It is all zeros for a text that is too short."""
@@ -99,11 +103,19 @@ class Words(NamedTuple):
         return minima.view(np.uint64)
 
 
-def are_similar(one: Hashes, other: Hashes) -> NDArray[np.bool_]:
-    """Compares two tables of signatures, row by row."""
-    return np.asarray((one.view(np.uint8) == other.view(np.uint8)).mean(axis=1) >= SIMILAR)
+def are_similar(one: Hashes, other: Hashes, common: NDArray[np.floating] | float = 0.0) -> NDArray[np.bool_]:
+    """Compares two tables of signatures, row by row.
+
+    `common` is the share of each pair's texts that many others have too, such as a licence. Only the rest
+    decides whether they are copies.
+    """
+    differing = (one.view(np.uint8) != other.view(np.uint8)).mean(axis=1)
+    if_unrelated = (2 - 2 * common) / (2 - common)
+    return np.asarray(differing <= (1 - SIMILAR) * if_unrelated - _MARGIN * common)
 
 
 def _mixed(values: Hashes) -> Hashes:
-    values = values * _ODD
-    return values ^ (values >> np.uint64(29))
+    """Changes `values` in place."""
+    values *= _ODD
+    values ^= values >> np.uint64(29)
+    return values

@@ -33,8 +33,9 @@ def lines_of_passage(lines: Sequence[str], passage: range) -> list[int]:
         first -= 1
     while stop < len(lines) and _FRAME.fullmatch(lines[stop]):
         stop += 1
+    mark = lines[passage.stop - 1].lstrip()[:1]
     is_after_gap = not first or not lines[first - 1].strip()
-    is_last_of_comment = stop == len(lines) or not lines[stop].lstrip().startswith(("#", "//", "*", "--"))
+    is_last_of_comment = stop == len(lines) or not lines[stop].lstrip().startswith(mark)
     if not (is_after_gap and is_last_of_comment and _is_balanced(lines[first:stop])):
         first = passage.start
         stop = passage.stop

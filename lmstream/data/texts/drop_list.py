@@ -184,7 +184,7 @@ class DropList:
         ids = np.array(text_ids(source, span_start, texts, self.documents_by_bytes)[0], np.uint64)
         found = [Verdict(_REASONS.get(letter), []) for letter in self._letters(ids).tolist()]
         if self.has_paragraphs and not isinstance(texts[0], Example):
-            keys, owners, firsts, stops = Paragraphs.of([text.content for text in texts])
+            keys, owners, firsts, stops, _ = Paragraphs.of([text.content for text in texts])
             rows = np.flatnonzero(self._letters(keys) == ord(_REPEATED))
             for row in rows[self._letters(keys[rows] ^ ids[owners[rows]]) != ord(_KEPT_COPY)]:
                 found[owners[row]].paragraphs.append(range(firsts[row], stops[row]))

@@ -22,12 +22,11 @@ _LEAST_SIZE = 80  # about 16 words. What is shorter recurs by nature, like a hea
 _SHORT_LINE = 32  # wrapped prose has no such line within a sentence
 _LETTERS_A_SIGN = 15  # code has more signs than one in so many letters
 
-_NOT_LETTERS = bytes(code for code in range(128) if not chr(code).isalnum() and chr(code) != "\n")
-_NOT_SIGNS = bytes(code for code in range(256) if chr(code) not in "=_{[(<;|\\\n")
-_LOWER_CASE = bytes(range(256)).lower()
+_IS_SIGN = np.isin(np.arange(256), list(b"=_{[(<;|\\"))
 _COMMENT_STARTS = ("#", "//", "/*", "*", "--", ";", "%", "<!")
 _SENTENCE_ENDS = (".", "!", "?", "。", "！", "？", "।", "؟")
-_DIRECTIVES = (b"#if", b"#el", b"#en", b"#de", b"#un", b"#in", b"#pr", b"#er")  # of C, such as #include
+# Code that looks like a comment: C's #include and its like, a script's first line, and //go:build.
+_DIRECTIVES = (b"#if", b"#el", b"#en", b"#de", b"#un", b"#in", b"#pr", b"#er", b"#!/", b"//g")
 
 
 def _pairs(marks: Iterable[bytes]) -> Flags:
@@ -48,6 +47,11 @@ _ENDS_STATEMENT = _pairs(each.encode() for each in ":;,{}()[]")
 _ENDS_QUOTATION = _pairs([b'""', b"''", b"/*", b">-"])
 
 
+def are_letters(codes: NDArray[np.uint8]) -> Flags:
+    """Which bytes of UTF-8 belong to letters or digits. All beyond ASCII are taken to."""
+    return np.asarray(((codes | 32) - ord("a") < 26) | (codes - ord("0") < 10) | (codes >= 128))
+
+
 class Paragraphs(NamedTuple):
     """For each paragraph: its key, the number of its text, its first line from 0, and the line after it.
 
@@ -58,6 +62,7 @@ class Paragraphs(NamedTuple):
     texts: Numbers
     firsts: Numbers
     stops: Numbers
+    extents: NDArray[np.float64]  # two rows: where each begins and ends, as shares of its text's letters
 
     @classmethod
     def of(cls, texts: Sequence[str]) -> "Paragraphs":
@@ -74,7 +79,11 @@ class Paragraphs(NamedTuple):
         keys[long.shape[1] :] += places.astype(np.uint64)
         owners = sentences.texts[firsts]
         before = lines.firsts[owners]
-        return cls(keys, owners, sentences.firsts[firsts] - before, sentences.stops[stops - 1] - before)
+        text_start, text_end = sentences.offsets[sentences.of_text[:, firsts]]
+        extents = (sentences.offsets[np.stack([firsts, stops])] - text_start) / (text_end - text_start)
+        return cls(
+            keys, owners, sentences.firsts[firsts] - before, sentences.stops[stops - 1] - before, extents
+        )
 
 
 class _Lines:
@@ -82,32 +91,32 @@ class _Lines:
 
     def __init__(self, texts: Sequence[str]) -> None:
         encoded = [text.encode(errors="replace") for text in texts]
-        data = b"\n\n".join([*encoded, b"\n\n"])
-        unspaced = data.translate(None, b" \t\r")
-        letters = unspaced.translate(_LOWER_CASE, _NOT_LETTERS)
-        self.letters = letters.replace(b"\n", b"")
-        self.sizes = _lengths(letters)
-        self.signs = _lengths(unspaced.translate(None, _NOT_SIGNS))
-
-        codes = np.frombuffer(data, np.uint8)
-        starts = _line_starts(data)[:-1]
+        codes = np.frombuffer(b"\n\n".join([*encoded, b"\n\n"]), np.uint8)
+        ends_line = codes == ord("\n")
+        starts = _line_starts(ends_line)[:-1]
         self.firsts = np.searchsorted(starts, np.cumsum([0, *(len(each) + 2 for each in encoded)]))
-        self.is_indented = _BEGINS_INDENTED[_bytes_at(codes, starts, 1)]
-        periods = np.flatnonzero(codes == ord("."))
-        periods = periods[(codes[periods + 1] == ord(" ")) & (codes[periods - 1] > ord("9"))]
+        margin = _bytes_at(codes, starts, 1)
+        self.is_indented = _BEGINS_INDENTED[margin]
+        periods = np.flatnonzero((codes[:-1] == ord(".")) & (codes[1:] == ord(" ")))
         self.is_prose = np.zeros(len(starts), bool)
-        self.is_prose[np.searchsorted(starts, periods, "right") - 1] = True
+        self.is_prose[np.searchsorted(starts, periods[codes[periods - 1] > ord("9")], "right") - 1] = True
 
-        codes = np.frombuffer(unspaced, np.uint8)
-        edges = _line_starts(unspaced)
+        codes = codes.compress((codes > ord(" ")) | ends_line)
+        edges = _line_starts(codes == ord("\n"))
+        is_letter = are_letters(codes)
+        marks = codes.compress(~is_letter)
+        mark_edges = _line_starts(marks == ord("\n"))
+        self.letters = (codes | (codes < 128) * np.uint8(32)).compress(is_letter).tobytes()  # in lower case
+        self.sizes = np.diff(edges - mark_edges)
+        self.signs = np.add.reduceat(_IS_SIGN.take(marks), mark_edges[:-1], dtype=np.int64)
         beginning = _bytes_at(codes, edges[:-1], 1)
         ending = _bytes_at(codes, edges[1:] - 2, -1)
         self.ends_sentence = _ENDS_SENTENCE[ending] | _ENDS_WIDE_SENTENCE[ending]
         self.is_code = (self.signs * _LETTERS_A_SIGN > self.sizes) & _ENDS_STATEMENT[ending]
         self.is_comment = _BEGINS_COMMENT[beginning]
-        is_terse = (self.signs > 0) | (self.sizes < _SHORT_LINE)
-        doubtful = np.flatnonzero((beginning[0] == ord("#")) & is_terse & ~self.ends_sentence)
-        firsts = np.ndarray(len(codes) - 2, "S3", unspaced, strides=(1,))[edges[doubtful]]
+        is_terse = (self.signs > 0) | (self.sizes < _SHORT_LINE) | (margin[1] > ord(" "))
+        doubtful = np.flatnonzero(self.is_comment & is_terse & ~self.ends_sentence)
+        firsts = np.ndarray(len(codes) - 2, "S3", codes, strides=(1,))[edges[doubtful]]
         self.is_code[doubtful[np.isin(firsts, _DIRECTIVES)]] = True
         self.is_prose |= self.ends_sentence | self.is_comment | (ending[0] >= 128)  # Thai has no full stops
         self.ends_block = _ENDS_QUOTATION[ending] | self.is_code
@@ -131,12 +140,12 @@ class _Sentences:
         self.offsets = totals(lines.sizes)  # in `lines.letters`, with the end at the end
         self._prose = totals(lines.is_prose)
         self._is_comment = lines.is_comment[self.firsts]
-        self._text = _extents(np.diff(self.texts) > 0, len(self.texts))
+        self.of_text = _extents(np.diff(self.texts) > 0, len(self.texts))
         is_code = np.diff(totals(lines.signs)) * _LETTERS_A_SIGN > np.diff(self.offsets)
         is_code |= lines.is_code[self.firsts]
         # What is indented after code belongs to a function, as its docstring does.
         code_before = np.concatenate([[0], np.cumsum(is_code & ~self._is_comment)])
-        is_in_body = code_before[:-1] > code_before[self._text[0]]
+        is_in_body = code_before[:-1] > code_before[self.of_text[0]]
         self._is_fixed = is_code | (lines.is_indented[self.firsts] & is_in_body)
         ends_run = (np.diff(self.texts) > 0) | np.diff(self._is_comment)
         ends_run |= self._is_fixed[1:] | self._is_fixed[:-1]
@@ -162,7 +171,7 @@ class _Sentences:
         run = self._run[:, numbers]
         wanted = np.stack([self._before(blocks[0]), self._after(blocks[1])])
         context = wanted.clip(run[0], run[1])
-        is_whole = (context == wanted) | (context == self._text[:, numbers]) | self._is_comment[numbers]
+        is_whole = (context == wanted) | (context == self.of_text[:, numbers]) | self._is_comment[numbers]
         chosen = is_whole.all(axis=0) & (self._sizes(context) >= _LEAST_SIZE) & self._are_prose(context)
         return blocks[:, chosen], context[:, chosen]
 
@@ -179,13 +188,9 @@ class _Sentences:
         return np.asarray(self._prose[ranges[1]] > self._prose[ranges[0]])
 
 
-def _line_starts(data: bytes) -> Numbers:
+def _line_starts(ends_line: Flags) -> Numbers:
     """With the end at the end."""
-    return np.concatenate([[0], np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1])
-
-
-def _lengths(data: bytes) -> Numbers:
-    return np.diff(_line_starts(data)) - 1
+    return np.concatenate([[0], np.flatnonzero(ends_line) + 1])
 
 
 def _bytes_at(codes: NDArray[np.uint8], places: Numbers, step: int) -> tuple[NDArray[np.uint8], ...]:
