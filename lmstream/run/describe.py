@@ -177,6 +177,7 @@ def describe_briefly(status: Status) -> str:
 def describe_status(status: Status, losses: Sequence[float]) -> str:
     latest, pending = status.evaluation, status.pending_files
     counted = {"restart": status.restarts, "rollback": status.rollbacks, "skipped step": status.skipped_steps}
+    counted |= {"skipped block": status.skipped_blocks} if status.skipped_blocks else {}
     earlier = [each for each in status.recent_warnings if each["text"] not in status.warnings]
     return table(
         ("run", status.run),

@@ -21,6 +21,7 @@ from lmstream.run.events import (
     Replanned,
     Rollback,
     RulesChanged,
+    SelectionChanged,
     SettingsChanged,
     SettingsEvent,
     Start,
@@ -118,6 +119,8 @@ def _describe(event: Event) -> str:
             what = f"rolled back from step {event.from_step:,}"
         case Replanned():
             what = "a fresh pass over the corpus"
+        case SelectionChanged():
+            what = f"other texts or weights, {phrases.count(event.skipped, 'block')} skipped"
         case _:
             details = settings or _counts_in(event)
             what = f"{event.kind}: {details}" if details else event.kind
