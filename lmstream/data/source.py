@@ -67,7 +67,6 @@ class Trial(NamedTuple):
 
     skips: Skips | None
     skipped: int  # of the blocks that the window has left
-    skipped_before: int  # of those, the ones that the selection before it skips
     left: int
     has_more: bool  # some block of the epoch is still to come
 
@@ -79,7 +78,10 @@ class _Window:
     blocks: Indices  # (shard, row), in training order
     bytes_before: int  # of the epoch's earlier windows
     size: int
-    stops: Indices  # the offsets of the blocks that are not skipped
+    kept: Indices  # the offsets of the blocks that are not skipped
+
+    def kept_from(self, offset: int) -> Indices:
+        return self.kept[np.searchsorted(self.kept, offset) :]
 
 
 @dataclass(frozen=True)
@@ -158,10 +160,9 @@ class SourceStream:
         gone, absences = self.history.known.gone, self.history.absences
         if any(name in gone or name in self.missing for name in names):
             return False
-        selection = self.selections.of_window(start[:2])
-        if any(each.name in names for each in absences) or selection is not self.selections.of_window(
-            ahead[:2]
-        ):
+        if any(each.name in names for each in absences):
+            return False
+        if (selection := self.selections.of_window(start[:2])) is not self.selections.of_window(ahead[:2]):
             return False
         self.builder.select(selection)
         needed = self._pieces_at(ahead)
@@ -216,19 +217,15 @@ class SourceStream:
             self._check_selection(position, selection)
         # A window is begun once a batch has looked into it, which the last batch of an epoch does not.
         if not self._pieces_at(position) or (position.epoch and not (position.window or position.offset)):
-            return Trial(None, 0, 0, 0, has_more=True)
+            return Trial(None, 0, 0, has_more=True)
         window = self._load_window(position.epoch, position.window)
-        earlier = [each for each in self.selections.within(window.key) if each.at < at]
-        before = self._skipped(window, earlier)[at[2] :]
         removed = self._removed(window, selection)
         left = removed[at[2] :]
         later = range(position.window + 1, len(self._order(position.epoch)))
-        later_shards = (
-            each for index in later for each in self._shards_under(selection, position.epoch, index)
-        )
-        has_more = not left.all() or any(map(len, later_shards))
+        shards = chain.from_iterable(self._shards_under(selection, position.epoch, each) for each in later)
+        has_more = not left.all() or any(map(len, shards))
         skips = Skips.of(window_digest(window.shards, window.blocks), removed)
-        return Trial(skips, int(left.sum()), int(before.sum()), len(left), has_more)
+        return Trial(skips, int(left.sum()), len(left), has_more)
 
     def reselect(
         self, position: SourcePosition, selection: RecordSelector | None, skips: Skips | None, let_in: int = 0
@@ -239,7 +236,7 @@ class SourceStream:
         self._let_in += [(change.at, let_in)] * bool(let_in)
         window, self._window = self._window, None
         if window and window.key == change.at[:2] and skips:
-            self._window = self._with_stops(window)
+            self._window = self._with_skips(window)
 
     def share_of_window(self, position: SourcePosition, epoch: float) -> float | None:
         """How much of its window a `position` had behind it, when its epoch fraction was `epoch`.
@@ -311,7 +308,7 @@ class SourceStream:
             return SourceBlocks([], start, float(epoch))  # as it did before that change was known
         while index < len(order):
             window = self._load_window(epoch, index)
-            offsets = window.stops[np.searchsorted(window.stops, offset) :][: most - len(blocks)]
+            offsets = window.kept_from(offset)[: most - len(blocks)]
             blocks += [(window.shards[shard], row) for shard, row in window.blocks[offsets].tolist()]
             offset = int(offsets[-1]) + 1 if len(offsets) else offset
             offset = self._next_offset(window, offset, is_full=len(blocks) == most)
@@ -338,7 +335,7 @@ class SourceStream:
 
     def _next_offset(self, window: _Window, offset: int, is_full: bool) -> int:
         """Passes over skipped blocks. A full batch ends before a change, as it did when that was unknown."""
-        ahead = window.stops[np.searchsorted(window.stops, offset) :][:1].tolist()
+        ahead = window.kept_from(offset)[:1].tolist()
         changes = [each.at[2] for each in self.selections.within(window.key) if is_full]
         return min([*ahead, *(each for each in changes if each >= offset), max(offset, len(window.blocks))])
 
@@ -373,26 +370,20 @@ class SourceStream:
             self._count_unless_bad(epoch, index, shards, blocks)
             before = self._order(epoch).size - plan.size_of(self._order(epoch).pieces_in(index))
             order = block_order(len(blocks), self.seed, epoch, index)
-            self._window = self._with_stops(
-                _Window((epoch, index), shards, blocks[order], before, size, order)
-            )
+            whole = _Window((epoch, index), shards, blocks[order], before, size, np.arange(len(blocks)))
+            self._window = self._with_skips(whole)
         return self._window
 
-    def _with_stops(self, window: _Window) -> _Window:
-        return replace(
-            window, stops=np.flatnonzero(~self._skipped(window, self.selections.within(window.key)))
-        )
-
-    def _skipped(self, window: _Window, changes: Sequence[Reselection]) -> Mask:
+    def _with_skips(self, window: _Window) -> _Window:
         """Each change decides from its offset on, so a block whose text is let back in is trained on."""
         skipped = np.zeros(len(window.blocks), bool)
-        for change in changes:
+        for change in self.selections.within(window.key):
             if change.skips and change.skips.window == window_digest(window.shards, window.blocks):
                 removed = change.skips.mask(len(skipped))
             else:
                 removed = self._removed(window, change.selection)
             skipped[change.at[2] :] = removed[change.at[2] :]
-        return skipped
+        return replace(window, kept=np.flatnonzero(~skipped))
 
     def _removed(self, window: _Window, selection: RecordSelector | None) -> Mask:
         """Marks the window's blocks that hold text which `selection` leaves out."""
@@ -419,9 +410,8 @@ class SourceStream:
             if sum(counts.rejected_bytes.values()) > _WINDOWS_TRIED * plan.window_pieces * plan.piece_bytes:
                 break
         if counts.texts or counts.rejected_texts:
-            raise no_blocks_error(
-                corpus, counts, self.builder.encoder.block_size, counts.stored_bytes, plan.size
-            )
+            block_size = self.builder.encoder.block_size
+            raise no_blocks_error(corpus, counts, block_size, counts.stored_bytes, plan.size)
         if not self.follows:  # or else it waits for other files
             raise InputError(f"data.exclude leaves no file of {corpus}", "narrow its patterns")
         return None

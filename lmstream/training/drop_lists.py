@@ -14,6 +14,7 @@ def keep_drop_list(run: RunDirectory, drop: DropList) -> None:
     if not _open_if_same(str(copy := run.drop_lists / drop.digest), drop.digest):
         run.drop_lists.mkdir(exist_ok=True)
         atomic.sync(run.path)
+        atomic.clear_leftovers(run.drop_lists)
         with atomic.new_file(copy) as temporary:
             shutil.copyfile(drop.path, temporary)
         if not _open_if_same(str(copy), drop.digest):

@@ -10,8 +10,10 @@ import pytest
 from lmstream.base.run_directory import RunDirectory
 from lmstream.cli.commands.peek import peek
 from lmstream.run.console import open_console
+from lmstream.run.events import Rollback
+from lmstream.run.journal import Journal
 from tests.kit import OPEN_ENDED, STEADY, column, journal, last_step, same_weights, stored_status
-from tools import tiny
+from tools import tiny, tiny_tasks
 from tools.checks.intervention_storm import deliver, remove_text
 
 QUICK = ["sample.every=off", "eval.blocks=0", "train.batch_size=4"]
@@ -130,6 +132,46 @@ def test_a_live_run_loses_text_and_changes_its_weights_as_a_fork_of_it_does(benc
     assert same_weights(run / "model", replay / "model")
 
 
+def test_a_rollback_meets_a_change_at_its_place_in_the_data_and_so_does_a_fork(bench, numbered, no_export):
+    run = bench.train(*numbered, "train.batch_size=2", "train.steps=4", "checkpoint.milestones=[1,3,4]")
+    assert bench.cli("resume", run, "train.steps=5", "data.where.odd=1").code == 0
+    before, positions = trained(run, 1, 5), column(run, "position")
+    skipped = {"passed_over": (positions[0], positions[2]), "gave_up": False, "well_through": 1}
+    Journal(RunDirectory.at(run)).append(Rollback(step=1, from_step=3, **skipped))
+    assert bench.cli("resume", run, "train.steps=5").code == 0
+    assert trained(run, 1, 3) == before[:2] + before[6:]
+
+    fork = bench.folder / "runs/fork"
+    assert bench.cli("fork", run, "--to", fork, "--step", 3).code == 0
+    assert bench.cli("resume", fork, "train.steps=5").code == 0
+    assert column(fork, "batch") == column(run, "batch")
+    assert len(selections(fork)) == 1
+
+
+@pytest.mark.parametrize("kind", ["chat", "classify", "qa", "masked", "portable", "replay"])
+def test_a_file_leaves_a_run_of_any_kind(bench, bert, chat_model, kind, no_export):
+    make = {"chat": tiny_tasks.conversations, "classify": tiny_tasks.reviews, "qa": tiny_tasks.questions}
+    for seed, name in enumerate("ab"):
+        texts = make[kind](12, seed) if kind in make else [{"text": tiny.prose(200, seed)}]
+        bench.write(f"texts/{name}.jsonl", tiny_tasks.as_lines(texts))
+    settings = {
+        "chat": [f"model.name={chat_model}", "task=chat", "data.block_size=128"],
+        "replay": ["data.replay=0.25", "data.replay_tokens=64"],
+        "portable": [],
+    }.get(kind, [f"model.name={bert}", f"task={kind}"])
+    settings, pattern = [*STEADY, *QUICK, "data.train=texts", *settings], "b.jsonl"
+    if kind == "portable":
+        for name in "ab":
+            prepare = bench.settings(*settings, f"data.train=texts/{name}.jsonl")
+            assert bench.cli("prepare", *prepare, "--to", f"shards/{name}").code == 0
+        settings, pattern = [*settings, "data.train=shards"], "b"
+    run = bench.train(*settings, "train.steps=1")
+    assert bench.cli("resume", run, "train.steps=3", f"data.exclude={pattern}").code == 0
+    files = {file for step in (2, 3) for block in batch_of(run, step)["blocks"] for file in block["sources"]}
+    assert "a.jsonl" in files and "b.jsonl" not in files and selections(run)[0]["skipped"]
+
+
+@pytest.mark.long
 def test_a_followed_folder_loses_a_file_and_takes_in_one_that_was_excluded(bench, quick_polls, no_export):
     for number, name in enumerate(["a.txt", "junk.txt", "later.txt"]):
         deliver(bench.corpus / name, tiny.prose(300, number))

@@ -9,13 +9,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from lmstream.base.errors import InputError
+from lmstream.data.files.plan import Plan
+from lmstream.data.files.storage import CorpusFile
 from lmstream.data.loader import DataLoader, Position
+from lmstream.data.order import windows_of
 from lmstream.data.reselection import removed_rows
 from lmstream.data.source import SourceStream
-from lmstream.data.texts.records import Location, Text
+from lmstream.data.texts.records import Location, Reason, Text
 from lmstream.data.texts.selection import Selection
 from lmstream.engine.tasks.causal import causal_task, whole_texts_task
-from tests.kit import builder_for
+from tests.kit import builder_for, stream_of
 from tools import tiny
 
 FILES, RECORDS = 6, 8
@@ -75,6 +79,24 @@ def test_changes_at_any_place_repeat_no_text_and_replay_the_same(tmp_path, spec,
         for block in blocks:
             position = (batch := other_size.batch_at(position, 1)).end
             assert np.array_equal(batch.arrays["tokens"][0], block)
+
+
+def test_a_source_that_stopped_for_a_bad_file_goes_on_without_it(tmp_path, spec):
+    (corpus := tmp_path / "corpus").mkdir()
+    encoder = causal_task(spec, 32, "pack").encoder
+    for number, [piece] in enumerate(windows_of(Plan([CorpusFile("", 9)] * 3, 9, 1), 0, 0)):
+        content = json.dumps({"text": tiny.prose(300, number)}) if number < 2 else "cut short"
+        (corpus / f"{piece}.jsonl").write_text(content.ljust(3000))
+    with builder_for(corpus, encoder, tmp_path / "cache", piece_bytes=4000, window_pieces=1) as builder:
+        loader, position = stream_of(builder), Position()
+        with pytest.raises(InputError, match="is bad"):
+            while True:
+                position = loader.batch_at(position, 1).end
+        source, place = loader.source_at(0, position)
+        selection = Selection(exclude=[f"{piece}.jsonl"])
+        source.reselect(place, selection, source.try_selection(place, selection).skips)
+        assert loader.batch_at(position, 100).epoch == 1
+        assert source.counts.rejected == {Reason.EXCLUDED: 1}
 
 
 @pytest.mark.parametrize("packing", ["cut", "whole"])

@@ -50,11 +50,11 @@ _DESTINATIONS = (*registry.LOGGERS, *registry.TRACKERS)
 
 _MODEL = Trait.FIXED | Trait.EXPERIMENT
 _BLOCKS = Trait.FIXED | Trait.EVAL_SET
-_SELECTION = Trait.SELECTION | Trait.LIVE
 _STAGES = Trait.MEMORY | Trait.EXPERIMENT
 _WEIGHTS = Trait.AT_START | Trait.MEMORY | Trait.EXPERIMENT
 _LENGTH = Trait.LENGTH | Trait.LIVE
 _RECIPE = Trait.EXPERIMENT | Trait.LIVE
+_SELECTION = Trait.SELECTION | _RECIPE
 _PER_DEVICE = Trait.AUTO | Trait.HARDWARE | Trait.PROCESS
 _CLASSIFY, _QA = Tasks(("classify",)), Tasks(("qa",))
 _GENERATING = Tasks(("causal", "chat"))

@@ -24,6 +24,8 @@ def set_settings(run: RunDirectory, asked: dotted.Settings, console: Console) ->
         raise InputError("there is no setting to change", "name one, as in `lmstream set train.lr=1e-5`")
     status = _settled_status(run)
     _refuse_length_that_is_reached(run, asked, status)
+    if "data.drop" in asked and (drop := resolve_overrides(run, asked).config.data.drop):
+        DropList.open(drop)
     if not _has_more_than_secrets(run, asked, status, console):
         return
     if status.state not in LIVE_STATES or not _ask_live_run(run, asked, console):
@@ -103,7 +105,6 @@ def _store(run: RunDirectory, asked: dotted.Settings, console: Console) -> None:
         console.warn(warning)
     lines = dotted.describe_changes(before, after)
     if "data.drop" in asked and after.data.drop:
-        DropList.open(after.data.drop)
         lines = lines or [f"the run reads {after.data.drop} again"]
     if not lines:
         return console.info("nothing was changed")

@@ -127,6 +127,7 @@ class Interventions(Hook):
         state = self.state
         # A run that was made longer after a cool-down starts afresh, as its loss rises with the rate.
         ends = [cooldown.step + cooldown.steps for cooldown in state.journal.cooldowns]
+        ends += [each.step for each in state.journal.selections]  # as does one with other text
         after = max([state.settings.warmup_steps - 1, *(end for end in ends if end < state.step)])
         number = evaluations_without_gain(self.context.metrics.metrics_log.losses, after)
         if number < (state.settings.patience or math.inf):

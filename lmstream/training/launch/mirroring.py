@@ -10,6 +10,7 @@ from lmstream.base import atomic, migrations, phrases
 from lmstream.base.config import dotted, values
 from lmstream.base.config.load import read_file
 from lmstream.base.config.schema import Config
+from lmstream.base.config.sources import has_moved, sources_of
 from lmstream.base.config.traits import Trait
 from lmstream.base.errors import InputError, LmstreamError, RunBusyError, StopRequested
 from lmstream.base.formats import HEALTHY_THROUGH
@@ -211,8 +212,11 @@ def _refuse_another_experiment(remote: RemoteRun, given: Config) -> None:
         and value not in (theirs.get(key, value), current.get(key, theirs.get(key)))
     ]
     if plan and not differing:
-        moved = ours["data.train"] != current.get("data.train")
-        differing = [] if is_planned_corpus(plan, given.data, moved) else ["data.train"]
+        trains = (given.data.train, theirs.get("data.train"), current.get("data.train"))
+        weights, *known = ([source.weight for source in sources_of(each)] for each in trains)
+        data = given.data.model_copy(update={"exclude": current.get("data.exclude", given.data.exclude)})
+        is_same = weights in known and is_planned_corpus(plan, data, has_moved(trains[2], trains[0]))
+        differing = [] if is_same else ["data.train"]
     if differing:
         raise InputError(
             f"{url} is the mirror of {other}, which differs in {phrases.listing(differing)}",

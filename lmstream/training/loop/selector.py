@@ -1,7 +1,8 @@
 """Carries out changes of data.exclude, data.where, data.drop and the sources' weights within a pass."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from lmstream.base import phrases
 from lmstream.base.config import dotted
@@ -67,8 +68,8 @@ class Selector:
         choice = Choice(data.exclude, data.where, self._drop_list(data, before, named, is_start))
         weights = [source.weight for source in sources_of(data.train)]
         if choice.is_like(before) and weights == weights_before and not is_pending:
-            for warning in self._drop_warnings(data, choice.drop) if is_start else ():
-                self.reporter.warn(warning)
+            if is_start:
+                self._warn(self._drop_warnings(data, choice.drop))
             return None
         warnings = self._drop_warnings(data, choice.drop) + self._idle_warnings(choice, before)
         choice = choice._replace(drop=choice.drop and self._own_copy(choice.drop))
@@ -89,7 +90,7 @@ class Selector:
             skips=[each.skips for each in trials],
             skipped=skipped,
             left=sum(each.left for each in trials),
-            skipped_in_all=self._skipped_by(earlier) + skipped - sum(each.skipped_before for each in trials),
+            skipped_in_all=self._skipped_by(earlier) + skipped - self._counted_ahead(earlier, trials),
             warnings=warnings,
         )
 
@@ -102,9 +103,12 @@ class Selector:
     def record(self, event: SelectionChanged) -> None:
         self.state.journal.append(event)
         self.reporter.info(event.describe())
-        for warning in event.warnings:
-            self.reporter.warn(warning)
+        self._warn(event.warnings)
         self._show_skipped()
+
+    def _warn(self, warnings: Sequence[str]) -> None:
+        self.reporter.set_warning("selection", None)  # those of an earlier choice no longer hold
+        self.reporter.set_warning("selection", "\n  ".join(warnings) or None)
 
     def _events(self) -> list[SelectionChanged]:
         return self.state.journal.selections_of(self.loader.plan)
@@ -119,6 +123,18 @@ class Selector:
         """The run's total after these events of its present plan."""
         of_other_plans = [each for each in self.state.journal.selections if each.plan != self.loader.plan]
         return next((each.skipped_in_all for each in reversed([*of_other_plans, *events])), 0)
+
+    def _counted_ahead(self, earlier: Sequence[SelectionChanged], trials: Sequence[Trial]) -> int:
+        """The blocks that the last change would still skip, and that this one decides on instead."""
+        if not earlier:
+            return 0
+        positions = (Position.parse(earlier[-1].position), self.state.next_position)
+        sources = zip(earlier[-1].skips, trials, *map(self.loader.sources_at, positions), strict=True)
+        return sum(
+            int(Skips(*skips).mask(now.offset + trial.left)[now.offset :].sum())
+            for skips, trial, (_, then), (_, now) in sources
+            if skips and then[:2] == now[:2]
+        )
 
     def _show_skipped(self) -> None:
         self.reporter.status.skipped_blocks = self._skipped_by(self._events())
@@ -149,6 +165,7 @@ class Selector:
     def _drop_warnings(self, data: DataSettings, drop: DropList | None) -> list[str]:
         if not drop:
             return []
+        drop = replace(drop, path=Path(data.drop or drop.path))  # messages name the user's list
         warnings = [each for corpus in self.corpora.train for each in corpus.check_drop_list(drop, data)]
         return [*dict.fromkeys(warnings), *check_places(drop, self.corpora.train)]
 
