@@ -18,6 +18,7 @@ from lmstream.base.errors import InputError, PassFailedError
 from lmstream.base.formats import SeedTag
 from lmstream.data.order import seed_for
 from lmstream.data.shard import Arrays, rows
+from lmstream.engine.block_losses import BlockLosses
 from lmstream.engine.device.device import (
     DTYPES,
     Device,
@@ -160,10 +161,12 @@ class Engine:
         seed_of: Callable[[int], int],
         show: OnFraction,
         router_loss: bool = False,
+        by_block: BlockLosses | None = None,
     ) -> Tensor:
         """Accumulates the gradient of `factor` times the summed loss of `blocks`, over micro-batches.
 
         Returns this process's part of the summed loss. It stays on the device, so the host does not wait.
+        So do the losses of its blocks, which are added to `by_block`.
         """
         micro_batches = self._split(blocks, micro_batch)
         self._router_loss = router_loss
@@ -178,10 +181,17 @@ class Engine:
                 if number == len(micro_batches):
                     self.parallel.before_last_pass()
                 weight = factor * self.parallel.shards * bool(part)
-                loss = self._train_on(inputs, replace(options, factor=weight))
+                observed: list[Tensor] = []
+                loss = self._train_on(inputs, replace(options, factor=weight, observe=observed.append))
                 if part:
-                    losses.append(loss)
+                    losses.append(loss.sum())
                     size, length = next(each.shape for each in inputs.values() if each.ndim == 2)
+                    own = range(start, start + size)
+                    if by_block and [len(each) for each in observed] == [len(inputs.get("indices", ()))]:
+                        targets = np.divmod(inputs["indices"] + self.objective.predicts_next, length)
+                        by_block.add_targets(own, observed[0], targets)
+                    elif by_block and loss.shape == (size,):
+                        by_block.add_blocks(own, loss)
                     self.flops += cost.for_batch(size, length, int(self.objective.count_targets(part).sum()))
         return torch.stack(losses).sum()
 
@@ -387,7 +397,7 @@ class Engine:
         self.compiled = wanted
 
     def _train_on(self, inputs: Arrays, options: LossOptions) -> Tensor:
-        """One forward and backward pass. Returns its summed loss."""
+        """One forward and backward pass. Returns its loss, by block or as one sum."""
         with self._offload.one_pass() if self._offload else nullcontext():
             return self._backward(self._forward(inputs, options), options.factor)
 
@@ -484,7 +494,7 @@ class Engine:
 
     def _backward(self, outputs: Tensors, factor: float) -> Tensor:
         """Empties `outputs`, so that only this frame holds the graph: FSDP must free it after a failure."""
-        loss = outputs["loss"].sum()
+        loss = outputs["loss"]
         outputs.clear()
         if not loss.requires_grad:
             name, kind = self.task.spec.name, type(self.model).__name__
@@ -492,7 +502,7 @@ class Engine:
                 f"{name} is a {kind}, whose loss gives no gradient to the weights that this run trains",
                 "leave lora.rank out, to train all of them",
             )
-        (loss * factor).backward()
+        (loss.sum() * factor).backward()
         return loss.detach()
 
     def _set_training(self, training: bool) -> None:

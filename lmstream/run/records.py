@@ -28,6 +28,9 @@ _STEP_FIGURES = (
     "grad_norm",
     "loss_scale",
     "skipped_steps",
+    "progress",
+    "eta_seconds",
+    "memory_bytes",
 )
 _LOSS_FIGURES = ("loss", "loss_low", "loss_high", "perplexity", "bits_per_byte", "change")
 _CLASSIFY_FIGURES = ("accuracy", "f1", "matthews", "pearson", "spearman")
@@ -62,6 +65,9 @@ class StepRecord:
     datasheet_mfu: float | None  # None if the GPU model is unknown
     time_shares: Mapping[str, float]  # how the whole run's time has been spent so far
     epochs: Mapping[str, float] = field(default_factory=dict)  # the epoch of each source, in a mix
+    progress: float | None = None  # the share that is done; None in a run with no fixed end
+    eta_seconds: float | None = None
+    memory_bytes: int | None = None  # what rank 0 holds on its device
 
 
 @dataclass(frozen=True)
@@ -130,6 +136,12 @@ class RecordFile:
                 yield from takewhile(
                     lambda record: record["step"] <= step, filter(None, map(parse_record, stream))
                 )
+
+    def after(self, step: int) -> Iterator[Record]:
+        if self.path.exists():
+            with self.path.open("rb") as stream:
+                stream.seek(self.end_of(step))
+                yield from filter(None, map(parse_record, stream))
 
     def end_of(self, step: int) -> int:
         """The offset at which the records up to `step` end. It is found by bisection."""
@@ -234,6 +246,7 @@ def scalars_of(record: Record) -> dict[str, float]:
         *((f"quiz/everyday_{name}", (quiz.get("everyday") or {}).get(name)) for name in _QUIZ_FIGURES),
         *((f"time/{kind}", share) for kind, share in record.get("time_shares", {}).items()),
         *((f"epochs/{source}", epoch) for source, epoch in record.get("epochs", {}).items()),
+        *((f"source_losses/{source}", loss) for source, loss in record.get("source_losses", {}).items()),
         *(
             (f"eval-{label}/{name}", each.get(name))
             for label, each in record.get("sets", {}).items()

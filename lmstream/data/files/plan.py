@@ -91,6 +91,14 @@ class Plan:
     def has_file(self, name: str) -> bool:
         return name in self.files.names or name in self._added.names
 
+    def file_named(self, name: str, skipped: int = 0) -> CorpusFile | None:
+        """Finds a file, or the part that was appended to it after so many `skipped` bytes."""
+        for table in (self.files, self._added):
+            for row, own in enumerate(table.names):
+                if own == name and table.skipped[row] == skipped:
+                    return table[row]
+        return None
+
     def piece(self, index: int) -> Piece:
         group = bisect_right(self._first_pieces, index) - 1
         start = (index - self._first_pieces[group]) * self.piece_bytes

@@ -25,7 +25,7 @@ from lmstream.engine.distributed.watchdog import RankHeartbeat, Watchdog
 
 CRASH, ERROR, STOP, DIVERGENCE, FAILED_PASS = range(5)  # the priorities of failures, the most serious first
 
-_SHORT_MESSAGE_BYTES = 256  # most messages fit in this, and then need only one all-gather
+_SHORT_MESSAGE_BYTES = 2048  # a longer message needs a second all-gather; a step's fit, up to 60 sources
 _INTERFACE_REMEDY = (
     "if a machine's name does not lead to the interface that they share, name that interface"
     " in GLOO_SOCKET_IFNAME, and for GPUs in NCCL_SOCKET_IFNAME"

@@ -1,5 +1,6 @@
 """Computes the output layer and its cross-entropy in chunks of tokens, to never hold all logits at once."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -47,6 +48,7 @@ class ChunkedLossFunction(torch.autograd.Function):
 
     `factor` is the gradient that `backward` will be given. Half precision needs it in advance, because it
     holds the loss scale that keeps the products in range. `fused` compiles the softmax and its gradient.
+    `observe` is given the loss of each target.
     """
 
     @staticmethod
@@ -59,20 +61,23 @@ class ChunkedLossFunction(torch.autograd.Function):
         transform: LogitTransform,
         factor: float,
         fused: bool,
+        observe: Callable[[Tensor], None] = lambda losses: None,
     ) -> Tensor:
         ctx.factor = factor
         ctx.gradients = [
             torch.empty_like(each, dtype=torch.float32) if each is not None and needed else None
             for each, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
-        return _chunked_losses(hidden, weight, bias, targets, transform, factor, ctx.gradients, fused).sum()
+        losses = _chunked_losses(hidden, weight, bias, targets, transform, factor, ctx.gradients, fused)
+        observe(losses)
+        return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         # Dropping this reference lets autograd take the tensors without copying them.
         gradients, ctx.gradients = ctx.gradients, None
         ratio = grad_output / (ctx.factor or 1)
-        return *(None if each is None else each.mul_(ratio) for each in gradients), None, None, None, None
+        return *(None if each is None else each.mul_(ratio) for each in gradients), *[None] * 5
 
 
 def _chunked_losses(

@@ -48,6 +48,7 @@ class LossOptions:
     fused: bool = False  # its softmax goes through torch.compile
     # The host's copy of `position_ids`. Reading the device's would wait for it.
     positions: NDArray[np.int64] | None = None
+    observe: Callable[[Tensor], None] = lambda losses: None  # is given each target's loss, in training
 
 
 # `LossFn.losses` with one pass's options given: (indices, targets, **the model's inputs) to losses.
@@ -99,11 +100,18 @@ class ModelLoss(LossFn):
             inputs |= _WITH_ROUTER if self.adds_router_loss(options) else {}
             inputs["labels"] = labels.view_as(tokens).roll(self.shifted * 1, 1)
             with _packing_check(inputs):
-                loss: Tensor = self.model(**inputs).loss
+                outputs = self.model(**inputs)
+            logits = outputs.logits.detach().flatten(0, 1).float()
+            options.observe(
+                functional.cross_entropy(logits, labels, reduction="none").index_select(0, indices)
+            )
+            loss: Tensor = outputs.loss
             return loss[None] * len(indices)
         with _packing_check(inputs):
             logits = self.model(**inputs).logits.flatten(0, 1).float()
-        return functional.cross_entropy(logits, labels, reduction="none").view_as(tokens).sum(dim=1)
+        each = functional.cross_entropy(logits, labels, reduction="none")
+        options.observe(each.detach().index_select(0, indices))
+        return each.view_as(tokens).sum(dim=1)
 
     def temporary_bytes(self, tokens: int) -> int:
         return 4 * _LOGIT_COPIES * tokens * len(self.model.get_input_embeddings().weight)
@@ -130,7 +138,8 @@ class ChunkedCrossEntropy(LossFn):
         table = pad_vocabulary(layer.weight, _unwrapped(layer).bias, self.transform)
         args = (hidden, *table, targets, self.transform)
         if torch.is_grad_enabled():
-            total: Tensor = ChunkedLossFunction.apply(*args, options.factor, options.fused)  # type: ignore[no-untyped-call]
+            how = (options.factor, options.fused, options.observe)
+            total: Tensor = ChunkedLossFunction.apply(*args, *how)  # type: ignore[no-untyped-call]
             if self.router and self.adds_router_loss(options):
                 # The model adds it to a mean, and this is a sum. Autograd gives it `factor` as usual.
                 total = total + self.router.coefficient * len(indices) * outputs.aux_loss.float()

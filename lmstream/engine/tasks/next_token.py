@@ -32,6 +32,7 @@ class NextTokenObjective(Objective):
 
     auto_class = transformers.AutoModelForCausalLM
     may_train_new_head = False
+    predicts_next = True
 
     def model_config(self, dropout: float | None = None) -> transformers.PreTrainedConfig:
         config = super().model_config(dropout)

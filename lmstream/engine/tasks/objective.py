@@ -42,6 +42,7 @@ class Objective(ABC):
     may_train_new_head: ClassVar[bool] = True
     fills_blocks: ClassVar[bool] = True  # blocks have no padding, so nearly all batches have one shape
     eval_scale: ClassVar[int] = 1  # multiplies the default eval.blocks, for blocks with few targets
+    predicts_next: ClassVar[bool] = False  # a position's target is the token after it, and not its own
 
     # The model.
 

@@ -2,21 +2,27 @@
 
 import math
 import statistics
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from lmstream.base.errors import DivergenceError, UnrecoverableError
+from lmstream.base.errors import DivergenceError, LmstreamError, UnrecoverableError
 from lmstream.base.formats import SeedTag
+from lmstream.data.block_texts import joined
 from lmstream.data.loader import DataLoader, Position
 from lmstream.engine.engine import Engine
 from lmstream.run.reporter import StatusReporter
+from lmstream.run.worst_blocks import describe_loss, worst_of
 from lmstream.training.loop.loss_health import NOT_FINITE, SPIKE, ReferenceBatch, spike_margin
 from lmstream.training.loop.rollback import Divergence
 from lmstream.training.loop.state import TrainState
+from lmstream.training.loop.step_losses import is_in, namer_for, texts_of
 
 # In spike margins: the most that a healthy model's loss on the reference batch may rise.
 _MOST_FORGOTTEN = 10
 _BLOCKS_AHEAD = 32
+_BLOCKS_NAMED = 3
+_TEXTS_NAMED = 3  # of each
 
 
 @dataclass(frozen=True)
@@ -95,6 +101,28 @@ class DivergenceDetector:
     def _diverged(self, symptom: str) -> DivergenceError:
         state, health = self.state, self.state.health
         start = health.reference.start if health.reference else Position(state.position.plan)
+        worst: list[str] = []
+        with suppress(LmstreamError, OSError):  # a corpus that cannot be read must not prevent the rollback
+            worst = self._describe_worst_blocks()
         return DivergenceError(
-            Divergence(symptom, state.step, health.healthy_through, (start, state.position))
+            Divergence(symptom, state.step, health.healthy_through, (start, state.position), worst)
         )
+
+    def _describe_worst_blocks(self) -> list[str]:
+        """`peek` cannot show them later: the rollback drops their records and passes over their batches."""
+        state, reporter = self.state, self.reporter
+        steps = [each for each in state.onset if each.step > state.health.healthy_through]
+        batches = {each.step: self.loader.batch_at(*each.request) for each in steps}
+        if not self.engine.dist.is_main:
+            return []
+        namer = namer_for(self.loader, self.engine.task, state.config, lambda *_: reporter.keep_alive())
+        lines = []
+        for block in worst_of((block for each in steps for block in each.worst), _BLOCKS_NAMED):
+            if is_in(batches[block.step], block):
+                texts = joined(texts_of(namer, batches[block.step], block.block - 1, block.peak))
+                named = [each for each in texts if each.peak] or texts
+                remark = f"loss {describe_loss(block.loss)} in block {block.block} of step {block.step:,}"
+                if len(named) > _TEXTS_NAMED:
+                    remark += f", which has {len(named) - _TEXTS_NAMED} more"
+                lines += [f"{each}: {remark}" for each in named[:_TEXTS_NAMED]]
+        return lines and ["the worst blocks where the trouble began, which data.drop can take out:", *lines]

@@ -16,6 +16,7 @@ from lmstream.run.describe import describe_step
 from lmstream.run.live import LiveRun
 from lmstream.run.metrics_log import MetricsLog
 from lmstream.run.records import StepRecord, as_record
+from lmstream.run.worst_blocks import WORST_BLOCKS
 from lmstream.training.loop.loss_interval import LossInterval
 from lmstream.training.loop.state import TrainState
 
@@ -121,6 +122,9 @@ class MetricsProcessor:
             datasheet_mfu=datasheet_peak and operations / datasheet_peak,
             time_shares={"compute": shares.pop("training"), **shares},
             time=time.time(),
+            progress=self._reporter.status.progress,
+            eta_seconds=self._reporter.status.eta_seconds,
+            memory_bytes=self.engine.device.memory_in_use(),
         )
         self._logged_step, self._tokens, self._seconds = step.step, 0, 0.0
         self._flops = self.engine.flops
@@ -129,6 +133,8 @@ class MetricsProcessor:
             "loss_mean": interval.mean,
             "loss_max": interval.highest,
             "loss_max_step": interval.highest_step,
+            "source_losses": interval.source_losses,
+            WORST_BLOCKS: [list(block) for block in interval.worst],
         }
         self.metrics_log.add(as_record(step) | losses)
         self._print_step()

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 
 from lmstream.base.config import dotted
 from lmstream.base.errors import InputError, UnrecoverableError
 from lmstream.data.loader import Position
+from lmstream.data.source import SourcePosition
 from lmstream.run.checkpoint_store import CheckpointStore, read_state
 from lmstream.run.events import Rollback, SettingsChanged
 from lmstream.run.journal import Journal
@@ -25,6 +27,7 @@ class Divergence:
     step: int
     healthy_through: int
     skipped: tuple[Position, Position]  # from the last batch with a normal loss, whose update did the harm
+    worst: Sequence[str] = ()  # a line on each of the worst blocks where the trouble began
 
 
 def choose_checkpoint(store: CheckpointStore, journal: Journal, reporter: StatusReporter) -> Path | None:
@@ -72,13 +75,14 @@ def roll_back(
         raise UnrecoverableError(
             f"training diverged at step {divergence.step:,}: {divergence.symptom}",
             f"{_MOST_IN_A_ROW} rollbacks in a row did not help; the run is back at {place}",
+            *divergence.worst,
             f"resume with a lower learning rate, such as train.lr={lower:.2g}, or with {other}",
         )
-    reporter.warn(
+    message = (
         f"at step {divergence.step:,} {divergence.symptom}: rolling back to {place}, and passing over"
-        f" the batches of steps {healthy_through + 1:,} to {divergence.step:,}",
-        topic="rollback",
+        f" the batches of steps {healthy_through + 1:,} to {divergence.step:,}"
     )
+    reporter.warn("\n  ".join([message, *divergence.worst]), topic="rollback")
     reporter.alert("rollback")
 
 
@@ -139,7 +143,10 @@ def next_position(position: Position, plan: int, epoch: float, rollbacks: Sequen
             in_force.append(rollback)
     for first, after in sorted(tuple(map(Position.parse, each.passed_over)) for each in in_force):
         if first <= position < after:
-            position = after
+            # After a change of weights or text, one source of a mix may be past the range already.
+            own = position.places if position.plan == after.plan else ()
+            places = zip_longest(own, after.places, fillvalue=SourcePosition())
+            position = after._replace(places=tuple(map(max, places)))
     return position
 
 

@@ -1,6 +1,6 @@
 """The counters of a run, which every step advances and every checkpoint stores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,9 +10,10 @@ from lmstream.data.loader import Batch, Position
 from lmstream.data.order import seed_for
 from lmstream.run.events import Cooldown
 from lmstream.run.journal import Journal
+from lmstream.run.worst_blocks import WorstBlock, parse_blocks
 from lmstream.training.loop import schedule
 from lmstream.training.loop.loss_health import LossHealth
-from lmstream.training.loop.loss_interval import LossInterval
+from lmstream.training.loop.loss_interval import LossInterval, StepLosses
 from lmstream.training.loop.rollback import next_position
 from lmstream.training.loop.schedule import Progress
 
@@ -37,6 +38,19 @@ class BatchRequest(NamedTuple):
     size: int  # the batch has fewer blocks at the end of an epoch
 
 
+class UnprovenStep(NamedTuple):
+    """A step that is not known to be healthy, with what a rollback needs to name its worst blocks."""
+
+    step: int
+    request: BatchRequest
+    worst: Sequence[WorstBlock]
+
+    @classmethod
+    def parse(cls, stored: Sequence[Any]) -> "UnprovenStep":
+        step, (start, size), worst = stored
+        return cls(step, BatchRequest(Position.parse(start), size), parse_blocks(worst))
+
+
 @dataclass
 class TrainState:
     """How far the run has come: its step, its place in the data, and the health of its loss."""
@@ -51,6 +65,8 @@ class TrainState:
     skipped_steps: int = 0
     health: LossHealth = field(default_factory=LossHealth)
     interval: LossInterval = field(default_factory=LossInterval)
+    # The last step with a normal loss, and the next. After those, a broken model finds every block hard.
+    onset: Sequence[UnprovenStep] = ()
 
     @property
     def step(self) -> int:
@@ -90,19 +106,21 @@ class TrainState:
         """Maps each row of `batch` to a seed that depends only on that block's position in the run."""
         return lambda row: seed_for(tag, self.journal.config.seed, batch.start.plan, batch.start.blocks + row)
 
-    def advance(self, batch: Batch, result: StepResult) -> None:
+    def advance(self, batch: Batch, result: StepResult, parts: StepLosses | None = None) -> None:
         warmup_steps = self.settings.warmup_steps
         every = self.config.log.every
         # By the step and not by the last record, since a stop writes a record in mid-interval.
         if isinstance(every, int) and self.step % every == 0:
             self.interval = LossInterval()
-        self.interval = self.interval.after(self.step + 1, result.loss)
+        self.interval = self.interval.after(self.step + 1, result.loss, parts)
         self.last_request = BatchRequest(batch.start, self.settings.batch_size)
         self.progress, self.position, self.last = self.progress.after(batch), batch.end, result
         self.skipped_steps += result.skipped
         self.health = self.health.after(
             self.step, batch.start, len(batch.blocks), result.loss, result.skipped, result.loss_scale
         )
+        steps = [*self.onset, UnprovenStep(self.step, self.last_request, parts.worst if parts else ())]
+        self.onset = [each for each in steps if each.step > self.health.healthy_through][:2]
         if self.step <= warmup_steps:
             self.warmup_end = self.progress
 
@@ -116,6 +134,7 @@ class TrainState:
             "skipped_steps": self.skipped_steps,
             "health": self.health.stored(),
             "interval": asdict(self.interval),
+            "onset": self.onset,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -123,7 +142,8 @@ class TrainState:
         self.position = Position.parse(state["position"])
         self.last, self.skipped_steps = StepResult(**state["last"]), state["skipped_steps"]
         self.health = LossHealth.parse(state["health"])
-        self.interval = LossInterval(**state.get("interval", {}))
+        self.interval = LossInterval.parse(state.get("interval", {}))
+        self.onset = [UnprovenStep.parse(each) for each in state.get("onset", ())]
         request = migrations.last_request(state, self.journal.config_after(self.step - 1).train.batch_size)
         self.last_request = BatchRequest(Position.parse(request[0]), request[1]) if request else None
         if any(rollback.step == self.step for rollback in self.journal.rollbacks[-1:]):

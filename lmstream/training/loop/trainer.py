@@ -14,6 +14,7 @@ from lmstream.base.errors import InputError, LmstreamError, StopRequested
 from lmstream.base.formats import SeedTag
 from lmstream.base.progress import ProgressCallback
 from lmstream.data.loader import Batch
+from lmstream.engine.block_losses import BlockLosses
 from lmstream.engine.engine import Engine
 from lmstream.run.checkpoint_store import Retention
 from lmstream.run.live import MAX_TIME, LiveRun
@@ -27,6 +28,7 @@ from lmstream.training.loop.metrics import MetricsProcessor
 from lmstream.training.loop.oom_retry import OomRetry
 from lmstream.training.loop.optimizer import Optimizer
 from lmstream.training.loop.state import StepResult, TrainState
+from lmstream.training.loop.step_losses import LocalLosses, local_losses, step_losses
 
 
 class LocalResult(NamedTuple):
@@ -34,6 +36,7 @@ class LocalResult(NamedTuple):
 
     loss: float  # its part of the batch's mean loss
     grad_norm: float  # of the gradient that it holds, which is the whole gradient except under FSDP
+    losses: LocalLosses
 
 
 @dataclass
@@ -83,7 +86,9 @@ class Trainer:
         while (results := engine.gather_unless_oom(passes, self.oom_retry.catching_compile_errors)) is None:
             self.oom_retry.prepare_retry(batch, started)
         self.checkpointer.wait_for_copy()
-        state.advance(batch, optimizer_step(engine, optimizer, state, batch, results))
+        shares = [losses for _, _, losses in results]
+        parts = step_losses(state.step + 1, shares, batch, self.metrics.loader.source_names)
+        state.advance(batch, optimizer_step(engine, optimizer, state, batch, results), parts)
 
     def between_steps(self) -> None:
         """Does whatever is due. A model that has diverged is neither evaluated nor saved."""
@@ -161,17 +166,24 @@ def compute_gradients(
             f"the processes have different blocks for {activity}", "give every machine the same corpus"
         )
     # Dividing by the whole batch's targets makes the gradient the same however the batch is split.
-    num_targets, scale = max(1, int(engine.objective.count_targets(blocks).sum())), optimizer.loss_scale or 1
+    targets = engine.objective.count_targets(blocks)
+    num_targets = max(1, int(targets.sum()))
+    scale = optimizer.loss_scale or 1
     micro_batch = settings.micro_batch
     seeds = state.seeds(SeedTag.DROPOUT, batch)
     router_loss = bool(settings.router_loss)
-    loss = engine.forward_backward(blocks, micro_batch, scale / num_targets, seeds, show, router_loss)
+    by_block = BlockLosses()
+    loss = engine.forward_backward(
+        blocks, micro_batch, scale / num_targets, seeds, show, router_loss, by_block
+    )
     optimizer.check_step_fits()
-    results = torch.stack([loss, optimizer.gradient_norm()])
+    results = torch.cat([torch.stack([loss, optimizer.gradient_norm()]), *by_block.tensors])
     # The only place in a step where the host waits for the GPU, and for the collectives queued on it.
     with engine.dist.waiting():
-        summed_loss, norm = results.tolist()
-    return LocalResult(summed_loss / num_targets, norm / scale)
+        values = results.cpu().numpy()
+    summed_loss, norm = values[:2].tolist()
+    losses = local_losses(by_block.read(values[2:]), targets, batch, state.last.loss if state.last else None)
+    return LocalResult(summed_loss / num_targets, norm / scale, losses)
 
 
 def optimizer_step(
@@ -179,7 +191,7 @@ def optimizer_step(
 ) -> StepResult:
     """Updates the weights from every process's result, unless the loss or the gradient is not finite."""
     settings, scale, lr = state.settings, optimizer.loss_scale, state.learning_rate
-    losses, norms = zip(*results, strict=True)
+    losses, norms, _ = zip(*results, strict=True)
     loss, norm = sum(losses), math.hypot(*norms[: engine.parallel.shards])
     seed = state.seeds(SeedTag.ROUNDING, batch)(0)
     skip = not math.isfinite(loss + norm)
