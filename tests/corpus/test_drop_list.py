@@ -66,6 +66,14 @@ def test_a_line_written_by_hand_drops_the_record_at_that_place(tmp_path, name):
     assert [each.reason for each in records if isinstance(each, BadText)] == [Reason.LISTED] * 4
 
 
+def test_a_line_may_count_from_a_byte_as_messages_about_large_files_do(tmp_path):
+    (corpus := tmp_path / "corpus").mkdir()
+    (corpus / "a.txt").write_text(content := "\n".join(TEXTS))
+    start = content.index("\n", 2048) + 1
+    kept = contents(read_with(corpus, f"a.txt, line 2 counting from byte {start}", split="line"))
+    assert set(TEXTS) - set(kept) == {content[start:].split("\n")[1]}
+
+
 @pytest.mark.parametrize("template", [None, "<file>\n{text}\n<end>"])
 def test_in_running_text_it_cuts_those_lines_out(tmp_path, template):
     (corpus := tmp_path / "corpus").mkdir()
@@ -84,6 +92,7 @@ def test_a_whole_file_a_member_and_an_id_can_be_named(tmp_path):
     (corpus / "d.jsonl").write_text("".join(json.dumps({"id": n, "text": TEXTS[n]}) + "\n" for n in (7, 8)))
     records = read_with(corpus, "a: b.html: jwt\nc.zip/in/0000.txt\nd.jsonl, id 7")
     assert contents(records) == [TEXTS[1], TEXTS[8]]
+    assert contents(read_with(corpus, "a: b.html\nc.zip")) == TEXTS[7:9]
 
 
 def test_a_name_that_fits_no_file_or_two_is_reported(tmp_path):
@@ -173,5 +182,7 @@ def test_a_list_of_an_earlier_format_keeps_its_digest_and_takes_lines_by_hand(tm
     assert contents(read_with(corpus, f"{header}\n{text_id:016x} n\n")) == TEXTS[1:3]
     assert DropList.open(str(tmp_path / "drop.txt")).digest == "abc"
     assert contents(read_with(corpus, f"{header}\n{text_id:016x} n\na.jsonl, line 3")) == TEXTS[1:2]
+    with pytest.raises(InputError, match="is empty"):
+        read_with(corpus, "\n")
     with pytest.raises(InputError, match="not a whole list"):
         read_with(corpus, f"{header}\n")

@@ -101,6 +101,12 @@ def test_wrapping_case_and_line_endings_do_not_hide_a_paragraph(tmp_path):
     assert contents(records) == [texts[0], *BODIES[1:6]]
 
 
+def test_a_paragraph_needs_no_full_stop(tmp_path):
+    header = "You may copy this text and give it away, with or without changes,\n"
+    header += "provided that you meet the following terms:\n\n"
+    assert contents(dedup(tmp_path, files_of(header + body for body in BODIES[:6]))[2])[1:] == BODIES[1:6]
+
+
 def test_what_recurs_by_nature_stays(tmp_path):
     letters = [
         f"{HEADER}Introduction\n\nDear reader,\n\n{body}\nThank you.\n\nYours sincerely,\nThe editors\n"
@@ -129,6 +135,7 @@ import functools
 import importlib
 import itertools
 import subprocess
+from typing import Any, Callable, Iterable, Iterator, Mapping, Optional, Sequence, Union
 
 
 def rotate_the_hidden_states(query_states, key_states, cosines, sines, position_ids=None):

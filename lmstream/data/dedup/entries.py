@@ -88,7 +88,8 @@ class _Places:
         self.lines_after = lines
 
     def of(self, column: int, within: range = range(1)) -> str:
-        file, detail = self.notes.files[column], self.notes.details.get(str(column))
+        file = self.notes.files[column]
+        detail = mask_keys(self.notes.details.get(str(column), ""))
         if not self._lines[column]:
             return f"{file}, {detail}" if detail else file
         line = int(self._lines[column]) + self._lines_before[self._spans[column]]

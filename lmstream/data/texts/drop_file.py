@@ -19,8 +19,9 @@ _PARAGRAPH = re.compile(rf"{PARAGRAPH}: .*\[ *(?:keep +({_ID}) +)?drop((?: +{_ID
 _FROM_DEDUP = re.compile(f"({EXACT}|{NEAR}|{OVERLAP}|{PARAGRAPH}):", re.IGNORECASE)
 _NUMBER = r"(?:\d{1,3}(?:,\d{3}){1,5}|\d{1,18})"
 _LINES = rf"(?:(?:, ?| )(?:line|row)s? |:)(?P<first>{_NUMBER})(?: ?[-\u2013] ?(?P<last>{_NUMBER}))?"
+_FROM_BYTE = rf" counting from byte (?P<byte>{_NUMBER})"
 _PLACE = re.compile(
-    rf"(?P<file>.+?)(?:{_LINES}|, ?id (?P<id>\S+?)|(?P<ending>\.\w{{1,10}}))(?::|:\s.*)?",
+    rf"(?P<file>.+?)(?:{_LINES}(?:{_FROM_BYTE})?|, ?id (?P<id>.+?)|(?P<ending>\.\w{{1,10}}))(?::|:\s.*)?",
     re.IGNORECASE | re.ASCII,
 )
 
@@ -46,6 +47,7 @@ class Place(NamedTuple):
     first: int = 0
     last: int = 0
     id: str = ""
+    from_byte: int = 0  # where a piece begins, if the lines count from there
 
 
 def copy_line(reason: str, place: str, words: str, text_id: int) -> str:
@@ -81,10 +83,15 @@ def parse_line(line: str) -> Copy | Repeat | Place:
     file = re.sub(r"^(\.\.?/)+", "", match["file"] + (match["ending"] or ""))
     if not match["first"]:
         return Place(file, id=match["id"] or "")
-    first, last = (int(each.replace(",", "")) for each in (match["first"], match["last"] or match["first"]))
+    first = _number(match["first"])
+    last = _number(match["last"] or match["first"])
     if not 1 <= first <= last:
         raise ValueError("lines count from 1, and a range begins with its first")
-    return Place(file, first, last)
+    return Place(file, first, last, from_byte=_number(match["byte"] or "0"))
+
+
+def _number(digits: str) -> int:
+    return int(digits.replace(",", ""))
 
 
 def leading_folders(root: str) -> list[str]:

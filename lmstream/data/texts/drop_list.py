@@ -171,8 +171,14 @@ class DropList:
         if not self.places:
             return ()
         if (found := self._last_places.get((root, file))) is None:
-            names = (folders + as_listed(file) for folders in leading_folders(root))
-            found = [place for name in names for place in self.places.get(name, ())]
+            shown = as_listed(file)
+            found = [
+                place
+                for folders in leading_folders(root)
+                for name in _with_archives(shown)
+                for place in self.places.get(folders + name, ())
+                if name == shown or place == Place(place.file)
+            ]
             self._last_places.clear()
             self._last_places[root, file] = found
         return found
@@ -221,8 +227,13 @@ def _is_by_hand(line: str) -> bool:
 def _meanings(written: str, root: str, known: Collection[tuple[str, str]]) -> Iterator[str]:
     """The files of one source that a name may stand for. It may be that of an archive's member."""
     for name in (written.removeprefix(each) for each in leading_folders(root) if written.startswith(each)):
-        if any((root, name[: end.start()]) in known for end in re.finditer("/|$", name)):
+        if any((root, each) in known for each in _with_archives(name)):
             yield name
+
+
+def _with_archives(name: str) -> list[str]:
+    """The name, and each of its beginnings that could be an archive which holds it."""
+    return [name[: end.start()] for end in re.finditer("/|$", name)]
 
 
 def _too_new(name: str) -> InputError:
@@ -262,6 +273,7 @@ def _parsed_table(file: BinaryIO, path: Path) -> tuple[_Header, NDArray[Any]]:
     header: _Header = {"format": DROP_LIST_FORMAT, "settings": {}, "sources": {}}
     table = bytearray()
     places: set[Place] = set()
+    number = 0
     for number, line in _lines_of(file):
         if _HEADER.match(line):
             header = json.loads(line)
@@ -279,6 +291,8 @@ def _parsed_table(file: BinaryIO, path: Path) -> tuple[_Header, NDArray[Any]]:
                 places.add(entry)
             else:
                 table += _table_lines(entry).encode()
+    if not number:
+        raise InputError(f"data.drop: {path} is empty", f"{_REMEDY}, or leave data.drop out")
     lines = np.frombuffer(table, _LINE)
     if header["format"] <= _LAST_TABLE_FORMAT and len(lines) < header["texts"]:
         raise ValueError

@@ -20,6 +20,7 @@ Flags = NDArray[np.bool_]
 # Sizes are in bytes of letters and digits.
 _LEAST_SIZE = 80  # about 16 words. What is shorter recurs by nature, like a heading or a greeting.
 _SHORT_LINE = 32  # wrapped prose has no such line within a sentence
+_WORDY = 7  # spaces in a line; a list of names has as many, but also a comma for each
 _LETTERS_A_SIGN = 15  # code has more signs than one in so many letters
 
 _IS_SIGN = np.isin(np.arange(256), list(b"=_{[(<;|\\"))
@@ -93,13 +94,10 @@ class _Lines:
         encoded = [text.encode(errors="replace") for text in texts]
         codes = np.frombuffer(b"\n\n".join([*encoded, b"\n\n"]), np.uint8)
         ends_line = codes == ord("\n")
-        starts = _line_starts(ends_line)[:-1]
+        starts = _line_starts(ends_line)
         self.firsts = np.searchsorted(starts, np.cumsum([0, *(len(each) + 2 for each in encoded)]))
-        margin = _bytes_at(codes, starts, 1)
+        margin = _bytes_at(codes, starts[:-1], 1)
         self.is_indented = _BEGINS_INDENTED[margin]
-        periods = np.flatnonzero((codes[:-1] == ord(".")) & (codes[1:] == ord(" ")))
-        self.is_prose = np.zeros(len(starts), bool)
-        self.is_prose[np.searchsorted(starts, periods[codes[periods - 1] > ord("9")], "right") - 1] = True
 
         codes = codes.compress((codes > ord(" ")) | ends_line)
         edges = _line_starts(codes == ord("\n"))
@@ -118,7 +116,10 @@ class _Lines:
         doubtful = np.flatnonzero(self.is_comment & is_terse & ~self.ends_sentence)
         firsts = np.ndarray(len(codes) - 2, "S3", codes, strides=(1,))[edges[doubtful]]
         self.is_code[doubtful[np.isin(firsts, _DIRECTIVES)]] = True
-        self.is_prose |= self.ends_sentence | self.is_comment | (ending[0] >= 128)  # Thai has no full stops
+        spaces = np.diff(starts - edges)
+        is_wordy = (self.sizes >= _SHORT_LINE) & (spaces >= np.maximum(_WORDY, 2 * np.diff(mark_edges)))
+        is_foreign = ending[0] >= 128  # Thai has neither spaces nor full stops
+        self.is_prose = self.ends_sentence | self.is_comment | is_wordy | is_foreign
         self.ends_block = _ENDS_QUOTATION[ending] | self.is_code
         self.ends_block[:-1] |= (_BEGINS_QUOTATION[beginning] | self.is_code | (self.sizes == 0))[1:]
         self.ends_block[:-1] |= np.diff(self.is_comment)

@@ -91,8 +91,10 @@ class Selection:
         location = text.location
         named: list[range] = []  # lines, counted from the text's first
         for place in self.drop.places_in(span.root, text.file) if self.drop else ():
+            if place.from_byte not in (0, location.start + location.skipped):
+                continue
             if place.first:
-                first = (location.line or 1) + span.lines_before(location.start)
+                first = (location.line or 1) + (0 if place.from_byte else span.lines_before(location.start))
                 named.append(range(place.first - first, place.last + 1 - first))
             elif not place.id or place.id == str(location.id):
                 return [rejected(text, Reason.LISTED)]
