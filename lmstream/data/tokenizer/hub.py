@@ -121,14 +121,25 @@ def revision_of(repository: str) -> str | None:
 
 
 def licence_of(repository: str) -> str | None:
-    """Reads the licence from a model's card, in its folder or else on the Hub. Returns None if that fails."""
+    return str(licence) if (licence := _card_field(repository, "license")) else None
+
+
+def base_of(repository: str) -> str | None:
+    """The model that this one was trained from, if its card names just one."""
+    named = _card_field(repository, "base_model")
+    only = named[0] if isinstance(named, list) and len(named) == 1 else named
+    return only if isinstance(only, str) else None
+
+
+def _card_field(repository: str, name: str) -> Any:
+    """Reads a model's card, in its folder or else on the Hub. Returns None if that fails."""
     try:
         card = (folder := folder_of(repository)) and folder / "README.md"
         if card and card.exists():
             data: Any = huggingface_hub.metadata_load(card)
         else:
             data = huggingface_hub.model_info(repository, timeout=_LISTING_SECONDS).card_data
-        return str(data.get("license")) if data and data.get("license") else None
+        return data.get(name) if data else None
     except Exception:  # offline mode, httpx, the Hub and YAML each raise their own types
         return None
 
