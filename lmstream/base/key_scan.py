@@ -21,6 +21,10 @@ _PLACEHOLDER = re.compile(r"[a-z_]{,16}")  # as in postgres://me:password@host
 PRIVATE_KEY = re.compile(
     r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----[^-]{0,40}?[A-Za-z0-9+/]{40}[A-Za-z0-9+/=\s\\]{0,16384}"
 )
+# With data.split=line, or in a block, such a line may be all that there is to see of it.
+_LINE_OF_A_PRIVATE_KEY = re.compile(
+    r"^(?=.*[G-Z])(?=.*[g-z])[A-Za-z0-9+/]{64}(?:[A-Za-z0-9+/]{6})?$", re.MULTILINE
+)
 
 
 class FoundKey(NamedTuple):
@@ -49,7 +53,7 @@ def mask_keys(text: str) -> str:
     for key in find_keys(text):
         parts += [text[done : key.start], REDACTED]
         done = key.stop
-    return "".join([*parts, text[done:]])
+    return _LINE_OF_A_PRIVATE_KEY.sub(REDACTED, "".join([*parts, text[done:]]))
 
 
 def _findings(text: str) -> Iterator[FoundKey]:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from lmstream.data.corpora import Corpora, Corpus, check_outside_corpus, describ
 from lmstream.data.counts import KEPT, TRUNCATED, Counts, ProblemSampler
 from lmstream.data.files.left_out import describe_left_out
 from lmstream.data.files.plan import Piece
+from lmstream.data.key_search import KeyPlace, KeySearch
 from lmstream.data.kinds import check_one_kind, with_kinds
 from lmstream.data.loader import warnings_by_source
 from lmstream.data.portable import write_portable
@@ -37,6 +39,7 @@ from lmstream.training.start.corpus_profile import CorpusProfile, left_out_bytes
 from lmstream.training.start.data_pipeline import open_builder
 
 _BINARY = "binary"
+_KEYS_SHOWN = 20
 
 
 @dataclass
@@ -46,6 +49,7 @@ class _Tally:
     stored: ByteAccounts = field(default_factory=ByteAccounts)
     documents: list[str] = field(default_factory=list)
     copies: CopyEstimate = field(default_factory=CopyEstimate)
+    keys: list[KeyPlace] = field(default_factory=list)
 
     def add(self, counts: Counts, piece: Piece) -> None:
         self.stored.add(piece, counts.stored_by_outcome)
@@ -75,9 +79,12 @@ def prepare(
     started, tally = time.monotonic(), _Tally()
     for corpus in corpora:
         folder = to / corpus.source.name if to and len(corpora) > 1 else to
-        with open_builder(corpus, task.encoder, config.data, console.progress) as builder:
+        with (
+            open_builder(corpus, task.encoder, config.data, console.progress) as builder,
+            closing(KeySearch(builder)) as key_search,
+        ):
             shards, counts, binaries = _tokenize(
-                builder, part_of, folder, config.data.max_bad_fraction, tally, console
+                builder, key_search, part_of, folder, config.data.max_bad_fraction, tally, console
             )
         paths += shards
         total.add(counts)
@@ -91,6 +98,8 @@ def prepare(
         *warnings_by_source(dict(zip(sources, counted, strict=True))).values(),
         *task.encoder.warnings,
     ]
+    if tally.keys:
+        warnings.append(_warning_of_keys(tally.keys, config.data.drop))
     if not to and (evicted := sum(not path.exists() for path in paths)):
         limit = phrases.size(open_cache(config.data).limit)
         warnings.append(
@@ -127,6 +136,7 @@ def prepare(
             ("left out", "\n".join(left_out_lines)),
             ("not read", "\n".join(tally.documents)),
             ("texts", report.describe_counts(total)),
+            ("keys", _describe_keys(tally.keys, profile)),
             ("tokens", f"{total.tokens:,}, in blocks of {task.block_size:,}; {tokens_per_byte:.3f} a byte"),
             ("wasted", "" if wasted is None else f"{wasted:.2%} of the blocks' tokens, as padding"),
             ("lengths", report.describe_lengths(total, joined=is_joined)),
@@ -171,8 +181,36 @@ def prepare(
         "shards": list(map(str, paths)),
         "bytes": accounts,
         "unreadable_documents": tally.documents,
+        "keys": [
+            {
+                "file": text.file,
+                "line": text.line,
+                "last_line": text.last_line,
+                "place": text.place,
+                "kind": kind,
+            }
+            for text, kind in tally.keys
+        ],
         **profile.fields(),
     }
+
+
+def _describe_keys(keys: list[KeyPlace], profile: CorpusProfile) -> str:
+    found = f"in {phrases.count(len(keys), 'place')}, listed below" if keys else "none found"
+    return found + "; portable shards are not searched" * ("portable" in profile.formats)
+
+
+def _warning_of_keys(keys: list[KeyPlace], drop: str | None) -> str:
+    entries = [f"{each.text.place}: {each.kind}" for each in keys]
+    where = f"add these lines to {drop}" if drop else "put these lines into a file, and set data.drop to it"
+    return "\n  ".join(
+        [
+            f"keys or tokens in {phrases.count(len(keys), 'place')}, which a model can learn and give away:",
+            *phrases.first_few(entries, _KEYS_SHOWN),
+            *["--json lists them all, under `keys`"] * (len(keys) > _KEYS_SHOWN),
+            f"to leave them out, {where}; for whole files, set data.exclude",
+        ]
+    )
 
 
 def _describe_bytes(accounts: dict[str, Any]) -> str:
@@ -187,6 +225,7 @@ def _describe_bytes(accounts: dict[str, Any]) -> str:
 
 def _tokenize(
     builder: ShardBuilder,
+    key_search: KeySearch,
     part: tuple[int, int],
     to: Path | None,
     max_bad: float,
@@ -204,6 +243,7 @@ def _tokenize(
             index = pieces[len(cached)]
             cached.append(builder.path(index))
             tally.add(shard.counts, builder.plan.piece(index))
+            tally.keys += key_search.places_in(index)
             for problem in sampler.take(shard.counts.problems):
                 console.info(f"skipped {problem}")
             if named := {problem.rpartition(": ")[0] for problem in shard.counts.binaries}:

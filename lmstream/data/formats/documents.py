@@ -160,7 +160,7 @@ def _not_a_whole_warc(cause: str) -> BadFileError:
 
 def _web_records(name: str, record: "WarcRecord", options: ReadOptions, meter: ReadMeter) -> Iterator[Record]:
     address = record.headers.get("WARC-Target-URI")
-    place = f"{name}, {(address or 'a record')[:200]}"
+    place = f"{name}, {phrases.excerpt(address or 'a record', 200)}"
     size = record.content_length
     if size > MAX_BYTES:
         yield BadText(TOO_LARGE, size, f"{place}: it has over {MAX_BYTES >> 20} MiB")

@@ -93,7 +93,7 @@ def kind_of(value: Any) -> str:
 
 
 def no_such_field(field: str, fields: list[str], setting: str = "data.text_field") -> str:
-    listed = ", ".join(name[:40] for name in phrases.first_few(fields, 12)) or "none"
+    listed = ", ".join(phrases.excerpt(name) for name in phrases.first_few(fields, 12)) or "none"
     if not setting:
         return f'no field "{field}"; its fields are: {listed}'
     task = next((task for name, task in _TASK_BY_FIELD.items() if name in fields), None)

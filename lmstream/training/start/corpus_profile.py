@@ -12,6 +12,7 @@ import numpy as np
 
 from lmstream.base import phrases
 from lmstream.base.config.schema import Config
+from lmstream.base.key_scan import mask_keys
 from lmstream.base.progress import ProgressCallback
 from lmstream.data.corpora import Corpus
 from lmstream.data.dedup.matching import later_with_equal_keys
@@ -19,6 +20,7 @@ from lmstream.data.dedup.signatures import Words, are_similar
 from lmstream.data.files.file_types import format_of
 from lmstream.data.files.storage import is_remote, locate
 from lmstream.data.formats.reader import PieceReader
+from lmstream.data.key_search import keys_in
 from lmstream.data.order import windows_of
 from lmstream.data.texts.drop_list import text_ids
 from lmstream.data.texts.language import language_of
@@ -79,6 +81,9 @@ class CorpusProfile:
         for number, times in drawn.items():
             languages[language_of(texts[number].content) or "unknown"] += times
         shares = {code: times / _LANGUAGE_DRAWS for code, times in languages.most_common()}
+        if show:
+            with_keys = {id(texts[each.text]) for each in keys_in(texts)}
+            records = [each for each in records if id(each) not in with_keys]
         chance.shuffle(records)
         copies = max(known_copies, _copies_share(texts))
         return cls(
@@ -145,7 +150,7 @@ def _examples(
                     if "lengths" in arrays
                     else tokenizer.encode([record]).ids
                 )
-                text = tokenizer.decode(ids[:_LETTERS_SHOWN].tolist())
+                text = mask_keys(tokenizer.decode(ids[:_LETTERS_SHOWN].tolist()))
                 is_cut = len(text) > _LETTERS_SHOWN or len(ids) > _LETTERS_SHOWN
                 kept.append({"file": record.file, "text": text[:_LETTERS_SHOWN] + " […]" * is_cut})
     each = max(1, number // max(1, len(rejected)))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lmstream.base import phrases
 from lmstream.base.config.dotted import Settings
 from lmstream.base.config.schema import DataSettings
 from lmstream.base.errors import InputError
@@ -104,10 +105,12 @@ class ChatEncoder(RecordEncoder):
             )
         rendered = self.template.render_conversation(conversation)
         if name := chat_coverage.missing_tool_call(conversation, rendered):
-            advice = f"the chat template leaves out its call to {name[:40]}; set data.chat_template to one"
+            name = phrases.excerpt(name)
+            advice = f"the chat template leaves out its call to {name}; set data.chat_template to one"
             raise BadRecordError(NO_CALLS, f'{advice} that writes "tool_calls"')
         if role := chat_coverage.missing_message(conversation, rendered):
-            advice = f'the chat template leaves out its "{role[:40]}" message; set data.chat_template to one'
+            role = phrases.excerpt(role)
+            advice = f'the chat template leaves out its "{role}" message; set data.chat_template to one'
             raise BadRecordError(chat_coverage.NO_MESSAGE, f"{advice} that writes it, or change the role")
         if any(rendered.spans):
             return rendered

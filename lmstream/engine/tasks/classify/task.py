@@ -99,8 +99,8 @@ class ClassifyEncoder(RecordEncoder):
             readings = f"{label.replace(',', '.')} or {label.replace(',', '')}"
             return f'its label "{label}" may be {readings}; write it as one of those'
         if self.labels == REGRESSION:
-            return f'its label "{label[:40]}" is not a number'
-        return f'its label "{label[:40]}" is none of {phrases.listing(self.labels, 12)}'
+            return f'its label "{phrases.excerpt(label)}" is not a number'
+        return f'its label "{phrases.excerpt(label)}" is none of {phrases.listing(self.labels, 12)}'
 
     @cached_property
     def _id_of(self) -> LabelIds:

@@ -14,6 +14,7 @@ import transformers
 from numpy.typing import NDArray
 from torch.nn import functional
 
+from lmstream.base import phrases
 from lmstream.base.config.schema import DataSettings
 from lmstream.base.errors import InputError
 from lmstream.data.copies import GroupKeys
@@ -337,6 +338,7 @@ def _probability(score: float, log_total: float) -> float:
 def _why_misplaced(question: Question) -> str:
     text = question.answers[0].text.strip()
     times = question.content.count(text)
+    shown = phrases.excerpt(text)
     if not times:
-        return f'its answer "{text[:40]}" is not in the context'
-    return f'its answer "{text[:40]}" occurs {times} times in the context, but not at its answer_start'
+        return f'its answer "{shown}" is not in the context'
+    return f'its answer "{shown}" occurs {times} times in the context, but not at its answer_start'
