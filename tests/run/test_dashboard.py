@@ -23,7 +23,7 @@ from lmstream.run.log_writer import BufferedLogWriter
 from lmstream.run.metrics_log import MetricsLog
 from lmstream.run.tensorboard import write_past_events
 from tests.journals import SETTINGS, arrival
-from tests.kit import records
+from tests.kit import STEADY, column, records
 from tests.run.test_history import HOSTILE, record, tensorboard
 
 TRAINING = "dashboard/2 training loss"
@@ -214,3 +214,17 @@ def test_any_losses_can_be_drawn(losses):
             view.add({"kind": kind, "step": step, "loss": loss})
     picture = view.draw(len(losses), [interventions.Series(1, [0], HOSTILE * 99 + "я\udc80")])
     assert marked_steps(picture, 1) == pytest.approx([0], abs=0.01)
+
+
+def test_a_real_run_and_its_fork_have_every_card(bench, no_export):
+    trunk = bench.train(*STEADY, "train.steps=4", "eval.blocks=2", "checkpoint.milestones=[2]")
+    assert column(trunk, "progress") == [0.25, 0.5, 0.75, 1]
+    assert (column(trunk, "eta_seconds")[-1], min(column(trunk, "memory_bytes")) > 1e7) == (0, True)
+    fork = RunDirectory.at(bench.folder / "fork")
+    assert bench.cli("fork", trunk, "--to", fork.path, "--step", 2, "train.lr=1e-4").code == 0
+    assert steps_of(fork, OVERVIEW) == [2]
+    assert bench.cli("resume", fork.path).code == 0
+    assert steps_of(fork, "source_losses/corpus") == [1, 2, 3, 4]
+    for tag in ("4 percent done", "5 hours left", "6 tokens per second", "7 memory in GB"):
+        assert steps_of(fork, f"dashboard/{tag}") == [1, 2, 3, 4]
+    assert (steps_of(fork, COUNT), steps_of(fork, OVERVIEW)[-1]) == ([2, 2], 4)
