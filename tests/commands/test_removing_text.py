@@ -45,7 +45,8 @@ def selections(run):
     return [entry for entry in journal(run) if entry["kind"] == "selection"]
 
 
-def test_a_file_leaves_and_is_deleted_and_no_other_text_repeats_or_is_lost(bench, numbered, no_export):
+@pytest.mark.parametrize("fate", ["deleted", "overwritten"])
+def test_a_file_leaves_and_no_other_text_repeats_or_is_lost(bench, numbered, fate, no_export):
     run = bench.train(*numbered, "train.steps=2")
     before = trained(run, 1, 2)
     told = bench.cli("resume", run, "train.steps=3", "data.exclude=[b.jsonl, typo]")
@@ -55,7 +56,8 @@ def test_a_file_leaves_and_is_deleted_and_no_other_text_repeats_or_is_lost(bench
     assert trained(run, 1, 2) == before
     after = trained(run, 3, 3)
 
-    (bench.folder / "texts/b.jsonl").unlink()
+    path = bench.folder / "texts/b.jsonl"
+    path.unlink() if fate == "deleted" else path.write_text("x" * path.stat().st_size)
     assert bench.cli("resume", run, "train.steps=null", "train.epochs=2").code == 0
     assert "may repeat" not in (run / "train.log").read_text()
     write_records(bench, "texts/b.jsonl", range(100, 112))

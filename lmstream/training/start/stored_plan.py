@@ -284,6 +284,7 @@ def _reopen(
             digests = {name: each for name, each in digests.items() if name not in missing}
             differences = differences or _rewritten(corpus, plan.files, digests, known)
         elif not differences:
+            missing |= _overwritten(corpus, plan.files, planned.get("digests", {}), unwanted, missing)
             gone = {*known.gone, *missing} if missing else known.gone
             differences, edits = _compare_content(corpus, plan.files, source, gone, moved or sampling)
         if differences:
@@ -309,6 +310,15 @@ def _missing(planned: Sequence[CorpusFile], listed: Sequence[CorpusFile], exclud
     return {
         each.name for each in planned if sizes.get(each.name) != each.size and is_excluded(each.name, exclude)
     }
+
+
+def _overwritten(
+    corpus: Corpus, files: FileTable, digests: Mapping[str, str], exclude: Sequence[str], missing: set[str]
+) -> set[str]:
+    """The excluded files that have their old size, but other content."""
+    names = {name for name in digests if is_excluded(name, exclude)} - missing
+    checked = _among(files, names & set(corpus.plan.files.names)) if names else []
+    return {file.name for file in checked if digest_of(corpus.root, [file]) != digests[file.name]}
 
 
 def _as_recorded(
