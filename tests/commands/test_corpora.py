@@ -111,7 +111,8 @@ def test_a_mix_repeats_each_source_on_its_own_resumes_exactly_and_shows_forgetti
     for name in ("corpus", "russian"):
         assert final["sets"][name]["change"] == final["sets"][name]["loss"] - first["sets"][name]["loss"] < 0
     assert "russian: loss" in bench.cli("status").out
-    bench.cli("resume", MIX.replace("3", "4"), "train.steps=31").refused("weights", "--replan")
+    assert bench.cli("resume", MIX.replace("3", "1"), "train.steps=31").code == 0
+    assert Counter(block["sources"][0] for block in peeked(bench, [31])) == {"a.txt": 4, "ru.txt": 4}
 
 
 def test_named_evaluation_sets_show_forgetting(bench, no_export):

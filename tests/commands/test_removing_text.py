@@ -66,6 +66,8 @@ def test_a_file_leaves_and_no_other_text_repeats_or_is_lost(bench, numbered, fat
         sorted([each for each in before if each < 100] + after[:-12]) == sorted(after[-12:]) == [*range(12)]
     )
     assert stored_status(run)["rejected"] == {"matched by data.exclude": 1}
+    worst = bench.cli("peek", run, "--steps", f"3:{last_step(run)}", "--worst", 3, "--json").json["blocks"]
+    assert [text["file"] for block in worst for text in block["texts"]] == ["a.jsonl"] * 3
 
 
 def test_files_that_the_plan_lacks_join_the_epoch_and_earlier_steps_keep_their_rates(bench, numbered):
@@ -109,6 +111,7 @@ def test_a_run_keeps_each_drop_list_in_its_mirror(bench, numbered, no_export):
     assert sorted(trained(run, last_step(run) - 5, last_step(run))) == [*range(12), *range(100, 112)]
 
 
+@pytest.mark.long
 def test_a_live_run_loses_text_and_changes_its_weights_as_a_fork_of_it_does(bench, numbered, quick_polls):
     def mix(weight):
         return f"data.train=[{{path: texts, weight: {weight}}}, {{path: corpus}}]"
