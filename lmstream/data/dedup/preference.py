@@ -33,7 +33,7 @@ class Preference:
     def priorities(self, unit: Unit) -> NDArray[np.int64]:
         if self._keep == "longest":
             most = (1 << PRIORITY_BITS) - 1
-            return most - unit.row(SIZE).astype(np.int64).clip(max=most)
+            return np.asarray(most - unit.row(SIZE).astype(np.int64).clip(max=most))
         root = unit.source.root
         if self._keep in _WORDS:
             by_span = np.searchsorted(self._times, [self._time(root, span.file) for span in unit.spans])
