@@ -72,11 +72,11 @@ class KeySearch:
     def places_in(self, index: int) -> list[KeyPlace]:
         """Call the builder's `get` for that piece first."""
         key, piece = self._builder.key(index), self._builder.plan.piece(index)
-        # A run builds shards without a search, so their pieces have to be read again.
-        stored = self._builder.cache.find_text(self._cache_key(key))
-        found = json.loads(stored or self._search(key, piece, self._reader.records_by_span(piece)))
+        cache, cache_key = self._builder.cache, self._cache_key(key)
+        if not (found := cache.find_text(cache_key)):  # a run builds its shards without a search
+            cache.store_text(cache_key, found := _findings_of(self._reader.records_by_span(piece)))
         places: list[KeyPlace] = []
-        for file, location, first, last, kind in found:
+        for file, location, first, last, kind in json.loads(found):
             place = KeyPlace(self._lines.name(file, Location(*location), (first, last)), kind)
             if places and places[-1].kind == kind:
                 neighbours = [places.pop().text, place.text]
@@ -85,17 +85,20 @@ class KeySearch:
                 places.append(place)
         return places
 
-    def _search(self, key: str, piece: Piece, records: list[list[Record]]) -> bytes:
-        texts = [each for own in records for each in own if isinstance(each, Text)]
-        found = [
-            (texts[number].file, _without_key(texts[number].location), *lines_and_kind)
-            for number, *lines_and_kind in keys_in(texts)
-        ]
-        self._builder.cache.store_text(self._cache_key(key), stored := json.dumps(found).encode())
-        return stored
+    def _search(self, key: str, piece: Piece, records: list[list[Record]]) -> None:
+        self._builder.cache.store_text(self._cache_key(key), _findings_of(records))
 
     def _cache_key(self, shard_key: str) -> str:
         return hashlib.sha256(f"keys {shard_key} {self._rules}".encode()).hexdigest()
+
+
+def _findings_of(records: list[list[Record]]) -> bytes:
+    texts = [each for own in records for each in own if isinstance(each, Text)]
+    found = [
+        (texts[number].file, _without_key(texts[number].location), *lines_and_kind)
+        for number, *lines_and_kind in keys_in(texts)
+    ]
+    return json.dumps(found).encode()
 
 
 def _without_key(location: Location) -> Location:
