@@ -43,6 +43,7 @@ class DrawnText(NamedTuple):
     probe: Probe
     block: _Block
     column: int
+    begins: bool  # it is known to have the start of its text
 
 
 @dataclass(frozen=True)
@@ -138,11 +139,11 @@ def _texts_in(block: _Block, task: Task) -> Iterator[tuple[object, DrawnText]]:
     learned = task.objective.learned({name: each[None] for name, each in arrays.items()})[0]
     learned = learned & ~np.isin(tokens, [*task.objective.stop_ids, task.spec.tokenizer.end_id])
     parts, keys = index.parts(), index.keys()
-    own: list[tuple[object, slice]] = [
-        ((keys[text], offset), slice(column, column + length))
+    own: list[tuple[object, slice, bool]] = [
+        ((keys[text], offset), slice(column, column + length), not offset)
         for _, column, length, text, offset in parts[parts["row"] == block.row].tolist()
     ]
     # A shard of an earlier release does not say where its texts lie.
-    for identity, columns in own or [(tokens.tobytes(), slice(0, None))]:
+    for identity, columns, begins in own or [(tokens.tobytes(), slice(0, None), False)]:
         if probe := Probe.of(tokens[columns], learned[columns]):
-            yield (block.source, identity), DrawnText(probe, block, columns.start)
+            yield (block.source, identity), DrawnText(probe, block, columns.start, begins)

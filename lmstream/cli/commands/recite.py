@@ -24,7 +24,7 @@ from lmstream.training.checkpoint.model_source import ModelSource, started_journ
 from lmstream.training.evaluation.recital import MOST_TOKENS, PASSAGE_TOKENS, Probe, matched_tokens
 from lmstream.training.evaluation.standalone import config_for, load_engine, spec_for
 from lmstream.training.export.base_model import BaseModel
-from lmstream.training.recital_texts import Sample, sample_corpus, sample_run
+from lmstream.training.recital_texts import DrawnText, Sample, sample_corpus, sample_run
 
 _TEXTS = 256
 _WORST_SHOWN = 10
@@ -35,7 +35,6 @@ _FOR_OTHER_TEXT: dotted.Settings = {
     "data.where": {},
     "data.exclude": [],
 }
-_CUT_WORD = re.compile(r"^[\w+/=-]{12,}|[\w+/=-]{12,}$", re.ASCII)  # a block's edge may have halved a key
 
 
 def measure_recital(model: str, settings: dotted.Settings, console: Console) -> Record:
@@ -165,12 +164,15 @@ def _worst(sample: Sample, matched: Sequence[int], by_base: Sequence[int] | None
                 "tokens": matched[row],
                 "base_tokens": by_base and by_base[row],
                 "copies": len(copies),
-                "text": _first_words(text.probe, sample.task.spec.tokenizer),
+                "text": _first_words(text, sample.task.spec.tokenizer),
             }
         )
     return worst
 
 
-def _first_words(probe: Probe, tokenizer: Tokenizer) -> str:
-    text = tokenizer.decode(probe.prompt[probe.start :] + probe.rest, special=False)
-    return phrases.beginning(_CUT_WORD.sub("…", mask_keys(text)), 70)
+def _first_words(text: DrawnText, tokenizer: Tokenizer) -> str:
+    """Leaves out the words at a block's edges, which may be parts of keys that no rule recognises."""
+    probe = text.probe
+    words = mask_keys(tokenizer.decode(probe.prompt[probe.start :] + probe.rest, special=False))
+    words = re.sub(r"[!-~]+$", "…", words)
+    return phrases.beginning(words if text.begins else re.sub(r"^[!-~]*", "…", words), 70)
