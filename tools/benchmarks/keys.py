@@ -25,7 +25,7 @@ def main() -> None:
     arguments = parser.parse_args()
     seconds: dict[bool, list[float]] = {False: [], True: []}
     for searches in [True, *[False, True] * arguments.runs]:
-        without = patch("lmstream.data.key_search.keys_in", lambda texts: [])
+        without = patch("lmstream.data.key_search.keys_in", return_value=())
         with tempfile.TemporaryDirectory() as cache, nullcontext() if searches else without:
             config = lmstream.load_config(
                 None, [*arguments.settings, f"run={cache}/run", f"data.cache={cache}"]
