@@ -89,7 +89,7 @@ class _Places:
 
     def of(self, column: int, within: range = range(1)) -> str:
         file = self.notes.files[column]
-        detail = mask_keys(self.notes.details.get(str(column), ""))
+        detail = mask_keys(self.notes.details[column])
         if not self._lines[column]:
             return f"{file}, {detail}" if detail else file
         line = int(self._lines[column]) + self._lines_before[self._spans[column]]

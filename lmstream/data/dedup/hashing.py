@@ -78,11 +78,11 @@ class StoredParagraphs(NamedTuple):
 
 
 class Notes(NamedTuple):
-    """What the list needs to describe a unit's texts without reading them again."""
+    """What the list needs to describe some texts without reading them again."""
 
     files: list[str]
     heads: list[str]
-    details: dict[str, str]  # by column: the batch of an Arrow file, or the address of a page
+    details: list[str]  # the batch of an Arrow file, the address of a page, or nothing
     span_lines: list[int]  # the lines in each span, where those of its texts count from its start
 
 
@@ -105,7 +105,12 @@ class Unit:
         return [span for piece in self.pieces for span in piece]
 
     def notes(self) -> Notes:
-        return Notes(*json.loads(self.path.with_suffix(".notes").read_bytes()))
+        notes = Notes([], [], [], [])
+        with self.path.with_suffix(".notes").open("rb") as file:
+            for line in file:  # of a piece
+                for own, more in zip(notes, json.loads(line), strict=True):
+                    own += more
+        return notes
 
     def paragraphs(self) -> StoredParagraphs:
         return StoredParagraphs(*np.asarray(np.load(self.path.with_suffix(".keys"), mmap_mode="r")))
@@ -172,30 +177,36 @@ def close_readers() -> None:
 
 def _hash_unit(unit: Unit) -> None:
     counts = Counts()
-    notes = Notes([], [], {}, [])
     tables = []
     paragraphs = []
-    for number in range(len(unit.pieces)):
-        first = len(notes.files)
-        texts, table = _hash_piece(unit, number, counts, notes)
-        tables.append(table)
-        if unit.near and not unit.source.options.parser:
-            paragraphs.append(StoredParagraphs.of(Paragraphs.of(texts), first))
+    with atomic.new_file(unit.path.with_suffix(".notes")) as temporary, temporary.open("w") as file:
+        for number in range(len(unit.pieces)):
+            first = counts.texts
+            notes = Notes([], [], [], [])
+            texts, table = _hash_piece(unit, number, counts, notes)
+            file.write(f"{json.dumps(notes)}\n")
+            tables.append(table)
+            if unit.near and not unit.source.options.parser:
+                paragraphs.append(StoredParagraphs.of(Paragraphs.of(texts), first))
     atomic.write_file(unit.path.with_suffix(".json"), json.dumps(asdict(counts.trimmed())))
-    atomic.write_file(unit.path.with_suffix(".notes"), json.dumps(notes))
-    _save(unit.path.with_suffix(".keys"), np.stack(StoredParagraphs.join(paragraphs)))
-    _save(unit.path, np.concatenate(tables, axis=1))
+    _save(unit.path.with_suffix(".keys"), [np.stack(StoredParagraphs.join(paragraphs))])
+    _save(unit.path, tables)
 
 
-def _save(path: Path, table: Hashes) -> None:
+def _save(path: Path, tables: Sequence[Hashes]) -> None:
+    """Stores the tables side by side as one, without a second copy in memory."""
+    shape = (len(tables[0]), sum(table.shape[1] for table in tables))
+    header = {"descr": tables[0].dtype.str, "fortran_order": False, "shape": shape}
     with atomic.new_file(path) as temporary, temporary.open("wb") as file:
-        np.save(file, table)
+        np.lib.format.write_array_header_1_0(file, header)
+        file.writelines(table[row].tobytes() for row in range(shape[0]) for table in tables)
 
 
 def _hash_piece(unit: Unit, number: int, counts: Counts, notes: Notes) -> tuple[list[str], Hashes]:
     """Returns the piece's texts and its part of the table, and adds to `counts` and `notes`."""
     reader = _reader(unit.source)
     piece = unit.pieces[number]
+    spans_before = sum(map(len, unit.pieces[:number]))
     lines_before = reader.lines_read
     texts: list[str] = []
     rows: dict[int, list[int]] = {ID: [], CONTENT: [], SPAN: [], LINE: []}
@@ -204,7 +215,7 @@ def _hash_piece(unit: Unit, number: int, counts: Counts, notes: Notes) -> tuple[
         ids, contents = text_ids(unit.source.name, span.start, own)
         rows[ID] += ids
         rows[CONTENT] += contents
-        rows[SPAN] += [len(notes.span_lines)] * len(own)
+        rows[SPAN] += [spans_before + len(notes.span_lines)] * len(own)
         rows[LINE] += [text.location.line for text in own]
         texts += [text.content for text in own]
         _take_notes(notes, span, own)
@@ -232,9 +243,12 @@ def _hash_piece(unit: Unit, number: int, counts: Counts, notes: Notes) -> tuple[
 
 def _take_notes(notes: Notes, span: Span, texts: Sequence[Text]) -> None:
     kind = format_of(span.file.name).kind
-    for column, text in enumerate(texts if kind in ("arrow", "warc") else (), len(notes.files)):
-        location = text.location
-        notes.details[str(column)] = f"batch {location.start + 1}" if kind == "arrow" else f"id {location.id}"
+    if kind == "arrow":
+        notes.details.extend(f"batch {text.location.start + 1}" for text in texts)
+    elif kind == "warc":
+        notes.details.extend(f"id {text.location.id}" for text in texts)
+    else:
+        notes.details.extend([""] * len(texts))
     notes.files.extend(text.file for text in texts)
     notes.heads.extend(text.content[:HEAD_LENGTH] for text in texts)
 
