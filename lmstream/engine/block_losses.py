@@ -78,7 +78,7 @@ class BlockLosses:
 
     def read(self, values: NDArray[Any]) -> list[BlockLoss]:
         """Takes the host's copy of `tensors`, joined end to end."""
-        found = []
+        found: list[BlockLoss] = []
         for rows, losses, targets in self._micro_batches:
             own, values = values[: len(losses)], values[len(losses) :]
             if targets is None:

@@ -18,6 +18,7 @@ from lmstream.data.files.plan import Plan
 from lmstream.data.texts.records import Text
 from lmstream.run.records import RecordFile
 from lmstream.run.worst_blocks import KEPT, WorstBlock, blocks_to_keep, find_worst
+from tests.corpus.test_keys import github
 from tests.kit import STEADY, column, edit_weights, read_all, records, stored_status
 from tools import samples, tiny
 
@@ -192,6 +193,24 @@ def test_a_conversation_is_named_by_its_line_and_id(bench, task_settings):
     for block in peek(bench, "--worst", 3)["blocks"]:
         held = [int(each) for each in re.findall(r"<(\d+)>", block["text"])]
         assert [(each["line"], each["id"]) for each in block["texts"]] == [(n, n * 7) for n in held]
+
+
+def test_peek_never_shows_a_key(bench, task_settings):
+    key = github()
+    rows = [{"prompt": "a", "completion": key}] * 4
+    bench.train(*task_settings("chat", rows), *QUIET, "data.block_size=64", "train.steps=1")
+    for block in peek(bench, "--worst", 3)["blocks"]:
+        assert "REDACTED" in block["text"]
+        assert block["tokens"] is None
+        assert not any(key[start : start + 6] in json.dumps(block) for start in range(4, len(key) - 6))
+
+
+def test_peek_hides_a_key_that_is_cut_between_blocks(bench):
+    bench.write("corpus/a.txt", f"{tiny.prose(100)} {github()} {tiny.prose(100)}")
+    bench.train(*QUIET, "train.steps=1", "train.batch_size=64")
+    shown = bench.cli("peek", "--step", 1).out
+    assert shown.count("REDACTED") > 1
+    assert not any(github()[start : start + 5] in shown for start in range(35))
 
 
 def test_a_rollback_names_the_blocks_where_the_trouble_began(bench, spec, monkeypatch):

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from itertools import accumulate, groupby
 from typing import Any
@@ -14,7 +14,7 @@ from lmstream.base.redaction import REDACTED
 from lmstream.base.run_directory import RunDirectory
 from lmstream.data.block_texts import NamedText, TextNamer, joined
 from lmstream.data.loader import Batch
-from lmstream.data.shard import block_at
+from lmstream.data.shard import Shard, block_at
 from lmstream.run.console import Console
 from lmstream.run.records import RecordFile
 from lmstream.run.worst_blocks import KEPT, WorstBlock, describe_loss, find_worst
@@ -94,7 +94,7 @@ def _blocks_of_step(
         if not all(is_in(batch, each) for each in blocks):
             raise has_changed(step)
     except NoSuchBatchError as error:
-        missing = {
+        missing: dict[str, Any] = {
             "sources": [],
             "texts": [],
             "tokens": None,
@@ -111,14 +111,20 @@ def _block(
     shard, shard_row = batch.blocks[row]
     arrays, decode = block_at(shard.arrays, shard_row), past.task.spec.tokenizer.decode
     tokens = arrays["tokens"][: arrays.get("lengths")].tolist()
-    text = decode(tokens)
+    # Running text is cut anywhere, and half of a key is not recognised without the other.
+    before, after = (decode(_running_tokens(shard, shard_row + side)) for side in (-1, 1))
+
+    def masked(*parts: str) -> list[str]:
+        return _masked([before, *parts, after])[1:-1]
+
+    [text] = masked(plain := decode(tokens))
     details = past.task.presenter.describe_block(arrays)
-    if has_keys := bool(find_keys(text)):
-        details = _without_keys(details)
+    if has_keys := text != plain:
+        details = _without_keys(details, masked)
     peak = None
     if kept and kept.peak:
         start, stop, loss = kept.peak
-        words = _masked([decode(tokens[:start]), decode(tokens[start:stop]), decode(tokens[stop:])])[1]
+        words = masked(decode(tokens[:start]), decode(tokens[start:stop]), decode(tokens[stop:]))[1]
         peak = {"start": start, "stop": stop, "loss": loss, "text": words}
     return {
         "step": step,
@@ -129,19 +135,24 @@ def _block(
         "sources": shard.sources_of(shard_row),
         "texts": [_stored(each) for each in texts_of(namer, batch, row, kept and kept.peak)],
         "tokens": None if has_keys else tokens,  # they would spell the key
-        "text": mask_keys(text),
+        "text": text,
         **details,
     }
+
+
+def _running_tokens(shard: Shard, row: int) -> list[int]:
+    is_running = 0 <= row < len(shard) and "lengths" not in shard.arrays
+    return shard.arrays["tokens"][row].tolist() if is_running else []
 
 
 def _stored(text: NamedText) -> dict[str, Any]:
     return asdict(text) | ({"id": mask_keys(text.id)} if isinstance(text.id, str) else {})
 
 
-def _without_keys(details: dict[str, Any]) -> dict[str, Any]:
+def _without_keys(details: dict[str, Any], mask: Callable[..., list[str]]) -> dict[str, Any]:
     masked = {name: mask_keys(each) if isinstance(each, str) else each for name, each in details.items()}
     if parts := details.get("parts"):
-        texts = _masked([part["text"] for part in parts])
+        texts = mask(*(part["text"] for part in parts))
         masked["parts"] = [part | {"text": text} for part, text in zip(parts, texts, strict=True)]
     return masked
 
