@@ -20,6 +20,7 @@ INTENDED_CHANGES = {
     "default of data.replay": "auto",  # which is 0, as before, unless a chat model trains on documents
     "lmstream.train(config=)": {"position": 1, "default": None},  # a model and data may be given in its place
     "lmstream.train: required parameters": [],
+    "lmstream peek: required flags": [],  # --steps or --worst may stand in for --step
 }
 # Settings may still name it, which test_released_runs.py tries, but it has no value any more.
 RETIRED = {"default of data.version", "data.version=1"}
