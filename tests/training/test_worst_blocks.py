@@ -104,14 +104,14 @@ def test_the_losses_of_blocks_peaks_and_sources_are_those_of_plain_transformers(
 
 def test_a_resume_and_a_fork_give_the_blocks_of_an_uninterrupted_run(bench):
     settings = [*QUIET, "log.every=5", "train.batch_size=4"]
-    whole = bench.train(*settings, "train.steps=10", "run=whole")
+    whole = bench.train(*settings, "train.steps=10", "run=whole", "checkpoint.every=3", "checkpoint.keep=9")
     run = bench.train(*settings, "train.steps=7")
-    bench.cli("fork", run, "--to", "fork")
+    bench.cli("fork", whole, "--to", "fork", "--step", 6)  # as after a kill, no record ends there
     for each in (run, "fork"):
         bench.cli("resume", each, "train.steps=10")
     assert column(run, "step") == [5, 7, 10]
     for field in ("worst_blocks", "source_losses"):
-        assert column(run, field)[::2] == column(whole, field)
+        assert column(run, field)[::2] == column(bench.folder / "fork", field) == column(whole, field)
     expected = peek(bench, whole, "--steps", "3:10")
     assert len({(each["step"], each["block"]) for each in expected["blocks"]}) == KEPT
     assert peek(bench, "fork", "--steps", "3:10") == expected
@@ -134,6 +134,16 @@ def test_two_processes_keep_the_blocks_that_one_does(bench):
         assert theirs["source_losses"] == pytest.approx(ours["source_losses"], rel=1e-5)
         for block, other in zip(ours["worst_blocks"], theirs["worst_blocks"], strict=True):
             assert [*other[:4], *other[4]] == pytest.approx([*block[:4], *block[4]], abs=0.011)
+
+
+def test_the_worst_blocks_are_still_shown_after_their_text_has_left_the_run(bench):
+    bench.train(*QUIET, "train.steps=4")
+    before = peek(bench, "--steps", "1:4")
+    shown = bench.cli("peek", "--steps", "1:4").out.splitlines()
+    bench.write("drop.txt", "\n".join(line for line in shown if "highest loss, " in line))
+    assert bench.cli("resume", "data.drop=drop.txt", "train.steps=40").code == 0
+    assert peek(bench, "--steps", "1:4") == before
+    assert all(block["text"] for block in peek(bench, "--steps", "5:40", "--worst", 20)["blocks"])
 
 
 def test_a_changed_text_is_not_shown_in_place_of_the_one_that_was_trained_on(bench):
