@@ -7,7 +7,7 @@ from lmstream.base.config import dotted
 from lmstream.base.config.conditions import around_text
 from lmstream.base.config.registry import OPTIMIZERS
 from lmstream.base.config.schema import Config, DataSettings, LoraSettings
-from lmstream.base.config.sources import CONVERSATIONS, KIND_OF_TASK, kinds_in, sources_of
+from lmstream.base.config.sources import CONVERSATIONS, KIND_OF_TASK, kinds_in, reweighted, sources_of
 from lmstream.base.config.traits import Tasks, Trait
 from lmstream.base.errors import InputError
 
@@ -140,9 +140,12 @@ def check_epochs_change(changed: Iterable[str], wanted: Config) -> None:
 def live_changes(current: Config, asked: dotted.Settings) -> dotted.Settings:
     """Returns the parsed values of what `lmstream set` asks of a live run. Raises if one cannot apply now."""
     wanted = dotted.with_changes(current, asked)
+    if mix := reweighted(current.data.train, wanted.data.train):
+        wanted = dotted.with_changes(wanted, {"data.train": mix})
     values, changed = dotted.settings_of(wanted), dotted.differences(current, wanted)
     automatic = {key for key in dotted.keys_with(Trait.AUTO) if values[key] == "auto"}
     live = set(dotted.keys_with(Trait.LIVE)) - automatic  # only a start can pick the value of an `auto`
+    live |= {"data.train"} if mix else set()
     if later := [key for key in changed if key not in live]:
         raise InputError(
             f"a change of {', '.join(later)} needs a restart, so nothing was changed",
@@ -150,14 +153,17 @@ def live_changes(current: Config, asked: dotted.Settings) -> dotted.Settings:
         )
     check_epochs_change(changed, wanted)
     check_combinations(wanted)
-    refuse_settings_of_other_tasks(wanted)
+    refuse_settings_of_other_tasks(wanted, kinds_known=False)
     return {key: values[key] for key in asked if key in live}
 
 
-def refuse_settings_of_other_tasks(config: Config) -> None:
-    """Raises InputError: the usual cause is a forgotten `task`, and the run would learn the wrong thing."""
+def refuse_settings_of_other_tasks(config: Config, kinds_known: bool = True) -> None:
+    """Raises InputError: the usual cause is a forgotten `task`, and the run would learn the wrong thing.
+
+    Until a start has looked at the sources, each may be of either kind.
+    """
     given = dotted.settings_of(config)
-    for key, tasks in _for_other_tasks(config).items():
+    for key, tasks in _for_other_tasks(config, kinds_known).items():
         if not tasks.warn_only and given[key] not in (dotted.FIELDS[key].default, tasks.off):
             raise InputError(
                 f"{key} has no effect on task={config.task}",
@@ -230,9 +236,11 @@ def unused_settings(
     return [f"{key} has no effect: {why}" for key, why in sorted(unused.items())]
 
 
-def _for_other_tasks(config: Config) -> dict[str, Tasks]:
+def _for_other_tasks(config: Config, kinds_known: bool = True) -> dict[str, Tasks]:
     """A source of another task's kind reads that task's settings."""
     kinds = kinds_in(config.task, config.data.train, config.data.eval)
+    if kinds and not kinds_known:
+        kinds = set(KIND_OF_TASK.values())
     reading = {config.task, *(task for task, kind in KIND_OF_TASK.items() if kind in kinds)}
     return {key: tasks for key, tasks in dotted.metadata(Tasks).items() if reading.isdisjoint(tasks.names)}
 

@@ -1,7 +1,7 @@
 """The records that corpus readers yield, the errors that they raise, and their size limits."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -46,6 +46,7 @@ class Reason:
     EXCLUDED, OUTSIDE_WHERE = "matched by data.exclude", "outside data.where"
     OTHER_LANGUAGE, NOT_A_PAGE = "in another language", "not a fetched page"
     EXACT_COPY, NEAR_COPY, IN_EVAL = "an exact copy", "a near copy", "overlapping data.eval"
+    REPEATED, LISTED = "a repeated paragraph", "named in data.drop"  # these may be parts of kept texts
     OTHER_SPLIT = "in another split"
     GENERATED, MINIFIED, PRIVATE_KEY = left_out.GENERATED, left_out.MINIFIED, left_out.SECRETS
     CHOSEN = (
@@ -57,8 +58,21 @@ class Reason:
         EXACT_COPY,
         NEAR_COPY,
         IN_EVAL,
+        REPEATED,
+        LISTED,
         OTHER_SPLIT,
     )
+
+
+class Location(NamedTuple):
+    """Where in its file a text begins. Counting from `start` spares a reader the rest of the file."""
+
+    line: int = 0  # or a table's row, from 1; 0 if the text has neither
+    start: int = 0  # the byte that `line` counts from; in an Arrow file, the batch
+    id: str | int | None = None  # the record's own
+    runs_on: bool = False  # the text's later lines are the file's later lines, as in plain text
+    shifts: tuple[tuple[int, int], ...] = ()  # (n, lines): after n line feeds, the file is so many lines on
+    skipped: int = 0  # tells which appended part of a followed file it is in: see `CorpusFile`
 
 
 class Origin(NamedTuple):
@@ -67,6 +81,7 @@ class Origin(NamedTuple):
     file: str
     place: str  # the file and the line or row, as messages show them
     size: int
+    location: Location = Location()
 
 
 class FilePlace(NamedTuple):
@@ -93,6 +108,14 @@ class RecordParser(Protocol):
         """Yields the record's examples. Raises BadRecordError if it holds none."""
 
 
+class SpanPlace(NamedTuple):
+    """Where the records of one span lie."""
+
+    root: str
+    start: int
+    lines_before: Callable[[int], int]  # given a `Location.start`; it may have to read the file up to there
+
+
 class RecordSelector(Protocol):
     """What the readers ask of a `Selection`."""
 
@@ -107,7 +130,8 @@ class RecordSelector(Protocol):
 
     def check_fields(self, record: Any) -> None: ...
     def text_from(self, record: Any) -> str: ...
-    def choose(self, records: list["Record"], span_start: int) -> list["Record"]: ...
+    def depends_on_lines(self, root: str, file: str) -> bool: ...
+    def choose(self, records: list["Record"], span: SpanPlace) -> list["Record"]: ...
 
 
 @dataclass(frozen=True)
@@ -161,7 +185,11 @@ class ReadOptions:
         before, after = (
             fill_template(each, lambda _: _as_valid_text(text.file)) for each in self._around_text
         )
-        return replace(text, content=before * text.begins + text.content + after * text.ends)
+        location = text.location
+        if added := before.count("\n") * text.begins:
+            location = location._replace(shifts=((0, -added),))
+        content = before * text.begins + text.content + after * text.ends
+        return replace(text, content=content, location=location)
 
     @cached_property
     def _template_fields(self) -> list[str]:
@@ -186,6 +214,7 @@ class Text:
     begins: bool = True
     ends: bool = True
     left_out: int = field(default=0, compare=False)  # characters of its document, such as those of menus
+    location: Location = field(default=Location(), compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

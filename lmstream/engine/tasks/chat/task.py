@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lmstream.base import phrases
 from lmstream.base.config.dotted import Settings
 from lmstream.base.config.schema import DataSettings
 from lmstream.base.errors import InputError
@@ -31,6 +32,7 @@ from lmstream.engine.tasks.generation import PrefixCache, generate, generate_gre
 from lmstream.engine.tasks.next_token import NextTokenObjective
 from lmstream.engine.tasks.packing import (
     pack_records,
+    packed_parts,
     shard_of,
 )
 from lmstream.engine.tasks.presenter import (
@@ -91,7 +93,9 @@ class ChatEncoder(RecordEncoder):
         lengths = np.array([len(ids) for ids, _ in encoded], np.int64)
         counts.count_records(kept, lengths, np.zeros_like(lengths))
         arrays, blocks = pack_records(encoded, self.spec.tokenizer, width)
-        return shard_of(arrays, ([kept[each].file for each in block] for block in blocks), counts)
+        return shard_of(
+            arrays, kept, packed_parts(arrays, [each for block in blocks for each in block]), counts
+        )
 
     def _render(self, conversation: Conversation) -> Rendered:
         """Renders a conversation and locates its replies. Raises BadRecordError if it cannot be learned."""
@@ -101,10 +105,12 @@ class ChatEncoder(RecordEncoder):
             )
         rendered = self.template.render_conversation(conversation)
         if name := chat_coverage.missing_tool_call(conversation, rendered):
-            advice = f"the chat template leaves out its call to {name[:40]}; set data.chat_template to one"
+            name = phrases.excerpt(name)
+            advice = f"the chat template leaves out its call to {name}; set data.chat_template to one"
             raise BadRecordError(NO_CALLS, f'{advice} that writes "tool_calls"')
         if role := chat_coverage.missing_message(conversation, rendered):
-            advice = f'the chat template leaves out its "{role[:40]}" message; set data.chat_template to one'
+            role = phrases.excerpt(role)
+            advice = f'the chat template leaves out its "{role}" message; set data.chat_template to one'
             raise BadRecordError(chat_coverage.NO_MESSAGE, f"{advice} that writes it, or change the role")
         if any(rendered.spans):
             return rendered

@@ -14,6 +14,7 @@ import transformers
 from numpy.typing import NDArray
 from torch.nn import functional
 
+from lmstream.base import phrases
 from lmstream.base.config.schema import DataSettings
 from lmstream.base.errors import InputError
 from lmstream.data.copies import GroupKeys
@@ -29,7 +30,7 @@ from lmstream.engine.model.types import PreTrainedModel
 from lmstream.engine.tasks.encoder import RecordEncoder
 from lmstream.engine.tasks.heads import HeadObjective, HeadPresenter, RowLayout, without_unused_token_types
 from lmstream.engine.tasks.objective import Metric
-from lmstream.engine.tasks.packing import padded, shard_of, width_of
+from lmstream.engine.tasks.packing import padded, shard_of, whole_blocks, width_of
 from lmstream.engine.tasks.presenter import Outputs, Prediction, record_in, side_by_side
 from lmstream.engine.tasks.qa.excerpts import excerpts_over, locate, tokens_over
 from lmstream.engine.tasks.qa.metrics import SquadMetric
@@ -86,15 +87,16 @@ class QAEncoder(RecordEncoder):
         return QuestionParser(answered)
 
     def encode(self, texts: Sequence[Any]) -> Shard:
-        counts, excerpts, files, kept, sizes = Counts(), [], [], [], []
-        for question, (query, context, offsets) in zip(texts, self.tokenized(texts), strict=True):
+        counts, excerpts, owners, kept, sizes = Counts(), [], [], [], []
+        for number, (query, context, offsets) in enumerate(self.tokenized(texts)):
+            question = texts[number]
             characters, repaired = locate(question.content, question.answers) or (None, False)
             answer = range(0) if characters is None else tokens_over(offsets, characters)
             group = self.excerpts_of(question, (query, context, offsets), answer)
             if question.answers and not answer and not isinstance(group, BadText):
                 why = f"{_why_misplaced(question)}; it is not trained on, but an evaluation scores it"
                 excerpts += [each._replace(span=(_NO_TARGET, _NO_TARGET)) for each in group]
-                files += [[question.file]] * len(group)
+                owners += [number] * len(group)
                 group = question.rejected(MISPLACED, why)
             if isinstance(group, BadText):
                 counts.reject_bad(group)
@@ -102,11 +104,12 @@ class QAEncoder(RecordEncoder):
             counts.note(REPAIRED, repaired)
             counts.note(UNCOVERED, bool(answer) and all(each.span == (_NO_ANSWER,) * 2 for each in group))
             excerpts += group
-            files += [[question.file]] * len(group)
+            owners += [number] * len(group)
             kept.append(question)
             sizes.append((len(query) + len(context) + self.layout.special.size, len(query) - group[0].first))
         counts.count_records(kept, *np.array(sizes, np.int64).reshape(-1, 2).T)
-        return shard_of(self.blocks_of(excerpts), files, counts)
+        blocks = self.blocks_of(excerpts)
+        return shard_of(blocks, texts, whole_blocks(blocks, owners), counts)
 
     def eval_only_rows(self, blocks: Arrays) -> list[int]:
         return np.flatnonzero(blocks["spans"][:, 0] == _NO_TARGET).tolist()
@@ -335,6 +338,7 @@ def _probability(score: float, log_total: float) -> float:
 def _why_misplaced(question: Question) -> str:
     text = question.answers[0].text.strip()
     times = question.content.count(text)
+    shown = phrases.excerpt(text)
     if not times:
-        return f'its answer "{text[:40]}" is not in the context'
-    return f'its answer "{text[:40]}" occurs {times} times in the context, but not at its answer_start'
+        return f'its answer "{shown}" is not in the context'
+    return f'its answer "{shown}" occurs {times} times in the context, but not at its answer_start'
