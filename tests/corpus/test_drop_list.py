@@ -111,6 +111,8 @@ def test_a_name_that_fits_no_file_or_two_is_reported(tmp_path):
         (b"a.txt, line 1\nexact copy: a.txt, line 3: Cut short [0123", "brackets"),
         (b"a.txt, line 1\na.txt, lines 9-3", "range"),
         (b"a.txt, line 1\na.txt, line three", "FILE, line 17"),
+        (b"a.txt, line 1\na.txt: 17", "FILE, line 17"),
+        (b"a.txt, line 1\na.txt: lines 3 and 5", "FILE, line 17"),
         ("a.txt, line 1".encode("utf-16"), "UTF-8"),
     ],
 )
@@ -119,6 +121,19 @@ def test_a_line_that_is_no_entry_is_refused(tmp_path, content, remedy):
     with pytest.raises(InputError, match=r"line [12] is no entry") as raised:
         DropList.open(str(path))
     assert remedy in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("line", "place"),
+    [
+        ("a.txt: line 17", Place("a.txt", 17, 17)),
+        ("a.txt,\tlines  3 to 1,200  # junk", Place("a.txt", 3, 1200)),
+        ("a.json, records 3-9: id 7", Place("a.json", 3, 9, by_record=True)),
+        ("outline 3.pdf: 40 tokens: line 2", Place("outline 3.pdf")),
+    ],
+)
+def test_a_place_may_be_typed_in_several_ways(line, place):
+    assert parse_line(line) == place
 
 
 _WORDS = [

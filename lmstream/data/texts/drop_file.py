@@ -18,11 +18,17 @@ _COPY = re.compile(rf"({EXACT}|{NEAR}|{OVERLAP}): .*\[({_ID})\]", re.IGNORECASE)
 _PARAGRAPH = re.compile(rf"{PARAGRAPH}: .*\[ *(?:keep +({_ID}) +)?drop((?: +{_ID})+) *\]", re.IGNORECASE)
 _FROM_DEDUP = re.compile(f"({EXACT}|{NEAR}|{OVERLAP}|{PARAGRAPH}):", re.IGNORECASE)
 _NUMBER = r"(?:\d{1,3}(?:,\d{3}){1,5}|\d{1,18})"
-_LINES = rf"(?:(?:, ?| )(?:line|row)s? |:)(?P<first>{_NUMBER})(?: ?[-\u2013] ?(?P<last>{_NUMBER}))?"
-_FROM_BYTE = rf" counting from byte (?P<byte>{_NUMBER})"
+_UNIT = r"[,:;]?\s*(?<=[,:;\s])(?P<unit>line|row|record)s?\s*"
+_RANGE = rf"(?P<first>{_NUMBER})(?:\s*(?:[-\u2013]|to)\s*(?P<last>{_NUMBER}))?"
+_LINES = rf"(?:{_UNIT}|:){_RANGE}(?: counting from byte (?P<byte>{_NUMBER}))?"
+_REMARK = r":|:\s.*|\s+#.*"
+# After a bare name, a remark that looks like a place would drop the whole file by mistake.
+_WHOLE_FILE = r"(?P<ending>\.\w{1,10})(?!:\s+(?:(?:line|row|record)s?\s*\d|id\s|[\d\s,\u2013-]+$))"
 _PLACE = re.compile(
-    rf"(?P<file>.+?)(?:{_LINES}(?:{_FROM_BYTE})?|, ?id (?P<id>.+?)|(?P<ending>\.\w{{1,10}}))(?::|:\s.*)?",
-    re.IGNORECASE | re.ASCII,
+    rf"(?P<file>.+?)(?:{_LINES}|,\s*id\s+(?P<id>.+?)|{_WHOLE_FILE})(?:{_REMARK})?", re.IGNORECASE | re.ASCII
+)
+_FORMS = (
+    "`FILE, line 17`, `FILE, lines 3-24`, `FILE, row 5`, `FILE, record 5`, `FILE, id ID` or `FILE.ENDING`"
 )
 
 
@@ -48,6 +54,7 @@ class Place(NamedTuple):
     last: int = 0
     id: str = ""
     from_byte: int = 0  # where a piece begins, if the lines count from there
+    by_record: bool = False  # it counts the records of a JSON array, which may share a line
 
 
 def copy_line(reason: str, place: str, words: str, text_id: int) -> str:
@@ -79,7 +86,7 @@ def parse_line(line: str) -> Copy | Repeat | Place:
     if "\0" in line:
         raise ValueError("it is not UTF-8; save the list as UTF-8")
     if not (match := _PLACE.fullmatch(line)):
-        raise ValueError("write `FILE, line 17`, `FILE, lines 3-24`, `FILE, row 5`, `FILE, id ID` or `FILE`")
+        raise ValueError(f"write {_FORMS}")
     file = re.sub(r"^(\.\.?/)+", "", match["file"] + (match["ending"] or ""))
     if not match["first"]:
         return Place(file, id=match["id"] or "")
@@ -87,7 +94,8 @@ def parse_line(line: str) -> Copy | Repeat | Place:
     last = _number(match["last"] or match["first"])
     if not 1 <= first <= last:
         raise ValueError("lines count from 1, and a range begins with its first")
-    return Place(file, first, last, from_byte=_number(match["byte"] or "0"))
+    by_record = (match["unit"] or "").lower() == "record"
+    return Place(file, first, last, from_byte=_number(match["byte"] or "0"), by_record=by_record)
 
 
 def _number(digits: str) -> int:
