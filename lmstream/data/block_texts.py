@@ -1,4 +1,4 @@
-"""Names the texts of a block by their file and their line, row or id, in the form that data.drop takes."""
+"""Names the texts of a block by their file and line, row or record, in the form that data.drop takes."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -38,20 +38,33 @@ class NamedText:
     start: int | None = None  # its tokens in the block; None in a shard without an index
     stop: int | None = None
     peak: bool = False  # it holds the tokens whose loss stands out
+    record: int | None = None  # in a file whose records may have the same line, this is what names it
+    last_record: int | None = None
+
+    @property
+    def numbers(self) -> tuple[int, int] | None:
+        """The first and the last of the records or lines that name it."""
+        first, last = (self.record, self.last_record) if self.record else (self.line, self.last_line)
+        return (first, last or first) if first else None
 
     @property
     def place(self) -> str:
         file = as_listed(self.file)
-        if self.line is None:
+        if not self.numbers:
             return file if self.id is None else f"{file}, id {_shown_id(self.id)}"
-        unit = "row" if format_of(self.file).kind in ("parquet", "arrow") else "line"
-        lines = (
-            f"{unit} {self.line}" if self.last_line == self.line else f"{unit}s {self.line}-{self.last_line}"
-        )
+        is_table = format_of(self.file).kind in ("parquet", "arrow")
+        unit = "record" if self.record else "row" if is_table else "line"
+        first, last = self.numbers
+        lines = f"{unit} {first}" if first == last else f"{unit}s {first}-{last}"
         return f"{file}, {lines}" + (f" counting from byte {self.from_byte}" if self.from_byte else "")
 
     def __str__(self) -> str:
-        return self.place if None in (self.id, self.line) else f"{self.place}: id {_shown_id(self.id)}"
+        remarks = []
+        if self.record and (self.line or 1) > 1:
+            remarks.append(f"line {self.line}")
+        if self.numbers and self.id is not None:
+            remarks.append(f"id {_shown_id(self.id)}")
+        return f"{self.place}: {', '.join(remarks)}" if remarks else self.place
 
 
 def _shown_id(own: object) -> str:
@@ -59,13 +72,21 @@ def _shown_id(own: object) -> str:
 
 
 def joined(texts: Sequence[NamedText]) -> list[NamedText]:
-    """Makes one range of neighbours whose lines follow each other, for a shorter list."""
+    """Makes one range of neighbours whose lines or records follow each other, for a shorter list."""
     found: list[NamedText] = []
     for text in texts:
         last = found[-1] if found else None
         is_alike = last and (last.file, last.from_byte, last.peak) == (text.file, text.from_byte, text.peak)
-        if last and is_alike and text.line and last.last_line and 0 <= text.line - last.last_line <= 1:
-            found[-1] = replace(last, last_line=text.last_line, id=None, stop=text.stop)
+        if (
+            last
+            and is_alike
+            and text.numbers
+            and last.numbers
+            and 0 <= text.numbers[0] - last.numbers[1] <= 1
+        ):
+            found[-1] = replace(
+                last, last_line=text.last_line, last_record=text.last_record, id=None, stop=text.stop
+            )
         else:
             found.append(text)
     return found
@@ -85,6 +106,12 @@ class LineFinder:
 
     def name(self, file: str, location: Location, line_feeds: tuple[int, int] = (0, 0)) -> NamedText:
         """Names what lies from after the first number of the text's line feeds to after the second."""
+        if number := location.record:
+            line, last_line = (_line_after(location, each) or None for each in line_feeds)
+            appended_at = location.skipped or None
+            return NamedText(
+                file, line, last_line, location.id, appended_at, record=number, last_record=number
+            )
         if not location.line:
             return NamedText(file, id=location.id)
         before = self._lines_before(file, location)

@@ -140,7 +140,8 @@ def _parts_by_text(parts: Parts, numbers: list[int]) -> list[Parts]:
 
 
 def _place(text: IndexedText) -> tuple[object, ...]:
-    return text.file, text.location.skipped, text.location.start, text.location.line
+    location = text.location
+    return text.file, location.skipped, location.start, location.line, location.record
 
 
 def _tokens_of(tokens: NDArray[np.integer], part: np.void) -> bytes:

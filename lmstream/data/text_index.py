@@ -15,7 +15,7 @@ from lmstream.data.texts.records import Example, Location, Text
 
 # A part is the tokens of one text that lie together in one block. `offset` orders the parts of a text.
 _PART = np.dtype([(name, "<i4") for name in ("row", "column", "length", "text", "offset")])
-_TEXT = np.dtype([("key", "<u8"), ("section", "<i4"), ("line", "<i4"), ("line_feeds", "<i4")])
+_TEXT = np.dtype([("key", "<u8"), *((name, "<i4") for name in ("section", "line", "record", "line_feeds"))])
 _LONGEST_ID = 300  # characters; a longer one is some other field
 
 Parts = NDArray[np.void]
@@ -36,8 +36,9 @@ def text_keys(texts: Iterable[Text]) -> Keys:
 
 
 def _key(text: Text) -> int:
-    place = text.place if isinstance(text, Example) else text.location.line
-    named = f"{text.file}\0{text.location.start} {text.location.skipped}\0{place}\0{text.content}"
+    location = text.location
+    place = text.place if isinstance(text, Example) else location.line
+    named = f"{text.file}\0{location.start} {location.skipped} {location.record}\0{place}\0{text.content}"
     return xxh3_64_intdigest(named.encode(errors="surrogatepass"))
 
 
@@ -107,10 +108,10 @@ class TextIndex:
         sections, ids, shifts = json.loads(zlib.decompress(self.packed_notes))
         found = []
         for number in range(len(table)) if numbers is None else numbers:
-            _, section, line, line_feeds = table[number].tolist()
+            _, section, line, record, line_feeds = table[number].tolist()
             file, start, runs_on, skipped = sections[section]
             own_shifts = tuple(map(tuple, shifts.get(str(number), ())))
-            location = Location(line, start, ids[number], runs_on, own_shifts, skipped)
+            location = Location(line, start, ids[number], runs_on, own_shifts, skipped, record)
             found.append(IndexedText(file, location, line_feeds))
         return found
 
@@ -131,6 +132,7 @@ class TextIndex:
             for file, location, _ in texts
         ]
         table["line"] = [each.line for each in locations]
+        table["record"] = [each.record for each in locations]
         table["line_feeds"] = [text.line_feeds for text in texts]
         ids = [each.id if each.id is None or len(str(each.id)) <= _LONGEST_ID else None for each in locations]
         shifts = {number: each.shifts for number, each in enumerate(locations) if each.shifts}

@@ -97,14 +97,24 @@ def _text_records(name: str, text: str, options: ReadOptions) -> Iterator[Record
 def _sheet_records(name: str, sheets: list[str], options: ReadOptions) -> Iterator[Record]:
     """A sheet without the wanted columns is bad only if no sheet has them: workbooks often hold notes."""
     failures, has_table = [], False
+    earlier_lines = 0
     for number, sheet in enumerate(sheets, 1):
         place = f"{name}, sheet {number}"
         try:
-            yield from table_records(_section(name, place, sheet, options), tabs=False)
+            for each in table_records(_section(name, place, sheet, options), tabs=False):
+                if isinstance(each, Text) and len(sheets) > 1:  # each sheet counts its own lines
+                    yield _numbered(each, earlier_lines + each.location.line)
+                else:
+                    yield each
             has_table |= bool(sheet.strip())
         except BadFileError as error:
             failures.append(error.at(place, len(sheet)))
+        earlier_lines += sheet.count("\n") + (not sheet.endswith("\n"))
     yield from (replace(each, reason=Reason.OTHER_SHEET) if has_table else each for each in failures)
+
+
+def _numbered(text: Text, number: int) -> Text:
+    return replace(text, location=text.location._replace(record=number))
 
 
 def _section(name: str, place: str, text: str, options: ReadOptions) -> Section:
@@ -123,10 +133,12 @@ def warc_records(
     wanted = WarcRecordType.response | WarcRecordType.resource | WarcRecordType.conversion
     source = _WarcSource(chunks)
     try:
-        for record in ArchiveIterator(
+        pages = ArchiveIterator(
             ChunkStream(iter(source)), wanted, parse_http=False, stream_detect=False, fsspec_args=False
-        ):
-            yield from _web_records(name, record, options, meter)
+        )
+        for number, page in enumerate(pages, 1):
+            for each in _web_records(name, page, options, meter):
+                yield _numbered(each, number) if isinstance(each, Text) else each
     except (OSError, ValueError) as error:
         raise source.error or _not_a_whole_warc(phrases.first_line(error)) from None
     if source.error or source.end not in (b"", _WARC_END):

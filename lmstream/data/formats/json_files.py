@@ -57,6 +57,7 @@ def _value_records(section: Section, envelope: str = "") -> Iterator[Record]:
     while len(buffer) < pos:
         buffer += next(chunks) or ""
     ended = in_array = False
+    number = 0  # of the last record; they may all be in one line
     while True:
         after = _SEPARATORS.match(buffer, pos).end()  # type: ignore[union-attr]
         line, pos = line + buffer.count("\n", pos, after), after
@@ -75,6 +76,7 @@ def _value_records(section: Section, envelope: str = "") -> Iterator[Record]:
                 buffer, lines = _skip_value(buffer[pos:], chunks, line)
                 yield records.too_long().at(section.place(line), MAX_RECORD_CHARS)
                 line, pos = line + lines, 0
+                number += 1
                 continue
         if after < 0 or (after == len(buffer) and not ended):
             if ended and pos == len(buffer) and not in_array:
@@ -91,11 +93,13 @@ def _value_records(section: Section, envelope: str = "") -> Iterator[Record]:
                 buffer += chunk or ""
             continue
         source = buffer[pos:after]
+        number += 1
         try:
             if len(source) > MAX_RECORD_CHARS:
                 raise records.too_long()
             valid = section.codec.validate(source)
-            yield from _records_of(section, value if valid is source else _parse(valid), source, line)
+            record = value if valid is source else _parse(valid)
+            yield from _records_of(section, record, source, line, number)
         except BadRecordError as error:
             yield section.reject(error, line, source)
         line, pos = line + source.count("\n"), after
@@ -152,11 +156,11 @@ def _parse(source: str) -> Any:
         raise BadRecordError(Reason.MALFORMED, "not JSON; write one whole object a line") from None
 
 
-def _records_of(section: Section, record: Any, source: str, line: int) -> Iterable[Record]:
+def _records_of(section: Section, record: Any, source: str, line: int, number: int = 0) -> Iterable[Record]:
     # Python's recursion limit differs between versions, and the rejected records must not.
     if len(source) > 2 * _MAX_NESTING and _is_too_deep(record):
         raise BadRecordError(Reason.OVER_LIMIT, _TOO_DEEP)
-    return section.parse(record, line, len(source))
+    return section.parse(record, line, len(source), number)
 
 
 def _is_too_deep(record: Any) -> bool:

@@ -45,9 +45,9 @@ class Section:
     def lines(self) -> Iterator[NumberedLine]:
         return enumerate(_split_lines(self.chunks), 1)
 
-    def parse(self, record: Any, line: int, size: int) -> Iterable[Record]:
+    def parse(self, record: Any, line: int, size: int, number: int = 0) -> Iterable[Record]:
         place = self.place(line) if self.options.parser else ""  # finding it may read the file
-        origin = Origin(self.file, place, size, Location(line, self.start))
+        origin = Origin(self.file, place, size, Location(line, self.start, record=number))
         return parse_record(self.options.with_path(record, self.file), self.options, origin)
 
     def text(self, content: str, line: int, begins: bool = True, ends: bool = True) -> Text:

@@ -61,7 +61,7 @@ def located(records: Iterable[Record], location: Location) -> Iterator[Record]:
 
 
 def _with_id(location: Location, own: str | int | None) -> Location:
-    return location if own is None else Location(location.line, location.start, own)
+    return location if own is None else Location(location.line, location.start, own, record=location.record)
 
 
 def as_text(value: Any, field: str) -> str:

@@ -73,6 +73,7 @@ class Location(NamedTuple):
     runs_on: bool = False  # the text's later lines are the file's later lines, as in plain text
     shifts: tuple[tuple[int, int], ...] = ()  # (n, lines): after n line feeds, the file is so many lines on
     skipped: int = 0  # tells which appended part of a followed file it is in: see `CorpusFile`
+    record: int = 0  # its number from 1, in a file whose records may have the same line
 
 
 class Origin(NamedTuple):

@@ -93,7 +93,10 @@ class Selection:
         for place in self.drop.places_in(span.root, text.file) if self.drop else ():
             if place.from_byte not in (0, location.start + location.skipped):
                 continue
-            if place.first:
+            if place.by_record:
+                if place.from_byte == location.skipped and place.first <= location.record <= place.last:
+                    return [rejected(text, Reason.LISTED)]
+            elif place.first:
                 first = (location.line or 1) + (0 if place.from_byte else span.lines_before(location.start))
                 named.append(range(place.first - first, place.last + 1 - first))
             elif not place.id or place.id == str(location.id):
