@@ -11,8 +11,8 @@ from lmstream.base.errors import InputError
 from lmstream.data.documents.extractor import Extractor
 from lmstream.data.texts import drop_list
 from lmstream.data.texts.conversations import ConversationParser
-from lmstream.data.texts.drop_file import Place, parse_line
-from lmstream.data.texts.drop_list import DropList, text_ids
+from lmstream.data.texts.drop_file import Place, copy_line, paragraph_line, parse_line
+from lmstream.data.texts.drop_list import DropList, is_edited, text_ids, write_drop_list
 from lmstream.data.texts.records import BadText, Origin, Reason, Text
 from lmstream.data.texts.selection import Selection
 from tests.kit import read_all
@@ -186,6 +186,23 @@ def test_dedup_keeps_a_persons_lines_hides_keys_and_renews_its_index(bench, monk
     assert (again.digest, again.places, len(again.lines)) == (indexed.digest, indexed.places, 3)
     path.write_text(listed.rpartition("exact copy")[0])
     assert DropList.open(str(path)).digest != indexed.digest
+    edited = path.read_text()
+    bench.cli("dedup", *bench.settings(), "--to", path, "--exact").refused("has been edited", "another name")
+    assert path.read_text() == edited
+
+
+def test_a_list_is_edited_once_an_entry_is_changed_but_not_by_sorting_or_saving_it(tmp_path):
+    entries = [copy_line("exact copy", "a.txt", "Ёж", 1), paragraph_line("b\udc80.txt", 5, "Terms", 2, [3])]
+    write_drop_list(path := tmp_path / "drop.txt", {"settings": {}, "sources": {}}, entries)
+    listed = path.read_bytes()
+    for content, expected in [
+        (b"\xef\xbb\xbf" + b" \r\n".join([*sorted(listed.split(b"\n")), b"c.txt, line 3"]), False),
+        (listed.replace(b"exact copy", b"# exact copy"), True),
+        (listed.replace(b"keep 0000000000000002", b""), True),
+        (listed.partition(b"\n")[2], True),
+    ]:
+        path.write_bytes(content)
+        assert is_edited(path) == expected
 
 
 @pytest.mark.parametrize("version", [1, 2])

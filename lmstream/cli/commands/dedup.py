@@ -29,7 +29,7 @@ from lmstream.data.documents.kinds import library_versions
 from lmstream.data.formats.reader import PieceReader
 from lmstream.data.kinds import read_options_for, with_kinds
 from lmstream.data.rules import reading_rules
-from lmstream.data.texts.drop_list import DropList, listing_digest, write_drop_list
+from lmstream.data.texts.drop_list import DropList, is_edited, listing_digest, write_drop_list
 from lmstream.data.texts.records import ReadOptions, Text
 from lmstream.run.console import Console
 from lmstream.run.describe import table
@@ -108,6 +108,11 @@ def _check_target(to: Path, corpora: Sequence[Corpus]) -> None:
         except InputError as error:
             cause = f"{to} exists, and is not an earlier list"
             raise InputError(cause, phrases.first_line(error), "give --to another name") from None
+        if is_edited(to):
+            raise InputError(
+                f"{to} has been edited, and a new list would undo what was deleted or changed in it",
+                "give --to another name and repeat the edits there, or delete that file",
+            )
 
 
 def _read_options(config: Config, has_model: bool) -> _ByKind:

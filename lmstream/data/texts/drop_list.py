@@ -205,18 +205,48 @@ class DropList:
 
 
 def write_drop_list(path: Path, header: Mapping[str, Any], entries: Iterable[str]) -> None:
-    """Keeps what a person has added to an earlier list at `path`."""
+    """Keeps what a person has added to an earlier list at `path`. See `is_edited` for other changes."""
+
+    def first_line(checksum: int) -> str:
+        return f"{to_json({'format': DROP_LIST_FORMAT, **header, 'checksum': f'{checksum:016x}'})}\n"
+
     with (
         atomic.new_file(path) as temporary,
         temporary.open("w", encoding="utf-8", errors="surrogateescape", newline="\n") as file,
     ):
-        file.write(f"{to_json({'format': DROP_LIST_FORMAT, **header})}\n{drop_file.HELP}")
+        file.write(first_line(0) + drop_file.HELP)
         if path.exists():
             with path.open("rb") as earlier:
                 file.writelines(f"{line}\n" for _, line in _lines_of(earlier) if _is_by_hand(line))
-        file.writelines(entries)
+        checksum = 0
+        for entry in entries:
+            file.write(entry)
+            checksum = _with_entry(checksum, entry.strip())
+        file.seek(0)
+        file.write(first_line(checksum))
     _index_of(path).unlink(missing_ok=True)
     DropList.open(str(path))  # writes the index, which a run would otherwise wait for
+
+
+def is_edited(path: Path) -> bool:
+    """Whether a person has deleted, changed or added any line of the kind that `dedup` writes."""
+    header: _Header = {}
+    checksum = 0
+    table_lines = 0
+    with path.open("rb") as file:
+        for _, line in _lines_of(file):
+            if _HEADER.match(line):
+                header = json.loads(line)
+            elif drop_file.is_from_dedup(line):
+                checksum = _with_entry(checksum, line)
+            elif _TABLE_LINE.fullmatch(line):
+                table_lines += 1
+    return (f"{checksum:016x}", table_lines) != (header.get("checksum", "0" * 16), header.get("texts", 0))
+
+
+def _with_entry(checksum: int, line: str) -> int:
+    """The order of the lines does not count, so a list may be sorted."""
+    return (checksum + xxh3_64_intdigest(line.encode(errors="surrogateescape"))) % (1 << 64)
 
 
 def _is_by_hand(line: str) -> bool:
