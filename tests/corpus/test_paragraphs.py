@@ -127,6 +127,12 @@ def test_a_long_header_makes_no_copies_of_short_texts_and_many_near_copies_are_s
     assert report["near_copies"] == 24
 
 
+def test_stubs_that_share_a_header_and_differ_in_their_titles_are_no_copies(tmp_path):
+    titles = [" ".join(body.split()[:3]) for body in BODIES]
+    stubs = [f"{HEADER}SPDX-License-Identifier: GPL-2.0\n\n{title} {n}\n" for n, title in enumerate(titles)]
+    assert dedup(tmp_path, files_of(stubs))[0]["near_copies"] == 0
+
+
 PYTHON = f'''\
 import collections
 import contextlib

@@ -16,7 +16,7 @@ Hashes = NDArray[np.uint64]
 BANDS = 16
 SHINGLE_WORDS = 4
 SIMILAR = 0.7  # the share of equal bytes from which two texts are near copies
-_MARGIN = 1 / (8 * BANDS)  # where the rest is too small for a signature to judge, both texts are kept
+_STANDARD_ERRORS = 2
 _LEAST_SHINGLES = 8  # a shorter text has no signature, and can only be an exact copy
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
@@ -107,11 +107,18 @@ def are_similar(one: Hashes, other: Hashes, common: NDArray[np.floating] | float
     """Compares two tables of signatures, row by row.
 
     `common` is the share of each pair's texts that many others have too, such as a licence. Only the rest
-    decides whether they are copies.
+    decides whether they are copies. Fewer bytes of a signature come from that rest, so the limit is lowered
+    by the noise that this adds. Where the rest is too small to judge, both texts are kept.
     """
     differing = (one.view(np.uint8) != other.view(np.uint8)).mean(axis=1)
     if_unrelated = (2 - 2 * common) / (2 - common)
-    return np.asarray(differing <= (1 - SIMILAR) * if_unrelated - _MARGIN * common)
+    limit = (1 - SIMILAR) * if_unrelated
+    added_noise = _standard_error(limit) - if_unrelated * _standard_error(1 - SIMILAR)
+    return np.asarray(differing <= limit - _STANDARD_ERRORS * added_noise)
+
+
+def _standard_error(share: NDArray[np.floating] | float) -> NDArray[np.floating]:
+    return np.asarray(np.sqrt(share * (1 - share) / (8 * BANDS)))
 
 
 def _mixed(values: Hashes) -> Hashes:
