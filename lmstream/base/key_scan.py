@@ -21,9 +21,13 @@ _PLACEHOLDER = re.compile(r"[a-z_]{,16}")  # as in postgres://me:password@host
 PRIVATE_KEY = re.compile(
     r"-----BEGIN [A-Z ]*PRIVATE KEY[A-Z ]*-----[^-]{0,40}?[A-Za-z0-9+/]{40}[A-Za-z0-9+/=\s\\]{0,16384}"
 )
+# What such a cut leaves of its end is matched backwards, so that the search need not try all base64.
+_END_OF_A_PRIVATE_KEY = re.compile(r"-----END [A-Z ]*PRIVATE KEY")
+_BODY_BACKWARDS = re.compile(r"\s*[A-Za-z0-9+/=]+(?:\s+[A-Za-z0-9+/]{64,})+")
+_LONGEST_BODY = 16384
 # With data.split=line, or in a block, such a line may be all that there is to see of it.
 _LINE_OF_A_PRIVATE_KEY = re.compile(
-    r"^(?=.*[G-Z])(?=.*[g-z])[A-Za-z0-9+/]{64}(?:[A-Za-z0-9+/]{6})?$", re.MULTILINE
+    r"^(?=.*[G-Z])(?=.*[g-z])[ \t]*[A-Za-z0-9+/]{64}(?:[A-Za-z0-9+/]{6})?(?=\r?$)", re.MULTILINE
 )
 
 
@@ -68,6 +72,10 @@ def _findings(text: str) -> Iterator[FoundKey]:
         yield FoundKey(finding.location["start_offset"], finding.location["end_offset"], kind, is_certain)
     for match in PRIVATE_KEY.finditer(text):
         yield FoundKey(*match.span(), "private-key", True)
+    for match in _END_OF_A_PRIVATE_KEY.finditer(text):
+        end = match.start()
+        if body := _BODY_BACKWARDS.match(text[max(0, end - _LONGEST_BODY) : end][::-1]):
+            yield FoundKey(end - body.end(), end, "private-key", True)
 
 
 @cache

@@ -44,10 +44,11 @@ def test_a_key_is_masked_whatever_follows_it(after):
         (f"a {github()} b", "github-pat"),
         (f"a {PEM} b", "private-key"),
         (f"a {PEM[:300]}", "private-key"),
+        (PEM[-300:], "private-key"),
         (f"AWS_SECRET_ACCESS_KEY={scrambled(40)}", "aws-secret-access-key"),
         (f"postgres://bob:{scrambled(12)}@db.corp.io/x", "generic-credential-uri"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_key_is_found_once_with_its_kind(text, kind):
     assert [(key.kind, key.is_certain) for key in find_keys(text)] == [(kind, True)]
@@ -70,6 +71,7 @@ def test_an_excerpt_never_ends_in_half_a_key():
 def test_a_line_from_the_middle_of_a_private_key_is_masked_but_a_hash_is_not():
     digest = scrambled(64, letters="0123456789abcdef")
     assert mask_keys(f"{scrambled(64)}\n{digest}") == f"REDACTED\n{digest}"
+    assert mask_keys(f"    {scrambled(64)}\r\n") == "REDACTED\r\n"
 
 
 def assert_shows_no_key(outcome):
@@ -136,6 +138,7 @@ def test_the_lines_that_prepare_prints_leave_the_keys_out_and_none_is_shown(benc
     assert after.json["keys"] == []
     assert 0 < after.json["rejected_share"] < 0.03
     assert after.json["shown_rejected"]
+    assert {each["text"] for each in after.json["shown_rejected"]} <= {file for file, *_ in leaky}
 
 
 def test_messages_about_rejected_records_show_no_key(bench):

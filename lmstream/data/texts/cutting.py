@@ -5,8 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from lmstream.base import phrases
-from lmstream.data.texts.records import BadText, Record, Text
+from lmstream.data.texts.records import BadText, Reason, Record, Text
 
 _OPENS_OR_CLOSES = re.compile(r"/\*|\*/|<!--|-->|\"{3}|'{3}|`{3}")
 _CLOSING = {"/*": "*/", "<!--": "-->"}
@@ -83,5 +82,6 @@ def without_lines(text: Text, lines: Sequence[str], reasons: Mapping[int, str], 
 
 
 def rejected(text: Text, reason: str, detail: str = "") -> BadText:
-    shown = f"{text.file}{detail}: {phrases.beginning(text.content)}"
-    return BadText(reason, len(text.content.encode()), shown)
+    # What a person has named may be a secret that no rule recognises, so it is never shown.
+    content = "" if reason == Reason.LISTED else text.content
+    return BadText(reason, len(text.content.encode()), text.file + detail, content=content)

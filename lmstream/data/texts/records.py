@@ -245,9 +245,14 @@ class BadText:
     problem: str  # names the file, the place and the cause
     number: int = 1  # how many texts or files; 0 for a later part of one that is already counted
     stored: int = 0  # compressed bytes that gave no text; if there are any, `size` is an estimate
+    content: str = field(default="", compare=False, repr=False)  # of a readable text that is left out
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "problem", phrases.one_line(self.problem))
+
+    def quoted(self) -> str:
+        """With its first words. They must be searched for keys, so only what is shown is quoted."""
+        return f"{self.problem}: {phrases.beginning(self.content)}" if self.content else self.problem
 
 
 @dataclass(frozen=True, slots=True)

@@ -132,16 +132,16 @@ def _examples(
     records: Sequence[Record], encoder: Encoder, number: int
 ) -> tuple[list[dict[str, str]], list[dict[str, str]]]:
     """Returns up to `number` kept texts as the tokenizer decodes them, and some that are rejected."""
-    kept, rejected, tries = list[dict[str, str]](), dict[str, list[str]](), _TRIES_FOR_EACH * number
+    kept, rejected, tries = list[dict[str, str]](), dict[str, list[BadText]](), _TRIES_FOR_EACH * number
     tokenizer = encoder.spec.tokenizer
     for record in records if number else ():
         if isinstance(record, BadText) and record.reason != Reason.MAYBE_MISREAD:
-            rejected.setdefault(record.reason, []).append(record.problem)
+            rejected.setdefault(record.reason, []).append(record)
         elif isinstance(record, Text) and (tries := tries - 1) >= 0:
             shard = encoder.encode([record])
             if reason := next(iter(shard.counts.rejected), None):
                 rejected.setdefault(reason, []).append(
-                    f"{phrases.one_line(record.file)}: {phrases.beginning(record.content)}"
+                    BadText(reason, 0, record.file, content=record.content)
                 )
             elif len(kept) < number:
                 arrays = shard.arrays
@@ -155,7 +155,7 @@ def _examples(
                 kept.append({"file": record.file, "text": text[:_LETTERS_SHOWN] + " […]" * is_cut})
     each = max(1, number // max(1, len(rejected)))
     return kept, [
-        {"reason": reason, "text": text} for reason, texts in rejected.items() for text in texts[:each]
+        {"reason": reason, "text": bad.quoted()} for reason, own in rejected.items() for bad in own[:each]
     ]
 
 
