@@ -94,6 +94,7 @@ class Journal:
         self.cooldowns: list[Cooldown] = []
         self.readings: list[RulesChanged] = []
         self.selections: list[SelectionChanged] = []
+        self.selections_before: list[int] = []  # their number at each rollback
         self.forks: list[Forked] = []
         self.replay_limits: dict[int, ReplayLimited] = {}  # by stage
         self._settings: dict[str, Timeline[Any]] = defaultdict(Timeline)
@@ -255,6 +256,7 @@ class Journal:
                 self.replay_limits[event.stage] = event
             case Rollback():
                 self.rollbacks.append(event)
+                self.selections_before.append(len(self.selections))
                 self.has_steps = True
             case Replanned():
                 self.plan = event.number

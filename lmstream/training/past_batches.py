@@ -61,7 +61,7 @@ class PastBatches:
             )
         first = done.step
         while schedule.fraction_done(done, config := journal.config_after(done.step)) < 1:
-            start = next_position(position, loader.plan, done.epoch, journal.rollbacks)
+            start = next_position(position, loader.plan, done.epoch, journal)
             if must_wait(start, loader, config, journal):
                 raise NoSuchBatchError(
                     f"the text for step {max(step, done.step + 1):,} has not arrived yet",

@@ -130,24 +130,38 @@ def _is_rolled_back(store: CheckpointStore, step: int, journal: Journal) -> bool
         return False  # it is damaged, and verifying it will report that
 
 
-def next_position(position: Position, plan: int, epoch: float, rollbacks: Sequence[Rollback]) -> Position:
+def next_position(position: Position, plan: int, epoch: float, journal: Journal) -> Position:
     """Where the batch after `position` starts: in the current plan, past batches that a rollback skips."""
     if position.plan < plan:
         position = Position(plan, (), epoch)
-    in_force: list[Rollback] = []
-    for rollback in rollbacks:
+    in_force: list[tuple[Rollback, int]] = []
+    for rollback, selections in zip(journal.rollbacks, journal.selections_before, strict=True):
         if rollback.gave_up:
             # Skipping did not help, so the skipped batches that still lie ahead are trained on after all.
-            in_force = [each for each in in_force if each.well_through < rollback.step]
+            in_force = [each for each in in_force if each[0].well_through < rollback.step]
         else:
-            in_force.append(rollback)
-    for first, after in sorted(tuple(map(Position.parse, each.passed_over)) for each in in_force):
-        if first <= position < after:
-            # After a change of weights or text, one source of a mix may be past the range already.
-            own = position.places if position.plan == after.plan else ()
-            places = zip_longest(own, after.places, fillvalue=SourcePosition())
-            position = after._replace(places=tuple(map(max, places)))
+            in_force.append((rollback, selections))
+    ranges = ((tuple(map(Position.parse, each.passed_over)), selections) for each, selections in in_force)
+    for (first, after), selections in sorted(ranges):
+        changes = (Position.parse(each.position) for each in journal.selections[selections:])
+        if position.plan == first.plan and any(
+            each.plan == first.plan and each <= position and each < first for each in changes
+        ):
+            position = _pass_over_by_source(position, first, after)
+        elif first <= position < after:
+            position = after
     return position
+
+
+def _pass_over_by_source(position: Position, first: Position, after: Position) -> Position:
+    """After a change of text or weights, the sources of a mix no longer reach the range together."""
+    places = []
+    for own, start, end in zip_longest(
+        position.places, first.places, after.places, fillvalue=SourcePosition()
+    ):
+        # It keeps its count of blocks, or the other sources would have to catch up.
+        places.append(end._replace(taken=own.taken) if start[:3] <= own[:3] < end[:3] else own)
+    return position._replace(places=tuple(places))
 
 
 def failed_rollbacks(rollbacks: Sequence[Rollback], healthy_through: int) -> int:

@@ -43,6 +43,21 @@ def reselect(loader: DataLoader, corpora: Corpora, journal: Journal, event: Sele
     loader.reweigh(position, event.weights)
 
 
+def _replacement_warnings(choice: Choice, before: Choice) -> list[str]:
+    """A user who gives only a new pattern or condition may mean to add it to the old ones."""
+    warnings = []
+    for key, old, new in [
+        ("data.exclude", before.exclude, choice.exclude),
+        ("data.where", before.where, choice.where),
+    ]:
+        if new and old and set(old).isdisjoint(new):
+            warnings.append(
+                f"the new {key} replaces the old one, so what {phrases.listing(list(old))} kept out may be"
+                " trained on: to keep that out too, give both"
+            )
+    return warnings
+
+
 @dataclass
 class Selector:
     """Rank 0 calls `decide`. Every process then calls `apply` with its event, and `record`."""
@@ -58,12 +73,13 @@ class Selector:
     def decide(self, config: Config, named: Collection[str], is_start: bool) -> SelectionChanged | None:
         """Returns the event that takes the run to these settings, if it needs one, or raises InputError.
 
-        A change that lies ahead in the journal is left to come, unless the user has `named` such a setting.
+        A change that lies ahead in the journal is left to come, so that an interruption changes nothing. It
+        applies at once if the user has `named` such a setting, or if a rollback has gone back before it.
         """
         data, position = config.data, self.state.next_position
         events = self._events()
         is_ahead = bool(events) and Position.parse(events[-1].position) > position
-        is_pending = is_ahead and not SELECTION_KEYS.isdisjoint(named)
+        is_pending = is_ahead and (self._is_rolled_back() or not SELECTION_KEYS.isdisjoint(named))
         before, weights_before = self._latest()
         choice = Choice(data.exclude, data.where, self._drop_list(data, before, named, is_start))
         weights = [source.weight for source in sources_of(data.train)]
@@ -72,6 +88,7 @@ class Selector:
                 self._warn(self._drop_warnings(data, choice.drop))
             return None
         warnings = self._drop_warnings(data, choice.drop) + self._idle_warnings(choice, before)
+        warnings += _replacement_warnings(choice, before)
         choice = choice._replace(drop=choice.drop and self._own_copy(choice.drop))
         files = self._files_let_in(data, choice, before)
         trials = self._try(choice, files)
@@ -105,6 +122,14 @@ class Selector:
         self.reporter.info(event.describe())
         self._warn(event.warnings)
         self._show_skipped()
+
+    def _is_rolled_back(self) -> bool:
+        """Whether a rollback has undone the run's latest change."""
+        journal = self.state.journal
+        return any(
+            selections == len(journal.selections) and rollback.step < journal.selections[-1].step
+            for rollback, selections in zip(journal.rollbacks, journal.selections_before, strict=True)
+        )
 
     def _warn(self, warnings: Sequence[str]) -> None:
         self.reporter.set_warning("selection", None)  # those of an earlier choice no longer hold

@@ -100,7 +100,7 @@ class TrainState:
     @property
     def next_position(self) -> Position:
         """Where the next batch starts, past any batches that a rollback skips."""
-        return next_position(self.position, self.plan, self.progress.epoch, self.journal.rollbacks)
+        return next_position(self.position, self.plan, self.progress.epoch, self.journal)
 
     def seeds(self, tag: str, batch: Batch) -> Callable[[int], int]:
         """Maps each row of `batch` to a seed that depends only on that block's position in the run."""

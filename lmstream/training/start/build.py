@@ -30,7 +30,7 @@ from lmstream.training.loop.hook import HookContext
 from lmstream.training.loop.metrics import MetricsProcessor
 from lmstream.training.loop.oom_retry import OomRetry
 from lmstream.training.loop.optimizer import Optimizer
-from lmstream.training.loop.selector import Selector
+from lmstream.training.loop.selector import SELECTION_KEYS, Selector
 from lmstream.training.loop.state import TrainState
 from lmstream.training.loop.trainer import Trainer
 from lmstream.training.loop.unfreezing import Unfreezer
@@ -86,8 +86,9 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
         with device.raising_on_oom(), device.detecting_shared_gpu():
             speed = reporter.status.tokens_per_second if device.hardware == context.journal.hardware else None
             preflight = _resolve(context, parts, workload)
+            at_once = SELECTION_KEYS if parts.selection else frozenset()
             run_start.journal_the_start(
-                context, parts.state.step, preflight.config, automatic, device.hardware, spec
+                context, parts.state.step, preflight.config, automatic, device.hardware, spec, at_once
             )
             if parts.selection:
                 parts.selector.record(parts.selection)

@@ -1,6 +1,6 @@
 """What a start reads from the run directory, and what it stores there. Every process calls these."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -205,12 +205,21 @@ def saving_base(
 
 
 def journal_the_start(
-    context: RunContext, step: int, config: Resolved, automatic: list[str], hardware: str, spec: ModelSpec
+    context: RunContext,
+    step: int,
+    config: Resolved,
+    automatic: list[str],
+    hardware: str,
+    spec: ModelSpec,
+    at_once: Collection[str],
 ) -> None:
-    """Writes this start's settings, and any new plan, to the journal, and prints what has changed."""
+    """Writes this start's settings, and any new plan, to the journal, and prints what has changed.
+
+    The settings of `at_once` apply from this step, even if the journal has them for a later one.
+    """
     journal, request, info = context.journal, context.request, context.live.reporter.info
     before = journal.config_after(step) if journal.started else config
-    now = [*request.named, *dotted.keys_with(Trait.AT_START)]
+    now = [*request.named, *at_once, *dotted.keys_with(Trait.AT_START)]
     if journal.started:
         journal.record_settings(step, config, now, automatic, hardware)
     else:
