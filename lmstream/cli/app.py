@@ -639,11 +639,11 @@ def _find_run(name: str | None) -> RunDirectory:
     return RunDirectory.find(name)
 
 
-def _run_and_overrides(arguments: list[str] | None) -> tuple[RunDirectory, dict[str, Any]]:
-    from lmstream.base.config.load import parse_overrides, split_arguments
+def _run_and_overrides(arguments: list[str] | None) -> tuple[RunDirectory, list[str]]:
+    from lmstream.base.config.load import split_arguments
 
     run, overrides = split_arguments(arguments or [])
-    return _find_run(run), parse_overrides(overrides)
+    return _find_run(run), overrides
 
 
 def _open_console(stream: TextIO | None = None) -> "Console":

@@ -38,6 +38,7 @@ _PREFETCH_FROM = 0.125
 _WINDOWS_REMEMBERED = 4
 _WINDOWS_TRIED = 4  # a new selection must find a block in this many full windows
 _NOT_CACHED = "is gone, and so is its cached shard: one window may repeat or miss some text"
+_NARROW = "narrow its patterns; a whole source of a mix leaves by `lmstream resume --replan data.train=[…]`"
 _REPLAN = "correct that, and go on with `lmstream resume --replan`, which also accepts another data.encoding"
 
 
@@ -413,7 +414,7 @@ class SourceStream:
             block_size = self.builder.encoder.block_size
             raise no_blocks_error(corpus, counts, block_size, counts.stored_bytes, plan.size)
         if not self.follows:  # or else it waits for other files
-            raise InputError(f"data.exclude leaves no file of {corpus}", "narrow its patterns")
+            raise InputError(f"data.exclude leaves no file of {corpus}", _NARROW)
         return None
 
     def _read_for(self, window: tuple[int, int], selection: RecordSelector | None) -> None:

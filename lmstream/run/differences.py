@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from lmstream.base import phrases
 from lmstream.base.config import dotted
 from lmstream.base.config.schema import Config
+from lmstream.base.config.sources import by_source
 from lmstream.base.errors import LmstreamError
 from lmstream.base.run_directory import RunDirectory
 from lmstream.run.journal import Journal
-
-_SOURCES = ("data.train", "data.eval")
 
 
 def config_of(run: RunDirectory, step: float = math.inf) -> Config | None:
@@ -32,7 +31,7 @@ def shown_differences(differing: Sequence[dotted.Settings]) -> list[dict[str, st
     """The same as text. Of a mix, only the paths and weights that differ are left."""
     return [
         {key: phrases.printable(phrases.one_line(dotted.shown(value))) for key, value in each.items()}
-        for each in _differing(list(map(_by_source, differing)))
+        for each in _differing(list(map(by_source, differing)))
     ]
 
 
@@ -42,14 +41,3 @@ def _differing(every: Sequence[dotted.Settings]) -> list[dotted.Settings]:
         key for first in runs[:1] for key in first if all(key in x and x[key] == first[key] for x in runs)
     }
     return [{key: value for key, value in each.items() if key not in same} for each in every]
-
-
-def _by_source(settings: dotted.Settings) -> dotted.Settings:
-    flat = {}
-    for key, value in settings.items():
-        if key in _SOURCES and isinstance(value, list) and value and isinstance(value[0], dict):
-            flat[key] = [source["name"] for source in value]
-            flat |= {f"{key}[{x['name']}].{field}": x[field] for x in value for field in x if field != "name"}
-        else:
-            flat[key] = value
-    return flat

@@ -100,7 +100,7 @@ def test_of_a_mix_only_what_differs_is_shown():
     mixes = [f"data.train=[{{path: a}}, {{path: b, weight: {weight}}}]" for weight in (1, 3)]
     configs = [load_config(None, ["model.name=a/b", mix]) for mix in mixes]
     shown = shown_differences(differing_settings([*configs, None]))
-    assert shown == [{"data.train[b].weight": "1.0"}, {"data.train[b].weight": "3.0"}, {}]
+    assert shown == [{"data.train.b.weight": "1.0"}, {"data.train.b.weight": "3.0"}, {}]
 
 
 def test_the_paired_interval_covers_the_whole_difference_95_times_in_100():

@@ -121,7 +121,7 @@ def test_a_live_run_loses_text_and_changes_its_weights_as_a_fork_of_it_does(benc
     bench.wait_for(lambda: last_step(run) > 2, process)
     bench.cli("set", run, "data.exclude=*").refused("nothing was changed", "leaves no file")
     bench.cli("set", run, "data.train=corpus").refused("needs a restart")
-    assert "the pass goes on" in bench.cli("set", run, mix(3), "data.where.odd=1").out
+    assert "the pass goes on" in bench.cli("set", run, "data.train.texts.weight=3", "data.where.odd=1").out
     [step] = (entry["step"] for entry in selections(run))
     assert bench.cli("finish", run, "--steps", 3).code == process.wait() == 0
     blocks = batch_of(run, step + 1)["blocks"]
@@ -137,20 +137,74 @@ def test_a_live_run_loses_text_and_changes_its_weights_as_a_fork_of_it_does(benc
     assert same_weights(run / "model", replay / "model")
 
 
+def test_one_weight_changes_by_its_name_and_a_source_leaves_by_a_fresh_pass(bench, numbered, no_export):
+    mix = "data.train=[{path: texts}, {path: corpus}]"
+    run = bench.train(*numbered, mix, "train.steps=1", "checkpoint.milestones=[1]")
+    assert bench.cli("resume", run, "train.steps=2").code == 0
+    bench.cli("set", run, "data.train.books.weight=3").refused("no source named books", "texts, corpus")
+    bench.cli("set", run, "data.train.texts.weight=0").refused("above 0", "leave it out")
+    assert (
+        "data.train.texts.weight changes from 1.0 to 3.0"
+        in bench.cli("set", run, "data.train.texts.weight=3").out
+    )
+    assert bench.cli("resume", run, "train.steps=3").code == 0
+    assert [block["source"] for block in batch_of(run, 3)["blocks"]].count("texts") == 3
+    assert bench.cli("resume", run, "train.steps=4", "data.exclude=b.jsonl").code == 0
+    assert "what b.jsonl kept out" in bench.cli("resume", run, "train.steps=5", "data.exclude=a.jsonl").err
+    forked = bench.cli("fork", run, "--to", "early", "--step", 1, "data.train.corpus.weight=2")
+    assert "changed data.exclude after step 1" in forked.err and "texts.weight" not in forked.out
+    assert "--replan" in bench.cli("set", run, "data.train=texts").out
+
+
+def roll_back(run, to, well_through, from_step):
+    positions = column(run, "position")
+    passed_over = (positions[well_through - 1], positions[from_step - 1])
+    Journal(RunDirectory.at(run)).append(
+        Rollback(
+            step=to, from_step=from_step, passed_over=passed_over, gave_up=False, well_through=well_through
+        )
+    )
+
+
 def test_a_rollback_meets_a_change_at_its_place_in_the_data_and_so_does_a_fork(bench, numbered, no_export):
     run = bench.train(*numbered, "train.batch_size=2", "train.steps=4", "checkpoint.milestones=[1,3,4]")
     assert bench.cli("resume", run, "train.steps=5", "data.where.odd=1").code == 0
-    before, positions = trained(run, 1, 5), column(run, "position")
-    skipped = {"passed_over": (positions[0], positions[2]), "gave_up": False, "well_through": 1}
-    Journal(RunDirectory.at(run)).append(Rollback(step=1, from_step=3, **skipped))
+    before = trained(run, 1, 5)
+    roll_back(run, 1, 1, 4)
     assert bench.cli("resume", run, "train.steps=5").code == 0
-    assert trained(run, 1, 3) == before[:2] + before[6:]
+    assert trained(run, 1, 2) == before[:2] + before[8:]
 
     fork = bench.folder / "runs/fork"
     assert bench.cli("fork", run, "--to", fork, "--step", 3).code == 0
     assert bench.cli("resume", fork, "train.steps=5").code == 0
     assert column(fork, "batch") == column(run, "batch")
     assert len(selections(fork)) == 1
+
+
+@pytest.mark.parametrize("is_mix", [False, True])
+def test_a_rollback_to_before_a_change_never_trains_on_the_removed_text(bench, numbered, is_mix, no_export):
+    def mix(weight):
+        return [f"data.train=[{{path: texts, weight: {weight}}}, {{path: more}}]"] * is_mix
+
+    write_records(bench, "texts/d.jsonl", range(400, 424))
+    write_records(bench, "more/c.jsonl", range(201, 249, 2))
+    run = bench.train(
+        *numbered, *mix(1), "train.batch_size=2", "train.steps=7", "checkpoint.milestones=[1,2]"
+    )
+    assert bench.cli("resume", run, "train.steps=8", "data.where.odd=1", *mix(2)).code == 0
+    before = trained(run, 1, 8)
+    roll_back(run, 1, 5, 7)
+    assert bench.cli("resume", run, "train.steps=8").code == 0
+    after = trained(run, 1, 8)
+    assert after[:2] == before[:2] and all(each % 2 for each in after[2:])
+    assert {each for each in before[:10] if each % 2} <= set(after)  # the healthy steps lose nothing else
+    assert len(set(after)) == len(after)
+    assert len(set(before[10:14]) & set(after)) <= 1  # a batch may reach into those that are passed over
+
+    fork = bench.folder / "runs/fork"
+    assert bench.cli("fork", run, "--to", fork, "--step", 2).code == 0
+    assert bench.cli("resume", fork, "train.steps=8").code == 0
+    assert column(fork, "batch") == column(run, "batch")
 
 
 @pytest.mark.parametrize("kind", ["chat", "classify", "qa", "masked", "portable", "replay"])

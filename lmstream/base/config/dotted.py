@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from lmstream.base import migrations, phrases, secrets
 from lmstream.base.config.other_trainers import ANSWERS
 from lmstream.base.config.schema import Config, Section
+from lmstream.base.config.sources import WEIGHT_KEY, by_source, reweighted
 from lmstream.base.config.traits import Required, Trait
 from lmstream.base.errors import InputError
 from lmstream.base.formats import FROM_PYTHON
@@ -119,11 +120,12 @@ def differences(old: Config, new: Config) -> Settings:
 
 
 def describe_changes(old: Config, new: Config) -> list[str]:
-    before = settings_of(old)
-    return [
-        f"{key} changes from {shown(before[key])} to {shown(now)}"
-        for key, now in differences(old, new).items()
-    ]
+    before, changed = settings_of(old), differences(old, new)
+    if "data.train" in changed and reweighted(old.data.train, new.data.train) == new.data.train:
+        weights = by_source({"data.train": changed.pop("data.train")})
+        before |= by_source({"data.train": old.data.train})
+        changed |= {key: value for key, value in weights.items() if value != before[key]}
+    return [f"{key} changes from {shown(before[key])} to {shown(now)}" for key, now in changed.items()]
 
 
 def shown(value: Any) -> str:
@@ -150,6 +152,8 @@ def _unknown(keys: Sequence[str], where: str) -> InputError:
 def _advice(key: str) -> str:
     if key in SECTIONS:
         return f"set one of {', '.join(known for known in KEYS if known.startswith(f'{key}.'))}"
+    if WEIGHT_KEY.fullmatch(key):
+        return "only `set`, `resume` and `fork` take a weight alone, so write it in the list of data.train"
     word = key.rpartition(".")[2].lstrip("-").replace("-", "_").lower()
     if word in ANSWERS:
         return ANSWERS[word]

@@ -3,16 +3,17 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
 
 from lmstream.base import disk, secrets
-from lmstream.base.config.dotted import Settings, build, flatten, settings_of
+from lmstream.base.config.dotted import Settings, build, flatten, settings_of, with_changes
 from lmstream.base.config.limits import MOST_BYTES, check_limits
 from lmstream.base.config.schema import Config
+from lmstream.base.config.sources import WEIGHT_KEY, with_weights
 from lmstream.base.errors import InputError, mount_unavailable
 
 Overrides = Iterable[str] | Mapping[str, Any] | None
@@ -83,8 +84,23 @@ def split_arguments(arguments: Sequence[str]) -> tuple[str | None, list[str]]:
 
 
 def parse_overrides(overrides: Overrides) -> Settings:
+    return flatten(_as_mapping(overrides))
+
+
+def parse_changes(overrides: Overrides, current: Callable[[], Config]) -> Settings:
+    """Parses the overrides for an existing run. They may set a weight, as in data.train.books.weight=3."""
+    given = _as_mapping(overrides)
+    keys = filter(None, map(WEIGHT_KEY.fullmatch, map(str, list(given))))
+    weights = {key[1]: given.pop(key[0]) for key in keys}
+    changes = flatten(given)
+    if weights:
+        changes["data.train"] = with_weights(with_changes(current(), changes).data.train, weights)
+    return changes
+
+
+def _as_mapping(overrides: Overrides) -> Settings:
     if isinstance(overrides, Mapping):
-        return flatten(overrides)
+        return dict(overrides)
     given: Settings = {}
     for override in [overrides] if isinstance(overrides, str) else overrides or []:
         key, equals, text = override.partition("=")
@@ -96,7 +112,7 @@ def parse_overrides(overrides: Overrides) -> Settings:
         # A shell command and a template have brackets and quotes of their own.
         literal = key in ("notify.command", "data.template") and text != "null"
         given[key] = text if literal else _parse_value(key, text)
-    return flatten(given)
+    return given
 
 
 def to_yaml(config: Config) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lmstream.base.config import values
+from lmstream.base.errors import InputError
 
 Sources = str | list[str] | list[dict[str, Any]]
 Given = str | dict[str, Any] | list[str | dict[str, Any]]  # what a user may write for them
@@ -14,6 +15,8 @@ DOCUMENTS, CONVERSATIONS = "documents", "conversations"
 KIND_OF_TASK = {"causal": DOCUMENTS, "chat": CONVERSATIONS}  # either task takes the other kind too
 
 _FORM = "a path, a list of paths, or a list of sources such as {path: books/, name: books, weight: 3}"
+_WEIGHTS = "sources whose weights are above 0; to do without a source, leave it out of the list"
+WEIGHT_KEY = re.compile(r"data\.train\.(.+)\.weight")  # stands for one source's part of data.train
 
 
 class Source(NamedTuple):
@@ -66,6 +69,29 @@ def reweighted(current: Sources, asked: Sources) -> Sources | None:
     return [each | {"weight": other.weight} for each, other in zip(named, theirs, strict=True)]
 
 
+def by_source(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Takes each mix among these settings apart: into its names, and keys such as data.train.books.weight."""
+    flat = {}
+    for key, value in settings.items():
+        if key in ("data.train", "data.eval") and isinstance(value, list) and isinstance(value[0], dict):
+            flat[key] = [source["name"] for source in value]
+            flat |= {f"{key}.{x['name']}.{field}": x[field] for x in value for field in x if field != "name"}
+        else:
+            flat[key] = value
+    return flat
+
+
+def with_weights(mix: Sources, weights: Mapping[str, Any]) -> Sources:
+    """Returns data.train with new weights for the sources of these names."""
+    named = [each for each in mix if isinstance(each, dict)]
+    names = [each["name"] for each in named]
+    if len(names) < 2:
+        raise InputError("data.train has only one source, so a weight has no effect", "leave it out")
+    if unknown := [name for name in weights if name not in names]:
+        raise InputError(f"data.train has no source named {unknown[0]}", f"name one of {', '.join(names)}")
+    return [each | {"weight": weights.get(each["name"], each["weight"])} for each in named]
+
+
 def kinds_in(task: str, *settings: Sources | None) -> set[str]:
     """The kinds of source in a run's settings. It is empty for a task that knows no kinds."""
     if task not in KIND_OF_TASK:
@@ -89,7 +115,7 @@ def _source(item: Mapping[str, Any]) -> dict[str, Any]:
     name = item.get("name") or re.sub(r"[^\w-]+", "-", stem) or "corpus"
     if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*|-[\w-]*", name)):
         raise ValueError("sources whose names have only letters, digits, dots and dashes")
-    parse_weight = values.number(lambda number: number > 0, "sources whose weights are above 0")
+    parse_weight = values.number(lambda number: number > 0, _WEIGHTS)
     source = {"name": name, "path": entries, "weight": parse_weight(item.get("weight", 1))}
     if (kind := item.get("kind")) not in (None, DOCUMENTS, CONVERSATIONS):
         raise ValueError(f"sources whose kind is {DOCUMENTS} or {CONVERSATIONS}")

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from lmstream.base import atomic, disk, phrases
 from lmstream.base.config import dotted
-from lmstream.base.config.load import to_yaml
+from lmstream.base.config.load import Overrides, to_yaml
 from lmstream.base.config.schema import DataSettings
 from lmstream.base.config.sources import has_moved
+from lmstream.base.config.traits import Trait
 from lmstream.base.errors import InputError
 from lmstream.base.formats import RUN_FORMAT, read_document
 from lmstream.base.run_directory import RunDirectory, resume_command
@@ -43,7 +44,7 @@ from lmstream.run.tensorboard import write_past_events
 from lmstream.training.checkpoint import consistency
 from lmstream.training.checkpoint.model_source import started_journal
 from lmstream.training.launch.lifecycle import disk_errors_explained
-from lmstream.training.launch.resolve import resolve_overrides
+from lmstream.training.launch.resolve import changes_for, resolve_overrides
 from lmstream.training.launch.run_secrets import clean_files, store_secrets
 from lmstream.training.loop.schedule import Progress, fraction_done
 from lmstream.training.loop.selector import SELECTION_KEYS
@@ -52,9 +53,9 @@ from lmstream.training.start.stored_plan import is_planned_corpus
 _MIRROR = "checkpoint.remote"
 
 
-def fork(run: RunDirectory, to: Path, step: int | None, overrides: dotted.Settings, console: Console) -> None:
+def fork(run: RunDirectory, to: Path, step: int | None, given: Overrides, console: Console) -> None:
     journal, to = started_journal(run), disk.new_folder_path(to)
-    if "run" in overrides:
+    if "run" in changes_for(run, given):  # it also refuses a mistake before anything is copied
         raise InputError("`run` cannot be set here", "name the new run with --to")
     if run.path.resolve() in to.parents:
         raise InputError(f"{to} lies within {run.path}", "give --to a folder beside the run")
@@ -80,6 +81,7 @@ def fork(run: RunDirectory, to: Path, step: int | None, overrides: dotted.Settin
             status_text(replace(status, run=str(to), checkpoint=str(_checkpoint(RunDirectory.at(to), step)))),
         )
         try:
+            overrides = changes_for(new, given)  # the other weights are those of `step`
             resolved = resolve_overrides(new, overrides)
         except InputError as error:
             raise InputError(str(error).replace(str(folder), str(to))) from None
@@ -98,6 +100,12 @@ def fork(run: RunDirectory, to: Path, step: int | None, overrides: dotted.Settin
         console.info("data.train has other files, so the fork begins a fresh pass over it")
     for warning in resolved.warnings:
         console.warn(warning.replace(str(folder), str(to)))
+    later = dotted.differences(forked.config, journal.config)
+    if lacking := [key for key in dotted.keys_with(Trait.SELECTION) if key in later and key not in overrides]:
+        console.warn(
+            f"{run.path} changed {', '.join(lacking)} after step {step:,}, so the fork may train on text that"
+            " has left that run: give the fork the change too, with `lmstream set`"
+        )
     if journal.config.checkpoint.remote and not resolved.config.checkpoint.remote:
         console.warn(f"the fork has no mirror: give it a {_MIRROR} of its own if it needs one")
     if fraction_done(Progress(step, status.tokens, status.epoch), resolved.config) == 1:

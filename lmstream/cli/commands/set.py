@@ -3,7 +3,8 @@
 from lmstream.base import atomic, secrets
 from lmstream.base.config import dotted
 from lmstream.base.config.checks import live_changes
-from lmstream.base.config.load import to_yaml
+from lmstream.base.config.load import Overrides, to_yaml
+from lmstream.base.config.sources import sources_of
 from lmstream.base.config.traits import Trait
 from lmstream.base.errors import InputError
 from lmstream.base.locks import locked
@@ -14,13 +15,13 @@ from lmstream.run.control import ControlRequest
 from lmstream.run.journal import Journal
 from lmstream.run.status import LIVE_STATES, Status, next_status, read_status
 from lmstream.training.launch.lifecycle import disk_errors_explained
-from lmstream.training.launch.resolve import edited_config, resolve_overrides
+from lmstream.training.launch.resolve import changes_for, edited_config, resolve_overrides
 from lmstream.training.launch.run_secrets import clean_files, store_secrets
 from lmstream.training.loop.schedule import Progress, describe_length, fraction_done
 
 
-def set_settings(run: RunDirectory, asked: dotted.Settings, console: Console) -> None:
-    if not asked:
+def set_settings(run: RunDirectory, overrides: Overrides, console: Console) -> None:
+    if not (asked := changes_for(run, overrides)):
         raise InputError("there is no setting to change", "name one, as in `lmstream set train.lr=1e-5`")
     status = _settled_status(run)
     _refuse_length_that_is_reached(run, asked, status)
@@ -112,4 +113,8 @@ def _store(run: RunDirectory, asked: dotted.Settings, console: Console) -> None:
         atomic.update_file(run.config, to_yaml(after))
     for line in lines:
         console.info(f"at the next start, {line}")
-    return console.info(f"the run is not running; start it with: {resume_command(run.path)}")
+    command = resume_command(run.path)
+    if len(sources_of(after.data.train)) != len(sources_of(journal.config.data.train)):
+        console.info("another number of sources needs a fresh pass over the corpus")
+        command += " --replan"
+    return console.info(f"the run is not running; start it with: {command}")

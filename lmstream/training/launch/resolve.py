@@ -14,7 +14,7 @@ from lmstream.base.config.checks import (
     check_epochs_change,
     refuse_settings_of_other_tasks,
 )
-from lmstream.base.config.load import read_file, to_yaml
+from lmstream.base.config.load import Overrides, parse_changes, read_file, to_yaml
 from lmstream.base.config.schema import Config
 from lmstream.base.config.traits import Trait
 from lmstream.base.disk import mount_errors_explained
@@ -70,6 +70,11 @@ def check_could_resume(run: RunDirectory, config: Config) -> None:
             consistency.check_journal_not_lost(run, status)
     elif not (resolved := _resolve_started_run(Request(run, config), journal, status)).begin_again:
         reopen_corpora(run, journal, resolved.config.data)
+
+
+def changes_for(run: RunDirectory, overrides: Overrides) -> dotted.Settings:
+    """Parses what `set`, `resume` or `fork` was given."""
+    return parse_changes(overrides, lambda: edited_config(run, started_journal(run)))
 
 
 def resolve_overrides(run: RunDirectory, overrides: Mapping[str, Any]) -> ResolvedRequest:
