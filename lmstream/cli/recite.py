@@ -2,7 +2,7 @@
 
 import gc
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from lmstream.base import phrases
@@ -28,6 +28,7 @@ from lmstream.training.recital_texts import DrawnText, Sample, sample_corpus, sa
 
 _TEXTS = 256
 _WORST_SHOWN = 10
+_LISTED_FROM = PASSAGE_TOKENS // 2  # tokens; a short licence ends before a whole passage does
 # Joining texts would lose the short ones, and what a run leaves out may be just what the user asks about.
 _FOR_OTHER_TEXT: dotted.Settings = {
     "data.packing": "whole",
@@ -73,15 +74,15 @@ def measure_recital(model: str, settings: dotted.Settings, console: Console) -> 
 
 
 def describe_recital(record: Record) -> str:
-    origin = "that the run has trained on" if record["trained_on"] else "of data.train"
+    origin = "that the run has trained on" if record["trained_on"] else "from data.train"
     base = record["base"]
     unknown = "not known; name it with model.name" * (not record["trained_on"])
     rows = [
-        ("prompts", f"the starts of {phrases.count(record['texts'], 'text')} {origin}"),
+        ("prompts", f"the starts of {record['texts']:,} texts, or blocks of long ones, {origin}"),
         ("model", _describe_figures(record)),
         ("base model", f"{_describe_figures(base)} ({phrases.one_line(base['name'])})" if base else unknown),
     ]
-    legend = f"Recited: the next {PASSAGE_TOKENS} tokens, or all the rest of a text, come back word for word."
+    legend = f"Recited: the next {PASSAGE_TOKENS} tokens, or half of a shorter text, come back word for word."
     sections = [table(*rows), legend]
     if worst := record["worst"]:
         remedy = (
@@ -145,14 +146,16 @@ def _figures(probes: Sequence[Probe], matched: Sequence[int]) -> Record:
 
 
 def _worst(sample: Sample, matched: Sequence[int], by_base: Sequence[int] | None) -> list[Record]:
-    """The recited texts, by how much further the model gets than its base. Of equal ones, one is named."""
-    rows = [row for row, text in enumerate(sample.texts) if text.probe.is_recited(matched[row])]
+    """The texts, by how much further the model gets than its base. Of equal ones, one is named."""
+    rows = [
+        row
+        for row, text in enumerate(sample.texts)
+        if matched[row] >= _LISTED_FROM or text.probe.is_recited(matched[row])
+    ]
     rows.sort(key=lambda row: (by_base[row] if by_base else 0) - matched[row])
-    by_passage: dict[tuple[int, ...], list[int]] = {}
-    for row in rows:
-        by_passage.setdefault(tuple(sample.texts[row].probe.rest[:PASSAGE_TOKENS]), []).append(row)
+    passages = {row: sample.texts[row].probe.rest[: matched[row]] for row in rows}
     worst = []
-    for row, *copies in list(by_passage.values())[:_WORST_SHOWN]:
+    for row, *copies in _grouped(passages)[:_WORST_SHOWN]:
         text = sample.texts[row]
         named = sample.name(text, matched[row])
         worst.append(
@@ -168,6 +171,22 @@ def _worst(sample: Sample, matched: Sequence[int], by_base: Sequence[int] | None
             }
         )
     return worst
+
+
+def _grouped(passages: Mapping[int, Sequence[int]]) -> list[list[int]]:
+    """Groups the rows whose passages share a run of tokens. The edge of a block may shift a copy."""
+    groups: list[list[int]] = []
+    by_run: dict[tuple[int, ...], list[int]] = {}
+    for row, passage in passages.items():
+        starts = range(max(1, len(passage) - _LISTED_FROM + 1))
+        runs = [tuple(passage[start : start + _LISTED_FROM]) for start in starts]
+        group = next((by_run[run] for run in runs if run in by_run), [])
+        if not group:
+            groups.append(group)
+        group.append(row)
+        for run in runs:
+            by_run.setdefault(run, group)
+    return groups
 
 
 def _first_words(text: DrawnText, tokenizer: Tokenizer) -> str:

@@ -23,12 +23,13 @@ from lmstream.engine.tasks.next_token import NextTokenObjective
 from lmstream.engine.tasks.task import Task
 from lmstream.run.console import Console
 from lmstream.run.records import RecordFile
-from lmstream.training.evaluation.recital import SHORTEST_TEXT, Probe
+from lmstream.training.evaluation.recital import PASSAGE_TOKENS, SHORTEST_TEXT, Probe
 from lmstream.training.loop.step_losses import namer_for
 from lmstream.training.past_batches import NoSuchBatchError, PastBatches, open_past
 from lmstream.training.start.data_pipeline import open_builder
 
 _PLACES = 4  # of a run; each costs the tokenizing of one window
+_SPECIAL_TOKENS = 4  # at most so many of a block that one text fills carry no loss, or end it
 
 
 class _Block(NamedTuple):
@@ -139,11 +140,14 @@ def _texts_in(block: _Block, task: Task) -> Iterator[tuple[object, DrawnText]]:
     learned = task.objective.learned({name: each[None] for name, each in arrays.items()})[0]
     learned = learned & ~np.isin(tokens, [*task.objective.stop_ids, task.spec.tokenizer.end_id])
     parts, keys = index.parts(), index.keys()
-    own: list[tuple[object, slice, bool]] = [
-        ((keys[text], offset), slice(column, column + length), not offset)
+    # Only a text that is short itself may be halved. A scrap at a block's edge is recited too easily.
+    of_a_part = max(SHORTEST_TEXT, min(2 * PASSAGE_TOKENS, len(tokens) - _SPECIAL_TOKENS))
+    least = np.where(np.bincount(parts["text"]) > 1, of_a_part, SHORTEST_TEXT)
+    own: list[tuple[object, slice, bool, int]] = [
+        ((keys[text], offset), slice(column, column + length), not offset, int(least[text]))
         for _, column, length, text, offset in parts[parts["row"] == block.row].tolist()
     ]
     # A shard of an earlier release does not say where its texts lie.
-    for identity, columns, begins in own or [(tokens.tobytes(), slice(0, None), False)]:
-        if probe := Probe.of(tokens[columns], learned[columns]):
+    for identity, columns, begins, size in own or [(tokens.tobytes(), slice(0, None), False, SHORTEST_TEXT)]:
+        if probe := Probe.of(tokens[columns], learned[columns], size):
             yield (block.source, identity), DrawnText(probe, block, columns.start, begins)

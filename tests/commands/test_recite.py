@@ -85,6 +85,27 @@ def test_only_texts_that_the_checkpoint_has_trained_on_are_asked(bench, no_expor
     bench.cli("eval", run, "--recite").refused("other content")
 
 
+def test_scraps_at_the_edges_of_blocks_are_not_asked_and_a_short_header_is_named_once(
+    bench, no_export, monkeypatch
+):
+    texts = ({"text": f"{tiny.prose(60)[:200]} {each} {each}"} for each in others(30))
+    corpus = write_records(bench, "texts.jsonl", texts)
+    run = bench.train(f"data.train={corpus}", "data.block_size=128", "data.short_texts=pack", "train.steps=4")
+    asked = []
+
+    def twenty_of_each(engine, probes, *_):
+        asked.extend(probes)
+        return [20] * len(probes)
+
+    monkeypatch.setattr("lmstream.cli.recite.matched_tokens", twenty_of_each)
+    monkeypatch.setattr("lmstream.cli.recite._WORST_SHOWN", 100)
+    found = recite(bench, run)
+    assert min(len(probe.rest) for probe in asked) >= 32
+    assert found["recited_share"] == 0
+    [header] = [each for each in found["worst"] if each["text"][:20] == " ".join(tiny.prose(60).split())[:20]]
+    assert header["copies"] > 3
+
+
 def test_a_chat_is_prompted_with_its_earlier_turns(bench, chat_model, no_export):
     messages = [{"role": "user", "content": "Say it."}, {"role": "assistant", "content": REPEATED[:70]}]
     corpus = write_records(bench, "chats.jsonl", [{"messages": messages}] * 50)

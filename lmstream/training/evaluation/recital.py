@@ -28,11 +28,13 @@ class Probe(NamedTuple):
     start: int = 0  # where in the prompt a chat's reply begins
 
     @classmethod
-    def of(cls, tokens: NDArray[Any], learned: NDArray[np.bool_]) -> "Probe | None":
+    def of(
+        cls, tokens: NDArray[Any], learned: NDArray[np.bool_], least: int = SHORTEST_TEXT
+    ) -> "Probe | None":
         """Divides the longest stretch that carries loss. In a chat, the prompt has all the earlier turns."""
         edges = np.flatnonzero(np.diff(learned, prepend=False, append=False)).reshape(-1, 2)
         start, stop = max(edges.tolist(), key=lambda each: each[1] - each[0], default=(0, 0))
-        if stop - start < SHORTEST_TEXT:
+        if stop - start < least:
             return None
         middle = start + min(PASSAGE_TOKENS, (stop - start) // 2)
         prompt, rest = tokens[:middle], tokens[middle:stop][:MOST_TOKENS]
