@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from lmstream.base import phrases
 from lmstream.base.progress import ProgressCallback
 from lmstream.data.builder import ShardBuilder
+from lmstream.data.file_names import file_namer
 from lmstream.data.files.file_types import format_of
 from lmstream.data.files.storage import FileLostError, is_remote, locate
 from lmstream.data.formats.reader import PieceReader
@@ -153,6 +154,7 @@ class TextNamer:
         """`in_order` is false if the tokens within a part may be rearranged, as by data.fim."""
         self._builders = builders
         self._finders = [LineFinder(each, on_progress, most_bytes) for each in builders]
+        self._file_name = file_namer([(each.root, each.plan.has_file) for each in builders])
         self._tokenizer = tokenizer
         self._in_order = in_order
         self._line_feeds = np.full(tokenizer.size, -1)  # of each token, once it has been decoded
@@ -164,18 +166,13 @@ class TextNamer:
             return [NamedText(file) for file in shard.sources_of(row)]
         found = []
         for part, text in zip(own, shard.index.texts(own["text"].tolist()), strict=True):
-            file = self._unambiguous(text.file, source)
+            file = self._file_name(self._builders[source].root, text.file)
             for tokens, line_feeds in self._stretches(shard, parts, part, text, peak):
                 named = self._finders[source].name(text.file, text.location, line_feeds)
                 shared = len(range(max(tokens.start, peak.start), min(tokens.stop, peak.stop)))
                 is_peak = 2 * shared >= max(1, min(len(tokens), len(peak)))
                 found.append(replace(named, file=file, start=tokens.start, stop=tokens.stop, peak=is_peak))
         return found
-
-    def _unambiguous(self, file: str, source: int) -> str:
-        others = (each for number, each in enumerate(self._builders) if number != source)
-        is_shared = any(each.plan.has_file(file) for each in others)
-        return locate(self._builders[source].root, file) if is_shared else file
 
     def _stretches(
         self, shard: Shard, parts: Parts, part: Any, text: IndexedText, peak: range

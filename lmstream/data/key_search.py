@@ -4,7 +4,7 @@ import hashlib
 import json
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from lmstream.base.imports import installed_version, source_digest
 from lmstream.base.key_scan import find_keys, mask_keys
 from lmstream.data.block_texts import LineFinder, NamedText, joined
 from lmstream.data.builder import ShardBuilder
+from lmstream.data.file_names import FileNamer
 from lmstream.data.files.plan import Piece
 from lmstream.data.formats.reader import PieceReader
 from lmstream.data.texts.records import Example, Location, Record, Text
@@ -57,7 +58,8 @@ def keys_in(texts: Sequence[Text]) -> Iterator[KeyInText]:
 class KeySearch:
     """Searches each piece as its builder reads it, and keeps the result in the cache, beside its shard."""
 
-    def __init__(self, builder: ShardBuilder) -> None:
+    def __init__(self, builder: ShardBuilder, file_name: FileNamer) -> None:
+        self._file_name = file_name
         self._builder = builder
         self._reader = PieceReader(
             builder.root, builder.options, builder.plan.piece_bytes, builder.on_progress
@@ -77,7 +79,8 @@ class KeySearch:
             cache.store_text(cache_key, found := _findings_of(self._reader.records_by_span(piece)))
         places: list[KeyPlace] = []
         for file, location, first, last, kind in json.loads(found):
-            place = KeyPlace(self._lines.name(file, Location(*location), (first, last)), kind)
+            named = self._lines.name(file, Location(*location), (first, last))
+            place = KeyPlace(replace(named, file=self._file_name(self._builder.root, file)), kind)
             if places and places[-1].kind == kind:
                 neighbours = [places.pop().text, place.text]
                 places += [KeyPlace(each, kind) for each in dict.fromkeys(joined(neighbours))]

@@ -9,14 +9,17 @@ from hypothesis import strategies as st
 
 from lmstream.base.errors import InputError
 from lmstream.data.documents.extractor import Extractor
+from lmstream.data.files.plan import Plan
 from lmstream.data.texts import drop_list
 from lmstream.data.texts.conversations import ConversationParser
 from lmstream.data.texts.drop_file import Place, copy_line, paragraph_line, parse_line
 from lmstream.data.texts.drop_list import DropList, is_edited, text_ids, write_drop_list
-from lmstream.data.texts.records import BadText, Origin, Reason, Text
+from lmstream.data.texts.file_places import FilePlaces
+from lmstream.data.texts.records import BadText, Location, Origin, Reason, SpanPlace, Text
 from lmstream.data.texts.selection import Selection
-from tests.kit import read_all
+from tests.kit import read_all, stored_status
 from tools import sample_documents, samples, tiny
+from tools.tiny_tasks import as_lines
 
 TEXTS = [f"text number {number} of the file" for number in range(1, 301)]
 
@@ -103,6 +106,37 @@ def test_a_name_that_fits_no_file_or_two_is_reported(tmp_path):
     path.write_text("a.txt, line 1")
     with pytest.raises(InputError, match=r"/data/one/a\.txt or /data/two/a\.txt"):
         DropList.open(str(path)).check_places(sources)
+
+
+def test_entries_that_name_no_text_are_reported(bench, monkeypatch, no_export):
+    monkeypatch.setattr(Plan.__init__, "__defaults__", (4096, 32))
+    bench.write("texts/a.jsonl", as_lines({"id": n, "text": text} for n, text in enumerate(TEXTS)))
+    bench.write("texts/b.txt", "one\n\ntwo\n")
+    bench.write("texts/c.zip", samples.write("files.zip", TEXTS[:2]))
+    good = ["a.jsonl, id 299", "texts/a.jsonl, lines 300-310", "b.txt, line 3", "c.zip/in/0001.txt", "c.zip"]
+    idle = ["a.jsonl, id 300", "a.jsonl, line 301", "b.txt, line 2", "b.txt, line 4", "c.zip/typo.txt"]
+    listed = bench.write("drop.txt", "\n".join(good + idle))
+    settings = ["data.train=texts", "data.short_texts=pack", f"data.drop={listed}"]
+    [warning] = bench.cli("prepare", *bench.settings(*settings), "--json").json["warnings"]
+    assert warning.split("\n  ")[1:] == idle
+    run = bench.train(*settings, "train.steps=1", "eval.blocks=0", "sample.every=off")
+    assert warning in stored_status(run)["warnings"]
+    listed.write_text("a.jsonl, record 7")
+    assert "a.jsonl, record 7" in bench.cli("resume", run, "train.steps=2").err
+
+
+@given(st.lists(st.tuples(st.integers(1, 9), st.integers(0, 4))), st.integers(1, 12))
+def test_a_record_lies_in_each_range_that_holds_its_line(ranges, line):
+    places = [Place("a", first, first + more) for first, more in ranges]
+    found = FilePlaces(places).of(Text("a", "x", location=Location(line)), SpanPlace("", 0, lambda _: 0))
+    assert sorted(place for place, _ in found) == sorted(x for x in places if x.first <= line <= x.last)
+
+
+def test_dedup_names_a_record_and_a_file_that_two_sources_have(bench):
+    for folder in ("one", "two"):
+        bench.write(f"{folder}/a.json", json.dumps([{"text": folder}, {"text": TEXTS[0]}]))
+    bench.cli("dedup", "data.train=[{path: one}, {path: two}]", "--to", "drop.txt")
+    assert f"exact copy: {bench.folder}/two/a.json, record 2: " in (bench.folder / "drop.txt").read_text()
 
 
 @pytest.mark.parametrize(

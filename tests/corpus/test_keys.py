@@ -141,6 +141,15 @@ def test_the_lines_that_prepare_prints_leave_the_keys_out_and_none_is_shown(benc
     assert {each["text"] for each in after.json["shown_rejected"]} <= {file for file, *_ in leaky}
 
 
+def test_the_lines_that_prepare_prints_tell_the_sources_of_a_mix_apart(bench):
+    for folder, last in [("one", "nothing"), ("two", github())]:
+        bench.write(f"{folder}/a.txt", f"{tiny.prose(60)}\n{last}")
+    mix = "data.train=[{path: one}, {path: two}]"
+    [key] = prepare(bench, mix, "--json").json["keys"]
+    after = prepare(bench, mix, f"data.drop={bench.write('keys.txt', key['place'])}", "--json").json
+    assert (after["keys"], after["rejected"]) == ([], {"named in data.drop": 1})
+
+
 def test_messages_about_rejected_records_show_no_key(bench):
     good = [{"text": tiny.prose(60), "kind": "a"}] * 200
     bad = [{github(0): "a", "kind": "a"}, {"text": "a", "kind": f"{'word ' * 7}{github(1)}"}]

@@ -26,6 +26,7 @@ from lmstream.data.dedup.hashing import UNIT_PIECES, Source, Unit, close_readers
 from lmstream.data.dedup.matching import Matches
 from lmstream.data.dedup.preference import Preference
 from lmstream.data.documents.kinds import library_versions
+from lmstream.data.file_names import file_namer
 from lmstream.data.formats.reader import PieceReader
 from lmstream.data.kinds import read_options_for, with_kinds
 from lmstream.data.rules import reading_rules
@@ -217,7 +218,9 @@ def _write_list(
         counts.add(unit.counts())
     report.check_bad_share("data.train", counts, config.data.max_bad_fraction)
     matches = Matches(units, folder, preference, console.progress)
-    entries = Entries(matches, _SHOWN, console.progress)
+    # A list may name millions of files, and a plan searches its names one by one.
+    names = [(each.root, set(each.plan.files.names).__contains__) for each in corpora if len(corpora) > 1]
+    entries = Entries(matches, _SHOWN, file_namer(names), console.progress)
     sources = {corpus.source.name: listing_digest(corpus.plan.files) for corpus in corpora}
     header = {
         "settings": drop_list_settings(config.data),

@@ -1,5 +1,6 @@
 """`prepare`: tokenizes the whole corpus now, or a part of it, and reports on it."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -17,8 +18,10 @@ from lmstream.data.builder import ShardBuilder
 from lmstream.data.cache import open_cache
 from lmstream.data.corpora import Corpora, Corpus, check_outside_corpus, describe_corpora
 from lmstream.data.counts import KEPT, TRUNCATED, Counts, ProblemSampler
+from lmstream.data.file_names import file_namer
 from lmstream.data.files.left_out import describe_left_out
 from lmstream.data.files.plan import Piece
+from lmstream.data.idle_places import idle_place_warnings
 from lmstream.data.key_search import KeyPlace, KeySearch
 from lmstream.data.kinds import check_one_kind, with_kinds
 from lmstream.data.loader import warnings_by_source
@@ -77,15 +80,19 @@ def prepare(
     left_out: dict[str, list[str]] = {}
     counted: list[Counts] = []
     started, tally = time.monotonic(), _Tally()
+    file_name = file_namer([(corpus.root, corpus.plan.has_file) for corpus in corpora])
+    idle: list[str] = []
     for corpus in corpora:
         folder = to / corpus.source.name if to and len(corpora) > 1 else to
         with (
             open_builder(corpus, task.encoder, config.data, console.progress) as builder,
-            closing(KeySearch(builder)) as key_search,
+            closing(KeySearch(builder, file_name)) as key_search,
         ):
             shards, counts, binaries = _tokenize(
                 builder, key_search, part_of, folder, config.data.max_bad_fraction, tally, console
             )
+            if part_of[0] == 1:  # one job of an array does this for all
+                idle += idle_place_warnings(corpus.choice.drop, [builder], console.progress, math.inf)
         paths += shards
         total.add(counts)
         counted.append(counts)
@@ -97,6 +104,7 @@ def prepare(
         *(each for corpus in corpora for each in corpus.warnings()),
         *warnings_by_source(dict(zip(sources, counted, strict=True))).values(),
         *task.encoder.warnings,
+        *idle,
     ]
     if tally.keys:
         warnings.append(_warning_of_keys(tally.keys, config.data.drop))

@@ -2,7 +2,8 @@
 
 import heapq
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from lmstream.data.dedup import matching
 from lmstream.data.dedup.hashing import HEAD_LENGTH, ID, LINE, SPAN, Notes, Unit
 from lmstream.data.dedup.matching import Matches
 from lmstream.data.dedup.repeats import Passage, Repeats
+from lmstream.data.file_names import FileNamer
 from lmstream.data.files.file_types import format_of
 from lmstream.data.texts import drop_file
 
@@ -30,7 +32,10 @@ _LAST_WORD = re.compile(r"(?<![!-~])[!-~]+\Z")
 class Entries:
     """The lines of a list: the paragraphs and then the texts, in the order of the corpus."""
 
-    def __init__(self, matches: Matches, shown: int, on_progress: ProgressCallback) -> None:
+    def __init__(
+        self, matches: Matches, shown: int, file_name: FileNamer, on_progress: ProgressCallback
+    ) -> None:
+        self._file_name = file_name
         self._matches = matches
         self._repeats = Repeats(matches, on_progress)
         self._shown = shown
@@ -69,7 +74,7 @@ class Entries:
         lines = 0
         for unit, own in self._matches.by_unit():
             self._on_progress(activity, own.start / max(1, self._matches.texts))
-            places = _Places(unit, lines)
+            places = _Places(unit, lines, partial(self._file_name, unit.source.root))
             lines = places.lines_after
             yield unit, own, places
 
@@ -77,7 +82,8 @@ class Entries:
 class _Places:
     """Names the places of a unit's texts. Earlier units had so many `lines` of its first file."""
 
-    def __init__(self, unit: Unit, lines: int) -> None:
+    def __init__(self, unit: Unit, lines: int, file_name: Callable[[str], str]) -> None:
+        self._file_name = file_name
         self.notes: Notes = unit.notes()
         self._lines = unit.row(LINE)
         self._spans = unit.row(SPAN)
@@ -88,9 +94,9 @@ class _Places:
         self.lines_after = lines
 
     def of(self, column: int, within: range = range(1)) -> str:
-        file = self.notes.files[column]
+        file = self._file_name(self.notes.files[column])
         detail = mask_keys(self.notes.details[column])
-        if not self._lines[column]:
+        if not self._lines[column] or detail.startswith("record"):
             return f"{file}, {detail}" if detail else file
         line = int(self._lines[column]) + self._lines_before[self._spans[column]]
         noun = "row" if format_of(file).kind in ("parquet", "arrow") else "line"

@@ -82,7 +82,9 @@ class Notes(NamedTuple):
 
     files: list[str]
     heads: list[str]
-    details: list[str]  # the batch of an Arrow file, the address of a page, or nothing
+    details: list[
+        str
+    ]  # the batch of an Arrow file, the address of a page, the number of a record, or nothing
     span_lines: list[int]  # the lines in each span, where those of its texts count from its start
 
 
@@ -248,7 +250,9 @@ def _take_notes(notes: Notes, span: Span, texts: Sequence[Text]) -> None:
     elif kind == "warc":
         notes.details.extend(f"id {text.location.id}" for text in texts)
     else:
-        notes.details.extend([""] * len(texts))
+        notes.details.extend(
+            f"record {text.location.record}" if text.location.record else "" for text in texts
+        )
     notes.files.extend(text.file for text in texts)
     notes.heads.extend(text.content[:HEAD_LENGTH] for text in texts)
 

@@ -4,9 +4,9 @@ import copy
 import hashlib
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 from lmstream.base import phrases
@@ -105,6 +105,16 @@ class Plan:
         stop = start + self._sizes[index]
         files = map(self._file, range(self._first_files[group], self._first_files[group + 1]))
         return tuple(Span(file, start, min(stop, file.size)) for file in files)
+
+    def spans_of(self, is_wanted: Callable[[str], bool]) -> Iterator[Span]:
+        """Yields the spans of the files whose names are wanted, in order."""
+        for number, name in enumerate(chain(self.files.names, self._added.names)):
+            if is_wanted(name):
+                file = self._file(number)
+                group = bisect_right(self._first_files, number) - 1
+                for part, index in enumerate(range(self._first_pieces[group], self._first_pieces[group + 1])):
+                    start = part * self.piece_bytes
+                    yield Span(file, start, min(start + self._sizes[index], file.size))
 
     def size_of(self, pieces: Sequence[int]) -> int:
         if isinstance(pieces, range) and pieces.step == 1:

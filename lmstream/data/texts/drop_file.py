@@ -56,6 +56,13 @@ class Place(NamedTuple):
     from_byte: int = 0  # where a piece begins, if the lines count from there
     by_record: bool = False  # it counts the records of a JSON array, which may share a line
 
+    def __str__(self) -> str:
+        if not self.first:
+            return f"{self.file}, id {self.id}" if self.id else self.file
+        unit = "record" if self.by_record else "line"
+        numbers = f"{unit} {self.first}" if self.first == self.last else f"{unit}s {self.first}-{self.last}"
+        return f"{self.file}, {numbers}" + f" counting from byte {self.from_byte}" * bool(self.from_byte)
+
 
 def copy_line(reason: str, place: str, words: str, text_id: int) -> str:
     return f"{reason}: {as_listed(place)}: {as_listed(words)} [{text_id:016x}]\n"
@@ -106,3 +113,8 @@ def leading_folders(root: str) -> list[str]:
     """What may stand before the name of a file of this root: nothing, or its last folders, or all of it."""
     folders = f"{root.rstrip('/')}/" if root else ""
     return [folders, *(folders[match.end() :] for match in re.finditer("/", folders))]
+
+
+def with_archives(name: str) -> list[str]:
+    """The name, and each of its beginnings that could be an archive which holds it."""
+    return [name[: end.start()] for end in re.finditer("/|$", name)]

@@ -29,7 +29,8 @@ from lmstream.base.formats import DROP_LIST_FORMAT, to_json
 from lmstream.data.documents.kinds import library_versions
 from lmstream.data.files.storage import CorpusFile
 from lmstream.data.texts import drop_file
-from lmstream.data.texts.drop_file import Copy, Place, Repeat, as_listed, leading_folders
+from lmstream.data.texts.drop_file import Copy, Place, Repeat, as_listed, leading_folders, with_archives
+from lmstream.data.texts.file_places import FilePlaces
 from lmstream.data.texts.paragraphs import Paragraphs
 from lmstream.data.texts.records import DocumentText, Example, Reason, Text
 
@@ -43,6 +44,7 @@ _TABLE_LINE = re.compile("[0-9a-f]{16} [env]")
 _HEADER = re.compile(r'\{\s*"format"')
 _LAST_TABLE_FORMAT = 2
 _LONGEST_HEADER = 1 << 20
+_FILES_REMEMBERED = 64  # the sources of a mix are read side by side
 _REMEDY = "make it with `lmstream dedup`, from the same settings"
 
 Hashes = NDArray[np.uint64]
@@ -107,7 +109,7 @@ class DropList:
     documents_by_bytes: bool  # format 1 knew a document by its text
     has_paragraphs: bool
     places: Mapping[str, Sequence[Place]]  # by the name of the file, as it is written
-    _last_places: dict[tuple[str, str], list[Place]] = field(default_factory=dict, compare=False, repr=False)
+    _last_places: dict[tuple[str, str], FilePlaces] = field(default_factory=dict, compare=False, repr=False)
 
     @classmethod
     def open(cls, name: str) -> Self:
@@ -167,21 +169,29 @@ class DropList:
         warning = f"{self.path} names files that data.train does not have: {phrases.listing(unknown)}"
         return [warning] if unknown else []
 
-    def places_in(self, root: str, file: str) -> Sequence[Place]:
-        if not self.places:
-            return ()
+    def places_in(self, root: str, file: str) -> FilePlaces:
         if (found := self._last_places.get((root, file))) is None:
             shown = as_listed(file)
-            found = [
+            places = [
                 place
                 for folders in leading_folders(root)
-                for name in _with_archives(shown)
+                for name in with_archives(shown)
                 for place in self.places.get(folders + name, ())
                 if name == shown or place == Place(place.file)
             ]
-            self._last_places.clear()
-            self._last_places[root, file] = found
+            if len(self._last_places) >= _FILES_REMEMBERED:
+                self._last_places.clear()
+            self._last_places[root, file] = found = FilePlaces(places)
         return found
+
+    def parts_by_file(self, root: str) -> dict[str, set[Place]]:
+        """The places that name less than a whole file, by each name that this file may have in the root."""
+        found = defaultdict[str, set[Place]](set)
+        for written, places in self.places.items():
+            for name in _names_within(root, written):
+                for file in with_archives(name):
+                    found[file].update(each for each in places if file != name or each != Place(written))
+        return dict(found)
 
     def verdicts(self, source: str, span_start: int, texts: Sequence[Text]) -> list[Verdict]:
         """For each text of one span."""
@@ -256,14 +266,13 @@ def _is_by_hand(line: str) -> bool:
 
 def _meanings(written: str, root: str, known: Collection[tuple[str, str]]) -> Iterator[str]:
     """The files of one source that a name may stand for. It may be that of an archive's member."""
-    for name in (written.removeprefix(each) for each in leading_folders(root) if written.startswith(each)):
-        if any((root, each) in known for each in _with_archives(name)):
+    for name in _names_within(root, written):
+        if any((root, each) in known for each in with_archives(name)):
             yield name
 
 
-def _with_archives(name: str) -> list[str]:
-    """The name, and each of its beginnings that could be an archive which holds it."""
-    return [name[: end.start()] for end in re.finditer("/|$", name)]
+def _names_within(root: str, written: str) -> list[str]:
+    return [written.removeprefix(each) for each in leading_folders(root) if written.startswith(each)]
 
 
 def _too_new(name: str) -> InputError:

@@ -8,10 +8,12 @@ from typing import Any
 from lmstream.base import phrases
 from lmstream.base.config.conditions import Condition, around_text, fill_template, satisfies
 from lmstream.data.texts.cutting import lines_of_passage, passages, rejected, without_lines
+from lmstream.data.texts.drop_file import Place
 from lmstream.data.texts.drop_list import DropList
 from lmstream.data.texts.fields import as_text, value_of
+from lmstream.data.texts.file_places import has_lines
 from lmstream.data.texts.language import check_languages, language_of
-from lmstream.data.texts.records import BadRecordError, Example, Reason, Record, SpanPlace, Text
+from lmstream.data.texts.records import BadRecordError, Reason, Record, SpanPlace, Text
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Selection:
 
     def depends_on_lines(self, root: str, file: str) -> bool:
         """Whether data.drop names lines of this file, so that a piece depends on those before it."""
-        return bool(self.drop and any(place.first for place in self.drop.places_in(root, file)))
+        return bool(self.drop and self.drop.places and self.drop.places_in(root, file).has_numbers)
 
     def choose(self, records: list[Record], span: SpanPlace) -> list[Record]:
         """Rejects those of one span's texts that data.drop lists, or that are in another language.
@@ -86,34 +88,38 @@ class Selection:
                 chosen += self._rest_of(record, paragraphs, span)
         return chosen
 
+    def places_of(self, text: Text, span: SpanPlace) -> set[Place]:
+        """The places in data.drop that take more than empty lines out of this text."""
+        named = self._named(text, span)
+        lines = text.content.split("\n") if named else []
+        return {place for place, own in named if own is None or any(lines[each].strip() for each in own)}
+
+    def _named(self, text: Text, span: SpanPlace) -> list[tuple[Place, range | None]]:
+        """Each place with its lines of the text's content, or with None for all of it."""
+        if not (self.drop and self.drop.places):
+            return []
+        named = list(self.drop.places_in(span.root, text.file).of(text, span))
+        own = self._own_lines(text) if named else range(0)
+        return [(place, lines and own[lines.start : lines.stop]) for place, lines in named]
+
+    def _own_lines(self, text: Text) -> range:
+        """Those that do not come from data.template."""
+        before, after = (around_text(self.template or "") if has_lines(text) else None) or ("", "")
+        lines = text.content.count("\n") + 1
+        return range(before.count("\n") * text.begins, lines - after.count("\n") * text.ends)
+
     def _rest_of(self, text: Text, paragraphs: Sequence[range], span: SpanPlace) -> list[Record]:
         """What is left without the repeated paragraphs, and without what the list names by its place."""
-        location = text.location
-        named: list[range] = []  # lines, counted from the text's first
-        for place in self.drop.places_in(span.root, text.file) if self.drop else ():
-            if place.from_byte not in (0, location.start + location.skipped):
-                continue
-            if place.by_record:
-                if place.from_byte == location.skipped and place.first <= location.record <= place.last:
-                    return [rejected(text, Reason.LISTED)]
-            elif place.first:
-                first = (location.line or 1) + (0 if place.from_byte else span.lines_before(location.start))
-                named.append(range(place.first - first, place.last + 1 - first))
-            elif not place.id or place.id == str(location.id):
-                return [rejected(text, Reason.LISTED)]
-        # A document's lines are those of its extracted text.
-        has_lines = not isinstance(text, Example) and (location.runs_on or not location.line)
-        if not has_lines and any(0 in each for each in named):
+        named = [own for _, own in self._named(text, span)]
+        if None in named:
             return [rejected(text, Reason.LISTED)]
-        if not (paragraphs or (named and has_lines)):
+        if not (paragraphs or named):
             return [text]
         lines = text.content.split("\n")
-        before, after = (around_text(self.template or "") if has_lines else None) or ("", "")
-        own = range(before.count("\n") * text.begins, len(lines) - after.count("\n") * text.ends)
         repeated = (
             number for each in passages(lines, paragraphs) for number in lines_of_passage(lines, each)
         )
         reasons = dict.fromkeys(repeated, Reason.REPEATED)
-        for each in named if has_lines else ():
-            reasons |= dict.fromkeys(own[max(0, each.start) : max(0, each.stop)], Reason.LISTED)
-        return without_lines(text, lines, reasons, own)
+        for each in filter(None, named):
+            reasons |= dict.fromkeys(each, Reason.LISTED)
+        return without_lines(text, lines, reasons, self._own_lines(text))

@@ -16,6 +16,7 @@ from lmstream.data.corpora import Choice, Corpora, Corpus, check_places
 from lmstream.data.files.listing import list_corpus
 from lmstream.data.files.storage import CorpusFile, FileLostError
 from lmstream.data.following.known_files import Changes
+from lmstream.data.idle_places import idle_place_warnings
 from lmstream.data.loader import DataLoader, Position
 from lmstream.data.reselection import Skips
 from lmstream.data.source import SourceStream, Trial
@@ -29,6 +30,7 @@ from lmstream.training.loop import schedule
 from lmstream.training.loop.state import TrainState
 
 SELECTION_KEYS = frozenset([*dotted.keys_with(Trait.SELECTION), "data.train"])
+_MOST_CHECKED_BYTES = 32 << 20  # read to check the places in a drop list, while training waits
 _REPLAN = "stop the run, and give the change to `lmstream resume --replan`, which begins a fresh pass"
 
 
@@ -111,6 +113,10 @@ class Selector:
             warnings=warnings,
         )
 
+    def check_new_plan(self) -> None:
+        """Warns of what only reading can tell about the drop list. For a stored plan, `decide` does."""
+        self._warn(self._idle_places(self.corpora.train[0].choice.drop))
+
     def apply(self, event: SelectionChanged) -> None:
         for each in event.files:
             source, place = self.loader.source_at(each.source, self.state.next_position)
@@ -192,7 +198,11 @@ class Selector:
             return []
         drop = replace(drop, path=Path(data.drop or drop.path))  # messages name the user's list
         warnings = [each for corpus in self.corpora.train for each in corpus.check_drop_list(drop, data)]
-        return [*dict.fromkeys(warnings), *check_places(drop, self.corpora.train)]
+        return [*dict.fromkeys(warnings), *check_places(drop, self.corpora.train), *self._idle_places(drop)]
+
+    def _idle_places(self, drop: DropList | None) -> list[str]:
+        builders = [source.builder for source, _ in self.loader.sources_at(self.state.next_position)]
+        return idle_place_warnings(drop, builders, self.reporter.progress, _MOST_CHECKED_BYTES)
 
     def _idle_warnings(self, choice: Choice, before: Choice) -> list[str]:
         """Of the parts of the change that take nothing out."""

@@ -162,6 +162,8 @@ def _restore(
     resume_check.check_last_batch(state, loader)
     selector = Selector(state, loader, context.corpora, context.live.reporter)
     selection = _reselect(context, selector, config) if context.journal.started else None
+    if context.dist.is_main and not (context.journal.started and context.corpora.is_stored):
+        selector.check_new_plan()
     resume_check.store_sample(engine.task.encoder, loader, state, eval_set.arrays)
     return _Parts(
         config,
