@@ -13,7 +13,7 @@ from lmstream.base.key_scan import find_keys, mask_keys
 from lmstream.base.progress import ProgressCallback
 from lmstream.data.dedup import matching
 from lmstream.data.dedup.hashing import HEAD_LENGTH, ID, LINE, SPAN, Notes, Unit
-from lmstream.data.dedup.matching import Matches
+from lmstream.data.dedup.matching import Matches, Numbers
 from lmstream.data.dedup.repeats import Passage, Repeats
 from lmstream.data.file_names import FileNamer
 from lmstream.data.files.file_types import format_of
@@ -47,14 +47,14 @@ class Entries:
 
     def __iter__(self) -> Iterator[str]:
         if len(self._matches.frequent.keys):
-            for unit, own, places in self._units("listing paragraphs"):
+            for unit, own, places in self._units("listing paragraphs", self._repeats.keeping_columns):
                 for passage in self._repeats.passages(unit, own):
                     yield self._paragraph_line(passage, places)
-        for unit, own, places in self._units("listing copies"):
+        for unit, own, places in self._units("listing copies", self._dropped_columns):
             reasons = self._matches.reasons[own]
-            columns = np.flatnonzero(reasons)
+            columns = places.columns
             ids = unit.row(ID)[columns].tolist()
-            words = _first_words([places.notes.heads[column] for column in columns])
+            words = _first_words(places.notes.heads)
             for column, text_id, shown in zip(columns.tolist(), ids, words, strict=True):
                 yield drop_file.copy_line(_REASONS[reasons[column]], places.of(column), shown, text_id)
 
@@ -70,21 +70,27 @@ class Entries:
         self.most_repeated = heapq.nlargest(self._shown, [*self.most_repeated, shown], lambda x: x["copies"])
         return drop_file.paragraph_line(place, passage.others, words, passage.text_id, passage.keys)
 
-    def _units(self, activity: str) -> Iterator[tuple[Unit, slice, "_Places"]]:
+    def _dropped_columns(self, own: slice) -> Numbers:
+        return np.flatnonzero(self._matches.reasons[own])
+
+    def _units(
+        self, activity: str, columns_of: Callable[[slice], Numbers]
+    ) -> Iterator[tuple[Unit, slice, "_Places"]]:
         lines = 0
         for unit, own in self._matches.by_unit():
             self._on_progress(activity, own.start / max(1, self._matches.texts))
-            places = _Places(unit, lines, partial(self._file_name, unit.source.root))
+            places = _Places(unit, columns_of(own), lines, partial(self._file_name, unit.source.root))
             lines = places.lines_after
             yield unit, own, places
 
 
 class _Places:
-    """Names the places of a unit's texts. Earlier units had so many `lines` of its first file."""
+    """Names the places of some of a unit's texts. Earlier units had so many `lines` of its first file."""
 
-    def __init__(self, unit: Unit, lines: int, file_name: Callable[[str], str]) -> None:
+    def __init__(self, unit: Unit, columns: Numbers, lines: int, file_name: Callable[[str], str]) -> None:
         self._file_name = file_name
-        self.notes: Notes = unit.notes()
+        self.columns = columns
+        self.notes: Notes = unit.notes(columns)
         self._lines = unit.row(LINE)
         self._spans = unit.row(SPAN)
         self._lines_before = []
@@ -94,8 +100,9 @@ class _Places:
         self.lines_after = lines
 
     def of(self, column: int, within: range = range(1)) -> str:
-        file = self._file_name(self.notes.files[column])
-        detail = mask_keys(self.notes.details[column])
+        row = int(self.columns.searchsorted(column))
+        file = self._file_name(self.notes.files[row])
+        detail = mask_keys(self.notes.details[row])
         if not self._lines[column] or detail.startswith("record"):
             return f"{file}, {detail}" if detail else file
         line = int(self._lines[column]) + self._lines_before[self._spans[column]]

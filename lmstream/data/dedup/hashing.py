@@ -7,15 +7,16 @@ import json
 import multiprocessing
 import os
 import signal
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import asdict, dataclass
 from functools import cache
-from itertools import groupby, islice
+from itertools import accumulate, groupby, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -106,12 +107,20 @@ class Unit:
     def spans(self) -> list[Span]:
         return [span for piece in self.pieces for span in piece]
 
-    def notes(self) -> Notes:
+    def notes(self, columns: NDArray[np.int64]) -> Notes:
+        """Those of the texts in these columns, which must be in ascending order, and of every span."""
         notes = Notes([], [], [], [])
+        first = 0
         with self.path.with_suffix(".notes").open("rb") as file:
             for line in file:  # of a piece
-                for own, more in zip(notes, json.loads(line), strict=True):
-                    own += more
+                piece = Notes(*json.loads(line))
+                stop = first + len(piece.files)
+                for column in columns[slice(*np.searchsorted(columns, [first, stop]))] - first:
+                    notes.files.append(piece.files[column])
+                    notes.heads.append(piece.heads[column])
+                    notes.details.append(piece.details[column])
+                notes.span_lines.extend(piece.span_lines)
+                first = stop
         return notes
 
     def paragraphs(self) -> StoredParagraphs:
@@ -178,30 +187,37 @@ def close_readers() -> None:
 
 
 def _hash_unit(unit: Unit) -> None:
-    counts = Counts()
-    tables = []
-    paragraphs = []
-    with atomic.new_file(unit.path.with_suffix(".notes")) as temporary, temporary.open("w") as file:
-        for number in range(len(unit.pieces)):
-            first = counts.texts
-            notes = Notes([], [], [], [])
-            texts, table = _hash_piece(unit, number, counts, notes)
-            file.write(f"{json.dumps(notes)}\n")
-            tables.append(table)
-            if unit.near and not unit.source.options.parser:
-                paragraphs.append(StoredParagraphs.of(Paragraphs.of(texts), first))
-    atomic.write_file(unit.path.with_suffix(".json"), json.dumps(asdict(counts.trimmed())))
-    _save(unit.path.with_suffix(".keys"), [np.stack(StoredParagraphs.join(paragraphs))])
-    _save(unit.path, tables)
+    # A unit of short lines has a million texts, so the pieces' tables wait on disk.
+    with tempfile.TemporaryFile(dir=unit.path.parent) as tables:
+        counts = Counts()
+        widths = []
+        paragraphs = []
+        with atomic.new_file(unit.path.with_suffix(".notes")) as temporary, temporary.open("w") as file:
+            for number in range(len(unit.pieces)):
+                first = counts.texts
+                notes = Notes([], [], [], [])
+                texts, table = _hash_piece(unit, number, counts, notes)
+                file.write(f"{json.dumps(notes)}\n")
+                tables.write(table.tobytes())
+                widths.append(len(texts))
+                if unit.near and not unit.source.options.parser:
+                    paragraphs.append(StoredParagraphs.of(Paragraphs.of(texts), first))
+        atomic.write_file(unit.path.with_suffix(".json"), json.dumps(asdict(counts.trimmed())))
+        with atomic.new_file(unit.path.with_suffix(".keys")) as temporary, temporary.open("wb") as keys:
+            np.save(keys, np.stack(StoredParagraphs.join(paragraphs)))
+        _save_side_by_side(unit.path, tables, len(table), widths)
 
 
-def _save(path: Path, tables: Sequence[Hashes]) -> None:
-    """Stores the tables side by side as one, without a second copy in memory."""
-    shape = (len(tables[0]), sum(table.shape[1] for table in tables))
-    header = {"descr": tables[0].dtype.str, "fortran_order": False, "shape": shape}
+def _save_side_by_side(path: Path, tables: IO[bytes], rows: int, widths: Sequence[int]) -> None:
+    """Makes one table of those that follow each other in a file."""
+    cell = np.dtype(np.uint64)
+    header = {"descr": cell.str, "fortran_order": False, "shape": (rows, sum(widths))}
     with atomic.new_file(path) as temporary, temporary.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)
-        file.writelines(table[row].tobytes() for row in range(shape[0]) for table in tables)
+        for row in range(rows):
+            for before, width in zip(accumulate(widths, initial=0), widths, strict=False):
+                tables.seek(cell.itemsize * (rows * before + row * width))
+                file.write(tables.read(cell.itemsize * width))
 
 
 def _hash_piece(unit: Unit, number: int, counts: Counts, notes: Notes) -> tuple[list[str], Hashes]:

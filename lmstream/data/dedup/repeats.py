@@ -8,7 +8,7 @@ import numpy as np
 from lmstream.base.config.conditions import fill_template
 from lmstream.base.progress import ProgressCallback
 from lmstream.data.dedup.hashing import ID, Unit
-from lmstream.data.dedup.matching import KEPT, Matches
+from lmstream.data.dedup.matching import KEPT, Matches, Numbers
 from lmstream.data.texts.cutting import passages
 from lmstream.data.texts.paragraphs import Paragraphs
 from lmstream.data.texts.records import Text
@@ -52,10 +52,14 @@ class Repeats:
         self._counts = counts[order]
         self._keepers = keepers[order]
 
+    def keeping_columns(self, own: slice) -> Numbers:
+        """Those of a unit's texts that keep a paragraph."""
+        first, stop = np.searchsorted(self._keepers, [own.start, own.stop])
+        return np.asarray(np.unique(self._keepers[first:stop]) - own.start)
+
     def passages(self, unit: Unit, own: slice) -> Iterator[Passage]:
         """Reads those of a unit's texts again that keep a paragraph."""
-        first, stop = np.searchsorted(self._keepers, [own.start, own.stop])
-        columns = np.unique(self._keepers[first:stop]) - own.start
+        columns = self.keeping_columns(own)
         template = unit.source.options.selection.template if unit.source.options.selection else None
         ids = unit.row(ID)[columns].tolist() if len(columns) else []
         texts = unit.texts_at(columns, self._on_progress)

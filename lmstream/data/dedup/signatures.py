@@ -18,6 +18,7 @@ SHINGLE_WORDS = 4
 SIMILAR = 0.7  # the share of equal bytes from which two texts are near copies
 _STANDARD_ERRORS = 2
 _LEAST_SHINGLES = 8  # a shorter text has no signature, and can only be an exact copy
+_SIGNED_AT_ONCE = 2000  # texts; the library returns a Python integer for each byte of a signature
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 _LETTERS_A_WORD = 4  # on average, in an alphabet without spaces
@@ -93,13 +94,17 @@ class Words(NamedTuple):
         from rensa import RMinHash
 
         shingles = self.runs(SHINGLE_WORDS)
-        if not len(shingles.hashes):
-            return np.zeros((len(self.starts) - 1, BANDS), np.uint64)
-        matrix = RMinHash.digest_matrix_from_flat_token_hashes(
-            shingles.hashes, shingles.starts.astype(np.uint64), 8 * BANDS, 0
-        )
-        minima = np.array(matrix.to_rows(), np.uint32).astype(np.uint8)
-        minima[np.diff(shingles.starts) < _LEAST_SHINGLES] = 0
+        counts = np.diff(shingles.starts)
+        minima = np.zeros((len(counts), 8 * BANDS), np.uint8)
+        is_long = counts >= _LEAST_SHINGLES
+        rows = np.flatnonzero(is_long)
+        hashes = shingles.hashes if is_long.all() else shingles.hashes[np.repeat(is_long, counts)]
+        starts = np.concatenate([[0], np.cumsum(counts[rows])]).astype(np.uint64)
+        for first in range(0, len(rows), _SIGNED_AT_ONCE):
+            edges = starts[first : first + _SIGNED_AT_ONCE + 1]
+            own = hashes[edges[0] : edges[-1]]
+            matrix = RMinHash.digest_matrix_from_flat_token_hashes(own, edges - edges[0], 8 * BANDS, 0)
+            minima[rows[first : first + _SIGNED_AT_ONCE]] = np.array(matrix.to_rows(), np.uint32)
         return minima.view(np.uint64)
 
 

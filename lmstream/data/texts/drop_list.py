@@ -134,7 +134,7 @@ class DropList:
             )
         except OSError as error:
             raise InputError(f"data.drop: cannot read {name}: {error.strerror}", _REMEDY) from None
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, LookupError, TypeError, RecursionError):
             raise InputError(f"data.drop: {name} is not a whole list of texts to drop", _REMEDY) from None
 
     @property
