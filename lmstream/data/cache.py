@@ -56,11 +56,15 @@ class ShardLocks:
 
 
 class CacheEntry(NamedTuple):
-    """One shard file in the cache. Entries sort from the least recently used."""
+    """A shard, or what was found in a file. Entries sort from the least recently used."""
 
     last_used: float
     size: int
     path: Path
+
+    @property
+    def is_shard(self) -> bool:
+        return self.path.suffix == ".tar"
 
 
 def default_cache_folder() -> Path:

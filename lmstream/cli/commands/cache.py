@@ -12,15 +12,16 @@ def cache(settings: dotted.Settings, clear: bool) -> tuple[dict[str, Any], str]:
     """Returns the cache's statistics, both as a dictionary and as a table."""
     shards = open_cache(dotted.build(dotted.PLACEHOLDERS | settings).data)
     freed = shards.clear() if clear else 0
-    sizes = [entry.size for entry in shards.entries()]
+    entries = shards.entries()
+    count, size = sum(entry.is_shard for entry in entries), sum(entry.size for entry in entries)
     report = {
         "folder": str(shards.folder),
-        "shards": len(sizes),
-        "bytes": sum(sizes),
+        "shards": count,
+        "bytes": size,
         "limit": shards.limit,
         "freed": freed,
     }
-    usage = f"{len(sizes):,} shards, {phrases.size(sum(sizes))} of {phrases.size(shards.limit)}"
+    usage = f"{phrases.count(count, 'shard')}, {phrases.size(size)} of {phrases.size(shards.limit)}"
     return report, table(
         ("folder", str(shards.folder)), ("freed", phrases.size(freed) if clear else None), ("holds", usage)
     )
