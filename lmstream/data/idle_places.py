@@ -23,17 +23,15 @@ def idle_place_warnings(
     if not (drop and drop.places):
         return []
     idle = sorted(place for each in builders for place in _idle_places(drop, each, on_progress, most_bytes))
-    entries = phrases.first_few(list(map(str, idle)))
-    return ["\n  ".join(["data.drop: these entries name no text, and take nothing out:", *entries])] * bool(
-        idle
-    )
+    heading = "data.drop: these entries name no text, and take nothing out:"
+    return ["\n  ".join([heading, *phrases.first_few(list(map(str, idle)))])] if idle else []
 
 
 def _idle_places(
     drop: DropList, builder: ShardBuilder, on_progress: ProgressCallback, most_bytes: float
 ) -> set[Place]:
     own = builder.options.selection
-    unchosen = Selection(template=own and own.template)
+    unchosen = Selection(template=own.template if own else None)
     selection = replace(unchosen, drop=drop)
     options = replace(builder.options, selection=unchosen)
     reader = PieceReader(builder.root, options, builder.plan.piece_bytes, on_progress)

@@ -194,7 +194,8 @@ def test_a_rollback_to_before_a_change_never_trains_on_the_removed_text(bench, n
     assert bench.cli("resume", run, "train.steps=8", "data.where.odd=1", *mix(2)).code == 0
     before = trained(run, 1, 8)
     roll_back(run, 1, 5, 7)
-    assert bench.cli("resume", run, "train.steps=8").code == 0
+    resumed = bench.cli("resume", run, "train.steps=8")
+    assert resumed.code == 0 and ("texts, 67%" in resumed.out) == is_mix
     after = trained(run, 1, 8)
     assert after[:2] == before[:2] and all(each % 2 for each in after[2:])
     assert {each for each in before[:10] if each % 2} <= set(after)  # the healthy steps lose nothing else

@@ -29,6 +29,7 @@ from lmstream.data.loader import Position
 from lmstream.data.texts.records import Reason
 from lmstream.engine.build import model_spec_for
 from lmstream.engine.tasks.build import build_task
+from lmstream.run.checkpoint_store import CheckpointStore
 from lmstream.run.control import ControlRequest
 from lmstream.run.journal import Journal
 from lmstream.run.lock import is_locked
@@ -138,6 +139,8 @@ def remove_text(
         _kill(process, run)
     process = start("resume", run.path)
     _until(process, lambda: _last_record(run)["epoch"] > 1)
+    past_epoch = _last_record(run)["step"]  # without a checkpoint there, the cool-down could end within it
+    _until(process, lambda: CheckpointStore(run.checkpoints).steps()[-1] >= past_epoch)
     _kill(process, run)
     return replace(_finish_and_replay(start, run, replay, 5), texts=_accounts(run, files, records))
 
@@ -179,6 +182,8 @@ def _accounts(run: RunDirectory, files: int, records: int) -> Accounts:
             unwanted += sum(f"{x // records}.jsonl" in data.exclude or x % _GRADES < least for x in numbers)
             if position.places[0].epoch:
                 break
+        else:
+            raise RuntimeError("the run has ended within its first epoch")
     in_epoch = [each for each in journal.selections if not Position.parse(each.position).places[0].epoch]
     return Accounts(
         records=files * records,

@@ -9,6 +9,7 @@ from pkgutil import resolve_name
 
 from lmstream.base.config.registry import HOOKS
 from lmstream.base.config.resolved import SizedConfig
+from lmstream.base.config.sources import sources_of
 from lmstream.data.loader import DataLoader
 from lmstream.engine.build import build_engine, load_weights
 from lmstream.engine.device.device import Device
@@ -203,7 +204,10 @@ def _resolve(context: RunContext, parts: _Parts, workload: Workload) -> Prefligh
     block_bytes = workload.measure_block(context.live.reporter.progress) if must_measure else None
     config = workload.resolve(block_bytes)
     estimate = workload.estimate(config, block_bytes)
-    return Preflight(config, parts.engine, context.corpora.train, parts.eval_set, estimate)
+    # After a rollback, the corpora still have the weights that the process began with.
+    sources = zip(context.corpora.train, sources_of(config.data.train), strict=True)
+    corpora = [replace(each, source=each.source._replace(weight=now.weight)) for each, now in sources]
+    return Preflight(config, parts.engine, corpora, parts.eval_set, estimate)
 
 
 def _report(
