@@ -44,12 +44,7 @@ _PROMPTS = {
     "suffix, then prefix": "{suffix}\n{prefix}",
 }
 _Losses = dict[tuple[float, str], list[float]]  # of each gap and seed, by data.fim and prompt
-_TRAINING = {
-    "data.block_size": 256,
-    "train.batch_size": 4,
-    "train.precision": "fp32",
-    "data.packing": "whole",
-}
+_TRAINING = {"data.block_size": 256, "train.batch_size": 4, "data.packing": "whole"}
 _QUIET = {"eval.blocks": 0, "sample.every": "off", "checkpoint.every": "off"}
 
 
