@@ -21,8 +21,14 @@ from lmstream.training.loop.schedule import Progress, describe_length, fraction_
 
 
 def set_settings(run: RunDirectory, overrides: Overrides, console: Console) -> None:
-    if not (asked := changes_for(run, overrides)):
-        raise InputError("there is no setting to change", "name one, as in `lmstream set train.lr=1e-5`")
+    # Other `set` commands wait, as they read what this one changes. The run's own lock would fail a start.
+    with locked(run.path):
+        if not (asked := changes_for(run, overrides)):
+            raise InputError("there is no setting to change", "name one, as in `lmstream set train.lr=1e-5`")
+        _change(run, asked, console)
+
+
+def _change(run: RunDirectory, asked: dotted.Settings, console: Console) -> None:
     status = _settled_status(run)
     _refuse_length_that_is_reached(run, asked, status)
     if "data.drop" in asked and (drop := resolve_overrides(run, asked).config.data.drop):
@@ -30,11 +36,10 @@ def set_settings(run: RunDirectory, overrides: Overrides, console: Console) -> N
     if not _has_more_than_secrets(run, asked, status, console):
         return
     if status.state not in LIVE_STATES or not _ask_live_run(run, asked, console):
-        with locked(run.path):  # other `set` commands wait; the run's own lock would make a start fail
-            _store(run, asked, console)
+        _store(run, asked, console)
         # A process that started meanwhile may have read config.yaml before the change was there.
         if _settled_status(run).state in LIVE_STATES and not _ask_live_run(run, asked, console):
-            set_settings(run, asked, console)
+            _change(run, asked, console)
 
 
 def _has_more_than_secrets(
@@ -46,7 +51,7 @@ def _has_more_than_secrets(
     resolve_overrides(run, asked)
     if status.state in LIVE_STATES:
         live_changes(Journal(run).config, asked)  # what is refused must not be stored
-    with locked(run.path), disk_errors_explained():
+    with disk_errors_explained():
         clean_files(run)
         if not store_secrets(run, None, asked):
             return True
