@@ -254,3 +254,15 @@ def test_a_run_that_loses_text_amid_kills_accounts_for_each_and_is_its_journal(b
     outcome = remove_text(bench.folder, start, kills=2, seed=0, processes=processes, files=34, records=8)
     assert outcome.passed, outcome
     assert outcome.entries["selection"] >= 2 and outcome.texts.skipped and outcome.texts.left_out
+
+
+def test_a_list_that_replaces_another_is_warned_of_unless_it_adds_to_it(bench, numbered, no_export):
+    write_records(bench, "texts/c.jsonl", range(6))
+    assert bench.cli("dedup", *bench.settings(*numbered), "--to", "copies.txt", "--exact").code == 0
+    run, line = bench.train(*numbered, "data.drop=copies.txt", "train.steps=1"), "b.jsonl, line 3\n"
+    bench.write("both.txt", (bench.folder / "copies.txt").read_text() + line)
+    bench.write("same.txt", f"{line}b.jsonl, line 4\n")
+    bench.write("other.txt", "b.jsonl, line 5\n")
+    for steps, name in enumerate(["both", "same", "other"], 2):
+        resumed = bench.cli("resume", run, f"data.drop={name}.txt", f"train.steps={steps}")
+        assert (resumed.code, "replaces the old one" in resumed.err) == (0, name == "other")

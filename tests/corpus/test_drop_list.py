@@ -147,6 +147,10 @@ def test_dedup_names_a_record_and_a_file_that_two_sources_have(bench):
         (b"a.txt, line 1\na.txt, line three", "FILE, line 17"),
         (b"a.txt, line 1\na.txt: 17", "FILE, line 17"),
         (b"a.txt, line 1\na.txt: lines 3 and 5", "FILE, line 17"),
+        *[
+            (f"a.txt, line 1\na.txt{place}".encode(), "FILE, line 17")
+            for place in (": 17 # junk", ": 17: junk", ": page 3", ": see page 3", " #17", ": id=4711")
+        ],
         ("a.txt, line 1".encode("utf-16"), "UTF-8"),
     ],
 )
@@ -164,6 +168,10 @@ def test_a_line_that_is_no_entry_is_refused(tmp_path, content, remedy):
         ("a.txt,\tlines  3 to 1,200  # junk", Place("a.txt", 3, 1200)),
         ("a.json, records 3-9: id 7", Place("a.json", 3, 9, by_record=True)),
         ("outline 3.pdf: 40 tokens: line 2", Place("outline 3.pdf")),
+        ("a.pdf: highest loss, 6.15 in: 12 3", Place("a.pdf")),
+        ("a.pdf: auth0-client-secret", Place("a.pdf")),
+        ("v1.2 #3/a.txt, line 4", Place("v1.2 #3/a.txt", 4, 4)),
+        ("a.jsonl, id Issue #12", Place("a.jsonl", id="Issue #12")),
     ],
 )
 def test_a_place_may_be_typed_in_several_ways(line, place):

@@ -21,9 +21,11 @@ _NUMBER = r"(?:\d{1,3}(?:,\d{3}){1,5}|\d{1,18})"
 _UNIT = r"[,:;]?\s*(?<=[,:;\s])(?P<unit>line|row|record)s?\s*"
 _RANGE = rf"(?P<first>{_NUMBER})(?:\s*(?:[-\u2013]|to)\s*(?P<last>{_NUMBER}))?"
 _LINES = rf"(?:{_UNIT}|:){_RANGE}(?: counting from byte (?P<byte>{_NUMBER}))?"
-_REMARK = r":|:\s.*|\s+#.*"
+_REMARK = r":|:\s.*|\s+#(?!\d).*"
 # After a bare name, a remark that looks like a place would drop the whole file by mistake.
-_WHOLE_FILE = r"(?P<ending>\.\w{1,10})(?!:\s+(?:(?:line|row|record)s?\s*\d|id\s|[\d\s,\u2013-]+$))"
+_OWN_REMARK = r"highest loss|[\d,]+ tokens?\b"  # those of `peek` and `eval --recite`
+_NEARLY_A_PLACE = r"(?:line|row|record)s?\d|id\s|(?:\S+\s+){0,2}\S*?\b\d+\b"
+_WHOLE_FILE = rf"(?P<ending>\.\w{{1,10}})(?!\s*[:#]\s*+(?!{_OWN_REMARK})(?:{_NEARLY_A_PLACE}))"
 _PLACE = re.compile(
     rf"(?P<file>.+?)(?:{_LINES}|,\s*id\s+(?P<id>.+?)|{_WHOLE_FILE})(?:{_REMARK})?", re.IGNORECASE | re.ASCII
 )

@@ -45,6 +45,7 @@ _HEADER = re.compile(r'\{\s*"format"')
 _LAST_TABLE_FORMAT = 2
 _LONGEST_HEADER = 1 << 20
 _FILES_REMEMBERED = 64  # the sources of a mix are read side by side
+_IDS_COMPARED = 1000
 _REMEDY = "make it with `lmstream dedup`, from the same settings"
 
 Hashes = NDArray[np.uint64]
@@ -192,6 +193,15 @@ class DropList:
                 for file in with_archives(name):
                     found[file].update(each for each in places if file != name or each != Place(written))
         return dict(found)
+
+    def lacks_all_of(self, other: "DropList") -> bool:
+        """Whether the other has entries, and this has none of its places or of a sample of its ids."""
+        if any(not set(own).isdisjoint(other.places.get(name, ())) for name, own in self.places.items()):
+            return False
+        if not (len(self.lines) and len(other.lines)):
+            return bool(other.places or len(other.lines))
+        sample = np.array([int(line[:16], 16) for line in other.lines[:_IDS_COMPARED]], np.uint64)
+        return not self._letters(sample).any()
 
     def verdicts(self, source: str, span_start: int, texts: Sequence[Text]) -> list[Verdict]:
         """For each text of one span."""

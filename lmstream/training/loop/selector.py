@@ -46,7 +46,7 @@ def reselect(loader: DataLoader, corpora: Corpora, journal: Journal, event: Sele
 
 
 def _replacement_warnings(choice: Choice, before: Choice) -> list[str]:
-    """A user who gives only a new pattern or condition may mean to add it to the old ones."""
+    """A user who gives only a new pattern, condition or list may mean to add it to the old ones."""
     warnings = []
     for key, old, new in [
         ("data.exclude", before.exclude, choice.exclude),
@@ -57,6 +57,11 @@ def _replacement_warnings(choice: Choice, before: Choice) -> list[str]:
                 f"the new {key} replaces the old one, so what {phrases.listing(list(old))} kept out may be"
                 " trained on: to keep that out too, give both"
             )
+    if choice.drop and before.drop and choice.drop.lacks_all_of(before.drop):
+        warnings.append(
+            "the new data.drop replaces the old one, so what that kept out may be trained on:"
+            " to keep that out too, put the lines of both into one file"
+        )
     return warnings
 
 
