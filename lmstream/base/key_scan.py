@@ -1,8 +1,9 @@
 """Finds keys and tokens in text with Kingfisher's rules, and masks them. It never uses the network."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
 from lmstream.base.redaction import REDACTED
@@ -25,9 +26,13 @@ PRIVATE_KEY = re.compile(
 _END_OF_A_PRIVATE_KEY = re.compile(r"-----END [A-Z ]*PRIVATE KEY")
 _BODY_BACKWARDS = re.compile(r"\s*[A-Za-z0-9+/=]+(?:\s+[A-Za-z0-9+/]{64,})+")
 _LONGEST_BODY = 16384
-# With data.split=line, or in a block, such a line may be all that there is to see of it.
+# With data.split=line, or in a block, such a line may be all that there is to see of it. The scraps of its
+# neighbours, at the edges of the text, go with it.
 _LINE_OF_A_PRIVATE_KEY = re.compile(
-    r"^(?=.*[G-Z])(?=.*[g-z])[ \t]*[A-Za-z0-9+/]{64}(?:[A-Za-z0-9+/]{6})?(?=\r?$)", re.MULTILINE
+    r"(?:\A[ \t]*[A-Za-z0-9+/]{1,63}\r?\n)?"
+    r"^(?=.*[G-Z])(?=.*[g-z])[ \t]*[A-Za-z0-9+/]{64}(?:[A-Za-z0-9+/]{6})?(?=\r?$)"
+    r"(?:\r?\n[ \t]*[A-Za-z0-9+/=]{1,63}\Z)?",
+    re.MULTILINE,
 )
 
 
@@ -42,22 +47,37 @@ class FoundKey(NamedTuple):
 
 def find_keys(text: str) -> list[FoundKey]:
     """Returns the keys in order. Findings that overlap are joined."""
+    return _joined(_findings(text)) if len(text) >= _SHORTEST else []
+
+
+def mask_keys(text: str) -> str:
+    """Replaces each key by the word REDACTED. Mask a text before cutting it: half a key is not recognised."""
+    return mask_keys_in_parts([text])[0]
+
+
+def mask_keys_in_parts(parts: Sequence[str]) -> list[str]:
+    """Masks a text that comes in parts, of which a key may span several."""
+    whole, masked = "".join(parts), []
+    lines = (FoundKey(*each.span(), "private-key", False) for each in _LINE_OF_A_PRIVATE_KEY.finditer(whole))
+    keys = _joined([*find_keys(whole), *lines])
+    for part, stop in zip(parts, accumulate(map(len, parts)), strict=True):
+        kept, done = [], stop - len(part)
+        for key in keys:
+            if key.start < stop and key.stop > done:
+                kept += [whole[done : key.start], REDACTED]
+                done = key.stop
+        masked.append("".join([*kept, whole[done:stop]]))
+    return masked
+
+
+def _joined(keys: Iterable[FoundKey]) -> list[FoundKey]:
     found: list[FoundKey] = []
-    for key in sorted(_findings(text)) if len(text) >= _SHORTEST else ():
+    for key in sorted(keys):
         if found and key.start < found[-1].stop:
             last = found.pop()
             key = (last if last.is_certain else key)._replace(start=last.start, stop=max(last.stop, key.stop))
         found.append(key)
     return found
-
-
-def mask_keys(text: str) -> str:
-    """Replaces each key by the word REDACTED. Mask a text before cutting it: half a key is not recognised."""
-    parts, done = [], 0
-    for key in find_keys(text):
-        parts += [text[done : key.start], REDACTED]
-        done = key.stop
-    return _LINE_OF_A_PRIVATE_KEY.sub(REDACTED, "".join([*parts, text[done:]]))
 
 
 def _findings(text: str) -> Iterator[FoundKey]:

@@ -165,3 +165,30 @@ def test_a_key_in_the_arguments_of_a_tool_call_is_found():
     messages = [{"role": "user", "content": "Log in."}, {"role": "assistant", "tool_calls": [call]}]
     texts = list(ConversationParser().examples({"messages": messages}, Origin("a.jsonl", "", 0)))
     assert [(each.text, each.kind) for each in keys_in(texts)] == [(0, "github-pat")]
+
+
+@pytest.mark.parametrize("packing", [["data.packing=whole"], []], ids=["whole", "cut"])
+def test_peek_shows_no_line_of_a_private_key_that_fills_many_blocks(bench, packing, no_export):
+    bench.write("keys/notes.txt", f"Our notes.\n{PEM}\n{tiny.prose(100)}")
+    settings = ["data.train=keys", "data.block_size=128", "eval.blocks=0", "train.batch_size=16"]
+    run = bench.train(*settings, *packing, "train.steps=1", "sample.every=off")
+    outcome = bench.cli("peek", run, "--step", 1)
+    assert "REDACTED" in outcome.out
+    assert_shows_no_key(outcome)
+
+
+@pytest.mark.parametrize("task", ["causal", "chat"])
+def test_samples_and_compare_show_no_key_of_the_held_out_text(bench, chat_model, task, no_export):
+    texts = [f"use {github()} for {number}" for number in range(60)]
+    records = [{"prompt": each, "completion": "ok"} if task == "chat" else {"text": each} for each in texts]
+    model = chat_model if task == "chat" else bench.model
+    corpus = bench.write("a.jsonl", as_lines(records))
+    settings = [f"task={task}", f"model.name={model}", f"data.train={corpus}"]
+    settings += ["data.packing=whole"] * (task == "causal")
+    run = bench.train(*settings, "data.block_size=128", "eval.blocks=4", "train.steps=1", "sample.every=1")
+    assert "REDACTED" in (run / "sample.txt").read_text()
+    for path in [*run.glob("sample*"), *run.glob("tensorboard/**/events*")]:
+        assert github()[4:10].encode() not in path.read_bytes()
+    outcome = bench.cli("compare", model, run, "--json")
+    assert "REDACTED" in outcome.out
+    assert_shows_no_key(outcome)

@@ -17,6 +17,7 @@ from lmstream.base.config.resolved import SizedConfig
 from lmstream.base.config.schema import Config
 from lmstream.base.config.sources import DOCUMENTS, kinds_in
 from lmstream.base.errors import InputError
+from lmstream.base.key_scan import mask_keys
 from lmstream.data.corpora import Corpus, describe_corpora
 from lmstream.data.documents.scripts import find_words
 from lmstream.data.passages import sample_each
@@ -117,7 +118,8 @@ def compare(names: Sequence[str], settings: dotted.Settings, console: Console) -
             scores.append(text.score(evaluator, f"scoring {model.name}"))
             result |= _figures(scores[-1], scores[0])
         show = partial(console.progress, f"sampling from {model.name}")
-        result["samples"] = evaluator.engine.generate(prompts, config.sample.tokens, config.seed, show)
+        samples = evaluator.engine.generate(prompts, config.sample.tokens, config.seed, show)
+        result["samples"] = [*map(mask_keys, samples)]
         is_base = not model.source.run and model.source.name == config.model.name  # the run has probed it
         prompter = prompter_for(task.objective, config if is_base else own, console)
         result["retain"] = questions.forgetting(evaluator, prompter)
@@ -131,7 +133,7 @@ def compare(names: Sequence[str], settings: dotted.Settings, console: Console) -
         "text": text.described,
         "bytes": sum(int(each.text_bytes.sum()) for each in scores[0].values()) if scores else 0,
         "observations": sum(len(each.nats) for each in scores[0].values()) if scores else 0,
-        "prompts": prompts,
+        "prompts": [*map(mask_keys, prompts)],
         "models": results,
     }
 
@@ -205,7 +207,7 @@ def _passages(models: Sequence[_Model], leader: _Model, config: SizedConfig, con
             for name, each in by_source.items()
             if each
         },
-        [_first_words(passages[each]) for each in evenly_spaced(len(passages), _PROMPTS)],
+        [_first_words(mask_keys(passages[each])) for each in evenly_spaced(len(passages), _PROMPTS)],
     )
 
 

@@ -4,13 +4,12 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import Any
 
 from lmstream.base import phrases
 from lmstream.base.errors import InputError
-from lmstream.base.key_scan import find_keys, mask_keys
-from lmstream.base.redaction import REDACTED
+from lmstream.base.key_scan import mask_keys, mask_keys_in_parts
 from lmstream.base.run_directory import RunDirectory
 from lmstream.data.block_texts import NamedText, TextNamer, joined
 from lmstream.data.loader import Batch
@@ -115,7 +114,7 @@ def _block(
     before, after = (decode(_running_tokens(shard, shard_row + side)) for side in (-1, 1))
 
     def masked(*parts: str) -> list[str]:
-        return _masked([before, *parts, after])[1:-1]
+        return mask_keys_in_parts([before, *parts, after])[1:-1]
 
     [text] = masked(plain := decode(tokens))
     details = past.task.presenter.describe_block(arrays)
@@ -154,17 +153,6 @@ def _without_keys(details: dict[str, Any], mask: Callable[..., list[str]]) -> di
     if parts := details.get("parts"):
         texts = mask(*(part["text"] for part in parts))
         masked["parts"] = [part | {"text": text} for part, text in zip(parts, texts, strict=True)]
-    return masked
-
-
-def _masked(parts: Sequence[str]) -> list[str]:
-    """Masks the keys in a text that comes in parts, of which a key may span several."""
-    keys, masked = find_keys("".join(parts)), []
-    for part, stop in zip(parts, accumulate(map(len, parts)), strict=True):
-        start, text = stop - len(part), part
-        for key in reversed([each for each in keys if each.start < stop and each.stop > start]):
-            text = text[: max(0, key.start - start)] + REDACTED + text[key.stop - start :]
-        masked.append(text)
     return masked
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lmstream.base import phrases
-from lmstream.base.key_scan import find_keys, mask_keys
+from lmstream.base.key_scan import mask_keys
 from lmstream.base.progress import ProgressCallback
 from lmstream.data.dedup import matching
 from lmstream.data.dedup.hashing import HEAD_LENGTH, ID, LINE, SPAN, Notes, Unit
@@ -116,7 +116,7 @@ def _first_words(heads: Sequence[str]) -> Iterator[str]:
     """Shows only whole words, as a key that the end of a head has cut would not be recognised."""
     for first in range(0, len(heads), _SCANNED_AT_ONCE):
         some = heads[first : first + _SCANNED_AT_ONCE]
-        has_keys = bool(find_keys("\n".join(some)))
+        has_keys = mask_keys(whole := "\n".join(some)) != whole
         for head in some:
             words = " ".join((mask_keys(head) if has_keys else head).split())
             if len(head) < HEAD_LENGTH and len(words) <= _SHOWN_LENGTH:

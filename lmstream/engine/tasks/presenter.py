@@ -4,9 +4,11 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from lmstream.base.errors import InputError
+from lmstream.base.key_scan import mask_keys_in_parts
 from lmstream.data.shard import Arrays
 from lmstream.data.texts.records import BadRecordError, BadText, Origin, Reason, RecordParser
 from lmstream.engine.model.spec import ModelSpec
@@ -46,10 +48,11 @@ class Presenter(ABC):
 
     def text_prompts(self, blocks: Arrays, length: int) -> list[str]:
         """Decodes the first `length` tokens of two blocks, dropping any partial character at either end."""
-        tokenizer = self.spec.tokenizer
-        rows = in_reading_order(blocks, tokenizer)
-        starts = (rows[row][:length] for row in evenly_spaced(len(rows), 2))
-        return [tokenizer.decode(ids, special=False).strip("\ufffd") for ids in starts]
+        rows = in_reading_order(blocks, self.spec.tokenizer)
+        decode = partial(self.spec.tokenizer.decode, special=False)
+        chosen = (rows[row] for row in evenly_spaced(len(rows), 2))
+        halves = ([decode(ids[:length]), decode(ids[length:])] for ids in chosen)
+        return [mask_keys_in_parts(each)[0].strip("\ufffd") for each in halves]
 
 
 class Predictor(Presenter):

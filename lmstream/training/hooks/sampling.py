@@ -5,6 +5,7 @@ from functools import cached_property, partial
 
 from lmstream.base import phrases
 from lmstream.base.errors import PassFailedError
+from lmstream.base.key_scan import mask_keys
 from lmstream.run.records import SampleRecord, as_record
 from lmstream.training.loop.cadence import Cadence
 from lmstream.training.loop.hook import Hook, HookContext
@@ -35,7 +36,9 @@ class Sampler(Hook):
             self._engine.parallel.zero_grad()
             self._reporter.warn(f"no text sample at step {step:,}: {error}", topic="sample")
         else:
-            self.context.metrics.metrics_log.add(as_record(SampleRecord(step, prompts, texts, time.time())))
+            # Prompts come from the corpus, and a model may recite it.
+            record = SampleRecord(step, [*map(mask_keys, prompts)], [*map(mask_keys, texts)], time.time())
+            self.context.metrics.metrics_log.add(as_record(record))
             self._reporter.info(f"step {step:,}: wrote {phrases.count(len(texts), 'sample')} to sample.txt")
         self.context.live.time_limit.sample_seconds = time.monotonic() - started
 
