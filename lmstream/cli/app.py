@@ -160,6 +160,36 @@ def check(
 
 
 @app.command()
+def tune(
+    budget: Annotated[str, Option(metavar="B", help="A duration such as 2h, or a share of the run: 15%.")],
+    to: Annotated[Path, Option(metavar="FILE", help="The settings file to write, for `train`.")],
+    settings: Settings = None,
+    tries: Annotated[
+        list[str] | None,
+        Option("--try", metavar="KEY=A,B", help="Values to try; repeat it for more. Left out: the rate."),
+    ] = None,
+    forget: Annotated[
+        str | None, Option(metavar="SHARE", help="The most that the loss on eval.retain may rise, as in 2%.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Choose the rate, or other settings, by short trials.
+
+    Example: lmstream tune settings.yaml --budget 15% --to tuned.yaml
+    """
+    with _catch_signals() as signals:
+        from lmstream.base.config.load import split_arguments
+        from lmstream.cli.commands.tune import tune
+
+        given, (name, _) = _read_settings(settings), split_arguments(settings or [])
+        with _open_console(sys.stderr) as console:
+            report, text = tune(given, name, to, budget, tries or [], forget, console, signals)
+    if as_json:
+        _print(text, to_stderr=True)
+    _print(to_json(report, indent=2) if as_json else text)
+
+
+@app.command()
 def profile(
     settings: Settings = None,
     steps: Annotated[int, Option(min=1, help="How many steps to trace.")] = 3,

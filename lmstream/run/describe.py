@@ -234,6 +234,11 @@ def table(*rows: tuple[str, str | None]) -> str:
     return "\n".join(label.ljust(width) + text.replace("\n", indent) for label, text in rows if text)
 
 
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 def _describe_state(status: Status) -> str:
     if status.state == "dead":
         return f"dead: the process {describe_death(status)}"

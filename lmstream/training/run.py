@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from lmstream.base import disk
-from lmstream.base.errors import DivergenceError, DoesNotFitError, InputError
+from lmstream.base.errors import DivergenceError, DoesNotFitError, InputError, UnrecoverableError
 from lmstream.data.corpora import Corpora
 from lmstream.data.files.plan import new_plan
 from lmstream.data.following.known_files import Changes
@@ -28,7 +28,7 @@ from lmstream.training.start.build import build_trainer
 from lmstream.training.start.context import RunContext
 
 
-def run_training(context: RunContext) -> None:
+def run_training(context: RunContext, is_trial: bool = False) -> None:
     """Trains to the end, then exports. After a rollback it builds the trainer again, as a restart would."""
     context.live.reporter.on_write_error = lambda error: context.make_room() if disk.is_full(error) else None
     context.live.folder.on_move.append(context.store.follow_rename)
@@ -50,6 +50,8 @@ def run_training(context: RunContext) -> None:
             break
         except DivergenceError as error:
             [divergence] = error.args
+            if is_trial:
+                raise UnrecoverableError(f"at step {divergence.step:,} {divergence.symptom}") from None
         except DoesNotFitError as error:
             from lmstream.engine.planning.report import append_plan  # which few starts need to import
 
@@ -60,7 +62,7 @@ def run_training(context: RunContext) -> None:
         _roll_back(context, divergence)
         context.request = ResolvedRequest(context.journal.config)
     free_unused_memory()
-    if context.dist.is_main:
+    if context.dist.is_main and not is_trial:
         _export(context, task, _choose_step(context, step))
 
 

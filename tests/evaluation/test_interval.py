@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lmstream.training.evaluation.eval_set import choose_stretches
-from lmstream.training.evaluation.evaluator import MeanLoss, t_quantile
+from lmstream.training.evaluation.mean_loss import MeanLoss, t_quantile
 
 
 @pytest.mark.parametrize(

@@ -34,11 +34,10 @@ def learned(bench, tmp_path_factory):
 
 def test_forgetting_is_measured_changes_no_weight_and_replay_lessens_it(bench, learned):
     latin = bench.write("latin.txt", tiny.prose(2000, seed=5))
+    real = f"eval.retain={latin}"
     plain, measured, named, replayed = (
         bench.train(*learned, "train.steps=25", f"run=run{number}", *own)
-        for number, own in enumerate(
-            [["eval.retain=off"], [RETAIN], [f"eval.retain={latin}"], [RETAIN, "data.replay=0.25"]]
-        )
+        for number, own in enumerate([["eval.retain=off"], [RETAIN], [real], [real, "data.replay=0.25"]])
     )
     assert column(plain, "retain", "eval") == [None, None]
     for run in (measured, named):
@@ -50,13 +49,22 @@ def test_forgetting_is_measured_changes_no_weight_and_replay_lessens_it(bench, l
     assert all(
         each in latin.read_text() for each in json.loads((named / "retain.json").read_text())["passages"]
     )
-    assert column(replayed, "retain", "eval")[-1]["rise"] < column(measured, "retain", "eval")[-1]["rise"] / 2
+    assert column(replayed, "retain", "eval")[-1]["rise"] < column(named, "retain", "eval")[-1]["rise"] / 2
+
+
+def test_a_run_with_replay_is_not_judged_on_text_that_the_base_model_wrote(bench, no_export):
+    run = bench.train(*SHORT, "train.steps=1", RETAIN, "data.replay=0.25", "data.replay_tokens=64")
+    passages = json.loads((run / "retain.json").read_text())["passages"]
+    assert len(passages) == 14
+    assert passages[0].startswith("The town council voted")
+    assert column(run, "retain", "eval")[-1]["rise"]
 
 
 def test_a_new_vocabulary_is_judged_against_the_base_model(bench, learned):
     assert bench.cli("tokenizer", "train", *bench.settings(*learned), "--size", 400, "--to", "new").code == 0
-    own = column(bench.train(*learned, "train.steps=1", RETAIN), "retain", "eval")[0]
-    run = bench.train(*learned, "train.steps=1", RETAIN, "run=b", "model.tokenizer=./new", "data.replay=0.5")
+    settings = [*learned, "train.steps=1", f"eval.retain={bench.corpus}"]
+    own = column(bench.train(*settings), "retain", "eval")[0]
+    run = bench.train(*settings, "run=b", "model.tokenizer=./new", "data.replay=0.5")
     first = column(run, "retain", "eval")[0]
     assert first["base_bits_per_byte"] == pytest.approx(own["bits_per_byte"])
     assert first["rise"] > 0.1

@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -46,6 +46,7 @@ class Recipe:
     compiled_trainer: bool = False  # the Trainer's torch_compile
     method: str = "full"  # a key of METHODS
     offline: bool = False  # on a GPU, transformers would otherwise fetch kernels from the Hub
+    trainer_options: dict[str, Any] = field(default_factory=dict)  # in place of the usual ones
 
     @property
     def length(self) -> int:
@@ -106,6 +107,7 @@ def run_trainer(
         "logging_nan_inf_filter": False,  # it would wait for a GPU in every micro-batch
         "report_to": "none",
         "disable_tqdm": True,
+        **recipe.trainer_options,
     }
     tokens = np.load(recipe.tokens)
     if peer == "Trainer":

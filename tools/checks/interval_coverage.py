@@ -21,7 +21,8 @@ from lmstream.engine.model.spec import load_model_spec
 from lmstream.engine.tasks.build import build_task
 from lmstream.run.console import open_console
 from lmstream.training.evaluation.eval_set import EvaluationSet
-from lmstream.training.evaluation.evaluator import MeanLoss, add_stretches
+from lmstream.training.evaluation.evaluator import add_stretches
+from lmstream.training.evaluation.mean_loss import MeanLoss
 from lmstream.training.start.data_pipeline import open_builder
 
 SEEDS, LEAST_COVERED = 100, 90

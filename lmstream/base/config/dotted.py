@@ -70,6 +70,14 @@ def _leaves(nested: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield str(key), value
 
 
+def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
+    sections: dict[str, Any] = {}
+    for key, value in settings.items():
+        section, _, inner = key.rpartition(".")
+        (sections.setdefault(section, {}) if section else sections)[inner] = value
+    return sections
+
+
 def settings_of(config: Config) -> Settings:
     return flatten(config.model_dump())
 
@@ -79,12 +87,8 @@ def build(settings: Mapping[str, Any]) -> Config:
         if settings.get(key) is None:
             raise InputError(f"{key} is not set", f"give it {required.hint}")
     settings, new_secrets = secrets.protect(settings)
-    nested: dict[str, Any] = {}
-    for key, value in (migrations.without_retired(settings) | _relocated(settings)).items():
-        section, _, inner = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[inner] = value
     try:
-        config = Config.model_validate(nested)
+        config = Config.model_validate(nested(migrations.without_retired(settings) | _relocated(settings)))
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"][:2]))

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 
 import yaml
 
-from lmstream.base import disk, secrets
-from lmstream.base.config.dotted import Settings, build, flatten, settings_of, with_changes
+from lmstream.base import atomic, disk, secrets
+from lmstream.base.config.dotted import Settings, build, flatten, nested, settings_of, with_changes
 from lmstream.base.config.limits import MOST_BYTES, check_limits
 from lmstream.base.config.schema import Config
 from lmstream.base.config.sources import WEIGHT_KEY, with_weights
@@ -43,7 +43,12 @@ yaml.SafeDumper.add_representer(secrets.Secret, lambda dumper, secret: dumper.re
 
 def load_config(path: str | os.PathLike[str] | None = None, overrides: Overrides = None) -> Config:
     """Loads settings. `overrides` is a list of `dotted.key=value`, or a mapping of keys to values."""
-    return build(_with_run(read_settings(path, overrides), path))
+    return config_from(read_settings(path, overrides), path)
+
+
+def config_from(settings: Settings, path: str | os.PathLike[str] | None) -> Config:
+    """A run that the settings do not name is named after their file, or else after the model."""
+    return build(_with_run(settings, path))
 
 
 def settings_from(given: Given, model: str | os.PathLike[str] | None = None) -> Settings:
@@ -111,19 +116,31 @@ def _as_mapping(overrides: Overrides) -> Settings:
             )
         # A shell command and a template have brackets and quotes of their own.
         literal = key in ("notify.command", "data.template") and text != "null"
-        given[key] = text if literal else _parse_value(key, text)
+        given[key] = text if literal else parse_value(key, text)
     return given
 
 
 def to_yaml(config: Config) -> str:
-    settings = config.model_dump()
+    return _dump(config.model_dump())
+
+
+def write_settings(path: Path, settings: Settings, comment: str) -> None:
+    """Writes a settings file. One that has a password or a token is for its owner alone."""
+    whole = secrets.map_strings(settings, lambda x: x.reveal() if isinstance(x, secrets.Secret) else x)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic.new_file(path) as temporary:
+        temporary.touch(0o600 if secrets.secrets_in(settings) else 0o666)
+        temporary.write_text(f"{comment}\n{_dump(nested(whole))}", "utf-8")
+
+
+def _dump(settings: Mapping[str, Any]) -> str:
     readable = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     # Unescaped, a few rare line breaks read back as spaces. None of them is ASCII.
     reads_back = readable.isascii() or yaml.safe_load(readable) == settings
     return readable if reads_back else yaml.safe_dump(settings, sort_keys=False)
 
 
-def _parse_value(key: str, text: str) -> Any:
+def parse_value(key: str, text: str) -> Any:
     if text in ("null", "~") or text.startswith(("[", "{", '"', "'")):
         check_limits(text, f"the value of {key}")
         try:

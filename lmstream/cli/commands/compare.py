@@ -32,6 +32,7 @@ from lmstream.engine.tasks.fim import in_reading_order
 from lmstream.engine.tasks.presenter import evenly_spaced
 from lmstream.engine.tasks.task import Task
 from lmstream.run.console import Console
+from lmstream.run.describe import aligned
 from lmstream.run.describe_quiz import describe_verdict, labelled, out_of
 from lmstream.run.differences import config_of, differing_settings, shown_differences
 from lmstream.run.records import Record
@@ -293,7 +294,7 @@ def _describe_settings(models: Sequence[Record]) -> str:
     rows = [["settings that differ", *(phrases.one_line(each["name"]) for each in runs)]]
     keys = dict.fromkeys(key for each in shown for key in each)
     rows += [[key, *(each.get(key, "-") for each in shown)] for key in keys]
-    return _aligned(rows) if keys else ""
+    return aligned(rows) if keys else ""
 
 
 def _describe_answers(names: Sequence[str], models: Sequence[Record]) -> Iterator[str]:
@@ -317,7 +318,7 @@ def _describe_replies(models: Sequence[Record]) -> str:
             row += [out_of(quiz, name) if is_known else "", verdict]
         rows.append([*row, "" if rise is None else f"{rise:+.1%}"])
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    return _aligned(list(zip(*columns, strict=True))) if len(columns) > 1 else ""
+    return aligned(list(zip(*columns, strict=True))) if len(columns) > 1 else ""
 
 
 def _describe_chance(quiz: Record, first: Record, name: str) -> str:
@@ -328,11 +329,6 @@ def _describe_chance(quiz: Record, first: Record, name: str) -> str:
         "could be chance" if chance > _SIGNIFICANT else "better" if quiz[name] > first[name] else "worse"
     )
     return f"{verdict} (p={chance:.2g})"
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _describe_scores(report: dict[str, Any]) -> str:
@@ -350,7 +346,7 @@ def _describe_scores(report: dict[str, Any]) -> str:
             rows.append([phrases.one_line(name), phrases.decimal(each[figure]), *gap])
     size = f"{phrases.size(report['bytes'])} in " if report["bytes"] else ""
     parts = phrases.count(report["observations"], "part")
-    return f"{report['text']}\n{size}{parts}; lower is better\n\n{_aligned(rows)}"
+    return f"{report['text']}\n{size}{parts}; lower is better\n\n{aligned(rows)}"
 
 
 def _in_columns(titles: Sequence[str], texts: Sequence[str], width: int) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from lmstream.base import migrations
+from lmstream.base.config.schema import DataSettings
 from lmstream.base.config.sources import sources_of
 from lmstream.run.journal import Journal
 from lmstream.run.records import EvalRecord
@@ -15,7 +16,10 @@ def set_weights(journal: Journal) -> dict[str, float]:
     """The weights that the run began with, so that all of its evaluations can be compared."""
     if migrations.began_in_earlier_release(journal.start.rules):
         return {}
-    data = journal.config_after(0).data
+    return weights_of(journal.config_after(0).data)
+
+
+def weights_of(data: DataSettings) -> dict[str, float]:
     own = {source.name: source.weight for source in sources_of(data.eval)}
     if len(set(own.values())) > 1:
         return own

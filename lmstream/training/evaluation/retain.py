@@ -34,6 +34,11 @@ _TOKENS_AN_OPEN_QUESTION = 4096  # of the evaluation set, as writing costs more 
 _NOISE = 0.97  # of the loss of a uniform guess; a model that is no better has nothing to forget
 
 
+def general_passages() -> list[str]:
+    """English of many kinds, which comes with lmstream. It is model-written, but not by the base model."""
+    return Path(__file__).with_name("general_text.txt").read_text("utf-8").strip().split("\n\n")
+
+
 @dataclass(frozen=True)
 class RetainSet:
     """The passages, and the base model's figures if a new vocabulary or context has changed it."""

@@ -13,7 +13,8 @@ from lmstream.data.shard import Arrays, rows
 from lmstream.engine.tasks.isolation import OneTextPerRow
 from lmstream.engine.tasks.passages import passage_blocks, passage_task
 from lmstream.training.evaluation.eval_set import stretch_length
-from lmstream.training.evaluation.evaluator import Evaluator, MeanLoss
+from lmstream.training.evaluation.evaluator import Evaluator
+from lmstream.training.evaluation.mean_loss import MeanLoss
 
 _GROUPS = 32  # fewer than the pieces that a large corpus is sampled from
 

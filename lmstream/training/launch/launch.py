@@ -90,7 +90,7 @@ def launch(
 
                     if not was_frozen:
                         stack.enter_context(gc_frozen())
-                run_training(context)
+                run_training(context, request.is_trial)
     except StopRequested:  # before the processes had found each other
         return asdict(stopped_early(request, signals))
     except LmstreamError as error:

@@ -82,7 +82,8 @@ def live_run(
             raise
         else:
             status.eta_seconds = 0.0
-            _report_end(live, "finished", 0, f"the model is in {run.model}")
+            where = f"the model is in {run.model}" if run.model.exists() else "nothing is exported"
+            _report_end(live, "finished", 0, where)
             reporter.alert("finish")
         finally:
             notify_systemd(f"STATUS={describe_briefly(status)}")

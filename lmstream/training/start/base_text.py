@@ -23,7 +23,7 @@ from lmstream.engine.engine import Engine
 from lmstream.engine.model.spec import load_model_spec
 from lmstream.engine.tasks.passages import passage_task
 from lmstream.training.evaluation.evaluator import Evaluator
-from lmstream.training.evaluation.retain import RetainSet
+from lmstream.training.evaluation.retain import RetainSet, general_passages
 from lmstream.training.evaluation.scores import Scores
 from lmstream.training.evaluation.standalone import load_engine
 
@@ -52,9 +52,12 @@ class BaseText:
         if source == "auto" and config.model.chats is True and has_template:
             is_other_model = self.base is not self.engine
             return RetainSet.of_replies(self.base, is_other_model, eval_tokens, self.on_progress, self.warn)
-        passages = (
-            self._written_passages(eval_tokens) if source == "auto" else self._named_passages(eval_tokens)
-        )
+        if source != "auto":
+            passages = self._named_passages(eval_tokens)
+        elif config.data.replay_share:  # the run trains on text like the base model's, which would flatter it
+            passages = general_passages()
+        else:
+            passages = self._written_passages(eval_tokens)
         if not passages or self.base is self.engine:
             return RetainSet(passages) if passages else None
         evaluator = Evaluator(self.base, 1, self.on_progress, lambda _: None)

@@ -1,0 +1,159 @@
+"""`tune`: tries settings within a budget, and writes the best of them to a settings file."""
+
+import hashlib
+import math
+import shlex
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lmstream.base import atomic, disk, phrases
+from lmstream.base.config import dotted
+from lmstream.base.config.load import config_from, parse_changes, write_settings
+from lmstream.base.errors import InputError, LmstreamError, RunBusyError, StopRequested
+from lmstream.base.formats import RUN_FORMAT, read_document, to_json
+from lmstream.base.locks import LockResult, locked
+from lmstream.base.signals import Signals
+from lmstream.run.console import Console
+from lmstream.training.launch.lifecycle import disk_errors_explained
+from lmstream.training.tuning.budget import Budget, StepBudget, TimeBudget
+from lmstream.training.tuning.question import Question
+from lmstream.training.tuning.report import (
+    describe_candidate,
+    describe_doubts,
+    describe_trials,
+    trial_records,
+)
+from lmstream.training.tuning.search import Search
+from lmstream.training.tuning.trial import RealRun, Result, Trial, with_candidate
+from lmstream.training.tuning.workers import TrialRunner, finished, started_workers
+
+_HEADER = "# Written by `lmstream tune`"
+
+
+def tune(
+    given: dotted.Settings,
+    name: str | None,
+    to: Path,
+    budget: str,
+    tries: Sequence[str],
+    forget: str | None,
+    console: Console,
+    signals: Signals,
+) -> tuple[dict[str, Any], str]:
+    """Returns the report's fields, and its text. `name` is that of the settings file, if there is one."""
+    started = time.monotonic()
+    question = Question.parse(config_from(given, name), tries, budget, forget)
+    _check_target(to)
+    try:
+        with disk_errors_explained(), _own_folder(Path(f"{question.config.run}-trials")) as parent:
+            search, real, folder = _search(question, parent, started, console, signals)
+    except StopRequested:
+        raise LmstreamError("tune has stopped, and chose nothing", "run the same command to go on") from None
+    records = trial_records(search)
+    table = describe_trials(records, "bits per byte" if question.keys_that_change_blocks else "loss")
+    best, result = search.rounds[-1][0]
+    if not search.is_acceptable(result):
+        cause = f"no trial stays within --forget {forget}" if result.scores else "every trial has failed"
+        remedy = f"give tune a larger --budget, or other values to --try; the trials' logs are in {folder}"
+        raise InputError(cause, *table.splitlines(), remedy)
+    chosen = dotted.settings_of(with_candidate(question.config, best.candidate))
+    keys = [*given, *parse_changes(best.candidate, lambda: question.config)]
+    comment = f"{_HEADER}, which chose {describe_candidate(best.candidate)}."
+    with disk_errors_explained():
+        write_settings(to, {key: chosen[key] for key in keys}, comment)
+    doubts = describe_doubts(search, records)
+    report = {
+        "best": dict(best.candidate),
+        "trials": [each | {"run": str(folder / each["name"])} for each in records],
+        "doubts": doubts,
+        "run_steps": real.steps,
+        "steps": sum(each["steps"] for each in records),
+        "seconds": time.monotonic() - started,
+    }
+    spent = f"{report['steps']:,} steps, {report['steps'] / real.steps:.1%} of the run's {real.steps:,}"
+    lines = [
+        f"{phrases.count(len(records), 'trial')} took {phrases.duration(report['seconds'])} and {spent}",
+        f"the best is {describe_candidate(best.candidate)}",
+        *doubts,
+        f"train with it: lmstream train {shlex.quote(str(to))}",
+    ]
+    return report, "\n".join([table, "", *lines])
+
+
+def _search(
+    question: Question, parent: Path, started: float, console: Console, signals: Signals
+) -> tuple[Search, RealRun, Path]:
+    config = question.config
+    with started_workers(config) as workers:
+        console.info("measuring the run")
+        measuring = workers[0].call("measure_run", question, workers[0].settings)
+        real = finished([measuring], signals, lambda: None).result()
+        folder = parent / _digest(question, real)
+        real, seconds = _as_first_measured(folder, real, time.monotonic() - started)
+        console.info(f"the run has {phrases.count(real.steps, 'step')}; its trials are in {folder}")
+        budget: Budget = StepBudget(int((question.share or 0) * real.steps + 1e-9))
+        if question.seconds:
+            budget = TimeBudget(question.seconds - seconds, len(workers), real)
+        deadline, on_result = started + (question.seconds or math.inf), partial(_show_result, console)
+        runner = TrialRunner(question, real, folder, workers, deadline, signals, console, on_result)
+        limits = (config.train.min_lr, real.steps, question.most_rise)
+        search = Search(question.axes, real.rate, *limits, budget, runner.run)
+        search.search()
+    if not search.rounds:
+        raise InputError(
+            f"the budget is too small for {phrases.count(len(search.first_candidates), 'trial')}",
+            f"the run has {phrases.count(real.steps, 'step')} of about {real.step_seconds:.2g} s,"
+            f" and a trial takes about {phrases.duration(real.start_seconds)} to start and to score",
+            "raise --budget, or try fewer values",
+        )
+    return search, real, folder
+
+
+def _check_target(to: Path) -> None:
+    """Hours of trials must not end in a file that cannot be written, or in the loss of another."""
+    if to.exists() and not (to.is_file() and to.read_bytes().startswith(_HEADER.encode())):
+        raise InputError(f"{to} exists, and tune did not write it", "give --to a new file")
+    if not disk.can_write(to.absolute().parent):
+        raise InputError(f"cannot write to {to.absolute().parent}", "give --to a file in a writable folder")
+
+
+@contextmanager
+def _own_folder(folder: Path) -> Iterator[Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with locked(folder, wait=False) as lock:
+            if lock is LockResult.BUSY:
+                raise RunBusyError(f"another tune is using {folder}", "wait for it, or set another `run`")
+            yield folder
+    except InputError:
+        if not any(folder.iterdir()):
+            folder.rmdir()
+        raise
+
+
+def _digest(question: Question, real: RealRun) -> str:
+    """Names the trials' folder, so that only the same question about the same files finds them again."""
+    asked = [dotted.settings_of(question.config) | {"run": None}, question.axes, question.most_rise]
+    facts = [real.steps, real.batch_size, real.inputs]
+    return hashlib.sha256(to_json([*asked, *facts]).encode()).hexdigest()[:12]
+
+
+def _as_first_measured(folder: Path, real: RealRun, seconds: float) -> tuple[RealRun, float]:
+    """The timings decide how long trials are, so a restart keeps the first ones."""
+    path = folder / "tune.json"
+    if not path.exists():
+        folder.mkdir(exist_ok=True)
+        atomic.write_file(path, to_json({"format": RUN_FORMAT, "run": asdict(real), "seconds": seconds}))
+    stored = read_document(path, RUN_FORMAT)
+    return RealRun(**stored["run"]), stored["seconds"]
+
+
+def _show_result(console: Console, trial: Trial, result: Result) -> None:
+    rise = "" if result.rise is None else f", forgetting {result.rise:+.1%}"
+    outcome = result.failure or f"{phrases.decimal(result.loss)}{rise}"
+    console.info(f"{describe_candidate(trial.candidate)}, {phrases.count(trial.steps, 'step')}: {outcome}")

@@ -1,0 +1,1 @@
+"""`lmstream tune`: chooses settings by short runs."""

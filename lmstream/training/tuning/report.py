@@ -1,0 +1,82 @@
+"""What `tune` has found, as fields and as a table."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from lmstream.base import phrases
+from lmstream.base.config import dotted
+from lmstream.run.describe import aligned
+from lmstream.run.records import Record
+from lmstream.training.tuning.search import Entry, Search
+from lmstream.training.tuning.trial import RATE, Candidate, Result
+
+
+def trial_records(search: Search) -> list[Record]:
+    """A record for each trial. Its difference is from the best of its round, which comes first."""
+    return [
+        {"round": number, **_record(entry, entries[0].result, search.is_acceptable(entry.result))}
+        for number, entries in enumerate(search.rounds, 1)
+        for entry in entries
+    ]
+
+
+def _record(entry: Entry, best: Result, is_acceptable: bool) -> Record:
+    trial, result = entry
+    difference = margin = math.nan
+    verdict = result.failure or "forgets too much"
+    if not result.failure:
+        difference = result.loss - best.loss
+        margin = result.margin_against(best)
+    if is_acceptable:
+        verdict = "best" if result is best else "worse" if difference > margin else "no clear difference"
+    return {
+        "name": trial.name,
+        "settings": dict(trial.candidate),
+        "steps": trial.steps,
+        "loss": result.loss,
+        "difference": difference,
+        "difference_low": difference - margin,
+        "difference_high": difference + margin,
+        "rise": result.rise,
+        "verdict": verdict,
+        "seconds": result.seconds,
+    }
+
+
+def describe_candidate(candidate: Candidate) -> str:
+    return " ".join(f"{key}={_shown(value)}" for key, value in candidate.items())
+
+
+def describe_trials(records: Sequence[Record], figure: str) -> str:
+    rows = [["steps", *records[0]["settings"], figure, "difference", "95% interval", "forgetting", ""]]
+    for each in records:
+        is_scored = math.isfinite(each["loss"])
+        is_compared = is_scored and each["verdict"] != "best"
+        low, high = each["difference_low"], each["difference_high"]
+        rows.append(
+            [
+                f"{each['steps']:,}",
+                *map(_shown, each["settings"].values()),
+                phrases.decimal(each["loss"]) if is_scored else "",
+                f"{each['difference']:+.4f}" if is_compared else "",
+                f"{low:+.4f} to {high:+.4f}" if is_compared and math.isfinite(low) else "",
+                "" if each["rise"] is None else f"{each['rise']:+.1%}",
+                each["verdict"],
+            ]
+        )
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    return aligned(list(zip(*columns, strict=True)))
+
+
+def describe_doubts(search: Search, records: Sequence[Record]) -> list[str]:
+    last = [each for each in records if each["round"] == len(search.rounds)]
+    ties = [describe_candidate(each["settings"]) for each in last if each["verdict"] == "no clear difference"]
+    doubts = [f"the best cannot be told apart from {'; '.join(ties)}"] if ties else []
+    if search.untried_neighbours():
+        doubts.append(f"the best {RATE} is at the edge of those tried: give tune a larger --budget")
+    return doubts
+
+
+def _shown(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float) else phrases.one_line(dotted.shown(value))

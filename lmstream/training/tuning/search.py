@@ -1,0 +1,147 @@
+"""Decides which trials to run: rounds of ever fewer candidates, on ever more steps."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any, NamedTuple
+
+from lmstream.training.tuning.budget import Budget
+from lmstream.training.tuning.trial import RATE, Candidate, Result, Trial
+
+_KEPT_SHARE, _FINALISTS = 1 / 3, 2
+_COARSE, _FINE = 4.0, 2.0  # between neighbouring rates: in the first round, and later
+_RATE_LIMITS = (1e-9, 1.0)
+_SPARE_TRIALS = 1  # that a round is planned with, for when the range of rates must grow
+_FIRST_SHARE = 0.3  # of the budget; the later rounds share the rest alike
+_LEAST_STEPS = 4  # of a round that is not the last
+
+
+class OutOfTimeError(Exception):
+    """The duration has passed, and trials are unfinished."""
+
+
+class Entry(NamedTuple):
+    """A finished trial."""
+
+    trial: Trial
+    result: Result
+
+
+@dataclass
+class Search:
+    """Tries every combination of the values in `axes`. An empty list of rates means that they are searched.
+
+    It is a function of the trials' results. After a kill it starts over, and `run` returns the stored ones.
+    """
+
+    axes: Mapping[str, Sequence[Any]]
+    first_rate: float
+    lowest_rate: float  # train.min_lr
+    most_steps: int
+    most_rise: float | None
+    budget: Budget
+    run: Callable[[Sequence[Trial]], list[Result]]
+    rounds: list[list[Entry]] = field(default_factory=list)  # each with its best first
+
+    @property
+    def first_candidates(self) -> list[Candidate]:
+        axes = dict(self.axes)
+        if RATE in axes and not axes[RATE]:
+            axes[RATE] = [self.first_rate, *self._neighbours(self.first_rate, _COARSE)]
+        return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+
+    def search(self) -> None:
+        """Fills `rounds`, which stays empty if the budget does not allow one."""
+        candidates, spacing = self.first_candidates, _COARSE
+        with suppress(OutOfTimeError):
+            for rounds_left in range(self._planned_rounds(), 0, -1):
+                steps = self._steps(len(candidates), rounds_left)
+                if steps <= (self.rounds[-1][0].trial.steps if self.rounds else 0):
+                    return
+                self._play(candidates, steps, spacing)
+                candidates, spacing = self._survivors(), _FINE
+
+    def is_acceptable(self, result: Result) -> bool:
+        return not result.failure and (self.most_rise is None or (result.rise or 0) <= self.most_rise)
+
+    def untried_neighbours(self, spacing: float = _FINE) -> list[Candidate]:
+        """The best candidate at the next rates, on each side where the last round has tried none."""
+        best, entries = self.rounds[-1][0], self.rounds[-1]
+        if RATE not in self.axes:
+            return []
+        rate, others = best.trial.candidate[RATE], _without_rate(best.trial.candidate)
+        tried = [each.candidate[RATE] for each, _ in entries if _without_rate(each.candidate) == others]
+        nearby = self._neighbours(rate, spacing)
+        lower = [each for each in nearby if each < rate == min(tried)]
+        # A higher rate mends neither a divergence nor forgetting.
+        higher = [each for each in nearby if each > rate == max(tried) and self.is_acceptable(best.result)]
+        return [{**best.trial.candidate, RATE: each} for each in (*lower, *higher)]
+
+    def _planned_rounds(self) -> int:
+        rounds, left = 1, math.prod(len(values) for key, values in self.axes.items() if key != RATE)
+        while left > _FINALISTS:
+            rounds, left = rounds + 1, _kept(left)
+        return max(rounds, 2 if RATE in self.axes else 1)
+
+    def _steps(self, candidates: int, rounds_left: int) -> int:
+        """A budget that is too small to divide goes to one round."""
+        trials = candidates + _SPARE_TRIALS * (RATE in self.axes)
+        share = _FIRST_SHARE if rounds_left > 1 and not self.rounds else 1 / rounds_left
+        steps = self.budget.steps_for(trials, share)
+        if steps < _LEAST_STEPS:
+            steps = self.budget.steps_for(trials)
+        return min(steps, self.most_steps)
+
+    def _play(self, candidates: Sequence[Candidate], steps: int, spacing: float) -> None:
+        """Runs a round. While the best rate is at an edge, and the budget lasts, it tries the next one."""
+        self.rounds.append(self._ranked(self._entries(candidates, steps)))
+        while (more := self.untried_neighbours(spacing)[:1]) and self.budget.steps_for(1) >= steps:
+            self.rounds[-1] = self._ranked([*self.rounds[-1], *self._entries(more, steps)])
+
+    def _entries(self, candidates: Sequence[Candidate], steps: int) -> list[Entry]:
+        trials = [Trial(candidate, steps) for candidate in candidates]
+        results = self.run(trials)
+        self.budget.spend(trials, results)
+        return list(map(Entry, trials, results))
+
+    def _ranked(self, entries: Sequence[Entry]) -> list[Entry]:
+        """First by loss, then those that forget too much by how much, then the failed by their rate."""
+
+        def rank(entry: Entry) -> tuple[int, float]:
+            if entry.result.failure:
+                return 2, entry.trial.candidate.get(RATE, 0.0)
+            return (0, entry.result.loss) if self.is_acceptable(entry.result) else (1, entry.result.rise or 0)
+
+        return sorted(entries, key=rank)
+
+    def _survivors(self) -> list[Candidate]:
+        """The best combinations of the other settings, each at its best rate and at its neighbours."""
+        leaders: list[Candidate] = []
+        for trial, _ in self.rounds[-1]:
+            if _without_rate(trial.candidate) not in map(_without_rate, leaders):
+                leaders.append(trial.candidate)
+        leaders = leaders[: _kept(len(leaders))]
+        if RATE not in self.axes:
+            return leaders
+        return [
+            {**leader, RATE: rate}
+            for leader in leaders
+            for rate in (leader[RATE], *self._neighbours(leader[RATE], _FINE))
+        ]
+
+    def _neighbours(self, rate: float, spacing: float) -> list[float]:
+        """The next rates that the user has listed. Beyond those, they are `spacing` times apart."""
+        listed, (least, most) = self.axes[RATE], _RATE_LIMITS
+        lower = max((each for each in listed if each < rate), default=rate / spacing)
+        higher = min((each for each in listed if each > rate), default=rate * spacing)
+        return [each for each in (lower, higher) if max(least, self.lowest_rate) <= each <= most]
+
+
+def _kept(candidates: int) -> int:
+    return max(_FINALISTS, math.ceil(candidates * _KEPT_SHARE))
+
+
+def _without_rate(candidate: Candidate) -> Candidate:
+    return {key: value for key, value in candidate.items() if key != RATE}

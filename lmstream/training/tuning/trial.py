@@ -1,0 +1,131 @@
+"""What `tune` tries, what comes of it, and the settings that make a trial a miniature of the real run."""
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from lmstream.base.config import dotted
+from lmstream.base.config.load import parse_changes
+from lmstream.base.config.schema import Config
+from lmstream.base.formats import to_json
+from lmstream.training.evaluation.mean_loss import MeanLoss
+
+RATE = "train.lr"
+Candidate = Mapping[str, Any]  # a value for each setting that is tried
+
+# The best rate falls with this power of a run's length (Bjorck et al. 2024, arXiv 2409.19913).
+_RATE_EXPONENT = 0.32
+# A trial only trains. `tune` scores it, and nobody should hear of it.
+_QUIET = {
+    "eval.every": "off",
+    "eval.retain": "off",
+    "eval.quiz": None,
+    "sample.every": "off",
+    "train.patience": None,
+    "train.max_time": None,
+    "train.rollback": True,
+    "data.follow": False,
+    "checkpoint.keep": 1,
+    "checkpoint.milestones": None,
+    "checkpoint.remote": None,
+    "notify.command": None,
+    "log.to": ["tensorboard"],
+}
+
+
+@dataclass(frozen=True)
+class RealRun:
+    """The run that the settings are for, as a dry run has found it."""
+
+    steps: int  # of one epoch, if it has no fixed end
+    batch_size: int
+    block_size: int
+    rate: float
+    step_seconds: float  # on one device
+    start_seconds: float  # to load the model, and to score it
+    inputs: str  # a digest of the names and sizes of its files
+    retained_bits: float | None  # the base model's bits per byte on eval.retain, if forgetting is limited
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A short run of one candidate. It has as many tokens as `steps` steps of the real run."""
+
+    candidate: Candidate
+    steps: int
+
+    @property
+    def name(self) -> str:
+        digest = hashlib.sha256(to_json(dict(self.candidate)).encode()).hexdigest()
+        return f"{self.steps}-steps-{digest[:8]}"
+
+
+class SourceScore(NamedTuple):
+    """A model's score on one source, with an element of `losses` and `sizes` for each independent part."""
+
+    share: float  # of the whole score
+    losses: Sequence[float]
+    sizes: Sequence[float]  # what each loss is summed over: targets, or bytes
+
+
+@dataclass(frozen=True)
+class Result:
+    """What has come of a trial."""
+
+    scores: Sequence[SourceScore] = ()
+    rise: float | None = None  # of the bits per byte on eval.retain
+    failure: str | None = None  # why there is no score
+    seconds: float = 0.0
+    training_seconds: float = 0.0
+
+    @classmethod
+    def parse(cls, stored: dict[str, Any]) -> Self:
+        return cls(**stored | {"scores": [SourceScore(*each) for each in stored["scores"]]})
+
+    @property
+    def loss(self) -> float:
+        if self.failure:
+            return math.inf
+        return sum(share * sum(losses) / sum(sizes) for share, losses, sizes in self.scores)
+
+    def margin_against(self, other: "Result") -> float:
+        """Half the width of the 95% interval for the difference in loss, paired within each source."""
+        margins = []
+        for own, others in zip(self.scores, other.scores, strict=True):
+            difference = MeanLoss()
+            for loss, other_loss, size in zip(own.losses, others.losses, own.sizes, strict=True):
+                difference.add(loss - other_loss, size)
+            margins.append(own.share * difference.margin)
+        return math.hypot(*margins)
+
+
+def with_candidate(config: Config, candidate: Candidate) -> Config:
+    return dotted.with_changes(config, parse_changes(candidate, lambda: config))
+
+
+def miniature(config: Config, trial: Trial, real: RealRun) -> Config:
+    """The trial's settings. It goes through the whole schedule, at the rate that suits its length."""
+    config = with_candidate(config, trial.candidate)
+    settings, share = config.train, trial.steps / real.steps
+    batch_size = real.batch_size if settings.batch_size == "auto" else settings.batch_size
+    block_size = config.data.block_size if "data.block_size" in trial.candidate else real.block_size
+    step_size = batch_size / real.batch_size * (block_size or real.block_size) / real.block_size
+    steps = max(1, int(trial.steps / step_size))
+    scale = steps / real.steps  # for settings that count steps
+    changes: dict[str, Any] = _QUIET | {
+        "train.steps": steps,
+        "train.tokens": None,
+        "train.epochs": 1,
+        "train.batch_size": batch_size,
+    }
+    if settings.lr != "auto":
+        changes[RATE] = settings.lr / share**_RATE_EXPONENT
+    if settings.warmup_steps != "auto":
+        changes["train.warmup_steps"] = math.ceil(settings.warmup_steps * scale)
+    if isinstance(stages := config.unfreeze.at, int):
+        changes["unfreeze.at"] = math.ceil(stages * scale)
+    elif isinstance(stages, list):
+        changes["unfreeze.at"] = [math.ceil(step * scale) + number for number, step in enumerate(stages)]
+    return dotted.with_changes(config, changes)

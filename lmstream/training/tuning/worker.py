@@ -1,0 +1,163 @@
+"""What a worker process of `tune` does: the dry run, and each trial with its score."""
+
+import gc
+import hashlib
+import math
+import os
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+
+from lmstream.base.config import dotted
+from lmstream.base.config.resolved import SizedConfig
+from lmstream.base.config.schema import Config
+from lmstream.base.errors import DoesNotFitError, InputError, StopRequested, UnrecoverableError
+from lmstream.base.progress import no_progress
+from lmstream.base.run_directory import RunDirectory
+from lmstream.base.signals import Signals
+from lmstream.data.corpora import Corpus
+from lmstream.data.loader import Position
+from lmstream.data.passages import sample_each
+from lmstream.data.shard import blocks_in
+from lmstream.engine.device.device import Device
+from lmstream.engine.sizing import device_settings
+from lmstream.engine.tasks.build import build_task
+from lmstream.run.checkpoint_store import CheckpointStore
+from lmstream.run.console import Console, NullConsole
+from lmstream.run.journal import Journal
+from lmstream.run.request import Request
+from lmstream.training.checkpoint.model_source import ModelSource
+from lmstream.training.evaluation.eval_set import EvaluationSet
+from lmstream.training.evaluation.evaluator import Evaluator
+from lmstream.training.evaluation.mix import weights_of
+from lmstream.training.evaluation.scores import Scores
+from lmstream.training.evaluation.standalone import build_evaluator, config_for, spec_for
+from lmstream.training.launch.launch import launch
+from lmstream.training.start.base_text import BaseText, named_passages
+from lmstream.training.start.dry_run import dry_run
+from lmstream.training.tuning.question import Question
+from lmstream.training.tuning.trial import RealRun, Result, SourceScore
+
+_BYTES_A_TOKEN = 4
+_RETAIN_SHARE, _LEAST_BYTES = 1 / 2, 8_000  # of the evaluation set's size
+_LOADS = 2  # a trial loads its model to train it, and again to score it
+DIVERGED = "diverged"
+
+
+def measure_run(question: Question, settings: dotted.Settings) -> RealRun:
+    """Finds the real run's length, rate and pace with a dry run, which also shows what would fail."""
+    started, console = time.monotonic(), Console(sys.stderr)
+    with dry_run(dotted.with_changes(question.config, settings), console) as (preflight, loader):
+        config, estimate, block_size = preflight.config, preflight.estimate, preflight.engine.task.block_size
+        if not preflight.eval_set:
+            raise InputError("the corpus is too small to hold text out", "name some text with data.eval")
+        for warning in [*preflight.eval_set.warnings, *loader.warnings().values()]:
+            console.warn(warning)
+        epoch_steps = math.ceil(loader.blocks_per_epoch(Position()) / config.train.batch_size)
+        start_seconds = _LOADS * (time.monotonic() - started) + (estimate.evaluation_seconds or 0)
+        retained_bits = None
+        if question.most_rise is not None:
+            base = BaseText(config, preflight.engine, no_progress, console.warn).base
+            evaluator = Evaluator(base, 1, console.progress, lambda _: None)
+            retained_bits = _retained_bits(evaluator, question.config, config.eval.blocks * block_size)
+        return RealRun(
+            steps=estimate.steps or epoch_steps,
+            batch_size=config.train.batch_size,
+            block_size=block_size,
+            rate=config.train.lr,
+            step_seconds=estimate.step_seconds or math.inf,
+            start_seconds=start_seconds + estimate.save_seconds,
+            inputs=_digest_of_inputs(config, [*preflight.corpora, *_eval_corpora(config)]),
+            retained_bits=retained_bits,
+        )
+
+
+def run_trial(question: Question, real: RealRun, settings: dotted.Settings) -> Result | None:
+    """Trains, or resumes, and scores one trial. Returns None if a signal has stopped it."""
+    started, config = time.monotonic(), dotted.build(settings)
+    run = RunDirectory.at(config.run)
+    try:
+        with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
+            status = launch(Request(run, config, is_trial=True), Signals())  # train.log has what it prints
+        if status["state"] != "finished":
+            return None
+        scores, rise = _score(question, real, run)
+    except UnrecoverableError:
+        return Result(failure=DIVERGED, seconds=time.monotonic() - started)
+    except DoesNotFitError:
+        return Result(failure="does not fit", seconds=time.monotonic() - started)
+    except StopRequested:
+        return None
+    finally:
+        gc.collect()
+    weighted = _weighted(scores, weights_of(question.config.data), bool(question.keys_that_change_blocks))
+    training = status["seconds"]["training"] + status["seconds"]["data"]
+    seconds = max(training, time.monotonic() - started)  # a resumed trial has trained before this call
+    result = Result(weighted, rise, None, seconds, training)
+    return result if math.isfinite(result.loss + (rise or 0)) else Result(failure=DIVERGED, seconds=seconds)
+
+
+def _score(question: Question, real: RealRun, run: RunDirectory) -> tuple[dict[str, Scores], float | None]:
+    """Returns the scores on each source, and the rise on eval.retain if that is limited."""
+    source = ModelSource.of_run(run, CheckpointStore(run.checkpoints), lambda _: None)
+    spec = spec_for(source, {})
+    config = config_for(source, spec, {})
+    device = Device.choose(config.train.device, config.train.precision)
+    config = SizedConfig.of(config, device_settings(config, device))
+    evaluator = build_evaluator(build_task(config, spec), device, config, NullConsole())
+    tokens = Journal(run).config.eval.blocks * real.block_size
+    if question.keys_that_change_blocks:
+        scores = _on_passages(evaluator, question.config, tokens)
+    else:
+        parts = EvaluationSet.read(run.evaluation_set).parts().items()
+        scores = {
+            name: Scores.on_blocks(evaluator, part, "scoring") for name, part in parts if blocks_in(part)
+        }
+    if real.retained_bits is None:
+        return scores, None
+    return scores, _retained_bits(evaluator, question.config, tokens) / real.retained_bits - 1
+
+
+def _on_passages(evaluator: Evaluator, config: Config, tokens: int) -> dict[str, Scores]:
+    corpora, size = _eval_corpora(config), max(_LEAST_BYTES, tokens * _BYTES_A_TOKEN)
+    sampled = sample_each(corpora, config.data, config.seed, size, [], no_progress)
+    return {
+        corpus.source.name: Scores.on_passages(evaluator, passages, "scoring").in_groups()
+        for corpus, passages in zip(corpora, sampled, strict=True)
+        if passages
+    }
+
+
+def _retained_bits(evaluator: Evaluator, config: Config, tokens: int) -> float:
+    size = max(_LEAST_BYTES, int(tokens * _BYTES_A_TOKEN * _RETAIN_SHARE))
+    passages = named_passages(config, size, no_progress, lambda _: None)  # the dry run has warned
+    return float(Scores.on_passages(evaluator, passages, "measuring forgetting").figures()["bits_per_byte"])
+
+
+def _weighted(scores: Mapping[str, Scores], weights: Mapping[str, float], by_byte: bool) -> list[SourceScore]:
+    """Gives each source its weight in the user's settings, whatever weights the trial had."""
+    sizes = {name: each.text_bytes if by_byte else each.targets for name, each in scores.items()}
+    if not scores.keys() <= weights.keys():
+        weights = {name: float(each.sum()) for name, each in sizes.items()}
+    total, unit = sum(weights[name] for name in scores), math.log(2) if by_byte else 1
+    return [
+        SourceScore(weights[name] / total, (each.nats / unit).tolist(), sizes[name].tolist())
+        for name, each in scores.items()
+    ]
+
+
+def _eval_corpora(config: Config) -> list[Corpus]:
+    return Corpus.find_all("data.eval", config.data.eval, data=config.data) if config.data.eval else []
+
+
+def _digest_of_inputs(config: Config, corpora: list[Corpus]) -> str:
+    """Stored trials are of no use once the corpus or a local model has changed."""
+    digest = hashlib.sha256()
+    for corpus in corpora:
+        for file in corpus.plan.files:
+            digest.update(repr((file.name, file.size)).encode())
+    for path in sorted(Path(config.model.name).glob("*.safetensors")):
+        digest.update(repr((path.name, path.stat().st_mtime_ns)).encode())
+    return digest.hexdigest()

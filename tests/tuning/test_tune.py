@@ -1,0 +1,148 @@
+"""`lmstream tune`, with real trials."""
+
+import json
+import math
+import signal
+import stat
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+from lmstream import load_config
+from lmstream.base.config.dotted import settings_of
+from lmstream.base.config.load import write_settings
+from tests.kit import column, records, stored_status
+from tools import tiny
+
+SHORT = ["train.batch_size=4", "eval.blocks=8", "sample.every=off"]
+
+
+def arguments(bench, *more, budget="50%"):
+    return [
+        "tune",
+        *bench.settings(*SHORT, "train.steps=200"),
+        *more,
+        "--budget",
+        budget,
+        "--to",
+        "tuned.yaml",
+    ]
+
+
+def results(bench):
+    return sorted(bench.folder.glob("runs/*-trials/*/*-steps-*.json"))
+
+
+def test_a_rate_is_chosen_within_the_budget_and_trains(bench):
+    report = bench.cli(*arguments(bench, "train.lr=1e-4"), "--json").json
+    runs = [Path(each["run"]) for each in report["trials"]]
+    assert sum(stored_status(run)["step"] for run in runs) <= report["steps"] <= 100
+    assert report["best"]["train.lr"] > 4e-4, "the range has grown"
+    assert len({column(run, "batch")[0] for run in runs}) == 1
+    assert not [path for run in runs for path in run.rglob("*.safetensors")]
+    written = yaml.safe_load(Path("tuned.yaml").read_text())
+    assert (written["train"]["lr"], written["train"]["steps"]) == (report["best"]["train.lr"], 200)
+    assert "optimizer" not in written["train"]
+
+    best = next(each for each in reversed(report["trials"]) if each["verdict"] == "best")
+    rate = load_config(Path(best["run"], "config.yaml")).train.lr
+    assert bench.cli("train", "tuned.yaml", f"train.steps={best['steps']}", f"train.lr={rate}").code == 0
+    assert records(bench.run, "eval")[-1]["loss"] == pytest.approx(best["loss"], rel=1e-5)
+
+
+def test_a_divergence_is_a_result_and_weights_are_judged_by_the_given_mix(bench):
+    other = bench.write("other/a.txt", tiny.prose(3000, letters=tiny.CYRILLIC)).parent
+    mix = f"data.train=[{{path: {bench.corpus}, name: latin}}, {{path: {other}, name: other}}]"
+    tries = ["--try", "data.train.other.weight=0.001,1", "--try", "train.weight_decay=0,1e30"]
+    outcome = bench.cli(*arguments(bench, mix, "train.lr=3e-3", *tries), "--json")
+    assert outcome.json["best"] == {"data.train.other.weight": 1, "train.weight_decay": 0}
+    assert [each["verdict"] for each in outcome.json["trials"][:4]] == [
+        "best",
+        "worse",
+        "diverged",
+        "diverged",
+    ]
+    assert "95% interval" in outcome.err
+    assert [each["weight"] for each in load_config("tuned.yaml").data.train] == [1, 1]
+
+
+@pytest.mark.long
+def test_a_tune_that_is_killed_or_stopped_or_has_more_processes_makes_the_same_choice(bench):
+    def outcome(report):
+        return report["best"], [(each["settings"], each["steps"], each["loss"]) for each in report["trials"]]
+
+    whole = bench.cli(*arguments(bench, "run=whole", "train.processes=2", budget="100%"), "--json").json
+    Path("tuned.yaml").unlink()
+    for number, finished in [(signal.SIGKILL, 1), (signal.SIGTERM, 3)]:
+        process = bench.fork(*arguments(bench, budget="100%"))
+        bench.wait_for(lambda least=finished: len(results(bench)) >= least, process)
+        if number == signal.SIGTERM:
+            assert bench.cli(*arguments(bench, budget="100%")).code == 4
+        children = psutil.Process(process.pid).children()
+        process.send_signal(number)
+        assert process.wait(60) == (-number if number == signal.SIGKILL else 1)
+        bench.wait_for(lambda all_of=children: all(map(has_ended, all_of)), Alive)
+        assert not Path("tuned.yaml").exists()
+    assert "run the same command" in bench.output()
+    assert "Traceback" not in bench.output()
+    before = {path: path.stat().st_mtime_ns for path in results(bench)}
+    assert outcome(bench.cli(*arguments(bench, budget="100%"), "--json").json) == outcome(whole)
+    assert all(path.stat().st_mtime_ns == time for path, time in before.items())
+
+
+class Alive:
+    """Stands for a process in `wait_for`, once the real one has ended."""
+
+    poll = staticmethod(lambda: None)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.long
+def test_forgetting_is_measured_against_the_base_and_other_blocks_are_scored_by_the_byte(bench):
+    base = bench.train(*SHORT, "run=base", "train.steps=60", "train.lr=1e-2", "log.every=100") / "model"
+    corpus = bench.write("other/a.txt", tiny.prose(3000, letters=tiny.CYRILLIC))
+    valid = bench.write("valid.txt", tiny.prose(300, seed=4, letters=tiny.CYRILLIC))
+    settings = [f"model.name={base}", f"data.train={corpus}", f"data.eval={valid}", "data.replay_tokens=512"]
+    settings += [f"eval.retain={bench.corpus}", "--try", "data.block_size=16,32", "--forget", "2%"]
+    report = bench.cli(*arguments(bench, *settings, budget="100%"), "--json").json
+    last = [each for each in report["trials"] if each["round"] == report["trials"][-1]["round"]]
+    assert last[0]["settings"] == report["best"]
+    assert last[0]["loss"] == min(each["loss"] for each in last if each["rise"] <= 0.02)
+    assert any(each["rise"] > 0.02 and each["loss"] < last[0]["loss"] for each in report["trials"])
+    assert {each["settings"]["data.replay"] for each in report["trials"]} == {"auto", 0.25}
+    assert bench.cli("train", "tuned.yaml").code == 0
+    assert records(bench.run, "eval")[-1]["retain"]["rise"] < 0.03
+
+
+@pytest.mark.long
+def test_a_changed_corpus_gets_new_trials_and_too_small_a_budget_is_refused(bench):
+    tries = ["--try", "lora.rank=1,4"]
+    first = bench.cli(*arguments(bench, *tries, budget="5%"), "--json").json
+    bench.write("corpus/b.txt", tiny.prose(3000, letters=tiny.CYRILLIC))
+    second = bench.cli(*arguments(bench, *tries, budget="5%"), "--json").json
+    assert not math.isclose(first["trials"][0]["loss"], second["trials"][0]["loss"])
+    assert len(results(bench)) == 4
+    assert json.loads(results(bench)[0].read_text())["settings"].keys() == {"lora.rank"}
+    bench.cli(*arguments(bench, budget="1%")).refused("--budget", "200 steps")
+
+
+def test_a_file_of_the_user_is_not_overwritten(bench):
+    bench.write("tuned.yaml", "seed: 1\n")
+    bench.cli(*arguments(bench)).refused("tuned.yaml exists")
+    assert Path("tuned.yaml").read_text() == "seed: 1\n"
+
+
+def test_a_settings_file_with_a_token_works_and_is_private(tmp_path):
+    given = {"model.name": "some/model", "data.train": "https://user:hunter22@example.org/a.txt"}
+    settings = settings_of(load_config(None, given))
+    write_settings(path := tmp_path / "tuned.yaml", {key: settings[key] for key in given}, "# a remark")
+    assert load_config(path).data.train.reveal() == given["data.train"]
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
