@@ -67,7 +67,7 @@ def tune(
     with disk_errors_explained():
         write_settings(to, {key: chosen[key] for key in keys}, comment)
     doubts = describe_doubts(search, records)
-    report = {
+    report: dict[str, Any] = {
         "best": dict(best.candidate),
         "trials": [each | {"run": str(folder / each["name"])} for each in records],
         "doubts": doubts,

@@ -20,8 +20,10 @@ from lmstream.training.tuning.trial import RATE, with_candidate
 _REPLAY, _REPLAY_TRIED = "data.replay", 0.25
 _MOST_COMBINATIONS = 256
 _PERCENT = re.compile(r"\s*(\d{1,9}\.?\d{0,9}|\.\d{1,9})\s*%\s*")
-_SAME_IN_ALL = ("run", "task", "seed", "data.eval", "data.follow", "train.patience", "train.device")
-_SAME_IN_ALL += ("train.processes", "train.parallel", *dotted.keys_with(Trait.LENGTH))
+_SAME_IN_ALL = (
+    *("run", "task", "seed", "data.eval", "data.follow", "train.patience"),
+    *("train.device", "train.processes", "train.parallel", *dotted.keys_with(Trait.LENGTH)),
+)
 _SECTIONS_SAME_IN_ALL = ("eval.", "checkpoint.", "sample.", "log.", "notify.")
 _OTHER_BLOCKS = ("data.train", "model.name", "model.tokenizer", "model.add_tokens", "model.context")
 

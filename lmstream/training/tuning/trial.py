@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from lmstream.base.config import dotted
@@ -82,7 +82,7 @@ class Result:
 
     @classmethod
     def parse(cls, stored: dict[str, Any]) -> Self:
-        return cls(**stored | {"scores": [SourceScore(*each) for each in stored["scores"]]})
+        return replace(cls(**stored), scores=[SourceScore(*each) for each in stored["scores"]])
 
     @property
     def loss(self) -> float:
