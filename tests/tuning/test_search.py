@@ -1,6 +1,7 @@
 """The search, on made-up losses whose best settings are known."""
 
 import math
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -42,10 +43,6 @@ def bowl(best_rate, diverges_from=math.inf):
     return outcome
 
 
-def trials_of(search):
-    return [trial for entries in search.rounds for trial, _ in entries]
-
-
 def best_of(search):
     return search.rounds[-1][0].trial.candidate
 
@@ -60,7 +57,7 @@ def test_the_rate_is_found_from_200_times_too_high_or_low(exponent, steps):
 @given(st.floats(-8, -1), st.integers(0, 30_000), st.integers(1, 12), st.sampled_from([[], [1e-5, 3e-5]]))
 def test_no_search_exceeds_its_steps_or_repeats_a_trial(exponent, steps, ranks, rates):
     axes = {RATE: rates, "lora.rank": list(range(1, ranks + 1))}
-    trials = trials_of(searched(axes, bowl(10**exponent), StepBudget(steps)))
+    trials = searched(axes, bowl(10**exponent), StepBudget(steps)).trials
     assert sum(trial.steps for trial in trials) <= steps
     assert len({trial.name for trial in trials}) == len(trials)
     assert bool(trials) == (steps > ranks * (len(rates) or 3))
@@ -85,17 +82,21 @@ def test_weak_candidates_get_only_the_short_trials():
 
 def test_listed_rates_grow_past_their_edge_and_not_between_them():
     assert best_of(searched({RATE: [1e-6, 1e-5]}, bowl(1.6e-4), StepBudget(1000)))[RATE] == 1.6e-4
-    trials = trials_of(searched({RATE: [1e-6, 1e-4, 1e-2]}, bowl(3e-4), StepBudget(1000)))
+    trials = searched({RATE: [1e-6, 1e-4, 1e-2]}, bowl(3e-4), StepBudget(1000)).trials
     assert {trial.candidate[RATE] for trial in trials} == {1e-6, 1e-4, 1e-2}
 
 
 def test_a_limit_on_forgetting_picks_what_learns_most_within_it():
     def outcome(trial):
         rate, replay = trial.candidate[RATE], trial.candidate["data.replay"]
-        return scored([replay - math.log(rate)], [1], rise=rate * (300 if replay else 3000))
+        if trial.for_forgetting:
+            return Result(rise=rate * (300 if replay else 3000))
+        assert rate * (300 if replay else 3000) <= 0.02, "what forgets too much gets no second trial"
+        return scored([replay - math.log(rate)], [1])
 
     search = searched({RATE: [], "data.replay": [0, 0.25]}, outcome, StepBudget(1500), most_rise=0.02)
     assert best_of(search) == {RATE: 5e-5, "data.replay": 0.25}
+    assert sum(trial.steps for trial in search.trials) <= 1500
     assert "forgets too much" in [each["verdict"] for each in trial_records(search)]
 
 
@@ -127,9 +128,17 @@ def test_a_trial_is_the_run_in_miniature_and_tells_nobody():
     config = load_config(None, [*GIVEN, *loud, "train.warmup_steps=500", "unfreeze.at=[1000, 5000]"])
     trial = miniature(config, Trial({RATE: 1e-4, "train.batch_size": 32}, 100), REAL)
     assert (trial.train.steps, trial.train.tokens, trial.train.batch_size) == (25, None, 32)
-    assert trial.train.lr == pytest.approx(1e-4 * 100**0.32)
     assert (trial.train.warmup_steps, trial.unfreeze.at) == (2, [3, 14])
     assert (trial.notify.command, trial.checkpoint.remote, trial.log.to) == (None, None, ["tensorboard"])
+
+
+@pytest.mark.parametrize(
+    ("steps", "real_steps", "for_forgetting", "rate"),
+    [(10, 320, False, 5e-5), (1000, 10_000, False, 2.09e-4), (1000, 10_000, True, 5.01e-4)],
+)
+def test_a_trial_has_the_rate_that_suits_its_length(steps, real_steps, for_forgetting, rate):
+    trial, real = Trial({RATE: 1e-4}, steps, for_forgetting), replace(REAL, steps=real_steps)
+    assert miniature(load_config(None, GIVEN), trial, real).train.lr == rate
 
 
 def question(*tries, settings=(), budget="15%", forget=None):

@@ -57,8 +57,8 @@ def tune(
     records = trial_records(search)
     table = describe_trials(records, "bits per byte" if question.keys_that_change_blocks else "loss")
     best, result = search.rounds[-1][0]
-    if not search.is_acceptable(result):
-        cause = f"no trial stays within --forget {forget}" if result.scores else "every trial has failed"
+    if result.failure:
+        cause = f"no trial stays within --forget {forget}" if result.rise else "every trial has failed"
         remedy = f"give tune a larger --budget, or other values to --try; the trials' logs are in {folder}"
         raise InputError(cause, *table.splitlines(), remedy)
     chosen = dotted.settings_of(with_candidate(question.config, best.candidate))
@@ -72,12 +72,13 @@ def tune(
         "trials": [each | {"run": str(folder / each["name"])} for each in records],
         "doubts": doubts,
         "run_steps": real.steps,
-        "steps": sum(each["steps"] for each in records),
+        "steps": sum(trial.steps for trial in search.trials),
         "seconds": time.monotonic() - started,
     }
     spent = f"{report['steps']:,} steps, {report['steps'] / real.steps:.1%} of the run's {real.steps:,}"
+    trials = phrases.count(len(search.trials), "trial")
     lines = [
-        f"{phrases.count(len(records), 'trial')} took {phrases.duration(report['seconds'])} and {spent}",
+        f"{trials} took {phrases.duration(report['seconds'])} and {spent}",
         f"the best is {describe_candidate(best.candidate)}",
         *doubts,
         f"train with it: lmstream train {shlex.quote(str(to))}",
@@ -106,7 +107,7 @@ def _search(
         search.search()
     if not search.rounds:
         raise InputError(
-            f"the budget is too small for {phrases.count(len(search.first_candidates), 'trial')}",
+            f"the budget is too small for {phrases.count(len(search.first_candidates), 'candidate')}",
             f"the run has {phrases.count(real.steps, 'step')} of about {real.step_seconds:.2g} s,"
             f" and a trial takes about {phrases.duration(real.start_seconds)} to start and to score",
             "raise --budget, or try fewer values",
@@ -154,6 +155,7 @@ def _as_first_measured(folder: Path, real: RealRun, seconds: float) -> tuple[Rea
 
 
 def _show_result(console: Console, trial: Trial, result: Result) -> None:
-    rise = "" if result.rise is None else f", forgetting {result.rise:+.1%}"
-    outcome = result.failure or f"{phrases.decimal(result.loss)}{rise}"
+    outcome = result.failure or (
+        phrases.decimal(result.loss) if result.rise is None else f"forgetting {result.rise:+.1%}"
+    )
     console.info(f"{describe_candidate(trial.candidate)}, {phrases.count(trial.steps, 'step')}: {outcome}")

@@ -58,4 +58,5 @@ class TimeBudget(Budget):
         for result in results:
             busy[busy.index(min(busy))] += result.seconds
         self.left -= max(busy)
-        self._timed += [(each, result) for each, result in zip(trials, results, strict=True) if result.scores]
+        pairs = zip(trials, results, strict=True)
+        self._timed += [(trial, result) for trial, result in pairs if not result.failure]

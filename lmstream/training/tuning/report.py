@@ -15,20 +15,18 @@ from lmstream.training.tuning.trial import RATE, Candidate, Result
 def trial_records(search: Search) -> list[Record]:
     """A record for each trial. Its difference is from the best of its round, which comes first."""
     return [
-        {"round": number, **_record(entry, entries[0].result, search.is_acceptable(entry.result))}
+        {"round": number, **_record(entry, entries[0].result)}
         for number, entries in enumerate(search.rounds, 1)
         for entry in entries
     ]
 
 
-def _record(entry: Entry, best: Result, is_acceptable: bool) -> Record:
+def _record(entry: Entry, best: Result) -> Record:
     trial, result = entry
     difference = margin = math.nan
-    verdict = result.failure or "forgets too much"
-    if not result.failure:
+    if not (verdict := result.failure):
         difference = result.loss - best.loss
         margin = result.margin_against(best)
-    if is_acceptable:
         verdict = "best" if result is best else "worse" if difference > margin else "no clear difference"
     return {
         "name": trial.name,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ _RATE_LIMITS = (1e-9, 1.0)
 _SPARE_TRIALS = 1  # that a round is planned with, for when the range of rates must grow
 _FIRST_SHARE = 0.3  # of the budget; the later rounds share the rest alike
 _LEAST_STEPS = 4  # of a round that is not the last
+FORGETS = "forgets too much"
 
 
 class OutOfTimeError(Exception):
@@ -44,12 +45,14 @@ class Search:
     budget: Budget
     run: Callable[[Sequence[Trial]], list[Result]]
     rounds: list[list[Entry]] = field(default_factory=list)  # each with its best first
+    trials: list[Trial] = field(default_factory=list)  # all that have finished
 
     @property
     def first_candidates(self) -> list[Candidate]:
         axes = dict(self.axes)
         if RATE in axes and not axes[RATE]:
-            axes[RATE] = [self.first_rate, *self._neighbours(self.first_rate, _COARSE)]
+            rate = max(self.lowest_rate, self.first_rate / (1 if self.most_rise is None else _COARSE))
+            axes[RATE] = [rate, *self._neighbours(rate, _COARSE)]
         return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
 
     def search(self) -> None:
@@ -63,9 +66,6 @@ class Search:
                 self._play(candidates, steps, spacing)
                 candidates, spacing = self._survivors(), _FINE
 
-    def is_acceptable(self, result: Result) -> bool:
-        return not result.failure and (self.most_rise is None or (result.rise or 0) <= self.most_rise)
-
     def untried_neighbours(self, spacing: float = _FINE) -> list[Candidate]:
         """The best candidate at the next rates, on each side where the last round has tried none."""
         best, entries = self.rounds[-1][0], self.rounds[-1]
@@ -76,7 +76,7 @@ class Search:
         nearby = self._neighbours(rate, spacing)
         lower = [each for each in nearby if each < rate == min(tried)]
         # A higher rate mends neither a divergence nor forgetting.
-        higher = [each for each in nearby if each > rate == max(tried) and self.is_acceptable(best.result)]
+        higher = [each for each in nearby if each > rate == max(tried) and not best.result.failure]
         return [{**best.trial.candidate, RATE: each} for each in (*lower, *higher)]
 
     def _planned_rounds(self) -> int:
@@ -89,32 +89,43 @@ class Search:
         """A budget that is too small to divide goes to one round."""
         trials = candidates + _SPARE_TRIALS * (RATE in self.axes)
         share = _FIRST_SHARE if rounds_left > 1 and not self.rounds else 1 / rounds_left
-        steps = self.budget.steps_for(trials, share)
+        steps = self._affordable(trials, share)
         if steps < _LEAST_STEPS:
-            steps = self.budget.steps_for(trials)
+            steps = self._affordable(trials)
         return min(steps, self.most_steps)
+
+    def _affordable(self, candidates: int, share: float = 1.0) -> int:
+        if self.most_rise is None:
+            return self.budget.steps_for(candidates, share)
+        return self.budget.steps_for(candidates, share / 2)  # each may take two trials in turn
 
     def _play(self, candidates: Sequence[Candidate], steps: int, spacing: float) -> None:
         """Runs a round. While the best rate is at an edge, and the budget lasts, it tries the next one."""
-        self.rounds.append(self._ranked(self._entries(candidates, steps)))
-        while (more := self.untried_neighbours(spacing)[:1]) and self.budget.steps_for(1) >= steps:
-            self.rounds[-1] = self._ranked([*self.rounds[-1], *self._entries(more, steps)])
+        self.rounds.append(_ranked(self._entries(candidates, steps)))
+        while (more := self.untried_neighbours(spacing)[:1]) and self._affordable(1) >= steps:
+            self.rounds[-1] = _ranked([*self.rounds[-1], *self._entries(more, steps)])
 
     def _entries(self, candidates: Sequence[Candidate], steps: int) -> list[Entry]:
-        trials = [Trial(candidate, steps) for candidate in candidates]
+        """Under a limit on forgetting, only the candidates that keep to it get a trial for their loss."""
+        if self.most_rise is None:
+            return self._tried([Trial(each, steps) for each in candidates])
+        kept, refused = list[Entry](), list[Entry]()
+        for trial, result in self._tried([Trial(each, steps, for_forgetting=True) for each in candidates]):
+            if result.rise is not None and result.rise <= self.most_rise:
+                kept.append(Entry(trial, result))
+            else:
+                refused.append(Entry(trial, replace(result, failure=result.failure or FORGETS)))
+        learned = self._tried([Trial(trial.candidate, steps) for trial, _ in kept])
+        return refused + [
+            Entry(trial, replace(result, rise=first.result.rise))
+            for (trial, result), first in zip(learned, kept, strict=True)
+        ]
+
+    def _tried(self, trials: Sequence[Trial]) -> list[Entry]:
         results = self.run(trials)
         self.budget.spend(trials, results)
+        self.trials += trials
         return list(map(Entry, trials, results))
-
-    def _ranked(self, entries: Sequence[Entry]) -> list[Entry]:
-        """First by loss, then those that forget too much by how much, then the failed by their rate."""
-
-        def rank(entry: Entry) -> tuple[int, float]:
-            if entry.result.failure:
-                return 2, entry.trial.candidate.get(RATE, 0.0)
-            return (0, entry.result.loss) if self.is_acceptable(entry.result) else (1, entry.result.rise or 0)
-
-        return sorted(entries, key=rank)
 
     def _survivors(self) -> list[Candidate]:
         """The best combinations of the other settings, each at its best rate and at its neighbours."""
@@ -137,6 +148,11 @@ class Search:
         lower = max((each for each in listed if each < rate), default=rate / spacing)
         higher = min((each for each in listed if each > rate), default=rate * spacing)
         return [each for each in (lower, higher) if max(least, self.lowest_rate) <= each <= most]
+
+
+def _ranked(entries: Sequence[Entry]) -> list[Entry]:
+    """By loss. Of those that have failed, the lowest rate is the nearest to success."""
+    return sorted(entries, key=lambda x: (x.result.loss, x.trial.candidate.get(RATE, 0), x.result.rise or 0))
 
 
 def _kept(candidates: int) -> int:

@@ -15,8 +15,10 @@ from lmstream.training.evaluation.mean_loss import MeanLoss
 RATE = "train.lr"
 Candidate = Mapping[str, Any]  # a value for each setting that is tried
 
-# The best rate falls with this power of a run's length (Bjorck et al. 2024, arXiv 2409.19913).
-_RATE_EXPONENT = 0.32
+# How the best rate follows a run's length. It first rises, as a pretrained model needs steps to recover from
+# large updates (see docs/benchmarks.md). Then it falls (Bjorck et al. 2024, arXiv 2409.19913).
+_RISING, _TURNING_STEPS, _FALLING = 0.2, 500, -0.32
+_SAME_FORGETTING = -0.7  # a rate with this power of the length forgets as much, or a little less
 # A trial only trains. `tune` scores it, and nobody should hear of it.
 _QUIET = {
     "eval.every": "off",
@@ -55,11 +57,12 @@ class Trial:
 
     candidate: Candidate
     steps: int
+    for_forgetting: bool = False  # its rate is to forget as the real run would, and not to learn so
 
     @property
     def name(self) -> str:
         digest = hashlib.sha256(to_json(dict(self.candidate)).encode()).hexdigest()
-        return f"{self.steps}-steps-{digest[:8]}"
+        return f"{self.steps}-steps-{digest[:8]}{'-forgetting' * self.for_forgetting}"
 
 
 class SourceScore(NamedTuple):
@@ -108,7 +111,7 @@ def with_candidate(config: Config, candidate: Candidate) -> Config:
 def miniature(config: Config, trial: Trial, real: RealRun) -> Config:
     """The trial's settings. It goes through the whole schedule, at the rate that suits its length."""
     config = with_candidate(config, trial.candidate)
-    settings, share = config.train, trial.steps / real.steps
+    settings = config.train
     batch_size = real.batch_size if settings.batch_size == "auto" else settings.batch_size
     block_size = config.data.block_size if "data.block_size" in trial.candidate else real.block_size
     step_size = batch_size / real.batch_size * (block_size or real.block_size) / real.block_size
@@ -121,7 +124,9 @@ def miniature(config: Config, trial: Trial, real: RealRun) -> Config:
         "train.batch_size": batch_size,
     }
     if settings.lr != "auto":
-        changes[RATE] = settings.lr / share**_RATE_EXPONENT
+        factor = _rate_scale(steps, trial) / _rate_scale(real.steps / step_size, trial)
+        changes[RATE] = float(f"{settings.lr * factor:.3g}")
+        changes["train.min_lr"] = min(settings.min_lr * factor, changes[RATE])
     if settings.warmup_steps != "auto":
         changes["train.warmup_steps"] = math.ceil(settings.warmup_steps * scale)
     if isinstance(stages := config.unfreeze.at, int):
@@ -129,3 +134,9 @@ def miniature(config: Config, trial: Trial, real: RealRun) -> Config:
     elif isinstance(stages, list):
         changes["unfreeze.at"] = [math.ceil(step * scale) + number for number, step in enumerate(stages)]
     return dotted.with_changes(config, changes)
+
+
+def _rate_scale(steps: float, trial: Trial) -> float:
+    if trial.for_forgetting:
+        return math.pow(steps, _SAME_FORGETTING)
+    return math.pow(steps / _TURNING_STEPS, _RISING if steps < _TURNING_STEPS else _FALLING)

@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Mapping
 from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 
 from lmstream.base.config import dotted
@@ -38,7 +39,7 @@ from lmstream.training.launch.launch import launch
 from lmstream.training.start.base_text import BaseText, named_passages
 from lmstream.training.start.dry_run import dry_run
 from lmstream.training.tuning.question import Question
-from lmstream.training.tuning.trial import RealRun, Result, SourceScore
+from lmstream.training.tuning.trial import RealRun, Result, SourceScore, Trial
 
 _BYTES_A_TOKEN = 4
 _RETAIN_SHARE, _LEAST_BYTES = 1 / 2, 8_000  # of the evaluation set's size
@@ -74,7 +75,7 @@ def measure_run(question: Question, settings: dotted.Settings) -> RealRun:
         )
 
 
-def run_trial(question: Question, real: RealRun, settings: dotted.Settings) -> Result | None:
+def run_trial(question: Question, real: RealRun, trial: Trial, settings: dotted.Settings) -> Result | None:
     """Trains, or resumes, and scores one trial. Returns None if a signal has stopped it."""
     started, config = time.monotonic(), dotted.build(settings)
     run = RunDirectory.at(config.run)
@@ -83,7 +84,7 @@ def run_trial(question: Question, real: RealRun, settings: dotted.Settings) -> R
             status = launch(Request(run, config, is_trial=True), Signals())  # train.log has what it prints
         if status["state"] != "finished":
             return None
-        scores, rise = _score(question, real, run)
+        result = _score(question, real, trial, run)
     except UnrecoverableError:
         return Result(failure=DIVERGED, seconds=time.monotonic() - started)
     except DoesNotFitError:
@@ -92,15 +93,14 @@ def run_trial(question: Question, real: RealRun, settings: dotted.Settings) -> R
         return None
     finally:
         gc.collect()
-    weighted = _weighted(scores, weights_of(question.config.data), bool(question.keys_that_change_blocks))
     training = status["seconds"]["training"] + status["seconds"]["data"]
     seconds = max(training, time.monotonic() - started)  # a resumed trial has trained before this call
-    result = Result(weighted, rise, None, seconds, training)
-    return result if math.isfinite(result.loss + (rise or 0)) else Result(failure=DIVERGED, seconds=seconds)
+    if not math.isfinite(result.loss + (result.rise or 0)):
+        return Result(failure=DIVERGED, seconds=seconds)
+    return replace(result, seconds=seconds, training_seconds=training)
 
 
-def _score(question: Question, real: RealRun, run: RunDirectory) -> tuple[dict[str, Scores], float | None]:
-    """Returns the scores on each source, and the rise on eval.retain if that is limited."""
+def _score(question: Question, real: RealRun, trial: Trial, run: RunDirectory) -> Result:
     source = ModelSource.of_run(run, CheckpointStore(run.checkpoints), lambda _: None)
     spec = spec_for(source, {})
     config = config_for(source, spec, {})
@@ -108,16 +108,16 @@ def _score(question: Question, real: RealRun, run: RunDirectory) -> tuple[dict[s
     config = SizedConfig.of(config, device_settings(config, device))
     evaluator = build_evaluator(build_task(config, spec), device, config, NullConsole())
     tokens = Journal(run).config.eval.blocks * real.block_size
-    if question.keys_that_change_blocks:
+    if trial.for_forgetting and real.retained_bits:
+        return Result(rise=_retained_bits(evaluator, question.config, tokens) / real.retained_bits - 1)
+    if by_byte := bool(question.keys_that_change_blocks):
         scores = _on_passages(evaluator, question.config, tokens)
     else:
         parts = EvaluationSet.read(run.evaluation_set).parts().items()
         scores = {
             name: Scores.on_blocks(evaluator, part, "scoring") for name, part in parts if blocks_in(part)
         }
-    if real.retained_bits is None:
-        return scores, None
-    return scores, _retained_bits(evaluator, question.config, tokens) / real.retained_bits - 1
+    return Result(_weighted(scores, weights_of(question.config.data), by_byte))
 
 
 def _on_passages(evaluator: Evaluator, config: Config, tokens: int) -> dict[str, Scores]:

@@ -125,10 +125,8 @@ class TrialRunner:
         while waiting or running:
             while waiting and idle:
                 trial, worker = waiting.pop(0), idle.pop(0)
-                running[worker.call("run_trial", self.question, self.real, self._settings(trial, worker))] = (
-                    trial,
-                    worker,
-                )
+                settings = self._settings(trial, worker)
+                running[worker.call("run_trial", self.question, self.real, trial, settings)] = trial, worker
             future = finished(list(running), self.signals, show)
             trial, worker = running.pop(future)
             idle.append(worker)
