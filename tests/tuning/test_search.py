@@ -24,11 +24,11 @@ def scored(losses, sizes, **more):
     return Result([SourceScore(1.0, losses, sizes)], **more)
 
 
-def searched(axes, outcome, budget, most_rise=None):
+def searched(axes, outcome, budget, most_rise=None, step_unit=1):
     def run(trials):
         return [outcome(trial) for trial in trials]
 
-    search = Search(axes, REAL.rate, 0.0, REAL.steps, most_rise, budget, run)
+    search = Search(axes, REAL.rate, 0.0, REAL.steps, step_unit, most_rise, budget, run)
     search.search()
     return search
 
@@ -80,6 +80,17 @@ def test_weak_candidates_get_only_the_short_trials():
     assert [entries[0].trial.steps for entries in search.rounds] == [100, 350, 525]
 
 
+def test_a_budget_above_the_length_of_the_run_still_refines_the_rate():
+    assert best_of(searched({RATE: []}, bowl(2e-4), StepBudget(50 * REAL.steps)))[RATE] == 2e-4
+
+
+@pytest.mark.parametrize(("budget", "steps"), [(10, []), (150, [64, 64])])
+def test_a_large_batch_gets_no_more_tokens_than_a_small_one(budget, steps):
+    axes = {"train.batch_size": [8, 512]}
+    search = searched(axes, lambda _: scored([1], [1]), StepBudget(budget), step_unit=64)
+    assert [trial.steps for trial in search.trials] == steps
+
+
 def test_listed_rates_grow_past_their_edge_and_not_between_them():
     assert best_of(searched({RATE: [1e-6, 1e-5]}, bowl(1.6e-4), StepBudget(1000)))[RATE] == 1.6e-4
     trials = searched({RATE: [1e-6, 1e-4, 1e-2]}, bowl(3e-4), StepBudget(1000)).trials
@@ -128,13 +139,13 @@ def test_a_trial_is_the_run_in_miniature_and_tells_nobody():
     config = load_config(None, [*GIVEN, *loud, "train.warmup_steps=500", "unfreeze.at=[1000, 5000]"])
     trial = miniature(config, Trial({RATE: 1e-4, "train.batch_size": 32}, 100), REAL)
     assert (trial.train.steps, trial.train.tokens, trial.train.batch_size) == (25, None, 32)
-    assert (trial.train.warmup_steps, trial.unfreeze.at) == (2, [3, 14])
+    assert (trial.train.warmup_steps, trial.unfreeze.at) == (5, [10, 51])
     assert (trial.notify.command, trial.checkpoint.remote, trial.log.to) == (None, None, ["tensorboard"])
 
 
 @pytest.mark.parametrize(
     ("steps", "real_steps", "for_forgetting", "rate"),
-    [(10, 320, False, 5e-5), (1000, 10_000, False, 2.09e-4), (1000, 10_000, True, 5.01e-4)],
+    [(10, 320, False, 5e-5), (1000, 10_000, False, 2.09e-4), (1000, 10_000, True, 1e-3)],
 )
 def test_a_trial_has_the_rate_that_suits_its_length(steps, real_steps, for_forgetting, rate):
     trial, real = Trial({RATE: 1e-4}, steps, for_forgetting), replace(REAL, steps=real_steps)
@@ -172,6 +183,7 @@ def test_values_are_read_as_the_settings_read_them():
         (["lora.rank=4"], {}, "nothing to choose"),
         (["lora.rank=4", "lora.rank=8"], {}, "twice"),
         (["lora.alpha=4,8"], {}, "without lora.rank"),
+        (["model.name=a/b,c/d"], {"settings": ["eval.retain=a", "data.eval=b"], "forget": "2%"}, "one base"),
         (["train.steps=4,8"], {}, "the same in all trials"),
         (["data.block_size=64,128"], {}, "data.eval"),
         (["data.train.c.weight=1,2"], {"settings": MIX}, "no source named c"),

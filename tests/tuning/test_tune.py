@@ -11,8 +11,9 @@ import pytest
 import yaml
 
 from lmstream import load_config
-from lmstream.base.config.dotted import settings_of
-from lmstream.base.config.load import write_settings
+from lmstream.base.errors import InputError
+from lmstream.training.tuning.settings_file import check_target, write_choice
+from lmstream.training.tuning.trial import RealRun
 from tests.kit import column, records, stored_status
 from tools import tiny
 
@@ -32,7 +33,7 @@ def arguments(bench, *more, budget="50%"):
 
 
 def results(bench):
-    return sorted(bench.folder.glob("runs/*-trials/*/*-steps-*.json"))
+    return sorted(bench.folder.glob("**/*-trials/*/*-steps-*.json"))
 
 
 def test_a_rate_is_chosen_within_the_budget_and_trains(bench):
@@ -124,25 +125,28 @@ def test_forgetting_is_measured_against_the_base_and_other_blocks_are_scored_by_
 
 @pytest.mark.long
 def test_a_changed_corpus_gets_new_trials_and_too_small_a_budget_is_refused(bench):
-    tries = ["--try", "lora.rank=1,4"]
+    tries = ["run=corpus/runs/one", "--try", "lora.rank=1,4"]  # so the trials lie inside the corpus
+    bench.write("signal.py", "raise SystemExit(7)")
     first = bench.cli(*arguments(bench, *tries, budget="5%"), "--json").json
     bench.write("corpus/b.txt", tiny.prose(3000, letters=tiny.CYRILLIC))
     second = bench.cli(*arguments(bench, *tries, budget="5%"), "--json").json
     assert not math.isclose(first["trials"][0]["loss"], second["trials"][0]["loss"])
     assert len(results(bench)) == 4
     assert json.loads(results(bench)[0].read_text())["settings"].keys() == {"lora.rank"}
-    bench.cli(*arguments(bench, budget="1%")).refused("--budget", "200 steps")
+    bench.cli(*arguments(bench, "--try", "train.batch_size=4,256", budget="5%")).refused(
+        "--budget", "200 steps"
+    )
 
 
-def test_a_file_of_the_user_is_not_overwritten(bench):
-    bench.write("tuned.yaml", "seed: 1\n")
-    bench.cli(*arguments(bench)).refused("tuned.yaml exists")
-    assert Path("tuned.yaml").read_text() == "seed: 1\n"
-
-
-def test_a_settings_file_with_a_token_works_and_is_private(tmp_path):
-    given = {"model.name": "some/model", "data.train": "https://user:hunter22@example.org/a.txt"}
-    settings = settings_of(load_config(None, given))
-    write_settings(path := tmp_path / "tuned.yaml", {key: settings[key] for key in given}, "# a remark")
-    assert load_config(path).data.train.reveal() == given["data.train"]
+def test_the_file_keeps_its_tokens_is_private_with_a_password_and_is_not_overwritten_once_edited(tmp_path):
+    url, path = "https://user:hunter22@example.org/a.txt", tmp_path / "tuned.yaml"
+    given = {"model.name": "some/model", "data.train": url, "train.steps": "800"}
+    real = RealRun(800, 8, 128, 1e-4, 1.0, 1.0, "", None)
+    for size in (16, 32):
+        write_choice(path, given, load_config(None, given), {"train.batch_size": size}, real)
+    written = load_config(path)
+    assert (written.data.train.reveal(), written.train.batch_size, written.train.steps) == (url, 32, 200)
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    path.write_text(path.read_text() + "seed: 1\n")
+    with pytest.raises(InputError, match="is not as tune wrote it"):
+        check_target(path)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from lmstream.base import atomic, disk, secrets
+from lmstream.base import disk, secrets
 from lmstream.base.config.dotted import Settings, build, flatten, nested, settings_of, with_changes
 from lmstream.base.config.limits import MOST_BYTES, check_limits
 from lmstream.base.config.schema import Config
@@ -124,13 +124,10 @@ def to_yaml(config: Config) -> str:
     return _dump(config.model_dump())
 
 
-def write_settings(path: Path, settings: Settings, comment: str) -> None:
-    """Writes a settings file. One that has a password or a token is for its owner alone."""
+def to_settings_file(settings: Settings) -> str:
+    """Unlike `to_yaml`, it has only these settings, and spells out their passwords and tokens."""
     whole = secrets.map_strings(settings, lambda x: x.reveal() if isinstance(x, secrets.Secret) else x)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomic.new_file(path) as temporary:
-        temporary.touch(0o600 if secrets.secrets_in(settings) else 0o666)
-        temporary.write_text(f"{comment}\n{_dump(nested(whole))}", "utf-8")
+    return _dump(nested(whole))
 
 
 def _dump(settings: Mapping[str, Any]) -> str:

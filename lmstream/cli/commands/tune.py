@@ -3,6 +3,7 @@
 import hashlib
 import math
 import shlex
+import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,13 +12,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lmstream.base import atomic, disk, phrases
+from lmstream.base import atomic, phrases
 from lmstream.base.config import dotted
-from lmstream.base.config.load import config_from, parse_changes, write_settings
+from lmstream.base.config.load import config_from
 from lmstream.base.errors import InputError, LmstreamError, RunBusyError, StopRequested
 from lmstream.base.formats import RUN_FORMAT, read_document, to_json
 from lmstream.base.locks import LockResult, locked
+from lmstream.base.run_directory import RunDirectory, find_runs
 from lmstream.base.signals import Signals
+from lmstream.data.files.not_text import mark_folder_as_output
 from lmstream.run.console import Console
 from lmstream.training.launch.lifecycle import disk_errors_explained
 from lmstream.training.tuning.budget import Budget, StepBudget, TimeBudget
@@ -29,10 +32,9 @@ from lmstream.training.tuning.report import (
     trial_records,
 )
 from lmstream.training.tuning.search import Search
-from lmstream.training.tuning.trial import RealRun, Result, Trial, with_candidate
-from lmstream.training.tuning.workers import TrialRunner, finished, started_workers
-
-_HEADER = "# Written by `lmstream tune`"
+from lmstream.training.tuning.settings_file import check_target, write_choice
+from lmstream.training.tuning.trial import RealRun, Result, Trial, step_size
+from lmstream.training.tuning.workers import TrialRunner, delete_weights, finished, started_workers
 
 
 def tune(
@@ -48,7 +50,7 @@ def tune(
     """Returns the report's fields, and its text. `name` is that of the settings file, if there is one."""
     started = time.monotonic()
     question = Question.parse(config_from(given, name), tries, budget, forget)
-    _check_target(to)
+    check_target(to)
     try:
         with disk_errors_explained(), _own_folder(Path(f"{question.config.run}-trials")) as parent:
             search, real, folder = _search(question, parent, started, console, signals)
@@ -61,11 +63,8 @@ def tune(
         cause = f"no trial stays within --forget {forget}" if result.rise else "every trial has failed"
         remedy = f"give tune a larger --budget, or other values to --try; the trials' logs are in {folder}"
         raise InputError(cause, *table.splitlines(), remedy)
-    chosen = dotted.settings_of(with_candidate(question.config, best.candidate))
-    keys = [*given, *parse_changes(best.candidate, lambda: question.config)]
-    comment = f"{_HEADER}, which chose {describe_candidate(best.candidate)}."
     with disk_errors_explained():
-        write_settings(to, {key: chosen[key] for key in keys}, comment)
+        write_choice(to, given, question.config, best.candidate, real)
     doubts = describe_doubts(search, records)
     report: dict[str, Any] = {
         "best": dict(best.candidate),
@@ -90,7 +89,7 @@ def _search(
     question: Question, parent: Path, started: float, console: Console, signals: Signals
 ) -> tuple[Search, RealRun, Path]:
     config = question.config
-    with started_workers(config) as workers:
+    with started_workers(config, signals) as workers:
         console.info("measuring the run")
         measuring = workers[0].call("measure_run", question, workers[0].settings)
         real = finished([measuring], signals, lambda: None).result()
@@ -102,9 +101,13 @@ def _search(
             budget = TimeBudget(question.seconds - seconds, len(workers), real)
         deadline, on_result = started + (question.seconds or math.inf), partial(_show_result, console)
         runner = TrialRunner(question, real, folder, workers, deadline, signals, console, on_result)
-        limits = (config.train.min_lr, real.steps, question.most_rise)
+        lowest_rate = max(each.train.min_lr for each in question.configs)
+        step_unit = math.lcm(*(step_size(each, real).numerator for each in question.configs))
+        limits = (lowest_rate, real.steps, step_unit, question.most_rise)
         search = Search(question.axes, real.rate, *limits, budget, runner.run)
         search.search()
+    for run in find_runs(folder):  # a kill or the clock may have left some
+        delete_weights(RunDirectory.at(run))
     if not search.rounds:
         raise InputError(
             f"the budget is too small for {phrases.count(len(search.first_candidates), 'candidate')}",
@@ -115,25 +118,19 @@ def _search(
     return search, real, folder
 
 
-def _check_target(to: Path) -> None:
-    """Hours of trials must not end in a file that cannot be written, or in the loss of another."""
-    if to.exists() and not (to.is_file() and to.read_bytes().startswith(_HEADER.encode())):
-        raise InputError(f"{to} exists, and tune did not write it", "give --to a new file")
-    if not disk.can_write(to.absolute().parent):
-        raise InputError(f"cannot write to {to.absolute().parent}", "give --to a file in a writable folder")
-
-
 @contextmanager
 def _own_folder(folder: Path) -> Iterator[Path]:
+    is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with locked(folder, wait=False) as lock:
             if lock is LockResult.BUSY:
                 raise RunBusyError(f"another tune is using {folder}", "wait for it, or set another `run`")
+            mark_folder_as_output(folder)
             yield folder
     except InputError:
-        if not any(folder.iterdir()):
-            folder.rmdir()
+        if is_new and not any(find_runs(folder)):
+            shutil.rmtree(folder)
         raise
 
 

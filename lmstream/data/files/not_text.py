@@ -27,13 +27,17 @@ def mark_as_output(path: Path) -> None:
             path.with_name(f".{path.name}{_MARK}").write_text(str(path.stat().st_size))
 
 
+def mark_folder_as_output(folder: Path) -> None:
+    (folder / _MARK).touch()
+
+
 def not_text_in(folder: Path, names: Collection[str], top: Path) -> dict[str, str]:
     """Returns the paths to leave out, each with its reason. `names` are the entries of `folder`.
 
     If the search starts at `top` inside a run, that run's folder may hold corpus too, so only its own
     files count.
     """
-    if folder.name == "shards" and (folder / CACHE_TAG).exists():
+    if _MARK in names or (folder.name == "shards" and (folder / CACHE_TAG).exists()):
         return {str(folder): OUTPUT}
     found: dict[str, str] = {}
     if is_run(folder):

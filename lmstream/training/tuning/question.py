@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import Any, Self
 
@@ -21,11 +22,14 @@ _REPLAY, _REPLAY_TRIED = "data.replay", 0.25
 _MOST_COMBINATIONS = 256
 _PERCENT = re.compile(r"\s*(\d{1,9}\.?\d{0,9}|\.\d{1,9})\s*%\s*")
 _SAME_IN_ALL = (
-    *("run", "task", "seed", "data.eval", "data.follow", "train.patience"),
+    *("run", "task", "seed", "data.eval", "data.follow", "data.mask_rate", "train.patience"),
     *("train.device", "train.processes", "train.parallel", *dotted.keys_with(Trait.LENGTH)),
 )
 _SECTIONS_SAME_IN_ALL = ("eval.", "checkpoint.", "sample.", "log.", "notify.")
-_OTHER_BLOCKS = ("data.train", "model.name", "model.tokenizer", "model.add_tokens", "model.context")
+_OTHER_BLOCKS = (
+    *("data.train", "data.drop", "data.isolate_texts", *dotted.keys_with(Trait.EVAL_SET)),
+    *("model.name", "model.tokenizer", "model.add_tokens", "model.context"),
+)
 
 
 @dataclass(frozen=True)
@@ -58,11 +62,18 @@ class Question:
     @property
     def keys_that_change_blocks(self) -> list[str]:
         """If there are any, the trials share no evaluation set, and are scored on passages of data.eval."""
-        return [key for key in self.axes if key in (*_OTHER_BLOCKS, *dotted.keys_with(Trait.EVAL_SET))]
+        return [key for key in self.axes if key in _OTHER_BLOCKS]
+
+    @cached_property
+    def configs(self) -> list[Config]:
+        """The settings with each combination of the listed values."""
+        listed = {key: values for key, values in self.axes.items() if values}
+        candidates = (dict(zip(listed, values, strict=True)) for values in product(*listed.values()))
+        return [with_candidate(self.config, each) for each in candidates]
 
     def _check(self) -> None:
-        config, listed = self.config, {key: values for key, values in self.axes.items() if values}
-        combinations = math.prod(map(len, listed.values()))
+        config = self.config
+        combinations = math.prod(len(values) or 1 for values in self.axes.values())
         if combinations > _MOST_COMBINATIONS:
             raise InputError(
                 f"--try gives {combinations:,} combinations, and the limit is {_MOST_COMBINATIONS}",
@@ -79,8 +90,10 @@ class Question:
             )
         if config.eval.blocks == 0:
             raise InputError("eval.blocks=0 leaves no text to score trials on", "leave it out")
-        for values in product(*listed.values()):
-            check_combinations(tried := with_candidate(config, dict(zip(listed, values, strict=True))))
+        if self.most_rise is not None and "model.name" in self.axes:
+            raise InputError("--forget measures against one base model", "tune each model.name on its own")
+        for tried in self.configs:
+            check_combinations(tried)
             if tried.unfreeze.at == "plateau":
                 raise InputError("a trial is too short for unfreeze.at=plateau", "give it in steps")
 

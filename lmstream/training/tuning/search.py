@@ -41,6 +41,7 @@ class Search:
     first_rate: float
     lowest_rate: float  # train.min_lr
     most_steps: int
+    step_unit: int  # a trial has a multiple of this, so that every batch size gets the same tokens
     most_rise: float | None
     budget: Budget
     run: Callable[[Sequence[Trial]], list[Result]]
@@ -61,7 +62,7 @@ class Search:
         with suppress(OutOfTimeError):
             for rounds_left in range(self._planned_rounds(), 0, -1):
                 steps = self._steps(len(candidates), rounds_left)
-                if steps <= (self.rounds[-1][0].trial.steps if self.rounds else 0):
+                if steps < (self.rounds[-1][0].trial.steps if self.rounds else 1):
                     return
                 self._play(candidates, steps, spacing)
                 candidates, spacing = self._survivors(), _FINE
@@ -90,9 +91,9 @@ class Search:
         trials = candidates + _SPARE_TRIALS * (RATE in self.axes)
         share = _FIRST_SHARE if rounds_left > 1 and not self.rounds else 1 / rounds_left
         steps = self._affordable(trials, share)
-        if steps < _LEAST_STEPS:
+        if steps < _LEAST_STEPS * self.step_unit:
             steps = self._affordable(trials)
-        return min(steps, self.most_steps)
+        return min(steps, self.most_steps) // self.step_unit * self.step_unit
 
     def _affordable(self, candidates: int, share: float = 1.0) -> int:
         if self.most_rise is None:
@@ -122,10 +123,12 @@ class Search:
         ]
 
     def _tried(self, trials: Sequence[Trial]) -> list[Entry]:
-        results = self.run(trials)
-        self.budget.spend(trials, results)
-        self.trials += trials
-        return list(map(Entry, trials, results))
+        """Once trials are as long as the run, a round repeats some, and those cost nothing."""
+        entries = list(map(Entry, trials, self.run(trials)))
+        new = [each for each in entries if each.trial not in self.trials]
+        self.budget.spend([each.trial for each in new], [each.result for each in new])
+        self.trials += [each.trial for each in new]
+        return entries
 
     def _survivors(self) -> list[Candidate]:
         """The best combinations of the other settings, each at its best rate and at its neighbours."""

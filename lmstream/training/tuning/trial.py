@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any, NamedTuple, Self
 
 from lmstream.base.config import dotted
@@ -18,7 +19,6 @@ Candidate = Mapping[str, Any]  # a value for each setting that is tried
 # How the best rate follows a run's length. It first rises, as a pretrained model needs steps to recover from
 # large updates (see docs/benchmarks.md). Then it falls (Bjorck et al. 2024, arXiv 2409.19913).
 _RISING, _TURNING_STEPS, _FALLING = 0.2, 500, -0.32
-_SAME_FORGETTING = -0.7  # a rate with this power of the length forgets as much, or a little less
 # A trial only trains. `tune` scores it, and nobody should hear of it.
 _QUIET = {
     "eval.every": "off",
@@ -79,6 +79,7 @@ class Result:
 
     scores: Sequence[SourceScore] = ()
     rise: float | None = None  # of the bits per byte on eval.retain
+    text: str = ""  # a digest of what `scores` are on
     failure: str | None = None  # why there is no score
     seconds: float = 0.0
     training_seconds: float = 0.0
@@ -108,23 +109,26 @@ def with_candidate(config: Config, candidate: Candidate) -> Config:
     return dotted.with_changes(config, parse_changes(candidate, lambda: config))
 
 
+def step_size(config: Config, real: RealRun) -> Fraction:
+    """The tokens of a candidate's step, in steps of the real run."""
+    blocks = real.batch_size if config.train.batch_size == "auto" else config.train.batch_size
+    return Fraction(blocks * (config.data.block_size or real.block_size), real.batch_size * real.block_size)
+
+
 def miniature(config: Config, trial: Trial, real: RealRun) -> Config:
     """The trial's settings. It goes through the whole schedule, at the rate that suits its length."""
     config = with_candidate(config, trial.candidate)
-    settings = config.train
-    batch_size = real.batch_size if settings.batch_size == "auto" else settings.batch_size
-    block_size = config.data.block_size if "data.block_size" in trial.candidate else real.block_size
-    step_size = batch_size / real.batch_size * (block_size or real.block_size) / real.block_size
-    steps = max(1, int(trial.steps / step_size))
-    scale = steps / real.steps  # for settings that count steps
+    settings, size = config.train, step_size(config, real)
+    steps = int(trial.steps / size)
+    scale = trial.steps / real.steps  # for settings that count steps
     changes: dict[str, Any] = _QUIET | {
         "train.steps": steps,
         "train.tokens": None,
         "train.epochs": 1,
-        "train.batch_size": batch_size,
+        "train.batch_size": real.batch_size if settings.batch_size == "auto" else settings.batch_size,
     }
     if settings.lr != "auto":
-        factor = _rate_scale(steps, trial) / _rate_scale(real.steps / step_size, trial)
+        factor = _rate_scale(steps, trial) / _rate_scale(float(real.steps / size), trial)
         changes[RATE] = float(f"{settings.lr * factor:.3g}")
         changes["train.min_lr"] = min(settings.min_lr * factor, changes[RATE])
     if settings.warmup_steps != "auto":
@@ -138,5 +142,6 @@ def miniature(config: Config, trial: Trial, real: RealRun) -> Config:
 
 def _rate_scale(steps: float, trial: Trial) -> float:
     if trial.for_forgetting:
-        return math.pow(steps, _SAME_FORGETTING)
+        # At an equal sum of rates, a few steps move the weights at least as far as many, whose noise cancels.
+        return 1 / steps
     return math.pow(steps / _TURNING_STEPS, _RISING if steps < _TURNING_STEPS else _FALLING)

@@ -6,9 +6,10 @@ import math
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import redirect_stderr, redirect_stdout
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from lmstream.base.config import dotted
@@ -25,6 +26,7 @@ from lmstream.data.shard import blocks_in
 from lmstream.engine.device.device import Device
 from lmstream.engine.sizing import device_settings
 from lmstream.engine.tasks.build import build_task
+from lmstream.engine.tasks.passages import passage_task
 from lmstream.run.checkpoint_store import CheckpointStore
 from lmstream.run.console import Console, NullConsole
 from lmstream.run.journal import Journal
@@ -54,23 +56,31 @@ def measure_run(question: Question, settings: dotted.Settings) -> RealRun:
         config, estimate, block_size = preflight.config, preflight.estimate, preflight.engine.task.block_size
         if not preflight.eval_set:
             raise InputError("the corpus is too small to hold text out", "name some text with data.eval")
+        if not estimate.step_seconds:
+            raise InputError(
+                "a trial must fit on one device, and not one block of this run does",
+                "tune a recipe that does: `lmstream check` lists some",
+            )
         for warning in [*preflight.eval_set.warnings, *loader.warnings().values()]:
             console.warn(warning)
         epoch_steps = math.ceil(loader.blocks_per_epoch(Position()) / config.train.batch_size)
         start_seconds = _LOADS * (time.monotonic() - started) + (estimate.evaluation_seconds or 0)
-        retained_bits = None
+        retained_bits, passages = None, list[str]()
         if question.most_rise is not None:
             base = BaseText(config, preflight.engine, no_progress, console.warn).base
-            evaluator = Evaluator(base, 1, console.progress, lambda _: None)
-            retained_bits = _retained_bits(evaluator, question.config, config.eval.blocks * block_size)
+            passages = _retain_passages(question.config, config.eval.blocks * block_size)
+            retained_bits = _bits_per_byte(Evaluator(base, 1, console.progress, lambda _: None), passages)
+        corpora = [*preflight.corpora, *_eval_corpora(config)]
+        files = ((file.name, file.size) for corpus in corpora for file in corpus.plan.files)
+        held_out = preflight.eval_set.arrays["tokens"].tobytes()
         return RealRun(
             steps=estimate.steps or epoch_steps,
             batch_size=config.train.batch_size,
             block_size=block_size,
             rate=config.train.lr,
-            step_seconds=estimate.step_seconds or math.inf,
+            step_seconds=estimate.step_seconds,
             start_seconds=start_seconds + estimate.save_seconds,
-            inputs=_digest_of_inputs(config, [*preflight.corpora, *_eval_corpora(config)]),
+            inputs=_digest(chain(files, _named_files(question), passages, [held_out])),
             retained_bits=retained_bits,
         )
 
@@ -106,33 +116,39 @@ def _score(question: Question, real: RealRun, trial: Trial, run: RunDirectory) -
     config = config_for(source, spec, {})
     device = Device.choose(config.train.device, config.train.precision)
     config = SizedConfig.of(config, device_settings(config, device))
-    evaluator = build_evaluator(build_task(config, spec), device, config, NullConsole())
     tokens = Journal(run).config.eval.blocks * real.block_size
     if trial.for_forgetting and real.retained_bits:
-        return Result(rise=_retained_bits(evaluator, question.config, tokens) / real.retained_bits - 1)
+        task = passage_task(spec, min(real.block_size, spec.positions or real.block_size))  # as the base's
+        evaluator = build_evaluator(task, device, config, NullConsole())
+        bits = _bits_per_byte(evaluator, _retain_passages(question.config, tokens))
+        return Result(rise=bits / real.retained_bits - 1)
+    evaluator = build_evaluator(build_task(config, spec), device, config, NullConsole())
     if by_byte := bool(question.keys_that_change_blocks):
-        scores = _on_passages(evaluator, question.config, tokens)
-    else:
-        parts = EvaluationSet.read(run.evaluation_set).parts().items()
+        passages = _eval_passages(question.config, tokens)
         scores = {
-            name: Scores.on_blocks(evaluator, part, "scoring") for name, part in parts if blocks_in(part)
+            name: Scores.on_passages(evaluator, each, "").in_groups() for name, each in passages.items()
         }
-    return Result(_weighted(scores, weights_of(question.config.data), by_byte))
+        text = _digest(passages.values())
+    else:
+        eval_set = EvaluationSet.read(run.evaluation_set)
+        parts = {name: part for name, part in eval_set.parts().items() if blocks_in(part)}
+        scores = {name: Scores.on_blocks(evaluator, part, "") for name, part in parts.items()}
+        text = _digest([eval_set.arrays["tokens"].tobytes()])
+    return Result(_weighted(scores, weights_of(question.config.data), by_byte), text=text)
 
 
-def _on_passages(evaluator: Evaluator, config: Config, tokens: int) -> dict[str, Scores]:
+def _eval_passages(config: Config, tokens: int) -> dict[str, list[str]]:
     corpora, size = _eval_corpora(config), max(_LEAST_BYTES, tokens * _BYTES_A_TOKEN)
     sampled = sample_each(corpora, config.data, config.seed, size, [], no_progress)
-    return {
-        corpus.source.name: Scores.on_passages(evaluator, passages, "scoring").in_groups()
-        for corpus, passages in zip(corpora, sampled, strict=True)
-        if passages
-    }
+    return {corpus.source.name: each for corpus, each in zip(corpora, sampled, strict=True) if each}
 
 
-def _retained_bits(evaluator: Evaluator, config: Config, tokens: int) -> float:
+def _retain_passages(config: Config, tokens: int) -> list[str]:
     size = max(_LEAST_BYTES, int(tokens * _BYTES_A_TOKEN * _RETAIN_SHARE))
-    passages = named_passages(config, size, no_progress, lambda _: None)  # the dry run has warned
+    return named_passages(config, size, no_progress, lambda _: None)  # the dry run has warned
+
+
+def _bits_per_byte(evaluator: Evaluator, passages: list[str]) -> float:
     return float(Scores.on_passages(evaluator, passages, "measuring forgetting").figures()["bits_per_byte"])
 
 
@@ -152,12 +168,17 @@ def _eval_corpora(config: Config) -> list[Corpus]:
     return Corpus.find_all("data.eval", config.data.eval, data=config.data) if config.data.eval else []
 
 
-def _digest_of_inputs(config: Config, corpora: list[Corpus]) -> str:
-    """Stored trials are of no use once the corpus or a local model has changed."""
+def _named_files(question: Question) -> Iterator[tuple[str, int]]:
+    """When each local model, tokenizer and drop list was written. Stored trials are of no use after that."""
+    names = {
+        name for x in question.configs for name in (x.model.name, x.model.tokenizer, x.data.drop) if name
+    }
+    for path in map(Path, sorted(names)):
+        yield from ((str(x), x.stat().st_mtime_ns) for x in (path, *sorted(path.glob("*"))) if x.is_file())
+
+
+def _digest(parts: Iterable[object]) -> str:
     digest = hashlib.sha256()
-    for corpus in corpora:
-        for file in corpus.plan.files:
-            digest.update(repr((file.name, file.size)).encode())
-    for path in sorted(Path(config.model.name).glob("*.safetensors")):
-        digest.update(repr((path.name, path.stat().st_mtime_ns)).encode())
+    for part in parts:
+        digest.update(repr(part).encode())
     return digest.hexdigest()

@@ -17,7 +17,7 @@ from lmstream.base import atomic, secrets
 from lmstream.base.cgroups import usable_cores
 from lmstream.base.config import dotted
 from lmstream.base.config.schema import Config
-from lmstream.base.errors import LostProcessError
+from lmstream.base.errors import InputError, LmstreamError, LostProcessError, kind_of, of_kind
 from lmstream.base.formats import RUN_FORMAT, read_document, to_json
 from lmstream.base.imports import gc_paused, import_transformers
 from lmstream.base.run_directory import RunDirectory
@@ -44,19 +44,24 @@ class Worker(NamedTuple):
 
     def call(self, function: str, *arguments: Any) -> Future[Any]:
         """By name, so that only the workers import torch."""
-        return self.process.submit(_call, function, *arguments)
+        # The first call starts the process, in which an early Ctrl-C would print a traceback.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            return self.process.submit(_call, function, *arguments)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager
-def started_workers(config: Config) -> Iterator[list[Worker]]:
-    """One for each process of the real run. With train.parallel=fsdp, each trial needs them all."""
+def started_workers(config: Config, signals: Signals) -> Iterator[list[Worker]]:
+    """One for each process of the real run."""
     count = process_count(ResolvedRequest(config), Journal.in_memory())
-    shared = {"train.batch_size": config.train.batch_size_on(count)}
-    devices: list[dotted.Settings] = [{}]
-    if count > 1 and config.train.parallel != "fsdp":
-        on_gpus = config.train.device != "cpu" and count_gpus()
-        names = [f"cuda:{index}" if on_gpus else "cpu" for index in range(count)]
-        devices = [{"train.device": name, "train.processes": 1} for name in names]
+    shared: dotted.Settings = {"train.batch_size": config.train.batch_size_on(count)}
+    shared |= {"train.processes": 1, "train.parallel": "auto"}
+    devices: list[dotted.Settings] = [{}] * count
+    if count > 1 and config.train.device != "cpu" and count_gpus():
+        devices = [{"train.device": f"cuda:{index}"} for index in range(count)]
+    os.environ["PYTHONSAFEPATH"] = "1"  # keeps the working directory off the workers' import path
     context, arguments = multiprocessing.get_context("spawn"), (os.getpid(), len(devices), secrets.in_use())
     workers = [Worker(ProcessPoolExecutor(1, context, _begin, arguments), shared | each) for each in devices]
     try:
@@ -67,13 +72,14 @@ def started_workers(config: Config) -> Iterator[list[Worker]]:
         ) from None
     finally:
         for child in multiprocessing.active_children():
-            child.terminate()  # a trial saves first
+            child.terminate() if signals.stop_reason else child.kill()  # a stopped trial saves first
         for worker in workers:
             worker.process.shutdown()
 
 
 def _begin(parent: int, workers: int, logins: Sequence[secrets.Secret]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # between trials, Ctrl-C would print a traceback
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     os.dup2(2, 1)  # standard output is for the result
     if workers > 1:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // workers)))
@@ -85,7 +91,10 @@ def _call(function: str, *arguments: Any) -> Any:
     with gc_paused():
         import_transformers()
         found = resolve_name(f"lmstream.training.tuning.worker:{function}")
-    return found(*arguments)
+    try:
+        return found(*arguments)
+    except LmstreamError as error:  # some of its subclasses cannot be pickled
+        raise of_kind(kind_of(error), str(error)) from None
 
 
 def finished(futures: Sequence[Future[Any]], signals: Signals, meanwhile: Callable[[], None]) -> Future[Any]:
@@ -110,6 +119,7 @@ class TrialRunner:
     signals: Signals
     console: Console
     on_result: Callable[[Trial, Result], None]
+    _text: str = ""  # what the first trial was scored on
 
     def run(self, trials: Sequence[Trial]) -> list[Result]:
         waiting = [trial for trial in trials if not self._result_file(trial).exists()]
@@ -131,7 +141,7 @@ class TrialRunner:
             trial, worker = running.pop(future)
             idle.append(worker)
             self._store(trial, future.result())
-        return list(map(self._collect, trials))
+        return list(map(self._read, trials))
 
     def directory(self, trial: Trial) -> RunDirectory:
         return RunDirectory.at(self.folder / trial.name)
@@ -140,7 +150,7 @@ class TrialRunner:
         config = miniature(dotted.with_changes(self.question.config, worker.settings), trial, self.real)
         return dotted.settings_of(config) | {"run": str(self.directory(trial).path)}
 
-    def _progress(self, trial: Trial) -> Any:
+    def _progress(self, trial: Trial) -> float:
         return read_stored_status(self.directory(trial)).progress or 0
 
     def _result_file(self, trial: Trial) -> Path:
@@ -150,16 +160,27 @@ class TrialRunner:
         if not result:  # `lmstream stop` has stopped the trial
             self.signals.request_stop("a stop of a trial")
             return self.signals.check()
+        self._check_text(result)
         document = {"format": RUN_FORMAT, "settings": trial.candidate, "result": asdict(result)}
         atomic.write_file(self._result_file(trial), to_json(document) + "\n")
-        self._collect(trial)
+        delete_weights(self.directory(trial))
         return self.on_result(trial, result)
 
-    def _collect(self, trial: Trial) -> Result:
-        """Reads a result, and deletes the trial's weights, as a kill may have prevented that."""
+    def _read(self, trial: Trial) -> Result:
         result = Result.parse(read_document(self._result_file(trial), RUN_FORMAT)["result"])
-        run = self.directory(trial)
-        for weights in (run.checkpoints, run.base):
-            with suppress(FileNotFoundError):
-                atomic.remove_folder(weights)
+        self._check_text(result)
         return result
+
+    def _check_text(self, result: Result) -> None:
+        self._text = self._text or result.text
+        if result.text not in ("", self._text):
+            raise InputError(
+                "the corpus has changed since the first trial, so the trials cannot be compared",
+                f"delete {self.folder}, and tune on files that stay as they are",
+            )
+
+
+def delete_weights(run: RunDirectory) -> None:
+    for weights in (run.checkpoints, run.base):
+        with suppress(FileNotFoundError):
+            atomic.remove_folder(weights)
