@@ -367,7 +367,7 @@ class EvalSettings(Section):
         Tasks(("causal", "chat"), warn_only=True),
     ] = "auto"
     """General text on which each evaluation [measures forgetting](../guides/choosing-settings.md#forgetting):
-    a corpus, `off`, or `auto` to have the base model write it."""
+    a corpus, `off`, or `auto` for a small set that needs no files."""
     quiz: Annotated[str | None, parsed(values.optional(values.path)), Trait.MOVABLE, _GENERATING] = None
     """A file of questions with reference answers, which each evaluation asks the model."""
 

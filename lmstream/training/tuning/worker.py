@@ -170,9 +170,8 @@ def _eval_corpora(config: Config) -> list[Corpus]:
 
 def _named_files(question: Question) -> Iterator[tuple[str, int]]:
     """When each local model, tokenizer and drop list was written. Stored trials are of no use after that."""
-    names = {
-        name for x in question.configs for name in (x.model.name, x.model.tokenizer, x.data.drop) if name
-    }
+    named = ((each.model.name, each.model.tokenizer, each.data.drop) for each in question.configs)
+    names = set(filter(None, chain.from_iterable(named)))
     for path in map(Path, sorted(names)):
         yield from ((str(x), x.stat().st_mtime_ns) for x in (path, *sorted(path.glob("*"))) if x.is_file())
 

@@ -128,8 +128,8 @@ class TrialRunner:
         def show() -> None:
             if time.monotonic() > self.deadline:
                 raise OutOfTimeError
-            done = len(trials) - len(waiting) - len(running)
-            done += sum(self._progress(trial) for trial, _ in running.values())
+            under_way = sum(self._progress(trial) for trial, _ in running.values())
+            done = len(trials) - len(waiting) - len(running) + under_way
             self.console.progress(f"trials of {trials[0].steps:,} steps", done / len(trials))
 
         while waiting or running:
