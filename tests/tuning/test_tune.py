@@ -33,7 +33,7 @@ def arguments(bench, *more, budget="50%"):
 
 
 def results(bench):
-    return sorted(bench.folder.glob("**/*-trials/*/*-steps-*.json"))
+    return sorted(bench.folder.glob("**/one-trials/*/*-steps-*.json"))
 
 
 def test_a_rate_is_chosen_within_the_budget_and_trains(bench):
