@@ -239,6 +239,12 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
+def without_empty_columns(rows: Sequence[Sequence[str]]) -> list[Sequence[str]]:
+    """Leaves out each column that has only its heading."""
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    return list(zip(*columns, strict=True))
+
+
 def _describe_state(status: Status) -> str:
     if status.state == "dead":
         return f"dead: the process {describe_death(status)}"

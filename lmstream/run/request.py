@@ -30,7 +30,7 @@ class Request:
     store_inputs: Callable[[bool], None] | None = (
         None  # is called under the lock, and told if the run has trained
     )
-    is_trial: bool = False  # of `tune`, which ends at its first divergence, and exports nothing
+    is_trial: bool = False  # of `tune`, in one process: it ends at its first divergence, and exports nothing
 
     def __post_init__(self) -> None:
         if not (isinstance(self.callbacks, Sequence) and all(map(callable, self.callbacks))):
@@ -38,12 +38,12 @@ class Request:
 
     def to_json(self) -> str:
         given = self.given and dotted.settings_of(self.given)
-        return json.dumps([self.run.path, given, self.overrides, self.replan, self.is_trial], default=str)
+        return json.dumps([self.run.path, given, self.overrides, self.replan], default=str)
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        run, given, overrides, replan, is_trial = json.loads(text)
-        return cls(RunDirectory.at(run), given and dotted.build(given), overrides, replan, is_trial=is_trial)
+        run, given, overrides, replan = json.loads(text)
+        return cls(RunDirectory.at(run), given and dotted.build(given), overrides, replan)
 
 
 @dataclass(frozen=True)

@@ -22,17 +22,12 @@ from tests.kit import (
     alerts,
     can_run,
     checkpoint_steps,
+    has_ended,
     last_step,
     stored_status,
 )
 from tools import tiny
 from tools.checks import kill_storm
-
-
-def gone(pid):
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def eventually(condition):
@@ -146,7 +141,7 @@ def test_closing_the_tmux_pane_saves(bench):
             )
         finally:
             subprocess.run([*tmux, "kill-pane"])
-    eventually(lambda: gone(stored_status(bench.run)["pid"]))
+    eventually(lambda: has_ended(stored_status(bench.run)["pid"]))
     status = lmstream.status()
     assert (status["state"], checkpoint_steps(bench.run)) == ("stopped", [status["step"]])
 
@@ -218,7 +213,7 @@ def test_a_stall_starves_the_watchdog_and_raises_an_alert_that_cannot_outlive_th
     family = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
     assert int((bench.folder / "sleeper").read_text()) in family
     process.kill()
-    eventually(lambda: all(map(gone, family)))
+    eventually(lambda: all(map(has_ended, family)))
 
 
 def test_status_tells_a_frozen_run_from_a_live_one_and_a_dead_one(bench):

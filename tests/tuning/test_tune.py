@@ -14,7 +14,7 @@ from lmstream import load_config
 from lmstream.base.errors import InputError
 from lmstream.training.tuning.settings_file import check_target, write_choice
 from lmstream.training.tuning.trial import RealRun
-from tests.kit import column, records, stored_status
+from tests.kit import column, has_ended, records, stored_status
 from tools import tiny
 
 SHORT = ["train.batch_size=4", "eval.blocks=8", "sample.every=off"]
@@ -81,7 +81,7 @@ def test_a_tune_that_is_killed_or_stopped_or_has_more_processes_makes_the_same_c
         bench.wait_for(lambda least=finished: len(results(bench)) >= least, process)
         if number == signal.SIGTERM:
             assert bench.cli(*arguments(bench, budget="100%")).code == 4
-        children = psutil.Process(process.pid).children()
+        children = [each.pid for each in psutil.Process(process.pid).children()]
         process.send_signal(number)
         assert process.wait(60) == (-number if number == signal.SIGKILL else 1)
         bench.wait_for(lambda all_of=children: all(map(has_ended, all_of)), Alive)
@@ -97,13 +97,6 @@ class Alive:
     """Stands for a process in `wait_for`, once the real one has ended."""
 
     poll = staticmethod(lambda: None)
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.long

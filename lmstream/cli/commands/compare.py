@@ -32,7 +32,7 @@ from lmstream.engine.tasks.fim import in_reading_order
 from lmstream.engine.tasks.presenter import evenly_spaced
 from lmstream.engine.tasks.task import Task
 from lmstream.run.console import Console
-from lmstream.run.describe import aligned
+from lmstream.run.describe import aligned, without_empty_columns
 from lmstream.run.describe_quiz import describe_verdict, labelled, out_of
 from lmstream.run.differences import config_of, differing_settings, shown_differences
 from lmstream.run.records import Record
@@ -317,8 +317,8 @@ def _describe_replies(models: Sequence[Record]) -> str:
             verdict = _describe_chance(quiz, first, name) if is_known and number and first else ""
             row += [out_of(quiz, name) if is_known else "", verdict]
         rows.append([*row, "" if rise is None else f"{rise:+.1%}"])
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    return aligned(list(zip(*columns, strict=True))) if len(columns) > 1 else ""
+    filled = without_empty_columns(rows)
+    return aligned(filled) if len(filled[0]) > 1 else ""
 
 
 def _describe_chance(quiz: Record, first: Record, name: str) -> str:

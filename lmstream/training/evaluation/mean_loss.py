@@ -13,12 +13,12 @@ class MeanLoss:
 
     stretches: int = 0
     nats: float = 0.0
-    targets: float = 0
+    targets: int = 0
     _nats_squared: float = 0.0
     _nats_by_targets: float = 0.0
-    _targets_squared: float = 0
+    _targets_squared: int = 0
 
-    def add(self, nats: float, targets: float) -> None:
+    def add(self, nats: float, targets: int) -> None:
         self.stretches += 1
         self.nats += nats
         self.targets += targets

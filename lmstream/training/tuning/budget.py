@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from lmstream.training.tuning.trial import RealRun, Result, Trial
+from lmstream.training.tuning.trial import Entry, RealRun
 
 _RESERVE = 0.1  # of a duration, for trials that take longer than those before them
 
@@ -19,7 +19,7 @@ class Budget(ABC):
         """How long each of so many trials may be, on this share of what is left."""
 
     @abstractmethod
-    def spend(self, trials: Sequence[Trial], results: Sequence[Result]) -> None:
+    def spend(self, entries: Sequence[Entry]) -> None:
         """Takes in trials that were started together."""
 
 
@@ -32,8 +32,8 @@ class StepBudget(Budget):
     def steps_for(self, trials: int, share: float = 1.0) -> int:
         return int(self.left * share / trials)
 
-    def spend(self, trials: Sequence[Trial], results: Sequence[Result]) -> None:
-        self.left -= sum(trial.steps for trial in trials)
+    def spend(self, entries: Sequence[Entry]) -> None:
+        self.left -= sum(trial.steps for trial, _ in entries)
 
 
 @dataclass
@@ -43,7 +43,7 @@ class TimeBudget(Budget):
     left: float  # seconds
     devices: int
     real: RealRun
-    _timed: list[tuple[Trial, Result]] = field(default_factory=list)
+    _timed: list[Entry] = field(default_factory=list)
 
     def steps_for(self, trials: int, share: float = 1.0) -> int:
         step, start = self.real.step_seconds, self.real.start_seconds
@@ -53,10 +53,9 @@ class TimeBudget(Budget):
         seconds = self.left * (1 - _RESERVE) * share / math.ceil(trials / self.devices)
         return max(0, int((seconds - start) / step))
 
-    def spend(self, trials: Sequence[Trial], results: Sequence[Result]) -> None:
+    def spend(self, entries: Sequence[Entry]) -> None:
         busy = [0.0] * self.devices
-        for result in results:
+        for _, result in entries:
             busy[busy.index(min(busy))] += result.seconds
         self.left -= max(busy)
-        pairs = zip(trials, results, strict=True)
-        self._timed += [(trial, result) for trial, result in pairs if not result.failure]
+        self._timed += [each for each in entries if not each.result.failure]

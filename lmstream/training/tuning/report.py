@@ -6,10 +6,10 @@ from typing import Any
 
 from lmstream.base import phrases
 from lmstream.base.config import dotted
-from lmstream.run.describe import aligned
+from lmstream.run.describe import aligned, without_empty_columns
 from lmstream.run.records import Record
-from lmstream.training.tuning.search import Entry, Search
-from lmstream.training.tuning.trial import RATE, Candidate, Result
+from lmstream.training.tuning.search import Search
+from lmstream.training.tuning.trial import RATE, Candidate, Entry, Result
 
 
 def trial_records(search: Search) -> list[Record]:
@@ -63,8 +63,7 @@ def describe_trials(records: Sequence[Record], figure: str) -> str:
                 each["verdict"],
             ]
         )
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    return aligned(list(zip(*columns, strict=True)))
+    return aligned(without_empty_columns(rows))
 
 
 def describe_doubts(search: Search, records: Sequence[Record]) -> list[str]:

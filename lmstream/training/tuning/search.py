@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 from lmstream.training.tuning.budget import Budget
-from lmstream.training.tuning.trial import RATE, Candidate, Result, Trial
+from lmstream.training.tuning.trial import RATE, Candidate, Entry, Result, Trial
 
 _KEPT_SHARE, _FINALISTS = 1 / 3, 2
 _COARSE, _FINE = 4.0, 2.0  # between neighbouring rates: in the first round, and later
@@ -21,13 +21,6 @@ FORGETS = "forgets too much"
 
 class OutOfTimeError(Exception):
     """The duration has passed, and trials are unfinished."""
-
-
-class Entry(NamedTuple):
-    """A finished trial."""
-
-    trial: Trial
-    result: Result
 
 
 @dataclass
@@ -126,7 +119,7 @@ class Search:
         """Once trials are as long as the run, a round repeats some, and those cost nothing."""
         entries = list(map(Entry, trials, self.run(trials)))
         new = [each for each in entries if each.trial not in self.trials]
-        self.budget.spend([each.trial for each in new], [each.result for each in new])
+        self.budget.spend(new)
         self.trials += [each.trial for each in new]
         return entries
 

@@ -47,7 +47,7 @@ class RealRun:
     rate: float
     step_seconds: float  # on one device
     start_seconds: float  # to load the model, and to score it
-    inputs: str  # a digest of the names and sizes of its files
+    inputs: str  # a digest of its files and its held-out text
     retained_bits: float | None  # the base model's bits per byte on eval.retain, if forgetting is limited
 
 
@@ -70,7 +70,7 @@ class SourceScore(NamedTuple):
 
     share: float  # of the whole score
     losses: Sequence[float]
-    sizes: Sequence[float]  # what each loss is summed over: targets, or bytes
+    sizes: Sequence[int]  # what each loss is summed over: targets, or bytes
 
 
 @dataclass(frozen=True)
@@ -103,6 +103,13 @@ class Result:
                 difference.add(loss - other_loss, size)
             margins.append(own.share * difference.margin)
         return math.hypot(*margins)
+
+
+class Entry(NamedTuple):
+    """A finished trial."""
+
+    trial: Trial
+    result: Result
 
 
 def with_candidate(config: Config, candidate: Candidate) -> Config:

@@ -29,7 +29,6 @@ from lmstream.engine.tasks.build import build_task
 from lmstream.engine.tasks.passages import passage_task
 from lmstream.run.checkpoint_store import CheckpointStore
 from lmstream.run.console import Console, NullConsole
-from lmstream.run.journal import Journal
 from lmstream.run.request import Request
 from lmstream.training.checkpoint.model_source import ModelSource
 from lmstream.training.evaluation.eval_set import EvaluationSet
@@ -116,7 +115,7 @@ def _score(question: Question, real: RealRun, trial: Trial, run: RunDirectory) -
     config = config_for(source, spec, {})
     device = Device.choose(config.train.device, config.train.precision)
     config = SizedConfig.of(config, device_settings(config, device))
-    tokens = Journal(run).config.eval.blocks * real.block_size
+    tokens = config.eval.blocks * real.block_size
     if trial.for_forgetting and real.retained_bits:
         task = passage_task(spec, min(real.block_size, spec.positions or real.block_size))  # as the base's
         evaluator = build_evaluator(task, device, config, NullConsole())
