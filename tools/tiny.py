@@ -84,6 +84,16 @@ def write_model(folder: Path, family: str = "gpt2", dtype: torch.dtype = torch.f
     return folder
 
 
+def write_coarse_model(folder: Path, dtype: torch.dtype = torch.float32) -> Path:
+    """As in the small Pythias, its keys share an offset, beside which bf16 loses their differences."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(write_model(folder, initializer_range=0.3))
+    width = model.config.hidden_size
+    for layer in model.transformer.h:
+        layer.attn.c_attn.bias.data[width : 2 * width] = 1000
+    model.to(dtype).save_pretrained(folder)
+    return folder
+
+
 def write_large_llama(folder: Path, device: torch.device, **shape: Any) -> Path:
     """A Llama in bf16, written a tensor at a time, so that it need not fit on the `device` that draws it."""
     config = transformers.LlamaConfig(bos_token_id=0, eos_token_id=0, dtype="bfloat16", **shape)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lmstream.base import phrases
+from lmstream.base.config import dotted
 from lmstream.base.config.schema import Config
 from lmstream.base.errors import DoesNotFitError, InputError
 from lmstream.base.formats import SeedTag
@@ -14,7 +15,7 @@ from lmstream.data.loader import DataLoader, Position
 from lmstream.data.order import seed_for
 from lmstream.engine.device.device import Device
 from lmstream.engine.distributed.context import DistContext
-from lmstream.engine.engine import Engine
+from lmstream.engine.engine import Engine, TooCoarseError
 from lmstream.engine.fp16_overflow import Fp32Modules
 from lmstream.engine.memory import USE_LESS_MEMORY, MemoryEstimate, check_can_offload, usable_memory
 from lmstream.engine.model import lora
@@ -26,6 +27,7 @@ from lmstream.engine.model.spec import ModelSpec, load_model_spec
 from lmstream.engine.model.types import PreTrainedModel
 from lmstream.engine.model_transform import TrainingStart, choose_weights
 from lmstream.engine.optimizers.spec import optimizer_spec
+from lmstream.engine.sizing import precision_settings
 from lmstream.engine.tasks.task import Task
 
 _BLOCKS_MEASURED = 4
@@ -69,11 +71,25 @@ def build_engine(
     checkpoint: Path | None = None,
     save_base: Callable[[PreTrainedModel, set[str]], None] = lambda *_: None,
 ) -> Engine:
-    """Prepares a loaded model for training. `save_base` is called just before new LoRA adapters are added."""
-    settings = config.train
+    """Prepares a loaded model for training. `save_base` is called just before new LoRA adapters are added.
+
+    The engine's device may have another precision than `device`: see `precision_settings`.
+    """
+    start = TrainingStart(task, device, loader, on_progress, checkpoint, save_base)
+    try:
+        return _prepare(config, model, dist, start)
+    except TooCoarseError as error:
+        start = replace(start, device=error.device, save_base=lambda *_: None)
+    model.to_empty(device="meta")  # the caller still holds it
+    config = dotted.with_changes(config, precision_settings(config, start.device))
+    return _prepare(config, load_weights(config, task, device, checkpoint), dist, start)
+
+
+def _prepare(config: Config, model: PreTrainedModel, dist: DistContext, start: TrainingStart) -> Engine:
+    settings, task, device = config.train, start.task, start.device
     weights = WeightFormat.for_training(config, device)
     with device.explaining_oom(config.model.name, USE_LESS_MEMORY):
-        choose_weights(model, config, TrainingStart(task, device, loader, on_progress, checkpoint, save_base))
+        choose_weights(model, config, start)
         memory = MemoryEstimate.of_model(model, settings.optimizer, device.precision, weights=weights)
         check_can_offload(memory, dist.world_size)
         sharded = dist.world_size > 1 and needs_sharding(memory, settings.parallel, device)
@@ -95,7 +111,9 @@ def build_engine(
         engine.weight_rms = weight_rms
         if device.precision == "fp16":
             # A resume takes up its checkpoint's choice, and so need not tokenize the run's first blocks.
-            model.fp32_modules = Fp32Modules(engine, [] if checkpoint else _first_rows(task, loader))
+            model.fp32_modules = Fp32Modules(
+                engine, [] if start.checkpoint else _first_rows(task, start.loader)
+            )
     engine.checkpoint_activations(settings.activation_checkpointing, settings.offload)
     return engine
 

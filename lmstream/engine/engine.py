@@ -55,6 +55,7 @@ from lmstream.engine.model.optional_kernels import suitable_kernels
 from lmstream.engine.model.placement import Placement, WeightFormat
 from lmstream.engine.model.probe import LogitProbe
 from lmstream.engine.model.quantized import count_weights
+from lmstream.engine.model.rounding_probe import precision_in_place_of_bf16
 from lmstream.engine.model.tiling import Tiling, tile_length, tileable_modules
 from lmstream.engine.model.types import PreTrainedModel
 from lmstream.engine.model_transform import ModelSetup, prepare_model
@@ -67,6 +68,13 @@ OnFraction = Callable[[float], None]  # is told how much of the work is done, fr
 
 _INPUTS_IN_A_LAYER = 16  # the backward pass of one tiled layer holds about so many times its input
 _MOST_REPLIES_AT_ONCE = 64
+
+
+class TooCoarseError(Exception):
+    """`train.precision=auto` has picked bf16, which would spoil this model. It is to be loaded again."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device  # with the precision that suits it
 
 
 @dataclass
@@ -113,7 +121,7 @@ class Engine:
     ) -> Self:
         """Runs each transform's `prepare`, checks that the model suits the task, and applies DDP or FSDP."""
         model.eval()
-        weights = weights or WeightFormat()
+        weights, dist = weights or WeightFormat(), dist or DistContext()
         config = config or dotted.build(dotted.PLACEHOLDERS)
         # A model for FSDP may only fit as shards, so it is checked on the CPU, in its files.
         target = None if sharded else device.torch_device
@@ -124,7 +132,10 @@ class Engine:
             varlen = choose_varlen_attention(model, device, loss_fn.packs, task.block_size)
             model.failed_kernels = failed_kernels(model, device)
             tiling = Tiling(tileable_modules(model, task.block_size) if fast else [])
-        if not dist or dist.world_size == 1:
+            finer = precision_in_place_of_bf16(model, task, device)
+        if device.is_auto and (finer := dist.broadcast(finer)):
+            raise TooCoarseError(replace(device, precision=finer))
+        if dist.world_size == 1:
             parallel = OptimizerOffload(model) if weights.masters else ParallelStrategy(model)
         elif sharded:
             placement = Placement(model, weights, device.torch_device)
@@ -132,7 +143,6 @@ class Engine:
         else:
             parallel = DDP(model, dist)
         layers = LayerProgress(model)
-        dist = dist or DistContext()
         engine = cls(model, task, loss_fn, device, dist, parallel, layers, fast, weights, varlen, tiling)
         if fast:
             engine.cpu_kernels = CpuKernels.of(model, device, config.train.cpu_kernels, dist)

@@ -77,6 +77,12 @@ def device_settings(config: Config, device: Device) -> Settings:
     }
 
 
+def precision_settings(config: Config, device: Device) -> Settings:
+    """What differs from `device_settings` after a TooCoarseError."""
+    keys = {"train.precision": config.train.precision, "lora.base": config.lora.base}
+    return {key: device.precision for key, value in keys.items() if value == "bf16" and device.is_auto}
+
+
 def step_settings(settings: SizedTrain, engine: Engine, steps: int, block_bytes: int | None) -> Settings:
     """The micro-batch, compiling and the parallel strategy, for a run of `steps` steps."""
     picked: Settings = {}

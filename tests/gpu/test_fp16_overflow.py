@@ -6,6 +6,8 @@ import pytest
 import torch
 import transformers
 
+from lmstream.base.run_directory import RunDirectory
+from lmstream.run.journal import Journal
 from tests.gpu.inside import ONLY_STEPS
 from tests.kit import STEADY, column, edit_weights, records, same_weights
 from tests.simulated_cuda import T4
@@ -136,3 +138,11 @@ def test_a_model_that_overflows_even_so_is_refused_before_the_first_step(simulat
     outcome = simulator.cli("train", *simulator.settings(f"model.name={llama}", "train.precision=auto"))
     outcome.refused("overflows in fp16", "train.precision=fp32")
     assert records(bench.run) == []
+
+
+def test_a_model_that_bf16_would_spoil_trains_in_fp16(simulator, bench):
+    recipe = [f"model.name={tiny.write_coarse_model(bench.folder / 'coarse')}", *SHORT, "lora.rank=4"]
+    outcome = simulator.cli("train", *simulator.settings(*recipe, "train.precision=auto"))
+    assert (outcome.code, "fp16 on cuda" in outcome.out) == (0, True), outcome.err
+    assert "bf16 would be too coarse" in outcome.out
+    assert Journal(RunDirectory.at(bench.run)).config.lora.base == "fp16"

@@ -283,7 +283,8 @@ class TrainSettings(Section):
     precision: Annotated[
         Literal["auto", "fp32", "bf16", "fp16"], _PER_DEVICE | Trait.AT_START | Trait.MEMORY
     ] = "auto"
-    """The precision of autocast. `auto` is bf16 where that is native, fp16 on other GPUs, or else fp32."""
+    """The precision of autocast. `auto` is bf16 where that is native and suits the model, else fp16 on a GPU
+    and fp32 on a CPU."""
     activation_checkpointing: Annotated[bool, Trait.LIVE] = False
     """Recomputes activations in the backward pass. That saves memory, and takes about a third more time."""
     offload: Annotated[

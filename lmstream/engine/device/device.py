@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -52,12 +52,14 @@ class Device:
     processes: int = 1  # the world size; each process has a device like this one
     min_memory: int | None = None  # the bytes of memory on the rank that has least
     products: str | None = None  # the product names on all ranks, so that `hardware` is the same on each
+    is_auto: bool = field(default=False, compare=False)  # the precision may yet give way to the model
 
     @classmethod
     def choose(cls, device: str, precision: str) -> Self:
         """Resolves `train.device` and `train.precision` for one process."""
         _check_torch_supports(where := find_device(device))
-        return cls(where, _best_precision(where) if precision == "auto" else precision)
+        is_auto = precision == "auto"
+        return cls(where, _best_precision(where) if is_auto else precision, is_auto=is_auto)
 
     @property
     def product(self) -> str:

@@ -22,11 +22,13 @@ def choose_device(name: str, precision: str, dist: DistContext) -> Device:
             f"{hosts[kinds.index('cpu')]} has no GPU, and other machines have",
             "set train.device=cpu, or leave it out",
         )
+    is_auto = precision == "auto" and len(set(precisions)) == 1
     if precision == "auto":
-        precision = precisions[0] if len(set(precisions)) == 1 else "fp32" if own.is_cpu else "fp16"
+        precision = precisions[0] if is_auto else "fp32" if own.is_cpu else "fp16"
     ranks_per_device = [hosts.count(host) if own.is_cpu else 1 for host in hosts]
     least = min(map(operator.floordiv, memories, ranks_per_device))
-    return Device(own.torch_device, precision, dist.world_size, least, " or ".join(sorted(set(products))))
+    names = " or ".join(sorted(set(products)))
+    return Device(own.torch_device, precision, dist.world_size, least, names, is_auto)
 
 
 def connect_devices(device: Device, dist: DistContext) -> None:

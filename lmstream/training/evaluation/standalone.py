@@ -1,5 +1,6 @@
 """Sets up a trained model outside training, for `eval`, `predict` and `sample`."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,13 +11,13 @@ from lmstream.base.config.schema import Config
 from lmstream.data.kinds import with_kinds_to_score
 from lmstream.engine.device.device import Device
 from lmstream.engine.distributed.context import DistContext
-from lmstream.engine.engine import Engine
+from lmstream.engine.engine import Engine, TooCoarseError
 from lmstream.engine.fp16_overflow import Fp32Modules
 from lmstream.engine.memory import usable_memory
 from lmstream.engine.model.lora import has_adapters
 from lmstream.engine.model.placement import WeightFormat
 from lmstream.engine.model.spec import ModelSpec, load_model_spec
-from lmstream.engine.sizing import outdated_settings
+from lmstream.engine.sizing import outdated_settings, precision_settings
 from lmstream.engine.tasks.build import settings_of_model
 from lmstream.engine.tasks.task import Task
 from lmstream.run.console import Console
@@ -78,6 +79,15 @@ def without_discarded_eval(source: ModelSource, config: Config) -> Config:
 
 def load_engine(task: Task, device: Device, config: Config, warn: Callable[[str], None]) -> Engine:
     """Loads the model in the format that `config` asks for, or in a smaller one if that would not fit."""
+    try:
+        return _load_engine(task, device, config, warn)
+    except TooCoarseError as error:
+        device = error.device
+    gc.collect()
+    return _load_engine(task, device, dotted.with_changes(config, precision_settings(config, device)), warn)
+
+
+def _load_engine(task: Task, device: Device, config: Config, warn: Callable[[str], None]) -> Engine:
     device.make_current()
     # A run with an offloaded optimizer computed with a rounded copy, and its GPU may have room for no more.
     trained_in = replace(WeightFormat.for_training(config, device), masters=None)
@@ -97,7 +107,10 @@ def load_engine(task: Task, device: Device, config: Config, warn: Callable[[str]
             model.merge_adapters(torch.float32)
         # Otherwise adapters stay apart, as in training: merging would round much of them away.
         weights = replace(weights, lora=has_adapters(model))
-        device = device if weights.dtype == "fp32" else replace(device, precision=weights.dtype)
+        if weights.dtype != "fp32":  # a format that was picked to fit is final
+            device = replace(
+                device, precision=weights.dtype, is_auto=device.is_auto and weights.name == asked.name
+            )
         engine = Engine.of(model, task, device, weights=weights, config=config)
         if device.precision == "fp16":
             model.fp32_modules = Fp32Modules(engine)

@@ -15,6 +15,7 @@ from lmstream.engine.build import build_engine, load_weights
 from lmstream.engine.device.device import Device
 from lmstream.engine.engine import Engine
 from lmstream.engine.model.weights import stored_dtype
+from lmstream.engine.sizing import precision_settings
 from lmstream.engine.tasks.task import Task
 from lmstream.run.checkpoint_store import Retention, StoredPart, read_state
 from lmstream.run.events import SelectionChanged, parse_line, to_line
@@ -82,7 +83,8 @@ def build_trainer(context: RunContext) -> Iterator[Trainer]:
     data = replace(data, warn=reporter.set_warning, on_draw=partial(run_start.store_eval_set, context))
     with data:
         engine, loader, eval_set = _load(context, task, data, device, checkpoint, "eval.blocks" in automatic)
-        parts = _restore(context, data.config, engine, loader, eval_set, checkpoint, resume_check)
+        sized = SizedConfig.of(data.config, precision_settings(data.config, engine.device))
+        parts = _restore(context, sized, engine, loader, eval_set, checkpoint, resume_check)
         workload = Workload(parts.config, engine, loader, parts.state.next_position)
         with device.raising_on_oom(), device.detecting_shared_gpu():
             speed = reporter.status.tokens_per_second if device.hardware == context.journal.hardware else None

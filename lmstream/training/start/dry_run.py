@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from lmstream.base.config.checks import check_combinations
-from lmstream.base.config.resolved import Resolved
+from lmstream.base.config.resolved import Resolved, SizedConfig
 from lmstream.base.config.schema import Config
 from lmstream.data.corpora import Corpora
 from lmstream.data.loader import DataLoader, Position
@@ -16,7 +16,7 @@ from lmstream.engine.distributed.context import DistContext
 from lmstream.engine.engine import Engine
 from lmstream.engine.model.compilation import CompileError
 from lmstream.engine.model.load_errors import silence_libraries
-from lmstream.engine.sizing import precision_for
+from lmstream.engine.sizing import precision_for, precision_settings
 from lmstream.run.console import Console
 from lmstream.run.trackers.tracker import checked_trackers
 from lmstream.training.start.base_text import named_passages
@@ -45,7 +45,8 @@ def dry_run(config: Config, console: Console) -> Iterator[tuple[Preflight, DataL
         loader = data.loader(eval_set)
         model = load_weights(data.config, task, device)
         engine = build_engine(data.config, task, model, device, DistContext(), loader, console.progress)
-        workload = Workload(resolve_chat(data.config, engine), engine, loader, Position())
+        sized = SizedConfig.of(data.config, precision_settings(data.config, engine.device))
+        workload = Workload(resolve_chat(sized, engine), engine, loader, Position())
         block_bytes = workload.measure_block(console.progress)
         resolved = workload.resolve(block_bytes)
         try:

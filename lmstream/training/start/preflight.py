@@ -82,6 +82,7 @@ class Preflight:
         origin = "of data.eval" if config.data.eval and not self.eval_set.held_out else "held out"
         if self.eval_set.scores_whole:
             origin += f", and all {len(self.eval_set.final()):,} at the end"
+        is_finer = device.is_auto and device.precision != device.native_precision
         return [
             ("model", f"{config.model.name}, {engine.parameters:,} parameters"),
             ("vocabulary", tokenizer and f"{spec.tokenizer.size:,} tokens, of {tokenizer}{start}"),
@@ -93,6 +94,7 @@ class Preflight:
             ("corpus", describe_corpora(self.corpora)),
             ("replay", self._describe_replay()),
             ("precision", f"{device.precision} on {device.name} ({device.hardware})"),
+            ("rounding", "bf16 would be too coarse for this model" if is_finer else None),
             ("overflow", engine.model.fp32_modules.describe() if device.precision == "fp16" else None),
             ("attention", engine.varlen.summary),
             ("parallel", _STRATEGIES[engine.parallel.name] if several else None),

@@ -1,0 +1,55 @@
+"""Measures how far half precision moves a model's predictions, so that `train.precision=auto` can avoid it.
+
+Some models, such as the small Pythias, have attention scores so large that bf16 cannot tell them apart.
+"""
+
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from lmstream.engine.device.device import DTYPES, Device
+from lmstream.engine.model.probe import PROBE_TEXTS
+from lmstream.engine.model.types import PreTrainedModel
+from lmstream.engine.model.weights import stored_dtype
+from lmstream.engine.tasks.task import Task
+
+_MOST_NATS = 0.02  # a token; see docs/benchmarks.md for what models have
+_LEAST_FACTOR = 4  # by which the other precision must be better
+
+
+def precision_in_place_of_bf16(model: PreTrainedModel, task: Task, device: Device) -> str | None:
+    """Returns None if bf16 suits the model, or if the user has chosen it. Call it under `fp32_math`."""
+    # A model that is published in bf16 was trained in it.
+    if not (device.is_auto and device.precision == "bf16") or stored_dtype(task.spec) == "bfloat16":
+        return None
+    finer = "fp32" if device.is_cpu else "fp16"
+    ids = task.spec.tokenizer.pretrained(" ".join(PROBE_TEXTS), verbose=False)["input_ids"]
+    # The last token stays, as BART and T5 classify by it.
+    tokens = torch.tensor([[*ids[:-1][: task.block_size - 1], ids[-1]]], device=model.device)
+    exact = _log_probabilities(model, tokens, "fp32")
+
+    def divergence(precision: str) -> float:
+        rounded = _log_probabilities(model, tokens, precision)
+        return float(torch.where(exact.exp() > 0, exact.exp() * (exact - rounded), 0).sum(-1).mean())
+
+    nats = divergence("bf16")
+    return finer if nats > _MOST_NATS and divergence(finer) < nats / _LEAST_FACTOR else None
+
+
+def _log_probabilities(model: PreTrainedModel, tokens: Tensor, precision: str) -> Tensor:
+    """Rounds each layer's output. Autocast could be very slow, as a model for FSDP is probed on the CPU."""
+    options = {"use_cache": False} if model.can_generate() else {}
+    with torch.no_grad(), ExitStack() as hooks:
+        for module in model.modules():
+            if not list(module.children()):
+                hooks.enter_context(module.register_forward_hook(partial(_round, DTYPES[precision])))
+        logits: Tensor = model(input_ids=tokens, **options)[0]
+    return logits.float().log_softmax(-1)
+
+
+def _round(dtype: torch.dtype, _module: nn.Module, _inputs: object, output: object) -> object:
+    if isinstance(output, Tensor) and output.is_floating_point():
+        return output.to(dtype).to(output.dtype)
+    return output
