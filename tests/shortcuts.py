@@ -8,6 +8,7 @@ import torch
 import typer.main
 
 from lmstream.engine.model import flops
+from lmstream.training.launch import launch
 
 
 def take_shortcuts():
@@ -19,7 +20,14 @@ def take_shortcuts():
     typer.main.get_command = cache(typer.main.get_command)
     # By default, Python looks for garbage after every 700 new objects.
     gc.set_threshold(20_000)
+    # Each run would pass over all that its test has imported and built, once to look and once to collect.
+    launch.gc_is_frozen = _freeze
     _skip_drawing_without_values()
+
+
+def _freeze():
+    gc.freeze()
+    return True
 
 
 def _skip_drawing_without_values():

@@ -183,8 +183,8 @@ class TextNamer:
             yield columns, (0, text.line_feeds)
             return
         earlier = parts[(parts["text"] == part["text"]) & (parts["offset"] < part["offset"])]
-        before = sum(int(self._count_line_feeds(_tokens_of(shard, each)).sum()) for each in earlier)
-        tokens = _tokens_of(shard, part)
+        before = int(self._count_line_feeds(_tokens_of(shard, earlier)).sum()) if len(earlier) else 0
+        tokens = block_at(shard.arrays, part["row"])["tokens"][columns.start : columns.stop]
         counts = self._count_line_feeds(tokens)
         lines = (before + np.cumsum(counts) - counts).tolist()  # the line feeds before each token
         in_peak = [line for column, line in zip(columns, lines, strict=True) if column in peak]
@@ -217,5 +217,7 @@ class TextNamer:
         return int(self._count_line_feeds(np.array(self._tokenizer.plain_ids("a\n\nb\nc"))).sum()) == 3
 
 
-def _tokens_of(shard: Shard, part: Any) -> NDArray[Any]:
-    return block_at(shard.arrays, part["row"])["tokens"][part["column"] : part["column"] + part["length"]]
+def _tokens_of(shard: Shard, parts: Parts) -> NDArray[Any]:
+    blocks = shard.arrays["tokens"][parts["row"]]
+    offsets = np.arange(blocks.shape[1]) - parts["column"][:, None]
+    return np.asarray(blocks[(offsets >= 0) & (offsets < parts["length"][:, None])])

@@ -97,18 +97,45 @@ def test_listed_rates_grow_past_their_edge_and_not_between_them():
     assert {trial.candidate[RATE] for trial in trials} == {1e-6, 1e-4, 1e-2}
 
 
-def test_a_limit_on_forgetting_picks_what_learns_most_within_it():
+def forgetting(highest, power):
+    """`highest` has the rate at which the real run forgets 2%, by the share of replay."""
+
     def outcome(trial):
         rate, replay = trial.candidate[RATE], trial.candidate["data.replay"]
         if trial.for_forgetting:
-            return Result(rise=rate * (300 if replay else 3000))
-        assert rate * (300 if replay else 3000) <= 0.02, "what forgets too much gets no second trial"
-        return scored([replay - math.log(rate)], [1])
+            rise = 0.02 * (rate / highest[replay] * (trial.steps / REAL.steps) ** power) ** 2
+            return Result(rise=rise) if rise < 1 else Result(failure="diverged")
+        return scored([replay + math.log(rate / 1e-4) ** 2], [1])
 
-    search = searched({RATE: [], "data.replay": [0, 0.25]}, outcome, StepBudget(1500), most_rise=0.02)
-    assert best_of(search) == {RATE: 5e-5, "data.replay": 0.25}
-    assert sum(trial.steps for trial in search.trials) <= 1500
-    assert "forgets too much" in [each["verdict"] for each in trial_records(search)]
+    return outcome
+
+
+LIMITED = {RATE: [], "data.replay": [0, 0.25]}
+
+
+@given(st.floats(-7, -5.3), st.floats(0.8, 1), st.integers(1500, 5000))
+def test_a_limit_on_forgetting_picks_what_learns_most_within_it(exponent, power, steps):
+    highest = {0: 10**exponent / 3, 0.25: 10**exponent}
+    search = searched(LIMITED, forgetting(highest, power), StepBudget(steps), most_rise=0.02)
+    assert best_of(search)["data.replay"] == 0.25
+    assert 0.5 < best_of(search)[RATE] / highest[0.25] < 1.5**0.5
+    assert sum(trial.steps for trial in search.trials) <= steps
+
+
+def test_a_limit_that_is_not_reached_leaves_the_best_rate_and_one_below_the_lowest_rate_leaves_none():
+    search = searched(LIMITED, forgetting({0: 1e-3, 0.25: 1e-3}, 1), StepBudget(30_000), most_rise=0.02)
+    assert best_of(search) == {RATE: 1e-4, "data.replay": 0}
+    search = replace(search, lowest_rate=1e-2, rounds=[], ceilings=[])
+    search.search()
+    assert (search.first_candidates, search.rounds) == ([], [])
+
+
+@given(st.integers(0, 300), st.sampled_from([1, 4]))
+def test_a_limit_on_forgetting_keeps_to_any_budget(steps, unit):
+    outcome = forgetting({0: 1e-7, 0.25: 1e-6}, 1)
+    trials = searched(LIMITED, outcome, StepBudget(steps), 0.02, unit).trials
+    assert sum(trial.steps for trial in trials) <= steps
+    assert all(trial.steps % unit == 0 < trial.steps for trial in trials)
 
 
 def test_a_round_that_the_clock_cuts_short_does_not_count():
@@ -145,7 +172,7 @@ def test_a_trial_is_the_run_in_miniature_and_tells_nobody():
 
 @pytest.mark.parametrize(
     ("steps", "real_steps", "for_forgetting", "rate"),
-    [(10, 320, False, 5e-5), (1000, 10_000, False, 2.09e-4), (1000, 10_000, True, 1e-3)],
+    [(10, 320, False, 5e-5), (1000, 10_000, False, 2.09e-4), (1000, 10_000, True, 1e-4)],
 )
 def test_a_trial_has_the_rate_that_suits_its_length(steps, real_steps, for_forgetting, rate):
     trial, real = Trial({RATE: 1e-4}, steps, for_forgetting), replace(REAL, steps=real_steps)

@@ -109,11 +109,12 @@ def test_forgetting_is_measured_against_the_base_and_other_blocks_are_scored_by_
     report = bench.cli(*arguments(bench, *settings, budget="100%"), "--json").json
     last = [each for each in report["trials"] if each["round"] == report["trials"][-1]["round"]]
     assert last[0]["settings"] == report["best"]
-    assert last[0]["loss"] == min(each["loss"] for each in last if each["rise"] <= 0.02)
-    assert any(each["rise"] > 0.02 and each["verdict"] == "forgets too much" for each in last)
+    assert last[0]["loss"] == min(each["loss"] for each in last)
+    assert report["best"] in report["ceilings"], "the limit decides"
     assert {each["settings"]["data.replay"] for each in report["trials"]} == {"auto", 0.25}
     assert bench.cli("train", "tuned.yaml").code == 0
     assert records(bench.run, "eval")[-1]["retain"]["rise"] < 0.03
+    assert records(bench.run, "eval")[-1]["retain"]["rise"] > 0.005, "it is not far too cautious"
 
 
 @pytest.mark.long

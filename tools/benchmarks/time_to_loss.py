@@ -1,7 +1,7 @@
 """How good a rate `tune` chooses, how soon that reaches the peers' loss, and what `--forget` forgets.
 
 Usage: python -m tools.benchmarks.time_to_loss rates|race|forget language|domain NEW ENGLISH --to FOLDER
-           [--model NAME] [--steps 800] [--seeds 0] [--peers Trainer Unsloth] [key=value ...]
+           [--model NAME] [--steps 400] [--batch 2] [--seeds 0] [--peers Trainer Unsloth] [key=value ...]
 
 NEW is a folder: Debian's fortunes-ru for `language`, and the `_sources` of python3-doc for `domain`. ENGLISH
 is a text file. Plain transformers scores every model, on text that neither training nor `tune` has seen.
@@ -10,7 +10,7 @@ Results are kept in FOLDER, so the benchmark can be stopped, continued or run in
 `rates` compares the rate that `tune` chooses on 15% of the run with the best of seven whole runs.
 `race` times fresh processes: each peer for `--steps`, and lmstream for several lengths at `tune`'s rate. The
 time to a peer's loss is interpolated between those. The Trainer runs at its defaults. The best peers have
-lmstream's precision and schedule, and the rate in `--peer-rate`, which `rates` finds.
+lmstream's schedule, `--peer-precision`, and the rate in `--peer-rate`, which `rates` finds.
 `forget` trains with what `tune --forget 2%` chooses. It tunes on one half of ENGLISH, and scores the other.
 """
 
@@ -41,10 +41,10 @@ from tools.benchmarks.learning import write_corpus
 from tools.benchmarks.speed import ENVIRONMENT, launch
 from tools.benchmarks.spread import spread
 
-BLOCK, BATCH, BUDGET = 128, 2, "15%"
+BLOCK, BUDGET = 128, "15%"
 LEAST_GAIN, FORGET, MOST_RISE = 0.97, "2%", 0.03
 _SCORED_BLOCKS = 64
-_LENGTHS = (1 / 4, 1 / 2, 1)  # of lmstream's runs in the race, as shares of the peers'
+_LENGTHS = (1 / 2, 1)  # of lmstream's runs in the race, as shares of the peers'
 _SPACING = 2.5  # between the rates of the whole runs
 
 Figures = dict[str, Any]
@@ -59,15 +59,19 @@ class Job:
     steps: int
     seed: int
     given: dict[str, Any]
+    batch: int
 
     def settings(self, run: Path, changes: Figures) -> Figures:
-        shape = {"data.block_size": BLOCK, "train.batch_size": BATCH, "train.steps": self.steps}
+        shape = {"data.block_size": BLOCK, "train.batch_size": self.batch, "train.steps": self.steps}
         places = {"run": str(run), "model.name": self.model, "data.train": str(self.folder / "train.txt")}
         return places | shape | {"seed": self.seed} | self.given | changes
 
     def kept(self, what: object, measure: Callable[[Path], Figures]) -> Figures:
         """Measures in a scratch folder, unless the result is there already."""
-        key, path = [self.model, self.steps, self.seed, self.given, what], self.folder / "results.jsonl"
+        key, path = (
+            [self.model, self.steps, self.seed, self.given, what],
+            self.folder / f"results-{self.batch}.jsonl",
+        )
         stored = map(json.loads, path.read_text().splitlines()) if path.exists() else []
         if found := next((each for known, each in stored if known == key), None):
             return dict(found)
@@ -118,25 +122,24 @@ class Job:
 
         return self.kept(["tune", changes, *flags], measure)
 
-    def peer(self, name: str, rate: float | None) -> Figures:
+    def peer(self, name: str, rate: float | None = None, precision: str = "fp32") -> Figures:
         """Without a rate, it has the Trainer's defaults. Its blocks are tokenized beforehand."""
 
         def measure(scratch: Path) -> Figures:
             blocks = self.blocks("train.txt").numpy()
             np.save(scratch / "tokens.npy", np.random.default_rng(self.seed).permutation(blocks))
-            precision = "bf16" if rate and torch.cpu._is_avx512_bf16_supported() else "fp32"
             files = ("", str(scratch / "tokens.npy"), str(scratch / "run"))
             options: Figures = {"lr_scheduler_type": "linear", "weight_decay": 0.0}
             if rate:
                 warmup = math.ceil(self.steps / 20)
                 options = {"learning_rate": rate, "lr_scheduler_type": "cosine", "warmup_steps": warmup}
-            recipe = Recipe(self.model, *files, BLOCK, BATCH, BATCH, precision, "cpu", self.steps)
+            recipe = Recipe(self.model, *files, BLOCK, self.batch, self.batch, precision, "cpu", self.steps)
             started = time.monotonic()
             launch(name, replace(recipe, trainer_options=options))
             seconds = time.monotonic() - started
             return self.score(scratch / f"run/checkpoint-{self.steps}") | {"seconds": seconds}
 
-        return self.kept([name, rate], measure)
+        return replace(self, given={}).kept([name, rate, precision], measure)
 
 
 def _command(name: str, settings: Figures, *options: str) -> tuple[float, str]:
@@ -162,10 +165,13 @@ def compare_rates(job: Job, options: argparse.Namespace) -> bool:
 
 def race(job: Job, options: argparse.Namespace) -> dict[str, float]:
     """Returns lmstream's time to each peer's loss, as a share of that peer's time."""
-    peers = {"the Trainer's defaults": job.peer("Trainer", None)}
-    tuned = replace(job, steps=job.steps // 2).tune({})
+    peers = {"the Trainer's defaults": job.peer("Trainer")}
+    tuned = job.tune({})
     runs = [replace(job, steps=int(job.steps * share)).train(tuned["best"], timed=True) for share in _LENGTHS]
-    peers |= {f"{name} at its best": job.peer(name, options.peer_rate) for name in options.peers}
+    peers |= {
+        f"{name} at its best": job.peer(name, options.peer_rate, options.peer_precision)
+        for name in options.peers
+    }
     ours = {f"lmstream on {share:g} of the steps": each for share, each in zip(_LENGTHS, runs, strict=True)}
     for name, each in (peers | ours).items():
         print(f"{name}: a loss of {each['loss']:.4f} in {each['seconds']:.0f} s")
@@ -213,14 +219,16 @@ def main() -> int:
     parser.add_argument("settings", nargs="*")
     parser.add_argument("--to", type=Path, required=True)
     parser.add_argument("--model", default="EleutherAI/pythia-14m")
-    parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--batch", type=int, default=2, help="blocks a step")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--middle-rate", type=float, default=1e-4, help="of the seven whole runs")
     parser.add_argument("--peers", nargs="*", default=["Trainer", "Unsloth"])
     parser.add_argument("--peer-rate", type=float, default=1e-4)
+    parser.add_argument("--peer-precision", choices=["fp32", "bf16"], default="fp32")
     options = parser.parse_intermixed_args()
     folder, given = write_texts(options), parse_overrides(options.settings)
-    jobs = [Job(folder, options.model, options.steps, seed, given) for seed in options.seeds]
+    jobs = [Job(folder, options.model, options.steps, seed, given, options.batch) for seed in options.seeds]
     if options.measure == "race":
         rounds, met = [race(job, options) for job in jobs], []
         for name in rounds[0]:

@@ -28,6 +28,7 @@ OPTIMIZERS = {
     "adamw": OptimizerEntry("lmstream.engine.optimizers.adamw:AdamW", supports_fsdp=True),
     "adamw8bit": OptimizerEntry("lmstream.engine.optimizers.adamw8bit:AdamW8bit"),
     "adafactor": OptimizerEntry("lmstream.engine.optimizers.adafactor:Adafactor", is_adam=False),
+    "muon": OptimizerEntry("lmstream.engine.optimizers.muon:Muon"),
     "apex": OptimizerEntry("lmstream.engine.optimizers.apex:ApexAdam"),
 }
 

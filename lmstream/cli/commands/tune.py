@@ -27,6 +27,7 @@ from lmstream.training.tuning.budget import Budget, StepBudget, TimeBudget
 from lmstream.training.tuning.question import Question
 from lmstream.training.tuning.report import (
     describe_candidate,
+    describe_ceilings,
     describe_doubts,
     describe_trials,
     trial_records,
@@ -60,15 +61,15 @@ def tune(
     table = describe_trials(records, "bits per byte" if question.keys_that_change_blocks else "loss")
     best, result = search.rounds[-1][0]
     if result.failure:
-        cause = f"no trial stays within --forget {forget}" if result.rise else "every trial has failed"
         remedy = f"give tune a larger --budget, or other values to --try; the trials' logs are in {folder}"
-        raise InputError(cause, *table.splitlines(), remedy)
+        raise InputError("every trial has failed", *table.splitlines(), remedy)
     with disk_errors_explained():
         write_choice(to, given, question.config, best.candidate, real)
     doubts = describe_doubts(search, records)
     report: dict[str, Any] = {
         "best": dict(best.candidate),
         "trials": [each | {"run": str(folder / each["name"])} for each in records],
+        "ceilings": list(map(dict, search.ceilings)),
         "doubts": doubts,
         "run_steps": real.steps,
         "steps": sum(trial.steps for trial in search.trials),
@@ -78,6 +79,7 @@ def tune(
     trials = phrases.count(len(search.trials), "trial")
     lines = [
         f"{trials} took {phrases.duration(report['seconds'])} and {spent}",
+        *describe_ceilings(search),
         f"the best is {describe_candidate(best.candidate)}",
         *doubts,
         f"train with it: lmstream train {shlex.quote(str(to))}",
@@ -108,6 +110,9 @@ def _search(
         search.search()
     for run in find_runs(folder):  # a kill or the clock may have left some
         delete_weights(RunDirectory.at(run))
+    if not search.first_candidates:
+        remedy = "raise --forget, lower train.min_lr, or --try a larger data.replay"
+        raise InputError("no rate keeps to --forget", *describe_ceilings(search), remedy)
     if not search.rounds:
         raise InputError(
             f"the budget is too small for {phrases.count(len(search.first_candidates), 'candidate')}",

@@ -36,7 +36,6 @@ def _record(entry: Entry, best: Result) -> Record:
         "difference": difference,
         "difference_low": difference - margin,
         "difference_high": difference + margin,
-        "rise": result.rise,
         "verdict": verdict,
         "seconds": result.seconds,
     }
@@ -47,7 +46,7 @@ def describe_candidate(candidate: Candidate) -> str:
 
 
 def describe_trials(records: Sequence[Record], figure: str) -> str:
-    rows = [["steps", *records[0]["settings"], figure, "difference", "95% interval", "forgetting", ""]]
+    rows = [["steps", *records[0]["settings"], figure, "difference", "95% interval", ""]]
     for each in records:
         is_scored = math.isfinite(each["loss"])
         is_compared = is_scored and each["verdict"] != "best"
@@ -59,11 +58,16 @@ def describe_trials(records: Sequence[Record], figure: str) -> str:
                 phrases.decimal(each["loss"]) if is_scored else "",
                 f"{each['difference']:+.4f}" if is_compared else "",
                 f"{low:+.4f} to {high:+.4f}" if is_compared and math.isfinite(low) else "",
-                "" if each["rise"] is None else f"{each['rise']:+.1%}",
                 each["verdict"],
             ]
         )
     return aligned(without_empty_columns(rows))
+
+
+def describe_ceilings(search: Search) -> list[str]:
+    return [
+        f"the highest rate that keeps to --forget: {describe_candidate(each)}" for each in search.ceilings
+    ]
 
 
 def describe_doubts(search: Search, records: Sequence[Record]) -> list[str]:

@@ -1,13 +1,14 @@
 """Decides which trials to run: rounds of ever fewer candidates, on ever more steps."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
 from lmstream.training.tuning.budget import Budget
+from lmstream.training.tuning.forgetting import LENGTH_RATIO, LONG_TRIALS, SHORT_TRIALS, highest_rates
 from lmstream.training.tuning.trial import RATE, Candidate, Entry, Result, Trial
 
 _KEPT_SHARE, _FINALISTS = 1 / 3, 2
@@ -16,7 +17,7 @@ _RATE_LIMITS = (1e-9, 1.0)
 _SPARE_TRIALS = 1  # that a round is planned with, for when the range of rates must grow
 _FIRST_SHARE = 0.3  # of the budget; the later rounds share the rest alike
 _LEAST_STEPS = 4  # of a round that is not the last
-FORGETS = "forgets too much"
+_FORGETTING_SHARE = 2 / 3  # of the budget, as the limit then mostly decides the rate
 
 
 class OutOfTimeError(Exception):
@@ -40,21 +41,25 @@ class Search:
     run: Callable[[Sequence[Trial]], list[Result]]
     rounds: list[list[Entry]] = field(default_factory=list)  # each with its best first
     trials: list[Trial] = field(default_factory=list)  # all that have finished
+    # Under `most_rise`, each combination of the other settings at the highest rate that keeps to it.
+    ceilings: list[Candidate] = field(default_factory=list)
 
     @property
     def first_candidates(self) -> list[Candidate]:
         axes = dict(self.axes)
         if RATE in axes and not axes[RATE]:
-            rate = max(self.lowest_rate, self.first_rate / (1 if self.most_rise is None else _COARSE))
+            rate = max(self.lowest_rate, self.first_rate)
             axes[RATE] = [rate, *self._neighbours(rate, _COARSE)]
-        return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+        return self._allowed(dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
 
     def search(self) -> None:
-        """Fills `rounds`, which stays empty if the budget does not allow one."""
-        candidates, spacing = self.first_candidates, _COARSE
+        """Fills `rounds`, which stays empty if the budget or the limit on forgetting does not allow one."""
         with suppress(OutOfTimeError):
+            if self.most_rise is not None and not self._find_ceilings(self.most_rise):
+                return
+            candidates, spacing = self.first_candidates, _COARSE
             for rounds_left in range(self._planned_rounds(), 0, -1):
-                steps = self._steps(len(candidates), rounds_left)
+                steps = self._steps(len(candidates), rounds_left) if candidates else 0
                 if steps < (self.rounds[-1][0].trial.steps if self.rounds else 1):
                     return
                 self._play(candidates, steps, spacing)
@@ -67,11 +72,46 @@ class Search:
             return []
         rate, others = best.trial.candidate[RATE], _without_rate(best.trial.candidate)
         tried = [each.candidate[RATE] for each, _ in entries if _without_rate(each.candidate) == others]
-        nearby = self._neighbours(rate, spacing)
-        lower = [each for each in nearby if each < rate == min(tried)]
-        # A higher rate mends neither a divergence nor forgetting.
-        higher = [each for each in nearby if each > rate == max(tried) and not best.result.failure]
-        return [{**best.trial.candidate, RATE: each} for each in (*lower, *higher)]
+        nearby = self._allowed(
+            {**best.trial.candidate, RATE: each} for each in self._neighbours(rate, spacing)
+        )
+        lower = [each for each in nearby if each[RATE] < rate == min(tried)]
+        # A higher rate does not mend a divergence.
+        return lower + [
+            each for each in nearby if each[RATE] > rate == max(tried) and not best.result.failure
+        ]
+
+    def _find_ceilings(self, most_rise: float) -> bool:
+        """Returns False if the budget is too small."""
+        others = _distinct(map(_without_rate, self.first_candidates))
+        trials, unit = SHORT_TRIALS + LONG_TRIALS, self.step_unit
+        steps = trials * self.budget.steps_for(len(others), _FORGETTING_SHARE / trials)
+        short = (
+            max(
+                1,
+                int(min(steps / (SHORT_TRIALS + LONG_TRIALS * LENGTH_RATIO), self.most_steps / LENGTH_RATIO))
+                // unit,
+            )
+            * unit
+        )
+        long = min((steps - SHORT_TRIALS * short) // LONG_TRIALS, self.most_steps) // unit * unit
+        if long < short:
+            return False
+        rates = highest_rates(others, most_rise, self.first_rate, (short, long, self.most_steps), self._tried)
+        self.ceilings = [{RATE: rate, **each} for each, rate in zip(others, rates, strict=True)]
+        return True
+
+    def _allowed(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        """Lowers each rate to its ceiling, and leaves out those that it takes below the lowest."""
+        if not self.ceilings:
+            return list(candidates)
+        lowered = (
+            {**each, RATE: min(each[RATE], ceiling[RATE])}
+            for each in candidates
+            for ceiling in self.ceilings
+            if _without_rate(ceiling) == _without_rate(each)
+        )
+        return _distinct(each for each in lowered if each[RATE] >= max(self.lowest_rate, _RATE_LIMITS[0]))
 
     def _planned_rounds(self) -> int:
         rounds, left = 1, math.prod(len(values) for key, values in self.axes.items() if key != RATE)
@@ -83,37 +123,16 @@ class Search:
         """A budget that is too small to divide goes to one round."""
         trials = candidates + _SPARE_TRIALS * (RATE in self.axes)
         share = _FIRST_SHARE if rounds_left > 1 and not self.rounds else 1 / rounds_left
-        steps = self._affordable(trials, share)
+        steps = self.budget.steps_for(trials, share)
         if steps < _LEAST_STEPS * self.step_unit:
-            steps = self._affordable(trials)
+            steps = self.budget.steps_for(trials)
         return min(steps, self.most_steps) // self.step_unit * self.step_unit
-
-    def _affordable(self, candidates: int, share: float = 1.0) -> int:
-        if self.most_rise is None:
-            return self.budget.steps_for(candidates, share)
-        return self.budget.steps_for(candidates, share / 2)  # each may take two trials in turn
 
     def _play(self, candidates: Sequence[Candidate], steps: int, spacing: float) -> None:
         """Runs a round. While the best rate is at an edge, and the budget lasts, it tries the next one."""
-        self.rounds.append(_ranked(self._entries(candidates, steps)))
-        while (more := self.untried_neighbours(spacing)[:1]) and self._affordable(1) >= steps:
-            self.rounds[-1] = _ranked([*self.rounds[-1], *self._entries(more, steps)])
-
-    def _entries(self, candidates: Sequence[Candidate], steps: int) -> list[Entry]:
-        """Under a limit on forgetting, only the candidates that keep to it get a trial for their loss."""
-        if self.most_rise is None:
-            return self._tried([Trial(each, steps) for each in candidates])
-        kept, refused = list[Entry](), list[Entry]()
-        for trial, result in self._tried([Trial(each, steps, for_forgetting=True) for each in candidates]):
-            if result.rise is not None and result.rise <= self.most_rise:
-                kept.append(Entry(trial, result))
-            else:
-                refused.append(Entry(trial, replace(result, failure=result.failure or FORGETS)))
-        learned = self._tried([Trial(trial.candidate, steps) for trial, _ in kept])
-        return refused + [
-            Entry(trial, replace(result, rise=first.result.rise))
-            for (trial, result), first in zip(learned, kept, strict=True)
-        ]
+        self.rounds.append(_ranked(self._tried([Trial(each, steps) for each in candidates])))
+        while (more := self.untried_neighbours(spacing)) and self.budget.steps_for(1) >= steps:
+            self.rounds[-1] = _ranked([*self.rounds[-1], *self._tried([Trial(more[0], steps)])])
 
     def _tried(self, trials: Sequence[Trial]) -> list[Entry]:
         """Once trials are as long as the run, a round repeats some, and those cost nothing."""
@@ -132,11 +151,11 @@ class Search:
         leaders = leaders[: _kept(len(leaders))]
         if RATE not in self.axes:
             return leaders
-        return [
+        return self._allowed(
             {**leader, RATE: rate}
             for leader in leaders
             for rate in (leader[RATE], *self._neighbours(leader[RATE], _FINE))
-        ]
+        )
 
     def _neighbours(self, rate: float, spacing: float) -> list[float]:
         """The next rates that the user has listed. Beyond those, they are `spacing` times apart."""
@@ -148,11 +167,16 @@ class Search:
 
 def _ranked(entries: Sequence[Entry]) -> list[Entry]:
     """By loss. Of those that have failed, the lowest rate is the nearest to success."""
-    return sorted(entries, key=lambda x: (x.result.loss, x.trial.candidate.get(RATE, 0), x.result.rise or 0))
+    return sorted(entries, key=lambda x: (x.result.loss, x.trial.candidate.get(RATE, 0)))
 
 
 def _kept(candidates: int) -> int:
     return max(_FINALISTS, math.ceil(candidates * _KEPT_SHARE))
+
+
+def _distinct(candidates: Iterable[Candidate]) -> list[Candidate]:
+    listed = list(candidates)
+    return [each for number, each in enumerate(listed) if each not in listed[:number]]
 
 
 def _without_rate(candidate: Candidate) -> Candidate:

@@ -57,7 +57,7 @@ class Trial:
 
     candidate: Candidate
     steps: int
-    for_forgetting: bool = False  # its rate is to forget as the real run would, and not to learn so
+    for_forgetting: bool = False  # it is scored on eval.retain, and its rate is its own, not the real run's
 
     @property
     def name(self) -> str:
@@ -124,6 +124,10 @@ def step_size(config: Config, real: RealRun) -> Fraction:
 
 def miniature(config: Config, trial: Trial, real: RealRun) -> Config:
     """The trial's settings. It goes through the whole schedule, at the rate that suits its length."""
+    if trial.for_forgetting:  # its rate may be below the run's lowest
+        config = dotted.with_changes(
+            config, {"train.min_lr": min(config.train.min_lr, trial.candidate[RATE])}
+        )
     config = with_candidate(config, trial.candidate)
     settings, size = config.train, step_size(config, real)
     steps = int(trial.steps / size)
@@ -135,8 +139,8 @@ def miniature(config: Config, trial: Trial, real: RealRun) -> Config:
         "train.batch_size": real.batch_size if settings.batch_size == "auto" else settings.batch_size,
     }
     if settings.lr != "auto":
-        factor = _rate_scale(steps, trial) / _rate_scale(float(real.steps / size), trial)
-        changes[RATE] = float(f"{settings.lr * factor:.3g}")
+        factor = 1 if trial.for_forgetting else _rate_scale(steps) / _rate_scale(float(real.steps / size))
+        changes[RATE] = rounded_rate(settings.lr * factor)
         changes["train.min_lr"] = min(settings.min_lr * factor, changes[RATE])
     if settings.warmup_steps != "auto":
         changes["train.warmup_steps"] = math.ceil(settings.warmup_steps * scale)
@@ -147,8 +151,9 @@ def miniature(config: Config, trial: Trial, real: RealRun) -> Config:
     return dotted.with_changes(config, changes)
 
 
-def _rate_scale(steps: float, trial: Trial) -> float:
-    if trial.for_forgetting:
-        # At an equal sum of rates, a few steps move the weights at least as far as many, whose noise cancels.
-        return 1 / steps
+def rounded_rate(rate: float) -> float:
+    return float(f"{rate:.3g}")
+
+
+def _rate_scale(steps: float) -> float:
     return math.pow(steps / _TURNING_STEPS, _RISING if steps < _TURNING_STEPS else _FALLING)

@@ -1,5 +1,6 @@
 """Runs trials in one long-lived process for each device, and stores their results."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -19,7 +20,7 @@ from lmstream.base.config import dotted
 from lmstream.base.config.schema import Config
 from lmstream.base.errors import InputError, LmstreamError, LostProcessError, kind_of, of_kind
 from lmstream.base.formats import RUN_FORMAT, read_document, to_json
-from lmstream.base.imports import gc_paused, import_transformers
+from lmstream.base.imports import gc_is_frozen, gc_paused, import_transformers
 from lmstream.base.run_directory import RunDirectory
 from lmstream.base.signals import Signals
 from lmstream.engine.distributed.launcher import count_gpus, exit_with_parent
@@ -91,6 +92,8 @@ def _call(function: str, *arguments: Any) -> Any:
     with gc_paused():
         import_transformers()
         found = resolve_name(f"lmstream.training.tuning.worker:{function}")
+    if not gc_is_frozen():  # each trial ends with collections, which would pass over all of torch
+        gc.freeze()
     try:
         return found(*arguments)
     except LmstreamError as error:  # some of its subclasses cannot be pickled
