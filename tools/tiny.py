@@ -84,12 +84,12 @@ def write_model(folder: Path, family: str = "gpt2", dtype: torch.dtype = torch.f
     return folder
 
 
-def write_coarse_model(folder: Path, dtype: torch.dtype = torch.float32) -> Path:
+def write_coarse_model(folder: Path, dtype: torch.dtype = torch.float32, offset: float = 1000) -> Path:
     """As in the small Pythias, its keys share an offset, beside which bf16 loses their differences."""
     model = transformers.AutoModelForCausalLM.from_pretrained(write_model(folder, initializer_range=0.3))
     width = model.config.hidden_size
     for layer in model.transformer.h:
-        layer.attn.c_attn.bias.data[width : 2 * width] = 1000
+        layer.attn.c_attn.bias.data[width : 2 * width] = offset
     model.to(dtype).save_pretrained(folder)
     return folder
 

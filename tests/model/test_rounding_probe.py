@@ -1,8 +1,10 @@
-"""`train.precision=auto`, for models whose attention scores are too large for bf16."""
+"""Models whose attention scores are too large for bf16, or magnify even fp32's rounding."""
 
 import pytest
 import torch
+import transformers
 
+from lmstream.engine.model.probe import TOLERANCE, LogitProbe
 from tests.kit import STEADY, column
 from tools import tiny
 
@@ -48,3 +50,15 @@ def test_other_models_keep_bf16_as_do_those_that_were_trained_in_it(bench, model
     for each in (model, tiny.write_coarse_model(bench.folder / "published", torch.bfloat16)):
         out = bench.cli("check", *bench.settings(f"model.name={each}", *AUTO)).out
         assert "bf16 on cpu" in out and "too coarse" not in out
+
+
+def test_an_export_may_differ_by_what_fp32s_rounding_explains_and_no_more(tmp_path, spec):
+    folder = tiny.write_coarse_model(tmp_path, offset=20_000)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    expected = LogitProbe.of(model, spec.tokenizer)
+    for layer in model.transformer.h:  # an offset of all keys changes no softmax
+        layer.attn.c_attn.bias.data[32:64] += 777
+    assert expected.distance(LogitProbe.on(model, expected.tokens)) > TOLERANCE
+    assert expected.mismatch(model) is None
+    model.transformer.h[0].mlp.c_proj.weight.data *= 1.1
+    assert expected.mismatch(model) > 0.05

@@ -1,11 +1,12 @@
 """Checks whether two models compute the same function, by comparing their logits on a few tokens."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lmstream.data.tokenizer.tokenizer import Tokenizer
 from lmstream.engine.device.device import without_tf32
@@ -17,6 +18,9 @@ PROBE_TEXTS = (
     "7 of 12 lamps (in room 3) were still on , she said",
     "Wo ist der Hafen ? Где здесь порт ? 港 は どこ",
 )
+TOLERANCE = 1e-3  # logits are compared in fp32, where devices mostly differ by about 1e-5
+_NOISE_MARGIN, _MOST_TOLERANCE = 10, 0.05  # for a model that magnifies fp32's rounding
+_NOISY_BITS = 4
 _TOKENS = 8
 _ADDED_TOKENS = 16
 _LOGITS = ("logits", "start_logits", "end_logits")
@@ -29,6 +33,24 @@ def added_ids(tokenizer: Tokenizer) -> list[int]:
     pretrained = tokenizer.pretrained
     framing = {getattr(pretrained, f"{role}_token_id") for role in ("bos", "pad", "sep", "cls")}
     return sorted(set(pretrained.get_added_vocab().values()) - framing)
+
+
+@contextmanager
+def rounding_outputs(model: nn.Module, rounded: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Applies `rounded` to the fp32 output of each module that has no children."""
+
+    def hook(_module: nn.Module, _inputs: object, output: object) -> object:
+        return rounded(output) if isinstance(output, Tensor) and output.dtype == torch.float32 else output
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if not list(module.children()):
+                hooks.enter_context(module.register_forward_hook(hook))
+        yield
+
+
+def _without_last_bits(values: Tensor) -> Tensor:
+    return (values.view(torch.int32) >> _NOISY_BITS << _NOISY_BITS).view(torch.float32)
 
 
 @dataclass(frozen=True)
@@ -63,6 +85,23 @@ class LogitProbe:
     @staticmethod
     def max_bytes(tokenizer: Tokenizer) -> int:
         return 4 * len(PROBE_TEXTS) * int(tokenizer.size)
+
+    def mismatch(
+        self,
+        model: PreTrainedModel,
+        held: Mapping[str, torch.dtype] | None = None,
+        found: "LogitProbe | None" = None,
+    ) -> float | None:
+        """The distance of the model's logits, which may be `found` already, unless rounding explains it.
+
+        Huge attention scores, as in the small Pythias, magnify fp32's rounding a hundred times.
+        """
+        found = found or self.on(model, self.tokens, held)
+        if (distance := self.distance(found)) <= TOLERANCE:
+            return None
+        with rounding_outputs(model, _without_last_bits):
+            noise = found.distance(self.on(model, self.tokens, held))
+        return None if distance <= min(_NOISE_MARGIN * noise, _MOST_TOLERANCE) else distance
 
     def distance(self, other: "LogitProbe") -> float:
         """Returns the largest difference in a row, relative to a typical logit, as the median of rows.

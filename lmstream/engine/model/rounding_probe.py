@@ -3,14 +3,11 @@
 Some models, such as the small Pythias, have attention scores so large that bf16 cannot tell them apart.
 """
 
-from contextlib import ExitStack
-from functools import partial
-
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lmstream.engine.device.device import DTYPES, Device
-from lmstream.engine.model.probe import PROBE_TEXTS
+from lmstream.engine.model.probe import PROBE_TEXTS, rounding_outputs
 from lmstream.engine.model.types import PreTrainedModel
 from lmstream.engine.model.weights import stored_dtype
 from lmstream.engine.tasks.task import Task
@@ -41,15 +38,6 @@ def precision_in_place_of_bf16(model: PreTrainedModel, task: Task, device: Devic
 def _log_probabilities(model: PreTrainedModel, tokens: Tensor, precision: str) -> Tensor:
     """Rounds each layer's output. Autocast could be very slow, as a model for FSDP is probed on the CPU."""
     options = {"use_cache": False} if model.can_generate() else {}
-    with torch.no_grad(), ExitStack() as hooks:
-        for module in model.modules():
-            if not list(module.children()):
-                hooks.enter_context(module.register_forward_hook(partial(_round, DTYPES[precision])))
+    with torch.no_grad(), rounding_outputs(model, lambda each: each.to(DTYPES[precision]).float()):
         logits: Tensor = model(input_ids=tokens, **options)[0]
     return logits.float().log_softmax(-1)
-
-
-def _round(dtype: torch.dtype, _module: nn.Module, _inputs: object, output: object) -> object:
-    if isinstance(output, Tensor) and output.is_floating_point():
-        return output.to(dtype).to(output.dtype)
-    return output

@@ -24,7 +24,7 @@ from lmstream.engine.model.weights import map_weights
 from lmstream.engine.tasks.task import Task
 from lmstream.training.export.adapter_weights import AdapterWeights, NotLowRankError
 from lmstream.training.export.base_model import BaseModel, initial_adapters
-from lmstream.training.export.model_folder import TOLERANCE, verified_logits
+from lmstream.training.export.model_folder import verified_logits
 
 _MERGED = "export the merged model with --format hf"
 
@@ -109,13 +109,13 @@ def _load_base(task: Task, base: BaseModel, tokens: int) -> PreTrainedModel:
 def _check_in_peft(model: PreTrainedModel, folder: Path, expected: LogitProbe, base: BaseModel) -> None:
     with _refusing(base, "peft cannot load it"):
         _, unused, empty = load_with_peft(model, folder)
-        distance = expected.distance(LogitProbe.on(model, expected.tokens))
+        distance = expected.mismatch(model)
     if unused:
         raise _not_written(base, f"peft ignores {phrases.count(len(unused), 'tensor')}, such as {unused[0]}")
     if empty:
         count = phrases.count(len(empty), "weight")
         raise _not_written(base, f"peft creates {count} that the adapter lacks, such as {empty[0]}")
-    if not distance <= TOLERANCE:
+    if distance:
         raise _not_written(base, f"it gives logits that are {distance:.1%} off the run's")
 
 

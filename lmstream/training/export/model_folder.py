@@ -22,7 +22,7 @@ from lmstream.engine.device.host_memory import MappedFiles, trim_heap
 from lmstream.engine.device.spill import Spill
 from lmstream.engine.model.dequantize import DEQUANTIZED_FROM
 from lmstream.engine.model.placement import WeightFormat
-from lmstream.engine.model.probe import PROBE_TEXTS, LogitProbe
+from lmstream.engine.model.probe import PROBE_TEXTS, TOLERANCE, LogitProbe
 from lmstream.engine.model.saving import write_model
 from lmstream.engine.model.side_files import as_ids, with_stop_ids
 from lmstream.engine.model.spec import ModelSpec
@@ -37,7 +37,6 @@ from lmstream.training.checkpoint.contents import left_out_parts, read_probe
 DTYPE_NAMES = DTYPES | {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
 _MAX_NAMES_SHOWN = 30
 _ROUNDING_WARNING = 0.25
-TOLERANCE = 1e-3  # logits are compared in fp32, where devices differ by about 1e-5
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class ExportReport:
             info(f"the base was dequantized from {self.dequantized_from}, so the export is in {self.dtype}")
         if not self.has_probe:
             info("the export was compared with the saved weights only, as the run left no logits with them")
-        if self.from_run > TOLERANCE:
+        if self.from_run > TOLERANCE and self.trained_in != "fp32":
             info(
                 f"the adapters trained on a base in {self.trained_in}, and are merged into the original"
                 f" weights, which moves the logits by up to {self.from_run:.1%} of their usual size"
@@ -166,9 +165,7 @@ def verified_logits(model: PreTrainedModel, spec: ModelSpec) -> tuple[LogitProbe
         # The GPU may have held a frozen base, or a copy of offloaded weights, more coarsely than the files.
         weights = WeightFormat(trained_in, lora=bool(spec.adapter))
         held = None if trained_in == "fp32" else weights.dtypes(model)
-        _check_logits(
-            saved, LogitProbe.on(model, saved.tokens, held) if held else exact, "the saved model", spec
-        )
+        _check_logits(saved.mismatch(model, held, None if held else exact), "the saved model", spec)
     return exact, saved, trained_in
 
 
@@ -201,7 +198,7 @@ def _write_verified(
     for each in buffers:
         each.data = each.data.to(dtype)
     if dtype == torch.float32:
-        _check_logits(exact, written, "the merged model", spec)
+        _check_logits(exact.mismatch(model, found=written), "the merged model", spec)
     keep_alive()
     if stop_ids:
         spec = replace(spec, side_files=with_stop_ids(spec.side_files, model.config, stop_ids))
@@ -271,7 +268,7 @@ def _check_model(
         raise ExportMismatchError(difference, spec)
     if report.missing:
         raise ExportMismatchError(f"it lacks {phrases.listing(report.missing)}", spec)
-    _check_logits(expected, LogitProbe.on(model, expected.tokens), "loaded back, it", spec)
+    _check_logits(expected.mismatch(model), "loaded back, it", spec)
     if stop_ids and (ignored := sorted(set(stop_ids) - set(as_ids(model.generation_config.eos_token_id)))):
         names = ", ".join(spec.tokenizer.pretrained.convert_ids_to_tokens(ignored))
         raise ExportMismatchError(f"it would not stop at {names}", spec)
@@ -298,6 +295,6 @@ def _default_template(tokenizer: Any) -> Any:
     return template and template.splitlines()  # reading the template's file changes its line endings
 
 
-def _check_logits(expected: LogitProbe, found: LogitProbe, subject: str, spec: ModelSpec) -> None:
-    if (distance := expected.distance(found)) > TOLERANCE:
+def _check_logits(distance: float | None, subject: str, spec: ModelSpec) -> None:
+    if distance:
         raise ExportMismatchError(f"{subject} gives logits that are {distance:.1%} off the run's", spec)
