@@ -33,6 +33,7 @@ RECIPES = {
     "lora-fp16": [*LORA, "train.precision=fp16"],
     "lora-nf4": [*LORA, "lora.base=nf4"],
     "lora-nf4-bf16": [*LORA, "lora.base=nf4", "train.precision=bf16", "train.activation_checkpointing=true"],
+    "muon": ["train.optimizer=muon"],
     "8bit": ["train.optimizer=adamw8bit"],
     "bf16": ["train.weights=bf16"],
     "bf16-8bit": ["train.weights=bf16", "train.optimizer=adamw8bit", "train.micro_batch=2"],

@@ -12,6 +12,7 @@ Results are kept in FOLDER, so the benchmark can be stopped, continued or run in
 time to a peer's loss is interpolated between those. The Trainer runs at its defaults. The best peers have
 lmstream's schedule, `--peer-precision`, and the rate in `--peer-rate`, which `rates` finds.
 `forget` trains with what `tune --forget 2%` chooses. It tunes on one half of ENGLISH, and scores the other.
+It also compares the forgetting that a run with replay reports by itself with that on ENGLISH.
 """
 
 import argparse
@@ -37,13 +38,12 @@ import lmstream
 from lmstream.base.config.load import parse_overrides
 from lmstream.run.records import RecordFile
 from tools.benchmarks.contenders import Recipe
-from tools.benchmarks.learning import write_corpus
 from tools.benchmarks.speed import ENVIRONMENT, launch
 from tools.benchmarks.spread import spread
 
 BLOCK, BUDGET = 128, "15%"
 LEAST_GAIN, FORGET, MOST_RISE = 0.97, "2%", 0.03
-_SCORED_BLOCKS = 64
+_HELD_OUT, _SCORED_BLOCKS = 50, 64  # one text in so many is held out
 _LENGTHS = (1 / 2, 1)  # of lmstream's runs in the race, as shares of the peers'
 _SPACING = 2.5  # between the rates of the whole runs
 
@@ -194,8 +194,22 @@ def limit_forgetting(job: Job, _: argparse.Namespace) -> bool:
     base, trained = job.base(), job.train(tuned["best"])
     rise = trained["english"] / base["english"] - 1
     print(f"tune chose {tuned['best']}: a gain of {base['loss'] - trained['loss']:.3f}, English {rise:+.1%}")
-    print(f"without eval.retain, the run itself reports {trained['own_rise']:+.1%}")
+    replayed = job.train({"data.replay": 0.25})
+    real = replayed["english"] / base["english"] - 1
+    print(f"with replay at the default rate, a run reports {replayed['own_rise']:+.1%}, for {real:+.1%}")
     return bool(rise < MOST_RISE)
+
+
+def write_corpus(kind: str, source: Path, folder: Path) -> None:
+    if kind == "language":
+        files = (path.read_text("utf-8").replace("\r\n", "\n") for path in sorted(source.glob("*.u8")))
+        texts = [each.strip("\n") for text in files for each in text.split("\n%\n")]
+    else:
+        texts = [path.read_text("utf-8") for path in sorted(source.rglob("*.rst.txt"))]
+    texts = list(dict.fromkeys(filter(None, texts)))
+    (folder / "valid.txt").write_text("\n\n".join(texts[::_HELD_OUT]), "utf-8")
+    del texts[::_HELD_OUT]
+    (folder / "train.txt").write_text("\n\n".join(texts), "utf-8")
 
 
 def write_texts(options: argparse.Namespace) -> Path:

@@ -12,14 +12,26 @@ from dataclasses import astuple
 from pathlib import Path
 
 import lmstream
+from lmstream.base.config import dotted
 from lmstream.base.progress import no_progress
 from lmstream.data.corpora import Corpus
 from lmstream.data.passages import sample_corpora
+from lmstream.engine.device.device import Device
+from lmstream.engine.model.spec import load_model_spec
+from lmstream.engine.tasks.causal import causal_task
+from lmstream.run.console import NullConsole
+from lmstream.training.evaluation.evaluator import Evaluator
 from lmstream.training.evaluation.scores import Scores
+from lmstream.training.evaluation.standalone import build_evaluator
 from tools import tiny
-from tools.benchmarks.learning import evaluator_of
 
 _SAMPLE_BYTES = 32_000
+
+
+def evaluator_of(model: Path) -> Evaluator:
+    spec, device = load_model_spec(str(model)), Device.choose("auto", "fp32")
+    task = causal_task(spec, min(512, spec.block_size(None)), "pack")
+    return build_evaluator(task, device, dotted.build(dotted.PLACEHOLDERS), NullConsole())
 
 
 def main() -> None:

@@ -255,7 +255,8 @@ class TrainSettings(Section):
     """The learning rate that the schedule ends at."""
     optimizer: Annotated[OptimizerName, _WEIGHTS] = "adamw"
     """The optimizer. `adamw8bit` and `adafactor` need
-    [less memory](../guides/large-models.md#saving-memory)."""
+    [less memory](../guides/large-models.md#saving-memory), and `muon` may need
+    [fewer steps](../guides/choosing-settings.md#muon)."""
     weights: Annotated[Literal["fp32", "bf16"], _WEIGHTS] = "fp32"
     """The dtype of the weights and gradients in full training. `bf16` rounds each update
     [stochastically](../guides/large-models.md#saving-memory)."""

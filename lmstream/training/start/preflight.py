@@ -192,6 +192,8 @@ class Preflight:
             yield f"train.warmup_steps is more than the run's {steps:,} steps: train.lr is never reached"
         if device.is_cpu and device.precision not in ("fp32", device.native_precision):
             yield f"{device.precision} can be many times slower than fp32 on this CPU: see train.precision"
+        if config.train.optimizer == "muon" and device.native_precision != "bf16":
+            yield "Muon computes in bf16, which can be very slow on this device: see train.optimizer"
         if device.torch_device.type == "cuda" and not device.is_ampere_or_later:
             yield from _older_gpu_warnings(device, model.config.get_text_config())
 
