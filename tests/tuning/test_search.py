@@ -54,6 +54,13 @@ def test_the_rate_is_found_from_200_times_too_high_or_low(exponent, steps):
     assert 1 / 2.01 < best_of(search)[RATE] / 10**exponent < 2.01
 
 
+@pytest.mark.parametrize(
+    ("rates", "diverges_from", "chosen"), [([], 1, 1.7e-4), ([], 3e-4, 2e-4), ([1e-4, 2e-4, 4e-4], 1, 2e-4)]
+)
+def test_a_searched_rate_may_lie_between_those_of_the_trials(rates, diverges_from, chosen):
+    assert searched({RATE: rates}, bowl(1.7e-4, diverges_from), StepBudget(1500)).choice == {RATE: chosen}
+
+
 @given(st.floats(-8, -1), st.integers(0, 30_000), st.integers(1, 12), st.sampled_from([[], [1e-5, 3e-5]]))
 def test_no_search_exceeds_its_steps_or_repeats_a_trial(exponent, steps, ranks, rates):
     axes = {RATE: rates, "lora.rank": list(range(1, ranks + 1))}
@@ -177,6 +184,11 @@ def test_a_trial_is_the_run_in_miniature_and_tells_nobody():
 def test_a_trial_has_the_rate_that_suits_its_length(steps, real_steps, for_forgetting, rate):
     trial, real = Trial({RATE: 1e-4}, steps, for_forgetting), replace(REAL, steps=real_steps)
     assert miniature(load_config(None, GIVEN), trial, real).train.lr == rate
+
+
+def test_muons_rate_does_not_rise_with_the_length():
+    trial = Trial({RATE: 1e-4, "train.optimizer": "muon"}, 10)
+    assert miniature(load_config(None, GIVEN), trial, replace(REAL, steps=320)).train.lr == 1e-4
 
 
 def question(*tries, settings=(), budget="15%", forget=None):

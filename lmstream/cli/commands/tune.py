@@ -59,15 +59,15 @@ def tune(
         raise LmstreamError("tune has stopped, and chose nothing", "run the same command to go on") from None
     records = trial_records(search)
     table = describe_trials(records, "bits per byte" if question.keys_that_change_blocks else "loss")
-    best, result = search.rounds[-1][0]
-    if result.failure:
+    best = search.choice
+    if search.rounds[-1][0].result.failure:
         remedy = f"give tune a larger --budget, or other values to --try; the trials' logs are in {folder}"
         raise InputError("every trial has failed", *table.splitlines(), remedy)
     with disk_errors_explained():
-        write_choice(to, given, question.config, best.candidate, real)
+        write_choice(to, given, question.config, best, real)
     doubts = describe_doubts(search, records)
     report: dict[str, Any] = {
-        "best": dict(best.candidate),
+        "best": dict(best),
         "trials": [each | {"run": str(folder / each["name"])} for each in records],
         "ceilings": list(map(dict, search.ceilings)),
         "doubts": doubts,
@@ -80,7 +80,7 @@ def tune(
     lines = [
         f"{trials} took {phrases.duration(report['seconds'])} and {spent}",
         *describe_ceilings(search),
-        f"the best is {describe_candidate(best.candidate)}",
+        f"the best is {describe_candidate(best)}",
         *doubts,
         f"train with it: lmstream train {shlex.quote(str(to))}",
     ]

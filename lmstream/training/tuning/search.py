@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
+import numpy as np
+
 from lmstream.training.tuning.budget import Budget
 from lmstream.training.tuning.forgetting import LENGTH_RATIO, LONG_TRIALS, SHORT_TRIALS, highest_rates
-from lmstream.training.tuning.trial import RATE, Candidate, Entry, Result, Trial
+from lmstream.training.tuning.trial import RATE, Candidate, Entry, Result, Trial, rounded_rate
 
 _KEPT_SHARE, _FINALISTS = 1 / 3, 2
 _COARSE, _FINE = 4.0, 2.0  # between neighbouring rates: in the first round, and later
@@ -64,6 +66,23 @@ class Search:
                     return
                 self._play(candidates, steps, spacing)
                 candidates, spacing = self._survivors(), _FINE
+
+    @property
+    def choice(self) -> Candidate:
+        """The best candidate. A searched rate is the vertex of a parabola through the three around it."""
+        best = self.rounds[-1][0].trial.candidate
+        if self.axes.get(RATE, True):
+            return best
+        alike = (
+            each for each in self.rounds[-1] if _without_rate(each.trial.candidate) == _without_rate(best)
+        )
+        losses = {trial.candidate[RATE]: result.loss for trial, result in alike}
+        index = (rates := sorted(losses)).index(best[RATE])
+        nearest = rates[max(0, index - 1) : index + 2]
+        if len(nearest) < 3 or not losses[best[RATE]] < max(map(losses.__getitem__, nearest)) < math.inf:
+            return best
+        curve, slope, _ = np.polyfit(np.log(nearest), [losses[each] for each in nearest], 2)
+        return {**best, RATE: rounded_rate(math.exp(-slope / (2 * curve)))}
 
     def untried_neighbours(self, spacing: float = _FINE) -> list[Candidate]:
         """The best candidate at the next rates, on each side where the last round has tried none."""

@@ -17,7 +17,7 @@ RATE = "train.lr"
 Candidate = Mapping[str, Any]  # a value for each setting that is tried
 
 # How the best rate follows a run's length. It first rises, as a pretrained model needs steps to recover from
-# large updates (see docs/benchmarks.md). Then it falls (Bjorck et al. 2024, arXiv 2409.19913).
+# Adam's first updates (see docs/benchmarks.md). Then it falls (Bjorck et al. 2024, arXiv 2409.19913).
 _RISING, _TURNING_STEPS, _FALLING = 0.2, 500, -0.32
 # A trial only trains. `tune` scores it, and nobody should hear of it.
 _QUIET = {
@@ -139,7 +139,8 @@ def miniature(config: Config, trial: Trial, real: RealRun) -> Config:
         "train.batch_size": real.batch_size if settings.batch_size == "auto" else settings.batch_size,
     }
     if settings.lr != "auto":
-        factor = 1 if trial.for_forgetting else _rate_scale(steps) / _rate_scale(float(real.steps / size))
+        own, reals = (_rate_scale(float(each), settings.optimizer) for each in (steps, real.steps / size))
+        factor = 1 if trial.for_forgetting else own / reals
         changes[RATE] = rounded_rate(settings.lr * factor)
         changes["train.min_lr"] = min(settings.min_lr * factor, changes[RATE])
     if settings.warmup_steps != "auto":
@@ -155,5 +156,6 @@ def rounded_rate(rate: float) -> float:
     return float(f"{rate:.3g}")
 
 
-def _rate_scale(steps: float) -> float:
-    return math.pow(steps / _TURNING_STEPS, _RISING if steps < _TURNING_STEPS else _FALLING)
+def _rate_scale(steps: float, optimizer: str) -> float:
+    rising = 0 if optimizer == "muon" else _RISING
+    return math.pow(steps / _TURNING_STEPS, rising if steps < _TURNING_STEPS else _FALLING)
