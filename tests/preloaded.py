@@ -34,6 +34,7 @@ import_module("transformers.conversion_mapping").get_checkpoint_conversion_mappi
 import_module("tests.shortcuts").take_shortcuts()
 # lmstream makes these at their first use in each process.
 import_module("lmstream.run.events")._validator()
+import_module("lmstream.base.key_scan")._scanner()
 import_module("lmstream.base.start_cache")._code_version()
 for name in ("SizedConfig", "Resolved"):
     getattr(import_module("lmstream.base.config.resolved"), name).model_rebuild()

@@ -7,6 +7,8 @@ from tests.kit import ENDLESS, checkpoint_steps, column, last_step
 
 def resumed_and_whole(gpu, bench, settings, killed_after, more_steps):
     """Returns the two finished runs."""
+    # An untrained chat model never ends a reply, and each token is slow on the simulated device.
+    bench.patches.set("lmstream.training.evaluation.quiz.examiner.REPLY_TOKENS", 3)
     run, whole = bench.run, bench.folder / "whole"
     process = gpu.fork("train", *settings, ENDLESS)
     bench.wait_for(lambda: checkpoint_steps(run) and last_step(run) > killed_after, process)
