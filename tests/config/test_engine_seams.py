@@ -110,3 +110,10 @@ def test_a_weight_in_no_group_or_in_two_is_refused(model, muon, monkeypatch, tim
     loaded = transformers.AutoModelForCausalLM.from_pretrained(model)
     with pytest.raises(ValueError, match=rf"puts transformer\.wte\.weight in {times} groups"):
         assign_groups("adafactor", loaded, dict(loaded.named_parameters()))
+
+
+def test_muon_leaves_a_tasks_head_and_the_embeddings_to_adamw(bert):
+    model = transformers.AutoModelForQuestionAnswering.from_pretrained(bert)
+    groups = assign_groups("muon", model, dict(model.named_parameters()))
+    own = {name for name, group in groups.items() if group.algorithm.state_layout == "muon"}
+    assert own == {name for name, each in model.named_parameters() if ".layer." in name and each.ndim == 2}

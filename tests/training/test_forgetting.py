@@ -215,3 +215,9 @@ def test_two_processes_grow_the_pool_together(bench):
         process = bench.fork_job(2, "train", *bench.settings(*settings, *steps))
         assert process.wait() == 0, bench.output()
     assert "the pool of data.replay has grown" in bench.output()
+
+
+def test_check_counts_the_replayed_blocks_of_an_epoch(bench):
+    settings = bench.settings("data.replay=0.5", "data.replay_tokens=64", "train.batch_size=100")
+    expected = bench.cli("check", *settings, "--json").json["steps"]
+    assert expected == len(records(bench.train(*settings, "sample.every=off"))) > 4

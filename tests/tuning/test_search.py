@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -11,9 +12,9 @@ from lmstream import load_config
 from lmstream.base.errors import InputError
 from lmstream.training.tuning.budget import StepBudget, TimeBudget
 from lmstream.training.tuning.question import Question
-from lmstream.training.tuning.report import describe_doubts, trial_records
+from lmstream.training.tuning.report import describe_ceilings, describe_doubts, trial_records
 from lmstream.training.tuning.search import OutOfTimeError, Search
-from lmstream.training.tuning.trial import RATE, RealRun, Result, SourceScore, Trial, miniature
+from lmstream.training.tuning.trial import RATE, RealRun, Result, SourceScore, Trial, miniature, stretch
 
 REAL = RealRun(10_000, 8, 128, 1e-4, step_seconds=1.0, start_seconds=5.0, inputs="", retained_bits=None)
 GIVEN = ["model.name=some/model", "data.train=corpus"]
@@ -125,7 +126,8 @@ def test_a_limit_on_forgetting_picks_what_learns_most_within_it(exponent, power,
     highest = {0: 10**exponent / 3, 0.25: 10**exponent}
     search = searched(LIMITED, forgetting(highest, power), StepBudget(steps), most_rise=0.02)
     assert best_of(search)["data.replay"] == 0.25
-    assert 0.5 < best_of(search)[RATE] / highest[0.25] < 1.5**0.5
+    # Where the short trials miss the limit, the most cautious power is taken.
+    assert 0.44 < best_of(search)[RATE] / highest[0.25] < 1.1
     assert sum(trial.steps for trial in search.trials) <= steps
 
 
@@ -135,6 +137,50 @@ def test_a_limit_that_is_not_reached_leaves_the_best_rate_and_one_below_the_lowe
     search = replace(search, lowest_rate=1e-2, rounds=[], ceilings=[])
     search.search()
     assert (search.first_candidates, search.rounds) == ([], [])
+
+
+def test_a_ceiling_that_no_trial_reached_or_survived_is_not_passed_off_as_measured():
+    def outcome(trial):
+        if trial.candidate["data.replay"]:
+            return Result(failure="does not fit")
+        return Result(rise=-0.01) if trial.for_forgetting else scored([-trial.candidate[RATE]], [1])
+
+    search = searched(LIMITED, outcome, StepBudget(1500), most_rise=0.02)
+    assert search.ceilings[0].rate > 10 * REAL.rate
+    assert describe_ceilings(search)[1] == "with data.replay=0.25, every trial has failed: does not fit"
+    search.ceilings[0] = search.ceilings[0]._replace(rate=search.choice[RATE])
+    assert "no trial came near the limit" in describe_doubts(search, trial_records(search))[-1]
+
+
+def test_replay_lengthens_an_epoch_and_so_lowers_the_ceiling():
+    def ceilings(*settings):
+        outcome, config = forgetting({0: 1e-6, 0.25: 1e-6}, 1), load_config(None, [*GIVEN, *settings])
+        search = replace(searched(LIMITED, outcome, StepBudget(0), 0.02), budget=StepBudget(1500))
+        search.stretch = partial(stretch, config, REAL)
+        search.search()
+        return search.ceilings[1].rate / search.ceilings[0].rate
+
+    assert (ceilings("train.steps=10000"), ceilings()) == (1, pytest.approx(0.75, abs=0.05))
+
+
+@pytest.mark.parametrize(("pace", "start"), [(1, 5), (2, 5), (1, 100)])
+def test_a_duration_with_a_limit_on_forgetting_ends_in_a_choice_though_trials_are_slow(pace, start):
+    def outcome(trial):
+        training = pace * trial.steps
+        result = forgetting({0: 1e-6, 0.25: 3e-6}, 1)(trial)
+        return replace(result, seconds=start + training, training_seconds=training)
+
+    budget = TimeBudget(7200, 1, REAL)
+    assert searched(LIMITED, outcome, budget, most_rise=0.02).rounds
+    assert budget.left >= 0
+
+
+def test_a_trial_for_forgetting_keeps_the_shape_of_the_schedule():
+    config = load_config(None, [*GIVEN, "train.min_lr=1e-6"])
+    trials = (Trial({RATE: rate}, 100, for_forgetting=True) for rate in (1e-3, 1e-5, 1e-7))
+    assert [miniature(config, each, REAL).train.min_lr for each in trials] == pytest.approx(
+        [1e-4, 1e-5, 1e-7]
+    )
 
 
 @given(st.integers(0, 300), st.sampled_from([1, 4]))
@@ -213,6 +259,7 @@ def test_values_are_read_as_the_settings_read_them():
         ([], {"budget": "15"}, "--budget cannot be 15"),
         ([], {"budget": "1,5%"}, "--budget cannot be"),
         ([], {"forget": "2"}, "such as 2%"),
+        ([], {"forget": "0%"}, "above 0"),
         ([], {"forget": "2%"}, "eval.retain"),
         ([], {"settings": ["eval.blocks=0"]}, "eval.blocks"),
         (["train.rl=1,2"], {}, "the nearest is train.lr"),

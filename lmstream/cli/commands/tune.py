@@ -34,7 +34,7 @@ from lmstream.training.tuning.report import (
 )
 from lmstream.training.tuning.search import Search
 from lmstream.training.tuning.settings_file import check_target, write_choice
-from lmstream.training.tuning.trial import RealRun, Result, Trial, step_size
+from lmstream.training.tuning.trial import RATE, RealRun, Result, Trial, step_size, stretch
 from lmstream.training.tuning.workers import TrialRunner, delete_weights, finished, started_workers
 
 
@@ -69,7 +69,7 @@ def tune(
     report: dict[str, Any] = {
         "best": dict(best),
         "trials": [each | {"run": str(folder / each["name"])} for each in records],
-        "ceilings": list(map(dict, search.ceilings)),
+        "ceilings": [{RATE: each.rate, **each.others} for each in search.ceilings],
         "doubts": doubts,
         "run_steps": real.steps,
         "steps": sum(trial.steps for trial in search.trials),
@@ -106,18 +106,19 @@ def _search(
         lowest_rate = max(each.train.min_lr for each in question.configs)
         step_unit = math.lcm(*(step_size(each, real).numerator for each in question.configs))
         limits = (lowest_rate, real.steps, step_unit, question.most_rise)
-        search = Search(question.axes, real.rate, *limits, budget, runner.run)
+        search = Search(question.axes, real.rate, *limits, budget, runner.run, partial(stretch, config, real))
         search.search()
     for run in find_runs(folder):  # a kill or the clock may have left some
         delete_weights(RunDirectory.at(run))
     if not search.first_candidates:
-        remedy = "raise --forget, lower train.min_lr, or --try a larger data.replay"
+        remedy = f"raise --forget, or lower train.min_lr; the trials' logs are in {folder}"
         raise InputError("no rate keeps to --forget", *describe_ceilings(search), remedy)
     if not search.rounds:
         raise InputError(
             f"the budget is too small for {phrases.count(len(search.first_candidates), 'candidate')}",
             f"the run has {phrases.count(real.steps, 'step')} of about {real.step_seconds:.2g} s,"
             f" and a trial takes about {phrases.duration(real.start_seconds)} to start and to score",
+            *describe_ceilings(search),
             "raise --budget, or try fewer values",
         )
     return search, real, folder

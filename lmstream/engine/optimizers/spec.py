@@ -28,7 +28,7 @@ class NamedParameter(NamedTuple):
     name: str
     weight: nn.Parameter
     is_embedding: bool  # a table, most of whose rows get no gradient in a step
-    is_head: bool  # of the layer that predicts tokens; a tied weight is an embedding too
+    is_head: bool  # of the layer that predicts tokens or labels; a tied weight is an embedding too
     is_bias_or_norm: bool
 
 
@@ -111,7 +111,7 @@ def assign_groups(
     """The group that `train.optimizer` gives each of the `trained` weights, by name and in their order."""
     embeddings = embedding_weights(model)
     head = model.get_output_embeddings()
-    in_head = set(head.parameters() if head else ())
+    in_head = set(head.parameters()) if head else set(model.parameters()) - set(model.base_model.parameters())
     named = [
         NamedParameter(name, each, each in embeddings, each in in_head, _is_bias_or_norm(model, name))
         for name, each in trained.items()

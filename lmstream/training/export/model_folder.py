@@ -165,7 +165,7 @@ def verified_logits(model: PreTrainedModel, spec: ModelSpec) -> tuple[LogitProbe
         # The GPU may have held a frozen base, or a copy of offloaded weights, more coarsely than the files.
         weights = WeightFormat(trained_in, lora=bool(spec.adapter))
         held = None if trained_in == "fp32" else weights.dtypes(model)
-        _check_logits(saved.mismatch(model, held, None if held else exact), "the saved model", spec)
+        _refuse_mismatch(saved.mismatch(model, held, None if held else exact), "the saved model", spec)
     return exact, saved, trained_in
 
 
@@ -198,7 +198,7 @@ def _write_verified(
     for each in buffers:
         each.data = each.data.to(dtype)
     if dtype == torch.float32:
-        _check_logits(exact.mismatch(model, found=written), "the merged model", spec)
+        _refuse_mismatch(exact.mismatch(model, found=written), "the merged model", spec)
     keep_alive()
     if stop_ids:
         spec = replace(spec, side_files=with_stop_ids(spec.side_files, model.config, stop_ids))
@@ -268,7 +268,7 @@ def _check_model(
         raise ExportMismatchError(difference, spec)
     if report.missing:
         raise ExportMismatchError(f"it lacks {phrases.listing(report.missing)}", spec)
-    _check_logits(expected.mismatch(model), "loaded back, it", spec)
+    _refuse_mismatch(expected.mismatch(model), "loaded back, it", spec)
     if stop_ids and (ignored := sorted(set(stop_ids) - set(as_ids(model.generation_config.eos_token_id)))):
         names = ", ".join(spec.tokenizer.pretrained.convert_ids_to_tokens(ignored))
         raise ExportMismatchError(f"it would not stop at {names}", spec)
@@ -295,6 +295,6 @@ def _default_template(tokenizer: Any) -> Any:
     return template and template.splitlines()  # reading the template's file changes its line endings
 
 
-def _check_logits(distance: float | None, subject: str, spec: ModelSpec) -> None:
+def _refuse_mismatch(distance: float | None, subject: str, spec: ModelSpec) -> None:
     if distance:
         raise ExportMismatchError(f"{subject} gives logits that are {distance:.1%} off the run's", spec)

@@ -55,6 +55,8 @@ class Workload:
         self._engine = engine
         self._batch_size = config.train.batch_size
         self._epoch_blocks = loader.blocks_per_epoch(position)
+        if not loader.replay:  # a dry run writes no pool
+            self._epoch_blocks = round(self._epoch_blocks / (1 - config.data.replay_share))
         try:
             self._blocks: Arrays | None = engine.objective.augment(
                 loader.batch_at(position, _SAMPLED_BLOCKS).arrays

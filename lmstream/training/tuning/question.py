@@ -103,8 +103,8 @@ def _percent(text: str) -> float | None:
 
 
 def _parse_forget(config: Config, text: str) -> float:
-    if (most_rise := _percent(text)) is None:
-        raise InputError(f"--forget cannot be {text}", "give a percentage, such as 2% or 0.5%")
+    if not (most_rise := _percent(text)):
+        raise InputError(f"--forget cannot be {text}", "give a percentage above 0, such as 2% or 0.5%")
     if config.task not in ("causal", "chat") or config.model.from_scratch:
         raise InputError("--forget needs a pretrained model, and task=causal or task=chat", "leave it out")
     if config.eval.retain in ("auto", "off"):

@@ -46,13 +46,14 @@ def describe_candidate(candidate: Candidate) -> str:
 
 
 def describe_trials(records: Sequence[Record], figure: str) -> str:
-    rows = [["steps", *records[0]["settings"], figure, "difference", "95% interval", ""]]
+    rows = [["round", "steps", *records[0]["settings"], figure, "difference", "95% interval", ""]]
     for each in records:
         is_scored = math.isfinite(each["loss"])
         is_compared = is_scored and each["verdict"] != "best"
         low, high = each["difference_low"], each["difference_high"]
         rows.append(
             [
+                str(each["round"]),
                 f"{each['steps']:,}",
                 *map(_shown, each["settings"].values()),
                 phrases.decimal(each["loss"]) if is_scored else "",
@@ -66,7 +67,9 @@ def describe_trials(records: Sequence[Record], figure: str) -> str:
 
 def describe_ceilings(search: Search) -> list[str]:
     return [
-        f"the highest rate that keeps to --forget: {describe_candidate(each)}" for each in search.ceilings
+        f"with {describe_candidate(others)}, "
+        + (f"every trial has failed: {failure}" if failure else f"{RATE} keeps to --forget up to {rate:g}")
+        for others, rate, _, failure in search.ceilings
     ]
 
 
@@ -76,6 +79,12 @@ def describe_doubts(search: Search, records: Sequence[Record]) -> list[str]:
     doubts = [f"the best cannot be told apart from {'; '.join(ties)}"] if ties else []
     if search.untried_neighbours():
         doubts.append(f"the best {RATE} is at the edge of those tried: give tune a larger --budget")
+    if any(
+        not each.is_reached and search.choice == {**each.others, RATE: each.rate} for each in search.ceilings
+    ):
+        doubts.append(
+            f"no trial came near the limit, so a higher {RATE} may keep to it: try a larger --budget"
+        )
     return doubts
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from lmstream.training.tuning.budget import Budget
-from lmstream.training.tuning.forgetting import LENGTH_RATIO, LONG_TRIALS, SHORT_TRIALS, highest_rates
+from lmstream.training.tuning.forgetting import Ceiling, CeilingSearch
 from lmstream.training.tuning.trial import RATE, Candidate, Entry, Result, Trial, rounded_rate
 
 _KEPT_SHARE, _FINALISTS = 1 / 3, 2
@@ -19,7 +19,6 @@ _RATE_LIMITS = (1e-9, 1.0)
 _SPARE_TRIALS = 1  # that a round is planned with, for when the range of rates must grow
 _FIRST_SHARE = 0.3  # of the budget; the later rounds share the rest alike
 _LEAST_STEPS = 4  # of a round that is not the last
-_FORGETTING_SHARE = 2 / 3  # of the budget, as the limit then mostly decides the rate
 
 
 class OutOfTimeError(Exception):
@@ -41,15 +40,19 @@ class Search:
     most_rise: float | None
     budget: Budget
     run: Callable[[Sequence[Trial]], list[Result]]
+    stretch: Callable[[Candidate], float] = lambda _: 1  # how many times `most_steps` its real run has
     rounds: list[list[Entry]] = field(default_factory=list)  # each with its best first
     trials: list[Trial] = field(default_factory=list)  # all that have finished
-    # Under `most_rise`, each combination of the other settings at the highest rate that keeps to it.
-    ceilings: list[Candidate] = field(default_factory=list)
+    ceilings: list[Ceiling] = field(default_factory=list)  # under `most_rise`
+
+    @property
+    def searches_rate(self) -> bool:
+        return RATE in self.axes and not self.axes[RATE]
 
     @property
     def first_candidates(self) -> list[Candidate]:
         axes = dict(self.axes)
-        if RATE in axes and not axes[RATE]:
+        if self.searches_rate:
             rate = max(self.lowest_rate, self.first_rate)
             axes[RATE] = [rate, *self._neighbours(rate, _COARSE)]
         return self._allowed(dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
@@ -71,7 +74,7 @@ class Search:
     def choice(self) -> Candidate:
         """The best candidate. A searched rate is the vertex of a parabola through the three around it."""
         best = self.rounds[-1][0].trial.candidate
-        if self.axes.get(RATE, True):
+        if not self.searches_rate:
             return best
         alike = (
             each for each in self.rounds[-1] if _without_rate(each.trial.candidate) == _without_rate(best)
@@ -103,32 +106,20 @@ class Search:
     def _find_ceilings(self, most_rise: float) -> bool:
         """Returns False if the budget is too small."""
         others = _distinct(map(_without_rate, self.first_candidates))
-        trials, unit = SHORT_TRIALS + LONG_TRIALS, self.step_unit
-        steps = trials * self.budget.steps_for(len(others), _FORGETTING_SHARE / trials)
-        short = (
-            max(
-                1,
-                int(min(steps / (SHORT_TRIALS + LONG_TRIALS * LENGTH_RATIO), self.most_steps / LENGTH_RATIO))
-                // unit,
-            )
-            * unit
-        )
-        long = min((steps - SHORT_TRIALS * short) // LONG_TRIALS, self.most_steps) // unit * unit
-        if long < short:
-            return False
-        rates = highest_rates(others, most_rise, self.first_rate, (short, long, self.most_steps), self._tried)
-        self.ceilings = [{RATE: rate, **each} for each, rate in zip(others, rates, strict=True)]
-        return True
+        lengths = [self.most_steps * self.stretch(each) for each in others]
+        search = CeilingSearch(others, most_rise, lengths, self.step_unit, self._affordable, self._tried)
+        self.ceilings = search.ceilings(self.first_rate)
+        return bool(self.ceilings)
 
     def _allowed(self, candidates: Iterable[Candidate]) -> list[Candidate]:
         """Lowers each rate to its ceiling, and leaves out those that it takes below the lowest."""
         if not self.ceilings:
             return list(candidates)
         lowered = (
-            {**each, RATE: min(each[RATE], ceiling[RATE])}
+            {**each, RATE: min(each[RATE], ceiling.rate)}
             for each in candidates
             for ceiling in self.ceilings
-            if _without_rate(ceiling) == _without_rate(each)
+            if ceiling.others == _without_rate(each)
         )
         return _distinct(each for each in lowered if each[RATE] >= max(self.lowest_rate, _RATE_LIMITS[0]))
 
@@ -142,10 +133,11 @@ class Search:
         """A budget that is too small to divide goes to one round."""
         trials = candidates + _SPARE_TRIALS * (RATE in self.axes)
         share = _FIRST_SHARE if rounds_left > 1 and not self.rounds else 1 / rounds_left
-        steps = self.budget.steps_for(trials, share)
-        if steps < _LEAST_STEPS * self.step_unit:
-            steps = self.budget.steps_for(trials)
-        return min(steps, self.most_steps) // self.step_unit * self.step_unit
+        steps = self._affordable(trials, share)
+        return steps if steps >= _LEAST_STEPS * self.step_unit else self._affordable(trials, 1)
+
+    def _affordable(self, trials: int, share: float) -> int:
+        return min(self.budget.steps_for(trials, share), self.most_steps) // self.step_unit * self.step_unit
 
     def _play(self, candidates: Sequence[Candidate], steps: int, spacing: float) -> None:
         """Runs a round. While the best rate is at an edge, and the budget lasts, it tries the next one."""

@@ -49,6 +49,7 @@ class RealRun:
     start_seconds: float  # to load the model, and to score it
     inputs: str  # a digest of its files and its held-out text
     retained_bits: float | None  # the base model's bits per byte on eval.retain, if forgetting is limited
+    replay: float = 0.0  # its share of the blocks
 
 
 @dataclass(frozen=True)
@@ -122,12 +123,19 @@ def step_size(config: Config, real: RealRun) -> Fraction:
     return Fraction(blocks * (config.data.block_size or real.block_size), real.batch_size * real.block_size)
 
 
+def stretch(config: Config, real: RealRun, candidate: Candidate) -> float:
+    """How many times as long a candidate makes the real run. Replayed blocks come on top of an epoch."""
+    config = with_candidate(config, candidate)
+    if config.train.steps or config.train.tokens or config.data.replay == "auto":
+        return 1
+    return (1 - real.replay) / (1 - config.data.replay)
+
+
 def miniature(config: Config, trial: Trial, real: RealRun) -> Config:
     """The trial's settings. It goes through the whole schedule, at the rate that suits its length."""
-    if trial.for_forgetting:  # its rate may be below the run's lowest
-        config = dotted.with_changes(
-            config, {"train.min_lr": min(config.train.min_lr, trial.candidate[RATE])}
-        )
+    if trial.for_forgetting:  # its rate is higher than the real run's, and so must be the end of its schedule
+        lowest = min(config.train.min_lr * real.steps / trial.steps, trial.candidate[RATE])
+        trial = replace(trial, candidate={**trial.candidate, "train.min_lr": lowest})
     config = with_candidate(config, trial.candidate)
     settings, size = config.train, step_size(config, real)
     steps = int(trial.steps / size)

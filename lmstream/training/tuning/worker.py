@@ -81,6 +81,7 @@ def measure_run(question: Question, settings: dotted.Settings) -> RealRun:
             start_seconds=start_seconds + estimate.save_seconds,
             inputs=_digest(chain(files, _named_files(question), passages, [held_out])),
             retained_bits=retained_bits,
+            replay=config.data.replay_share,
         )
 
 
