@@ -10,6 +10,8 @@ from lmstream.base.config.schema import TrainSettings
 from lmstream.engine.optimizers.adamw import AdamW
 from lmstream.engine.optimizers.spec import NamedParameter, OptimizerSpec, ParamGroup, TrainedSizes
 
+_ADAMW_SHARE = 1 / 3  # of the rate; at Muon's best rate, AdamW would make the head forget rare tokens
+
 
 class Muon(OptimizerSpec):
     """torch's Muon for the matrices in the layers, and AdamW for embeddings, the head, norms and experts."""
@@ -20,10 +22,10 @@ class Muon(OptimizerSpec):
     def groups(self, named_parameters: Sequence[NamedParameter]) -> list[ParamGroup]:
         own = [each for each in named_parameters if _is_hidden_matrix(each)]
         others = [each for each in named_parameters if not _is_hidden_matrix(each)]
-        return [ParamGroup(self, own), *AdamW().split_by_decay(others)]
+        return [ParamGroup(self, own), *AdamW().split_by_decay(others, _ADAMW_SHARE)]
 
     def build(self, groups: list[dict[str, Any]], settings: TrainSettings) -> torch.optim.Optimizer:
-        # Its updates are then as large as AdamW's, so one rate serves both.
+        # Its updates are then as large as AdamW's, so the usual rates suit it.
         return torch.optim.Muon(groups, adjust_lr_fn="match_rms_adamw")
 
     def state_bytes(self, sizes: TrainedSizes) -> int:
