@@ -132,7 +132,7 @@ class Engine:
             varlen = choose_varlen_attention(model, device, loss_fn.packs, task.block_size)
             model.failed_kernels = failed_kernels(model, device)
             tiling = Tiling(tileable_modules(model, task.block_size) if fast else [])
-            finer = precision_in_place_of_bf16(model, task, device)
+            finer = precision_in_place_of_bf16(model, task.spec, task.block_size, device)
         if device.is_auto and (finer := dist.broadcast(finer)):
             raise TooCoarseError(replace(device, precision=finer))
         if dist.world_size == 1:

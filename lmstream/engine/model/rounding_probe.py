@@ -8,23 +8,25 @@ from torch import Tensor
 
 from lmstream.engine.device.device import DTYPES, Device
 from lmstream.engine.model.probe import PROBE_TEXTS, rounding_outputs
+from lmstream.engine.model.spec import ModelSpec
 from lmstream.engine.model.types import PreTrainedModel
 from lmstream.engine.model.weights import stored_dtype
-from lmstream.engine.tasks.task import Task
 
 _MOST_NATS = 0.02  # a token; see docs/benchmarks.md for what models have
 _LEAST_FACTOR = 4  # by which the other precision must be better
 
 
-def precision_in_place_of_bf16(model: PreTrainedModel, task: Task, device: Device) -> str | None:
+def precision_in_place_of_bf16(
+    model: PreTrainedModel, spec: ModelSpec, block_size: int, device: Device
+) -> str | None:
     """Returns None if bf16 suits the model, or if the user has chosen it. Call it under `fp32_math`."""
     # A model that is published in bf16 was trained in it.
-    if not (device.is_auto and device.precision == "bf16") or stored_dtype(task.spec) == "bfloat16":
+    if not (device.is_auto and device.precision == "bf16") or stored_dtype(spec) == "bfloat16":
         return None
     finer = "fp32" if device.is_cpu else "fp16"
-    ids = task.spec.tokenizer.pretrained(" ".join(PROBE_TEXTS), verbose=False)["input_ids"]
+    ids = spec.tokenizer.pretrained(" ".join(PROBE_TEXTS), verbose=False)["input_ids"]
     # The last token stays, as BART and T5 classify by it.
-    tokens = torch.tensor([[*ids[:-1][: task.block_size - 1], ids[-1]]], device=model.device)
+    tokens = torch.tensor([[*ids[:-1][: block_size - 1], ids[-1]]], device=model.device)
     exact = _log_probabilities(model, tokens, "fp32")
 
     def divergence(precision: str) -> float:
