@@ -16,7 +16,7 @@ from lmstream.base import phrases
 from lmstream.base.errors import InputError
 from lmstream.engine.device.device import is_out_of_memory
 from lmstream.engine.engine import Engine
-from lmstream.engine.model.probe import PROBE_TEXTS
+from lmstream.engine.model.probe import PROBE_TEXTS, outputs_on, shortened
 
 _LARGE = 2**14  # a quarter of fp16's range, as other texts and later steps reach further
 _MOST_TOKENS = 128  # of each measured text
@@ -40,8 +40,7 @@ class Fp32Modules:
         self._hooks = ExitStack()
         tokenizer = engine.task.spec.tokenizer.pretrained
         texts = [*(tokenizer(text)["input_ids"] for text in PROBE_TEXTS), *rows]
-        # The last token stays, as BART and T5 classify by it.
-        self._rows = [[*ids[:-1][: _MOST_TOKENS - 1], ids[-1]] for ids in texts]
+        self._rows = [shortened(ids, _MOST_TOKENS) for ids in texts]
         # The chunked loss reads the head's weight and never calls it, so it is in fp16 in any case.
         head = engine.model.get_output_embeddings()
         in_head = set(head.modules() if head else ())
@@ -102,12 +101,11 @@ class Fp32Modules:
     def _run(self) -> bool:
         """Returns whether the model's outputs are finite."""
         engine = self._engine
-        options = {"use_cache": False} if engine.model.can_generate() else {}
         finite = []
         for ids in self._rows:
             tokens = torch.tensor([ids], device=engine.device.torch_device)
             with engine.inference(), engine.device.autocast():
-                outputs = engine.parallel.wrap(partial(engine.model, input_ids=tokens, **options))()
+                outputs = engine.parallel.wrap(partial(outputs_on, engine.model, tokens))()
             finite.append(outputs[0].amax().isfinite())  # a forbidden token may be at minus infinity
         return bool(torch.stack(finite).all())
 

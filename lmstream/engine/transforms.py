@@ -15,6 +15,7 @@ from lmstream.engine.model import freezing, lora
 from lmstream.engine.model.experts import use_grouped_products
 from lmstream.engine.model.fast_path import fuse_activations
 from lmstream.engine.model.fp32_math import fp32_math
+from lmstream.engine.model.layers import task_head_weights
 from lmstream.engine.model.loss import NO_TARGET
 from lmstream.engine.model.placement import Placement
 from lmstream.engine.model.transfer import PROBE_ROWS, ProbeBatch, match_frequencies, token_weights
@@ -110,8 +111,5 @@ def _match_token_frequencies(model: PreTrainedModel, start: TrainingStart) -> No
 
 def _fully_trained_under_lora(model: PreTrainedModel, has_new_vocabulary: bool) -> set[str]:
     """The names of new weights, of a new vocabulary's embeddings, and of a task's own small head."""
-    names = {*model.new_weights, *(token_weights(model) if has_new_vocabulary else [])}
-    if not model.get_output_embeddings():
-        body = set(map(id, model.base_model.parameters()))
-        names |= {name for name, each in model.named_parameters() if id(each) not in body}
-    return names
+    embeddings = token_weights(model) if has_new_vocabulary else []
+    return {*model.new_weights, *embeddings, *task_head_weights(model)}

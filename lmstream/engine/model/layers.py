@@ -90,3 +90,11 @@ def set_checkpointing(model: nn.Module, wanted: bool, **options: object) -> None
         getattr(model, f"{word}_checkpointing_enable")({"use_reentrant": False, **options})
     else:
         getattr(model, f"{word}_checkpointing_disable")()
+
+
+def task_head_weights(model: PreTrainedModel) -> dict[str, nn.Parameter]:
+    """The weights of a task's own small head, by name. A model that predicts tokens has none."""
+    if model.get_output_embeddings():
+        return {}
+    body = set(model.base_model.parameters())
+    return {name: each for name, each in model.named_parameters() if each not in body}

@@ -1,9 +1,9 @@
 """Checks whether two models compute the same function, by comparing their logits on a few tokens."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,17 @@ def added_ids(tokenizer: Tokenizer) -> list[int]:
     pretrained = tokenizer.pretrained
     framing = {getattr(pretrained, f"{role}_token_id") for role in ("bos", "pad", "sep", "cls")}
     return sorted(set(pretrained.get_added_vocab().values()) - framing)
+
+
+def shortened(ids: Sequence[int], length: int) -> list[int]:
+    """The last token stays, as BART and T5 classify by it."""
+    return [*ids[:-1][: length - 1], ids[-1]]
+
+
+def outputs_on(model: PreTrainedModel, tokens: Tensor) -> Any:
+    """One forward pass of a model of any task, without a cache."""
+    options = {"use_cache": False} if model.can_generate() else {}
+    return model(input_ids=tokens, **options)
 
 
 @contextmanager
@@ -76,9 +87,8 @@ class LogitProbe:
         cls, model: PreTrainedModel, tokens: Tensor, held: Mapping[str, torch.dtype] | None = None
     ) -> Self:
         """Runs `model`, in eval mode, under `fp32_math`. Keeps only the last position of per-token logits."""
-        options = {"use_cache": False} if model.can_generate() else {}
         with torch.no_grad(), without_tf32(), fp32_math(model, held):
-            outputs = model(input_ids=tokens.to(model.device), **options)
+            outputs = outputs_on(model, tokens.to(model.device))
         logits = torch.cat([each for name, each in outputs.items() if name in _LOGITS], dim=1)
         return cls(tokens, (logits[:, -1] if logits.ndim == 3 else logits).float().cpu().contiguous())
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lmstream.engine.device.device import DTYPES, Device
-from lmstream.engine.model.probe import PROBE_TEXTS, rounding_outputs
+from lmstream.engine.model.probe import PROBE_TEXTS, outputs_on, rounding_outputs, shortened
 from lmstream.engine.model.spec import ModelSpec
 from lmstream.engine.model.types import PreTrainedModel
 from lmstream.engine.model.weights import stored_dtype
@@ -25,8 +25,7 @@ def precision_in_place_of_bf16(
         return None
     finer = "fp32" if device.is_cpu else "fp16"
     ids = spec.tokenizer.pretrained(" ".join(PROBE_TEXTS), verbose=False)["input_ids"]
-    # The last token stays, as BART and T5 classify by it.
-    tokens = torch.tensor([[*ids[:-1][: block_size - 1], ids[-1]]], device=model.device)
+    tokens = torch.tensor([shortened(ids, block_size)], device=model.device)
     exact = _log_probabilities(model, tokens, "fp32")
 
     def divergence(precision: str) -> float:
@@ -39,7 +38,6 @@ def precision_in_place_of_bf16(
 
 def _log_probabilities(model: PreTrainedModel, tokens: Tensor, precision: str) -> Tensor:
     """Rounds each layer's output. Autocast could be very slow, as a model for FSDP is probed on the CPU."""
-    options = {"use_cache": False} if model.can_generate() else {}
     with torch.no_grad(), rounding_outputs(model, lambda each: each.to(DTYPES[precision]).float()):
-        logits: Tensor = model(input_ids=tokens, **options)[0]
+        logits: Tensor = outputs_on(model, tokens)[0]
     return logits.float().log_softmax(-1)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lmstream.base.config.registry import OPTIMIZERS
 from lmstream.base.config.schema import TrainSettings
+from lmstream.engine.model.layers import task_head_weights
 from lmstream.engine.model.types import PreTrainedModel
 
 
@@ -111,7 +112,7 @@ def assign_groups(
     """The group that `train.optimizer` gives each of the `trained` weights, by name and in their order."""
     embeddings = embedding_weights(model)
     head = model.get_output_embeddings()
-    in_head = set(head.parameters()) if head else set(model.parameters()) - set(model.base_model.parameters())
+    in_head = set(head.parameters() if head else task_head_weights(model).values())
     named = [
         NamedParameter(name, each, each in embeddings, each in in_head, _is_bias_or_norm(model, name))
         for name, each in trained.items()

@@ -16,7 +16,7 @@ from lmstream.base.config.sources import WEIGHT_KEY, by_source
 from lmstream.base.config.traits import Trait
 from lmstream.base.config.values import duration_seconds
 from lmstream.base.errors import InputError
-from lmstream.training.tuning.trial import RATE, with_candidate
+from lmstream.training.tuning.trial import RATE, distinct, with_candidate
 
 _REPLAY, _REPLAY_TRIED = "data.replay", 0.25
 _MOST_COMBINATIONS = 256
@@ -127,8 +127,7 @@ def _parse_axes(config: Config, tries: Sequence[str]) -> dict[str, list[Any]]:
         given = parse_value(key, f"[{text}]")
         if not isinstance(given, list) or not (given or key == RATE):
             raise InputError(f"--try {each} lists no values", f"write it as --try {key}=a,b,c")
-        values = [_parsed(config, key, value) for value in given]
-        axes[key] = [value for number, value in enumerate(values) if value not in values[:number]]
+        axes[key] = distinct(_parsed(config, key, value) for value in given)
     if not all(isinstance(rate, float) and rate > 0 for rate in axes.get(RATE, ())):
         raise InputError(f"--try takes only rates above 0 for {RATE}", f"`--try {RATE}` alone searches them")
     return axes

@@ -11,7 +11,7 @@ import numpy as np
 
 from lmstream.training.tuning.budget import Budget
 from lmstream.training.tuning.forgetting import Ceiling, CeilingSearch
-from lmstream.training.tuning.trial import RATE, Candidate, Entry, Result, Trial, rounded_rate
+from lmstream.training.tuning.trial import RATE, Candidate, Entry, Result, Trial, distinct, rounded_rate
 
 _KEPT_SHARE, _FINALISTS = 1 / 3, 2
 _COARSE, _FINE = 4.0, 2.0  # between neighbouring rates: in the first round, and later
@@ -76,10 +76,7 @@ class Search:
         best = self.rounds[-1][0].trial.candidate
         if not self.searches_rate:
             return best
-        alike = (
-            each for each in self.rounds[-1] if _without_rate(each.trial.candidate) == _without_rate(best)
-        )
-        losses = {trial.candidate[RATE]: result.loss for trial, result in alike}
+        losses = self._losses_of_best_by_rate()
         index = (rates := sorted(losses)).index(best[RATE])
         nearest = rates[max(0, index - 1) : index + 2]
         if len(nearest) < 3 or not losses[best[RATE]] < max(map(losses.__getitem__, nearest)) < math.inf:
@@ -89,11 +86,10 @@ class Search:
 
     def untried_neighbours(self, spacing: float = _FINE) -> list[Candidate]:
         """The best candidate at the next rates, on each side where the last round has tried none."""
-        best, entries = self.rounds[-1][0], self.rounds[-1]
+        best = self.rounds[-1][0]
         if RATE not in self.axes:
             return []
-        rate, others = best.trial.candidate[RATE], _without_rate(best.trial.candidate)
-        tried = [each.candidate[RATE] for each, _ in entries if _without_rate(each.candidate) == others]
+        rate, tried = best.trial.candidate[RATE], self._losses_of_best_by_rate()
         nearby = self._allowed(
             {**best.trial.candidate, RATE: each} for each in self._neighbours(rate, spacing)
         )
@@ -103,9 +99,15 @@ class Search:
             each for each in nearby if each[RATE] > rate == max(tried) and not best.result.failure
         ]
 
+    def _losses_of_best_by_rate(self) -> dict[float, float]:
+        """Of the last round's trials that differ from its best in the rate alone."""
+        others = _without_rate(self.rounds[-1][0].trial.candidate)
+        alike = (each for each in self.rounds[-1] if _without_rate(each.trial.candidate) == others)
+        return {trial.candidate[RATE]: result.loss for trial, result in alike}
+
     def _find_ceilings(self, most_rise: float) -> bool:
         """Returns False if the budget is too small."""
-        others = _distinct(map(_without_rate, self.first_candidates))
+        others = distinct(map(_without_rate, self.first_candidates))
         lengths = [self.most_steps * self.stretch(each) for each in others]
         search = CeilingSearch(others, most_rise, lengths, self.step_unit, self._affordable, self._tried)
         self.ceilings = search.ceilings(self.first_rate)
@@ -121,7 +123,7 @@ class Search:
             for ceiling in self.ceilings
             if ceiling.others == _without_rate(each)
         )
-        return _distinct(each for each in lowered if each[RATE] >= max(self.lowest_rate, _RATE_LIMITS[0]))
+        return distinct(each for each in lowered if each[RATE] >= max(self.lowest_rate, _RATE_LIMITS[0]))
 
     def _planned_rounds(self) -> int:
         rounds, left = 1, math.prod(len(values) for key, values in self.axes.items() if key != RATE)
@@ -183,11 +185,6 @@ def _ranked(entries: Sequence[Entry]) -> list[Entry]:
 
 def _kept(candidates: int) -> int:
     return max(_FINALISTS, math.ceil(candidates * _KEPT_SHARE))
-
-
-def _distinct(candidates: Iterable[Candidate]) -> list[Candidate]:
-    listed = list(candidates)
-    return [each for number, each in enumerate(listed) if each not in listed[:number]]
 
 
 def _without_rate(candidate: Candidate) -> Candidate:

@@ -2,10 +2,10 @@
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from lmstream.base.config import dotted
 from lmstream.base.config.load import parse_changes
@@ -15,6 +15,7 @@ from lmstream.training.evaluation.mean_loss import MeanLoss
 
 RATE = "train.lr"
 Candidate = Mapping[str, Any]  # a value for each setting that is tried
+Value = TypeVar("Value")
 
 # How the best rate follows a run's length. It first rises, as a pretrained model needs steps to recover from
 # Adam's first updates (see docs/benchmarks.md). Then it falls (Bjorck et al. 2024, arXiv 2409.19913).
@@ -111,6 +112,12 @@ class Entry(NamedTuple):
 
     trial: Trial
     result: Result
+
+
+def distinct(values: Iterable[Value]) -> list[Value]:
+    """In their order. They may be lists or mappings, which cannot be hashed."""
+    listed = list(values)
+    return [each for number, each in enumerate(listed) if each not in listed[:number]]
 
 
 def with_candidate(config: Config, candidate: Candidate) -> Config:
